@@ -1,0 +1,1 @@
+"""Entry points: they run the steps in order and own the resulting report."""

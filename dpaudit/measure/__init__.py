@@ -1,0 +1,1 @@
+"""Experiments on a model that turn runs into evidence."""

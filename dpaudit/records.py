@@ -1,0 +1,114 @@
+"""What a report is made of. The field names are those of the JSON format."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Shape = tuple[int, ...]
+Severity = Literal["error", "warning", "info"]
+AxisSource = Literal["measured", "declared", "guessed", "absent", "unknown"]
+Runner = Literal["emulated", "real", "virtual", "ddp", "devices"]
+
+SEVERITIES: tuple[Severity, ...] = ("error", "warning", "info")
+
+
+@dataclass(frozen=True)
+class Location:
+    """A line of source code."""
+
+    file: str
+    line: int
+    function: str = ""
+    source: str = ""
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One cause of a difference: what it is, where it is, and what to do."""
+
+    rule: str
+    severity: Severity
+    message: str
+    path: str | None = None
+    module: str | None = None
+    location: Location | None = None
+    notes: tuple[str, ...] = ()
+    help: str = ""
+    model: str | None = None
+    ranks: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class TensorRecord:
+    """One input or output. An output's ``shape`` is the gathered one, or None where gather failed."""
+
+    path: str
+    shape: Shape | None
+    dtype: str
+    chunks: tuple[Shape | None, ...] = ()  # None: that replica did not have this tensor
+    batch_dim: int | None = None
+    batch_dim_source: AxisSource = "unknown"
+    one_device_shape: Shape | None = None
+
+
+@dataclass(frozen=True)
+class Call:
+    """One distinct kind of call, and how often it was made."""
+
+    model: str
+    inputs: tuple[TensorRecord, ...] = ()
+    outputs: tuple[TensorRecord, ...] = ()
+    count: int = 1
+    rank: int | None = None
+    runner: Runner = "emulated"
+    replicas: int = 1
+    dim: int = 0
+    dim_assumed: bool = False  # a DataParallel built without a GPU does not store its dim
+    training: bool = False
+
+
+@dataclass(frozen=True)
+class NotChecked:
+    """A check that was skipped, and why."""
+
+    what: str
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.what}: {self.reason}"
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One row of the layer table, for the first replica's chunk."""
+
+    name: str
+    kind: str
+    depth: int
+    input_shape: Shape | None
+    output_shape: Shape | None
+    parameters: int
+
+
+@dataclass(frozen=True, repr=False)
+class Results:
+    """A report's data, without its ways of showing itself."""
+
+    findings: tuple[Finding, ...] = ()
+    calls: tuple[Call, ...] = ()
+    not_checked: tuple[NotChecked, ...] = ()
+    layers: tuple[Layer, ...] = ()
+
+    @property
+    def ok(self) -> bool:
+        """True when no finding is an error or a warning."""
+        return all(finding.severity == "info" for finding in self.findings)
+
+    @property
+    def inputs(self) -> tuple[TensorRecord, ...]:
+        """The first call's inputs."""
+        return self.calls[0].inputs if self.calls else ()
+
+    @property
+    def outputs(self) -> tuple[TensorRecord, ...]:
+        """The first call's outputs."""
+        return self.calls[0].outputs if self.calls else ()

@@ -1,0 +1,1 @@
+"""Reports as text, HTML and JSON. Nothing here imports torch."""

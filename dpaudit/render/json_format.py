@@ -1,0 +1,73 @@
+"""The stored form of a report. The records' type annotations are its schema."""
+
+import json
+from dataclasses import MISSING, asdict, fields, is_dataclass
+from functools import cache
+from types import NoneType
+from typing import Any, Literal, get_args, get_origin, get_type_hints
+
+from dpaudit.records import Results
+
+SCHEMA_VERSION = 1
+
+_field_types = cache(get_type_hints)
+
+
+def dumps(results: Results) -> str:
+    derived = {
+        "inputs": [asdict(record) for record in results.inputs],
+        "outputs": [asdict(record) for record in results.outputs],
+    }
+    return json.dumps({"schema_version": SCHEMA_VERSION, "ok": results.ok, **asdict(results), **derived}, indent=1)
+
+
+def loads(text: str | bytes) -> Results:
+    try:
+        data = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"not a dpaudit report: the JSON is damaged ({error})") from None
+    version = data.get("schema_version") if isinstance(data, dict) else None
+    if type(version) is not int or version < 1:
+        raise ValueError("not a dpaudit report: it has no valid schema_version")
+    if version > SCHEMA_VERSION:
+        raise ValueError(
+            f"the report has schema_version {version}, from a newer dpaudit; this one reads up to {SCHEMA_VERSION}. "
+            "Upgrade dpaudit to open it"
+        )
+    for field in fields(Results):
+        # An absent list of findings must not read as a pass.
+        if field.name not in data:
+            raise ValueError(f"damaged report: {field.name} is missing")
+    return decode(Results, data, "report")
+
+
+def decode(kind: Any, value: Any, place: str) -> Any:
+    """Build a value of the annotated type from parsed JSON, or say where it does not fit."""
+    options = get_args(kind)
+    if NoneType in options:
+        return None if value is None else decode(options[0], value, place)
+    if get_origin(kind) is Literal:
+        if value in options:
+            return value
+        expected = f"one of {', '.join(options)}"
+    elif get_origin(kind) is tuple:
+        if isinstance(value, list):
+            return tuple(decode(options[0], item, f"{place}[{index}]") for index, item in enumerate(value))
+        expected = "a list"
+    elif is_dataclass(kind):
+        if isinstance(value, dict):
+            return _decode_record(kind, value, place)
+        expected = "an object"
+    elif type(value) is kind:
+        return value
+    else:
+        expected = f"of type {kind.__name__}"
+    raise ValueError(f"damaged report: {place} should be {expected}, but is {value!r:.40}")
+
+
+def _decode_record(kind: Any, value: dict[str, Any], place: str) -> Any:
+    for field in fields(kind):
+        if field.name not in value and field.default is MISSING:
+            raise ValueError(f"damaged report: {place}.{field.name} is missing")
+    types = _field_types(kind)
+    return kind(**{name: decode(types[name], value[name], f"{place}.{name}") for name in types if name in value})

@@ -1,0 +1,1 @@
+"""Running models: real, emulated and virtual devices."""

@@ -1,0 +1,54 @@
+"""Temporary replacement of attributes of modules and classes."""
+
+import inspect
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+# Owner, attribute name, and a function from the original to its replacement.
+Swap = tuple[Any, str, Callable[[Any], Any]]
+
+_INHERITED = object()
+
+
+@contextmanager
+def swapped(owner: Any, name: str, replace: Callable[[Any], Any]) -> Iterator[None]:
+    before = vars(owner).get(name, _INHERITED)
+    setattr(owner, name, replace(getattr(owner, name)))
+    try:
+        yield
+    finally:
+        if before is _INHERITED:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, before)
+
+
+class SharedSwaps:
+    """Swaps that stay in place while anyone, in any thread, is inside ``with``.
+
+    Names that the installed torch lacks are left out. The replacements decide for themselves whom they serve.
+    """
+
+    def __init__(self, swaps: Callable[[], Iterable[Swap]]) -> None:
+        self._swaps = swaps
+        self._lock = threading.RLock()
+        self._users = 0
+        self._undo = ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                with ExitStack() as stack:
+                    for owner, name, replace in self._swaps():
+                        if inspect.getattr_static(owner, name, _INHERITED) is not _INHERITED:
+                            stack.enter_context(swapped(owner, name, replace))
+                    self._undo = stack.pop_all()
+            self._users += 1
+
+    def __exit__(self, *exception: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._undo.close()

@@ -1,0 +1,1 @@
+"""Virtual GPUs, backed by the CPU or by one real GPU."""

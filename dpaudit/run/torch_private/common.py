@@ -1,4 +1,4 @@
-"""Every use of a private torch name, so that a new torch release is checked in one place."""
+"""Private torch names that several parts of dpaudit use."""
 
 import importlib
 from collections.abc import Callable

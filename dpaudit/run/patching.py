@@ -1,6 +1,5 @@
 """Temporary replacement of attributes of modules and classes."""
 
-import inspect
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -42,7 +41,7 @@ class SharedSwaps:
             if not self._users:
                 with ExitStack() as stack:
                     for owner, name, replace in self._swaps():
-                        if inspect.getattr_static(owner, name, _INHERITED) is not _INHERITED:
+                        if hasattr(owner, name):
                             stack.enter_context(swapped(owner, name, replace))
                     self._undo = stack.pop_all()
             self._users += 1

@@ -15,13 +15,4 @@ no_dispatch_modes: Callable[[], Any] = _disable_current_modes
 
 # torch.nn.parallel hides these modules behind functions of the same names.
 data_parallel_module: Any = importlib.import_module("torch.nn.parallel.data_parallel")
-replicate_module: Any = importlib.import_module("torch.nn.parallel.replicate")
 scatter_gather_module: Any = importlib.import_module("torch.nn.parallel.scatter_gather")
-
-# Places that are swapped, as (owner, attribute name).
-BROADCAST = (replicate_module, "_broadcast_coalesced_reshape")
-RUN_BACKWARD = (torch.autograd, "_engine_run_backward")
-CHECK_RECOMPUTED = (
-    importlib.import_module("torch.utils.checkpoint")._CheckpointFrame,
-    "check_recomputed_tensors_match",
-)

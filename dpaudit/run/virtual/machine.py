@@ -1,0 +1,97 @@
+"""The state of a set of virtual GPUs, and the moves between them."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from dpaudit.run import frames
+from dpaudit.run.torch_private.common import no_function_modes
+from dpaudit.run.virtual.places import HOST, Place, holder, set_tag, tag_on
+
+
+class _ThreadState(threading.local):
+    machine: "Machine | None" = None
+
+
+this_thread = _ThreadState()
+
+
+def active() -> "Machine | None":
+    """The virtual GPUs that this thread sees, if any."""
+    return this_thread.machine
+
+
+class Machine:
+    def __init__(self, count: int, backing: torch.device | str = "cpu") -> None:
+        self.count = count
+        self.backing = torch.device(backing)  # where the numbers really are
+        self.current = 0
+        self.in_backward = False  # autograd makes its tensors out of sight, so devices are not checked there
+
+    def untagged_place(self, tensor: torch.Tensor) -> Place:
+        return Place(0) if self.backing.type != "cpu" and tensor.device == self.backing else HOST
+
+    def misplaced(self, operation: str, problem: str, places: Sequence[Place]) -> None:
+        """Called where CUDA would refuse an operation for its operands' devices. Returning lets it go on."""
+        raise RuntimeError(problem)
+
+    def place_of(self, tensor: torch.Tensor) -> Place:
+        with no_function_modes():
+            return tag_on(holder(tensor)) or self.untagged_place(tensor)
+
+    def index_of(self, device: Any) -> int | None:
+        """The virtual GPU that a device argument names, or None for any other kind of device."""
+        if isinstance(device, str):
+            device = torch.device(device)
+        if isinstance(device, torch.device):
+            if device.type != "cuda":
+                return None
+            device = device.index
+        return self.current if device is None else int(device)
+
+    def move(self, tensor: torch.Tensor, index: int | None) -> torch.Tensor:
+        """The tensor on a virtual GPU, or on the host for None: a differentiable copy unless it is there already."""
+        place = self.place_of(tensor)
+        if place.index == index and place.certain:
+            return tensor
+        with no_function_modes():
+            moved = tensor.to("cpu" if index is None else self.backing, copy=True)
+            set_tag(holder(moved), Place(index, frames.current_site()))
+        return moved
+
+    def from_host(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Mark a tensor that was made out of the function mode's sight as the host's."""
+        with no_function_modes():
+            set_tag(holder(tensor), Place(None, frames.current_site()))
+        return tensor
+
+    def replica_copy(self, tensor: torch.Tensor, index: int) -> torch.Tensor:
+        """A parameter or buffer for one replica. As on real GPUs, the first replica shares the original's memory."""
+        return self.move(tensor.detach(), index)
+
+    @contextmanager
+    def on(self, index: int) -> Iterator[None]:
+        """Make a GPU the current one."""
+        before, self.current = self.current, index
+        try:
+            yield
+        finally:
+            self.current = before
+
+    @contextmanager
+    def replica(self, index: int) -> Iterator[None]:
+        """The state of a replica's new thread: it inherits grad mode and whether autocast is on, and no more."""
+        grad, kind = torch.is_grad_enabled(), self.backing.type
+        autocast = torch.autocast(kind, dtype=self.replica_autocast_dtype(), enabled=torch.is_autocast_enabled(kind))
+        with self.on(index), torch.inference_mode(False), torch.set_grad_enabled(grad), autocast:
+            yield
+
+    def replica_autocast_dtype(self) -> torch.dtype:
+        return torch.float16
+
+    def run_replica(self, index: int, module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        with self.replica(index):
+            return module(*args, **kwargs)

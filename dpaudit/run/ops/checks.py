@@ -1,0 +1,165 @@
+"""Checks operations before their kernels are launched, on any device."""
+
+import logging
+import threading
+from collections.abc import Callable, Hashable, Iterable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+from dpaudit import wording
+from dpaudit.rules import device
+from dpaudit.rules.device_evidence import Fault, LargeTensor, Place, Problem
+from dpaudit.run import trees
+from dpaudit.run.ops import places, table
+from dpaudit.run.torch_private import common, ops
+
+logger = logging.getLogger("dpaudit")
+
+MAX_FAULTS = 100
+LARGE = 2**31
+
+_open: list[tuple[int, "OpChecks"]] = []  # with the thread that entered each, innermost last
+
+
+class OpChecks:
+    """Checks the operations of this thread, and of the backward passes it starts. The innermost one reports.
+
+    An operation that the CPU refuses is not launched: the CPU's type of exception is raised in its stead.
+    """
+
+    def __init__(
+        self,
+        model: object = None,
+        replica: int | None = None,
+        *,
+        fatal_only: bool = False,
+        on_fault: Callable[[Fault], None] | None = None,
+    ) -> None:
+        self.faults: list[Fault] = []
+        self._model = model
+        self._replica = replica
+        self._fatal_only = fatal_only
+        self._on_fault = on_fault
+        self._seen: set[Hashable] = set()
+        self._exits: list[ExitStack] = []
+
+    def __enter__(self) -> "OpChecks":
+        with ExitStack() as stack:
+            stack.enter_context(ops.intercepting())
+            _open.append(entry := (threading.get_ident(), self))
+            stack.callback(_open.remove, entry)
+            self._exits.append(stack.pop_all())
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._exits.pop().close()
+
+    def _run(self, op: ops.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        name = ops.name_of(op).removesuffix("_")
+        if name in table.FATAL and (problem := first_problem(table.FATAL[name], op, args, kwargs)):
+            self._refuse(problem, op, args, kwargs)
+        if self._fatal_only or ops.in_backward():  # backward would repeat what forward showed
+            return op(*args, **kwargs)
+        if name in table.SILENT and (problem := first_problem(table.SILENT[name], op, args, kwargs)):
+            self._record(Fault(problem, self._place(op)))
+        result = op(*args, **kwargs)
+        if problem := _first_large((*args, result)):
+            self._record(Fault(problem, self._place(op)))
+        return result
+
+    def _refuse(self, problem: Problem, op: ops.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Raise, unless the CPU accepts the call after all: it has the last word on what is legal."""
+        kind, said = RuntimeError, ""  # type: tuple[type[Exception], str]
+        if ops.name_of(op) not in table.UNGUARDED_ON_CPU:
+            if (error := _error_on_cpu(op, args, kwargs)) is None:
+                return
+            kind, said = type(error), wording.error(error)
+        fault = Fault(problem, self._place(op), fatal=True, cpu_error=said)
+        self._record(fault)
+        raise kind(device.exception_text(fault))
+
+    def _place(self, op: ops.Op) -> Place:
+        name = ops.name_of(op)
+        return Place(table.PUBLIC_NAMES.get(name, name), *places.here(self._model), self._replica, ops.in_backward())
+
+    def _record(self, fault: Fault) -> None:
+        cause = device.cause(fault)
+        # Remarks must not crowd out the fault that ends the run.
+        if cause not in self._seen and len(self.faults) < (2 * MAX_FAULTS if fault.fatal else MAX_FAULTS):
+            self._seen.add(cause)
+            self.faults.append(fault)
+            if self._on_fault:
+                self._on_fault(fault)
+
+
+def first_problem(
+    checks: Iterable[table.Check], op: ops.Op, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Problem | None:
+    tensors = _tensors(args)
+    if not all(ops.is_dense(tensor) and not tensor.is_meta for tensor in tensors):
+        return None
+    if any(tensor.is_cuda for tensor in tensors) and torch.cuda.is_current_stream_capturing():
+        return None  # a CUDA graph under capture cannot be read
+    arguments = ops.named_arguments(op, args, kwargs)
+    try:
+        with ops.unobserved():
+            return next((problem for check in checks for problem in check(arguments)), None)
+    except (RuntimeError, IndexError, ValueError, TypeError):
+        # The call is malformed in some other way, which the operation itself reports better.
+        logger.debug("could not check %s", op, exc_info=True)
+        return None
+
+
+def _tensors(values: Iterable[Any]) -> list[torch.Tensor]:
+    found = []
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            found.append(value)
+        elif isinstance(value, list | tuple):
+            found += [item for item in value if isinstance(item, torch.Tensor)]
+    return found
+
+
+def _first_large(values: Iterable[Any]) -> LargeTensor | None:
+    for tensor in _tensors(values):
+        if not ops.is_dense(tensor):
+            continue
+        if tensor.numel() <= LARGE and tensor.untyped_storage().nbytes() <= LARGE:
+            continue
+        shape, strides, width = tuple(tensor.shape), tensor.stride(), tensor.element_size()
+        span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+        if tensor.numel() > LARGE or (0 < tensor.numel() < span and span * width > LARGE):
+            return LargeTensor(shape, strides, trees.dtype_name(tensor), tensor.numel(), span * width)
+    return None
+
+
+def _error_on_cpu(op: ops.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Exception | None:
+    written = ops.name_of(op).endswith("_") or "out" in kwargs
+
+    def on_cpu(value: Any) -> Any:
+        if isinstance(value, torch.Generator):
+            return torch.Generator()
+        return value.detach().to("cpu", copy=written) if isinstance(value, torch.Tensor) else value
+
+    with ops.unobserved(), torch.random.fork_rng(devices=[]):
+        args, kwargs = common.tree_map(on_cpu, (args, kwargs))
+        try:
+            op(*args, **kwargs)
+        except Exception as error:
+            return error
+    return None
+
+
+def _handle(op: ops.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    thread, entries = threading.get_ident(), _open[::-1]
+    for owner, checks in entries:
+        if owner == thread:
+            return checks._run(op, args, kwargs)
+    if entries and ops.in_backward():  # autograd gives each GPU a thread of its own
+        return entries[0][1]._run(op, args, kwargs)
+    return op(*args, **kwargs)
+
+
+ops.intercept(table.INTERCEPTED, _handle)

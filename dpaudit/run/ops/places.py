@@ -1,0 +1,44 @@
+"""Names the line and the module that are running an operation, from the stack alone."""
+
+import sys
+from types import FrameType
+
+from torch import nn
+
+from dpaudit.records import Location
+from dpaudit.run import frames
+
+_WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
+
+
+def here(model: object = None) -> tuple[Location | None, str | None]:
+    """The line, and the innermost running module's name within ``model``, or else within the outermost one."""
+    start = sys._getframe(1)
+    running = _running_modules(start)
+    if not running:
+        return frames.here(), None
+    roots = [model] if isinstance(model, nn.Module) else []
+    roots += [module for module, _ in reversed(running)]
+    for root in roots:
+        while isinstance(root, _WRAPPERS):
+            root = root.module
+        names = {id(module): name for name, module in root.named_modules()}
+        if inside := [(names[id(module)], frame) for module, frame in running if id(module) in names]:
+            break
+    # A library's forward says more than the script that called it; torch's own layers say less.
+    frame = frames.user_frame(start, stop=inside[-1][1].f_back)
+    if frames.standing(frame.f_code.co_filename) >= frames.TORCH:
+        frame = frames.user_frame(start)
+    return frames.location((frame.f_code, frame.f_lineno)), inside[0][0] or None
+
+
+def _running_modules(frame: FrameType | None) -> list[tuple[nn.Module, FrameType]]:
+    """Innermost first."""
+    running = []
+    while frame is not None:
+        if frame.f_code.co_varnames[:1] == ("self",) and frame.f_code.co_name != "__init__":
+            owner = frame.f_locals.get("self")
+            if issubclass(type(owner), nn.Module) and not isinstance(owner, _WRAPPERS):
+                running.append((owner, frame))
+        frame = frame.f_back
+    return running  # type: ignore[return-value]

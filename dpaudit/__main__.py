@@ -1,0 +1,8 @@
+"""``python -m dpaudit``."""
+
+import sys
+
+from dpaudit.entry.cli import main
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,144 @@
+"""``dpaudit run``: a script under ``watch``, with a report however it ends."""
+
+import os
+import signal
+import sys
+import threading
+from argparse import Namespace
+from contextlib import suppress
+from importlib.util import find_spec
+
+from rich.console import Console
+
+from dpaudit import wording
+from dpaudit.entry.cli import output, script
+from dpaudit.entry.cli.output import Status, UsageError
+from dpaudit.entry.session import Session
+
+
+def main(args: Namespace) -> Status:
+    words = args.script[1:] if args.script[:1] == ["--"] else args.script
+    _check_script(words, args.module)
+    if args.ranks and not args.status_file:
+        from dpaudit.entry.cli.launch import launch
+
+        return launch(args)
+    return _Run(args).run(words)
+
+
+def _check_script(words: list[str], is_module: bool) -> None:
+    if not words:
+        raise UsageError("name a script, or a module after -m: dpaudit run --gpus 4 train.py")
+    name = words[0]
+    if is_module:
+        script.search_first(os.getcwd())
+        package = name.partition(".")[0]  # looking further would run the package before the GPUs exist
+        if not package or find_spec(package) is None:
+            raise UsageError(f"no module named {name!r}")
+    elif not os.access(name, os.R_OK):
+        hint = f"; leave out {name!r} and name the script alone" if name.startswith(("python", "torchrun")) else ""
+        raise UsageError(f"cannot open {name!r}: no such readable file{hint}")
+
+
+class _Stop(BaseException):
+    """Unwinds the script, past its ``except Exception``."""
+
+
+class _Run:
+    def __init__(self, args: Namespace) -> None:
+        self.args = args
+        self.session = Session(ignore=args.ignore, fail_on=args.fail_on)
+        self.console = Console(file=sys.stderr, highlight=False, markup=False, emoji=False)  # stdout is the script's
+        self.process = os.getpid()
+        self.saving = threading.RLock()
+        self.calls = 0
+        self.ending = ""  # why the script did not reach its end
+        self.failed = False
+
+    def run(self, words: list[str]) -> Status:
+        from dpaudit.entry.watch import Watcher
+
+        self.session.on_change.append(self.save_progress)
+        self.session.on_call.append(self.count_call)
+        self.save_progress()  # so that a killed job never leaves an earlier run's report
+        signal.signal(signal.SIGTERM, self.terminate)
+        try:
+            with Watcher(self.session, self.args.gpus, self.args.check_ops):
+                script.run_as_main(words[0], words[1:], self.args.module)
+        except BaseException as error:
+            if os.getpid() != self.process:
+                raise
+            self.note_ending(error)
+        return self.finish() if os.getpid() == self.process else Status.OK  # a forked child has no report
+
+    def note_ending(self, error: BaseException) -> None:
+        if isinstance(error, _Stop) or (isinstance(error, SystemExit) and error.code in (0, None)):
+            return
+        self.failed = True
+        if not isinstance(error, SystemExit):
+            script.print_traceback(error)
+            interrupted = isinstance(error, KeyboardInterrupt)
+            self.ending = "it was interrupted" if interrupted else f"it raised {type(error).__name__}"
+        elif isinstance(error.code, int):
+            self.ending = f"it exited with status {error.code}"
+        else:
+            print(error.code, file=sys.stderr)
+            self.ending = "it exited with status 1"
+
+    def count_call(self) -> None:
+        self.calls += 1
+        if self.ending:  # the script caught _Stop and went on
+            os._exit(self.finish())
+        if self.calls == self.args.steps:
+            self.ending = f"--steps ended it after {wording.count(self.calls, 'audited call')}"
+            raise _Stop
+        if self.calls == 1:
+            self.save_progress()
+
+    def terminate(self, number: int, frame: object) -> None:
+        signal.signal(number, signal.SIG_DFL)  # a second signal, or one in a forked child, acts as usual
+        if os.getpid() != self.process:
+            signal.raise_signal(number)
+        self.ending, self.failed = "it received SIGTERM", True
+        raise _Stop
+
+    def save_progress(self) -> None:
+        from dpaudit.entry.ranks import is_reporter
+
+        path = self.args.json
+        if path and is_reporter() and os.getpid() == self.process and (path.is_file() or not path.exists()):
+            with self.saving, suppress(UsageError):  # a full disk must not end the training; the last write tells
+                output.write(path, self.session.report().to_json() + "\n")
+
+    def finish(self) -> Status:
+        from dpaudit.entry.ranks import is_reporter
+
+        with suppress(OSError, ValueError):  # the script may have closed it
+            sys.stdout.flush()
+        if self.failed:
+            self.session.skip("the rest of the script", self.ending)
+        status = Status.SCRIPT_FAILED if self.failed else Status.OK
+        if is_reporter():
+            status = max(status, self.publish())
+        if self.args.status_file and not self.failed:
+            # The launcher would take any other status for a crash, and stop the other ranks.
+            if status:
+                self.args.status_file.write_text(str(status.value))
+            return Status.OK
+        return status
+
+    def publish(self) -> Status:
+        report = self.session.report()
+        status = output.status_of(report, self.args.fail_on)
+        remarks = [f"The script did not run to its end: {self.ending}."] if self.ending and not self.failed else []
+        if status is Status.UNUSABLE and not self.failed:
+            hint = "" if self.args.gpus else " If it wraps its model only when it sees several GPUs, add --gpus 2."
+            remarks.append(f"The script called no DataParallel or DistributedDataParallel model.{hint}")
+        try:
+            with self.saving:
+                output.save(report, self.args)
+        except UsageError as error:
+            remarks.append(f"dpaudit run: error: {error}")
+            status = Status.UNUSABLE
+        self.console.print("", report, *remarks, sep="\n")
+        return status

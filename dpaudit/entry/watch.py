@@ -1,0 +1,60 @@
+"""Audits everything parallel that runs inside a block."""
+
+from collections.abc import Iterable
+from contextlib import ExitStack
+
+from dpaudit.entry import options
+from dpaudit.entry.op_checks import checking_ops
+from dpaudit.entry.ranks import watch_ranks
+from dpaudit.entry.session import Session
+from dpaudit.report import Report
+from dpaudit.run.virtual.gpus import VirtualGpus
+
+
+class Watcher:
+    """What ``watch`` returns. Entering it again adds to the same report."""
+
+    def __init__(self, session: Session, gpus: int | None, check_ops: bool) -> None:
+        self._session = session
+        self._gpus = gpus
+        self._check_ops = check_ops
+        self._open: list[ExitStack] = []
+
+    @property
+    def report(self) -> Report:
+        """What has been found so far, inside the block or after it."""
+        return self._session.report()
+
+    def __enter__(self) -> "Watcher":
+        with ExitStack() as stack:
+            if self._gpus is not None:
+                stack.enter_context(VirtualGpus(self._gpus))
+            stack.enter_context(watch_ranks(self._session))
+            if self._check_ops:
+                stack.enter_context(checking_ops(self._session))
+            self._open.append(stack.pop_all())
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._open.pop().__exit__(*exception)  # type: ignore[arg-type]
+
+
+def watch(
+    *,
+    gpus: int | None = None,
+    ignore: str | Iterable[str] = (),
+    on_finding: str = "warn",
+    fail_on: str = "warning",
+    check_ops: bool = False,
+) -> Watcher:
+    """A context manager that audits every DataParallel and DistributedDataParallel called inside it.
+
+    Args:
+        gpus: make this many virtual GPUs, backed by the first real GPU if there is one and else by the CPU.
+        ignore: rule names, each optionally narrowed to a path or module: ``"scalar-gather:*loss*"``.
+        on_finding: ``"warn"``, ``"raise"`` or ``"record"``.
+        fail_on: the mildest severity that ``"raise"`` raises for.
+        check_ops: also check indices and values before each operation that may fail only on a GPU.
+    """
+    count = None if gpus is None else options.device_count("gpus", gpus)
+    return Watcher(Session(ignore=ignore, on_finding=on_finding, fail_on=fail_on), count, check_ops)

@@ -61,6 +61,7 @@ def _finding(fault: Fault, *repeats: Fault) -> Finding:
         told.rule,
         told.message,
         severity=told.severity,
+        path=place.op,
         module=place.module,
         location=place.location,
         notes=notes,

@@ -85,3 +85,47 @@ class Fault:
     place: Place
     fatal: bool = False  # the operation was not launched, and an exception was raised in its stead
     cpu_error: str = ""
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A tensor argument, as the kernel got it."""
+
+    name: str
+    shape: Shape
+    strides: Shape
+    offset: int
+    dtype: str
+
+
+@dataclass(frozen=True)
+class Gap:
+    """How far apart the two devices' values of one result are."""
+
+    result: str
+    shape: Shape
+    count: int = 0  # of entries beyond the tolerance
+    position: Shape = ()  # of the largest difference
+    difference: float = 0.0
+    tolerance: float = 0.0
+    other_shape: Shape | None = None  # the GPU's, if it is not the CPU's
+
+
+Explanation = Literal[
+    "none", "tf32", "random", "sign", "order", "cast", "precision", "conditioning", "rank", "cpu-lacks", "gpu-lacks",
+    "cpu-raises", "gpu-raises",
+]  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Difference:
+    """An operation whose outcome depends on the device."""
+
+    explanation: Explanation
+    place: Place
+    operands: tuple[Operand, ...] = ()
+    gap: Gap | None = None
+    error: str = ""
+    compared: bool = True  # False: there was no second device
+    reaches_output: bool | None = None  # with the other device's choice put in; None: not tried
+    repro: str | None = None

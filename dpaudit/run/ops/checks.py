@@ -13,6 +13,7 @@ from dpaudit.rules import device
 from dpaudit.rules.device_evidence import Fault, LargeTensor, Place, Problem
 from dpaudit.run import trees
 from dpaudit.run.ops import places, table
+from dpaudit.run.ops.layout import tensors_in
 from dpaudit.run.torch_private import common, ops
 
 logger = logging.getLogger("dpaudit")
@@ -38,6 +39,7 @@ class OpChecks:
         on_fault: Callable[[Fault], None] | None = None,
     ) -> None:
         self.faults: list[Fault] = []
+        self.refusal: str | None = None  # the text of the last exception raised in an operation's stead
         self._model = model
         self._replica = replica
         self._fatal_only = fatal_only
@@ -56,31 +58,40 @@ class OpChecks:
     def __exit__(self, *exception: object) -> None:
         self._exits.pop().close()
 
+    def launch(self, op: ops.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run an operation that has passed its checks."""
+        return op(*args, **kwargs)
+
+    def check_size(self, op: ops.Op, values: Iterable[Any]) -> None:
+        if problem := _first_large(values):
+            self._record(Fault(problem, self.place(op)))
+
     def _run(self, op: ops.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = ops.name_of(op).removesuffix("_")
         if name in table.FATAL and (problem := first_problem(table.FATAL[name], op, args, kwargs)):
             self._refuse(problem, op, args, kwargs)
         if self._fatal_only or ops.in_backward():  # backward would repeat what forward showed
-            return op(*args, **kwargs)
+            return self.launch(op, args, kwargs)
         if name in table.SILENT and (problem := first_problem(table.SILENT[name], op, args, kwargs)):
-            self._record(Fault(problem, self._place(op)))
-        result = op(*args, **kwargs)
-        if problem := _first_large((*args, result)):
-            self._record(Fault(problem, self._place(op)))
+            self._record(Fault(problem, self.place(op)))
+        result = self.launch(op, args, kwargs)
+        self.check_size(op, (*args, result))
         return result
 
     def _refuse(self, problem: Problem, op: ops.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Raise, unless the CPU accepts the call after all: it has the last word on what is legal."""
-        kind, said = RuntimeError, ""  # type: tuple[type[Exception], str]
+        kind: type[Exception] = RuntimeError
+        said = ""
         if ops.name_of(op) not in table.UNGUARDED_ON_CPU:
             if (error := _error_on_cpu(op, args, kwargs)) is None:
                 return
             kind, said = type(error), wording.error(error)
-        fault = Fault(problem, self._place(op), fatal=True, cpu_error=said)
+        fault = Fault(problem, self.place(op), fatal=True, cpu_error=said)
         self._record(fault)
-        raise kind(device.exception_text(fault))
+        self.refusal = device.exception_text(fault)
+        raise kind(self.refusal)
 
-    def _place(self, op: ops.Op) -> Place:
+    def place(self, op: ops.Op) -> Place:
         name = ops.name_of(op)
         return Place(table.PUBLIC_NAMES.get(name, name), *places.here(self._model), self._replica, ops.in_backward())
 
@@ -97,7 +108,7 @@ class OpChecks:
 def first_problem(
     checks: Iterable[table.Check], op: ops.Op, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Problem | None:
-    tensors = _tensors(args)
+    tensors = tensors_in(args)
     if not all(ops.is_dense(tensor) and not tensor.is_meta for tensor in tensors):
         return None
     if any(tensor.is_cuda for tensor in tensors) and torch.cuda.is_current_stream_capturing():
@@ -112,18 +123,8 @@ def first_problem(
         return None
 
 
-def _tensors(values: Iterable[Any]) -> list[torch.Tensor]:
-    found = []
-    for value in values:
-        if isinstance(value, torch.Tensor):
-            found.append(value)
-        elif isinstance(value, list | tuple):
-            found += [item for item in value if isinstance(item, torch.Tensor)]
-    return found
-
-
 def _first_large(values: Iterable[Any]) -> LargeTensor | None:
-    for tensor in _tensors(values):
+    for tensor in tensors_in(values):
         if not ops.is_dense(tensor):
             continue
         if tensor.numel() <= LARGE and tensor.untyped_storage().nbytes() <= LARGE:

@@ -67,7 +67,14 @@ _SIZED = """
     _unique _unique2 unique_dim msort median nanmedian kthvalue quantile nanquantile isin randperm _coalesce
 """
 
-INTERCEPTED = {*FATAL, *SILENT, *_SIZED.split()}
+# Each device builds these from kernels of its own, so compare_devices replays them whole, gradients included.
+_WHOLE = """
+    scaled_dot_product_attention lstm gru rnn_tanh rnn_relu lstm_cell gru_cell ctc_loss embedding_bag log_sigmoid
+    batch_norm instance_norm layer_norm group_norm rms_norm _weight_norm
+"""
+COMPARED_WHOLE = set(_WHOLE.split())
+
+INTERCEPTED = {*FATAL, *SILENT, *_SIZED.split(), *COMPARED_WHOLE}
 
 # What the user calls them.
 PUBLIC_NAMES = {
@@ -75,6 +82,9 @@ PUBLIC_NAMES = {
     "cross_entropy_loss": "cross_entropy",
     "nll_loss_nd": "nll_loss",
     "embedding_renorm_": "embedding",
+    "_linalg_svd": "svd",
+    "_linalg_eigh": "eigh",
+    "native_dropout": "dropout",
     "index": "indexing",
     "index_put_": "index assignment",
 }

@@ -1,9 +1,11 @@
 """Private torch names that the operation checks and the device comparison use."""
 
 import operator
+import sys
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from functools import cache, partial, reduce
+from types import FrameType
 from typing import Any
 
 import torch
@@ -74,8 +76,70 @@ def named_arguments(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> di
     return {**defaults, **dict(zip(defaults, args, strict=False)), **kwargs}
 
 
+def as_call(op: Op, arguments: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The inverse of ``named_arguments``."""
+    by_keyword = {argument.name for argument in op._schema.arguments if argument.kwarg_only}
+    args = tuple(value for name, value in arguments.items() if name not in by_keyword)
+    return args, {name: value for name, value in arguments.items() if name in by_keyword}
+
+
+@cache
+def written_names(op: Op) -> list[str]:
+    """The arguments that it changes. Batch norm's schemas do not own up to its running statistics."""
+    return [
+        argument.name
+        for argument in op._schema.arguments
+        if (argument.alias_info and argument.alias_info.is_write) or argument.name in ("running_mean", "running_var")
+    ]
+
+
+@cache
+def computes_tensors(op: Op) -> bool:
+    """False for views, and for operations that only answer a question."""
+    if op.is_view or torch.Tag.inplace_view in op.tags:
+        return False
+    return bool(written_names(op)) or any("Tensor" in str(result.type) for result in op._schema.returns)
+
+
+@cache
+def is_composite(op: Op) -> bool:
+    """Whether it is made of other operations. A dispatch mode sees such a one whole only under inference mode."""
+    has_kernel = partial(_C._dispatch_has_kernel_for_dispatch_key, op.name())
+    return _C._dispatch_has_kernel(op.name()) and has_kernel("CompositeImplicitAutograd") and not has_kernel("CPU")
+
+
+def run_composite(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], intercepted: bool) -> Any:
+    """For a dispatch mode, within which torch has switched interception off."""
+    with _C._SetExcludeDispatchKeyGuard(_KEY, not intercepted):
+        return op._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
 def in_backward() -> bool:
     return _C._current_graph_task_id() != -1
+
+
+def next_node_number() -> int:
+    """Autograd numbers its nodes as forward makes them, which ties a backward operation to its forward line."""
+    return _C._autograd._get_sequence_nr()
+
+
+def running_node_number() -> int | None:
+    node = _C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
+def backward_caller() -> FrameType | None:
+    """The frame that started the running backward pass, unless that was in another thread."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code.co_name != "_engine_run_backward":
+        frame = frame.f_back
+    return frame
+
+
+def with_flags_of(original: torch.Tensor, twin: torch.Tensor) -> torch.Tensor:
+    """Toggle lazy conjugation and negation as ``original`` has them."""
+    twin = twin.conj() if original.is_conj() else twin
+    return torch._neg_view(twin) if original.is_neg() else twin
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
@@ -85,7 +149,7 @@ def is_dense(tensor: torch.Tensor) -> bool:
         and not (tensor.is_nested or tensor.is_quantized)
         and type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
         and not (_C._functorch.is_functorch_wrapped_tensor(tensor) or _C._functorch.is_legacy_batchedtensor(tensor))
-        and not torch._is_functional_tensor(tensor)
+        and not (torch._is_functional_tensor(tensor) or tensor._is_zerotensor())
     )
 
 

@@ -1,0 +1,107 @@
+"""compare_devices: the CPU against the GPU, operation by operation."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from dpaudit import wording
+from dpaudit.entry import options
+from dpaudit.entry.session import Session
+from dpaudit.measure.device_comparison import Comparison
+from dpaudit.records import Call, TensorRecord
+from dpaudit.report import Report
+from dpaudit.rules import device_differences
+from dpaudit.run import trees
+from dpaudit.run.ops.steps import Side
+from dpaudit.run.virtual import machine
+from dpaudit.run.virtual.gpus import VirtualGpus
+
+
+def compare_devices(
+    model: Callable[..., Any],
+    args: Any = (),
+    kwargs: Any = None,
+    *,
+    ignore: str | Iterable[str] = (),
+    save_repro: str | os.PathLike[str] | None = None,
+) -> Report:
+    """Call ``model`` where it lives, and replay each operation, forward and backward, on the other device.
+
+    Both devices get the same inputs in the same layout, so rounding does not pile up and the operation that
+    disagrees is named. ``save_repro`` is a folder for scripts that reproduce such operations. Without a GPU,
+    only the operation checks run.
+    """
+    if not callable(model):
+        raise TypeError(f"model must be a module or a function, not {type(model).__name__}")
+    args, kwargs = options.call_arguments(args, kwargs)
+    inputs = _records(trees.call_tensors(args, kwargs))
+    session, folder = Session(ignore=ignore), _folder(save_repro)
+    while isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        model = model.module
+
+    gpu = second_device()
+    comparison = Comparison(model, partial(_prepared, model, args, kwargs, gpu), gpu, folder)
+    comparison.run()
+    session.record(device_differences.findings(comparison.differences, comparison.faults))
+    if comparison.error is not None:
+        if session.report().ok:
+            raise ValueError(
+                f"the model fails on these inputs, and no operation check explains it: {wording.error(comparison.error)}"
+            ) from comparison.error
+        session.skip("the rest of the run", f"it raised {wording.error(comparison.error)}")
+    if gpu is None:
+        session.skip("the comparison of CPU and GPU", "there is no GPU, so only the operation checks ran")
+    for skipped in comparison.skipped:
+        session.skip(skipped.what, skipped.reason)
+    name = getattr(model, "__name__", type(model).__name__)
+    training = isinstance(model, nn.Module) and model.training
+    session.put_call(name, Call(name, inputs, _records(comparison.outputs), runner="devices", training=training))
+    return session.report()
+
+
+def second_device() -> Side | None:
+    """The real GPU, if there is one. Virtual GPUs compute on their backing device."""
+    virtual = machine.active()
+    if virtual is not None:
+        return None if virtual.backing.type == "cpu" else Side(virtual.backing)
+    return Side(torch.device("cuda", torch.cuda.current_device())) if torch.cuda.is_available() else None
+
+
+def _folder(save_repro: Any) -> Path | None:
+    if save_repro is None:
+        return None
+    if not isinstance(save_repro, str | os.PathLike):
+        raise TypeError(f"save_repro must be the path of a folder, not {type(save_repro).__name__}")
+    folder = Path(save_repro)
+    if not (nearest := next(path for path in (folder, *folder.absolute().parents) if path.exists())).is_dir():
+        raise ValueError(f"save_repro must be a folder, but {nearest} is a file")
+    return folder
+
+
+class _StandIn(VirtualGpus):
+    """Lets code that says "cuda" run without a GPU. Host and GPU count as one device."""
+
+    def misplaced(self, *details: Any) -> None:
+        pass
+
+
+@contextmanager
+def _prepared(model: Any, args: Any, kwargs: Any, gpu: Side | None) -> Iterator[Callable[[], Any]]:
+    with ExitStack() as stack:
+        stack.enter_context(torch.random.fork_rng(devices=[gpu.device] if gpu and gpu.device.type == "cuda" else []))
+        if gpu is None and machine.active() is None:
+            stack.enter_context(_StandIn(1))
+        yield lambda: model(*args, **kwargs)
+
+
+def _records(tensors: dict[str, torch.Tensor]) -> tuple[TensorRecord, ...]:
+    return tuple(
+        TensorRecord(path, None if tensor.is_nested else tuple(tensor.shape), trees.dtype_name(tensor))
+        for path, tensor in tensors.items()
+    )

@@ -1,0 +1,156 @@
+"""Replays one operation on the other device, and says why the two outcomes differ, if they do."""
+
+from typing import Any
+
+import torch
+
+from dpaudit import wording
+from dpaudit.measure import device_freedom as freedom
+from dpaudit.measure.device_gaps import TF32_EPS, coarsest_eps, distance, first_gap, magnitude, relative_tolerance
+from dpaudit.rules.device_evidence import Difference, Explanation, Gap
+from dpaudit.run.ops import table
+from dpaudit.run.ops.steps import CPU, Outcome, Results, Side, Step, is_inexact, on_cpu
+from dpaudit.run.torch_private import common
+
+_CONVOLUTIONS = ("convolution", "_convolution", "convolution_backward")
+_RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+_PRODUCTS = (
+    *("mm", "bmm", "addmm", "baddbmm", "addbmm", "mv", "addmv", "_addmm_activation", "_trilinear", "_euclidean_dist"),
+    *("_cdist_forward", "linalg_pinv", "linalg_matrix_exp", "lstm_cell", "gru_cell", "scaled_dot_product_attention"),
+    *("_native_multi_head_attention", "_transformer_encoder_layer_fwd", "affine_grid_generator", *_CONVOLUTIONS),
+    *_RECURRENT,
+)
+
+
+class Incomparable(Exception):
+    """The operation has no counterpart on the other device, which is no fault of the model."""
+
+
+def is_random(step: Step) -> bool:
+    switched_off = step.arguments.get("training", step.arguments.get("train")) is False
+    seeded = torch.Tag.nondeterministic_seeded in step.op.tags
+    return seeded and not switched_off and step.name not in table.COMPARED_WHOLE
+
+
+def lacks_kernel(error: Exception) -> bool:
+    return isinstance(error, NotImplementedError) or "not implemented for" in str(error)  # before torch 2.8
+
+
+def other_side(step: Step, gpu: Side) -> Side:
+    return CPU if step.gpu else gpu
+
+
+def judge(step: Step, own: Outcome, gpu: Side) -> Difference | None:
+    """``own`` is what the model's run got."""
+    if isinstance(own, Exception):
+        return _judge_failure(step, own, gpu)
+    other = step.run(other_side(step, gpu))
+    if isinstance(other, Exception):
+        # Kernels for short floats and mixed dtypes are patchy on the CPU, and autocast does not follow a replay.
+        lenient = step.gpu or step.name in table.COMPARED_WHOLE
+        retried = step.run(other_side(step, gpu), widened=True) if lenient else other
+        if isinstance(retried, Exception):
+            if lacks_kernel(other) and _is_internal(step):
+                raise Incomparable("torch chose a kernel that only this device has")
+            return _refusal(step, "cpu" if step.gpu else "gpu", other)
+        other = retried
+    own = on_cpu(own)
+    cpu_results, gpu_results = (other, own) if step.gpu else (own, other)
+    found = _explain(step, cpu_results, gpu_results, Side(step.gpu) if step.gpu else gpu)
+    return found and Difference(found[0], step.place, step.operands(), found[1])
+
+
+def _judge_failure(step: Step, error: Exception, gpu: Side) -> Difference | None:
+    if isinstance(error, torch.cuda.OutOfMemoryError):
+        return None
+    if not step.gpu and not lacks_kernel(error):
+        return None  # a GPU might answer what the CPU refuses with a device-side assert
+    if isinstance(step.run(other_side(step, gpu)), Exception):
+        return None
+    return _refusal(step, "gpu" if step.gpu else "cpu", error)
+
+
+def _refusal(step: Step, device: str, error: Exception) -> Difference:
+    explanation: Any = f"{device}-{'lacks' if lacks_kernel(error) else 'raises'}"
+    return Difference(explanation, step.place, step.operands(), error=wording.error(error))
+
+
+def _is_internal(step: Step) -> bool:
+    vendor = any(name in step.name for name in ("cudnn", "mkldnn", "slow_conv", "depthwise"))
+    return step.op.namespace == "aten" and (step.name.startswith("_") or vendor)
+
+
+def _explain(step: Step, cpu: Results, gpu: Results, gpu_side: Side) -> tuple[Explanation, Gap] | None:
+    eps = coarsest_eps([*step.tensors.values(), *cpu.values(), *gpu.values()])
+    relative = relative_tolerance(eps)
+    everything, cpu = cpu, freedom.meaningful(step, cpu)
+    if (gap := first_gap(cpu, gpu, relative)) is None:
+        return None
+    if gap.other_shape is not None:
+        return "none", gap
+    if step.name in freedom.FREEDOMS and _equivalent(step, cpu, gpu, relative):
+        return freedom.FREEDOMS[step.name][0], gap
+    if step.name == "linalg_lstsq" and (everything["output 2"] < min(step.arguments["self"].shape[-2:])).any():
+        return "rank", gap
+    if step.name in freedom.FREEDOMS or not is_inexact(cpu[gap.result]):
+        if not step.arguments.get("accumulate") and "reduce" not in step.arguments:
+            return "none", gap
+    tf32 = eps < TF32_EPS and eps == torch.finfo(torch.float32).eps and _may_use_tf32(step.name)
+    if tf32 and first_gap(cpu, gpu, relative_tolerance(TF32_EPS)) is None:
+        return "tf32", gap
+    exact = step.run(CPU, widened=True)
+    if isinstance(exact, Exception):
+        return "none", gap
+    if (beyond := first_gap(cpu, gpu, relative, _slack(step, cpu, exact, eps))) is None:
+        # Cancellation leaves noise that is tiny beside the inputs. Noise that is not deserves a word.
+        amplified = (
+            not step.place.backward and not step.with_gradients and gap.difference > relative * _input_scale(step)
+        )
+        return ("conditioning", gap) if amplified and "linalg" in step.name else None
+    if tf32 and first_gap(cpu, gpu, relative_tolerance(TF32_EPS), _slack(step, cpu, exact, TF32_EPS)) is None:
+        return "tf32", gap
+    if first_gap(cpu, gpu, min(30 * relative, 0.5)) is None:
+        wide_gpu = step.run(gpu_side, widened=True)
+        if isinstance(wide_gpu, dict) and first_gap(freedom.meaningful(step, exact), wide_gpu, relative / 100) is None:
+            return "precision", beyond
+    return "none", beyond
+
+
+def _equivalent(step: Step, cpu: Results, gpu: Results, relative: float) -> bool:
+    arguments = common.tree_map(lambda value: value.detach().cpu() if torch.is_tensor(value) else value, step.arguments)
+    ours, theirs = (freedom.invariants(step, arguments, results) for results in (cpu, gpu))
+    if ours is None or theirs is None:
+        return False
+    return first_gap(ours, theirs, relative if freedom.FREEDOMS[step.name][0] == "sign" else 0) is None
+
+
+def _may_use_tf32(name: str) -> bool:
+    backends: Any = torch.backends
+    if hasattr(backends.cudnn, "conv"):  # from torch 2.9, where reading the older flags can raise
+        flags = (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn)
+        products, convolutions, recurrent = (flag.fp32_precision == "tf32" for flag in flags)
+    else:
+        products, convolutions = backends.cuda.matmul.allow_tf32, backends.cudnn.allow_tf32
+        recurrent = convolutions
+    return (
+        (products and name in _PRODUCTS)
+        or (convolutions and name in _CONVOLUTIONS)
+        or (recurrent and name in _RECURRENT)
+    )
+
+
+def _input_scale(step: Step) -> float:
+    return max((magnitude(tensor.detach()) for tensor in step.tensors.values() if is_inexact(tensor)), default=0.0)
+
+
+def _slack(step: Step, cpu: Results, exact: Results, eps: float) -> Results:
+    """How far rounding can move each entry, measured in double precision by nudging the inputs."""
+    names = [name for name in cpu if name in exact and is_inexact(cpu[name])]
+    # Cancellation inside a formula, as in 1 + erf(x), shows in the CPU's own error and not in the nudges.
+    ceiling = 8 * eps * _input_scale(step)
+    slack = {name: (8 * distance(cpu[name].to(exact[name].dtype), exact[name])).clamp(max=ceiling) for name in names}
+    for seed in range(3):
+        nudged = step.run(CPU, widened=True, noise=relative_tolerance(eps) / (4 if eps >= TF32_EPS else 25), seed=seed)
+        for name in names if isinstance(nudged, dict) else ():
+            slack[name] = slack[name].maximum(4 * distance(exact[name], nudged[name]))  # type: ignore[index]
+    return slack

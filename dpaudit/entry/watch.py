@@ -1,14 +1,18 @@
 """Audits everything parallel that runs inside a block."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 
 from dpaudit.entry import options
 from dpaudit.entry.op_checks import checking_ops
 from dpaudit.entry.ranks import watch_ranks
 from dpaudit.entry.session import Session
+from dpaudit.records import Location
 from dpaudit.report import Report
-from dpaudit.run.virtual.gpus import VirtualGpus
+from dpaudit.rules import mixed_devices
+from dpaudit.run import frames
+from dpaudit.run.virtual.places import Place
+from dpaudit.run.virtual.script_gpus import ScriptGpus
 
 
 class Watcher:
@@ -28,7 +32,7 @@ class Watcher:
     def __enter__(self) -> "Watcher":
         with ExitStack() as stack:
             if self._gpus is not None:
-                stack.enter_context(VirtualGpus(self._gpus))
+                stack.enter_context(ScriptGpus(self._gpus, self._record_mix, self._session.skip))
             stack.enter_context(watch_ranks(self._session))
             if self._check_ops:
                 stack.enter_context(checking_ops(self._session))
@@ -37,6 +41,11 @@ class Watcher:
 
     def __exit__(self, *exception: object) -> None:
         self._open.pop().__exit__(*exception)  # type: ignore[arg-type]
+
+    def _record_mix(self, operation: str, places: Sequence[Place], location: Location | None) -> None:
+        """Not announced: CUDA's own error follows."""
+        origins = [(str(p), frames.location(p.origin) if isinstance(p.origin, tuple) else None) for p in places]
+        self._session.record([mixed_devices.finding(operation, origins, location)])
 
 
 def watch(

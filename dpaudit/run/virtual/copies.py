@@ -3,22 +3,24 @@
 Everything else, the handling of containers above all, stays torch's own.
 """
 
+import importlib
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parallel import comm
 
 from dpaudit.run.torch_private import virtual as private
 from dpaudit.run.torch_private.common import data_parallel_module, no_function_modes, scatter_gather_module
-from dpaudit.run.virtual.cuda_calls import Entry
-from dpaudit.run.virtual.machine import Machine
+from dpaudit.run.virtual.machine import Entry, Machine
+from dpaudit.run.virtual.places import tensors_in
 
 
 def _scatter(machine: Machine, original: Any, devices: Sequence[Any], sizes: Any, dim: int, tensor: Tensor) -> Any:
     with no_function_modes():
-        chunks = tensor.chunk(len(devices), dim)
+        chunks = tensor.chunk(len(devices), dim) if sizes is None else tensor.split(list(sizes), dim)
     return tuple(machine.move(chunk, machine.index_of(device)) for chunk, device in zip(chunks, devices, strict=False))
 
 
@@ -77,9 +79,11 @@ def _parallel_apply(
             f"and of keyword inputs {len(kwargs_tup)}"
         )
     outputs, errors = [], []
-    for module, args, kwargs, device in zip(modules, inputs, kwargs_tup, devices or range(len(modules)), strict=True):
+    for module, args, kwargs, device in zip(modules, inputs, kwargs_tup, devices or [None] * len(modules), strict=True):
         try:
             args = args if isinstance(args, tuple | list) else (args,)
+            if device is None and (tensors := tensors_in(args)):
+                device = machine.place_of(tensors[0]).index
             outputs.append(machine.run_replica(machine.index_of(device) or 0, module, args, kwargs))
         except Exception as error:  # on real GPUs the other threads run to their end
             errors.append(error)
@@ -88,9 +92,25 @@ def _parallel_apply(
     return outputs
 
 
+def _spread(machine: Machine, original: Any, tensors: Sequence[Tensor], devices: Any, buffer_size: int = 0) -> Any:
+    return [[machine.move(tensor.detach(), machine.index_of(device)) for tensor in tensors] for device in devices]
+
+
+def _add_up(machine: Machine, original: Any, inputs: Sequence[Tensor], destination: Any = None) -> Tensor:
+    return torch.stack([machine.move(tensor, machine.index_of(destination)) for tensor in inputs]).sum(0)
+
+
+def _add_up_each(machine: Machine, original: Any, inputs: Any, destination: Any = None, buffer_size: int = 0) -> Any:
+    return tuple(_add_up(machine, None, tensors, destination) for tensors in zip(*inputs, strict=True))
+
+
 def entries() -> Iterator[Entry]:
     yield scatter_gather_module.Scatter, "apply", _scatter
     yield scatter_gather_module.Gather, "apply", _gather
     yield *private.BROADCAST, _broadcast
-    yield data_parallel_module, "parallel_apply", _parallel_apply
-    yield torch.nn.parallel, "parallel_apply", _parallel_apply
+    for owner in (data_parallel_module, torch.nn.parallel, importlib.import_module("torch.nn.parallel.parallel_apply")):
+        yield owner, "parallel_apply", _parallel_apply
+    # For hand-written variants of DataParallel.
+    yield comm, "broadcast_coalesced", _spread
+    yield comm, "reduce_add", _add_up
+    yield comm, "reduce_add_coalesced", _add_up_each

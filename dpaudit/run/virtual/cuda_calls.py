@@ -1,79 +1,182 @@
-"""The table of torch calls that are answered by the virtual GPUs. Each entry takes the machine and the original."""
+"""The table of torch.cuda and torch.accelerator calls that the virtual GPUs answer. To emulate one more, add a row."""
 
+import inspect
+import sys
+from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
-from types import SimpleNamespace
+from functools import cache
 from typing import Any
 
 import torch
+from torch import cuda
 
-from dpaudit.run.virtual.machine import Machine
+from dpaudit.run import frames
+from dpaudit.run.patching import Swap
+from dpaudit.run.torch_private import virtual as private
+from dpaudit.run.virtual import stand_ins
+from dpaudit.run.virtual.machine import Entry, Machine, seen_by_this_thread
 
-Entry = tuple[Any, str, Callable[..., Any]]
+Emulation = Callable[..., Any]
+
+_signature = cache(inspect.signature)
 
 
-def _constant(value: Any) -> Callable[..., Any]:
+def _constant(value: Any) -> Emulation:
     return lambda machine, original, *args, **kwargs: value
 
 
-def _on_backing(without_gpu: Callable[..., Any]) -> Callable[..., Any]:
-    """For calls whose last argument is a device: the real GPU answers if there is one."""
+def _without_gpu(emulate: Emulation) -> Emulation:
+    """Emulated where the CPU is the backing. A real GPU answers for itself, whichever virtual one is named."""
 
-    def call(machine: Machine, original: Any, device: Any = None) -> Any:
-        return without_gpu() if machine.backing.type == "cpu" else original(machine.backing)
+    def call(machine: Machine, original: Any, *args: Any, **kwargs: Any) -> Any:
+        if machine.on_cpu:
+            return emulate(machine, original, *args, **kwargs)
+        bound = _signature(original).bind(*args, **kwargs)
+        for name in {"device", "device_index"} & bound.signature.parameters.keys():
+            bound.arguments[name] = machine.backing
+        with seen_by_this_thread(None):
+            return original(*bound.args, **bound.kwargs)
 
     return call
 
 
-def _properties() -> SimpleNamespace:
-    return SimpleNamespace(name="dpaudit virtual GPU", major=8, minor=0, total_memory=2**35, multi_processor_count=1)
+def _refused(what: str) -> Emulation:
+    def call(machine: Machine, original: Any, *args: Any, **kwargs: Any) -> Any:
+        raise machine.refuse(what)
+
+    return call
 
 
-def _backing_kind(machine: Machine, kind: str) -> str:
-    return machine.backing.type if kind == "cuda" else kind
+def _refuse_caller(machine: Machine, original: Any) -> None:
+    """Whatever else needs CUDA starts it first, and is named here by its outermost frame inside torch."""
+    frame, name = sys._getframe(), ""
+    while frame.f_back and (standing := frames.standing(frame.f_code.co_filename)) >= frames.TORCH:
+        if standing == frames.TORCH:
+            name = f"{frame.f_globals['__name__']}.{frame.f_code.co_name}"
+        frame = frame.f_back
+    where = frames.here()
+    raise machine.refuse(name or f"the CUDA call in `{where.source if where else 'compiled code'}`")
 
 
-def _autocast(
-    machine: Machine, original: Any, self: Any, device_type: str, dtype: Any = None, *args: Any, **kwargs: Any
-) -> None:
-    kind = _backing_kind(machine, device_type)
-    if dtype is None and kind != device_type:
-        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else torch.float16
-    original(self, kind, dtype, *args, **kwargs)
-
-
-def _ask_autocast(machine: Machine, original: Any, device_type: str = "cuda") -> Any:
-    return original(_backing_kind(machine, device_type))
+def _set_device(machine: Machine, original: Any, device: Any) -> None:
+    index = machine.index_of(device.idx if isinstance(device, cuda.device) else device)
+    if index is not None:
+        machine.current = index
+    elif not isinstance(device, int | cuda.device):  # a negative number means "leave it"
+        raise ValueError(f"Expected a cuda device, but got: {device}")
 
 
 def _enter_device(machine: Machine, original: Any, self: Any) -> None:
-    self.switch = machine.on(self.idx) if self.idx >= 0 else nullcontext()
-    self.switch.__enter__()
+    self.prev_idx = machine.current
+    _set_device(machine, None, self.idx)
 
 
-def _set_rng_state(machine: Machine, original: Any, state: torch.Tensor, device: Any = None) -> None:
-    if machine.backing.type == "cpu":
-        torch.set_rng_state(state)
-    else:
-        original(state, machine.backing)
+def _exit_device(machine: Machine, original: Any, self: Any, *exception: object) -> None:
+    machine.current = self.prev_idx
+
+
+def _properties(machine: Machine, original: Any, device: Any = None) -> stand_ins.Properties:
+    machine.index_of(device)  # the script's GPUs reject one that is not there
+    return stand_ins.Properties()
+
+
+def _stream(machine: Machine, original: Any, device: Any = None, *args: Any, **kwargs: Any) -> stand_ins.Stream:
+    return stand_ins.Stream.on(machine.index_of(device) or 0)
+
+
+def _seed_everything(machine: Machine, original: Any, *args: Any, **kwargs: Any) -> Any:
+    result = original(*args, **kwargs)
+    machine.random.own = None
+    return result
+
+
+def _enter_autocast(machine: Machine, original: Any, self: Any) -> Any:
+    """CUDA's flags are set as usual, so questions about them get true answers, and the CPU's autocast does the work."""
+    result = original(self)
+    if self.device == "cuda" and machine.on_cpu:
+        dtype, enabled = torch.get_autocast_dtype("cuda"), torch.is_autocast_enabled("cuda")
+        twin = torch.autocast("cpu", dtype if enabled else None, enabled)
+        machine.autocasts.append((self, twin))
+        original(twin)
+    return result
+
+
+def _exit_autocast(machine: Machine, original: Any, self: Any, *exception: object) -> Any:
+    if machine.autocasts and machine.autocasts[-1][0] is self:
+        original(machine.autocasts.pop()[1], *exception)
+    return original(self, *exception)
+
+
+_NOTHING = _without_gpu(_constant(None))
+_ZERO = _without_gpu(_constant(0))
+_MEMORY = stand_ins.Properties.total_memory
+
+# Each name is replaced in every one of these modules that has it.
+_MODULES = (cuda, cuda.memory, cuda.random, getattr(torch, "accelerator", None))
+_CALLS: dict[str, Emulation] = {
+    # Devices
+    "is_available": _constant(True),
+    "device_count": lambda machine, original: machine.count,
+    "current_accelerator": _constant(torch.device("cuda")),
+    "current_device current_device_index current_device_idx": lambda machine, original: machine.current,
+    "set_device set_device_index set_device_idx": _set_device,
+    "get_device_properties": _without_gpu(_properties),
+    "can_device_access_peer": _constant(True),
+    "is_initialized is_bf16_supported is_tf32_supported": _without_gpu(_constant(True)),
+    "init ipc_collect set_sync_debug_mode": _NOTHING,
+    "utilization memory_usage temperature power_draw clock_rate get_sync_debug_mode": _ZERO,
+    # Streams
+    "current_stream default_stream": _without_gpu(_stream),
+    "synchronize set_stream": _NOTHING,
+    "is_current_stream_capturing": _constant(False),
+    # Memory
+    "memory_allocated max_memory_allocated memory_reserved max_memory_reserved device_memory_used": _ZERO,
+    "memory_stats": _without_gpu(lambda machine, original, *args, **kwargs: defaultdict(int)),
+    "memory_summary list_gpu_processes": _without_gpu(_constant("virtual GPUs keep no memory statistics")),
+    "memory_snapshot": _without_gpu(lambda machine, original, *args, **kwargs: []),
+    "mem_get_info get_memory_info": _without_gpu(_constant((_MEMORY, _MEMORY))),
+    "empty_cache set_per_process_memory_fraction reset_peak_memory_stats reset_accumulated_memory_stats": _NOTHING,
+    "reset_max_memory_allocated reset_max_memory_cached": _NOTHING,
+    # Random numbers
+    "manual_seed manual_seed_all": _without_gpu(lambda machine, original, seed: machine.random.seed(seed)),
+    "seed seed_all": _without_gpu(lambda machine, original: machine.random.seed(torch.Generator().seed())),
+    "initial_seed": _without_gpu(lambda machine, original: machine.random.generator.initial_seed()),
+    "get_rng_state": _without_gpu(lambda machine, original, device=None: machine.random.generator.get_state()),
+    "set_rng_state": _without_gpu(lambda machine, original, new_state, device=None: machine.random.restore(new_state)),
+    # What only real GPUs can do
+    "make_graphed_callables graph_pool_handle": _refused("CUDA graphs"),
+}
 
 
 def entries() -> Iterator[Entry]:
-    cuda = torch.cuda
-    yield cuda, "is_available", _constant(True)
-    yield cuda, "device_count", lambda machine, original: machine.count
-    yield cuda, "current_device", lambda machine, original: machine.current
-    yield cuda, "set_device", lambda machine, original, device: setattr(machine, "current", machine.index_of(device))
-    yield cuda.device, "__enter__", _enter_device
-    yield cuda.device, "__exit__", lambda machine, original, self, *error: self.switch.__exit__(*error)
-    yield cuda, "get_device_properties", _on_backing(_properties)
-    yield cuda, "synchronize", _on_backing(lambda: None)
-    yield cuda, "get_rng_state", _on_backing(torch.get_rng_state)
-    yield cuda, "set_rng_state", _set_rng_state
-    yield cuda, "is_bf16_supported", _constant(True)
-    yield cuda, "is_current_stream_capturing", _constant(False)
+    for names, emulate in _CALLS.items():
+        yield from ((module, name, emulate) for name in names.split() for module in _MODULES if hasattr(module, name))
+    for switch in (cuda.device, getattr(_MODULES[-1], "device_index", None)):
+        yield switch, "__enter__", _enter_device
+        yield switch, "__exit__", _exit_device
+    yield (
+        cuda.Stream,
+        "__new__",
+        _without_gpu(lambda m, original, cls, *args, **kwargs: _stream(m, None, *args, **kwargs)),
+    )
+    yield cuda.Event, "__new__", _without_gpu(lambda *args, **kwargs: stand_ins.Event())
+    yield cuda.CUDAGraph, "__new__", _refused("CUDA graphs")
+    yield cuda.graph, "__init__", _refused("CUDA graphs")
+    yield from ((cuda.nvtx, name, _ZERO) for name in ("range_push", "range_pop", "range_start", "range_end", "mark"))
+    yield from ((cuda.profiler, name, _NOTHING) for name in ("start", "stop"))
+    yield from ((owner, name, _without_gpu(_refuse_caller)) for owner, name in private.START_CUDA)
+    for owner in (torch, torch.random):
+        yield from ((owner, name, _seed_everything) for name in ("manual_seed", "seed"))
     yield torch.backends.cudnn, "is_acceptable", _constant(False)
-    yield torch.autocast, "__init__", _autocast
-    yield torch, "is_autocast_enabled", _ask_autocast
-    yield torch, "get_autocast_dtype", _ask_autocast
+    yield torch.autocast, "__enter__", _enter_autocast
+    yield torch.autocast, "__exit__", _exit_autocast
+    yield torch, "get_device_module", lambda machine, original, device=None: original(device or "cuda")
     yield torch, "from_numpy", lambda machine, original, array: machine.from_host(original(array))
+
+
+def class_swaps() -> Iterator[Swap]:
+    """Classes written in C, whose methods cannot be replaced one by one."""
+    yield torch, "Generator", lambda real: stand_ins.Generator
+    tensor_type = cache(stand_ins.tensor_type)
+    for kind in ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Char", "Byte", "Bool"):
+        yield cuda, f"{kind}Tensor", tensor_type

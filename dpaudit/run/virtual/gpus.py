@@ -1,8 +1,8 @@
 """Turns virtual GPUs on for the current thread: a function mode for tensors, and swaps for everything else."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -10,9 +10,9 @@ from torch.overrides import TorchFunctionMode
 
 from dpaudit.run.patching import SharedSwaps, Swap
 from dpaudit.run.torch_private import virtual as private
-from dpaudit.run.torch_private.common import no_function_modes
-from dpaudit.run.virtual import copies, cuda_calls, tensor_calls
-from dpaudit.run.virtual.machine import Machine, this_thread
+from dpaudit.run.virtual import copies, cuda_calls, out_of_sight, saving, tensor_calls
+from dpaudit.run.virtual.machine import Entry, Machine, seen_by_this_thread, this_thread
+from dpaudit.run.virtual.places import HOST, Place, tensors_in
 
 
 class VirtualGpus(Machine):
@@ -22,12 +22,17 @@ class VirtualGpus(Machine):
         """Run one torch function as it would run on these GPUs."""
         return tensor_calls.HANDLERS.get(func, tensor_calls.run)(self, func, args, kwargs)
 
+    @contextmanager
+    def serving_this_thread(self) -> Iterator[None]:
+        with seen_by_this_thread(self), _Mode(self):
+            yield
+
     def __enter__(self) -> "VirtualGpus":
+        if not self.on_cpu:
+            torch.cuda.init()  # it runs deferred calls for each GPU that it is told of
         with ExitStack() as stack:
             stack.enter_context(_swaps)
-            stack.callback(setattr, this_thread, "machine", this_thread.machine)
-            this_thread.machine = self
-            stack.enter_context(_Mode(self))
+            stack.enter_context(self.serving_this_thread())
             self._undo = stack.pop_all()
         return self
 
@@ -46,35 +51,35 @@ class _Mode(TorchFunctionMode):
         return self.gpus.dispatch(func, args, kwargs or {})
 
 
-def _run_backward(gpus: VirtualGpus, original: Any, *args: Any, **kwargs: Any) -> Any:
+def _run_backward(gpus: VirtualGpus, original: Any, roots: Any, *args: Any, **kwargs: Any) -> Any:
     """torch takes the mode off while it handles ``backward``, but hooks and checkpoints run user code in there."""
-    before, gpus.in_backward = gpus.in_backward, True
+    index = next((gpus.place_of(root).index for root in tensors_in(roots)), None)
+    before = gpus.in_backward, gpus.gradient_place
+    gpus.in_backward, gpus.gradient_place = True, HOST if index is None else Place(index, certain=False)
     try:
         with _Mode(gpus), torch.autograd.set_multithreading_enabled(False):
-            return original(*args, **kwargs)
+            return original(roots, *args, **kwargs)
     finally:
-        gpus.in_backward = before
-
-
-def _unobserved(gpus: VirtualGpus, original: Any, *args: Any, **kwargs: Any) -> Any:
-    with no_function_modes():
-        return original(*args, **kwargs)
+        gpus.in_backward, gpus.gradient_place = before
 
 
 def _for_virtual_threads(emulate: Callable[..., Any], original: Any) -> Any:
-    @functools.wraps(original)
     def call(*args: Any, **kwargs: Any) -> Any:
         machine = this_thread.machine
         return original(*args, **kwargs) if machine is None else emulate(machine, original, *args, **kwargs)
 
-    return call
+    return functools.update_wrapper(call, original)
 
 
-def _all_swaps() -> Iterator[Swap]:
-    # Checkpointing notes its tensors' devices inside an operation, so it must read them back the same way.
-    autograd = [(*private.RUN_BACKWARD, _run_backward), (*private.CHECK_RECOMPUTED, _unobserved)]
-    for owner, name, emulate in (*cuda_calls.entries(), *copies.entries(), *autograd):
-        yield owner, name, functools.partial(_for_virtual_threads, emulate)
+def swaps_for(entries: Iterable[Entry]) -> list[Swap]:
+    return [(owner, name, functools.partial(_for_virtual_threads, emulate)) for owner, name, emulate in entries]
+
+
+@functools.cache
+def _all_swaps() -> list[Swap]:
+    tables = (cuda_calls, copies, out_of_sight, saving)
+    entries = [*(entry for table in tables for entry in table.entries()), (*private.RUN_BACKWARD, _run_backward)]
+    return [*swaps_for(entries), *cuda_calls.class_swaps()]
 
 
 _swaps = SharedSwaps(_all_swaps)

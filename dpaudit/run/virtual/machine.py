@@ -1,8 +1,8 @@
 """The state of a set of virtual GPUs, and the moves between them."""
 
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -10,6 +10,11 @@ import torch
 from dpaudit.run import frames
 from dpaudit.run.torch_private.common import no_function_modes
 from dpaudit.run.virtual.places import HOST, Place, holder, set_tag, tag_on
+from dpaudit.run.virtual.random_stream import RandomStream
+
+# A row of a table of emulated calls: owner, attribute name, and a function of the machine, the original and its
+# arguments. Names that the installed torch lacks are left out.
+Entry = tuple[Any, str, Callable[..., Any]]
 
 
 class _ThreadState(threading.local):
@@ -24,19 +29,39 @@ def active() -> "Machine | None":
     return this_thread.machine
 
 
+@contextmanager
+def seen_by_this_thread(machine: "Machine | None") -> Iterator[None]:
+    before, this_thread.machine = this_thread.machine, machine
+    try:
+        yield
+    finally:
+        this_thread.machine = before
+
+
 class Machine:
     def __init__(self, count: int, backing: torch.device | str = "cpu") -> None:
         self.count = count
         self.backing = torch.device(backing)  # where the numbers really are
+        self.on_cpu = self.backing.type == "cpu"
         self.current = 0
         self.in_backward = False  # autograd makes its tensors out of sight, so devices are not checked there
+        self.gradient_place = HOST  # the best guess for those tensors
+        self.random = RandomStream()
+        self.autocasts: list[tuple[Any, Any]] = []  # the open CUDA autocasts, each with the CPU one that stands in
 
     def untagged_place(self, tensor: torch.Tensor) -> Place:
-        return Place(0) if self.backing.type != "cpu" and tensor.device == self.backing else HOST
+        with no_function_modes():
+            if self.in_backward and self.on_cpu:
+                return self.gradient_place
+            return HOST if self.on_cpu or tensor.device != self.backing else Place(0, certain=False)
 
     def misplaced(self, operation: str, problem: str, places: Sequence[Place]) -> None:
         """Called where CUDA would refuse an operation for its operands' devices. Returning lets it go on."""
-        raise RuntimeError(problem)
+        raise (TypeError if operation in ("numpy", "__array__") else RuntimeError)(problem)
+
+    def refuse(self, what: str) -> Exception:
+        """The error for something that only a real GPU can do."""
+        return NotImplementedError(f"dpaudit's virtual GPUs cannot emulate {what}")
 
     def place_of(self, tensor: torch.Tensor) -> Place:
         with no_function_modes():
@@ -50,7 +75,9 @@ class Machine:
             if device.type != "cuda":
                 return None
             device = device.index
-        return self.current if device is None else int(device)
+        if device is None:
+            return self.current
+        return int(device) if device >= 0 else None
 
     def move(self, tensor: torch.Tensor, index: int | None) -> torch.Tensor:
         """The tensor on a virtual GPU, or on the host for None: a differentiable copy unless it is there already."""
@@ -59,13 +86,12 @@ class Machine:
             return tensor
         with no_function_modes():
             moved = tensor.to("cpu" if index is None else self.backing, copy=True)
-            set_tag(holder(moved), Place(index, frames.current_site()))
+        set_tag(holder(moved), Place(index, frames.current_site()))
         return moved
 
     def from_host(self, tensor: torch.Tensor) -> torch.Tensor:
         """Mark a tensor that was made out of the function mode's sight as the host's."""
-        with no_function_modes():
-            set_tag(holder(tensor), Place(None, frames.current_site()))
+        set_tag(holder(tensor), Place(None, frames.current_site()))
         return tensor
 
     def replica_copy(self, tensor: torch.Tensor, index: int) -> torch.Tensor:
@@ -84,9 +110,14 @@ class Machine:
     @contextmanager
     def replica(self, index: int) -> Iterator[None]:
         """The state of a replica's new thread: it inherits grad mode and whether autocast is on, and no more."""
-        grad, kind = torch.is_grad_enabled(), self.backing.type
-        autocast = torch.autocast(kind, dtype=self.replica_autocast_dtype(), enabled=torch.is_autocast_enabled(kind))
-        with self.on(index), torch.inference_mode(False), torch.set_grad_enabled(grad), autocast:
+        grad, dtype = torch.is_grad_enabled(), self.replica_autocast_dtype()
+        kinds = [kind for kind in ("cuda", self.backing.type) if torch.is_autocast_enabled(kind)]
+        with ExitStack() as stack:
+            stack.enter_context(self.on(index))
+            stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(torch.set_grad_enabled(grad))
+            if kinds:
+                stack.enter_context(torch.autocast(kinds[0], dtype=dtype))
             yield
 
     def replica_autocast_dtype(self) -> torch.dtype:

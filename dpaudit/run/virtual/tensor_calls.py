@@ -1,18 +1,23 @@
-"""How torch's operations treat devices: a general rule, and tables of the operations that depart from it."""
+"""The table of operations that ask for a tensor's device, change it, or have a rule of their own."""
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from dpaudit.run import frames
 from dpaudit.run.torch_private import virtual as private
 from dpaudit.run.virtual.machine import Machine
-from dpaudit.run.virtual.places import Place, holder, set_tag, tag_on, tensors_in
+from dpaudit.run.virtual.placement import PINNED, name_of, named, placed, run, settle
+from dpaudit.run.virtual.places import Place, adopt, holder, set_tag
 
-Handler = Callable[[Machine, Any, Sequence[Any], dict[str, Any]], Any]
+__all__ = ["HANDLERS", "PLAIN", "getter", "name_of", "run"]
+
+Args = Sequence[Any]
+Kwargs = dict[str, Any]
+Handler = Callable[[Machine, Any, Args, Kwargs], Any]
 
 
 def getter(name: str) -> Any:
@@ -20,152 +25,54 @@ def getter(name: str) -> Any:
     return getattr(Tensor, name).__get__
 
 
-def _named(owner: Any, names: str) -> set[Any]:
-    return {getattr(owner, name) for name in names.split() if hasattr(owner, name)}
-
-
 # Questions about a tensor that have nothing to do with its device.
-PLAIN = _named(Tensor, "size dim numel stride is_contiguous is_floating_point is_complex __len__ __hash__") | {
+PLAIN = named("size dim numel stride is_contiguous is_floating_point is_complex __len__ __hash__", Tensor) | {
     getter(name) for name in ("shape", "dtype", "ndim", "requires_grad", "is_nested", "is_sparse", "layout", "grad_fn")
 }
 
-# The result lives with the first operand, and the others may be anywhere.
-_FIRST_DECIDES = (
-    _named(Tensor, "copy_ view_as expand_as reshape_as resize_as_ is_same_size is_set_to new new_tensor new_zeros")
-    | _named(Tensor, "new_ones new_empty new_full view reshape expand repeat narrow split tensor_split backward")
-    | _named(torch, "broadcast_tensors tensor_split split narrow ctc_loss")
-    | {F.ctc_loss, torch.autograd.backward, torch.autograd.grad}
-    | private.ANY_DEVICES
-)
-
-# Tensors among their arguments are only read as numbers.
-_FACTORIES = _named(torch, "arange linspace logspace zeros ones empty full eye rand randn randint randperm")
-_CONVERTERS = _named(torch, "tensor as_tensor asarray")
-_INDEXERS = _named(Tensor, "__getitem__ __setitem__ index_put index_put_") | {torch.index_put}
-_RECURRENT = _named(torch, "lstm gru rnn_tanh rnn_relu")
-
-
-def name_of(func: Any) -> str:
-    name = getattr(func, "__name__", type(func).__name__)
-    return func.__self__.__name__ if name in ("__get__", "__set__") else name
-
-
-def run(machine: Machine, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """The general rule: operands share a device, and results appear there or on the ``device`` that was asked for."""
-    operands = tensors_in((*args, *kwargs.values()))
-    holders = [holder(operand) for operand in operands]
-    places = [tag_on(held) or machine.untagged_place(operand) for held, operand in zip(holders, operands, strict=True)]
-    if kwargs.get("device") is not None:
-        return _run_on_device(machine, func, args, kwargs, holders)
-    if not places or func in _FACTORIES or (func in _CONVERTERS and not (args and isinstance(args[0], Tensor))):
-        place = None
-    else:
-        place = places[0]
-        for other in places:
-            if other.index != place.index or not other.certain:
-                place = _settle(machine, func, args, operands, places)
-                break
-    if place is not None and machine.backing.type != "cpu" and place.index is not None and func not in _FIRST_DECIDES:
-        args, kwargs = _physically_together(machine, func, args, kwargs, operands, places)
-    return _placed(func(*args, **kwargs), place, holders)
-
-
-def _placed(result: Any, place: Place | None, operand_holders: list[Any]) -> Any:
-    for tensor in (result,) if isinstance(result, Tensor) else tensors_in((result,)):
-        held = holder(tensor)
-        if tag_on(held) is None and not any(held is other for other in operand_holders):
-            set_tag(held, place or Place(None, frames.current_site()))
-    return result
-
-
-def _run_on_device(machine: Machine, func: Any, args: Sequence[Any], kwargs: dict[str, Any], holders: list[Any]) -> Any:
-    index = machine.index_of(kwargs["device"])
-    result = func(*args, **(kwargs if index is None else {**kwargs, "device": machine.backing}))
-    if not isinstance(result, Tensor) or result.is_meta:
-        return result
-    if func in _CONVERTERS and func is not torch.tensor and any(holder(result) is held for held in holders):
-        return machine.move(result, index)
-    return _placed(result, Place(index, frames.current_site()), holders)
-
-
-def _must_agree(func: Any, args: Sequence[Any], operands: list[Tensor], places: list[Place]) -> list[Place]:
-    """The places of the operands that CUDA needs on one device."""
-    pairs = list(zip(operands, places, strict=True))
-    if func in _FIRST_DECIDES:
-        return places[:1]
-    if func in _INDEXERS:
-        indices = [index for index in tensors_in(args[1:2]) if index.dim()]
-        checked = [place for tensor, place in pairs if any(tensor is index for index in indices)]
-        # Without index tensors an assignment is a plain copy, which may cross devices.
-        values = [place for tensor, place in pairs if len(args) > 2 and tensor is args[2] and tensor.numel() > 1]
-        return [places[0], *(place for place in checked if place.index is not None), *(values if indices else [])]
-    if func in _RECURRENT:
-        return [place for tensor, place in pairs if tensor.is_floating_point()]  # packed steps stay on the host
-    return [place for tensor, place in pairs if place.index is not None or tensor.dim()] or places[:1]
-
-
-def _settle(machine: Machine, func: Any, args: Sequence[Any], operands: list[Tensor], places: list[Place]) -> Place:
-    needed = _must_agree(func, args, operands, places)
-    devices = {place.index: place for place in reversed(needed) if place.certain}
-    if len(devices) > 1 and not machine.in_backward:
-        found = list(reversed(devices.values()))
-        problem = f"Expected all tensors to be on the same device, but found {' and '.join(map(str, found))}"
-        machine.misplaced(name_of(func), problem, found)
-    on_gpu = [place for place in devices.values() if place.index is not None]
-    return devices.get(machine.current) or (on_gpu or needed)[0]
-
-
-def _physically_together(
-    machine: Machine,
-    func: Any,
-    args: Sequence[Any],
-    kwargs: dict[str, Any],
-    operands: list[Tensor],
-    places: list[Place],
-) -> tuple[Sequence[Any], dict[str, Any]]:
-    """On a real GPU, bring host operands along, so that a mix that was let through can go on."""
-    if all(place.index is not None for place in _must_agree(func, args, operands, places)):
-        return args, kwargs
-
-    def along(value: Any) -> Any:
-        is_steps = func in _RECURRENT and isinstance(value, Tensor) and not value.is_floating_point()
-        return value.to(machine.backing) if isinstance(value, Tensor) and not is_steps else value
-
-    return private.tree_map(along, (args, kwargs))
-
 
 def _answer(on_gpu: Callable[[int], Any]) -> Handler:
-    def handler(machine: Machine, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def handler(machine: Machine, func: Any, args: Args, kwargs: Kwargs) -> Any:
         index = machine.place_of(args[0]).index
         return func(*args, **kwargs) if index is None else on_gpu(index)
 
     return handler
 
 
-def _to(machine: Machine, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _device_of(machine: Machine, tensor: Tensor) -> torch.device:
+    index = machine.place_of(tensor).index
+    return tensor.device if index is None else torch.device("cuda", index)
+
+
+def _to(machine: Machine, func: Any, args: Args, kwargs: Kwargs) -> Any:
     tensor, *rest = args
-    kwargs = dict(kwargs)
-    target = kwargs.pop("device", None)
+    options = dict(kwargs)
+    target = options.pop("device", None)
     if rest and isinstance(rest[0], Tensor):
-        index = machine.place_of(rest[0]).index
-        target, rest = "cpu" if index is None else index, [rest[0].dtype, *rest[1:]]
-    elif rest and (rest[0] is None or isinstance(rest[0], str | int | torch.device)):
+        target, rest = _device_of(machine, rest[0]), [rest[0].dtype, *rest[1:]]
+    elif rest and not isinstance(rest[0], torch.dtype | type):
         target, *rest = rest
     if target is None:
         return run(machine, func, args, kwargs)
-    index = machine.index_of(target)
+    index, place = machine.index_of(target), machine.place_of(tensor)
     if index is None and torch.device(target).type != "cpu":
-        return func(tensor, target, *rest, **kwargs)
-    moved = machine.move(tensor, index)
-    return _placed(func(moved, moved.device, *rest, **kwargs), machine.place_of(moved), [holder(moved)])
+        return func(tensor, target, *rest, **options)
+    physical = "cpu" if index is None else machine.backing
+    if place.index == index and place.certain:
+        return placed(func(tensor, physical, *rest, **options), place, [holder(tensor)])
+    moved = func(tensor, physical, *rest[:2], **{**options, "copy": True})
+    set_tag(holder(moved), Place(index, frames.current_site()))
+    return moved
 
 
-def _cuda(machine: Machine, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _cuda(machine: Machine, func: Any, args: Args, kwargs: Kwargs) -> Any:
     device = args[1] if len(args) > 1 else kwargs.get("device")
-    return machine.move(args[0], machine.index_of(device))
+    if (index := machine.index_of(device)) is None:
+        raise RuntimeError(f"Invalid device, must be cuda device, not {device}")
+    return _to(machine, Tensor.to, (args[0], index), {"memory_format": kwargs.get("memory_format")})
 
 
-def _type(machine: Machine, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _type(machine: Machine, func: Any, args: Args, kwargs: Kwargs) -> Any:
     """``Tensor.type``, whose old-style type names carry a device."""
     tensor, wanted = args[0], args[1] if len(args) > 1 else kwargs.get("dtype")
     index = machine.place_of(tensor).index
@@ -174,40 +81,123 @@ def _type(machine: Machine, func: Any, args: Sequence[Any], kwargs: dict[str, An
         return name if index is None else name.replace("torch.", "torch.cuda.")
     if isinstance(wanted, torch.dtype):
         return run(machine, func, args, kwargs)
-    name = wanted if isinstance(wanted, str) else f"{wanted.__module__}.{wanted.__name__}"
+    name = wanted if isinstance(wanted, str) else f"{wanted.__module__}.{wanted.__name__.rpartition('.')[2]}"
     target = "cpu" if ".cuda." not in name else machine.current if index is None else index
-    return _to(machine, Tensor.to, (tensor, target, torch.empty(0).type(name.replace(".cuda.", ".")).dtype), {})
+    dtype = torch.empty(0, device="cpu").type(name.replace(".cuda.", ".")).dtype
+    return _to(machine, Tensor.to, (tensor, target, dtype), {})
 
 
-def _type_as(machine: Machine, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    return _to(machine, Tensor.to, (*args, *kwargs.values()), {})
+def _device(machine: Machine, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """For calls that parse a device: a bare number means a GPU, and a tensor its own device."""
+
+    def spelled(value: Any) -> Any:
+        return f"cuda:{value}" if type(value) is int and value >= 0 else value
+
+    if args and isinstance(args[0], Tensor):
+        return (_device_of(machine, args[0]), *func(*args, **kwargs)[1:])
+    kwargs = {name: spelled(value) if name == "device" else value for name, value in kwargs.items()}
+    return func(*map(spelled, args[:1]), *args[1:], **kwargs)
 
 
-def _host_operand(position: int, what: str) -> Handler:
+def _host_operand(position: int, problem: str) -> Handler:
     """For operations that need one operand on the host; the result at that position is on the host too."""
 
-    def handler(machine: Machine, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def handler(machine: Machine, func: Any, args: Args, kwargs: Kwargs) -> Any:
         args = list(args)
         place = machine.place_of(args[position])
         if place.index is not None:
             if place.certain and not kwargs.get("force"):
-                machine.misplaced(name_of(func), f"{what} must be on the CPU, but is on {place}", [place])
+                machine.misplaced(name_of(func), problem.format(place), [place])
             args[position] = machine.move(args[position], None)
         result = func(*args, **kwargs)
         if isinstance(result, tuple):
             for output, operand in zip(result, args, strict=False):
-                _placed(output, machine.place_of(operand), [holder(operand)])
+                placed(output, machine.place_of(operand), [holder(operand)])
         return result
 
     return handler
 
 
-def _grad(machine: Machine, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _foreach(machine: Machine, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Each position of the lists is an operation of its own, which may be on a device of its own."""
+    lists = [value for value in args if isinstance(value, tuple | list) and value and isinstance(value[0], Tensor)]
+    places = [
+        settle(machine, func, args, list(operands), [machine.place_of(operand) for operand in operands])
+        for operands in zip(*lists, strict=False)
+    ]
+    result = func(*args, **kwargs)
+    if not name_of(func).endswith("_"):
+        for tensor, place in zip(result, places, strict=False):
+            placed(tensor, place, ())
+    return result
+
+
+def _set_data(machine: Machine, func: Any, args: Args, kwargs: Kwargs) -> None:
+    place = machine.place_of(args[1])
+    func(*args)
+    if args[0].layout is not torch.strided:  # it has no storage to bring the tag along
+        set_tag(holder(args[0]), place)
+
+
+def _grad(machine: Machine, func: Any, args: Args, kwargs: Kwargs) -> Any:
     grad = func(*args)
     if grad is not None:
         set_tag(holder(grad), machine.place_of(args[0]))
     return grad
 
+
+def _gradients(machine: Machine, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """``torch.autograd.grad``: each gradient is where its input is."""
+    grads = func(*args, **kwargs)
+    for tensor, grad in zip(args[1], grads, strict=False):
+        if grad is not None and isinstance(tensor, Tensor):
+            set_tag(holder(grad), machine.place_of(tensor))
+    return grads
+
+
+def _register_hook(machine: Machine, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    hook, place = args[1], machine.place_of(args[0])
+
+    def placing_hook(grad: Tensor) -> Any:
+        adopt([grad], place)
+        return hook(grad)
+
+    return func(args[0], hook if place.index is None else placing_hook)
+
+
+def _pin_memory(machine: Machine, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    tensor = args[0]
+    if (place := machine.place_of(tensor)).index is not None and place.certain:
+        machine.misplaced(
+            "pin_memory", f"cannot pin a tensor on {place}: only dense CPU tensors can be pinned", [place]
+        )
+    if not machine.on_cpu:
+        return run(machine, func, args, kwargs)
+    pinned = tensor if hasattr(holder(tensor), PINNED) else machine.from_host(tensor.clone())
+    setattr(holder(pinned), PINNED, True)
+    return pinned
+
+
+def _is_pinned(machine: Machine, func: Any, args: Args, kwargs: Kwargs) -> bool:
+    return hasattr(holder(args[0]), PINNED) if machine.on_cpu else func(*args, **kwargs)
+
+
+def _text(machine: Machine, func: Any, args: Args, kwargs: Kwargs) -> str:
+    text, place = func(*args, **kwargs), machine.place_of(args[0])
+    if place.index is None:
+        return text
+    first_suffix = r"(, device='cuda:\d+')|(?=,\s+(size|dtype|requires_grad|grad_fn)=|\)$)"
+    return re.sub(first_suffix, f", device='{place}'", text, count=1)
+
+
+def _record_stream(machine: Machine, func: Any, args: Args, kwargs: Kwargs) -> None:
+    if not machine.on_cpu:
+        func(*args, **kwargs)
+
+
+_NOT_TO_NUMPY = (
+    "can't convert {} device type tensor to numpy. Use Tensor.cpu() to copy the tensor to host memory first."
+)
 
 HANDLERS: dict[Any, Handler] = {
     getter("device"): _answer(lambda index: torch.device("cuda", index)),
@@ -215,13 +205,25 @@ HANDLERS: dict[Any, Handler] = {
     getter("is_cpu"): _answer(lambda index: False),
     getter("grad"): _grad,
     Tensor.get_device: _answer(lambda index: index),
+    torch.get_device: _answer(lambda index: index),
     Tensor.to: _to,
     Tensor.cuda: _cuda,
-    Tensor.cpu: lambda machine, func, args, kwargs: machine.move(args[0], None),
+    Tensor.cpu: lambda machine, func, args, kwargs: _to(machine, Tensor.to, (args[0], "cpu"), kwargs),
     Tensor.type: _type,
-    Tensor.type_as: _type_as,
-    Tensor.numpy: _host_operand(0, "a tensor that is converted to numpy"),
-    Tensor.__array__: _host_operand(0, "a tensor that is converted to numpy"),
-    private.pack_padded_sequence: _host_operand(1, "the 'lengths' argument"),
-    private.pad_packed_sequence: _host_operand(1, "a PackedSequence's batch_sizes"),
+    Tensor.type_as: lambda machine, func, args, kwargs: _to(machine, Tensor.to, (*args, *kwargs.values()), {}),
+    Tensor.numpy: _host_operand(0, _NOT_TO_NUMPY),
+    Tensor.__array__: _host_operand(0, _NOT_TO_NUMPY),
+    Tensor.pin_memory: _pin_memory,
+    Tensor.is_pinned: _is_pinned,
+    Tensor.record_stream: _record_stream,
+    Tensor.register_hook: _register_hook,
+    Tensor.__repr__: _text,
+    Tensor.__format__: _text,
+    torch.autograd.grad: _gradients,
+    torch.device: _device,
+    private.parse_to: _device,
+    private.set_data: _set_data,
+    private.pack_padded_sequence: _host_operand(1, "'lengths' argument should be a 1D CPU int64 tensor, but is on {}"),
+    private.pad_packed_sequence: _host_operand(1, "a PackedSequence's batch_sizes must be on the CPU, but is on {}"),
+    **dict.fromkeys(private.FOREACH, _foreach),
 }

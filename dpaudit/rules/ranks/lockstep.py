@@ -1,0 +1,215 @@
+"""uneven-steps and collective-mismatch: the first collective on which the ranks of a group disagree."""
+
+from collections.abc import Iterator
+from itertools import permutations
+
+from dpaudit import wording
+from dpaudit.records import Finding, Location
+from dpaudit.rules.catalog import finding
+from dpaudit.rules.ranks.evidence import (
+    Collective,
+    Job,
+    Pass,
+    Rank,
+    Trail,
+    aligned,
+    first,
+    grouped,
+    line,
+    per_rank,
+    replicas,
+    who,
+)
+
+Meeting = dict[int, Collective | None]  # what each rank does at one point; None: it has left the job
+
+ANY_SOURCE = "messages from any rank"
+MESSAGES = "messages "  # starts the name of a trail of sends and receives
+
+
+def disagreements(job: Job) -> Iterator[Finding]:
+    """At most one finding, since all that follows a disagreement is its consequence."""
+    groups = aligned(job, lambda rank: rank.trails, lambda trail: (trail.group, trail.ranks))
+    if any(first(trails).group == ANY_SOURCE for trails in groups):
+        groups = [trails for trails in groups if not first(trails).group.startswith(MESSAGES)]
+    for trails in groups:
+        if meeting := _first_disagreement(job, trails):
+            yield _uneven_steps(job, meeting) or _mismatch(meeting)
+            return
+    yield from _deadlock(job, groups)
+
+
+def _first_disagreement(job: Job, trails: dict[int, Trail]) -> Meeting | None:
+    members = [job[rank] for rank in first(trails).ranks if rank in job]
+    kept = {rank: {made.number: made for made in trail.kept} for rank, trail in trails.items()}
+    counts = {rank.rank: trails[rank.rank].count if rank.rank in trails else 0 for rank in members}
+    troubled = any(rank.troubled for rank in members)
+
+    def calls(number: int) -> dict[int, Collective]:
+        return {rank: made[number] for rank, made in kept.items() if number in made}
+
+    for number in sorted({number for made in kept.values() for number in made}):
+        present = calls(number)
+        gone = [rank.rank for rank in members if rank.status == "finished" and counts[rank.rank] == number]
+        if gone or len({made.operation.terms for made in present.values()}) > 1 or _crossed(present, calls(number + 1)):
+            # DDP's own collectives are inferred, so they count only once the job has visibly stuck or failed.
+            if troubled or all(made.operation.kind == "call" for made in present.values()):
+                return {**present, **dict.fromkeys(gone)}
+            return None
+    return None
+
+
+def _crossed(now: dict[int, Collective], then: dict[int, Collective]) -> bool:
+    """Whether two ranks make the same two calls in opposite orders."""
+    orders = {(_lines(now[rank]), _lines(then[rank])) for rank in now if rank in then}
+    return any(one != other and (other, one) in orders for one, other in orders)
+
+
+def _lines(made: Collective) -> tuple[str, ...]:
+    return tuple(map(line, made.operation.stack))
+
+
+def _place(made: Collective) -> Location | None:
+    return next(iter(made.operation.stack), None)
+
+
+def _doings(meeting: Meeting) -> list[str]:
+    texts = {
+        rank: f"{made.operation.text} at {', called from '.join(_lines(made)[:2]) or line(None)}"
+        if made
+        else "already at the end of the job"
+        for rank, made in sorted(meeting.items())
+    }
+    return [f"{who(ranks)}: {text}" for text, ranks in grouped(texts).items()][:8]
+
+
+def _kinds(meeting: Meeting) -> dict[int, Collective | None]:
+    """One rank for each distinct thing that is being done."""
+    doings = {rank: made and (made.operation.terms, _lines(made), made.positions) for rank, made in meeting.items()}
+    return {ranks[0]: meeting[ranks[0]] for ranks in grouped(doings).values()}
+
+
+def _uneven_steps(job: Job, meeting: Meeting) -> Finding | None:
+    for (rank, stepping), (other, ahead) in permutations(_kinds(meeting).items(), 2):
+        if stepping is None or (ahead and _lines(ahead) == _lines(stepping)):
+            continue
+        in_step = stepping.operation.kind == "step"
+        left = _loop_left(stepping, ahead, job[other]) if in_step or not stepping.operation.guarded else None
+        moved_on = ahead is None or (ahead.operation.kind == "call" and not ahead.operation.guarded)
+        if left or (in_step and moved_on and not _is_side_job(stepping)):
+            return finding(
+                "uneven-steps",
+                f"rank {rank} takes a step that rank {other} does not, and waits for it in vain",
+                location=left.location if left else _place(stepping),
+                notes=[*_doings(meeting), _batch_counts(job, left), *_step_counts(job)],
+                help="give every rank the same number of batches, and decide on all ranks together when to skip one "
+                "or stop; or put the loop inside `with model.join():`",
+                ranks=tuple(sorted(meeting)),
+            )
+    return None
+
+
+def _is_side_job(made: Collective) -> bool:
+    """A forward under an ``if`` is more likely one rank's side job than a training step."""
+    return made.operation.guarded and not made.operation.terms.startswith("gradients")
+
+
+def _loop_left(stepping: Collective, ahead: Collective | None, other: Rank) -> Pass | None:
+    """The other rank's pass over the loop that ``stepping`` is in, if that rank has got further through the data."""
+    open_loops = {(at.loop, at.number): at.batches for at in ahead.positions} if ahead else {}
+    for at in stepping.positions:
+        later = [seen for seen in other.passes if seen.loop == at.loop and seen.number >= at.number]
+        if later and open_loops.get((at.loop, at.number), at.batches + 1) > at.batches:
+            return later[0]
+    return None
+
+
+def _batch_counts(job: Job, left: Pass | None) -> str:
+    if left is None:
+        return ""
+    passes = {
+        number: seen
+        for number, rank in job.items()
+        for seen in rank.passes
+        if (seen.loop, seen.number) == (left.loop, left.number)
+    }
+    sizes = {rank: seen.size for rank, seen in passes.items() if seen.size is not None}
+    drawn = f"batches drawn in pass {left.number + 1}: {per_rank({r: seen.batches for r, seen in passes.items()})}"
+    return drawn + (f"; the dataset's length is {per_rank(sizes)}" if len(set(sizes.values())) > 1 else "")
+
+
+def _step_counts(job: Job) -> Iterator[str]:
+    for models in replicas(job):
+        counts = {rank: model.syncs for rank, model in models.items()}
+        if len(set(counts.values())) > 1:
+            yield f"gradient reductions of {first(models).name}: {per_rank(counts)}"
+
+
+def _mismatch(meeting: Meeting) -> Finding:
+    present = {rank: made for rank, made in meeting.items() if made}
+    callers = grouped({rank: made.operation for rank, made in present.items()})
+    odd = min(callers, key=lambda made: (not made.guarded, made.kind == "step", len(callers[made])))
+    names = {made.terms.split()[0] for made in callers}
+    if len(present) < len(meeting) or len(names) > 1:
+        message = f"{who(callers[odd])} alone made a collective call: {odd.text}"
+        advice = "make every collective on all ranks of its group, in the same order"
+        if odd.kind != "call":
+            advice = "build and call the DDP model on every rank; to run it on one rank, call model.module instead"
+    elif len({made.terms for made in callers}) > 1:
+        message = f"ranks disagree on one collective: {wording.listing(dict.fromkeys(m.text for m in callers), 3)}"
+        advice = (
+            "pass the same shape, dtype and options on every rank; pad to a common length, or use all_gather_object"
+        )
+        if odd.kind != "call":
+            advice = "give the model the same parameters and buffers on every rank"
+    else:
+        message = "ranks make the same collectives in different orders, so unrelated tensors are combined"
+        advice = "make the calls in the same order on every rank"
+    return finding(
+        "collective-mismatch",
+        message,
+        location=next(iter(odd.stack), None),
+        notes=_doings(meeting),
+        help=advice,
+        ranks=tuple(sorted(meeting)),
+    )
+
+
+def _deadlock(job: Job, groups: list[dict[int, Trail]]) -> Iterator[Finding]:
+    """Ranks that wait for each other in different groups, or one that gave up on a rank that was busy elsewhere."""
+    waiting: dict[int, Collective] = {}
+    awaited: dict[int, set[int]] = {}
+    for trails in groups:
+        for number, trail in trails.items():
+            rank, latest = job[number], trail.kept[-1]
+            behind = {r for r in trail.ranks if r in job and (trails[r].count if r in trails else 0) < trail.count}
+            if behind and rank.last_group == trail.group and rank.at and rank.at == _place(latest):
+                waiting[number], awaited[number] = latest, behind
+    stuck = set(waiting)
+    while loose := {rank for rank in stuck if not awaited[rank] & stuck}:
+        stuck -= loose
+    if stuck:
+        yield finding(
+            "collective-mismatch",
+            f"{who(stuck)} wait for each other in different collectives",
+            location=_place(waiting[min(stuck)]),
+            notes=_doings({rank: waiting[rank] for rank in stuck}),
+            help="use the same process group on every rank, and order the calls alike across groups",
+            ranks=tuple(sorted(stuck)),
+        )
+        return
+    for number, made in waiting.items():
+        busy = {rank: line(job[rank].at) for rank in awaited[number] if job[rank].status in ("running", "stopped")}
+        if busy and any(word in job[number].error.lower() for word in ("timed out", "timeout")):
+            yield finding(
+                "collective-mismatch",
+                f"rank {number} timed out in a collective that {who(busy)} had not reached",
+                location=_place(made),
+                notes=[
+                    *_doings({number: made}),
+                    *(f"{who(ranks)}: busy at {at}" for at, ranks in grouped(busy).items()),
+                ],
+                help="make the call on every rank; if one is only slow, raise init_process_group's timeout",
+                ranks=tuple(sorted({number, *busy})),
+            )
+            return

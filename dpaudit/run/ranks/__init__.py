@@ -1,0 +1,1 @@
+"""Observes one rank of a distributed job, and exchanges the evidence with the other ranks."""

@@ -1,0 +1,124 @@
+"""Follows the result of a gather, which has no graph, to see whether a loss is built on it.
+
+The tensors are the user's own. For part of a step their class is swapped for one that reports what is done with them.
+"""
+
+import sys
+import weakref
+from collections import Counter
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from dpaudit.measure import rank_digests
+from dpaudit.rules.ranks.evidence import Gather
+from dpaudit.run import frames
+from dpaudit.run.ranks.models import Shield
+from dpaudit.run.ranks.trails import Request
+from dpaudit.run.torch_private import common
+from dpaudit.run.torch_private import ranks as private
+
+FOLLOWED_CALLS = 2  # from each line
+MOST_LINES = 16
+MOST_TENSORS = 4096
+
+_JOINS = ("cat", "concat", "concatenate", "stack", "vstack", "__setitem__")
+_STOPS = ("detach", "detach_", "empty_like", "zeros_like", "ones_like", "new_zeros", "new_ones")
+_EXPORTS = ("__reduce_ex__", "__deepcopy__", "__repr__", "__format__")
+
+_followed: dict[int, tuple[weakref.ref[torch.Tensor], "_Trace"]] = {}
+
+
+def _tensors(value: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in common.tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+def _follow(tensor: torch.Tensor, trace: "_Trace") -> None:
+    if type(tensor) is torch.Tensor and tensor.is_floating_point() and len(_followed) < MOST_TENSORS:
+        _followed[id(tensor)] = weakref.ref(tensor), trace
+        tensor.__class__ = _Gathered
+
+
+def release() -> None:
+    """Give every followed tensor its own class back."""
+    while _followed:
+        if (tensor := _followed.popitem()[1][0]()) is not None:
+            tensor.__class__ = torch.Tensor
+
+
+class _Gathered(torch.Tensor):
+    @classmethod
+    @private.uncompiled
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        sources = [tensor for tensor in _tensors((args, kwargs)) if type(tensor) is cls]
+        entry = _followed.get(id(sources[0])) if sources else None
+        if name in _EXPORTS or any(kind is not cls for kind in types):
+            for tensor in sources:
+                tensor.__class__ = torch.Tensor
+            return func(*args, **(kwargs or {}))
+        with private.no_subclass_functions():
+            result = func(*args, **(kwargs or {}))
+            if entry:
+                entry[1].used(name, sources, args[0] if name == "__setitem__" else result)
+        return result
+
+
+class _Trace:
+    def __init__(self, gather: Gather, found: dict[Any, Gather], shield: Shield) -> None:
+        self._gather, self._found, self._shield = gather, found, shield
+        self.used = shield(self._used)
+
+    def _used(self, name: str, sources: list[torch.Tensor], result: Any) -> None:
+        # What is done under no_grad or after detach() is meant to have no gradient, but for putting the parts together.
+        if name in _STOPS or not (torch.is_grad_enabled() or name in _JOINS):
+            return
+        for tensor in _tensors(result):
+            if tensor.grad_fn is None:
+                _follow(tensor, self)
+                continue
+            if type(tensor) is _Gathered:
+                tensor.__class__ = torch.Tensor
+            gather = replace(self._gather, used_at=frames.here(), reinserted=name in _JOINS)
+            tensor.grad_fn.register_prehook(
+                self._shield(lambda gradients, gather=gather: self._reached(gather, gradients))
+            )
+
+    def _reached(self, gather: Gather, gradients: tuple[torch.Tensor | None, ...]) -> None:
+        if gather.location not in self._found:
+            with private.unobserved():
+                norm = rank_digests.norm([gradient for gradient in gradients if private.is_plain(gradient)])  # type: ignore[misc]
+            if norm > 0:
+                self._found[gather.location] = replace(gather, gradient=norm)
+
+
+class Gathers:
+    def __init__(self, shield: Shield) -> None:
+        self._shield = shield
+        self._calls: Counter[frames.Site] = Counter()
+        self._found: dict[Any, Gather] = {}
+
+    def made(self, request: Request) -> None:
+        if request.operation != "all_gather" or len(request.group[1]) < 2 or not request.inputs[0].requires_grad:
+            return
+        site = frames.current_site()
+        if self._calls[site] >= FOLLOWED_CALLS or len(self._calls) >= MOST_LINES or _has_own_backward():
+            return
+        self._calls[site] += 1
+        deliberate = not torch.is_grad_enabled()
+        gather = Gather(request.text, frames.location(site), None, request.group[1], deliberate, False, 0.0)
+        trace = _Trace(gather, self._found, self._shield)
+        for tensor in request.outputs:
+            _follow(tensor, trace)
+
+    def evidence(self) -> tuple[Gather, ...]:
+        return tuple(list(self._found.values()))
+
+
+def _has_own_backward() -> bool:
+    """Whether this runs inside an autograd.Function, forward or backward."""
+    frame: Any = sys._getframe()
+    while (frame := frame.f_back) and frame.f_globals.get("__name__") != "torch.autograd.function":
+        pass
+    return frame is not None or private.in_backward()

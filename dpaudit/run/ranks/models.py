@@ -1,0 +1,296 @@
+"""One DistributedDataParallel model on one rank: its calls, and what its reducer does with each backward."""
+
+import sys
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.autograd.graph import get_gradient_edge
+from torch.nn.parallel import DistributedDataParallel
+
+from dpaudit import wording
+from dpaudit.measure import rank_digests
+from dpaudit.records import Call, TensorRecord
+from dpaudit.rules.ranks.evidence import Model, Named, Unsynced, Unused, pack
+from dpaudit.run import frames, trees
+from dpaudit.run.ranks import loaders, places, weights
+from dpaudit.run.ranks.trails import Request, Trails, group_of
+from dpaudit.run.torch_private import ranks as private
+
+MOST_KINDS = 16  # of call; the rest are counted together
+MOST_NAMES = 8
+
+Shield = Callable[[Callable[..., Any]], Callable[..., None]]
+
+
+def _records(tensors: dict[str, torch.Tensor]) -> tuple[TensorRecord, ...]:
+    return tuple(
+        TensorRecord(path, tuple(tensor.shape), trees.dtype_name(tensor))
+        for path, tensor in list(tensors.items())[:32]
+        if not tensor.is_nested
+    )
+
+
+class Calls:
+    """The kinds of call of a model, counted."""
+
+    def __init__(self, blank: Call) -> None:
+        self._blank = blank
+        self._kinds: dict[Hashable, Call] = {}
+        self._counts: Counter[Hashable] = Counter()
+        self._new: Hashable = None
+
+    def began(self, tensors: dict[str, torch.Tensor], training: bool) -> None:
+        key: Hashable = (training, *((path, t.is_nested or t.shape, t.dtype) for path, t in tensors.items()))
+        self._new = None
+        if key not in self._kinds:
+            if len(self._kinds) < MOST_KINDS:
+                self._kinds[key], self._new = replace(self._blank, inputs=_records(tensors), training=training), key
+            else:
+                self._kinds.setdefault(key := training, replace(self._blank, training=training))
+        self._counts[key] += 1
+
+    def returned(self, output: Any) -> None:
+        if self._new:
+            self._kinds[self._new] = replace(self._kinds[self._new], outputs=_records(trees.tensors(output, "output")))
+
+    def evidence(self) -> list[Call]:
+        return [replace(call, count=self._counts[key]) for key, call in list(self._kinds.items()) if self._counts[key]]
+
+
+class Replica:
+    def __init__(
+        self, ddp: DistributedDataParallel, name: str, trails: Trails, sources: loaders.Loaders, shield: Shield
+    ) -> None:
+        self.name = name
+        self.group = group_of(ddp.process_group)
+        self.facts = Model(name, self.group[1])
+        self.module = weakref.ref(ddp.module)
+        self.weights = weights.WeightLog()
+        self.calls = Calls(Call(name, rank=dist.get_rank(), runner="ddp", replicas=dist.get_world_size(), dim=ddp.dim))
+        self.syncs = 0
+        self.studied = False  # whether the current step is one that is looked at closely
+        self.in_forward = False
+        self.sharded = private.has_sharded_layers(ddp.module)
+        self._trails, self._sources, self._shield = trails, sources, shield
+        self._thread = threading.get_ident()
+        self._ignored = set(ddp.parameters_to_ignore)
+        self._static = ddp.static_graph
+        self._tolerant = ddp.find_unused_parameters or not private.uses_reducer(ddp)
+        self._rebuilds = ddp.static_graph or not ddp.find_unused_parameters
+        managed = self.trainable()
+        self._names = [name for name, _ in managed]
+        self._managed = {id(parameter) for _, parameter in managed}
+        self._expected = None if self._static or self._tolerant else set(range(len(managed)))
+        self._reached: set[int] = set()
+        self._armed = False  # the reducer will average the next backward
+        self._skipping = False  # the latest forward was under no_sync
+        self.forwards = 0  # since the optimizer's last step
+        self._unsynced: Unsynced | None = None
+        self._feeds: list[tuple[loaders.Reading, torch.Size]] = []
+        self._inputs: list[list[int]] = []
+        self._batches: list[list[int]] = []
+        self._tracer: Any = None
+        self.no_sync_at: frames.Site | None = None
+        # These are the nodes that the reducer listens to. Hooks there leave no mark on the parameters.
+        with torch.inference_mode(False), torch.enable_grad(), private.common.no_function_modes():
+            self._nodes = [get_gradient_edge(parameter).node for _, parameter in managed]
+        self._first_gradient = shield(self._backward_began)
+        self._hooks = [node.register_prehook(partial(self._gradient, at)) for at, node in enumerate(self._nodes)]
+
+    def close(self) -> None:
+        for hook in filter(None, [*self._hooks, self._tracer]):
+            hook.remove()
+        self._hooks, self._nodes = [], []
+
+    def trainable(self) -> list[tuple[str, nn.Parameter]]:
+        module = self.module()
+        named = module.named_parameters() if module is not None else ()
+        return [(name, value) for name, value in named if value.requires_grad and name not in self._ignored]
+
+    def before_forward(self, ddp: DistributedDataParallel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._thread = threading.get_ident()
+        self.in_forward = True
+        with private.common.no_function_modes():
+            tensors = trees.call_tensors(args, kwargs)
+            self.calls.began(tensors, ddp.module.training)
+            self._feeds = self._feeds[-16:] if self._armed or self._skipping else []
+            self.studied = False
+            if not torch.is_grad_enabled():
+                return
+            self.check_reduction(certain=True)
+            self.forwards += 1
+            self._skipping = not ddp.require_backward_grad_sync
+            self.studied = weights.is_due(self.syncs + 1)
+            shape = next((t.shape for t in tensors.values() if not t.is_nested and t.ndim), torch.Size())
+        self._feeds += [(reading, shape) for reading in self._sources.feeding()]
+        if self.syncs and self._rebuilds:
+            self._rebuilds = False
+            if not private.is_joining(ddp):
+                self.note("step", "buckets", f"the forward of {self.name}, which shares the order of its gradients")
+        if self.syncs < loaders.MOST_DIGESTED_BATCHES and sum(map(len, self._batches)) < loaders.MOST_ROWS:
+            self._digest_inputs(args, kwargs)
+        if self.studied and not self._skipping and self.syncs > 1 and not self.weights.steps and not self.sharded:
+            self.weights.add(self.trainable(), self.syncs + 1, 0)  # the script updates the weights by hand
+
+    def _digest_inputs(self, args: Any, kwargs: Any) -> None:
+        if self.facts.forward_at is None:
+            self.facts = replace(self.facts, forward_at=frames.here())
+        with private.unobserved():
+            parts = loaders.columns((args, kwargs))
+            rows = rank_digests.row_digests(parts, len(parts[0])) if parts else []
+        self._inputs = [*self._inputs[-16:], rows]
+
+    def after_forward(self, ddp: DistributedDataParallel, output: Any) -> None:
+        self.in_forward = False
+        self.calls.returned(output)
+        if torch.is_grad_enabled() and ddp.require_backward_grad_sync:
+            self._armed = True
+            self._reached = set()
+        if self.studied and private.averages_weights(ddp):
+            self.facts = replace(self.facts, averaged=True)
+
+    def note(self, kind: Any, terms: str, text: str) -> None:
+        self._trails.add(self.group, kind, f"{terms} {self.name}", text, places.stack_of(self._thread))
+
+    def _gradient(self, at: int, gradients: Any) -> None:
+        """Runs for every parameter in every backward, so it does next to nothing."""
+        if not self._reached:
+            self._first_gradient()
+        self._reached.add(at)
+        if self._expected is not None and len(self._reached) >= len(self._expected):
+            self._armed = False
+            self._reached = set()
+
+    def _backward_began(self) -> None:
+        for reading, shape in self._feeds:
+            reading.fed(self.name, shape)
+        for rows in self._inputs:
+            if rows and [rows] != self._batches[-1:]:  # some methods run one batch twice
+                self._batches.append(rows)
+        self._feeds, self._inputs = [], []
+        if self._armed:
+            self._unsynced = None
+            self.reduced()
+        elif self.facts.unsynced is None:
+            if self._skipping:
+                self._unsynced = Unsynced("no_sync", frames.location(self.no_sync_at))
+            else:
+                stack = places.locations(places.stack_of(self._thread))
+                self._unsynced = Unsynced("second backward" if self.forwards else "bypass", next(iter(stack), None))
+
+    def reduced(self) -> None:
+        self.syncs += 1
+        self.note("step", "gradients", f"the averaging of {self.name}'s gradients")
+
+    def shadowed(self) -> None:
+        """Under join(), a rank that has run out of data takes part in the others' reduction."""
+        self.facts = replace(self.facts, joined=True)
+        self._rebuilds = False
+        self.reduced()
+
+    def check_reduction(self, certain: bool) -> None:
+        """Called outside backward: has the last one left the reducer waiting?"""
+        reached = self._reached
+        if not (self._armed and reached):
+            if self.facts.unused and not self.facts.unused.certain:
+                self.facts = replace(self.facts, unused=None)
+            if certain:
+                self._reached = set()
+        elif self._expected is None:
+            if certain:
+                self._expected = reached if self._static else None
+                self._armed, self._reached = False, set()
+        elif not (self.facts.unused and self.facts.unused.certain) and (missing := sorted(self._expected - reached)):
+            names = [self._names[at] for at in missing]
+            unused = Unused(
+                tuple(names[:MOST_NAMES]), len(names), self._owner(names), self.syncs, certain, self._static
+            )
+            self.facts = replace(self.facts, unused=unused)
+
+    def _owner(self, unused: list[str]) -> Named:
+        """The largest module around the first unused parameter of which nothing is used, or else that parameter."""
+        module, used = self.module(), set(self._names) - set(unused)
+        parameter = dict(module.named_parameters()).get(unused[0]) if module is not None else None
+        if module is None or parameter is None:
+            return Named("")
+        detail = "" if parameter.requires_grad else f"{unused[0]} was frozen after the model was wrapped"
+        parts = unused[0].split(".")
+        for name in (".".join(parts[:depth]) for depth in range(1, len(parts))):
+            if not any(other.startswith(name + ".") for other in used):
+                return Named(name, places.birthplace(module.get_submodule(name)) or self.facts.forward_at, detail)
+        return Named(".".join(parts[:-1]), places.birthplace(parameter) or self.facts.forward_at, detail)
+
+    def before_step(self, optimizer: torch.optim.Optimizer) -> None:
+        self.check_reduction(certain=not private.in_backward())
+        if self._unsynced and self.facts.unsynced is None:
+            self.facts = replace(self.facts, unsynced=self._unsynced)
+            if self._unsynced.how == "bypass":
+                self._tracer = nn.modules.module.register_module_forward_pre_hook(self._shield(self._trace_bypass))
+        elif self._tracer:
+            self._tracer.remove()
+        self.forwards, self._skipping = 0, False
+        if (since := self.weights.before_step(self.syncs)) is None or self.sharded:
+            return
+        named = self.trainable()
+        self.weights.add(named, self.syncs, since, optimizer)
+        late = [Named(name, places.birthplace(value)) for name, value in named if id(value) not in self._managed]
+        self.facts = replace(self.facts, stepped_at=frames.here(), unmanaged=tuple(late[:MOST_NAMES]))
+
+    def _trace_bypass(self, called: nn.Module, args: Any) -> None:
+        """Find the line that runs the model behind the wrapper's back: the innermost one outside any module."""
+        if self.in_forward or not torch.is_grad_enabled() or not (layers := list(self._running_layers())):
+            return
+        self._tracer.remove()
+        caller = layers[-1][2]
+        location = next(iter(places.locations(places.sites(caller))), None)
+        self.facts = replace(self.facts, unsynced=Unsynced("bypass", location))
+
+    def normalised(self, shape: torch.Size) -> None:
+        """Batch statistics are being taken, over an input of this shape."""
+        if len(self.facts.norms) >= MOST_NAMES:
+            return
+        name, layer, _ = next(self._running_layers(), ("", None, None))
+        if all(known.name != name for known in self.facts.norms):
+            made_at = places.birthplace(layer) if isinstance(layer, private.BatchNorm) else None
+            detail = f"its input is {wording.shape(tuple(shape))}: statistics over {wording.count(shape[0], 'sample')}"
+            self.facts = replace(self.facts, norms=(*self.facts.norms, Named(name, made_at or frames.here(), detail)))
+
+    def _running_layers(self) -> Iterator[tuple[str, nn.Module, Any]]:
+        """The model's layers that are on the stack, innermost first, each with its name and its caller's frame."""
+        module = self.module()
+        names = {id(layer): name for name, layer in (module.named_modules() if module is not None else ())}
+        frame: Any = sys._getframe()
+        while frame := frame.f_back:
+            if frame.f_code.co_varnames[:1] == ("self",) and id(layer := frame.f_locals.get("self")) in names:
+                yield names[id(layer)], layer, frame.f_back
+
+    def collective(self, request: Request) -> None:
+        """The script makes a collective of its own, outside backward."""
+        self.check_reduction(certain=False)
+        if self.facts.unsynced and not self.facts.averaged and request.operation == "all_reduce":
+            # Weights that are being averaged: a parameter itself, or a copy of the first one, alone or flattened.
+            first = next((value for _, value in self.trainable()), None)
+            with private.unobserved():
+                sent = request.inputs[0].flatten()
+                if first is not None and len(sent) >= first.numel() > 1 and sent.dtype == first.dtype:
+                    own, copy = first.flatten()[:64], sent[: min(64, first.numel())].to(first.device)
+                    averaged = any(torch.allclose(copy * factor, own) for factor in (1, len(request.group[1])))
+                    self.facts = replace(self.facts, averaged=averaged and bool(own.any()))
+
+    def evidence(self) -> Model:
+        batches = list(self._batches)
+        return replace(
+            self.facts,
+            syncs=self.syncs,
+            weights=self.weights.evidence(),
+            rows=pack(row for rows in batches for row in rows),
+            batches=len(set(map(tuple, batches))),
+        )

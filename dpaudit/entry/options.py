@@ -1,7 +1,7 @@
 """Checks on the options that entry points share. Does not import torch."""
 
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -23,6 +23,21 @@ def device_count(name: str, value: Any) -> int:
     if not 1 <= number <= MAX_REPLICAS:
         raise ValueError(f"{name} must be between 1 and {MAX_REPLICAS}, not {number}")
     return number
+
+
+def batch_size(name: str, value: Any) -> int:
+    if (number := integer(name, value)) < 1:
+        raise ValueError(f"{name} must be at least 1, not {number}")
+    return number
+
+
+def several(name: str, values: Any, check: Callable[[str, Any], int]) -> list[int]:
+    """One number, or a list of them."""
+    is_list = isinstance(values, Iterable) and not isinstance(values, str)
+    numbers = [check(name, value) for value in (values if is_list else [values])]
+    if not numbers:
+        raise ValueError(f"{name} is empty, so nothing would be checked")
+    return numbers
 
 
 def choice(name: str, value: Any, allowed: Iterable[str]) -> str:

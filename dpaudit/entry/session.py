@@ -44,6 +44,9 @@ class Session:
         self._names: WeakKeyDictionary[object, str] = WeakKeyDictionary()
         self._name_uses: Counter[str] = Counter()
 
+    def take_options_of(self, other: "Session") -> None:
+        self.ignore, self.on_finding, self.fail_on = other.ignore, other.on_finding, other.fail_on
+
     def name_of(self, model: object) -> str:
         """The model's class name, numbered where several models share it."""
         with self._lock:
@@ -82,8 +85,11 @@ class Session:
         try:
             yield
         except Exception as error:
-            logger.debug("could not check %s", what, exc_info=True)
-            self.skip(what, f"the audit failed with {wording.error(error)}")
+            self.skip_failed(what, error)
+
+    def skip_failed(self, what: str, error: Exception) -> None:
+        logger.debug("could not check %s", what, exc_info=error)
+        self.skip(what, f"the audit failed with {wording.error(error)}")
 
     def record(self, findings: Iterable[Finding]) -> list[Finding]:
         """Keep the findings and return those that are new. Equal findings merge their ranks."""

@@ -1,0 +1,233 @@
+"""Finds the inputs' batch axes by trying cuts until the chunks reproduce the whole batch."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import combinations, islice, product
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from dpaudit.evidence import Output, WrongCut
+from dpaudit.measure.divergence import Grade, grade
+from dpaudit.measure.trial import Attempt, Trial
+from dpaudit.records import AxisSource
+from dpaudit.run import trees
+from dpaudit.run.batch import ITEMS, Axes, Axis, Batch, chunk_rows, has_axis, is_array, shape_of
+from dpaudit.run.lab.trace import WEIGHTS, Node, sketch
+
+_MOST_TRIALS = 40
+_SEQUENCE_OPERATIONS = ("lstm", "gru", "rnn_", "multi_head_attention")
+_INDEXING = ("__getitem__", "__setitem__", "index", "gather", "scatter", "embedding")
+
+
+@dataclass(frozen=True)
+class Layout:
+    axes: Axes
+    size: int
+    source: AxisSource = "measured"
+
+
+def _options(node: Any, size: int, dim: int) -> tuple[Axis, ...]:
+    """Where an input could hold ``size`` samples, the likeliest first."""
+    if not is_array(node):
+        arrays = [part for _, part in trees.walk(node, "") if is_array(part)]
+        return (ITEMS, None) if any(size not in array.shape for array in arrays) else (None, ITEMS)
+    if isinstance(node, Tensor) and (node.layout != torch.strided or node.is_nested):
+        return (None,)
+    own = dim % node.ndim if has_axis(node, dim) else None
+    exact = sorted((axis for axis in range(node.ndim) if node.shape[axis] == size), key=lambda axis: axis != own)
+    several_rows_each = own is not None and node.shape[own] > size and node.shape[own] % size == 0
+    return (*exact, None, *([own] if several_rows_each else []))
+
+
+def candidates(batch: Batch, dim: int, pinned: Axes) -> Iterator[Layout]:
+    """Possible layouts, starting with those that depart least from the likeliest choice for each input."""
+    nodes = {path: n for path, n in batch.nodes() if is_array(n) or (type(n) in (list, tuple) and len(n) > 1)}
+    lengths = []
+    for path, node in nodes.items():
+        if pinned.get(path) is not None:
+            lengths = [len(node) if pinned[path] == ITEMS else node.shape[pinned[path]]]
+            break
+        if path not in pinned:
+            shape = (shape_of(node) if isinstance(node, Tensor) else node.shape) if is_array(node) else (len(node),)
+            lengths += [*([shape[dim]] if is_array(node) and has_axis(node, dim) else []), *shape]
+    sizes = [size for size in dict.fromkeys(lengths) if size > 1 or size == lengths[0] == 1][:8]
+
+    def groups_for(size: int) -> dict[tuple[str, tuple[Axis, ...]], list[str]]:
+        # The entries of one list or tuple, such as an LSTM's (h, c), are taken to be alike.
+        groups: dict[tuple[str, tuple[Axis, ...]], list[str]] = {}
+        for path, node in nodes.items():
+            if is_array(node) or len(node) == size:
+                options = (pinned[path],) if path in pinned else _options(node, size, dim)
+                groups.setdefault((re.sub(r"(?<!^args)\[\d+\]", "[]", path), options), []).append(path)
+        return groups
+
+    grouped = {size: groups_for(size) for size in sizes}
+    seen = set()
+    for departures in range(5):
+        for size, groups in grouped.items():
+            for choice in _choices([options for _, options in groups], departures):
+                chosen = {path: axis for axis, paths in zip(choice, groups.values(), strict=True) for path in paths}
+                lists = [path for path, axis in chosen.items() if axis == ITEMS]
+                axes = {
+                    path: axis
+                    for path, axis in chosen.items()
+                    if not any(path != parent and trees.is_within(path, parent) for parent in lists)
+                    if axis is not None or is_array(nodes[path])
+                }
+                if any(axis is not None for axis in axes.values()) and (key := (size, *axes.items())) not in seen:
+                    seen.add(key)
+                    yield Layout(axes, size)
+
+
+def _choices(options: list[tuple[Axis, ...]], departures: int) -> Iterator[list[Axis]]:
+    if departures == 1:  # one axis for all counts as a single departure
+        for axis in range(5):
+            yield [axis if axis in own else own[0] for own in options]
+    free = [at for at, own in reversed(list(enumerate(options))) if len(own) > 1]
+    for places in combinations(free, departures):
+        for picks in product(*(options[at][1:] for at in places)):
+            picked = dict(zip(places, picks, strict=True))
+            yield [picked.get(at, own[0]) for at, own in enumerate(options)]
+
+
+def search(trial: Trial, base: Attempt, pinned: Axes) -> Layout | None:
+    """The layout that accounts for the outputs better than scatter's own cut does, if there is one."""
+    best, best_rank = None, (*base.fit, True)
+    runners_up = []
+    pinned = {**pinned, **dict.fromkeys(trial.per_replica)}
+    for layout in islice(candidates(trial.reference_inputs, trial.dim, pinned), _MOST_TRIALS):
+        if base.fit[0] >= 0 and not wrong_cuts(trial, layout):
+            continue
+        # Two samples to a chunk at least, so that a squeeze does not spoil the trial.
+        count = max(min(trial.replicas, layout.size // 2), 2)
+        rows = [range(layout.size * at // count, layout.size * (at + 1) // count) for at in range(count)]
+        rows = [own for own in rows if own]
+        last = trial.cut(layout.axes, layout.size, rows[-1:])
+        if last.run.crashed:
+            continue
+        runners_up.append((layout, rows))
+        if not could_be_share(trial, last, any):
+            continue
+        attempt = trial.cut(layout.axes, layout.size, rows)
+        rank = (*attempt.fit, all(output.axis in (None, trial.dim) for output in attempt.outputs))
+        if rank > best_rank and _is_credible(trial, base, attempt):
+            best, best_rank = layout, rank
+            if rank == (3, 3, True):
+                break
+    return best or next((_guessed(found) for found, rows in runners_up if _helps(trial, base, found, rows)), None)
+
+
+def _guessed(layout: Layout) -> Layout:
+    return Layout(layout.axes, layout.size, "guessed")
+
+
+def could_be_share(trial: Trial, attempt: Attempt, quantifier: Any) -> bool:
+    """For a run of one chunk: whether any, or all, of its outputs could be that chunk's share of the whole."""
+    grades = []
+    for slot in attempt.slots:
+        if isinstance(slot.whole, Tensor) and isinstance(slot.pieces[0], Tensor):
+            own, whole = sketch(slot.pieces[0]), sketch(slot.whole)
+            if own and whole and own.shape != whole.shape:
+                grades.append(grade(own, whole, attempt.rows[0], attempt.size, trial.tolerance) <= Grade.UNKNOWN)
+    return not grades or quantifier(grades)
+
+
+def first_fault(trial: Trial, attempt: Attempt) -> Node | None:
+    """The operation at which the failing replica first departs from the whole batch."""
+    if not attempt.run.pieces:
+        return None
+    alignment = trial.alignment(attempt)
+    trace = alignment.trace
+    if attempt.run.pieces[attempt.failing()].failure:
+        return alignment.root(trace.failed) if trace.failed else None
+    wrong = [o.path for o in attempt.measured if o.relation not in ("equal", "joined") and o.path in trace.outputs]
+    return min((alignment.root(trace.outputs[path]) for path in wrong), key=lambda node: node.number, default=None)
+
+
+def _is_credible(trial: Trial, base: Attempt, attempt: Attempt) -> bool:
+    """A cut can reproduce the outputs and still be the wrong explanation."""
+    worst = attempt.fit[0]
+    if worst < 1:
+        return False
+    reduced = [output for output in attempt.outputs if output.relation == "reduced"]
+    if reduced:
+        alignment = trial.alignment(attempt)
+        nodes = [alignment.trace.outputs.get(output.path) for output in reduced]
+        if any(node and alignment.mixing(node) for node in nodes) or not all(map(is_scalar, reduced)):
+            return False
+    # Giving every replica all of an input also mends code that pairs samples, or that finds them by row number.
+    held_whole = [path for path, axis in attempt.axes.items() if axis is None and path in trial.scattered]
+    trace = trial.whole_trace().trace if held_whole else None
+    encoded = [path for path in held_whole if trace and any(n.sources == {path, WEIGHTS} for n in trace.nodes)]
+    if not encoded:
+        return True
+    if base.run.crashed and (fault := first_fault(trial, base)) and fault.operation.startswith(_INDEXING):
+        return trial.lead not in encoded
+    pairwise = any(
+        o.whole and o.whole.shape and o.whole.shape.count(attempt.size) > 1 for o in base.outputs if o.axis is None
+    )
+    as_long_as_batch = any(
+        trial.natural.get(p) is not None and trial.scattered[p].shape[trial.dim] == attempt.size for p in encoded
+    )
+    return not (as_long_as_batch and (pairwise or worst < 3))
+
+
+def is_scalar(output: Output) -> bool:
+    return output.whole is not None and all(size == 1 for size in output.whole.shape or ())
+
+
+def _helps(trial: Trial, base: Attempt, layout: Layout, rows: list[range]) -> bool:
+    """Whether a layout gets past the first fault, though a second one keeps the outputs from matching."""
+    cuts = wrong_cuts(trial, layout)
+    keeps_lead = trial.lead is None or layout.axes.get(trial.lead) == trial.natural.get(trial.lead)
+    broken = base.fit[0] < 0 or any(o.relation == "different" and o.axis is None for o in base.outputs)
+    fault = None if keeps_lead else first_fault(trial, base)
+    in_sequence_layer = fault is not None and fault.operation.startswith(_SEQUENCE_OPERATIONS)
+    if not cuts or not (in_sequence_layer or (keeps_lead and (broken or trial.lead is None))):
+        return False
+    attempt = trial.cut(layout.axes, layout.size, rows)
+    if attempt.run.crashed or any(o.axis is None and not is_scalar(o) for o in attempt.measured):
+        return False
+    later = first_fault(trial, attempt) if fault else None
+    return fault is None or later is None or later.key != fault.key
+
+
+def by_size(trial: Trial) -> Layout | None:
+    """Where no cut works: inputs of another length than the first cannot be in step with it."""
+    if trial.aligned or not trial.natural:
+        return None
+    return Layout({path: trial.natural.get(path) for path in trial.scattered}, trial.size, "guessed")
+
+
+def packed_inputs(batch: Batch) -> list[WrongCut]:
+    packed = [path for path, node in batch.nodes() if isinstance(node, PackedSequence)]
+    return [WrongCut(path, "packed", "guessed", type_name="PackedSequence") for path in packed]
+
+
+def wrong_cuts(trial: Trial, layout: Layout) -> list[WrongCut]:
+    """Where a layout differs from what scatter does."""
+    nodes = dict(trial.inputs.nodes())
+    cuts = {}
+    for path, axis in layout.axes.items():
+        place, kind = path, None
+        if axis == ITEMS:
+            kind = "items" if any(trees.is_within(other, path) for other in trial.scattered) else "unsplit"
+        elif path not in trial.scattered:
+            kind = None if axis is None else "unsplit"
+        elif axis is None:
+            kind = None if path in trial.per_replica else "shared"
+        elif not has_axis(nodes[path], trial.dim) or axis != trial.dim % nodes[path].dim():
+            kind = "axis"
+        elif (length := nodes[path].shape[axis]) != layout.size:
+            in_step = [len(rows) * length // layout.size for rows in chunk_rows(layout.size, trial.replicas)]
+            kind = None if in_step == [len(rows) for rows in chunk_rows(length, trial.replicas)] else "rows"
+        if kind == "unsplit":  # name the outermost object that scatter does not open
+            place = next((p for p, n in nodes.items() if trees.is_within(path, p) and not trees.is_container(n)), path)
+        if kind:
+            own_axis = axis if isinstance(axis, int) else None
+            cuts[place] = WrongCut(place, kind, layout.source, own_axis, type(nodes[place]).__name__)  # type: ignore[arg-type]
+    return list(cuts.values())

@@ -1,0 +1,97 @@
+"""Sends the same gradient back through the whole batch and through the replicas, and compares what arrives."""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+
+import torch
+from torch import Tensor
+
+from dpaudit.evidence import GradientGap, Output, Spot
+from dpaudit.measure.closeness import dense
+from dpaudit.run.lab.runs import Piece, Run
+
+Seed = Callable[[str, Tensor, Piece], Tensor | None]
+
+_ZERO = 1e-2  # a gradient this far below the largest may be pure rounding, as that of an attention key's bias is
+
+
+class Seeds:
+    """A random gradient for each output, and each replica's share of it.
+
+    The shares must be known before the outputs are compared, so they follow from shapes: a slice, or for an output of
+    the one-device shape a weight. ``holds_for`` says afterwards whether that was right.
+    """
+
+    def __init__(self, skipped: Collection[str] = (), summed: Collection[str] = ()) -> None:
+        self.skipped, self.summed = skipped, summed
+        self.whole: dict[str, Tensor] = {}
+
+    def for_whole(self, path: str, output: Tensor, piece: Piece) -> Tensor | None:
+        if path in self.skipped or output.layout != torch.strided or output.is_nested:
+            return None
+        generator = torch.Generator(output.device).manual_seed(len(self.whole))
+        self.whole[path] = (
+            torch.empty_like(output).normal_(generator=generator) if output.dim() else torch.ones_like(output)
+        )
+        return self.whole[path]
+
+    def for_replicas(self, weights: Callable[[Piece], float]) -> Seed:
+        offsets: Counter[str] = Counter()
+
+        def share(path: str, output: Tensor, piece: Piece) -> Tensor | None:
+            seed = self.whole.get(path)
+            if seed is None or seed.dim() != output.dim():
+                return None
+            differing = [axis for axis in range(seed.dim()) if seed.shape[axis] != output.shape[axis]]
+            if not differing:
+                return (seed * (1 if path in self.summed else weights(piece))).to(output)
+            axis, start = differing[0], offsets[path]
+            offsets[path] += output.shape[axis]
+            if len(differing) > 1 or offsets[path] > seed.shape[axis]:
+                return None
+            return seed.narrow(axis, start, output.shape[axis]).to(output)
+
+        return share
+
+    def holds_for(self, output: Output, rows: Sequence[int]) -> bool:
+        if output.relation in ("equal", "joined"):
+            # With data-dependent sizes one replica may have all the rows, and so have been taken for a reduction.
+            shapes = [part and part.shape for part in output.parts]
+            return len(rows) == 1 or (output.whole is not None and output.whole.shape not in shapes)
+        if output.relation == "sum":
+            return output.path in self.summed
+        return output.relation in ("same", "weighted") or (output.relation == "mean" and len(set(rows)) == 1)
+
+
+def gaps(single: Run, split: Run, tolerance: float, complete: bool) -> list[GradientGap]:
+    """``complete`` says that every output took part, so that a parameter without a gradient is really unused."""
+    pieces = [*split.pieces, *single.pieces]
+    suspects = [spot for piece in pieces for spot in piece.backward_suspects if spot.location]
+    spot = suspects[0] if suspects else Spot()
+    if error := next((piece.backward_error for piece in split.pieces if piece.backward_error), None):
+        return [GradientGap((), torch.inf, tolerance, spot, error)]
+    expected = {name: dense(grad) for name, grad in single.gradients.items() if grad is not None and grad.numel()}
+    norms = {name: _norm(grad) for name, grad in expected.items()}
+    typical = {name: norm / expected[name].numel() ** 0.5 for name, norm in norms.items() if norm < torch.inf}
+    floor = _ZERO * max(typical.values(), default=0.0)
+    relative, zeros = {}, []
+    for name, grad in split.gradients.items():
+        if name in typical:
+            difference = norms[name] if grad is None else _norm(dense(grad).sub_(expected[name]))
+            size = norms[name] + floor * expected[name].numel() ** 0.5 * min(tolerance * 10, 1)
+            if not difference <= tolerance * size:
+                relative[name] = difference / norms[name] if norms[name] else torch.inf
+        elif name not in expected and grad is not None and grad.numel():
+            if dense(grad).any():
+                relative[name] = torch.inf
+            elif complete:
+                zeros.append(name)
+    found = [GradientGap(tuple(relative), max(relative.values()), tolerance, spot)] if relative else []
+    return found + ([GradientGap(tuple(zeros), None)] if zeros else [])
+
+
+def _norm(tensor: Tensor) -> float:
+    norm = float(torch.linalg.vector_norm(tensor, dtype=torch.promote_types(tensor.dtype, torch.float32)))
+    if 1e-15 < norm < 1e15:
+        return norm
+    return float(torch.linalg.vector_norm(tensor.abs().double()))  # its squares may have left float32's range

@@ -1,0 +1,217 @@
+"""One example under investigation: its one-device reference, and attempts to reproduce that from chunks."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from itertools import accumulate, pairwise
+from typing import Any
+
+from torch import Tensor
+
+from dpaudit.evidence import Output
+from dpaudit.measure import closeness, survey
+from dpaudit.measure.closeness import Gap
+from dpaudit.measure.divergence import Alignment
+from dpaudit.measure.relations import relate
+from dpaudit.run import trees
+from dpaudit.run.batch import Axes, Batch, chunk_rows, has_axis
+from dpaudit.run.lab.lab import Lab
+from dpaudit.run.lab.runs import Piece, Run, Setup
+
+# How well an output is accounted for: 3 by its samples, 2 by a known combination, 1 by shape alone.
+_FIT = {"same": 2, "sum": 2, "mean": 2, "weighted": 2, "max": 2, "min": 2, "reduced": 1, "different": 0}
+
+
+@dataclass
+class Attempt:
+    """A split run, measured against the reference."""
+
+    run: Run
+    size: int
+    rows: list[Sequence[int]]  # each replica's samples
+    axes: Axes
+    by_scatter: bool  # or by our own choice of chunks
+    slots: list[survey.Slot]
+    outputs: list[Output]
+    alignments: dict[int, Alignment] = field(default_factory=dict)
+
+    @property
+    def measured(self) -> list[Output]:
+        return [output for output in self.outputs if output.relation != "unknown"]
+
+    @property
+    def loses_inputs(self) -> bool:
+        """Whether a replica lacks a tensor that another has."""
+        return len({tuple(chunk.tensors()) for chunk in self.run.chunks}) > 1
+
+    @property
+    def fit(self) -> tuple[float, float]:
+        """The worst and the mean of how well the outputs are accounted for."""
+        if self.run.crashed or self.loses_inputs or sum(map(len, self.rows)) < self.size:
+            return -1, -1
+        grades = [_FIT.get(output.relation, 3) for output in self.measured] or [3]
+        if len(self.rows) > 1 and {output.relation for output in self.measured} == {"same"}:
+            return 0.5, 0.5  # every replica did all the work
+        return min(grades), sum(grades) / len(grades)
+
+    def failing(self) -> int:
+        """The replica to look into: the first that crashed, or the last whose values are wrong."""
+        pieces = self.run.pieces
+        crashed = [index for index, piece in enumerate(pieces) if piece.failure]
+        return crashed[0] if crashed else self.wrong[-1] if self.wrong else len(pieces) - 1
+
+    wrong: list[int] = field(default_factory=list)  # replicas with a wrong share of some output
+
+
+class Trial:
+    def __init__(self, lab: Lab, inputs: Batch, setup: Setup) -> None:
+        self.lab, self.dim, self.replicas = lab, lab.target.dim, lab.target.replicas
+        self.inputs = self.reference_inputs = inputs
+        self.scattered = inputs.scattered()
+        sizes = {
+            path: t.shape[self.dim] for path, t in self.scattered.items() if not t.is_nested and has_axis(t, self.dim)
+        }
+        self.lead, self.size = next(iter(sizes.items()), (None, 0))
+        # The axes that scatter takes for granted, for the inputs whose length allows it.
+        self.natural: dict[str, Any] = {
+            path: self.dim % self.scattered[path].dim()
+            for path, size in sizes.items()
+            if size == self.size or (self.size and size and size % self.size == 0)
+        }
+        self.per_replica: list[str] = []
+        self.noise: dict[str, Gap] = {}
+        self.setup = setup
+        self._whole_trace: Piece | None = None
+
+    @property
+    def aligned(self) -> bool:
+        """Whether every input is long enough to be per-sample data."""
+        return bool(self.natural) and self.scattered.keys() <= {*self.natural, *self.per_replica}
+
+    def run_reference(self, **changes: Any) -> Run:
+        """Run the whole batch, and keep that as the reference. ``changes`` apply to this run only."""
+        self.reference = self.lab.whole(self.reference_inputs, replace(self.setup, **changes))
+        self.whole = self.reference.pieces[0]
+        self.precision = closeness.precision_of(self.whole, self.lab.backing)
+        self.tolerance = self.precision.tolerance
+        self._whole_trace = None
+        return self.reference
+
+    def one_row_of(self, paths: list[str]) -> None:
+        """Take these inputs for one equal row per replica, so that one device gets one row."""
+        self.per_replica = paths
+        self.natural = {path: axis for path, axis in self.natural.items() if path not in paths}
+        self.reference_inputs = self.inputs.with_tensors(
+            lambda path, t: t.narrow(self.dim, 0, 1) if path in paths else t
+        )
+
+    def rows_in(self, chunk: Batch) -> int:
+        tensors = chunk.tensors()
+        if self.lab.target.own_scatter and self.lead not in tensors:
+            return 1
+        lead = tensors.get(self.lead or "")
+        return 0 if lead is None else lead.shape[self.dim] if has_axis(lead, self.dim) else 1
+
+    def scatter(self, **changes: Any) -> Attempt:
+        """What the DataParallel itself does."""
+        run = self.lab.split(self.inputs, replace(self.setup, **changes))
+        bounds = accumulate(map(self.rows_in, run.chunks[: len(run.pieces)]), initial=0)
+        rows: list[Sequence[int]] = [range(start, stop) for start, stop in pairwise(bounds)]
+        size = sum(map(len, rows)) if self.lab.target.own_scatter else self.size
+        return self.measure(run, size, rows, self.natural, by_scatter=True)
+
+    def cut(self, axes: Axes, size: int, rows: Sequence[Sequence[int]] | None = None, **changes: Any) -> Attempt:
+        """What the replicas do when given these samples along these axes."""
+        rows = list(chunk_rows(size, self.replicas) if rows is None else rows)
+        chunks = [self.reference_inputs.select(axes, size, own) for own in rows]
+        return self.measure(self.lab.parts(chunks, replace(self.setup, **changes)), size, rows, axes, by_scatter=False)
+
+    def again(self, attempt: Attempt, **changes: Any) -> Attempt:
+        """The same chunks under the present setup."""
+        setup = replace(self.setup, **changes)
+        if attempt.by_scatter and not setup.no_replicas:
+            return self.scatter(**changes)
+        run = self.lab.parts(attempt.run.chunks[: len(attempt.rows)], setup)
+        return self.measure(run, attempt.size, attempt.rows, attempt.axes, by_scatter=False)
+
+    def measure(self, run: Run, size: int, rows: list[Sequence[int]], axes: Axes, by_scatter: bool) -> Attempt:
+        pieces = [survey.MISSING if piece.failure else piece.output for piece in run.pieces]
+        gathered = run.output if run.gathered else survey.MISSING
+        if run.crashed:  # describe what the other replicas returned
+            returned = [piece for piece in run.pieces if not piece.failure]
+            slots = list(survey.slots([p.output for p in returned], [()] * len(returned), self.whole.output, gathered))
+            return Attempt(run, size, rows, axes, by_scatter, slots, [])
+        slots = list(survey.slots(pieces, [piece.on_host for piece in run.pieces], self.whole.output, gathered))
+        counts = [len(own) for own in rows]
+        outputs = [relate(slot, counts, self.dim, self.tolerance, self.noise.get(slot.output.path)) for slot in slots]
+        wrong = {
+            index for slot, output in zip(slots, outputs, strict=True) for index in self._wrong_shares(slot, output)
+        }
+        return Attempt(run, size, rows, axes, by_scatter, slots, outputs, wrong=sorted(wrong))
+
+    def _wrong_shares(self, slot: survey.Slot, output: Output) -> list[int]:
+        if output.relation != "different" or not isinstance(slot.whole, Tensor):
+            return []
+        if output.axis is None:
+            return [index for index, piece in enumerate(slot.pieces) if piece.dim() != slot.whole.dim()]
+        shares = slot.whole.split([piece.shape[output.axis] for piece in slot.pieces], output.axis)
+        pairs = enumerate(zip(slot.pieces, shares, strict=True))
+        return [index for index, (piece, share) in pairs if closeness.gap(piece, share, self.tolerance).outliers]
+
+    def whole_trace(self) -> Piece:
+        if self._whole_trace is None:
+            self._whole_trace = self.lab.whole(self.reference_inputs, replace(self.setup, traced=True)).pieces[0]
+        return self._whole_trace
+
+    def alignment(self, attempt: Attempt, index: int | None = None) -> Alignment:
+        """Trace one replica again, by default the failing one."""
+        index = attempt.failing() if index is None else index
+        if index not in attempt.alignments:
+            run = self.lab.parts([attempt.run.pieces[index].inputs], replace(self.setup, traced=True), index)
+            own, whole = run.pieces[0].trace, self.whole_trace().trace
+            assert own is not None and whole is not None
+            attempt.alignments[index] = Alignment(own, whole, attempt.rows[index], attempt.size, self.tolerance)
+        return attempt.alignments[index]
+
+    def same_outcome(self, first: Sequence[Piece], second: Sequence[Piece]) -> bool:
+        def outcome(pieces: Sequence[Piece]) -> Any:
+            return [(piece.failure and piece.failure.error, piece.output, sorted(piece.writes)) for piece in pieces]
+
+        return closeness.same_values(outcome(first), outcome(second), self.tolerance)
+
+    def samples_are_independent(self, attempt: Attempt) -> bool | None:
+        """Whether a chunk's rows of the whole batch's output stay as they are when the other samples are replaced.
+
+        None if the outputs have no such rows. The replacements are the chunk's own samples, so they are valid.
+        """
+        size, tensors = attempt.size, trees.tensors(self.whole.output, "output")
+        suspects = {o.path: o.axis for o in attempt.outputs if o.relation == "different"} or dict.fromkeys(tensors)
+        axes = {
+            path: axis
+            for path, known in suspects.items()
+            if path in tensors and has_axis(tensors[path], axis := self.dim if known is None else known)
+            if size and tensors[path].shape[axis] % size == 0
+        }
+        if not axes or not attempt.axes or len(attempt.rows) < 2:
+            return None
+        # Dependence may run one way only, as in a causal model, so both ends are tried.
+        failing = attempt.failing()
+        for rows in (attempt.rows[failing], attempt.rows[0 if failing else -1]):
+            run = self.filled_with(attempt, rows)
+            if run is None or run.failure:
+                return None
+            changed = trees.tensors(run.output, "output")
+            for path, axis in axes.items():
+                if path not in changed or changed[path].shape != tensors[path].shape:
+                    return False
+                pair = Batch((changed[path], tensors[path]), {})
+                own = pair.select({"args[0]": axis, "args[1]": axis}, size, rows).args
+                if closeness.gap(own[0], own[1], self.tolerance).outliers:
+                    return False
+        return True
+
+    def filled_with(self, attempt: Attempt, rows: Sequence[int]) -> Run | None:
+        """One device on a batch of full size that holds only these samples, each also in its own place."""
+        if not rows or not attempt.axes:
+            return None
+        filled = [rows[(row - rows[0]) % len(rows)] for row in range(attempt.size)]
+        return self.lab.whole(self.reference_inputs.select(attempt.axes, attempt.size, filled), self.setup)

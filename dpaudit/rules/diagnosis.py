@@ -1,0 +1,57 @@
+"""All findings for one DataParallel call: one per cause, root causes first."""
+
+from collections.abc import Container, Iterator
+from dataclasses import replace
+
+from dpaudit import wording
+from dpaudit.evidence import Evidence, Misplaced
+from dpaudit.records import Finding, NotChecked
+from dpaudit.rules import device, gather, replica, scatter
+from dpaudit.rules.catalog import finding
+from dpaudit.rules.phrases import at, raised
+
+
+def findings(found: Evidence, ignore: Container[Finding] = ()) -> list[Finding]:
+    everything = [
+        *scatter.findings(found),
+        *_in_replicas(found),
+        *gather.findings(found),
+        *device.findings(found.faults),
+    ]
+    if found.failure and not any(result.severity == "error" for result in everything):
+        message = f"only the split call raises: {raised(found.failure)}"
+        advice = "run the model on one chunk of the batch to see the whole traceback"
+        everything.append(finding("output-mismatch", message, help=advice, **at(found.failure.spot)))
+    groups: dict[object, list[Finding]] = {}
+    for result in everything:
+        if result not in ignore:
+            key = (result.rule, result.severity, result.location or result.path)
+            groups.setdefault(key, []).append(replace(result, model=found.call.model))
+    return [_merged(group) for group in groups.values()]
+
+
+def not_checked(found: Evidence) -> Iterator[NotChecked]:
+    yield from found.not_checked
+    unjoined = [o.path for o in found.outputs if o.whole and o.whole.kind == "tensor" and o.relation != "equal"]
+    if found.own_gather and found.compared and unjoined:
+        yield NotChecked(
+            f"the gather of {wording.listing(unjoined, 3)}", "this DataParallel joins outputs in its own way"
+        )
+
+
+def _in_replicas(found: Evidence) -> Iterator[Finding]:
+    strays = set()
+    for cause in found.causes:
+        if isinstance(cause, Misplaced):
+            # One stray tensor is one cause, however many lines use it.
+            if (stray := cause.origin or cause.spot) in strays:
+                continue
+            strays.add(stray)
+        yield replica.finding_for(cause, found)
+
+
+def _merged(group: list[Finding]) -> Finding:
+    """One line that affects many tensors, or many layers, is one cause."""
+    first = group[0]
+    others = dict.fromkeys(other.path for other in group if other.path and other.path != first.path)
+    return replace(first, notes=(*first.notes, f"the same goes for {wording.listing(others)}")) if others else first

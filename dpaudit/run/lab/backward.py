@@ -1,0 +1,37 @@
+"""A backward pass that stays inside the audit's own tensors."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dpaudit.evidence import Spot
+from dpaudit.run import frames
+from dpaudit.run.torch_private.modules import custom_function
+
+
+def _graph(outputs: Sequence[Tensor]) -> Iterator[Any]:
+    stack = [output.grad_fn for output in outputs]
+    seen = {None}
+    while stack:
+        if (node := stack.pop()) not in seen:
+            seen.add(node)
+            yield node
+            stack += [parent for parent, _ in node.next_functions]
+
+
+def backward(outputs: Sequence[Tensor], seeds: Sequence[Tensor], ours: Sequence[Tensor]) -> list[Spot]:
+    """Fill ``.grad`` of our leaves alone. Returns where the user's own backward functions are defined."""
+    known = {id(leaf) for leaf in ours}
+    strangers = any(output.is_leaf and id(output) not in known for output in outputs)
+    custom = []
+    for node in _graph(outputs):
+        if hasattr(node, "variable"):
+            strangers = strangers or id(node.variable) not in known
+        elif code := getattr(getattr(custom_function(node), "backward", None), "__code__", None):  # noqa: SIM102
+            if frames.standing(code.co_filename) < frames.TORCH:
+                custom.append(Spot(frames.location((code, code.co_firstlineno)), operation="backward"))
+    # Reentrant checkpoints refuse `inputs`, so it is given only when needed.
+    torch.autograd.backward(outputs, seeds, inputs=ours if strangers else None)
+    return custom

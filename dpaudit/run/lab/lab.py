@@ -1,0 +1,63 @@
+"""The three kinds of run: the whole batch, the DataParallel itself, and chunks of our own choosing."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from dpaudit.run import wrappers
+from dpaudit.run.batch import Batch
+from dpaudit.run.lab.execution import Execution
+from dpaudit.run.lab.runs import Run, Setup
+from dpaudit.run.lab.sandbox import Sandbox
+
+
+class Lab(Sandbox):
+    def whole(self, batch: Batch, setup: Setup, before: Callable[[Execution], None] | None = None) -> Run:
+        """The one-device run. ``before`` may run the model first, to change the state that it starts from."""
+        with self._execution(setup, 1) as execution:
+            if before:
+                before(execution)
+            execution.on_one_device(batch)
+        execution.run.pieces = execution.run.pieces[-1:]
+        execution.run.output = execution.run.pieces[0].output
+        return execution.run
+
+    def split(self, batch: Batch, setup: Setup, wrapper: nn.DataParallel[Any] | None = None) -> Run:
+        """The DataParallel's own forward, on virtual GPUs."""
+        count = self.target.replicas
+        twin = wrappers.on_devices(wrapper or self.target.wrapper, self.module, count, self.target.dim)
+        with self._execution(setup, count) as execution:
+            execution.through(twin, batch)
+        return execution.run
+
+    def parts(self, chunks: Sequence[Batch], setup: Setup, first: int = 0) -> Run:
+        """Each of these chunks in a replica, with no scatter and no gather."""
+        with self._execution(setup, max(self.target.replicas, first + len(chunks))) as execution:
+            for index, chunk in enumerate(chunks, first):
+                execution.run.chunks.append(chunk)
+                if setup.no_replicas:
+                    execution.run_replica(0, self.module, *execution.fresh(chunk, 0))
+                else:
+                    replica = nn.parallel.replicate(self.module, [index], not self.grad)[0]
+                    execution.run_replica(index, replica, *execution.fresh(chunk, index))
+        return execution.run
+
+    @contextmanager
+    def _execution(self, setup: Setup, count: int) -> Iterator[Execution]:
+        execution = Execution(self, setup, count)
+        autocast = torch.autocast(self.backing.type, dtype=self.autocast, enabled=self.autocast is not None)
+        try:
+            with torch.set_grad_enabled(self.grad), autocast, execution.probe:
+                yield execution
+        finally:
+            run = execution.run
+            run.writes = self.journal.roll_back()
+            run.changes = self.snapshot.restore()
+            run.gradients = {name: tensor.grad for name, tensor in self.tensors.items() if tensor.requires_grad}
+            for name in run.gradients:
+                self.tensors[name].grad = None
+            execution.probe.run_replica = None  # type: ignore[assignment]
+        run.failure = next((piece.failure for piece in run.pieces if piece.failure), run.failure)

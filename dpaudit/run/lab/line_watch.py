@@ -1,0 +1,57 @@
+"""Finds the lines that write to Python objects, and whether the same forward reads the value back."""
+
+import dis
+import sys
+from collections.abc import Iterable
+from types import FrameType
+from typing import Any
+
+from dpaudit.evidence import Spot
+from dpaudit.run import frames
+from dpaudit.run.lab.probe import module_name
+from dpaudit.run.lab.snapshot import Holder
+
+
+class LineWatch:
+    """A context manager that checks a few objects after every line of the model's code."""
+
+    def __init__(self, holders: Iterable[Holder]) -> None:
+        self._watched = [(holder, holder.read()) for holder in {id(holder): holder for holder in holders}.values()]
+        self.written_at: dict[str, Spot] = {}
+        self._lines_after: dict[str, set[frames.Site]] = {}
+        self._last: tuple[frames.Site, str | None] | None = None
+
+    def __enter__(self) -> "LineWatch":
+        self._before = sys.gettrace()
+        sys.settrace(self._on_event)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        sys.settrace(self._before)
+
+    def is_read_back(self, name: str, attribute: Any) -> bool:
+        return any(
+            instruction.opname == "LOAD_ATTR" and instruction.argval == attribute
+            for code, line in self._lines_after.get(name, ())
+            for start, stop, at in code.co_lines()
+            if at == line
+            for instruction in dis.get_instructions(code)
+            if start <= instruction.offset < stop
+        )
+
+    def _on_event(self, frame: FrameType, event: str, value: Any) -> Any:
+        if frames.standing(frame.f_code.co_filename) >= frames.TORCH:
+            return None
+        for at, (holder, saved) in enumerate(self._watched):
+            if self._last and (keys := holder.changed_keys(saved)):
+                self._watched[at] = holder, holder.read()
+                for name in map(holder.slot_name, keys):
+                    self.written_at.setdefault(name, Spot(frames.location(self._last[0]), self._last[1] or None))
+                    self._lines_after[name] = set()
+        if event == "line":
+            for lines in self._lines_after.values():
+                lines.add((frame.f_code, frame.f_lineno))
+        # After a return, the rest of the caller's line runs with no event of its own.
+        current = frames.user_frame(frame.f_back) if event == "return" and frame.f_back else frame
+        self._last = (current.f_code, current.f_lineno), module_name(current)
+        return self._on_event

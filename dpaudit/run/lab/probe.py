@@ -1,0 +1,183 @@
+"""Virtual GPUs for an audit: they observe each operation, note device faults and carry on."""
+
+import sys
+from collections import Counter
+from collections.abc import Sequence
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from dpaudit.evidence import Misplaced, Spot
+from dpaudit.run import frames
+from dpaudit.run.lab import steady
+from dpaudit.run.lab.journal import written_by
+from dpaudit.run.lab.runs import NormCall, Piece, Setup
+from dpaudit.run.lab.sandbox import Sandbox
+from dpaudit.run.lab.stand_ins import NAME, alias
+from dpaudit.run.torch_private.modules import no_autocast
+from dpaudit.run.virtual.gpus import VirtualGpus
+from dpaudit.run.virtual.places import Place, holder, set_tag, tag_on, tensors_in
+from dpaudit.run.virtual.tensor_calls import getter, name_of
+
+_HALF = (torch.float16, torch.bfloat16)
+_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
+_TOUCH_GRADIENTS = {getter("grad"), Tensor.register_hook}
+# After this many draws at one line, a loop may be waiting for a different number.
+_MOST_STEADY_DRAWS = 2000
+# Their rounding depends on the kernel, and so on the batch size.
+_SUMS = (
+    "linear",
+    "matmul",
+    "mm",
+    "conv",
+    "einsum",
+    "attention",
+    "lstm",
+    "gru",
+    "rnn",
+    "sum",
+    "mean",
+    "norm",
+    "softmax",
+)
+
+
+class Probe(VirtualGpus):
+    def __init__(self, sandbox: Sandbox, setup: Setup, count: int, run_replica: Any) -> None:
+        super().__init__(count, sandbox.backing)
+        self.journal, self.registered = sandbox.journal, sandbox.tensors
+        self.setup = setup
+        self.run_replica = run_replica  # type: ignore[method-assign]
+        self.piece: Piece | None = None  # the forward in progress
+        self.outer_frame: FrameType | None = None
+        self._visits: Counter[Any] = Counter()
+        self._noise = torch.Generator().manual_seed(0)
+
+    def begin(self, piece: Piece | None) -> None:
+        self.piece, self.outer_frame = piece, sys._getframe(1) if piece else None
+        self._visits.clear()
+
+    def untagged_place(self, tensor: Tensor) -> Place:
+        # Everything that the model holds is tagged, so this came from a custom kernel or from autograd.
+        return Place(self.current, certain=False)
+
+    def replica_copy(self, tensor: Tensor, index: int) -> Tensor:
+        copy = alias(tensor)
+        set_tag(holder(copy), Place(index))
+        return copy
+
+    def replica_autocast_dtype(self) -> torch.dtype:
+        return torch.get_autocast_dtype(self.backing.type) if self.setup.callers_autocast else torch.float16
+
+    def misplaced(self, operation: str, problem: str, places: Sequence[Place]) -> None:
+        piece = self.piece
+        if piece is None or piece.replica is None or len(piece.misplaced) >= 100:
+            return
+        stray = next((place for place in places if place.index != self.current), None)
+        origin = stray and (stray.origin if isinstance(stray.origin, str) else frames.location(stray.origin))
+        is_original = isinstance(origin, str) and origin in self.registered
+        spot = self.spot(operation)
+        piece.misplaced.append(Misplaced(spot, piece.replica, problem, stray and str(stray), origin, is_original))
+
+    def where(self) -> tuple[frames.Site, str | None]:
+        """The line being run, and the innermost module."""
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None and frame is not self.outer_frame and (name := module_name(frame)) is None:
+            frame = frame.f_back
+        return frames.current_site(self.outer_frame), name or None
+
+    def spot(self, operation: str = "") -> Spot:
+        site, module = self.where()
+        return Spot(frames.location(site), module, operation)
+
+    def dispatch(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        written = written_by(func, args, kwargs)
+        for target in written:
+            self.journal.before_write(target, self.spot, args[1] if func == _SET_DATA else None)
+        piece = self.piece
+        if piece is None:
+            return super().dispatch(func, args, kwargs)
+        if func in _TOUCH_GRADIENTS:
+            piece.backward_suspects.append(self.spot(name_of(func)))
+        try:
+            if self.setup.widened and not written:
+                result = self._compute_widened(piece, func, args, kwargs)
+            else:
+                result = self._compute(piece, func, args, kwargs)
+        except Exception:
+            if piece.trace:
+                piece.trace.add(name_of(func), self.where(), tensors_in((*args, *kwargs.values())), None, written)
+            raise
+        piece.operations.add(func)
+        if isinstance(result, Tensor):
+            piece.dtypes.add(result.dtype)
+        if self.setup.jitter and not written and any(part in name_of(func) for part in _SUMS):
+            self._shake(result)
+        if piece.trace and (results := tensors_in((result,)) or written):
+            piece.trace.add(name_of(func), self.where(), tensors_in((*args, *kwargs.values())), results, written)
+        return result
+
+    def _compute(self, piece: Piece, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        dispatch = super().dispatch
+        if func is F.batch_norm and kwargs.get("training"):
+            args, kwargs = self._normalisation(piece, args, kwargs)
+        elif steadier := steady.STEADY.get(func):
+            self._visits[func] += 1
+            if self._visits[func] < _MOST_STEADY_DRAWS or "rand" not in name_of(func):
+                return steadier(lambda *args, **kwargs: dispatch(func, args, kwargs), args, kwargs)
+        return dispatch(func, args, kwargs)
+
+    def _compute_widened(self, piece: Piece, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        dispatch = super().dispatch
+
+        def wide(value: Any) -> Any:
+            if type(value) in (tuple, list):
+                return type(value)(map(wide, value))
+            if isinstance(value, Tensor) and value.dtype in _HALF:
+                return dispatch(Tensor.float, (value,), {})
+            return torch.float32 if isinstance(value, torch.dtype) and value in _HALF else value
+
+        func = Tensor.float if func in (Tensor.half, Tensor.bfloat16) else func
+        with no_autocast():
+            return self._compute(piece, func, wide(args), {name: wide(value) for name, value in kwargs.items()})
+
+    def _normalisation(self, piece: Piece, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Sequence[Any], Any]:
+        """Note a batch norm that takes statistics, and hand it the whole batch's if they are held fixed."""
+        data, spot = args[0], self.spot("batch_norm")
+        if data.dim() < 2:
+            return args, kwargs
+        key = (spot, self._visits[spot])
+        if self.in_backward:  # a checkpoint runs it again
+            key = (spot, key[1] % max(sum(seen == spot for seen, _ in piece.norms), 1))
+        self._visits[spot] += 1
+        piece.norms[key] = NormCall(data.shape[1], data.numel() // max(data.shape[1], 1))
+        fixed = self.setup.norm_statistics
+        if fixed is None or key not in fixed:
+            return args, kwargs
+        if fixed[key] is None and piece.replica is None:
+            like = next((tensor for tensor in (kwargs.get("weight"), args[1]) if tensor is not None), data)
+            others = [axis for axis in range(data.dim()) if axis != 1]
+            variance, mean = torch.var_mean(data.detach().to(like.dtype), others, correction=0)
+            fixed[key] = mean, variance
+        statistics = fixed[key]
+        if statistics is None or len(statistics[0]) != data.shape[1]:
+            return args, kwargs
+        return (data, *statistics, *args[3:]), {**kwargs, "training": False}
+
+    def _shake(self, result: Any) -> None:
+        for tensor in tensors_in((result,)):
+            if tensor.is_floating_point() and tensor.layout == torch.strided and tag_on(holder(tensor)):
+                noise = torch.randn(4099, generator=self._noise, device="cpu").to(tensor.device)
+                noise = noise.repeat(tensor.numel() // len(noise) + 1)[: tensor.numel()].view(tensor.shape)
+                tensor.data.addcmul_(tensor.data, noise.to(tensor.dtype), value=self.setup.jitter)
+
+
+def module_name(frame: FrameType) -> str | None:
+    """The name of the audited module whose method this frame runs."""
+    if frame.f_code.co_varnames[:1] != ("self",) or frames.standing(frame.f_code.co_filename) == frames.PLUMBING:
+        return None
+    owner = frame.f_locals.get("self")
+    return vars(owner).get(NAME) if isinstance(owner, torch.nn.Module) else None

@@ -1,0 +1,111 @@
+"""Prepares a model for repeated runs, and afterwards puts everything back."""
+
+import copy
+import warnings
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, ExitStack
+from itertools import chain
+from typing import TypeVar
+
+import torch
+from torch import nn
+
+from dpaudit.rules.device_evidence import Fault
+from dpaudit.run import taps, wrappers
+from dpaudit.run.batch import Batch
+from dpaudit.run.lab import stand_ins
+from dpaudit.run.lab.collectives import collectives_refused
+from dpaudit.run.lab.journal import Journal, address
+from dpaudit.run.lab.snapshot import Snapshot
+from dpaudit.run.lab.steady import RandomState
+from dpaudit.run.ops.checks import OpChecks
+from dpaudit.run.patching import swapped
+from dpaudit.run.torch_private import modules as private
+from dpaudit.run.virtual.machine import this_thread
+from dpaudit.run.virtual.places import Place, clear_tag, holder, set_tag, tag_on
+
+_Self = TypeVar("_Self", bound="Sandbox")
+
+
+class FirstCallFailed(Exception):
+    """The call that was to initialise lazy modules raised."""
+
+    def __init__(self, error: Exception, faults: Sequence[Fault]) -> None:
+        self.error, self.faults = error, faults
+
+
+def real_torch() -> AbstractContextManager[None]:
+    """Hide any virtual GPUs from this thread."""
+    return swapped(this_thread, "machine", lambda machine: None)
+
+
+class Sandbox:
+    """A context manager. Every run starts from the same state, and leaving restores the user's."""
+
+    def __init__(self, target: wrappers.Target, batch: Batch, wake: bool) -> None:
+        self.target = target
+        self.module = private.uncompiled(target.module)
+        self.compiled = self.module is not target.module
+        self._batch, self._wake = batch, wake
+        self.differentiable_inputs = {path for path, tensor in batch.tensors().items() if tensor.requires_grad}
+
+    def __enter__(self: _Self) -> _Self:
+        with ExitStack() as stack:
+            stack.enter_context(real_torch())
+            stack.enter_context(taps.paused())
+            stack.enter_context(warnings.catch_warnings())
+            warnings.simplefilter("ignore")
+            tensors = [*self.module.parameters(), *self.module.buffers()] or list(self._batch.tensors().values())
+            self.backing = next((tensor.device for tensor in tensors if not tensor.is_cpu), torch.device("cpu"))
+            kind = self.backing.type
+            if kind == "meta":
+                raise ValueError("the model is on the meta device, so it has no values to compare")
+            self.grad = torch.is_grad_enabled()
+            self.autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+            for manager in (torch.inference_mode(False), private.eager_functions(), collectives_refused()):
+                stack.enter_context(manager)
+            stack.enter_context(torch.no_grad())
+            stack.enter_context(private.own_saved_tensors())
+            # On a GPU, a bad index must be stopped before its kernel starts, or CUDA is lost to the process.
+            stack.enter_context(OpChecks(fatal_only=True))
+            stack.enter_context(torch.autocast(kind, enabled=False, cache_enabled=False))
+            self._prepare(stack)
+            self._undo = stack.pop_all()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._undo.close()
+
+    def _prepare(self, stack: ExitStack) -> None:
+        self.scripted = any(isinstance(module, torch.jit.ScriptModule) for module in self.module.modules())
+        self.lazy = any(map(nn.parameter.is_lazy, chain(self.module.parameters(), self.module.buffers())))
+        if self.scripted or self.lazy:  # their state cannot be put back from outside
+            self.module = copy.deepcopy(self.module)
+        self.snapshot = Snapshot(self.module, zip(Batch._fields, self._batch, strict=True))
+        self.random = RandomState(self.backing, self.snapshot.generators)
+        stack.callback(self.random.restore)
+        stack.callback(self.snapshot.restore, self.snapshot.saved)
+        for module in list(self.module.modules()):
+            self.compiled |= private.make_eager(module)
+            if isinstance(module, nn.DataParallel):
+                module.device_ids = []
+        if self.lazy:
+            self._initialise_lazy_modules()
+        for name, tensor in self.snapshot.tensors.items():
+            if tag_on(carrier := holder(tensor)) is None:
+                set_tag(carrier, Place(None if tensor.is_cpu else 0, name))
+                stack.callback(clear_tag, carrier)
+        self.tensors = stand_ins.install(self.module, self._wake)
+        self.addresses = {address(tensor) for tensor in self.tensors.values()}
+        loose = {name: t for name, t in self.snapshot.tensors.items() if address(t) not in self.addresses}
+        self.journal = Journal(self.tensors | loose)
+        self.snapshot.saved = self.snapshot.read()
+
+    def _initialise_lazy_modules(self) -> None:
+        batch = self._batch.with_tensors(lambda _, tensor: tensor.detach().to(self.backing, copy=True))
+        try:
+            with torch.set_grad_enabled(self.grad), OpChecks(self.module, fatal_only=True) as checks:
+                self.module(*batch.args, **batch.kwargs)
+        except Exception as error:
+            raise FirstCallFailed(error, checks.faults) from error
+        self.random.restore()

@@ -1,0 +1,64 @@
+"""Stand-ins for a model's parameters and buffers, so that gradients and hooks never reach the user's own."""
+
+import torch
+from torch import Tensor, nn
+
+from dpaudit.run.torch_private import modules as private
+from dpaudit.run.virtual.places import Place, holder, set_tag
+
+NAME = "dpaudit_name"  # an attribute during the audit, which replicas inherit
+_ASLEEP = 1e-4
+
+
+def alias(tensor: Tensor) -> Tensor:
+    """The same memory under a storage of its own, which can carry another device's tag."""
+    if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided or tensor.is_quantized:
+        return tensor.detach().clone()
+    storage = tensor.untyped_storage()
+    if not storage.nbytes() or tensor.is_conj():
+        return tensor.detach().clone()
+    shell = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+    return shell.set_(storage[:], tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def _is_asleep(parameter: Tensor) -> bool:
+    """A trainable gate at or near zero hides what lies behind it until training opens it."""
+    if not (parameter.requires_grad and parameter.is_floating_point() and parameter.numel()):
+        return False
+    if type(parameter) is not nn.Parameter or parameter.layout != torch.strided:
+        return False
+    return abs(parameter[(0,) * parameter.dim()].item()) <= _ASLEEP and parameter.abs().max().item() <= _ASLEEP
+
+
+def _awake(parameter: Tensor, generator: torch.Generator) -> Tensor:
+    sizes = torch.rand(parameter.shape, generator=generator, device="cpu")
+    if parameter.dim() > 1 and len(parameter) > 1:
+        return ((sizes - 0.5) * parameter[0].numel() ** -0.5).to(parameter)
+    return (0.05 + 0.1 * sizes).to(parameter)
+
+
+def install(model: nn.Module, wake: bool) -> dict[str, Tensor]:
+    """Put stand-ins, on the first virtual GPU, in place of the model's tensors. The caller restores the modules."""
+    generator = torch.Generator().manual_seed(0)
+    by_identity: dict[int, Tensor] = {}
+    by_name = {}
+    for prefix, module in model.named_modules():
+        vars(module)[NAME] = prefix
+        parameters, buffers = private.tensor_registries(module)
+        for registry in (parameters, buffers):
+            for key, tensor in list(registry.items()):
+                if tensor is None:
+                    continue
+                if id(tensor) not in by_identity:
+                    name = f"{prefix}.{key}".lstrip(".")
+                    if registry is buffers:  # kernels that we cannot see into may update it
+                        twin = tensor.detach().clone().requires_grad_(tensor.requires_grad)
+                    else:
+                        data = _awake(tensor, generator) if wake and _is_asleep(tensor) else alias(tensor)
+                        twin = nn.Parameter(data, tensor.requires_grad)
+                    vars(twin).update(vars(tensor))
+                    set_tag(holder(twin), Place(0, name))
+                    by_identity[id(tensor)] = by_name[name] = twin
+                registry[key] = by_identity[id(tensor)]
+        private.refresh_cached_weights(module)
+    return by_name

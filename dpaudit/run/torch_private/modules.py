@@ -1,0 +1,102 @@
+"""The private state of modules, replicas and autograd graphs."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+
+no_autocast: Callable[[], Any] = torch._C._DisableAutocast
+batch_norms = nn.modules.batchnorm._BatchNorm
+
+# The dicts in which a module keeps what reads as its attributes. A replica has its own.
+REGISTRIES = ("_parameters", "_buffers", "_modules")
+
+
+def tensor_registries(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    return module._parameters, module._buffers
+
+
+def refresh_cached_weights(module: nn.Module) -> None:
+    if isinstance(module, nn.RNNBase):
+        module._init_flat_weights()
+
+
+def uncompiled(module: nn.Module) -> nn.Module:
+    """The module inside a ``torch.compile`` wrapper."""
+    return vars(module).get("_modules", {}).get("_orig_mod", module)
+
+
+def make_eager(module: nn.Module) -> bool:
+    """Take compilation off a module and its children, in place. True if there was any."""
+    found = vars(module).pop("_compiled_call_impl", None) is not None
+    for name, child in list(module._modules.items()):
+        if child is not None and uncompiled(child) is not child:
+            module._modules[name] = uncompiled(child)
+            found = True
+    return found
+
+
+def eager_functions() -> AbstractContextManager[Any]:
+    """Compiled functions run as plain Python. Dynamo is slow to import, and unless it was, nothing is compiled."""
+    if "torch._dynamo" not in sys.modules:
+        return nullcontext()
+    if hasattr(torch.compiler, "set_stance"):
+        return torch.compiler.set_stance("force_eager")
+    return torch._dynamo.config.patch(disable=True)
+
+
+def own_saved_tensors() -> AbstractContextManager[Any]:
+    """Keep the audit's graphs from a caller's saved-tensor hooks, by which a checkpoint counts what it saves."""
+    innermost = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
+    if innermost is not None and innermost(False) is None:
+        return nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor)
+
+
+class _NoParameters(dict[str, Any]):
+    """A replica's empty parameter registry, which tells when it is asked."""
+
+    on_read: Callable[[], None]
+
+    def items(self) -> Any:
+        self.on_read()
+        return super().items()
+
+    def values(self) -> Any:
+        self.on_read()
+        return super().values()
+
+    def __missing__(self, key: str) -> Any:
+        self.on_read()
+        raise KeyError(key)
+
+
+def _replicas_with_parameters(root: nn.Module) -> Iterator[dict[str, Any]]:
+    return (vars(module) for module in root.modules() if vars(module).get("_former_parameters"))
+
+
+def watch_parameters(replica: nn.Module, on_read: Callable[[], None]) -> None:
+    for attributes in _replicas_with_parameters(replica):
+        if isinstance(attributes.get("_parameters"), dict):
+            attributes["_parameters"] = registry = _NoParameters(attributes["_parameters"])
+            registry.on_read = on_read
+
+
+def give_back_parameters(replica: nn.Module) -> None:
+    for attributes in _replicas_with_parameters(replica):
+        attributes["_parameters"] = {**attributes["_parameters"], **attributes["_former_parameters"]}
+
+
+def is_mutating_operator(func: Any) -> bool:
+    """For ``torch.ops``: whether the schema says that it writes to an argument."""
+    if isinstance(func, torch._ops.OpOverloadPacket):
+        return any(getattr(func, name)._schema.is_mutable for name in func.overloads())
+    return isinstance(func, torch._ops.OpOverload) and func._schema.is_mutable
+
+
+def custom_function(node: Any) -> Any:
+    """The ``autograd.Function`` class behind a graph node, if there is one."""
+    return getattr(node, "_forward_cls", None)

@@ -1,8 +1,7 @@
 """compare_devices: the CPU against the GPU, operation by operation."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,9 +17,11 @@ from dpaudit.records import Call, TensorRecord
 from dpaudit.report import Report
 from dpaudit.rules import device_differences
 from dpaudit.run import trees
+from dpaudit.run.ops.isolation import isolated
+from dpaudit.run.ops.places import WRAPPERS
 from dpaudit.run.ops.steps import Side
+from dpaudit.run.torch_private.modules import uncompiled
 from dpaudit.run.virtual import machine
-from dpaudit.run.virtual.gpus import VirtualGpus
 
 
 def compare_devices(
@@ -37,24 +38,26 @@ def compare_devices(
     disagrees is named. ``save_repro`` is a folder for scripts that reproduce such operations. Without a GPU,
     only the operation checks run.
     """
+    if isinstance(model, type) and issubclass(model, nn.Module):
+        raise TypeError(f"model must be a module or a function, not a class: pass an instance, {model.__name__}(...)")
     if not callable(model):
         raise TypeError(f"model must be a module or a function, not {type(model).__name__}")
     args, kwargs = options.call_arguments(args, kwargs)
     inputs = _records(trees.call_tensors(args, kwargs))
     session, folder = Session(ignore=ignore), _folder(save_repro)
-    while isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        model = model.module
+    model = _unwrapped(model)
 
     gpu = second_device()
-    comparison = Comparison(model, partial(_prepared, model, args, kwargs, gpu), gpu, folder)
+    comparison = Comparison(model, partial(isolated, model, args, kwargs, gpu is not None), gpu, folder)
     comparison.run()
     session.record(device_differences.findings(comparison.differences, comparison.faults))
     if comparison.error is not None:
-        if session.report().ok:
+        error = wording.error(comparison.error)
+        if not any(found.severity == "error" for found in session.report().findings):
             raise ValueError(
-                f"the model fails on these inputs, and no operation check explains it: {wording.error(comparison.error)}"
+                f"the model fails on these inputs, and no check explains it: {error}"
             ) from comparison.error
-        session.skip("the rest of the run", f"it raised {wording.error(comparison.error)}")
+        session.skip("the rest of the run", f"it raised {error}")
     if gpu is None:
         session.skip("the comparison of CPU and GPU", "there is no GPU, so only the operation checks ran")
     for skipped in comparison.skipped:
@@ -73,6 +76,12 @@ def second_device() -> Side | None:
     return Side(torch.device("cuda", torch.cuda.current_device())) if torch.cuda.is_available() else None
 
 
+def _unwrapped(model: Any) -> Any:
+    """Replicas run in threads of their own, and compiled code as one kernel: neither shows its operations."""
+    model = uncompiled(model) if isinstance(model, nn.Module) else model
+    return _unwrapped(model.module) if isinstance(model, WRAPPERS) else model
+
+
 def _folder(save_repro: Any) -> Path | None:
     if save_repro is None:
         return None
@@ -82,22 +91,6 @@ def _folder(save_repro: Any) -> Path | None:
     if not (nearest := next(path for path in (folder, *folder.absolute().parents) if path.exists())).is_dir():
         raise ValueError(f"save_repro must be a folder, but {nearest} is a file")
     return folder
-
-
-class _StandIn(VirtualGpus):
-    """Lets code that says "cuda" run without a GPU. Host and GPU count as one device."""
-
-    def misplaced(self, *details: Any) -> None:
-        pass
-
-
-@contextmanager
-def _prepared(model: Any, args: Any, kwargs: Any, gpu: Side | None) -> Iterator[Callable[[], Any]]:
-    with ExitStack() as stack:
-        stack.enter_context(torch.random.fork_rng(devices=[gpu.device] if gpu and gpu.device.type == "cuda" else []))
-        if gpu is None and machine.active() is None:
-            stack.enter_context(_StandIn(1))
-        yield lambda: model(*args, **kwargs)
 
 
 def _records(tensors: dict[str, torch.Tensor]) -> tuple[TensorRecord, ...]:

@@ -15,7 +15,9 @@ from dpaudit.records import NotChecked
 from dpaudit.rules.device_differences import is_fault
 from dpaudit.rules.device_evidence import Difference, Fault, Place
 from dpaudit.run import trees
+from dpaudit.run.lab.collectives import CollectiveCalled, collectives_refused
 from dpaudit.run.ops import repro
+from dpaudit.run.ops.isolation import graph_leaves
 from dpaudit.run.ops.replay import Replay
 from dpaudit.run.ops.steps import Outcome, Results, Side, Step, cotangent
 from dpaudit.run.torch_private import common, ops
@@ -44,7 +46,7 @@ class Comparison:
     def __post_init__(self) -> None:
         self._found: dict[tuple[str, Place], Difference] = {}
         self._steps: dict[str, tuple[tuple[str, Place], Step]] = {}  # the first fault of each operation
-        self._host_draws: list[tuple[Step, torch.Tensor]] = []
+        self._host_draws: list[tuple[Place, torch.Tensor]] = []
         self._numbers: Results = {}
         self._explained: str | None = None  # the text of an exception that a difference accounts for
         self._on_gpu = self._ran_backward = False
@@ -77,11 +79,11 @@ class Comparison:
             self._numbers = _numbers_in(output)
             self._note_host_draws()
             starts = [tensor for tensor in self.outputs.values() if tensor.requires_grad and ops.is_dense(tensor)]
-            if starts and replay.undo.leaves and not self._ran_backward:
+            if not self._ran_backward and (leaves := graph_leaves(starts)):
                 with common.no_dispatch_modes():
                     gradients = list(map(cotangent, starts))
                 # The graph is retained since part of it may be the caller's.
-                torch.autograd.grad(starts, replay.undo.leaves, gradients, allow_unused=True, retain_graph=True)
+                torch.autograd.grad(starts, leaves, gradients, allow_unused=True, retain_graph=True)
         except Exception as error:
             explained = _caused_by(error, self._explained) or _caused_by(error, replay.refusal)
             if forward_done or explained:
@@ -104,7 +106,7 @@ class Comparison:
             return
         elif isinstance(own, dict) and verdict.is_random(step):
             if step.gpu is None and step.arguments.get("generator") is not None:
-                self._host_draws += [(step, drawn) for drawn in own.values()]
+                self._host_draws += [(step.place, drawn) for drawn in own.values()]
             else:
                 self._add(Difference("random", step.place), step)
         else:
@@ -126,9 +128,9 @@ class Comparison:
     def _note_host_draws(self) -> None:
         """Drawing from a CPU generator is how one gets equal noise on both devices, so it is only worth a remark
         where the numbers drawn are themselves the result."""
-        for step, drawn in self._host_draws:
-            if any(drawn is output for output in self.outputs.values()):
-                self._add(Difference("random", step.place), step)
+        for place, drawn in self._host_draws:
+            if any(drawn.data_ptr() == output.data_ptr() for output in self.outputs.values() if ops.is_dense(output)):
+                self._found["random", place] = Difference("random", place)
 
     def _add(self, found: Difference, step: Step) -> None:
         if (key := (found.explanation, found.place)) not in self._found and len(self._found) < MAX_DIFFERENCES:
@@ -148,7 +150,7 @@ class Comparison:
         except (OSError, RuntimeError) as error:  # torch.save raises the latter
             self._skip(f"a script that reproduces {step.place.op}", f"saving failed with {wording.error(error)}")
 
-    def _reaches_output(self, place: Place) -> bool:
+    def _reaches_output(self, place: Place) -> bool | None:
         """Run forward again, with the other device's results put in at this place."""
 
         def swap(step: Step, own: Outcome) -> None:
@@ -157,9 +159,11 @@ class Comparison:
                 for name, result in other.items() if isinstance(other, dict) else ():
                     own[name].copy_(result)
 
-        with self.prepare() as call, Replay(self.model, swap).running():
+        with self.prepare() as call, collectives_refused(), Replay(self.model, swap).running():
             try:
                 numbers = _numbers_in(call())
+            except CollectiveCalled:
+                return None
             except Exception:
                 return True
         relative = relative_tolerance(coarsest_eps(self._numbers.values()))

@@ -1,6 +1,7 @@
 """What torch leaves open in an operation's results. Each entry reduces them to what every device must agree on."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -43,8 +44,12 @@ def _ones(like: torch.Tensor) -> torch.Tensor:
     return torch.ones_like(like, dtype=torch.long)
 
 
+def _assignments(a: Arguments, zeros: torch.Tensor) -> torch.Tensor:
+    return torch.ops.aten.index_put(zeros, a["indices"], _ones(a["values"]), True)
+
+
 def _representable(a: Arguments, cast: torch.Tensor) -> list[torch.Tensor]:
-    source = a.get("src", a["self"])
+    source = a["src" if "src" in a else "self"]
     if cast.is_floating_point() or cast.dtype is torch.bool or not source.is_floating_point():
         return [cast]
     limits, source = torch.iinfo(cast.dtype), source.double()
@@ -83,16 +88,13 @@ FREEDOMS: dict[str, tuple[Explanation, Invariants]] = {
     "scatter": ("order", _written_once(lambda a, zeros: zeros.scatter_add(a["dim"], a["index"], _ones(a["index"])))),
     "index_copy": ("order", _written_once(lambda a, zeros: zeros.index_add(a["dim"], a["index"], _ones(a["source"])))),
     "put": ("order", _written_once(lambda a, zeros: zeros.put(a["index"], _ones(a["index"]), accumulate=True))),
-    **dict.fromkeys(
-        ("index_put", "_index_put_impl"),
-        ("order", _written_once(lambda a, zeros: torch.ops.aten.index_put(zeros, a["indices"], _ones(a["values"]), True))),
-    ),
+    **dict.fromkeys(("index_put", "_index_put_impl"), ("order", _written_once(_assignments))),
     **dict.fromkeys(("_to_copy", "copy"), ("cast", _representable)),
     "_linalg_svd": ("sign", _svd),
     "_linalg_eigh": ("sign", _eigh),
     **dict.fromkeys(("linalg_eig", "_linalg_eigvals", "linalg_eigvals"), ("sign", _eig)),
     "linalg_qr": ("sign", _qr),
-}  # fmt: skip
+}
 
 # How many leading outputs mean something. The rest are workspace, or are filled on one device only.
 _MEANINGFUL = {
@@ -102,6 +104,7 @@ _MEANINGFUL = {
     "_linalg_slogdet": 2,
 }
 _ON_REQUEST = {"output 1": "return_inverse", "output 2": "return_counts"}  # of unique and its kin
+_MASKED_OUT = -9000  # masks are filled with -10000 or less, which bfloat16 rounds
 
 
 def meaningful(step: Step, results: Results) -> Results:
@@ -109,6 +112,17 @@ def meaningful(step: Step, results: Results) -> Results:
     if step.name in _MEANINGFUL:
         idle |= {f"output {at}" for at in range(_MEANINGFUL[step.name], len(results))}
     return {name: result for name, result in results.items() if name not in idle}
+
+
+def with_masked_rows_opened(step: Step) -> Step | None:
+    """The same attention, but with queries that may see no key now seeing all. None if it has no such queries."""
+    if step.name != "scaled_dot_product_attention" or (mask := step.arguments["attn_mask"]) is None:
+        return None
+    mask = mask.detach()
+    blind = ~(mask if mask.dtype is torch.bool else mask > _MASKED_OUT).any(-1, keepdim=True)
+    if not blind.any():
+        return None
+    return replace(step, arguments=step.arguments | {"attn_mask": mask.masked_fill(blind, mask.dtype is torch.bool)})
 
 
 def invariants(step: Step, arguments: Arguments, results: Results) -> Results | None:

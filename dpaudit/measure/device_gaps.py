@@ -16,7 +16,7 @@ def coarsest_eps(tensors: Iterable[torch.Tensor]) -> float:
 
 
 def relative_tolerance(eps: float) -> float:
-    """Short types add up in float32 and round once. Longer ones round at each step, and differently in each algorithm."""
+    """Short types add up in float32 and round once. Longer ones round at each step of an algorithm."""
     return 4 * eps if eps >= TF32_EPS else 800 * eps
 
 

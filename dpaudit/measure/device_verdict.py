@@ -7,11 +7,13 @@ import torch
 from dpaudit import wording
 from dpaudit.measure import device_freedom as freedom
 from dpaudit.measure.device_gaps import TF32_EPS, coarsest_eps, distance, first_gap, magnitude, relative_tolerance
+from dpaudit.rules.device_differences import is_fault
 from dpaudit.rules.device_evidence import Difference, Explanation, Gap
 from dpaudit.run.ops import table
 from dpaudit.run.ops.steps import CPU, Outcome, Results, Side, Step, is_inexact, on_cpu
 from dpaudit.run.torch_private import common
 
+_FLOAT32_EPS = torch.finfo(torch.float32).eps
 _CONVOLUTIONS = ("convolution", "_convolution", "convolution_backward")
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 _PRODUCTS = (
@@ -76,42 +78,58 @@ def _refusal(step: Step, device: str, error: Exception) -> Difference:
 
 
 def _is_internal(step: Step) -> bool:
-    vendor = any(name in step.name for name in ("cudnn", "mkldnn", "slow_conv", "depthwise"))
-    return step.op.namespace == "aten" and (step.name.startswith("_") or vendor)
+    """Whether torch chose this kernel for its device, and would take another route on the other."""
+    if step.op.namespace != "aten":
+        return False
+    if step.gpu:
+        return step.name.startswith(("_", "cudnn", "miopen", "conv_depthwise"))
+    return any(part in step.name for part in ("mkldnn", "slow_conv", "for_cpu", "_add_relu"))
 
 
-def _explain(step: Step, cpu: Results, gpu: Results, gpu_side: Side) -> tuple[Explanation, Gap] | None:
-    eps = coarsest_eps([*step.tensors.values(), *cpu.values(), *gpu.values()])
-    relative = relative_tolerance(eps)
-    everything, cpu = cpu, freedom.meaningful(step, cpu)
-    if (gap := first_gap(cpu, gpu, relative)) is None:
+def _explain(step: Step, everything: Results, gpu: Results, gpu_side: Side) -> tuple[Explanation, Gap] | None:
+    eps = coarsest_eps([*step.tensors.values(), *everything.values(), *gpu.values()])
+    cpu = freedom.meaningful(step, everything)
+    if (gap := first_gap(cpu, gpu, relative_tolerance(eps))) is None:
         return None
     if gap.other_shape is not None:
         return "none", gap
-    if step.name in freedom.FREEDOMS and _equivalent(step, cpu, gpu, relative):
+    if step.name in freedom.FREEDOMS and _equivalent(step, cpu, gpu, relative_tolerance(eps)):
         return freedom.FREEDOMS[step.name][0], gap
     if step.name == "linalg_lstsq" and (everything["output 2"] < min(step.arguments["self"].shape[-2:])).any():
         return "rank", gap
-    if step.name in freedom.FREEDOMS or not is_inexact(cpu[gap.result]):
-        if not step.arguments.get("accumulate") and "reduce" not in step.arguments:
-            return "none", gap
-    tf32 = eps < TF32_EPS and eps == torch.finfo(torch.float32).eps and _may_use_tf32(step.name)
-    if tf32 and first_gap(cpu, gpu, relative_tolerance(TF32_EPS)) is None:
-        return "tf32", gap
-    exact = step.run(CPU, widened=True)
-    if isinstance(exact, Exception):
+    if opened := freedom.with_masked_rows_opened(step):
+        own = opened.run(Side(step.gpu) if step.gpu else CPU)
+        if isinstance(own, dict) and not ((rest := judge(opened, own, gpu_side)) and is_fault(rest)):
+            return "masked", gap
+    adds_up = step.arguments.get("accumulate") or "reduce" in step.arguments
+    if not is_inexact(cpu[gap.result]) or (step.name in freedom.FREEDOMS and not adds_up):
         return "none", gap
-    if (beyond := first_gap(cpu, gpu, relative, _slack(step, cpu, exact, eps))) is None:
-        # Cancellation leaves noise that is tiny beside the inputs. Noise that is not deserves a word.
-        amplified = (
-            not step.place.backward and not step.with_gradients and gap.difference > relative * _input_scale(step)
-        )
-        return ("conditioning", gap) if amplified and "linalg" in step.name else None
-    if tf32 and first_gap(cpu, gpu, relative_tolerance(TF32_EPS), _slack(step, cpu, exact, TF32_EPS)) is None:
+    return _explain_by_rounding(step, cpu, gpu, gpu_side, eps, gap)
+
+
+def _explain_by_rounding(
+    step: Step, cpu: Results, gpu: Results, gpu_side: Side, eps: float, gap: Gap
+) -> tuple[Explanation, Gap] | None:
+    relative = relative_tolerance(eps)
+    tf32 = eps == _FLOAT32_EPS and _may_use_tf32(step.name)
+    if tf32 and not first_gap(cpu, gpu, relative_tolerance(TF32_EPS)):
         return "tf32", gap
-    if first_gap(cpu, gpu, min(30 * relative, 0.5)) is None:
+    if isinstance(exact := step.run(CPU, widened=True), Exception):
+        return "none", gap
+    exact = freedom.meaningful(step, exact)
+    tiny_beside_inputs = gap.difference <= relative * _input_scale(step)
+    if (beyond := first_gap(cpu, gpu, relative, _slack(step, cpu, exact, eps))) is None:
+        amplified = "linalg" in step.name and not (tiny_beside_inputs or step.place.backward)
+        return ("conditioning", gap) if amplified else None
+    if tf32 and not first_gap(cpu, gpu, relative_tolerance(TF32_EPS), _slack(step, cpu, exact, TF32_EPS)):
+        return "tf32", gap
+    if eps < _FLOAT32_EPS and not first_gap(cpu, gpu, 8 * _FLOAT32_EPS):
+        return "precision", beyond  # a float32 constant in a float64 kernel
+    if eps >= TF32_EPS and not first_gap(exact, gpu, relative):
+        return "precision", beyond  # the CPU keeps its intermediate results short
+    if tiny_beside_inputs or not first_gap(cpu, gpu, min(30 * relative, 0.5)):
         wide_gpu = step.run(gpu_side, widened=True)
-        if isinstance(wide_gpu, dict) and first_gap(freedom.meaningful(step, exact), wide_gpu, relative / 100) is None:
+        if isinstance(wide_gpu, dict) and not first_gap(exact, wide_gpu, relative / 100):
             return "precision", beyond
     return "none", beyond
 
@@ -147,10 +165,10 @@ def _slack(step: Step, cpu: Results, exact: Results, eps: float) -> Results:
     """How far rounding can move each entry, measured in double precision by nudging the inputs."""
     names = [name for name in cpu if name in exact and is_inexact(cpu[name])]
     # Cancellation inside a formula, as in 1 + erf(x), shows in the CPU's own error and not in the nudges.
-    ceiling = 8 * eps * _input_scale(step)
+    ceiling = relative_tolerance(eps) * _input_scale(step)
     slack = {name: (8 * distance(cpu[name].to(exact[name].dtype), exact[name])).clamp(max=ceiling) for name in names}
     for seed in range(3):
         nudged = step.run(CPU, widened=True, noise=relative_tolerance(eps) / (4 if eps >= TF32_EPS else 25), seed=seed)
-        for name in names if isinstance(nudged, dict) else ():
-            slack[name] = slack[name].maximum(4 * distance(exact[name], nudged[name]))  # type: ignore[index]
+        if isinstance(nudged, dict):
+            slack = {name: slack[name].maximum(4 * distance(exact[name], nudged[name])) for name in names}
     return slack

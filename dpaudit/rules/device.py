@@ -167,15 +167,16 @@ def _index_shape(problem: IndexShape, op: str) -> Account:
     return Account("index-shape", f"{op}: {message}", [], fix)
 
 
+# For each use of a value: what it must be, and the help.
 _DOMAINS = {
-    "probability": ("it must lie between 0 and 1", "pass probabilities; given logits, use the _with_logits loss or a sigmoid"),
+    "probability": ("it must lie between 0 and 1", "given logits, apply a sigmoid or use the loss's _with_logits form"),
     "label": ("it must lie between 0 and 1", "scale the targets to between 0 and 1, and mask out those to be skipped"),
-    "weight": ("weights must be finite, not negative and not all zero", "take the weights from a softmax of finite scores"),
+    "weight": ("weights must be finite, not negative and not all zero", "take them from a softmax of finite scores"),
     "rate": ("a rate must be zero or more", "keep the rates positive, as softplus does"),
     "divisor": ("integers cannot be divided by zero", "replace the zeros first, as in divisor.clamp(min=1)"),
     "repeats": ("a count must be zero or more", "clamp the counts at 0"),
     "assertion": ("it is asserted to hold", "see what the line asserts, and which input breaks it"),
-}  # fmt: skip
+}
 
 
 def _invalid_value(problem: InvalidValue, op: str) -> Account:
@@ -203,9 +204,7 @@ def _unspecified(problem: Unspecified, op: str) -> Account:
     match problem.kind:
         case "writes":
             message = f"different values are written to one place of a tensor {shape}"
-            note = (
-                f"{wording.count(count, 'write')} collide with another; on a GPU any of them may be the one that stays"
-            )
+            note = f"{wording.count(count, 'collision')}; on a GPU any of them may be the one that stays"
             fix = "make the indices unique, or combine the values with scatter_reduce or accumulate=True"
         case "ties":
             message = f"equal values in a tensor {shape} leave open which indices are returned"

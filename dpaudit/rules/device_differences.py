@@ -1,5 +1,6 @@
 """Findings from comparing two devices, merged with those of the operation checks."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -66,8 +67,13 @@ _MEANINGS: dict[Explanation, tuple[Severity, str, str]] = {
     ),
     "precision": (
         "info",
-        "differs by more than the usual rounding, but the devices agree in float64",
+        "differs by more than the usual rounding, since one device keeps fewer digits along the way",
         "use a longer dtype for this step if the difference matters",
+    ),
+    "masked": (
+        "info",
+        "differs only for queries whose keys are all masked out, where each kernel has its own answer",
+        "make sure that those positions are ignored later, or let each query attend to at least itself",
     ),
     "conditioning": (
         "info",
@@ -111,6 +117,9 @@ def _finding(found: Difference, repeats: int) -> Finding:
         f"the same happens in {wording.count(repeats, 'more place')}" if repeats else "",
         "" if found.compared else "whether the GPU has it was not checked",
     ]
+    if found.explanation == "masked" and found.gap and found.gap.difference == math.inf:
+        severity = "warning"
+        notes.append("one device gives NaN there, which spreads to the gradients even from ignored positions")
     if found.reaches_output:
         notes.append("with the other device's result put in here, the model's output changes")
     elif found.reaches_output is False:

@@ -112,8 +112,8 @@ class Gap:
 
 
 Explanation = Literal[
-    "none", "tf32", "random", "sign", "order", "cast", "precision", "conditioning", "rank", "cpu-lacks", "gpu-lacks",
-    "cpu-raises", "gpu-raises",
+    "none", "tf32", "random", "sign", "order", "cast", "precision", "conditioning", "rank", "masked",
+    "cpu-lacks", "gpu-lacks", "cpu-raises", "gpu-raises",
 ]  # fmt: skip
 
 

@@ -24,8 +24,8 @@ def test_correct_models_pass(build, setting):
     kwargs = {name: value.to(device, dtype if value.is_floating_point() else None) for name, value in kwargs.items()}
     with torch.inference_mode(setting == "inference"), torch.autocast("cuda", enabled=setting == "autocast"):
         report = dpaudit.compare_devices(model, kwargs=kwargs)
-    assert report.ok, report
-    assert not any("comparison failed" in skipped.reason for skipped in report.not_checked), report
+    assert report.ok, str(report)
+    assert not any("comparison failed" in skipped.reason for skipped in report.not_checked), str(report)
 
 
 @contextmanager

@@ -20,6 +20,7 @@ logger = logging.getLogger("dpaudit")
 
 MAX_FAULTS = 100
 LARGE = 2**31
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 _open: list[tuple[int, "OpChecks"]] = []  # with the thread that entered each, innermost last
 
@@ -68,11 +69,12 @@ class OpChecks:
 
     def _run(self, op: ops.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = ops.name_of(op).removesuffix("_")
-        if name in table.FATAL and (problem := first_problem(table.FATAL[name], op, args, kwargs)):
+        harmless = _plainly_harmless(name, args, kwargs)
+        if name in table.FATAL and not harmless and (problem := _first_problem(table.FATAL[name], op, args, kwargs)):
             self._refuse(problem, op, args, kwargs)
         if self._fatal_only or ops.in_backward():  # backward would repeat what forward showed
             return self.launch(op, args, kwargs)
-        if name in table.SILENT and (problem := first_problem(table.SILENT[name], op, args, kwargs)):
+        if name in table.SILENT and not harmless and (problem := _first_problem(table.SILENT[name], op, args, kwargs)):
             self._record(Fault(problem, self.place(op)))
         result = self.launch(op, args, kwargs)
         self.check_size(op, (*args, result))
@@ -105,7 +107,14 @@ class OpChecks:
                 self._on_fault(fault)
 
 
-def first_problem(
+def _plainly_harmless(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """A shortcut for copies and divisions that end in floats, of which an optimiser makes several per parameter."""
+    if name == "_to_copy":
+        return (dtype := kwargs.get("dtype")) is None or dtype.is_floating_point
+    return name in ("copy", "div") and isinstance(args[0], torch.Tensor) and args[0].dtype.is_floating_point
+
+
+def _first_problem(
     checks: Iterable[table.Check], op: ops.Op, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Problem | None:
     tensors = tensors_in(args)
@@ -125,9 +134,10 @@ def first_problem(
 
 def _first_large(values: Iterable[Any]) -> LargeTensor | None:
     for tensor in tensors_in(values):
-        if not ops.is_dense(tensor):
+        plain = type(tensor) in _PLAIN and tensor.layout is torch.strided
+        if plain and tensor.numel() <= LARGE and tensor.is_contiguous():  # the usual case, told quickly
             continue
-        if tensor.numel() <= LARGE and tensor.untyped_storage().nbytes() <= LARGE:
+        if not ops.is_dense(tensor) or (tensor.numel() <= LARGE and tensor.untyped_storage().nbytes() <= LARGE):
             continue
         shape, strides, width = tuple(tensor.shape), tensor.stride(), tensor.element_size()
         span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))

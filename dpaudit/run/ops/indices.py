@@ -53,7 +53,7 @@ def _axis(a: Arguments) -> int:
 
 
 def embedding(a: Arguments) -> Problems:
-    table = a.get("weight", a.get("self"))
+    table = a["weight" if "weight" in a else "self"]
     if table.ndim == 2:
         yield from _within("input", a["indices"], 0, len(table), counts="rows", indexed=tuple(table.shape))
 

@@ -2,13 +2,14 @@
 
 import sys
 from types import FrameType
+from typing import Any
 
 from torch import nn
 
 from dpaudit.records import Location
 from dpaudit.run import frames
 
-_WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
+WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 
 
 def here(model: object = None) -> tuple[Location | None, str | None]:
@@ -20,7 +21,7 @@ def here(model: object = None) -> tuple[Location | None, str | None]:
     roots = [model] if isinstance(model, nn.Module) else []
     roots += [module for module, _ in reversed(running)]
     for root in roots:
-        while isinstance(root, _WRAPPERS):
+        while isinstance(root, WRAPPERS):
             root = root.module
         names = {id(module): name for name, module in root.named_modules()}
         if inside := [(names[id(module)], frame) for module, frame in running if id(module) in names]:
@@ -34,11 +35,11 @@ def here(model: object = None) -> tuple[Location | None, str | None]:
 
 def _running_modules(frame: FrameType | None) -> list[tuple[nn.Module, FrameType]]:
     """Innermost first."""
-    running = []
+    running: list[tuple[Any, FrameType]] = []
     while frame is not None:
         if frame.f_code.co_varnames[:1] == ("self",) and frame.f_code.co_name != "__init__":
             owner = frame.f_locals.get("self")
-            if issubclass(type(owner), nn.Module) and not isinstance(owner, _WRAPPERS):
+            if issubclass(type(owner), nn.Module) and not isinstance(owner, WRAPPERS):
                 running.append((owner, frame))
         frame = frame.f_back
-    return running  # type: ignore[return-value]
+    return running

@@ -38,9 +38,9 @@ class Replay(OpChecks):
 
     def __init__(self, model: object, observe: Observer) -> None:
         super().__init__(model)
-        self.undo = Undo()
+        self._undo = Undo()
         self.skipped: dict[NotChecked, None] = {}
-        self.uses_gpu = False
+        self._uses_gpu = False
         self._observe = observe
         self.launched: str | None = None  # the checked operation that is running
         self._forward_places: dict[int, Place | None] = {}  # by autograd node; None: compared with its forward
@@ -48,7 +48,7 @@ class Replay(OpChecks):
     @contextmanager
     def running(self) -> Iterator[None]:
         with ExitStack() as stack:
-            stack.callback(self.undo.restore)
+            stack.callback(self._undo.restore)
             stack.enter_context(self)
             stack.enter_context(_EveryOperation(self))
             yield
@@ -79,7 +79,7 @@ class Replay(OpChecks):
     def dispatch(self, op: ops.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         arguments = ops.named_arguments(op, args, kwargs)
         read = tensors_in(arguments.values())
-        self.undo.before(read, steps.written_tensors(op, arguments))
+        self._undo.before(steps.written_tensors(op, arguments))
         step = None
         if (place := self._place_to_compare(op)) is not None:
             with self._shielded(place):
@@ -91,7 +91,7 @@ class Replay(OpChecks):
             if step:
                 self._show(step, error)
             raise
-        self.undo.after(read, tensors_in([returned]))
+        self._undo.after(read, tensors_in([returned]))
         if step and not ops.in_backward() and step.name not in table.INTERCEPTED:
             self.check_size(op, (*args, returned))
         if step and self._are_plain(tensors_in([returned]), step.place):
@@ -117,10 +117,10 @@ class Replay(OpChecks):
 
     def _step(self, op: ops.Op, arguments: dict[str, Any], place: Place) -> Step | None:
         tensors = tensors_in(arguments.values())
-        devices = {tensor.device for tensor in tensors} | {arguments.get("device")} - {None}
+        devices = {tensor.device for tensor in tensors} | set(filter(None, [arguments.get("device")]))
         gpu = next((device for device in devices if device.type == "cuda"), None)
-        self.uses_gpu |= gpu is not None
-        if (self.uses_gpu and gpu is None) or (len(devices) > 1 and ops.name_of(op) in _TRANSFERS):
+        self._uses_gpu |= gpu is not None
+        if (self._uses_gpu and gpu is None) or (len(devices) > 1 and ops.name_of(op) in _TRANSFERS):
             return None  # what a model on the GPU does on the host, it always does there
         return Step(op, arguments, place, gpu) if self._are_plain(tensors, place) else None
 
@@ -147,12 +147,17 @@ def _in_own_backward() -> bool:
 
 
 class _EveryOperation(common.TorchDispatchMode):
+    supports_higher_order_operators = True
+
     def __init__(self, replay: Replay) -> None:
         super().__init__()
         self.replay = replay
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with common.no_function_modes():
+        if ops.is_higher_order(op):
+            self.replay.skipped[NotChecked(op.name(), "operations that take functions are not compared")] = None
+            return op(*args, **(kwargs or {}))
+        with common.no_function_modes(), ops.lazy_flags_honoured():
             if ops.is_composite(op) and all(map(ops.is_dense, tensors_in(args))):
                 with self:
                     return ops.run_composite(op, args, kwargs or {}, intercepted=self.replay.launched is None)

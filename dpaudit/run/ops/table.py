@@ -60,8 +60,8 @@ SILENT = _table(
 _SIZED = """
     argmax argmin max min amax amin aminmax sum nansum mean prod var std any all norm linalg_vector_norm logsumexp
     cumsum cumprod cummax cummin nonzero masked_select add sub mul cat flip roll triu tril
-    softmax log_softmax layer_norm group_norm batch_norm instance_norm
-    linear matmul mm bmm addmm baddbmm convolution scaled_dot_product_attention grid_sampler im2col col2im pad
+    softmax log_softmax
+    linear matmul mm bmm addmm baddbmm convolution im2col col2im pad
     max_pool1d max_pool2d max_pool3d avg_pool1d avg_pool2d avg_pool3d adaptive_avg_pool2d adaptive_avg_pool3d
     upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d
     _unique _unique2 unique_dim msort median nanmedian kthvalue quantile nanquantile isin randperm _coalesce
@@ -70,7 +70,7 @@ _SIZED = """
 # Each device builds these from kernels of its own, so compare_devices replays them whole, gradients included.
 _WHOLE = """
     scaled_dot_product_attention lstm gru rnn_tanh rnn_relu lstm_cell gru_cell ctc_loss embedding_bag log_sigmoid
-    batch_norm instance_norm layer_norm group_norm rms_norm _weight_norm
+    batch_norm instance_norm layer_norm group_norm rms_norm _weight_norm grid_sampler
 """
 COMPARED_WHOLE = set(_WHOLE.split())
 

@@ -3,9 +3,9 @@
 import operator
 import sys
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache, partial, reduce
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -15,20 +15,22 @@ from dpaudit.run.torch_private import common
 Op = Any  # one overload of an aten operator
 Handler = Callable[[Op, tuple[Any, ...], dict[str, Any]], Any]
 
+_C: Any = torch._C
+_FRAMES = _C._dynamo.eval_frame
+
+
+def _key_set(*names: str) -> Any:
+    return reduce(operator.or_, (_C.DispatchKeySet(_C._dispatch_key_parse(name)) for name in names))
+
+
 # A dispatch mode would send every operation through Python, hide composite ones such as one_hot, and steer
 # others down different paths. Kernels under a dispatch key that torch leaves unused do none of that, and
 # are reached only by threads that switch the key on.
 _KEY_NAME = "TESTING_ONLY_GenericMode"
-_C: Any = torch._C
 _KEY = _C._dispatch_key_parse(_KEY_NAME)
-_KEY_SET = _C.DispatchKeySet(_KEY)
-_OBSERVERS = reduce(
-    operator.or_,
-    (
-        _C.DispatchKeySet(_C._dispatch_key_parse(name))
-        for name in (_KEY_NAME, "Python", "PythonTLSSnapshot", "AutocastCPU", "AutocastCUDA", "Tracer")
-    ),
-)
+_KEY_SET = _key_set(_KEY_NAME)
+_OBSERVERS = _key_set(_KEY_NAME, "Python", "PythonTLSSnapshot", "AutocastCPU", "AutocastCUDA", "Tracer")
+_LAZY_FLAGS = [_C._dispatch_key_parse(name) for name in ("Conjugate", "Negative", "ZeroTensor")]
 _libraries: list[torch.library.Library] = []  # a registration lasts as long as its library
 
 
@@ -39,9 +41,18 @@ def intercept(names: Collection[str], handler: Handler) -> None:
     """
 
     def kernel(op: Op, /, *args: Any, **kwargs: Any) -> Any:
-        with _C._ExcludeDispatchKeyGuard(_KEY_SET), common.no_function_modes():
-            return handler(op, args, kwargs)
+        compiler = _FRAMES.set_eval_frame(None)
+        try:
+            with _C._ExcludeDispatchKeyGuard(_KEY_SET), common.no_function_modes():
+                return op(*args, **kwargs) if _C._is_tracing() else handler(op, args, kwargs)
+        finally:
+            _FRAMES.set_eval_frame(compiler)
 
+    _hide_from_compiler(kernel.__code__)
+    # Higher-order operators such as flex_attention dispatch in Python, by tables of their own.
+    torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(_KEY)
+    for higher_order in torch._ops._higher_order_ops.values():
+        higher_order.fallthrough(_KEY)
     everything: Any = torch.library.Library("_", "IMPL")
     everything.m.fallback_fallthrough(_KEY_NAME)
     aten = torch.library.Library("aten", "IMPL")
@@ -54,10 +65,31 @@ def intercept(names: Collection[str], handler: Handler) -> None:
             aten.impl(op, partial(kernel, op), _KEY_NAME)
 
 
+def _hide_from_compiler(code: CodeType) -> None:
+    """``torch.compiler.disable`` would do, but it takes seconds to import the compiler."""
+    if hasattr(_FRAMES, "skip_code"):  # before torch 2.7
+        _FRAMES.skip_code(code)
+    else:
+        _FRAMES.set_code_exec_strategy(code, _FRAMES._FrameExecStrategy(*[_FRAMES._FrameAction.SKIP] * 2))
+
+
 @contextmanager
 def intercepting() -> Iterator[None]:
     with _C._IncludeDispatchKeyGuard(_KEY):
         yield
+
+
+@contextmanager
+def lazy_flags_honoured() -> Iterator[None]:
+    """Within a dispatch mode torch ignores lazy conjugation, which spoils complex results such as pinv's."""
+    with ExitStack() as stack:
+        for key in _LAZY_FLAGS:
+            stack.enter_context(_C._SetExcludeDispatchKeyGuard(key, False))
+        yield
+
+
+def is_higher_order(op: Op) -> bool:
+    return isinstance(op, torch._ops.HigherOrderOperator)
 
 
 @cache

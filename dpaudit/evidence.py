@@ -70,6 +70,14 @@ class Output:
     bracketed: bool = False  # a scalar whose one-device value lies between the replicas' values
     spot: Spot = Spot()
 
+    @property
+    def is_scalar(self) -> bool:
+        return self.whole is not None and self.whole.shape is not None and set(self.whole.shape) <= {1}
+
+    def joins_along(self, dim: int) -> bool:
+        shape = self.whole.shape if self.whole else None
+        return self.relation == "joined" and self.axis in (dim, dim + len(shape or ()))
+
 
 @dataclass(frozen=True)
 class WrongCut:
@@ -91,6 +99,7 @@ class Departure:
     spot: Spot
     replica: int
     rows: int
+    size: int  # of the whole batch
     path: str | None = None
     failure: Failure | None = None
     gap: float | None = None

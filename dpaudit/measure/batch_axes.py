@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import replace
 from itertools import combinations, islice, product
 from typing import Any
 
@@ -10,10 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from dpaudit.evidence import Output, WrongCut
+from dpaudit.evidence import WrongCut
 from dpaudit.measure.divergence import Grade, grade
-from dpaudit.measure.trial import Attempt, Trial
-from dpaudit.records import AxisSource
+from dpaudit.measure.trial import Attempt, Layout, Trial, even_rows
 from dpaudit.run import trees
 from dpaudit.run.batch import ITEMS, Axes, Axis, Batch, chunk_rows, has_axis, is_array, shape_of
 from dpaudit.run.lab.trace import WEIGHTS, Node, sketch
@@ -21,13 +20,6 @@ from dpaudit.run.lab.trace import WEIGHTS, Node, sketch
 _MOST_TRIALS = 40
 _SEQUENCE_OPERATIONS = ("lstm", "gru", "rnn_", "multi_head_attention")
 _INDEXING = ("__getitem__", "__setitem__", "index", "gather", "scatter", "embedding")
-
-
-@dataclass(frozen=True)
-class Layout:
-    axes: Axes
-    size: int
-    source: AxisSource = "measured"
 
 
 def _options(node: Any, size: int, dim: int) -> tuple[Axis, ...]:
@@ -103,9 +95,7 @@ def search(trial: Trial, base: Attempt, pinned: Axes) -> Layout | None:
         if base.fit[0] >= 0 and not wrong_cuts(trial, layout):
             continue
         # Two samples to a chunk at least, so that a squeeze does not spoil the trial.
-        count = max(min(trial.replicas, layout.size // 2), 2)
-        rows = [range(layout.size * at // count, layout.size * (at + 1) // count) for at in range(count)]
-        rows = [own for own in rows if own]
+        rows = even_rows(layout.size, max(min(trial.replicas, layout.size // 2), 2))
         last = trial.cut(layout.axes, layout.size, rows[-1:])
         if last.run.crashed:
             continue
@@ -118,11 +108,8 @@ def search(trial: Trial, base: Attempt, pinned: Axes) -> Layout | None:
             best, best_rank = layout, rank
             if rank == (3, 3, True):
                 break
-    return best or next((_guessed(found) for found, rows in runners_up if _helps(trial, base, found, rows)), None)
-
-
-def _guessed(layout: Layout) -> Layout:
-    return Layout(layout.axes, layout.size, "guessed")
+    guesses = (layout for layout, rows in runners_up if _helps(trial, base, layout, rows))
+    return best or next((replace(layout, source="guessed") for layout in guesses), None)
 
 
 def could_be_share(trial: Trial, attempt: Attempt, quantifier: Any) -> bool:
@@ -150,57 +137,56 @@ def first_fault(trial: Trial, attempt: Attempt) -> Node | None:
 
 def _is_credible(trial: Trial, base: Attempt, attempt: Attempt) -> bool:
     """A cut can reproduce the outputs and still be the wrong explanation."""
-    worst = attempt.fit[0]
-    if worst < 1:
+    if attempt.fit[0] < 1 or _holds_back_samples(trial, base, attempt):
         return False
-    reduced = [output for output in attempt.outputs if output.relation == "reduced"]
-    if reduced:
-        alignment = trial.alignment(attempt)
-        nodes = [alignment.trace.outputs.get(output.path) for output in reduced]
-        if any(node and alignment.mixing(node) for node in nodes) or not all(map(is_scalar, reduced)):
-            return False
-    # Giving every replica all of an input also mends code that pairs samples, or that finds them by row number.
-    held_whole = [path for path, axis in attempt.axes.items() if axis is None and path in trial.scattered]
-    trace = trial.whole_trace().trace if held_whole else None
-    encoded = [path for path in held_whole if trace and any(n.sources == {path, WEIGHTS} for n in trace.nodes)]
+    for output in attempt.outputs:
+        if output.relation == "reduced":
+            alignment = trial.alignment(attempt)
+            node = alignment.trace.outputs.get(output.path)
+            if not output.is_scalar or (node and alignment.mixing(node)):
+                return False
+    return True
+
+
+def _holds_back_samples(trial: Trial, base: Attempt, attempt: Attempt) -> bool:
+    """Giving every replica all of an input also mends code that pairs samples, or that finds them by row number.
+
+    What tells such an input from a table or a mask is that the model's weights are applied to it alone.
+    """
+    held = [path for path, axis in attempt.axes.items() if axis is None and path in trial.natural]
+    encoded = [path for path in held if any(node.sources == {path, WEIGHTS} for node in trial.whole_trace().nodes)]
     if not encoded:
-        return True
+        return False
     if base.run.crashed and (fault := first_fault(trial, base)) and fault.operation.startswith(_INDEXING):
-        return trial.lead not in encoded
-    pairwise = any(
-        o.whole and o.whole.shape and o.whole.shape.count(attempt.size) > 1 for o in base.outputs if o.axis is None
-    )
-    as_long_as_batch = any(
-        trial.natural.get(p) is not None and trial.scattered[p].shape[trial.dim] == attempt.size for p in encoded
-    )
-    return not (as_long_as_batch and (pairwise or worst < 3))
-
-
-def is_scalar(output: Output) -> bool:
-    return output.whole is not None and all(size == 1 for size in output.whole.shape or ())
+        return trial.lead in encoded
+    shapes = [output.whole.shape or () for output in base.outputs if output.whole and output.axis is None]
+    is_pairwise = any(shape.count(attempt.size) > 1 for shape in shapes)
+    as_long_as_batch = any(trial.scattered[path].shape[trial.dim] == attempt.size for path in encoded)
+    return as_long_as_batch and (is_pairwise or attempt.fit[0] < 3)
 
 
 def _helps(trial: Trial, base: Attempt, layout: Layout, rows: list[range]) -> bool:
     """Whether a layout gets past the first fault, though a second one keeps the outputs from matching."""
-    cuts = wrong_cuts(trial, layout)
-    keeps_lead = trial.lead is None or layout.axes.get(trial.lead) == trial.natural.get(trial.lead)
-    broken = base.fit[0] < 0 or any(o.relation == "different" and o.axis is None for o in base.outputs)
-    fault = None if keeps_lead else first_fault(trial, base)
-    in_sequence_layer = fault is not None and fault.operation.startswith(_SEQUENCE_OPERATIONS)
-    if not cuts or not (in_sequence_layer or (keeps_lead and (broken or trial.lead is None))):
+    if not wrong_cuts(trial, layout):
         return False
+    if trial.lead is None or layout.axes.get(trial.lead) == trial.natural.get(trial.lead):
+        fault = None
+        misshapen = any(output.relation == "different" and output.axis is None for output in base.outputs)
+        if not (base.fit[0] < 0 or misshapen or trial.lead is None):
+            return False
+    elif not (fault := first_fault(trial, base)) or not fault.operation.startswith(_SEQUENCE_OPERATIONS):
+        return False  # only a layer with a known time axis can vouch for another batch axis
     attempt = trial.cut(layout.axes, layout.size, rows)
-    if attempt.run.crashed or any(o.axis is None and not is_scalar(o) for o in attempt.measured):
+    if attempt.run.crashed or any(output.axis is None and not output.is_scalar for output in attempt.measured):
         return False
-    later = first_fault(trial, attempt) if fault else None
-    return fault is None or later is None or later.key != fault.key
+    later = fault and first_fault(trial, attempt)
+    return not (fault and later and later.key == fault.key) and not _holds_back_samples(trial, base, attempt)
 
 
 def by_size(trial: Trial) -> Layout | None:
     """Where no cut works: inputs of another length than the first cannot be in step with it."""
-    if trial.aligned or not trial.natural:
-        return None
-    return Layout({path: trial.natural.get(path) for path in trial.scattered}, trial.size, "guessed")
+    axes = {path: trial.natural.get(path) for path in trial.scattered}
+    return Layout(axes, trial.size, "guessed") if trial.natural else None
 
 
 def packed_inputs(batch: Batch) -> list[WrongCut]:

@@ -16,7 +16,7 @@ _MOST_OUTPUTS = 8
 
 def _departure(trial: Trial, attempt: Attempt, kind: str, index: int, spot: Spot, **details: object) -> Departure:
     failure = attempt.run.pieces[index].failure
-    return Departure(kind, spot, index, len(attempt.rows[index]), failure=failure, **details)  # type: ignore[arg-type]
+    return Departure(kind, spot, index, len(attempt.rows[index]), attempt.size, failure=failure, **details)  # type: ignore[arg-type]
 
 
 def fault_spot(trial: Trial, attempt: Attempt) -> Spot:
@@ -30,7 +30,7 @@ def only_in_replica(trial: Trial, attempt: Attempt) -> Departure | None:
     index = attempt.failing()
     piece = attempt.run.pieces[index]
     plain = trial.lab.parts([piece.inputs], replace(trial.setup, no_replicas=True)).pieces[0]
-    if plain.failure or trial.same_outcome([replace(piece, writes={})], [replace(plain, writes={})]):
+    if plain.failure or trial.same_outcome([piece], [plain]):
         return None
     return _departure(trial, attempt, "replica", index, fault_spot(trial, attempt))
 
@@ -103,7 +103,7 @@ def with_spot(trial: Trial, attempt: Attempt, output: Output) -> Output:
 
 
 def returning_line(module: nn.Module) -> Spot:
-    code = getattr(inspect.unwrap(type(module).forward), "__code__", None) if hasattr(type(module), "__mro__") else None
+    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
     if code is None or frames.standing(code.co_filename) >= frames.TORCH:
         return Spot()
     returns = [step.offset for step in dis.get_instructions(code) if step.opname.startswith("RETURN_")]

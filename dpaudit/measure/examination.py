@@ -9,7 +9,8 @@ from torch import nn
 from dpaudit import wording
 from dpaudit.evidence import Evidence
 from dpaudit.measure import examples, survey
-from dpaudit.measure.investigation import Investigation
+from dpaudit.measure.gradients import Seeds
+from dpaudit.measure.investigation import investigate
 from dpaudit.measure.trial import Trial
 from dpaudit.records import Call, NotChecked
 from dpaudit.run.batch import Axes, Batch, has_axis
@@ -79,14 +80,16 @@ def _examine(target: Target, call: Call, batch: Batch, declared: Axes) -> Eviden
     for example, wake, bare in steps:
         try:
             with Lab(target, example, wake) as lab:
-                investigation = Investigation(Trial(lab, example, Setup(bare=bare)), declared)
-                whole = investigation.run_reference()
-                if whole.error is None:
-                    found = investigation.run(call) if target.replicas > 1 else _unsplit(investigation.trial, call)
+                trial = Trial(lab, example, Setup(bare=bare))
+                is_trainable = lab.grad and any(tensor.requires_grad for tensor in lab.tensors.values())
+                seeds = Seeds() if is_trainable else None
+                trial.establish_reference(seed_gradient=seeds and seeds.for_whole)
+                if trial.whole.error is None:
+                    found = investigate(trial, seeds, declared, call) if target.replicas > 1 else _unsplit(trial, call)
                     limits = _limits(lab, errors[-1] if bare else None)
-                    return replace(found, faults=_remarks(investigation.trial), not_checked=found.not_checked + limits)
-                errors.append(whole.error)
-                if not wake and (faults := _operation_faults(investigation.trial)) and faults[-1].fatal:
+                    return replace(found, faults=_remarks(trial), not_checked=found.not_checked + limits)
+                errors.append(trial.whole.error)
+                if not wake and (faults := _operation_faults(trial)) and faults[-1].fatal:
                     return _stopped_by(faults, call)
         except FirstCallFailed as failure:
             if failure.faults and failure.faults[-1].fatal:

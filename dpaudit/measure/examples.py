@@ -6,7 +6,7 @@ from torch import Tensor
 from dpaudit.run.batch import Axes, Batch, has_axis
 
 
-def _is_uniform(tensor: Tensor, dim: int) -> bool:
+def is_uniform(tensor: Tensor, dim: int) -> bool:
     if tensor.layout != torch.strided or tensor.is_nested or not has_axis(tensor, dim) or tensor.shape[dim] < 2:
         return False
     return torch.equal(tensor, tensor.narrow(dim, 0, 1).expand_as(tensor))
@@ -16,13 +16,13 @@ def varied(batch: Batch, dim: int) -> Batch | None:
     """If the samples are all alike, as in ``torch.ones``, which would hide mixing: an example where they differ."""
     tensors = batch.tensors()
     first = next(iter(tensors), None)
-    if first is None or not _is_uniform(tensors[first], dim):
+    if first is None or not is_uniform(tensors[first], dim):
         return None
     generator = torch.Generator().manual_seed(0)
 
     def vary(path: str, tensor: Tensor) -> Tensor:
         # Later integer inputs are often lengths or masks, with rules of their own.
-        if not _is_uniform(tensor, dim) or not (path == first or tensor.is_floating_point()):
+        if not is_uniform(tensor, dim) or not (path == first or tensor.is_floating_point()):
             return tensor
         noise = torch.rand(tensor.shape, generator=generator, device="cpu").to(tensor.device)
         if tensor.is_floating_point() or tensor.is_complex():
@@ -48,4 +48,4 @@ def resized(batch: Batch, axes: Axes, size: int, new_size: int) -> Batch:
 def per_replica_rows(batch: Batch, dim: int, replicas: int) -> list[str]:
     """Inputs of one equal number for each replica: the usual way to get a scalar through scatter."""
     later = list(batch.scattered().items())[1:]
-    return [path for path, tensor in later if tensor.numel() == replicas and _is_uniform(tensor, dim)]
+    return [path for path, tensor in later if tensor.numel() == replicas and is_uniform(tensor, dim)]

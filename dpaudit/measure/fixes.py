@@ -1,54 +1,40 @@
 """Writes a call of dpaudit.DataParallel for the axes that were found, and keeps it only if it works."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from dpaudit.evidence import AutocastChange, Cause, ChunkNorm, Fix, ParametersRead, StateWrite
-from dpaudit.measure import survey
-from dpaudit.measure.relations import relate
-from dpaudit.measure.trial import Attempt, Trial
+from dpaudit.evidence import AutocastChange, Fix
+from dpaudit.measure.inquiry import Inquiry
 from dpaudit.run import axis_spec, wrappers
 from dpaudit.run.batch import ITEMS, Axis, is_array
 from dpaudit.run.data_parallel import DataParallel
 
-_AXIS_MENDS = ("equal", "joined", "items", "same")
-_LOSSES = ("sum", "mean", "weighted", "max", "min", "reduced")
+_MENDED_BY_AXES = ("equal", "joined", "items", "same")
 
 
-def tried(trial: Trial, attempt: Attempt, base: Attempt, miscut: bool, causes: Sequence[Cause]) -> Fix | None:
-    outputs = attempt.measured
-    misjoined = any(
-        o.relation in ("items", "same") or (o.relation == "joined" and o.axis != trial.dim) for o in outputs
-    )
-    is_needed = miscut or misjoined or base.loses_inputs or any(isinstance(c, AutocastChange) for c in causes)
+def tried(inquiry: Inquiry) -> Fix | None:
+    trial, attempt = inquiry.trial, inquiry.attempt
+    outputs = [o for o in attempt.measured if o.whole and o.whole.kind in ("tensor", "sequence")]
+    misjoined = any(o.relation in _MENDED_BY_AXES[1:] and not o.joins_along(trial.dim) for o in outputs)
+    if not (inquiry.cuts or inquiry.base.miscounted or misjoined or inquiry.has(AutocastChange)):
+        return None
     # A loss comes back as a vector, as it does from nn.DataParallel; that stays a finding of its own.
-    losses = {o.path for o in outputs if o.relation in _LOSSES and o.whole and o.whole.shape == ()}
-    if not is_needed or not outputs or any(o.relation not in _AXIS_MENDS and o.path not in losses for o in outputs):
+    losses = {o.path for o in outputs if o.relation not in _MENDED_BY_AXES}
+    if not outputs or attempt.is_wrong or any(o.path in losses and o.whole and o.whole.shape != () for o in outputs):
         return None
     in_axes = {path: None for path, node in trial.inputs.nodes() if is_array(node)} | dict(attempt.axes)
-    out_axes: dict[str, Axis] = {
-        o.path: ITEMS if o.relation == "items" else o.axis
-        for o in outputs
-        if o.whole and o.whole.kind in ("tensor", "sequence")
-    }
-    out_dims = axis_spec.spec_for(trial.whole.output, "output", out_axes | dict.fromkeys(losses, 0))
+    out_axes: dict[str, Axis] = {o.path: ITEMS if o.relation == "items" else o.axis for o in outputs}
     specs: dict[str, Any] = {
         "in_dims": axis_spec.in_dims_for(trial.inputs, in_axes),
-        "out_dims": 0 if out_dims is axis_spec.UNSET else out_dims,
+        "out_dims": axis_spec.spec_for(trial.whole.output, "output", out_axes | dict.fromkeys(losses, 0)),
     }
-    if trial.per_replica or trial.setup.no_replicas:
-        return None
     setup = replace(trial.setup, callers_autocast=False)
     run = trial.lab.split(trial.inputs, setup, wrappers.blank(DataParallel, **specs))
     if not run.gathered:
         return None
-    pieces = [piece.output for piece in run.pieces]
-    for slot in survey.slots(pieces, [()] * len(pieces), trial.whole.output, run.output):
-        path = slot.output.path
-        if path in out_axes and path not in losses:
-            if relate(slot, [1] * len(pieces), trial.dim, trial.tolerance, trial.noise.get(path)).relation != "equal":
-                return None
-    others = any(isinstance(cause, ChunkNorm | ParametersRead | StateWrite) for cause in causes)
+    result = trial.measure(run, attempt.size, [range(1)] * len(run.pieces), attempt.axes, by_scatter=False)
+    if any(o.relation != "equal" for o in result.outputs if o.path in out_axes.keys() - losses):
+        return None
+    has_other_faults = any(not isinstance(cause, AutocastChange) for cause in inquiry.causes)
     arguments = ", ".join(f"{name}={spec!r}" for name, spec in specs.items())
-    return Fix(f"dpaudit.DataParallel(model, {arguments})", exact=not losses and not others)
+    return Fix(f"dpaudit.DataParallel(model, {arguments})", exact=not losses and not has_other_faults)

@@ -2,12 +2,15 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from dpaudit import wording
 from dpaudit.evidence import GradientGap, Output, Spot
 from dpaudit.measure.closeness import dense
+from dpaudit.measure.inquiry import Inquiry
 from dpaudit.run.lab.runs import Piece, Run
 
 Seed = Callable[[str, Tensor, Piece], Tensor | None]
@@ -19,7 +22,7 @@ class Seeds:
     """A random gradient for each output, and each replica's share of it.
 
     The shares must be known before the outputs are compared, so they follow from shapes: a slice, or for an output of
-    the one-device shape a weight. ``holds_for`` says afterwards whether that was right.
+    the one-device shape a weight. Whether that was right is decided afterwards.
     """
 
     def __init__(self, skipped: Collection[str] = (), summed: Collection[str] = ()) -> None:
@@ -53,17 +56,46 @@ class Seeds:
 
         return share
 
-    def holds_for(self, output: Output, rows: Sequence[int]) -> bool:
-        if output.relation in ("equal", "joined"):
-            # With data-dependent sizes one replica may have all the rows, and so have been taken for a reduction.
-            shapes = [part and part.shape for part in output.parts]
-            return len(rows) == 1 or (output.whole is not None and output.whole.shape not in shapes)
-        if output.relation == "sum":
-            return output.path in self.summed
-        return output.relation in ("same", "weighted") or (output.relation == "mean" and len(set(rows)) == 1)
+
+def compare(inquiry: Inquiry, first: Seeds, reference: Run) -> None:
+    """``first`` were sent through ``reference`` and the base attempt. Where that guess held, nothing runs again."""
+    trial, attempt = inquiry.trial, inquiry.attempt
+    if not first.whole:
+        return
+    counts, outputs = [len(rows) for rows in attempt.rows], {output.path: output for output in attempt.outputs}
+    summed = {path for path, output in outputs.items() if output.relation == "sum"}
+    skipped = {path for path in first.whole if path not in outputs or not _has_shares(outputs[path], counts)}
+    if len(skipped) == len(first.whole):
+        inquiry.skip("gradients", "they can be compared only through outputs that match")
+        return
+    if skipped:
+        inquiry.skip(f"gradients through {wording.listing(sorted(skipped), 3)}", "the values do not match")
+    split = attempt.run
+    if (
+        skipped
+        or summed
+        or split is not inquiry.base.run
+        or (trial.lab.target.own_scatter and trial.size != attempt.size)
+    ):
+        seeds = Seeds(skipped, summed)
+        reference = trial.lab.whole(trial.reference_inputs, replace(trial.setup, seed_gradient=seeds.for_whole))
+        shares = seeds.for_replicas(lambda piece: counts[piece.number] / max(sum(counts), 1))
+        split = trial.again(attempt, seed_gradient=shares).run
+    if error := reference.pieces[0].backward_error:
+        inquiry.skip("gradients", f"backward fails on one device too ({error})")
+    else:
+        inquiry.causes += _gaps(reference, split, trial.precision.gradient_tolerance, complete=not skipped)
 
 
-def gaps(single: Run, split: Run, tolerance: float, complete: bool) -> list[GradientGap]:
+def _has_shares(output: Output, rows: Sequence[int]) -> bool:
+    """Whether ``Seeds`` can give each replica its part of this output's gradient."""
+    if output.relation in ("equal", "joined"):
+        # With data-dependent sizes one replica may have all the rows, and so be taken for a reduction.
+        return len(rows) == 1 or output.whole not in output.parts
+    return output.relation in ("same", "sum", "weighted") or (output.relation == "mean" and len(set(rows)) == 1)
+
+
+def _gaps(single: Run, split: Run, tolerance: float, complete: bool) -> list[GradientGap]:
     """``complete`` says that every output took part, so that a parameter without a gradient is really unused."""
     pieces = [*split.pieces, *single.pieces]
     suspects = [spot for piece in pieces for spot in piece.backward_suspects if spot.location]

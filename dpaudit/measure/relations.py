@@ -18,7 +18,8 @@ def relate(slot: Slot, rows: Sequence[int], dim: int, tolerance: float, noise: G
     """The slot's description, with its relation measured."""
     output, whole = slot.output, slot.whole
     if isinstance(whole, Tensor):
-        if _agree(slot.gathered, whole, tolerance, noise):
+        is_only_chunk = slot.gathered is MISSING and len(slot.pieces) == 1
+        if _agree(slot.pieces[0] if is_only_chunk else slot.gathered, whole, tolerance, noise):
             has_axis = -whole.dim() <= dim < whole.dim()
             return replace(output, relation="equal", axis=dim % whole.dim() if has_axis else None)
         if all(isinstance(piece, Tensor) for piece in slot.pieces):

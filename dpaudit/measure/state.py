@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Mapping
-from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
@@ -42,8 +41,7 @@ def shared_writes(trial: Trial, shared: Run, isolated: Run) -> list[StateWrite]:
         if single_write is None or not same_values(write.value, single_write.value, trial.tolerance):
             fates[name] = "clobbered"
     strays = [sum(len(piece.misplaced) for piece in run.pieces) for run in (shared, isolated)]
-    outcomes = [[replace(piece, writes={}) for piece in run.pieces] for run in (shared, isolated)]
-    if strays[0] > strays[1] or not trial.same_outcome(*outcomes):
+    if strays[0] > strays[1] or not trial.same_outcome(shared.pieces, isolated.pieces):
         names = [name for name, fate in fates.items() if fate] or [*shared.changes, *shared.writes][:1]
         fates |= dict.fromkeys(names, "read-back")
     if not any(fates.values()):

@@ -8,17 +8,33 @@ from typing import Any
 from torch import Tensor
 
 from dpaudit.evidence import Output
-from dpaudit.measure import closeness, survey
+from dpaudit.measure import closeness, examples, survey
 from dpaudit.measure.closeness import Gap
 from dpaudit.measure.divergence import Alignment
 from dpaudit.measure.relations import relate
+from dpaudit.records import AxisSource
 from dpaudit.run import trees
-from dpaudit.run.batch import Axes, Batch, chunk_rows, has_axis
+from dpaudit.run.batch import Axes, Batch, chunk_rows, has_axis, is_array
 from dpaudit.run.lab.lab import Lab
 from dpaudit.run.lab.runs import Piece, Run, Setup
+from dpaudit.run.lab.trace import Trace
 
 # How well an output is accounted for: 3 by its samples, 2 by a known combination, 1 by shape alone.
 _FIT = {"same": 2, "sum": 2, "mean": 2, "weighted": 2, "max": 2, "min": 2, "reduced": 1, "different": 0}
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where the inputs hold their samples, and how many."""
+
+    axes: Axes
+    size: int
+    source: AxisSource = "measured"
+
+
+def even_rows(size: int, count: int) -> list[range]:
+    rows = (range(size * at // count, size * (at + 1) // count) for at in range(count))
+    return [own for own in rows if own]
 
 
 @dataclass
@@ -30,8 +46,10 @@ class Attempt:
     rows: list[Sequence[int]]  # each replica's samples
     axes: Axes
     by_scatter: bool  # or by our own choice of chunks
+    miscounted: bool  # the inputs made different numbers of chunks
     slots: list[survey.Slot]
-    outputs: list[Output]
+    outputs: list[Output] = field(default_factory=list)
+    wrong: list[int] = field(default_factory=list)  # replicas with a wrong share of some output
     alignments: dict[int, Alignment] = field(default_factory=dict)
 
     @property
@@ -39,27 +57,31 @@ class Attempt:
         return [output for output in self.outputs if output.relation != "unknown"]
 
     @property
-    def loses_inputs(self) -> bool:
-        """Whether a replica lacks a tensor that another has."""
-        return len({tuple(chunk.tensors()) for chunk in self.run.chunks}) > 1
-
-    @property
     def fit(self) -> tuple[float, float]:
         """The worst and the mean of how well the outputs are accounted for."""
-        if self.run.crashed or self.loses_inputs or sum(map(len, self.rows)) < self.size:
+        if self.run.crashed or self.miscounted:
             return -1, -1
         grades = [_FIT.get(output.relation, 3) for output in self.measured] or [3]
-        if len(self.rows) > 1 and {output.relation for output in self.measured} == {"same"}:
+        if {output.relation for output in self.measured} == {"same"} and not all(o.is_scalar for o in self.measured):
             return 0.5, 0.5  # every replica did all the work
         return min(grades), sum(grades) / len(grades)
+
+    @property
+    def settled(self) -> bool:
+        """Whether the chunks were right, so that at most the gather is at fault."""
+        reductions = [output for output in self.measured if output.relation in _FIT and output.relation != "same"]
+        return self.fit[0] >= 2 and all(output.is_scalar for output in reductions)
+
+    @property
+    def is_wrong(self) -> bool:
+        """Whether a replica crashed, or computed something that no gather could make right."""
+        return any(piece.failure for piece in self.run.pieces) or any(o.relation == "different" for o in self.outputs)
 
     def failing(self) -> int:
         """The replica to look into: the first that crashed, or the last whose values are wrong."""
         pieces = self.run.pieces
         crashed = [index for index, piece in enumerate(pieces) if piece.failure]
         return crashed[0] if crashed else self.wrong[-1] if self.wrong else len(pieces) - 1
-
-    wrong: list[int] = field(default_factory=list)  # replicas with a wrong share of some output
 
 
 class Trial:
@@ -80,12 +102,18 @@ class Trial:
         self.per_replica: list[str] = []
         self.noise: dict[str, Gap] = {}
         self.setup = setup
-        self._whole_trace: Piece | None = None
+        self._whole_trace: Trace | None = None
+        self._hides_samples = any(
+            (is_array(node) and path not in self.scattered and self.size in node.shape)
+            or (type(node) in (list, tuple) and len(node) == self.size > 1)
+            for path, node in inputs.nodes()
+        )
 
     @property
     def aligned(self) -> bool:
-        """Whether every input is long enough to be per-sample data."""
-        return bool(self.natural) and self.scattered.keys() <= {*self.natural, *self.per_replica}
+        """Whether, going by sizes, scatter cuts all per-sample data and nothing else."""
+        in_step = bool(self.natural) and self.scattered.keys() <= {*self.natural, *self.per_replica}
+        return in_step and not self._hides_samples
 
     def run_reference(self, **changes: Any) -> Run:
         """Run the whole batch, and keep that as the reference. ``changes`` apply to this run only."""
@@ -96,8 +124,23 @@ class Trial:
         self._whole_trace = None
         return self.reference
 
-    def one_row_of(self, paths: list[str]) -> None:
-        """Take these inputs for one equal row per replica, so that one device gets one row."""
+    def establish_reference(self, **changes: Any) -> None:
+        """The first run of the whole batch. An input with one equal row per replica gives it just one of them."""
+        candidates = examples.per_replica_rows(self.inputs, self.dim, self.replicas)
+        self._one_row_of([path for path in candidates if path not in self.natural])
+        self.run_reference(**changes)
+        # With one sample to a replica such an input looks like per-sample data, until it is broadcast into an output.
+        outputs = trees.tensors(self.whole.output, "").values() if candidates else ()
+        broadcast = [output.shape for output in outputs if examples.is_uniform(output, self.dim)]
+        if late := [path for path in candidates if path in self.natural and self.scattered[path].shape in broadcast]:
+            self._one_row_of([*self.per_replica, *late])
+            self.run_reference(**changes)
+        # It may also be a table that happens to look like that; then one row is not enough.
+        if self.whole.failure and self.per_replica:
+            self._one_row_of([])
+            self.run_reference(**changes)
+
+    def _one_row_of(self, paths: list[str]) -> None:
         self.per_replica = paths
         self.natural = {path: axis for path, axis in self.natural.items() if path not in paths}
         self.reference_inputs = self.inputs.with_tensors(
@@ -134,19 +177,28 @@ class Trial:
         return self.measure(run, attempt.size, attempt.rows, attempt.axes, by_scatter=False)
 
     def measure(self, run: Run, size: int, rows: list[Sequence[int]], axes: Axes, by_scatter: bool) -> Attempt:
-        pieces = [survey.MISSING if piece.failure else piece.output for piece in run.pieces]
-        gathered = run.output if run.gathered else survey.MISSING
-        if run.crashed:  # describe what the other replicas returned
-            returned = [piece for piece in run.pieces if not piece.failure]
-            slots = list(survey.slots([p.output for p in returned], [()] * len(returned), self.whole.output, gathered))
-            return Attempt(run, size, rows, axes, by_scatter, slots, [])
-        slots = list(survey.slots(pieces, [piece.on_host for piece in run.pieces], self.whole.output, gathered))
-        counts = [len(own) for own in rows]
-        outputs = [relate(slot, counts, self.dim, self.tolerance, self.noise.get(slot.output.path)) for slot in slots]
-        wrong = {
-            index for slot, output in zip(slots, outputs, strict=True) for index in self._wrong_shares(slot, output)
-        }
-        return Attempt(run, size, rows, axes, by_scatter, slots, outputs, wrong=sorted(wrong))
+        returned = [piece for piece in run.pieces if not piece.failure]
+        values, on_host = [piece.output for piece in returned], [piece.on_host for piece in returned]
+        slots = list(survey.slots(values, on_host, self.whole.output, run.output if run.gathered else survey.MISSING))
+        attempt = Attempt(run, size, rows, axes, by_scatter, by_scatter and self._miscounted(run), slots)
+        if not run.crashed:
+            counts, wrong = [len(own) for own in rows], set()
+            for slot in slots:
+                output = relate(slot, counts, self.dim, self.tolerance, self.noise.get(slot.output.path))
+                attempt.outputs.append(output)
+                wrong.update(self._wrong_shares(slot, output))
+            attempt.wrong = sorted(wrong)
+        return attempt
+
+    def _miscounted(self, run: Run) -> bool:
+        if self.lab.target.own_scatter or not run.chunks:
+            return False
+        given = [chunk.tensors() for chunk in run.chunks]
+        return any(
+            any(path not in found for found in given)
+            or (path not in self.per_replica and sum(found[path].numel() for found in given) < tensor.numel())
+            for path, tensor in self.scattered.items()
+        )
 
     def _wrong_shares(self, slot: survey.Slot, output: Output) -> list[int]:
         if output.relation != "different" or not isinstance(slot.whole, Tensor):
@@ -157,9 +209,9 @@ class Trial:
         pairs = enumerate(zip(slot.pieces, shares, strict=True))
         return [index for index, (piece, share) in pairs if closeness.gap(piece, share, self.tolerance).outliers]
 
-    def whole_trace(self) -> Piece:
+    def whole_trace(self) -> Trace:
         if self._whole_trace is None:
-            self._whole_trace = self.lab.whole(self.reference_inputs, replace(self.setup, traced=True)).pieces[0]
+            self._whole_trace = _trace_of(self.lab.whole(self.reference_inputs, replace(self.setup, traced=True)))
         return self._whole_trace
 
     def alignment(self, attempt: Attempt, index: int | None = None) -> Alignment:
@@ -167,14 +219,15 @@ class Trial:
         index = attempt.failing() if index is None else index
         if index not in attempt.alignments:
             run = self.lab.parts([attempt.run.pieces[index].inputs], replace(self.setup, traced=True), index)
-            own, whole = run.pieces[0].trace, self.whole_trace().trace
-            assert own is not None and whole is not None
-            attempt.alignments[index] = Alignment(own, whole, attempt.rows[index], attempt.size, self.tolerance)
+            traces = _trace_of(run), self.whole_trace()
+            attempt.alignments[index] = Alignment(*traces, attempt.rows[index], attempt.size, self.tolerance)
         return attempt.alignments[index]
 
-    def same_outcome(self, first: Sequence[Piece], second: Sequence[Piece]) -> bool:
+    def same_outcome(self, first: Sequence[Piece], second: Sequence[Piece], writes: bool = False) -> bool:
+        """Whether two runs of the same chunks agree in errors and outputs, and if asked, in what they wrote to."""
+
         def outcome(pieces: Sequence[Piece]) -> Any:
-            return [(piece.failure and piece.failure.error, piece.output, sorted(piece.writes)) for piece in pieces]
+            return [(p.failure and p.failure.error, p.output, writes and sorted(p.writes)) for p in pieces]
 
         return closeness.same_values(outcome(first), outcome(second), self.tolerance)
 
@@ -215,3 +268,9 @@ class Trial:
             return None
         filled = [rows[(row - rows[0]) % len(rows)] for row in range(attempt.size)]
         return self.lab.whole(self.reference_inputs.select(attempt.axes, attempt.size, filled), self.setup)
+
+
+def _trace_of(run: Run) -> Trace:
+    trace = run.pieces[0].trace
+    assert trace is not None
+    return trace

@@ -162,7 +162,7 @@ def _values(output: Output, parts: tuple[Part | None, ...], found: Evidence) -> 
         else _returned(parts)
     )
     if relation == "joined":
-        if output.axis is None or (-len(shapes[0]) <= dim < len(shapes[0]) and output.axis == dim % len(shapes[0])):
+        if output.joins_along(dim):
             return None
         advice = with_fix(f"return it with the batch on axis {dim}: .movedim({output.axis}, {dim})", found)
         return _finding(

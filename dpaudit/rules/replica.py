@@ -60,7 +60,7 @@ def _departure(cause: Departure, found: Evidence) -> Finding:
     if cause.kind == "squeeze" and cause.spot.operation == "batch_norm":
         advice = "keep two samples in every chunk (drop_last=True), or use GroupNorm or LayerNorm"
     notes = [
-        f"replica {cause.replica} has {cause.rows} of the {sum(found.rows) or 'batch'} samples, and first departs from one device here"
+        f"replica {cause.replica} has {cause.rows} of the {cause.size} samples, and first departs from one device here"
     ]
     if cause.shapes and cause.shapes[0] != cause.shapes[1] and cause.kind != "mixing":
         notes.append(f"the result is {cause.shapes[0]} there, and {cause.shapes[1]} on one device")

@@ -76,7 +76,7 @@ class Execution:
     def run_replica(self, index: int, module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         sandbox, number = self.sandbox, len(self.run.pieces)
         given = Batch(tuple(args), kwargs)
-        piece = Piece(self.run.chunks[number] if number < len(self.run.chunks) else given, index)
+        piece = Piece(self.run.chunks[number] if number < len(self.run.chunks) else given, index, number)
         if self.setup.own_parameters:
             private.give_back_parameters(module)
         else:

@@ -46,7 +46,8 @@ class Piece:
     """One forward: on the whole batch, or in one replica."""
 
     inputs: Batch
-    replica: int | None = None
+    replica: int | None = None  # its virtual GPU
+    number: int = 0  # among the pieces of its run
     output: Any = None
     on_host: frozenset[str] = frozenset()
     error: Exception | None = None

@@ -1,12 +1,15 @@
 """Audits everything parallel that runs inside a block."""
 
+import functools
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 
 from dpaudit.entry import options
+from dpaudit.entry.monitor import watch_data_parallel
 from dpaudit.entry.op_checks import checking_ops
 from dpaudit.entry.ranks import watch_ranks
 from dpaudit.entry.session import Session
+from dpaudit.entry.spawned import watch_spawned
 from dpaudit.records import Location
 from dpaudit.report import Report
 from dpaudit.rules import mixed_devices
@@ -18,10 +21,11 @@ from dpaudit.run.virtual.script_gpus import ScriptGpus
 class Watcher:
     """What ``watch`` returns. Entering it again adds to the same report."""
 
-    def __init__(self, session: Session, gpus: int | None, check_ops: bool) -> None:
+    def __init__(self, session: Session, gpus: int | None, check_ops: bool, steps: int | None = None) -> None:
         self._session = session
         self._gpus = gpus
         self._check_ops = check_ops
+        self._steps = steps  # for spawned processes, which the command line cannot reach
         self._open: list[ExitStack] = []
 
     @property
@@ -33,7 +37,10 @@ class Watcher:
         with ExitStack() as stack:
             if self._gpus is not None:
                 stack.enter_context(ScriptGpus(self._gpus, self._record_mix, self._session.skip))
+            stack.enter_context(watch_data_parallel(self._session, check_ops=self._check_ops))
             stack.enter_context(watch_ranks(self._session))
+            same_watch = functools.partial(Watcher, gpus=self._gpus, check_ops=self._check_ops, steps=self._steps)
+            stack.enter_context(watch_spawned(self._session, same_watch, self._steps))
             if self._check_ops:
                 stack.enter_context(checking_ops(self._session))
             self._open.append(stack.pop_all())

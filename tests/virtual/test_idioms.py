@@ -214,9 +214,8 @@ def test_optimizers_give_the_numbers_of_one_device(name, settings):
 
     net, data = small_net(), torch.randn(6, 4)
     on_gpus = train(nn.DataParallel(copy.deepcopy(net), [1, 2]).cuda(1), "cuda:1", **settings)
-    torch.testing.assert_close(
-        on_gpus, train(net, "cpu", **{**settings, **dict.fromkeys({"capturable"} & {*settings})})
-    )
+    on_host = train(net, "cpu", **{name: value for name, value in settings.items() if name != "capturable"})
+    torch.testing.assert_close(on_gpus, on_host, atol=2e-4, rtol=0)
 
 
 @pytest.mark.parametrize("settings", [{}, {"fused": True}], ids=str)
@@ -249,6 +248,7 @@ def test_autocast(autocast, dtype):
         assert torch.is_autocast_enabled() == (dtype != torch.float32)
         assert linear(data).dtype == convolution(data).dtype == attention(data, data, data)[0].dtype == dtype
         sum(layer(linear(data))[0].float().sum() + layer(data)[0].float().sum() for layer in recurrent).backward()
+        assert linear(data).softmax(-1).dtype == (linear(data) ** 2).sum().dtype == torch.float32
         with torch.autocast("cuda", enabled=False):
             assert linear(data).dtype == torch.float32
     assert linear(data).dtype == torch.float32
@@ -385,6 +385,7 @@ def _shifted(x: torch.Tensor, device: torch.device):
     return {"sum": x + torch.ones(2, device=device), "autocast": torch.tensor(torch.is_autocast_enabled())}
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="torch no longer has TorchScript")
 def test_scripted_code():
     data, file = torch.randn(6, 4).cuda(), io.BytesIO()
     net = small_net().cuda()

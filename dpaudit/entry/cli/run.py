@@ -63,7 +63,7 @@ class _Run:
         self.save_progress()  # so that a killed job never leaves an earlier run's report
         signal.signal(signal.SIGTERM, self.terminate)
         try:
-            with Watcher(self.session, self.args.gpus, self.args.check_ops):
+            with Watcher(self.session, self.args.gpus, self.args.check_ops, self.args.steps):
                 script.run_as_main(words[0], words[1:], self.args.module)
         except BaseException as error:
             if os.getpid() != self.process:

@@ -14,6 +14,7 @@ _C: Any = torch._C
 pack_padded_sequence = torch._pack_padded_sequence
 pad_packed_sequence = torch._pad_packed_sequence
 parse_to = _C._nn._parse_to
+lazy_clone = torch._lazy_clone  # copies the whole storage, once either side is written to
 set_data = torch.Tensor.data.__set__  # type: ignore[attr-defined]
 
 # Operations whose operands may be on different devices.

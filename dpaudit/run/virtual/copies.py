@@ -17,6 +17,12 @@ from dpaudit.run.torch_private.common import data_parallel_module, no_function_m
 from dpaudit.run.virtual.machine import Entry, Machine
 from dpaudit.run.virtual.places import tensors_in
 
+# torch's own words, which scripts filter by.
+_SCALARS_GATHERED = (
+    "Was asked to gather along dimension 0, but all input tensors were scalars; "
+    "will instead unsqueeze and return a vector."
+)
+
 
 def _scatter(machine: Machine, original: Any, devices: Sequence[Any], sizes: Any, dim: int, tensor: Tensor) -> Any:
     with no_function_modes():
@@ -30,7 +36,7 @@ def _gather(machine: Machine, original: Any, device: Any, dim: int, *pieces: Ten
     if any(machine.place_of(piece).index is None for piece in pieces):
         raise AssertionError("Gather function not implemented for CPU tensors")
     if dim == 0 and all(piece.dim() == 0 for piece in pieces):
-        warnings.warn("Was asked to gather along dimension 0, but all input tensors were scalars.", stacklevel=2)
+        warnings.warn(_SCALARS_GATHERED, stacklevel=3)
         pieces = tuple(piece.view(1) for piece in pieces)
     for piece in pieces:
         piece.size(dim)  # raises IndexError where the axis is missing
@@ -46,6 +52,7 @@ class _ToReplica(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, machine: Machine, index: int, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.is_broadcast = True
         copies = tuple(machine.replica_copy(tensor, index) for tensor in tensors)
         ctx.mark_non_differentiable(
             *(c for c, needed in zip(copies, ctx.needs_input_grad[2:], strict=True) if not needed)
@@ -61,7 +68,8 @@ def _broadcast(
     machine: Machine, original: Any, tensors: Sequence[Tensor], devices: Sequence[int], detach: bool = False
 ) -> list[list[Tensor]]:
     with no_function_modes(), torch.set_grad_enabled(torch.is_grad_enabled() and not detach):
-        return [list(_ToReplica.apply(machine, index, *tensors)) for index in devices] if tensors else []
+        sources = [machine.replica_source(tensor) for tensor in tensors]
+        return [list(_ToReplica.apply(machine, index, *sources)) for index in devices] if sources else []
 
 
 def _parallel_apply(

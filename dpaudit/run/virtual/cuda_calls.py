@@ -90,23 +90,6 @@ def _seed_everything(machine: Machine, original: Any, *args: Any, **kwargs: Any)
     return result
 
 
-def _enter_autocast(machine: Machine, original: Any, self: Any) -> Any:
-    """CUDA's flags are set as usual, so questions about them get true answers, and the CPU's autocast does the work."""
-    result = original(self)
-    if self.device == "cuda" and machine.on_cpu:
-        dtype, enabled = torch.get_autocast_dtype("cuda"), torch.is_autocast_enabled("cuda")
-        twin = torch.autocast("cpu", dtype if enabled else None, enabled)
-        machine.autocasts.append((self, twin))
-        original(twin)
-    return result
-
-
-def _exit_autocast(machine: Machine, original: Any, self: Any, *exception: object) -> Any:
-    if machine.autocasts and machine.autocasts[-1][0] is self:
-        original(machine.autocasts.pop()[1], *exception)
-    return original(self, *exception)
-
-
 _NOTHING = _without_gpu(_constant(None))
 _ZERO = _without_gpu(_constant(0))
 _MEMORY = stand_ins.Properties.total_memory
@@ -168,8 +151,6 @@ def entries() -> Iterator[Entry]:
     for owner in (torch, torch.random):
         yield from ((owner, name, _seed_everything) for name in ("manual_seed", "seed"))
     yield torch.backends.cudnn, "is_acceptable", _constant(False)
-    yield torch.autocast, "__enter__", _enter_autocast
-    yield torch.autocast, "__exit__", _exit_autocast
     yield torch, "get_device_module", lambda machine, original, device=None: original(device or "cuda")
     yield torch, "from_numpy", lambda machine, original, array: machine.from_host(original(array))
 

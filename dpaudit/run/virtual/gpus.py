@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from dpaudit.run.patching import SharedSwaps, Swap
 from dpaudit.run.torch_private import virtual as private
-from dpaudit.run.virtual import copies, cuda_calls, out_of_sight, saving, tensor_calls
+from dpaudit.run.virtual import autocast, copies, cuda_calls, out_of_sight, saving, tensor_calls
 from dpaudit.run.virtual.machine import Entry, Machine, seen_by_this_thread, this_thread
 from dpaudit.run.virtual.places import HOST, Place, tensors_in
 
@@ -63,21 +63,31 @@ def _run_backward(gpus: VirtualGpus, original: Any, roots: Any, *args: Any, **kw
         gpus.in_backward, gpus.gradient_place = before
 
 
-def _for_virtual_threads(emulate: Callable[..., Any], original: Any) -> Any:
-    def call(*args: Any, **kwargs: Any) -> Any:
-        machine = this_thread.machine
-        return original(*args, **kwargs) if machine is None else emulate(machine, original, *args, **kwargs)
+def _for_virtual_threads(emulate: Callable[..., Any]) -> Callable[[Any], Any]:
+    """How to replace a function by one that is emulated in threads with virtual GPUs, and itself in the others."""
+    latest: Any = None  # an audit enters several times
 
-    return functools.update_wrapper(call, original)
+    def replace(original: Any) -> Any:
+        nonlocal latest
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            machine = this_thread.machine
+            return original(*args, **kwargs) if machine is None else emulate(machine, original, *args, **kwargs)
+
+        if latest is None or latest.__wrapped__ != original:
+            latest = functools.update_wrapper(call, original)
+        return latest
+
+    return replace
 
 
 def swaps_for(entries: Iterable[Entry]) -> list[Swap]:
-    return [(owner, name, functools.partial(_for_virtual_threads, emulate)) for owner, name, emulate in entries]
+    return [(owner, name, _for_virtual_threads(emulate)) for owner, name, emulate in entries]
 
 
 @functools.cache
 def _all_swaps() -> list[Swap]:
-    tables = (cuda_calls, copies, out_of_sight, saving)
+    tables = (cuda_calls, autocast, copies, out_of_sight, saving)
     entries = [*(entry for table in tables for entry in table.entries()), (*private.RUN_BACKWARD, _run_backward)]
     return [*swaps_for(entries), *cuda_calls.class_swaps()]
 

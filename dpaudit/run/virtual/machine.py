@@ -94,6 +94,10 @@ class Machine:
         set_tag(holder(tensor), Place(None, frames.current_site()))
         return tensor
 
+    def replica_source(self, tensor: torch.Tensor) -> torch.Tensor:
+        """What all the replicas' copies of a parameter or buffer are made from."""
+        return tensor
+
     def replica_copy(self, tensor: torch.Tensor, index: int) -> torch.Tensor:
         """A parameter or buffer for one replica. As on real GPUs, the first replica shares the original's memory."""
         return self.move(tensor.detach(), index)

@@ -1,6 +1,7 @@
 """Virtual GPUs for a whole script: they reach its threads, say why they refuse things, and clean up after it."""
 
 import copy
+import os
 import threading
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -13,9 +14,10 @@ from dpaudit.records import Location
 from dpaudit.run import frames
 from dpaudit.run.patching import SharedSwaps
 from dpaudit.run.torch_private import virtual as private
+from dpaudit.run.virtual import shortcuts
 from dpaudit.run.virtual.gpus import VirtualGpus, swaps_for
 from dpaudit.run.virtual.machine import Entry, Machine, active, this_thread
-from dpaudit.run.virtual.places import Place
+from dpaudit.run.virtual.places import Place, holder, set_tag
 
 # Packages that build or launch CUDA kernels, and fail in ways of their own where the CPU is the backing.
 _KERNEL_MAKERS = {
@@ -27,6 +29,8 @@ _KERNEL_MAKERS = {
     "flash_attn": "a FlashAttention kernel",
     "xformers": "an xFormers kernel",
 }
+# Defaults that keep libraries from fetching CUDA kernels as soon as they see a GPU.
+_ENVIRONMENT = {"USE_HUB_KERNELS": "NO"}
 _GUESSED = Place(0, certain=False)
 
 
@@ -68,6 +72,21 @@ class ScriptGpus(VirtualGpus):
         self.on_skipped(what, "virtual GPUs cannot emulate it")
         return super().refuse(what)
 
+    def dispatch(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if func is torch.nn.functional.embedding and self.in_replica:
+            kwargs = shortcuts.sparse_lookup(args, kwargs)
+        return super().dispatch(func, args, kwargs)
+
+    def replica_source(self, tensor: torch.Tensor) -> torch.Tensor:
+        return shortcuts.as_table(tensor) if self.on_cpu else tensor
+
+    def replica_copy(self, tensor: torch.Tensor, index: int) -> torch.Tensor:
+        is_elsewhere = self.on_cpu and self.place_of(tensor).index != index
+        if not is_elsewhere or (twin := shortcuts.lazy_copy(tensor)) is None:
+            return super().replica_copy(tensor, index)
+        set_tag(holder(twin), Place(index, frames.current_site()))
+        return twin
+
     def run_replica(self, index: int, module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         before, self.in_replica = self.in_replica, True
         try:
@@ -80,6 +99,9 @@ class ScriptGpus(VirtualGpus):
         super().__enter__()
         self.lasting.callback(super().__exit__)
         self.lasting.callback(_restore_default_device, private.lasting_default_device())
+        for name in _ENVIRONMENT.keys() - os.environ.keys():
+            os.environ[name] = _ENVIRONMENT[name]
+            self.lasting.callback(os.environ.pop, name, None)
         self.threads: dict[int, dict[str, Any]] = {}  # the state of each running thread that the script started
         return self
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from dpaudit.run import frames
 from dpaudit.run.torch_private import virtual as private
+from dpaudit.run.virtual import autocast
 from dpaudit.run.virtual.machine import Machine
 from dpaudit.run.virtual.placement import PINNED, name_of, named, placed, run, settle
 from dpaudit.run.virtual.places import Place, adopt, holder, set_tag
@@ -226,4 +227,5 @@ HANDLERS: dict[Any, Handler] = {
     private.pack_padded_sequence: _host_operand(1, "'lengths' argument should be a 1D CPU int64 tensor, but is on {}"),
     private.pad_packed_sequence: _host_operand(1, "a PackedSequence's batch_sizes must be on the CPU, but is on {}"),
     **dict.fromkeys(private.FOREACH, _foreach),
+    **autocast.HANDLERS,
 }

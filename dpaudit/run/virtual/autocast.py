@@ -1,0 +1,86 @@
+"""CUDA's autocast on the CPU: the CPU's own does the work, with two tables that bring it nearer to CUDA's."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from dpaudit.run.torch_private import virtual as private
+from dpaudit.run.torch_private.common import no_function_modes
+from dpaudit.run.virtual.machine import Entry, Machine
+from dpaudit.run.virtual.placement import named, run
+from dpaudit.run.virtual.places import holder, set_tag, tensors_in
+
+# Most CPUs lack half-precision kernels for these, or take ten times as long. Rounding the operands, computing in
+# float32 and rounding the result is also what tensor cores do.
+_HALF_PRECISION = (
+    named("linear matmul __matmul__ mm bmm addmm baddbmm addbmm mv addmv addr einsum scaled_dot_product_attention")
+    | named("conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d multi_head_attention_forward")
+    | named("lstm gru rnn_tanh rnn_relu lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell")
+)
+# CUDA runs these in float32, lest they overflow. The CPU leaves them in half precision.
+_SINGLE_PRECISION = (
+    named("softmax log_softmax softmin softplus layer_norm group_norm normalize norm cosine_similarity dist renorm")
+    | named("sum cumsum cumprod logsumexp exp expm1 log log2 log10 log1p pow __pow__ __rpow__ reciprocal rsqrt")
+    | {F.interpolate}
+)
+_CASTABLE = (torch.float32, torch.float16, torch.bfloat16)
+
+
+def _cast(machine: Machine, values: Any, *dtypes: torch.dtype) -> Any:
+    def cast(value: Any) -> Any:
+        if not isinstance(value, Tensor) or value.dtype not in _CASTABLE:
+            return value
+        result = value
+        with no_function_modes():
+            for dtype in dtypes:
+                result = result.to(dtype)
+        if result is not value:
+            set_tag(holder(result), machine.place_of(value))
+        return result
+
+    return private.tree_map(cast, values)
+
+
+def _in_float32(rounded: bool) -> Callable[..., Any]:
+    def handler(machine: Machine, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if not (torch.is_autocast_enabled("cuda") and machine.on_cpu) or _is_left_alone(args, kwargs):
+            return run(machine, func, args, kwargs)
+        rounding = [torch.get_autocast_dtype("cuda")] if rounded else []
+        args, kwargs = _cast(machine, (tuple(args), kwargs), *rounding, torch.float32)
+        with torch.autocast("cpu", enabled=False):
+            return _cast(machine, run(machine, func, args, kwargs), *rounding)
+
+    return handler
+
+
+def _is_left_alone(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    told_dtype = kwargs.get("out") is not None or kwargs.get("dtype") is not None
+    return told_dtype or any(type(tensor) not in (Tensor, torch.nn.Parameter) for tensor in tensors_in(args))
+
+
+HANDLERS = dict.fromkeys(_HALF_PRECISION, _in_float32(True)) | dict.fromkeys(_SINGLE_PRECISION, _in_float32(False))
+
+
+def _enter(machine: Machine, original: Any, self: Any) -> Any:
+    """CUDA's flags are set as usual, so questions about them get true answers."""
+    result = original(self)
+    if self.device == "cuda" and machine.on_cpu:
+        dtype, enabled = torch.get_autocast_dtype("cuda"), torch.is_autocast_enabled("cuda")
+        twin = torch.autocast("cpu", dtype if enabled else None, enabled)
+        machine.autocasts.append((self, twin))
+        original(twin)
+    return result
+
+
+def _exit(machine: Machine, original: Any, self: Any, *exception: object) -> Any:
+    if machine.autocasts and machine.autocasts[-1][0] is self:
+        original(machine.autocasts.pop()[1], *exception)
+    return original(self, *exception)
+
+
+def entries() -> Iterator[Entry]:
+    yield torch.autocast, "__enter__", _enter
+    yield torch.autocast, "__exit__", _exit

@@ -18,9 +18,8 @@ from dpaudit.report import Report
 from dpaudit.rules import device_differences
 from dpaudit.run import trees
 from dpaudit.run.ops.isolation import isolated
-from dpaudit.run.ops.places import WRAPPERS
+from dpaudit.run.ops.places import unwrapped
 from dpaudit.run.ops.steps import Side
-from dpaudit.run.torch_private.modules import uncompiled
 from dpaudit.run.virtual import machine
 
 
@@ -45,7 +44,7 @@ def compare_devices(
     args, kwargs = options.call_arguments(args, kwargs)
     inputs = _records(trees.call_tensors(args, kwargs))
     session, folder = Session(ignore=ignore), _folder(save_repro)
-    model = _unwrapped(model)
+    model = unwrapped(model)  # replicas' threads and compiled kernels do not show their operations
 
     gpu = second_device()
     comparison = Comparison(model, partial(isolated, model, args, kwargs, gpu is not None), gpu, folder)
@@ -74,12 +73,6 @@ def second_device() -> Side | None:
     if virtual is not None:
         return None if virtual.backing.type == "cpu" else Side(virtual.backing)
     return Side(torch.device("cuda", torch.cuda.current_device())) if torch.cuda.is_available() else None
-
-
-def _unwrapped(model: Any) -> Any:
-    """Replicas run in threads of their own, and compiled code as one kernel: neither shows its operations."""
-    model = uncompiled(model) if isinstance(model, nn.Module) else model
-    return _unwrapped(model.module) if isinstance(model, WRAPPERS) else model
 
 
 def _folder(save_repro: Any) -> Path | None:

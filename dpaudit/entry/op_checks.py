@@ -2,42 +2,57 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+
+from torch import nn
 
 from dpaudit.entry.session import Session
 from dpaudit.records import Finding
 from dpaudit.rules import device
 from dpaudit.rules.device_evidence import Fault
 from dpaudit.run.ops.checks import OpChecks
+from dpaudit.run.ops.places import unwrapped
 
-# For each open block outside a replica, its session and the findings to announce when it ends.
-_waiting: dict[object, tuple[Session, list[Finding]]] = {}
+
+@dataclass(eq=False)
+class _Block:
+    session: Session
+    model: object
+    unannounced: list[Finding] = field(default_factory=list)
+
+
+_callers: list[_Block] = []  # the open blocks that are no replica's
 
 
 @contextmanager
 def checking_ops(session: Session, *, model: object = None, replica: int | None = None) -> Iterator[None]:
     """Check this thread's operations. A finding is recorded at once, and by the innermost block alone.
 
-    One that comes with an exception is announced when the block ends, so that the user's ``except`` gets its turn.
+    One that comes with an exception is announced when the block ends, and never replaces that exception.
     A replica leaves announcing to the block round its call, since torch rebuilds a replica's exception from its text.
     """
-    own: list[Finding] = []
-    callers = [later for owner, later in list(_waiting.values()) if owner is session and replica is not None]
+    own = block = _Block(session, model)
+    if replica is None:
+        _callers.append(own)
+    else:
+        block = next((caller for caller in _callers[::-1] if caller.session is session), own)
 
     def on_fault(fault: Fault) -> None:
-        new = session.record(device.findings([fault]))
-        if callers:
-            callers[-1].extend(new)
-        elif fault.fatal:
-            own.extend(new)
+        name = session.name_of(unwrapped(block.model)) if isinstance(block.model, nn.Module) else None
+        new = session.record(replace(found, model=name) for found in device.findings([fault]))
+        if fault.fatal or block is not own:
+            block.unannounced += new
         else:
             session.announce(new)
 
-    checks = OpChecks(model, replica, on_fault=on_fault)
-    if replica is None:
-        _waiting[checks] = (session, own)
     try:
-        with checks:
+        with OpChecks(model, replica, on_fault=on_fault):
             yield
+    except Exception:
+        if session.on_finding == "raise":
+            own.unannounced.clear()
+        raise
     finally:
-        _waiting.pop(checks, None)
-        session.announce(own)
+        if replica is None:
+            _callers.remove(own)
+        session.announce(own.unannounced)

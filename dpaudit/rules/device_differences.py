@@ -93,8 +93,7 @@ def findings(differences: Iterable[Difference], faults: Iterable[Fault]) -> list
     checked = device.findings(faults)
     groups: dict[object, list[Difference]] = {}
     for found in differences:
-        line = (found.place.location, found.reaches_output) if found.explanation in _RULES else None
-        groups.setdefault((found.explanation, found.place.op, line), []).append(found)
+        groups.setdefault(_cause(found), []).append(found)
     measured = []
     for first, *others in groups.values():
         result = _finding(first, len(others))
@@ -107,6 +106,13 @@ def findings(differences: Iterable[Difference], faults: Iterable[Fault]) -> list
     return measured + checked
 
 
+def _cause(found: Difference) -> object:
+    if found.explanation in _RULES:
+        return found.explanation, found.place.op, found.place.location, found.reaches_output
+    # One call may need several kernels that a device lacks.
+    return found.explanation, found.place.location if found.error else found.place.op
+
+
 def _finding(found: Difference, repeats: int) -> Finding:
     severity, meaning, fix = _MEANINGS[found.explanation]
     place = found.place
@@ -114,7 +120,7 @@ def _finding(found: Difference, repeats: int) -> Finding:
         _gap(found.gap) if found.gap else found.error,
         *map(_operand, found.operands[:8]),
         "this is in the backward pass of the line shown" if place.backward else "",
-        f"the same happens in {wording.count(repeats, 'more place')}" if repeats else "",
+        f"the same happens in {wording.count(repeats, 'more call')}" if repeats else "",
         "" if found.compared else "whether the GPU has it was not checked",
     ]
     if found.explanation == "masked" and found.gap and found.gap.difference == math.inf:

@@ -275,6 +275,7 @@ def test_operations_that_take_functions_still_run():
     assert not findings and result.tolist() == [0, -1]
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no tracer")
 @pytest.mark.filterwarnings("error::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")
 def test_tracing_does_not_record_the_checks():
     findings, traced = checked(lambda: torch.jit.trace(Tagger(), tensor([1])))

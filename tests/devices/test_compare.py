@@ -141,8 +141,12 @@ def test_random_streams_are_told_apart_and_a_cpu_generator_is_the_fix(plant):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
 @pytest.mark.parametrize(
     ("function", "kernel", "signs"),
-    [(torch.linalg.svd, "_linalg_svd", (-1, 1, -1)), (torch.linalg.qr, "linalg_qr", (-1, -1))]
-    + [(torch.linalg.eigh, "_linalg_eigh", (1, -1)), (torch.linalg.eig, "linalg_eig", (1, -1))],
+    [
+        (torch.linalg.svd, "_linalg_svd", (-1, 1, -1)),
+        (torch.linalg.qr, "linalg_qr", (-1, -1)),
+        (torch.linalg.eigh, "_linalg_eigh", (1, -1)),
+        (torch.linalg.eig, "linalg_eig", (1, -1)),
+    ],
 )
 def test_free_signs_are_told_apart_from_a_wrong_decomposition(plant, function, kernel, signs, dtype):
     def times(factors):
@@ -296,6 +300,16 @@ def test_saved_scripts_run_for_every_kind_of_argument(plant, tmp_path, kernel, m
     plant(**{kernel: wrong})
     only(model, torch.randn(2, 2) / 100, save_repro=tmp_path)
     assert runpy.run_path(str(next(tmp_path.glob("*.py"))))["main"]("cpu") == 0
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@pytest.mark.parametrize("wrapper", ["compile", "script"])
+def test_compiled_and_scripted_models_are_compared(plant, wrapper):
+    if wrapper == "script" and not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no TorchScript")
+    plant(tanh=scaled(2))
+    model = (torch.compile if wrapper == "compile" else torch.jit.script)(nn.Sequential(nn.Linear(2, 2), nn.Tanh()))
+    assert only(model, torch.ones(2)).path == "tanh"
 
 
 def test_the_report_describes_the_call_and_honours_ignore(plant):

@@ -86,6 +86,13 @@ def test_work_on_the_host_is_not_held_against_a_model_on_the_gpu():
     assert not report.findings
 
 
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_lengths_that_belong_on_the_device_move_with_the_data(device):
+    data, lengths = torch.rand(5, device=device, requires_grad=True), torch.tensor([2, 3], device=device)
+    report = dpaudit.compare_devices(torch.segment_reduce, (data, "max"), {"lengths": lengths})
+    assert not report.findings and not report.not_checked
+
+
 def test_checks_follow_backward_into_the_gpus_thread():
     x = torch.ones(3, device="cuda", requires_grad=True)
     x.register_hook(lambda grad: grad[torch.tensor([0, 3, 1], device="cuda")])

@@ -20,8 +20,9 @@ from dpaudit.run.virtual.gpus import VirtualGpus
 @contextmanager
 def isolated(model: Any, args: Any, kwargs: Any, has_gpu: bool) -> Iterator[Callable[[], Any]]:
     module = model if isinstance(model, nn.Module) else nn.Module()
-    if any(map(nn.parameter.is_lazy, chain(module.parameters(), module.buffers()))):
-        model = module = copy.deepcopy(model)  # its first call cannot be taken back
+    scripted = any(isinstance(part, torch.jit.ScriptModule) for part in module.modules())
+    if scripted or any(map(nn.parameter.is_lazy, chain(module.parameters(), module.buffers()))):
+        model = module = copy.deepcopy(model)  # its state cannot be put back from outside
     snapshot = Snapshot(module, [("model", model), ("args", args), ("kwargs", kwargs)])
     with ExitStack() as stack:
         generators = [*snapshot.generators, *torch.cuda.default_generators]

@@ -4,28 +4,35 @@ import sys
 from types import FrameType
 from typing import Any
 
+import torch
 from torch import nn
 
 from dpaudit.records import Location
 from dpaudit.run import frames
+from dpaudit.run.torch_private.modules import uncompiled
 
-WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
+_WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
+
+
+def unwrapped(model: Any) -> Any:
+    """The module inside any DataParallel, DDP and ``torch.compile`` wrappers."""
+    if isinstance(model, nn.Module) and not isinstance(model, torch.jit.ScriptModule):
+        model = uncompiled(model)
+    return unwrapped(model.module) if isinstance(model, _WRAPPERS) else model
 
 
 def here(model: object = None) -> tuple[Location | None, str | None]:
     """The line, and the innermost running module's name within ``model``, or else within the outermost one."""
     start = sys._getframe(1)
     running = _running_modules(start)
-    if not running:
-        return frames.here(), None
     roots = [model] if isinstance(model, nn.Module) else []
     roots += [module for module, _ in reversed(running)]
     for root in roots:
-        while isinstance(root, WRAPPERS):
-            root = root.module
-        names = {id(module): name for name, module in root.named_modules()}
+        names = {id(module): name for name, module in unwrapped(root).named_modules()}
         if inside := [(names[id(module)], frame) for module, frame in running if id(module) in names]:
             break
+    else:
+        return frames.here(), None
     # A library's forward says more than the script that called it; torch's own layers say less.
     frame = frames.user_frame(start, stop=inside[-1][1].f_back)
     if frames.standing(frame.f_code.co_filename) >= frames.TORCH:
@@ -39,7 +46,7 @@ def _running_modules(frame: FrameType | None) -> list[tuple[nn.Module, FrameType
     while frame is not None:
         if frame.f_code.co_varnames[:1] == ("self",) and frame.f_code.co_name != "__init__":
             owner = frame.f_locals.get("self")
-            if issubclass(type(owner), nn.Module) and not isinstance(owner, WRAPPERS):
+            if issubclass(type(owner), nn.Module) and not isinstance(owner, _WRAPPERS):
                 running.append((owner, frame))
         frame = frame.f_back
     return running

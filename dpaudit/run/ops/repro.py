@@ -9,7 +9,7 @@ import torch
 
 from dpaudit.rules.device_evidence import Gap
 from dpaudit.run.ops.layout import distinct_elements
-from dpaudit.run.ops.steps import HOST_ARGUMENTS, Step
+from dpaudit.run.ops.steps import Step
 from dpaudit.run.torch_private import ops
 
 _SCRIPT = '''\
@@ -113,7 +113,7 @@ def _entry(name: str, tensor: torch.Tensor, step: Step) -> dict[str, Any]:
         "offset": tensor.storage_offset(),
         "storage_elements": tensor.untyped_storage().nbytes() // tensor.element_size(),
         "requires_grad": step.with_gradients and tensor.requires_grad,
-        "on_host": name in HOST_ARGUMENTS or (step.gpu is not None and tensor.is_cpu),
+        "on_host": step.needs_host(name, tensor),
     }
 
 

@@ -15,8 +15,6 @@ from dpaudit.run.torch_private import common, ops
 Results = dict[str, torch.Tensor]  # by the name that a finding uses
 Outcome = Results | Exception
 
-HOST_ARGUMENTS = ("lengths", "batch_sizes")  # GPU kernels read these from the CPU too
-
 
 def _launch(op: ops.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return op(*args, **kwargs)
@@ -78,6 +76,12 @@ class Step:
     def tensors(self) -> dict[str, torch.Tensor]:
         return _by_path(self.arguments)
 
+    def needs_host(self, name: str, tensor: torch.Tensor) -> bool:
+        """Whether an argument stays on the CPU when the operation runs on a GPU."""
+        if self.gpu:
+            return tensor.is_cpu
+        return name == "batch_sizes" or (self.name, name) == ("_pack_padded_sequence", "lengths")
+
     def operands(self) -> tuple[Operand, ...]:
         return tuple(
             Operand(path, tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()), trees.dtype_name(tensor))
@@ -104,8 +108,7 @@ class Step:
                 return [moved(name, item) for item in value]
             if not isinstance(value, torch.Tensor):
                 return value
-            stays = name in HOST_ARGUMENTS or (self.gpu == side.device and value.is_cpu)
-            device = value.device if stays else side.device
+            device = CPU.device if self.needs_host(name, value) else side.device
             if widened and is_inexact(value):
                 twin = value.detach().to(device, wide(value.dtype), copy=True)
                 if noise:

@@ -11,7 +11,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import wraps
 from typing import Any
@@ -23,13 +23,15 @@ from dpaudit import wording
 from dpaudit.entry.session import Session
 from dpaudit.records import Finding, Results
 from dpaudit.render.terminal import finding_text
-from dpaudit.rules.ranks.evidence import Rank
+from dpaudit.rules.ranks.evidence import Rank, Status
 from dpaudit.run import frames
 from dpaudit.run.patching import swapped
 from dpaudit.run.ranks import places
 from dpaudit.run.ranks.courier import Courier, Ending
 from dpaudit.run.ranks.recorder import Recorder
+from dpaudit.run.ranks.virtual import nccl_on_gloo
 from dpaudit.run.torch_private import ranks as private
+from dpaudit.run.virtual.machine import active
 
 logger = logging.getLogger("dpaudit")
 
@@ -45,6 +47,10 @@ class _Client:
 
     def wants(self, ddp: DistributedDataParallel) -> bool:
         return self.ddp is None or self.ddp() is ddp
+
+    @property
+    def is_orphaned(self) -> bool:
+        return self.ddp is not None and self.ddp() is None
 
     def take(self, results: Results, job: object, hangs: bool) -> None:
         session = self.session
@@ -93,7 +99,7 @@ class _Audit:
                 self._note_births()
             if dist.is_initialized():
                 self._begin()
-            if client.ddp and self._job and (replica := self._job[0].replica(client.ddp())):
+            if client.ddp and self._job and (replica := self._job[0].replica(client.ddp())):  # type: ignore[arg-type]
                 client.model = replica.name
 
     def remove(self, client: _Client, error: BaseException | None = None) -> None:
@@ -102,7 +108,8 @@ class _Audit:
                 return
             try:
                 if self.clients == [client]:
-                    self._end(error)
+                    # Ranks may unwrap at different moments, so that is no end of the job for the others to miss.
+                    self._end(error, "stopped" if client.ddp else "finished")
                 else:
                     self.refresh()
             finally:
@@ -112,6 +119,11 @@ class _Audit:
                     self._noting_births = False
         if error is None:
             client.announce()
+
+    def release(self, client: _Client) -> None:
+        """A model that was merely collected, at a moment of the collector's choosing, is audited to the job's end."""
+        if not (self._job and client.is_orphaned):
+            self.remove(client)
 
     def refresh(self) -> None:
         if self._job:
@@ -136,9 +148,7 @@ class _Audit:
             if group is not None:
                 self._begin()
             elif self._job:
-                self._end(error := sys.exc_info()[1])
-                for client in self.clients if error is None else ():
-                    client.announce()
+                self._end_for_wrapped(sys.exc_info()[1])
 
         return set_default_group
 
@@ -153,8 +163,8 @@ class _Audit:
             for client in list(self.clients):
                 client.take(results, job, hangs)
 
-        courier = Courier(private.base_store(), deliver, self._with_other_audits)
-        recorder = Recorder(lambda ddp: any(client.wants(ddp) for client in self.clients), courier.publish_now)
+        courier = Courier(deliver, self._with_other_audits)
+        recorder = Recorder(lambda ddp: any(client.wants(ddp) for client in self.clients), courier.publish_ahead)
         recorder.after_forward = self._after_forward
         courier.start(recorder)
         self._job = recorder, courier
@@ -172,26 +182,38 @@ class _Audit:
                 client.announce()
                 client.session.call_done()
 
-    def _end(self, error: BaseException | None) -> None:
-        if self._job is None or self._process != os.getpid():
-            return
-        recorder, courier = self._job
-        try:
-            recorder.close()
-            courier.finish(_ending(error))
-        finally:
-            self.reports, self._job, self._own = courier.reports, None, {}
+    def _end(self, error: BaseException | None, status: Status = "finished") -> None:
+        """When one rank fails, the launcher's signal to the others tends to arrive in here. It is raised afterwards."""
+        interruptions: list[BaseException] = []
+        while self._job and self._process == os.getpid():
+            recorder, courier = self._job
+            try:
+                recorder.close(sound=error is None)
+                courier.finish(_ending(error or next(iter(interruptions), None), status))
+                self.reports, self._job, self._own = courier.reports, None, {}
+            except BaseException as interruption:
+                interruptions.append(interruption)
+                if len(interruptions) > 1:
+                    self._job = None
+        if interruptions:
+            raise interruptions[-1]
+
+    def _end_for_wrapped(self, error: BaseException | None) -> None:
+        """A wrapped model has no end of a block at which its last findings could be announced."""
+        self._end(error)
+        for client in [client for client in self.clients if client.ddp]:
+            if client.is_orphaned:
+                self.remove(client, error)
+            elif error is None:
+                client.announce()
 
     def _at_exit(self) -> None:
-        error = getattr(sys, "last_value", None)
-        for client in list(self.clients):
-            self._end(error)
-            client.announce()
+        self._end_for_wrapped(getattr(sys, "last_value", None))
 
 
-def _ending(error: BaseException | None) -> Ending:
+def _ending(error: BaseException | None, status: Status) -> Ending:
     if error is None or (isinstance(error, SystemExit) and error.code in (0, None)):
-        return Ending("finished")
+        return Ending(status)
     # A signal often arrives while the script is already failing, and the failure is what explains the end.
     cause = error if isinstance(error, Exception | SystemExit) else error.__context__
     if isinstance(cause, Exception | SystemExit):
@@ -208,19 +230,20 @@ def watch_ranks(session: Session) -> Iterator[None]:
     if not dist.is_available():
         yield
         return
-    _audit.add(client := _Client(session))
-    try:
-        yield
-    except BaseException as error:
-        _audit.remove(client, error)
-        raise
-    _audit.remove(client)
+    with nccl_on_gloo(machine) if (machine := active()) else nullcontext():
+        _audit.add(client := _Client(session))
+        try:
+            yield
+        except BaseException as error:
+            _audit.remove(client, error)
+            raise
+        _audit.remove(client)
 
 
 def wrap_ddp(ddp: DistributedDataParallel, session: Session) -> Callable[[], None]:
     """Start auditing one model, and return the function that stops it."""
     _audit.add(client := _Client(session, weakref.ref(ddp)))
-    return lambda: _audit.remove(client)
+    return lambda: _audit.release(client)
 
 
 def refresh(session: Session) -> None:

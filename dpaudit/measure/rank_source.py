@@ -2,36 +2,41 @@
 
 import ast
 import linecache
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 
 from dpaudit.records import Location
 
 _SCOPES = (ast.Module, ast.FunctionDef, ast.AsyncFunctionDef)
-_TRIMMING_CALLS = {"narrow", "unique", "dict", "set", "setdefault", "update", "drop_duplicates", "index_copy_"}
+_TRIMMING_CALLS = {"narrow", "unique", "dict", "set", "setdefault", "drop_duplicates", "index_copy_", "scatter_"}
+
+LOOK_BACK = 3  # lines
 
 
-def is_guarded(stack: Iterable[Location]) -> bool:
-    """Whether an ``if`` decides that these lines are reached."""
+def guards(stack: Iterable[Location]) -> tuple[str, ...]:
+    """The branches that had to be taken to reach these lines, each as the line of its ``if``, and which side."""
+    found = []
     for place in stack:
         for node in _nodes(_scope(place)):
             if isinstance(node, ast.If | ast.IfExp) and "__name__" not in ast.unparse(node.test):
-                returns = isinstance(node, ast.If) and isinstance(node.body[-1], ast.Return)
-                if _spans(node, place.line) or (returns and node.lineno < place.line):
-                    return True
-    return False
+                body = node.body if isinstance(node.body, list) else [node.body]
+                if _spans(node, place.line) or (isinstance(body[-1], ast.Return) and node.lineno < place.line):
+                    found.append(f"{node.lineno} {any(_spans(part, place.line) for part in body)}")
+    return tuple(found)
 
 
-def may_trim(stack: Iterable[Location], loop: Location | None) -> bool:
-    """Whether the code from ``loop`` on, in the functions of ``stack``, could drop repeated samples."""
-    for place in stack:
-        scope = _scope(place)
-        if scope is None:
-            return True
-        in_loop_scope = loop is not None and loop.file == place.file and _scope(loop) is scope
-        start = loop.line if loop and in_loop_scope else place.line
+def may_trim(stack: Sequence[Location], loop: Location | None, afterwards: bool) -> bool:
+    """Whether repeated samples could be dropped between ``loop`` and the collective at ``stack``, or ``afterwards``."""
+    spans = {_scope(place): (place.line, math.inf if afterwards else place.line) for place in reversed(stack)}
+    if loop:
+        scope = _scope(loop)
+        spans[scope] = loop.line, spans.get(scope, (0, math.inf))[1]
+    for scope, (start, end) in spans.items():
+        # A statement's inner lines, and a helper's opening, come before the line of its call.
+        start = start if loop and scope is _scope(loop) else start - LOOK_BACK
         nodes = ast.walk(scope) if isinstance(scope, ast.FunctionDef) else _nodes(scope)
-        if any(getattr(node, "lineno", 0) >= start and _trims(node) for node in nodes):
+        if scope is None or any(start <= getattr(node, "lineno", -LOOK_BACK) <= end and _trims(node) for node in nodes):
             return True
     return False
 
@@ -42,8 +47,8 @@ def _trims(node: ast.AST) -> bool:
             return not isinstance(upper, ast.Constant)
         case ast.Subscript(ctx=ast.Store(), slice=ast.Name() | ast.Call()) | ast.DictComp():
             return True
-        case ast.Call(func=ast.Name(id=name) | ast.Attribute(attr=name)):
-            return name in _TRIMMING_CALLS
+        case ast.Call(func=ast.Name(id=name) | ast.Attribute(attr=name), args=args):
+            return name in _TRIMMING_CALLS and (name != "dict" or bool(args))
         case ast.Assign(value=value) | ast.Subscript(slice=value):  # a mask of the positions below a length
             return any(
                 isinstance(part, ast.Compare)
@@ -71,7 +76,7 @@ def _scope(place: Location) -> ast.AST | None:
     return next((node for node in reversed(functions) if _spans(node, place.line)), tree)
 
 
-@lru_cache(maxsize=16)
+@lru_cache(maxsize=32)
 def _parsed(file: str) -> tuple[ast.Module | None, list[ast.FunctionDef]]:
     """A file's tree, and its functions, outer ones first."""
     source = "".join(linecache.getlines(file))

@@ -19,6 +19,7 @@ def judge(job: Job, *, patient: bool = False) -> Results:
         *consequences,
         *gradients.detached_gathers(job),
         *data.stale_shuffles(job),
+        *data.replays(job),
         *data.padded_evaluations(job, patient),
         *gradients.biased_means(job),
         *gradients.norms(job),

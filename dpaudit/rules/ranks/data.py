@@ -25,6 +25,7 @@ from dpaudit.rules.ranks.evidence import (
 Samples = dict[int, list[int]]  # each rank's indices or row digests
 
 BEYOND_CHANCE = 8  # repeats that all fall across two ranks, and none within one, do so once in 2**8 times
+UNLIKELY = 5000  # the odds against two shuffles agreeing, from which they are taken to be the same one
 SHARD = "give each rank its own part: DataLoader(data, sampler=DistributedSampler(data))"
 
 
@@ -261,7 +262,7 @@ def stale_shuffles(job: Job) -> Iterator[Finding]:
         stale = {rank: seen for rank, (earlier, seen) in pairs.items() if _same_order(earlier, seen)}
         # The ranks' orders may be drawn with one seed, so a small shard says no more for being on every rank.
         orders = {seen.order or seen.rows for seen in stale.values()}
-        if sum(math.lgamma(len(set(unpack(order))) + 1) for order in orders) < math.log(5000):
+        if sum(math.lgamma(len(set(unpack(order))) + 1) for order in orders) < math.log(UNLIKELY):
             continue
         earlier, seen = pairs[min(stale)]
         unset = seen.epoch is not None and seen.epoch == earlier.epoch
@@ -275,6 +276,26 @@ def stale_shuffles(job: Job) -> Iterator[Finding]:
             else "seed the shuffle once, or with the epoch, and not with the same number before every epoch",
             ranks=tuple(stale),
         )
+
+
+def replays(job: Job) -> Iterator[Finding]:
+    """A shuffled loader that is read once while the model sees its batches twice, as with itertools.cycle."""
+    for number, rank in job.items():
+        inputs = {model.name: unpack(model.rows) for model in rank.models}
+        trained = [seen for seen in rank.passes if seen.trained]
+        for seen in trained:
+            if not (seen.shuffles and seen.complete and seen.fed and len(trained) == 1):
+                continue
+            once, again = (inputs[seen.fed[0]][start : start + seen.samples] for start in (0, seen.samples))
+            if once == again and math.lgamma(len(set(once)) + 1) > math.log(UNLIKELY):
+                yield finding(
+                    "stale-shuffle",
+                    "the loader is read once, and its batches are then replayed in the same order",
+                    location=seen.location,
+                    help="iterate over the loader anew in each epoch, after sampler.set_epoch(epoch); "
+                    "itertools.cycle keeps the first epoch's batches",
+                    ranks=(number,),
+                )
 
 
 def _same_order(earlier: Pass, later: Pass) -> bool:

@@ -25,7 +25,7 @@ class Operation:
     terms: str  # what all ranks must agree on
     text: str
     stack: tuple[Location, ...]  # the user's lines, innermost first
-    guarded: bool = False  # an `if` decides whether it is made
+    guards: tuple[str, ...] = ()  # the branches of `if` statements that led to it
 
 
 @dataclass(frozen=True)

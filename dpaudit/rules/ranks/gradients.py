@@ -67,7 +67,7 @@ def detached_gathers(job: Job) -> Iterator[Finding]:
             severity="warning" if one.deliberate else None,
             location=one.location,
             notes=[
-                f"the gathered tensor required a gradient; the result joins the graph at {line(one.used_at)}",
+                f"the tensor comes from the graph, and the result joins the graph at {line(one.used_at)}",
                 "this rank's own part was put back, but each rank has another loss, and the others' gradients are lost"
                 if one.reinserted
                 else "",
@@ -89,7 +89,7 @@ def biased_means(job: Job) -> Iterator[Outcome]:
             yield NotChecked(f"biased-mean in {model.name}", "no call of one of torch's loss functions was seen")
         for losses in sorted(calls, key=_imbalance, reverse=True):
             if first(losses).model == model.name and _imbalance(losses) > 1 + 2 * ROUNDING:
-                yield from _biased_mean(losses)
+                yield from _biased_mean(losses, any(copy.joined for copy in models.values()))
 
 
 def _imbalance(losses: dict[int, Loss]) -> float:
@@ -97,7 +97,7 @@ def _imbalance(losses: dict[int, Loss]) -> float:
     return max(counts) / min(counts)
 
 
-def _biased_mean(losses: dict[int, Loss]) -> Iterator[Outcome]:
+def _biased_mean(losses: dict[int, Loss], joined: bool) -> Iterator[Outcome]:
     one = first(losses)
     shares = {rank: loss.share for rank, loss in losses.items() if loss.share is not None and loss.count > 0}
     if len(shares) > 1 and _alike(share / losses[rank].count for rank, share in shares.items()):
@@ -107,11 +107,13 @@ def _biased_mean(losses: dict[int, Loss]) -> Iterator[Outcome]:
         yield NotChecked(f"biased-mean of the loss at {line(one.location)}", reason)
         return
     at_the_end = any(loss.short_batch for loss in losses.values())
+    # Shards that differ by one sample end in batches of 2 and 1 at worst, and join() is made for uneven ends.
+    excused = at_the_end and (joined or _imbalance(losses) <= 2)
     counts = {rank: f"{loss.count:.6g}" for rank, loss in losses.items()}
     yield finding(
         "biased-mean",
         f"each rank averages {one.function} over its own number of terms, and DDP weights the ranks equally",
-        severity="info" if at_the_end or _imbalance(losses) < MATERIAL_BIAS else None,
+        severity="info" if excused or _imbalance(losses) < MATERIAL_BIAS else None,
         location=one.location,
         notes=[
             f"in step {one.step} the mean is over {per_rank(counts)}, "

@@ -93,10 +93,12 @@ def _uneven_steps(job: Job, meeting: Meeting) -> Finding | None:
     for (rank, stepping), (other, ahead) in permutations(_kinds(meeting).items(), 2):
         if stepping is None or (ahead and _lines(ahead) == _lines(stepping)):
             continue
-        in_step = stepping.operation.kind == "step"
-        left = _loop_left(stepping, ahead, job[other]) if in_step or not stepping.operation.guarded else None
-        moved_on = ahead is None or (ahead.operation.kind == "call" and not ahead.operation.guarded)
-        if left or (in_step and moved_on and not _is_side_job(stepping)):
+        in_step, optional = stepping.operation.kind == "step", _is_optional(stepping, meeting)
+        left = _loop_left(stepping, ahead, job[other]) if in_step or not optional else None
+        moved_on = ahead is None or (ahead.operation.kind == "call" and not _is_optional(ahead, meeting))
+        # A forward under an `if` is more likely one rank's side job than a training step.
+        side_job = optional and ahead is not None and not stepping.operation.terms.startswith("gradients")
+        if left or (in_step and moved_on and not side_job):
             return finding(
                 "uneven-steps",
                 f"rank {rank} takes a step that rank {other} does not, and waits for it in vain",
@@ -109,9 +111,9 @@ def _uneven_steps(job: Job, meeting: Meeting) -> Finding | None:
     return None
 
 
-def _is_side_job(made: Collective) -> bool:
-    """A forward under an ``if`` is more likely one rank's side job than a training step."""
-    return made.operation.guarded and not made.operation.terms.startswith("gradients")
+def _is_optional(made: Collective, meeting: Meeting) -> bool:
+    """Whether it lies in a branch that some other rank is not in."""
+    return any(set(made.operation.guards) - set(other.operation.guards) for other in meeting.values() if other)
 
 
 def _loop_left(stepping: Collective, ahead: Collective | None, other: Rank) -> Pass | None:
@@ -148,7 +150,8 @@ def _step_counts(job: Job) -> Iterator[str]:
 def _mismatch(meeting: Meeting) -> Finding:
     present = {rank: made for rank, made in meeting.items() if made}
     callers = grouped({rank: made.operation for rank, made in present.items()})
-    odd = min(callers, key=lambda made: (not made.guarded, made.kind == "step", len(callers[made])))
+    optional = {made.operation for made in present.values() if _is_optional(made, meeting)}
+    odd = min(callers, key=lambda made: (made not in optional, made.kind == "step", len(callers[made])))
     names = {made.terms.split()[0] for made in callers}
     if len(present) < len(meeting) or len(names) > 1:
         message = f"{who(callers[odd])} alone made a collective call: {odd.text}"

@@ -8,12 +8,15 @@ import json
 import os
 import time
 import zlib
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
+from functools import wraps
 from typing import Any
 
 import torch.distributed as dist
 
+from dpaudit import wording
 from dpaudit.render.json_format import decode
 from dpaudit.rules.ranks.evidence import Rank
 
@@ -22,16 +25,16 @@ STORE_TIMEOUT = timedelta(seconds=5)
 
 @dataclass(frozen=True)
 class Pulse:
-    beat: int = 0  # 0: that rank has not begun
+    beat: int = 0
     version: int = 0
+    answered: int = 0  # the latest request for fresh evidence that the rank has met
     ended: bool = False
     leaving: bool = False  # it needs the store no longer
-    answered: int = 0  # the latest request for fresh evidence that it has met
 
 
 @dataclass
 class Peer:
-    heard: float
+    heard: float = field(default_factory=time.monotonic)
     pulse: Pulse = Pulse()
     version: int = 0
     evidence: Rank | None = None
@@ -44,50 +47,74 @@ def _encode(record: Any) -> bytes:
     return json.dumps(record, default=vars, separators=(",", ":")).encode()
 
 
+def packed(evidence: Rank) -> bytes:
+    return zlib.compress(_encode(evidence), 1)
+
+
+def _until_failure(method: Callable[..., None]) -> Callable[..., None]:
+    """The store goes when its host dies. The audit then carries on with the evidence at hand."""
+
+    @wraps(method)
+    def call(self: "Exchange", *args: Any, **kwargs: Any) -> None:
+        if not self.failure:
+            try:
+                method(self, *args, **kwargs)
+            except RuntimeError as error:
+                self.failure = wording.error(error)
+
+    return call
+
+
 class Exchange:
-    def __init__(self, store: Any, rank: int, world: int) -> None:
+    def __init__(self, rank: int, world: int) -> None:
+        self.peers = {other: Peer() for other in range(world) if other != rank}
+        self.pulse = Pulse()
+        self.requests = 0  # for fresh evidence, by all ranks so far
+        self.failure = ""
+        self._rank = rank
+        self._store: Any = None
+        self._created: set[int] = set()
+
+    @_until_failure
+    def connect(self, store: Any) -> None:
         if isinstance(store, dist.TCPStore):
-            # A client serves one call at a time, so the user's own could be held up by ours, or ours by theirs.
-            self._server = store
+            # A client serves one call at a time, so the user's calls could hold up ours, or ours theirs.
             store = dist.TCPStore(store.host, store.port, timeout=STORE_TIMEOUT, wait_for_workers=False)
         attempt = f"dpaudit/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
-        self._store = dist.PrefixStore(f"{attempt}/{store.add(f'{attempt}/jobs/{rank}', 1)}", store)
-        self._rank = rank
-        self._created: set[int] = set()
-        self.pulse = Pulse()
-        self.sent = 0  # bytes
-        self.peers = {other: Peer(time.monotonic()) for other in range(world) if other != rank}
+        job = store.add(f"{attempt}/jobs/{self._rank}", 1)
+        self._store = dist.PrefixStore(f"{attempt}/{job}", store)
 
-    def publish(self, evidence: Rank, **news: Any) -> None:
-        self._set("evidence", zlib.compress(_encode(evidence), 1))
-        self.beat(version=self.pulse.version + 1, ended=evidence.status != "running", **news)
+    def disconnect(self) -> None:
+        self._store = None
 
-    def beat(self, **news: Any) -> None:
+    @_until_failure
+    def publish(self, evidence: Rank) -> None:
+        self._store.set(f"evidence/{self._rank}", packed(evidence))
+        self.beat(version=self.pulse.version + 1, answered=self.requests, ended=evidence.status != "running")
+
+    @_until_failure
+    def beat(self, *, ask: bool = False, **news: Any) -> None:
+        """Show that this rank is alive, and learn of requests. On return, everything written before has landed."""
         self.pulse = replace(self.pulse, beat=self.pulse.beat + 1, **news)
-        self._set("pulse", _encode(self.pulse))
+        self._store.set(f"pulse/{self._rank}", _encode(self.pulse))
+        self.requests = self._store.add("requests", int(ask))
 
-    def _set(self, key: str, value: bytes) -> None:
-        self._store.set(f"{key}/{self._rank}", value)  # type: ignore[arg-type]
-        self.sent += len(value)
-
-    def requests(self, more: int = 0) -> int:
-        """How often fresh evidence has been asked for. The round trip also shows that earlier writes have landed."""
-        return self._store.add("requests", more)
-
-    def listen(self, ranks: list[int]) -> None:
-        for rank in set(ranks) - self._created:  # reading a key that does not exist would wait for it
-            self._store.compare_set(f"pulse/{rank}", "", "{}")
+    @_until_failure
+    def listen(self, ranks: Iterable[int]) -> None:
+        keys = {rank: f"pulse/{rank}" for rank in ranks}
+        for rank in keys.keys() - self._created:  # reading a key that does not exist would wait for it
+            self._store.compare_set(keys[rank], "", "{}")
             self._created.add(rank)
-        texts = self._store.multi_get([f"pulse/{rank}" for rank in ranks]) if ranks else []
-        for rank, text in zip(ranks, texts, strict=True):
+            self.peers[rank].heard = time.monotonic()
+        for rank, text in zip(keys, self._store.multi_get(list(keys.values())) if keys else (), strict=True):
             peer, pulse = self.peers[rank], Pulse(**json.loads(text))
             if pulse != peer.pulse:
                 peer.pulse, peer.heard = pulse, time.monotonic()
 
-    def fetch(self) -> bool:
-        """Read the evidence that is new since the last time, and say whether there was any."""
-        stale = {rank: peer for rank, peer in self.peers.items() if peer.version != peer.pulse.version}
-        for rank, peer in stale.items():
-            text = zlib.decompress(self._store.get(f"evidence/{rank}"))
-            peer.version, peer.evidence = peer.pulse.version, decode(Rank, json.loads(text), f"rank {rank}")
-        return bool(stale)
+    @_until_failure
+    def fetch(self) -> None:
+        """Read the evidence that the pulses have announced."""
+        for rank, peer in self.peers.items():
+            if peer.version != peer.pulse.version:
+                text = zlib.decompress(self._store.get(f"evidence/{rank}"))
+                peer.version, peer.evidence = peer.pulse.version, decode(Rank, json.loads(text), f"rank {rank}")

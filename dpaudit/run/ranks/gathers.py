@@ -52,7 +52,8 @@ class _Gathered(torch.Tensor):
     @private.uncompiled
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
-        sources = [tensor for tensor in _tensors((args, kwargs)) if type(tensor) is cls]
+        operands = _tensors((args, kwargs))
+        sources = [tensor for tensor in operands if type(tensor) is cls]
         entry = _followed.get(id(sources[0])) if sources else None
         if name in _EXPORTS or any(kind is not cls for kind in types):
             for tensor in sources:
@@ -61,18 +62,23 @@ class _Gathered(torch.Tensor):
         with private.no_subclass_functions():
             result = func(*args, **(kwargs or {}))
             if entry:
-                entry[1].used(name, sources, args[0] if name == "__setitem__" else result)
+                entry[1].used(name, operands, args[0] if name == "__setitem__" else result)
         return result
 
 
 class _Trace:
-    def __init__(self, gather: Gather, found: dict[Any, Gather], shield: Shield) -> None:
-        self._gather, self._found, self._shield = gather, found, shield
+    def __init__(self, gather: Gather, found: dict[Any, Gather], shield: Shield, detached: int | None) -> None:
+        """A tensor that was sent detached, from that address, was meant to have no gradient unless it is put back."""
+        self._gather, self._found, self._shield, self._detached = gather, found, shield, detached
         self.used = shield(self._used)
 
-    def _used(self, name: str, sources: list[torch.Tensor], result: Any) -> None:
+    def _used(self, name: str, operands: list[torch.Tensor], result: Any) -> None:
         # What is done under no_grad or after detach() is meant to have no gradient, but for putting the parts together.
         if name in _STOPS or not (torch.is_grad_enabled() or name in _JOINS):
+            return
+        if self._detached is not None and not (
+            name in _JOINS and any(tensor.requires_grad and tensor.data_ptr() == self._detached for tensor in operands)
+        ):
             return
         for tensor in _tensors(result):
             if tensor.grad_fn is None:
@@ -99,8 +105,11 @@ class Gathers:
         self._calls: Counter[frames.Site] = Counter()
         self._found: dict[Any, Gather] = {}
 
-    def made(self, request: Request) -> None:
-        if request.operation != "all_gather" or len(request.group[1]) < 2 or not request.inputs[0].requires_grad:
+    def made(self, request: Request, training: bool) -> None:
+        if request.operation != "all_gather" or len(request.group[1]) < 2:
+            return
+        sent = request.inputs[0]
+        if not (sent.requires_grad or (training and torch.is_grad_enabled() and private.is_plain(sent))):
             return
         site = frames.current_site()
         if self._calls[site] >= FOLLOWED_CALLS or len(self._calls) >= MOST_LINES or _has_own_backward():
@@ -108,7 +117,7 @@ class Gathers:
         self._calls[site] += 1
         deliberate = not torch.is_grad_enabled()
         gather = Gather(request.text, frames.location(site), None, request.group[1], deliberate, False, 0.0)
-        trace = _Trace(gather, self._found, self._shield)
+        trace = _Trace(gather, self._found, self._shield, None if sent.requires_grad else sent.data_ptr())
         for tensor in request.outputs:
             _follow(tensor, trace)
 

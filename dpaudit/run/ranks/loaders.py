@@ -93,7 +93,7 @@ class Reading:
         self._reseeds = asked is None and hasattr(shuffler, "set_epoch")
         self._from_start = delivered == 0
         self.batches = self._skipped = delivered
-        self._samples = self._batch_size = self._thinning = 0
+        self._samples = self._batch_size = self._short_batches = self._thinning = 0
         self._sizes: deque[int] = deque(maxlen=4)  # of the latest batches
         self._indices: list[int] = []
         self._order: deque[int] = deque(maxlen=ORDER)
@@ -111,8 +111,8 @@ class Reading:
 
     @property
     def short_batch(self) -> bool:
-        """Workers and wrappers read ahead, so any of the latest batches may be the one in use."""
-        return min(self._sizes, default=0) < self._batch_size
+        """Whether all batches were full but the latest. Workers and wrappers read ahead, so it may not be in use yet."""
+        return self._short_batches == 1 and self._sizes[-1] < self._batch_size
 
     def drew(self, batch: Any) -> None:
         """The sampler has given the indices of a batch, or one index."""
@@ -134,6 +134,7 @@ class Reading:
 
     def _count(self, size: int) -> None:
         self._samples += size
+        self._short_batches += size < self._batch_size
         self._batch_size = max(self._batch_size, size)
         self._sizes.append(size)
 
@@ -168,11 +169,14 @@ class Reading:
         self._poolings += 1
         if self.facts.number >= STUDIED or self._poolings > MOST_POOLINGS:
             return
+        sums = request.operation in ("all_reduce", "reduce")
         if self._pooling is None:
             stack = places.sites(sys._getframe(), frames.LIBRARY)
-            may_trim = rank_source.may_trim(places.locations(stack), self.facts.location)
+            users = [at for at, (code, _) in enumerate(stack) if frames.standing(code.co_filename) == frames.USER]
+            nearby = places.locations(stack[: users[:2][-1] + 1] if users else stack)
+            may_trim = rank_source.may_trim(nearby, self.facts.location, afterwards=not sums)
             self._pooling = Pooling(request.text, frames.here(), None, may_trim)
-        if request.operation in ("all_reduce", "reduce") and request.inputs[0].numel() <= 16:
+        if sums and request.inputs[0].numel() <= 16:
             whole = self._samples if self.exhausted else self._sizes[-1]
             with private.unobserved():
                 values = request.inputs[0].flatten().tolist()

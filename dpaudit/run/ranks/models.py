@@ -94,8 +94,8 @@ class Replica:
         self._skipping = False  # the latest forward was under no_sync
         self.forwards = 0  # since the optimizer's last step
         self._unsynced: Unsynced | None = None
-        self._feeds: list[tuple[loaders.Reading, torch.Size]] = []
-        self._inputs: list[list[int]] = []
+        self._feeds: list[tuple[tuple[loaders.Reading, int], torch.Size]] = []
+        self._inputs: list[int] = []  # digests of the latest forward's rows
         self._batches: list[list[int]] = []
         self._tracer: Any = None
         self.no_sync_at: frames.Site | None = None
@@ -110,6 +110,10 @@ class Replica:
             hook.remove()
         self._hooks, self._nodes = [], []
 
+    @property
+    def awaits_backward(self) -> bool:
+        return self.studied and (self._armed or self.in_forward) and not self._reached
+
     def trainable(self) -> list[tuple[str, nn.Parameter]]:
         module = self.module()
         named = module.named_parameters() if module is not None else ()
@@ -121,7 +125,6 @@ class Replica:
         with private.common.no_function_modes():
             tensors = trees.call_tensors(args, kwargs)
             self.calls.began(tensors, ddp.module.training)
-            self._feeds = self._feeds[-16:] if self._armed or self._skipping else []
             self.studied = False
             if not torch.is_grad_enabled():
                 return
@@ -130,7 +133,9 @@ class Replica:
             self._skipping = not ddp.require_backward_grad_sync
             self.studied = weights.is_due(self.syncs + 1)
             shape = next((t.shape for t in tensors.values() if not t.is_nested and t.ndim), torch.Size())
-        self._feeds += [(reading, shape) for reading in self._sources.feeding()]
+        # An earlier forward that no backward followed was an evaluation, unless it was on the same batch.
+        batches = [(reading, reading.batches) for reading in self._sources.feeding()]
+        self._feeds = [feed for feed in self._feeds[-16:] if feed[0] in batches] + [(batch, shape) for batch in batches]
         if self.syncs and self._rebuilds:
             self._rebuilds = False
             if not private.is_joining(ddp):
@@ -145,8 +150,7 @@ class Replica:
             self.facts = replace(self.facts, forward_at=frames.here())
         with private.unobserved():
             parts = loaders.columns((args, kwargs))
-            rows = rank_digests.row_digests(parts, len(parts[0])) if parts else []
-        self._inputs = [*self._inputs[-16:], rows]
+            self._inputs = rank_digests.row_digests(parts, len(parts[0])) if parts else []
 
     def after_forward(self, ddp: DistributedDataParallel, output: Any) -> None:
         self.in_forward = False
@@ -154,6 +158,10 @@ class Replica:
         if torch.is_grad_enabled() and ddp.require_backward_grad_sync:
             self._armed = True
             self._reached = set()
+        if self.studied and not self.facts.norms and private.hides_kernels(ddp):
+            layers = [(name, layer) for name, layer in ddp.module.named_modules() if private.uses_batch(layer)]
+            norms = tuple(Named(name, places.birthplace(layer)) for name, layer in layers[:MOST_NAMES])
+            self.facts = replace(self.facts, norms=norms)
         if self.studied and private.averages_weights(ddp):
             self.facts = replace(self.facts, averaged=True)
 
@@ -170,11 +178,10 @@ class Replica:
             self._reached = set()
 
     def _backward_began(self) -> None:
-        for reading, shape in self._feeds:
+        for (reading, _), shape in self._feeds:
             reading.fed(self.name, shape)
-        for rows in self._inputs:
-            if rows and [rows] != self._batches[-1:]:  # some methods run one batch twice
-                self._batches.append(rows)
+        if self._inputs and [self._inputs] != self._batches[-1:]:  # some methods run one batch twice
+            self._batches.append(self._inputs[: loaders.MOST_ROWS])
         self._feeds, self._inputs = [], []
         if self._armed:
             self._unsynced = None

@@ -60,7 +60,7 @@ def _size(optimizer: Optimizer) -> int:
 
 
 class Recorder:
-    def __init__(self, wanted: Callable[[DistributedDataParallel], bool], publish: Callable[[], None]) -> None:
+    def __init__(self, wanted: Callable[[DistributedDataParallel], bool], publish: Callable[[bool], None]) -> None:
         self.rank, self.world = dist.get_rank(), dist.get_world_size()
         self.thread = threading.get_ident()
         self.events = 0  # grows while the rank makes progress
@@ -83,11 +83,11 @@ class Recorder:
                 self._undo.enter_context(swapped(owner, name, replacement))
         self._undo.enter_context(register_optimizer_step_pre_hook(self._shield(self._before_step)))
 
-    def close(self) -> None:
+    def close(self, sound: bool) -> None:
         self._undo.close()
         gathers.release()
         for replica in self._replicas:
-            self._shield(replica.check_reduction)(certain=not replica.in_forward and sys.exc_info()[0] is None)
+            self._shield(replica.check_reduction)(certain=sound)
             replica.close()
 
     def evidence(self) -> Rank:
@@ -251,7 +251,7 @@ class Recorder:
         if replica := self.replica(ddp):
             values = sum(buffer.numel() for buffer in buffers)
             text = f"the forward of {replica.name}, which broadcasts its buffers ({wording.count(values, 'value')})"
-            replica.note("step" if torch.is_grad_enabled() and ddp.training else "upkeep", f"buffers {values}", text)
+            replica.note("step" if torch.is_grad_enabled() else "upkeep", f"buffers {values}", text)
 
     def _collective(self, method: str, process_group: Any, *args: Any, **kwargs: Any) -> None:
         with private.common.no_function_modes():
@@ -262,7 +262,7 @@ class Recorder:
                     replica.collective(request)
                 if not (self._current and self._current.in_forward):
                     self._loaders.pooled(request)
-            self._gathers.made(request)
+            self._gathers.made(request, training=bool(self._current and self._current.awaits_backward))
         stack = places.stack_of(self.thread if private.in_backward() else threading.get_ident())
         self._trails.add(request.group, "call", request.terms, request.text, stack)
 

@@ -46,7 +46,7 @@ class _Log:
 
 
 class Trails:
-    def __init__(self, positions: Callable[[], tuple[Position, ...]], publish: Callable[[], None]) -> None:
+    def __init__(self, positions: Callable[[], tuple[Position, ...]], publish: Callable[[bool], None]) -> None:
         self._positions = positions
         self._publish = publish
         self._logs: dict[Group, _Log] = {}
@@ -67,7 +67,7 @@ class Trails:
             if len(self._known) >= MOST_OPERATIONS:
                 del self._known[next(iter(self._known))]
             lines = places.locations(stack)
-            known = self._known[key] = _Known(Operation(kind, terms, text, lines[:3], rank_source.is_guarded(lines)))
+            known = self._known[key] = _Known(Operation(kind, terms, text, lines[:3], rank_source.guards(lines)))
         made = Collective(log.count, known.operation, self._positions())
         if not known.times and len(log.firsts) < FIRSTS:
             log.firsts.append(made)
@@ -77,7 +77,7 @@ class Trails:
         log.count += 1
         self.last_group = group[0]
         if not routine:  # gloo aborts the process on a size mismatch, so tell the others first
-            self._publish()
+            self._publish(known.times <= 2)
 
     def evidence(self) -> tuple[Trail, ...]:
         trails = []

@@ -28,8 +28,8 @@ SHADOW_REDUCTION = (DistributedDataParallel, "_match_all_reduce_for_bwd_pass")
 RESET_ITERATOR = (LoaderIterator, "_reset")
 NEXT_INDEX = (LoaderIterator, "_next_index")
 SYNC_BATCH_NORM = (torch.nn.modules.batchnorm, "sync_batch_norm")
-CHECK_SYNC_BATCH_NORM = (DistributedDataParallel, "_passing_sync_batchnorm_handle")
-MOVE_INPUTS = (_ddp, "_to_kwargs")
+DEFAULT_TIMEOUT = (_c10d, "_get_default_timeout")
+MAKE_GROUP = (_c10d, "_new_process_group_helper")
 
 # What torch.nn.functional's losses call, with the name users know and the position of the reduction.
 LOSS_KERNELS = [
@@ -121,6 +121,19 @@ def is_sharded(parameter: torch.Tensor) -> bool:
 def has_sharded_layers(module: torch.nn.Module) -> bool:
     """DDP replaces a tensor-parallel layer's DTensors with their local parts, and marks those."""
     return any(is_sharded(parameter) or hasattr(parameter, "_st_info") for parameter in module.parameters())
+
+
+def hides_kernels(model: torch.nn.Module) -> bool:
+    """Whether it may run as TorchScript or as a compiled graph."""
+    compiled = torch._dynamo.utils.counters.get("stats", {}).get("unique_graphs")
+    return bool(compiled) or any(isinstance(layer, torch.jit.ScriptModule) for layer in model.modules())
+
+
+def uses_batch(layer: torch.nn.Module) -> bool:
+    """Whether it is a batch norm that takes its statistics from this rank's batch alone."""
+    local = isinstance(layer, BatchNorm) and not isinstance(layer, torch.nn.SyncBatchNorm)
+    scripted = getattr(layer, "original_name", "").startswith("BatchNorm")
+    return (local or scripted) and (layer.training or layer.running_mean is None)
 
 
 def is_joining(ddp: DistributedDataParallel) -> bool:

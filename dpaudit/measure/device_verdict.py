@@ -1,5 +1,6 @@
 """Replays one operation on the other device, and says why the two outcomes differ, if they do."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from dpaudit.measure import device_freedom as freedom
 from dpaudit.measure.device_gaps import TF32_EPS, coarsest_eps, distance, first_gap, magnitude, relative_tolerance
 from dpaudit.rules.device_differences import is_fault
 from dpaudit.rules.device_evidence import Difference, Explanation, Gap
-from dpaudit.run.ops import table
+from dpaudit.run.ops import places, table
 from dpaudit.run.ops.steps import CPU, Outcome, Results, Side, Step, is_inexact, on_cpu
 from dpaudit.run.torch_private import common
 
@@ -46,20 +47,29 @@ def judge(step: Step, own: Outcome, gpu: Side) -> Difference | None:
     """``own`` is what the model's run got."""
     if isinstance(own, Exception):
         return _judge_failure(step, own, gpu)
-    other = step.run(other_side(step, gpu))
+    other = _replayed(step, own, other_side(step, gpu))
     if isinstance(other, Exception):
-        # Kernels for short floats and mixed dtypes are patchy on the CPU, and autocast does not follow a replay.
-        lenient = step.gpu or step.name in table.COMPARED_WHOLE
-        retried = step.run(other_side(step, gpu), widened=True) if lenient else other
-        if isinstance(retried, Exception):
-            if lacks_kernel(other) and _is_internal(step):
-                raise Incomparable("torch chose a kernel that only this device has")
-            return _refusal(step, "cpu" if step.gpu else "gpu", other)
-        other = retried
+        if lacks_kernel(other) and _is_internal(step):
+            raise Incomparable("torch chose a kernel that only this device has")
+        refusal = _refusal(step, "cpu" if step.gpu else "gpu", other)
+        by_library = refusal.explanation == "cpu-lacks" and places.called_by_library()
+        return replace(refusal, explanation="library") if by_library else refusal
     own = on_cpu(own)
     cpu_results, gpu_results = (other, own) if step.gpu else (own, other)
     found = _explain(step, cpu_results, gpu_results, Side(step.gpu) if step.gpu else gpu)
     return found and Difference(found[0], step.place, step.operands(), found[1])
+
+
+def _replayed(step: Step, own: Results, side: Side) -> Outcome:
+    """The CPU's kernels for short floats are patchy, and its products in them can take minutes. Autocast, too, does
+    not follow a replay. In those cases the other device computes in double precision and rounds the result."""
+    too_slow = step.gpu and step.name in _PRODUCTS and coarsest_eps(own.values()) >= TF32_EPS
+    plain = None if too_slow else step.run(side)
+    if plain is not None and (isinstance(plain, dict) or not (step.gpu or step.name in table.COMPARED_WHOLE)):
+        return plain
+    if isinstance(widened := step.run(side, widened=True), Exception):
+        return plain or widened
+    return {name: result.to(own[name].dtype) for name, result in widened.items() if name in own}
 
 
 def _judge_failure(step: Step, error: Exception, gpu: Side) -> Difference | None:
@@ -123,15 +133,24 @@ def _explain_by_rounding(
         return ("conditioning", gap) if amplified else None
     if tf32 and not first_gap(cpu, gpu, relative_tolerance(TF32_EPS), _slack(step, cpu, exact, TF32_EPS)):
         return "tf32", gap
-    if eps < _FLOAT32_EPS and not first_gap(cpu, gpu, 8 * _FLOAT32_EPS):
-        return "precision", beyond  # a float32 constant in a float64 kernel
-    if eps >= TF32_EPS and not first_gap(exact, gpu, relative):
-        return "precision", beyond  # the CPU keeps its intermediate results short
-    if tiny_beside_inputs or not first_gap(cpu, gpu, min(30 * relative, 0.5)):
-        wide_gpu = step.run(gpu_side, widened=True)
-        if isinstance(wide_gpu, dict) and not first_gap(exact, wide_gpu, relative / 100):
-            return "precision", beyond
+    if _one_keeps_fewer_digits(step, cpu, gpu, exact, gpu_side, eps, tiny_beside_inputs):
+        negligible = beyond.difference <= eps * magnitude(cpu[beyond.result])
+        return None if negligible else ("precision", beyond)
     return "none", beyond
+
+
+def _one_keeps_fewer_digits(
+    step: Step, cpu: Results, gpu: Results, exact: Results, gpu_side: Side, eps: float, tiny_beside_inputs: bool
+) -> bool:
+    relative = relative_tolerance(eps)
+    if eps < _FLOAT32_EPS and not first_gap(cpu, gpu, 8 * _FLOAT32_EPS):
+        return True  # a float32 constant in a float64 kernel
+    if eps >= TF32_EPS and not first_gap(exact, gpu, relative):
+        return True  # the CPU keeps its intermediate results short
+    if not tiny_beside_inputs and first_gap(cpu, gpu, min(30 * relative, 0.5)):
+        return False
+    wide_gpu = step.run(gpu_side, widened=True)
+    return isinstance(wide_gpu, dict) and not first_gap(exact, wide_gpu, relative / 100)
 
 
 def _equivalent(step: Step, cpu: Results, gpu: Results, relative: float) -> bool:

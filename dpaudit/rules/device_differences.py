@@ -34,6 +34,11 @@ _MEANINGS: dict[Explanation, tuple[Severity, str, str]] = {
         "is not implemented on the CPU for these arguments",
         "convert the arguments to a dtype that the CPU supports, such as float32, if this must run there too",
     ),
+    "library": (
+        "info",
+        "is not implemented on the CPU for the arguments that a library gives it on the GPU",
+        "libraries often take another route on the CPU; to find out, compare the model from there",
+    ),
     "cpu-raises": (
         "warning",
         "runs on the GPU, but raises on the CPU",

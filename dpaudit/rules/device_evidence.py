@@ -113,7 +113,7 @@ class Gap:
 
 Explanation = Literal[
     "none", "tf32", "random", "sign", "order", "cast", "precision", "conditioning", "rank", "masked",
-    "cpu-lacks", "gpu-lacks", "cpu-raises", "gpu-raises",
+    "library", "cpu-lacks", "gpu-lacks", "cpu-raises", "gpu-raises",
 ]  # fmt: skip
 
 

@@ -34,6 +34,11 @@ def t5():
     return transformers.T5ForConditionalGeneration(config), text(labels=True)
 
 
+def mixtral():
+    config = transformers.MixtralConfig(**SMALL, intermediate_size=64, num_key_value_heads=2, num_local_experts=2)
+    return transformers.MixtralForCausalLM(config), text(labels=True)
+
+
 def encoder():
     model = nn.TransformerEncoder(nn.TransformerEncoderLayer(32, 4, 64, batch_first=True), 2)
     return model, {

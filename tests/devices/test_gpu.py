@@ -8,7 +8,7 @@ from torch import nn
 
 import dpaudit
 from tests.devices.helpers import checked, text_of, verdicts
-from tests.devices.models import MODELS
+from tests.devices.models import MODELS, mixtral
 
 pytestmark = pytest.mark.gpu
 
@@ -26,6 +26,12 @@ def test_correct_models_pass(build, setting):
         report = dpaudit.compare_devices(model, kwargs=kwargs)
     assert report.ok, str(report)
     assert not any("comparison failed" in skipped.reason for skipped in report.not_checked), str(report)
+
+
+def test_a_library_may_use_what_only_the_gpu_has():
+    model, kwargs = mixtral()
+    report = dpaudit.compare_devices(model.cuda(), kwargs={name: value.cuda() for name, value in kwargs.items()})
+    assert report.ok, str(report)
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Names the line and the module that are running an operation, from the stack alone."""
 
 import sys
+import traceback
 from types import FrameType
 from typing import Any
 
@@ -38,6 +39,12 @@ def here(model: object = None) -> tuple[Location | None, str | None]:
     if frames.standing(frame.f_code.co_filename) >= frames.TORCH:
         frame = frames.user_frame(start)
     return frames.location((frame.f_code, frame.f_lineno)), inside[0][0] or None
+
+
+def called_by_library() -> bool:
+    """Whether an installed package made the running torch call, as opposed to the user's own code."""
+    standings = (frames.standing(frame.f_code.co_filename) for frame, _ in traceback.walk_stack(sys._getframe()))
+    return next((standing for standing in standings if standing < frames.TORCH), None) == frames.LIBRARY
 
 
 def _running_modules(frame: FrameType | None) -> list[tuple[nn.Module, FrameType]]:

@@ -13,8 +13,8 @@ from torch.nn.utils.rnn import PackedSequence
 from dpaudit.evidence import WrongCut
 from dpaudit.measure.divergence import Grade, grade
 from dpaudit.measure.trial import Attempt, Layout, Trial, even_rows
-from dpaudit.run import trees
-from dpaudit.run.batch import ITEMS, Axes, Axis, Batch, chunk_rows, has_axis, is_array, shape_of
+from dpaudit.run import axis_spec, trees
+from dpaudit.run.batch import ITEMS, Axes, Axis, Batch, has_axis, is_array, shape_of
 from dpaudit.run.lab.trace import WEIGHTS, Node, sketch
 
 _MOST_TRIALS = 40
@@ -70,7 +70,7 @@ def candidates(batch: Batch, dim: int, pinned: Axes) -> Iterator[Layout]:
                     if not any(path != parent and trees.is_within(path, parent) for parent in lists)
                     if axis is not None or is_array(nodes[path])
                 }
-                if any(axis is not None for axis in axes.values()) and (key := (size, *axes.items())) not in seen:
+                if size in axis_spec.lengths(batch, axes).values() and (key := (size, *axes.items())) not in seen:
                     seen.add(key)
                     yield Layout(axes, size)
 
@@ -86,11 +86,11 @@ def _choices(options: list[tuple[Axis, ...]], departures: int) -> Iterator[list[
             yield [picked.get(at, own[0]) for at, own in enumerate(options)]
 
 
-def search(trial: Trial, base: Attempt, pinned: Axes) -> Layout | None:
+def search(trial: Trial, base: Attempt, declared: Axes) -> Layout | None:
     """The layout that accounts for the outputs better than scatter's own cut does, if there is one."""
     best, best_rank = None, (*base.fit, True)
-    runners_up = []
-    pinned = {**pinned, **dict.fromkeys(trial.per_replica)}
+    runners_up, is_vetoed = [], False
+    pinned = {**declared, **dict.fromkeys(trial.per_replica)}
     for layout in islice(candidates(trial.reference_inputs, trial.dim, pinned), _MOST_TRIALS):
         if base.fit[0] >= 0 and not wrong_cuts(trial, layout):
             continue
@@ -104,12 +104,24 @@ def search(trial: Trial, base: Attempt, pinned: Axes) -> Layout | None:
             continue
         attempt = trial.cut(layout.axes, layout.size, rows)
         rank = (*attempt.fit, all(output.axis in (None, trial.dim) for output in attempt.outputs))
-        if rank > best_rank and _is_credible(trial, base, attempt):
+        if rank <= best_rank or attempt.fit[0] < 1 or not _reduces_plainly(trial, attempt):
+            continue
+        if _holds_back_samples(trial, base, attempt):
+            is_vetoed = True
+        else:
             best, best_rank = layout, rank
             if rank == (3, 3, True):
                 break
-    guesses = (layout for layout, rows in runners_up if _helps(trial, base, layout, rows))
-    return best or next((replace(layout, source="guessed") for layout in guesses), None)
+    if best or is_vetoed:
+        return best
+    guess = next((layout for layout, rows in runners_up if _helps(trial, base, layout, rows)), None)
+    if guess:
+        return replace(guess, source="guessed")
+    if declared:
+        return next(candidates(trial.reference_inputs, trial.dim, pinned), None)
+    # No cut works, but inputs of another length than the first cannot be in step with it.
+    by_size = Layout({path: trial.natural.get(path) for path in trial.scattered}, trial.size, "guessed")
+    return by_size if trial.natural and (base.fit[0] < 0 or base.is_wrong) else None
 
 
 def could_be_share(trial: Trial, attempt: Attempt, quantifier: Any) -> bool:
@@ -135,10 +147,8 @@ def first_fault(trial: Trial, attempt: Attempt) -> Node | None:
     return min((alignment.root(trace.outputs[path]) for path in wrong), key=lambda node: node.number, default=None)
 
 
-def _is_credible(trial: Trial, base: Attempt, attempt: Attempt) -> bool:
-    """A cut can reproduce the outputs and still be the wrong explanation."""
-    if attempt.fit[0] < 1 or _holds_back_samples(trial, base, attempt):
-        return False
+def _reduces_plainly(trial: Trial, attempt: Attempt) -> bool:
+    """Whether the outputs that no combination recovers are losses, taken of per-sample values that are right."""
     for output in attempt.outputs:
         if output.relation == "reduced":
             alignment = trial.alignment(attempt)
@@ -183,12 +193,6 @@ def _helps(trial: Trial, base: Attempt, layout: Layout, rows: list[range]) -> bo
     return not (fault and later and later.key == fault.key) and not _holds_back_samples(trial, base, attempt)
 
 
-def by_size(trial: Trial) -> Layout | None:
-    """Where no cut works: inputs of another length than the first cannot be in step with it."""
-    axes = {path: trial.natural.get(path) for path in trial.scattered}
-    return Layout(axes, trial.size, "guessed") if trial.natural else None
-
-
 def packed_inputs(batch: Batch) -> list[WrongCut]:
     packed = [path for path, node in batch.nodes() if isinstance(node, PackedSequence)]
     return [WrongCut(path, "packed", "guessed", type_name="PackedSequence") for path in packed]
@@ -208,9 +212,8 @@ def wrong_cuts(trial: Trial, layout: Layout) -> list[WrongCut]:
             kind = None if path in trial.per_replica else "shared"
         elif not has_axis(nodes[path], trial.dim) or axis != trial.dim % nodes[path].dim():
             kind = "axis"
-        elif (length := nodes[path].shape[axis]) != layout.size:
-            in_step = [len(rows) * length // layout.size for rows in chunk_rows(layout.size, trial.replicas)]
-            kind = None if in_step == [len(rows) for rows in chunk_rows(length, trial.replicas)] else "rows"
+        elif not trial.is_cut_in_step(nodes[path].shape[axis], layout.size):
+            kind = "rows"
         if kind == "unsplit":  # name the outermost object that scatter does not open
             place = next((p for p, n in nodes.items() if trees.is_within(path, p) and not trees.is_container(n)), path)
         if kind:

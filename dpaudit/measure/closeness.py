@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dpaudit.run import trees
 from dpaudit.run.batch import shape_of
-from dpaudit.run.lab.runs import Piece
+from dpaudit.run.lab.runs import HALF, Piece
 from dpaudit.run.virtual.tensor_calls import name_of
 
 _HUGE = 1e4  # from here on a value is taken for a mask's fill, which must not set the scale
@@ -28,13 +28,13 @@ _TEN_BITS = Precision(2**-11, 8e-3, 8e-2)  # float16 and TF32
 _BFLOAT16 = Precision(2**-8, 5e-2, 2e-1)
 
 
-def precision_of(piece: Piece, device: torch.device) -> Precision:
-    """That of the coarsest arithmetic in a forward."""
-    if torch.bfloat16 in piece.dtypes:
+def precision_of(piece: Piece, device: torch.device, widened: bool) -> Precision:
+    """That of the coarsest arithmetic in a forward; if ``widened``, with float32 in place of half precision."""
+    if torch.bfloat16 in piece.dtypes and not widened:
         return _BFLOAT16
-    if torch.float16 in piece.dtypes:
+    if torch.float16 in piece.dtypes and not widened:
         return _TEN_BITS
-    if torch.float64 in piece.dtypes and not piece.dtypes & {torch.float32, torch.complex64}:
+    if torch.float64 in piece.dtypes and not piece.dtypes & {torch.float32, torch.complex64, *HALF}:
         return _FLOAT64
     if device.type == "cuda":
         uses_cudnn = any(name_of(func).startswith(("conv", "lstm", "gru", "rnn")) for func in piece.operations)

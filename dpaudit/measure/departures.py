@@ -103,7 +103,7 @@ def with_spot(trial: Trial, attempt: Attempt, output: Output) -> Output:
 
 
 def returning_line(module: nn.Module) -> Spot:
-    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    code = getattr(inspect.unwrap(module.forward), "__code__", None)
     if code is None or frames.standing(code.co_filename) >= frames.TORCH:
         return Spot()
     returns = [step.offset for step in dis.get_instructions(code) if step.opname.startswith("RETURN_")]

@@ -97,12 +97,12 @@ class Alignment:
         """The first operation that went wrong on the way to ``start``."""
         node = next(iter(self._wrong_before(start)), start)
         # Rows that were moved do no harm until they meet rows that were not, or are returned.
-        batch_parents = [p for p in node.parents if p.sources - {WEIGHTS}]
-        moved = [parent for parent in batch_parents if self.grade(parent) == Grade.MOVED]
-        meets_unmoved = len(moved) < len(batch_parents) or node.sources - {WEIGHTS}.union(*(p.sources for p in moved))
+        parents = _from_inputs(node.parents)
+        moved = [parent for parent in parents if self.grade(parent) == Grade.MOVED]
+        meets_unmoved = len(moved) < len(parents) or node.sources - {WEIGHTS}.union(*(p.sources for p in moved))
         while moved and (meets_unmoved or self.grade(node) == Grade.MOVED):
-            node = moved[0]
-            moved = [p for p in node.parents if p.sources - {WEIGHTS} and self.grade(p) == Grade.MOVED]
+            node, meets_unmoved = moved[0], True
+            moved = [p for p in _from_inputs(node.parents) if self.grade(p) not in (Grade.EXACT, Grade.UNKNOWN)]
         return node
 
     def mixing(self, start: Node) -> Node | None:
@@ -133,3 +133,7 @@ def _by_key(nodes: Iterable[Node]) -> dict[Any, list[Node]]:
     for node in nodes:
         grouped[node.key].append(node)
     return grouped
+
+
+def _from_inputs(nodes: Iterable[Node]) -> list[Node]:
+    return [node for node in nodes if node.sources - {WEIGHTS}]

@@ -75,18 +75,23 @@ def examine(target: Target, name: str, batch: Batch, declared: Axes) -> Evidence
 
 def _examine(target: Target, call: Call, batch: Batch, declared: Axes) -> Evidence:
     # Each step gives up something that the audit itself brings, in case that is what the model cannot take.
-    steps = [(examples.varied(batch, target.dim) or batch, True, False), (batch, False, False), (batch, False, True)]
-    errors = []
-    for example, wake, bare in steps:
+    steps = [
+        (examples.varied(batch, target.dim) or batch, True, Setup()),
+        (batch, False, Setup()),
+        (batch, False, Setup(devices=False)),
+        (batch, False, Setup(devices=False, steady=False)),
+    ]
+    errors: list[Exception] = []
+    for example, wake, setup in steps:
         try:
             with Lab(target, example, wake) as lab:
-                trial = Trial(lab, example, Setup(bare=bare))
+                trial = Trial(lab, example, setup)
                 is_trainable = lab.grad and any(tensor.requires_grad for tensor in lab.tensors.values())
                 seeds = Seeds() if is_trainable else None
                 trial.establish_reference(seed_gradient=seeds and seeds.for_whole)
                 if trial.whole.error is None:
                     found = investigate(trial, seeds, declared, call) if target.replicas > 1 else _unsplit(trial, call)
-                    limits = _limits(lab, errors[-1] if bare else None)
+                    limits = _limits(lab, None if setup.devices else errors[1])
                     return replace(found, faults=_remarks(trial), not_checked=found.not_checked + limits)
                 errors.append(trial.whole.error)
                 if not wake and (faults := _operation_faults(trial)) and faults[-1].fatal:
@@ -151,7 +156,7 @@ def _limits(lab: Lab, virtual_error: Exception | None) -> tuple[NotChecked, ...]
         ),
         (
             virtual_error,
-            "devices, lines and randomness inside forward",
+            "devices inside forward",
             f"it does not run on virtual GPUs ({virtual_error and wording.error(virtual_error)})",
         ),
     ]

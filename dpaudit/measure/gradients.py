@@ -15,6 +15,7 @@ from dpaudit.run.lab.runs import Piece, Run
 
 Seed = Callable[[str, Tensor, Piece], Tensor | None]
 
+_NOISE_MARGIN = 8
 _ZERO = 1e-2  # a gradient this far below the largest may be pure rounding, as that of an attention key's bias is
 
 
@@ -70,21 +71,33 @@ def compare(inquiry: Inquiry, first: Seeds, reference: Run) -> None:
         return
     if skipped:
         inquiry.skip(f"gradients through {wording.listing(sorted(skipped), 3)}", "the values do not match")
-    split = attempt.run
-    if (
-        skipped
-        or summed
-        or split is not inquiry.base.run
-        or (trial.lab.target.own_scatter and trial.size != attempt.size)
-    ):
+    split, seeds = attempt.run, first
+    if skipped or summed or split is not inquiry.base.run or trial.size != attempt.size:
         seeds = Seeds(skipped, summed)
         reference = trial.lab.whole(trial.reference_inputs, replace(trial.setup, seed_gradient=seeds.for_whole))
         shares = seeds.for_replicas(lambda piece: counts[piece.number] / max(sum(counts), 1))
         split = trial.again(attempt, seed_gradient=shares).run
     if error := reference.pieces[0].backward_error:
         inquiry.skip("gradients", f"backward fails on one device too ({error})")
-    else:
-        inquiry.causes += _gaps(reference, split, trial.precision.gradient_tolerance, complete=not skipped)
+        return
+    tolerance = trial.own_precision.gradient_tolerance
+    suspects = (spot for piece in (*split.pieces, *reference.pieces) for spot in piece.backward_suspects)
+    spot = next((spot for spot in suspects if spot.location), Spot())
+    if error := next((piece.backward_error for piece in split.pieces if piece.backward_error), None):
+        inquiry.causes.append(GradientGap((), torch.inf, tolerance, spot, error))
+        return
+    gaps, zeros = _gaps(reference, split, tolerance)
+    if gaps:
+        # In an ill-conditioned model, rounding alone moves the gradients.
+        shaken = replace(trial.setup, jitter=2 * trial.precision.rounding, seed_gradient=Seeds(skipped).for_whole)
+        noise, _ = _gaps(reference, trial.lab.whole(trial.reference_inputs, shaken), tolerance / _NOISE_MARGIN)
+        gaps = {name: gap for name, gap in gaps.items() if not gap <= _NOISE_MARGIN * noise.get(name, 0.0)}
+        if gaps:
+            inquiry.causes.append(GradientGap(tuple(gaps), max(gaps.values()), tolerance, spot))
+        else:
+            inquiry.skip("gradients", "rounding or chance alone changes them as much")
+    if zeros and not skipped:  # otherwise the outputs that were left out may use them
+        inquiry.causes.append(GradientGap(tuple(zeros), None))
 
 
 def _has_shares(output: Output, rows: Sequence[int]) -> bool:
@@ -95,13 +108,8 @@ def _has_shares(output: Output, rows: Sequence[int]) -> bool:
     return output.relation in ("same", "sum", "weighted") or (output.relation == "mean" and len(set(rows)) == 1)
 
 
-def _gaps(single: Run, split: Run, tolerance: float, complete: bool) -> list[GradientGap]:
-    """``complete`` says that every output took part, so that a parameter without a gradient is really unused."""
-    pieces = [*split.pieces, *single.pieces]
-    suspects = [spot for piece in pieces for spot in piece.backward_suspects if spot.location]
-    spot = suspects[0] if suspects else Spot()
-    if error := next((piece.backward_error for piece in split.pieces if piece.backward_error), None):
-        return [GradientGap((), torch.inf, tolerance, spot, error)]
+def _gaps(single: Run, split: Run, tolerance: float) -> tuple[dict[str, float], list[str]]:
+    """The relative differences beyond the tolerance, and the parameters that got zeros in place of no gradient."""
     expected = {name: dense(grad) for name, grad in single.gradients.items() if grad is not None and grad.numel()}
     norms = {name: _norm(grad) for name, grad in expected.items()}
     typical = {name: norm / expected[name].numel() ** 0.5 for name, norm in norms.items() if norm < torch.inf}
@@ -116,10 +124,9 @@ def _gaps(single: Run, split: Run, tolerance: float, complete: bool) -> list[Gra
         elif name not in expected and grad is not None and grad.numel():
             if dense(grad).any():
                 relative[name] = torch.inf
-            elif complete:
+            else:
                 zeros.append(name)
-    found = [GradientGap(tuple(relative), max(relative.values()), tolerance, spot)] if relative else []
-    return found + ([GradientGap(tuple(zeros), None)] if zeros else [])
+    return relative, zeros
 
 
 def _norm(tensor: Tensor) -> float:

@@ -80,11 +80,6 @@ def _find_layout(inquiry: Inquiry) -> bool:
     """Look for a better cut than scatter's, and go on with it. True if there is one."""
     trial, before = inquiry.trial, inquiry.attempt
     layout = batch_axes.search(trial, before, inquiry.declared)
-    if layout is None and inquiry.declared:
-        layout = next(batch_axes.candidates(trial.reference_inputs, trial.dim, inquiry.declared), None)
-    is_last_resort = layout is None
-    if layout is None and (before.fit[0] < 0 or before.is_wrong):
-        layout = batch_axes.by_size(trial)
     cuts = batch_axes.wrong_cuts(trial, layout) if layout else []
     if layout is None or not (cuts or before.miscounted):
         return False
@@ -92,7 +87,7 @@ def _find_layout(inquiry: Inquiry) -> bool:
     if not any(cut.kind == "unsplit" for cut in cuts):  # tensors that scatter does not reach are not moved either
         inquiry.keep_misplaced()
     inquiry.layout, inquiry.attempt = layout, trial.cut(layout.axes, layout.size)
-    if is_last_resort and cuts and inquiry.attempt.is_wrong:
+    if cuts and inquiry.attempt.run.crashed and layout.source == "guessed":
         inquiry.skip("the rest of forward", f"no way was found to split {cuts[0].path} that matches one device")
         inquiry.give_up()
     return True

@@ -66,7 +66,11 @@ def undo_other_effects(inquiry: Inquiry) -> None:
         return
     inquiry.keep_misplaced()
     # A custom kernel may be launched on the virtual device's number.
-    if found.failure and trial.lab.backing.type != "cpu" and not trial.again(inquiry.attempt, bare=True).run.crashed:
+    if (
+        found.failure
+        and trial.lab.backing.type != "cpu"
+        and not trial.again(inquiry.attempt, devices=False).run.crashed
+    ):
         inquiry.skip("devices inside replicas", f"forward cannot run on a virtual GPU ({found.failure.error})")
     elif not inquiry.misplaced and not inquiry.has(StateWrite):
         inquiry.causes.append(found)

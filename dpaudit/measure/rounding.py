@@ -2,18 +2,17 @@
 
 from dataclasses import replace
 
-import torch
-
 from dpaudit.measure.closeness import gap
 from dpaudit.measure.inquiry import Inquiry
 from dpaudit.run import trees
 from dpaudit.run.batch import shape_of
+from dpaudit.run.lab.runs import HALF
 
 _CHAOTIC = 0.1
 
 
 def allow_for_rounding(inquiry: Inquiry) -> None:
-    if inquiry.trial.whole.dtypes & {torch.float16, torch.bfloat16}:
+    if inquiry.trial.whole.dtypes & HALF:
         _widen(inquiry)
     if not inquiry.attempt.settled:
         _measure_noise(inquiry)
@@ -25,6 +24,9 @@ def _widen(inquiry: Inquiry) -> None:
     statistics = trial.setup.norm_statistics
     if not trial.lab.whole(trial.reference_inputs, replace(trial.setup, widened=True, norm_statistics=None)).failure:
         inquiry.switch(both_sides=True, widened=True, norm_statistics=statistics and dict.fromkeys(statistics))
+    else:
+        trial.can_widen = False
+        inquiry.switch(both_sides=True)
 
 
 def _measure_noise(inquiry: Inquiry) -> None:
@@ -41,4 +43,4 @@ def _measure_noise(inquiry: Inquiry) -> None:
         noise = trial.noise.get(new.path)
         is_excused = noise is not None and old.relation != new.relation
         if is_excused and noise and noise.largest > _CHAOTIC and noise.outliers > before[new.path].numel() / 2:
-            inquiry.skip(f"the values of {new.path}", "they change as much from run to run on one device")
+            inquiry.skip(f"the values of {new.path}", "rounding or chance alone changes them as much")

@@ -32,13 +32,13 @@ def shared_writes(trial: Trial, shared: Run, isolated: Run) -> list[StateWrite]:
         if single is None or _is_keyed(shared, name, change):
             continue
         history = [piece.changes.get(name) for piece in shared.pieces]
-        if not same_values(change.value, single.value, trial.tolerance):
+        if not same_values(change.value, single.value, trial.own_precision.tolerance):
             fates[name] = "clobbered"
         elif trees.tensors(change.value, "") and len({id(seen.value) for seen in history if seen}) > 1:
             fates[name] = "raced" if isinstance(change.holder.target, dict) else None
     for name, write in shared.writes.items():
         single_write = trial.reference.writes.get(name)
-        if single_write is None or not same_values(write.value, single_write.value, trial.tolerance):
+        if single_write is None or not same_values(write.value, single_write.value, trial.own_precision.tolerance):
             fates[name] = "clobbered"
     strays = [sum(len(piece.misplaced) for piece in run.pieces) for run in (shared, isolated)]
     if strays[0] > strays[1] or not trial.same_outcome(shared.pieces, isolated.pieces):
@@ -75,7 +75,7 @@ def lost_writes(trial: Trial, attempt: Attempt) -> list[StateWrite]:
                 values = [
                     writes[name].value if name in writes else trial.lab.tensors[name] for writes in (kept, single)
                 ]
-                if not same_values(*values, trial.tolerance):
+                if not same_values(*values, trial.own_precision.tolerance):
                     found.append(StateWrite(name, "first-only", (single.get(name) or kept[name]).spot))
     assigned = (
         {
@@ -107,7 +107,7 @@ def _assignments(trial: Trial, attempt: Attempt, assigned: Mapping[str, Change])
 
     def differs(name: str, first: Run, second: Run) -> bool:
         values = [run.changes[name].value if name in run.changes else None for run in (first, second)]
-        return not same_values(*values, trial.tolerance)
+        return not same_values(*values, trial.own_precision.tolerance)
 
     # A stateful model may fail when simply called twice; then the second call shows nothing.
     repeatable = not remembered.failure

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
 from dpaudit.evidence import Kind, Output, Part
 from dpaudit.records import AxisSource, Shape, TensorRecord
@@ -16,6 +17,7 @@ MISSING: Any = object()
 _KINDS: tuple[tuple[Any, Kind], ...] = (
     (Tensor, "tensor"),
     (type(None), "none"),
+    (PackedSequence, "object"),  # a tuple, but its parts mean nothing once joined
     (dict, "dict"),
     (tuple | list, "sequence"),
     (str, "text"),
@@ -51,7 +53,7 @@ def slots(
     yield Slot(Output(path, parts, part_of(whole)), pieces, whole, gathered)
     known = [part for part in (*parts, part_of(whole)) if part]
     kinds = {(part.kind, part.length if part.kind == "sequence" else None) for part in known}
-    if len(kinds) != 1 or None in parts:
+    if len(kinds) != 1 or None in parts or known[0].type_name == PackedSequence.__name__:
         return
     children: list[Mapping[str, Any]]
     if known[0].kind in ("dict", "sequence"):

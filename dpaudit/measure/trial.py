@@ -62,7 +62,7 @@ class Attempt:
         if self.run.crashed or self.miscounted:
             return -1, -1
         grades = [_FIT.get(output.relation, 3) for output in self.measured] or [3]
-        if {output.relation for output in self.measured} == {"same"} and not all(o.is_scalar for o in self.measured):
+        if {output.relation for output in self.measured} == {"same"}:
             return 0.5, 0.5  # every replica did all the work
         return min(grades), sum(grades) / len(grades)
 
@@ -102,6 +102,8 @@ class Trial:
         self.per_replica: list[str] = []
         self.noise: dict[str, Gap] = {}
         self.setup = setup
+        # Half precision would hide small faults, so it is held to float32's tolerance, and if need be run in float32.
+        self.can_widen = True
         self._whole_trace: Trace | None = None
         self._hides_samples = any(
             (is_array(node) and path not in self.scattered and self.size in node.shape)
@@ -113,14 +115,22 @@ class Trial:
     def aligned(self) -> bool:
         """Whether, going by sizes, scatter cuts all per-sample data and nothing else."""
         in_step = bool(self.natural) and self.scattered.keys() <= {*self.natural, *self.per_replica}
-        return in_step and not self._hides_samples
+        lengths = (self.scattered[path].shape[self.dim] for path in self.natural)
+        return in_step and not self._hides_samples and all(self.is_cut_in_step(n, self.size) for n in lengths)
+
+    def is_cut_in_step(self, length: int, size: int) -> bool:
+        """Whether ``length`` rows, several to each of ``size`` samples, are cut between samples."""
+        wanted = [len(rows) * length // max(size, 1) for rows in chunk_rows(size, self.replicas)]
+        return wanted == [len(rows) for rows in chunk_rows(length, self.replicas)]
 
     def run_reference(self, **changes: Any) -> Run:
         """Run the whole batch, and keep that as the reference. ``changes`` apply to this run only."""
         self.reference = self.lab.whole(self.reference_inputs, replace(self.setup, **changes))
         self.whole = self.reference.pieces[0]
-        self.precision = closeness.precision_of(self.whole, self.lab.backing)
+        self.precision = closeness.precision_of(self.whole, self.lab.backing, self.can_widen)
         self.tolerance = self.precision.tolerance
+        if not self.setup.widened:
+            self.own_precision = closeness.precision_of(self.whole, self.lab.backing, widened=False)
         self._whole_trace = None
         return self.reference
 

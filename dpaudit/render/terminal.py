@@ -5,9 +5,11 @@ import os
 import re
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import zip_longest
 
-from rich.console import Console, Group, RenderableType
-from rich.padding import Padding
+from rich.cells import cell_len
+from rich.console import Console, ConsoleOptions, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
@@ -37,6 +39,7 @@ def renderables(results: Results) -> Iterator[RenderableType]:
         if call.inputs:
             yield _tensors("input", call.inputs, call)
         if call.outputs:
+            yield ""
             yield _tensors("output", call.outputs, call)
     if len(results.calls) > _MOST_CALLS:
         yield from (
@@ -67,8 +70,8 @@ def heading(call: Call) -> str:
 
 
 def place(location: Location) -> str:
-    """``file:line in function``, with the file relative to the working directory if it lies below it."""
-    file = location.file.removeprefix(os.getcwd() + os.sep)
+    """``file:line in function``, with the file relative to the working directory or to site-packages."""
+    file = location.file.rpartition("site-packages" + os.sep)[2].removeprefix(os.getcwd() + os.sep)
     return f"{file}:{location.line}" + (f" in {location.function}" if location.function else "")
 
 
@@ -83,13 +86,25 @@ def _text(words: str, style: str = "") -> Text:
     return Text(_CONTROL.sub(lambda match: ascii(match[0])[1:-1], words), style=style, overflow="fold")
 
 
-def _table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> RenderableType:
-    table = Table(box=None, pad_edge=False, header_style="dim")
-    for header in headers:
-        table.add_column(header, overflow="fold")
-    for row in rows:
-        table.add_row(*map(_text, row))
-    return Padding(table, (0, 0, 0, 2), expand=False)
+@dataclass
+class _Table:
+    """Aligned columns. A first cell that leaves no room gets a line of its own, as a folded path is hard to read."""
+
+    headers: Sequence[str]
+    rows: Sequence[Sequence[str]]
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[Text]:
+        lines = [self.headers, *self.rows]
+        widths = [max(map(cell_len, column)) + 2 for column in zip_longest(*lines, fillvalue="")]
+        room = options.max_width - sum(widths[1:])
+        widths[0] = max((size for line in lines if (size := cell_len(line[0]) + 2) <= room), default=2)
+        for line in lines:
+            cells = list(line)
+            if cell_len(cells[0]) + 2 > widths[0]:
+                yield _text(f"  {cells[0]}")
+                cells[0] = ""
+            padded = (cell + " " * (width - cell_len(cell)) for cell, width in zip(cells, widths, strict=False))
+            yield _text(f"  {''.join(padded)}".rstrip(), "dim" if line is self.headers else "")
 
 
 def _tensors(kind: str, records: Sequence[TensorRecord], call: Call) -> RenderableType:
@@ -109,7 +124,7 @@ def _tensors(kind: str, records: Sequence[TensorRecord], call: Call) -> Renderab
     rows: list[Sequence[str]] = list(zip(*columns.values(), strict=True))
     if len(records) > len(shown):
         rows.append([f"and {len(records) - len(shown)} more"])
-    return _table(list(columns), rows)
+    return _Table(list(columns), rows)
 
 
 def batch_axis(record: TensorRecord) -> str:
@@ -155,4 +170,4 @@ def _layers(layers: Sequence[Layer]) -> RenderableType:
         )
         for layer in layers
     ]
-    return _table(["layer", "input", "output", "parameters"], rows)
+    return _Table(["layer", "input", "output", "parameters"], rows)

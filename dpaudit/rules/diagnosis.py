@@ -4,7 +4,7 @@ from collections.abc import Container, Iterator
 from dataclasses import replace
 
 from dpaudit import wording
-from dpaudit.evidence import Evidence, Misplaced
+from dpaudit.evidence import Evidence, Failure, Misplaced
 from dpaudit.records import Finding, NotChecked
 from dpaudit.rules import device, gather, replica, scatter
 from dpaudit.rules.catalog import finding
@@ -19,9 +19,7 @@ def findings(found: Evidence, ignore: Container[Finding] = ()) -> list[Finding]:
         *device.findings(found.faults),
     ]
     if found.failure and not any(result.severity == "error" for result in everything):
-        message = f"only the split call raises: {raised(found.failure)}"
-        advice = "run the model on one chunk of the batch to see the whole traceback"
-        everything.append(finding("output-mismatch", message, help=advice, **at(found.failure.spot)))
+        everything.append(_unexplained(found.failure))
     groups: dict[object, list[Finding]] = {}
     for result in everything:
         if result not in ignore:
@@ -37,6 +35,14 @@ def not_checked(found: Evidence) -> Iterator[NotChecked]:
         yield NotChecked(
             f"the gather of {wording.listing(unjoined, 3)}", "this DataParallel joins outputs in its own way"
         )
+
+
+def _unexplained(failure: Failure) -> Finding:
+    if failure.stage == "gather":
+        advice = "return tensors in plain tuples, lists and dicts; gather rebuilds each container by calling its type"
+        return finding("ungatherable-output", raised(failure), path="output", help=advice)
+    advice = "run the model on one chunk of the batch to see the whole traceback"
+    return finding("output-mismatch", f"only the split call raises: {raised(failure)}", help=advice, **at(failure.spot))
 
 
 def _in_replicas(found: Evidence) -> Iterator[Finding]:

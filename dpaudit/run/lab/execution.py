@@ -15,7 +15,7 @@ from dpaudit.run.lab.backward import backward
 from dpaudit.run.lab.journal import address
 from dpaudit.run.lab.probe import Probe, module_name
 from dpaudit.run.lab.runs import Piece, Run, Setup
-from dpaudit.run.lab.sandbox import Sandbox, real_torch
+from dpaudit.run.lab.sandbox import Sandbox
 from dpaudit.run.lab.trace import Trace
 from dpaudit.run.patching import swapped
 from dpaudit.run.torch_private import modules as private
@@ -92,13 +92,13 @@ class Execution:
         sandbox, setup = self.sandbox, self.setup
         self.run.pieces.append(piece)
         with no_function_modes():
-            if setup.bare or sandbox.scripted:
+            if sandbox.scripted:
                 sandbox.journal.save_all()
             if setup.traced:
                 piece.trace = Trace(batch.tensors(), lambda tensor: address(tensor) in sandbox.addresses)
         self.probe.begin(piece)
         try:
-            with setup.checks or nullcontext(), real_torch() if setup.bare else nullcontext():
+            with setup.checks or nullcontext():
                 output = module(*batch.args, **batch.kwargs)
                 self._keep(piece, output)
         except OUT_OF_MEMORY:

@@ -59,7 +59,7 @@ class _Saved:
 def address(tensor: Tensor) -> int:
     carrier = holder(tensor)
     try:
-        return 0 if carrier is tensor else carrier.data_ptr()
+        return carrier.data_ptr() if isinstance(carrier, torch.UntypedStorage) else 0
     except RuntimeError:  # a wrapper subclass has no memory of its own
         return 0
 

@@ -30,14 +30,7 @@ class LineWatch:
         sys.settrace(self._before)
 
     def is_read_back(self, name: str, attribute: Any) -> bool:
-        return any(
-            instruction.opname == "LOAD_ATTR" and instruction.argval == attribute
-            for code, line in self._lines_after.get(name, ())
-            for start, stop, at in code.co_lines()
-            if at == line
-            for instruction in dis.get_instructions(code)
-            if start <= instruction.offset < stop
-        )
+        return any(_uses(site, attribute) for site in self._lines_after.get(name, ()))
 
     def _on_event(self, frame: FrameType, event: str, value: Any) -> Any:
         if frames.standing(frame.f_code.co_filename) >= frames.TORCH:
@@ -47,7 +40,7 @@ class LineWatch:
                 self._watched[at] = holder, holder.read()
                 for name in map(holder.slot_name, keys):
                     self.written_at.setdefault(name, Spot(frames.location(self._last[0]), self._last[1] or None))
-                    self._lines_after[name] = set()
+                    self._lines_after.setdefault(name, set())
         if event == "line":
             for lines in self._lines_after.values():
                 lines.add((frame.f_code, frame.f_lineno))
@@ -55,3 +48,13 @@ class LineWatch:
         current = frames.user_frame(frame.f_back) if event == "return" and frame.f_back else frame
         self._last = (current.f_code, current.f_lineno), module_name(current)
         return self._on_event
+
+
+def _uses(site: frames.Site, attribute: Any) -> bool:
+    """Whether a line reads the attribute for more than adding to it."""
+    code, line = site
+    spans = [range(start, stop) for start, stop, at in code.co_lines() if at == line]
+    steps = [step for step in dis.get_instructions(code) if any(step.offset in span for span in spans)]
+    accesses = {step.opname for step in steps if step.argval == attribute}
+    is_arithmetic = any(step.opname.startswith(("BINARY_OP", "BINARY_ADD", "INPLACE_")) for step in steps)
+    return "LOAD_ATTR" in accesses and not ("STORE_ATTR" in accesses and is_arithmetic)

@@ -1,5 +1,7 @@
 """Virtual GPUs for an audit: they observe each operation, note device faults and carry on."""
 
+import linecache
+import re
 import sys
 from collections import Counter
 from collections.abc import Sequence
@@ -14,15 +16,17 @@ from dpaudit.evidence import Misplaced, Spot
 from dpaudit.run import frames
 from dpaudit.run.lab import steady
 from dpaudit.run.lab.journal import written_by
-from dpaudit.run.lab.runs import NormCall, Piece, Setup
+from dpaudit.run.lab.runs import HALF, NormCall, Piece, Setup
 from dpaudit.run.lab.sandbox import Sandbox
 from dpaudit.run.lab.stand_ins import NAME, alias
+from dpaudit.run.patching import SharedSwaps
 from dpaudit.run.torch_private.modules import no_autocast
 from dpaudit.run.virtual.gpus import VirtualGpus
+from dpaudit.run.virtual.machine import active, seen_by_this_thread
 from dpaudit.run.virtual.places import Place, holder, set_tag, tag_on, tensors_in
 from dpaudit.run.virtual.tensor_calls import getter, name_of
 
-_HALF = (torch.float16, torch.bfloat16)
+_LEGACY = re.compile(r"torch\.\w*Tensor\(")
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 _TOUCH_GRADIENTS = {getter("grad"), Tensor.register_hook}
 # After this many draws at one line, a loop may be waiting for a different number.
@@ -56,11 +60,18 @@ class Probe(VirtualGpus):
         self._visits: Counter[Any] = Counter()
         self._noise = torch.Generator().manual_seed(0)
 
+    def __enter__(self) -> "Probe":
+        super().__enter__()
+        self._undo.enter_context(_truthful_to_libraries)
+        return self
+
     def begin(self, piece: Piece | None) -> None:
         self.piece, self.outer_frame = piece, sys._getframe(1) if piece else None
         self._visits.clear()
 
     def untagged_place(self, tensor: Tensor) -> Place:
+        if self.piece is not None and not self.in_backward and (site := _legacy_constructor(self.outer_frame)):
+            return Place(None, site)
         # Everything that the model holds is tagged, so this came from a custom kernel or from autograd.
         return Place(self.current, certain=False)
 
@@ -121,14 +132,17 @@ class Probe(VirtualGpus):
         return result
 
     def _compute(self, piece: Piece, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        dispatch = super().dispatch
+        dispatch = super().dispatch if self.setup.devices else self._on_real_device
         if func is F.batch_norm and kwargs.get("training"):
             args, kwargs = self._normalisation(piece, args, kwargs)
-        elif steadier := steady.STEADY.get(func):
+        elif (steadier := steady.STEADY.get(func)) and self.setup.steady:
             self._visits[func] += 1
             if self._visits[func] < _MOST_STEADY_DRAWS or "rand" not in name_of(func):
                 return steadier(lambda *args, **kwargs: dispatch(func, args, kwargs), args, kwargs)
         return dispatch(func, args, kwargs)
+
+    def _on_real_device(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        return func(*args, **kwargs)
 
     def _compute_widened(self, piece: Piece, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         dispatch = super().dispatch
@@ -136,9 +150,9 @@ class Probe(VirtualGpus):
         def wide(value: Any) -> Any:
             if type(value) in (tuple, list):
                 return type(value)(map(wide, value))
-            if isinstance(value, Tensor) and value.dtype in _HALF:
+            if isinstance(value, Tensor) and value.dtype in HALF:
                 return dispatch(Tensor.float, (value,), {})
-            return torch.float32 if isinstance(value, torch.dtype) and value in _HALF else value
+            return torch.float32 if isinstance(value, torch.dtype) and value in HALF else value
 
         func = Tensor.float if func in (Tensor.half, Tensor.bfloat16) else func
         with no_autocast():
@@ -175,9 +189,36 @@ class Probe(VirtualGpus):
                 tensor.data.addcmul_(tensor.data, noise.to(tensor.dtype), value=self.setup.jitter)
 
 
+def _legacy_constructor(outer: FrameType | None) -> frames.Site | None:
+    """A line so far in this function that calls ``torch.FloatTensor`` or the like, which no mode gets to see."""
+    code, current = frames.current_site(outer)
+    lines = range(current, code.co_firstlineno - 1, -1)
+    return next(((code, line) for line in lines if _LEGACY.search(linecache.getline(code.co_filename, line))), None)
+
+
 def module_name(frame: FrameType) -> str | None:
     """The name of the audited module whose method this frame runs."""
     if frame.f_code.co_varnames[:1] != ("self",) or frames.standing(frame.f_code.co_filename) == frames.PLUMBING:
         return None
     owner = frame.f_locals.get("self")
     return vars(owner).get(NAME) if isinstance(owner, torch.nn.Module) else None
+
+
+def _truthful(virtual: Any) -> Any:
+    """Libraries cache whether there is a GPU, and must not go on believing it after the audit."""
+
+    def ask() -> Any:
+        probe = active()
+        if isinstance(probe, Probe) and probe.piece is not None:
+            asker = frames.standing(sys._getframe(1).f_code.co_filename)
+            if asker == frames.LIBRARY or not probe.setup.devices:
+                with seen_by_this_thread(None):
+                    return virtual()
+        return virtual()
+
+    return ask
+
+
+_truthful_to_libraries = SharedSwaps(
+    lambda: [(torch.cuda, name, _truthful) for name in ("is_available", "device_count")]
+)

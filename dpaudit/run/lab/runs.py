@@ -14,6 +14,8 @@ from dpaudit.run.lab.snapshot import Change
 from dpaudit.run.lab.trace import Trace
 from dpaudit.run.ops.checks import OpChecks
 
+HALF = frozenset({torch.float16, torch.bfloat16})
+
 NormKey = tuple[Spot, int]  # and how often it had been reached before
 
 
@@ -33,7 +35,8 @@ class Setup:
     # For these batch-norm calls the whole batch stores its statistics here, and both sides use them as constants.
     norm_statistics: dict[NormKey, tuple[Tensor, Tensor] | None] | None = None
     widened: bool = False  # half precision is computed in float32
-    bare: bool = False  # no virtual devices and no steadied randomness
+    devices: bool = True  # False: forward sees the real device
+    steady: bool = True  # False: random numbers are really drawn
     jitter: float = 0.0  # the relative noise added to sums
     traced: bool = False
     checks: OpChecks | None = None

@@ -3,7 +3,7 @@
 import copy
 import warnings
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import ExitStack
 from itertools import chain
 from typing import TypeVar
 
@@ -18,10 +18,10 @@ from dpaudit.run.lab.collectives import collectives_refused
 from dpaudit.run.lab.journal import Journal, address
 from dpaudit.run.lab.snapshot import Snapshot
 from dpaudit.run.lab.steady import RandomState
+from dpaudit.run.ops import checks
 from dpaudit.run.ops.checks import OpChecks
-from dpaudit.run.patching import swapped
 from dpaudit.run.torch_private import modules as private
-from dpaudit.run.virtual.machine import this_thread
+from dpaudit.run.virtual.machine import seen_by_this_thread
 from dpaudit.run.virtual.places import Place, clear_tag, holder, set_tag, tag_on
 
 _Self = TypeVar("_Self", bound="Sandbox")
@@ -32,11 +32,6 @@ class FirstCallFailed(Exception):
 
     def __init__(self, error: Exception, faults: Sequence[Fault]) -> None:
         self.error, self.faults = error, faults
-
-
-def real_torch() -> AbstractContextManager[None]:
-    """Hide any virtual GPUs from this thread."""
-    return swapped(this_thread, "machine", lambda machine: None)
 
 
 class Sandbox:
@@ -51,7 +46,7 @@ class Sandbox:
 
     def __enter__(self: _Self) -> _Self:
         with ExitStack() as stack:
-            stack.enter_context(real_torch())
+            stack.enter_context(seen_by_this_thread(None))
             stack.enter_context(taps.paused())
             stack.enter_context(warnings.catch_warnings())
             warnings.simplefilter("ignore")
@@ -67,7 +62,9 @@ class Sandbox:
             stack.enter_context(torch.no_grad())
             stack.enter_context(private.own_saved_tensors())
             # On a GPU, a bad index must be stopped before its kernel starts, or CUDA is lost to the process.
-            stack.enter_context(OpChecks(fatal_only=True))
+            # Checks that the caller opened must not report what our probes do.
+            if kind != "cpu" or checks._open:
+                stack.enter_context(OpChecks(fatal_only=True))
             stack.enter_context(torch.autocast(kind, enabled=False, cache_enabled=False))
             self._prepare(stack)
             self._undo = stack.pop_all()
@@ -84,7 +81,7 @@ class Sandbox:
         self.snapshot = Snapshot(self.module, zip(Batch._fields, self._batch, strict=True))
         self.random = RandomState(self.backing, self.snapshot.generators)
         stack.callback(self.random.restore)
-        stack.callback(self.snapshot.restore, self.snapshot.saved)
+        stack.callback(self.snapshot.reset_to, self.snapshot.saved)
         for module in list(self.module.modules()):
             self.compiled |= private.make_eager(module)
             if isinstance(module, nn.DataParallel):
@@ -96,7 +93,7 @@ class Sandbox:
                 set_tag(carrier, Place(None if tensor.is_cpu else 0, name))
                 stack.callback(clear_tag, carrier)
         self.tensors = stand_ins.install(self.module, self._wake)
-        self.addresses = {address(tensor) for tensor in self.tensors.values()}
+        self.addresses = {address(tensor) for tensor in self.tensors.values()} - {0}
         loose = {name: t for name, t in self.snapshot.tensors.items() if address(t) not in self.addresses}
         self.journal = Journal(self.tensors | loose)
         self.snapshot.saved = self.snapshot.read()
@@ -104,8 +101,8 @@ class Sandbox:
     def _initialise_lazy_modules(self) -> None:
         batch = self._batch.with_tensors(lambda _, tensor: tensor.detach().to(self.backing, copy=True))
         try:
-            with torch.set_grad_enabled(self.grad), OpChecks(self.module, fatal_only=True) as checks:
+            with torch.set_grad_enabled(self.grad), OpChecks(self.module, fatal_only=True) as guard:
                 self.module(*batch.args, **batch.kwargs)
         except Exception as error:
-            raise FirstCallFailed(error, checks.faults) from error
+            raise FirstCallFailed(error, guard.faults) from error
         self.random.restore()

@@ -5,12 +5,13 @@ import operator
 import random
 import sys
 from argparse import Namespace
-from collections import UserDict, UserList, deque
+from collections import OrderedDict, UserDict, UserList, deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -26,7 +27,7 @@ _PLAIN_OBJECTS = (SimpleNamespace, Namespace, UserDict, UserList)
 _MISSING: Any = object()
 
 
-@dataclass
+@dataclass(slots=True)
 class Holder:
     """One mutable object, seen as a dict of slots. A list, set or array is a single slot."""
 
@@ -42,7 +43,7 @@ class Holder:
         if self.only is not None:
             return {key: target[key] for key in self.only if key in target}
         if isinstance(target, dict):
-            return dict(target)
+            return dict(target) if target else {}
         return {None: target.copy() if isinstance(target, np.ndarray) else list(target)}
 
     def changed_keys(self, saved: dict[Any, Any]) -> list[Any]:
@@ -61,11 +62,10 @@ class Holder:
         if isinstance(target, np.ndarray):
             target[...] = saved[None]
         elif isinstance(target, dict):
-            for key in self.changed_keys(saved):
-                if key in saved:
-                    target[key] = saved[key]
-                else:
-                    del target[key]
+            for key in [key for key in self.only or target if key in target and key not in saved]:
+                del target[key]
+            # Counter.update would add, and an OrderedDict must be told of new keys.
+            (OrderedDict.update if isinstance(target, OrderedDict) else dict.update)(target, saved)
         else:
             target.clear()
             (target.update if isinstance(target, set) else target.extend)(saved[None])
@@ -87,6 +87,11 @@ class Change:
     value: Any
 
 
+class State(NamedTuple):
+    slots: list[dict[Any, Any]]  # for each holder
+    contents: list[Any]
+
+
 class Snapshot:
     def __init__(self, model: nn.Module, arguments: Iterable[tuple[str, Any]]) -> None:
         self.holders: list[Holder] = []
@@ -102,51 +107,75 @@ class Snapshot:
         self._queue += [(name, value, 0, False) for name, value in arguments]
         while self._queue:
             self._visit(*self._queue.popleft())
+        is_whole_dict = [isinstance(holder.target, dict) and holder.only is None for holder in self.holders]
+        self._dicts = [holder.target for holder, is_dict in zip(self.holders, is_whole_dict, strict=True) if is_dict]
+        self._others = [at for at, is_dict in enumerate(is_whole_dict) if not is_dict]
         self.saved = self.read()
 
-    def read(self) -> list[dict[Any, Any]]:
-        return [holder.read() for holder in self.holders]
+    def read(self) -> State:
+        return State([holder.read() for holder in self.holders], self._contents())
 
-    def _changed(self, since: list[dict[Any, Any]]) -> Iterator[tuple[Holder, dict[Any, Any], list[Change]]]:
-        for holder, saved in zip(self.holders, since, strict=True):
-            if (saved or holder.target) and (keys := holder.changed_keys(saved)):
+    def _contents(self) -> list[Any]:
+        """All keys and values in one list, so that the usual case of no change is told without a loop in Python."""
+        filled = list(filter(None, self._dicts))
+        values = chain.from_iterable(map(dict.values, filled))
+        return [*filled, *chain.from_iterable(map(dict.keys, filled)), *values]
+
+    def _changed(self, since: State) -> Iterator[tuple[Holder, dict[Any, Any], list[Change]]]:
+        dicts_are_intact = _identical(self._contents(), since.contents)
+        for at in self._others if dicts_are_intact else range(len(self.holders)):
+            holder, saved = self.holders[at], since.slots[at]
+            if (saved or len(holder.target)) and (keys := holder.changed_keys(saved)):
                 now = holder.read()
                 changes = [Change(holder, key, now.get(key)) for key in keys]
                 # Outside the model, only stored tensors are its state. The rest is logging, which simply repeats.
                 if not holder.outside or any(trees.tensors(change.value, "") for change in changes):
                     yield holder, saved, changes
 
-    def changes(self, since: list[dict[Any, Any]] | None = None) -> dict[str, Change]:
-        found = (change for _, _, changes in self._changed(since or self.saved) for change in changes)
+    def changes(self) -> dict[str, Change]:
+        found = (change for _, _, changes in self._changed(self.saved) for change in changes)
         return {change.holder.slot_name(change.key): change for change in found}
 
-    def restore(self, state: list[dict[Any, Any]] | None = None, per_replica_only: bool = False) -> dict[str, Change]:
+    def restore(self, per_replica_only: bool = False) -> dict[str, Change]:
         """Undo the changes, and return them."""
         undone = {}
-        for holder, saved, changes in self._changed(state or self.saved):
+        for holder, saved, changes in self._changed(self.saved):
             if holder.per_replica or not per_replica_only:
                 undone |= {holder.slot_name(change.key): change for change in changes}
                 holder.write(saved)
         return undone
 
-    def _add(self, holder: Holder, depth: int, skip: tuple[str, ...] = ()) -> None:
+    def reset_to(self, state: State) -> None:
+        """Go back to an earlier state, from before the modules were prepared."""
+        for holder, saved in zip(self.holders, state.slots, strict=True):
+            if holder.per_replica:
+                holder.write(saved)
+        self.saved = state
+        self.restore()
+
+    def _add(self, holder: Holder, depth: int) -> None:
         self.holders.append(holder)
         target = holder.target
         if not 0 < len(target) <= _MAX_ITEMS:
             return
         if isinstance(target, dict):
-            slots = [(key, value) for key, value in holder.read().items() if type(value) not in _ATOMS]
-            children = [(holder.slot_name(key), value) for key, value in slots if key not in skip]
+            slots = holder.read().items()
+            children = [(holder.slot_name(key), value) for key, value in slots if type(value) not in _ATOMS]
         else:
             children = [(f"{holder.name}[{index}]", value) for index, value in enumerate(target)]
         self._queue += [(name, value, depth + 1, holder.outside) for name, value in children]
 
     def _add_module(self, name: str, module: nn.Module, depth: int, outside: bool, per_replica: bool) -> None:
         attributes = vars(module)
-        self._add(Holder(name, attributes, True, per_replica, outside), depth, REGISTRIES if per_replica else ())
-        if per_replica:
-            registries = (attributes[key] for key in REGISTRIES if isinstance(attributes.get(key), dict))
-            self.holders += [Holder(name, registry, True, True) for registry in registries]
+        self.holders.append(Holder(name, attributes, True, per_replica, outside))
+        prefix = f"{name}." if name else ""
+        for key, value in attributes.items():
+            if per_replica and key in REGISTRIES:
+                self.holders += [Holder(name, value, True, True)] if isinstance(value, dict) else []
+            elif type(value) is OrderedDict and not value:  # a dozen hook registries to a module
+                self.holders.append(Holder(prefix + key, value, outside=outside))
+            elif type(value) not in _ATOMS:
+                self._queue.append((prefix + key, value, depth + 1, outside))
         self._queue.append((type(module).__name__, type(module), depth, True))
 
     def _visit(self, name: str, value: Any, depth: int, outside: bool) -> None:
@@ -177,6 +206,9 @@ class Snapshot:
         elif hasattr(value, "__dict__") and self._belongs_to_model(type(value)):
             self._add(Holder(name, vars(value), attributes=True, outside=outside), depth)
             self._queue.append((name, type(value), depth, True))
+        else:
+            fields = getattr(value, "__dict__", {}).items()
+            self._queue += [(f"{name}.{key}", t, depth, outside) for key, t in fields if isinstance(t, torch.Tensor)]
 
     def _belongs_to_model(self, kind: type) -> bool:
         """Loggers, writers and the like have threads and state of their own, which are not ours to reset."""
@@ -208,6 +240,7 @@ def _names_in(code: CodeType) -> set[str]:
     return set(code.co_names).union(*(_names_in(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
 
 
+@functools.lru_cache(maxsize=1024)
 def _is_users(kind: type) -> bool:
     if kind.__module__.partition(".")[0] in sys.stdlib_module_names:
         return False

@@ -38,7 +38,7 @@ class RandomState:
         """Go back to the saved state. True if numbers had been drawn."""
         drawn = False
         for generator, before, now in zip(self._generators, self._states, self._read(), strict=True):
-            if torch.equal(before, now) if isinstance(now, Tensor) else pickle.dumps(before) == pickle.dumps(now):
+            if _same_state(before, now):
                 continue
             drawn = True
             if isinstance(generator, np.random.Generator):
@@ -46,6 +46,15 @@ class RandomState:
             else:
                 (getattr(generator, "setstate", None) or generator.set_state)(before)
         return drawn
+
+
+def _same_state(before: Any, now: Any) -> bool:
+    if isinstance(now, Tensor):
+        return torch.equal(before, now)
+    try:
+        return bool(before == now)
+    except ValueError:  # numpy's states hold arrays
+        return pickle.dumps(before) == pickle.dumps(now)
 
 
 def _argument(args: Sequence[Any], kwargs: dict[str, Any], position: int, name: str, default: Any = None) -> Any:

@@ -26,7 +26,7 @@ def refresh_cached_weights(module: nn.Module) -> None:
 
 def uncompiled(module: nn.Module) -> nn.Module:
     """The module inside a ``torch.compile`` wrapper."""
-    return vars(module).get("_modules", {}).get("_orig_mod", module)
+    return module._orig_mod if "_orig_mod" in module._modules else module  # type: ignore[return-value]
 
 
 def make_eager(module: nn.Module) -> bool:

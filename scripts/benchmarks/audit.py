@@ -1,0 +1,158 @@
+"""What an audit and a wrapped call cost, against the model's own step. Uses the GPU if there is one."""
+
+import gc
+import os
+import subprocess
+import sys
+import tracemalloc
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch import nn
+
+import dpaudit
+from scripts.benchmarks.common import bert, median_seconds, tokens
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+REPLICAS = 4
+SIZES = {"base": (4, 8), "10 x batch": (4, 80), "10 x depth": (40, 8)}
+
+
+class Centred(nn.Module):
+    """The fault to locate: a mean over the batch, in the middle of the encoder."""
+
+    def __init__(self, layer: nn.Module) -> None:
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
+        hidden = self.layer(hidden)
+        return hidden - hidden.mean(0)
+
+
+def faulty_bert(layers: int) -> nn.Module:
+    model = bert(layers)
+    block = model.encoder.layer[layers // 2]
+    block.intermediate = Centred(block.intermediate)
+    return model
+
+
+def forward(model: nn.Module, ids: torch.Tensor) -> Callable[[], object]:
+    return torch.no_grad()(lambda: model(ids))
+
+
+def step(model: nn.Module, ids: torch.Tensor) -> Callable[[], object]:
+    def run() -> None:
+        output = model(ids)
+        (output.last_hidden_state.sum() + output.pooler_output.sum()).backward()
+        model.zero_grad()
+
+    return run
+
+
+def audit(
+    model: nn.Module, ids: torch.Tensor, grad: bool, ok: bool = True, replicas: int = REPLICAS
+) -> Callable[[], None]:
+    def run() -> None:
+        with torch.set_grad_enabled(grad):
+            assert dpaudit.audit(model, ids, replicas=replicas).ok == ok
+
+    return run
+
+
+def speed() -> None:
+    print("| Size | Forward | Audit, no gradients | Step | Audit, gradients | Locating a fault |\n|" + " --- |" * 6)
+    beside = []
+    for name, (layers, batch) in SIZES.items():
+        model, faulty, ids = bert(layers).to(DEVICE), faulty_bert(layers).to(DEVICE), tokens(batch).to(DEVICE)
+        jobs = {
+            "forward": forward(model, ids),
+            "audit": audit(model, ids, grad=False),
+            "step": step(model, ids),
+            "gradients": audit(model, ids, grad=True),
+            "fault": audit(faulty, ids, grad=False, ok=False),
+        }
+        if DEVICE == "cuda":
+            jobs["parallel"] = step(nn.DataParallel(model, [0] * REPLICAS), ids)
+        took = median_seconds(jobs, rounds=11 if name == "base" else 3)
+        print(
+            f"| {name} | {took['forward'] * 1e3:.1f} ms | {took['audit'] / took['forward']:.2f} forwards "
+            f"| {took['step'] * 1e3:.1f} ms | {took['gradients'] / took['step']:.2f} steps "
+            f"| {took['fault'] / took['forward']:.1f} forwards |"
+        )
+        if DEVICE == "cuda":
+            ratio = took["gradients"] / took["parallel"]
+            beside.append(
+                f"{name}: an audit with gradients costs {ratio:.1f} DataParallel steps of {took['parallel'] * 1e3:.0f} ms"
+            )
+    print("", *beside, sep="\n")
+
+
+def peak_bytes(job: str, grad: bool, batch: int, replicas: int) -> int:
+    """The model's own bytes plus the most that the job adds."""
+    model, ids = (faulty_bert(4) if job == "fault" else bert()).to(DEVICE), tokens(batch).to(DEVICE)
+    plain = (step if grad else forward)(model, ids)
+    run = plain if job == "plain" else audit(model, ids, grad, job != "fault", replicas)
+    run()
+    gc.collect()
+    weights = sum(parameter.nbytes for parameter in model.parameters())
+    if DEVICE == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        run()
+        return weights + torch.cuda.max_memory_allocated() - before
+
+    def kilobytes(field: str) -> int:
+        return int(Path("/proc/self/status").read_text().partition(field)[2].split()[0])
+
+    Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
+    before = kilobytes("VmRSS:")
+    run()
+    return weights + (kilobytes("VmHWM:") - before) * 1024
+
+
+def memory() -> None:
+    print("| Peak memory | Plain | Audit, 2 replicas | 4 | 8 | Locating a fault |\n|" + " --- |" * 6)
+    for grad in (False, True):
+        for batch in (8, 80):
+            plain = peak_bytes("plain", grad, batch, 1)
+            jobs = [("audit", 2), ("audit", 4), ("audit", 8), ("fault", 4)]
+            ratios = " | ".join(f"{peak_bytes(job, grad, batch, count) / plain:.2f}" for job, count in jobs)
+            print(f"| {'step' if grad else 'forward'}, batch {batch} | {plain / 2**20:.0f} MiB | {ratios} |")
+    print()
+
+
+def wrapping() -> None:
+    ids = tokens().to(DEVICE)
+    empty, wrapped = nn.Identity(), dpaudit.wrap(nn.Identity())
+    calls = 2000
+    jobs = {
+        "plain": lambda: [empty.forward(ids) for _ in range(calls)],
+        "wrapped": lambda: [wrapped(ids) for _ in range(calls)],
+        "step": step(bert().to(DEVICE), ids),
+    }
+    took = median_seconds(jobs)
+    each = (took["wrapped"] - took["plain"]) / calls
+    print(f"wrap adds {each * 1e6:.1f} us to a known call, {each / took['step']:.3%} of a step")
+    tracemalloc.start()
+    held = []
+    for count in range(100_000):
+        wrapped(ids[:, : 1 + count % 64])
+        if count in (9_999, 99_999):
+            held.append(tracemalloc.get_traced_memory()[0])
+    tracemalloc.stop()
+    print(f"from call 10,000 to call 100,000, of 64 lengths, it holds {held[1] - held[0]:+} bytes more")
+
+
+def main() -> None:
+    speed()
+    sys.stdout.flush()
+    # With this setting the allocator gives freed tensors back at once, so that resident memory follows them.
+    environment = {**os.environ, "MALLOC_MMAP_THRESHOLD_": "65536"}
+    subprocess.run([sys.executable, "-c", f"import {__spec__.name} as b; b.memory()"], env=environment, check=True)
+    wrapping()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,3 @@
+from models import call_a_faulty_model
+
+EXPECTED = call_a_faulty_model()

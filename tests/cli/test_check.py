@@ -122,7 +122,7 @@ def test_a_file_in_a_package_keeps_its_relative_imports(check, write):
         ("absent.py:Net --input 6,4", "cannot open 'absent.py'"),
         ("absent:Net --input 6,4", "No module named 'absent'"),
         ("nets.py:Nett --input 6,4", "did you mean Net?"),
-        ("nets.py:number --input 6,4", "number is a int, not a model"),
+        ("nets.py:number --input 6,4", "number is of type int"),
         ("nets.py:Text --input 6,4", "constructor arguments go in --arg"),
         ("nets.py:broken --input 6,4", 'return {}["key"]'),
         ("nets.py:ready --input 6,4 --arg 1", "takes no constructor arguments"),

@@ -94,6 +94,7 @@ def test_a_signal_leaves_a_report(write, sent):
         _, errors = process.communicate(timeout=60)
     assert saved_rules() == ["cross-sample-op"]
     assert sorted(os.listdir()) == ["report.json", "train.py"]
+    assert [skip["what"] for skip in saved()["not_checked"]] == ["the rest of the script"]
     if sent != signal.SIGKILL:
         assert process.returncode == 3
         assert "error[cross-sample-op]" in errors
@@ -163,6 +164,15 @@ def test_several_processes_give_one_report(run, write, launch, monkeypatch):
     assert "['--n', '$${x}'] cuda:1\n" in result.stdout
     assert result.stderr.count("[duplicate-data]") == 1
     assert {call["rank"] for call in saved()["calls"]} == {0, 1}
+
+
+@pytest.mark.parametrize("launch", [["--ranks", 2], []], ids=["ranks", "spawn"])
+def test_steps_ends_every_process(run, write, launch, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+    options = ["--gpus", 2, "--steps", 3, "--json", "report.json", "--ignore", "duplicate-data"]
+    result = run(*launch, *options, write("train.py", DISTRIBUTED))
+    assert (result.returncode, result.stdout) == (0, ""), result.stderr
+    assert [call["count"] for call in saved()["calls"]] == [3, 3]
 
 
 def test_a_failed_rank_fails_the_job(run, write):

@@ -63,8 +63,8 @@ def test_trainer_trains_evaluates_and_saves(run):
     assert Path("final/model.safetensors").exists()
 
 
-# The script's --float32 losses under real nn.DataParallel, with device_ids=[0, 0, 0] on an H100 and torch 2.11.
-RECORDED = [0.0]
+# The script's --float32 losses under real nn.DataParallel, with device_ids=[0, 0, 0] on an H200 and torch 2.11.
+RECORDED = [1.340407, 1.311703, 1.271663, 1.245731, 1.224914, 1.196612]
 
 
 def test_losses_are_those_recorded_on_a_gpu(run):

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import pickle
 import subprocess
 import sys
 import threading
@@ -161,6 +162,7 @@ def test_old_tensor_types():
     assert tensor.type() == "torch.cuda.FloatTensor"
     assert isinstance(tensor, torch.cuda.FloatTensor)
     assert not isinstance(tensor, torch.cuda.LongTensor)
+    assert torch.cuda.sparse.FloatTensor(torch.zeros(1, 1).long().cuda(), tensor[0], torch.Size([2])).is_cuda
     assert not isinstance(tensor.cpu(), torch.cuda.FloatTensor)
     assert nn.Linear(1, 1).type(torch.cuda.DoubleTensor).weight.type() == "torch.cuda.DoubleTensor"
 
@@ -307,6 +309,22 @@ def test_a_whole_model_is_saved_for_plain_torch_and_resumed(tmp_path):
         assert loaded["model"].edges.is_cuda
     code = f"import sys, torch; sys.modules['dpaudit'] = None; print(*torch.load({str(path)!r}, weights_only=False))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "model output\n"
+
+
+def test_pickling_keeps_the_device():
+    assert devices_of(pickle.loads(pickle.dumps([torch.ones(2).cuda(1), torch.ones(2)]))) == {"cuda:1", "cpu"}
+
+
+def test_kernels_that_only_cuda_has():
+    data = torch.rand(2, 2, 8, 8, device="cuda")
+    assert nn.functional.avg_pool3d(data.half(), 2).dtype == torch.float16
+    with torch.autocast("cuda"):
+        assert torch.dot(data[0, 0, 0].half(), data[0, 0, 1]).dtype == torch.float32
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.EFFICIENT_ATTENTION):
+        assert nn.functional.scaled_dot_product_attention(data, data, data, dropout_p=0.1).is_cuda
+    with torch.autograd.graph.save_on_cpu(pin_memory=True):
+        data.requires_grad_().square().sum().backward()
+    torch.testing.assert_close(data.grad, 2 * data)
 
 
 def test_averaged_copies():

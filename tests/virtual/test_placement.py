@@ -16,19 +16,21 @@ from dpaudit.run.virtual.gpus import VirtualGpus
 # g: on the GPU; h: on the host. Suffixes: 0 is 0-d, i an index vector, n a 0-d integer, m a mask.
 ON_GPU = """
 g + g; g + h0; h0 * g; g0 + h0; g @ g; g.sum(); g.t(); g[0]; g[hi]; g[gi]; g[hm]; g[hn]; g[:hn]; g[:, hi]; g[hi, gi]
-h.cuda(); h.to('cuda'); h.to(0); h.to(g); h.type_as(g); h.to(device='cuda:0', dtype=torch.half); h.to(g.device, torch.half)
-h.type('torch.cuda.FloatTensor'); h.type(torch.cuda.LongTensor); h.type(g.type()); g.type(torch.long); g.to(float)
-h.cuda(non_blocking=True); h.to(torch.device(0)); g.double(); g.to(torch.half); g.to(None); g.data; g.detach()
-torch.zeros(2, device='cuda'); torch.zeros(2, device=0); torch.arange(hn, device=g.device); torch.zeros_like(g)
-torch.ones_like(h, device='cuda'); torch.tensor([1], device='cuda'); torch.as_tensor(g); torch.as_tensor(h, device='cuda')
+h.cuda(); h.to('cuda'); h.to(0); h.to(g); h.type_as(g); h.to(device='cuda:0', dtype=torch.half)
+h.to(g.device, torch.half); h.type('torch.cuda.FloatTensor'); h.type(torch.cuda.LongTensor); h.type(g.type())
+g.type(torch.long); g.to(float); h.cuda(non_blocking=True); h.to(torch.device(0)); g.double(); g.to(torch.half)
+g.to(None); g.data; g.detach(); torch.zeros(2, device='cuda'); torch.zeros(2, device=0)
+torch.arange(hn, device=g.device); torch.zeros_like(g); torch.ones_like(h, device='cuda')
+torch.tensor([1], device='cuda'); torch.as_tensor(g); torch.as_tensor(h, device='cuda')
 torch.as_tensor(np.ones(2), device='cuda'); g.new_zeros(2); g.new_tensor([1]); g.new(2, 2); g.new_full((2,), h0)
 torch.cuda.FloatTensor(2, 3); torch.cuda.LongTensor([1, 2]); torch.cuda.FloatTensor(np.ones(2)); torch.nn.Parameter(g)
-g.clone().copy_(h); g.clone().fill_(h0); g.view_as(h); g.expand_as(h); g.repeat(hn, 1)
-torch.where(gm, g, h0); g.masked_fill(gm, h0); g.clamp(max=1); g.max(1).indices; g.sort()[1]; torch.cat([g, g])
-F.embedding(gi, g); F.cross_entropy(g, gi); F.pad(g, (0, hn)); g.topk(hn)[0]; copy.deepcopy(g); g.to_sparse()
-h.to_sparse().cuda(); torch.sparse.mm(h.to_sparse().cuda(), g); g.to_sparse().to_dense(); torch.vmap(torch.sin)(g)
-torch.sparse_coo_tensor(gi[None], g[0], (3,)); torch.nn.Linear(2, 2, device='cuda').weight; torch.nn.Linear(2, 2).to(0).bias
-torch.nn.Linear(2, 2).to(g).bias; torch.nn.Linear(2, 2, device='meta').to_empty(device='cuda').bias; torch.normal(g, 1)
+g.clone().copy_(h); g.clone().fill_(h0); g.view_as(h); g.expand_as(h); g.repeat(hn, 1); torch.where(gm, g, h0)
+g.masked_fill(gm, h0); g.clamp(max=1); g.max(1).indices; g.sort()[1]; torch.cat([g, g]); F.embedding(gi, g)
+F.cross_entropy(g, gi); F.pad(g, (0, hn)); g.topk(hn)[0]; copy.deepcopy(g); g.to_sparse(); h.to_sparse().cuda()
+torch.sparse.mm(h.to_sparse().cuda(), g); g.to_sparse().to_dense(); torch.vmap(torch.sin)(g)
+torch.sparse_coo_tensor(gi[None], g[0], (3,)); torch.nn.Linear(2, 2, device='cuda').weight
+torch.nn.Linear(2, 2).to(0).bias; torch.nn.Linear(2, 2).to(g).bias
+torch.nn.Linear(2, 2, device='meta').to_empty(device='cuda').bias; torch.normal(g, 1)
 rnn.pack_padded_sequence(g, hi + 1, enforce_sorted=False).data; torch.func.grad(lambda x: (x * g).sum())(g)
 rnn.pad_sequence([g, g]); torch.distributions.Normal(g, 1).sample(); torch._foreach_add([h, g], [h, g])[1]
 torch.randn(2, device='cuda', generator=torch.Generator('cuda')); torch.meshgrid(gi, gi, indexing='ij')[1]
@@ -37,18 +39,19 @@ torch.einsum('ij,jk', g, g); torch.linalg.norm(g); torch.ops.aten.add(g, g); g.t
 ON_HOST = """
 h + h; g.cpu(); g.to('cpu'); g.to(h); g.type_as(h); g.type(torch.FloatTensor); h[gn]; h[:gn]; h.clone().copy_(g)
 torch.zeros(gn); torch.arange(gn); torch.tensor([g0, g0]); torch.Tensor([g0]); torch.zeros_like(g, device='cpu')
-torch.full((2,), g0); h.repeat(gn, 1); F.pad(h, (0, gn)); h.topk(gn)[0]; h.tril(gn)
-torch.from_numpy(g.cpu().numpy()); h.pin_memory(); torch.empty(2, pin_memory=True); torch.as_tensor(g, device='cpu')
+torch.full((2,), g0); h.repeat(gn, 1); F.pad(h, (0, gn)); h.topk(gn)[0]; h.tril(gn); torch.from_numpy(g.cpu().numpy())
+h.pin_memory(); torch.empty(2, pin_memory=True); torch.as_tensor(g, device='cpu')
 rnn.pack_padded_sequence(g, hi + 1, enforce_sorted=False).batch_sizes; torch._foreach_add([h, g], [h, g])[0]
 rnn.pad_packed_sequence(rnn.pack_padded_sequence(g, hi + 1, enforce_sorted=False))[1]
 torch.from_numpy(g.numpy(force=True)); h.clone().fill_(g0); F.one_hot(hi, gn + 1); h.chunk(gn)[0]; h.expand_as(g)
 """
 REFUSED = """
 g + h; h * g; h + g0; g @ h; g == h; h[gi]; h[gm]; torch.cat([g, h]); torch.stack([g0, h0]); torch.where(hm, g, g)
-g.masked_fill(hm, 0); F.embedding(hi, g); F.embedding(gi, h); F.cross_entropy(g, hi); F.linear(h, g); g.gather(0, hi[None])
-g.index_select(0, hi); h0.clone().add_(g0); g.clone().add_(h); torch.equal(g, h); torch.equal(g0, h0); F.mse_loss(g, h)
-g.clone().__setitem__(gi, h); torch._foreach_add([g], [h]); rnn.pack_padded_sequence(g, gi + 1, enforce_sorted=False)
-g.pin_memory(); torch.nn.LSTM(3, 3).cuda()(h); torch.nn.BatchNorm1d(3)(g); g.clone().scatter_(0, hi[None], 1.0); g.cuda('cpu')
+g.masked_fill(hm, 0); F.embedding(hi, g); F.embedding(gi, h); F.cross_entropy(g, hi); F.linear(h, g)
+g.gather(0, hi[None]); g.index_select(0, hi); h0.clone().add_(g0); g.clone().add_(h); torch.equal(g, h)
+torch.equal(g0, h0); F.mse_loss(g, h); g.clone().__setitem__(gi, h); torch._foreach_add([g], [h])
+rnn.pack_padded_sequence(g, gi + 1, enforce_sorted=False); g.pin_memory(); torch.nn.LSTM(3, 3).cuda()(h)
+torch.nn.BatchNorm1d(3)(g); g.clone().scatter_(0, hi[None], 1.0); g.cuda('cpu')
 """
 NOT_CONVERTED = "g.numpy(); np.asarray(g); np.array([g0, g0])"
 

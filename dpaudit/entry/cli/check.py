@@ -103,7 +103,7 @@ def _build(args: Namespace) -> Any:
             raise UsageError(f"{name} is a model already, so it takes no constructor arguments")
         return found
     if not callable(found):
-        raise UsageError(f"{name} is a {type(found).__name__}, not a model, a class or a function that builds one")
+        raise UsageError(f"{name} is of type {type(found).__name__}, not a model or something that builds one")
     with _users_code(f"building {name}", "; constructor arguments go in --arg VALUE or --arg NAME=VALUE"):
         return found(*positional, **named)
 

@@ -13,6 +13,14 @@ from dpaudit.entry.cli import notation
 _STATUSES = "exit status: 0 ok; 1 findings; 2 wrong usage, or nothing could be audited; 3 your script failed"
 
 
+class _Version(argparse.Action):
+    """Looks the version up only when asked: a checkout that is not installed has none."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *unused: Any) -> None:  # type: ignore[override]
+        print(f"dpaudit {version('dpaudit')}")
+        parser.exit()
+
+
 def parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="dpaudit",
@@ -20,7 +28,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         epilog=_STATUSES,
         allow_abbrev=False,
     )
-    parser.add_argument("--version", action="version", version=f"dpaudit {version('dpaudit')}")
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(dest="command", required=True, title="commands")
     for name, summary, add_options in (
         ("run", "run a script and audit every DataParallel and DDP model that it calls", _run),

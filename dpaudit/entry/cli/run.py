@@ -6,6 +6,7 @@ import sys
 import threading
 from argparse import Namespace
 from contextlib import suppress
+from dataclasses import replace
 from importlib.util import find_spec
 
 from rich.console import Console
@@ -14,6 +15,7 @@ from dpaudit import wording
 from dpaudit.entry.cli import output, script
 from dpaudit.entry.cli.output import Status, UsageError
 from dpaudit.entry.session import Session
+from dpaudit.records import Call, NotChecked
 
 
 def main(args: Namespace) -> Status:
@@ -54,11 +56,15 @@ class _Run:
         self.calls = 0
         self.ending = ""  # why the script did not reach its end
         self.failed = False
+        self.finishing = False
+        self.shown: set[str] = set()
 
     def run(self, words: list[str]) -> Status:
         from dpaudit.entry.watch import Watcher
 
         self.session.on_change.append(self.save_progress)
+        if self.console.is_terminal:
+            self.session.on_change.append(self.show_progress)
         self.session.on_call.append(self.count_call)
         self.save_progress()  # so that a killed job never leaves an earlier run's report
         signal.signal(signal.SIGTERM, self.terminate)
@@ -66,7 +72,7 @@ class _Run:
             with Watcher(self.session, self.args.gpus, self.args.check_ops, self.args.steps):
                 script.run_as_main(words[0], words[1:], self.args.module)
         except BaseException as error:
-            if os.getpid() != self.process:
+            if os.getpid() != self.process or isinstance(error, UsageError):
                 raise
             self.note_ending(error)
         return self.finish() if os.getpid() == self.process else Status.OK  # a forked child has no report
@@ -88,7 +94,11 @@ class _Run:
     def count_call(self) -> None:
         self.calls += 1
         if self.ending:  # the script caught _Stop and went on
-            os._exit(self.finish())
+            status = Status.SCRIPT_FAILED
+            try:
+                status = self.finish()
+            finally:
+                os._exit(status)
         if self.calls == self.args.steps:
             self.ending = f"--steps ended it after {wording.count(self.calls, 'audited call')}"
             raise _Stop
@@ -99,8 +109,16 @@ class _Run:
         signal.signal(number, signal.SIG_DFL)  # a second signal, or one in a forked child, acts as usual
         if os.getpid() != self.process:
             signal.raise_signal(number)
-        self.ending, self.failed = "it received SIGTERM", True
-        raise _Stop
+        if not self.finishing:
+            self.ending, self.failed = "it received SIGTERM", True
+            raise _Stop
+
+    def show_progress(self) -> None:
+        """A long run may be stopped once it has found something."""
+        found = {finding.rule for finding in self.session.report().findings if finding.severity != "info"}
+        if found - self.shown:
+            self.console.print(f"dpaudit has found {wording.listing(sorted(found))}; Ctrl-C prints the report")
+        self.shown = found
 
     def save_progress(self) -> None:
         from dpaudit.entry.ranks import is_reporter
@@ -108,11 +126,16 @@ class _Run:
         path = self.args.json
         if path and is_reporter() and os.getpid() == self.process and (path.is_file() or not path.exists()):
             with self.saving, suppress(UsageError):  # a full disk must not end the training; the last write tells
-                output.write(path, self.session.report().to_json() + "\n")
+                if self.finishing:  # a thread of the script's must not replace the final report
+                    return
+                report = self.session.report()
+                unfinished = NotChecked("the rest of the script", "it was still running when this was written")
+                output.write(path, replace(report, not_checked=(*report.not_checked, unfinished)).to_json() + "\n")
 
     def finish(self) -> Status:
         from dpaudit.entry.ranks import is_reporter
 
+        self.finishing = True
         with suppress(OSError, ValueError):  # the script may have closed it
             sys.stdout.flush()
         if self.failed:
@@ -128,12 +151,14 @@ class _Run:
         return status
 
     def publish(self) -> Status:
-        report = self.session.report()
-        status = output.status_of(report, self.args.fail_on)
         remarks = [f"The script did not run to its end: {self.ending}."] if self.ending and not self.failed else []
-        if status is Status.UNUSABLE and not self.failed:
+        if not self.session.report().calls and not self.failed:
             hint = "" if self.args.gpus else " If it wraps its model only when it sees several GPUs, add --gpus 2."
             remarks.append(f"The script called no DataParallel or DistributedDataParallel model.{hint}")
+            if self.args.check_ops:
+                self.session.put_call("operations", Call("the script", runner="devices", training=True))
+        report = self.session.report()
+        status = output.status_of(report, self.args.fail_on)
         try:
             with self.saving:
                 output.save(report, self.args)

@@ -7,7 +7,10 @@ import runpy
 import sys
 import types
 from importlib.machinery import SourceFileLoader
+from importlib.util import module_from_spec
+from typing import Any
 
+from dpaudit.entry.cli.output import UsageError
 from dpaudit.run import frames
 
 
@@ -17,16 +20,22 @@ def run_as_main(name: str, arguments: list[str], is_module: bool) -> None:
         search_first(os.getcwd())
         runpy.run_module(name, run_name="__main__", alter_sys=True)
         return
-    search_first(os.path.dirname(os.path.realpath(name)))
-    if name.endswith(".pyc") or pkgutil.get_importer(name) is not None:  # or a folder or zip with a __main__.py
-        runpy.run_path(name, run_name="__main__")
-        return
-    # runpy would take this module away again before the script's exit handlers run, and leave __file__ relative.
+    # runpy.run_path would take the module away again before the script's exit handlers run, and keep paths relative.
     path = os.path.abspath(name)
-    loader = SourceFileLoader("__main__", path)
-    main = sys.modules["__main__"] = types.ModuleType("__main__")
-    vars(main).update(__file__=path, __cached__=None, __loader__=loader, __builtins__=builtins)
-    exec(loader.source_to_code(loader.get_data(path), path), vars(main))
+    importer: Any = pkgutil.get_importer(path)
+    if importer is None:
+        search_first(os.path.dirname(os.path.realpath(path)))
+        main, loader = types.ModuleType("__main__"), SourceFileLoader("__main__", path)
+        vars(main).update(__file__=path, __cached__=None, __loader__=loader)
+        code = loader.source_to_code(loader.get_data(path), path)
+    elif (spec := importer.find_spec("__main__")) is not None:  # a folder or a zip file
+        search_first(path)
+        main, code = module_from_spec(spec), spec.loader.get_code("__main__")
+    else:
+        raise UsageError(f"{name!r} is not a script, and has no __main__.py")
+    sys.modules["__main__"] = main
+    vars(main)["__builtins__"] = builtins
+    exec(code, vars(main))
 
 
 def search_first(folder: str) -> None:

@@ -72,6 +72,11 @@ def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
+def untyped(storage: Any) -> Any:
+    """``TypedStorage.untyped()`` without its deprecation warning."""
+    return getattr(storage, "_untyped_storage", storage)
+
+
 def script_state(callee: Any) -> list[torch.Tensor]:
     """The parameters of the scripted module that a method belongs to."""
     if not isinstance(callee, _C.ScriptMethod):

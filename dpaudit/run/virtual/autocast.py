@@ -1,16 +1,18 @@
-"""CUDA's autocast on the CPU: the CPU's own does the work, with two tables that bring it nearer to CUDA's."""
+"""CUDA's half precision on the CPU: the CPU's autocast does the work, and tables bring it nearer to CUDA's."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from dpaudit.run.torch_private import virtual as private
 from dpaudit.run.torch_private.common import no_function_modes
 from dpaudit.run.virtual.machine import Entry, Machine
-from dpaudit.run.virtual.placement import named, run
+from dpaudit.run.virtual.placement import name_of, named, run
 from dpaudit.run.virtual.places import holder, set_tag, tensors_in
 
 # Most CPUs lack half-precision kernels for these, or take ten times as long. Rounding the operands, computing in
@@ -26,6 +28,9 @@ _SINGLE_PRECISION = (
     | named("sum cumsum cumprod logsumexp exp expm1 log log2 log10 log1p pow __pow__ __rpow__ reciprocal rsqrt")
     | {F.interpolate}
 )
+# CUDA widens these ones' operands to a common dtype.
+_PROMOTED = named("dot vdot tensordot bilinear cross scatter_add index_put") | {torch.linalg.multi_dot}
+_NO_HALF_KERNEL = re.compile(r"not implemented for '(Half|BFloat16)'")
 _CASTABLE = (torch.float32, torch.float16, torch.bfloat16)
 
 
@@ -62,6 +67,23 @@ def _is_left_alone(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
 
 
 HANDLERS = dict.fromkeys(_HALF_PRECISION, _in_float32(True)) | dict.fromkeys(_SINGLE_PRECISION, _in_float32(False))
+
+
+def other_way(func: Any, kwargs: dict[str, Any], error: Exception) -> Callable[..., Any] | None:
+    """A handler for an operation that failed only because the CPU lacks one of CUDA's kernels."""
+    if func is F.scaled_dot_product_attention and not torch.backends.cuda.math_sdp_enabled():
+        return sdpa_kernel(SDPBackend.MATH)(HANDLERS[func])
+    if func in _PROMOTED and torch.is_autocast_enabled("cuda"):
+        return _in_float32(rounded=False)
+    missing = _NO_HALF_KERNEL.search(str(error))
+    if not missing or name_of(func).endswith("_") or kwargs.get("out") is not None:
+        return None
+
+    def widened(machine: Machine, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        result = run(machine, func, *_cast(machine, (tuple(args), kwargs), torch.float32))
+        return _cast(machine, result, getattr(torch, missing[1].lower()))
+
+    return widened
 
 
 def _enter(machine: Machine, original: Any, self: Any) -> Any:

@@ -151,6 +151,7 @@ def entries() -> Iterator[Entry]:
     for owner in (torch, torch.random):
         yield from ((owner, name, _seed_everything) for name in ("manual_seed", "seed"))
     yield torch.backends.cudnn, "is_acceptable", _constant(False)
+    yield torch.autograd.graph.save_on_cpu, "__init__", _without_gpu(lambda _, original, self, *a, **k: original(self))
     yield torch, "get_device_module", lambda machine, original, device=None: original(device or "cuda")
     yield torch, "from_numpy", lambda machine, original, array: machine.from_host(original(array))
 
@@ -160,4 +161,4 @@ def class_swaps() -> Iterator[Swap]:
     yield torch, "Generator", lambda real: stand_ins.Generator
     tensor_type = cache(stand_ins.tensor_type)
     for kind in ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Char", "Byte", "Bool"):
-        yield cuda, f"{kind}Tensor", tensor_type
+        yield from ((owner, f"{kind}Tensor", tensor_type) for owner in (cuda, cuda.sparse))

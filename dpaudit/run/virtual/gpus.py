@@ -20,7 +20,12 @@ class VirtualGpus(Machine):
 
     def dispatch(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Run one torch function as it would run on these GPUs."""
-        return tensor_calls.HANDLERS.get(func, tensor_calls.run)(self, func, args, kwargs)
+        try:
+            return tensor_calls.HANDLERS.get(func, tensor_calls.run)(self, func, args, kwargs)
+        except RuntimeError as error:
+            if self.on_cpu and (retry := autocast.other_way(func, kwargs, error)):
+                return retry(self, func, args, kwargs)
+            raise
 
     @contextmanager
     def serving_this_thread(self) -> Iterator[None]:

@@ -42,6 +42,14 @@ def _write(machine: Machine, original: Any, obj: Any, archive: Any, *args: Any, 
     archive.write_record(_RECORD, record, len(record))
 
 
+def _save(machine: Machine, original: Any, obj: Any, *args: Any, **kwargs: Any) -> None:
+    """pickle saves each storage in torch's old format, which has no room for the record."""
+    is_pickled = torch.is_storage(obj) and len(args) == 1
+    if is_pickled and (tag_on(private.untyped(obj)) or HOST).index is not None:
+        kwargs = {}
+    original(obj, *args, **kwargs)
+
+
 def _note_storage(machine: Machine, original: Any, storage: Any) -> str:
     _written.get({})[id(storage)] = storage
     return original(storage)
@@ -92,6 +100,7 @@ def _load_script(machine: Machine, original: Any, f: Any, map_location: Any = No
 
 
 def entries() -> Iterator[Entry]:
+    yield torch, "save", _save
     yield *private.WRITE_CHECKPOINT, _write
     yield serialization, "location_tag", _note_storage
     yield *private.READ_CHECKPOINT, _read

@@ -162,7 +162,7 @@ def _compile(gpus: Machine, original: Any, model: Any = None, **options: Any) ->
 
 
 def _set_default_tensor_type(gpus: Machine, original: Any, t: Any) -> None:
-    kind = getattr(torch.cuda, t.rpartition(".")[2], t) if isinstance(t, str) and ".cuda." in t else t
+    kind: Any = getattr(torch.cuda, t.rpartition(".")[2], t) if isinstance(t, str) and ".cuda." in t else t
     if getattr(kind, "is_cuda", False) is True:
         torch.set_default_dtype(kind.dtype)
         torch.set_default_device("cuda")

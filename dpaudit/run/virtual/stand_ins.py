@@ -59,7 +59,7 @@ class Stream(torch.Stream):
     __class__ = torch.cuda.Stream  # type: ignore[assignment]
     cuda_stream = priority = 0
     index = 0
-    query, synchronize = _NeverBusy.query, _NeverBusy.synchronize  # type: ignore[assignment]
+    query, synchronize = _NeverBusy.query, _NeverBusy.synchronize
 
     @classmethod
     def on(cls, index: int) -> "Stream":
@@ -125,7 +125,7 @@ class _TensorType(type):
         if active() is None:
             return cls.real(*args, device=device, **kwargs)
         values = [value.cpu() if isinstance(value, torch.Tensor) else value for value in args]
-        return getattr(torch, cls.real.__name__)(*values, **kwargs).cuda(device)
+        return getattr(torch.sparse if cls.real.is_sparse else torch, cls.real.__name__)(*values, **kwargs).cuda(device)
 
     def __instancecheck__(cls, instance: Any) -> bool:
         return isinstance(instance, torch.Tensor) and instance.is_cuda and instance.dtype is cls.real.dtype
@@ -136,4 +136,4 @@ class _TensorType(type):
 
 def tensor_type(real: Any) -> type:
     # Tensor.type reads a class's C-level name, which for a Python class is the one that it was made with.
-    return _TensorType(f"torch.cuda.{real.__name__}", (), {"real": real, "__module__": "torch.cuda"})
+    return _TensorType(f"{real.__module__}.{real.__name__}", (), {"real": real, "__module__": real.__module__})

@@ -164,8 +164,7 @@ class _Audit:
                 client.take(results, job, hangs)
 
         courier = Courier(deliver, self._with_other_audits)
-        recorder = Recorder(lambda ddp: any(client.wants(ddp) for client in self.clients), courier.publish_ahead)
-        recorder.after_forward = self._after_forward
+        recorder = Recorder(self._wants, self._after_forward, courier.publish_ahead)
         courier.start(recorder)
         self._job = recorder, courier
 
@@ -175,6 +174,9 @@ class _Audit:
         own = [finding for report in reports for finding in report.findings if not finding.ranks]
         self._own = {**dict.fromkeys(own[:64]), **self._own} if evidence.world > 1 else {}
         return replace(evidence, findings=tuple(self._own)[:64])
+
+    def _wants(self, ddp: DistributedDataParallel) -> bool:
+        return any(client.wants(ddp) for client in self.clients)
 
     def _after_forward(self, ddp: DistributedDataParallel) -> None:
         for client in self.clients:

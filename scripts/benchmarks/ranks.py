@@ -1,4 +1,4 @@
-"""What the audit adds to a step of a two-rank DDP job, and how its evidence and traffic grow with the job's length."""
+"""What the audit adds to a step of a DDP job, and how its evidence and traffic grow with the job's length."""
 
 import os
 import socket
@@ -17,17 +17,17 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import dpaudit
 from dpaudit.entry import ranks
-from dpaudit.run.ranks import exchange, weights
-from dpaudit.run.ranks.courier import LONGEST_PERIOD
+from dpaudit.run.ranks import exchange
 from scripts.benchmarks.common import bert, tokens
 
-WORLD = 2
+WARM_UP = 65  # the audit looks into the first 64 batches
+STEPS = 128  # so that those it looks at closely come at least as often as in a long job
 
 
 class Classifier(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, layers: int) -> None:
         super().__init__()
-        self.bert, self.head = bert(layers=2), nn.Linear(256, 2)
+        self.bert, self.head = bert(layers), nn.Linear(256, 2)
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
         return self.head(self.bert(ids).pooler_output)
@@ -41,89 +41,106 @@ def training(net: nn.Module, inputs: torch.Tensor, batch_size: int) -> Iterator[
     """An endless loop with a loader and a logged loss, which yields after each step."""
     data = TensorDataset(inputs, torch.arange(len(inputs)) % 2)
     sampler = DistributedSampler(data)
-    loader, model = DataLoader(data, batch_size, sampler=sampler), DistributedDataParallel(net)
+    device = "cuda" if dist.get_backend() == "nccl" else "cpu"
+    loader, model = DataLoader(data, batch_size, sampler=sampler), DistributedDataParallel(net.to(device))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     while True:
         sampler.set_epoch(sampler.epoch + 1)
         for x, y in loader:
             optimizer.zero_grad()
-            loss = F.cross_entropy(model(x), y)
+            loss = F.cross_entropy(model(x.to(device)), y.to(device))
             loss.backward()
             optimizer.step()
             dist.all_reduce(loss.detach())
+            loss.item()
             yield
 
 
-def seconds(steps: Iterator[None], count: int) -> list[float]:
-    times = []
-    for _ in range(count):
-        start = time.perf_counter()
+# For each backend, the number of ranks and the jobs.
+JOBS: dict[str, tuple[int, dict[str, Callable[[], Iterator[None]]]]] = {
+    "gloo": (
+        2,
+        {
+            "2 gloo ranks, CPU: BERT, 1 layer, 2 x 64 tokens": lambda: training(Classifier(1), tokens(1024), 2),
+            "2 gloo ranks, CPU: MLP, 1.6M weights, 64 rows": lambda: training(mlp(), torch.randn(32768, 512), 64),
+        },
+    ),
+    "nccl": (
+        1,
+        {
+            "1 NCCL rank, GPU: BERT, 4 layers, 32 x 64 tokens": lambda: training(Classifier(4), tokens(8192), 32),
+            "1 NCCL rank, GPU: BERT, 12 layers, 32 x 64 tokens": lambda: training(Classifier(12), tokens(8192), 32),
+        },
+    ),
+}
+
+
+def timed(steps: Iterator[None], audited: bool, turns: Any) -> tuple[float, float]:
+    """The median seconds of a step, and the mean processor time of all threads. The two jobs take turns."""
+    for _ in range(WARM_UP):
         next(steps)
-        times.append(time.perf_counter() - start)
-    return times
+    times, began = [], time.process_time()
+    for turn in range(2 * STEPS):
+        turns.wait()
+        if turn % 2 == audited:
+            start = time.perf_counter()
+            next(steps)
+            times.append(time.perf_counter() - start)
+    return statistics.median(times), (time.process_time() - began) / STEPS
 
 
-def step_ratio(make: Callable[[], Iterator[None]], count: int, rounds: int) -> tuple[float, float]:
-    """The plain step's seconds, and the audited one's as a multiple of it.
-
-    The steady state looks closely at one step in LONGEST_GAP, and at every one of the first. So the first steps
-    give the cost of the close look, and the later ones that of the rest.
-    """
-    plain, light, close = [], [], []
-    for _ in range(rounds):
-        for audited in (False, True):
-            with dpaudit.watch(on_finding="raise") if audited else nullcontext():
-                steps = make()
-                first = seconds(steps, weights.DENSE)
-                later = seconds(steps, count)
-            if audited:
-                close += first[2:]
-                light += later
-            else:
-                plain += later
-    usual, base = statistics.median(light), statistics.median(plain)
-    return base, (usual + (statistics.median(close) - usual) / weights.LONGEST_GAP) / base
-
-
-def growth() -> list[tuple[int, int]]:
-    """The bytes of a rank's evidence as published, after more and more steps."""
-    sizes, done = [], 0
-    with dpaudit.watch(on_finding="raise"):
-        steps = training(nn.Linear(8, 2), torch.randn(1024, 8), 8)
-        recorder, _ = ranks._audit._job  # type: ignore[misc]
-        for total in (500, 1000, 4000):
-            seconds(steps, total - done)
-            sizes.append((done := total, len(exchange.packed(recorder.evidence()))))
+def growth() -> dict[int, int]:
+    """The bytes that a rank publishes, after more and more steps."""
+    steps, sizes = training(nn.Linear(8, 2), torch.randn(512, 8), 8), {}
+    recorder, _ = ranks._audit._job  # type: ignore[misc]
+    for step in range(1, 3001):
+        next(steps)
+        if step in (300, 1000, 3000):
+            sizes[step] = len(exchange.packed(recorder.evidence()))
     return sizes
 
 
-def measure(rank: int, port: int) -> None:
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+def work(process: int, backend: str, ports: list[int], turns: Any, results: Any) -> None:
+    world, jobs = JOBS[backend]
+    audited, rank = divmod(process, world)
+    os.environ.setdefault(f"{backend.upper()}_SOCKET_IFNAME", "lo")
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    dist.init_process_group("gloo", f"tcp://127.0.0.1:{port}", rank=rank, world_size=WORLD)
-    jobs: dict[str, Any] = {
-        "BERT, 2 layers, 4 x 64 tokens a rank": (lambda: training(Classifier(), tokens(2048), 4), 24, 2),
-        "MLP, 1.6M weights, 64 rows a rank": (lambda: training(mlp(), torch.randn(8192, 512), 64), 64, 4),
-    }
-    ratios = {name: step_ratio(*job) for name, job in jobs.items()}
-    sizes = growth()
-    if rank == 0:
-        print(f"| DDP step, {WORLD} gloo ranks on the CPU | plain | audited / plain |\n| --- | --- | --- |")
-        for name, (base, ratio) in ratios.items():
-            print(f"| {name} | {1000 * base:.1f} ms | {ratio:.3f} |")
-        print(f"\n| Steps | A rank's evidence, sent every {LONGEST_PERIOD:.0f} s in the steady state | Ratio |")
-        print("| --- | --- | --- |")
-        for steps, size in sizes:
-            print(f"| {steps} | {size / 1000:.1f} kB | {size / sizes[0][1]:.2f} |")
+    dist.init_process_group(backend, f"tcp://127.0.0.1:{ports[audited]}", rank=rank, world_size=world)
+    measured: dict[str, Any] = {}
+    for name, job in jobs.items():
+        with dpaudit.watch(on_finding="raise") if audited else nullcontext():
+            measured[name] = timed(job(), bool(audited), turns)
+    if audited and world > 1:
+        with dpaudit.watch(on_finding="raise"):
+            measured["sizes"] = growth()
+    if rank == 0:  # the reporter, which has the most to do
+        results.put((audited, measured))
     dist.destroy_process_group()
 
 
+def compare(backend: str) -> list[dict[str, Any]]:
+    """The figures of a plain job and of an audited one."""
+    with socket.create_server(("127.0.0.1", 0)) as one, socket.create_server(("127.0.0.1", 0)) as other:
+        ports = [one.getsockname()[1], other.getsockname()[1]]
+    context, processes = torch.multiprocessing.get_context("spawn"), 2 * JOBS[backend][0]
+    results = context.SimpleQueue()
+    torch.multiprocessing.spawn(work, (backend, ports, context.Barrier(processes), results), processes)
+    return [measured for _, measured in sorted([results.get(), results.get()])]
+
+
 def main() -> None:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    torch.multiprocessing.spawn(measure, (port,), WORLD)
+    pairs = [compare(backend) for backend in JOBS if backend == "gloo" or torch.cuda.is_available()]
+    print("| DDP step, with each rank's batch | Plain | Audited, median time | Audited, processor time |")
+    print("| --- | --- | --- | --- |")
+    for plain, audited in pairs:
+        for name, (wall, processor) in plain.items():
+            ratios = audited[name][0] / wall, audited[name][1] / processor
+            print(f"| {name} | {1000 * wall:.1f} ms | {ratios[0]:.3f}x | {ratios[1]:.3f}x |")
+    print("\n| Steps | A rank's evidence, as sent | Growth |\n| --- | --- | --- |")
+    sizes = pairs[0][1]["sizes"]
+    for steps, size in sizes.items():
+        print(f"| {steps} | {size / 1000:.1f} kB | {size / sizes[300]:.2f}x |")
 
 
 if __name__ == "__main__":

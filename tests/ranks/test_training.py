@@ -326,23 +326,26 @@ def test_sound_gathers_are_quiet(how):
     assert run(contrasts, how).is_quiet()
 
 
+def loss_of(how, scores, x, y):
+    kept = y != -100
+    dist.all_reduce(everyone := kept.sum())
+    return {
+        "mean": lambda: nn.CrossEntropyLoss()(scores, y),  # culprit
+        "sum": lambda: F.cross_entropy(scores, y, reduction="sum") / kept.sum(),  # culprit
+        "none": lambda: F.cross_entropy(scores, y, reduction="none").sum() / kept.sum(),  # culprit
+        "mask": lambda: (F.mse_loss(scores[:, 0], x[:, 0], reduction="none") * kept).sum() / kept.sum(),  # culprit
+        "select": lambda: F.binary_cross_entropy_with_logits(scores[kept], x[kept, :3].sigmoid()),  # culprit
+        "global sum": lambda: F.cross_entropy(scores, y, reduction="sum") * 2 / everyone,
+        "rescaled mean": lambda: F.cross_entropy(scores, y) * kept.sum() * 2 / everyone,
+        "all positions": lambda: F.cross_entropy(scores, y, reduction="none").mean(),
+    }[how]()
+
+
 def masked_loss(rank, how):
     model = DDP(net())
     optimizer = sgd(model)
     for x, y in batches():
-        y = y.masked_fill(torch.arange(4) < 2 * rank, -100)
-        scores, kept = model(x), y != -100
-        dist.all_reduce(everyone := kept.sum())
-        loss = {
-            "mean": lambda: nn.CrossEntropyLoss()(scores, y),  # culprit
-            "sum": lambda: F.cross_entropy(scores, y, reduction="sum") / kept.sum(),  # culprit
-            "none": lambda: F.cross_entropy(scores, y, reduction="none").sum() / kept.sum(),  # culprit
-            "mask": lambda: (F.mse_loss(scores[:, 0], x[:, 0], reduction="none") * kept).sum() / kept.sum(),  # culprit
-            "select": lambda: F.binary_cross_entropy_with_logits(scores[kept], x[kept, :3].sigmoid()),  # culprit
-            "global sum": lambda: F.cross_entropy(scores, y, reduction="sum") * 2 / everyone,
-            "rescaled mean": lambda: F.cross_entropy(scores, y) * kept.sum() * 2 / everyone,
-            "all positions": lambda: F.cross_entropy(scores, y, reduction="none").mean(),
-        }[how]()
+        loss = loss_of(how, model(x), x, y.masked_fill(torch.arange(4) < 2 * rank, -100))
         loss /= 2
         loss.backward()
         optimizer.step()

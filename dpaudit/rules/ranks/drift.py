@@ -60,7 +60,8 @@ def drift(job: Job, patient: bool) -> Iterator[Outcome]:
                 continue
             names = gaps[apart[0]]
             cause = _cause(models, moments[: apart[0] + 1], list(names))
-            ranks = _odd_ranks(latest)
+            ranks, gap = _odd_ranks(latest), max(gaps[apart[-1]].values())
+            since = wording.count(first(onset).steps, "optimizer step")
             yield finding(
                 "rank-drift",
                 f"the weights on {who(ranks)} have drifted apart",
@@ -68,8 +69,8 @@ def drift(job: Job, patient: bool) -> Iterator[Outcome]:
                 location=cause.location,
                 notes=[
                     cause.note,
-                    f"first seen after {wording.count(first(onset).steps, 'optimizer step')}, in {wording.listing(names, 4)}",
-                    f"after {first(latest).steps}, they differ by about {max(gaps[apart[-1]].values()):.1e} of their norm",
+                    f"first seen after {since}, in {wording.listing(names, 4)}",
+                    f"after {first(latest).steps}, they differ by about {gap:.1e} of their norm",
                 ],
                 help=cause.help,
                 model=model.name,

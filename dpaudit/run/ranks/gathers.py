@@ -40,11 +40,15 @@ def _follow(tensor: torch.Tensor, trace: "_Trace") -> None:
         tensor.__class__ = _Gathered
 
 
+def _restore(tensor: torch.Tensor) -> None:
+    tensor.__class__ = torch.Tensor
+
+
 def release() -> None:
     """Give every followed tensor its own class back."""
     while _followed:
         if (tensor := _followed.popitem()[1][0]()) is not None:
-            tensor.__class__ = torch.Tensor
+            _restore(tensor)
 
 
 class _Gathered(torch.Tensor):
@@ -57,7 +61,7 @@ class _Gathered(torch.Tensor):
         entry = _followed.get(id(sources[0])) if sources else None
         if name in _EXPORTS or any(kind is not cls for kind in types):
             for tensor in sources:
-                tensor.__class__ = torch.Tensor
+                _restore(tensor)
             return func(*args, **(kwargs or {}))
         with private.no_subclass_functions():
             result = func(*args, **(kwargs or {}))
@@ -85,7 +89,7 @@ class _Trace:
                 _follow(tensor, self)
                 continue
             if type(tensor) is _Gathered:
-                tensor.__class__ = torch.Tensor
+                _restore(tensor)
             gather = replace(self._gather, used_at=frames.here(), reinserted=name in _JOINS)
             tensor.grad_fn.register_prehook(
                 self._shield(lambda gradients, gather=gather: self._reached(gather, gradients))
@@ -122,7 +126,7 @@ class Gathers:
             _follow(tensor, trace)
 
     def evidence(self) -> tuple[Gather, ...]:
-        return tuple(list(self._found.values()))
+        return tuple(self._found.values())
 
 
 def _has_own_backward() -> bool:

@@ -1,5 +1,6 @@
 """What each pass over a DataLoader loaded, and what became of it."""
 
+import math
 import sys
 import weakref
 from collections import Counter, deque
@@ -111,7 +112,7 @@ class Reading:
 
     @property
     def short_batch(self) -> bool:
-        """Whether all batches were full but the latest. Workers and wrappers read ahead, so it may not be in use yet."""
+        """Whether all batches were full but the latest, which may have been read ahead and not be in use yet."""
         return self._short_batches == 1 and self._sizes[-1] < self._batch_size
 
     def drew(self, batch: Any) -> None:
@@ -157,7 +158,7 @@ class Reading:
     def fed(self, model: str, shape: Sequence[int]) -> None:
         """A model was trained on an input of this shape, which may be only this rank's slice of the batch."""
         self.trained = True
-        numel, rows = int(np.prod(shape)), shape[0] if shape else self._batch_size
+        numel, rows = math.prod(shape), shape[0] if shape else self._batch_size
         if numel in self._numels:
             rows = self._batch_size
         elif numel * torch.distributed.get_world_size() in self._numels:

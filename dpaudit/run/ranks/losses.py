@@ -55,7 +55,7 @@ class Losses:
         hook = result.grad_fn.register_prehook(self._shield(weigh))
 
     def evidence(self) -> tuple[Loss, ...]:
-        return tuple(list(self._seen))
+        return tuple(self._seen)
 
 
 def _term_sizes(function: str, args: tuple[Any, ...]) -> torch.Tensor | None:

@@ -60,12 +60,17 @@ def _size(optimizer: Optimizer) -> int:
 
 
 class Recorder:
-    def __init__(self, wanted: Callable[[DistributedDataParallel], bool], publish: Callable[[bool], None]) -> None:
+    def __init__(
+        self,
+        wanted: Callable[[DistributedDataParallel], bool],
+        called: Callable[[DistributedDataParallel], None],
+        publish: Callable[[bool], None],
+    ) -> None:
+        """``called`` runs after each forward of a ``wanted`` model, and ``publish`` before an unusual collective."""
         self.rank, self.world = dist.get_rank(), dist.get_world_size()
         self.thread = threading.get_ident()
         self.events = 0  # grows while the rank makes progress
-        self.after_forward: Callable[[DistributedDataParallel], None] = lambda ddp: None
-        self._wanted = wanted
+        self._wanted, self._called = wanted, called
         self._process = os.getpid()
         self._loaders = Loaders()
         self._trails = trails.Trails(self._loaders.positions, publish)
@@ -176,7 +181,7 @@ class Recorder:
         yield (*private.BEFORE_FORWARD, around(self._before_forward))
         yield (*private.AFTER_FORWARD, self._ending_forward)
         yield (*private.BROADCAST_BUFFERS, around(self._broadcasting))
-        yield (*private.SHADOW_REDUCTION, around(lambda wrapper: (one := self.replica(wrapper)) and one.shadowed()))
+        yield (*private.SHADOW_REDUCTION, around(self._shadowing))
         yield (*private.RESET_ITERATOR, around(self._loaders.restarted))
         yield (*private.NEXT_INDEX, around(after=self._loaders.drew))
         yield private.LoaderIterator, "__next__", self._loading
@@ -199,7 +204,7 @@ class Recorder:
         return observed
 
     def _ending_forward(self, original: Any) -> Any:
-        note = self._shield(lambda ddp, output: (one := self.replica(ddp)) and one.after_forward(ddp, output))
+        note = self._shield(self._after_forward)
 
         @wraps(original)
         @private.uncompiled
@@ -207,15 +212,14 @@ class Recorder:
             result = original(ddp, output)
             note(ddp, result)
             if self._by_wrapper.get(ddp):
-                self.after_forward(ddp)  # may end the run
+                self._called(ddp)  # may end the run
             return result
 
         return observed
 
     def _loading(self, original: Any) -> Any:
-        begin, delivered, exhausted = map(
-            self._shield, (self._loaders.reading, self._loaders.delivered, self._loaders.exhausted)
-        )
+        begin, exhausted = self._shield(self._loaders.reading), self._shield(self._loaders.exhausted)
+        delivered = self._shield(self._loaders.delivered)
 
         @wraps(original)
         def observed(iterator: Any) -> Any:
@@ -246,6 +250,14 @@ class Recorder:
         if replica := self.replica(ddp):
             self._current = replica
             replica.before_forward(ddp, args, kwargs)
+
+    def _after_forward(self, ddp: DistributedDataParallel, output: Any) -> None:
+        if replica := self.replica(ddp):
+            replica.after_forward(ddp, output)
+
+    def _shadowing(self, ddp: DistributedDataParallel) -> None:
+        if replica := self.replica(ddp):
+            replica.shadowed()
 
     def _broadcasting(self, ddp: DistributedDataParallel, buffers: list[torch.Tensor], *_: Any, **__: Any) -> None:
         if replica := self.replica(ddp):

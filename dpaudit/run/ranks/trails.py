@@ -16,7 +16,6 @@ from dpaudit.rules.ranks.lockstep import ANY_SOURCE, MESSAGES
 from dpaudit.run import trees
 from dpaudit.run.frames import Site
 from dpaudit.run.ranks import places
-from dpaudit.run.torch_private import common
 from dpaudit.run.torch_private import ranks as private
 
 LATEST, FIRSTS = 32, 64  # collectives kept of each group
@@ -104,17 +103,15 @@ def request(method: str, process_group: Any, args: tuple[Any, ...], kwargs: dict
     """None for a call that is accounted for otherwise."""
     operation = public = private.COLLECTIVES[method]
     frame = sys._getframe(1)
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith(("torch.", "dpaudit.")):
+    while frame.f_back and (module := frame.f_globals.get("__name__", "")).startswith(("torch.", "dpaudit.")):
         name = frame.f_code.co_name
-        if any(part == name or part in frame.f_code.co_filename for part in private.PARTS_OF_REDUCTION):
+        if private.is_part_of_reduction(module, name):
             return None
         if name.endswith(("_object", "_object_list")):
             public = name
         frame = frame.f_back
     group = group_of(process_group)
-    parts = [
-        leaves for part in args if (leaves := [t for t in common.tree_leaves(part) if isinstance(t, torch.Tensor)])
-    ]
+    parts = list(filter(None, map(_tensors_in, args)))
     outputs, inputs = (parts[0], parts[-1]) if parts else ([], [])
     shapes = wording.listing((f"{wording.shape(tuple(t.shape))} {trees.dtype_name(t)}" for t in inputs), 3)
     text = f"{public} of {shapes}" if shapes and public == operation else public
@@ -130,6 +127,12 @@ def request(method: str, process_group: Any, args: tuple[Any, ...], kwargs: dict
         detail += f", {options.reduceOp.op.name}"  # type: ignore[union-attr]
     terms = f"{operation} {_sizes(operation, inputs, outputs)}{detail}"
     return Request(operation, group, inputs, outputs, terms, text + detail.removesuffix(", SUM"))
+
+
+def _tensors_in(value: Any) -> list[torch.Tensor]:
+    if isinstance(value, list):
+        return [tensor for part in value for tensor in _tensors_in(part)]
+    return [value] if isinstance(value, torch.Tensor) else []
 
 
 def _sizes(operation: str, inputs: list[torch.Tensor], outputs: list[torch.Tensor]) -> str:

@@ -69,8 +69,6 @@ COLLECTIVES = {
     "recv": "recv",
     "recv_anysource": "recv",
 }
-# Callers whose collectives are part of a gradient reduction that is recorded as a whole.
-PARTS_OF_REDUCTION = ("_match_unused_params_allreduce", "ddp_comm_hooks")
 
 uncompiled: Callable[[Any], Any] = torch._disable_dynamo  # imports dynamo at the first call, and not before
 no_subclass_functions: Callable[[], Any] = torch._C.DisableTorchFunctionSubclass
@@ -125,8 +123,10 @@ def has_sharded_layers(module: torch.nn.Module) -> bool:
 
 def hides_kernels(model: torch.nn.Module) -> bool:
     """Whether it may run as TorchScript or as a compiled graph."""
-    compiled = torch._dynamo.utils.counters.get("stats", {}).get("unique_graphs")
-    return bool(compiled) or any(isinstance(layer, torch.jit.ScriptModule) for layer in model.modules())
+    counters: Any = torch._dynamo.utils.counters
+    return bool(counters.get("stats", {}).get("unique_graphs")) or any(
+        isinstance(layer, torch.jit.ScriptModule) for layer in model.modules()
+    )
 
 
 def uses_batch(layer: torch.nn.Module) -> bool:
@@ -134,6 +134,11 @@ def uses_batch(layer: torch.nn.Module) -> bool:
     local = isinstance(layer, BatchNorm) and not isinstance(layer, torch.nn.SyncBatchNorm)
     scripted = getattr(layer, "original_name", "").startswith("BatchNorm")
     return (local or scripted) and (layer.training or layer.running_mean is None)
+
+
+def is_part_of_reduction(module: str, function: str) -> bool:
+    """Whether this function's collectives belong to a gradient reduction, which is recorded as a whole."""
+    return function == "_match_unused_params_allreduce" or "ddp_comm_hooks" in module
 
 
 def is_joining(ddp: DistributedDataParallel) -> bool:

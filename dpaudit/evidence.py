@@ -7,6 +7,8 @@ from dpaudit.records import AxisSource, Call, Location, NotChecked, Shape
 from dpaudit.rules.device_evidence import Fault
 
 Kind = Literal["tensor", "none", "sequence", "dict", "text", "iterable", "object"]
+CutKind = Literal["axis", "shared", "unsplit", "items", "packed", "rows"]
+DepartureKind = Literal["mixing", "size", "squeeze", "data", "replica"]
 Stage = Literal["scatter", "replica", "gather"]
 
 # How the replicas' values for one output stand to the one-device value.
@@ -66,6 +68,8 @@ class Output:
     whole: Part | None = None
     relation: Relation = "unknown"
     axis: int | None = None
+    is_right: bool = False  # the gathered value is the one-device value
+    joined_on: int | None = None  # by gather, where its result shows it
     gap: float | None = None  # the largest difference, or for a scalar that of the replicas' mean; relative
     bracketed: bool = False  # a scalar whose one-device value lies between the replicas' values
     spot: Spot = Spot()
@@ -76,7 +80,8 @@ class Output:
 
     def joins_along(self, dim: int) -> bool:
         shape = self.whole.shape if self.whole else None
-        return self.relation == "joined" and self.axis in (dim, dim + len(shape or ()))
+        axes = (dim, dim + len(shape or ())) if self.joined_on is None else (self.joined_on,)
+        return self.relation == "joined" and self.axis in axes
 
 
 @dataclass(frozen=True)
@@ -84,10 +89,11 @@ class WrongCut:
     """An input that scatter does not cut as the model needs."""
 
     path: str
-    kind: Literal["axis", "shared", "unsplit", "items", "packed", "rows"]
+    kind: CutKind
     source: AxisSource
     axis: int | None = None
     type_name: str = "Tensor"
+    split_on: int | None = None  # if not the DataParallel's dim
     spot: Spot = Spot()
 
 
@@ -95,7 +101,7 @@ class WrongCut:
 class Departure:
     """The first operation at which a replica stops computing its share of the whole batch."""
 
-    kind: Literal["mixing", "size", "squeeze", "data", "replica"]
+    kind: DepartureKind
     spot: Spot
     replica: int
     rows: int
@@ -129,8 +135,8 @@ class Misplaced:
     spot: Spot
     replica: int
     problem: str
-    stray: str | None  # the other device; None if the operation needs a tensor on the host
-    origin: str | Location | None  # the stray tensor's name, or the line that made it
+    stray: str | None = None  # the other device; None if the operation needs a tensor on the host
+    origin: str | Location | None = None  # the stray tensor's name, or the line that made it
     is_original: bool = False  # a parameter or buffer of the original model
 
 
@@ -179,6 +185,7 @@ class Evidence:
     own_scatter: bool = False  # a subclass scatters or gathers in its own way
     own_gather: bool = False
     time_major_layers: tuple[str, ...] = ()
+    full_call: Call | None = None  # if `call` had to be shrunk to fit on one device
     compared: bool = False  # with the whole batch; if not, there are shapes only
     faults: tuple[Fault, ...] = ()  # from the operation checks
     not_checked: tuple[NotChecked, ...] = ()

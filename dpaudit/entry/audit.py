@@ -8,7 +8,6 @@ from torch import nn
 from dpaudit import wording
 from dpaudit.entry import options
 from dpaudit.entry.session import Session
-from dpaudit.evidence import Evidence
 from dpaudit.measure import sweep as sweeping
 from dpaudit.measure.examination import examine
 from dpaudit.measure.layers import layer_table
@@ -19,6 +18,10 @@ from dpaudit.run.batch import Axes, Batch
 from dpaudit.run.wrappers import Target, target_of
 
 Progress = Callable[[int, int], None]
+
+
+def _quietly(done: int, total: int) -> None:
+    pass
 
 
 def audit(
@@ -80,7 +83,9 @@ def assert_parallel_safe(
     options.choice("fail_on", fail_on, options.FAIL_LEVELS)
     counts = None if replicas is None else options.several("replicas", replicas, options.device_count)
     sizes = None if batch_sizes is None else options.several("batch_sizes", batch_sizes, options.batch_size)
-    report = _audit(model, args, kwargs, counts, dim, batch_dims, Session(ignore=ignore), True, sizes).report()
+    job = _Job(model, args, kwargs, max(counts[0], min(max(counts), 2)) if counts else None, dim, batch_dims, ignore)
+    job.sweep(counts, sizes)
+    report = job.session.report()
     if options.fails(report, fail_on):
         raise AuditError(report)
     return report
@@ -97,13 +102,19 @@ def run_audit(
     ignore: str | Iterable[str] = (),
     sweep: bool = False,
     layers: bool = False,
-    progress: Progress = lambda done, total: None,
+    progress: Progress = _quietly,
 ) -> Report:
     """``audit``, with a callback for the sweep's progress."""
-    counts = None if replicas is None else [options.device_count("replicas", replicas)]
-    return _audit(
-        model, args, kwargs, counts, dim, batch_dims, Session(ignore=ignore), sweep, None, layers, progress
-    ).report()
+    count = None if replicas is None else options.device_count("replicas", replicas)
+    job = _Job(model, args, kwargs, count, dim, batch_dims, ignore)
+    if sweep:
+        job.sweep([count] if count else None, None, progress)
+    else:
+        job.record_example()
+    if layers:
+        with job.session.shielded("the layer table"):
+            job.session.layers = layer_table(job.target, job.batch)
+    return job.session.report()
 
 
 def declared_axes(batch_dims: Any, target: Target, batch: Batch) -> Axes:
@@ -112,61 +123,41 @@ def declared_axes(batch_dims: Any, target: Target, batch: Batch) -> Axes:
     return axis_spec.resolve("batch_dims", batch_dims, target.module, batch, axis_spec.UNSET)
 
 
-def _audit(
-    model: nn.Module,
-    args: Any,
-    kwargs: Any,
-    counts: list[int] | None,
-    dim: int | None,
-    batch_dims: Any,
-    session: Session,
-    sweep: bool,
-    sizes: list[int] | None,
-    layers: bool = False,
-    progress: Progress = lambda done, total: None,
-) -> Session:
-    target = target_of(
-        model, counts and max(counts[0], min(max(counts), 2)), None if dim is None else options.integer("dim", dim)
-    )
-    batch = Batch(*options.call_arguments(args, kwargs))
-    batch.tensors()  # refuses arguments that contain themselves
-    axis_spec.validate("batch_dims", batch_dims)
-    declared, name = declared_axes(batch_dims, target, batch), session.name_of(target.module)
-    first = examine(target, name, batch, declared)
-    session.put_call("example", first.call)
-    layout = sweeping.batch_axes(first) if sweep else None
-    if layout is None:
-        if sweep and first.compared:
-            session.skip(
-                "other batch sizes and replica counts",
-                "the example cannot be resized until its inputs are split as they should be",
-            )
-        _record(session, first)
-    else:
-        todo = sweeping.settings(counts or [target.replicas, *sweeping.REPLICAS], layout[1], sizes)
-        example = (target.replicas, layout[1])
-        results = {example: first} if example in todo else {}
-        others = [setting for setting in todo if setting != example]
-        results |= {
-            at: found for at, found in sweeping.sweep(target, name, batch, declared, layout, others, progress) if found
-        }
+class _Job:
+    """Checks the arguments and examines the user's example."""
+
+    def __init__(
+        self, model: nn.Module, args: Any, kwargs: Any, replicas: int | None, dim: Any, batch_dims: Any, ignore: Any
+    ) -> None:
+        self.session = Session(ignore=ignore)
+        self.target = target_of(model, replicas, None if dim is None else options.integer("dim", dim))
+        self.batch = Batch(*options.call_arguments(args, kwargs))
+        axis_spec.validate("batch_dims", batch_dims)
+        self.declared = declared_axes(batch_dims, self.target, self.batch)
+        self.example = examine(self.target, self.session.name_of(self.target.module), self.batch, self.declared)
+        self.session.put_call("example", self.example.full_call or self.example.call)
+        for skip in diagnosis.not_checked(self.example):
+            self.session.skip(skip.what, skip.reason)
+
+    def record_example(self) -> None:
+        self.session.record(diagnosis.findings(self.example, self.session.ignore))
+
+    def sweep(self, counts: list[int] | None, sizes: list[int] | None, progress: Progress = _quietly) -> None:
+        session, layout = self.session, sweeping.batch_axes(self.example)
+        if layout is None:
+            session.skip("other batch sizes and replica counts", "this example cannot be resized along its batch axes")
+            self.record_example()
+            return
+        own = self.target.replicas, layout[1]
+        todo = sweeping.settings(counts or [self.target.replicas, *sweeping.REPLICAS], layout[1], sizes)
+        results = {own: self.example} if own in todo else {}
+        others = [setting for setting in todo if setting != own]
+        name = self.example.call.model
+        results |= sweeping.sweep(self.target, name, self.batch, self.declared, layout, others, progress)
         if refused := sorted({size for _, size in todo} - {size for _, size in results}):
-            session.skip(
-                f"batches of {wording.listing(refused, 9)}", "the model does not take them on one device either"
-            )
+            session.skip(f"batches of {wording.listing(refused, 9)}", "the model fails on them on one device too")
         by_setting = {at: diagnosis.findings(found, session.ignore) for at, found in results.items()}
-        session.record(settings.merged(by_setting, example))
-        for at in sorted(settings.first_failures(by_setting) - {example}):
-            session.put_call(at, results[at].call)
-        for skip in diagnosis.not_checked(first):
-            session.skip(skip.what, skip.reason)
-    if layers:
-        with session.shielded("the layer table"):
-            session.layers = layer_table(target, batch)
-    return session
-
-
-def _record(session: Session, found: Evidence) -> None:
-    session.record(diagnosis.findings(found, session.ignore))
-    for skip in diagnosis.not_checked(found):
-        session.skip(skip.what, skip.reason)
+        for at, finding in settings.merged(by_setting, own):
+            session.record([finding])
+            if at != own:
+                session.put_call(at, results[at].call)

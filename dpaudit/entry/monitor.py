@@ -3,7 +3,7 @@
 import functools
 import logging
 import threading
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -18,7 +18,7 @@ from dpaudit.entry.op_checks import checking_ops
 from dpaudit.entry.session import Session, logger
 from dpaudit.evidence import Evidence
 from dpaudit.measure import call_kinds, shapes, survey
-from dpaudit.measure.examination import FailsOnOneDevice, blank_call, examine
+from dpaudit.measure.examination import COMPARISON, FailsOnOneDevice, blank_call, examine
 from dpaudit.records import Call, Finding
 from dpaudit.render.terminal import finding_text, heading
 from dpaudit.rules import diagnosis
@@ -31,7 +31,6 @@ from dpaudit.run.virtual.machine import active
 MAX_COMPARISONS = 16  # for one model
 MAX_LISTED_SHAPES = 32  # further shapes are counted with the first call of their kind
 _MAX_KINDS, _MAX_SIGNATURES = 256, 1024
-_COMPARISON = "the comparison of split and whole"
 
 
 @dataclass(frozen=True)
@@ -45,7 +44,7 @@ class Settings:
 
 @dataclass
 class _Kind:
-    entry: Hashable  # the report's entry for its first call
+    entry: object  # the report's entry for its first call
     measured: Call | None = None
     findings: list[Finding] = field(default_factory=list)
     surprised: bool = False  # a later call of this kind went wrong, and was looked into
@@ -59,7 +58,7 @@ class _Visit:
     batch: Batch
     call: Call
     kind: _Kind
-    entry: Hashable
+    entry: object
     is_listed: bool = False
     new: list[Finding] = field(default_factory=list)
 
@@ -81,9 +80,9 @@ class Monitor:
     def reconfigure(self, settings: Settings) -> None:
         """Under new settings every kind of call is new again."""
         self.settings = settings
-        self._signatures: dict[Hashable, tuple[_Kind, Hashable]] = {}
-        self._kinds: dict[Hashable, _Kind] = {}
-        self._listed: dict[Hashable, Hashable] = {}
+        self._signatures: dict[object, tuple[_Kind, object]] = {}
+        self._kinds: dict[object, _Kind] = {}
+        self._listed: dict[object, object] = {}
         self._comparisons = 0
         self._usual_size: int | None = None
 
@@ -143,10 +142,10 @@ class Monitor:
         call = blank_call(target, self.session.name_of(target.module), batch)
         return target, replace(call, runner="virtual" if active() else "real") if is_parallel else call
 
-    def _first_of_its_shape(self, model: nn.Module, batch: Batch, modes: Hashable, signature: Hashable) -> _Visit:
+    def _first_of_its_shape(self, model: nn.Module, batch: Batch, modes: object, signature: object) -> _Visit:
         target, call = self._begin(model, batch)
         if self._usual_size is None:
-            self._usual_size = call_kinds.batch_size(batch, target.dim)
+            self._usual_size = batch.size(target.dim)
         key = modes, call_kinds.kind(batch, target.replicas, target.dim, self._usual_size)
         is_new = key not in self._kinds and len(self._kinds) < _MAX_KINDS
         is_listed = signature not in self._listed and (is_new or len(self._listed) < MAX_LISTED_SHAPES)
@@ -163,7 +162,7 @@ class Monitor:
             self._compare(visit)
         return visit
 
-    def _revisit(self, model: nn.Module, batch: Batch, known: tuple[_Kind, Hashable] | None) -> _Visit | None:
+    def _revisit(self, model: nn.Module, batch: Batch, known: tuple[_Kind, object] | None) -> _Visit | None:
         """A call of a known kind can still go wrong through its data."""
         if known is None:
             return None
@@ -177,22 +176,23 @@ class Monitor:
     def _compare(self, visit: _Visit) -> None:
         session, name = self.session, visit.call.model
         if not self.settings.deep:
-            session.skip(_COMPARISON, "deep=False leaves only the shape checks")
+            session.skip(COMPARISON, "deep=False leaves only the shape checks")
         elif self._comparisons >= MAX_COMPARISONS:
             session.skip(
                 f"further kinds of call to {name}", f"only shapes are checked after {MAX_COMPARISONS} comparisons"
             )
         else:
             self._comparisons += 1
-            with session.shielded(f"{_COMPARISON} for {name}"):
+            with session.shielded(f"{COMPARISON} for {name}"):
                 declared = declared_axes(self.settings.batch_dims, visit.target, visit.batch)
                 try:
                     found = examine(visit.target, name, visit.batch, declared)
                 except FailsOnOneDevice as error:
-                    session.skip(f"{_COMPARISON} for {name}", str(error))
+                    session.skip(f"{COMPARISON} for {name}", str(error))
                 else:
                     visit.kind.measured = found.call if found.compared else None
-                    self._record(visit, found)
+                    # The checks on the call itself also know the replica.
+                    self._record(visit, replace(found, faults=()) if self.settings.check_ops else found)
 
     def _record(self, visit: _Visit, found: Evidence) -> None:
         findings = diagnosis.findings(found, self.session.ignore)

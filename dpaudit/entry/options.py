@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
-from dpaudit.records import Finding, Results
+from dpaudit.records import Results
 from dpaudit.rules.catalog import rule_named
 
 MAX_REPLICAS = 256
@@ -83,7 +83,7 @@ class Ignore:
             pattern = pattern.strip().replace("[", "[[]").replace('"', "'")
             self._entries += [(rule_named(name.strip()).name, pattern) for name in names.split(",")]
 
-    def __contains__(self, finding: Finding) -> bool:
+    def __contains__(self, finding: Any) -> bool:
         places = [place for place in (finding.path, finding.module) if place]
         return any(
             rule == finding.rule and (not pattern or any(fnmatchcase(place, pattern) for place in places))

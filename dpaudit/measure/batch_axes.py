@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from dpaudit.evidence import WrongCut
+from dpaudit.evidence import CutKind, WrongCut
 from dpaudit.measure.divergence import Grade, grade
 from dpaudit.measure.trial import Attempt, Layout, Trial, even_rows
 from dpaudit.run import axis_spec, trees
@@ -124,6 +124,19 @@ def search(trial: Trial, base: Attempt, declared: Axes) -> Layout | None:
     return by_size if trial.natural and (base.fit[0] < 0 or base.is_wrong) else None
 
 
+def with_one_input_whole(trial: Trial, attempt: Attempt) -> Attempt | None:
+    """Code that pairs samples, or finds them by row number, works if every replica has all of one side."""
+    inputs = [path for path, axis in attempt.axes.items() if axis is not None]
+    for path in reversed(inputs[:4]) if len(inputs) > 1 else ():
+        axes = {**attempt.axes, path: None}
+        last = trial.cut(axes, attempt.size, attempt.rows[-1:])
+        if not last.run.crashed and could_be_share(trial, last, any):
+            found = trial.cut(axes, attempt.size)
+            if found.settled and any(output.axis is not None for output in found.outputs):
+                return found
+    return None
+
+
 def could_be_share(trial: Trial, attempt: Attempt, quantifier: Any) -> bool:
     """For a run of one chunk: whether any, or all, of its outputs could be that chunk's share of the whole."""
     grades = []
@@ -163,7 +176,11 @@ def _holds_back_samples(trial: Trial, base: Attempt, attempt: Attempt) -> bool:
 
     What tells such an input from a table or a mask is that the model's weights are applied to it alone.
     """
-    held = [path for path, axis in attempt.axes.items() if axis is None and path in trial.natural]
+    held = [
+        path
+        for path, axis in attempt.axes.items()
+        if axis is None and path in trial.natural and path in trial.scattered
+    ]
     encoded = [path for path in held if any(node.sources == {path, WEIGHTS} for node in trial.whole_trace().nodes)]
     if not encoded:
         return False
@@ -203,20 +220,26 @@ def wrong_cuts(trial: Trial, layout: Layout) -> list[WrongCut]:
     nodes = dict(trial.inputs.nodes())
     cuts = {}
     for path, axis in layout.axes.items():
-        place, kind = path, None
-        if axis == ITEMS:
-            kind = "items" if any(trees.is_within(other, path) for other in trial.scattered) else "unsplit"
-        elif path not in trial.scattered:
-            kind = None if axis is None else "unsplit"
-        elif axis is None:
-            kind = None if path in trial.per_replica else "shared"
-        elif not has_axis(nodes[path], trial.dim) or axis != trial.dim % nodes[path].dim():
-            kind = "axis"
-        elif not trial.is_cut_in_step(nodes[path].shape[axis], layout.size):
-            kind = "rows"
-        if kind == "unsplit":  # name the outermost object that scatter does not open
-            place = next((p for p, n in nodes.items() if trees.is_within(path, p) and not trees.is_container(n)), path)
-        if kind:
+        if kind := _difference(trial, path, nodes[path], axis, layout.size):
+            # Name the outermost object that scatter does not open.
+            closed = (p for p, node in nodes.items() if trees.is_within(path, p) and not trees.is_container(node))
+            place = next(closed, path) if kind == "unsplit" else path
+            split_on = trial.natural.get(place) if trial.lab.target.takes_axes else None
             own_axis = axis if isinstance(axis, int) else None
-            cuts[place] = WrongCut(place, kind, layout.source, own_axis, type(nodes[place]).__name__)  # type: ignore[arg-type]
+            cuts[place] = WrongCut(place, kind, layout.source, own_axis, type(nodes[place]).__name__, split_on)
     return list(cuts.values())
+
+
+def _difference(trial: Trial, path: str, node: Any, axis: Axis, size: int) -> CutKind | None:
+    if trial.lab.target.takes_axes:
+        given = trial.natural.get(path)
+        return None if axis == given else "shared" if axis is None else "unsplit" if given is None else "axis"
+    if axis == ITEMS:
+        return "items" if any(trees.is_within(other, path) for other in trial.scattered) else "unsplit"
+    if path not in trial.scattered:
+        return None if axis is None else "unsplit"
+    if axis is None:
+        return None if path in trial.per_replica else "shared"
+    if not has_axis(node, trial.dim) or axis != trial.dim % node.dim():
+        return "axis"
+    return None if trial.is_cut_in_step(node.shape[axis], size) else "rows"

@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
@@ -11,7 +11,7 @@ from dpaudit.run import trees
 from dpaudit.run.batch import Batch, chunk_rows, has_axis
 
 
-def signature(value: Any, shapes: bool = True, depth: int = 0) -> Hashable:
+def signature(value: Any, shapes: bool = True, depth: int = 0) -> object:
     """Structure, flags and dtypes, and if asked for, shapes. This runs on every call."""
     if isinstance(value, Tensor):
         return (value.shape if shapes and not value.is_nested else value.dim()), value.dtype
@@ -25,22 +25,18 @@ def signature(value: Any, shapes: bool = True, depth: int = 0) -> Hashable:
     return value if shapes and isinstance(value, bool) else type(value)
 
 
-def batch_size(batch: Batch, dim: int) -> int:
-    return next((tensor.shape[dim] for tensor in batch.scattered().values() if has_axis(tensor, dim)), 0)
-
-
-def kind(batch: Batch, replicas: int, dim: int, usual_size: int) -> Hashable:
+def kind(batch: Batch, replicas: int, dim: int, usual_size: int) -> object:
     """What decides whether a call can go wrong in a new way. Lengths along other axes do not."""
 
-    def cut(length: int) -> Hashable:
+    def cut(length: int) -> object:
         rows = chunk_rows(length, replicas)
         return len(rows), len(rows[0]) == len(rows[-1]), len(rows[-1]) == 1
 
-    def feature(node: Any) -> Hashable:
+    def feature(node: Any) -> object:
         if not isinstance(node, Tensor):
             return node if isinstance(node, bool) else type(node)
         return node.dim(), node.dtype, cut(node.size(dim)) if has_axis(node, dim) else None
 
     # Entries of an argument count once, so that the length of a per-sample list does not matter.
     parts = frozenset((re.sub(r"(?<!^args)\[\d+\]", "[]", path), feature(node)) for path, node in batch.nodes())
-    return parts, batch_size(batch, dim) < usual_size
+    return parts, batch.size(dim) < usual_size

@@ -17,7 +17,7 @@ def evidence_from(inquiry: Inquiry, call: Call) -> Evidence:
         departures.with_spot(trial, attempt, o) if _may_be_reported(o, trial.dim) else o for o in attempt.outputs
     ]
     return Evidence(
-        replace(call, inputs=inputs, outputs=survey.output_records(base.slots, output_axes)),
+        replace(call, dim=trial.dim, inputs=inputs, outputs=survey.output_records(base.slots, output_axes)),
         rows=tuple(map(len, attempt.rows)),
         outputs=tuple(outputs),
         failure=base.run.failure,
@@ -39,6 +39,8 @@ def _input_axis(inquiry: Inquiry, path: str) -> tuple[int | None, AxisSource]:
     axis, source = inquiry.layout.axes.get(path), inquiry.layout.source
     if isinstance(axis, int):
         return axis, source
+    if not inquiry.layout.axes:
+        return None, "unknown"
     return None, "absent" if source == "measured" else source
 
 
@@ -50,7 +52,7 @@ def _output_axis(output: Output) -> tuple[int | None, AxisSource]:
 
 def _may_be_reported(output: Output, dim: int) -> bool:
     """Finding an output's line takes a traced run, which a correct model should not pay for."""
-    if output.relation in ("equal", "different") or output.joins_along(dim):
+    if output.is_right or output.relation == "different" or output.joins_along(dim):
         return any(part and part.on_host for part in output.parts)
     is_uniform = set(output.parts) == {output.whole}
     return not (is_uniform and output.whole and output.whole.kind in ("dict", "sequence", "none"))

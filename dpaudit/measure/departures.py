@@ -3,10 +3,11 @@
 import dis
 import inspect
 from dataclasses import replace
+from typing import Any
 
 from torch import nn
 
-from dpaudit.evidence import Departure, Output, Spot
+from dpaudit.evidence import Departure, DepartureKind, Output, Spot
 from dpaudit.measure.batch_axes import could_be_share, first_fault
 from dpaudit.measure.trial import Attempt, Trial
 from dpaudit.run import frames
@@ -14,9 +15,9 @@ from dpaudit.run import frames
 _MOST_OUTPUTS = 8
 
 
-def _departure(trial: Trial, attempt: Attempt, kind: str, index: int, spot: Spot, **details: object) -> Departure:
+def _departure(attempt: Attempt, kind: DepartureKind, index: int, spot: Spot, **details: Any) -> Departure:
     failure = attempt.run.pieces[index].failure
-    return Departure(kind, spot, index, len(attempt.rows[index]), attempt.size, failure=failure, **details)  # type: ignore[arg-type]
+    return Departure(kind, spot, index, len(attempt.rows[index]), attempt.size, failure=failure, **details)
 
 
 def fault_spot(trial: Trial, attempt: Attempt) -> Spot:
@@ -32,7 +33,7 @@ def only_in_replica(trial: Trial, attempt: Attempt) -> Departure | None:
     plain = trial.lab.parts([piece.inputs], replace(trial.setup, no_replicas=True)).pieces[0]
     if plain.failure or trial.same_outcome([piece], [plain]):
         return None
-    return _departure(trial, attempt, "replica", index, fault_spot(trial, attempt))
+    return _departure(attempt, "replica", index, fault_spot(trial, attempt))
 
 
 def squeezed(trial: Trial, attempt: Attempt) -> Departure | None:
@@ -50,9 +51,9 @@ def squeezed(trial: Trial, attempt: Attempt) -> Departure | None:
         return None
     alignment = trial.alignment(attempt, index)
     if node := alignment.lost_axis():
-        return _departure(trial, attempt, "squeeze", index, node.spot, shapes=alignment.shapes(node))
+        return _departure(attempt, "squeeze", index, node.spot, shapes=alignment.shapes(node))
     if crashed and not ((filled := trial.filled_with(attempt, [row])) and filled.failure):
-        return _departure(trial, attempt, "squeeze", index, fault_spot(trial, attempt))
+        return _departure(attempt, "squeeze", index, fault_spot(trial, attempt))
     return None
 
 
@@ -73,10 +74,10 @@ def departures(trial: Trial, attempt: Attempt, independent: bool | None) -> list
         fault = first_fault(trial, attempt)
         # A statistic over the chunk can be what brings a later line down.
         mixed = independent is False and fault is not None and (s := alignment.shapes(fault)) and s[0] == s[1]
-        kind = "data" if filled is None or filled.failure else "mixing" if mixed else "size"
+        kind: DepartureKind = "data" if filled is None or filled.failure else "mixing" if mixed else "size"
         shapes = fault and alignment.shapes(fault)
-        return [_departure(trial, attempt, kind, index, fault_spot(trial, attempt), shapes=shapes)]
-    found = {}
+        return [_departure(attempt, kind, index, fault_spot(trial, attempt), shapes=shapes)]
+    found: dict[object, Departure] = {}
     for output in [output for output in attempt.outputs if output.relation == "different"][:_MOST_OUTPUTS]:
         node = alignment.trace.outputs.get(output.path)
         is_reduction = output.whole in output.parts
@@ -84,7 +85,7 @@ def departures(trial: Trial, attempt: Attempt, independent: bool | None) -> list
         spot = root.spot if root else returning_line(trial.lab.module)
         kind = "size" if independent else "mixing" if root or independent is False else "data"
         details = {"gap": output.gap, "tolerance": trial.tolerance, "shapes": root and alignment.shapes(root)}
-        found.setdefault(spot.location, _departure(trial, attempt, kind, index, spot, path=output.path, **details))
+        found.setdefault(spot.location, _departure(attempt, kind, index, spot, path=output.path, **details))
     return list(found.values())
 
 
@@ -92,7 +93,7 @@ def with_spot(trial: Trial, attempt: Attempt, output: Output) -> Output:
     """The output with the line that made it, or that made it what it is."""
     tensors = [index for index, part in enumerate(output.parts) if part and part.kind == "tensor"]
     alignment = trial.alignment(attempt, tensors[-1]) if tensors else None
-    node = alignment and alignment.trace.outputs.get(output.path)
+    node = alignment.trace.outputs.get(output.path) if alignment else None
     if alignment is None or node is None:
         return replace(output, spot=returning_line(trial.lab.module))
     if output.relation in ("joined", "reordered") and output.axis is not None:

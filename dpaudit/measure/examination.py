@@ -13,7 +13,8 @@ from dpaudit.measure.gradients import Seeds
 from dpaudit.measure.investigation import investigate
 from dpaudit.measure.trial import Trial
 from dpaudit.records import Call, NotChecked
-from dpaudit.run.batch import Axes, Batch, has_axis
+from dpaudit.run import real
+from dpaudit.run.batch import Axes, Batch
 from dpaudit.run.lab.collectives import CollectiveCalled
 from dpaudit.run.lab.execution import OUT_OF_MEMORY
 from dpaudit.run.lab.lab import Lab
@@ -23,7 +24,7 @@ from dpaudit.run.ops.checks import OpChecks
 from dpaudit.run.virtual.tensor_calls import name_of
 from dpaudit.run.wrappers import Target
 
-_COMPARISON = "the comparison of split and whole"
+COMPARISON = "the comparison of split and whole"
 # A forward that calls one of these is run once more under the operation checks, which find what the CPU lets pass.
 _ORDER_OR_CAST = ("scatter", "index_put", "index_copy", "put", "__setitem__", "topk", "sort", "mode", "long", "int")
 _LARGE = 2**31
@@ -50,27 +51,30 @@ def time_major_layers(module: nn.Module) -> tuple[str, ...]:
 
 def examine(target: Target, name: str, batch: Batch, declared: Axes) -> Evidence:
     """Everything that can be measured about one call."""
-    call = blank_call(target, name, batch)
-    shrunk: tuple[NotChecked, ...] = ()
+    call, example = blank_call(target, name, batch), batch
     while True:
         try:
-            found = _examine(target, call, batch, declared)
-            return replace(
-                found, time_major_layers=time_major_layers(target.module), not_checked=shrunk + found.not_checked
+            found = replace(
+                _examine(target, call, example, declared), time_major_layers=time_major_layers(target.module)
             )
+            return found if example is batch else _for_full_batch(found, target, batch, example)
         except CollectiveCalled:
             reason = "forward calls a collective, so running it again would put the ranks out of step"
-            return Evidence(call, not_checked=(NotChecked(_COMPARISON, reason),))
+            return Evidence(call, not_checked=(NotChecked(COMPARISON, reason),))
         except OUT_OF_MEMORY:
             pass  # leave the handler first, which lets go of the failed run's tensors
-        tensors = {path: t for path, t in batch.scattered().items() if has_axis(t, target.dim)}
-        size = next((tensor.shape[target.dim] for tensor in tensors.values()), 0)
+        size = example.size(target.dim)
         if size <= 2 or declared:
-            return Evidence(call, not_checked=(NotChecked(_COMPARISON, "the whole batch does not fit on one device"),))
-        axes = {path: target.dim for path, tensor in tensors.items() if tensor.shape[target.dim] % size == 0}
-        smaller = max(size // 2 // target.replicas * target.replicas, 0) or max(size // 2, 2)
-        batch = batch.select(axes, size, range(smaller))
-        shrunk = (NotChecked("the full batch", f"it does not fit on one device, so {smaller} samples were compared"),)
+            return Evidence(call, not_checked=(NotChecked(COMPARISON, "the whole batch does not fit on one device"),))
+        example = example.head(target.dim, size // 2 // target.replicas * target.replicas or max(size // 2, 2))
+
+
+def _for_full_batch(found: Evidence, target: Target, batch: Batch, example: Batch) -> Evidence:
+    axes = {record.path: (record.batch_dim, record.batch_dim_source) for record in found.call.inputs}
+    chunks = [] if found.failure and found.failure.stage == "scatter" else real.scattered_shapes(target, batch)
+    full_call = replace(found.call, inputs=survey.input_records(batch, chunks, axes), outputs=())
+    reason = f"it does not fit on one device, so {example.size(target.dim)} samples were compared"
+    return replace(found, full_call=full_call, not_checked=(NotChecked("the full batch", reason), *found.not_checked))
 
 
 def _examine(target: Target, call: Call, batch: Batch, declared: Axes) -> Evidence:
@@ -107,7 +111,7 @@ def _examine(target: Target, call: Call, batch: Batch, declared: Axes) -> Eviden
 
 def _stopped_by(faults: Any, call: Call) -> Evidence:
     return Evidence(
-        call, faults=tuple(faults), not_checked=(NotChecked(_COMPARISON, "forward fails on one device too"),)
+        call, faults=tuple(faults), not_checked=(NotChecked(COMPARISON, "forward fails on one device too"),)
     )
 
 
@@ -115,7 +119,7 @@ def _unsplit(trial: Trial, call: Call) -> Evidence:
     output = trial.whole.output
     slots = survey.slots([output], [()], output, output)
     inputs = survey.input_records(trial.inputs, [trial.inputs.shapes()], {})
-    skipped = NotChecked(_COMPARISON, "with one replica nothing is split")
+    skipped = NotChecked(COMPARISON, "with one replica nothing is split")
     return Evidence(replace(call, inputs=inputs, outputs=survey.output_records(slots, {})), not_checked=(skipped,))
 
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from dpaudit.evidence import AutocastChange, Fix
+from dpaudit.evidence import AutocastChange, Departure, Fix
 from dpaudit.measure.inquiry import Inquiry
 from dpaudit.run import axis_spec, wrappers
 from dpaudit.run.batch import ITEMS, Axis, is_array
@@ -13,10 +13,10 @@ _MENDED_BY_AXES = ("equal", "joined", "items", "same")
 
 
 def tried(inquiry: Inquiry) -> Fix | None:
-    trial, attempt = inquiry.trial, inquiry.attempt
+    trial, attempt = inquiry.trial, inquiry.workaround or inquiry.attempt
     outputs = [o for o in attempt.measured if o.whole and o.whole.kind in ("tensor", "sequence")]
-    misjoined = any(o.relation in _MENDED_BY_AXES[1:] and not o.joins_along(trial.dim) for o in outputs)
-    if not (inquiry.cuts or inquiry.base.miscounted or misjoined or inquiry.has(AutocastChange)):
+    misjoined = any(o.relation in _MENDED_BY_AXES[1:] and not (o.is_right or o.joins_along(trial.dim)) for o in outputs)
+    if not (inquiry.cuts or inquiry.workaround or inquiry.base.miscounted or misjoined or inquiry.has(AutocastChange)):
         return None
     # A loss comes back as a vector, as it does from nn.DataParallel; that stays a finding of its own.
     losses = {o.path for o in outputs if o.relation not in _MENDED_BY_AXES}
@@ -33,8 +33,9 @@ def tried(inquiry: Inquiry) -> Fix | None:
     if not run.gathered:
         return None
     result = trial.measure(run, attempt.size, [range(1)] * len(run.pieces), attempt.axes, by_scatter=False)
-    if any(o.relation != "equal" for o in result.outputs if o.path in out_axes.keys() - losses):
+    if any(not o.is_right for o in result.outputs if o.path in out_axes.keys() - losses):
         return None
-    has_other_faults = any(not isinstance(cause, AutocastChange) for cause in inquiry.causes)
+    mended = (AutocastChange, Departure) if inquiry.workaround else AutocastChange
+    has_other_faults = any(not isinstance(cause, mended) for cause in inquiry.causes)
     arguments = ", ".join(f"{name}={spec!r}" for name, spec in specs.items())
     return Fix(f"dpaudit.DataParallel(model, {arguments})", exact=not losses and not has_other_faults)

@@ -11,6 +11,7 @@ from dpaudit import wording
 from dpaudit.evidence import GradientGap, Output, Spot
 from dpaudit.measure.closeness import dense
 from dpaudit.measure.inquiry import Inquiry
+from dpaudit.measure.relations import joining_axis
 from dpaudit.run.lab.runs import Piece, Run
 
 Seed = Callable[[str, Tensor, Piece], Tensor | None]
@@ -103,8 +104,11 @@ def compare(inquiry: Inquiry, first: Seeds, reference: Run) -> None:
 def _has_shares(output: Output, rows: Sequence[int]) -> bool:
     """Whether ``Seeds`` can give each replica its part of this output's gradient."""
     if output.relation in ("equal", "joined"):
-        # With data-dependent sizes one replica may have all the rows, and so be taken for a reduction.
-        return len(rows) == 1 or output.whole not in output.parts
+        shapes = [part.shape for part in output.parts if part and part.shape is not None]
+        whole = output.whole.shape if output.whole else None
+        if whole in shapes:  # with data-dependent sizes one replica may have all the rows, and be taken for a reduction
+            return len(rows) == 1
+        return whole is not None and joining_axis(shapes, whole) is not None
     return output.relation in ("same", "sum", "weighted") or (output.relation == "mean" and len(set(rows)) == 1)
 
 

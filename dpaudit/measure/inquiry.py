@@ -16,6 +16,7 @@ class Inquiry:
     base: Attempt  # what the DataParallel itself does
     attempt: Attempt
     layout: Layout
+    workaround: Attempt | None = None  # other axes that avoid a fault without being its cause
     cuts: list[WrongCut] = field(default_factory=list)
     causes: list[Cause] = field(default_factory=list)
     misplaced: list[Misplaced] = field(default_factory=list)

@@ -38,7 +38,8 @@ def _explain(inquiry: Inquiry) -> None:
         rounding.allow_for_rounding(inquiry)
     replica_effects.undo_other_effects(inquiry)
     is_aligned = trial.aligned
-    independent = _look_inside(inquiry) if is_aligned else _mark_mixing(inquiry)
+    independent = _look_inside(inquiry) if is_aligned else None
+    _mark_mixing(inquiry)
     if _may_be_miscut(inquiry, independent) and _find_layout(inquiry):
         replica_effects.undo_known_effects(inquiry)
         is_aligned = False
@@ -68,7 +69,8 @@ def _mark_mixing(inquiry: Inquiry) -> None:
 
 def _may_be_miscut(inquiry: Inquiry, independent: bool | None) -> bool:
     attempt = inquiry.attempt
-    if inquiry.trial.lab.target.own_scatter or attempt.settled:
+    target = inquiry.trial.lab.target
+    if attempt.settled or (target.own_scatter and not target.takes_axes):
         return False
     if inquiry.declared or attempt.miscounted:
         return True
@@ -113,5 +115,6 @@ def _add_departures(inquiry: Inquiry, independent: bool | None) -> None:
         inquiry.attempt = replace(attempt, outputs=outputs)
         return
     inquiry.causes += departures.departures(trial, attempt, independent)
+    inquiry.workaround = batch_axes.with_one_input_whole(trial, attempt)
     if not independent and inquiry.layout.source == "measured":
         inquiry.layout = replace(inquiry.layout, source="guessed")

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from dpaudit.records import Layer
-from dpaudit.run.batch import Batch, chunk_rows, has_axis
+from dpaudit.run.batch import Batch, chunk_rows
 from dpaudit.run.lab.lab import Lab
 from dpaudit.run.wrappers import Target
 
@@ -27,10 +27,7 @@ class _WithArguments(nn.Module):
 def layer_table(target: Target, batch: Batch) -> tuple[Layer, ...]:
     import torchinfo  # it imports slowly, and is seldom needed
 
-    tensors = {path: tensor for path, tensor in batch.scattered().items() if has_axis(tensor, target.dim)}
-    size = next((tensor.shape[target.dim] for tensor in tensors.values()), 0)
-    axes = {path: target.dim for path, tensor in tensors.items() if tensor.shape[target.dim] == size}
-    chunk = batch.select(axes, size, chunk_rows(size, target.replicas)[0])
+    chunk = batch.head(target.dim, len(chunk_rows(batch.size(target.dim), target.replicas)[0]))
     with Lab(target, chunk, wake=False) as lab:
         chunk = chunk.with_tensors(lambda _, tensor: tensor.detach().to(lab.backing, copy=True))
         # torchinfo resets train flags and leaves hooks behind when it fails, so it gets a copy.

@@ -10,22 +10,31 @@ from dpaudit.evidence import Output, Relation
 from dpaudit.measure.closeness import Gap, dense, gap, same_values
 from dpaudit.measure.survey import MISSING, Slot
 from dpaudit.run import trees
-from dpaudit.run.batch import shape_of
+from dpaudit.run.batch import has_axis, shape_of
 from dpaudit.run.lab.trace import sketch
 
 
 def relate(slot: Slot, rows: Sequence[int], dim: int, tolerance: float, noise: Gap | None) -> Output:
     """The slot's description, with its relation measured."""
+    output = _relate(slot, rows, dim, tolerance, noise)
+    return replace(output, is_right=True) if output.relation == "equal" else output
+
+
+def _relate(slot: Slot, rows: Sequence[int], dim: int, tolerance: float, noise: Gap | None) -> Output:
     output, whole = slot.output, slot.whole
     if isinstance(whole, Tensor):
         is_only_chunk = slot.gathered is MISSING and len(slot.pieces) == 1
-        if _agree(slot.pieces[0] if is_only_chunk else slot.gathered, whole, tolerance, noise):
-            has_axis = -whole.dim() <= dim < whole.dim()
-            return replace(output, relation="equal", axis=dim % whole.dim() if has_axis else None)
-        if all(isinstance(piece, Tensor) for piece in slot.pieces):
-            return _relate_tensors(
-                output, [dense(piece) for piece in slot.pieces], dense(whole), rows, dim, tolerance, noise
-            )
+        is_right = _agree(slot.pieces[0] if is_only_chunk else slot.gathered, whole, tolerance, noise)
+        shapes = [part.shape for part in output.parts if part and part.shape is not None]
+        if isinstance(slot.gathered, Tensor):
+            output = replace(output, is_right=is_right, joined_on=joining_axis(shapes, shape_of(slot.gathered)))
+        # A subclass may reduce as it gathers, and then it still matters how the replicas' values combine.
+        if is_right and (len(shapes) < 2 or set(shapes) != {shape_of(whole)} or not whole.numel()):
+            axis = dim % whole.dim() if has_axis(whole, dim) else None
+            return replace(output, relation="equal", axis=axis if output.joined_on is None else output.joined_on)
+        if len(shapes) == len(slot.pieces):
+            pieces = [dense(piece) for piece in slot.pieces]
+            return _relate_tensors(output, pieces, dense(whole), rows, dim, tolerance, noise)
     elif isinstance(whole, list | tuple) and all(isinstance(piece, list | tuple) for piece in slot.pieces):
         lengths = [len(piece) for piece in slot.pieces]
         if lengths != [len(whole)] * len(lengths):

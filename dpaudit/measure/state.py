@@ -72,10 +72,8 @@ def lost_writes(trial: Trial, attempt: Attempt) -> list[StateWrite]:
         single, kept = trial.reference.writes, attempt.run.pieces[0].writes
         for name in {**single, **kept}:
             if name in trial.lab.tensors:
-                values = [
-                    writes[name].value if name in writes else trial.lab.tensors[name] for writes in (kept, single)
-                ]
-                if not same_values(*values, trial.own_precision.tolerance):
+                own, wanted = (w[name].value if name in w else trial.lab.tensors[name] for w in (kept, single))
+                if not same_values(own, wanted, trial.own_precision.tolerance):
                     found.append(StateWrite(name, "first-only", (single.get(name) or kept[name]).spot))
     assigned = (
         {
@@ -106,8 +104,8 @@ def _assignments(trial: Trial, attempt: Attempt, assigned: Mapping[str, Change])
     remembered, forgotten = (lab.whole(other, trial.setup, before) for before in (first_call, first_call_forgotten))
 
     def differs(name: str, first: Run, second: Run) -> bool:
-        values = [run.changes[name].value if name in run.changes else None for run in (first, second)]
-        return not same_values(*values, trial.own_precision.tolerance)
+        one, other = (run.changes[name].value if name in run.changes else None for run in (first, second))
+        return not same_values(one, other, trial.own_precision.tolerance)
 
     # A stateful model may fail when simply called twice; then the second call shows nothing.
     repeatable = not remembered.failure

@@ -1,17 +1,16 @@
 """The batches that have not come yet: other replica counts, and the batch sizes at which faults show."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from dpaudit.evidence import Evidence
 from dpaudit.measure import examples
 from dpaudit.measure.examination import FailsOnOneDevice, examine
+from dpaudit.rules.settings import Setting
 from dpaudit.run.batch import Axes, Batch
 from dpaudit.run.wrappers import Target
 
 REPLICAS = (2, 3, 4, 8)
-
-Setting = tuple[int, int]  # replicas, samples
 
 
 def settings(replicas: Sequence[int], size: int, sizes: Sequence[int] | None) -> list[Setting]:
@@ -26,7 +25,7 @@ def batch_axes(found: Evidence) -> tuple[Axes, int] | None:
     """The inputs' batch axes and the number of samples, if the example can be resized along them."""
     records = [record for record in found.call.inputs if record.batch_dim is not None and record.shape]
     sizes = [record.shape[record.batch_dim] for record in records if record.shape and record.batch_dim is not None]
-    if not found.compared or found.cuts or found.per_replica_inputs or not sizes or not min(sizes):
+    if not found.compared or found.cuts or found.full_call or found.per_replica_inputs or not sizes or not min(sizes):
         return None
     return {record.path: record.batch_dim for record in records}, min(sizes)
 
@@ -39,19 +38,20 @@ def sweep(
     layout: tuple[Axes, int],
     todo: Sequence[Setting],
     progress: Callable[[int, int], None],
-) -> Iterator[tuple[Setting, Evidence | None]]:
-    """The evidence for each setting; None where the model does not take that batch size on one device either."""
-    refused = set()
-    for done, (replicas, size) in enumerate(todo):
-        progress(done, len(todo))
-        found = None
+) -> dict[Setting, Evidence]:
+    """The evidence for each setting, except where the model does not take that batch size on one device either."""
+    results, refused = {}, set()
+    for done, (replicas, size) in enumerate(todo, 1):
         if size not in refused:
             try:
                 found = examine(
                     replace(target, replicas=replicas), name, examples.resized(batch, *layout, size), declared
                 )
             except FailsOnOneDevice:
+                found = None
+            if found is None or any(fault.fatal for fault in found.faults):
                 refused.add(size)
-        is_usable = found is not None and not any(fault.fatal for fault in found.faults)
-        yield (replicas, size), found if is_usable else None
-    progress(len(todo), len(todo))
+            else:
+                results[replicas, size] = found
+        progress(done, len(todo))
+    return results

@@ -13,7 +13,7 @@ from dpaudit.measure.closeness import Gap
 from dpaudit.measure.divergence import Alignment
 from dpaudit.measure.relations import relate
 from dpaudit.records import AxisSource
-from dpaudit.run import trees
+from dpaudit.run import axis_spec, trees
 from dpaudit.run.batch import Axes, Batch, chunk_rows, has_axis, is_array
 from dpaudit.run.lab.lab import Lab
 from dpaudit.run.lab.runs import Piece, Run, Setup
@@ -92,13 +92,16 @@ class Trial:
         sizes = {
             path: t.shape[self.dim] for path, t in self.scattered.items() if not t.is_nested and has_axis(t, self.dim)
         }
-        self.lead, self.size = next(iter(sizes.items()), (None, 0))
+        self.lead: str | None = next(iter(sizes), None)  # the input that the batch size is taken from
+        self.size = next(iter(sizes.values()), 0)
         # The axes that scatter takes for granted, for the inputs whose length allows it.
         self.natural: dict[str, Any] = {
             path: self.dim % self.scattered[path].dim()
             for path, size in sizes.items()
             if size == self.size or (self.size and size and size % self.size == 0)
         }
+        if lab.target.takes_axes:
+            self._use_in_dims(getattr(lab.target.wrapper, "in_dims"))  # noqa: B009
         self.per_replica: list[str] = []
         self.noise: dict[str, Gap] = {}
         self.setup = setup
@@ -111,9 +114,17 @@ class Trial:
             for path, node in inputs.nodes()
         )
 
+    def _use_in_dims(self, in_dims: Any) -> None:
+        axes = axis_spec.resolve("in_dims", in_dims, self.lab.module, self.inputs, self.dim)
+        self.natural = {path: axis for path, axis in axes.items() if axis is not None}
+        self.lead, self.size = next(iter(axis_spec.lengths(self.inputs, axes).items()), (None, 0))
+        self.dim = next((axis for axis in axes.values() if isinstance(axis, int)), self.dim)
+
     @property
     def aligned(self) -> bool:
         """Whether, going by sizes, scatter cuts all per-sample data and nothing else."""
+        if self.lab.target.own_scatter:
+            return True
         in_step = bool(self.natural) and self.scattered.keys() <= {*self.natural, *self.per_replica}
         lengths = (self.scattered[path].shape[self.dim] for path in self.natural)
         return in_step and not self._hides_samples and all(self.is_cut_in_step(n, self.size) for n in lengths)
@@ -136,7 +147,9 @@ class Trial:
 
     def establish_reference(self, **changes: Any) -> None:
         """The first run of the whole batch. An input with one equal row per replica gives it just one of them."""
-        candidates = examples.per_replica_rows(self.inputs, self.dim, self.replicas)
+        candidates = (
+            [] if self.lab.target.takes_axes else examples.per_replica_rows(self.inputs, self.dim, self.replicas)
+        )
         self._one_row_of([path for path in candidates if path not in self.natural])
         self.run_reference(**changes)
         # With one sample to a replica such an input looks like per-sample data, until it is broadcast into an output.
@@ -158,15 +171,23 @@ class Trial:
         )
 
     def rows_in(self, chunk: Batch) -> int:
-        tensors = chunk.tensors()
-        if self.lab.target.own_scatter and self.lead not in tensors:
-            return 1
-        lead = tensors.get(self.lead or "")
-        return 0 if lead is None else lead.shape[self.dim] if has_axis(lead, self.dim) else 1
+        lead = dict(chunk.nodes()).get(self.lead or "")
+        if self._is_repacked(chunk):
+            lead = next(iter(chunk.tensors().values()), None)
+        if isinstance(lead, Tensor):
+            return lead.shape[self.dim] if has_axis(lead, self.dim) else 1
+        return 0 if lead is None else len(lead)
+
+    def _is_repacked(self, chunk: Batch) -> bool:
+        """Whether a subclass's scatter makes other arguments than it is given."""
+        is_foreign = self.lab.target.own_scatter and not self.lab.target.takes_axes
+        return is_foreign and chunk.tensors().keys() != self.inputs.tensors().keys()
 
     def scatter(self, **changes: Any) -> Attempt:
         """What the DataParallel itself does."""
         run = self.lab.split(self.inputs, replace(self.setup, **changes))
+        if any(map(self._is_repacked, run.chunks)):
+            self.natural = {}
         bounds = accumulate(map(self.rows_in, run.chunks[: len(run.pieces)]), initial=0)
         rows: list[Sequence[int]] = [range(start, stop) for start, stop in pairwise(bounds)]
         size = sum(map(len, rows)) if self.lab.target.own_scatter else self.size

@@ -30,7 +30,7 @@ def findings(found: Evidence, ignore: Container[Finding] = ()) -> list[Finding]:
 
 def not_checked(found: Evidence) -> Iterator[NotChecked]:
     yield from found.not_checked
-    unjoined = [o.path for o in found.outputs if o.whole and o.whole.kind == "tensor" and o.relation != "equal"]
+    unjoined = [o.path for o in found.outputs if o.whole and o.whole.kind == "tensor" and not o.is_right]
     if found.own_gather and found.compared and unjoined:
         yield NotChecked(
             f"the gather of {wording.listing(unjoined, 3)}", "this DataParallel joins outputs in its own way"

@@ -24,7 +24,7 @@ def findings(found: Evidence) -> Iterator[Finding]:
     for output in found.outputs:
         if any(output.path.startswith((parent + "[", parent + ".")) for parent in covered):
             continue
-        if found.own_gather and output.relation == "equal":
+        if output.is_right and not (found.failure and any(part and part.on_host for part in output.parts)):
             continue
         # Where only one device ran, its output stands for the replicas'.
         parts = output.parts or (output.whole,)
@@ -56,7 +56,7 @@ def _described(part: Part | None) -> str:
 
 def _returned(parts: tuple[Part | None, ...]) -> str:
     if all(part and part.kind == "tensor" for part in parts):
-        return "the replicas return " + wording.chunks([part and part.shape for part in parts])
+        return "the replicas return " + wording.chunks([part.shape for part in parts if part])
     return "the replicas return " + wording.listing(map(_described, parts), 9)
 
 
@@ -123,9 +123,10 @@ def _fails_elsewhere(output: Output, found: Evidence) -> bool:
 
 def _values(output: Output, parts: tuple[Part | None, ...], found: Evidence) -> Finding | None:
     """Faults in the joining of tensors."""
-    path, dim, relation = output.path, found.call.dim, output.relation
+    path, relation = output.path, output.relation
+    dim = found.call.dim if output.joined_on is None else output.joined_on
     shapes = [part.shape for part in parts if part and part.shape is not None]
-    if not shapes or relation in ("equal", "different") or found.own_gather:
+    if not shapes or relation in ("equal", "different") or (found.own_gather and not _is_biased(output)):
         return None
     if all(shape == () for shape in shapes) and (output.whole is None or output.whole.shape == ()):
         return _scalar(output, found)
@@ -218,7 +219,7 @@ def _scalar(output: Output, found: Evidence) -> Finding:
         advice = with_fix(advice, found)
     elif reduce:
         advice += f", or {per_sample}"
-    if found.call.dim != 0 and not found.cuts and not found.per_replica_inputs:
+    if found.failure and found.call.dim != 0 and not found.cuts and not found.per_replica_inputs:
         message = f"{path} is a 0-d tensor, which gather cannot join along axis {found.call.dim}"
         return _finding("scalar-gather", message, output, found, notes, per_sample, severity="error")
     return _finding(

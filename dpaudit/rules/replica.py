@@ -69,7 +69,14 @@ def _departure(cause: Departure, found: Evidence) -> Finding:
     if cause.path and cause.kind == "size":
         notes.append("the other samples' values do not affect it; only their number or order does")
     notes.append(raised(cause.failure or (None if found.cuts else found.failure)))
-    return finding(rule, message.format(name), path=cause.path, notes=notes, help=advice.format(name), **at(cause.spot))
+    return finding(
+        rule,
+        message.format(name),
+        path=cause.path,
+        notes=notes,
+        help=with_fix(advice.format(name), found) if cause.kind in ("mixing", "size") else advice.format(name),
+        **at(cause.spot),
+    )
 
 
 @finding_for.register

@@ -109,7 +109,8 @@ def _empty_replica(found: Evidence) -> Finding | None:
 
 
 def _wrong_cut(cuts: Sequence[WrongCut], found: Evidence, loss: str) -> Finding:
-    cut, dim = cuts[0], found.call.dim
+    cut = cuts[0]
+    dim = found.call.dim if cut.split_on is None else cut.split_on
     record = next((record for record in found.call.inputs if record.path == cut.path), None)
     became = f"{record.shape} became {wording.chunks(record.chunks)}" if record and record.chunks else ""
     verb = "is split" if became else "cannot be split"
@@ -118,7 +119,7 @@ def _wrong_cut(cuts: Sequence[WrongCut], found: Evidence, loss: str) -> Finding:
     )
     if cut.kind == "axis":
         message = f"{cut.path} {verb} along axis {dim}, but its batch axis is {cut.axis}"
-        became, advice = _wrong_axis(cut, record, became, found)
+        became, advice = _wrong_axis(cut, dim, record, became, found)
     elif cut.kind == "shared":
         message = f"{cut.path} has no batch axis, but {verb} along axis {dim}"
         became = became and f"{became}: each replica needs all of it"
@@ -151,8 +152,7 @@ def _wrong_cut(cuts: Sequence[WrongCut], found: Evidence, loss: str) -> Finding:
     )
 
 
-def _wrong_axis(cut: WrongCut, record: TensorRecord | None, became: str, found: Evidence) -> tuple[str, str]:
-    dim = found.call.dim
+def _wrong_axis(cut: WrongCut, dim: int, record: TensorRecord | None, became: str, found: Evidence) -> tuple[str, str]:
     if record is None or record.shape is None or cut.axis is None or _length(record, dim) is None:
         return became, f"give it a batch axis at position {dim}, as unsqueeze does"
     shape = list(record.shape)

@@ -39,6 +39,19 @@ class Batch(NamedTuple):
             if not any(trees.is_within(path, parent) for parent in closed)
         }
 
+    def size(self, dim: int) -> int:
+        """The first tensor's length along ``dim``."""
+        return next((tensor.size(dim) for tensor in self.scattered().values() if has_axis(tensor, dim)), 0)
+
+    def head(self, dim: int, count: int) -> "Batch":
+        """The first samples, taking ``dim`` for the batch axis of every input whose length allows it."""
+        size = self.size(dim)
+        tensors = self.scattered().items()
+        axes = {
+            path: dim for path, tensor in tensors if size and has_axis(tensor, dim) and tensor.size(dim) % size == 0
+        }
+        return self.select(axes, size, range(count))
+
     def mapped(self, change: Callable[[str, Any], Any]) -> "Batch":
         return Batch(trees.mapped(self.args, "args", change), dict(trees.mapped(self.kwargs, "kwargs", change)))
 

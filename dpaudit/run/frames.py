@@ -17,6 +17,7 @@ Site = tuple[CodeType, int]  # cheap to take; `location` makes it readable
 USER, LIBRARY, TORCH, PLUMBING = range(4)  # the lower, the better a place to point at
 
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_COMMANDS = sysconfig.get_path("scripts") + os.sep
 _STDLIB = sysconfig.get_path("stdlib") + os.sep
 
 
@@ -25,7 +26,7 @@ def standing(file: str) -> int:
     torch_spec = find_spec("torch")
     if torch_spec and torch_spec.origin and file.startswith(os.path.dirname(torch_spec.origin) + os.sep):
         return TORCH
-    if file.startswith((_OURS, "<frozen")):
+    if file.startswith((_OURS, _COMMANDS, "<frozen")):
         return PLUMBING
     if "site-packages" in file or "dist-packages" in file:
         return LIBRARY

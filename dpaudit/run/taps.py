@@ -2,9 +2,10 @@
 
 import functools
 import threading
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 
@@ -19,6 +20,7 @@ class _ThreadState(threading.local):
 
 
 _this_thread = _ThreadState()
+_taps: WeakValueDictionary[object, SharedSwaps] = WeakValueDictionary()
 
 
 def paused() -> AbstractContextManager[None]:
@@ -30,17 +32,24 @@ def is_paused() -> bool:
     return _this_thread.paused
 
 
-@functools.cache
-def tap(kind: type, name: str, observer: Observer) -> SharedSwaps:
-    """A context manager, shared by everyone who asks for the same tap."""
+@contextmanager
+def tap(kind: type, name: str, observer: Observer) -> Iterator[None]:
+    """Everyone who asks for the same tap shares it, and it goes when the last of them leaves."""
+    key = kind, name, observer
+    if (shared := _taps.get(key)) is None:
+        shared = _taps[key] = _new_tap(kind, name, observer)
+    with shared:
+        yield
 
+
+def _new_tap(kind: type, name: str, observer: Observer) -> SharedSwaps:
     def around(original: Any) -> Any:
         inherited = name not in vars(kind)
 
         @functools.wraps(original)
         def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
             # An inherited method is looked up anew, as the base class may be tapped or untapped meanwhile.
-            call = getattr(super(kind, self), name) if inherited else original.__get__(self)  # type: ignore[misc]
+            call = getattr(super(kind, self), name) if inherited else original.__get__(self)
             if torch.compiler.is_dynamo_compiling() or _this_thread.paused:
                 return call(*args, **kwargs)
             return observer(call, self, args, kwargs)

@@ -35,7 +35,12 @@ class Target:
 
     @property
     def own_gather(self) -> bool:
-        return self._overrides("gather", "forward")
+        return self._overrides("gather", "forward") and not self.takes_axes
+
+    @property
+    def takes_axes(self) -> bool:
+        """Whether it is dpaudit's DataParallel, whose scatter and gather we know."""
+        return hasattr(self.wrapper, "in_dims")
 
 
 def require_module(model: Any) -> None:

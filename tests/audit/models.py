@@ -1,12 +1,15 @@
 """Small models, and helpers that the tests share."""
 
 import importlib
+import re
 from pathlib import Path
 
 import torch
 from torch import nn
 
-CASE_NAMES = sorted(path.stem for path in Path(__file__).with_name("cases").glob("*.py"))
+import dpaudit
+
+CASE_NAMES = sorted(path.stem for path in Path(__file__).with_name("cases").glob("[a-z]*.py"))
 
 
 def load_case(name):
@@ -43,3 +46,13 @@ class Classifier(nn.Module):
     def forward(self, x):
         _, (last, _) = self.lstm(x)
         return self.head(self.drop(last[0]))
+
+
+FAULTY_CASES = [name for name in CASE_NAMES if not name.startswith("ok_")]
+VARIANTS = [(name, "faulty") for name in FAULTY_CASES] + [(name, "mended") for name in CASE_NAMES]
+
+
+def pasted_fix(report, model):
+    """The model inside the call that the report's help offers, or None."""
+    calls = [call for finding in report.findings for call in re.findall(r"dpaudit\.DataParallel\(.*\)", finding.help)]
+    return eval(calls[0], {"dpaudit": dpaudit, "model": model}) if calls else None

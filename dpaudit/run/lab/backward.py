@@ -12,7 +12,7 @@ from dpaudit.run.torch_private.modules import custom_function
 
 
 def _graph(outputs: Sequence[Tensor]) -> Iterator[Any]:
-    stack = [output.grad_fn for output in outputs]
+    stack: list[Any] = [output.grad_fn for output in outputs]
     seen = {None}
     while stack:
         if (node := stack.pop()) not in seen:
@@ -21,8 +21,9 @@ def _graph(outputs: Sequence[Tensor]) -> Iterator[Any]:
             stack += [parent for parent, _ in node.next_functions]
 
 
-def backward(outputs: Sequence[Tensor], seeds: Sequence[Tensor], ours: Sequence[Tensor]) -> list[Spot]:
+def backward(seeded: Sequence[tuple[Tensor, Tensor]], ours: Sequence[Tensor]) -> list[Spot]:
     """Fill ``.grad`` of our leaves alone. Returns where the user's own backward functions are defined."""
+    outputs, seeds = zip(*seeded, strict=True)
     known = {id(leaf) for leaf in ours}
     strangers = any(output.is_leaf and id(output) not in known for output in outputs)
     custom = []

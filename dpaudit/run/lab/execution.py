@@ -49,7 +49,8 @@ class Execution:
             return batch.with_tensors(copied)
 
     def on_one_device(self, batch: Batch) -> None:
-        target, module = self.sandbox.target, self.sandbox.module
+        target = self.sandbox.target
+        module: Any = self.sandbox.module
         if target.own_scatter:  # the subclass may turn the arguments into others
             twin = wrappers.on_devices(target.wrapper, module, 1, target.dim)
             module = wrappers.forward_of(twin)
@@ -135,7 +136,7 @@ class Execution:
         if pairs:
             try:
                 with torch.autocast(self.sandbox.backing.type, enabled=False):
-                    piece.backward_suspects += backward(*zip(*pairs, strict=True), self._leaves)
+                    piece.backward_suspects += backward(pairs, self._leaves)
             except OUT_OF_MEMORY:
                 raise
             except Exception as error:

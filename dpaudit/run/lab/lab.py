@@ -1,7 +1,7 @@
 """The three kinds of run: the whole batch, the DataParallel itself, and chunks of our own choosing."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -48,9 +48,11 @@ class Lab(Sandbox):
     @contextmanager
     def _execution(self, setup: Setup, count: int) -> Iterator[Execution]:
         execution = Execution(self, setup, count)
-        autocast = torch.autocast(self.backing.type, dtype=self.autocast, enabled=self.autocast is not None)
         try:
-            with torch.set_grad_enabled(self.grad), autocast, execution.probe:
+            # Whichever device the caller's autocast is for, it stands for the GPUs'.
+            with torch.set_grad_enabled(self.grad), execution.probe, ExitStack() as stack:
+                if self.autocast is not None:
+                    stack.enter_context(torch.autocast("cuda", dtype=self.autocast))
                 yield execution
         finally:
             run = execution.run

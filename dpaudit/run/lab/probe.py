@@ -5,6 +5,7 @@ import re
 import sys
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from types import FrameType
 from typing import Any
 
@@ -87,11 +88,11 @@ class Probe(VirtualGpus):
         piece = self.piece
         if piece is None or piece.replica is None or len(piece.misplaced) >= 100:
             return
-        stray = next((place for place in places if place.index != self.current), None)
-        origin = stray and (stray.origin if isinstance(stray.origin, str) else frames.location(stray.origin))
-        is_original = isinstance(origin, str) and origin in self.registered
-        spot = self.spot(operation)
-        piece.misplaced.append(Misplaced(spot, piece.replica, problem, stray and str(stray), origin, is_original))
+        found = Misplaced(self.spot(operation), piece.replica, problem)
+        if stray := next((place for place in places if place.index != self.current), None):
+            origin = stray.origin if isinstance(stray.origin, str) else frames.location(stray.origin)
+            found = replace(found, stray=str(stray), origin=origin, is_original=origin in self.registered)
+        piece.misplaced.append(found)
 
     def where(self) -> tuple[frames.Site, str | None]:
         """The line being run, and the innermost module."""

@@ -18,8 +18,7 @@ from dpaudit.run.lab.collectives import collectives_refused
 from dpaudit.run.lab.journal import Journal, address
 from dpaudit.run.lab.snapshot import Snapshot
 from dpaudit.run.lab.steady import RandomState
-from dpaudit.run.ops import checks
-from dpaudit.run.ops.checks import OpChecks
+from dpaudit.run.ops.checks import OpChecks, any_open
 from dpaudit.run.torch_private import modules as private
 from dpaudit.run.virtual.machine import seen_by_this_thread
 from dpaudit.run.virtual.places import Place, clear_tag, holder, set_tag, tag_on
@@ -63,9 +62,10 @@ class Sandbox:
             stack.enter_context(private.own_saved_tensors())
             # On a GPU, a bad index must be stopped before its kernel starts, or CUDA is lost to the process.
             # Checks that the caller opened must not report what our probes do.
-            if kind != "cpu" or checks._open:
+            if kind != "cpu" or any_open():
                 stack.enter_context(OpChecks(fatal_only=True))
-            stack.enter_context(torch.autocast(kind, enabled=False, cache_enabled=False))
+            for each in {kind, "cuda"}:
+                stack.enter_context(torch.autocast(each, enabled=False, cache_enabled=False))
             self._prepare(stack)
             self._undo = stack.pop_all()
         return self

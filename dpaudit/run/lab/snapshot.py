@@ -138,7 +138,7 @@ class Snapshot:
 
     def restore(self, per_replica_only: bool = False) -> dict[str, Change]:
         """Undo the changes, and return them."""
-        undone = {}
+        undone: dict[str, Change] = {}
         for holder, saved, changes in self._changed(self.saved):
             if holder.per_replica or not per_replica_only:
                 undone |= {holder.slot_name(change.key): change for change in changes}
@@ -240,7 +240,6 @@ def _names_in(code: CodeType) -> set[str]:
     return set(code.co_names).union(*(_names_in(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
 
 
-@functools.lru_cache(maxsize=1024)
 def _is_users(kind: type) -> bool:
     if kind.__module__.partition(".")[0] in sys.stdlib_module_names:
         return False

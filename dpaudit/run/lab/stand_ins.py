@@ -40,7 +40,7 @@ def _awake(parameter: Tensor, generator: torch.Generator) -> Tensor:
 def install(model: nn.Module, wake: bool) -> dict[str, Tensor]:
     """Put stand-ins, on the first virtual GPU, in place of the model's tensors. The caller restores the modules."""
     generator = torch.Generator().manual_seed(0)
-    by_identity: dict[int, Tensor] = {}
+    by_identity: dict[Tensor, Tensor] = {}
     by_name = {}
     for prefix, module in model.named_modules():
         vars(module)[NAME] = prefix
@@ -49,7 +49,7 @@ def install(model: nn.Module, wake: bool) -> dict[str, Tensor]:
             for key, tensor in list(registry.items()):
                 if tensor is None:
                     continue
-                if id(tensor) not in by_identity:
+                if tensor not in by_identity:
                     name = f"{prefix}.{key}".lstrip(".")
                     if registry is buffers:  # kernels that we cannot see into may update it
                         twin = tensor.detach().clone().requires_grad_(tensor.requires_grad)
@@ -58,7 +58,7 @@ def install(model: nn.Module, wake: bool) -> dict[str, Tensor]:
                         twin = nn.Parameter(data, tensor.requires_grad)
                     vars(twin).update(vars(tensor))
                     set_tag(holder(twin), Place(0, name))
-                    by_identity[id(tensor)] = by_name[name] = twin
-                registry[key] = by_identity[id(tensor)]
+                    by_identity[tensor] = by_name[name] = twin
+                registry[key] = by_identity[tensor]
         private.refresh_cached_weights(module)
     return by_name

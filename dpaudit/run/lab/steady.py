@@ -23,7 +23,7 @@ class RandomState:
     def __init__(self, device: torch.device, generators: Sequence[Any] = ()) -> None:
         on_gpu = [torch.cuda.default_generators[device.index]] if device.type == "cuda" else []
         own = [generator for generator in generators if not isinstance(generator, random.SystemRandom)]
-        self._generators = [random, np.random, torch.default_generator, *on_gpu, *own]
+        self._generators: list[Any] = [random, np.random, torch.default_generator, *on_gpu, *own]
         self._states = self._read()
 
     def _read(self) -> list[Any]:

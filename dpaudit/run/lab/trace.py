@@ -105,7 +105,8 @@ class Trace:
         written: list[Tensor],
     ) -> None:
         """Note an operation. ``results`` is None if it raised."""
-        parents, sources = [], set()
+        parents = []
+        sources: set[str] = set()
         for operand in operands:
             if parent := self.node_of(operand):
                 parents.append(parent)

@@ -174,3 +174,7 @@ def _handle(op: ops.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 ops.intercept(table.INTERCEPTED, _handle)
+
+
+def any_open() -> bool:
+    return bool(_open)

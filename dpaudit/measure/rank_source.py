@@ -1,10 +1,12 @@
-"""Two questions about the code around a line, for what running it does not show. Does not import torch."""
+"""Questions about the code around a line, for what running it does not show. Does not import torch."""
 
 import ast
 import linecache
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import lru_cache
+from itertools import islice
 
 from dpaudit.records import Location
 
@@ -36,19 +38,23 @@ def may_trim(stack: Sequence[Location], loop: Location | None, afterwards: bool)
         # A statement's inner lines, and a helper's opening, come before the line of its call.
         start = start if loop and scope is _scope(loop) else start - LOOK_BACK
         nodes = ast.walk(scope) if isinstance(scope, ast.FunctionDef) else _nodes(scope)
-        if scope is None or any(start <= getattr(node, "lineno", -LOOK_BACK) <= end and _trims(node) for node in nodes):
+        if scope is None or any(
+            start <= getattr(node, "lineno", -LOOK_BACK) <= end and _trims(node, afterwards) for node in nodes
+        ):
             return True
     return False
 
 
-def _trims(node: ast.AST) -> bool:
+def _trims(node: ast.AST, gathered: bool) -> bool:
     match node:
         case ast.Subscript(slice=ast.Slice(lower=None | ast.Constant(value=0), upper=ast.expr() as upper)):
             return not isinstance(upper, ast.Constant)
         case ast.Subscript(ctx=ast.Store(), slice=ast.Name() | ast.Call()) | ast.DictComp():
             return True
         case ast.Call(func=ast.Name(id=name) | ast.Attribute(attr=name), args=args):
-            return name in _TRIMMING_CALLS and (name != "dict" or bool(args))
+            return (name in _TRIMMING_CALLS and (name != "dict" or bool(args))) or (gathered and name == "update")
+        case ast.Dict(keys=[None, None, *_]):
+            return gathered
         case ast.Assign(value=value) | ast.Subscript(slice=value):  # a mask of the positions below a length
             return any(
                 isinstance(part, ast.Compare)
@@ -57,6 +63,61 @@ def _trims(node: ast.AST) -> bool:
                 for part in ast.walk(value)
             )
     return False
+
+
+@lru_cache(maxsize=32)
+def condition_of(place: Location | None) -> Location | None:
+    """The line that computes the flag which an ``if`` around ``place`` tests; failing that, ``place``."""
+    if place is None:
+        return None
+    tests = [n.test for n in _nodes(_scope(place)) if isinstance(n, ast.If | ast.IfExp) and _spans(n, place.line)]
+    flag = tests[-1].operand if tests and isinstance(tests[-1], ast.UnaryOp) else tests[-1] if tests else None
+    assignment = _assignment(flag.id, place, place.line) if isinstance(flag, ast.Name) else None
+    return _moved(place, assignment.lineno) if assignment else place
+
+
+@lru_cache(maxsize=32)
+def division_of(loop: Location | None) -> Location | None:
+    """The nearest line that the loop's data comes from and that mentions the rank."""
+    if loop is None or (statement := _loop_at(loop)) is None:
+        return None
+    pending: list[ast.expr] = [statement.iter]
+    for value in islice(pending, 64):
+        names = [node.id if isinstance(node, ast.Name) else getattr(node, "attr", "") for node in ast.walk(value)]
+        if any("rank" in name.lower() for name in names):
+            return _moved(loop, value.lineno)
+        pending += [found.value for name in names if (found := _assignment(name, loop, value.lineno))]
+    return None
+
+
+@lru_cache(maxsize=32)
+def shortcut_in(loop: Location | None) -> Location | None:
+    """The ``if`` that skips a batch or leaves the loop, where there is just one."""
+    if loop is None:
+        return None
+    nodes = _nodes(_loop_at(loop))
+    exits = [n for n in nodes if isinstance(n, ast.If) and isinstance(n.body[-1], ast.Continue | ast.Break)]
+    return _moved(loop, exits[0].lineno) if len(exits) == 1 else None
+
+
+def _loop_at(place: Location) -> ast.For | None:
+    return next((n for n in _nodes(_scope(place)) if isinstance(n, ast.For) and n.lineno == place.line), None)
+
+
+def _assignment(name: str, place: Location, before: int) -> ast.Assign | None:
+    """The latest assignment to a name in the function around ``place``."""
+    found = [
+        node
+        for node in _nodes(_scope(place))
+        if isinstance(node, ast.Assign)
+        and node.lineno < before
+        and any(isinstance(part, ast.Name) and part.id == name for part in ast.walk(node.targets[0]))
+    ]
+    return found[-1] if found else None
+
+
+def _moved(place: Location, line: int) -> Location:
+    return replace(place, line=line, source=linecache.getline(place.file, line).strip())
 
 
 def _spans(node: ast.stmt | ast.expr, line: int) -> bool:

@@ -91,11 +91,11 @@ def timed(steps: Iterator[None], audited: bool, turns: Any) -> tuple[float, floa
 
 def growth() -> dict[int, int]:
     """The bytes that a rank publishes, after more and more steps."""
-    steps, sizes = training(nn.Linear(8, 2), torch.randn(512, 8), 8), {}
+    steps, sizes = training(nn.Linear(8, 2), torch.randn(128, 8), 8), {}
     recorder, _ = ranks._audit._job  # type: ignore[misc]
-    for step in range(1, 3001):
+    for step in range(1, 1001):
         next(steps)
-        if step in (300, 1000, 3000):
+        if step in (100, 300, 1000):
             sizes[step] = len(exchange.packed(recorder.evidence()))
     return sizes
 
@@ -140,7 +140,7 @@ def main() -> None:
     print("\n| Steps | A rank's evidence, as sent | Growth |\n| --- | --- | --- |")
     sizes = pairs[0][1]["sizes"]
     for steps, size in sizes.items():
-        print(f"| {steps} | {size / 1000:.1f} kB | {size / sizes[300]:.2f}x |")
+        print(f"| {steps} | {size / 1000:.1f} kB | {size / sizes[100]:.2f}x |")
 
 
 if __name__ == "__main__":

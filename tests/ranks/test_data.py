@@ -9,6 +9,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils import data
 from torch.utils.data import DataLoader, DistributedSampler, Subset, TensorDataset
 
+from dpaudit.entry import ranks
 from tests.ranks.jobs import batches, dataset, net, run, sgd, step, train
 
 
@@ -86,6 +87,18 @@ def same_weighted_draws(rank):
     train(DataLoader(dataset(), 4, sampler=data.WeightedRandomSampler(torch.ones(32), 32)))  # culprit
 
 
+class MadeUp(data.Dataset):
+    def __len__(self):
+        return 16
+
+    def __getitem__(self, at):
+        return torch.randn(6), 0
+
+
+def same_random_rows(rank):
+    train(DataLoader(MadeUp(), 4, sampler=DistributedSampler(MadeUp())))  # culprit
+
+
 def large_dataset_with_other_seeds(rank):
     large = dataset(20_000)
     train(DataLoader(large, 1000, sampler=DistributedSampler(large, seed=rank)))  # culprit
@@ -105,6 +118,7 @@ def large_dataset_with_other_seeds(rank):
         (streams_overlap, "8 of the 32"),
         (workers_repeat_the_stream, "workers"),
         (same_weighted_draws, "WeightedRandomSampler"),
+        (same_random_rows, "the very same batches"),
         (large_dataset_with_other_seeds, "overlapping"),
     ],
 )
@@ -148,7 +162,10 @@ def padded_training(rank):
 
 
 def each_rank_slices_the_batch(rank):
-    train((x[rank::2], y[rank::2]) for x, y in DataLoader(dataset(), 12, shuffle=True))
+    model = DDP(net())
+    for x, y in DataLoader(dataset(), 12, shuffle=True):
+        step(model, sgd(model), x[rank::2], y[rank::2])
+        ranks._audit._job[1].refresh()  # no moment of the job may look like a fault
 
 
 def each_rank_skips_batches(rank):
@@ -180,6 +197,27 @@ def peeks_then_validates_everything_everywhere(rank):
     step(model, optimizer, *dataset(8)[rank::2])
 
 
+class Dealt(data.IterableDataset):
+    def __init__(self, rank, shuffle):
+        self.rank, self.shuffle, self.epoch = rank, shuffle, 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        order = torch.randperm(32, generator=torch.Generator().manual_seed(self.epoch)) if self.shuffle else range(32)
+        return (dataset()[at] for at in order[self.rank :: 2])
+
+
+def streams(rank, shuffle=False):
+    train(DataLoader(Dealt(rank, shuffle), 4), epochs=2)
+
+
+def two_models_in_turn(rank):
+    for _ in range(2):
+        train(batches(epochs=1))
+
+
 def persistent_workers(rank):
     train(batches(epochs=3, num_workers=2, persistent_workers=True))
 
@@ -196,6 +234,8 @@ def persistent_workers(rank):
         independent_draws,
         shards_rotate,
         unshuffled,
+        streams,
+        two_models_in_turn,
         peeks_then_validates_everything_everywhere,
         persistent_workers,
     ],
@@ -235,6 +275,7 @@ def cycles(rank):
 
 
 def test_stale_shuffle_by_other_means():
+    run(streams, True).only("stale-shuffle", "dataset.set_epoch")
     run(cycles).only("stale-shuffle", "itertools.cycle")
     run(new_sampler_each_epoch).only("stale-shuffle", "set_epoch")
     run(reseeds_each_epoch).only("stale-shuffle", "seed the shuffle once")

@@ -104,6 +104,33 @@ def test_an_unaudited_rank_is_listed_and_not_waited_for():
     assert "rank 1: sent no evidence" in str(report.not_checked[0])
 
 
+def two_groups_in_turn(rank, path):
+    train(batches())
+    dist.destroy_process_group()
+    dist.init_process_group("gloo", f"file://{path}", rank=rank, world_size=2)
+    unsharded(rank)
+    dist.destroy_process_group()
+
+
+def test_a_second_process_group_on_a_file_store(tmp_path):
+    outcome = run(two_groups_in_turn, tmp_path / "store")
+    outcome.only("duplicate-data")
+    assert (outcome.errors, [call.rank for call in outcome.report.calls]) == ({}, [0, 1, 0, 1])
+
+
+def unwraps_in_turn(rank):
+    model = dpaudit.wrap(DDP(net()), on_finding="raise")
+    optimizer = sgd(model)
+    for at, (x, y) in enumerate(batches()):
+        if at == 2 + 3 * rank:
+            dpaudit.unwrap(model)
+        step(model, optimizer, x, y)
+
+
+def test_ranks_may_unwrap_at_different_moments():
+    assert run(unwraps_in_turn, watch=None).errors == {}
+
+
 def trains_until_told(rank):
     model = DDP(net())
     deadline = time.monotonic() + 20

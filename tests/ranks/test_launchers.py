@@ -136,6 +136,29 @@ def test_accelerate(tmp_path):
     assert [call.count for call in report.calls] == [14, 14]
 
 
+def test_the_transformers_trainer_is_quiet(tmp_path):
+    pytest.importorskip("accelerate")
+    pytest.importorskip("transformers")
+    script = """
+        from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
+
+        def rows(count):
+            tokens = torch.randint(50, (count, 12))
+            labels = tokens.masked_fill(torch.arange(12) >= torch.randint(2, 13, (count, 1)), -100)
+            return [{"input_ids": one, "labels": other} for one, other in zip(tokens, labels)]
+
+        torch.manual_seed(0)
+        model = GPT2LMHeadModel(GPT2Config(vocab_size=50, n_embd=16, n_layer=1, n_head=2))
+        options = {"gradient_accumulation_steps": 2, "eval_strategy": "epoch", "save_strategy": "no", "report_to": []}
+        arguments = TrainingArguments("out", use_cpu=True, ddp_backend="gloo", num_train_epochs=2, **options)
+        Trainer(model, arguments, train_dataset=rows(61), eval_dataset=rows(19)).train()
+    """
+    job = start(tmp_path, torchrun(free_port(), "--nproc-per-node=2"), script)
+    output = job.communicate(timeout=180)[0]
+    assert job.returncode == 0, output
+    assert {call.rank for call in report_in(tmp_path).calls} == {0, 1}
+
+
 @pytest.mark.parametrize(("options", "status"), [([], 1), (["--mended"], 0)])
 def test_the_example_runs_on_virtual_gpus(tmp_path, options, status):
     command = [sys.executable, "-m", "dpaudit", "run", "--ranks=2", "--gpus=2", "--json=report.json"]

@@ -48,9 +48,19 @@ def test_uneven_shards(then, make):
 def skips_a_batch(rank):
     model = DDP(net())
     optimizer = sgd(model)
-    for at, (x, y) in enumerate(batches()):
-        if (rank, at) != (0, 2):
-            step(model, optimizer, x, y)
+    for at, (x, y) in enumerate(DataLoader(Subset(dataset(), range(rank, 32, 2)), 4)):
+        if (rank, at) == (0, 2):  # culprit
+            continue
+        step(model, optimizer, x, y)
+    dist.all_reduce(torch.ones(1))
+
+
+def deals_out_files(rank):
+    own = [range(12), range(12, 20), range(20, 28)][rank::2]  # culprit
+    loader, model = DataLoader(Subset(dataset(), [row for file in own for row in file]), 4), DDP(net())
+    optimizer = sgd(model)
+    for x, y in loader:
+        step(model, optimizer, x, y)
 
 
 def stops_early_without_a_loader(rank):
@@ -58,9 +68,10 @@ def stops_early_without_a_loader(rank):
     dist.barrier()
 
 
-@pytest.mark.parametrize("script", [skips_a_batch, stops_early_without_a_loader])
-def test_uneven_steps_of_other_kinds(script):
-    run(script, timeout=2).only("uneven-steps")
+def test_uneven_steps_of_other_kinds():
+    run(skips_a_batch).blames("uneven-steps")
+    run(deals_out_files).blames("uneven-steps", "length is 20 on rank 0 and 8 on rank 1")
+    run(stops_early_without_a_loader, timeout=2).only("uneven-steps")
 
 
 def logs_on_rank_zero(rank):
@@ -185,6 +196,25 @@ def joins(rank, make, options, hook):
 )
 def test_join_is_quiet(args):
     assert run(joins, *args).is_quiet()
+
+
+def own_hook(state, bucket):
+    def again(future):
+        dist.all_reduce(future.value()[0].div_(4))
+        return future.value()[0]
+
+    return dist.all_reduce(bucket.buffer(), async_op=True).get_future().then(again)
+
+
+def hooks_into_the_reducer(rank, options):
+    model = DDP(net(), **options)
+    model.register_comm_hook(None, own_hook)
+    train(batches(), model=model)
+
+
+@pytest.mark.parametrize("options", [{}, {"static_graph": True}])
+def test_collectives_made_inside_the_reducer(options):
+    assert run(hooks_into_the_reducer, options).is_quiet()
 
 
 def takes_turns(rank):

@@ -39,11 +39,22 @@ def accumulates(rank, synced):
     model = DDP(net())
     optimizer = sgd(model)
     for at, (x, y) in enumerate(batches()):
-        with contextlib.nullcontext() if at % 2 == synced else model.no_sync():  # culprit
+        share = at % 2 == synced  # culprit
+        with contextlib.nullcontext() if share else model.no_sync():
             F.cross_entropy(model(x), y).backward()
         if at % 2:
             optimizer.step()
             optimizer.zero_grad()
+
+
+def steps_on_the_leftover(rank):
+    model = DDP(net())
+    optimizer = sgd(model)
+    for at, (x, y) in enumerate(batches(epochs=1), 1):
+        with model.no_sync() if at % 3 else contextlib.nullcontext():  # culprit
+            F.cross_entropy(model(x), y).backward()
+        if at >= 3:
+            optimizer.step()
 
 
 def backward_twice(rank):
@@ -101,6 +112,7 @@ def meddles(rank, how, epochs=2):
         (calls_the_inner_module, (), "without calling the DDP wrapper"),
         (discards_the_wrapper, (), "without calling the DDP wrapper"),
         (accumulates, (0,), "no_sync"),
+        (steps_on_the_leftover, (), "no_sync"),
         (backward_twice, (), "further backward"),
         (loads_on_rank_zero, (), "rank 0 loaded"),
         (unfreezes_late, (), "0.weight and 0.bias became trainable"),
@@ -258,6 +270,16 @@ def test_unused_parameters_are_named(users, logs):
     outcome = run(branches, users, {}, logs, timeout=2)
     outcome.blames("unused-parameter", "spare.0.weight, spare.0.bias, spare.1.weight and spare.1.bias")
     assert outcome.loud[0].ranks == tuple(sorted({0, 1} - set(users)))
+
+
+def stops_using_a_branch(rank, options):
+    steps = iter(range(100))
+    train(batches(epochs=8), model=DDP(Branches(lambda: next(steps) < 25), **options))
+
+
+@pytest.mark.parametrize("options", [{}, {"static_graph": True}])
+def test_parameters_that_fall_out_of_use_late(options):
+    run(stops_using_a_branch, options).blames("unused-parameter", "spare.0.weight", "in step 26")
 
 
 def sharded(rank, kind):

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from dpaudit.records import Finding, NotChecked, Results
-from dpaudit.rules.ranks import data, drift, gradients, lockstep
+from dpaudit.rules.ranks import drift, duplicates, gradients, lockstep, passes
 from dpaudit.rules.ranks.evidence import Job, Outcome, aligned, first, grouped, line, who
 
 
@@ -15,12 +15,12 @@ def judge(job: Job, *, patient: bool = False) -> Results:
     consequences = [] if unused else [*lockstep.disagreements(job), *drift.drift(job, patient)]
     outcomes: list[Outcome] = [
         *unused,
-        *data.duplicates(job),
+        *duplicates.duplicates(job, patient),
         *consequences,
         *gradients.detached_gathers(job),
-        *data.stale_shuffles(job),
-        *data.replays(job),
-        *data.padded_evaluations(job, patient),
+        *passes.stale_shuffles(job),
+        *passes.replays(job),
+        *passes.padded_evaluations(job, patient),
         *gradients.biased_means(job),
         *gradients.norms(job),
         *(replace(found, ranks=(rank.rank,)) for rank in job.values() for found in rank.findings),

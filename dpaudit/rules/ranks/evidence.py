@@ -72,6 +72,8 @@ class Pass:
     number: int  # among the passes of this loop
     location: Location | None = None
     origin: Location | None = None  # where the sampler or the loader was made
+    division: Location | None = None  # where its data was divided by rank
+    shortcut: Location | None = None  # where its loop may skip a batch or end early
     sampler: str = ""  # empty for an iterable dataset
     sharding: str = ""  # a DistributedSampler's settings that ranks must share
     shard: int | None = None

@@ -99,11 +99,12 @@ def _uneven_steps(job: Job, meeting: Meeting) -> Finding | None:
         # A forward under an `if` is more likely one rank's side job than a training step.
         side_job = optional and ahead is not None and not stepping.operation.terms.startswith("gradients")
         if left or (in_step and moved_on and not side_job):
+            passes = _same_passes(job, left) if left else {}
             return finding(
                 "uneven-steps",
                 f"rank {rank} takes a step that rank {other} does not, and waits for it in vain",
-                location=left.location if left else _place(stepping),
-                notes=[*_doings(meeting), _batch_counts(job, left), *_step_counts(job)],
+                location=_uneven_because(passes) or _place(stepping),
+                notes=[*_doings(meeting), _batch_counts(passes), *_step_counts(job)],
                 help="give every rank the same number of batches, and decide on all ranks together when to skip one "
                 "or stop; or put the loop inside `with model.join():`",
                 ranks=tuple(sorted(meeting)),
@@ -126,17 +127,27 @@ def _loop_left(stepping: Collective, ahead: Collective | None, other: Rank) -> P
     return None
 
 
-def _batch_counts(job: Job, left: Pass | None) -> str:
-    if left is None:
+def _same_passes(job: Job, one: Pass) -> dict[int, Pass]:
+    key = (one.loop, one.number)
+    return {number: seen for number, rank in job.items() for seen in rank.passes if (seen.loop, seen.number) == key}
+
+
+def _uneven_because(passes: dict[int, Pass]) -> Location | None:
+    if not passes:
+        return None
+    one = first(passes)
+    # A rank that ran out of data first had less of it. Otherwise the loop skipped a batch or ended early.
+    ran_out = min((seen.batches for seen in passes.values() if seen.complete), default=None)
+    had_less = ran_out is not None and any(seen.batches > ran_out for seen in passes.values())
+    return (one.division if had_less else one.shortcut) or one.location
+
+
+def _batch_counts(passes: dict[int, Pass]) -> str:
+    if not passes:
         return ""
-    passes = {
-        number: seen
-        for number, rank in job.items()
-        for seen in rank.passes
-        if (seen.loop, seen.number) == (left.loop, left.number)
-    }
+    one, counts = first(passes), {rank: seen.batches for rank, seen in passes.items()}
     sizes = {rank: seen.size for rank, seen in passes.items() if seen.size is not None}
-    drawn = f"batches drawn in pass {left.number + 1}: {per_rank({r: seen.batches for r, seen in passes.items()})}"
+    drawn = f"batches drawn in pass {one.number + 1} of the loop at {line(one.location)}: {per_rank(counts)}"
     return drawn + (f"; the dataset's length is {per_rank(sizes)}" if len(set(sizes.values())) > 1 else "")
 
 

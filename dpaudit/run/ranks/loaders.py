@@ -28,6 +28,7 @@ LATEST = 3  # further passes kept of each loop
 MOST_LOOPS = 16
 MOST_POOLINGS = 16  # collectives looked at after an evaluation batch
 
+_SHARDING = ("num_replicas", "shuffle", "seed")
 _RANDOM_SAMPLERS = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
 
 
@@ -51,6 +52,19 @@ def _nested(sampler: Any) -> Iterator[Any]:
             return
 
 
+def _shuffles(source: Any) -> bool:
+    """Whether a sampler or a stream was asked to shuffle: by its class, by a switch, or by the code that iterates."""
+    switches = [v for name, v in getattr(source, "__dict__", {}).items() if "shuffle" in name and type(v) is bool]
+    if switches or isinstance(source, _RANDOM_SAMPLERS):
+        return all(switches)
+
+    def names_in(method: str) -> tuple[str, ...]:
+        return getattr(getattr(getattr(type(source), method, None), "__code__", None), "co_names", ())
+
+    names = {*names_in("__iter__"), *(name for helper in names_in("__iter__") for name in names_in(helper))}
+    return not names.isdisjoint(("shuffle", "randperm", "permutation"))
+
+
 def _number(value: Any) -> int | None:
     return value if type(value) is int else None
 
@@ -70,7 +84,6 @@ class Reading:
             base = base.dataset
         sharder = next((one for one in samplers if hasattr(one, "num_replicas")), None)
         shuffler = dataset if self.iterable else sharder if sharder is not None else samplers[-1]
-        asked = getattr(shuffler, "shuffle", None)
         sized = isinstance(dataset, Sized) and not self.iterable
         location = frames.location(loop)
         self.facts = Pass(
@@ -78,27 +91,25 @@ class Reading:
             number,
             location,
             origin=next(filter(None, map(places.birthplace, [sharder, *reversed(samplers)])), None),
+            division=rank_source.division_of(location),
+            shortcut=rank_source.shortcut_in(location),
             sampler="" if self.iterable else type(shuffler).__name__,
-            sharding=""
-            if sharder is None
-            else f"num_replicas={sharder.num_replicas}, shuffle={asked}, seed={getattr(sharder, 'seed', None)}",
+            sharding=", ".join(f"{key}={getattr(sharder, key)}" for key in _SHARDING if hasattr(sharder, key)),
             shard=_number(getattr(sharder, "rank", None)),
             epoch=_number(getattr(shuffler, "epoch", None)),
-            shuffles=asked is True or isinstance(shuffler, _RANDOM_SAMPLERS),
+            shuffles=_shuffles(shuffler),
             replacement=getattr(shuffler, "replacement", False) is True,
             workers=workers,
             table=rank_digests.table_digest(base) if sized else "",
             size=len(dataset) if sized else None,
         )
         self.facts = replace(self.facts, dataset=self.facts.table or str(id(dataset)))
-        self._reseeds = asked is None and hasattr(shuffler, "set_epoch")
         self._from_start = delivered == 0
         self.batches = self._skipped = delivered
         self._samples = self._batch_size = self._short_batches = self._thinning = 0
         self._sizes: deque[int] = deque(maxlen=4)  # of the latest batches
         self._indices: list[int] = []
         self._order: deque[int] = deque(maxlen=ORDER)
-        self._ascending, self._latest_index = True, -1
         self._rows: list[int] = []
         self._numels: set[int] = set()
         self._fed: Counter[str] = Counter()
@@ -120,9 +131,6 @@ class Reading:
         indices = batch.tolist() if isinstance(batch, torch.Tensor | np.ndarray) else batch
         indices = indices if isinstance(indices, list) else [indices]
         self._count(len(indices))
-        if self._reseeds and self._ascending and all(type(index) is int for index in indices):
-            run = [self._latest_index, *indices]
-            self._ascending, self._latest_index = run == sorted(run), run[-1]
         for subset in self._subsets:
             indices = [subset[index] for index in indices]
         keys = list(map(rank_digests.scrambled, indices))
@@ -171,12 +179,12 @@ class Reading:
         if self.facts.number >= STUDIED or self._poolings > MOST_POOLINGS:
             return
         sums = request.operation in ("all_reduce", "reduce")
-        if self._pooling is None:
-            stack = places.sites(sys._getframe(), frames.LIBRARY)
-            users = [at for at, (code, _) in enumerate(stack) if frames.standing(code.co_filename) == frames.USER]
-            nearby = places.locations(stack[: users[:2][-1] + 1] if users else stack)
-            may_trim = rank_source.may_trim(nearby, self.facts.location, afterwards=not sums)
-            self._pooling = Pooling(request.text, frames.here(), None, may_trim)
+        stack = places.sites(sys._getframe(), frames.LIBRARY)
+        users = [at for at, (code, _) in enumerate(stack) if frames.standing(code.co_filename) == frames.USER]
+        nearby = places.locations(stack[: users[:2][-1] + 1] if users else stack)
+        self._pooling = self._pooling or Pooling(request.text, frames.here(), None, False)
+        if (self._poolings == 1 or not sums) and rank_source.may_trim(nearby, self.facts.location, afterwards=not sums):
+            self._pooling = replace(self._pooling, may_trim=True)
         if sums and request.inputs[0].numel() <= 16:
             whole = self._samples if self.exhausted else self._sizes[-1]
             with private.unobserved():
@@ -187,18 +195,16 @@ class Reading:
             self._pooling = replace(self._pooling, shortfall=min(gaps, default=None))
 
     def evidence(self) -> Pass:
-        # One batch may be loaded and not yet trained on.
-        loaded = min(self._samples, (self.batches - self._skipped - (not self.exhausted)) * self._batch_size)
+        loaded = min(self._samples, (self.batches - self._skipped) * self._batch_size)
         return replace(
             self.facts,
-            shuffles=self.facts.shuffles or (self._reseeds and (self.iterable or not self._ascending)),
             batch_size=self._batch_size,
             batches=self.batches,
             samples=self._samples,
             ended=not self.is_open,
             complete=self.exhausted and self._from_start,
             trained=self.trained,
-            fed=tuple(model for model, rows in list(self._fed.items()) if rows > 0.7 * loaded and self.batches > 1),
+            fed=tuple(model for model, rows in list(self._fed.items()) if rows > 0.7 * loaded),
             thinning=self._thinning,
             indices=pack(self._indices),
             order=pack(list(self._order)),
@@ -215,6 +221,9 @@ class Loaders:
         self._latest: Reading | None = None  # of the last batch, until a model is trained
         self._sources: list[Reading] = []
         self.overflowed = False
+
+    def __contains__(self, iterator: Any) -> bool:
+        return iterator in self._readings
 
     def reading(self, iterator: Any) -> Reading | None:
         if iterator not in self._readings:

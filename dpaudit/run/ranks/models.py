@@ -16,7 +16,7 @@ from torch.autograd.graph import get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
 
 from dpaudit import wording
-from dpaudit.measure import rank_digests
+from dpaudit.measure import rank_digests, rank_source
 from dpaudit.records import Call, TensorRecord
 from dpaudit.rules.ranks.evidence import Model, Named, Unsynced, Unused, pack
 from dpaudit.run import frames, trees
@@ -82,14 +82,13 @@ class Replica:
         self._trails, self._sources, self._shield = trails, sources, shield
         self._thread = threading.get_ident()
         self._ignored = set(ddp.parameters_to_ignore)
-        self._static = ddp.static_graph
-        self._tolerant = ddp.find_unused_parameters or not private.uses_reducer(ddp)
+        self._wrapper = weakref.ref(ddp)
+        self._uses_all = not ddp.find_unused_parameters
         self._rebuilds = ddp.static_graph or not ddp.find_unused_parameters
         managed = self.trainable()
         self._names = [name for name, _ in managed]
         self._managed = {id(parameter) for _, parameter in managed}
-        self._expected = None if self._static or self._tolerant else set(range(len(managed)))
-        self._reached: set[int] = set()
+        self._reached: set[int] = set()  # the parameters that the latest backward has come to
         self._armed = False  # the reducer will average the next backward
         self._skipping = False  # the latest forward was under no_sync
         self.forwards = 0  # since the optimizer's last step
@@ -98,6 +97,7 @@ class Replica:
         self._inputs: list[int] = []  # digests of the latest forward's rows
         self._batches: list[list[int]] = []
         self._tracer: Any = None
+        self._suspect: int | None = None  # the id of the optimizer that is taking the first unsynchronised step
         self.no_sync_at: frames.Site | None = None
         # These are the nodes that the reducer listens to. Hooks there leave no mark on the parameters.
         with torch.inference_mode(False), torch.enable_grad(), private.common.no_function_modes():
@@ -112,7 +112,7 @@ class Replica:
 
     @property
     def awaits_backward(self) -> bool:
-        return self.studied and (self._armed or self.in_forward) and not self._reached
+        return self.studied and (self._armed or self.in_forward)
 
     def trainable(self) -> list[tuple[str, nn.Parameter]]:
         module = self.module()
@@ -155,8 +155,8 @@ class Replica:
     def after_forward(self, ddp: DistributedDataParallel, output: Any) -> None:
         self.in_forward = False
         self.calls.returned(output)
-        if torch.is_grad_enabled() and ddp.require_backward_grad_sync:
-            self._armed = True
+        if torch.is_grad_enabled():
+            self._armed |= ddp.require_backward_grad_sync
             self._reached = set()
         if self.studied and not self.facts.norms and private.hides_kernels(ddp):
             layers = [(name, layer) for name, layer in ddp.module.named_modules() if private.uses_batch(layer)]
@@ -169,26 +169,27 @@ class Replica:
         self._trails.add(self.group, kind, f"{terms} {self.name}", text, places.stack_of(self._thread))
 
     def _gradient(self, at: int, gradients: Any) -> None:
-        """Runs for every parameter in every backward, so it does next to nothing."""
-        if not self._reached:
-            self._first_gradient()
-        self._reached.add(at)
-        if self._expected is not None and len(self._reached) >= len(self._expected):
-            self._armed = False
+        if not self._reached or at in self._reached:
             self._reached = set()
+            self._first_gradient(at)
+        self._reached.add(at)
 
-    def _backward_began(self) -> None:
+    def _backward_began(self, at: int) -> None:
+        if self._armed and self._uses_all and self.syncs == weights.DENSE:
+            # Every step reaches every parameter, so from here on one hook does for all.
+            for hook in self._hooks[:at] + self._hooks[at + 1 :]:
+                hook.remove()
         for (reading, _), shape in self._feeds:
             reading.fed(self.name, shape)
         if self._inputs and [self._inputs] != self._batches[-1:]:  # some methods run one batch twice
             self._batches.append(self._inputs[: loaders.MOST_ROWS])
         self._feeds, self._inputs = [], []
         if self._armed:
-            self._unsynced = None
+            self._armed, self._unsynced = False, None
             self.reduced()
         elif self.facts.unsynced is None:
             if self._skipping:
-                self._unsynced = Unsynced("no_sync", frames.location(self.no_sync_at))
+                self._unsynced = Unsynced("no_sync", rank_source.condition_of(frames.location(self.no_sync_at)))
             else:
                 stack = places.locations(places.stack_of(self._thread))
                 self._unsynced = Unsynced("second backward" if self.forwards else "bypass", next(iter(stack), None))
@@ -205,22 +206,15 @@ class Replica:
 
     def check_reduction(self, certain: bool) -> None:
         """Called outside backward: has the last one left the reducer waiting?"""
-        reached = self._reached
-        if not (self._armed and reached):
-            if self.facts.unused and not self.facts.unused.certain:
-                self.facts = replace(self.facts, unused=None)
-            if certain:
-                self._reached = set()
-        elif self._expected is None:
-            if certain:
-                self._expected = reached if self._static else None
-                self._armed, self._reached = False, set()
-        elif not (self.facts.unused and self.facts.unused.certain) and (missing := sorted(self._expected - reached)):
-            names = [self._names[at] for at in missing]
-            unused = Unused(
-                tuple(names[:MOST_NAMES]), len(names), self._owner(names), self.syncs, certain, self._static
-            )
+        ddp, known = self._wrapper(), self.facts.unused
+        if ddp is None or (known and known.certain):
+            return
+        if names := [self._names[at] for at in private.awaited_gradients(ddp)]:
+            step = self.syncs + self._armed
+            unused = Unused(tuple(names[:MOST_NAMES]), len(names), self._owner(names), step, certain, ddp.static_graph)
             self.facts = replace(self.facts, unused=unused)
+        elif known:
+            self.facts = replace(self.facts, unused=None)
 
     def _owner(self, unused: list[str]) -> Named:
         """The largest module around the first unused parameter of which nothing is used, or else that parameter."""
@@ -228,7 +222,8 @@ class Replica:
         parameter = dict(module.named_parameters()).get(unused[0]) if module is not None else None
         if module is None or parameter is None:
             return Named("")
-        detail = "" if parameter.requires_grad else f"{unused[0]} was frozen after the model was wrapped"
+        change = "replaced" if id(parameter) not in self._managed else "" if parameter.requires_grad else "frozen"
+        detail = change and f"{unused[0]} was {change} after the model was wrapped"
         parts = unused[0].split(".")
         for name in (".".join(parts[:depth]) for depth in range(1, len(parts))):
             if not any(other.startswith(name + ".") for other in used):
@@ -236,9 +231,10 @@ class Replica:
         return Named(".".join(parts[:-1]), places.birthplace(parameter) or self.facts.forward_at, detail)
 
     def before_step(self, optimizer: torch.optim.Optimizer) -> None:
-        self.check_reduction(certain=not private.in_backward())
+        if not private.in_backward():  # optimizers may be run from gradient hooks
+            self.check_reduction(certain=True)
         if self._unsynced and self.facts.unsynced is None:
-            self.facts = replace(self.facts, unsynced=self._unsynced)
+            self.facts, self._suspect = replace(self.facts, unsynced=self._unsynced), id(optimizer)
             if self._unsynced.how == "bypass":
                 self._tracer = nn.modules.module.register_module_forward_pre_hook(self._shield(self._trace_bypass))
         elif self._tracer:
@@ -250,6 +246,13 @@ class Replica:
         self.weights.add(named, self.syncs, since, optimizer)
         late = [Named(name, places.birthplace(value)) for name, value in named if id(value) not in self._managed]
         self.facts = replace(self.facts, stepped_at=frames.here(), unmanaged=tuple(late[:MOST_NAMES]))
+
+    def after_step(self, optimizer: torch.optim.Optimizer) -> None:
+        """The first step on unaveraged gradients may be the job's last, so see at once what it did."""
+        if self._suspect == id(optimizer):
+            self._suspect = None
+            if not self.sharded:
+                self.weights.add(self.trainable(), self.syncs, self.weights.since + 1)
 
     def _trace_bypass(self, called: nn.Module, args: Any) -> None:
         """Find the line that runs the model behind the wrapper's back: the innermost one outside any module."""
@@ -281,7 +284,9 @@ class Replica:
 
     def collective(self, request: Request) -> None:
         """The script makes a collective of its own, outside backward."""
-        self.check_reduction(certain=False)
+        # A communication hook makes its collectives while the reducer's lock is held, which the check would wait for.
+        if threading.get_ident() == self._thread and (ddp := self._wrapper()) and not private.has_comm_hook(ddp):
+            self.check_reduction(certain=False)
         if self.facts.unsynced and not self.facts.averaged and request.operation == "all_reduce":
             # Weights that are being averaged: a parameter itself, or a copy of the first one, alone or flattened.
             first = next((value for _, value in self.trainable()), None)

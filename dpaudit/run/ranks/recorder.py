@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from dpaudit import wording
 from dpaudit.records import NotChecked
@@ -87,6 +87,7 @@ class Recorder:
             if hasattr(owner, name):
                 self._undo.enter_context(swapped(owner, name, replacement))
         self._undo.enter_context(register_optimizer_step_pre_hook(self._shield(self._before_step)))
+        self._undo.enter_context(register_optimizer_step_post_hook(self._shield(self._after_step)))
 
     def close(self, sound: bool) -> None:
         self._undo.close()
@@ -223,7 +224,8 @@ class Recorder:
 
         @wraps(original)
         def observed(iterator: Any) -> Any:
-            begin(iterator)
+            if iterator not in self._loaders:
+                begin(iterator)
             try:
                 batch = original(iterator)
             except StopIteration:
@@ -312,6 +314,10 @@ class Recorder:
         data_parallel = [replica for replica in self._replicas if len(replica.group[1]) == self.world]
         if trainee.loose and data_parallel and not trainee.sharded:
             self._sketch_loose(trainee, optimizer)
+
+    def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        for replica in self._replicas:
+            replica.after_step(optimizer)
 
     def _sketch_loose(self, trainee: _Trainee, optimizer: Optimizer) -> None:
         if trainee.name not in self._loose and len(self._loose) < MOST_MODELS:

@@ -33,15 +33,15 @@ class WeightLog:
         self.steps = 0
         self._firsts: list[Weights] = []
         self._latest: deque[Weights] = deque(maxlen=LATEST)
-        self._due = self._syncs = self._since = 0
+        self._due = self._syncs = self.since = 0
 
     def before_step(self, syncs: int) -> int | None:
         """Count an optimizer step. If a sketch is due, return the number of steps since the last reduction."""
-        self._since = self._since + 1 if syncs == self._syncs and self.steps else 0
+        self.since = self.since + 1 if syncs == self._syncs and self.steps else 0
         self._syncs = syncs
         self.steps += 1
-        if self._since:
-            return self._since if is_due(self._since) and (syncs < DENSE or self._since > 2) else None
+        if self.since:
+            return self.since if is_due(self.since) and (syncs < DENSE or self.since > 2) else None
         if syncs < self._due:
             return None
         self._due = next_due(syncs)

@@ -1,6 +1,7 @@
 """Private torch names that the audit of distributed jobs uses."""
 
 import importlib
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -145,13 +146,24 @@ def is_joining(ddp: DistributedDataParallel) -> bool:
     return ddp._join_config.enable
 
 
+def has_comm_hook(ddp: DistributedDataParallel) -> bool:
+    return bool(getattr(ddp, "_comm_hooks", ()))
+
+
 def averages_weights(ddp: DistributedDataParallel) -> bool:
     return any("localSGD" in getattr(hook, "__name__", "") for hook, _ in getattr(ddp, "_comm_hooks", ()))
 
 
-def uses_reducer(ddp: DistributedDataParallel) -> bool:
-    """False where DDP averages the gradients by other means, which need not reach every parameter."""
-    return not (getattr(ddp, "_use_python_reducer", False) or ddp._delay_all_reduce_params)
+def awaited_gradients(ddp: DistributedDataParallel) -> list[int]:
+    """The positions of the parameters that an unfinished reduction still waits for. Only an error tells them."""
+    try:
+        if hasattr(ddp, "reducer"):
+            ddp.reducer._check_reducer_finalized()
+    except RuntimeError as error:
+        if listed := re.search(r"indices which did not receive grad for rank \d+:([\d ]+)", str(error)):
+            return [int(position) for position in listed[1].split()]
+        raise
+    return []
 
 
 def loader_parts(iterator: Any) -> tuple[Any, Any, int, int]:

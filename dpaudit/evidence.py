@@ -9,6 +9,7 @@ from dpaudit.rules.device_evidence import Fault
 Kind = Literal["tensor", "none", "sequence", "dict", "text", "iterable", "object"]
 CutKind = Literal["axis", "shared", "unsplit", "items", "packed", "rows"]
 DepartureKind = Literal["mixing", "size", "squeeze", "data", "replica"]
+Fate = Literal["carried", "stashed", "kept", "scratch", "first-only", "clobbered", "read-back", "raced"]
 Stage = Literal["scatter", "replica", "gather"]
 
 # How the replicas' values for one output stand to the one-device value.
@@ -124,7 +125,7 @@ class ChunkNorm:
 @dataclass(frozen=True)
 class StateWrite:
     name: str
-    fate: Literal["carried", "stashed", "scratch", "first-only", "clobbered", "read-back", "raced"]
+    fate: Fate
     spot: Spot = Spot()
 
 

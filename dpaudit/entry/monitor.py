@@ -28,6 +28,8 @@ from dpaudit.run.patching import swapped
 from dpaudit.run.torch_private.common import data_parallel_module
 from dpaudit.run.virtual.machine import active
 
+__tracebackhide__ = True
+
 MAX_COMPARISONS = 16  # for one model
 MAX_LISTED_SHAPES = 32  # further shapes are counted with the first call of their kind
 _MAX_KINDS, _MAX_SIGNATURES = 256, 1024

@@ -17,6 +17,8 @@ from dpaudit.render.terminal import finding_text
 from dpaudit.report import AuditError, AuditWarning, Report
 from dpaudit.run import frames
 
+__tracebackhide__ = True
+
 logger = logging.getLogger("dpaudit")
 
 MAX_ENTRIES = 1000  # of findings, of kinds of call and of skipped checks

@@ -16,6 +16,8 @@ from dpaudit.report import Report
 from dpaudit.run import axis_spec, taps
 from dpaudit.run.wrappers import require_module
 
+__tracebackhide__ = True
+
 Model = TypeVar("Model", bound=nn.Module)
 
 

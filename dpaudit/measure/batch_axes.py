@@ -14,7 +14,7 @@ from dpaudit.evidence import CutKind, WrongCut
 from dpaudit.measure.divergence import Grade, grade
 from dpaudit.measure.trial import Attempt, Layout, Trial, even_rows
 from dpaudit.run import axis_spec, trees
-from dpaudit.run.batch import ITEMS, Axes, Axis, Batch, has_axis, is_array, shape_of
+from dpaudit.run.batch import ITEMS, Axes, Axis, Batch, has_axis, is_array, is_list, shape_of
 from dpaudit.run.lab.trace import WEIGHTS, Node, sketch
 
 _MOST_TRIALS = 40
@@ -37,7 +37,7 @@ def _options(node: Any, size: int, dim: int) -> tuple[Axis, ...]:
 
 def candidates(batch: Batch, dim: int, pinned: Axes) -> Iterator[Layout]:
     """Possible layouts, starting with those that depart least from the likeliest choice for each input."""
-    nodes = {path: n for path, n in batch.nodes() if is_array(n) or (type(n) in (list, tuple) and len(n) > 1)}
+    nodes = {path: n for path, n in batch.nodes() if is_array(n) or is_list(n)}
     lengths = []
     for path, node in nodes.items():
         if pinned.get(path) is not None:
@@ -117,11 +117,20 @@ def search(trial: Trial, base: Attempt, declared: Axes) -> Layout | None:
     guess = next((layout for layout, rows in runners_up if _helps(trial, base, layout, rows)), None)
     if guess:
         return replace(guess, source="guessed")
+    if single := _batch_of_one(trial, base):
+        return single
     if declared:
         return next(candidates(trial.reference_inputs, trial.dim, pinned), None)
     # No cut works, but inputs of another length than the first cannot be in step with it.
     by_size = Layout({path: trial.natural.get(path) for path in trial.scattered}, trial.size, "guessed")
     return by_size if trial.natural and (base.fit[0] < 0 or base.is_wrong) else None
+
+
+def _batch_of_one(trial: Trial, base: Attempt) -> Layout | None:
+    """An axis of length 1 cannot be tried, but a sequence layer that was cut along time vouches for it."""
+    axes = {path: 1 for path, tensor in trial.scattered.items() if tensor.shape[1:2] == (1,)}
+    fault = first_fault(trial, base) if trial.dim == 0 and trial.lead in axes else None
+    return Layout(axes, 1, "guessed") if fault and fault.operation.startswith(_SEQUENCE_OPERATIONS) else None
 
 
 def with_one_input_whole(trial: Trial, attempt: Attempt) -> Attempt | None:
@@ -174,13 +183,22 @@ def _reduces_plainly(trial: Trial, attempt: Attempt) -> bool:
 def _holds_back_samples(trial: Trial, base: Attempt, attempt: Attempt) -> bool:
     """Giving every replica all of an input also mends code that pairs samples, or that finds them by row number.
 
-    What tells such an input from a table or a mask is that the model's weights are applied to it alone.
+    What tells such an input from a table or a mask is that the model's weights are applied to it alone, or that
+    it is only summed up, as in ``lengths.max()``.
     """
     held = [
         path
         for path, axis in attempt.axes.items()
         if axis is None and path in trial.natural and path in trial.scattered
     ]
+    for path in held:
+        uses = [node for node in trial.whole_trace().nodes if path in node.sources and not node.parents]
+        if (
+            trial.scattered[path].shape[:1] == (attempt.size,)
+            and uses
+            and all(u.sketch and not u.sketch.shape for u in uses)
+        ):
+            return True
     encoded = [path for path in held if any(node.sources == {path, WEIGHTS} for node in trial.whole_trace().nodes)]
     if not encoded:
         return False

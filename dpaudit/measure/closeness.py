@@ -92,7 +92,7 @@ def gap(actual: Tensor, expected: Tensor, tolerance: float) -> Gap:
 
 def same_values(actual: Any, expected: Any, tolerance: float) -> bool:
     """Whether two nestings hold the same data, wherever their tensors live."""
-    left, right = (dict(trees.walk(value, "", _in_object=True)) for value in (actual, expected))
+    left, right = (dict(trees.inside(value)) for value in (actual, expected))
     return left.keys() == right.keys() and all(_same_leaf(left[path], right[path], tolerance) for path in left)
 
 

@@ -2,6 +2,7 @@
 
 import dis
 import inspect
+import operator
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +14,7 @@ from dpaudit.measure.trial import Attempt, Trial
 from dpaudit.run import frames
 
 _MOST_OUTPUTS = 8
+_NUMBER_ROWS = ("nonzero", "argwhere", "arange")
 
 
 def _departure(attempt: Attempt, kind: DepartureKind, index: int, spot: Spot, **details: Any) -> Departure:
@@ -66,10 +68,24 @@ def mark_mixed_reductions(trial: Trial, attempt: Attempt) -> None:
                 attempt.outputs[at] = replace(output, relation="different")
 
 
+def mark_ragged(attempt: Attempt, dim: int) -> None:
+    """Where the replicas' outputs cannot even be joined, that comes before any difference in their values."""
+    for at, output in enumerate(attempt.outputs):
+        shapes = [part.shape for part in output.parts if part and part.shape]
+        whole = output.whole.shape if output.whole else None
+        if output.relation == "different" and whole and len(shapes) > 1 and {len(whole)} == set(map(len, shapes)):
+            adds_up = [sum(sizes) == full for sizes, full in zip(zip(*shapes, strict=True), whole, strict=True)]
+            uneven = [len(set(sizes)) > 1 for sizes in zip(*shapes, strict=True)]
+            if -len(whole) <= dim < len(whole) and adds_up[dim] and any(map(operator.gt, uneven, adds_up)):
+                attempt.outputs[at] = replace(output, relation="padded", axis=dim % len(whole))
+
+
 def departures(trial: Trial, attempt: Attempt, independent: bool | None) -> list[Departure]:
     index = attempt.failing()
     alignment = trial.alignment(attempt)
     if attempt.run.crashed:
+        if (lost := alignment.lost_axis()) and lost.operation.startswith("squeeze"):
+            return [_departure(attempt, "squeeze", index, lost.spot, shapes=alignment.shapes(lost))]
         filled = trial.filled_with(attempt, attempt.rows[index])
         fault = first_fault(trial, attempt)
         # A statistic over the chunk can be what brings a later line down.
@@ -83,7 +99,8 @@ def departures(trial: Trial, attempt: Attempt, independent: bool | None) -> list
         is_reduction = output.whole in output.parts
         root = node and ((is_reduction and alignment.mixing(node)) or alignment.root(node))
         spot = root.spot if root else returning_line(trial.lab.module)
-        kind = "size" if independent else "mixing" if root or independent is False else "data"
+        numbers_rows = independent is None and root and root.operation in _NUMBER_ROWS
+        kind = "size" if independent or numbers_rows else "mixing" if root or independent is False else "data"
         details = {"gap": output.gap, "tolerance": trial.tolerance, "shapes": root and alignment.shapes(root)}
         found.setdefault(spot.location, _departure(attempt, kind, index, spot, path=output.path, **details))
     return list(found.values())

@@ -45,6 +45,7 @@ def _explain(inquiry: Inquiry) -> None:
         is_aligned = False
     if not is_aligned:
         independent = _look_inside(inquiry)
+    departures.mark_ragged(inquiry.attempt, trial.dim)
     if inquiry.attempt.is_wrong:
         _add_departures(inquiry, independent)
 

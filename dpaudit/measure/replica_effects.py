@@ -25,7 +25,7 @@ def _missing_parameters(inquiry: Inquiry) -> None:
     readers = [piece for piece in inquiry.attempt.run.pieces if piece.parameter_reads]
     if readers and not inquiry.trial.setup.own_parameters:
         before = inquiry.switch(own_parameters=True)
-        if not inquiry.trial.same_outcome(before.run.pieces, inquiry.attempt.run.pieces, writes=True):
+        if not inquiry.trial.same_outcome(before.run.pieces, inquiry.attempt.run.pieces, devices=True):
             reader = next((piece for piece in readers if piece.failure), readers[0])
             inquiry.causes.append(ParametersRead(reader.parameter_reads[-1], reader.failure))
 

@@ -113,5 +113,7 @@ def with_measurements(call: Call, measured: Call) -> Call:
 
     if is_same_call and call.runner == "emulated":
         return measured
-    outputs = merged(call.outputs, measured.outputs) or (measured.outputs if is_same_call else ())
+    outputs = merged(call.outputs, measured.outputs)
+    if is_same_call:  # add what one device returns and the replicas do not
+        outputs += tuple(record for record in measured.outputs if record.path not in {own.path for own in outputs})
     return replace(call, inputs=merged(call.inputs, measured.inputs), outputs=outputs)

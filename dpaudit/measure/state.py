@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from dpaudit.evidence import Spot, StateWrite
+from dpaudit.evidence import Fate, Spot, StateWrite
 from dpaudit.measure import examples
 from dpaudit.measure.closeness import same_values
 from dpaudit.measure.trial import Attempt, Trial
@@ -40,8 +40,7 @@ def shared_writes(trial: Trial, shared: Run, isolated: Run) -> list[StateWrite]:
         single_write = trial.reference.writes.get(name)
         if single_write is None or not same_values(write.value, single_write.value, trial.own_precision.tolerance):
             fates[name] = "clobbered"
-    strays = [sum(len(piece.misplaced) for piece in run.pieces) for run in (shared, isolated)]
-    if strays[0] > strays[1] or not trial.same_outcome(shared.pieces, isolated.pieces):
+    if not trial.same_outcome(shared.pieces, isolated.pieces, devices=True):
         names = [name for name, fate in fates.items() if fate] or [*shared.changes, *shared.writes][:1]
         fates |= dict.fromkeys(names, "read-back")
     if not any(fates.values()):
@@ -109,7 +108,7 @@ def _assignments(trial: Trial, attempt: Attempt, assigned: Mapping[str, Change])
 
     # A stateful model may fail when simply called twice; then the second call shows nothing.
     repeatable = not remembered.failure
-    fates: dict[str, Any] = {}
+    fates: dict[str, Fate] = {}
     for name, change in assigned.items():
         is_trainable = isinstance(change.value, nn.Parameter) or (
             isinstance(change.value, nn.Module) and any(True for _ in change.value.parameters())
@@ -123,11 +122,13 @@ def _assignments(trial: Trial, attempt: Attempt, assigned: Mapping[str, Change])
     if not fates:
         return []
     watch = _watched(trial, assigned)
-    return [
-        StateWrite(
-            name,
-            "scratch" if fate == "stashed" and watch.is_read_back(name, assigned[name].key) else fate,
-            watch.written_at.get(name, Spot()),
-        )
-        for name, fate in fates.items()
-    ]
+    fates |= {name: _use_of(watch, name, assigned[name].key) for name, fate in fates.items() if fate == "stashed"}
+    return [StateWrite(name, fate, watch.written_at.get(name, Spot())) for name, fate in fates.items()]
+
+
+def _use_of(watch: LineWatch, name: str, attribute: str) -> Fate:
+    """Whom a value left on the module is for. A function needs no attribute to hand a value to its own next line."""
+    readers, writers = watch.readers(name, attribute), watch.writers.get(name, set())
+    if not readers:
+        return "stashed"
+    return "scratch" if len(writers) > 1 or readers - {code for code, _ in writers} else "kept"

@@ -14,7 +14,7 @@ from dpaudit.measure.divergence import Alignment
 from dpaudit.measure.relations import relate
 from dpaudit.records import AxisSource
 from dpaudit.run import axis_spec, trees
-from dpaudit.run.batch import Axes, Batch, chunk_rows, has_axis, is_array
+from dpaudit.run.batch import Axes, Batch, chunk_rows, has_axis, is_array, is_list
 from dpaudit.run.lab.lab import Lab
 from dpaudit.run.lab.runs import Piece, Run, Setup
 from dpaudit.run.lab.trace import Trace
@@ -110,7 +110,7 @@ class Trial:
         self._whole_trace: Trace | None = None
         self._hides_samples = any(
             (is_array(node) and path not in self.scattered and self.size in node.shape)
-            or (type(node) in (list, tuple) and len(node) == self.size > 1)
+            or (is_list(node) and len(node) == self.size)
             for path, node in inputs.nodes()
         )
 
@@ -254,11 +254,19 @@ class Trial:
             attempt.alignments[index] = Alignment(*traces, attempt.rows[index], attempt.size, self.tolerance)
         return attempt.alignments[index]
 
-    def same_outcome(self, first: Sequence[Piece], second: Sequence[Piece], writes: bool = False) -> bool:
-        """Whether two runs of the same chunks agree in errors and outputs, and if asked, in what they wrote to."""
+    def same_outcome(self, first: Sequence[Piece], second: Sequence[Piece], devices: bool = False) -> bool:
+        """Whether two runs of the same chunks agree in errors, outputs and written weights; if asked, in devices."""
 
         def outcome(pieces: Sequence[Piece]) -> Any:
-            return [(p.failure and p.failure.error, p.output, writes and sorted(p.writes)) for p in pieces]
+            return [
+                (
+                    p.failure and p.failure.error,
+                    p.output,
+                    p.writes.keys() & self.lab.tensors,
+                    devices and len(p.misplaced),
+                )
+                for p in pieces
+            ]
 
         return closeness.same_values(outcome(first), outcome(second), self.tolerance)
 

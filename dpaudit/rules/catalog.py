@@ -48,3 +48,23 @@ def finding(rule: str, message: str, *, severity: Severity | None = None, **deta
     """A finding with its rule's usual severity, unless another is given. Empty notes are left out."""
     details["notes"] = tuple(filter(None, details.get("notes", ())))
     return Finding(rule, severity or rule_named(rule).severity, message, **details)
+
+
+def manual() -> str:
+    """The text of docs/rules.md."""
+    rules = all_rules().values()
+    parts = [
+        "# Rules",
+        "<!-- Made by scripts/rules from dpaudit/rules/pages. -->",
+        "`dpaudit explain RULE` prints the same pages. The severity given is the rule's usual one:",
+        "- `error`: the result is wrong, or the run fails.\n"
+        "- `warning`: the result depends on the number of devices, in a way that some people accept.\n"
+        "- `info`: harmless, or only possible. It never makes a report fail.",
+        "| Stage | Rules |\n| --- | --- |\n"
+        + "\n".join(
+            f"| {stage} | {', '.join(f'[{rule.name}](#{rule.name})' for rule in rules if rule.stage == stage)} |"
+            for stage in STAGES
+        ),
+        *(f"## {rule.name}\n\nSeverity: {rule.severity}. {rule.page}" for rule in rules),
+    ]
+    return "\n\n".join(parts) + "\n"

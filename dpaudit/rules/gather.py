@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from dpaudit import wording
 from dpaudit.evidence import Evidence, Output, Part
-from dpaudit.records import Finding
+from dpaudit.records import Finding, Severity
 from dpaudit.rules.catalog import finding
 from dpaudit.rules.phrases import at, raised, with_fix
 
@@ -34,12 +34,18 @@ def findings(found: Evidence) -> Iterator[Finding]:
 
 
 def _finding(
-    rule: str, message: str, output: Output, found: Evidence, notes: list[str], advice: str, **more: object
+    rule: str,
+    message: str,
+    output: Output,
+    found: Evidence,
+    notes: list[str],
+    advice: str,
+    severity: Severity | None = None,
 ) -> Finding:
     failure = found.failure if found.failure and found.failure.stage == "gather" and not found.cuts else None
     is_cause = rule in ("ragged-gather", "ungatherable-output") or output.whole in (None, *output.parts[:1])
     notes = [*notes, raised(failure) if is_cause else ""]
-    return finding(rule, message, path=output.path, notes=notes, help=advice, **at(output.spot), **more)  # type: ignore[arg-type]
+    return finding(rule, message, path=output.path, notes=notes, help=advice, severity=severity, **at(output.spot))
 
 
 def _described(part: Part | None) -> str:
@@ -132,7 +138,7 @@ def _values(output: Output, parts: tuple[Part | None, ...], found: Evidence) -> 
         return _scalar(output, found)
     off_axis = {tuple(size for axis, size in enumerate(shape) if axis != dim % max(len(shape), 1)) for shape in shapes}
     if relation == "padded" or (relation == "unknown" and len(off_axis) > 1):
-        advice = "pad to a length that all replicas share, such as the input's; pad_packed_sequence has total_length for this"
+        advice = "pad to a length that all replicas share, such as the input's (total_length, in pad_packed_sequence)"
         return _finding(
             "ragged-gather",
             f"the replicas' shapes for {path} differ on an axis that is not joined",
@@ -200,7 +206,7 @@ def _scalar(output: Output, found: Evidence) -> Finding:
         if output.relation == "weighted":
             why = f"the chunks have {wording.listing(found.rows, 9)} samples, but each gets the same weight"
         else:
-            why = "neither their mean nor their sum gives it: the chunks count for different amounts, as with ignored labels"
+            why = "neither their mean nor their sum gives it: chunks count unequally, as with ignored labels"
         size = (
             ""
             if output.gap is None

@@ -28,7 +28,7 @@ _DEPARTURES = {
     "mixing": (
         "cross-sample-op",
         "{} mixes samples, and a replica has only its own",
-        "check the axis that {} works along; if it is meant to span the batch, return its input and apply it outside forward",
+        "check the axis that {} works along; if it must span the batch, return its input and apply it outside forward",
     ),
     "size": (
         "fixed-batch-size",
@@ -48,7 +48,7 @@ _DEPARTURES = {
     "replica": (
         "output-mismatch",
         "{} gives another result in a replica than in the model itself, on the same chunk",
-        "a replica is a shallow copy whose weights are plain tensors: look for code that relies on identity, type or device",
+        "a replica is a shallow copy whose weights are plain tensors: look for tests of identity, type or device",
     ),
 }
 
@@ -57,6 +57,8 @@ _DEPARTURES = {
 def _departure(cause: Departure, found: Evidence) -> Finding:
     rule, message, advice = _DEPARTURES[cause.kind]
     name = operation(cause.spot)
+    if cause.kind == "squeeze" and cause.rows > 1:
+        message, advice = "{} removes an axis that has length 1 in one chunk only", "name the axes to squeeze"
     if cause.kind == "squeeze" and cause.spot.operation == "batch_norm":
         advice = "keep two samples in every chunk (drop_last=True), or use GroupNorm or LayerNorm"
     notes = [
@@ -111,6 +113,13 @@ _FATES: dict[str, tuple[str, Severity | None, str, str, str]] = {
         "forward assigns {}, but on a replica, which is thrown away",
         "code that reads it after the call finds the old value",
         _RETURN_IT,
+    ),
+    "kept": (
+        "lost-state",
+        "warning",
+        "forward assigns {}, but on a replica, which is thrown away",
+        "the function that assigns it can use it, but code that reads it after the call finds the old value",
+        _RETURN_IT + "; if nothing else reads it, make it a local variable",
     ),
     "scratch": (
         "lost-state",
@@ -173,13 +182,13 @@ def _misplaced(cause: Misplaced, found: Evidence) -> Finding:
             "call .cpu() on it first",
         )
     else:
-        message = f"replica {cause.replica} runs on cuda:{cause.replica}, but {operation(cause.spot)} gets a tensor on {device}"
+        message = f"in the replica on cuda:{cause.replica}, {operation(cause.spot)} gets a tensor on {device}"
         advice = "create it with device=x.device, or move it with .to(x.device), where x is an input"
     source = ""
     if isinstance(origin, Location):
         source = f"that tensor was put there at line {origin.line} of {origin.function}: {origin.source}"
     elif origin and cause.is_original:
-        source = f"it is the original model's {origin}, reached through a closure, a bound method or a stored reference"
+        source = f"it is the original model's {origin}, reached through a closure or a stored reference"
         advice = "reach it through self, so that each replica uses its own copy"
     elif origin:
         source = f"it is {origin}, which is neither parameter nor buffer, so it is not copied to the replicas"
@@ -202,7 +211,7 @@ def _parameters(cause: ParametersRead, found: Evidence) -> Finding:
         "forward asks for the module's parameters, and in a replica there are none",
         notes=[
             "a replica holds its weights as plain tensor attributes",
-            raised(cause.failure) or "nothing is raised, but the result changes",
+            raised(cause.failure) or "the result, or the device that it is computed on, changes",
         ],
         help="name the weight, as in self.layer.weight, or take device and dtype from an input",
         **at(cause.spot),

@@ -65,10 +65,11 @@ def _lost_rows(found: Evidence) -> Finding | None:
         if record.shape and kept and sum(map(prod, kept)) < prod(record.shape):
             shortest = min(records, key=lambda other: _pieces(other, found))
             dim = found.call.dim
+            arrived = sum(chunk[dim] for chunk in kept)
             cause, spot = _cause(found, shortest)
             return finding(
                 "dropped-samples",
-                f"only {sum(chunk[dim] for chunk in kept)} of the {record.shape[dim]} rows of {record.path} reach a replica",
+                f"only {arrived} of the {record.shape[dim]} rows of {record.path} reach a replica",
                 path=record.path,
                 notes=[
                     f"{shortest.path} {shortest.shape} makes {wording.count(_pieces(shortest, found), 'chunk')} "
@@ -89,16 +90,18 @@ def _empty_replica(found: Evidence) -> Finding | None:
         if None in record.chunks and any(record.chunks):
             empty = [index for index, chunk in enumerate(record.chunks) if chunk is None]
             cause, spot = _cause(found, record)
+            made = len(record.chunks) - len(empty)
+            others = "positional" if record.path.startswith("kwargs") else "keyword"
             advice = "pass all arguments by position, or all by keyword"
             if cause:
                 advice = f"give {record.path} one row per sample along axis {found.call.dim}, or build it in forward"
             return finding(
                 "empty-replica",
-                f"{'replica' if len(empty) == 1 else 'replicas'} {wording.listing(empty)} would be called without {record.path}",
+                f"{'replicas' if empty[1:] else 'replica'} {wording.listing(empty)} would run without {record.path}",
                 path=record.path,
                 notes=[
-                    f"{record.path} {record.shape} makes {wording.count(len(record.chunks) - len(empty), 'chunk')}, but the "
-                    f"{'positional' if record.path.startswith('kwargs') else 'keyword'} arguments make {len(record.chunks)}",
+                    f"{record.path} {record.shape} makes {wording.count(made, 'chunk')}, "
+                    f"but the {others} arguments make {len(record.chunks)}",
                     cause,
                     consequence(found),
                 ],
@@ -177,11 +180,11 @@ def _declared_otherwise(found: Evidence) -> Iterator[Finding]:
         ):
             yield finding(
                 "non-batch-split",
-                f"{record.path} is split along axis {found.call.dim}, not along its declared batch axis {record.batch_dim}",
+                f"{record.path} is split along axis {found.call.dim}, but its batch axis is {record.batch_dim}",
                 severity="info",
                 path=record.path,
                 notes=["the result is the same, since this model treats the slices of both axes separately"],
-                help=f"pass dim={record.batch_dim} before the model gains a layer that works along axis {found.call.dim}",
+                help=f"pass dim={record.batch_dim} before a layer works along axis {found.call.dim}",
             )
 
 

@@ -1,5 +1,6 @@
 """A call's arguments, and selections of samples from them."""
 
+from collections import UserList, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -84,6 +85,11 @@ def shape_of(tensor: torch.Tensor) -> tuple[int, ...]:
 
 def is_array(value: Any) -> bool:
     return isinstance(value, torch.Tensor | np.ndarray)
+
+
+def is_list(value: Any) -> bool:
+    """Whether it could hold one entry per sample."""
+    return type(value) in (list, tuple, deque, UserList) and len(value) > 1
 
 
 def has_axis(array: Any, axis: int) -> bool:

@@ -14,6 +14,8 @@ from dpaudit.run import taps, wrappers
 from dpaudit.run.batch import Batch
 from dpaudit.run.virtual.gpus import VirtualGpus
 
+__tracebackhide__ = True
+
 AroundReplica = Callable[[Any, int], AbstractContextManager[Any]]
 
 

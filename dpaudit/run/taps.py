@@ -11,6 +11,8 @@ import torch
 
 from dpaudit.run.patching import SharedSwaps, swapped
 
+__tracebackhide__ = True
+
 # Given the original method, the instance and the call's arguments.
 Observer = Callable[[Callable[..., Any], Any, tuple[Any, ...], dict[str, Any]], Any]
 

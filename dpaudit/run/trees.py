@@ -2,15 +2,19 @@
 
 import copy
 import dataclasses
-from collections import UserDict, UserList
+from collections import UserDict, UserList, deque
 from collections.abc import Callable, Iterator, Mapping
 from enum import Enum
+from itertools import islice
 from types import ModuleType
 from typing import Any
 
 import torch
 
 MAX_DEPTH = 64
+MAX_NODES = 200_000
+# An object may link to anything, a logger or a vocabulary included, so it is searched only this far.
+_OBJECT_DEPTH, _OBJECT_WIDTH = 6, 4096
 
 Key = int | str | Any
 Step = tuple[str, Key, Any]  # the text that indexes a child, its key, the child
@@ -23,12 +27,12 @@ class Attribute(str):
 
 
 def children(value: Any) -> list[Step]:
-    """The parts of a container, or the public fields of a plain object."""
+    """The parts of a container, or the fields of a plain object."""
     if isinstance(value, _ATOMS):
         return []
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return [(f".{name}", index, item) for index, (name, item) in enumerate(zip(value._fields, value, strict=True))]
-    if isinstance(value, tuple | list | UserList):
+    if isinstance(value, tuple | list | UserList | deque):
         return [(f"[{index}]", index, item) for index, item in enumerate(value)]
     if isinstance(value, Mapping):
         return [(f"[{key!r}]", key, item) for key, item in value.items()]
@@ -37,7 +41,8 @@ def children(value: Any) -> list[Step]:
     elif callable(value):
         names = []
     else:
-        names = [name for name in getattr(value, "__dict__", ()) if not name.startswith("_")]
+        slots = [name for name in getattr(type(value), "__slots__", ()) if hasattr(value, name)]
+        names = [name for name in (*getattr(value, "__dict__", ()), *slots) if not name.startswith("__")]
     return [(f".{name}", Attribute(name), getattr(value, name)) for name in names]
 
 
@@ -46,21 +51,39 @@ def is_container(value: Any) -> bool:
     return isinstance(value, tuple | list | dict)
 
 
-def walk(value: Any, path: str, _above: tuple[int, ...] = (), _in_object: bool = False) -> Iterator[tuple[str, Any]]:
-    """Every node with its path, parents first."""
-    # Objects often link back to their owner, and torch never follows them. In plain containers it would loop.
-    if id(value) in _above:
-        if _in_object:
-            return
+def _descend(value: Any, above: tuple[int, ...], room: int | None) -> tuple[list[Step], int | None]:
+    """The children to visit. ``room`` is the number of levels left below an object, or None outside any."""
+    if room is None and not is_container(value):
+        room = _OBJECT_DEPTH
+    if room is None:
+        return children(value), None
+    # Objects often link back to their owner, and torch never follows them.
+    steps = children(value) if room and id(value) not in above else []
+    return steps if len(steps) <= _OBJECT_WIDTH else [], room - 1
+
+
+def _walk(value: Any, path: str, above: tuple[int, ...], room: int | None) -> Iterator[tuple[str, Any]]:
+    if room is None and id(value) in above:
         raise ValueError(f"{path} contains itself, so it cannot be split or joined")
-    if len(_above) > MAX_DEPTH:
-        if _in_object:
-            return
+    if room is None and len(above) > MAX_DEPTH:
         raise ValueError(f"{path:.60}... is nested more than {MAX_DEPTH} levels deep")
     yield path, value
-    in_object = _in_object or not is_container(value)
-    for text, _, child in children(value):
-        yield from walk(child, path + text, (*_above, id(value)), in_object)
+    steps, room = _descend(value, above, room)
+    for text, _, child in steps:
+        yield from _walk(child, path + text, (*above, id(value)), room)
+
+
+def walk(value: Any, path: str) -> Iterator[tuple[str, Any]]:
+    """Every node of an argument or output with its path, parents first."""
+    for count, found in enumerate(_walk(value, path, (), None)):
+        if count > MAX_NODES:
+            raise ValueError(f"{path} has more than {MAX_NODES:,} parts")
+        yield found
+
+
+def inside(value: Any) -> Iterator[tuple[str, Any]]:
+    """As ``walk``, for a value that torch never sees: what is too deep or too large is left out."""
+    return islice(_walk(value, "", (), 2 * _OBJECT_DEPTH), MAX_NODES)
 
 
 def tensors(value: Any, path: str) -> dict[str, torch.Tensor]:
@@ -89,16 +112,18 @@ def rebuilt(value: Any, changes: dict[Key, Any]) -> Any:
     return twin
 
 
-def mapped(value: Any, path: str, change: Callable[[str, Any], Any], _above: tuple[int, ...] = ()) -> Any:
+def mapped(value: Any, path: str, change: Callable[[str, Any], Any]) -> Any:
     """``value`` with ``change(path, node)`` applied from the top down. What is left unchanged is not copied."""
-    if id(value) in _above or len(_above) > MAX_DEPTH:
-        return value
-    if (changed := change(path, value)) is not value:
-        return changed
-    above = (*_above, id(value))
-    parts = [(key, child, mapped(child, path + text, change, above)) for text, key, child in children(value)]
-    changes = {key: new for key, old, new in parts if new is not old}
-    return rebuilt(value, changes) if changes else value
+
+    def visit(node: Any, place: str, above: tuple[int, ...], room: int | None) -> Any:
+        if (changed := change(place, node)) is not node:
+            return changed
+        steps, room = _descend(node, above, room)
+        parts = [(key, child, visit(child, place + text, (*above, id(node)), room)) for text, key, child in steps]
+        changes = {key: new for key, old, new in parts if new is not old}
+        return rebuilt(node, changes) if changes else node
+
+    return visit(value, path, (), None)
 
 
 def is_within(path: str, parent: str) -> bool:

@@ -83,9 +83,7 @@ def speed() -> None:
         )
         if DEVICE == "cuda":
             ratio = took["gradients"] / took["parallel"]
-            beside.append(
-                f"{name}: an audit with gradients costs {ratio:.1f} DataParallel steps of {took['parallel'] * 1e3:.0f} ms"
-            )
+            beside.append(f"{name}: with gradients, {ratio:.1f} DataParallel steps of {took['parallel'] * 1e3:.0f} ms")
     print("", *beside, sep="\n")
 
 

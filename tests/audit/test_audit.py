@@ -191,6 +191,7 @@ def nested(depth):
         (dict(ignore="scalar-gater"), ValueError, "did you mean 'scalar-gather'"),
         (dict(args=looped()), ValueError, r"args\[0\]\[1\] contains itself"),
         (dict(args=nested(100)), ValueError, "nested more than 64"),
+        (dict(args=([[0] * 1000] * 1000,)), ValueError, "more than 200,000 parts"),
         (dict(args=UserDict(input=torch.ones(2))), TypeError, "go in kwargs"),
         (dict(kwargs=[1]), TypeError, "kwargs must be a dict"),
         (dict(batch_dims=5), ValueError, r"axis 5, but its shape is \(4, 2\)"),

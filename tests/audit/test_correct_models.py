@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import logging
 import random
 import threading
 import types
@@ -313,9 +314,12 @@ def remembers_batch_size_and_device():
 
 
 @case()
-def attribute_used_as_a_local():
+def attribute_hands_a_value_to_another_function():
     def forward(self, x):
         self.h = self.layer(x)
+        return finish(self)
+
+    def finish(self):
         return self.h.relu()
 
     return Net(forward, layer=nn.Linear(5, 5)), (torch.randn(4, 5),)
@@ -592,6 +596,13 @@ def buffer_assigned_through_data():
         return self.layer(x)
 
     return Net(forward, buffers=["m"], layer=nn.Linear(5, 3), m=torch.randn(5)), (torch.randn(6, 5),)
+
+
+@case()
+def arguments_that_link_to_everything():
+    owner = types.SimpleNamespace(log=logging.getLogger("a.b"), vocabulary=dict.fromkeys(range(50_000)))
+    owner.self = owner
+    return Net(lambda self, x, owner: self.layer(x), layer=nn.Linear(5, 3)), (torch.randn(6, 5), owner)
 
 
 @pytest.mark.parametrize("name", CASES)

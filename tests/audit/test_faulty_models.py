@@ -694,6 +694,82 @@ def index_out_of_range():
     return nn.Embedding(1, 4), (torch.tensor([1, 2, 3]),)
 
 
+@case("lost-state")
+def attention_kept_for_plotting():
+    def forward(self, x):
+        self.attention = self.layer(x).softmax(1)  # culprit
+        return self.attention * x
+
+    return Net(forward, layer=nn.Linear(5, 5)), (torch.randn(6, 5),)
+
+
+@case("replica-parameters")
+def device_of_the_first_parameter_with_a_fallback():
+    def forward(self, x):
+        device = next(self.parameters(), torch.empty(0)).device  # culprit
+        return self.layer(x) + torch.ones(3, device=device)
+
+    return Net(forward, layer=nn.Linear(5, 3)), (torch.randn(6, 5),)
+
+
+@case("non-batch-split")
+def time_major_batch_of_one():
+    return Net(lambda self, x: self.rnn(x)[0], rnn=nn.GRU(5, 3)), (torch.randn(6, 1, 5),)
+
+
+@case("squeezed-batch")
+def squeeze_of_a_single_match():
+    def forward(self, x, keep):
+        rows = keep.nonzero().squeeze()  # culprit
+        return x[rows].softmax(1)
+
+    return Net(forward), (torch.randn(6, 5), torch.tensor([1, 1, 0, 0, 1, 0]))
+
+
+@case("fixed-batch-size")
+def returns_row_numbers():
+    return Net(lambda self, x: (x > 0).nonzero()), (torch.randn(6, 5),)
+
+
+@case("ragged-gather")
+def trimmed_and_normalised_over_time():
+    return Net(lambda self, x, n: x[:, : n.max()].softmax(1)), (torch.randn(4, 6), torch.tensor([6, 3, 2, 4]))
+
+
+@case("per-replica-norm")
+def low_level_batch_norm():
+    return Net(lambda self, x: torch.batch_norm(x, None, None, None, None, True, 0.1, 1e-5, False)), (
+        torch.randn(6, 5),
+    )
+
+
+@case("unsplit-input")
+def object_with_private_slots():
+    class Sample:
+        __slots__ = ("_features",)
+
+    sample = Sample()
+    sample._features = torch.randn(6, 5)
+    return Net(lambda self, sample: self.layer(sample._features), layer=nn.Linear(5, 3)), (sample,)
+
+
+@case("shared-state")
+def backward_hook_keeps_the_gradient():
+    model = Net(lambda self, x: self.head(self.layer(x)), layer=nn.Linear(5, 3), head=nn.Linear(3, 2), kept=[])
+    model.head.register_full_backward_hook(lambda module, _, grads: model.kept.append(grads[0]))
+    return model, (torch.randn(6, 5),)
+
+
+@case("cross-sample-op", "lost-state")
+def hand_written_batch_norm():
+    def forward(self, x):
+        mean = x.mean(0)  # culprit
+        self.running.lerp_(mean.detach(), 0.1)
+        return self.layer(x - mean)
+
+    return Net(forward, buffers=["running"], running=torch.zeros(5), layer=nn.Linear(5, 3)), (torch.randn(6, 5),)
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_fault_is_named_and_placed(name):
     build, rules, options = CASES[name]

@@ -68,8 +68,8 @@ def test_inputs_that_cannot_be_scattered(parallel, value, dim, error):
 
 
 def test_last_axis_and_complex_numbers(parallel):
-    x = torch.randn(2, 8, dtype=torch.cfloat)
-    assert torch.equal(parallel(lambda self, x: x, dim=-1)(x).cpu(), x)
+    for x, dim in ((torch.randn(2, 8), -1), (torch.randn(8, 2, dtype=torch.cfloat), 0)):
+        assert torch.equal(parallel(lambda self, x: x, dim=dim)(x).cpu(), x)
 
 
 def test_inside_a_replica(parallel):
@@ -79,8 +79,9 @@ def test_inside_a_replica(parallel):
         )
 
     model = parallel(forward, count=2, head=nn.Linear(2, 2))
-    with torch.inference_mode():
-        assert model(torch.ones(2)).tolist() == [[0, 0, 0]] * 2
+    assert model(torch.ones(2)).tolist() == [[0, 0, 1]] * 2
+    with torch.inference_mode():  # without gradients the first replica is handed the parameters themselves
+        assert model(torch.ones(2))[0].tolist() == [2, 0, 0]
     with torch.autocast("cuda", dtype=torch.bfloat16):
         assert parallel(lambda self, x: self.head(x), head=nn.Linear(2, 2))(torch.ones(4, 2)).dtype == torch.float16
 

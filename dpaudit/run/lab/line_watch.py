@@ -3,7 +3,7 @@
 import dis
 import sys
 from collections.abc import Iterable
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 from dpaudit.evidence import Spot
@@ -18,6 +18,7 @@ class LineWatch:
     def __init__(self, holders: Iterable[Holder]) -> None:
         self._watched = [(holder, holder.read()) for holder in {id(holder): holder for holder in holders}.values()]
         self.written_at: dict[str, Spot] = {}
+        self.writers: dict[str, set[frames.Site]] = {}
         self._lines_after: dict[str, set[frames.Site]] = {}
         self._last: tuple[frames.Site, str | None] | None = None
 
@@ -29,8 +30,9 @@ class LineWatch:
     def __exit__(self, *exception: object) -> None:
         sys.settrace(self._before)
 
-    def is_read_back(self, name: str, attribute: Any) -> bool:
-        return any(_uses(site, attribute) for site in self._lines_after.get(name, ()))
+    def readers(self, name: str, attribute: Any) -> set[CodeType]:
+        """The functions that read an attribute after it was first written."""
+        return {site[0] for site in self._lines_after.get(name, ()) if _uses(site, attribute)}
 
     def _on_event(self, frame: FrameType, event: str, value: Any) -> Any:
         if frames.standing(frame.f_code.co_filename) >= frames.TORCH:
@@ -40,6 +42,7 @@ class LineWatch:
                 self._watched[at] = holder, holder.read()
                 for name in map(holder.slot_name, keys):
                     self.written_at.setdefault(name, Spot(frames.location(self._last[0]), self._last[1] or None))
+                    self.writers.setdefault(name, set()).add(self._last[0])
                     self._lines_after.setdefault(name, set())
         if event == "line":
             for lines in self._lines_after.values():

@@ -28,6 +28,7 @@ from dpaudit.run.virtual.places import Place, holder, set_tag, tag_on, tensors_i
 from dpaudit.run.virtual.tensor_calls import getter, name_of
 
 _LEGACY = re.compile(r"torch\.\w*Tensor\(")
+_NORM_OPTIONS = ("weight", "bias", "training", "momentum", "eps")
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 _TOUCH_GRADIENTS = {getter("grad"), Tensor.register_hook}
 # After this many draws at one line, a loop may be waiting for a different number.
@@ -134,6 +135,12 @@ class Probe(VirtualGpus):
 
     def _compute(self, piece: Piece, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         dispatch = super().dispatch if self.setup.devices else self._on_real_device
+        if func is torch.batch_norm and len(args) == 9:
+            func, args, kwargs = (
+                F.batch_norm,
+                (args[0], *args[3:5]),
+                dict(zip(_NORM_OPTIONS, (*args[1:3], *args[5:8]), strict=True)),
+            )
         if func is F.batch_norm and kwargs.get("training"):
             args, kwargs = self._normalisation(piece, args, kwargs)
         elif (steadier := steady.STEADY.get(func)) and self.setup.steady:

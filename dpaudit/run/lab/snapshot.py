@@ -18,6 +18,7 @@ import torch
 from torch import nn
 
 from dpaudit.run import frames, trees
+from dpaudit.run.batch import is_array
 from dpaudit.run.torch_private.modules import REGISTRIES
 
 _MAX_DEPTH = 8  # of objects below a module
@@ -129,7 +130,7 @@ class Snapshot:
                 now = holder.read()
                 changes = [Change(holder, key, now.get(key)) for key in keys]
                 # Outside the model, only stored tensors are its state. The rest is logging, which simply repeats.
-                if not holder.outside or any(trees.tensors(change.value, "") for change in changes):
+                if not holder.outside or any(_holds_data(change.value) for change in changes):
                     yield holder, saved, changes
 
     def changes(self) -> dict[str, Change]:
@@ -234,6 +235,10 @@ class Snapshot:
         names = tuple(name for name in _names_in(code) if name in function.__globals__)
         if names:
             self._add(Holder("", function.__globals__, attributes=True, outside=True, only=names), depth)
+
+
+def _holds_data(value: Any) -> bool:
+    return any(is_array(node) for _, node in trees.inside(value))
 
 
 def _names_in(code: CodeType) -> set[str]:

@@ -1,5 +1,7 @@
 """Stand-ins for a model's parameters and buffers, so that gradients and hooks never reach the user's own."""
 
+from functools import lru_cache
+
 import torch
 from torch import Tensor, nn
 
@@ -30,16 +32,20 @@ def _is_asleep(parameter: Tensor) -> bool:
     return abs(parameter[(0,) * parameter.dim()].item()) <= _ASLEEP and parameter.abs().max().item() <= _ASLEEP
 
 
-def _awake(parameter: Tensor, generator: torch.Generator) -> Tensor:
-    sizes = torch.rand(parameter.shape, generator=generator, device="cpu")
+def _awake(parameter: Tensor) -> Tensor:
+    sizes = _pattern(parameter.numel()).view(parameter.shape)
     if parameter.dim() > 1 and len(parameter) > 1:
-        return ((sizes - 0.5) * parameter[0].numel() ** -0.5).to(parameter)
-    return (0.05 + 0.1 * sizes).to(parameter)
+        sizes = (sizes - 0.1) * 10 * parameter[0].numel() ** -0.5
+    return sizes.to(parameter, copy=True)
+
+
+@lru_cache(maxsize=8)
+def _pattern(length: int) -> Tensor:
+    return torch.empty(length, device="cpu").uniform_(0.05, 0.15, generator=torch.Generator().manual_seed(0))
 
 
 def install(model: nn.Module, wake: bool) -> dict[str, Tensor]:
     """Put stand-ins, on the first virtual GPU, in place of the model's tensors. The caller restores the modules."""
-    generator = torch.Generator().manual_seed(0)
     by_identity: dict[Tensor, Tensor] = {}
     by_name = {}
     for prefix, module in model.named_modules():
@@ -54,7 +60,7 @@ def install(model: nn.Module, wake: bool) -> dict[str, Tensor]:
                     if registry is buffers:  # kernels that we cannot see into may update it
                         twin = tensor.detach().clone().requires_grad_(tensor.requires_grad)
                     else:
-                        data = _awake(tensor, generator) if wake and _is_asleep(tensor) else alias(tensor)
+                        data = _awake(tensor) if wake and _is_asleep(tensor) else alias(tensor)
                         twin = nn.Parameter(data, tensor.requires_grad)
                     vars(twin).update(vars(tensor))
                     set_tag(holder(twin), Place(0, name))

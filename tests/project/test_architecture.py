@@ -1,0 +1,78 @@
+"""One way for data to flow, and a small public surface."""
+
+import ast
+import graphlib
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import dpaudit
+
+ROOT = Path(dpaudit.__file__).parent
+MODULES = {
+    ".".join(("dpaudit", *path.relative_to(ROOT).with_suffix("").parts)).removesuffix(".__init__"): path
+    for path in ROOT.rglob("*.py")
+}
+# What each folder may import, beside itself and the plain records at the top of the package.
+ALLOWED = {
+    "entry": {"measure", "run", "rules", "render"},
+    "measure": {"run", "rules"},
+    "run": {"rules"},
+    "rules": set(),
+    "render": set(),
+}
+
+
+def imports(name):
+    for node in ast.walk(ast.parse(MODULES[name].read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            full = (f"{node.module}.{alias.name}" for alias in node.names)
+            yield from (found if found in MODULES else node.module for found in full)
+
+
+def folder(name):
+    return name.split(".")[1] if name.startswith("dpaudit.") else None
+
+
+def test_there_are_no_import_cycles():
+    graph = {name: set(imports(name)) & MODULES.keys() for name in MODULES if name != "dpaudit"}
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) >= len(graph)
+
+
+@pytest.mark.parametrize("own", ALLOWED)
+def test_folders_import_one_way(own):
+    used = {folder(found) for name in MODULES if folder(name) == own for found in imports(name)}
+    assert used & ALLOWED.keys() <= {own, *ALLOWED[own]}
+
+
+def test_rules_and_reports_do_not_import_torch():
+    names = [name for name in MODULES if folder(name) in ("rules", "render", "report")]
+    subprocess.run(
+        [sys.executable, "-c", f"import sys, {', '.join(names)}; sys.exit('torch' in sys.modules)"], check=True
+    )
+
+
+def test_private_torch_names_stand_in_one_package():
+    def private_uses(name):
+        dotted = [
+            ast.unparse(node)
+            for node in ast.walk(ast.parse(MODULES[name].read_text()))
+            if isinstance(node, ast.Attribute)
+        ]
+        return [
+            found
+            for found in (*dotted, *imports(name))
+            if found.startswith(("torch.", "nn.", "dist.")) and "._" in found.partition("(")[0].replace(".__", "")
+        ]
+
+    assert {name: uses for name in MODULES if "torch_private" not in name and (uses := private_uses(name))} == {}
+
+
+def test_the_public_names():
+    functions = "assert_parallel_safe audit compare_devices get_report unwrap watch wrap"
+    assert dir(dpaudit) == f"AuditError AuditWarning DataParallel Finding Report {functions}".split()
+    assert all(getattr(dpaudit, name).__doc__ for name in dir(dpaudit))

@@ -1,0 +1,62 @@
+"""The manual's examples run, and its generated parts are up to date."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from dpaudit.rules import catalog
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def python_in(page):
+    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE))
+
+
+def run(*arguments, cwd=ROOT):
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path])}
+    done = subprocess.run(
+        [sys.executable, *arguments], cwd=cwd, env=environment, capture_output=True, text=True, timeout=300
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+@pytest.mark.parametrize("page", filter(python_in, PAGES), ids=lambda page: page.name)
+def test_examples_on_a_page_run(page, tmp_path):
+    (tmp_path / "test_page.py").write_text(code := python_in(page))
+    run(*(["-m", "pytest"] if "def test_" in code else []), "test_page.py", cwd=tmp_path)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_readme_shows_what_the_demo_prints():
+    faulty, mended = run("examples/print_a_report.py").stdout.split("\nWith the batch first:\n")
+    assert faulty.replace("Classifier.forward", "forward") in PAGES[0].read_text().replace(
+        "Classifier.forward", "forward"
+    )
+    assert "dpaudit ok" in mended
+
+
+def test_wrap_and_train_warns_on_the_last_batch():
+    done = run("examples/wrap_and_train.py")
+    assert "squeezed-batch" in done.stderr and "squeezed-batch" in done.stdout
+
+
+def test_the_example_tests_pass():
+    assert "2 passed" in run("-m", "pytest", "examples/test_parallel_safe.py").stdout
+
+
+def test_the_rules_page_is_made_from_the_catalog():
+    assert (ROOT / "docs/rules.md").read_text() == catalog.manual(), "run scripts/rules"
+    for rule in catalog.all_rules().values():
+        assert re.findall(r"\*\*(\w+)\.\*\*", rule.page) == ["Why", "Example", "Fix"], rule.name

@@ -14,6 +14,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
+from dpaudit.run.virtual.machine import seen_by_this_thread
+
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
 
 HAS_GPU = torch.cuda.is_available()
@@ -312,7 +314,10 @@ def test_a_whole_model_is_saved_for_plain_torch_and_resumed(tmp_path):
 
 
 def test_pickling_keeps_the_device():
-    assert devices_of(pickle.loads(pickle.dumps([torch.ones(2).cuda(1), torch.ones(2)]))) == {"cuda:1", "cpu"}
+    data = pickle.dumps([torch.ones(2).cuda(1), torch.ones(2)])
+    assert devices_of(pickle.loads(data)) == {"cuda:1", "cpu"}
+    with seen_by_this_thread(None):
+        assert [tensor.tolist() for tensor in pickle.loads(data)] == [[1, 1], [1, 1]]
 
 
 def test_kernels_that_only_cuda_has():

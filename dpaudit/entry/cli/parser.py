@@ -16,7 +16,7 @@ _STATUSES = "exit status: 0 ok; 1 findings; 2 wrong usage, or nothing could be a
 class _Version(argparse.Action):
     """Looks the version up only when asked: a checkout that is not installed has none."""
 
-    def __call__(self, parser: argparse.ArgumentParser, *unused: Any) -> None:  # type: ignore[override]
+    def __call__(self, parser: argparse.ArgumentParser, *unused: Any) -> None:
         print(f"dpaudit {version('dpaudit')}")
         parser.exit()
 

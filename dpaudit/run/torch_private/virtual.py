@@ -37,6 +37,7 @@ SCRIPT_CALLS = ((_C.ScriptFunction, "__call__"), (_C.ScriptMethod, "__call__"))
 START_CUDA = [(module, "_lazy_init") for module in (torch.cuda, torch.cuda.memory, torch.cuda.random)]
 WRITE_CHECKPOINT = (torch.serialization, "_save")
 READ_CHECKPOINT = (torch.serialization, "_load")
+UNPICKLE_STORAGE = (torch.storage, "_load_from_bytes")
 LOCATION_RESTORER = (torch.serialization, "_get_restore_location")
 
 

@@ -4,6 +4,7 @@ One more record in its archive, which torch passes over, says which virtual GPU 
 """
 
 import json
+import sys
 from collections import defaultdict
 from collections.abc import Iterator
 from contextvars import ContextVar
@@ -18,6 +19,7 @@ from dpaudit.run.virtual.machine import Entry, Machine, seen_by_this_thread
 from dpaudit.run.virtual.places import HOST, Place, set_tag, tag_on
 
 _RECORD = "virtual_devices.json"
+_TRAILER = b"on virtual GPU "
 
 _written: ContextVar[dict[int, Any]] = ContextVar("written")  # storages, in the order that loading will meet them
 _to_read: ContextVar[dict[str, list[int | None]]] = ContextVar("to_read")
@@ -42,12 +44,19 @@ def _write(machine: Machine, original: Any, obj: Any, archive: Any, *args: Any, 
     archive.write_record(_RECORD, record, len(record))
 
 
-def _save(machine: Machine, original: Any, obj: Any, *args: Any, **kwargs: Any) -> None:
-    """pickle saves each storage in torch's old format, which has no room for the record."""
-    is_pickled = torch.is_storage(obj) and len(args) == 1
-    if is_pickled and (tag_on(private.untyped(obj)) or HOST).index is not None:
-        kwargs = {}
-    original(obj, *args, **kwargs)
+def _save(machine: Machine, original: Any, obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
+    """pickle saves each storage on its own, in torch's old format. That has no records, but ignores what follows it."""
+    original(obj, f, *args, **kwargs)
+    is_pickled = torch.is_storage(obj) and sys._getframe(2).f_code.co_name == "__reduce__"
+    if is_pickled and (index := (tag_on(private.untyped(obj)) or HOST).index) is not None:
+        f.write(_TRAILER + bytes([index]))
+
+
+def _unpickle(machine: Machine, original: Any, data: bytes) -> Any:
+    storage = original(data)
+    if data.endswith(_TRAILER, 0, -1):
+        set_tag(private.untyped(storage), Place(data[-1], frames.current_site()))
+    return storage
 
 
 def _note_storage(machine: Machine, original: Any, storage: Any) -> str:
@@ -101,6 +110,7 @@ def _load_script(machine: Machine, original: Any, f: Any, map_location: Any = No
 
 def entries() -> Iterator[Entry]:
     yield torch, "save", _save
+    yield *private.UNPICKLE_STORAGE, _unpickle
     yield *private.WRITE_CHECKPOINT, _write
     yield serialization, "location_tag", _note_storage
     yield *private.READ_CHECKPOINT, _read

@@ -207,7 +207,7 @@ class Monitor:
         if visit is None:
             return None
         measured = visit.kind.measured
-        if visit.is_listed or (measured is None and seen.chunks):
+        if visit.is_listed or (measured is None and seen.applied):
             declared = declared_axes(self.settings.batch_dims, visit.target, visit.batch)
             found = shapes.observe(visit.target, visit.call, visit.batch, declared, seen, output, error)
             if measured is None:

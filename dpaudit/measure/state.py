@@ -106,13 +106,13 @@ def _assignments(trial: Trial, attempt: Attempt, assigned: Mapping[str, Change])
         one, other = (run.changes[name].value if name in run.changes else None for run in (first, second))
         return not same_values(one, other, trial.own_precision.tolerance)
 
+    known = set(lab.tensors.values())
     # A stateful model may fail when simply called twice; then the second call shows nothing.
     repeatable = not remembered.failure
     fates: dict[str, Fate] = {}
     for name, change in assigned.items():
-        is_trainable = isinstance(change.value, nn.Parameter) or (
-            isinstance(change.value, nn.Module) and any(True for _ in change.value.parameters())
-        )
+        made = change.value.parameters() if isinstance(change.value, nn.Module) else [change.value]
+        is_trainable = any(isinstance(value, nn.Parameter) and value not in known for value in made)
         if is_trainable or (repeatable and differs(name, remembered, forgotten)):
             fates[name] = "carried"
         elif differs(name, alone, trial.reference):

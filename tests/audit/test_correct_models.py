@@ -605,6 +605,15 @@ def arguments_that_link_to_everything():
     return Net(lambda self, x, owner: self.layer(x), layer=nn.Linear(5, 3)), (torch.randn(6, 5), owner)
 
 
+@case()
+def rebuilds_a_module_around_the_same_weights():
+    def forward(self, x):
+        self.block = nn.Sequential(self.layer, nn.Tanh())
+        return self.block(x)
+
+    return Net(forward, layer=nn.Linear(5, 3)), (torch.randn(6, 5),)
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_no_alarm(name):
     build, options = CASES[name]

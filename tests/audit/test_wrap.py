@@ -186,9 +186,10 @@ def test_the_real_exception_comes_with_the_diagnosis(three_gpus):
     assert "replica-parameters" in raised.value.__notes__[0]
 
 
-def test_a_known_kind_of_call_that_goes_wrong_through_its_data(three_gpus):
+@pytest.mark.parametrize("deep", [True, False])
+def test_a_known_kind_of_call_that_goes_wrong_through_its_data(three_gpus, deep):
     given = build_case("none_from_first_replica", "faulty")
-    model, (x, positive) = recording(nn.DataParallel(given["model"]).cuda()), given["args"]
+    model, (x, positive) = recording(nn.DataParallel(given["model"]).cuda(), deep=deep), given["args"]
     model(x, torch.ones_like(positive))
     assert dpaudit.get_report(model).ok
     model(x, positive)

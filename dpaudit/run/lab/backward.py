@@ -11,7 +11,7 @@ from dpaudit.run import frames
 from dpaudit.run.torch_private.modules import custom_function
 
 
-def _graph(outputs: Sequence[Tensor]) -> Iterator[Any]:
+def graph_nodes(outputs: Sequence[Tensor]) -> Iterator[Any]:
     stack: list[Any] = [output.grad_fn for output in outputs]
     seen = {None}
     while stack:
@@ -27,7 +27,7 @@ def backward(seeded: Sequence[tuple[Tensor, Tensor]], ours: Sequence[Tensor]) ->
     known = {id(leaf) for leaf in ours}
     strangers = any(output.is_leaf and id(output) not in known for output in outputs)
     custom = []
-    for node in _graph(outputs):
+    for node in graph_nodes(outputs):
         if hasattr(node, "variable"):
             strangers = strangers or id(node.variable) not in known
         elif code := getattr(getattr(custom_function(node), "backward", None), "__code__", None):  # noqa: SIM102

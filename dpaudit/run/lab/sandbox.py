@@ -4,7 +4,6 @@ import copy
 import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack
-from itertools import chain
 from typing import TypeVar
 
 import torch
@@ -16,7 +15,7 @@ from dpaudit.run.batch import Batch
 from dpaudit.run.lab import stand_ins
 from dpaudit.run.lab.collectives import collectives_refused
 from dpaudit.run.lab.journal import Journal, address
-from dpaudit.run.lab.snapshot import Snapshot
+from dpaudit.run.lab.snapshot import Snapshot, is_lazy, is_scripted
 from dpaudit.run.lab.steady import RandomState
 from dpaudit.run.ops.checks import OpChecks, any_open
 from dpaudit.run.torch_private import modules as private
@@ -74,9 +73,8 @@ class Sandbox:
         self._undo.close()
 
     def _prepare(self, stack: ExitStack) -> None:
-        self.scripted = any(isinstance(module, torch.jit.ScriptModule) for module in self.module.modules())
-        self.lazy = any(map(nn.parameter.is_lazy, chain(self.module.parameters(), self.module.buffers())))
-        if self.scripted or self.lazy:  # their state cannot be put back from outside
+        self.scripted, self.lazy = is_scripted(self.module), is_lazy(self.module)
+        if self.scripted or self.lazy:
             self.module = copy.deepcopy(self.module)
         self.snapshot = Snapshot(self.module, zip(Batch._fields, self._batch, strict=True))
         self.random = RandomState(self.backing, self.snapshot.generators)

@@ -88,6 +88,15 @@ class Change:
     value: Any
 
 
+def is_scripted(model: nn.Module) -> bool:
+    """A snapshot cannot put back the state of such a model, nor that of a lazy one. They are run as copies."""
+    return any(isinstance(module, torch.jit.ScriptModule) for module in model.modules())
+
+
+def is_lazy(model: nn.Module) -> bool:
+    return any(map(nn.parameter.is_lazy, chain(model.parameters(), model.buffers())))
+
+
 class State(NamedTuple):
     slots: list[dict[Any, Any]]  # for each holder
     contents: list[Any]

@@ -10,7 +10,8 @@ import torch
 from torch import nn
 
 from dpaudit.run import trees
-from dpaudit.run.lab.snapshot import Snapshot
+from dpaudit.run.lab.backward import graph_nodes
+from dpaudit.run.lab.snapshot import Snapshot, is_lazy, is_scripted
 from dpaudit.run.lab.steady import RandomState
 from dpaudit.run.torch_private import modules
 from dpaudit.run.virtual import machine
@@ -20,9 +21,8 @@ from dpaudit.run.virtual.gpus import VirtualGpus
 @contextmanager
 def isolated(model: Any, args: Any, kwargs: Any, has_gpu: bool) -> Iterator[Callable[[], Any]]:
     module = model if isinstance(model, nn.Module) else nn.Module()
-    scripted = any(isinstance(part, torch.jit.ScriptModule) for part in module.modules())
-    if scripted or any(map(nn.parameter.is_lazy, chain(module.parameters(), module.buffers()))):
-        model = module = copy.deepcopy(model)  # its state cannot be put back from outside
+    if is_scripted(module) or is_lazy(module):
+        model = module = copy.deepcopy(model)
     snapshot = Snapshot(module, [("model", model), ("args", args), ("kwargs", kwargs)])
     with ExitStack() as stack:
         generators = [*snapshot.generators, *torch.cuda.default_generators]
@@ -39,13 +39,7 @@ def isolated(model: Any, args: Any, kwargs: Any, has_gpu: bool) -> Iterator[Call
 
 
 def graph_leaves(outputs: list[torch.Tensor]) -> list[torch.Tensor]:
-    nodes: list[Any] = [output.grad_fn for output in outputs]
-    seen = set()
-    while nodes:
-        if (node := nodes.pop()) is not None and node not in seen:
-            seen.add(node)
-            nodes += [following for following, _ in node.next_functions]
-    return [node.variable for node in seen if node.name() == "torch::autograd::AccumulateGrad"]
+    return [node.variable for node in graph_nodes(outputs) if node.name() == "torch::autograd::AccumulateGrad"]
 
 
 class _StandIn(VirtualGpus):

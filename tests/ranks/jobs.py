@@ -65,7 +65,7 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def _rank(script, args, rank, world, port, folder, timeout, watch, backend):
+def _rank(script, args, rank, world, port, folder, timeout, watch, backend, ready):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world), LOCAL_WORLD_SIZE=str(world))
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     os.environ.update(TORCHELASTIC_USE_AGENT_STORE="True", TORCHELASTIC_RESTART_COUNT="0")
@@ -75,9 +75,8 @@ def _rank(script, args, rank, world, port, folder, timeout, watch, backend):
     result = {}
 
     def job():
-        dist.init_process_group(backend, timeout=timedelta(seconds=60))
-        dist.barrier()
-        dist.distributed_c10d._set_pg_timeout(timedelta(seconds=timeout))
+        ready.wait()
+        dist.init_process_group(backend, timeout=timedelta(seconds=timeout))
         result["value"] = script(rank, *args)
 
     watcher = None if watch is None else dpaudit.watch(**{"on_finding": "record", **watch})
@@ -98,9 +97,19 @@ def run(script, *args, world=2, timeout=30, watch=(), backend="gloo"):
     """Call ``script(rank, *args)`` on every rank, under ``dpaudit.watch(**watch)`` unless that is None."""
     listener = socket.create_server(("127.0.0.1", 0))
     port = listener.getsockname()[1]
-    store = dist.TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())
+    store = dist.TCPStore(
+        "127.0.0.1", port, is_master=True, master_listen_fd=listener.detach(), use_libuv=torch.__version__ >= "2.8"
+    )
     with tempfile.TemporaryDirectory() as folder:
-        settings = (world, port, folder, timeout, None if watch is None else dict(watch), backend)
+        settings = (
+            world,
+            port,
+            folder,
+            timeout,
+            None if watch is None else dict(watch),
+            backend,
+            CONTEXT.Barrier(world),
+        )
         ranks = [CONTEXT.Process(target=_rank, args=(script, args, rank, *settings)) for rank in range(world)]
         deadline = time.monotonic() + 120
         for process in ranks:

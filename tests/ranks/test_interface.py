@@ -72,6 +72,7 @@ def wraps(rank, inside):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         train(DataLoader(dataset(), 4, sampler=DistributedSampler(dataset())), epochs=2, model=model)
+        dist.barrier()
         report = dpaudit.get_report(model)
         saved = pickle.dumps(model.module), pickle.dumps(copy.deepcopy(model.module))
         dist.destroy_process_group()
@@ -197,6 +198,8 @@ def compiles(rank, how):
 
 @pytest.mark.parametrize("how", ["script", "inside", "outside"])
 def test_compiled_models(how):
+    if how == "script" and not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no TorchScript")
     outcome = run(compiles, how)
     assert not outcome.errors
     outcome.only("per-replica-norm")

@@ -20,6 +20,7 @@ from dpaudit.rules.ranks.evidence import (
 from dpaudit.rules.ranks.overlap import Overlap, beyond_chance, overlap_of, repeats_within, row_overlap
 from dpaudit.rules.ranks.passes import indices_of, is_evaluation, padding, same_passes
 
+SETTLED = 16  # batches, after which a running pass is judged
 SHARD = "give each rank its own part: DataLoader(data, sampler=DistributedSampler(data))"
 
 
@@ -35,10 +36,11 @@ def duplicates(job: Job, patient: bool) -> Iterator[Outcome]:
         ]
         fed = [passes for passes in fed if len(passes) > 1]
         for passes in fed:
-            yield from _duplicates_in_pass(passes)
+            if not patient or all(seen.ended or seen.batches >= SETTLED for seen in passes.values()):
+                yield from _duplicates_in_pass(passes)
         # A loader is better evidence than the inputs, and it takes a few steps to see whether one feeds the model.
         trained = [seen for rank in models for seen in job[rank].passes if seen.trained]
-        too_early = patient and trained and model.syncs < 16
+        too_early = patient and trained and model.syncs < SETTLED
         if not too_early and not any(model.name in seen.fed for seen in trained):
             yield from _duplicates_in_inputs(models)
     for passes in loops:

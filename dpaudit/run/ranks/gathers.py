@@ -3,7 +3,6 @@
 The tensors are the user's own. For part of a step their class is swapped for one that reports what is done with them.
 """
 
-import sys
 import weakref
 from collections import Counter
 from dataclasses import replace
@@ -116,7 +115,7 @@ class Gathers:
         if not (sent.requires_grad or (training and torch.is_grad_enabled() and private.is_plain(sent))):
             return
         site = frames.current_site()
-        if self._calls[site] >= FOLLOWED_CALLS or len(self._calls) >= MOST_LINES or _has_own_backward():
+        if self._calls[site] >= FOLLOWED_CALLS or len(self._calls) >= MOST_LINES or private.in_autograd_function():
             return
         self._calls[site] += 1
         deliberate = not torch.is_grad_enabled()
@@ -127,11 +126,3 @@ class Gathers:
 
     def evidence(self) -> tuple[Gather, ...]:
         return tuple(self._found.values())
-
-
-def _has_own_backward() -> bool:
-    """Whether this runs inside an autograd.Function, forward or backward."""
-    frame: Any = sys._getframe()
-    while (frame := frame.f_back) and frame.f_globals.get("__name__") != "torch.autograd.function":
-        pass
-    return frame is not None or private.in_backward()

@@ -101,6 +101,11 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def in_autograd_function() -> bool:
+    """Whether this runs inside an autograd.Function, whose forward is where forward-mode gradients are off."""
+    return in_backward() or not torch._C._is_fwd_grad_enabled()
+
+
 def is_plain(tensor: Any) -> bool:
     """Whether it has values of its own that can be read now."""
     return (

@@ -6,7 +6,7 @@ from typing import Any
 from rich.console import RenderableType
 
 from dpaudit.records import Results
-from dpaudit.render import json_format, terminal
+from dpaudit.render import html, json_format, terminal
 
 
 class Report(Results):
@@ -23,8 +23,6 @@ class Report(Results):
 
     def to_html(self) -> str:
         """One self-contained page that draws the split and lists the findings."""
-        from dpaudit.render import html
-
         return html.page(self)
 
     def __str__(self) -> str:
@@ -36,8 +34,6 @@ class Report(Results):
         yield from terminal.renderables(self)
 
     def _repr_html_(self) -> str:
-        from dpaudit.render import html
-
         return html.fragment(self)
 
 

@@ -19,6 +19,10 @@ from dpaudit.run.lab.trace import WEIGHTS, Node, sketch
 
 _MOST_TRIALS = 40
 _SEQUENCE_OPERATIONS = ("lstm", "gru", "rnn_", "multi_head_attention")
+_STATISTICS = (
+    *("mean", "sum", "std", "var", "max", "min", "amax", "amin", "median", "quantile", "norm", "softmax", "logsumexp"),
+    *("roll", "flip", "sort", "argsort", "topk"),  # these pair a sample with another
+)
 _INDEXING = ("__getitem__", "__setitem__", "index", "gather", "scatter", "embedding")
 
 
@@ -90,7 +94,7 @@ def search(trial: Trial, base: Attempt, declared: Axes) -> Layout | None:
     """The layout that accounts for the outputs better than scatter's own cut does, if there is one."""
     best, best_rank = None, (*base.fit, True)
     runners_up, is_vetoed = [], False
-    pinned = {**declared, **dict.fromkeys(trial.per_replica)}
+    pinned = {**_presumed(trial, base), **declared, **dict.fromkeys(trial.per_replica)}
     for layout in islice(candidates(trial.reference_inputs, trial.dim, pinned), _MOST_TRIALS):
         if base.fit[0] >= 0 and not wrong_cuts(trial, layout):
             continue
@@ -124,6 +128,19 @@ def search(trial: Trial, base: Attempt, declared: Axes) -> Layout | None:
     # No cut works, but inputs of another length than the first cannot be in step with it.
     by_size = Layout({path: trial.natural.get(path) for path in trial.scattered}, trial.size, "guessed")
     return by_size if trial.natural and (base.fit[0] < 0 or base.is_wrong) else None
+
+
+def _presumed(trial: Trial, base: Attempt) -> Axes:
+    """A statistic along the split axis leaves the other axes free, but that does not make one of them the batch.
+
+    Where the outputs keep the split axis and no layer has a time axis, the user's axis is taken at its word.
+    """
+    keeps_axis = all(output.is_scalar or output.axis == trial.dim for output in base.measured)
+    if trial.lead is None or base.fit[0] != 0 or not keeps_axis or not (fault := first_fault(trial, base)):
+        return {}
+    has_time_axis = any(node.operation.startswith(_SEQUENCE_OPERATIONS) for node in trial.whole_trace().nodes)
+    is_statistic = fault.operation.removeprefix("log_").startswith(_STATISTICS) and trial.lead in fault.sources
+    return {trial.lead: trial.natural[trial.lead]} if is_statistic and not has_time_axis else {}
 
 
 def _batch_of_one(trial: Trial, base: Attempt) -> Layout | None:

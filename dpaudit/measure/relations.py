@@ -130,8 +130,9 @@ def _interleaved(pieces: list[Tensor], whole: Tensor, axis: int, rows: Sequence[
     sketches = sketch(torch.cat(pieces, axis)), sketch(whole)
     if sketches[0] is None or sketches[1] is None:
         return False
-    joined, single = (drawing.profiles[axis].sort().values for drawing in sketches if drawing)
-    return not gap(joined, single, tolerance).outliers
+    joined, single = (drawing.profiles[axis] for drawing in sketches if drawing)
+    is_out_of_order = gap(joined, single, tolerance).largest > 0.1
+    return is_out_of_order and not gap(joined.sort().values, single.sort().values, tolerance).outliers
 
 
 def _padded(pieces: list[Tensor], whole: Tensor, axis: int, tolerance: float) -> bool:

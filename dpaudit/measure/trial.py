@@ -150,13 +150,13 @@ class Trial:
         candidates = (
             [] if self.lab.target.takes_axes else examples.per_replica_rows(self.inputs, self.dim, self.replicas)
         )
-        self._one_row_of([path for path in candidates if path not in self.natural])
+        self._one_row_of([path for path in candidates if self.replicas != self.size])
         self.run_reference(**changes)
         # With one sample to a replica such an input looks like per-sample data, until it is broadcast into an output.
         outputs = trees.tensors(self.whole.output, "").values() if candidates else ()
         broadcast = [output.shape for output in outputs if examples.is_uniform(output, self.dim)]
-        if late := [path for path in candidates if path in self.natural and self.scattered[path].shape in broadcast]:
-            self._one_row_of([*self.per_replica, *late])
+        if late := [path for path in candidates if not self.per_replica and self.scattered[path].shape in broadcast]:
+            self._one_row_of(late)
             self.run_reference(**changes)
         # It may also be a table that happens to look like that; then one row is not enough.
         if self.whole.failure and self.per_replica:

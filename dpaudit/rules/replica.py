@@ -68,6 +68,8 @@ def _departure(cause: Departure, found: Evidence) -> Finding:
         notes.append(f"the result is {cause.shapes[0]} there, and {cause.shapes[1]} on one device")
     if cause.path and cause.gap is not None:
         notes.append(f"{cause.path} is off by {cause.gap:.2g} of its size (tolerance {cause.tolerance:.0e})")
+    if cause.kind == "mixing" and any(record.batch_dim_source == "guessed" for record in found.call.inputs):
+        notes.append(f"this takes axis {found.call.dim} for the batch; if it is another, declare that with batch_dims")
     if cause.path and cause.kind == "size":
         notes.append("the other samples' values do not affect it; only their number or order does")
     notes.append(raised(cause.failure or (None if found.cuts else found.failure)))

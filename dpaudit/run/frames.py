@@ -25,7 +25,8 @@ _STDLIB = sysconfig.get_path("stdlib") + os.sep
 def standing(file: str) -> int:
     torch_spec = find_spec("torch")
     if torch_spec and torch_spec.origin and file.startswith(os.path.dirname(torch_spec.origin) + os.sep):
-        return TORCH
+        # These lines only pass a call on to the function mode.
+        return PLUMBING if os.path.basename(file) in ("overrides.py", "functional.py", "_tensor.py") else TORCH
     if file.startswith((_OURS, _COMMANDS, "<frozen")):
         return PLUMBING
     if "site-packages" in file or "dist-packages" in file:

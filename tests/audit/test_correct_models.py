@@ -616,6 +616,8 @@ def rebuilds_a_module_around_the_same_weights():
 
 @pytest.mark.parametrize("name", CASES)
 def test_no_alarm(name):
+    if name.startswith(("scripted", "traced")) and not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no TorchScript")
     build, options = CASES[name]
     report = dpaudit.audit(*build(), **options)
     assert report.ok, report

@@ -770,6 +770,16 @@ def hand_written_batch_norm():
     return Net(forward, buffers=["running"], running=torch.zeros(5), layer=nn.Linear(5, 3)), (torch.randn(6, 5),)
 
 
+@case("cross-sample-op")
+def nothing_but_a_softmax_over_the_batch():
+    return nn.Softmax(0), (torch.randn(6, 6, 6),)
+
+
+@case("cross-sample-op")
+def tokens_centred_over_the_batch():
+    return Net(lambda self, x: self.layer(x - x.mean(0)), layer=nn.Linear(5, 3)), (torch.randn(6, 4, 5),)
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_fault_is_named_and_placed(name):
     build, rules, options = CASES[name]

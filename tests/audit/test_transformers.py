@@ -145,3 +145,9 @@ def test_one_row_per_replica_as_trainer_passes_it_is_no_wrong_split(replicas):
     report = dpaudit.audit(CORRECT["llama"][0]().train(), kwargs=batch, replicas=replicas)
     assert loud(report) == ["scalar-gather"], report
     assert "their sum gives" in report.findings[0].notes[0]
+
+
+def test_one_row_per_replica_on_a_last_batch_of_one():
+    ids = torch.randint(50, (1, 9))
+    batch = dict(input_ids=ids, labels=ids, num_items_in_batch=torch.full((3, 1), 8))
+    assert loud(dpaudit.audit(CORRECT["roberta"][0](), kwargs=batch, replicas=3)) == ["scalar-gather"]

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from dpaudit.evidence import Spot
 from dpaudit.run.torch_private.modules import is_mutating_operator
-from dpaudit.run.virtual.places import holder, tensors_in
+from dpaudit.run.trees import tensors_in
+from dpaudit.run.virtual.places import holder
 from dpaudit.run.virtual.tensor_calls import name_of
 
 _IN_PLACE = {f"__i{name}__" for name in "add sub mul div truediv floordiv mod pow and or xor lshift rshift".split()}  # noqa: SIM905

@@ -22,9 +22,10 @@ from dpaudit.run.lab.sandbox import Sandbox
 from dpaudit.run.lab.stand_ins import NAME, alias
 from dpaudit.run.patching import SharedSwaps
 from dpaudit.run.torch_private.modules import no_autocast
+from dpaudit.run.trees import tensors_in
 from dpaudit.run.virtual.gpus import VirtualGpus
 from dpaudit.run.virtual.machine import active, seen_by_this_thread
-from dpaudit.run.virtual.places import Place, holder, set_tag, tag_on, tensors_in
+from dpaudit.run.virtual.places import Place, holder, set_tag, tag_on
 from dpaudit.run.virtual.tensor_calls import getter, name_of
 
 _LEGACY = re.compile(r"torch\.\w*Tensor\(")

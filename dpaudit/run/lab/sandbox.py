@@ -3,8 +3,8 @@
 import copy
 import warnings
 from collections.abc import Sequence
-from contextlib import ExitStack
-from typing import TypeVar
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -58,7 +58,7 @@ class Sandbox:
             for manager in (torch.inference_mode(False), private.eager_functions(), collectives_refused()):
                 stack.enter_context(manager)
             stack.enter_context(torch.no_grad())
-            stack.enter_context(private.own_saved_tensors())
+            stack.enter_context(_own_saved_tensors())
             # On a GPU, a bad index must be stopped before its kernel starts, or CUDA is lost to the process.
             # Checks that the caller opened must not report what our probes do.
             if kind != "cpu" or any_open():
@@ -104,3 +104,12 @@ class Sandbox:
         except Exception as error:
             raise FirstCallFailed(error, guard.faults) from error
         self.random.restore()
+
+
+def _own_saved_tensors() -> AbstractContextManager[Any]:
+    """Keep the audit's graphs from a caller's saved-tensor hooks, by which a checkpoint counts what it saves."""
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks("refused while any are set"):
+            return nullcontext()
+    except RuntimeError:
+        return torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor)

@@ -13,8 +13,8 @@ from dpaudit.rules import device
 from dpaudit.rules.device_evidence import Fault, LargeTensor, Place, Problem
 from dpaudit.run import trees
 from dpaudit.run.ops import places, table
-from dpaudit.run.ops.layout import tensors_in
 from dpaudit.run.torch_private import common, ops
+from dpaudit.run.trees import tensors_in
 
 logger = logging.getLogger("dpaudit")
 

@@ -1,24 +1,10 @@
 """Copies of an operation's arguments that keep strides, offsets and shared memory, since kernels depend on them."""
 
-from collections.abc import Iterable
-from typing import Any
-
 import torch
 
 from dpaudit.run.torch_private import ops
 
 WHOLE_STORAGE_BYTES = 2**24  # up to this size, what lies between a view's elements is copied too
-
-
-def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
-    """An operation's arguments and results are nested one level at most."""
-    found = []
-    for value in values:
-        if isinstance(value, torch.Tensor):
-            found.append(value)
-        elif isinstance(value, list | tuple):
-            found += [item for item in value if isinstance(item, torch.Tensor)]
-    return found
 
 
 def distinct_elements(tensor: torch.Tensor) -> torch.Tensor:

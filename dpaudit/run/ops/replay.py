@@ -15,10 +15,10 @@ from dpaudit.rules.device_evidence import Place
 from dpaudit.run import frames
 from dpaudit.run.ops import steps, table
 from dpaudit.run.ops.checks import OpChecks
-from dpaudit.run.ops.layout import tensors_in
 from dpaudit.run.ops.steps import Observer, Outcome, Side, Step
 from dpaudit.run.ops.undo import Undo
 from dpaudit.run.torch_private import common, ops
+from dpaudit.run.trees import tensors_in
 
 logger = logging.getLogger("dpaudit")
 

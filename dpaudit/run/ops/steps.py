@@ -9,8 +9,9 @@ import torch
 
 from dpaudit.rules.device_evidence import Operand, Place
 from dpaudit.run import trees
-from dpaudit.run.ops.layout import Copier, tensors_in
+from dpaudit.run.ops.layout import Copier
 from dpaudit.run.torch_private import common, ops
+from dpaudit.run.trees import tensors_in
 
 Results = dict[str, torch.Tensor]  # by the name that a finding uses
 Outcome = Results | Exception

@@ -48,14 +48,6 @@ def eager_functions() -> AbstractContextManager[Any]:
     return torch._dynamo.config.patch(disable=True)
 
 
-def own_saved_tensors() -> AbstractContextManager[Any]:
-    """Keep the audit's graphs from a caller's saved-tensor hooks, by which a checkpoint counts what it saves."""
-    innermost = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
-    if innermost is not None and innermost(False) is None:
-        return nullcontext()
-    return torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor)
-
-
 class _NoParameters(dict[str, Any]):
     """A replica's empty parameter registry, which tells when it is asked."""
 

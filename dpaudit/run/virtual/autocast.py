@@ -11,9 +11,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from dpaudit.run.torch_private import virtual as private
 from dpaudit.run.torch_private.common import no_function_modes
+from dpaudit.run.trees import tensors_in
 from dpaudit.run.virtual.machine import Entry, Machine
 from dpaudit.run.virtual.placement import name_of, named, run
-from dpaudit.run.virtual.places import holder, set_tag, tensors_in
+from dpaudit.run.virtual.places import holder, set_tag
 
 # Most CPUs lack half-precision kernels for these, or take ten times as long. Rounding the operands, computing in
 # float32 and rounding the result is also what tensor cores do.

@@ -14,8 +14,8 @@ from torch.nn.parallel import comm
 
 from dpaudit.run.torch_private import virtual as private
 from dpaudit.run.torch_private.common import data_parallel_module, no_function_modes, scatter_gather_module
+from dpaudit.run.trees import tensors_in
 from dpaudit.run.virtual.machine import Entry, Machine
-from dpaudit.run.virtual.places import tensors_in
 
 # torch's own words, which scripts filter by.
 _SCALARS_GATHERED = (
@@ -67,7 +67,11 @@ class _ToReplica(torch.autograd.Function):
 def _broadcast(
     machine: Machine, original: Any, tensors: Sequence[Tensor], devices: Sequence[int], detach: bool = False
 ) -> list[list[Tensor]]:
-    with no_function_modes(), torch.set_grad_enabled(torch.is_grad_enabled() and not detach):
+    with no_function_modes():
+        if detach or not torch.is_grad_enabled():
+            # The source device is handed the tensors themselves, so its replica has real parameters.
+            home = machine.place_of(tensors[0]).index if tensors and detach else None
+            return [[t if index == home else machine.replica_copy(t, index) for t in tensors] for index in devices]
         sources = [machine.replica_source(tensor) for tensor in tensors]
         return [list(_ToReplica.apply(machine, index, *sources)) for index in devices] if sources else []
 

@@ -10,9 +10,10 @@ from torch.overrides import TorchFunctionMode
 
 from dpaudit.run.patching import SharedSwaps, Swap
 from dpaudit.run.torch_private import virtual as private
+from dpaudit.run.trees import tensors_in
 from dpaudit.run.virtual import autocast, copies, cuda_calls, out_of_sight, saving, tensor_calls
 from dpaudit.run.virtual.machine import Entry, Machine, seen_by_this_thread, this_thread
-from dpaudit.run.virtual.places import HOST, Place, tensors_in
+from dpaudit.run.virtual.places import HOST, Place
 
 
 class VirtualGpus(Machine):

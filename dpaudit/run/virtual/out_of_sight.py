@@ -9,8 +9,9 @@ import torch
 from dpaudit.run import frames
 from dpaudit.run.torch_private import virtual as private
 from dpaudit.run.torch_private.common import no_function_modes, tree_leaves, tree_map
+from dpaudit.run.trees import tensors_in
 from dpaudit.run.virtual.machine import Entry, Machine, seen_by_this_thread
-from dpaudit.run.virtual.places import Place, adopt, tensors_in
+from dpaudit.run.virtual.places import Place, adopt
 
 
 def _hook_arguments(machine: Machine, original: Any, *args: Any, **kwargs: Any) -> Any:

@@ -9,8 +9,9 @@ from torch.nn import functional as F
 
 from dpaudit.run import frames
 from dpaudit.run.torch_private import virtual as private
+from dpaudit.run.trees import tensors_in
 from dpaudit.run.virtual.machine import Machine
-from dpaudit.run.virtual.places import Place, holder, set_tag, tag_on, tensors_in
+from dpaudit.run.virtual.places import Place, holder, set_tag, tag_on
 
 PINNED = "dpaudit_pinned"
 

@@ -10,6 +10,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from dpaudit.run.frames import Site
 from dpaudit.run.torch_private import virtual as private
 from dpaudit.run.torch_private.common import no_function_modes
+from dpaudit.run.trees import tensors_in
 
 _TAG = "dpaudit_place"
 
@@ -57,14 +58,3 @@ def adopt(values: Any, place: Place) -> None:
     for tensor in tensors_in(values):
         if tag_on(held := holder(tensor)) is None:
             set_tag(held, place)
-
-
-def tensors_in(values: Any) -> list[torch.Tensor]:
-    """The tensors among an operation's arguments or results. This is the hot path, so only sequences are opened."""
-    found = []
-    for value in values:
-        if isinstance(value, torch.Tensor):
-            found.append(value)
-        elif isinstance(value, (tuple, list)):
-            found += tensors_in(value)
-    return found

@@ -19,6 +19,8 @@ class Properties:
     total_memory: int = 32 * 2**30
     multi_processor_count: int = 108
     max_threads_per_multi_processor: int = 2048
+    memory_clock_rate: int = 1_215_000
+    memory_bus_width: int = 5120
     warp_size: int = 32
     is_integrated: int = 0
     is_multi_gpu_board: int = 0

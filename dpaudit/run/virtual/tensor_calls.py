@@ -196,6 +196,14 @@ def _record_stream(machine: Machine, func: Any, args: Args, kwargs: Kwargs) -> N
         func(*args, **kwargs)
 
 
+def _histc(machine: Machine, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Only CUDA counts integers, and routers of experts rely on that."""
+    values = args[0] if args else kwargs["input"]
+    if not args or values.is_floating_point() or machine.place_of(values).index is None:
+        return run(machine, func, args, kwargs)
+    return placed(func(values.double(), *args[1:], **kwargs).to(values.dtype), machine.place_of(values), ())
+
+
 _NOT_TO_NUMPY = (
     "can't convert {} device type tensor to numpy. Use Tensor.cpu() to copy the tensor to host memory first."
 )
@@ -221,6 +229,8 @@ HANDLERS: dict[Any, Handler] = {
     Tensor.__repr__: _text,
     Tensor.__format__: _text,
     torch.autograd.grad: _gradients,
+    torch.histc: _histc,
+    Tensor.histc: _histc,
     torch.device: _device,
     private.parse_to: _device,
     private.set_data: _set_data,

@@ -34,8 +34,8 @@ IDLE = 1.0  # without progress, after which a rank says where it stands
 LONGEST_PERIOD = 30.0  # between publications
 SILENT, SILENT_AT_END = 15.0, 4.0  # after which a rank counts as lost
 LAST_WAIT, SHORT_WAIT = 30.0, 3.0  # for the other ranks: by the reporter at the end of a sound job, and otherwise
-AHEAD_WAIT = 0.5  # for one publication ahead of a collective
-AHEAD_CREDIT, NOVEL_CREDIT = 0.3, 2.0  # that may be spent on those at once, and on top for collectives of new kinds
+AHEAD_WAIT = 2.0  # for one publication ahead of a collective
+AHEAD_CREDIT, NOVEL_CREDIT = 0.3, 5.0  # that may be spent on those at once, and on top for collectives of new kinds
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,11 @@ from torch import nn
 from dpaudit import wording
 from dpaudit.entry import options
 from dpaudit.entry.session import Session
-from dpaudit.measure import sweep as sweeping
-from dpaudit.measure.examination import examine
-from dpaudit.measure.layers import layer_table
+from dpaudit.measure.split import sweep as sweeping
+from dpaudit.measure.split.examination import examine
+from dpaudit.measure.split.layers import layer_table
 from dpaudit.report import AuditError, Report
-from dpaudit.rules import diagnosis, settings
+from dpaudit.rules.split import diagnosis, settings
 from dpaudit.run import axis_spec
 from dpaudit.run.batch import Axes, Batch
 from dpaudit.run.wrappers import Target, target_of

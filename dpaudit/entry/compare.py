@@ -12,10 +12,10 @@ from torch import nn
 from dpaudit import wording
 from dpaudit.entry import options
 from dpaudit.entry.session import Session
-from dpaudit.measure.device_comparison import Comparison
+from dpaudit.measure.devices.comparison import Comparison
 from dpaudit.records import Call, TensorRecord
 from dpaudit.report import Report
-from dpaudit.rules import device_differences
+from dpaudit.rules.devices import differences
 from dpaudit.run import trees
 from dpaudit.run.ops.isolation import isolated
 from dpaudit.run.ops.places import unwrapped
@@ -49,7 +49,7 @@ def compare_devices(
     gpu = second_device()
     comparison = Comparison(model, partial(isolated, model, args, kwargs, gpu is not None), gpu, folder)
     comparison.run()
-    session.record(device_differences.findings(comparison.differences, comparison.faults))
+    session.record(differences.findings(comparison.differences, comparison.faults))
     if comparison.error is not None:
         error = wording.error(comparison.error)
         if not any(found.severity == "error" for found in session.report().findings):

@@ -16,12 +16,12 @@ from dpaudit import wording
 from dpaudit.entry.audit import declared_axes
 from dpaudit.entry.op_checks import checking_ops
 from dpaudit.entry.session import Session, logger
-from dpaudit.evidence import Evidence
-from dpaudit.measure import call_kinds, shapes, survey
-from dpaudit.measure.examination import COMPARISON, FailsOnOneDevice, blank_call, examine
+from dpaudit.measure.split import call_kinds, shapes, survey
+from dpaudit.measure.split.examination import COMPARISON, FailsOnOneDevice, blank_call, examine
 from dpaudit.records import Call, Finding
 from dpaudit.render.terminal import finding_text, heading
-from dpaudit.rules import diagnosis
+from dpaudit.rules.split import diagnosis
+from dpaudit.rules.split.evidence import Evidence
 from dpaudit.run import real, taps, wrappers
 from dpaudit.run.batch import Batch
 from dpaudit.run.patching import swapped

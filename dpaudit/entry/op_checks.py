@@ -8,8 +8,8 @@ from torch import nn
 
 from dpaudit.entry.session import Session
 from dpaudit.records import Finding
-from dpaudit.rules import device
-from dpaudit.rules.device_evidence import Fault
+from dpaudit.rules.devices import operations
+from dpaudit.rules.devices.evidence import Fault
 from dpaudit.run.ops.checks import OpChecks
 from dpaudit.run.ops.places import unwrapped
 
@@ -39,7 +39,7 @@ def checking_ops(session: Session, *, model: object = None, replica: int | None 
 
     def on_fault(fault: Fault) -> None:
         name = session.name_of(unwrapped(block.model)) if isinstance(block.model, nn.Module) else None
-        new = session.record(replace(found, model=name) for found in device.findings([fault]))
+        new = session.record(replace(found, model=name) for found in operations.findings([fault]))
         if fault.fatal or block is not own:
             block.unannounced += new
         else:

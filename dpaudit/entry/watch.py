@@ -12,7 +12,7 @@ from dpaudit.entry.session import Session
 from dpaudit.entry.spawned import watch_spawned
 from dpaudit.records import Location
 from dpaudit.report import Report
-from dpaudit.rules import mixed_devices
+from dpaudit.rules.devices import mixing
 from dpaudit.run import frames
 from dpaudit.run.virtual.places import Place
 from dpaudit.run.virtual.script_gpus import ScriptGpus
@@ -52,7 +52,7 @@ class Watcher:
     def _record_mix(self, operation: str, places: Sequence[Place], location: Location | None) -> None:
         """Not announced: CUDA's own error follows."""
         origins = [(str(p), frames.location(p.origin) if isinstance(p.origin, tuple) else None) for p in places]
-        self._session.record([mixed_devices.finding(operation, origins, location)])
+        self._session.record([mixing.finding(operation, origins, location)])
 
 
 def watch(

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import dpaudit
-from dpaudit.measure.examination import examine
+from dpaudit.measure.split.examination import examine
 from dpaudit.run.batch import Batch
 from dpaudit.run.wrappers import target_of
 from tests.audit.models import CASE_NAMES, FAULTY_CASES, build_case, load_case, loud

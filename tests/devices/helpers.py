@@ -1,6 +1,6 @@
 import torch
 
-from dpaudit.rules import device
+from dpaudit.rules.devices import operations
 from dpaudit.run.ops.checks import OpChecks
 from dpaudit.run.ops.steps import Side
 
@@ -16,7 +16,7 @@ def checked(function, **options):
     """The findings, and the result or exception."""
     with OpChecks(**options) as checks:
         result = outcome(function)
-    return device.findings(checks.faults), result
+    return operations.findings(checks.faults), result
 
 
 def verdicts(findings):

@@ -9,12 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
-from dpaudit.measure import rank_digests
 from dpaudit.render.json_format import decode
 from dpaudit.rules.ranks import judge
 from dpaudit.rules.ranks.drift import TOLERANCE
 from dpaudit.rules.ranks.evidence import Collective, Model, Operation, Pooling, Rank, Trail
-from dpaudit.run.ranks import weights
+from dpaudit.run.ranks import digests, weights
 from dpaudit.run.ranks.loaders import MOST_INDICES, Reading
 
 
@@ -89,7 +88,7 @@ def test_a_sketch_ignores_layout_and_sees_one_changed_value(shape, dtype, at):
     changed = tensor.clone()
     changed.view(-1)[at % tensor.numel()] += 8
     relaid = tensor.transpose(0, -1).contiguous().transpose(0, -1)
-    (sketch, norm), same, (other_sketch, other_norm) = rank_digests.sketches([tensor, relaid, changed])
+    (sketch, norm), same, (other_sketch, other_norm) = digests.sketches([tensor, relaid, changed])
     assert same == (sketch, norm)
     assert max(abs(other_sketch - sketch), abs(other_norm - norm)) > TOLERANCE * norm
 
@@ -97,8 +96,8 @@ def test_a_sketch_ignores_layout_and_sees_one_changed_value(shape, dtype, at):
 @given(st.integers(1, 6), st.lists(st.integers(1, 4), max_size=2), st.sampled_from([torch.float32, torch.bfloat16]))
 def test_a_rows_digest_does_not_depend_on_its_batch(rows, shape, dtype):
     batch, names = torch.randn(rows, *shape).to(dtype), [f"file{at}" for at in range(rows)]
-    together = rank_digests.row_digests([batch, names], rows)
-    assert together == [rank_digests.row_digests([batch[at : at + 1], [names[at]]], 1)[0] for at in range(rows)]
+    together = digests.row_digests([batch, names], rows)
+    assert together == [digests.row_digests([batch[at : at + 1], [names[at]]], 1)[0] for at in range(rows)]
     assert len(set(together)) == rows
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dpaudit.evidence import Spot
+from dpaudit.rules.split.evidence import Spot
 from dpaudit.run import frames
 from dpaudit.run.torch_private.modules import custom_function
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from dpaudit import wording
-from dpaudit.evidence import Failure, Spot
+from dpaudit.rules.split.evidence import Failure, Spot
 from dpaudit.run import frames, trees, wrappers
 from dpaudit.run.batch import Batch
 from dpaudit.run.lab.backward import backward

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dpaudit.evidence import Spot
+from dpaudit.rules.split.evidence import Spot
 from dpaudit.run.torch_private.modules import is_mutating_operator
 from dpaudit.run.trees import tensors_in
 from dpaudit.run.virtual.places import holder

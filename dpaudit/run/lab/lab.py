@@ -11,7 +11,7 @@ from dpaudit.run import wrappers
 from dpaudit.run.batch import Batch
 from dpaudit.run.lab.execution import Execution
 from dpaudit.run.lab.runs import Run, Setup
-from dpaudit.run.lab.sandbox import Sandbox
+from dpaudit.run.lab.sandbox import Sandbox, collector_paused
 
 
 class Lab(Sandbox):
@@ -50,7 +50,7 @@ class Lab(Sandbox):
         execution = Execution(self, setup, count)
         try:
             # Whichever device the caller's autocast is for, it stands for the GPUs'.
-            with torch.set_grad_enabled(self.grad), execution.probe, ExitStack() as stack:
+            with collector_paused(), torch.set_grad_enabled(self.grad), execution.probe, ExitStack() as stack:
                 if self.autocast is not None:
                     stack.enter_context(torch.autocast("cuda", dtype=self.autocast))
                 yield execution

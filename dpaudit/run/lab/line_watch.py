@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from types import CodeType, FrameType
 from typing import Any
 
-from dpaudit.evidence import Spot
+from dpaudit.rules.split.evidence import Spot
 from dpaudit.run import frames
 from dpaudit.run.lab.probe import module_name
 from dpaudit.run.lab.snapshot import Holder

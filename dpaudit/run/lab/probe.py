@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from dpaudit.evidence import Misplaced, Spot
+from dpaudit.rules.split.evidence import Misplaced, Spot
 from dpaudit.run import frames
 from dpaudit.run.lab import steady
 from dpaudit.run.lab.journal import written_by
@@ -23,6 +23,7 @@ from dpaudit.run.lab.stand_ins import NAME, alias
 from dpaudit.run.patching import SharedSwaps
 from dpaudit.run.torch_private.modules import no_autocast
 from dpaudit.run.trees import tensors_in
+from dpaudit.run.virtual import shortcuts
 from dpaudit.run.virtual.gpus import VirtualGpus
 from dpaudit.run.virtual.machine import active, seen_by_this_thread
 from dpaudit.run.virtual.places import Place, holder, set_tag, tag_on
@@ -144,6 +145,8 @@ class Probe(VirtualGpus):
             )
         if func is F.batch_norm and kwargs.get("training"):
             args, kwargs = self._normalisation(piece, args, kwargs)
+        elif func is F.embedding:
+            kwargs = shortcuts.sparse_for_replica(args, kwargs)
         elif (steadier := steady.STEADY.get(func)) and self.setup.steady:
             self._visits[func] += 1
             if self._visits[func] < _MOST_STEADY_DRAWS or "rand" not in name_of(func):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from dpaudit.evidence import Failure, Misplaced, Spot
+from dpaudit.rules.split.evidence import Failure, Misplaced, Spot
 from dpaudit.run.batch import Batch
 from dpaudit.run.lab.journal import Write
 from dpaudit.run.lab.snapshot import Change

@@ -1,15 +1,17 @@
 """Prepares a model for repeated runs, and afterwards puts everything back."""
 
 import copy
+import gc
 import warnings
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from itertools import chain
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
-from dpaudit.rules.device_evidence import Fault
+from dpaudit.rules.devices.evidence import Fault
 from dpaudit.run import taps, wrappers
 from dpaudit.run.batch import Batch
 from dpaudit.run.lab import stand_ins
@@ -19,6 +21,7 @@ from dpaudit.run.lab.snapshot import Snapshot, is_lazy, is_scripted
 from dpaudit.run.lab.steady import RandomState
 from dpaudit.run.ops.checks import OpChecks, any_open
 from dpaudit.run.torch_private import modules as private
+from dpaudit.run.virtual.gpus import torch_swaps
 from dpaudit.run.virtual.machine import seen_by_this_thread
 from dpaudit.run.virtual.places import Place, clear_tag, holder, set_tag, tag_on
 
@@ -48,8 +51,8 @@ class Sandbox:
             stack.enter_context(taps.paused())
             stack.enter_context(warnings.catch_warnings())
             warnings.simplefilter("ignore")
-            tensors = [*self.module.parameters(), *self.module.buffers()] or list(self._batch.tensors().values())
-            self.backing = next((tensor.device for tensor in tensors if not tensor.is_cpu), torch.device("cpu"))
+            tensors = chain(self.module.parameters(), self.module.buffers(), self._batch.tensors().values())
+            self.backing = next((tensor.device for tensor in tensors), torch.device("cpu"))
             kind = self.backing.type
             if kind == "meta":
                 raise ValueError("the model is on the meta device, so it has no values to compare")
@@ -65,7 +68,9 @@ class Sandbox:
                 stack.enter_context(OpChecks(fatal_only=True))
             for each in {kind, "cuda"}:
                 stack.enter_context(torch.autocast(each, enabled=False, cache_enabled=False))
-            self._prepare(stack)
+            stack.enter_context(torch_swaps)  # once for all runs
+            with collector_paused():
+                self._prepare(stack)
             self._undo = stack.pop_all()
         return self
 
@@ -113,3 +118,15 @@ def _own_saved_tensors() -> AbstractContextManager[Any]:
             return nullcontext()
     except RuntimeError:
         return torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor)
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Replicas and snapshots are thousands of short-lived objects, which set off collections of the whole heap."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()

@@ -47,6 +47,9 @@ class Holder:
             return dict(target) if target else {}
         return {None: target.copy() if isinstance(target, np.ndarray) else list(target)}
 
+    def when_empty(self) -> dict[Any, Any]:
+        return {} if isinstance(self.target, dict) else {None: []}
+
     def changed_keys(self, saved: dict[Any, Any]) -> list[Any]:
         target = self.target
         if isinstance(target, np.ndarray):
@@ -107,8 +110,10 @@ class Snapshot:
         self.holders: list[Holder] = []
         self.tensors: dict[str, torch.Tensor] = {}  # those that are neither parameter nor buffer
         self.generators: list[Any] = []
+        # Each module has a dozen empty registries of hooks. One gets a holder only once something is put into it.
+        self._empty: list[Any] = []
         self._seen: set[int] = set()
-        modules = dict(model.named_modules())
+        self._modules = modules = dict(model.named_modules())
         self._packages = {type(module).__module__.partition(".")[0] for module in modules.values()} - {"torch"}
         self._seen |= {id(module) for module in modules.values()}
         self._queue: deque[tuple[str, Any, int, bool]] = deque()
@@ -127,20 +132,30 @@ class Snapshot:
 
     def _contents(self) -> list[Any]:
         """All keys and values in one list, so that the usual case of no change is told without a loop in Python."""
-        filled = list(filter(None, self._dicts))
-        values = chain.from_iterable(map(dict.values, filled))
-        return [*filled, *chain.from_iterable(map(dict.keys, filled)), *values]
+        return [*chain.from_iterable(self._dicts), *chain.from_iterable(map(dict.values, self._dicts))]
 
     def _changed(self, since: State) -> Iterator[tuple[Holder, dict[Any, Any], list[Change]]]:
+        if any(self._empty):
+            self._hold_filled()
         dicts_are_intact = _identical(self._contents(), since.contents)
         for at in self._others if dicts_are_intact else range(len(self.holders)):
-            holder, saved = self.holders[at], since.slots[at]
+            holder = self.holders[at]
+            saved = since.slots[at] if at < len(since.slots) else holder.when_empty()
             if (saved or len(holder.target)) and (keys := holder.changed_keys(saved)):
                 now = holder.read()
                 changes = [Change(holder, key, now.get(key)) for key in keys]
                 # Outside the model, only stored tensors are its state. The rest is logging, which simply repeats.
                 if not holder.outside or any(_holds_data(change.value) for change in changes):
                     yield holder, saved, changes
+
+    def _hold_filled(self) -> None:
+        filled = {id(registry) for registry in self._empty if registry}
+        self._empty = [registry for registry in self._empty if not registry]
+        for name, module in self._modules.items():
+            for key, value in vars(module).items():
+                if id(value) in filled:
+                    self._others.append(len(self.holders))
+                    self.holders.append(Holder(f"{name}.{key}".lstrip("."), value))
 
     def changes(self) -> dict[str, Change]:
         found = (change for _, _, changes in self._changed(self.saved) for change in changes)
@@ -157,8 +172,8 @@ class Snapshot:
 
     def reset_to(self, state: State) -> None:
         """Go back to an earlier state, from before the modules were prepared."""
-        for holder, saved in zip(self.holders, state.slots, strict=True):
-            if holder.per_replica:
+        for holder, saved in zip(self.holders, state.slots, strict=False):
+            if holder.per_replica and (saved or holder.target):
                 holder.write(saved)
         self.saved = state
         self.restore()
@@ -182,8 +197,8 @@ class Snapshot:
         for key, value in attributes.items():
             if per_replica and key in REGISTRIES:
                 self.holders += [Holder(name, value, True, True)] if isinstance(value, dict) else []
-            elif type(value) is OrderedDict and not value:  # a dozen hook registries to a module
-                self.holders.append(Holder(prefix + key, value, outside=outside))
+            elif type(value) in (OrderedDict, set) and not value and per_replica:
+                self._empty.append(value)
             elif type(value) not in _ATOMS:
                 self._queue.append((prefix + key, value, depth + 1, outside))
         self._queue.append((type(module).__name__, type(module), depth, True))

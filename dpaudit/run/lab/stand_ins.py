@@ -29,7 +29,11 @@ def _is_asleep(parameter: Tensor) -> bool:
         return False
     if type(parameter) is not nn.Parameter or parameter.layout != torch.strided:
         return False
-    return abs(parameter[(0,) * parameter.dim()].item()) <= _ASLEEP and parameter.abs().max().item() <= _ASLEEP
+    # One element settles it for nearly all. The last, as an embedding's first row is often zero.
+    return (
+        abs(parameter[(-1,) * parameter.dim()].item()) <= _ASLEEP
+        and torch.linalg.vector_norm(parameter, torch.inf).item() <= _ASLEEP
+    )
 
 
 def _awake(parameter: Tensor) -> Tensor:

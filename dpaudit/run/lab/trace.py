@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from dpaudit.evidence import Spot
 from dpaudit.records import Shape
+from dpaudit.rules.split.evidence import Spot
 from dpaudit.run import frames
 from dpaudit.run.torch_private.modules import no_autocast
 from dpaudit.run.virtual.places import holder

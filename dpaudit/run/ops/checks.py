@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from dpaudit import wording
-from dpaudit.rules import device
-from dpaudit.rules.device_evidence import Fault, LargeTensor, Place, Problem
+from dpaudit.rules.devices import operations
+from dpaudit.rules.devices.evidence import Fault, LargeTensor, Place, Problem
 from dpaudit.run import trees
 from dpaudit.run.ops import places, table
 from dpaudit.run.torch_private import common, ops
@@ -90,7 +90,7 @@ class OpChecks:
             kind, said = type(error), wording.error(error)
         fault = Fault(problem, self.place(op), fatal=True, cpu_error=said)
         self._record(fault)
-        self.refusal = device.exception_text(fault)
+        self.refusal = operations.exception_text(fault)
         raise kind(self.refusal)
 
     def place(self, op: ops.Op) -> Place:
@@ -98,7 +98,7 @@ class OpChecks:
         return Place(table.PUBLIC_NAMES.get(name, name), *places.here(self._model), self._replica, ops.in_backward())
 
     def _record(self, fault: Fault) -> None:
-        cause = device.cause(fault)
+        cause = operations.cause(fault)
         # Remarks must not crowd out the fault that ends the run.
         if cause not in self._seen and len(self.faults) < (2 * MAX_FAULTS if fault.fatal else MAX_FAULTS):
             self._seen.add(cause)

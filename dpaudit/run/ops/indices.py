@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from dpaudit.rules.device_evidence import Entries, IndexShape, OutOfRange, Problem
+from dpaudit.rules.devices.evidence import Entries, IndexShape, OutOfRange, Problem
 
 Arguments = dict[str, Any]
 Problems = Iterator[Problem]

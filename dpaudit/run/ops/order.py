@@ -2,7 +2,7 @@
 
 import torch
 
-from dpaudit.rules.device_evidence import Unspecified
+from dpaudit.rules.devices.evidence import Unspecified
 from dpaudit.run.ops.indices import MASKS, Arguments, Problems, sizes
 
 

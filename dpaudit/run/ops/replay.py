@@ -11,7 +11,7 @@ import torch
 
 from dpaudit import wording
 from dpaudit.records import NotChecked
-from dpaudit.rules.device_evidence import Place
+from dpaudit.rules.devices.evidence import Place
 from dpaudit.run import frames
 from dpaudit.run.ops import steps, table
 from dpaudit.run.ops.checks import OpChecks

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from dpaudit.rules.device_evidence import Gap
+from dpaudit.rules.devices.evidence import Gap
 from dpaudit.run.ops.layout import distinct_elements
 from dpaudit.run.ops.steps import Step
 from dpaudit.run.torch_private import ops

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from dpaudit.rules.device_evidence import Operand, Place
+from dpaudit.rules.devices.evidence import Operand, Place
 from dpaudit.run import trees
 from dpaudit.run.ops.layout import Copier
 from dpaudit.run.torch_private import common, ops

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from dpaudit.rules.device_evidence import InvalidValue
+from dpaudit.rules.devices.evidence import InvalidValue
 from dpaudit.run import trees
 from dpaudit.run.ops.indices import Arguments, Problems, entries
 

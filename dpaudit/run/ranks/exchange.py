@@ -17,7 +17,7 @@ from typing import Any
 import torch.distributed as dist
 
 from dpaudit import wording
-from dpaudit.render.json_format import decode
+from dpaudit.decoding import decode
 from dpaudit.rules.ranks.evidence import Rank
 
 STORE_TIMEOUT = timedelta(seconds=5)

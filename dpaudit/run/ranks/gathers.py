@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from dpaudit.measure import rank_digests
 from dpaudit.rules.ranks.evidence import Gather
 from dpaudit.run import frames
+from dpaudit.run.ranks import digests
 from dpaudit.run.ranks.models import Shield
 from dpaudit.run.ranks.trails import Request
 from dpaudit.run.torch_private import common
@@ -97,7 +97,7 @@ class _Trace:
     def _reached(self, gather: Gather, gradients: tuple[torch.Tensor | None, ...]) -> None:
         if gather.location not in self._found:
             with private.unobserved():
-                norm = rank_digests.norm([gradient for gradient in gradients if private.is_plain(gradient)])  # type: ignore[misc]
+                norm = digests.norm([gradient for gradient in gradients if private.is_plain(gradient)])  # type: ignore[misc]
             if norm > 0:
                 self._found[gather.location] = replace(gather, gradient=norm)
 

@@ -13,10 +13,9 @@ import numpy as np
 import torch
 from torch.utils import data
 
-from dpaudit.measure import rank_digests, rank_source
 from dpaudit.rules.ranks.evidence import Pass, Pooling, Position, line, pack
 from dpaudit.run import frames, trees
-from dpaudit.run.ranks import places
+from dpaudit.run.ranks import digests, places, source
 from dpaudit.run.ranks.trails import Request
 from dpaudit.run.torch_private import ranks as private
 
@@ -52,14 +51,14 @@ def _nested(sampler: Any) -> Iterator[Any]:
             return
 
 
-def _shuffles(source: Any) -> bool:
+def _shuffles(loader_part: Any) -> bool:
     """Whether a sampler or a stream was asked to shuffle: by its class, by a switch, or by the code that iterates."""
-    switches = [v for name, v in getattr(source, "__dict__", {}).items() if "shuffle" in name and type(v) is bool]
-    if switches or isinstance(source, _RANDOM_SAMPLERS):
+    switches = [v for name, v in getattr(loader_part, "__dict__", {}).items() if "shuffle" in name and type(v) is bool]
+    if switches or isinstance(loader_part, _RANDOM_SAMPLERS):
         return all(switches)
 
     def names_in(method: str) -> tuple[str, ...]:
-        return getattr(getattr(getattr(type(source), method, None), "__code__", None), "co_names", ())
+        return getattr(getattr(getattr(type(loader_part), method, None), "__code__", None), "co_names", ())
 
     names = {*names_in("__iter__"), *(name for helper in names_in("__iter__") for name in names_in(helper))}
     return not names.isdisjoint(("shuffle", "randperm", "permutation"))
@@ -91,8 +90,8 @@ class Reading:
             number,
             location,
             origin=next(filter(None, map(places.birthplace, [sharder, *reversed(samplers)])), None),
-            division=rank_source.division_of(location),
-            shortcut=rank_source.shortcut_in(location),
+            division=source.division_of(location),
+            shortcut=source.shortcut_in(location),
             sampler="" if self.iterable else type(shuffler).__name__,
             sharding=", ".join(f"{key}={getattr(sharder, key)}" for key in _SHARDING if hasattr(sharder, key)),
             shard=_number(getattr(sharder, "rank", None)),
@@ -100,7 +99,7 @@ class Reading:
             shuffles=_shuffles(shuffler),
             replacement=getattr(shuffler, "replacement", False) is True,
             workers=workers,
-            table=rank_digests.table_digest(base) if sized else "",
+            table=digests.table_digest(base) if sized else "",
             size=len(dataset) if sized else None,
         )
         self.facts = replace(self.facts, dataset=self.facts.table or str(id(dataset)))
@@ -133,7 +132,7 @@ class Reading:
         self._count(len(indices))
         for subset in self._subsets:
             indices = [subset[index] for index in indices]
-        keys = list(map(rank_digests.scrambled, indices))
+        keys = list(map(digests.scrambled, indices))
         self._order.extend(keys)
         limit = 2**32 >> self._thinning
         self._indices += [key for key in keys if key < limit]
@@ -161,7 +160,7 @@ class Reading:
                 self._count(size := lengths[0] if lengths else 0)
             self._numels = {part.numel() for part in parts if isinstance(part, torch.Tensor)}
             if studied:
-                self._rows += rank_digests.row_digests(parts, size)
+                self._rows += digests.row_digests(parts, size)
 
     def fed(self, model: str, shape: Sequence[int]) -> None:
         """A model was trained on an input of this shape, which may be only this rank's slice of the batch."""
@@ -183,7 +182,7 @@ class Reading:
         users = [at for at, (code, _) in enumerate(stack) if frames.standing(code.co_filename) == frames.USER]
         nearby = places.locations(stack[: users[:2][-1] + 1] if users else stack)
         self._pooling = self._pooling or Pooling(request.text, frames.here(), None, False)
-        if (self._poolings == 1 or not sums) and rank_source.may_trim(nearby, self.facts.location, afterwards=not sums):
+        if (self._poolings == 1 or not sums) and source.may_trim(nearby, self.facts.location, afterwards=not sums):
             self._pooling = replace(self._pooling, may_trim=True)
         if sums and request.inputs[0].numel() <= 16:
             whole = self._samples if self.exhausted else self._sizes[-1]

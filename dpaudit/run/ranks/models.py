@@ -16,11 +16,10 @@ from torch.autograd.graph import get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
 
 from dpaudit import wording
-from dpaudit.measure import rank_digests, rank_source
 from dpaudit.records import Call, TensorRecord
 from dpaudit.rules.ranks.evidence import Model, Named, Unsynced, Unused, pack
 from dpaudit.run import frames, trees
-from dpaudit.run.ranks import loaders, places, weights
+from dpaudit.run.ranks import digests, loaders, places, source, weights
 from dpaudit.run.ranks.trails import Request, Trails, group_of
 from dpaudit.run.torch_private import ranks as private
 
@@ -150,7 +149,7 @@ class Replica:
             self.facts = replace(self.facts, forward_at=frames.here())
         with private.unobserved():
             parts = loaders.columns((args, kwargs))
-            self._inputs = rank_digests.row_digests(parts, len(parts[0])) if parts else []
+            self._inputs = digests.row_digests(parts, len(parts[0])) if parts else []
 
     def after_forward(self, ddp: DistributedDataParallel, output: Any) -> None:
         self.in_forward = False
@@ -189,7 +188,7 @@ class Replica:
             self.reduced()
         elif self.facts.unsynced is None:
             if self._skipping:
-                self._unsynced = Unsynced("no_sync", rank_source.condition_of(frames.location(self.no_sync_at)))
+                self._unsynced = Unsynced("no_sync", source.condition_of(frames.location(self.no_sync_at)))
             else:
                 stack = places.locations(places.stack_of(self._thread))
                 self._unsynced = Unsynced("second backward" if self.forwards else "bypass", next(iter(stack), None))

@@ -10,12 +10,11 @@ import torch
 import torch.distributed as dist
 
 from dpaudit import wording
-from dpaudit.measure import rank_source
 from dpaudit.rules.ranks.evidence import Collective, Operation, Position, Trail
 from dpaudit.rules.ranks.lockstep import ANY_SOURCE, MESSAGES
 from dpaudit.run import trees
 from dpaudit.run.frames import Site
-from dpaudit.run.ranks import places
+from dpaudit.run.ranks import places, source
 from dpaudit.run.torch_private import ranks as private
 
 LATEST, FIRSTS = 32, 64  # collectives kept of each group
@@ -66,7 +65,7 @@ class Trails:
             if len(self._known) >= MOST_OPERATIONS:
                 del self._known[next(iter(self._known))]
             lines = places.locations(stack)
-            known = self._known[key] = _Known(Operation(kind, terms, text, lines[:3], rank_source.guards(lines)))
+            known = self._known[key] = _Known(Operation(kind, terms, text, lines[:3], source.guards(lines)))
         made = Collective(log.count, known.operation, self._positions())
         if not known.times and len(log.firsts) < FIRSTS:
             log.firsts.append(made)

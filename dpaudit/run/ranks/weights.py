@@ -6,8 +6,8 @@ from collections.abc import Iterable
 
 import torch
 
-from dpaudit.measure import rank_digests
 from dpaudit.rules.ranks.evidence import Weights
+from dpaudit.run.ranks import digests
 from dpaudit.run.torch_private import ranks as private
 
 DENSE = 16  # the first steps, which are all looked at
@@ -57,9 +57,9 @@ class WeightLog:
         with private.unobserved():
             parameters = {name: tensor for name, tensor in named if private.is_plain(tensor)}
             names = list(parameters)
-            pairs = rank_digests.sketches(list(parameters.values()))
+            pairs = digests.sketches(list(parameters.values()))
             gradients = [tensor.grad for tensor in parameters.values() if private.is_plain(tensor.grad)]
-            gradient = rank_digests.norm(gradients) if optimizer else None  # type: ignore[arg-type]
+            gradient = digests.norm(gradients) if optimizer else None  # type: ignore[arg-type]
             settings = _settings(optimizer) if optimizer else ""
         length = len(names) // MOST_NAMES + 1
         runs = [slice(start, start + length) for start in range(0, len(names), length)]

@@ -37,7 +37,7 @@ class VirtualGpus(Machine):
         if not self.on_cpu:
             torch.cuda.init()  # it runs deferred calls for each GPU that it is told of
         with ExitStack() as stack:
-            stack.enter_context(_swaps)
+            stack.enter_context(torch_swaps)
             stack.enter_context(self.serving_this_thread())
             self._undo = stack.pop_all()
         return self
@@ -98,4 +98,4 @@ def _all_swaps() -> list[Swap]:
     return [*swaps_for(entries), *cuda_calls.class_swaps()]
 
 
-_swaps = SharedSwaps(_all_swaps)
+torch_swaps = SharedSwaps(_all_swaps)

@@ -41,13 +41,19 @@ def as_table(tensor: Tensor) -> Tensor:
     return _Table.apply(tensor) if _is_large_weight(tensor) and tensor.dim() == 2 else tensor
 
 
+def sparse_for_replica(args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The keywords for ``F.embedding``, asking for a sparse gradient if the table is a replica's own large weight."""
+    is_copy = hasattr(args[1].grad_fn, "is_broadcast") and _is_large_weight(args[1])
+    return {**kwargs, "sparse": True} if is_copy and not kwargs["scale_grad_by_freq"] else kwargs
+
+
 def sparse_lookup(args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
     """The keywords for ``F.embedding``, asking for a sparse gradient if it is sure to pass through a ``_Table``."""
     weight = args[1]
-    if kwargs["sparse"] or kwargs["scale_grad_by_freq"] or not hasattr(weight.grad_fn, "is_broadcast"):
+    if kwargs["sparse"] or (sparse := sparse_for_replica(args, kwargs)) is kwargs:
         return kwargs
     table = weight.grad_fn.next_functions[weight.output_nr][0]
     if not hasattr(table, "looked_up"):
         return kwargs
     table.looked_up = True
-    return {**kwargs, "sparse": True}
+    return sparse

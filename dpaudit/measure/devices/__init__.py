@@ -1,0 +1,1 @@
+"""The CPU against the GPU, operation by operation."""

@@ -1,0 +1,1 @@
+"""A DataParallel call: the whole batch against the split one."""

@@ -1,0 +1,1 @@
+"""Rules for single operations, and for the CPU against the GPU."""

@@ -25,7 +25,8 @@ Model = TypeVar("Model", bound=nn.Module)
 class _Wrapped:
     monitor: Monitor
     undo: ExitStack = field(default_factory=ExitStack)
-    distributed: "weakref.WeakSet[nn.Module]" = field(default_factory=weakref.WeakSet)  # the DDPs around it
+    # The parallel wrappers that have called it. While there is one, a direct call is meant for one device.
+    callers: "weakref.WeakSet[nn.Module]" = field(default_factory=weakref.WeakSet)
 
 
 _wrapped: dict[int, _Wrapped] = {}  # by the id of the model
@@ -108,18 +109,25 @@ def _find(model: Any) -> _Wrapped | None:
 
 def _on_module(run: Any, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     wrapped = _wrapped.get(id(model))
-    if wrapped is None or wrapped.distributed:
+    if wrapped is None or wrapped.callers:
         return run(*args, **kwargs)
     return wrapped.monitor.call(run, model, args, kwargs)
 
 
 def _on_distributed(run: Any, ddp: DistributedDataParallel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     wrapped = _wrapped.get(id(ddp.module))
-    if wrapped and ddp not in wrapped.distributed:
-        wrapped.distributed.add(ddp)
+    if wrapped and ddp not in wrapped.callers:
+        wrapped.callers.add(ddp)
         with wrapped.monitor.session.shielded("DistributedDataParallel"):
             wrapped.undo.callback(ranks.wrap_ddp(ddp, wrapped.monitor.session))
     return run(*args, **kwargs)
 
 
-finders.append(lambda wrapper: found.monitor if (found := _find(wrapper)) else None)
+def _monitor_of(wrapper: nn.DataParallel[Any]) -> Monitor | None:
+    if (wrapped := _find(wrapper)) is None:
+        return None
+    wrapped.callers.add(wrapper)
+    return wrapped.monitor
+
+
+finders.append(_monitor_of)

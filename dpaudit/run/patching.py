@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 # Owner, attribute name, and a function from the original to its replacement.
@@ -24,14 +24,11 @@ def swapped(owner: Any, name: str, replace: Callable[[Any], Any]) -> Iterator[No
             setattr(owner, name, before)
 
 
-class SharedSwaps:
-    """Swaps that stay in place while anyone, in any thread, is inside ``with``.
+class Shared:
+    """A change to the whole process that stays in place while anyone, in any thread, is inside ``with``."""
 
-    Names that the installed torch lacks are left out. The replacements decide for themselves whom they serve.
-    """
-
-    def __init__(self, swaps: Callable[[], Iterable[Swap]]) -> None:
-        self._swaps = swaps
+    def __init__(self, make: Callable[[], AbstractContextManager[Any]]) -> None:
+        self._make = make
         self._lock = threading.RLock()
         self._users = 0
         self._undo = ExitStack()
@@ -39,11 +36,7 @@ class SharedSwaps:
     def __enter__(self) -> None:
         with self._lock:
             if not self._users:
-                with ExitStack() as stack:
-                    for owner, name, replace in self._swaps():
-                        if hasattr(owner, name):
-                            stack.enter_context(swapped(owner, name, replace))
-                    self._undo = stack.pop_all()
+                self._undo.enter_context(self._make())
             self._users += 1
 
     def __exit__(self, *exception: object) -> None:
@@ -51,3 +44,19 @@ class SharedSwaps:
             self._users -= 1
             if not self._users:
                 self._undo.close()
+
+
+class SharedSwaps(Shared):
+    """Names that the installed torch lacks are left out. The replacements decide for themselves whom they serve."""
+
+    def __init__(self, swaps: Callable[[], Iterable[Swap]]) -> None:
+        super().__init__(lambda: _all_swapped(swaps()))
+
+
+@contextmanager
+def _all_swapped(swaps: Iterable[Swap]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for owner, name, replace in swaps:
+            if hasattr(owner, name):
+                stack.enter_context(swapped(owner, name, replace))
+        yield

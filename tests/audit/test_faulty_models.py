@@ -780,6 +780,15 @@ def tokens_centred_over_the_batch():
     return Net(lambda self, x: self.layer(x - x.mean(0)), layer=nn.Linear(5, 3)), (torch.randn(6, 4, 5),)
 
 
+@case("fixed-batch-size", replicas=4)
+def halves_of_a_chunk_of_one():
+    def forward(self, x):
+        first, second = x.chunk(2)
+        return torch.cat([self.layer(first), -self.layer(second)])
+
+    return Net(forward, layer=nn.Linear(5, 3)), (torch.randn(4, 5),)
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_fault_is_named_and_placed(name):
     build, rules, options = CASES[name]

@@ -2,7 +2,9 @@
 
 import gc
 import random
+import warnings
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -88,3 +90,12 @@ def test_the_report_keeps_nothing_alive():
     del model, x
     gc.collect()
     assert report.findings and [reference() for reference in references] == [None, None]
+
+
+def test_audits_in_several_threads_leave_the_process_as_it_was():
+    before = surroundings()[1:], list(warnings.filters), gc.isenabled()
+    cases = [(Classifier(batch_first=bool(at % 2)), torch.randn(6, 6, 2)) for at in range(8)]
+    with ThreadPoolExecutor(4) as pool:
+        verdicts = list(pool.map(lambda case: dpaudit.audit(*case).ok, cases))
+    assert verdicts == [False, True] * 4
+    assert (surroundings()[1:], list(warnings.filters), gc.isenabled()) == before

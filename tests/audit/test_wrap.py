@@ -173,6 +173,7 @@ def test_wrapped_inside_a_data_parallel_is_audited_once(three_gpus, comparisons)
     inner = recording(Classifier())
     outer = nn.DataParallel(inner).cuda()
     assert outer(torch.randn(6, 10, 2)).shape == (30, 10)
+    inner(torch.randn(6, 1, 2).cuda())
     (call,) = dpaudit.get_report(inner).calls
     assert (call.count, call.replicas, call.runner, comparisons.call_count) == (1, 3, "virtual", 1)
     assert dpaudit.get_report(outer) == dpaudit.get_report(inner)

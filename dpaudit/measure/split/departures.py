@@ -49,12 +49,13 @@ def squeezed(trial: Trial, attempt: Attempt) -> Departure | None:
     # Not the size of the whole batch, which a model with a fixed batch size would accept too.
     larger = [row, (row + 1) % attempt.size, row][: 3 if attempt.size == 2 else 2]
     control = trial.cut(attempt.axes, attempt.size, [larger])
-    if control.run.crashed or (not crashed and not could_be_share(trial, control, all)):
+    if control.run.crashed:
         return None
+    is_mended = could_be_share(trial, control, all)
     alignment = trial.alignment(attempt, index)
-    if node := alignment.lost_axis():
+    if (crashed or is_mended) and (node := alignment.lost_axis()):
         return _departure(attempt, "squeeze", index, node.spot, shapes=alignment.shapes(node))
-    if crashed and not ((filled := trial.filled_with(attempt, [row])) and filled.failure):
+    if crashed and is_mended and not ((filled := trial.filled_with(attempt, [row])) and filled.failure):
         return _departure(attempt, "squeeze", index, fault_spot(trial, attempt))
     return None
 

@@ -20,6 +20,7 @@ from dpaudit.run.lab.journal import Journal, address
 from dpaudit.run.lab.snapshot import Snapshot, is_lazy, is_scripted
 from dpaudit.run.lab.steady import RandomState
 from dpaudit.run.ops.checks import OpChecks, any_open
+from dpaudit.run.patching import Shared
 from dpaudit.run.torch_private import modules as private
 from dpaudit.run.virtual.gpus import torch_swaps
 from dpaudit.run.virtual.machine import seen_by_this_thread
@@ -49,8 +50,7 @@ class Sandbox:
         with ExitStack() as stack:
             stack.enter_context(seen_by_this_thread(None))
             stack.enter_context(taps.paused())
-            stack.enter_context(warnings.catch_warnings())
-            warnings.simplefilter("ignore")
+            stack.enter_context(_quiet_and_eager)
             tensors = chain(self.module.parameters(), self.module.buffers(), self._batch.tensors().values())
             self.backing = next((tensor.device for tensor in tensors), torch.device("cpu"))
             kind = self.backing.type
@@ -58,7 +58,7 @@ class Sandbox:
                 raise ValueError("the model is on the meta device, so it has no values to compare")
             self.grad = torch.is_grad_enabled()
             self.autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
-            for manager in (torch.inference_mode(False), private.eager_functions(), collectives_refused()):
+            for manager in (torch.inference_mode(False), collectives_refused()):
                 stack.enter_context(manager)
             stack.enter_context(torch.no_grad())
             stack.enter_context(_own_saved_tensors())
@@ -109,6 +109,17 @@ class Sandbox:
         except Exception as error:
             raise FirstCallFailed(error, guard.faults) from error
         self.random.restore()
+
+
+@contextmanager
+def _process_settings() -> Iterator[None]:
+    """The model's warnings belong to the user's own call, not to each repetition."""
+    with warnings.catch_warnings(), private.eager_functions():
+        warnings.simplefilter("ignore")
+        yield
+
+
+_quiet_and_eager = Shared(_process_settings)
 
 
 def _own_saved_tensors() -> AbstractContextManager[Any]:

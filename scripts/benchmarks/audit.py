@@ -75,7 +75,7 @@ def speed() -> None:
         }
         if DEVICE == "cuda":
             jobs["parallel"] = step(nn.DataParallel(model, [0] * REPLICAS), ids)
-        took = median_seconds(jobs, rounds=11 if name == "base" else 3)
+        took = median_seconds(jobs, rounds=21 if name == "base" else 5)
         print(
             f"| {name} | {took['forward'] * 1e3:.1f} ms | {took['audit'] / took['forward']:.2f} forwards "
             f"| {took['step'] * 1e3:.1f} ms | {took['gradients'] / took['step']:.2f} steps "

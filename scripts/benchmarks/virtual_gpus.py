@@ -40,7 +40,7 @@ def row(gpus: int, batch: int) -> str:
         start = time.perf_counter()
         jobs["virtual"]()
         first = time.perf_counter() - start
-        seconds = median_seconds(jobs, rounds=7)
+        seconds = median_seconds(jobs, rounds=21)
         virtual.submit(watcher.__exit__, None, None, None).result()
     unit = seconds["plain"]
     return f"| {gpus} | {batch} x 64 | {unit * 1000:.0f} ms | {seconds['virtual'] / unit:.2f}x | {first / unit:.1f}x |"

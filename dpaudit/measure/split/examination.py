@@ -1,7 +1,7 @@
 """Sets up an investigation, and steps back where the model, the example or the device does not allow all of it."""
 
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import nn
@@ -12,6 +12,7 @@ from dpaudit.measure.split.gradients import Seeds
 from dpaudit.measure.split.investigation import investigate
 from dpaudit.measure.split.trial import Trial
 from dpaudit.records import Call, NotChecked
+from dpaudit.rules.devices.evidence import Fault
 from dpaudit.rules.split.evidence import Evidence
 from dpaudit.run import real
 from dpaudit.run.batch import Axes, Batch
@@ -26,7 +27,7 @@ from dpaudit.run.wrappers import Target
 
 COMPARISON = "the comparison of split and whole"
 # A forward that calls one of these is run once more under the operation checks, which find what the CPU lets pass.
-_ORDER_OR_CAST = ("scatter", "index_put", "index_copy", "put", "__setitem__", "topk", "sort", "mode", "long", "int")
+_ORDER_OR_CAST = {"scatter", "index_put", "index_copy", "put", "setitem", "topk", "sort", "mode", "long", "int"}
 _LARGE = 2**31
 
 
@@ -37,7 +38,12 @@ class FailsOnOneDevice(ValueError):
 def blank_call(target: Target, name: str, batch: Batch) -> Call:
     inputs = survey.input_records(batch, (), {})
     return Call(
-        name, inputs, (), 1, None, "emulated", target.replicas, target.dim, target.dim_assumed, target.module.training
+        name,
+        inputs,
+        training=target.module.training,
+        replicas=target.replicas,
+        dim=target.dim,
+        dim_assumed=target.dim_assumed,
     )
 
 
@@ -109,7 +115,7 @@ def _examine(target: Target, call: Call, batch: Batch, declared: Axes) -> Eviden
     raise FailsOnOneDevice(f"the model fails on one device too, with {wording.error(error)}") from error
 
 
-def _stopped_by(faults: Any, call: Call) -> Evidence:
+def _stopped_by(faults: Sequence[Fault], call: Call) -> Evidence:
     return Evidence(
         call, faults=tuple(faults), not_checked=(NotChecked(COMPARISON, "forward fails on one device too"),)
     )
@@ -123,26 +129,23 @@ def _unsplit(trial: Trial, call: Call) -> Evidence:
     return Evidence(replace(call, inputs=inputs, outputs=survey.output_records(slots, {})), not_checked=(skipped,))
 
 
-def _operation_faults(trial: Trial) -> tuple[Any, ...]:
+def _operation_faults(trial: Trial) -> tuple[Fault, ...]:
     checks = OpChecks(trial.lab.module)
     trial.lab.whole(trial.reference_inputs, replace(trial.setup, checks=checks))
     return tuple(checks.faults)
 
 
-def _remarks(trial: Trial) -> tuple[Any, ...]:
-    whole = trial.whole
+def _remarks(trial: Trial) -> tuple[Fault, ...]:
     is_large = any(
         tensor.untyped_storage().nbytes() > _LARGE
         for tensor in trial.inputs.tensors().values()
         if tensor.layout == torch.strided
     )
-    if not is_large and not any(name_of(func).removeprefix("arg").rstrip("_") in _WATCHED for func in whole.operations):
+    called = {name_of(func).removeprefix("arg").strip("_") for func in trial.whole.operations}
+    if not is_large and not called & _ORDER_OR_CAST:
         return ()
     # A fatal fault in a forward that ran to its end was caught by the model itself.
     return tuple(fault for fault in _operation_faults(trial) if not fault.fatal)
-
-
-_WATCHED = {name.rstrip("_") for name in _ORDER_OR_CAST}
 
 
 def _limits(lab: Lab, virtual_error: Exception | None) -> tuple[NotChecked, ...]:

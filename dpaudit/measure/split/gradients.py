@@ -135,6 +135,6 @@ def _gaps(single: Run, split: Run, tolerance: float) -> tuple[dict[str, float], 
 
 def _norm(tensor: Tensor) -> float:
     norm = float(torch.linalg.vector_norm(tensor, dtype=torch.promote_types(tensor.dtype, torch.float32)))
-    if 1e-15 < norm < 1e15:
+    if 1e-15 < norm < 1e15 or not tensor.any():
         return norm
     return float(torch.linalg.vector_norm(tensor.abs().double()))  # its squares may have left float32's range

@@ -126,5 +126,6 @@ class Session:
     def report(self) -> Report:
         with self._lock:
             findings = sorted(self._findings.values(), key=lambda finding: SEVERITIES.index(finding.severity))
-            calls = tuple(replace(call, count=self._counts[key]) for key, call in self._calls.items())
+            counted = (replace(call, count=self._counts[key]) for key, call in self._calls.items())
+            calls = tuple(sorted(counted, key=lambda call: call.rank or 0))  # ranks report in any order
             return Report(tuple(findings), calls, tuple(self._not_checked), self.layers)

@@ -41,7 +41,10 @@ def stale_shuffles(job: Job) -> Iterator[Finding]:
             continue
         key = (one.loop, one.dataset, one.fed)
         before, latest[key] = latest.get(key, {}), passes
-        pairs = {rank: (before[rank], seen) for rank, seen in passes.items() if rank in before}
+        # A long job keeps only its first and latest passes. One pass in between may be an evaluation.
+        pairs = {
+            r: (before[r], seen) for r, seen in passes.items() if r in before and seen.number - before[r].number <= 2
+        }
         stale = {rank: seen for rank, (earlier, seen) in pairs.items() if _same_order(earlier, seen)}
         # The ranks' orders may be drawn with one seed, so a small shard says no more for being on every rank.
         orders = {seen.order or seen.rows for seen in stale.values()}

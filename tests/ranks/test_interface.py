@@ -116,7 +116,7 @@ def two_groups_in_turn(rank, path):
 def test_a_second_process_group_on_a_file_store(tmp_path):
     outcome = run(two_groups_in_turn, tmp_path / "store")
     outcome.only("duplicate-data")
-    assert (outcome.errors, [call.rank for call in outcome.report.calls]) == ({}, [0, 1, 0, 1])
+    assert (outcome.errors, [call.rank for call in outcome.report.calls]) == ({}, [0, 0, 1, 1])
 
 
 def unwraps_in_turn(rank):

@@ -25,7 +25,8 @@ SHARD = "give each rank its own part: DataLoader(data, sampler=DistributedSample
 
 
 def duplicates(job: Job, patient: bool) -> Iterator[Outcome]:
-    loops = same_passes(job)
+    # Among some of the ranks padding looks like overlap, so a running job's passes wait until all have reported.
+    loops = [passes for passes in same_passes(job) if not patient or len(passes) == first(job).world]
     for models in replicas(job):
         model = first(models)
         if not model.wrapped or len(models) < 2:

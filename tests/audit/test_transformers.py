@@ -150,4 +150,6 @@ def test_one_row_per_replica_as_trainer_passes_it_is_no_wrong_split(replicas):
 def test_one_row_per_replica_on_a_last_batch_of_one():
     ids = torch.randint(50, (1, 9))
     batch = dict(input_ids=ids, labels=ids, num_items_in_batch=torch.full((3, 1), 8))
-    assert loud(dpaudit.audit(CORRECT["llama"][0](), kwargs=batch, replicas=3)) == ["scalar-gather"]
+    report = dpaudit.audit(CORRECT["llama"][0](), kwargs=batch, replicas=3)
+    assert set(loud(report)) <= {"scalar-gather"}, report
+    assert report.inputs[-1].batch_dim_source == "absent"

@@ -9,7 +9,6 @@ import torch
 from torch import nn
 
 no_autocast: Callable[[], Any] = torch._C._DisableAutocast
-batch_norms = nn.modules.batchnorm._BatchNorm
 
 # The dicts in which a module keeps what reads as its attributes. A replica has its own.
 REGISTRIES = ("_parameters", "_buffers", "_modules")

@@ -4,13 +4,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from dpaudit.entry.audit import assert_parallel_safe, audit
-    from dpaudit.entry.compare import compare_devices
-    from dpaudit.entry.watch import watch
-    from dpaudit.entry.wrap import get_report, unwrap, wrap
-    from dpaudit.records import Finding
-    from dpaudit.report import AuditError, AuditWarning, Report
-    from dpaudit.run.data_parallel import DataParallel
+    from dpaudit.api.audit import assert_parallel_safe, audit
+    from dpaudit.api.compare_devices import compare_devices
+    from dpaudit.api.watch import watch
+    from dpaudit.api.wrap import get_report, unwrap, wrap
+    from dpaudit.dp.data_parallel import DataParallel
+    from dpaudit.report.records import Finding
+    from dpaudit.report.report import AuditError, AuditWarning, Report
 
 __all__ = [
     "AuditError",
@@ -29,18 +29,18 @@ __all__ = [
 
 # Loaded on first use, so that `dpaudit --help` and the pytest plugin do not import torch.
 _HOMES = {
-    "AuditError": "report",
-    "AuditWarning": "report",
-    "DataParallel": "run.data_parallel",
-    "Finding": "records",
-    "Report": "report",
-    "assert_parallel_safe": "entry.audit",
-    "audit": "entry.audit",
-    "compare_devices": "entry.compare",
-    "get_report": "entry.wrap",
-    "unwrap": "entry.wrap",
-    "watch": "entry.watch",
-    "wrap": "entry.wrap",
+    "AuditError": "report.report",
+    "AuditWarning": "report.report",
+    "DataParallel": "dp.data_parallel",
+    "Finding": "report.records",
+    "Report": "report.report",
+    "assert_parallel_safe": "api.audit",
+    "audit": "api.audit",
+    "compare_devices": "api.compare_devices",
+    "get_report": "api.wrap",
+    "unwrap": "api.wrap",
+    "watch": "api.watch",
+    "wrap": "api.wrap",
 }
 
 

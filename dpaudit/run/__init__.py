@@ -1,1 +1,1 @@
-"""Running models: real, emulated and virtual devices."""
+"""Holds the name under which release 0.1.0 pickled its wrapper."""

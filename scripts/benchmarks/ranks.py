@@ -16,8 +16,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import dpaudit
-from dpaudit.entry import ranks
-from dpaudit.run.ranks import exchange
+from dpaudit.distributed import exchange
+from dpaudit.distributed import job as job_audit
 from scripts.benchmarks.common import bert, tokens
 
 WARM_UP = 65  # the audit looks into the first 64 batches
@@ -92,7 +92,7 @@ def timed(steps: Iterator[None], audited: bool, turns: Any) -> tuple[float, floa
 def growth() -> dict[int, int]:
     """The bytes that a rank publishes, after more and more steps."""
     steps, sizes = training(nn.Linear(8, 2), torch.randn(128, 8), 8), {}
-    recorder, _ = ranks._audit._job  # type: ignore[misc]
+    recorder, _ = job_audit._audit._job  # type: ignore[misc]
     for step in range(1, 1001):
         next(steps)
         if step in (100, 300, 1000):

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import dpaudit
-from dpaudit.entry.cli import main
+from dpaudit.cli import main
 
 
 @pytest.fixture(autouse=True)

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dpaudit.entry.cli import notation
+from dpaudit.cli import notation
 
 MODELS = """
     import torch

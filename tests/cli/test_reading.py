@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from dpaudit import Finding, Report
-from dpaudit.records import Call
-from dpaudit.rules.catalog import all_rules
+from dpaudit.report.catalog import all_rules
+from dpaudit.report.records import Call
 
 REPORT = Report((Finding("scalar-gather", "warning", "[bold]loss[/bold] is a vector", path="output"),), (Call("Net"),))
 
@@ -21,7 +21,7 @@ def test_torch_is_not_imported(python, words):
     result = python("-X", "importtime", "-m", "dpaudit", *words.split())
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert result.stdout
-    assert "dpaudit.entry.cli" in imported
+    assert "dpaudit.cli" in imported
     assert "torch" not in imported
 
 

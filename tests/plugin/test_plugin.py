@@ -38,7 +38,7 @@ def run_pytest(folder, *arguments):
     environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
     environment |= {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "COLUMNS": "120", "CUDA_VISIBLE_DEVICES": ""}
     environment["PYTHONPATH"] = os.pathsep.join([str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])])
-    command = [sys.executable, "-m", "pytest", "-p", "dpaudit.entry.pytest_plugin", "--junitxml=out.xml", *arguments]
+    command = [sys.executable, "-m", "pytest", "-p", "dpaudit.pytest_plugin", "--junitxml=out.xml", *arguments]
     done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=240)
     cases = ElementTree.parse(folder / "out.xml").iter("testcase") if (folder / "out.xml").exists() else ()
     problems = {}
@@ -163,7 +163,7 @@ def test_installing_the_package_registers_the_plugin():
         entries = distribution("dpaudit").entry_points
     except PackageNotFoundError:
         pytest.skip("dpaudit is not installed")
-    assert [entry.value for entry in entries if entry.group == "pytest11"] == ["dpaudit.entry.pytest_plugin"]
+    assert [entry.value for entry in entries if entry.group == "pytest11"] == ["dpaudit.pytest_plugin"]
 
 
 def test_unused_it_imports_no_torch_and_prints_nothing(tmp_path):

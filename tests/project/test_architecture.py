@@ -15,13 +15,10 @@ MODULES = {
     ".".join(("dpaudit", *path.relative_to(ROOT).with_suffix("").parts)).removesuffix(".__init__"): path
     for path in ROOT.rglob("*.py")
 }
-# What each folder may import, beside itself and the plain records at the top of the package.
+# The shared folders, each with those that it may import. Features may import each other, short of a cycle.
 ALLOWED = {
-    "entry": {"measure", "run", "rules", "render"},
-    "measure": {"run", "rules"},
-    "run": {"rules"},
-    "rules": set(),
-    "render": set(),
+    "report": set(),
+    "core": {"report"},
 }
 
 
@@ -46,11 +43,11 @@ def test_there_are_no_import_cycles():
 @pytest.mark.parametrize("own", ALLOWED)
 def test_folders_import_one_way(own):
     used = {folder(found) for name in MODULES if folder(name) == own for found in imports(name)}
-    assert used & ALLOWED.keys() <= {own, *ALLOWED[own]}
+    assert used - {None} <= {own, *ALLOWED[own]}
 
 
 def test_rules_and_reports_do_not_import_torch():
-    names = [name for name in MODULES if folder(name) in ("rules", "render", "report")]
+    names = [name for name in MODULES if {"rules", "evidence", "report"} & set(name.split("."))]
     subprocess.run(
         [sys.executable, "-c", f"import sys, {', '.join(names)}; sys.exit('torch' in sys.modules)"], check=True
     )

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from dpaudit.rules import catalog
+from dpaudit.report import catalog
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from torch.nn.utils import rnn
 
 import dpaudit
-from dpaudit.run.virtual.gpus import VirtualGpus
+from dpaudit.virtual.gpus import VirtualGpus
 
 # g: on the GPU; h: on the host. Suffixes: 0 is 0-d, i an index vector, n a 0-d integer, m a mask.
 ON_GPU = """

@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 
-from dpaudit.run.virtual.machine import seen_by_this_thread
+from dpaudit.virtual.machine import seen_by_this_thread
 from tests.virtual.helpers import devices_of, quiet, small_net
 
 pytestmark = quiet

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import dpaudit
-from dpaudit.run.virtual.gpus import VirtualGpus
+from dpaudit.virtual.gpus import VirtualGpus
 
 REAL_GPUS = torch.cuda.device_count()
 

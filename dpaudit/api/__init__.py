@@ -1,0 +1,1 @@
+"""The public functions, and the session that collects their report."""

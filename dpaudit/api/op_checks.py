@@ -1,0 +1,58 @@
+"""Runs the operation checks into a session."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+
+from torch import nn
+
+from dpaudit.api.session import Session
+from dpaudit.ops.checks.checker import OpChecks
+from dpaudit.ops.evidence import Fault
+from dpaudit.ops.rules import operations
+from dpaudit.ops.sites import inner_module
+from dpaudit.report.records import Finding
+
+
+@dataclass(eq=False)
+class _Block:
+    session: Session
+    model: object
+    unannounced: list[Finding] = field(default_factory=list)
+
+
+_callers: list[_Block] = []  # the open blocks that are no replica's
+
+
+@contextmanager
+def checking_ops(session: Session, *, model: object = None, replica: int | None = None) -> Iterator[None]:
+    """Check this thread's operations. A finding is recorded at once, and by the innermost block alone.
+
+    One that comes with an exception is announced when the block ends, and never replaces that exception.
+    A replica leaves announcing to the block round its call, since torch rebuilds a replica's exception from its text.
+    """
+    own = block = _Block(session, model)
+    if replica is None:
+        _callers.append(own)
+    else:
+        block = next((caller for caller in _callers[::-1] if caller.session is session), own)
+
+    def on_fault(fault: Fault) -> None:
+        name = session.model_name(inner_module(block.model)) if isinstance(block.model, nn.Module) else None
+        new = session.record(replace(found, model=name) for found in operations.findings([fault]))
+        if fault.fatal or block is not own:
+            block.unannounced += new
+        else:
+            session.announce(new)
+
+    try:
+        with OpChecks(model, replica, on_fault=on_fault):
+            yield
+    except Exception:
+        if session.on_finding == "raise":
+            own.unannounced.clear()
+        raise
+    finally:
+        if replica is None:
+            _callers.remove(own)
+        session.announce(own.unannounced)

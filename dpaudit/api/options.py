@@ -1,0 +1,91 @@
+"""Checks on the options that entry points share. Does not import torch."""
+
+import operator
+from collections.abc import Callable, Iterable, Mapping
+from fnmatch import fnmatchcase
+from typing import Any
+
+from dpaudit.report.catalog import rule_named
+from dpaudit.report.records import Results
+
+MAX_REPLICAS = 256
+FAIL_LEVELS = {"warning": ("error", "warning"), "error": ("error",), "never": ()}
+
+
+def integer(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an int, not {type(value).__name__} ({value!r:.40})")
+    return operator.index(value)
+
+
+def device_count(name: str, value: Any) -> int:
+    number = integer(name, value)
+    if not 1 <= number <= MAX_REPLICAS:
+        raise ValueError(f"{name} must be between 1 and {MAX_REPLICAS}, not {number}")
+    return number
+
+
+def batch_size(name: str, value: Any) -> int:
+    if (number := integer(name, value)) < 1:
+        raise ValueError(f"{name} must be at least 1, not {number}")
+    return number
+
+
+def several(name: str, values: Any, check: Callable[[str, Any], int]) -> list[int]:
+    """One number, or a list of them."""
+    is_list = isinstance(values, Iterable) and not isinstance(values, str)
+    numbers = [check(name, value) for value in (values if is_list else [values])]
+    if not numbers:
+        raise ValueError(f"{name} is empty, so nothing would be checked")
+    return numbers
+
+
+def choice(name: str, value: Any, allowed: Iterable[str]) -> str:
+    if value not in list(allowed):
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {value!r}")
+    return value
+
+
+def call_arguments(args: Any, kwargs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The model's arguments as a tuple and a dict. A bare tensor stands for one argument."""
+    if hasattr(args, "__torch_function__"):
+        args = (args,)
+    if type(args) not in (tuple, list):
+        hint = "; keyword arguments go in kwargs" if isinstance(args, Mapping) else ""
+        raise TypeError(
+            f"args must be a tuple of the model's positional arguments, or one tensor, not {type(args).__name__}: "
+            f"write args=(value,){hint}"
+        )
+    kwargs = {} if kwargs is None else kwargs
+    if not isinstance(kwargs, Mapping) or not all(isinstance(key, str) for key in kwargs):
+        raise TypeError(f"kwargs must be a dict from argument names to values, not {type(kwargs).__name__}")
+    return tuple(args), dict(kwargs)
+
+
+def fails(results: Results, fail_on: str) -> bool:
+    return any(finding.severity in FAIL_LEVELS[fail_on] for finding in results.findings)
+
+
+class Ignore:
+    """Rule names, each optionally narrowed to a path or module: ``scalar-gather:*loss*``."""
+
+    def __init__(self, entries: str | Iterable[str] | None = ()) -> None:
+        if entries is None or isinstance(entries, str):
+            entries = [entries] if entries else []
+        if not isinstance(entries, Iterable):
+            raise TypeError(f"ignore takes rule names, not {type(entries).__name__}")
+        self._entries = []
+        for entry in entries:
+            if not isinstance(entry, str):
+                raise TypeError(f"ignore takes rule names, not {type(entry).__name__}")
+            names, _, pattern = entry.partition(":")
+            # Brackets are part of paths such as args[0], so they are no character class here.
+            pattern = pattern.strip().replace("[", "[[]").replace('"', "'")
+            self._entries += [(rule_named(name.strip()).name, pattern) for name in names.split(",")]
+
+    def __contains__(self, finding: Any) -> bool:
+        places = [place for place in (finding.path, finding.module) if place]
+        return any(
+            rule == finding.rule and (not pattern or any(fnmatchcase(place, pattern) for place in places))
+            for rule, pattern in self._entries
+        )

@@ -1,0 +1,131 @@
+"""Collects calls and findings, from any thread, into one report of bounded size. Does not import torch."""
+
+import logging
+import sys
+import threading
+import warnings
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from weakref import WeakKeyDictionary
+
+from dpaudit.api import options
+from dpaudit.core import frames
+from dpaudit.report import wording
+from dpaudit.report.records import SEVERITIES, Call, Finding, Layer, NotChecked
+from dpaudit.report.report import AuditError, AuditWarning, Report
+from dpaudit.report.terminal import finding_text
+
+__tracebackhide__ = True
+
+logger = logging.getLogger("dpaudit")
+
+MAX_ENTRIES = 1000  # of findings, of kinds of call and of skipped checks
+
+
+class Session:
+    def __init__(
+        self,
+        *,
+        ignore: str | Iterable[str] | None = (),
+        on_finding: str = "record",
+        fail_on: str = "warning",
+    ) -> None:
+        self.ignore = options.Ignore(ignore)
+        self.on_finding = options.choice("on_finding", on_finding, ("warn", "raise", "record"))
+        self.fail_on = options.choice("fail_on", fail_on, options.FAIL_LEVELS)
+        self.layers: tuple[Layer, ...] = ()
+        self.on_change: list[Callable[[], None]] = []  # after each new finding
+        self.on_call: list[Callable[[], None]] = []  # after each audited call; may raise to end the run
+        self._lock = threading.RLock()
+        self._findings: dict[Hashable, Finding] = {}
+        self._calls: dict[Hashable, Call] = {}
+        self._counts: Counter[Hashable] = Counter()
+        self._not_checked: dict[NotChecked, None] = {}
+        self._names: WeakKeyDictionary[object, str] = WeakKeyDictionary()
+        self._name_uses: Counter[str] = Counter()
+
+    def take_options_of(self, other: "Session") -> None:
+        self.ignore, self.on_finding, self.fail_on = other.ignore, other.on_finding, other.fail_on
+
+    def model_name(self, model: object) -> str:
+        """The model's class name, numbered where several models share it."""
+        with self._lock:
+            if model not in self._names:
+                name = type(model).__name__
+                self._name_uses[name] += 1
+                self._names[model] = name if self._name_uses[name] == 1 else f"{name}#{self._name_uses[name]}"
+            return self._names[model]
+
+    def put_call(self, key: Hashable, call: Call) -> None:
+        """Add or replace a kind of call, with its count."""
+        with self._lock:
+            if key not in self._calls and len(self._calls) >= MAX_ENTRIES:
+                self.skip("further kinds of call", f"a report lists at most {MAX_ENTRIES}")
+                return
+            self._calls[key] = call
+            self._counts[key] = call.count
+
+    def repeat_call(self, key: Hashable) -> None:
+        with self._lock:
+            if key in self._calls:
+                self._counts[key] += 1
+
+    def call_done(self) -> None:
+        for listener in self.on_call:
+            listener()
+
+    def skip(self, what: str, reason: str) -> None:
+        with self._lock:
+            if len(self._not_checked) < MAX_ENTRIES:
+                self._not_checked[NotChecked(what, reason)] = None
+
+    @contextmanager
+    def shielded(self, what: str) -> Iterator[None]:
+        """A failure of the auditor inside this block goes to ``not_checked`` and does not stop the user's run."""
+        try:
+            yield
+        except Exception as error:
+            self.skip_failed(what, error)
+
+    def skip_failed(self, what: str, error: Exception) -> None:
+        logger.debug("could not check %s", what, exc_info=error)
+        self.skip(what, f"the audit failed with {wording.error(error)}")
+
+    def record(self, findings: Iterable[Finding]) -> list[Finding]:
+        """Keep the findings and return those that are new. Equal findings merge their ranks."""
+        new = []
+        with self._lock:
+            for finding in findings:
+                key = (finding.model, finding.rule, finding.severity, finding.path, finding.module, finding.location)
+                if known := self._findings.get(key):
+                    self._findings[key] = replace(known, ranks=tuple(sorted({*known.ranks, *finding.ranks})))
+                elif finding not in self.ignore and len(self._findings) < MAX_ENTRIES:
+                    self._findings[key] = finding
+                    new.append(finding)
+        if new:
+            for listener in self.on_change:
+                listener()
+        return new
+
+    def announce(self, new: list[Finding]) -> None:
+        """Log new findings, then warn or raise as ``on_finding`` says. Call it outside ``shielded``."""
+        for finding in new:
+            logger.info("%s[%s]: %s", finding.severity, finding.rule, finding.message)
+        if self.on_finding == "raise" and options.fails(Report(tuple(new)), self.fail_on):
+            raise AuditError(self.report())
+        if self.on_finding != "record":
+            for finding in new:
+                if finding.severity != "info":
+                    frame = frames.user_frame(sys._getframe())
+                    text = "\n" + finding_text(finding)
+                    module = frame.f_globals.get("__name__", "<unknown>")
+                    warnings.warn_explicit(text, AuditWarning, frame.f_code.co_filename, frame.f_lineno, module)
+
+    def report(self) -> Report:
+        with self._lock:
+            findings = sorted(self._findings.values(), key=lambda finding: SEVERITIES.index(finding.severity))
+            counted = (replace(call, count=self._counts[key]) for key, call in self._calls.items())
+            calls = tuple(sorted(counted, key=lambda call: call.rank or 0))  # ranks report in any order
+            return Report(tuple(findings), calls, tuple(self._not_checked), self.layers)

@@ -1,0 +1,51 @@
+"""What the commands leave behind: files and an exit status."""
+
+import os
+from argparse import Namespace
+from enum import IntEnum
+from pathlib import Path
+
+from dpaudit.api import options
+from dpaudit.report.report import Report
+
+
+class ExitStatus(IntEnum):
+    OK = 0
+    FINDINGS = 1
+    UNUSABLE = 2  # wrong usage, or nothing could be audited
+    SCRIPT_FAILED = 3
+
+
+class UsageError(Exception):
+    """Shown as one message, without a traceback."""
+
+
+def status_of(report: Report, fail_on: str) -> ExitStatus:
+    if options.fails(report, fail_on):
+        return ExitStatus.FINDINGS
+    return ExitStatus.OK if report.calls or report.findings else ExitStatus.UNUSABLE
+
+
+def save(report: Report, args: Namespace) -> None:
+    if args.json:
+        write(args.json, report.to_json() + "\n")
+    if args.html:
+        write(args.html, report.to_html())
+
+
+def write(path: Path, text: str) -> None:
+    """Replace a file in one step, so that a reader or a kill never meets half of it."""
+    try:
+        if path.exists() and not path.is_file():  # a pipe or a device
+            path.write_text(text, encoding="utf-8")
+            return
+        path = path.resolve()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+        try:
+            draft.write_text(text, encoding="utf-8")
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}") from None

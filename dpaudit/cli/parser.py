@@ -1,0 +1,157 @@
+"""The commands and their options."""
+
+import argparse
+import os
+from collections.abc import Callable, Sequence
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from dpaudit.api import options
+from dpaudit.cli import notation
+
+_STATUSES = "exit status: 0 ok; 1 findings; 2 wrong usage, or nothing could be audited; 3 your script failed"
+
+
+class _Version(argparse.Action):
+    """Looks the version up only when asked: a checkout that is not installed has none."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *unused: Any) -> None:
+        print(f"dpaudit {version('dpaudit')}")
+        parser.exit()
+
+
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="dpaudit",
+        description="Will this PyTorch model compute on N GPUs what it computes on one?",
+        epilog=_STATUSES,
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    commands = parser.add_subparsers(dest="command", required=True, title="commands")
+    for name, summary, add_options in (
+        ("run", "run a script and audit every DataParallel and DDP model that it calls", _run),
+        ("check", "audit one model on random inputs of given shapes", _check),
+        ("show", "print a saved report", _show),
+        ("explain", "explain a rule, or list them all", _explain),
+    ):
+        add_options(commands.add_parser(name, help=summary, description=summary, epilog=_STATUSES, allow_abbrev=False))
+    return parser.parse_args(argv, argparse.Namespace(argv=list(argv), json=None))
+
+
+def _run(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "dpaudit run [options] (SCRIPT | -m MODULE) [ARGS ...]"
+    add = parser.add_argument
+    add("script", nargs=argparse.REMAINDER, metavar="SCRIPT ARGS", help="all that follows the script is the script's")
+    add("-m", dest="module", action="store_true", help="SCRIPT is a module's name, as with python -m")
+    add("--gpus", type=_devices, metavar="N", help="give the script N virtual GPUs")
+    add("--ranks", type=_devices, metavar="N", help="start N processes on this machine, as torchrun would")
+    add("--steps", type=_positive, metavar="N", help="end the script after N audited calls")
+    add("--check-ops", action="store_true", help="check indices and values before each risky operation")
+    add("--status-file", type=Path, help=argparse.SUPPRESS)  # how a rank answers --ranks
+    _report_options(parser)
+
+
+def _check(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "target",
+        metavar="FILE:NAME",
+        help="a class, factory or model: model.py:Net, pkg.nets:build, 'm.py:Net(8, k=3)'",
+    )
+    add(
+        "--input",
+        type=_typed(notation.input_spec),
+        action="append",
+        required=True,
+        metavar="[NAME=]SHAPE[:DTYPE[:RANGE]]",
+        help="one argument of forward, filled at random; repeatable: 6,10,2  ids=8,64:int64:30522  mask=8,64:bool",
+    )
+    add(
+        "--arg",
+        type=_typed(notation.argument),
+        action="append",
+        default=[],
+        metavar="[NAME=]VALUE",
+        help="one argument of the constructor, as a Python literal or a bare word; repeatable",
+    )
+    add("--replicas", type=_devices, metavar="N", help="how many GPUs to emulate")
+    add("--dim", type=int, help="the axis that DataParallel splits (default: 0)")
+    add("--batch-dims", type=_typed(notation.axes), metavar="AXES", help="the inputs' true batch axes: 1  or  1,None")
+    add("--eval", action="store_true", help="put the model in eval mode first")
+    add("--sweep", action="store_true", help="also try other batch sizes and replica counts")
+    add("--layers", action="store_true", help="add a table of the layers")
+    add("--compare-devices", action="store_true", help="compare the CPU with the GPU instead, operation by operation")
+    add("--save-repro", type=Path, metavar="DIR", help="with --compare-devices: save a script that shows a mismatch")
+    _report_options(parser)
+
+
+def _show(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("report", type=Path, metavar="REPORT.json", help="a file written by --json")
+    _report_options(parser, json=False)
+
+
+def _explain(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("rule", nargs="?", metavar="RULE", help="the name in a finding's brackets")
+
+
+def _report_options(parser: argparse.ArgumentParser, json: bool = True) -> None:
+    add = parser.add_argument_group("report").add_argument
+    if json:
+        add("--json", type=_typed(_output_file), metavar="FILE", help="write the report as JSON")
+    add("--html", type=_typed(_output_file), metavar="FILE", help="write the report as one web page")
+    add(
+        "--ignore",
+        type=_typed(_ignored),
+        action="append",
+        default=[],
+        metavar="RULE[:PATTERN]",
+        help="leave out a rule, everywhere or for the paths and modules that match; repeatable",
+    )
+    add(
+        "--fail-on",
+        choices=list(options.FAIL_LEVELS),
+        default="warning",
+        help="the mildest severity that gives exit status 1 (default: warning)",
+    )
+
+
+def _typed(convert: Callable[[str], Any]) -> Callable[[str], Any]:
+    """argparse drops the text of a ValueError."""
+
+    def converter(text: str) -> Any:
+        try:
+            return convert(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return converter
+
+
+def _positive(text: str) -> int:
+    if not text.strip().isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a count of 1 or more, such as 4, not {text!r}")
+    return int(text)
+
+
+_devices = _typed(lambda text: options.device_count("the count", _positive(text)))
+
+
+def _ignored(text: str) -> str:
+    options.Ignore(text)
+    return text
+
+
+def _output_file(text: str) -> Path:
+    """Checked before a long run starts, and absolute because the script may change directory."""
+    path = Path(os.path.expanduser(text)).absolute()
+    if os.path.isdir(path):
+        raise ValueError(f"{text!r} is a directory; name a file")
+    if path.suffix == ".py":
+        raise ValueError(f"will not write a report over {text!r}; is the report's file name missing?")
+    folder = next(parent for parent in path.parents if os.path.exists(parent))
+    is_stream = os.path.exists(path) and not path.is_file()
+    if not is_stream and not (folder.is_dir() and os.access(folder, os.W_OK)):
+        raise ValueError(f"cannot write {text!r}: {folder} is not a writable directory")
+    return path

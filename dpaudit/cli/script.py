@@ -1,0 +1,57 @@
+"""Runs a script or a module in this process as Python itself would."""
+
+import builtins
+import os
+import pkgutil
+import runpy
+import sys
+import types
+from importlib.machinery import SourceFileLoader
+from importlib.util import module_from_spec
+from typing import Any
+
+from dpaudit.cli.output import UsageError
+from dpaudit.core import frames
+
+
+def run_as_main(name: str, arguments: list[str], is_module: bool) -> None:
+    sys.argv = [name, *arguments]
+    if is_module:
+        search_first(os.getcwd())
+        runpy.run_module(name, run_name="__main__", alter_sys=True)
+        return
+    # runpy.run_path would take the module away again before the script's exit handlers run, and keep paths relative.
+    path = os.path.abspath(name)
+    importer: Any = pkgutil.get_importer(path)
+    if importer is None:
+        search_first(os.path.dirname(os.path.realpath(path)))
+        main, loader = types.ModuleType("__main__"), SourceFileLoader("__main__", path)
+        vars(main).update(__file__=path, __cached__=None, __loader__=loader)
+        code = loader.source_to_code(loader.get_data(path), path)
+    elif (spec := importer.find_spec("__main__")) is not None:  # a folder or a zip file
+        search_first(path)
+        main, code = module_from_spec(spec), spec.loader.get_code("__main__")
+    else:
+        raise UsageError(f"{name!r} is not a script, and has no __main__.py")
+    sys.modules["__main__"] = main
+    vars(main)["__builtins__"] = builtins
+    exec(code, vars(main))
+
+
+def search_first(folder: str) -> None:
+    """Put a folder where Python put dpaudit's own, unless it was told to put none."""
+    if not (sys.flags.isolated or getattr(sys.flags, "safe_path", False)):
+        sys.path[0] = folder
+
+
+def users_frames(error: BaseException) -> types.TracebackType | None:
+    """An exception's traceback without the frames that led from dpaudit to the user's code."""
+    trace = error.__traceback__
+    while trace is not None and frames.code_owner(trace.tb_frame.f_code.co_filename) == frames.PLUMBING:
+        trace = trace.tb_next
+    return trace
+
+
+def print_traceback(error: BaseException) -> None:
+    trace = users_frames(error)
+    sys.excepthook(type(error), error.with_traceback(trace), trace)

@@ -1,0 +1,1 @@
+"""What every feature shares. Each job has one mechanism here."""

@@ -1,0 +1,152 @@
+"""Reads and writes ``in_dims``: an axis, or a nesting of axes that mirrors the arguments."""
+
+import inspect
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.nn.utils.rnn import PackedSequence
+
+from dpaudit.core import trees
+from dpaudit.core.batch import ITEMS, Axes, Axis, Batch, has_axis, is_array
+
+UNSET: Any = object()
+
+
+def is_axis(spec: Any) -> bool:
+    return spec is None or spec is UNSET or type(spec) is int or (isinstance(spec, str) and spec == ITEMS)
+
+
+def validate(option: str, spec: Any) -> None:
+    for path, node in trees.walk(spec, option):
+        if not is_axis(node) and not trees.is_container(node):
+            raise TypeError(f"{path} must be an int, None or {ITEMS!r}, or a tuple, list or dict of them, not {node!r}")
+
+
+def child_specs(option: str, spec: Any, value: Any, path: str, default: Any) -> list[tuple[trees.Child, Any]]:
+    """Each child of ``value`` with its share of ``spec``."""
+    steps = trees.children(value)
+    if is_axis(spec):
+        return [(step, spec) for step in steps]
+    if isinstance(spec, Mapping):
+        names = [text[1:] if text.startswith(".") else key for text, key, _ in steps]
+        if not any(name in spec for name in names) and spec:
+            raise ValueError(f"{option} names {list(spec)} for {path}, which has {names or 'no parts'}")
+        return [(step, spec.get(name, default)) for step, name in zip(steps, names, strict=True)]
+    if len(spec) != len(steps):
+        found = f"has {len(steps)} parts" if steps else f"is a {type(value).__name__}"
+        raise ValueError(f"{option} has {len(spec)} entries for {path}, which {found}")
+    return list(zip(steps, spec, strict=True))
+
+
+def resolve(option: str, spec: Any, module: torch.nn.Module, batch: Batch, default: Any) -> dict[str, Axis]:
+    """The axis of every array and per-sample list, by path. Those that ``spec`` leaves UNSET are left out."""
+    found: dict[str, Axis] = {}
+    lists: dict[str, tuple[list[Any], int]] = {}
+
+    def visit(value: Any, path: str, part: Any) -> None:
+        if part is UNSET:
+            return
+        if isinstance(value, PackedSequence):
+            raise ValueError(f"{path} is a PackedSequence, which cannot be split: pass padded data and pack in forward")
+        if is_array(value) and is_axis(part) and part != ITEMS:
+            if part is not None and value.ndim and not has_axis(value, part):
+                raise ValueError(f"{option} gives {path} the axis {part}, but its shape is {tuple(value.shape)}")
+            found[path] = part % value.ndim if part is not None and value.ndim else None
+        elif isinstance(part, str):
+            if not isinstance(value, list | tuple):
+                raise ValueError(f"{option} says {ITEMS!r} for {path}, which is a {type(value).__name__}, not a list")
+            found[path] = ITEMS
+        else:
+            if type(part) is int and type(value) is list and value:
+                lists[path] = value, part
+            elif part is None and isinstance(value, list | tuple):
+                found[path] = None
+            for (text, _, child), share in child_specs(option, part, value, path, default):
+                # A list's arrays wait until it is known whether the list itself is the batch.
+                if path not in lists:
+                    visit(child, path + text, share)
+
+    for path, value, part in _by_argument(option, spec, module, batch, default):
+        visit(value, path, part)
+    while lists:
+        path, (items, axis) = next(iter(lists.items()))
+        if _is_per_sample(items, axis, set(lengths(batch, found).values())):
+            found[path] = ITEMS
+        else:
+            for index, item in enumerate(items):
+                visit(item, f"{path}[{index}]", axis)
+        del lists[path]
+    return found
+
+
+def lengths(batch: Batch, axes: Axes) -> dict[str, int]:
+    """The number of samples that each input with a batch axis holds."""
+    return {
+        path: len(node) if axis == ITEMS else node.shape[axis]
+        for path, node in batch.nodes()
+        if (axis := axes.get(path)) is not None
+    }
+
+
+def _is_per_sample(items: list[Any], axis: int, batch_sizes: set[int]) -> bool:
+    arrays = [node for _, node in trees.walk(items, "") if is_array(node)]
+    sizes = {array.shape[axis] if has_axis(array, axis) else None for array in arrays}
+    if batch_sizes:
+        return len(items) in batch_sizes and sizes != batch_sizes
+    return len(sizes) != 1 or None in sizes
+
+
+def _by_argument(option: str, spec: Any, module: Any, batch: Batch, default: Any) -> Iterator[tuple[str, Any, Any]]:
+    parameters = inspect.signature(module.forward).parameters if not is_axis(spec) else {}
+    names = [name for name, p in parameters.items() if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    if is_axis(spec):
+        positional, named, default = [spec] * len(batch.args), {}, spec
+    elif isinstance(spec, Mapping):
+        positional, named = [], dict(spec)
+    else:
+        positional, named = list(spec), {}
+        if len(positional) > len(batch.args) and isinstance(positional[-1], Mapping):
+            named = dict(positional.pop())
+        if not len(batch.args) <= len(positional) <= max(len(names), len(batch.args)):
+            raise ValueError(
+                f"{option} has {len(positional)} entries, but the call has {len(batch.args)} positional arguments"
+            )
+        named = dict(zip(names, positional, strict=False)) | named
+    takes_any = any(p.kind == p.VAR_KEYWORD for p in parameters.values())
+    if unknown := [name for name in named if name not in parameters and not takes_any]:
+        raise ValueError(f"{option} names {unknown[0]!r}, but forward takes {', '.join(parameters) or 'nothing'}")
+    positional += [named.get(name, default) for name in names[len(positional) :]] + [default] * len(batch.args)
+    for index, value in enumerate(batch.args):
+        yield f"args[{index}]", value, positional[index]
+    for name, value in batch.kwargs.items():
+        yield f"kwargs[{name!r}]", value, named.get(name, default)
+
+
+def spec_for(value: Any, path: str, axes: Axes) -> Any:
+    """The shortest nesting that gives ``value`` these axes; UNSET where any would do."""
+    if path in axes:
+        return axes[path]
+    parts = {
+        text[1:] if text.startswith(".") and not isinstance(value, tuple) else key: spec_for(child, path + text, axes)
+        for text, key, child in trees.children(value)
+    }
+    used = {key: part for key, part in parts.items() if part is not UNSET}
+    first = next(iter(used.values()), UNSET)
+    if is_axis(first) and first != ITEMS and all(part == first for part in used.values()):
+        # Under a bare axis, a list as long as the batch would be taken for per-sample data.
+        return None if first is UNSET and type(value) is list and value else first
+    if isinstance(value, tuple | list):
+        return tuple(None if part is UNSET else part for part in parts.values())
+    return {str(key) if isinstance(key, str) else key: part for key, part in used.items()}
+
+
+def in_dims_for(batch: Batch, axes: Axes) -> Any:
+    positional = [spec_for(value, f"args[{index}]", axes) for index, value in enumerate(batch.args)]
+    named = {name: spec_for(value, f"kwargs[{name!r}]", axes) for name, value in batch.kwargs.items()}
+    named = {name: part for name, part in named.items() if part is not UNSET}
+    used = [part for part in (*positional, *named.values()) if part is not UNSET]
+    if used and is_axis(used[0]) and all(part == used[0] for part in used):
+        return used[0]
+    positional = [None if part is UNSET else part for part in positional]
+    return (*positional, named) if positional and named else named or tuple(positional)

@@ -1,0 +1,102 @@
+"""A call's arguments, and selections of samples from them."""
+
+from collections import UserList, deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+
+from dpaudit.core import trees
+
+ITEMS: Literal["items"] = "items"
+
+# Where an input has its samples: along an axis, one per entry of a list, or nowhere.
+Axis = int | Literal["items"] | None
+Axes = Mapping[str, Axis]
+
+
+class Batch(NamedTuple):
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def nodes(self) -> Iterator[tuple[str, Any]]:
+        """Every argument and every part of one, parents first."""
+        for name, value in zip(self._fields, self, strict=True):
+            yield from (found for found in trees.walk(value, name) if found[0] != name)
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        return trees.call_tensors(self.args, self.kwargs)
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {path: shape_of(tensor) for path, tensor in self.tensors().items()}
+
+    def scattered(self) -> dict[str, torch.Tensor]:
+        """The tensors that torch's scatter reaches."""
+        closed = [path for path, node in self.nodes() if not trees.is_container(node) and trees.children(node)]
+        return {
+            path: tensor
+            for path, tensor in self.tensors().items()
+            if not any(trees.is_within(path, parent) for parent in closed)
+        }
+
+    def size(self, dim: int) -> int:
+        """The first tensor's length along ``dim``."""
+        return next((tensor.size(dim) for tensor in self.scattered().values() if has_axis(tensor, dim)), 0)
+
+    def head(self, dim: int, count: int) -> "Batch":
+        """The first samples, taking ``dim`` for the batch axis of every input whose length allows it."""
+        size = self.size(dim)
+        tensors = self.scattered().items()
+        axes = {
+            path: dim for path, tensor in tensors if size and has_axis(tensor, dim) and tensor.size(dim) % size == 0
+        }
+        return self.select(axes, size, range(count))
+
+    def mapped(self, change: Callable[[str, Any], Any]) -> "Batch":
+        return Batch(trees.mapped(self.args, "args", change), dict(trees.mapped(self.kwargs, "kwargs", change)))
+
+    def with_tensors(self, change: Callable[[str, torch.Tensor], Any]) -> "Batch":
+        return self.mapped(lambda path, node: change(path, node) if isinstance(node, torch.Tensor) else node)
+
+    def select(self, axes: Axes, size: int, rows: Sequence[int]) -> "Batch":
+        """Some of the ``size`` samples. An axis whose length is a multiple of ``size`` has several rows a sample."""
+
+        def pick(path: str, node: Any) -> Any:
+            axis = axes.get(path)
+            if axis is None:
+                return node
+            if axis == ITEMS:
+                return type(node)([node[row] for row in rows])
+            each = node.shape[axis] // size if size else 0
+            if isinstance(rows, range):
+                index: Any = slice(rows.start * each, rows.stop * each)
+            else:
+                index = [row * each + offset for row in rows for offset in range(each)]
+            return node[(slice(None),) * (axis % node.ndim) + (index,)]
+
+        return self.mapped(pick)
+
+
+def shape_of(tensor: torch.Tensor) -> tuple[int, ...]:
+    """A nested tensor counts as padded."""
+    return tuple((torch.nested.to_padded_tensor(tensor, 0.0) if tensor.is_nested else tensor).shape)
+
+
+def is_array(value: Any) -> bool:
+    return isinstance(value, torch.Tensor | np.ndarray)
+
+
+def is_list(value: Any) -> bool:
+    """Whether it could hold one entry per sample."""
+    return type(value) in (list, tuple, deque, UserList) and len(value) > 1
+
+
+def has_axis(array: Any, axis: int) -> bool:
+    return -array.ndim <= axis < array.ndim
+
+
+def chunk_rows(size: int, replicas: int) -> list[range]:
+    """The rows that ``torch.chunk`` gives each replica; one empty range for an empty batch."""
+    step = max(-(-size // replicas), 1)
+    return [range(start, min(start + step, size)) for start in range(0, max(size, 1), step)]

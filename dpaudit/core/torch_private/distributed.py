@@ -1,0 +1,176 @@
+"""Private torch names that the audit of distributed jobs uses."""
+
+import importlib
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data.dataloader import _BaseDataLoaderIter as LoaderIterator
+
+from dpaudit.core.torch_private import common
+
+__all__ = ["BatchNorm", "LoaderIterator"]
+
+_c10d: Any = importlib.import_module("torch.distributed.distributed_c10d") if dist.is_available() else None
+_ddp: Any = importlib.import_module("torch.nn.parallel.distributed")
+
+# Places that are swapped, as (owner, attribute name).
+SET_DEFAULT_GROUP = (_c10d, "_update_default_pg")
+VERIFY_PARAMETERS = (_ddp, "_verify_param_shape_across_processes")
+BEFORE_FORWARD = (DistributedDataParallel, "_pre_forward")
+AFTER_FORWARD = (DistributedDataParallel, "_post_forward")
+BROADCAST_BUFFERS = (DistributedDataParallel, "_distributed_broadcast_coalesced")
+SHADOW_REDUCTION = (DistributedDataParallel, "_match_all_reduce_for_bwd_pass")
+RESET_ITERATOR = (LoaderIterator, "_reset")
+NEXT_INDEX = (LoaderIterator, "_next_index")
+SYNC_BATCH_NORM = (torch.nn.modules.batchnorm, "sync_batch_norm")
+DEFAULT_TIMEOUT = (_c10d, "_get_default_timeout")
+MAKE_GROUP = (_c10d, "_new_process_group_helper")
+
+# What torch.nn.functional's losses call, with the name users know and the position of the reduction.
+LOSS_KERNELS = [
+    (torch._C._nn, "cross_entropy_loss", "cross_entropy", 3),
+    (torch._C._nn, "nll_loss_nd", "nll_loss", 3),
+    (torch._C._nn, "mse_loss", "mse_loss", 2),
+    (torch._C._nn, "l1_loss", "l1_loss", 2),
+    (torch._C._nn, "smooth_l1_loss", "smooth_l1_loss", 2),
+    (torch._C._nn, "huber_loss", "huber_loss", 2),
+    (torch._C._nn, "binary_cross_entropy", "binary_cross_entropy", 3),
+    (torch, "binary_cross_entropy_with_logits", "binary_cross_entropy_with_logits", 4),
+    (torch, "kl_div", "kl_div", 2),
+]
+NO_REDUCTION, MEAN, SUM = range(3)
+
+# ProcessGroup's methods, each with the operation it performs. No torch version has them all.
+COLLECTIVES = {
+    "allreduce": "all_reduce",
+    "allreduce_coalesced": "all_reduce",
+    "reduce": "reduce",
+    "broadcast": "broadcast",
+    "allgather": "all_gather",
+    "allgather_coalesced": "all_gather",
+    "all_gather_single": "all_gather",
+    "_allgather_base": "all_gather",
+    "gather": "gather",
+    "scatter": "scatter",
+    "reduce_scatter": "reduce_scatter",
+    "reduce_scatter_single": "reduce_scatter",
+    "_reduce_scatter_base": "reduce_scatter",
+    "alltoall": "all_to_all",
+    "all_to_all_single": "all_to_all",
+    "alltoall_base": "all_to_all",
+    "barrier": "barrier",
+    "monitored_barrier": "barrier",
+    "send": "send",
+    "recv": "recv",
+    "recv_anysource": "recv",
+}
+
+never_compiled: Callable[[Any], Any] = torch._disable_dynamo  # imports dynamo at the first call, and not before
+no_subclass_functions: Callable[[], Any] = torch._C.DisableTorchFunctionSubclass
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """For the auditor's own arithmetic, which no mode should see and no graph record."""
+    with common.no_function_modes(), common.no_dispatch_modes(), torch.no_grad():
+        yield
+
+
+def stand_in_for_scripts(original: Any, replacement: Any) -> None:
+    """Let TorchScript compile a call of ``replacement`` as the operator that ``original`` is."""
+    from torch.jit._builtins import _find_builtin, _register_builtin
+
+    _register_builtin(replacement, _find_builtin(original))
+
+
+def base_store() -> Any:
+    """The rendezvous store under the default group's prefixes."""
+    store = _c10d._get_default_store()
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    return store
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def in_autograd_function() -> bool:
+    """Whether this runs inside an autograd.Function, whose forward is where forward-mode gradients are off."""
+    return in_backward() or not torch._C._is_fwd_grad_enabled()
+
+
+def is_plain(tensor: Any) -> bool:
+    """Whether it has values of its own that can be read now."""
+    return (
+        type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        and tensor.layout == torch.strided
+        and not (tensor.is_meta or tensor.is_nested or torch._C._functorch.is_functorch_wrapped_tensor(tensor))
+    )
+
+
+def is_sharded(parameter: torch.Tensor) -> bool:
+    """Whether it belongs to an FSDP or tensor-parallel model."""
+    return hasattr(parameter, "device_mesh") or any(
+        getattr(parameter, mark, False) for mark in ("_fsdp_flattened", "_is_flat_param")
+    )
+
+
+def has_sharded_layers(module: torch.nn.Module) -> bool:
+    """DDP replaces a tensor-parallel layer's DTensors with their local parts, and marks those."""
+    return any(is_sharded(parameter) or hasattr(parameter, "_st_info") for parameter in module.parameters())
+
+
+def hides_kernels(model: torch.nn.Module) -> bool:
+    """Whether it may run as TorchScript or as a compiled graph."""
+    counters: Any = torch._dynamo.utils.counters
+    return bool(counters.get("stats", {}).get("unique_graphs")) or any(
+        isinstance(layer, torch.jit.ScriptModule) for layer in model.modules()
+    )
+
+
+def uses_batch(layer: torch.nn.Module) -> bool:
+    """Whether it is a batch norm that takes its statistics from this rank's batch alone."""
+    local = isinstance(layer, BatchNorm) and not isinstance(layer, torch.nn.SyncBatchNorm)
+    scripted = getattr(layer, "original_name", "").startswith("BatchNorm")
+    return (local or scripted) and (layer.training or layer.running_mean is None)
+
+
+def is_part_of_reduction(module: str, function: str) -> bool:
+    """Whether this function's collectives belong to a gradient reduction, which is recorded as a whole."""
+    return function == "_match_unused_params_allreduce" or "ddp_comm_hooks" in module
+
+
+def is_joining(ddp: DistributedDataParallel) -> bool:
+    return ddp._join_config.enable
+
+
+def has_comm_hook(ddp: DistributedDataParallel) -> bool:
+    return bool(getattr(ddp, "_comm_hooks", ()))
+
+
+def averages_weights(ddp: DistributedDataParallel) -> bool:
+    return any("localSGD" in getattr(hook, "__name__", "") for hook, _ in getattr(ddp, "_comm_hooks", ()))
+
+
+def awaited_gradients(ddp: DistributedDataParallel) -> list[int]:
+    """The positions of the parameters that an unfinished reduction still waits for. Only an error tells them."""
+    try:
+        if hasattr(ddp, "reducer"):
+            ddp.reducer._check_reducer_finalized()
+    except RuntimeError as error:
+        if listed := re.search(r"indices which did not receive grad for rank \d+:([\d ]+)", str(error)):
+            return [int(position) for position in listed[1].split()]
+        raise
+    return []
+
+
+def loader_parts(iterator: Any) -> tuple[Any, Any, int, int]:
+    """The dataset, the sampler or batch sampler, the number of workers and the number of batches delivered."""
+    return iterator._dataset, iterator._index_sampler, iterator._num_workers, iterator._num_yielded

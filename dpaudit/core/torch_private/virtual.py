@@ -1,0 +1,95 @@
+"""Private torch names that the virtual GPUs use."""
+
+import importlib
+from typing import Any
+
+import torch
+from torch.utils import _device, checkpoint, hooks
+from torch.utils._pytree import tree_map
+
+__all__ = ["tree_map"]
+
+_C: Any = torch._C
+
+pack_padded_sequence = torch._pack_padded_sequence
+pad_packed_sequence = torch._pad_packed_sequence
+parse_to = _C._nn._parse_to
+lazy_clone = torch._lazy_clone  # copies the whole storage, once either side is written to
+set_data = torch.Tensor.data.__set__  # type: ignore[attr-defined]
+
+# Operations whose operands may be on different devices.
+ANY_DEVICES: set[Any] = {torch._has_compatible_shallow_copy_type, torch._foreach_copy_, set_data}
+# Operations that take lists of tensors and work through them position by position.
+FOREACH = {getattr(torch, name) for name in dir(torch) if name.startswith("_foreach_")} - ANY_DEVICES
+RANDOM = {torch._standard_gamma, torch._sample_dirichlet}
+# Operations that the default device applies to.
+CONSTRUCTORS = frozenset(_device._device_constructors())
+
+# Places that are swapped, as (owner, attribute name).
+BROADCAST = (importlib.import_module("torch.nn.parallel.replicate"), "_broadcast_coalesced_reshape")
+RUN_BACKWARD = (torch.autograd, "_engine_run_backward")
+CHECK_RECOMPUTED = (checkpoint._CheckpointFrame, "check_recomputed_tensors_match")
+CHECKPOINT_DEVICE_MODULE = (checkpoint, "_get_device_module")
+FULL_HOOK_GRADIENTS = (hooks.BackwardHook, "_pack_with_none")
+MODULE_HOOK_CALL = (torch.nn.modules.module._WrappedHook, "__call__")
+GROUP_BY_DEVICE = (_C, "_group_tensors_by_device_and_dtype")
+SCRIPT_CALLS = ((_C.ScriptFunction, "__call__"), (_C.ScriptMethod, "__call__"))
+START_CUDA = [(module, "_lazy_init") for module in (torch.cuda, torch.cuda.memory, torch.cuda.random)]
+WRITE_CHECKPOINT = (torch.serialization, "_save")
+READ_CHECKPOINT = (torch.serialization, "_load")
+UNPICKLE_STORAGE = (torch.storage, "_load_from_bytes")
+LOCATION_RESTORER = (torch.serialization, "_get_restore_location")
+
+
+class Started:
+    """A device module that says it has started, so that activation checkpointing saves its random state."""
+
+    _initialized = True
+
+    def __init__(self, module: Any) -> None:
+        self._module = module
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module, name)
+
+
+def default_device() -> torch.device | None:
+    """What ``set_default_device`` or ``with torch.device`` asks for in this thread."""
+    for position in reversed(range(_C._len_torch_function_stack())):
+        if isinstance(mode := _C._get_function_stack_at(position), _device.DeviceContext):
+            return mode.device
+    return None
+
+
+def lasting_default_device() -> torch.device | None:
+    """What ``set_default_device`` was last given."""
+    return getattr(getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None), "device", None)
+
+
+def behind_functorch(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor behind the wrappers of vmap and torch.func."""
+    while _C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = _C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def untyped(storage: Any) -> Any:
+    """``TypedStorage.untyped()`` without its deprecation warning."""
+    return getattr(storage, "_untyped_storage", storage)
+
+
+def script_state(callee: Any) -> list[torch.Tensor]:
+    """The parameters of the scripted module that a method belongs to."""
+    if not isinstance(callee, _C.ScriptMethod):
+        return []
+    found, modules = [], [callee.owner]
+    while modules:
+        module = modules.pop()
+        found += [tensor for _, tensor in _C.ParameterDict(module).items() if tensor is not None]
+        modules += [child for _, child in _C.ModuleDict(module).items()]
+    return found
+
+
+def eager_compilation() -> Any:
+    """A context in which compiled models run as they are written."""
+    return importlib.import_module("torch._dynamo").config.patch(disable=True)

@@ -1,0 +1,308 @@
+"""One DistributedDataParallel model on one rank: its calls, and what its reducer does with each backward."""
+
+import sys
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.autograd.graph import get_gradient_edge
+from torch.nn.parallel import DistributedDataParallel
+
+from dpaudit.core import frames, trees
+from dpaudit.core.torch_private import distributed as private
+from dpaudit.distributed import source
+from dpaudit.distributed.evidence import Model, Named, Unsynced, Unused, pack
+from dpaudit.observe import creation, digests, loaders, optimizers
+from dpaudit.observe.collectives import CollectiveLogs, Request, group_of
+from dpaudit.report import wording
+from dpaudit.report.records import Call, TensorRecord
+
+MOST_KINDS = 16  # of call; the rest are counted together
+MOST_NAMES = 8
+
+Shield = Callable[[Callable[..., Any]], Callable[..., None]]
+
+
+def _records(tensors: dict[str, torch.Tensor]) -> tuple[TensorRecord, ...]:
+    return tuple(
+        TensorRecord(path, tuple(tensor.shape), trees.dtype_name(tensor))
+        for path, tensor in list(tensors.items())[:32]
+        if not tensor.is_nested
+    )
+
+
+class Calls:
+    """The kinds of call of a model, counted."""
+
+    def __init__(self, blank: Call) -> None:
+        self._blank = blank
+        self._kinds: dict[Hashable, Call] = {}
+        self._counts: Counter[Hashable] = Counter()
+        self._new: Hashable = None
+
+    def began(self, tensors: dict[str, torch.Tensor], training: bool) -> None:
+        key: Hashable = (training, *((path, t.is_nested or t.shape, t.dtype) for path, t in tensors.items()))
+        self._new = None
+        if key not in self._kinds:
+            if len(self._kinds) < MOST_KINDS:
+                self._kinds[key], self._new = replace(self._blank, inputs=_records(tensors), training=training), key
+            else:
+                self._kinds.setdefault(key := training, replace(self._blank, training=training))
+        self._counts[key] += 1
+
+    def returned(self, output: Any) -> None:
+        if self._new:
+            self._kinds[self._new] = replace(self._kinds[self._new], outputs=_records(trees.tensors(output, "output")))
+
+    def evidence(self) -> list[Call]:
+        return [replace(call, count=self._counts[key]) for key, call in list(self._kinds.items()) if self._counts[key]]
+
+
+class DdpObserver:
+    def __init__(
+        self, ddp: DistributedDataParallel, name: str, logs: CollectiveLogs, sources: loaders.Loaders, shield: Shield
+    ) -> None:
+        self.name = name
+        self.group = group_of(ddp.process_group)
+        self.facts = Model(name, self.group[1])
+        self.module = weakref.ref(ddp.module)
+        self.weights = optimizers.WeightLog()
+        self.calls = Calls(Call(name, rank=dist.get_rank(), runner="ddp", replicas=dist.get_world_size(), dim=ddp.dim))
+        self.syncs = 0
+        self.studied = False  # whether the current step is one that is looked at closely
+        self.in_forward = False
+        self.sharded = private.has_sharded_layers(ddp.module)
+        self._logs, self._sources, self._shield = logs, sources, shield
+        self._thread = threading.get_ident()
+        self._ignored = set(ddp.parameters_to_ignore)
+        self._wrapper = weakref.ref(ddp)
+        self._uses_all = not ddp.find_unused_parameters
+        self._rebuilds = ddp.static_graph or not ddp.find_unused_parameters
+        managed = self.trainable()
+        self._names = [name for name, _ in managed]
+        self._managed = {id(parameter) for _, parameter in managed}
+        self._reached: set[int] = set()  # the parameters that the latest backward has come to
+        self._armed = False  # the reducer will average the next backward
+        self._skipping = False  # the latest forward was under no_sync
+        self.forwards = 0  # since the optimizer's last step
+        self._unsynced: Unsynced | None = None
+        self._feeds: list[tuple[tuple[loaders.LoaderPass, int], torch.Size]] = []
+        self._inputs: list[int] = []  # digests of the latest forward's rows
+        self._batches: list[list[int]] = []
+        self._tracer: Any = None
+        self._suspect: int | None = None  # the id of the optimizer that is taking the first unsynchronised step
+        self.no_sync_at: frames.Site | None = None
+        # These are the nodes that the reducer listens to. Hooks there leave no mark on the parameters.
+        with torch.inference_mode(False), torch.enable_grad(), private.common.no_function_modes():
+            self._nodes = [get_gradient_edge(parameter).node for _, parameter in managed]
+        self._first_gradient = shield(self._backward_began)
+        self._hooks = [node.register_prehook(partial(self._gradient, at)) for at, node in enumerate(self._nodes)]
+
+    def close(self) -> None:
+        for hook in filter(None, [*self._hooks, self._tracer]):
+            hook.remove()
+        self._hooks, self._nodes = [], []
+
+    @property
+    def awaits_backward(self) -> bool:
+        return self.studied and (self._armed or self.in_forward)
+
+    def trainable(self) -> list[tuple[str, nn.Parameter]]:
+        module = self.module()
+        named = module.named_parameters() if module is not None else ()
+        return [(name, value) for name, value in named if value.requires_grad and name not in self._ignored]
+
+    def before_forward(self, ddp: DistributedDataParallel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._thread = threading.get_ident()
+        self.in_forward = True
+        with private.common.no_function_modes():
+            tensors = trees.call_tensors(args, kwargs)
+            self.calls.began(tensors, ddp.module.training)
+            self.studied = False
+            if not torch.is_grad_enabled():
+                return
+            self.check_reduction(certain=True)
+            self.forwards += 1
+            self._skipping = not ddp.require_backward_grad_sync
+            self.studied = optimizers.is_due(self.syncs + 1)
+            shape = next((t.shape for t in tensors.values() if not t.is_nested and t.ndim), torch.Size())
+        # An earlier forward that no backward followed was an evaluation, unless it was on the same batch.
+        batches = [(loader_pass, loader_pass.batches) for loader_pass in self._sources.feeding()]
+        self._feeds = [feed for feed in self._feeds[-16:] if feed[0] in batches] + [(batch, shape) for batch in batches]
+        if self.syncs and self._rebuilds:
+            self._rebuilds = False
+            if not private.is_joining(ddp):
+                self.note("step", "buckets", f"the forward of {self.name}, which shares the order of its gradients")
+        if self.syncs < loaders.MOST_DIGESTED_BATCHES and sum(map(len, self._batches)) < loaders.MOST_ROWS:
+            self._digest_inputs(args, kwargs)
+        if self.studied and not self._skipping and self.syncs > 1 and not self.weights.steps and not self.sharded:
+            self.weights.add(self.trainable(), self.syncs + 1, 0)  # the script updates the weights by hand
+
+    def _digest_inputs(self, args: Any, kwargs: Any) -> None:
+        if self.facts.forward_at is None:
+            self.facts = replace(self.facts, forward_at=frames.here())
+        with private.unobserved():
+            parts = loaders.columns((args, kwargs))
+            self._inputs = digests.row_digests(parts, len(parts[0])) if parts else []
+
+    def after_forward(self, ddp: DistributedDataParallel, output: Any) -> None:
+        self.in_forward = False
+        self.calls.returned(output)
+        if torch.is_grad_enabled():
+            self._armed |= ddp.require_backward_grad_sync
+            self._reached = set()
+        if self.studied and not self.facts.norms and private.hides_kernels(ddp):
+            layers = [(name, layer) for name, layer in ddp.module.named_modules() if private.uses_batch(layer)]
+            norms = tuple(Named(name, creation.created_at(layer)) for name, layer in layers[:MOST_NAMES])
+            self.facts = replace(self.facts, norms=norms)
+        if self.studied and private.averages_weights(ddp):
+            self.facts = replace(self.facts, averaged=True)
+
+    def note(self, kind: Any, terms: str, text: str) -> None:
+        self._logs.add(self.group, kind, f"{terms} {self.name}", text, creation.stack_of(self._thread))
+
+    def _gradient(self, at: int, gradients: Any) -> None:
+        if not self._reached or at in self._reached:
+            self._reached = set()
+            self._first_gradient(at)
+        self._reached.add(at)
+
+    def _backward_began(self, at: int) -> None:
+        if self._armed and self._uses_all and self.syncs == optimizers.DENSE:
+            # Every step reaches every parameter, so from here on one hook does for all.
+            for hook in self._hooks[:at] + self._hooks[at + 1 :]:
+                hook.remove()
+        for (loader_pass, _), shape in self._feeds:
+            loader_pass.fed(self.name, shape)
+        if self._inputs and [self._inputs] != self._batches[-1:]:  # some methods run one batch twice
+            self._batches.append(self._inputs[: loaders.MOST_ROWS])
+        self._feeds, self._inputs = [], []
+        if self._armed:
+            self._armed, self._unsynced = False, None
+            self.reduced()
+        elif self.facts.unsynced is None:
+            if self._skipping:
+                self._unsynced = Unsynced("no_sync", source.condition_of(frames.location(self.no_sync_at)))
+            else:
+                stack = creation.locations(creation.stack_of(self._thread))
+                self._unsynced = Unsynced("second backward" if self.forwards else "bypass", next(iter(stack), None))
+
+    def reduced(self) -> None:
+        self.syncs += 1
+        self.note("step", "gradients", f"the averaging of {self.name}'s gradients")
+
+    def shadowed(self) -> None:
+        """Under join(), a rank that has run out of data takes part in the others' reduction."""
+        self.facts = replace(self.facts, joined=True)
+        self._rebuilds = False
+        self.reduced()
+
+    def check_reduction(self, certain: bool) -> None:
+        """Called outside backward: has the last one left the reducer waiting?"""
+        ddp, known = self._wrapper(), self.facts.unused
+        if ddp is None or (known and known.certain):
+            return
+        if names := [self._names[at] for at in private.awaited_gradients(ddp)]:
+            step = self.syncs + self._armed
+            unused = Unused(tuple(names[:MOST_NAMES]), len(names), self._owner(names), step, certain, ddp.static_graph)
+            self.facts = replace(self.facts, unused=unused)
+        elif known:
+            self.facts = replace(self.facts, unused=None)
+
+    def _owner(self, unused: list[str]) -> Named:
+        """The largest module around the first unused parameter of which nothing is used, or else that parameter."""
+        module, used = self.module(), set(self._names) - set(unused)
+        parameter = dict(module.named_parameters()).get(unused[0]) if module is not None else None
+        if module is None or parameter is None:
+            return Named("")
+        change = "replaced" if id(parameter) not in self._managed else "" if parameter.requires_grad else "frozen"
+        detail = change and f"{unused[0]} was {change} after the model was wrapped"
+        parts = unused[0].split(".")
+        for name in (".".join(parts[:depth]) for depth in range(1, len(parts))):
+            if not any(other.startswith(name + ".") for other in used):
+                return Named(name, creation.created_at(module.get_submodule(name)) or self.facts.forward_at, detail)
+        return Named(".".join(parts[:-1]), creation.created_at(parameter) or self.facts.forward_at, detail)
+
+    def before_step(self, optimizer: torch.optim.Optimizer) -> None:
+        if not private.in_backward():  # optimizers may be run from gradient hooks
+            self.check_reduction(certain=True)
+        if self._unsynced and self.facts.unsynced is None:
+            self.facts, self._suspect = replace(self.facts, unsynced=self._unsynced), id(optimizer)
+            if self._unsynced.how == "bypass":
+                self._tracer = nn.modules.module.register_module_forward_pre_hook(self._shield(self._trace_bypass))
+        elif self._tracer:
+            self._tracer.remove()
+        self.forwards, self._skipping = 0, False
+        if (since := self.weights.before_step(self.syncs)) is None or self.sharded:
+            return
+        named = self.trainable()
+        self.weights.add(named, self.syncs, since, optimizer)
+        late = [Named(name, creation.created_at(value)) for name, value in named if id(value) not in self._managed]
+        self.facts = replace(self.facts, stepped_at=frames.here(), unmanaged=tuple(late[:MOST_NAMES]))
+
+    def after_step(self, optimizer: torch.optim.Optimizer) -> None:
+        """The first step on unaveraged gradients may be the job's last, so see at once what it did."""
+        if self._suspect == id(optimizer):
+            self._suspect = None
+            if not self.sharded:
+                self.weights.add(self.trainable(), self.syncs, self.weights.since + 1)
+
+    def _trace_bypass(self, called: nn.Module, args: Any) -> None:
+        """Find the line that runs the model behind the wrapper's back: the innermost one outside any module."""
+        if self.in_forward or not torch.is_grad_enabled() or not (layers := list(self._running_layers())):
+            return
+        self._tracer.remove()
+        caller = layers[-1][2]
+        location = next(iter(creation.locations(creation.sites(caller))), None)
+        self.facts = replace(self.facts, unsynced=Unsynced("bypass", location))
+
+    def normalised(self, shape: torch.Size) -> None:
+        """Batch statistics are being taken, over an input of this shape."""
+        if len(self.facts.norms) >= MOST_NAMES:
+            return
+        name, layer, _ = next(self._running_layers(), ("", None, None))
+        if all(known.name != name for known in self.facts.norms):
+            made_at = creation.created_at(layer) if isinstance(layer, private.BatchNorm) else None
+            detail = f"its input is {wording.shape(tuple(shape))}: statistics over {wording.count(shape[0], 'sample')}"
+            self.facts = replace(self.facts, norms=(*self.facts.norms, Named(name, made_at or frames.here(), detail)))
+
+    def _running_layers(self) -> Iterator[tuple[str, nn.Module, Any]]:
+        """The model's layers that are on the stack, innermost first, each with its name and its caller's frame."""
+        module = self.module()
+        names = {id(layer): name for name, layer in (module.named_modules() if module is not None else ())}
+        frame: Any = sys._getframe()
+        while frame := frame.f_back:
+            if frame.f_code.co_varnames[:1] == ("self",) and id(layer := frame.f_locals.get("self")) in names:
+                yield names[id(layer)], layer, frame.f_back
+
+    def collective(self, request: Request) -> None:
+        """The script makes a collective of its own, outside backward."""
+        # A communication hook makes its collectives while the reducer's lock is held, which the check would wait for.
+        if threading.get_ident() == self._thread and (ddp := self._wrapper()) and not private.has_comm_hook(ddp):
+            self.check_reduction(certain=False)
+        if self.facts.unsynced and not self.facts.averaged and request.operation == "all_reduce":
+            # Weights that are being averaged: a parameter itself, or a copy of the first one, alone or flattened.
+            first = next((value for _, value in self.trainable()), None)
+            with private.unobserved():
+                sent = request.inputs[0].flatten()
+                if first is not None and len(sent) >= first.numel() > 1 and sent.dtype == first.dtype:
+                    own, copy = first.flatten()[:64], sent[: min(64, first.numel())].to(first.device)
+                    averaged = any(torch.allclose(copy * factor, own) for factor in (1, len(request.group[1])))
+                    self.facts = replace(self.facts, averaged=averaged and bool(own.any()))
+
+    def evidence(self) -> Model:
+        batches = list(self._batches)
+        return replace(
+            self.facts,
+            syncs=self.syncs,
+            weights=self.weights.evidence(),
+            rows=pack(row for rows in batches for row in rows),
+            batches=len(set(map(tuple, batches))),
+        )

@@ -1,0 +1,265 @@
+"""What one rank tells the others. Its size is bounded, and it holds digests and counts, never data."""
+
+import base64
+import os
+from array import array
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Literal, TypeVar
+
+from dpaudit.report import wording
+from dpaudit.report.records import Call, Finding, Location, NotChecked
+
+T = TypeVar("T")
+
+# "stopped": by a signal or a step limit. "lost" is set by the reader, for a rank that fell silent.
+RankStatus = Literal["running", "finished", "stopped", "failed", "lost"]
+Packed = str  # unsigned 32-bit numbers; see `pack`
+
+
+@dataclass(frozen=True)
+class Operation:
+    """A collective, as made from one place."""
+
+    kind: Literal["call", "step", "upkeep"]  # the script's own; DDP's in a training step; DDP's other ones
+    terms: str  # what all ranks must agree on
+    text: str
+    stack: tuple[Location, ...]  # the user's lines, innermost first
+    guards: tuple[str, ...] = ()  # the branches of `if` statements that led to it
+
+
+@dataclass(frozen=True)
+class Position:
+    """How far a rank is into a pass over a DataLoader."""
+
+    loop: str
+    number: int
+    batches: int
+
+
+@dataclass(frozen=True)
+class Collective:
+    number: int
+    operation: Operation
+    positions: tuple[Position, ...] = ()
+
+
+@dataclass(frozen=True)
+class CollectiveLog:
+    """One process group's collectives: the first of each kind, and the latest."""
+
+    group: str
+    ranks: tuple[int, ...]
+    count: int
+    kept: tuple[Collective, ...]
+
+
+@dataclass(frozen=True)
+class Pooling:
+    """How the results of an evaluation pass were brought together."""
+
+    text: str
+    location: Location | None
+    shortfall: int | None  # by how much a summed count fell short of the samples loaded; None if there was no count
+    may_trim: bool  # the surrounding code slices, masks or deduplicates
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One pass over a DataLoader."""
+
+    loop: str
+    number: int  # among the passes of this loop
+    location: Location | None = None
+    origin: Location | None = None  # where the sampler or the loader was made
+    division: Location | None = None  # where its data was divided by rank
+    shortcut: Location | None = None  # where its loop may skip a batch or end early
+    sampler: str = ""  # empty for an iterable dataset
+    sharding: str = ""  # a DistributedSampler's settings that ranks must share
+    shard: int | None = None
+    epoch: int | None = None
+    shuffles: bool = False
+    replacement: bool = False
+    workers: int = 0
+    dataset: str = ""  # tells datasets apart within one rank
+    table: str = ""  # a digest of the dataset's stored rows; empty if none were found
+    size: int | None = None
+    batch_size: int = 0
+    batches: int = 0
+    samples: int = 0
+    ended: bool = False
+    complete: bool = False  # seen from its first batch to its last
+    trained: bool = False
+    fed: tuple[str, ...] = ()  # the models that were trained on all of what it loaded
+    indices: Packed = ""  # scrambled; only those below 2**32 >> thinning
+    thinning: int = 0
+    order: Packed = ""  # the latest indices
+    rows: Packed = ""  # digests of the first samples
+    pooling: Pooling | None = None
+
+
+@dataclass(frozen=True)
+class Weights:
+    """A sketch of the parameters just before an optimizer step."""
+
+    syncs: int  # gradient reductions so far
+    since: int  # optimizer steps since the last of them
+    steps: int
+    names: tuple[str, ...]
+    sketches: tuple[float, ...]
+    norms: tuple[float, ...]
+    gradient: float | None = None  # the norm of all gradients
+    settings: str = ""
+
+
+@dataclass(frozen=True)
+class Named:
+    """A module or parameter, and where it was made."""
+
+    name: str
+    location: Location | None = None
+    detail: str = ""
+
+
+@dataclass(frozen=True)
+class Unsynced:
+    """An optimizer step on gradients that DDP had not averaged."""
+
+    how: Literal["no_sync", "bypass", "second backward"]
+    location: Location | None
+
+
+@dataclass(frozen=True)
+class Unused:
+    names: tuple[str, ...]
+    count: int
+    owner: Named
+    step: int
+    certain: bool  # False while a further backward could still reach them
+    static_graph: bool = False
+
+
+@dataclass(frozen=True)
+class Model:
+    """A DDP model or, if not ``wrapped``, an optimizer's parameters that belong to none."""
+
+    name: str
+    ranks: tuple[int, ...]
+    wrapped: bool = True
+    syncs: int = 0
+    weights: tuple[Weights, ...] = ()
+    stepped_at: Location | None = None
+    loaded_at: Location | None = None
+    unsynced: Unsynced | None = None
+    unmanaged: tuple[Named, ...] = ()  # trainable, and unknown to DDP's reducer
+    averaged: bool = False  # the script averages the weights itself
+    joined: bool = False
+    unused: Unused | None = None
+    norms: tuple[Named, ...] = ()
+    forward_at: Location | None = None
+    rows: Packed = ""  # digests of the first training inputs
+    batches: int = 0  # how many distinct batches those came from
+
+
+@dataclass(frozen=True)
+class Loss:
+    """One call of a torch loss function, and the weight that backward gave it."""
+
+    model: str
+    function: str
+    location: Location | None
+    step: int
+    turn: int  # among this line's calls in the step
+    count: float  # of the terms in it
+    share: float | None  # the sum of their weights; None if those are not all alike
+    short_batch: bool = False
+
+
+@dataclass(frozen=True)
+class Gather:
+    """A gather of a tensor with a graph, whose graphless result was then trained on."""
+
+    text: str
+    location: Location | None
+    used_at: Location | None
+    ranks: tuple[int, ...]
+    deliberate: bool  # made under no_grad
+    reinserted: bool  # the rank's own tensor was put back among the gathered ones
+    gradient: float  # the norm of the gradient where the result met the graph
+
+
+@dataclass(frozen=True)
+class Rank:
+    rank: int
+    world: int
+    status: RankStatus = "running"
+    error: str = ""
+    at: Location | None = None  # where it failed, or stands still
+    idle: bool = False
+    last_group: str = ""
+    logs: tuple[CollectiveLog, ...] = ()
+    passes: tuple[Pass, ...] = ()
+    models: tuple[Model, ...] = ()
+    losses: tuple[Loss, ...] = ()
+    gathers: tuple[Gather, ...] = ()
+    calls: tuple[Call, ...] = ()
+    findings: tuple[Finding, ...] = ()  # by the other audits in its process
+    not_checked: tuple[NotChecked, ...] = ()
+
+    @property
+    def troubled(self) -> bool:
+        """Whether it stands still, or came to an early end."""
+        return self.idle if self.status == "running" else self.status != "finished"
+
+
+Job = Mapping[int, Rank]
+Judgement = Finding | NotChecked
+
+
+def pack(numbers: Iterable[int]) -> Packed:
+    return base64.b64encode(array("I", numbers).tobytes()).decode()
+
+
+def unpack(packed: Packed) -> list[int]:
+    return array("I", base64.b64decode(packed)).tolist()
+
+
+def aligned(job: Job, items: Callable[[Rank], Iterable[T]], key: Callable[[T], Hashable]) -> list[dict[int, T]]:
+    """The ranks' items that have the same key, each set by rank."""
+    sets: dict[Hashable, dict[int, T]] = {}
+    for rank in sorted(job):
+        for item in items(job[rank]):
+            sets.setdefault(key(item), {})[rank] = item
+    return list(sets.values())
+
+
+def replicas(job: Job) -> list[dict[int, Model]]:
+    """Each model's copies, which are those of one process group."""
+    return aligned(job, lambda rank: rank.models, lambda model: (model.name, model.ranks))
+
+
+def first(by_rank: Mapping[int, T]) -> T:
+    return next(iter(by_rank.values()))
+
+
+def line(location: Location | None) -> str:
+    """Without the folder, which may differ between nodes."""
+    return f"{os.path.basename(location.file)}:{location.line}" if location else "an unknown line"
+
+
+def who(ranks: Iterable[int]) -> str:
+    numbers = sorted(ranks)
+    return f"{'rank' if len(numbers) == 1 else 'ranks'} {wording.listing(numbers)}"
+
+
+def grouped(values: Mapping[int, T]) -> dict[T, list[int]]:
+    """The ranks that have each value."""
+    groups: dict[T, list[int]] = {}
+    for rank, value in values.items():
+        groups.setdefault(value, []).append(rank)
+    return groups
+
+
+def per_rank(values: Mapping[int, object]) -> str:
+    """``5 on rank 0 and 3 on ranks 1 and 2``."""
+    return wording.listing(f"{value} on {who(ranks)}" for value, ranks in grouped(values).items())

@@ -1,0 +1,259 @@
+"""Audits DistributedDataParallel into sessions.
+
+A process has one audit of its job, whatever the number of sessions. It runs while a default process group exists
+and some session wants it.
+"""
+
+import atexit
+import logging
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
+from functools import wraps
+from typing import Any
+
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from dpaudit.api.session import Session
+from dpaudit.core import frames
+from dpaudit.core.patches import swapped
+from dpaudit.core.torch_private import distributed as private
+from dpaudit.distributed.evidence import Rank, RankStatus
+from dpaudit.distributed.publisher import Ending, Publisher
+from dpaudit.distributed.recorder import Recorder
+from dpaudit.observe import creation
+from dpaudit.report import wording
+from dpaudit.report.records import Finding, Results
+from dpaudit.report.terminal import finding_text
+from dpaudit.virtual.machine import active
+from dpaudit.virtual.nccl import nccl_on_gloo
+
+logger = logging.getLogger("dpaudit")
+
+_HANGS = ("uneven-steps", "collective-mismatch", "unused-parameter")
+
+
+@dataclass(eq=False)
+class _Client:
+    session: Session
+    ddp: weakref.ref[DistributedDataParallel] | None = None  # None: every model
+    model: str | None = None  # that model's name in the job
+    unannounced: list[Finding] = field(default_factory=list)
+
+    def wants(self, ddp: DistributedDataParallel) -> bool:
+        return self.ddp is None or self.ddp() is ddp
+
+    @property
+    def is_orphaned(self) -> bool:
+        return self.ddp is not None and self.ddp() is None
+
+    def take(self, results: Results, job: object, hangs: bool) -> None:
+        session = self.session
+        before = session.report()
+        for call in results.calls:
+            if self.ddp is None or call.model == self.model:
+                session.put_call((job, call.model, call.rank, call.training, call.inputs), call)
+        for skip in results.not_checked:
+            session.skip(skip.what, skip.reason)
+        others = {call.model for call in results.calls} - {self.model} if self.ddp else set()
+        new = session.record(finding for finding in results.findings if finding.model not in others)
+        if not new and session.report() != before:
+            for listener in session.on_change:
+                listener()
+        if is_reporter():
+            self.unannounced += new
+            for finding in new:
+                if hangs and finding.rule in _HANGS:  # the user's thread may never come back to announce it
+                    logger.error("dpaudit: the job is stuck\n%s", finding_text(finding))
+
+    def announce(self) -> None:
+        if self.unannounced:
+            new, self.unannounced = self.unannounced, []
+            self.session.announce(new)
+
+
+class _JobAudit:
+    def __init__(self) -> None:
+        self.clients: list[_Client] = []
+        self.reports: bool | None = None  # as the last job decided
+        self._job: tuple[Recorder, Publisher] | None = None
+        self._process = os.getpid()
+        self._undo = ExitStack()
+        self._noting_creation = False
+        self._own: dict[Finding, None] = {}
+        self._lock = threading.RLock()
+
+    def add(self, client: _Client) -> None:
+        with self._lock:
+            self.clients.append(client)
+            if len(self.clients) == 1:
+                self._undo.enter_context(swapped(*private.SET_DEFAULT_GROUP, self._following_group))
+                atexit.register(self._at_exit)
+                self._undo.callback(atexit.unregister, self._at_exit)
+            if "WORLD_SIZE" in os.environ:  # under a launcher, data and model may be made before the group
+                self._note_creation()
+            if dist.is_initialized():
+                self._begin()
+            if client.ddp and self._job and (replica := self._job[0].replica(client.ddp())):  # type: ignore[arg-type]
+                client.model = replica.name
+
+    def remove(self, client: _Client, error: BaseException | None = None) -> None:
+        with self._lock:
+            if client not in self.clients:
+                return
+            try:
+                if self.clients == [client]:
+                    # Ranks may unwrap at different moments, so that is no end of the job for the others to miss.
+                    self._end(error, "stopped" if client.ddp else "finished")
+                else:
+                    self.refresh()
+            finally:
+                self.clients.remove(client)
+                if not self.clients:
+                    self._undo.close()
+                    self._noting_creation = False
+        if error is None:
+            client.announce()
+
+    def release(self, client: _Client) -> None:
+        """A model that was merely collected, at a moment of the collector's choosing, is audited to the job's end."""
+        if not (self._job and client.is_orphaned):
+            self.remove(client)
+
+    def refresh(self) -> None:
+        if self._job:
+            self._job[1].refresh()
+
+    def is_reporter(self) -> bool:
+        if job := self._job:
+            return job[1].reports
+        if self.reports is not None:
+            return self.reports
+        return "WORLD_SIZE" not in os.environ or os.environ.get("RANK", "0") == "0"
+
+    def _note_creation(self) -> None:
+        if not self._noting_creation:
+            self._noting_creation = True
+            self._undo.enter_context(creation.noting_creation())
+
+    def _following_group(self, original: Any) -> Any:
+        @wraps(original)
+        def set_default_group(group: Any) -> None:
+            original(group)
+            if group is not None:
+                self._begin()
+            elif self._job:
+                self._end_for_wrapped(sys.exc_info()[1])
+
+        return set_default_group
+
+    def _begin(self) -> None:
+        if self._job and self._process == os.getpid():
+            return
+        self._process = os.getpid()
+        self._note_creation()
+        job = object()
+
+        def deliver(results: Results, hangs: bool) -> None:
+            for client in list(self.clients):
+                client.take(results, job, hangs)
+
+        publisher = Publisher(deliver, self._with_other_audits)
+        recorder = Recorder(self._wants, self._after_forward, publisher.publish_ahead)
+        publisher.start(recorder)
+        self._job = recorder, publisher
+
+    def _with_other_audits(self, evidence: Rank) -> Rank:
+        """What a watch found apart from DDP must reach the one report too."""
+        reports = [client.session.report() for client in list(self.clients) if client.ddp is None]
+        own = [finding for report in reports for finding in report.findings if not finding.ranks]
+        self._own = {**dict.fromkeys(own[:64]), **self._own} if evidence.world > 1 else {}
+        return replace(evidence, findings=tuple(self._own)[:64])
+
+    def _wants(self, ddp: DistributedDataParallel) -> bool:
+        return any(client.wants(ddp) for client in self.clients)
+
+    def _after_forward(self, ddp: DistributedDataParallel) -> None:
+        for client in self.clients:
+            if client.wants(ddp):
+                client.announce()
+                client.session.call_done()
+
+    def _end(self, error: BaseException | None, status: RankStatus = "finished") -> None:
+        """When one rank fails, the launcher's signal to the others tends to arrive in here. It is raised afterwards."""
+        interruptions: list[BaseException] = []
+        while self._job and self._process == os.getpid():
+            recorder, publisher = self._job
+            try:
+                recorder.close(sound=error is None)
+                publisher.finish(_ending(error or next(iter(interruptions), None), status))
+                self.reports, self._job, self._own = publisher.reports, None, {}
+            except BaseException as interruption:
+                interruptions.append(interruption)
+                if len(interruptions) > 1:
+                    self._job = None
+        if interruptions:
+            raise interruptions[-1]
+
+    def _end_for_wrapped(self, error: BaseException | None) -> None:
+        """A wrapped model has no end of a block at which its last findings could be announced."""
+        self._end(error)
+        for client in [client for client in self.clients if client.ddp]:
+            if client.is_orphaned:
+                self.remove(client, error)
+            elif error is None:
+                client.announce()
+
+    def _at_exit(self) -> None:
+        self._end_for_wrapped(getattr(sys, "last_value", None))
+
+
+def _ending(error: BaseException | None, status: RankStatus) -> Ending:
+    if error is None or (isinstance(error, SystemExit) and error.code in (0, None)):
+        return Ending(status)
+    # A signal often arrives while the script is already failing, and the failure is what explains the end.
+    cause = error if isinstance(error, Exception | SystemExit) else error.__context__
+    if isinstance(cause, Exception | SystemExit):
+        return Ending("failed", wording.error(cause), frames.location(frames.error_site(cause)))
+    return Ending("stopped", at=frames.location(frames.error_site(error)))
+
+
+_audit = _JobAudit()
+
+
+@contextmanager
+def watch_ranks(session: Session) -> Iterator[None]:
+    """Audit the distributed job that runs inside the block, if there is one."""
+    if not dist.is_available():
+        yield
+        return
+    with nccl_on_gloo(machine) if (machine := active()) else nullcontext():
+        _audit.add(client := _Client(session))
+        try:
+            yield
+        except BaseException as error:
+            _audit.remove(client, error)
+            raise
+        _audit.remove(client)
+
+
+def wrap_ddp(ddp: DistributedDataParallel, session: Session) -> Callable[[], None]:
+    """Start auditing one model, and return the function that stops it."""
+    _audit.add(client := _Client(session, weakref.ref(ddp)))
+    return lambda: _audit.release(client)
+
+
+def refresh(session: Session) -> None:
+    """Bring the other ranks' latest evidence into the session. Takes a few seconds at most."""
+    if any(client.session is session for client in _audit.clients):
+        _audit.refresh()
+
+
+def is_reporter() -> bool:
+    """Whether this process prints and writes the job's one report: the lowest rank that is alive does."""
+    return _audit.is_reporter()

@@ -1,0 +1,242 @@
+"""The thread that publishes this rank's evidence, collects the others', and has the job judged.
+
+The user's thread never touches the store. Where it waits for this thread, it does so with a deadline.
+"""
+
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch.distributed as dist
+
+from dpaudit.core.torch_private import distributed as private
+from dpaudit.distributed.evidence import Job, Rank, RankStatus, who
+from dpaudit.distributed.exchange import Exchange
+from dpaudit.distributed.recorder import Recorder
+from dpaudit.distributed.rules import judge, lockstep
+from dpaudit.observe import creation
+from dpaudit.report import wording
+from dpaudit.report.records import Location, NotChecked, Results
+
+logger = logging.getLogger("dpaudit")
+
+DEPUTIES = 8  # the lowest ranks, which read everyone's evidence at the end and may take over the report
+TIME_SHARE = 0.005  # of the job's time, for each of publishing, publishing ahead of a collective, and judging
+
+# In seconds.
+PULSE, POLL = 0.5, 0.02
+IDLE = 1.0  # without progress, after which a rank says where it stands
+LONGEST_PERIOD = 30.0  # between publications
+SILENT, SILENT_AT_END = 15.0, 4.0  # after which a rank counts as lost
+LAST_WAIT, SHORT_WAIT = 30.0, 3.0  # for the other ranks: by the reporter at the end of a sound job, and otherwise
+AHEAD_WAIT = 2.0  # for one publication ahead of a collective
+AHEAD_CREDIT, NOVEL_CREDIT = 0.3, 5.0  # that may be spent on those at once, and on top for collectives of new kinds
+
+
+@dataclass(frozen=True)
+class Ending:
+    status: RankStatus
+    error: str = ""
+    at: Location | None = None
+
+
+class Publisher:
+    def __init__(self, deliver: Callable[[Results, bool], None], amend: Callable[[Rank], Rank]) -> None:
+        """``deliver`` gets each verdict, and whether the job is stuck. ``amend`` adds to this rank's evidence."""
+        self._deliver, self._amend = deliver, amend
+        self._rank = dist.get_rank()
+        self.reports = self._rank == 0
+        self._exchange = Exchange(self._rank, dist.get_world_size())
+        self._peers = self._exchange.peers
+        self._own = Rank(self._rank, dist.get_world_size())
+        self._wake, self._done = threading.Event(), threading.Event()
+        self._errands: deque[tuple[Callable[[], None], threading.Event]] = deque()
+        self._ending: Ending | None = None
+        self._started = self._moved = self._credited = time.monotonic()
+        self._credit = AHEAD_CREDIT
+        self._patience = IDLE  # grows where pauses are normal, so that not each of them is published
+        self._events, self._published = 0, -1  # the recorder's count when last looked at, and when last published
+        self._publish_due = self._judge_due = self._rested = 0.0
+        self._judged: Job = {}
+
+    def start(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        threading.Thread(target=self._run, args=[private.base_store()], name="dpaudit-ranks", daemon=True).start()
+
+    def publish_ahead(self, novel: bool) -> None:
+        """Have the evidence in the store before going on, as far as the time set aside for that allows."""
+        now = time.monotonic()
+        self._credit = min(self._credit + (now - self._credited) * TIME_SHARE, AHEAD_CREDIT)
+        self._credited = now
+        if self._peers and self._credit > -NOVEL_CREDIT * novel:
+            self._send(self._publish, AHEAD_WAIT)
+            self._credit -= time.monotonic() - now
+
+    def refresh(self) -> None:
+        self._send(self._judge_afresh, SHORT_WAIT + 1)
+
+    def finish(self, ending: Ending) -> None:
+        """Wait for the last verdict. Calling it again, after an interruption, shortens the wait."""
+        self._ending = ending
+        self._wake.set()
+        self._done.wait(2 * LAST_WAIT)
+
+    def _send(self, errand: Callable[[], None], seconds: float) -> None:
+        if not (self._ending or self._done.is_set()):
+            self._errands.append((errand, done := threading.Event()))
+            self._wake.set()
+            done.wait(seconds)
+
+    def _run(self, store: Any) -> None:
+        try:
+            self._exchange.connect(store)
+            while self._ending is None:
+                self._tick()
+                self._wake.wait(PULSE)
+                self._wake.clear()
+            self._close(self._ending)
+        except Exception as error:
+            logger.debug("could not judge the job", exc_info=True)
+            skip = NotChecked("the job's ranks", f"the audit failed with {wording.error(error)}")
+            self._deliver(Results(not_checked=(skip,)), False)
+        finally:
+            self._exchange.disconnect()
+            self._done.set()
+
+    def _tick(self) -> None:
+        now = time.monotonic()
+        if self._recorder.events != self._events:
+            if now - self._moved > self._patience:
+                self._patience = min(2 * self._patience, LONGEST_PERIOD)
+            self._events, self._moved = self._recorder.events, now
+        if self._errands:
+            errand, done = self._errands.popleft()
+            errand()
+            done.set()
+            self._wake.set()
+            return
+        self._exchange.beat()
+        news = self._events != self._published
+        stalled = now - self._moved >= self._patience and (news or not self._own.idle)
+        if stalled or (news and now >= self._publish_due) or self._exchange.requests != self._exchange.pulse.answered:
+            self._publish()
+        if self._rank < DEPUTIES:
+            self._follow_job()
+
+    def _publish(self, ending: Ending | None = None) -> None:
+        spent, self._published = time.thread_time(), self._recorder.events
+        own = self._amend(self._snapshot())
+        if ending:
+            own = replace(own, **vars(ending))
+        elif self._published == self._events and time.monotonic() - self._moved >= IDLE:
+            own = replace(
+                own, idle=True, at=next(iter(creation.locations(creation.stack_of(self._recorder.thread))), None)
+            )
+        self._own = own
+        self._exchange.publish(own)
+        self._publish_due = self._next_time(spent)
+
+    def _snapshot(self) -> Rank:
+        for _ in range(20):
+            with suppress(RuntimeError):  # a container changed size; a lock could be held across a hung GPU call
+                return self._recorder.evidence()
+        return self._recorder.evidence()
+
+    def _next_time(self, spent: float) -> float:
+        """Ever later as the job gets older, and late enough to keep to the share of its time."""
+        now = time.monotonic()
+        return now + max(min((now - self._started) / 4, LONGEST_PERIOD), (time.thread_time() - spent) / TIME_SHARE)
+
+    def _listen(self, everyone: bool, patience: float) -> None:
+        """The lowest rank that is not lost reports."""
+        self._exchange.listen(self._peers if everyone else range(self._rank))
+        lower = [self._peers[rank] for rank in range(self._rank)]
+        if self._exchange.failure:  # nobody can be heard, and most likely rank 0 took the store with it
+            self.reports = self._rank <= 1 and not any(peer.pulse.ended for peer in lower)
+        else:
+            self.reports = all(peer.silence() > patience for peer in lower)
+
+    def _job(self, patience: float) -> Job:
+        self._exchange.fetch()
+        job = {self._rank: self._own}
+        for rank, peer in self._peers.items():
+            if peer.evidence:
+                job[rank] = replace(peer.evidence, status="lost") if peer.silence() > patience else peer.evidence
+        return dict(sorted(job.items()))
+
+    def _follow_job(self) -> None:
+        self._listen(self.reports, SILENT)
+        stalled = time.monotonic() - self._moved >= self._patience
+        if self.reports and time.monotonic() >= (self._rested if stalled else self._judge_due):
+            spent = time.thread_time()
+            if (job := self._job(SILENT)) != self._judged:
+                self._judged = job
+                self._deliver(judge(job, patient=True), any(rank.troubled for rank in job.values()))
+                self._judge_due = self._next_time(spent)
+                self._rested = time.monotonic() + 20 * (time.thread_time() - spent)
+
+    def _judge_afresh(self) -> None:
+        self._exchange.beat(ask=True)
+        asked, deadline = self._exchange.requests, time.monotonic() + SHORT_WAIT
+        while True:
+            if self._exchange.failure or self._exchange.requests != self._exchange.pulse.answered:
+                self._publish()  # the others may be asking too
+            self._listen(True, SILENT)
+            fresh = all(peer.pulse.ended or peer.pulse.answered >= asked for peer in self._peers.values())
+            if fresh or self._exchange.failure or time.monotonic() > deadline:
+                break
+            time.sleep(POLL)
+            self._exchange.beat()
+        self._deliver(judge(self._job(SILENT)), False)
+
+    def _close(self, ending: Ending) -> None:
+        self._publish(ending)
+        if self._rank >= DEPUTIES:
+            self._deliver(judge({self._rank: self._own}), False)
+            return
+        began = asked = time.monotonic()
+        while not self._may_leave(time.monotonic() - began):
+            time.sleep(POLL)
+            if (now := time.monotonic()) - asked > max(PULSE, (now - began) / 4):
+                self._exchange.beat(ask=True)
+                asked = now
+        job = self._job(SILENT_AT_END)
+        results = judge(job)
+        skips = list(results.not_checked)
+        if self._exchange.failure and self._peers:
+            skips.append(NotChecked("the other ranks' last steps", f"the store failed with {self._exchange.failure}"))
+        elif running := [rank for rank in job if job[rank].status == "running" and results.ok]:
+            skips.append(NotChecked(f"the rest of the job on {who(running)}", "this report was made before its end"))
+        self._deliver(replace(results, not_checked=tuple(skips)), False)
+        self._exchange.beat(leaving=True)
+        self._linger()
+
+    def _may_leave(self, waited: float) -> bool:
+        """Whether each other rank has ended, is lost, or waits for this one, which must then get out of its way."""
+        self._listen(True, SILENT_AT_END)
+        active = [peer for peer in self._peers.values() if not peer.pulse.ended and peer.silence() <= SILENT_AT_END]
+        if self._exchange.failure or not active:
+            return True
+        if any(peer.silence() > 2 * PULSE for peer in active) and waited < LAST_WAIT:
+            return False  # it may be dead, which decides what the report says and who writes it
+        job, sound = self._job(SILENT_AT_END), self._ending == Ending("finished")
+        if all(peer.evidence and peer.evidence.idle for peer in active) and (
+            not sound or any(lockstep.disagreements(job))
+        ):
+            return True
+        return waited > (LAST_WAIT if self.reports and sound else SHORT_WAIT)
+
+    def _linger(self) -> None:
+        """Rank 0 may host the store, which the deputies are still reading."""
+        readers = [peer for rank, peer in self._peers.items() if rank < DEPUTIES and peer.pulse.ended]
+        deadline = time.monotonic() + SHORT_WAIT
+        while self._rank == 0 and not self._exchange.failure and time.monotonic() < deadline:
+            if all(peer.pulse.leaving for peer in readers):
+                return
+            time.sleep(POLL)
+            self._exchange.listen(self._peers)

@@ -1,0 +1,186 @@
+"""rank-drift: weights that differ between the ranks, and then the likely cause."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from dpaudit.distributed.evidence import Job, Judgement, Model, Weights, first, line, per_rank, replicas, who
+from dpaudit.report import wording
+from dpaudit.report.catalog import finding
+from dpaudit.report.records import Location, NotChecked, Severity
+
+Moment = dict[int, Weights]  # the ranks' weights at the same point of training
+
+TOLERANCE = 1e-5  # of a parameter's norm: above the rounding of a sketch, on any mix of hardware
+PATIENCE = 32  # steps that a running job gets to average its weights itself
+
+_UNSYNCED = {
+    "no_sync": (
+        "the last backward before the optimizer step ran under no_sync(), so its gradients were never averaged",
+        "run the last micro-batch before each optimizer step, forward and backward, outside no_sync()",
+    ),
+    "bypass": (
+        "the loss was computed without calling the DDP wrapper, so gradients were never averaged",
+        "call the wrapper, model(...), and not model.module or the unwrapped model; move other methods into forward",
+    ),
+    "second backward": (
+        "DDP averages the gradients of one backward for each forward, and a further backward followed it",
+        "add the losses and call backward once, or call the model again before each backward",
+    ),
+}
+
+
+@dataclass(frozen=True)
+class DriftCause:
+    note: str
+    help: str
+    location: Location | None
+    severity: Severity = "error"
+
+
+def drift(job: Job, patient: bool) -> Iterator[Judgement]:
+    for models in replicas(job):
+        model = first(models)
+        if len(models) < 2:
+            continue
+        moments = _moments(models)
+        gaps = [_gaps(moment) for moment in moments]
+        apart = [at for at, gap in enumerate(gaps) if gap]
+        what = f"rank-drift in {model.name}"
+        if not apart:
+            if model.wrapped and len(moments) < 2 and any(copy.syncs for copy in models.values()):
+                yield NotChecked(what, "the job took too few optimizer steps to compare the weights after one")
+            continue
+        onset, latest = moments[apart[0]], moments[apart[-1]]
+        if any(copy.averaged for copy in models.values()):
+            yield NotChecked(what, "the script averages the weights itself, so they differ in between")
+        elif not model.wrapped and apart[0] == 0:
+            yield NotChecked(what, "they differed from the start, as the shards of a parallel model do")
+        elif gaps[-1] or len(apart) > 1:
+            if patient and _age(latest) - _age(onset) < PATIENCE:
+                continue
+            names = gaps[apart[0]]
+            cause = _cause(models, moments[: apart[0] + 1], list(names))
+            ranks, gap = _odd_ranks(latest), max(gaps[apart[-1]].values())
+            since = wording.count(first(onset).steps, "optimizer step")
+            yield finding(
+                "rank-drift",
+                f"the weights on {who(ranks)} have drifted apart",
+                severity=cause.severity,
+                location=cause.location,
+                notes=[
+                    cause.note,
+                    f"first seen after {since}, in {wording.listing(names, 4)}",
+                    f"after {first(latest).steps}, they differ by about {gap:.1e} of their norm",
+                ],
+                help=cause.help,
+                model=model.name,
+                ranks=ranks,
+            )
+
+
+def _age(moment: Moment) -> int:
+    return first(moment).syncs + first(moment).since
+
+
+def _moments(models: dict[int, Model]) -> list[Moment]:
+    moments: dict[tuple[int, int], Moment] = {}
+    for rank, model in models.items():
+        for weights in model.weights:
+            moments.setdefault((weights.syncs, weights.since), {})[rank] = weights
+    return [moments[when] for when in sorted(moments) if len(moments[when]) > 1]
+
+
+def _gaps(moment: Moment) -> dict[str, float]:
+    """The parameters that differ, each with the difference as a share of its norm."""
+    values: dict[str, list[tuple[float, float]]] = {}
+    for weights in moment.values():
+        for name, sketch, norm in zip(weights.names, weights.sketches, weights.norms, strict=True):
+            values.setdefault(name, []).append((sketch, norm))
+    gaps = {}
+    for name, pairs in values.items():
+        sketches, norms = zip(*pairs, strict=True)
+        gap = max(max(sketches) - min(sketches), max(norms) - min(norms))
+        if gap > TOLERANCE * max(norms):
+            gaps[name] = gap / max(norms)
+    return gaps
+
+
+def _odd_ranks(moment: Moment) -> tuple[int, ...]:
+    """The lowest rank, and those that differ from it."""
+    lowest = min(moment)
+    return tuple(rank for rank in moment if rank == lowest or _gaps({lowest: moment[lowest], rank: moment[rank]}))
+
+
+def _cause(models: dict[int, Model], until_onset: list[Moment], names: list[str]) -> DriftCause:
+    model = first(models)
+    stepped_at = next(filter(None, (copy.stepped_at for copy in models.values())), None)
+    unmanaged = [named for copy in models.values() for named in copy.unmanaged]
+    if not model.wrapped:
+        return DriftCause(
+            "the optimizer trains parameters that are in no DDP model, so their gradients are never averaged",
+            "make them part of the module that DDP wraps, or wrap their own module too",
+            next((named.location for named in unmanaged if named.name in names), None) or stepped_at,
+        )
+    loaded = {rank: copy.loaded_at for rank, copy in models.items() if copy.loaded_at}
+    from_start = len(until_onset) == 1 and not any(weights.steps for weights in until_onset[0].values())
+    unsynced = next(filter(None, (copy.unsynced for copy in models.values())), None)
+    if loaded and (len(loaded) < len(models) or from_start):
+        return DriftCause(
+            f"{who(loaded)} loaded a state dict at {line(first(loaded))}, after DDP had made the weights equal",
+            "load the same checkpoint on every rank, or load it before wrapping the model in DDP",
+            first(loaded),
+        )
+    if unmanaged:
+        return DriftCause(
+            f"{wording.listing(dict.fromkeys(named.name for named in unmanaged), 4)} became trainable after the model "
+            "was wrapped, and DDP averages only what was trainable then",
+            "add, replace and unfreeze parameters before wrapping the model, or wrap it again afterwards",
+            unmanaged[0].location or stepped_at,
+        )
+    if from_start:
+        return DriftCause(
+            "they differed before the first step: they were changed after the model was wrapped, or never broadcast",
+            "initialise the weights before wrapping the model in DDP, which copies rank 0's to the others",
+            stepped_at,
+        )
+    if unsynced:
+        return DriftCause(*_UNSYNCED[unsynced.how], unsynced.location or stepped_at)
+    return _cause_in_update(until_onset, stepped_at, any(copy.joined for copy in models.values()))
+
+
+def _cause_in_update(until_onset: list[Moment], stepped_at: Location | None, joined: bool) -> DriftCause:
+    steps = {rank: weights.steps for rank, weights in until_onset[-1].items()}
+    if len(set(steps.values())) > 1 and joined:
+        return DriftCause(
+            f"under join() the optimizer took {per_rank(steps)} steps, so its state and schedule differ",
+            "join() makes the weights equal again when it ends; to keep them so, broadcast the optimizer's state too",
+            stepped_at,
+            "info",
+        )
+    if len(set(steps.values())) > 1:
+        return DriftCause(
+            f"the number of optimizer steps is {per_rank(steps)}",
+            "step on every rank or on none: all_reduce the condition that decides it",
+            stepped_at,
+        )
+    for moment in until_onset[-2:]:
+        settings = {rank: weights.settings for rank, weights in moment.items()}
+        if len(set(settings.values())) > 1:
+            return DriftCause(
+                f"the optimizer's settings are {per_rank(settings)}",
+                "step the scheduler on every rank, with the same number: all_reduce a metric before passing it on",
+                stepped_at,
+            )
+    for moment in until_onset[-2:-1]:
+        norms = [weights.gradient for weights in moment.values() if weights.gradient is not None]
+        if norms and max(norms) - min(norms) > TOLERANCE * max(norms):
+            return DriftCause(
+                "the gradients differed at the optimizer step, so they were changed after DDP had averaged them",
+                "clip, scale or add noise to the gradients in the same way on every rank",
+                stepped_at,
+            )
+    return DriftCause(
+        "gradients and settings agreed, so either the optimizer's state differs or the weights are changed outside it",
+        "load the optimizer's state on every rank, and make in-place changes to the weights alike on all of them",
+        stepped_at,
+    )

@@ -1,0 +1,171 @@
+"""duplicate-data: samples that more than one rank loaded."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from dpaudit.distributed.evidence import Job, Judgement, Model, Pass, first, line, per_rank, replicas, unpack, who
+from dpaudit.distributed.rules.overlap import Overlap, beyond_chance, overlap_of, repeats_within, row_overlap
+from dpaudit.distributed.rules.passes import indices_of, is_evaluation, padding, same_passes
+from dpaudit.report.catalog import finding
+from dpaudit.report.records import Finding, NotChecked
+
+SETTLED = 16  # batches, after which a running pass is judged
+SHARD = "give each rank its own part: DataLoader(data, sampler=DistributedSampler(data))"
+
+
+def duplicates(job: Job, patient: bool) -> Iterator[Judgement]:
+    # Among some of the ranks padding looks like overlap, so a running job's passes wait until all have reported.
+    loops = [passes for passes in same_passes(job) if not patient or len(passes) == first(job).world]
+    for models in replicas(job):
+        model = first(models)
+        if not model.wrapped or len(models) < 2:
+            continue
+        fed = [
+            {rank: seen for rank, seen in passes.items() if rank in models and model.name in seen.fed}
+            for passes in loops
+        ]
+        fed = [passes for passes in fed if len(passes) > 1]
+        for passes in fed:
+            if not patient or all(seen.ended or seen.batches >= SETTLED for seen in passes.values()):
+                yield from _duplicates_in_pass(passes)
+        # A loader is better evidence than the inputs, and it takes a few steps to see whether one feeds the model.
+        trained = [seen for rank in models for seen in job[rank].passes if seen.trained]
+        too_early = patient and trained and model.syncs < SETTLED
+        if not too_early and not any(model.name in seen.fed for seen in trained):
+            yield from _duplicates_in_inputs(models)
+    for passes in loops:
+        yield from _duplicates_by_workers(passes)
+        if is_evaluation(passes) and _same_dataset(passes) and not padding(passes):
+            overlap = _index_overlap(passes)
+            # Every rank may evaluate the whole set. A share that overlaps another's counts some samples twice.
+            if overlap and overlap.shared < overlap.distinct and first(passes).pooling:
+                yield _duplicate_finding(passes, overlap, "evaluate")
+
+
+def _same_dataset(passes: dict[int, Pass]) -> bool:
+    """Whether an index means the same sample on every rank."""
+    one = first(passes)
+    shared_out = bool(one.sharding) and not one.sharding.startswith("num_replicas=1,")
+    identities = {seen.table or seen.size for seen in passes.values()}
+    return bool(one.sampler and (one.table or shared_out)) and len(identities) == 1
+
+
+def _duplicates_in_pass(passes: dict[int, Pass]) -> Iterator[Judgement]:
+    one = first(passes)
+    if padding(passes):
+        return
+    by_index = _index_overlap(passes) if one.sampler else None
+    rows = {rank: unpack(seen.rows) for rank, seen in passes.items()}
+    unknown_rows = bool(one.sampler) and len({(seen.table, seen.size) for seen in passes.values()}) == 1
+    if _same_dataset(passes) or (unknown_rows and not by_index):
+        # A dataset that stores no rows may be making them up, with the same seed everywhere.
+        made_up = None if one.table else overlap_of(rows)
+        overlap = by_index or (made_up if made_up and made_up.identical else None)
+    else:
+        overlap = row_overlap(rows, one.batch_size, all(seen.ended for seen in passes.values()))
+        what = f"duplicate-data in the loop at {line(one.location)}"
+        if not overlap and unknown_rows and one.number == 0:
+            yield NotChecked(what, "ranks load the same indices but get different values: other data, or augmentation")
+        elif not any(rows.values()) and one.number == 0:
+            yield NotChecked(what, "its batches hold no tensors, arrays or strings to compare")
+    if overlap:
+        yield _duplicate_finding(passes, overlap, "train on")
+
+
+def _index_overlap(passes: dict[int, Pass]) -> Overlap | None:
+    samples = indices_of(passes)
+    overlap = overlap_of(samples)
+    if overlap is None or overlap.identical:
+        return overlap
+    if any(seen.replacement for seen in passes.values()) or repeats_within(samples):
+        return overlap if beyond_chance(samples) else None
+    # Until a pass is over, a few shared samples may turn out to be padding.
+    over = all(seen.complete for seen in passes.values())
+    return overlap if over or overlap.shared >= len(passes) * first(passes).batch_size else None
+
+
+def _duplicate_finding(passes: dict[int, Pass], overlap: Overlap, verb: str) -> Finding:
+    involved = {rank: passes[rank] for rank in overlap.ranks}
+    one = first(involved)
+    cause, advice = "", SHARD
+    if not one.sampler:
+        cause = "an iterable dataset is not divided by the DataLoader"
+        advice = (
+            "in __iter__, yield only this rank's part: islice(samples, dist.get_rank(), None, dist.get_world_size())"
+        )
+    elif not one.sharding:
+        cause = f"the loader's {one.sampler} does not divide the samples between the ranks"
+    elif len({seen.shard for seen in involved.values()}) < len(involved):
+        cause = f"the sampler's rank is {per_rank({rank: seen.shard for rank, seen in involved.items()})}"
+        advice = "leave out the sampler's rank and num_replicas, or pass the global rank and the world size"
+    elif len({(seen.sharding, seen.epoch) for seen in involved.values()}) > 1:
+        settings = {rank: f"({seen.sharding}, epoch={seen.epoch})" for rank, seen in involved.items()}
+        cause = f"each rank cuts its part from another order: the sampler has {per_rank(settings)}"
+        advice = "give the sampler the same seed, and call set_epoch with the same number, on every rank"
+    else:
+        cause = "the samplers agree, so the datasets are in different orders, overlap, or draw the same random rows"
+        advice = "build, shuffle and split the dataset with the same seed on every rank; seed random rows by rank"
+    return finding(
+        "duplicate-data",
+        f"{who(overlap.ranks)} {verb} {'the very same batches' if overlap.identical else 'overlapping samples'}",
+        severity=overlap.severity,
+        location=one.origin or one.location,
+        notes=[f"{_extent(overlap)} in pass {one.number + 1} of the loop at {line(one.location)}", cause],
+        help=advice,
+        ranks=overlap.ranks,
+    )
+
+
+def _extent(overlap: Overlap) -> str:
+    return f"{overlap.shared} of the {overlap.distinct} samples compared went to more than one rank"
+
+
+def _duplicates_in_inputs(models: dict[int, Model]) -> Iterator[Judgement]:
+    """For batches that no DataLoader accounts for. Epochs are unknown, so compare up to a rank's first repeat."""
+    one = first(models)
+    if any(model.batches < 2 for model in models.values()):
+        if one.syncs:
+            yield NotChecked(f"duplicate-data in {one.name}", "no DataLoader fed it, and its inputs did not vary")
+        return
+    samples = {rank: unpack(model.rows) for rank, model in models.items()}
+    overlap = overlap_of(samples)
+    if overlap and not overlap.identical:
+        length = min(map(_until_repeat, samples.values()))
+        samples = {rank: rows[:length] for rank, rows in samples.items()}
+        opening = {rank: rows[: length // len(samples)] for rank, rows in samples.items()}
+        holders = Counter(row for rows in samples.values() for row in rows)
+        shards_rotate = not overlap_of(opening) and all(holders[rows[0]] > 1 for rows in samples.values())
+        overlap = overlap_of(samples) if beyond_chance(samples) and not shards_rotate else None
+    if overlap:
+        yield finding(
+            "duplicate-data",
+            f"{who(overlap.ranks)} train on {'the very same batches' if overlap.identical else 'overlapping samples'}",
+            location=one.forward_at,
+            notes=[f"{_extent(overlap)}, judging by the model's inputs"],
+            help="give each rank its own samples: slice the data by rank, or seed the draw of batches with the rank",
+            model=one.name,
+            ranks=overlap.ranks,
+        )
+
+
+def _until_repeat(rows: list[int]) -> int:
+    firsts: dict[int, int] = {}
+    return next((at for at, row in enumerate(rows) if firsts.setdefault(row, at) != at), len(rows))
+
+
+def _duplicates_by_workers(passes: dict[int, Pass]) -> Iterator[Finding]:
+    """Workers take turns, so those that all read the whole stream deliver each batch several times in a row."""
+    for rank, seen in passes.items():
+        if seen.sampler or seen.workers < 2 or not seen.trained:
+            continue
+        rows, size = unpack(seen.rows), seen.batch_size
+        batches = [tuple(rows[turn * size : (turn + 1) * size]) for turn in range(2 * seen.workers)]
+        rounds = set(batches[: seen.workers]), set(batches[seen.workers :])
+        if all(batches) and len(rounds[0]) == len(rounds[1]) == 1 and rounds[0] != rounds[1]:
+            yield finding(
+                "duplicate-data",
+                f"each of the loader's {seen.workers} workers yields the same samples",
+                location=seen.origin or seen.location,
+                help="in __iter__, divide the samples by torch.utils.data.get_worker_info() as well as by rank",
+                ranks=(rank,),
+            )

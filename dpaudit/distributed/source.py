@@ -1,0 +1,148 @@
+"""Questions about the code around a line, for what running it does not show. Does not import torch."""
+
+import ast
+import linecache
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from itertools import islice
+
+from dpaudit.report.records import Location
+
+_SCOPES = (ast.Module, ast.FunctionDef, ast.AsyncFunctionDef)
+_TRIMMING_CALLS = {"narrow", "unique", "dict", "set", "setdefault", "drop_duplicates", "index_copy_", "scatter_"}
+
+LOOK_BACK = 3  # lines
+
+
+def guards(stack: Iterable[Location]) -> tuple[str, ...]:
+    """The branches that had to be taken to reach these lines, each as the line of its ``if``, and which side."""
+    found = []
+    for place in stack:
+        for node in _nodes(_scope(place)):
+            if isinstance(node, ast.If | ast.IfExp) and "__name__" not in ast.unparse(node.test):
+                body = node.body if isinstance(node.body, list) else [node.body]
+                if _spans(node, place.line) or (isinstance(body[-1], ast.Return) and node.lineno < place.line):
+                    found.append(f"{node.lineno} {any(_spans(part, place.line) for part in body)}")
+    return tuple(found)
+
+
+def may_trim(stack: Sequence[Location], loop: Location | None, afterwards: bool) -> bool:
+    """Whether repeated samples could be dropped between ``loop`` and the collective at ``stack``, or ``afterwards``."""
+    spans = {_scope(place): (place.line, math.inf if afterwards else place.line) for place in reversed(stack)}
+    if loop:
+        scope = _scope(loop)
+        spans[scope] = loop.line, spans.get(scope, (0, math.inf))[1]
+    for scope, (start, end) in spans.items():
+        # A statement's inner lines, and a helper's opening, come before the line of its call.
+        start = start if loop and scope is _scope(loop) else start - LOOK_BACK
+        nodes = ast.walk(scope) if isinstance(scope, ast.FunctionDef) else _nodes(scope)
+        if scope is None or any(
+            start <= getattr(node, "lineno", -LOOK_BACK) <= end and _trims(node, afterwards) for node in nodes
+        ):
+            return True
+    return False
+
+
+def _trims(node: ast.AST, gathered: bool) -> bool:
+    match node:
+        case ast.Subscript(slice=ast.Slice(lower=None | ast.Constant(value=0), upper=ast.expr() as upper)):
+            return not isinstance(upper, ast.Constant)
+        case ast.Subscript(ctx=ast.Store(), slice=ast.Name() | ast.Call()) | ast.DictComp():
+            return True
+        case ast.Call(func=ast.Name(id=name) | ast.Attribute(attr=name), args=args):
+            return (name in _TRIMMING_CALLS and (name != "dict" or bool(args))) or (gathered and name == "update")
+        case ast.Dict(keys=[None, None, *_]):
+            return gathered
+        case ast.Assign(value=value) | ast.Subscript(slice=value):  # a mask of the positions below a length
+            return any(
+                isinstance(part, ast.Compare)
+                and isinstance(part.ops[0], ast.Lt | ast.GtE)
+                and not isinstance(part.comparators[0], ast.Constant)
+                for part in ast.walk(value)
+            )
+    return False
+
+
+@lru_cache(maxsize=32)
+def condition_of(place: Location | None) -> Location | None:
+    """The line that computes the flag which an ``if`` around ``place`` tests; failing that, ``place``."""
+    if place is None:
+        return None
+    tests = [n.test for n in _nodes(_scope(place)) if isinstance(n, ast.If | ast.IfExp) and _spans(n, place.line)]
+    flag = tests[-1].operand if tests and isinstance(tests[-1], ast.UnaryOp) else tests[-1] if tests else None
+    assignment = _assignment(flag.id, place, place.line) if isinstance(flag, ast.Name) else None
+    return _moved(place, assignment.lineno) if assignment else place
+
+
+@lru_cache(maxsize=32)
+def division_of(loop: Location | None) -> Location | None:
+    """The nearest line that the loop's data comes from and that mentions the rank."""
+    if loop is None or (statement := _loop_at(loop)) is None:
+        return None
+    pending: list[ast.expr] = [statement.iter]
+    for value in islice(pending, 64):
+        names = [node.id if isinstance(node, ast.Name) else getattr(node, "attr", "") for node in ast.walk(value)]
+        if any("rank" in name.lower() for name in names):
+            return _moved(loop, value.lineno)
+        pending += [found.value for name in names if (found := _assignment(name, loop, value.lineno))]
+    return None
+
+
+@lru_cache(maxsize=32)
+def shortcut_in(loop: Location | None) -> Location | None:
+    """The ``if`` that skips a batch or leaves the loop, where there is just one."""
+    if loop is None:
+        return None
+    nodes = _nodes(_loop_at(loop))
+    exits = [n for n in nodes if isinstance(n, ast.If) and isinstance(n.body[-1], ast.Continue | ast.Break)]
+    return _moved(loop, exits[0].lineno) if len(exits) == 1 else None
+
+
+def _loop_at(place: Location) -> ast.For | None:
+    return next((n for n in _nodes(_scope(place)) if isinstance(n, ast.For) and n.lineno == place.line), None)
+
+
+def _assignment(name: str, place: Location, before: int) -> ast.Assign | None:
+    """The latest assignment to a name in the function around ``place``."""
+    found = [
+        node
+        for node in _nodes(_scope(place))
+        if isinstance(node, ast.Assign)
+        and node.lineno < before
+        and any(isinstance(part, ast.Name) and part.id == name for part in ast.walk(node.targets[0]))
+    ]
+    return found[-1] if found else None
+
+
+def _moved(place: Location, line: int) -> Location:
+    return replace(place, line=line, source=linecache.getline(place.file, line).strip())
+
+
+def _spans(node: ast.stmt | ast.expr, line: int) -> bool:
+    return node.lineno <= line <= (node.end_lineno or node.lineno)
+
+
+def _nodes(scope: ast.AST | None) -> Iterator[ast.AST]:
+    """What is in a function, but not in the functions it defines."""
+    for child in ast.iter_child_nodes(scope) if scope else ():
+        if not isinstance(child, _SCOPES):
+            yield child
+            yield from _nodes(child)
+
+
+def _scope(place: Location) -> ast.AST | None:
+    tree, functions = _parsed(place.file)
+    return next((node for node in reversed(functions) if _spans(node, place.line)), tree)
+
+
+@lru_cache(maxsize=32)
+def _parsed(file: str) -> tuple[ast.Module | None, list[ast.FunctionDef]]:
+    """A file's tree, and its functions, outer ones first."""
+    source = "".join(linecache.getlines(file))
+    try:
+        tree = ast.parse(source)
+    except SyntaxError:  # the file was edited while the job ran
+        return None, []
+    return (tree if source else None), [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)]

@@ -1,0 +1,280 @@
+"""Finds the inputs' batch axes by trying cuts until the chunks reproduce the whole batch."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import combinations, islice, product
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from dpaudit.core import axis_spec, trees
+from dpaudit.core.batch import ITEMS, Axes, Axis, Batch, has_axis, is_array, is_list, shape_of
+from dpaudit.dp.divergence import Grade, grade
+from dpaudit.dp.emulator.trace import WEIGHTS, Node, sketch
+from dpaudit.dp.evidence import CutKind, WrongCut
+from dpaudit.dp.experiment import Experiment, Layout, Split, even_rows
+
+_MOST_LAYOUTS = 40
+_SEQUENCE_OPERATIONS = ("lstm", "gru", "rnn_", "multi_head_attention")
+_STATISTICS = (
+    *("mean", "sum", "std", "var", "max", "min", "amax", "amin", "median", "quantile", "norm", "softmax", "logsumexp"),
+    *("roll", "flip", "sort", "argsort", "topk"),  # these pair a sample with another
+)
+_INDEXING = ("__getitem__", "__setitem__", "index", "gather", "scatter", "embedding")
+
+
+def _options(node: Any, size: int, dim: int) -> tuple[Axis, ...]:
+    """Where an input could hold ``size`` samples, the likeliest first."""
+    if not is_array(node):
+        arrays = [part for _, part in trees.walk(node, "") if is_array(part)]
+        return (ITEMS, None) if any(size not in array.shape for array in arrays) else (None, ITEMS)
+    if isinstance(node, Tensor) and (node.layout != torch.strided or node.is_nested):
+        return (None,)
+    own = dim % node.ndim if has_axis(node, dim) else None
+    exact = sorted((axis for axis in range(node.ndim) if node.shape[axis] == size), key=lambda axis: axis != own)
+    several_rows_each = own is not None and node.shape[own] > size and node.shape[own] % size == 0
+    return (*exact, None, *([own] if several_rows_each else []))
+
+
+def candidates(batch: Batch, dim: int, pinned: Axes) -> Iterator[Layout]:
+    """Possible layouts, starting with those that depart least from the likeliest choice for each input."""
+    nodes = {path: n for path, n in batch.nodes() if is_array(n) or is_list(n)}
+    lengths = []
+    for path, node in nodes.items():
+        if pinned.get(path) is not None:
+            lengths = [len(node) if pinned[path] == ITEMS else node.shape[pinned[path]]]
+            break
+        if path not in pinned:
+            shape = (shape_of(node) if isinstance(node, Tensor) else node.shape) if is_array(node) else (len(node),)
+            lengths += [*([shape[dim]] if is_array(node) and has_axis(node, dim) else []), *shape]
+    sizes = [size for size in dict.fromkeys(lengths) if size > 1 or size == lengths[0] == 1][:8]
+
+    def groups_for(size: int) -> dict[tuple[str, tuple[Axis, ...]], list[str]]:
+        # The entries of one list or tuple, such as an LSTM's (h, c), are taken to be alike.
+        groups: dict[tuple[str, tuple[Axis, ...]], list[str]] = {}
+        for path, node in nodes.items():
+            if is_array(node) or len(node) == size:
+                options = (pinned[path],) if path in pinned else _options(node, size, dim)
+                groups.setdefault((re.sub(r"(?<!^args)\[\d+\]", "[]", path), options), []).append(path)
+        return groups
+
+    grouped = {size: groups_for(size) for size in sizes}
+    seen = set()
+    for departures in range(5):
+        for size, groups in grouped.items():
+            for choice in _choices([options for _, options in groups], departures):
+                chosen = {path: axis for axis, paths in zip(choice, groups.values(), strict=True) for path in paths}
+                lists = [path for path, axis in chosen.items() if axis == ITEMS]
+                axes = {
+                    path: axis
+                    for path, axis in chosen.items()
+                    if not any(path != parent and trees.is_within(path, parent) for parent in lists)
+                    if axis is not None or is_array(nodes[path])
+                }
+                if size in axis_spec.lengths(batch, axes).values() and (key := (size, *axes.items())) not in seen:
+                    seen.add(key)
+                    yield Layout(axes, size)
+
+
+def _choices(options: list[tuple[Axis, ...]], departures: int) -> Iterator[list[Axis]]:
+    if departures == 1:  # one axis for all counts as a single departure
+        for axis in range(5):
+            yield [axis if axis in own else own[0] for own in options]
+    free = [at for at, own in reversed(list(enumerate(options))) if len(own) > 1]
+    for places in combinations(free, departures):
+        for picks in product(*(options[at][1:] for at in places)):
+            picked = dict(zip(places, picks, strict=True))
+            yield [picked.get(at, own[0]) for at, own in enumerate(options)]
+
+
+def search(experiment: Experiment, base: Split, declared: Axes) -> Layout | None:
+    """The layout that accounts for the outputs better than scatter's own cut does, if there is one."""
+    best, best_rank = None, (*base.fit, True)
+    runners_up, is_vetoed = [], False
+    pinned = {**_presumed(experiment, base), **declared, **dict.fromkeys(experiment.per_replica)}
+    for layout in islice(candidates(experiment.reference_inputs, experiment.dim, pinned), _MOST_LAYOUTS):
+        if base.fit[0] >= 0 and not wrong_cuts(experiment, layout):
+            continue
+        # Two samples to a chunk at least, so that a squeeze does not spoil the run.
+        rows = even_rows(layout.size, max(min(experiment.replicas, layout.size // 2), 2))
+        last = experiment.cut(layout.axes, layout.size, rows[-1:])
+        if last.run.crashed:
+            continue
+        runners_up.append((layout, rows))
+        if not could_be_share(experiment, last, any):
+            continue
+        split = experiment.cut(layout.axes, layout.size, rows)
+        rank = (*split.fit, all(output.axis in (None, experiment.dim) for output in split.outputs))
+        if rank <= best_rank or split.fit[0] < 1 or not _reduces_plainly(experiment, split):
+            continue
+        if _holds_back_samples(experiment, base, split):
+            is_vetoed = True
+        else:
+            best, best_rank = layout, rank
+            if rank == (3, 3, True):
+                break
+    if best or is_vetoed:
+        return best
+    guess = next((layout for layout, rows in runners_up if _helps(experiment, base, layout, rows)), None)
+    if guess:
+        return replace(guess, source="guessed")
+    if single := _batch_of_one(experiment, base):
+        return single
+    if declared:
+        return next(candidates(experiment.reference_inputs, experiment.dim, pinned), None)
+    # No cut works, but inputs of another length than the first cannot be in step with it.
+    by_size = Layout({path: experiment.natural.get(path) for path in experiment.scattered}, experiment.size, "guessed")
+    return by_size if experiment.natural and (base.fit[0] < 0 or base.is_wrong) else None
+
+
+def _presumed(experiment: Experiment, base: Split) -> Axes:
+    """A statistic along the split axis leaves the other axes free, but that does not make one of them the batch.
+
+    Where the outputs keep the split axis and no layer has a time axis, the user's axis is taken at its word.
+    """
+    keeps_axis = all(output.is_scalar or output.axis == experiment.dim for output in base.measured)
+    if experiment.lead is None or base.fit[0] != 0 or not keeps_axis or not (fault := first_fault(experiment, base)):
+        return {}
+    has_time_axis = any(node.operation.startswith(_SEQUENCE_OPERATIONS) for node in experiment.whole_trace().nodes)
+    is_statistic = fault.operation.removeprefix("log_").startswith(_STATISTICS) and experiment.lead in fault.sources
+    return {experiment.lead: experiment.natural[experiment.lead]} if is_statistic and not has_time_axis else {}
+
+
+def _batch_of_one(experiment: Experiment, base: Split) -> Layout | None:
+    """An axis of length 1 cannot be tried, but a sequence layer that was cut along time vouches for it."""
+    axes = {path: 1 for path, tensor in experiment.scattered.items() if tensor.shape[1:2] == (1,)}
+    fault = first_fault(experiment, base) if experiment.dim == 0 and experiment.lead in axes else None
+    return Layout(axes, 1, "guessed") if fault and fault.operation.startswith(_SEQUENCE_OPERATIONS) else None
+
+
+def with_one_input_whole(experiment: Experiment, split: Split) -> Split | None:
+    """Code that pairs samples, or finds them by row number, works if every replica has all of one side."""
+    inputs = [path for path, axis in split.axes.items() if axis is not None]
+    for path in reversed(inputs[:4]) if len(inputs) > 1 else ():
+        axes = {**split.axes, path: None}
+        last = experiment.cut(axes, split.size, split.rows[-1:])
+        if not last.run.crashed and could_be_share(experiment, last, any):
+            found = experiment.cut(axes, split.size)
+            if found.settled and any(output.axis is not None for output in found.outputs):
+                return found
+    return None
+
+
+def could_be_share(experiment: Experiment, split: Split, quantifier: Any) -> bool:
+    """For a run of one chunk: whether any, or all, of its outputs could be that chunk's share of the whole."""
+    grades = []
+    for slot in split.slots:
+        if isinstance(slot.whole, Tensor) and isinstance(slot.pieces[0], Tensor):
+            own, whole = sketch(slot.pieces[0]), sketch(slot.whole)
+            if own and whole and own.shape != whole.shape:
+                grades.append(grade(own, whole, split.rows[0], split.size, experiment.tolerance) <= Grade.UNKNOWN)
+    return not grades or quantifier(grades)
+
+
+def first_fault(experiment: Experiment, split: Split) -> Node | None:
+    """The operation at which the failing replica first departs from the whole batch."""
+    if not split.run.forwards:
+        return None
+    alignment = experiment.alignment(split)
+    trace = alignment.trace
+    if split.run.forwards[split.failing()].failure:
+        return alignment.root(trace.failed) if trace.failed else None
+    wrong = [o.path for o in split.measured if o.relation not in ("equal", "joined") and o.path in trace.outputs]
+    return min((alignment.root(trace.outputs[path]) for path in wrong), key=lambda node: node.number, default=None)
+
+
+def _reduces_plainly(experiment: Experiment, split: Split) -> bool:
+    """Whether the outputs that no combination recovers are losses, taken of per-sample values that are right."""
+    for output in split.outputs:
+        if output.relation == "reduced":
+            alignment = experiment.alignment(split)
+            node = alignment.trace.outputs.get(output.path)
+            if not output.is_scalar or (node and alignment.mixing(node)):
+                return False
+    return True
+
+
+def _holds_back_samples(experiment: Experiment, base: Split, split: Split) -> bool:
+    """Giving every replica all of an input also mends code that pairs samples, or that finds them by row number.
+
+    What tells such an input from a table or a mask is that the model's weights are applied to it alone, or that
+    it is only summed up, as in ``lengths.max()``.
+    """
+    held = [
+        path
+        for path, axis in split.axes.items()
+        if axis is None and path in experiment.natural and path in experiment.scattered
+    ]
+    for path in held:
+        uses = [node for node in experiment.whole_trace().nodes if path in node.sources and not node.parents]
+        if (
+            experiment.scattered[path].shape[:1] == (split.size,)
+            and uses
+            and all(u.sketch and not u.sketch.shape for u in uses)
+        ):
+            return True
+    encoded = [path for path in held if any(node.sources == {path, WEIGHTS} for node in experiment.whole_trace().nodes)]
+    if not encoded:
+        return False
+    if base.run.crashed and (fault := first_fault(experiment, base)) and fault.operation.startswith(_INDEXING):
+        return experiment.lead in encoded
+    shapes = [output.whole.shape or () for output in base.outputs if output.whole and output.axis is None]
+    is_pairwise = any(shape.count(split.size) > 1 for shape in shapes)
+    as_long_as_batch = any(experiment.scattered[path].shape[experiment.dim] == split.size for path in encoded)
+    return as_long_as_batch and (is_pairwise or split.fit[0] < 3)
+
+
+def _helps(experiment: Experiment, base: Split, layout: Layout, rows: list[range]) -> bool:
+    """Whether a layout gets past the first fault, though a second one keeps the outputs from matching."""
+    if not wrong_cuts(experiment, layout):
+        return False
+    if experiment.lead is None or layout.axes.get(experiment.lead) == experiment.natural.get(experiment.lead):
+        fault = None
+        misshapen = any(output.relation == "different" and output.axis is None for output in base.outputs)
+        if not (base.fit[0] < 0 or misshapen or experiment.lead is None):
+            return False
+    elif not (fault := first_fault(experiment, base)) or not fault.operation.startswith(_SEQUENCE_OPERATIONS):
+        return False  # only a layer with a known time axis can vouch for another batch axis
+    split = experiment.cut(layout.axes, layout.size, rows)
+    if split.run.crashed or any(output.axis is None and not output.is_scalar for output in split.measured):
+        return False
+    later = fault and first_fault(experiment, split)
+    return not (fault and later and later.key == fault.key) and not _holds_back_samples(experiment, base, split)
+
+
+def packed_inputs(batch: Batch) -> list[WrongCut]:
+    packed = [path for path, node in batch.nodes() if isinstance(node, PackedSequence)]
+    return [WrongCut(path, "packed", "guessed", type_name="PackedSequence") for path in packed]
+
+
+def wrong_cuts(experiment: Experiment, layout: Layout) -> list[WrongCut]:
+    """Where a layout differs from what scatter does."""
+    nodes = dict(experiment.inputs.nodes())
+    cuts = {}
+    for path, axis in layout.axes.items():
+        if kind := _difference(experiment, path, nodes[path], axis, layout.size):
+            # Name the outermost object that scatter does not open.
+            closed = (p for p, node in nodes.items() if trees.is_within(path, p) and not trees.is_container(node))
+            place = next(closed, path) if kind == "unsplit" else path
+            split_on = experiment.natural.get(place) if experiment.emulator.target.takes_axes else None
+            own_axis = axis if isinstance(axis, int) else None
+            cuts[place] = WrongCut(place, kind, layout.source, own_axis, type(nodes[place]).__name__, split_on)
+    return list(cuts.values())
+
+
+def _difference(experiment: Experiment, path: str, node: Any, axis: Axis, size: int) -> CutKind | None:
+    if experiment.emulator.target.takes_axes:
+        given = experiment.natural.get(path)
+        return None if axis == given else "shared" if axis is None else "unsplit" if given is None else "axis"
+    if axis == ITEMS:
+        return "items" if any(trees.is_within(other, path) for other in experiment.scattered) else "unsplit"
+    if path not in experiment.scattered:
+        return None if axis is None else "unsplit"
+    if axis is None:
+        return None if path in experiment.per_replica else "shared"
+    if not has_axis(node, experiment.dim) or axis != experiment.dim % node.dim():
+        return "axis"
+    return None if experiment.is_cut_in_step(node.shape[axis], size) else "rows"

@@ -1,0 +1,114 @@
+"""nn.DataParallel with an axis for each argument and each output."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from dpaudit.core import axis_spec, trees
+from dpaudit.core.batch import ITEMS, Batch, chunk_rows, has_axis, is_array
+from dpaudit.dp.wrappers import Inside
+from dpaudit.report import wording
+
+
+class DataParallel(nn.DataParallel[Any]):
+    """An ``nn.DataParallel`` that takes axes as ``torch.vmap`` does.
+
+    ``in_dims`` and ``out_dims`` are an int, or a nesting that mirrors the arguments or the output; both default to
+    ``dim``. ``None`` gives every replica all of an argument, or keeps one copy of an output. ``"items"`` marks a list
+    with one entry per sample. Keyword arguments go in a dict, alone or after the positional entries.
+    """
+
+    __module__ = "dpaudit"  # the name that pickles store
+
+    def __init__(
+        self,
+        module: nn.Module,
+        device_ids: Sequence[int | torch.device] | None = None,
+        output_device: int | torch.device | None = None,
+        dim: int = 0,
+        *,
+        in_dims: Any = axis_spec.UNSET,
+        out_dims: Any = axis_spec.UNSET,
+    ) -> None:
+        axis_spec.validate("in_dims", in_dims)
+        axis_spec.validate("out_dims", out_dims)
+        super().__init__(module, device_ids, output_device, dim)
+        self.dim = dim  # torch drops it when there is no GPU
+        self.in_dims = dim if in_dims is axis_spec.UNSET else in_dims
+        self.out_dims = dim if out_dims is axis_spec.UNSET else out_dims
+
+    def scatter(self, inputs: tuple[Any, ...], kwargs: dict[str, Any] | None, device_ids: Sequence[Any]) -> Any:
+        batch = Batch(inputs, kwargs or {})
+        axes = axis_spec.resolve("in_dims", self.in_dims, self.module, batch, self.dim)
+        lengths = axis_spec.lengths(batch, axes)
+        if len(set(lengths.values())) > 1:
+            found = wording.listing(f"{path} has {length}" for path, length in lengths.items())
+            raise ValueError(
+                f"the arguments disagree on the batch size: {found}. "
+                "Give each its batch axis in in_dims, or None if every replica needs all of it"
+            )
+        size = next(iter(lengths.values()), 0)
+        chunks = [
+            Batch(*self._moved(tuple(batch.select(axes, size, rows)), device))
+            for rows, device in zip(chunk_rows(size, len(device_ids)), device_ids, strict=False)
+        ]
+        return tuple(chunk.args for chunk in chunks), tuple(chunk.kwargs for chunk in chunks)
+
+    def parallel_apply(self, replicas: Sequence[Any], inputs: Sequence[Any], kwargs: Any) -> list[Any]:
+        kind = self.src_device_obj.type
+        if torch.is_autocast_enabled(kind):
+            # torch tells a replica's thread that autocast is on, but not its dtype.
+            autocast = functools.partial(torch.autocast, kind, dtype=torch.get_autocast_dtype(kind))
+            replicas = [Inside(replica, autocast) for replica in replicas]
+        return super().parallel_apply(replicas, inputs, kwargs)
+
+    def gather(self, outputs: Any, output_device: Any) -> Any:
+        return self._join(list(outputs), "output", self.out_dims, output_device)
+
+    def _moved(self, value: Any, device: Any) -> Any:
+        target = torch.device(self.src_device_obj.type, device) if isinstance(device, int) else device
+        return trees.mapped(value, "", lambda _, node: node.to(target) if isinstance(node, torch.Tensor) else node)
+
+    def _join(self, parts: list[Any], path: str, spec: Any, device: Any) -> Any:
+        first = parts[0]
+        if spec is None:
+            return self._moved(first, device)
+        if len({_sort_of(part) for part in parts}) > 1:
+            raise ValueError(f"the replicas disagree on {path}: {wording.listing(type(p).__name__ for p in parts)}")
+        if spec == ITEMS:
+            if not isinstance(first, list | tuple):
+                raise ValueError(f"out_dims says {ITEMS!r} for {path}, which is a {type(first).__name__}, not a list")
+            return self._moved(type(first)([item for part in parts for item in part]), device)
+        if is_array(first) and axis_spec.is_axis(spec):
+            return _concatenate(self._moved(parts, device), path, spec)
+        shares = axis_spec.child_specs("out_dims", spec, first, path, self.dim)
+        children = [{key: child for _, key, child in trees.children(part)} for part in parts]
+        if any(found.keys() != children[0].keys() for found in children):
+            raise ValueError(f"the replicas disagree on the entries of {path}; if it has one per sample, say {ITEMS!r}")
+        if not shares and isinstance(first, str | int | float) and any(part != first for part in parts):
+            raise ValueError(f"{path} is a {type(first).__name__} that differs between replicas: return a tensor")
+        joined = {
+            key: self._join([found[key] for found in children], path + text, share, device)
+            for (text, key, _), share in shares
+        }
+        return trees.rebuilt(first, joined) if joined else first
+
+
+def _sort_of(value: Any) -> type:
+    return torch.Tensor if isinstance(value, torch.Tensor) else type(value)
+
+
+def _concatenate(parts: list[Any], path: str, axis: int) -> Any:
+    library: Any = torch if isinstance(parts[0], torch.Tensor) else np
+    if all(part.ndim == 0 for part in parts):
+        return library.stack(parts)
+    if all(has_axis(part, axis) for part in parts):
+        others = {tuple(size for at, size in enumerate(part.shape) if at != axis % part.ndim) for part in parts}
+        if len(others) == 1:
+            return library.concatenate(parts, axis)
+    shapes = wording.chunks([tuple(part.shape) for part in parts])
+    raise ValueError(f"{path} cannot be joined along axis {axis}: the replicas returned {shapes}")

@@ -1,0 +1,130 @@
+"""Names what goes wrong inside a replica that was given the right chunk, and the place of each output."""
+
+import dis
+import inspect
+import operator
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+
+from dpaudit.core import frames
+from dpaudit.dp.batch_axes import could_be_share, first_fault
+from dpaudit.dp.evidence import Departure, DepartureKind, Output, Spot
+from dpaudit.dp.experiment import Experiment, Split
+
+_MOST_OUTPUTS = 8
+_NUMBER_ROWS = ("nonzero", "argwhere", "arange")
+
+
+def _departure(split: Split, kind: DepartureKind, index: int, spot: Spot, **details: Any) -> Departure:
+    failure = split.run.forwards[index].failure
+    return Departure(kind, spot, index, len(split.rows[index]), split.size, failure=failure, **details)
+
+
+def fault_spot(experiment: Experiment, split: Split) -> Spot:
+    if fault := first_fault(experiment, split):
+        return fault.spot
+    return split.run.failure.spot if split.run.failure else Spot()
+
+
+def only_in_replica(experiment: Experiment, split: Split) -> Departure | None:
+    """If the model itself handles the failing chunk in another way than its replica did."""
+    index = split.failing()
+    forward = split.run.forwards[index]
+    plain = experiment.emulator.parts([forward.inputs], replace(experiment.setup, no_replicas=True)).forwards[0]
+    if plain.failure or experiment.same_outcome([forward], [plain]):
+        return None
+    return _departure(split, "replica", index, fault_spot(experiment, split))
+
+
+def squeezed(experiment: Experiment, split: Split) -> Departure | None:
+    """If only chunks of one sample go wrong, and a larger chunk with the same sample does not."""
+    crashed = [index for index, forward in enumerate(split.run.forwards) if forward.failure]
+    failing = crashed or split.wrong or [index for index, rows in enumerate(split.rows) if len(rows) == 1]
+    if split.size < 2 or not split.axes or not failing or any(len(split.rows[i]) != 1 for i in failing):
+        return None
+    index = failing[0]
+    row = split.rows[index][0]
+    # Not the size of the whole batch, which a model with a fixed batch size would accept too.
+    larger = [row, (row + 1) % split.size, row][: 3 if split.size == 2 else 2]
+    control = experiment.cut(split.axes, split.size, [larger])
+    if control.run.crashed:
+        return None
+    is_mended = could_be_share(experiment, control, all)
+    alignment = experiment.alignment(split, index)
+    if (crashed or is_mended) and (node := alignment.lost_axis()):
+        return _departure(split, "squeeze", index, node.spot, shapes=alignment.shapes(node))
+    if crashed and is_mended and not ((filled := experiment.filled_with(split, [row])) and filled.failure):
+        return _departure(split, "squeeze", index, fault_spot(experiment, split))
+    return None
+
+
+def mark_mixed_reductions(experiment: Experiment, split: Split) -> None:
+    """A loss that no combination recovers is either a plain reduction, or the end of a forward that mixed samples."""
+    for at, output in enumerate(split.outputs):
+        if output.relation == "reduced":
+            alignment = experiment.alignment(split)
+            if (node := alignment.trace.outputs.get(output.path)) and alignment.mixing(node):
+                split.outputs[at] = replace(output, relation="different")
+
+
+def mark_ragged(split: Split, dim: int) -> None:
+    """Where the replicas' outputs cannot even be joined, that comes before any difference in their values."""
+    for at, output in enumerate(split.outputs):
+        shapes = [part.shape for part in output.parts if part and part.shape]
+        whole = output.whole.shape if output.whole else None
+        if output.relation == "different" and whole and len(shapes) > 1 and {len(whole)} == set(map(len, shapes)):
+            adds_up = [sum(sizes) == full for sizes, full in zip(zip(*shapes, strict=True), whole, strict=True)]
+            uneven = [len(set(sizes)) > 1 for sizes in zip(*shapes, strict=True)]
+            if -len(whole) <= dim < len(whole) and adds_up[dim] and any(map(operator.gt, uneven, adds_up)):
+                split.outputs[at] = replace(output, relation="padded", axis=dim % len(whole))
+
+
+def departures(experiment: Experiment, split: Split, independent: bool | None) -> list[Departure]:
+    index = split.failing()
+    alignment = experiment.alignment(split)
+    if split.run.crashed:
+        if (lost := alignment.lost_axis()) and lost.operation.startswith("squeeze"):
+            return [_departure(split, "squeeze", index, lost.spot, shapes=alignment.shapes(lost))]
+        filled = experiment.filled_with(split, split.rows[index])
+        fault = first_fault(experiment, split)
+        # A statistic over the chunk can be what brings a later line down.
+        mixed = independent is False and fault is not None and (s := alignment.shapes(fault)) and s[0] == s[1]
+        kind: DepartureKind = "data" if filled is None or filled.failure else "mixing" if mixed else "size"
+        shapes = fault and alignment.shapes(fault)
+        return [_departure(split, kind, index, fault_spot(experiment, split), shapes=shapes)]
+    found: dict[object, Departure] = {}
+    for output in [output for output in split.outputs if output.relation == "different"][:_MOST_OUTPUTS]:
+        node = alignment.trace.outputs.get(output.path)
+        is_reduction = output.whole in output.parts
+        root = node and ((is_reduction and alignment.mixing(node)) or alignment.root(node))
+        spot = root.spot if root else returning_line(experiment.emulator.module)
+        numbers_rows = independent is None and root and root.operation in _NUMBER_ROWS
+        kind = "size" if independent or numbers_rows else "mixing" if root or independent is False else "data"
+        details = {"gap": output.gap, "tolerance": experiment.tolerance, "shapes": root and alignment.shapes(root)}
+        found.setdefault(spot.location, _departure(split, kind, index, spot, path=output.path, **details))
+    return list(found.values())
+
+
+def with_spot(experiment: Experiment, split: Split, output: Output) -> Output:
+    """The output with the line that made it, or that made it what it is."""
+    tensors = [index for index, part in enumerate(output.parts) if part and part.kind == "tensor"]
+    alignment = experiment.alignment(split, tensors[-1]) if tensors else None
+    node = alignment.trace.outputs.get(output.path) if alignment else None
+    if alignment is None or node is None:
+        return replace(output, spot=returning_line(experiment.emulator.module))
+    if output.relation in ("joined", "reordered") and output.axis is not None:
+        node = alignment.laid_out(node, output.axis)
+    elif output.relation not in ("same", "padded", "unknown"):
+        node = alignment.root(node)
+    return replace(output, spot=node.spot)
+
+
+def returning_line(module: nn.Module) -> Spot:
+    code = getattr(inspect.unwrap(module.forward), "__code__", None)
+    if code is None or frames.code_owner(code.co_filename) >= frames.TORCH:
+        return Spot()
+    returns = [step.offset for step in dis.get_instructions(code) if step.opname.startswith("RETURN_")]
+    lines = [line for start, stop, line in code.co_lines() if line and any(start <= at < stop for at in returns)]
+    return Spot(frames.location((code, max(lines, default=code.co_firstlineno))))

@@ -1,0 +1,1 @@
+"""Runs a model on the whole batch and on emulated replicas."""

@@ -1,0 +1,65 @@
+"""The three kinds of run: the whole batch, the DataParallel itself, and chunks of our own choosing."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from dpaudit.core.batch import Batch
+from dpaudit.dp import wrappers
+from dpaudit.dp.emulator.execution import Execution
+from dpaudit.dp.emulator.runs import Run, Setup
+from dpaudit.sandbox.sandbox import Sandbox, collector_paused
+
+
+class Emulator(Sandbox):
+    def whole(self, batch: Batch, setup: Setup, before: Callable[[Execution], None] | None = None) -> Run:
+        """The one-device run. ``before`` may run the model first, to change the state that it starts from."""
+        with self._execution(setup, 1) as execution:
+            if before:
+                before(execution)
+            execution.on_one_device(batch)
+        execution.run.forwards = execution.run.forwards[-1:]
+        execution.run.output = execution.run.forwards[0].output
+        return execution.run
+
+    def split(self, batch: Batch, setup: Setup, wrapper: nn.DataParallel[Any] | None = None) -> Run:
+        """The DataParallel's own forward, on virtual GPUs."""
+        count = self.target.replicas
+        twin = wrappers.on_devices(wrapper or self.target.wrapper, self.module, count, self.target.dim)
+        with self._execution(setup, count) as execution:
+            execution.through(twin, batch)
+        return execution.run
+
+    def parts(self, chunks: Sequence[Batch], setup: Setup, first: int = 0) -> Run:
+        """Each of these chunks in a replica, with no scatter and no gather."""
+        with self._execution(setup, max(self.target.replicas, first + len(chunks))) as execution:
+            for index, chunk in enumerate(chunks, first):
+                execution.run.chunks.append(chunk)
+                if setup.no_replicas:
+                    execution.run_replica(0, self.module, *execution.fresh(chunk, 0))
+                else:
+                    replica = nn.parallel.replicate(self.module, [index], not self.grad)[0]
+                    execution.run_replica(index, replica, *execution.fresh(chunk, index))
+        return execution.run
+
+    @contextmanager
+    def _execution(self, setup: Setup, count: int) -> Iterator[Execution]:
+        execution = Execution(self, setup, count)
+        try:
+            # Whichever device the caller's autocast is for, it stands for the GPUs'.
+            with collector_paused(), torch.set_grad_enabled(self.grad), execution.probe, ExitStack() as stack:
+                if self.autocast is not None:
+                    stack.enter_context(torch.autocast("cuda", dtype=self.autocast))
+                yield execution
+        finally:
+            run = execution.run
+            run.writes = self.journal.roll_back()
+            run.changes = self.snapshot.restore()
+            run.gradients = {name: tensor.grad for name, tensor in self.tensors.items() if tensor.requires_grad}
+            for name in run.gradients:
+                self.tensors[name].grad = None
+            execution.probe.run_replica = None  # type: ignore[assignment]
+        run.failure = next((forward.failure for forward in run.forwards if forward.failure), run.failure)

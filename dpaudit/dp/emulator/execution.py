@@ -1,0 +1,156 @@
+"""One run in progress: its forwards, and what each leaves behind."""
+
+import traceback
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dpaudit.core import frames, trees
+from dpaudit.core.batch import Batch
+from dpaudit.core.patches import swapped
+from dpaudit.core.torch_private import modules as private
+from dpaudit.core.torch_private.common import no_function_modes
+from dpaudit.dp import wrappers
+from dpaudit.dp.emulator.backward import backward
+from dpaudit.dp.emulator.probe import Probe, module_name
+from dpaudit.dp.emulator.runs import Forward, Run, Setup
+from dpaudit.dp.emulator.trace import Trace
+from dpaudit.dp.evidence import Failure, Spot
+from dpaudit.report import wording
+from dpaudit.sandbox.journal import address
+from dpaudit.sandbox.sandbox import Sandbox
+from dpaudit.virtual.tags import DeviceTag, set_tag, tag_carrier
+
+OUT_OF_MEMORY = (torch.cuda.OutOfMemoryError, MemoryError)
+
+
+class Execution:
+    """One run in progress."""
+
+    def __init__(self, sandbox: Sandbox, setup: Setup, count: int) -> None:
+        self.sandbox, self.setup, self.run = sandbox, setup, Run()
+        self.probe = Probe(sandbox, setup, count, self.run_replica)
+        self._leaves = [tensor for tensor in sandbox.tensors.values() if tensor.requires_grad]
+
+    def fresh(self, batch: Batch, index: int | None) -> Batch:
+        """Copies of the inputs on a virtual GPU, or for None where they were."""
+
+        def copied(path: str, tensor: Tensor) -> Tensor:
+            stays = index is None or (path.endswith(".batch_sizes") and tensor.is_cpu)
+            twin = tensor.detach().to(tensor.device if stays else self.sandbox.backing, copy=True)
+            if path in self.sandbox.differentiable_inputs:
+                self._leaves.append(twin.requires_grad_())
+                twin = twin.clone()
+            set_tag(tag_carrier(twin), DeviceTag((None if twin.is_cpu else 0) if stays else index, path))
+            return twin
+
+        with no_function_modes():
+            return batch.with_tensors(copied)
+
+    def on_one_device(self, batch: Batch) -> None:
+        target = self.sandbox.target
+        module: Any = self.sandbox.module
+        if target.own_scatter:  # the subclass may turn the arguments into others
+            twin = wrappers.on_devices(target.wrapper, module, 1, target.dim)
+            module = wrappers.forward_of(twin)
+        self._forward(Forward(batch), module, self.fresh(batch, 0))
+
+    def through(self, twin: nn.DataParallel[Any], batch: Batch) -> None:
+        run, apply = self.run, twin.parallel_apply
+
+        def observed(replicas: Any, inputs: Any, kwargs: Any = None) -> Any:
+            with no_function_modes():
+                chunks = wrappers.chunks_of(inputs, kwargs)
+                run.chunks = [chunk.with_tensors(lambda _, tensor: tensor.detach().clone()) for chunk in chunks]
+            return apply(replicas, inputs, kwargs)
+
+        try:
+            with swapped(twin, "parallel_apply", lambda _: observed):
+                run.output = wrappers.forward_of(twin)(*(fresh := self.fresh(batch, None)).args, **fresh.kwargs)
+            run.gathered = not any(forward.failure for forward in run.forwards)
+        except OUT_OF_MEMORY:
+            raise
+        except Exception as error:
+            run.failure = Failure("gather" if run.forwards else "scatter", wording.error(error))
+
+    def run_replica(self, index: int, module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        sandbox, number = self.sandbox, len(self.run.forwards)
+        given = Batch(tuple(args), kwargs)
+        forward = Forward(self.run.chunks[number] if number < len(self.run.chunks) else given, index, number)
+        if self.setup.own_parameters:
+            private.give_back_parameters(module)
+        else:
+            private.watch_parameters(module, lambda: forward.parameter_reads.append(self.probe.spot("parameters")))
+        with self.probe.replica(index):
+            self._forward(forward, module, given)
+        with no_function_modes():
+            forward.writes = sandbox.journal.roll_back(lambda name: self.setup.own_state or name in sandbox.tensors)
+            forward.changes = sandbox.snapshot.restore() if self.setup.own_state else sandbox.snapshot.changes()
+        return forward.output
+
+    def _forward(self, forward: Forward, module: Any, batch: Batch) -> None:
+        sandbox, setup = self.sandbox, self.setup
+        self.run.forwards.append(forward)
+        with no_function_modes():
+            if sandbox.scripted:
+                sandbox.journal.save_all()
+            if setup.traced:
+                forward.trace = Trace(batch.tensors(), lambda tensor: address(tensor) in sandbox.addresses)
+        self.probe.begin(forward)
+        try:
+            with setup.checks or nullcontext():
+                output = module(*batch.args, **batch.kwargs)
+                self._keep(forward, output)
+        except OUT_OF_MEMORY:
+            raise
+        except Exception as error:
+            forward.error, forward.failure = (
+                error,
+                Failure("replica", wording.error(error), _spot_of(error), forward.replica),
+            )
+            traceback.clear_frames(error.__traceback__)
+        finally:
+            self.probe.begin(None)
+            with no_function_modes():
+                forward.drew_random = sandbox.random.restore()
+
+    def _keep(self, forward: Forward, output: Any) -> None:
+        """Run backward at once, so that only one replica's activations are alive, and keep the output's values."""
+        with no_function_modes():
+            tensors = trees.tensors(output, "output")
+            forward.on_host = frozenset(path for path, t in tensors.items() if self.probe.tag_of(t).index is None)
+            if forward.trace:
+                forward.trace.outputs = {
+                    path: node for path, t in tensors.items() if (node := forward.trace.node_of(t))
+                }
+
+            def value(path: str, node: Any) -> Any:
+                if not isinstance(node, Tensor):
+                    return node
+                # An output may be the model's own memory, which is about to be rolled back.
+                kept = node.detach().clone() if self.sandbox.journal.guards(node) else node.detach()
+                if tag_carrier(kept) is not tag_carrier(node):
+                    set_tag(tag_carrier(kept), self.probe.tag_of(node))
+                return kept
+
+            forward.output = trees.mapped(output, "output", value)
+            seed = self.setup.seed_gradient
+            wanted = [(t, seed(path, t, forward)) for path, t in tensors.items() if seed and t.requires_grad]
+            pairs = [(tensor, gradient) for tensor, gradient in wanted if gradient is not None]
+        if pairs:
+            try:
+                with torch.autocast(self.sandbox.backing.type, enabled=False):
+                    forward.backward_suspects += backward(pairs, self._leaves)
+            except OUT_OF_MEMORY:
+                raise
+            except Exception as error:
+                forward.backward_error = wording.error(error)
+                forward.backward_suspects.insert(0, _spot_of(error))
+
+
+def _spot_of(error: BaseException) -> Spot:
+    stack = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    module = next((name for frame in reversed(stack) if (name := module_name(frame)) is not None), None)
+    return Spot(frames.location(frames.error_site(error)), module or None)

@@ -1,0 +1,154 @@
+"""Takes chance out of a forward, in a way that does not depend on a sample's place in the batch."""
+
+import pickle
+import random
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+Launch = Callable[..., Any]
+FixedDraw = Callable[[Launch, Sequence[Any], dict[str, Any]], Any]
+
+# Just off the middle, so that a comparison with 0.5 is decided and the likelier branch is taken.
+_UNIFORM, _NORMAL = 0.53, 0.37
+
+
+class RandomState:
+    """The state of Python's, numpy's and torch's generators, and of any that the model holds."""
+
+    def __init__(self, device: torch.device, generators: Sequence[Any] = ()) -> None:
+        on_gpu = [torch.cuda.default_generators[device.index]] if device.type == "cuda" else []
+        own = [generator for generator in generators if not isinstance(generator, random.SystemRandom)]
+        self._generators: list[Any] = [random, np.random, torch.default_generator, *on_gpu, *own]
+        self._states = self._read()
+
+    def _read(self) -> list[Any]:
+        return [
+            g.bit_generator.state
+            if isinstance(g, np.random.Generator)
+            else (getattr(g, "getstate", None) or g.get_state)()
+            for g in self._generators
+        ]
+
+    def restore(self) -> bool:
+        """Go back to the saved state. True if numbers had been drawn."""
+        drawn = False
+        for generator, before, now in zip(self._generators, self._states, self._read(), strict=True):
+            if _same_state(before, now):
+                continue
+            drawn = True
+            if isinstance(generator, np.random.Generator):
+                generator.bit_generator.state = before
+            else:
+                (getattr(generator, "setstate", None) or generator.set_state)(before)
+        return drawn
+
+
+def _same_state(before: Any, now: Any) -> bool:
+    if isinstance(now, Tensor):
+        return torch.equal(before, now)
+    try:
+        return bool(before == now)
+    except ValueError:  # numpy's states hold arrays
+        return pickle.dumps(before) == pickle.dumps(now)
+
+
+def _argument(args: Sequence[Any], kwargs: dict[str, Any], position: int, name: str, default: Any = None) -> Any:
+    return args[position] if len(args) > position else kwargs.get(name, default)
+
+
+def _with(position: int, name: str, value: Any) -> FixedDraw:
+    def fixed(call: Launch, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if len(args) > position:
+            return call(*args[:position], value, *args[position + 1 :], **kwargs)
+        return call(*args, **{**kwargs, name: value})
+
+    return fixed
+
+
+def _recurrent(call: Launch, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    # Dropout is the only float, and its position depends on whether the input is packed.
+    return call(*(0.0 if isinstance(value, float) else value for value in args), **kwargs)
+
+
+def _drawn(typical: Callable[[Tensor, Callable[..., Any]], Any]) -> FixedDraw:
+    """Let torch check the arguments and make the tensor, then put a typical value in place of the draw."""
+
+    def fixed(call: Launch, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        tensors = [value for value in args if isinstance(value, Tensor)]
+        generators = [kwargs.get("generator") or torch.default_generator]
+        generators += torch.cuda.default_generators if torch.cuda.is_initialized() else ()
+        states = [generator.get_state() for generator in generators]
+        before = [tensor.clone() for tensor in tensors[:1]]
+        result = call(*args, **kwargs)
+        for generator, state in zip(generators, states, strict=True):
+            generator.set_state(state)
+        given = [before[0] if before and value is tensors[0] else value for value in args]
+        value = typical(result, lambda *where: _argument(given, kwargs, *where))
+        result.detach().copy_(torch.as_tensor(value, device=result.device).detach())
+        return result
+
+    return fixed
+
+
+def _integer(first: int) -> Callable[[Tensor, Callable[..., Any]], int]:
+    def typical(result: Tensor, given: Callable[..., Any]) -> int:
+        bounds = [
+            int(value)
+            for value in (given(first, "low"), given(first + 1, "high"))
+            if np.ndim(value) == 0 and value is not None
+        ]
+        low, high = [0, 0, *bounds][-2:]
+        return low + int(_UNIFORM * (high - low))
+
+    return typical
+
+
+def _likeliest(result: Tensor, given: Callable[..., Any]) -> Tensor:
+    order = given(0, "input").sort(dim=-1, descending=True, stable=True).indices
+    return order[..., : 1 if given(2, "replacement") else result.shape[-1]]
+
+
+def _coin(result: Tensor, given: Callable[..., Any]) -> Any:
+    return given(1, "p", given(0, "input")) >= 0.5
+
+
+def _gumbel(call: Launch, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    logits, axis = args[0], kwargs["dim"]
+    soft = (logits / kwargs["tau"]).softmax(axis)
+    hard = torch.zeros_like(soft).scatter_(axis, soft.argmax(axis, keepdim=True), 1.0)
+    return hard - soft.detach() + soft if kwargs["hard"] else soft
+
+
+def _each(owner: Any, names: str, fixed: FixedDraw) -> dict[Any, FixedDraw]:
+    return {getattr(owner, name): fixed for name in names.split()}
+
+
+FIXED_DRAWS: dict[Any, FixedDraw] = {
+    **_each(
+        F, "dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout", _with(2, "training", False)
+    ),
+    **_each(torch, "dropout dropout_ feature_dropout alpha_dropout feature_alpha_dropout", _with(2, "train", False)),
+    **_each(torch, "lstm gru rnn_tanh rnn_relu", _recurrent),
+    F.scaled_dot_product_attention: _with(4, "dropout_p", 0.0),
+    F.multi_head_attention_forward: _with(10, "dropout_p", 0.0),
+    F.rrelu: _with(3, "training", False),
+    F.gumbel_softmax: _gumbel,
+    **_each(torch, "rand rand_like", _drawn(lambda result, given: _UNIFORM)),
+    **_each(torch, "randn randn_like", _drawn(lambda result, given: _NORMAL)),
+    torch.randint: _drawn(_integer(0)),
+    torch.randint_like: _drawn(_integer(1)),
+    torch.randperm: _drawn(lambda result, given: torch.arange(len(result)).roll(1)),
+    torch.poisson: _drawn(lambda result, given: given(0, "input").round()),
+    torch.normal: _drawn(lambda result, given: given(0, "mean", 0.0) + _NORMAL * given(1, "std", 1.0)),
+    Tensor.normal_: _drawn(lambda result, given: given(1, "mean", 0.0) + _NORMAL * given(2, "std", 1.0)),
+    Tensor.uniform_: _drawn(lambda result, given: (1 - _UNIFORM) * given(1, "from", 0) + _UNIFORM * given(2, "to", 1)),
+    Tensor.exponential_: _drawn(lambda result, given: 1 / given(1, "lambd", 1.0)),
+    Tensor.bernoulli_: _drawn(lambda result, given: given(1, "p", 0.5) >= 0.5),
+    **{func: _drawn(_coin) for func in (torch.bernoulli, Tensor.bernoulli)},
+    **{func: _drawn(_likeliest) for func in (torch.multinomial, Tensor.multinomial)},
+}

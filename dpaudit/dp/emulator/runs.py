@@ -1,0 +1,87 @@
+"""The conditions of a run, and what a run leaves behind."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from dpaudit.core.batch import Batch
+from dpaudit.dp.emulator.trace import Trace
+from dpaudit.dp.evidence import Failure, Misplaced, Spot
+from dpaudit.ops.checks.checker import OpChecks
+from dpaudit.sandbox.journal import Write
+from dpaudit.sandbox.objects import Change
+
+HALF = frozenset({torch.float16, torch.bfloat16})
+
+NormKey = tuple[Spot, int]  # and how often it had been reached before
+
+
+class NormCall(NamedTuple):
+    channels: int
+    values: int  # per channel
+
+
+@dataclass(frozen=True)
+class Setup:
+    """Each switch undoes one of DataParallel's effects or helps to measure. A fault is what a switch mends."""
+
+    own_parameters: bool = False  # parameters() works in replicas
+    own_state: bool = False  # a replica does not see what others wrote
+    callers_autocast: bool = False
+    no_replicas: bool = False  # the model itself runs each chunk
+    # For these batch-norm calls the whole batch stores its statistics here, and both sides use them as constants.
+    norm_statistics: dict[NormKey, tuple[Tensor, Tensor] | None] | None = None
+    widened: bool = False  # half precision is computed in float32
+    devices: bool = True  # False: forward sees the real device
+    fixed_draws: bool = True  # False: random numbers are really drawn
+    jitter: float = 0.0  # the relative noise added to sums
+    traced: bool = False
+    checks: OpChecks | None = None
+    # Given an output's path and value, the gradient to send back through it. Without it there is no backward.
+    seed_gradient: Callable[[str, Tensor, "Forward"], Tensor | None] | None = None
+
+
+@dataclass
+class Forward:
+    """One forward: on the whole batch, or in one replica."""
+
+    inputs: Batch
+    replica: int | None = None  # its virtual GPU
+    number: int = 0  # among the forwards of its run
+    output: Any = None
+    on_host: frozenset[str] = frozenset()
+    error: Exception | None = None
+    failure: Failure | None = None
+    trace: Trace | None = None
+    misplaced: list[Misplaced] = field(default_factory=list)
+    parameter_reads: list[Spot] = field(default_factory=list)
+    norms: dict[NormKey, NormCall] = field(default_factory=dict)
+    dtypes: set[torch.dtype] = field(default_factory=set)
+    operations: set[Any] = field(default_factory=set)
+    drew_random: bool = False
+    writes: Mapping[str, Write] = field(default_factory=dict)  # in place, to parameters and buffers
+    changes: Mapping[str, Change] = field(default_factory=dict)
+    backward_error: str | None = None
+    backward_suspects: list[Spot] = field(default_factory=list)
+
+
+@dataclass
+class Run:
+    """The whole batch in one forward, or a forward for each replica."""
+
+    forwards: list[Forward] = field(default_factory=list)
+    chunks: list[Batch] = field(default_factory=list)  # what scatter made, also if no replica then ran
+    output: Any = None
+    gathered: bool = False
+    failure: Failure | None = None
+    changes: Mapping[str, Change] = field(default_factory=dict)  # to Python objects, at the end
+    writes: Mapping[str, Write] = field(default_factory=dict)  # in place, to tensors that replicas share
+    gradients: Mapping[str, Tensor | None] = field(default_factory=dict)
+
+    @property
+    def crashed(self) -> bool:
+        """Whether it failed before every replica had returned."""
+        return self.failure is not None and self.failure.stage != "gather"

@@ -1,0 +1,128 @@
+"""A forward's operations as a graph, with a small sketch of each result in place of the result."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from dpaudit.core import frames
+from dpaudit.core.torch_private.modules import no_autocast
+from dpaudit.dp.evidence import Spot
+from dpaudit.report.records import Shape
+from dpaudit.virtual.tags import tag_carrier
+
+WEIGHTS = "weights"  # among a node's sources, beside the paths of inputs
+_HUGE = 1e4
+
+
+@dataclass(frozen=True)
+class Sketch:
+    """For each axis, one number per slice: its dot product with a fixed random vector.
+
+    Equal slices give equal numbers, so a chunk can be found in the whole batch without keeping either.
+    """
+
+    shape: Shape
+    profiles: tuple[Tensor, ...]
+    rms: float
+
+
+@lru_cache(maxsize=64)
+def _weights(length: int, device: torch.device) -> Tensor:
+    return torch.randn(length, generator=torch.Generator().manual_seed(length), device="cpu", dtype=torch.float32).to(
+        device
+    )
+
+
+def sketch(tensor: Tensor) -> Sketch | None:
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized or not tensor.numel():
+        return None
+    with no_autocast():
+        values = tensor.detach()
+        values = (values.abs() if values.is_complex() else values).float()
+        norm = float(torch.linalg.vector_norm(values))
+        if not norm < _HUGE**2:  # a mask's fill value would drown the rest
+            values = torch.where(values.abs() < _HUGE, values, 1.0)
+            norm = float(torch.linalg.vector_norm(values))
+        profiles = []
+        while values.dim() > 1:
+            rows = values.reshape(-1, values.shape[-1])
+            profiles.append(torch.mv(rows.T, _weights(len(rows), rows.device)))
+            values = torch.mv(rows, _weights(rows.shape[1], rows.device)).view(values.shape[:-1])
+        profiles.append(values.reshape(-1).clone())
+    return Sketch(tuple(tensor.shape), tuple(reversed(profiles)), norm / tensor.numel() ** 0.5)
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    """One result of one operation."""
+
+    number: int
+    operation: str
+    site: frames.Site
+    module: str | None
+    position: int  # among the operation's results
+    parents: tuple["Node", ...]
+    sources: frozenset[str]
+    sketch: Sketch | None
+
+    @property
+    def key(self) -> tuple[Any, ...]:
+        return self.operation, self.site, self.module, self.position
+
+    @property
+    def spot(self) -> Spot:
+        return Spot(frames.location(self.site), self.module, self.operation)
+
+    def __repr__(self) -> str:
+        return f"Node({self.number}, {self.operation})"
+
+
+class Trace:
+    def __init__(self, inputs: Mapping[str, Tensor], weight_addresses: Any) -> None:
+        self.nodes: list[Node] = []
+        self.outputs: dict[str, Node] = {}
+        self.failed: Node | None = None  # the last operation, if it raised
+        self._inputs = WeakIdKeyDictionary({tensor: path for path, tensor in inputs.items()})
+        self._is_weight = weight_addresses
+        self._made_by = WeakIdKeyDictionary()
+        self._written_by = WeakIdKeyDictionary()  # by storage: a write through one view shows in the others
+
+    def node_of(self, tensor: Tensor) -> Node | None:
+        nodes = [self._made_by.get(tensor), self._written_by.get(tag_carrier(tensor))]
+        return max(filter(None, nodes), key=lambda node: node.number, default=None)
+
+    def add(
+        self,
+        operation: str,
+        where: tuple[frames.Site, str | None],
+        operands: Iterable[Tensor],
+        results: list[Tensor] | None,
+        written: list[Tensor],
+    ) -> None:
+        """Note an operation. ``results`` is None if it raised."""
+        parents = []
+        sources: set[str] = set()
+        for operand in operands:
+            if parent := self.node_of(operand):
+                parents.append(parent)
+                sources |= parent.sources
+            elif path := self._inputs.get(operand):
+                sources.add(path)
+            elif self._is_weight(operand):
+                sources.add(WEIGHTS)
+
+        def node(position: int, result: Tensor | None) -> Node:
+            drawing = None if result is None else sketch(result)
+            return Node(len(self.nodes), operation, *where, position, tuple(parents), frozenset(sources), drawing)
+
+        self.failed = node(0, None) if results is None else None
+        for position, result in enumerate(results or ()):
+            self.nodes.append(node(position, result))
+            self._made_by[result] = self.nodes[-1]
+            if any(result is target for target in written):
+                self._written_by[tag_carrier(result)] = self.nodes[-1]

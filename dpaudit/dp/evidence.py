@@ -1,0 +1,192 @@
+"""What is known about one DataParallel call: the input of the rules. Real and emulated runs both yield it."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from dpaudit.ops.evidence import Fault
+from dpaudit.report.records import AxisSource, Call, Location, NotChecked, Shape
+
+Kind = Literal["tensor", "none", "sequence", "dict", "text", "iterable", "object"]
+CutKind = Literal["axis", "shared", "unsplit", "items", "packed", "rows"]
+DepartureKind = Literal["mixing", "size", "squeeze", "data", "replica"]
+WriteEffect = Literal["carried", "stashed", "kept", "scratch", "first-only", "clobbered", "read-back", "raced"]
+Stage = Literal["scatter", "replica", "gather"]
+
+# How the replicas' values for one output stand to the one-device value.
+Relation = Literal[
+    "unknown",
+    "equal",  # the gathered value is the one-device value
+    "joined",  # it would be, if joined along `axis`
+    "reordered",  # the same rows in another order
+    "padded",  # right, but each replica padded to a length of its own
+    "items",  # a list with one entry per sample
+    "same",  # every replica returns the one-device value
+    "sum",
+    "mean",
+    "weighted",  # the mean, weighted by chunk size
+    "max",
+    "min",
+    "reduced",  # no batch axis, and none of the above recovers it
+    "different",
+]
+
+
+@dataclass(frozen=True)
+class Spot:
+    """Where in a model something happened."""
+
+    location: Location | None = None
+    module: str | None = None
+    operation: str = ""
+
+
+@dataclass(frozen=True)
+class Failure:
+    stage: Stage
+    error: str
+    spot: Spot = Spot()
+    replica: int | None = None
+
+
+@dataclass(frozen=True)
+class Part:
+    """What one forward returned at one place of its output."""
+
+    kind: Kind
+    type_name: str
+    shape: Shape | None = None
+    length: int | None = None
+    on_host: bool = False
+    dtype: str = ""
+
+
+@dataclass(frozen=True)
+class Output:
+    """One place in the output, across the replicas. None stands for a forward that had nothing there."""
+
+    path: str
+    parts: tuple[Part | None, ...] = ()
+    whole: Part | None = None
+    relation: Relation = "unknown"
+    axis: int | None = None
+    is_right: bool = False  # the gathered value is the one-device value
+    joined_on: int | None = None  # by gather, where its result shows it
+    gap: float | None = None  # the largest difference, or for a scalar that of the replicas' mean; relative
+    bracketed: bool = False  # a scalar whose one-device value lies between the replicas' values
+    spot: Spot = Spot()
+
+    @property
+    def is_scalar(self) -> bool:
+        return self.whole is not None and self.whole.shape is not None and set(self.whole.shape) <= {1}
+
+    def joins_along(self, dim: int) -> bool:
+        shape = self.whole.shape if self.whole else None
+        axes = (dim, dim + len(shape or ())) if self.joined_on is None else (self.joined_on,)
+        return self.relation == "joined" and self.axis in axes
+
+
+@dataclass(frozen=True)
+class WrongCut:
+    """An input that scatter does not cut as the model needs."""
+
+    path: str
+    kind: CutKind
+    source: AxisSource
+    axis: int | None = None
+    type_name: str = "Tensor"
+    split_on: int | None = None  # if not the DataParallel's dim
+    spot: Spot = Spot()
+
+
+@dataclass(frozen=True)
+class Departure:
+    """The first operation at which a replica stops computing its share of the whole batch."""
+
+    kind: DepartureKind
+    spot: Spot
+    replica: int
+    rows: int
+    size: int  # of the whole batch
+    path: str | None = None
+    failure: Failure | None = None
+    gap: float | None = None
+    tolerance: float | None = None
+    shapes: tuple[Shape, Shape] | None = None  # the operation's result in the replica and on one device
+
+
+@dataclass(frozen=True)
+class ChunkNorm:
+    spot: Spot
+    layers: int
+    values: int  # per channel, in the smallest chunk
+    whole_values: int
+
+
+@dataclass(frozen=True)
+class StateWrite:
+    name: str
+    effect: WriteEffect
+    spot: Spot = Spot()
+
+
+@dataclass(frozen=True)
+class Misplaced:
+    """An operation that CUDA refuses because of its operands' devices."""
+
+    spot: Spot
+    replica: int
+    problem: str
+    stray: str | None = None  # the other device; None if the operation needs a tensor on the host
+    origin: str | Location | None = None  # the stray tensor's name, or the line that made it
+    is_original: bool = False  # a parameter or buffer of the original model
+
+
+@dataclass(frozen=True)
+class ParametersRead:
+    spot: Spot
+    failure: Failure | None
+
+
+@dataclass(frozen=True)
+class AutocastChange:
+    caller: str
+    replicas: str
+
+
+@dataclass(frozen=True)
+class GradientGap:
+    names: tuple[str, ...]
+    gap: float | None  # None: zeros in place of no gradient
+    tolerance: float = 0.0
+    spot: Spot = Spot()
+    error: str | None = None
+
+
+Cause = Departure | ChunkNorm | StateWrite | Misplaced | ParametersRead | AutocastChange | GradientGap
+
+
+@dataclass(frozen=True)
+class Fix:
+    """A call of dpaudit.DataParallel that was run and matched one device."""
+
+    call: str
+    exact: bool  # False: it matched with the other findings set aside
+
+
+@dataclass(frozen=True)
+class Evidence:
+    call: Call
+    rows: tuple[int, ...] = ()  # of each replica that the outputs come from
+    outputs: tuple[Output, ...] = ()
+    failure: Failure | None = None
+    cuts: tuple[WrongCut, ...] = ()
+    causes: tuple[Cause, ...] = ()
+    fix: Fix | None = None
+    per_replica_inputs: tuple[str, ...] = ()  # one equal row for each replica, as Trainer's num_items_in_batch
+    own_scatter: bool = False  # a subclass scatters or gathers in its own way
+    own_gather: bool = False
+    time_major_layers: tuple[str, ...] = ()
+    full_call: Call | None = None  # if `call` had to be shrunk to fit on one device
+    compared: bool = False  # with the whole batch; if not, there are shapes only
+    faults: tuple[Fault, ...] = ()  # from the operation checks
+    not_checked: tuple[NotChecked, ...] = ()

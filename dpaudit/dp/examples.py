@@ -1,0 +1,51 @@
+"""Other examples, made from the user's so that they stay valid."""
+
+import torch
+from torch import Tensor
+
+from dpaudit.core.batch import Axes, Batch, has_axis
+
+
+def is_uniform(tensor: Tensor, dim: int) -> bool:
+    if tensor.layout != torch.strided or tensor.is_nested or not has_axis(tensor, dim) or tensor.shape[dim] < 2:
+        return False
+    return torch.equal(tensor, tensor.narrow(dim, 0, 1).expand_as(tensor))
+
+
+def varied(batch: Batch, dim: int) -> Batch | None:
+    """If the samples are all alike, as in ``torch.ones``, which would hide mixing: an example where they differ."""
+    tensors = batch.tensors()
+    first = next(iter(tensors), None)
+    if first is None or not is_uniform(tensors[first], dim):
+        return None
+    generator = torch.Generator().manual_seed(0)
+
+    def vary(path: str, tensor: Tensor) -> Tensor:
+        # Later integer inputs are often lengths or masks, with rules of their own.
+        if not is_uniform(tensor, dim) or not (path == first or tensor.is_floating_point()):
+            return tensor
+        noise = torch.rand(tensor.shape, generator=generator, device="cpu").to(tensor.device)
+        if tensor.is_floating_point() or tensor.is_complex():
+            is_mask = path != first and tensor.dim() < max(tensors[first].dim(), 3)
+            return tensor if is_mask else torch.where(tensor == 0, noise, tensor * (0.1 + 0.9 * noise)).to(tensor.dtype)
+        return (noise * (tensor.clamp(min=1) + 1)).to(tensor.dtype) if tensor.dtype != torch.bool else noise < 0.5
+
+    return batch.with_tensors(vary)
+
+
+def another(batch: Batch, axes: Axes, size: int) -> Batch:
+    """Other data in the same shapes."""
+    changed = batch.select(axes, size, [row // 2 for row in range(size)])
+    first = next(iter(changed.tensors()), None)
+    return changed.with_tensors(lambda path, t: t * 0.9 if path == first and t.is_floating_point() else t)
+
+
+def resized(batch: Batch, axes: Axes, size: int, new_size: int) -> Batch:
+    """A batch of another size, with samples left out or repeated."""
+    return batch.select(axes, size, [row % size for row in range(new_size)])
+
+
+def per_replica_rows(batch: Batch, dim: int, replicas: int) -> list[str]:
+    """Inputs of one equal number for each replica: the usual way to get a scalar through scatter."""
+    later = list(batch.scattered().items())[1:]
+    return [path for path, tensor in later if tensor.numel() == replicas and is_uniform(tensor, dim)]

@@ -1,0 +1,321 @@
+"""One example: its one-device reference, and the splits that try to reproduce that from chunks."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from itertools import accumulate, pairwise
+from typing import Any
+
+from torch import Tensor
+
+from dpaudit.core import axis_spec, trees
+from dpaudit.core.batch import Axes, Batch, chunk_rows, has_axis, is_array, is_list
+from dpaudit.dp import closeness, examples, structure
+from dpaudit.dp.closeness import Gap
+from dpaudit.dp.divergence import Alignment
+from dpaudit.dp.emulator.emulator import Emulator
+from dpaudit.dp.emulator.runs import Forward, Run, Setup
+from dpaudit.dp.emulator.trace import Trace
+from dpaudit.dp.evidence import Output
+from dpaudit.dp.relations import relate
+from dpaudit.report.records import AxisSource
+
+# How well an output is accounted for: 3 by its samples, 2 by a known combination, 1 by shape alone.
+_FIT = {"same": 2, "sum": 2, "mean": 2, "weighted": 2, "max": 2, "min": 2, "reduced": 1, "different": 0}
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where the inputs hold their samples, and how many."""
+
+    axes: Axes
+    size: int
+    source: AxisSource = "measured"
+
+
+def even_rows(size: int, count: int) -> list[range]:
+    rows = (range(size * at // count, size * (at + 1) // count) for at in range(count))
+    return [own for own in rows if own]
+
+
+@dataclass
+class Split:
+    """A split run, measured against the reference."""
+
+    run: Run
+    size: int
+    rows: list[Sequence[int]]  # each replica's samples
+    axes: Axes
+    by_scatter: bool  # or by our own choice of chunks
+    miscounted: bool  # the inputs made different numbers of chunks
+    slots: list[structure.Slot]
+    outputs: list[Output] = field(default_factory=list)
+    wrong: list[int] = field(default_factory=list)  # replicas with a wrong share of some output
+    alignments: dict[int, Alignment] = field(default_factory=dict)
+
+    @property
+    def measured(self) -> list[Output]:
+        return [output for output in self.outputs if output.relation != "unknown"]
+
+    @property
+    def fit(self) -> tuple[float, float]:
+        """The worst and the mean of how well the outputs are accounted for."""
+        if self.run.crashed or self.miscounted:
+            return -1, -1
+        grades = [_FIT.get(output.relation, 3) for output in self.measured] or [3]
+        if {output.relation for output in self.measured} == {"same"}:
+            return 0.5, 0.5  # every replica did all the work
+        return min(grades), sum(grades) / len(grades)
+
+    @property
+    def settled(self) -> bool:
+        """Whether the chunks were right, so that at most the gather is at fault."""
+        reductions = [output for output in self.measured if output.relation in _FIT and output.relation != "same"]
+        return self.fit[0] >= 2 and all(output.is_scalar for output in reductions)
+
+    @property
+    def is_wrong(self) -> bool:
+        """Whether a replica crashed, or computed something that no gather could make right."""
+        return any(forward.failure for forward in self.run.forwards) or any(
+            o.relation == "different" for o in self.outputs
+        )
+
+    def failing(self) -> int:
+        """The replica to look into: the first that crashed, or the last whose values are wrong."""
+        forwards = self.run.forwards
+        crashed = [index for index, forward in enumerate(forwards) if forward.failure]
+        return crashed[0] if crashed else self.wrong[-1] if self.wrong else len(forwards) - 1
+
+
+class Experiment:
+    def __init__(self, emulator: Emulator, inputs: Batch, setup: Setup) -> None:
+        self.emulator, self.dim, self.replicas = emulator, emulator.target.dim, emulator.target.replicas
+        self.inputs = self.reference_inputs = inputs
+        self.scattered = inputs.scattered()
+        sizes = {
+            path: t.shape[self.dim] for path, t in self.scattered.items() if not t.is_nested and has_axis(t, self.dim)
+        }
+        self.lead: str | None = next(iter(sizes), None)  # the input that the batch size is taken from
+        self.size = next(iter(sizes.values()), 0)
+        # The axes that scatter takes for granted, for the inputs whose length allows it.
+        self.natural: dict[str, Any] = {
+            path: self.dim % self.scattered[path].dim()
+            for path, size in sizes.items()
+            if size == self.size or (self.size and size and size % self.size == 0)
+        }
+        if emulator.target.takes_axes:
+            self._use_in_dims(getattr(emulator.target.wrapper, "in_dims"))  # noqa: B009
+        self.per_replica: list[str] = []
+        self.noise: dict[str, Gap] = {}
+        self.setup = setup
+        # Half precision would hide small faults, so it is held to float32's tolerance, and if need be run in float32.
+        self.can_widen = True
+        self._whole_trace: Trace | None = None
+        self._hides_samples = any(
+            (is_array(node) and path not in self.scattered and self.size in node.shape)
+            or (is_list(node) and len(node) == self.size)
+            for path, node in inputs.nodes()
+        )
+
+    def _use_in_dims(self, in_dims: Any) -> None:
+        axes = axis_spec.resolve("in_dims", in_dims, self.emulator.module, self.inputs, self.dim)
+        self.natural = {path: axis for path, axis in axes.items() if axis is not None}
+        self.lead, self.size = next(iter(axis_spec.lengths(self.inputs, axes).items()), (None, 0))
+        self.dim = next((axis for axis in axes.values() if isinstance(axis, int)), self.dim)
+
+    @property
+    def aligned(self) -> bool:
+        """Whether, going by sizes, scatter cuts all per-sample data and nothing else."""
+        if self.emulator.target.own_scatter:
+            return True
+        in_step = bool(self.natural) and self.scattered.keys() <= {*self.natural, *self.per_replica}
+        lengths = (self.scattered[path].shape[self.dim] for path in self.natural)
+        return in_step and not self._hides_samples and all(self.is_cut_in_step(n, self.size) for n in lengths)
+
+    def is_cut_in_step(self, length: int, size: int) -> bool:
+        """Whether ``length`` rows, several to each of ``size`` samples, are cut between samples."""
+        wanted = [len(rows) * length // max(size, 1) for rows in chunk_rows(size, self.replicas)]
+        return wanted == [len(rows) for rows in chunk_rows(length, self.replicas)]
+
+    def run_reference(self, **changes: Any) -> Run:
+        """Run the whole batch, and keep that as the reference. ``changes`` apply to this run only."""
+        self.reference = self.emulator.whole(self.reference_inputs, replace(self.setup, **changes))
+        self.whole = self.reference.forwards[0]
+        self.precision = closeness.precision_of(self.whole, self.emulator.backing, self.can_widen)
+        self.tolerance = self.precision.tolerance
+        if not self.setup.widened:
+            self.own_precision = closeness.precision_of(self.whole, self.emulator.backing, widened=False)
+        self._whole_trace = None
+        return self.reference
+
+    def establish_reference(self, **changes: Any) -> None:
+        """The first run of the whole batch. An input with one equal row per replica gives it just one of them."""
+        candidates = (
+            [] if self.emulator.target.takes_axes else examples.per_replica_rows(self.inputs, self.dim, self.replicas)
+        )
+        self._one_row_of([path for path in candidates if self.replicas != self.size])
+        self.run_reference(**changes)
+        # With one sample to a replica such an input looks like per-sample data, until it is broadcast into an output.
+        outputs = trees.tensors(self.whole.output, "").values() if candidates else ()
+        broadcast = [output.shape for output in outputs if examples.is_uniform(output, self.dim)]
+        if late := [path for path in candidates if not self.per_replica and self.scattered[path].shape in broadcast]:
+            self._one_row_of(late)
+            self.run_reference(**changes)
+        # It may also be a table that happens to look like that; then one row is not enough.
+        if self.whole.failure and self.per_replica:
+            self._one_row_of([])
+            self.run_reference(**changes)
+
+    def _one_row_of(self, paths: list[str]) -> None:
+        self.per_replica = paths
+        self.natural = {path: axis for path, axis in self.natural.items() if path not in paths}
+        self.reference_inputs = self.inputs.with_tensors(
+            lambda path, t: t.narrow(self.dim, 0, 1) if path in paths else t
+        )
+
+    def rows_in(self, chunk: Batch) -> int:
+        lead = dict(chunk.nodes()).get(self.lead or "")
+        if self._is_repacked(chunk):
+            lead = next(iter(chunk.tensors().values()), None)
+        if isinstance(lead, Tensor):
+            return lead.shape[self.dim] if has_axis(lead, self.dim) else 1
+        return 0 if lead is None else len(lead)
+
+    def _is_repacked(self, chunk: Batch) -> bool:
+        """Whether a subclass's scatter makes other arguments than it is given."""
+        is_foreign = self.emulator.target.own_scatter and not self.emulator.target.takes_axes
+        return is_foreign and chunk.tensors().keys() != self.inputs.tensors().keys()
+
+    def scatter(self, **changes: Any) -> Split:
+        """What the DataParallel itself does."""
+        run = self.emulator.split(self.inputs, replace(self.setup, **changes))
+        if any(map(self._is_repacked, run.chunks)):
+            self.natural = {}
+        bounds = accumulate(map(self.rows_in, run.chunks[: len(run.forwards)]), initial=0)
+        rows: list[Sequence[int]] = [range(start, stop) for start, stop in pairwise(bounds)]
+        size = sum(map(len, rows)) if self.emulator.target.own_scatter else self.size
+        return self.measure(run, size, rows, self.natural, by_scatter=True)
+
+    def cut(self, axes: Axes, size: int, rows: Sequence[Sequence[int]] | None = None, **changes: Any) -> Split:
+        """What the replicas do when given these samples along these axes."""
+        rows = list(chunk_rows(size, self.replicas) if rows is None else rows)
+        chunks = [self.reference_inputs.select(axes, size, own) for own in rows]
+        return self.measure(
+            self.emulator.parts(chunks, replace(self.setup, **changes)), size, rows, axes, by_scatter=False
+        )
+
+    def again(self, split: Split, **changes: Any) -> Split:
+        """The same chunks under the present setup."""
+        setup = replace(self.setup, **changes)
+        if split.by_scatter and not setup.no_replicas:
+            return self.scatter(**changes)
+        run = self.emulator.parts(split.run.chunks[: len(split.rows)], setup)
+        return self.measure(run, split.size, split.rows, split.axes, by_scatter=False)
+
+    def measure(self, run: Run, size: int, rows: list[Sequence[int]], axes: Axes, by_scatter: bool) -> Split:
+        returned = [forward for forward in run.forwards if not forward.failure]
+        values, on_host = [forward.output for forward in returned], [forward.on_host for forward in returned]
+        slots = list(
+            structure.slots(values, on_host, self.whole.output, run.output if run.gathered else structure.MISSING)
+        )
+        split = Split(run, size, rows, axes, by_scatter, by_scatter and self._miscounted(run), slots)
+        if not run.crashed:
+            counts, wrong = [len(own) for own in rows], set()
+            for slot in slots:
+                output = relate(slot, counts, self.dim, self.tolerance, self.noise.get(slot.output.path))
+                split.outputs.append(output)
+                wrong.update(self._wrong_shares(slot, output))
+            split.wrong = sorted(wrong)
+        return split
+
+    def _miscounted(self, run: Run) -> bool:
+        if self.emulator.target.own_scatter or not run.chunks:
+            return False
+        given = [chunk.tensors() for chunk in run.chunks]
+        return any(
+            any(path not in found for found in given)
+            or (path not in self.per_replica and sum(found[path].numel() for found in given) < tensor.numel())
+            for path, tensor in self.scattered.items()
+        )
+
+    def _wrong_shares(self, slot: structure.Slot, output: Output) -> list[int]:
+        if output.relation != "different" or not isinstance(slot.whole, Tensor):
+            return []
+        if output.axis is None:
+            return [index for index, piece in enumerate(slot.pieces) if piece.dim() != slot.whole.dim()]
+        shares = slot.whole.split([piece.shape[output.axis] for piece in slot.pieces], output.axis)
+        pairs = enumerate(zip(slot.pieces, shares, strict=True))
+        return [index for index, (piece, share) in pairs if closeness.gap(piece, share, self.tolerance).outliers]
+
+    def whole_trace(self) -> Trace:
+        if self._whole_trace is None:
+            self._whole_trace = _trace_of(self.emulator.whole(self.reference_inputs, replace(self.setup, traced=True)))
+        return self._whole_trace
+
+    def alignment(self, split: Split, index: int | None = None) -> Alignment:
+        """Trace one replica again, by default the failing one."""
+        index = split.failing() if index is None else index
+        if index not in split.alignments:
+            run = self.emulator.parts([split.run.forwards[index].inputs], replace(self.setup, traced=True), index)
+            traces = _trace_of(run), self.whole_trace()
+            split.alignments[index] = Alignment(*traces, split.rows[index], split.size, self.tolerance)
+        return split.alignments[index]
+
+    def same_outcome(self, first: Sequence[Forward], second: Sequence[Forward], devices: bool = False) -> bool:
+        """Whether two runs of the same chunks agree in errors, outputs and written weights; if asked, in devices."""
+
+        def outcome(forwards: Sequence[Forward]) -> Any:
+            return [
+                (
+                    p.failure and p.failure.error,
+                    p.output,
+                    p.writes.keys() & self.emulator.tensors,
+                    devices and len(p.misplaced),
+                )
+                for p in forwards
+            ]
+
+        return closeness.same_values(outcome(first), outcome(second), self.tolerance)
+
+    def samples_are_independent(self, split: Split) -> bool | None:
+        """Whether a chunk's rows of the whole batch's output stay as they are when the other samples are replaced.
+
+        None if the outputs have no such rows. The replacements are the chunk's own samples, so they are valid.
+        """
+        size, tensors = split.size, trees.tensors(self.whole.output, "output")
+        suspects = {o.path: o.axis for o in split.outputs if o.relation == "different"} or dict.fromkeys(tensors)
+        axes = {
+            path: axis
+            for path, known in suspects.items()
+            if path in tensors and has_axis(tensors[path], axis := self.dim if known is None else known)
+            if size and tensors[path].shape[axis] % size == 0
+        }
+        if not axes or not split.axes or len(split.rows) < 2:
+            return None
+        # Dependence may run one way only, as in a causal model, so both ends are tried.
+        failing = split.failing()
+        for rows in (split.rows[failing], split.rows[0 if failing else -1]):
+            run = self.filled_with(split, rows)
+            if run is None or run.failure:
+                return None
+            changed = trees.tensors(run.output, "output")
+            for path, axis in axes.items():
+                if path not in changed or changed[path].shape != tensors[path].shape:
+                    return False
+                pair = Batch((changed[path], tensors[path]), {})
+                own = pair.select({"args[0]": axis, "args[1]": axis}, size, rows).args
+                if closeness.gap(own[0], own[1], self.tolerance).outliers:
+                    return False
+        return True
+
+    def filled_with(self, split: Split, rows: Sequence[int]) -> Run | None:
+        """One device on a batch of full size that holds only these samples, each also in its own place."""
+        if not rows or not split.axes:
+            return None
+        filled = [rows[(row - rows[0]) % len(rows)] for row in range(split.size)]
+        return self.emulator.whole(self.reference_inputs.select(split.axes, split.size, filled), self.setup)
+
+
+def _trace_of(run: Run) -> Trace:
+    trace = run.forwards[0].trace
+    assert trace is not None
+    return trace

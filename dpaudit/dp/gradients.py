@@ -1,0 +1,146 @@
+"""Sends the same gradient back through the whole batch and through the replicas, and compares what arrives."""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from dpaudit.dp.audit_state import AuditState
+from dpaudit.dp.closeness import dense
+from dpaudit.dp.emulator.runs import Forward, Run
+from dpaudit.dp.evidence import GradientGap, Output, Spot
+from dpaudit.dp.relations import joining_axis
+from dpaudit.report import wording
+
+Seed = Callable[[str, Tensor, Forward], Tensor | None]
+
+_NOISE_MARGIN = 8
+_ZERO = 1e-2  # a gradient this far below the largest may be pure rounding, as that of an attention key's bias is
+
+
+class Seeds:
+    """A random gradient for each output, and each replica's share of it.
+
+    The shares must be known before the outputs are compared, so they follow from shapes: a slice, or for an output of
+    the one-device shape a weight. Whether that was right is decided afterwards.
+    """
+
+    def __init__(self, skipped: Collection[str] = (), summed: Collection[str] = ()) -> None:
+        self.skipped, self.summed = skipped, summed
+        self.whole: dict[str, Tensor] = {}
+
+    def for_whole(self, path: str, output: Tensor, forward: Forward) -> Tensor | None:
+        if path in self.skipped or output.layout != torch.strided or output.is_nested:
+            return None
+        generator = torch.Generator(output.device).manual_seed(len(self.whole))
+        self.whole[path] = (
+            torch.empty_like(output).normal_(generator=generator) if output.dim() else torch.ones_like(output)
+        )
+        return self.whole[path]
+
+    def for_replicas(self, weights: Callable[[Forward], float]) -> Seed:
+        offsets: Counter[str] = Counter()
+
+        def share(path: str, output: Tensor, forward: Forward) -> Tensor | None:
+            seed = self.whole.get(path)
+            if seed is None or seed.dim() != output.dim():
+                return None
+            differing = [axis for axis in range(seed.dim()) if seed.shape[axis] != output.shape[axis]]
+            if not differing:
+                return (seed * (1 if path in self.summed else weights(forward))).to(output)
+            axis, start = differing[0], offsets[path]
+            offsets[path] += output.shape[axis]
+            if len(differing) > 1 or offsets[path] > seed.shape[axis]:
+                return None
+            return seed.narrow(axis, start, output.shape[axis]).to(output)
+
+        return share
+
+
+def compare(audit: AuditState, first: Seeds, reference: Run) -> None:
+    """``first`` were sent through ``reference`` and the base split. Where that guess held, nothing runs again."""
+    experiment, split = audit.experiment, audit.split
+    if not first.whole:
+        return
+    counts, outputs = [len(rows) for rows in split.rows], {output.path: output for output in split.outputs}
+    summed = {path for path, output in outputs.items() if output.relation == "sum"}
+    skipped = {path for path in first.whole if path not in outputs or not _has_shares(outputs[path], counts)}
+    if len(skipped) == len(first.whole):
+        audit.skip("gradients", "they can be compared only through outputs that match")
+        return
+    if skipped:
+        audit.skip(f"gradients through {wording.listing(sorted(skipped), 3)}", "the values do not match")
+    replicas, seeds = split.run, first
+    if skipped or summed or replicas is not audit.base.run or experiment.size != split.size:
+        seeds = Seeds(skipped, summed)
+        reference = experiment.emulator.whole(
+            experiment.reference_inputs, replace(experiment.setup, seed_gradient=seeds.for_whole)
+        )
+        shares = seeds.for_replicas(lambda forward: counts[forward.number] / max(sum(counts), 1))
+        replicas = experiment.again(split, seed_gradient=shares).run
+    if error := reference.forwards[0].backward_error:
+        audit.skip("gradients", f"backward fails on one device too ({error})")
+        return
+    tolerance = experiment.own_precision.gradient_tolerance
+    suspects = (spot for forward in (*replicas.forwards, *reference.forwards) for spot in forward.backward_suspects)
+    spot = next((spot for spot in suspects if spot.location), Spot())
+    if error := next((forward.backward_error for forward in replicas.forwards if forward.backward_error), None):
+        audit.causes.append(GradientGap((), torch.inf, tolerance, spot, error))
+        return
+    gaps, zeros = _gaps(reference, replicas, tolerance)
+    if gaps:
+        # In an ill-conditioned model, rounding alone moves the gradients.
+        shaken = replace(
+            experiment.setup, jitter=2 * experiment.precision.rounding, seed_gradient=Seeds(skipped).for_whole
+        )
+        noise, _ = _gaps(
+            reference, experiment.emulator.whole(experiment.reference_inputs, shaken), tolerance / _NOISE_MARGIN
+        )
+        gaps = {name: gap for name, gap in gaps.items() if not gap <= _NOISE_MARGIN * noise.get(name, 0.0)}
+        if gaps:
+            audit.causes.append(GradientGap(tuple(gaps), max(gaps.values()), tolerance, spot))
+        else:
+            audit.skip("gradients", "rounding or chance alone changes them as much")
+    if zeros and not skipped:  # otherwise the outputs that were left out may use them
+        audit.causes.append(GradientGap(tuple(zeros), None))
+
+
+def _has_shares(output: Output, rows: Sequence[int]) -> bool:
+    """Whether ``Seeds`` can give each replica its part of this output's gradient."""
+    if output.relation in ("equal", "joined"):
+        shapes = [part.shape for part in output.parts if part and part.shape is not None]
+        whole = output.whole.shape if output.whole else None
+        if whole in shapes:  # with data-dependent sizes one replica may have all the rows, and be taken for a reduction
+            return len(rows) == 1
+        return whole is not None and joining_axis(shapes, whole) is not None
+    return output.relation in ("same", "sum", "weighted") or (output.relation == "mean" and len(set(rows)) == 1)
+
+
+def _gaps(single: Run, replicas: Run, tolerance: float) -> tuple[dict[str, float], list[str]]:
+    """The relative differences beyond the tolerance, and the parameters that got zeros in place of no gradient."""
+    expected = {name: dense(grad) for name, grad in single.gradients.items() if grad is not None and grad.numel()}
+    norms = {name: _norm(grad) for name, grad in expected.items()}
+    typical = {name: norm / expected[name].numel() ** 0.5 for name, norm in norms.items() if norm < torch.inf}
+    floor = _ZERO * max(typical.values(), default=0.0)
+    relative, zeros = {}, []
+    for name, grad in replicas.gradients.items():
+        if name in typical:
+            difference = norms[name] if grad is None else _norm(dense(grad).sub_(expected[name]))
+            size = norms[name] + floor * expected[name].numel() ** 0.5 * min(tolerance * 10, 1)
+            if not difference <= tolerance * size:
+                relative[name] = difference / norms[name] if norms[name] else torch.inf
+        elif name not in expected and grad is not None and grad.numel():
+            if dense(grad).any():
+                relative[name] = torch.inf
+            else:
+                zeros.append(name)
+    return relative, zeros
+
+
+def _norm(tensor: Tensor) -> float:
+    norm = float(torch.linalg.vector_norm(tensor, dtype=torch.promote_types(tensor.dtype, torch.float32)))
+    if 1e-15 < norm < 1e15 or not tensor.any():
+        return norm
+    return float(torch.linalg.vector_norm(tensor.abs().double()))  # its squares may have left float32's range

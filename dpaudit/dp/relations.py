@@ -1,0 +1,151 @@
+"""How the replicas' values for an output stand to the one-device value."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from dpaudit.core import trees
+from dpaudit.core.batch import has_axis, shape_of
+from dpaudit.dp.closeness import Gap, dense, gap, same_values
+from dpaudit.dp.emulator.trace import sketch
+from dpaudit.dp.evidence import Output, Relation
+from dpaudit.dp.structure import MISSING, Slot
+
+
+def relate(slot: Slot, rows: Sequence[int], dim: int, tolerance: float, noise: Gap | None) -> Output:
+    """The slot's description, with its relation measured."""
+    output = _relate(slot, rows, dim, tolerance, noise)
+    return replace(output, is_right=True) if output.relation == "equal" else output
+
+
+def _relate(slot: Slot, rows: Sequence[int], dim: int, tolerance: float, noise: Gap | None) -> Output:
+    output, whole = slot.output, slot.whole
+    if isinstance(whole, Tensor):
+        is_only_chunk = slot.gathered is MISSING and len(slot.pieces) == 1
+        is_right = _agree(slot.pieces[0] if is_only_chunk else slot.gathered, whole, tolerance, noise)
+        shapes = [part.shape for part in output.parts if part and part.shape is not None]
+        if isinstance(slot.gathered, Tensor):
+            output = replace(output, is_right=is_right, joined_on=joining_axis(shapes, shape_of(slot.gathered)))
+        # A subclass may reduce as it gathers, and then it still matters how the replicas' values combine.
+        if is_right and (len(shapes) < 2 or set(shapes) != {shape_of(whole)} or not whole.numel()):
+            axis = dim % whole.dim() if has_axis(whole, dim) else None
+            return replace(output, relation="equal", axis=axis if output.joined_on is None else output.joined_on)
+        if len(shapes) == len(slot.pieces):
+            pieces = [dense(piece) for piece in slot.pieces]
+            return _relate_tensors(output, pieces, dense(whole), rows, dim, tolerance, noise)
+    elif isinstance(whole, list | tuple) and all(isinstance(piece, list | tuple) for piece in slot.pieces):
+        lengths = [len(piece) for piece in slot.pieces]
+        if lengths != [len(whole)] * len(lengths):
+            if same_values(slot.gathered, whole, tolerance):
+                return replace(output, relation="equal")
+            if sum(lengths) == len(whole):
+                items = [item for piece in slot.pieces for item in piece]
+                return replace(output, relation="items" if same_values(items, list(whole), tolerance) else "different")
+            return replace(output, relation="different" if len(set(lengths)) == 1 else "unknown")
+    elif output.whole and output.whole.kind not in ("dict", "none") and slot.gathered is not MISSING:
+        # An object that gather rebuilt is judged by its tensors, one by one.
+        inside = trees.tensors(whole, "")
+        rebuilt = type(slot.gathered) is type(whole) and inside.keys() == trees.tensors(slot.gathered, "").keys()
+        if rebuilt and (inside or same_values(slot.gathered, whole, tolerance)):
+            return replace(output, relation="equal")
+    return output
+
+
+def _agree(actual: object, expected: Tensor, tolerance: float, noise: Gap | None) -> bool:
+    if not isinstance(actual, Tensor) or shape_of(actual) != shape_of(expected):
+        return False
+    return gap(actual, expected, tolerance).within(noise)
+
+
+def joining_axis(pieces: Sequence[Sequence[int]], whole: Sequence[int]) -> int | None:
+    """The axis along which these shapes add up to the whole one."""
+    if any(len(piece) != len(whole) for piece in pieces):
+        return None
+    differing = {axis for piece in pieces for axis in range(len(whole)) if piece[axis] != whole[axis]}
+    if len(differing) != 1:
+        return None
+    (axis,) = differing
+    return axis if sum(piece[axis] for piece in pieces) == whole[axis] else None
+
+
+def _relate_tensors(
+    output: Output,
+    pieces: list[Tensor],
+    whole: Tensor,
+    rows: Sequence[int],
+    dim: int,
+    tolerance: float,
+    noise: Gap | None,
+) -> Output:
+    pieces = [piece.to(whole.device) for piece in pieces]
+    axis = joining_axis([piece.shape for piece in pieces], whole.shape)
+    if axis is not None:
+        joined = torch.cat(pieces, axis)
+        difference = gap(joined, whole, tolerance)
+        relation: Relation = "joined" if difference.within(noise) else "different"
+        if relation == "different" and _interleaved(pieces, whole, axis, rows, tolerance):
+            relation = "reordered"
+        return replace(output, relation=relation, axis=axis, gap=difference.largest)
+    if all(piece.shape == whole.shape for piece in pieces):
+        if all(_agree(piece, whole, tolerance, noise) for piece in pieces):
+            return replace(output, relation="same")
+        return _relate_reductions(output, pieces, whole, rows, tolerance, noise)
+    for axis in sorted(range(whole.dim()), key=lambda axis: axis != dim):
+        if _padded(pieces, whole, axis, tolerance):
+            return replace(output, relation="padded", axis=axis)
+    return replace(output, relation="different")
+
+
+def _relate_reductions(
+    output: Output, pieces: list[Tensor], whole: Tensor, rows: Sequence[int], tolerance: float, noise: Gap | None
+) -> Output:
+    stacked, whole = (t.abs() if t.is_complex() else t.double() for t in (torch.stack(pieces), whole))
+    shares = stacked.new_tensor(rows) / max(sum(rows), 1)
+    candidates: dict[Relation, Tensor] = {
+        "mean": stacked.mean(0),
+        "sum": stacked.sum(0),
+        "max": stacked.amax(0),
+        "min": stacked.amin(0),
+    }
+    if len(set(rows)) > 1:
+        candidates["weighted"] = (stacked.movedim(0, -1) * shares).sum(-1)
+    gaps = {relation: gap(value, whole, tolerance) for relation, value in candidates.items()}
+    best = min(gaps, key=lambda relation: gaps[relation].largest)
+    between = ~(whole < candidates["min"]) & ~(whole > candidates["max"])
+    bias = float((candidates["mean"] - whole).abs().max() / whole.abs().max())
+    return replace(
+        output, relation=best if gaps[best].within(noise) else "reduced", gap=bias, bracketed=bool(between.all())
+    )
+
+
+def _interleaved(pieces: list[Tensor], whole: Tensor, axis: int, rows: Sequence[int], tolerance: float) -> bool:
+    """Whether the rows are right and only their order is not, as when time and batch were flattened in that order."""
+    size = sum(rows)
+    if not size or any(
+        piece.shape[axis] * size != whole.shape[axis] * own for piece, own in zip(pieces, rows, strict=True)
+    ):
+        return False
+    sketches = sketch(torch.cat(pieces, axis)), sketch(whole)
+    if sketches[0] is None or sketches[1] is None:
+        return False
+    joined, single = (drawing.profiles[axis] for drawing in sketches if drawing)
+    is_out_of_order = gap(joined, single, tolerance).largest > 0.1
+    return is_out_of_order and not gap(joined.sort().values, single.sort().values, tolerance).outliers
+
+
+def _padded(pieces: list[Tensor], whole: Tensor, axis: int, tolerance: float) -> bool:
+    """Whether each piece is the start, or the end, of its samples' rows."""
+    if any(piece.dim() != whole.dim() for piece in pieces):
+        return False
+    sizes = [piece.shape[axis] for piece in pieces]
+    others = {piece.shape[:axis] + piece.shape[axis + 1 :] for piece in pieces}
+    if sum(sizes) != whole.shape[axis] or whole.shape[:axis] + whole.shape[axis + 1 :] not in others:
+        return False
+    for piece, share in zip(pieces, whole.split(sizes, axis), strict=True):
+        start = share[tuple(slice(size) for size in piece.shape)]
+        end = share[tuple(slice(full - size, None) for size, full in zip(piece.shape, share.shape, strict=True))]
+        if not any(_agree(piece, corner, tolerance, None) for corner in (start, end)):
+            return False
+    return True

@@ -1,0 +1,255 @@
+"""Rules on what happens inside a replica."""
+
+from functools import singledispatch
+
+from dpaudit.dp.evidence import (
+    AutocastChange,
+    ChunkNorm,
+    Departure,
+    Evidence,
+    GradientGap,
+    Misplaced,
+    ParametersRead,
+    StateWrite,
+)
+from dpaudit.dp.rules.phrases import at, operation, raised, with_fix
+from dpaudit.report import wording
+from dpaudit.report.catalog import finding
+from dpaudit.report.records import Finding, Location, Severity
+
+
+@singledispatch
+def finding_for(cause: object, found: Evidence) -> Finding:
+    raise TypeError(f"no rule for {type(cause).__name__}")
+
+
+# Rule, message and help. The operation's name goes into the braces.
+_DEPARTURES = {
+    "mixing": (
+        "cross-sample-op",
+        "{} mixes samples, and a replica has only its own",
+        "check the axis that {} works along; if it must span the batch, return its input and apply it outside forward",
+    ),
+    "size": (
+        "fixed-batch-size",
+        "{} depends on the size of the whole batch, or on row numbers in it",
+        "take sizes from the input, as in x.size(0), and count rows from the start of the chunk",
+    ),
+    "squeeze": (
+        "squeezed-batch",
+        "{} goes wrong on a chunk of one sample",
+        "name the axes to squeeze so that the batch axis stays, or keep two samples in every chunk (drop_last=True)",
+    ),
+    "data": (
+        "output-mismatch",
+        "{} works for the whole batch, but not for the samples of one chunk",
+        "make this line handle a chunk that has none of what it looks for",
+    ),
+    "replica": (
+        "output-mismatch",
+        "{} gives another result in a replica than in the model itself, on the same chunk",
+        "a replica is a shallow copy whose weights are plain tensors: look for tests of identity, type or device",
+    ),
+}
+
+
+@finding_for.register
+def _departure(cause: Departure, found: Evidence) -> Finding:
+    rule, message, advice = _DEPARTURES[cause.kind]
+    name = operation(cause.spot)
+    if cause.kind == "squeeze" and cause.rows > 1:
+        message, advice = "{} removes an axis that has length 1 in one chunk only", "name the axes to squeeze"
+    if cause.kind == "squeeze" and cause.spot.operation == "batch_norm":
+        advice = "keep two samples in every chunk (drop_last=True), or use GroupNorm or LayerNorm"
+    notes = [
+        f"replica {cause.replica} has {cause.rows} of the {cause.size} samples, and first departs from one device here"
+    ]
+    if cause.shapes and cause.shapes[0] != cause.shapes[1] and cause.kind != "mixing":
+        notes.append(f"the result is {cause.shapes[0]} there, and {cause.shapes[1]} on one device")
+    if cause.path and cause.gap is not None:
+        notes.append(f"{cause.path} is off by {cause.gap:.2g} of its size (tolerance {cause.tolerance:.0e})")
+    if cause.kind == "mixing" and any(record.batch_dim_source == "guessed" for record in found.call.inputs):
+        notes.append(f"this takes axis {found.call.dim} for the batch; if it is another, declare that with batch_dims")
+    if cause.path and cause.kind == "size":
+        notes.append("the other samples' values do not affect it; only their number or order does")
+    notes.append(raised(cause.failure or (None if found.cuts else found.failure)))
+    return finding(
+        rule,
+        message.format(name),
+        path=cause.path,
+        notes=notes,
+        help=with_fix(advice.format(name), found) if cause.kind in ("mixing", "size") else advice.format(name),
+        **at(cause.spot),
+    )
+
+
+@finding_for.register
+def _norm(cause: ChunkNorm, found: Evidence) -> Finding:
+    others = f"so do {wording.count(cause.layers - 1, 'more batch-norm call')}" if cause.layers > 1 else ""
+    return finding(
+        "per-replica-norm",
+        "batch norm takes its statistics from each chunk, not from the batch",
+        notes=[
+            f"it sees {wording.count(cause.values, 'value')} per channel; on one device it sees {cause.whole_values}",
+            others,
+            "running statistics are kept from replica 0 alone",
+        ],
+        help="for inference call model.eval(); for training use GroupNorm or LayerNorm, or SyncBatchNorm under DDP. "
+        'With large chunks many accept this: ignore="per-replica-norm"',
+        **at(cause.spot),
+    )
+
+
+_RETURN_IT = "return the value from forward instead"
+_EFFECTS: dict[str, tuple[str, Severity | None, str, str, str]] = {
+    "carried": (
+        "lost-state",
+        None,
+        "forward assigns {}, but on a replica, which is thrown away",
+        "the next call depends on it, and will start from the old value every time",
+        "keep it in a buffer and update that in place (copy_, add_), or update it outside forward",
+    ),
+    "stashed": (
+        "lost-state",
+        None,
+        "forward assigns {}, but on a replica, which is thrown away",
+        "code that reads it after the call finds the old value",
+        _RETURN_IT,
+    ),
+    "kept": (
+        "lost-state",
+        "warning",
+        "forward assigns {}, but on a replica, which is thrown away",
+        "the function that assigns it can use it, but code that reads it after the call finds the old value",
+        _RETURN_IT + "; if nothing else reads it, make it a local variable",
+    ),
+    "scratch": (
+        "lost-state",
+        "info",
+        "forward assigns {} on a replica, so it cannot be read after the call",
+        "forward reads it back itself, and that works",
+        "if anything outside forward needs it, " + _RETURN_IT,
+    ),
+    "first-only": (
+        "lost-state",
+        None,
+        "forward updates {} in place, and only replica 0's update is kept",
+        "afterwards it differs from what one device leaves there",
+        "return what the update needs, and apply it outside forward",
+    ),
+    "clobbered": (
+        "shared-state",
+        None,
+        "all replicas write to the same {}",
+        "it ends up different from one device's, in an order that depends on the threads",
+        _RETURN_IT + ", or keep one entry per device, keyed by x.device",
+    ),
+    "read-back": (
+        "shared-state",
+        None,
+        "all replicas write to the same {}, and one reads what another wrote",
+        "replicas are shallow copies, so lists, dicts and plain objects are shared among them",
+        "use a local variable, or keep one entry per device, keyed by x.device",
+    ),
+    "raced": (
+        "shared-state",
+        "info",
+        "all replicas store a tensor in the same {}",
+        "the values agree, but a thread may read it just after another has put its own device's there",
+        "keep one entry per device, keyed by x.device",
+    ),
+}
+
+
+@finding_for.register
+def _state(cause: StateWrite, found: Evidence) -> Finding:
+    rule, severity, message, note, advice = _EFFECTS[cause.effect]
+    return finding(
+        rule,
+        message.format(cause.name),
+        severity=severity,
+        path=cause.name,
+        notes=[note],
+        help=advice,
+        **at(cause.spot),
+    )
+
+
+@finding_for.register
+def _misplaced(cause: Misplaced, found: Evidence) -> Finding:
+    device, origin = cause.stray, cause.origin
+    if device is None:
+        message, advice = (
+            f"{operation(cause.spot)} gets a tensor on the replica's GPU, but needs it on the CPU",
+            "call .cpu() on it first",
+        )
+    else:
+        message = f"in the replica on cuda:{cause.replica}, {operation(cause.spot)} gets a tensor on {device}"
+        advice = "create it with device=x.device, or move it with .to(x.device), where x is an input"
+    source = ""
+    if isinstance(origin, Location):
+        source = f"that tensor was put there at line {origin.line} of {origin.function}: {origin.source}"
+    elif origin and cause.is_original:
+        source = f"it is the original model's {origin}, reached through a closure or a stored reference"
+        advice = "reach it through self, so that each replica uses its own copy"
+    elif origin:
+        source = f"it is {origin}, which is neither parameter nor buffer, so it is not copied to the replicas"
+        advice = "register it with register_buffer, or move it with .to(x.device) in forward"
+    path = origin if isinstance(origin, str) else None
+    return finding(
+        "foreign-tensor",
+        message,
+        path=path,
+        notes=[source, f"on GPUs this raises: {cause.problem}"],
+        help=advice,
+        **at(cause.spot),
+    )
+
+
+@finding_for.register
+def _parameters(cause: ParametersRead, found: Evidence) -> Finding:
+    return finding(
+        "replica-parameters",
+        "forward asks for the module's parameters, and in a replica there are none",
+        notes=[
+            "a replica holds its weights as plain tensor attributes",
+            raised(cause.failure) or "the result, or the device that it is computed on, changes",
+        ],
+        help="name the weight, as in self.layer.weight, or take device and dtype from an input",
+        **at(cause.spot),
+    )
+
+
+@finding_for.register
+def _autocast(cause: AutocastChange, found: Evidence) -> Finding:
+    return finding(
+        "autocast-changed",
+        f"the caller's autocast is {cause.caller}, but the replicas compute in {cause.replicas}",
+        notes=["a replica's thread is told that autocast is on, but not its dtype; float16 overflows past 65504"],
+        help=with_fix(f'enter torch.autocast("cuda", dtype={cause.caller}) inside forward', found),
+    )
+
+
+@finding_for.register
+def _gradients(cause: GradientGap, found: Evidence) -> Finding:
+    names, path = wording.listing(cause.names, 4), next(iter(cause.names), None)
+    if cause.gap is None:
+        return finding(
+            "gradient-mismatch",
+            f"unused parameters get zeros for a gradient, where one device leaves None: {names}",
+            severity="info",
+            path=path,
+            notes=["weight decay and momentum then move them, which they do not on one device"],
+            help="freeze them with requires_grad_(False) while they are not used",
+        )
+    return finding(
+        "gradient-mismatch",
+        "the outputs agree, but backward fails in the replicas"
+        if cause.error
+        else f"the outputs agree, but the gradients of {names} do not",
+        path=path,
+        notes=[cause.error or f"they differ by up to {cause.gap:.2g} of their norm (tolerance {cause.tolerance:.0e})"],
+        help="a hook or custom backward sees one chunk's gradient, and a replica's weights have no .grad: "
+        "edit gradients after backward(), outside the model",
+        **at(cause.spot),
+    )

@@ -1,0 +1,203 @@
+"""Rules on how the inputs are cut."""
+
+from collections.abc import Iterator, Sequence
+from math import prod
+
+from dpaudit.dp.evidence import Evidence, Spot, WrongCut
+from dpaudit.dp.rules.phrases import at, consequence, with_fix
+from dpaudit.report import wording
+from dpaudit.report.catalog import finding
+from dpaudit.report.records import Finding, TensorRecord
+
+_RULES = {"shared": "shared-input-split", "unsplit": "unsplit-input"}
+
+
+def findings(found: Evidence) -> Iterator[Finding]:
+    by_kind: dict[str, list[WrongCut]] = {}
+    for cut in found.cuts:
+        by_kind.setdefault(cut.kind, []).append(cut)
+    lost = _lost_rows(found) or _empty_replica(found)
+    # An input of length 1 starves the others whatever it is meant to be. Otherwise the loss follows from a wrong cut.
+    single = [r.path for r in _scattered(found) if _length(r, found.call.dim) == 1]
+    if lost and (not found.cuts or any(cut.path in single and cut.kind != "items" for cut in found.cuts)):
+        yield lost
+        by_kind = {kind: cuts for kind, cuts in by_kind.items() if not any(cut.path in single for cut in cuts)}
+        lost = None
+    for cuts in by_kind.values():
+        yield _wrong_cut(cuts, found, lost.message if lost else "")
+        lost = None
+    if not found.cuts and not found.own_scatter:
+        yield from _declared_otherwise(found)
+        yield from _idle(found)
+
+
+def _scattered(found: Evidence) -> list[TensorRecord]:
+    return (
+        []
+        if found.own_scatter
+        else [r for r in found.call.inputs if r.chunks and r.path not in found.per_replica_inputs]
+    )
+
+
+def _length(record: TensorRecord, dim: int) -> int | None:
+    shape = record.shape or ()
+    return shape[dim] if -len(shape) <= dim < len(shape) else None
+
+
+def _pieces(record: TensorRecord, found: Evidence) -> int:
+    """How many chunks ``torch.chunk`` makes of it."""
+    length, replicas = _length(record, found.call.dim), found.call.replicas
+    return -(-length // -(-length // replicas)) if length else replicas
+
+
+def _cause(found: Evidence, record: TensorRecord) -> tuple[str, Spot]:
+    for cut in found.cuts:
+        if cut.path == record.path and cut.kind in ("axis", "shared"):
+            what = "has no batch axis" if cut.axis is None else f"has its batch on axis {cut.axis}"
+            return f"{record.path} {what}", cut.spot
+    return "", Spot()
+
+
+def _lost_rows(found: Evidence) -> Finding | None:
+    records = _scattered(found)
+    for record in records:
+        kept = [chunk for chunk in record.chunks if chunk is not None]
+        if record.shape and kept and sum(map(prod, kept)) < prod(record.shape):
+            shortest = min(records, key=lambda other: _pieces(other, found))
+            dim = found.call.dim
+            arrived = sum(chunk[dim] for chunk in kept)
+            cause, spot = _cause(found, shortest)
+            return finding(
+                "dropped-samples",
+                f"only {arrived} of the {record.shape[dim]} rows of {record.path} reach a replica",
+                path=record.path,
+                notes=[
+                    f"{shortest.path} {shortest.shape} makes {wording.count(_pieces(shortest, found), 'chunk')} "
+                    f"and {record.path} makes {_pieces(record, found)}; scatter stops at the shortest",
+                    cause,
+                    consequence(found),
+                ],
+                help=with_fix(
+                    f"give {shortest.path} one row per sample along axis {dim}, or keep it in a buffer", found
+                ),
+                **at(spot),
+            )
+    return None
+
+
+def _empty_replica(found: Evidence) -> Finding | None:
+    for record in _scattered(found):
+        if None in record.chunks and any(record.chunks):
+            empty = [index for index, chunk in enumerate(record.chunks) if chunk is None]
+            cause, spot = _cause(found, record)
+            made = len(record.chunks) - len(empty)
+            others = "positional" if record.path.startswith("kwargs") else "keyword"
+            advice = "pass all arguments by position, or all by keyword"
+            if cause:
+                advice = f"give {record.path} one row per sample along axis {found.call.dim}, or build it in forward"
+            return finding(
+                "empty-replica",
+                f"{'replicas' if empty[1:] else 'replica'} {wording.listing(empty)} would run without {record.path}",
+                path=record.path,
+                notes=[
+                    f"{record.path} {record.shape} makes {wording.count(made, 'chunk')}, "
+                    f"but the {others} arguments make {len(record.chunks)}",
+                    cause,
+                    consequence(found),
+                ],
+                help=with_fix(advice, found),
+                **at(spot),
+            )
+    return None
+
+
+def _wrong_cut(cuts: Sequence[WrongCut], found: Evidence, loss: str) -> Finding:
+    cut = cuts[0]
+    dim = found.call.dim if cut.split_on is None else cut.split_on
+    record = next((record for record in found.call.inputs if record.path == cut.path), None)
+    became = f"{record.shape} became {wording.chunks(record.chunks)}" if record and record.chunks else ""
+    verb = "is split" if became else "cannot be split"
+    guess = (
+        "this is a guess from sizes and layer conventions" if cut.source == "guessed" and cut.kind != "packed" else ""
+    )
+    if cut.kind == "axis":
+        message = f"{cut.path} {verb} along axis {dim}, but its batch axis is {cut.axis}"
+        became, advice = _wrong_axis(cut, dim, record, became, found)
+    elif cut.kind == "shared":
+        message = f"{cut.path} has no batch axis, but {verb} along axis {dim}"
+        became = became and f"{became}: each replica needs all of it"
+        advice = "keep it in a buffer, build it in forward, or expand it to one row per sample"
+        if record and record.shape == ():
+            advice = "pass it as a Python number"
+    elif cut.kind == "unsplit":
+        message = f"{cut.path} holds per-sample data, but a {cut.type_name} like it is not split"
+        became = "every replica gets all of it: scatter cuts only tensors, inside tuples, lists and dicts"
+        advice = "pass that data as tensors, in a tuple or a plain dict"
+    elif cut.kind == "items":
+        message = f"{cut.path} has one entry per sample, but scatter cuts inside each entry"
+        became = f"every replica gets all the entries, each cut along its own axis {dim}"
+        advice = "pad the entries and stack them into one tensor"
+    elif cut.kind == "packed":
+        message = f"{cut.path} is a PackedSequence, whose data and step sizes are cut along time"
+        advice = "pass the padded tensor and the lengths, and pack inside forward"
+    else:
+        message = f"{cut.path} has several rows per sample, and is cut in the middle of a sample"
+        advice = "give it a batch axis of its own, and flatten it inside forward"
+    others = wording.listing(other.path for other in cuts[1:])
+    return finding(
+        _RULES.get(cut.kind, "non-batch-split"),
+        message,
+        severity=None if found.compared else "warning",
+        path=cut.path,
+        notes=[became, others and f"the same goes for {others}", loss, consequence(found), guess],
+        help=with_fix(advice, found),
+        **at(cut.spot),
+    )
+
+
+def _wrong_axis(cut: WrongCut, dim: int, record: TensorRecord | None, became: str, found: Evidence) -> tuple[str, str]:
+    if record is None or record.shape is None or cut.axis is None or _length(record, dim) is None:
+        return became, f"give it a batch axis at position {dim}, as unsqueeze does"
+    shape = list(record.shape)
+    layers = [name for name in found.time_major_layers if name == cut.spot.module] or found.time_major_layers[
+        : not found.compared
+    ]
+    if chunk := next(iter(record.chunks), None):
+        slices = "steps" if layers and cut.path == found.call.inputs[0].path else "slices"
+        became += f": each replica sees {chunk[dim]} of the {shape[dim]} {slices} of all {shape[cut.axis]} samples"
+    shape.insert(dim % len(shape), shape.pop(cut.axis))
+    if layers and dim == 0:
+        return became, f"pass {tuple(shape)} and set batch_first=True on {layers[0]}"
+    return became, f"pass it as {tuple(shape)}, with the batch on axis {dim}, and move the axis back inside forward"
+
+
+def _declared_otherwise(found: Evidence) -> Iterator[Finding]:
+    for record in _scattered(found):
+        if (
+            record.batch_dim_source == "declared"
+            and record.shape
+            and record.batch_dim not in (None, found.call.dim % len(record.shape))
+        ):
+            yield finding(
+                "non-batch-split",
+                f"{record.path} is split along axis {found.call.dim}, but its batch axis is {record.batch_dim}",
+                severity="info",
+                path=record.path,
+                notes=["the result is the same, since this model treats the slices of both axes separately"],
+                help=f"pass dim={record.batch_dim} before a layer works along axis {found.call.dim}",
+            )
+
+
+def _idle(found: Evidence) -> Iterator[Finding]:
+    records, replicas = _scattered(found), found.call.replicas
+    if not records or _lost_rows(found) or _empty_replica(found):
+        return
+    used, size = len(records[0].chunks), _length(records[0], found.call.dim)
+    if size and used < replicas:
+        yield finding(
+            "idle-replica",
+            f"only {used} of the {replicas} replicas get a chunk",
+            path=records[0].path,
+            notes=[f"{records[0].shape} became {wording.chunks(records[0].chunks)}; the result is not affected"],
+            help=f"use a batch size that is a multiple of {replicas}, such as {-(-size // replicas) * replicas}",
+        )

@@ -1,0 +1,33 @@
+"""Merges the findings of a sweep, and says for each which settings show it."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from dpaudit.report import wording
+from dpaudit.report.records import Finding
+
+Setting = tuple[int, int]  # replicas, samples
+
+
+def merged(by_setting: Mapping[Setting, Sequence[Finding]], example: Setting) -> Iterator[tuple[Setting, Finding]]:
+    """Each finding once, with the setting whose shapes it speaks of."""
+    causes: dict[object, dict[Setting, Finding]] = {}
+    for setting, findings in by_setting.items():
+        for finding in findings:
+            causes.setdefault((finding.rule, finding.severity, finding.location or finding.path), {})[setting] = finding
+    errors = {f.location for findings in by_setting.values() for f in findings if f.severity == "error" and f.location}
+    for seen in causes.values():
+        setting, first = next(iter(seen.items()))
+        if first.severity == "info":
+            if example in seen:  # a sweep makes idle replicas on purpose
+                yield example, seen[example]
+        elif first.severity == "error" or first.location not in errors:  # else a milder effect of the same line
+            tried = f"{len(seen)} of the {wording.count(len(by_setting), 'setting')} tried"
+            yield setting, replace(first, notes=(*first.notes, f"fails in {tried}: {_described(seen)}"))
+
+
+def _described(settings: Iterable[Setting]) -> str:
+    sizes: dict[int, list[int]] = {}
+    for replicas, size in sorted(settings):
+        sizes.setdefault(replicas, []).append(size)
+    return "; ".join(f"{count} replicas with batches of {wording.listing(found, 9)}" for count, found in sizes.items())

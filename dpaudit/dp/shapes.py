@@ -1,0 +1,119 @@
+"""Evidence from a call that has already run: shapes and types, and what they suggest."""
+
+from dataclasses import replace
+from typing import Any
+
+from dpaudit.core import trees
+from dpaudit.core.batch import Axes, Batch, has_axis
+from dpaudit.dp import examples, real_call, structure
+from dpaudit.dp.audit import time_major_layers
+from dpaudit.dp.batch_axes import packed_inputs
+from dpaudit.dp.evidence import Evidence, Failure, Output, WrongCut
+from dpaudit.dp.wrappers import Target
+from dpaudit.report import wording
+from dpaudit.report.records import AxisSource, Call
+
+
+def observe(
+    target: Target, call: Call, batch: Batch, declared: Axes, seen: real_call.Seen, output: Any, error: Exception | None
+) -> Evidence:
+    """``output`` is MISSING if the call raised. ``call`` has the inputs' shapes from before the call."""
+    failure, chunks = None, seen.chunks
+    if call.runner == "emulated":  # it ran on one device
+        slots = list(structure.slots([], [], output, structure.MISSING))
+        try:
+            chunks = real_call.scattered_shapes(target, batch)  # type: ignore[assignment]
+        except (RuntimeError, IndexError, ValueError) as refusal:
+            failure = Failure("scatter", wording.error(refusal))
+    else:
+        pieces = seen.outputs or []
+        on_host = [[path for path, t in trees.tensors(piece, "output").items() if t.is_cpu] for piece in pieces]
+        slots = list(structure.slots(pieces, on_host, structure.MISSING, output))
+        if error is not None:
+            stage = "gather" if pieces else "replica" if seen.applied else "scatter"
+            failure = Failure(stage, wording.error(error))  # type: ignore[arg-type]
+    inputs = tuple(replace(r, chunks=tuple(chunk.get(r.path) for chunk in chunks or ())) for r in call.inputs)
+    call = replace(call, inputs=inputs, outputs=structure.output_records(slots, {}))
+    outputs = tuple(slot.output for slot in slots)
+    per_replica = examples.per_replica_rows(batch, target.dim, target.replicas)
+    layers = time_major_layers(target.module)
+    cuts = (
+        []
+        if target.own_scatter
+        else packed_inputs(batch) or _suggested_cuts(call, batch, declared, outputs, bool(layers))
+    )
+    axes: dict[str, tuple[int | None, AxisSource]] = {
+        path: (target.dim % tensor.dim(), "guessed")
+        for path, tensor in batch.scattered().items()
+        if has_axis(tensor, target.dim)
+    }
+    axes |= {cut.path: (cut.axis, cut.source) for cut in cuts}
+    axes |= {path: (axis, "declared") for path, axis in declared.items() if not isinstance(axis, str)}
+    inputs = tuple(
+        replace(r, batch_dim=axes[r.path][0], batch_dim_source=axes[r.path][1]) if r.path in axes else r for r in inputs
+    )
+    lead = next(
+        (r for r in inputs if r.shape and r.batch_dim is not None and -len(r.shape) <= target.dim < len(r.shape)), None
+    )
+    return Evidence(
+        replace(call, inputs=inputs),
+        rows=tuple(chunk[target.dim] for chunk in lead.chunks if chunk) if lead else (),
+        outputs=outputs,
+        # An error inside a replica says nothing without a comparison: one device may raise it too.
+        failure=None if failure and failure.stage == "replica" else failure,
+        cuts=tuple(cuts),
+        per_replica_inputs=tuple(per_replica),
+        own_scatter=target.own_scatter,
+        own_gather=target.own_gather,
+        time_major_layers=layers,
+    )
+
+
+def _suggested_cuts(
+    call: Call, batch: Batch, declared: Axes, outputs: tuple[Output, ...], time_major: bool
+) -> list[WrongCut]:
+    cuts, scattered = [], batch.scattered()
+    for path, tensor in scattered.items():
+        axis = declared.get(path, call.dim % max(tensor.dim(), 1))
+        if axis is None or not tensor.dim():
+            cuts.append(WrongCut(path, "shared", "declared" if path in declared else "absent"))
+        elif isinstance(axis, int) and (not has_axis(tensor, call.dim) or axis != call.dim % tensor.dim()):
+            cuts.append(WrongCut(path, "axis", "declared" if path in declared else "guessed", axis))
+    lead = next((record for record in call.inputs if record.path in scattered), None)
+    if cuts or declared or lead is None or not lead.shape or not lead.chunks or len(lead.shape) < 2 or call.dim != 0:
+        return cuts
+    # The first output's length stays that of the input's axis 1, however many rows there are on axis 0.
+    first = next((o for o in outputs if any(part and part.shape for part in (*o.parts, o.whole))), None)
+    if first is None or not time_major:
+        return []
+    rows = [chunk[0] for chunk in lead.chunks if chunk] if first.parts else [lead.shape[0]]
+    lengths = [part.shape[0] for part in first.parts or (first.whole,) if part and part.shape]
+    if set(lengths) == {lead.shape[1]} and lengths != rows and max(rows) > 1:
+        return [WrongCut(lead.path, "axis", "guessed", 1)]
+    return []
+
+
+def with_measurements(call: Call, measured: Call) -> Call:
+    """A call's own shapes, with the axes that were measured on a call of its kind."""
+    is_same_call = [record.shape for record in call.inputs] == [record.shape for record in measured.inputs]
+
+    def merged(own: Any, known: Any) -> Any:
+        by_path = {record.path: record for record in known}
+        return tuple(
+            replace(
+                record,
+                batch_dim=other.batch_dim,
+                batch_dim_source=other.batch_dim_source,
+                one_device_shape=other.one_device_shape if is_same_call else record.one_device_shape,
+            )
+            if (other := by_path.get(record.path))
+            else record
+            for record in own
+        )
+
+    if is_same_call and call.runner == "emulated":
+        return measured
+    outputs = merged(call.outputs, measured.outputs)
+    if is_same_call:  # add what one device returns and the replicas do not
+        outputs += tuple(record for record in measured.outputs if record.path not in {own.path for own in outputs})
+    return replace(call, inputs=merged(call.inputs, measured.inputs), outputs=outputs)

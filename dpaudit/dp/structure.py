@@ -1,0 +1,108 @@
+"""Describes a call by its structure and shapes alone. Real and emulated calls both come through here."""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from dpaudit.core import trees
+from dpaudit.core.batch import Batch, shape_of
+from dpaudit.dp.evidence import Kind, Output, Part
+from dpaudit.report.records import AxisSource, Shape, TensorRecord
+
+MISSING: Any = object()
+
+_KINDS: tuple[tuple[Any, Kind], ...] = (
+    (Tensor, "tensor"),
+    (type(None), "none"),
+    (PackedSequence, "object"),  # a tuple, but its parts mean nothing once joined
+    (dict, "dict"),
+    (tuple | list, "sequence"),
+    (str, "text"),
+    (Iterable, "iterable"),
+    (object, "object"),
+)
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One place in the output: its description, and the values behind that."""
+
+    output: Output
+    pieces: Sequence[Any]
+    whole: Any
+    gathered: Any
+
+
+def part_of(value: Any, on_host: bool = False) -> Part | None:
+    if value is MISSING:
+        return None
+    kind = next(kind for types, kind in _KINDS if isinstance(value, types))
+    if kind == "tensor":
+        return Part(kind, "Tensor", shape_of(value), on_host=on_host, dtype=trees.dtype_name(value))
+    return Part(kind, type(value).__name__, length=len(value) if kind in ("dict", "sequence") else None)
+
+
+def slots(
+    pieces: Sequence[Any], on_host: Sequence[Collection[str]], whole: Any, gathered: Any, path: str = "output"
+) -> Iterator[Slot]:
+    """The places of an output, parents first, down to where the replicas stop agreeing on its structure."""
+    parts = tuple(part_of(piece, path in host) for piece, host in zip(pieces, on_host, strict=True))
+    yield Slot(Output(path, parts, part_of(whole)), pieces, whole, gathered)
+    known = [part for part in (*parts, part_of(whole)) if part]
+    kinds = {(part.kind, part.length if part.kind == "sequence" else None) for part in known}
+    if len(kinds) != 1 or None in parts or known[0].type_name == PackedSequence.__name__:
+        return
+    children: list[Mapping[str, Any]]
+    if known[0].kind in ("dict", "sequence"):
+        children = [{path + text: child for text, _, child in trees.children(v)} for v in (whole, gathered, *pieces)]
+    elif known[0].kind in ("iterable", "object"):  # gather does not see its fields, so only tensors matter
+        children = [trees.tensors(value, path) for value in (whole, gathered, *pieces)]
+    else:
+        return
+    for child in {child: None for found in (children[0], *children[2:]) for child in found}:
+        single, joined, *values = (found.get(child, MISSING) for found in children)
+        yield from slots(values, on_host, single, joined, child)
+
+
+def input_records(
+    batch: Batch, chunks: Sequence[Mapping[str, Shape]], axes: Mapping[str, tuple[int | None, AxisSource]]
+) -> tuple[TensorRecord, ...]:
+    return tuple(
+        TensorRecord(
+            path,
+            shape_of(tensor),
+            trees.dtype_name(tensor),
+            tuple(chunk.get(path) for chunk in chunks),
+            *axes.get(path, (None, "unknown")),
+        )
+        for path, tensor in batch.tensors().items()
+    )
+
+
+def output_records(
+    found: Iterable[Slot], axes: Mapping[str, tuple[int | None, AxisSource]]
+) -> tuple[TensorRecord, ...]:
+    records = []
+    for slot in found:
+        output = slot.output
+        if isinstance(slot.whole, list | tuple) and any(
+            part and part.length != len(slot.whole) for part in output.parts
+        ):
+            whole, gathered = (trees.tensors(value, output.path) for value in (slot.whole, slot.gathered))
+            records += [_record(path, (), tensor, gathered.get(path), axes) for path, tensor in whole.items()]
+        elif any(isinstance(value, Tensor) for value in (slot.whole, *slot.pieces)):
+            records.append(_record(output.path, slot.pieces, slot.whole, slot.gathered, axes))
+    return tuple(records)
+
+
+def _record(path: str, pieces: Sequence[Any], whole: Any, gathered: Any, axes: Mapping[str, Any]) -> TensorRecord:
+    def shape(value: Any) -> Shape | None:
+        return shape_of(value) if isinstance(value, Tensor) else None
+
+    tensor = next(value for value in (gathered, *pieces, whole) if isinstance(value, Tensor))
+    axis, source = axes.get(path, (None, "unknown"))
+    chunks = tuple(map(shape, pieces))
+    return TensorRecord(path, shape(gathered), trees.dtype_name(tensor), chunks, axis, source, shape(whole))

@@ -1,1 +1,0 @@
-"""Entry points: they run the steps in order and own the resulting report."""

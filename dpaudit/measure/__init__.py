@@ -1,1 +1,0 @@
-"""Experiments on a model that turn runs into evidence."""

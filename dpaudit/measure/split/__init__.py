@@ -1,1 +1,0 @@
-"""A DataParallel call: the whole batch against the split one."""

@@ -1,0 +1,1 @@
+"""Checks on an operation's arguments, made before its kernel starts."""

@@ -1,0 +1,181 @@
+"""Checks operations before their kernels are launched, on any device."""
+
+import logging
+import threading
+from collections.abc import Callable, Hashable, Iterable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+from dpaudit.core import trees
+from dpaudit.core.torch_private import common, ops
+from dpaudit.core.trees import tensors_in
+from dpaudit.ops import sites
+from dpaudit.ops.checks import table
+from dpaudit.ops.evidence import Fault, LargeTensor, OpSite, Problem
+from dpaudit.ops.rules import operations
+from dpaudit.report import wording
+
+logger = logging.getLogger("dpaudit")
+
+MAX_FAULTS = 100
+LARGE = 2**31
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+
+_open: list[tuple[int, "OpChecks"]] = []  # with the thread that entered each, innermost last
+
+
+class OpChecks:
+    """Checks the operations of this thread, and of the backward passes it starts. The innermost one reports.
+
+    An operation that the CPU refuses is not launched: the CPU's type of exception is raised in its stead.
+    """
+
+    def __init__(
+        self,
+        model: object = None,
+        replica: int | None = None,
+        *,
+        fatal_only: bool = False,
+        on_fault: Callable[[Fault], None] | None = None,
+    ) -> None:
+        self.faults: list[Fault] = []
+        self.refusal: str | None = None  # the text of the last exception raised in an operation's stead
+        self._model = model
+        self._replica = replica
+        self._fatal_only = fatal_only
+        self._on_fault = on_fault
+        self._seen: set[Hashable] = set()
+        self._exits: list[ExitStack] = []
+
+    def __enter__(self) -> "OpChecks":
+        with ExitStack() as stack:
+            stack.enter_context(ops.intercepting())
+            _open.append(entry := (threading.get_ident(), self))
+            stack.callback(_open.remove, entry)
+            self._exits.append(stack.pop_all())
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._exits.pop().close()
+
+    def launch(self, op: ops.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run an operation that has passed its checks."""
+        return op(*args, **kwargs)
+
+    def check_size(self, op: ops.Op, values: Iterable[Any]) -> None:
+        if problem := _first_large(values):
+            self._record(Fault(problem, self.op_site(op)))
+
+    def _run(self, op: ops.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        name = ops.op_name(op).removesuffix("_")
+        harmless = _plainly_harmless(name, args, kwargs)
+        if name in table.FATAL and not harmless and (problem := _first_problem(table.FATAL[name], op, args, kwargs)):
+            self._refuse(problem, op, args, kwargs)
+        if self._fatal_only or ops.in_backward():  # backward would repeat what forward showed
+            return self.launch(op, args, kwargs)
+        if name in table.SILENT and not harmless and (problem := _first_problem(table.SILENT[name], op, args, kwargs)):
+            self._record(Fault(problem, self.op_site(op)))
+        result = self.launch(op, args, kwargs)
+        self.check_size(op, (*args, result))
+        return result
+
+    def _refuse(self, problem: Problem, op: ops.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Raise, unless the CPU accepts the call after all: it has the last word on what is legal."""
+        kind: type[Exception] = RuntimeError
+        said = ""
+        if ops.op_name(op) not in table.UNGUARDED_ON_CPU:
+            if (error := _error_on_cpu(op, args, kwargs)) is None:
+                return
+            kind, said = type(error), wording.error(error)
+        fault = Fault(problem, self.op_site(op), fatal=True, cpu_error=said)
+        self._record(fault)
+        self.refusal = operations.exception_text(fault)
+        raise kind(self.refusal)
+
+    def op_site(self, op: ops.Op) -> OpSite:
+        name = ops.op_name(op)
+        return OpSite(table.PUBLIC_NAMES.get(name, name), *sites.here(self._model), self._replica, ops.in_backward())
+
+    def _record(self, fault: Fault) -> None:
+        cause = operations.cause(fault)
+        # Remarks must not crowd out the fault that ends the run.
+        if cause not in self._seen and len(self.faults) < (2 * MAX_FAULTS if fault.fatal else MAX_FAULTS):
+            self._seen.add(cause)
+            self.faults.append(fault)
+            if self._on_fault:
+                self._on_fault(fault)
+
+
+def _plainly_harmless(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """A shortcut for copies and divisions that end in floats, of which an optimiser makes several per parameter."""
+    if name == "_to_copy":
+        return (dtype := kwargs.get("dtype")) is None or dtype.is_floating_point
+    return name in ("copy", "div") and isinstance(args[0], torch.Tensor) and args[0].dtype.is_floating_point
+
+
+def _first_problem(
+    checks: Iterable[table.Check], op: ops.Op, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Problem | None:
+    tensors = tensors_in(args)
+    if not all(ops.is_dense(tensor) and not tensor.is_meta for tensor in tensors):
+        return None
+    if any(tensor.is_cuda for tensor in tensors) and torch.cuda.is_current_stream_capturing():
+        return None  # a CUDA graph under capture cannot be read
+    arguments = ops.named_arguments(op, args, kwargs)
+    try:
+        with ops.unobserved():
+            return next((problem for check in checks for problem in check(arguments)), None)
+    except (RuntimeError, IndexError, ValueError, TypeError):
+        # The call is malformed in some other way, which the operation itself reports better.
+        logger.debug("could not check %s", op, exc_info=True)
+        return None
+
+
+def _first_large(values: Iterable[Any]) -> LargeTensor | None:
+    for tensor in tensors_in(values):
+        plain = type(tensor) in _PLAIN and tensor.layout is torch.strided
+        if plain and tensor.numel() <= LARGE and tensor.is_contiguous():  # the usual case, told quickly
+            continue
+        if not ops.is_dense(tensor) or (tensor.numel() <= LARGE and tensor.untyped_storage().nbytes() <= LARGE):
+            continue
+        shape, strides, width = tuple(tensor.shape), tensor.stride(), tensor.element_size()
+        span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+        if tensor.numel() > LARGE or (0 < tensor.numel() < span and span * width > LARGE):
+            return LargeTensor(shape, strides, trees.dtype_name(tensor), tensor.numel(), span * width)
+    return None
+
+
+def _error_on_cpu(op: ops.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Exception | None:
+    written = ops.op_name(op).endswith("_") or "out" in kwargs
+
+    def on_cpu(value: Any) -> Any:
+        if isinstance(value, torch.Generator):
+            return torch.Generator()
+        return value.detach().to("cpu", copy=written) if isinstance(value, torch.Tensor) else value
+
+    with ops.unobserved(), torch.random.fork_rng(devices=[]):
+        args, kwargs = common.tree_map(on_cpu, (args, kwargs))
+        try:
+            op(*args, **kwargs)
+        except Exception as error:
+            return error
+    return None
+
+
+def _handle(op: ops.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    thread, entries = threading.get_ident(), _open[::-1]
+    for owner, checks in entries:
+        if owner == thread:
+            return checks._run(op, args, kwargs)
+    if entries and ops.in_backward():  # autograd gives each GPU a thread of its own
+        return entries[0][1]._run(op, args, kwargs)
+    return op(*args, **kwargs)
+
+
+ops.intercept(table.INTERCEPTED, _handle)
+
+
+def any_open() -> bool:
+    return bool(_open)

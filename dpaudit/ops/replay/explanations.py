@@ -1,0 +1,206 @@
+"""Replays one operation on the other device, and says why the two outcomes differ, if they do."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from dpaudit.core.torch_private import common
+from dpaudit.ops import sites
+from dpaudit.ops.checks import table
+from dpaudit.ops.evidence import Difference, Explanation, Gap
+from dpaudit.ops.replay import freedom
+from dpaudit.ops.replay.gaps import TF32_EPS, coarsest_eps, distance, first_gap, magnitude, relative_tolerance
+from dpaudit.ops.replay.op_call import CPU, NamedTensors, OpCall, Outcome, Side, is_inexact, on_cpu
+from dpaudit.ops.rules.differences import is_fault
+from dpaudit.report import wording
+
+_FLOAT32_EPS = torch.finfo(torch.float32).eps
+_CONVOLUTIONS = ("convolution", "_convolution", "convolution_backward")
+_RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+_PRODUCTS = (
+    *("mm", "bmm", "addmm", "baddbmm", "addbmm", "mv", "addmv", "_addmm_activation", "_trilinear", "_euclidean_dist"),
+    *("_cdist_forward", "linalg_pinv", "linalg_matrix_exp", "lstm_cell", "gru_cell", "scaled_dot_product_attention"),
+    *("_native_multi_head_attention", "_transformer_encoder_layer_fwd", "affine_grid_generator", *_CONVOLUTIONS),
+    *_RECURRENT,
+)
+
+
+class Incomparable(Exception):
+    """The operation has no counterpart on the other device, which is no fault of the model."""
+
+
+def is_random(op_call: OpCall) -> bool:
+    switched_off = op_call.arguments.get("training", op_call.arguments.get("train")) is False
+    seeded = torch.Tag.nondeterministic_seeded in op_call.op.tags
+    return seeded and not switched_off and op_call.name not in table.COMPARED_WHOLE
+
+
+def lacks_kernel(error: Exception) -> bool:
+    return isinstance(error, NotImplementedError) or "not implemented for" in str(error)  # before torch 2.8
+
+
+def other_side(op_call: OpCall, gpu: Side) -> Side:
+    return CPU if op_call.gpu else gpu
+
+
+def judge(op_call: OpCall, own: Outcome, gpu: Side) -> Difference | None:
+    """``own`` is what the model's run got."""
+    if isinstance(own, Exception):
+        return _judge_failure(op_call, own, gpu)
+    other = _replayed(op_call, own, other_side(op_call, gpu))
+    if isinstance(other, Exception):
+        if lacks_kernel(other) and _is_internal(op_call):
+            raise Incomparable("torch chose a kernel that only this device has")
+        refusal = _refusal(op_call, "cpu" if op_call.gpu else "gpu", other)
+        by_library = refusal.explanation == "cpu-lacks" and sites.called_by_library()
+        return replace(refusal, explanation="library") if by_library else refusal
+    own = on_cpu(own)
+    cpu_results, gpu_results = (other, own) if op_call.gpu else (own, other)
+    found = _explain(op_call, cpu_results, gpu_results, Side(op_call.gpu) if op_call.gpu else gpu)
+    return found and Difference(found[0], op_call.op_site, op_call.operands(), found[1])
+
+
+def _replayed(op_call: OpCall, own: NamedTensors, side: Side) -> Outcome:
+    """The CPU's kernels for short floats are patchy, and its products in them can take minutes. Autocast, too, does
+    not follow a replay. In those cases the other device computes in double precision and rounds the result."""
+    too_slow = op_call.gpu and op_call.name in _PRODUCTS and coarsest_eps(own.values()) >= TF32_EPS
+    plain = None if too_slow else op_call.run(side)
+    if plain is not None and (isinstance(plain, dict) or not (op_call.gpu or op_call.name in table.COMPARED_WHOLE)):
+        return plain
+    if isinstance(widened := op_call.run(side, widened=True), Exception):
+        return plain or widened
+    return {name: result.to(own[name].dtype) for name, result in widened.items() if name in own}
+
+
+def _judge_failure(op_call: OpCall, error: Exception, gpu: Side) -> Difference | None:
+    if isinstance(error, torch.cuda.OutOfMemoryError):
+        return None
+    if not op_call.gpu and not lacks_kernel(error):
+        return None  # a GPU might answer what the CPU refuses with a device-side assert
+    if isinstance(op_call.run(other_side(op_call, gpu)), Exception):
+        return None
+    return _refusal(op_call, "gpu" if op_call.gpu else "cpu", error)
+
+
+def _refusal(op_call: OpCall, device: str, error: Exception) -> Difference:
+    explanation: Any = f"{device}-{'lacks' if lacks_kernel(error) else 'raises'}"
+    return Difference(explanation, op_call.op_site, op_call.operands(), error=wording.error(error))
+
+
+def _is_internal(op_call: OpCall) -> bool:
+    """Whether torch chose this kernel for its device, and would take another route on the other."""
+    if op_call.op.namespace != "aten":
+        return False
+    if op_call.gpu:
+        return op_call.name.startswith(("_", "cudnn", "miopen", "conv_depthwise"))
+    return any(part in op_call.name for part in ("mkldnn", "slow_conv", "for_cpu", "_add_relu"))
+
+
+def _explain(
+    op_call: OpCall, everything: NamedTensors, gpu: NamedTensors, gpu_side: Side
+) -> tuple[Explanation, Gap] | None:
+    eps = coarsest_eps([*op_call.tensors.values(), *everything.values(), *gpu.values()])
+    cpu = freedom.meaningful(op_call, everything)
+    if (gap := first_gap(cpu, gpu, relative_tolerance(eps))) is None:
+        return None
+    if gap.other_shape is not None:
+        return "none", gap
+    if op_call.name in freedom.FREEDOMS and _equivalent(op_call, cpu, gpu, relative_tolerance(eps)):
+        return freedom.FREEDOMS[op_call.name][0], gap
+    if op_call.name == "linalg_lstsq" and (everything["output 2"] < min(op_call.arguments["self"].shape[-2:])).any():
+        return "rank", gap
+    if opened := freedom.with_masked_rows_opened(op_call):
+        own = opened.run(Side(op_call.gpu) if op_call.gpu else CPU)
+        if isinstance(own, dict) and not ((rest := judge(opened, own, gpu_side)) and is_fault(rest)):
+            return "masked", gap
+    adds_up = op_call.arguments.get("accumulate") or "reduce" in op_call.arguments
+    if not is_inexact(cpu[gap.result]) or (op_call.name in freedom.FREEDOMS and not adds_up):
+        return "none", gap
+    return _explain_by_rounding(op_call, cpu, gpu, gpu_side, eps, gap)
+
+
+def _explain_by_rounding(
+    op_call: OpCall, cpu: NamedTensors, gpu: NamedTensors, gpu_side: Side, eps: float, gap: Gap
+) -> tuple[Explanation, Gap] | None:
+    relative = relative_tolerance(eps)
+    tf32 = eps == _FLOAT32_EPS and _may_use_tf32(op_call.name)
+    if tf32 and not first_gap(cpu, gpu, relative_tolerance(TF32_EPS)):
+        return "tf32", gap
+    if isinstance(exact := op_call.run(CPU, widened=True), Exception):
+        return "none", gap
+    exact = freedom.meaningful(op_call, exact)
+    tiny_beside_inputs = gap.difference <= relative * _input_scale(op_call)
+    if (beyond := first_gap(cpu, gpu, relative, _slack(op_call, cpu, exact, eps))) is None:
+        amplified = "linalg" in op_call.name and not (tiny_beside_inputs or op_call.op_site.backward)
+        return ("conditioning", gap) if amplified else None
+    if tf32 and not first_gap(cpu, gpu, relative_tolerance(TF32_EPS), _slack(op_call, cpu, exact, TF32_EPS)):
+        return "tf32", gap
+    if _one_keeps_fewer_digits(op_call, cpu, gpu, exact, gpu_side, eps, tiny_beside_inputs):
+        negligible = beyond.difference <= eps * magnitude(cpu[beyond.result])
+        return None if negligible else ("precision", beyond)
+    return "none", beyond
+
+
+def _one_keeps_fewer_digits(
+    op_call: OpCall,
+    cpu: NamedTensors,
+    gpu: NamedTensors,
+    exact: NamedTensors,
+    gpu_side: Side,
+    eps: float,
+    tiny_beside_inputs: bool,
+) -> bool:
+    relative = relative_tolerance(eps)
+    if eps < _FLOAT32_EPS and not first_gap(cpu, gpu, 8 * _FLOAT32_EPS):
+        return True  # a float32 constant in a float64 kernel
+    if eps >= TF32_EPS and not first_gap(exact, gpu, relative):
+        return True  # the CPU keeps its intermediate results short
+    if not tiny_beside_inputs and first_gap(cpu, gpu, min(30 * relative, 0.5)):
+        return False
+    wide_gpu = op_call.run(gpu_side, widened=True)
+    return isinstance(wide_gpu, dict) and not first_gap(exact, wide_gpu, relative / 100)
+
+
+def _equivalent(op_call: OpCall, cpu: NamedTensors, gpu: NamedTensors, relative: float) -> bool:
+    arguments = common.tree_map(
+        lambda value: value.detach().cpu() if torch.is_tensor(value) else value, op_call.arguments
+    )
+    ours, theirs = (freedom.invariants(op_call, arguments, results) for results in (cpu, gpu))
+    if ours is None or theirs is None:
+        return False
+    return first_gap(ours, theirs, relative if freedom.FREEDOMS[op_call.name][0] == "sign" else 0) is None
+
+
+def _may_use_tf32(name: str) -> bool:
+    backends: Any = torch.backends
+    if hasattr(backends.cudnn, "conv"):  # from torch 2.9, where reading the older flags can raise
+        flags = (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn)
+        products, convolutions, recurrent = (flag.fp32_precision == "tf32" for flag in flags)
+    else:
+        products, convolutions = backends.cuda.matmul.allow_tf32, backends.cudnn.allow_tf32
+        recurrent = convolutions
+    return (
+        (products and name in _PRODUCTS)
+        or (convolutions and name in _CONVOLUTIONS)
+        or (recurrent and name in _RECURRENT)
+    )
+
+
+def _input_scale(op_call: OpCall) -> float:
+    return max((magnitude(tensor.detach()) for tensor in op_call.tensors.values() if is_inexact(tensor)), default=0.0)
+
+
+def _slack(op_call: OpCall, cpu: NamedTensors, exact: NamedTensors, eps: float) -> NamedTensors:
+    """How far rounding can move each entry, measured in double precision by nudging the inputs."""
+    names = [name for name in cpu if name in exact and is_inexact(cpu[name])]
+    # Cancellation inside a formula, as in 1 + erf(x), shows in the CPU's own error and not in the nudges.
+    ceiling = relative_tolerance(eps) * _input_scale(op_call)
+    slack = {name: (8 * distance(cpu[name].to(exact[name].dtype), exact[name])).clamp(max=ceiling) for name in names}
+    for seed in range(3):
+        nudged = op_call.run(
+            CPU, widened=True, noise=relative_tolerance(eps) / (4 if eps >= TF32_EPS else 25), seed=seed
+        )
+        if isinstance(nudged, dict):
+            slack = {name: slack[name].maximum(4 * distance(exact[name], nudged[name])) for name in names}
+    return slack

@@ -1,0 +1,180 @@
+"""One call of an operation, kept so that it can be run again on either device."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from dpaudit.core import trees
+from dpaudit.core.torch_private import common, ops
+from dpaudit.core.trees import tensors_in
+from dpaudit.ops.evidence import Operand, OpSite
+from dpaudit.ops.replay.copies import Copier
+
+NamedTensors = dict[str, torch.Tensor]  # by the name that a finding uses
+Outcome = NamedTensors | Exception
+
+
+def _launch(op: ops.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return op(*args, **kwargs)
+
+
+@dataclass(frozen=True)
+class Side:
+    """A device, and how an operation is started there."""
+
+    device: torch.device
+    launch: ops.Handler = _launch
+
+
+CPU = Side(torch.device("cpu"))
+
+
+def is_inexact(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def wide(dtype: torch.dtype) -> torch.dtype:
+    return torch.complex128 if dtype.is_complex else torch.float64 if dtype.is_floating_point else dtype
+
+
+def cotangent(result: torch.Tensor) -> torch.Tensor:
+    """A fixed, varied gradient to start backward from. Ones would vanish behind a softmax or a normalisation."""
+    noise = torch.randn(result.shape, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu")
+    return noise.to(result.device, result.dtype)
+
+
+def results_of(op: ops.Op, arguments: dict[str, Any], returned: Any) -> NamedTensors:
+    """What a call returned, and what it wrote into its arguments."""
+    items = list(returned) if isinstance(returned, tuple | list) else [returned]
+    results = {
+        f"output {at}" if len(items) > 1 else "output": item
+        for at, item in enumerate(items)
+        if isinstance(item, torch.Tensor)
+    }
+    for name in ops.written_names(op):
+        for path, tensor in trees.tensors(arguments[name], name).items():
+            if not any(tensor is item for item in items):
+                results[path] = tensor
+    return results
+
+
+@dataclass(frozen=True)
+class OpCall:
+    op: ops.Op
+    arguments: dict[str, Any]  # as they were before the call
+    op_site: OpSite
+    gpu: torch.device | None  # the one that the model ran it on, if any
+    with_gradients: bool = False
+
+    @property
+    def name(self) -> str:
+        return ops.op_name(self.op).removesuffix("_")
+
+    @property
+    def tensors(self) -> dict[str, torch.Tensor]:
+        return _by_path(self.arguments)
+
+    def needs_host(self, name: str, tensor: torch.Tensor) -> bool:
+        """Whether an argument stays on the CPU when the operation runs on a GPU."""
+        if self.gpu:
+            return tensor.is_cpu
+        return name == "batch_sizes" or (self.name, name) == ("_pack_padded_sequence", "lengths")
+
+    def operands(self) -> tuple[Operand, ...]:
+        return tuple(
+            Operand(path, tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()), trees.dtype_name(tensor))
+            for path, tensor in self.tensors.items()
+        )
+
+    def frozen(self) -> "OpCall":
+        """With its own copies of the arguments, which later operations cannot overwrite."""
+        copier = Copier()
+
+        def keep(value: Any) -> Any:
+            return copier(value, value.device).requires_grad_(value.requires_grad) if torch.is_tensor(value) else value
+
+        return replace(self, arguments=common.tree_map(keep, self.arguments))
+
+    def run(self, side: Side, widened: bool = False, noise: float = 0.0, seed: int = 0) -> Outcome:
+        """Run it on copies, in their layout or else in double precision and with relative ``noise`` on each value."""
+        copier, generator = Copier(), torch.Generator().manual_seed(seed)
+
+        def moved(name: str, value: Any) -> Any:
+            if isinstance(value, torch.dtype):
+                return wide(value) if widened else value
+            if isinstance(value, list | tuple):
+                return [moved(name, item) for item in value]
+            if not isinstance(value, torch.Tensor):
+                return value
+            device = CPU.device if self.needs_host(name, value) else side.device
+            if widened and is_inexact(value):
+                twin = value.detach().to(device, wide(value.dtype), copy=True)
+                if noise:
+                    twin *= 1 + noise * torch.randn(twin.shape, generator=generator, dtype=torch.float64, device="cpu")
+            else:
+                twin = copier(value, device)
+            return twin.requires_grad_(self.with_gradients and value.requires_grad)
+
+        arguments = {name: moved(name, value) for name, value in self.arguments.items()}
+        settings = {"device": side.device, "pin_memory": False}
+        if side.device.type == "cpu":
+            settings["half_to_float"] = False  # a shortcut that only GPUs have
+        arguments |= {name: value for name, value in settings.items() if name in arguments}
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                return self._results(side, arguments)
+        except torch.cuda.OutOfMemoryError:
+            raise
+        except Exception as error:
+            return error
+
+    def _results(self, side: Side, arguments: dict[str, Any]) -> NamedTensors:
+        with torch.set_grad_enabled(self.with_gradients):
+            results = results_of(self.op, arguments, side.launch(self.op, *ops.as_call(self.op, arguments)))
+        outputs = [result for result in results.values() if result.requires_grad]
+        inputs = {path: tensor for path, tensor in _by_path(arguments).items() if tensor.requires_grad}
+        if outputs and inputs:
+            starts = list(map(cotangent, outputs))
+            gradients = torch.autograd.grad(outputs, list(inputs.values()), starts, allow_unused=True)
+            results |= {
+                f"gradient of {path}": grad for path, grad in zip(inputs, gradients, strict=True) if grad is not None
+            }
+        return on_cpu(results)
+
+
+def _by_path(arguments: dict[str, Any]) -> dict[str, torch.Tensor]:
+    return {
+        path: tensor
+        for name, value in arguments.items()
+        if tensors_in([value])
+        for path, tensor in trees.tensors(value, name).items()
+    }
+
+
+def on_cpu(results: NamedTensors) -> NamedTensors:
+    return {name: result.detach().cpu() for name, result in results.items()}
+
+
+def preserved(op: ops.Op, arguments: dict[str, Any]) -> dict[str, Any]:
+    """The arguments, with copies in place of those whose memory the operation will overwrite."""
+    written = {tensor.untyped_storage().data_ptr() for tensor in written_tensors(op, arguments)}
+    if not written:
+        return arguments
+    copier = Copier()
+
+    def keep(value: Any) -> Any:
+        at_risk = isinstance(value, torch.Tensor) and value.untyped_storage().data_ptr() in written
+        return copier(value, value.device) if at_risk else value
+
+    return common.tree_map(keep, arguments)
+
+
+def written_tensors(op: ops.Op, arguments: dict[str, Any]) -> list[torch.Tensor]:
+    return tensors_in(arguments[name] for name in ops.written_names(op))
+
+
+Observer = Callable[[OpCall, Outcome], None]  # gets the model's own outcome, whose tensors it may overwrite

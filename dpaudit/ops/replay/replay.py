@@ -1,0 +1,164 @@
+"""Runs a model where it lives, and hands each operation with its outcome to an observer."""
+
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from dpaudit.core import frames
+from dpaudit.core.torch_private import common, ops
+from dpaudit.core.trees import tensors_in
+from dpaudit.ops.checks import table
+from dpaudit.ops.checks.checker import OpChecks
+from dpaudit.ops.evidence import OpSite
+from dpaudit.ops.replay.op_call import CPU, Observer, OpCall, Outcome, Side, preserved, results_of, written_tensors
+from dpaudit.report import wording
+from dpaudit.report.records import NotChecked
+from dpaudit.sandbox.writes import Undo
+
+logger = logging.getLogger("dpaudit")
+
+_NOT_ARITHMETIC = {
+    *("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"),
+    *("_unsafe_view", "_pin_memory", "record_stream", "set_", "resize_", "_cudnn_rnn_flatten_weight"),
+}
+_NEVER_REPEATED = ("c10d", "_c10d_functional", "c10d_functional", "profiler")
+_TRANSFERS = ("_to_copy", "copy_")
+
+# An operation that is compared whole runs without its randomness, and with dense gradients.
+_WHOLE_SETTINGS = {"dropout": 0.0, "dropout_p": 0.0, "train": True, "sparse": False}
+
+
+class Replay(OpChecks):
+    """The operation checks, and an observer of every operation. Leaving the block undoes writes to older tensors."""
+
+    def __init__(self, model: object, observe: Observer) -> None:
+        super().__init__(model)
+        self._undo = Undo()
+        self.skipped: dict[NotChecked, None] = {}
+        self._uses_gpu = False
+        self._observe = observe
+        self.launched: str | None = None  # the checked operation that is running
+        self._forward_sites: dict[int, OpSite | None] = {}  # by autograd node; None: compared with its forward
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.callback(self._undo.restore)
+            stack.enter_context(self)
+            stack.enter_context(_EveryOperation(self))
+            yield
+
+    def launch(self, op: ops.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        # Backward may repeat forward's operations, for checkpointing.
+        whole = ops.op_name(op) in table.COMPARED_WHOLE and not ops.in_backward()
+        if whole:
+            self._compare_whole(op, ops.named_arguments(op, args, kwargs))
+        first_node, self.launched = ops.next_node_number(), ops.op_name(op)
+        try:
+            return op(*args, **kwargs)
+        finally:
+            self.launched = None
+            if whole:
+                self._forward_sites |= dict.fromkeys(range(first_node, ops.next_node_number()))
+
+    def _compare_whole(self, op: ops.Op, arguments: dict[str, Any]) -> None:
+        arguments |= {name: value for name, value in _WHOLE_SETTINGS.items() if name in arguments}
+        with_gradients = torch.is_grad_enabled()
+        own_graph = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor)
+        op_site = self.op_site(op)
+        with common.no_dispatch_modes(), torch.inference_mode(False), own_graph, self._shielded(op_site):
+            if op_call := self._op_call(op, arguments, op_site):
+                op_call = replace(op_call, with_gradients=with_gradients)
+                self._observe(op_call, op_call.run(Side(op_call.gpu) if op_call.gpu else CPU))
+
+    def dispatch(self, op: ops.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        arguments = ops.named_arguments(op, args, kwargs)
+        read = tensors_in(arguments.values())
+        self._undo.before(written_tensors(op, arguments))
+        op_call = None
+        if (op_site := self._site_to_compare(op)) is not None:
+            with self._shielded(op_site):
+                if op_call := self._op_call(op, arguments, op_site):
+                    op_call = replace(op_call, arguments=preserved(op, arguments))
+        try:
+            returned = op(*args, **kwargs)
+        except Exception as error:
+            if op_call:
+                self._show(op_call, error)
+            raise
+        self._undo.after(read, tensors_in([returned]))
+        if op_call and not ops.in_backward() and op_call.name not in table.INTERCEPTED:
+            self.check_size(op, (*args, returned))
+        if op_call and self._are_plain(tensors_in([returned]), op_call.op_site):
+            self._show(op_call, results_of(op, arguments, returned))
+        return returned
+
+    def _show(self, op_call: OpCall, outcome: Outcome) -> None:
+        with self._shielded(op_call.op_site), ops.unobserved():
+            self._observe(op_call, outcome)
+
+    def _site_to_compare(self, op: ops.Op) -> OpSite | None:
+        if self.launched in table.COMPARED_WHOLE or op.namespace in _NEVER_REPEATED:
+            return None
+        op_site = self.op_site(op)
+        if not op_site.backward:
+            self._forward_sites.setdefault(ops.next_node_number() - 1, op_site)
+        elif (node := ops.running_node_number()) in self._forward_sites:
+            if (forward := self._forward_sites[node]) is None:
+                return None
+            if not _in_own_backward():
+                op_site = replace(op_site, location=forward.location, module=forward.module)
+        return op_site if ops.computes_tensors(op) and ops.op_name(op) not in _NOT_ARITHMETIC else None
+
+    def _op_call(self, op: ops.Op, arguments: dict[str, Any], op_site: OpSite) -> OpCall | None:
+        tensors = tensors_in(arguments.values())
+        devices = {tensor.device for tensor in tensors} | set(filter(None, [arguments.get("device")]))
+        gpu = next((device for device in devices if device.type == "cuda"), None)
+        self._uses_gpu |= gpu is not None
+        if (self._uses_gpu and gpu is None) or (len(devices) > 1 and ops.op_name(op) in _TRANSFERS):
+            return None  # what a model on the GPU does on the host, it always does there
+        return OpCall(op, arguments, op_site, gpu) if self._are_plain(tensors, op_site) else None
+
+    def _are_plain(self, tensors: list[torch.Tensor], op_site: OpSite) -> bool:
+        plain = all(ops.is_dense(tensor) and (tensor.is_cpu or tensor.is_cuda) for tensor in tensors)
+        if not plain:
+            self.skipped[NotChecked(op_site.op, "only plain dense tensors on a CPU or a CUDA GPU are compared")] = None
+        return plain
+
+    @contextmanager
+    def _shielded(self, op_site: OpSite) -> Iterator[None]:
+        """Failing to compare one operation, say for lack of memory, must not end the run."""
+        try:
+            yield
+        except Exception as error:
+            logger.debug("could not compare %s", op_site.op, exc_info=True)
+            self.skipped[NotChecked(op_site.op, f"the comparison failed with {wording.error(error)}")] = None
+
+
+def _in_own_backward() -> bool:
+    """Whether the user's code is running this part of backward, as in a custom Function."""
+    frame = frames.user_frame(sys._getframe(), stop=ops.backward_caller())
+    return frames.code_owner(frame.f_code.co_filename) < frames.TORCH
+
+
+class _EveryOperation(common.TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, replay: Replay) -> None:
+        super().__init__()
+        self.replay = replay
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if ops.is_higher_order(op):
+            self.replay.skipped[NotChecked(op.name(), "operations that take functions are not compared")] = None
+            return op(*args, **(kwargs or {}))
+        with common.no_function_modes(), ops.lazy_flags_honoured():
+            if ops.is_composite(op) and all(map(ops.is_dense, tensors_in(args))):
+                with self:
+                    return ops.run_composite(op, args, kwargs or {}, intercepted=self.replay.launched is None)
+            return self.replay.dispatch(op, args, kwargs or {})

@@ -1,0 +1,166 @@
+"""Findings from comparing two devices, merged with those of the operation checks."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import replace
+
+from dpaudit.ops.evidence import Difference, Explanation, Fault, Gap, Operand
+from dpaudit.ops.rules import operations
+from dpaudit.report import wording
+from dpaudit.report.catalog import finding
+from dpaudit.report.records import Finding, Severity
+
+_REPORT_IT = (
+    "suspect the kernel: try a newer torch, a contiguous copy or another dtype, "
+    "and pass save_repro= for a script to send with a bug report"
+)
+
+# Severity, what follows the operation's name, and the help.
+_MEANINGS: dict[Explanation, tuple[Severity, str, str]] = {
+    "none": ("error", "gives different results on the CPU and the GPU, from the same inputs", _REPORT_IT),
+    "rank": (
+        "error",
+        "gives different solutions on the CPU and the GPU: the matrix is rank-deficient, and the GPU assumes full rank",
+        "use torch.linalg.pinv(a) @ b, or solve on the CPU",
+    ),
+    "gpu-lacks": (
+        "error",
+        "runs on the CPU, but is not implemented on the GPU for these arguments",
+        "convert the arguments to a dtype that the GPU supports, such as float32, or run this step on the CPU",
+    ),
+    "gpu-raises": ("error", "runs on the CPU, but raises on the GPU", "change the arguments as the error says"),
+    "cpu-lacks": (
+        "warning",
+        "is not implemented on the CPU for these arguments",
+        "convert the arguments to a dtype that the CPU supports, such as float32, if this must run there too",
+    ),
+    "library": (
+        "info",
+        "is not implemented on the CPU for the arguments that a library gives it on the GPU",
+        "libraries often take another route on the CPU; to find out, compare the model from there",
+    ),
+    "cpu-raises": (
+        "warning",
+        "runs on the GPU, but raises on the CPU",
+        "check the arguments against the CPU's error: GPU kernels validate less",
+    ),
+    "order": (
+        "warning",
+        "makes another choice on the GPU than on the CPU, and both are valid",
+        "if the choice matters, break the ties first, or take the indices from sort(stable=True)",
+    ),
+    "cast": (
+        "error",
+        "casts values that the integer type cannot hold, and the CPU and the GPU give different integers",
+        "replace such values before the cast, with nan_to_num and clamp",
+    ),
+    "tf32": (
+        "info",
+        "differs by no more than TF32 rounding, which is switched on for it on the GPU",
+        "for full float32 precision, set torch.backends.cudnn.allow_tf32 and "
+        "torch.backends.cuda.matmul.allow_tf32 to False",
+    ),
+    "random": (
+        "info",
+        "is random, and each device has its own random stream even from the same seed",
+        "for equal results, switch dropout off with eval(), and draw noise from a CPU generator before moving it",
+    ),
+    "sign": (
+        "info",
+        "returns an equally valid decomposition on each device: the sign or order of its vectors is free",
+        "fix each vector's sign yourself, say by its largest entry, if later code depends on it",
+    ),
+    "precision": (
+        "info",
+        "differs by more than the usual rounding, since one device keeps fewer digits along the way",
+        "use a longer dtype for this step if the difference matters",
+    ),
+    "masked": (
+        "info",
+        "differs only for queries whose keys are all masked out, where each kernel has its own answer",
+        "make sure that those positions are ignored later, or let each query attend to at least itself",
+    ),
+    "conditioning": (
+        "info",
+        "is ill-conditioned here: rounding its inputs changes the result as much as the device does",
+        "use float64, or regularise the matrix",
+    ),
+}
+_RULES = {"order": "unspecified-order", "cast": "invalid-value"}
+
+
+def is_fault(difference: Difference) -> bool:
+    return _MEANINGS[difference.explanation][0] != "info" and difference.explanation not in _RULES
+
+
+def findings(differences: Iterable[Difference], faults: Iterable[Fault]) -> list[Finding]:
+    """In the order of the run. One kernel that misbehaves in many places is one finding."""
+    checked = operations.findings(faults)
+    groups: dict[object, list[Difference]] = {}
+    for found in differences:
+        groups.setdefault(_cause(found), []).append(found)
+    measured = []
+    for first, *others in groups.values():
+        result = _finding(first, len(others))
+        # A check that foresaw the difference has the better description, and the measurement settles its severity.
+        if foreseen := [old for old in checked if (old.rule, old.location) == (result.rule, result.location)]:
+            checked.remove(foreseen[0])
+            notes = (*foreseen[0].notes, *result.notes)
+            result = replace(result, message=foreseen[0].message, help=foreseen[0].help, notes=notes)
+        measured.append(result)
+    return measured + checked
+
+
+def _cause(found: Difference) -> object:
+    if found.explanation in _RULES:
+        return found.explanation, found.op_site.op, found.op_site.location, found.reaches_output
+    # One call may need several kernels that a device lacks.
+    return found.explanation, found.op_site.location if found.error else found.op_site.op
+
+
+def _finding(found: Difference, repeats: int) -> Finding:
+    severity, meaning, fix = _MEANINGS[found.explanation]
+    op_site = found.op_site
+    notes = [
+        _gap(found.gap) if found.gap else found.error,
+        *map(_operand, found.operands[:8]),
+        "this is in the backward pass of the line shown" if op_site.backward else "",
+        f"the same happens in {wording.count(repeats, 'more call')}" if repeats else "",
+        "" if found.compared else "whether the GPU has it was not checked",
+    ]
+    if found.explanation == "masked" and found.gap and found.gap.difference == math.inf:
+        severity = "warning"
+        notes.append("one device gives NaN there, which spreads to the gradients even from ignored positions")
+    if found.reaches_output:
+        notes.append("with the other device's result put in here, the model's output changes")
+    elif found.reaches_output is False:
+        severity = "info"
+        notes.append("with the other device's result put in here, the model's output stays the same")
+    if found.repro:
+        notes.append(f"{found.repro} reproduces it")
+    return finding(
+        _RULES.get(found.explanation, "device-mismatch"),
+        f"{op_site.op} {meaning}",
+        severity=severity,
+        path=op_site.op,
+        module=op_site.module,
+        location=op_site.location,
+        notes=notes,
+        help=fix,
+    )
+
+
+def _gap(gap: Gap) -> str:
+    if gap.other_shape is not None:
+        return f"its {gap.result} has shape {gap.shape} on the CPU and {gap.other_shape} on the GPU"
+    where = f" at {list(gap.position)}" if gap.position else ""
+    entries = "1 entry" if gap.count == 1 else f"{gap.count} entries"
+    return (
+        f"its {gap.result} {gap.shape} differs in {entries}: "
+        f"the largest difference is {gap.difference:.3g}{where}, and the tolerance {gap.tolerance:.3g}"
+    )
+
+
+def _operand(operand: Operand) -> str:
+    offset = f", storage offset {operand.offset}" if operand.offset else ""
+    return f"{operand.name}: shape {operand.shape}, strides {operand.strides}{offset}, {operand.dtype}"

@@ -1,0 +1,59 @@
+"""Names the line and the module that are running an operation, from the stack alone."""
+
+import sys
+import traceback
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import nn
+
+from dpaudit.core import frames
+from dpaudit.core.torch_private.modules import uncompiled
+from dpaudit.report.records import Location
+
+_WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
+
+
+def inner_module(model: Any) -> Any:
+    """The module inside any DataParallel, DDP and ``torch.compile`` wrappers."""
+    if isinstance(model, nn.Module) and not isinstance(model, torch.jit.ScriptModule):
+        model = uncompiled(model)
+    return inner_module(model.module) if isinstance(model, _WRAPPERS) else model
+
+
+def here(model: object = None) -> tuple[Location | None, str | None]:
+    """The line, and the innermost running module's name within ``model``, or else within the outermost one."""
+    start = sys._getframe(1)
+    running = _running_modules(start)
+    roots = [model] if isinstance(model, nn.Module) else []
+    roots += [module for module, _ in reversed(running)]
+    for root in roots:
+        names = {id(module): name for name, module in inner_module(root).named_modules()}
+        if inside := [(names[id(module)], frame) for module, frame in running if id(module) in names]:
+            break
+    else:
+        return frames.here(), None
+    # A library's forward says more than the script that called it; torch's own layers say less.
+    frame = frames.user_frame(start, stop=inside[-1][1].f_back)
+    if frames.code_owner(frame.f_code.co_filename) >= frames.TORCH:
+        frame = frames.user_frame(start)
+    return frames.location((frame.f_code, frame.f_lineno)), inside[0][0] or None
+
+
+def called_by_library() -> bool:
+    """Whether an installed package made the running torch call, as opposed to the user's own code."""
+    owners = (frames.code_owner(frame.f_code.co_filename) for frame, _ in traceback.walk_stack(sys._getframe()))
+    return next((code_owner for code_owner in owners if code_owner < frames.TORCH), None) == frames.LIBRARY
+
+
+def _running_modules(frame: FrameType | None) -> list[tuple[nn.Module, FrameType]]:
+    """Innermost first."""
+    running: list[tuple[Any, FrameType]] = []
+    while frame is not None:
+        if frame.f_code.co_varnames[:1] == ("self",) and frame.f_code.co_name != "__init__":
+            owner = frame.f_locals.get("self")
+            if issubclass(type(owner), nn.Module) and not isinstance(owner, _WRAPPERS):
+                running.append((owner, frame))
+        frame = frame.f_back
+    return running

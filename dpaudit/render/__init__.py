@@ -1,1 +1,0 @@
-"""Reports as text, HTML and JSON. Nothing here imports torch."""

@@ -1,0 +1,70 @@
+"""Every rule's name, severity and explanation, read from ``pages/``, which the manual is made from too."""
+
+import difflib
+import re
+from dataclasses import dataclass
+from functools import cache
+from importlib.resources import files
+from typing import Any, cast
+
+from dpaudit.report.records import Finding, Severity
+
+STAGES = ("scatter", "replica", "gather", "any", "device", "ranks")
+
+
+@dataclass(frozen=True)
+class Rule:
+    name: str
+    severity: Severity  # the usual one; a finding may be milder
+    stage: str
+    page: str  # Markdown; the first paragraph is the summary
+
+    @property
+    def summary(self) -> str:
+        return " ".join(self.page.split("\n\n")[0].split())
+
+
+@cache
+def all_rules() -> dict[str, Rule]:
+    rules = {}
+    for stage in STAGES:
+        text = files("dpaudit.report").joinpath(f"pages/{stage}.md").read_text(encoding="utf-8")
+        parts = re.split(r"^## (\S+) \((\w+)\)$", text, flags=re.MULTILINE)
+        for name, severity, page in zip(parts[1::3], parts[2::3], parts[3::3], strict=True):
+            rules[name] = Rule(name, cast(Severity, severity), stage, page.strip())
+    return rules
+
+
+def rule_named(name: str) -> Rule:
+    rules = all_rules()
+    if name in rules:
+        return rules[name]
+    close = difflib.get_close_matches(name.lower(), rules, n=1)
+    hint = f"did you mean {close[0]!r}?" if close else f"the rules are {', '.join(rules)}"
+    raise ValueError(f"unknown rule {name!r}; {hint}")
+
+
+def finding(rule: str, message: str, *, severity: Severity | None = None, **details: Any) -> Finding:
+    """A finding with its rule's usual severity, unless another is given. Empty notes are left out."""
+    details["notes"] = tuple(filter(None, details.get("notes", ())))
+    return Finding(rule, severity or rule_named(rule).severity, message, **details)
+
+
+def manual() -> str:
+    """The text of docs/rules.md."""
+    rules = all_rules().values()
+    parts = [
+        "# Rules",
+        "<!-- Made by scripts/rules from dpaudit/report/pages. -->",
+        "`dpaudit explain RULE` prints the same pages. The severity given is the rule's usual one:",
+        "- `error`: the result is wrong, or the run fails.\n"
+        "- `warning`: the result depends on the number of devices, in a way that some people accept.\n"
+        "- `info`: harmless, or only possible. It never makes a report fail.",
+        "| Stage | Rules |\n| --- | --- |\n"
+        + "\n".join(
+            f"| {stage} | {', '.join(f'[{rule.name}](#{rule.name})' for rule in rules if rule.stage == stage)} |"
+            for stage in STAGES
+        ),
+        *(f"## {rule.name}\n\nSeverity: {rule.severity}. {rule.page}" for rule in rules),
+    ]
+    return "\n\n".join(parts) + "\n"

@@ -1,0 +1,74 @@
+"""A report as HTML: a picture of each split, then the findings. It needs no script and no network."""
+
+from collections.abc import Iterator, Sequence
+from importlib.resources import files
+
+from dpaudit.report import wording
+from dpaudit.report.html import pictures
+from dpaudit.report.html.markup import Markup, table, tag
+from dpaudit.report.records import Finding, Layer, Results
+from dpaudit.report.terminal import place
+
+_HEAD = Markup(
+    '<meta charset="utf-8">'
+    '<meta name="viewport" content="width=device-width, initial-scale=1">'
+    '<meta name="color-scheme" content="light dark">'
+    """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">"""
+    "<style>body { margin: 0 auto; max-width: 1240px; background: light-dark(#fff, #16191f) }</style>"
+)
+
+
+def page(results: Results) -> str:
+    """A whole document."""
+    head = tag("head", _HEAD, tag("title", f"dpaudit {wording.verdict(results)}"))
+    return f"<!doctype html>\n{tag('html', head, tag('body', Markup(fragment(results))), lang='en')}\n"
+
+
+def fragment(results: Results) -> str:
+    """One element for a notebook, whose styles reach nothing outside it."""
+    style = Markup(files(__name__).joinpath("report.css").read_text(encoding="utf-8"))
+    # Without the last two classes, a notebook would typeset a name between dollar signs as mathematics.
+    return str(tag("div.dpaudit.tex2jax_ignore.mathjax_ignore", tag("style", style), _sections(results)))
+
+
+def _sections(results: Results) -> Iterator[Markup]:
+    mood = "error" if not results.ok else "ok" if results.calls else "warning"
+    lead = None if results.ok else tag("p", results.findings[0].message)
+    yield tag(f"header.is-{mood}", tag("h1", f"dpaudit {wording.verdict(results)}"), lead)
+    yield from pictures.of_calls(results)
+    if results.findings:
+        several_models = len({call.model for call in results.calls}) > 1
+        yield tag("section", tag("h2", "Findings"), (_finding(found, several_models) for found in results.findings))
+    if results.not_checked:
+        items = (tag("li", tag("b", skip.what), f": {skip.reason}") for skip in results.not_checked)
+        yield tag("section", tag("h2", "Not checked"), tag("ul", items))
+    if results.layers:
+        yield tag("section", tag("h2", "Layers, for one chunk"), _layers(results.layers))
+
+
+def _finding(finding: Finding, name_model: bool) -> Markup:
+    location = finding.location
+    model = f"model {finding.model}" if name_model and finding.model else ""
+    where = ", ".join(filter(None, [place(location) if location else "", model, wording.context(finding)]))
+    remarks = [("note", note) for note in finding.notes] + ([("help", finding.help)] if finding.help else [])
+    return tag(
+        f"article.is-{finding.severity}",
+        tag("h3", tag("span.rule", f"{finding.severity}[{finding.rule}]"), " ", finding.message),
+        tag("p.where", where) if where else None,
+        tag("pre", tag("span.number", str(location.line)), location.source) if location and location.source else None,
+        tag("dl", ((tag("dt", label), tag(f"dd.{label}", words)) for label, words in remarks)) if remarks else None,
+    )
+
+
+def _layers(layers: Sequence[Layer]) -> Markup:
+    rows = (
+        (
+            tag("span", layer.name, style=f"padding-left:{layer.depth}em"),
+            layer.kind,
+            wording.shape(layer.input_shape),
+            wording.shape(layer.output_shape),
+            f"{layer.parameters:,}",
+        )
+        for layer in layers
+    )
+    return table(["layer", "type", "input", "output", "parameters"], rows)

@@ -1,0 +1,37 @@
+"""The stored form of a report."""
+
+import json
+from dataclasses import asdict, fields
+
+from dpaudit.report.decoding import decode
+from dpaudit.report.records import Results
+
+SCHEMA_VERSION = 1
+
+
+def dumps(results: Results) -> str:
+    derived = {
+        "inputs": [asdict(record) for record in results.inputs],
+        "outputs": [asdict(record) for record in results.outputs],
+    }
+    return json.dumps({"schema_version": SCHEMA_VERSION, "ok": results.ok, **asdict(results), **derived}, indent=1)
+
+
+def loads(text: str | bytes) -> Results:
+    try:
+        data = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"not a dpaudit report: the JSON is damaged ({error})") from None
+    version = data.get("schema_version") if isinstance(data, dict) else None
+    if type(version) is not int or version < 1:
+        raise ValueError("not a dpaudit report: it has no valid schema_version")
+    if version > SCHEMA_VERSION:
+        raise ValueError(
+            f"the report has schema_version {version}, from a newer dpaudit; this one reads up to {SCHEMA_VERSION}. "
+            "Upgrade dpaudit to open it"
+        )
+    for field in fields(Results):
+        # An absent list of findings must not read as a pass.
+        if field.name not in data:
+            raise ValueError(f"damaged report: {field.name} is missing")
+    return decode(Results, data, "report")

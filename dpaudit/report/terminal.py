@@ -1,0 +1,173 @@
+"""A report for the terminal. Everything goes through ``Text``, so that users' names are never read as markup."""
+
+import io
+import os
+import re
+import shutil
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import zip_longest
+
+from rich.cells import cell_len
+from rich.console import Console, ConsoleOptions, Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from dpaudit.report import wording
+from dpaudit.report.records import Call, Finding, Layer, Location, Results, TensorRecord
+
+_COLOURS = {"error": "bold red", "warning": "bold yellow", "info": "bold cyan"}
+_RUNNERS = {"emulated": "emulated replica", "real": "GPU replica", "virtual": "virtual GPU"}
+_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_MOST_CALLS = 8
+_MOST_TENSORS = 24
+
+
+def plain_text(results: Results) -> str:
+    return _capture(renderables(results))
+
+
+def finding_text(finding: Finding) -> str:
+    return _capture([_finding(finding, name_model=False)])
+
+
+def renderables(results: Results) -> Iterator[RenderableType]:
+    colour = "bold red" if not results.ok else "bold green" if results.calls else "bold yellow"
+    yield _text(f"dpaudit {wording.verdict(results)}", colour)
+    for call in results.calls[:_MOST_CALLS]:
+        yield from ("", _text(heading(call), "bold"))
+        if call.inputs:
+            yield _tensors("input", call.inputs, call)
+        if call.outputs:
+            yield ""
+            yield _tensors("output", call.outputs, call)
+    if len(results.calls) > _MOST_CALLS:
+        yield from (
+            "",
+            _text(f"{len(results.calls) - _MOST_CALLS} more kinds of call are in report.calls and the JSON"),
+        )
+    several_models = len({call.model for call in results.calls}) > 1
+    for finding in results.findings:
+        yield from ("", _finding(finding, several_models))
+    if results.not_checked:
+        yield from ("", _text("not checked", "bold"), _labelled(("  -", str(skip)) for skip in results.not_checked))
+    if results.layers:
+        yield from ("", _text("layers, for one chunk", "bold"), _layers(results.layers))
+
+
+def heading(call: Call) -> str:
+    if call.runner == "ddp":
+        parts = [f"{call.model} on rank {call.rank} of {call.replicas}"]
+    elif call.runner == "devices":
+        parts = [f"{call.model}, operation by operation"]
+    else:
+        assumed = " (assumed: a DataParallel built without a GPU forgets its dim)" if call.dim_assumed else ""
+        parts = [f"{call.model} on {wording.count(call.replicas, _RUNNERS[call.runner])}", f"dim={call.dim}{assumed}"]
+    parts.append("train mode" if call.training else "eval mode")
+    if call.count > 1:
+        parts.append(f"{call.count} calls")
+    return ", ".join(parts)
+
+
+def place(location: Location) -> str:
+    """``file:line in function``, with the file relative to the working directory or to site-packages."""
+    file = location.file.rpartition("site-packages" + os.sep)[2].removeprefix(os.getcwd() + os.sep)
+    return f"{file}:{location.line}" + (f" in {location.function}" if location.function else "")
+
+
+def _capture(parts: Iterable[RenderableType]) -> str:
+    buffer = io.StringIO()
+    width = min(max(shutil.get_terminal_size().columns, 60), 120)
+    Console(file=buffer, width=width, color_system=None, force_jupyter=False).print(Group(*parts))
+    return "\n".join(line.rstrip() for line in buffer.getvalue().splitlines())
+
+
+def _text(words: str, style: str = "") -> Text:
+    return Text(_CONTROL.sub(lambda match: ascii(match[0])[1:-1], words), style=style, overflow="fold")
+
+
+@dataclass
+class _Table:
+    """Aligned columns. A first cell that leaves no room gets a line of its own, as a folded path is hard to read."""
+
+    headers: Sequence[str]
+    rows: Sequence[Sequence[str]]
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[Text]:
+        lines = [self.headers, *self.rows]
+        widths = [max(map(cell_len, column)) + 2 for column in zip_longest(*lines, fillvalue="")]
+        room = options.max_width - sum(widths[1:])
+        widths[0] = max((size for line in lines if (size := cell_len(line[0]) + 2) <= room), default=2)
+        for line in lines:
+            cells = list(line)
+            if cell_len(cells[0]) + 2 > widths[0]:
+                yield _text(f"  {cells[0]}")
+                cells[0] = ""
+            padded = (cell + " " * (width - cell_len(cell)) for cell, width in zip(cells, widths, strict=False))
+            yield _text(f"  {''.join(padded)}".rstrip(), "dim" if line is self.headers else "")
+
+
+def _tensors(kind: str, records: Sequence[TensorRecord], call: Call) -> RenderableType:
+    shown = records[:_MOST_TENSORS]
+    columns = {kind: [record.path for record in shown]}
+    shapes = [wording.shape(record.shape) for record in shown]
+    if call.runner not in _RUNNERS:
+        columns |= {"shape": shapes, "dtype": [record.dtype for record in shown]}
+    else:
+        per_replica = [wording.chunks(record.chunks) for record in shown]
+        if kind == "input":
+            columns |= {"shape": shapes, "per replica": per_replica}
+        else:
+            single = [wording.shape(record.one_device_shape) for record in shown]
+            columns |= {"per replica": per_replica, "gathered": shapes, "one device": single}
+        columns["batch axis"] = [batch_axis(record) for record in shown]
+    rows: list[Sequence[str]] = list(zip(*columns.values(), strict=True))
+    if len(records) > len(shown):
+        rows.append([f"and {len(records) - len(shown)} more"])
+    return _Table(list(columns), rows)
+
+
+def batch_axis(record: TensorRecord) -> str:
+    if record.batch_dim is not None:
+        return f"{record.batch_dim} ({record.batch_dim_source})"
+    return "unknown" if record.batch_dim_source == "unknown" else "none"
+
+
+def _labelled(lines: Iterable[tuple[str, str]]) -> Table:
+    grid = Table.grid(padding=(0, 1))
+    grid.add_column(no_wrap=True)
+    grid.add_column(overflow="fold")
+    for label, words in lines:
+        grid.add_row(Text(label, style="bold blue"), _text(words))
+    return grid
+
+
+def _finding(finding: Finding, name_model: bool) -> RenderableType:
+    title = _text(f"{finding.severity}[{finding.rule}]", _COLOURS[finding.severity])
+    context = ", ".join(
+        filter(None, [f"model {finding.model}" if name_model and finding.model else "", wording.context(finding)])
+    )
+    lines = []
+    if finding.location:
+        lines.append(("    -->", place(finding.location) + (f" ({context})" if context else "")))
+        if finding.location.source:
+            lines.append(("      |", f"  {finding.location.source}"))
+    elif context:
+        lines.append(("    -->", context))
+    lines += [("  note:", note) for note in finding.notes]
+    if finding.help:
+        lines.append(("  help:", finding.help))
+    return Group(Text.assemble(title, _text(f": {finding.message}", "bold"), overflow="fold"), _labelled(lines))
+
+
+def _layers(layers: Sequence[Layer]) -> RenderableType:
+    rows = [
+        (
+            f"{'  ' * layer.depth}{layer.name} ({layer.kind})",
+            wording.shape(layer.input_shape),
+            wording.shape(layer.output_shape),
+            f"{layer.parameters:,}",
+        )
+        for layer in layers
+    ]
+    return _Table(["layer", "input", "output", "parameters"], rows)

@@ -1,0 +1,57 @@
+"""Phrases that rules and renderers share."""
+
+from collections.abc import Iterable, Sequence
+from itertools import groupby
+
+from dpaudit.report.records import Finding, Results, Shape
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
+
+
+def listing(items: Iterable[object], most: int = 6) -> str:
+    """``a, b and c``, cut short after ``most`` items."""
+    words = [str(item) for item in items]
+    if len(words) > most:
+        words = [*words[: most - 1], f"{len(words) - most + 1} more"]
+    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
+def shape(sizes: Shape | None) -> str:
+    return "-" if sizes is None else str(tuple(sizes))
+
+
+def chunks(shapes: Sequence[Shape | None]) -> str:
+    """``2 x (3, 5), (1, 5)``."""
+    runs = [(len(list(run)), "nothing" if sizes is None else shape(sizes)) for sizes, run in groupby(shapes)]
+    return ", ".join(f"{times} x {text}" if times > 1 else text for times, text in runs) or "-"
+
+
+def error(exception: BaseException) -> str:
+    """An exception's type and first line."""
+    first = str(exception).strip().split("\n")[0]
+    return f"{type(exception).__name__}: {first:.200}" if first else type(exception).__name__
+
+
+def verdict(results: Results) -> str:
+    """A report in one line."""
+    if not results.calls and not results.findings:
+        return "nothing was audited"
+    severities = [finding.severity for finding in results.findings]
+    parts = [count(severities.count(level), level) for level in ("error", "warning") if level in severities]
+    if "info" in severities:
+        parts.append(f"{severities.count('info')} info")
+    if results.not_checked:
+        parts.append(f"{count(len(results.not_checked), 'check')} not done")
+    if not results.ok:
+        return "failed: " + ", ".join(parts)
+    return "ok: " + ", ".join(["no fault found", *parts])
+
+
+def context(finding: Finding) -> str:
+    """The module and ranks that a finding concerns."""
+    parts = [f"module {finding.module}"] if finding.module else []
+    if finding.ranks:
+        parts.append(f"{'rank' if len(finding.ranks) == 1 else 'ranks'} {listing(finding.ranks, 9)}")
+    return ", ".join(parts)

@@ -1,1 +1,0 @@
-"""Runs a model on the whole batch and on emulated replicas, as often as needed, and leaves no trace."""

@@ -1,0 +1,1 @@
+"""Runs a model as often as needed, and puts back whatever it changed."""

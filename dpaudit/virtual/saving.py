@@ -1,0 +1,120 @@
+"""Saving and loading. A checkpoint names the backing device, so plain torch loads it.
+
+One more record in its archive, which torch passes over, says which virtual GPU each storage was on.
+"""
+
+import json
+import sys
+from collections import defaultdict
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import UntypedStorage, serialization
+
+from dpaudit.core import frames
+from dpaudit.core.torch_private import virtual as private
+from dpaudit.virtual.machine import Entry, Machine, seen_by_this_thread
+from dpaudit.virtual.tags import HOST, DeviceTag, set_tag, tag_on
+
+_RECORD = "virtual_devices.json"
+_TRAILER = b"on virtual GPU "
+
+_written: ContextVar[dict[int, Any]] = ContextVar("written")  # storages, in the order that loading will meet them
+_to_read: ContextVar[dict[str, list[int | None]]] = ContextVar("to_read")
+
+
+def _kind(storage: Any) -> str:
+    """Some releases of torch restore an empty storage anew for each of its tensors, so those are counted apart."""
+    return "filled" if storage.nbytes() else "empty"
+
+
+def _write(machine: Machine, original: Any, obj: Any, archive: Any, *args: Any, **kwargs: Any) -> None:
+    storages: dict[int, Any] = {}
+    token = _written.set(storages)
+    try:
+        original(obj, archive, *args, **kwargs)
+    finally:
+        _written.reset(token)
+    indices = defaultdict(list)
+    for storage in storages.values():
+        indices[_kind(storage)].append((tag_on(storage) or HOST).index)
+    record = json.dumps(indices).encode()
+    archive.write_record(_RECORD, record, len(record))
+
+
+def _save(machine: Machine, original: Any, obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
+    """pickle saves each storage on its own, in torch's old format. That has no records, but ignores what follows it."""
+    original(obj, f, *args, **kwargs)
+    is_pickled = torch.is_storage(obj) and sys._getframe(2).f_code.co_name == "__reduce__"
+    if is_pickled and (index := (tag_on(private.untyped(obj)) or HOST).index) is not None:
+        f.write(_TRAILER + bytes([index]))
+
+
+def _unpickle(machine: Machine, original: Any, data: bytes) -> Any:
+    storage = original(data)
+    if data.endswith(_TRAILER, 0, -1):
+        set_tag(private.untyped(storage), DeviceTag(data[-1], frames.current_site()))
+    return storage
+
+
+def _note_storage(machine: Machine, original: Any, storage: Any) -> str:
+    _written.get({})[id(storage)] = storage
+    return original(storage)
+
+
+def _read(machine: Machine, original: Any, archive: Any, *args: Any, **kwargs: Any) -> Any:
+    token = _to_read.set(json.loads(archive.get_record(_RECORD)) if archive.has_record(_RECORD) else {})
+    try:
+        return original(archive, *args, **kwargs)
+    finally:
+        _to_read.reset(token)
+
+
+def _restorer(machine: Machine, original: Any, map_location: Any) -> Any:
+    restore = original(map_location)
+    indices = {kind: iter(saved) for kind, saved in _to_read.get({}).items()}
+
+    def restore_as_saved(storage: Any, location: str) -> Any:
+        index = next(indices.get(_kind(storage), iter(())), None)
+        restored = restore(storage, location if index is None else f"cuda:{index}")
+        if tag_on(restored) is None and restored.device.type == "cpu":
+            set_tag(restored, DeviceTag(None, frames.current_site()))
+        return restored
+
+    return restore_as_saved
+
+
+def _storage_to(machine: Machine, original: Any, storage: Any, *, device: Any, non_blocking: bool = False) -> Any:
+    index = machine.index_of(device)
+    if index is None:
+        return original(storage, device=device, non_blocking=non_blocking)
+    if (tag_on(storage) or HOST).index == index:
+        return storage
+    with seen_by_this_thread(None):
+        moved = UntypedStorage(storage.nbytes(), device=machine.backing).copy_(storage)
+    set_tag(moved, DeviceTag(index, frames.current_site()))
+    return moved
+
+
+def _storage_cuda(machine: Machine, original: Any, storage: Any, device: Any = None, non_blocking: bool = False) -> Any:
+    return _storage_to(machine, None, storage, device=device)
+
+
+def _load_script(machine: Machine, original: Any, f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
+    if map_location is None or machine.index_of(map_location) is None:
+        return original(f, map_location, *args, **kwargs)
+    return original(f, "cpu", *args, **kwargs).to(map_location)
+
+
+def entries() -> Iterator[Entry]:
+    yield torch, "save", _save
+    yield *private.UNPICKLE_STORAGE, _unpickle
+    yield *private.WRITE_CHECKPOINT, _write
+    yield serialization, "location_tag", _note_storage
+    yield *private.READ_CHECKPOINT, _read
+    yield *private.LOCATION_RESTORER, _restorer
+    yield UntypedStorage, "to", _storage_to
+    yield UntypedStorage, "cuda", _storage_cuda
+    yield torch.jit, "load", _load_script

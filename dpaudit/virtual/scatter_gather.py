@@ -1,0 +1,128 @@
+"""The parts of nn.DataParallel that need real GPUs: its three copies between devices, and its threads.
+
+Everything else, the handling of containers above all, stays torch's own.
+"""
+
+import importlib
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.parallel import comm
+
+from dpaudit.core.torch_private import virtual as private
+from dpaudit.core.torch_private.common import data_parallel_module, no_function_modes, scatter_gather_module
+from dpaudit.core.trees import tensors_in
+from dpaudit.virtual.machine import Entry, Machine
+
+# torch's own words, which scripts filter by.
+_SCALARS_GATHERED = (
+    "Was asked to gather along dimension 0, but all input tensors were scalars; "
+    "will instead unsqueeze and return a vector."
+)
+
+
+def _scatter(machine: Machine, original: Any, devices: Sequence[Any], sizes: Any, dim: int, tensor: Tensor) -> Any:
+    with no_function_modes():
+        chunks = tensor.chunk(len(devices), dim) if sizes is None else tensor.split(list(sizes), dim)
+    return tuple(machine.move(chunk, machine.index_of(device)) for chunk, device in zip(chunks, devices, strict=False))
+
+
+def _gather(machine: Machine, original: Any, device: Any, dim: int, *pieces: Tensor) -> Tensor:
+    if not all(isinstance(piece, Tensor) for piece in pieces):
+        raise AttributeError("gather expected a tensor from every replica")
+    if any(machine.tag_of(piece).index is None for piece in pieces):
+        raise AssertionError("Gather function not implemented for CPU tensors")
+    if dim == 0 and all(piece.dim() == 0 for piece in pieces):
+        warnings.warn(_SCALARS_GATHERED, stacklevel=3)
+        pieces = tuple(piece.view(1) for piece in pieces)
+    for piece in pieces:
+        piece.size(dim)  # raises IndexError where the axis is missing
+    if len({piece.dim() for piece in pieces}) > 1:  # torch.cat would let an empty vector through
+        raise RuntimeError("Expected all input tensors to have the same number of dimensions")
+    index = machine.index_of(device)
+    with torch.autocast(machine.backing.type, enabled=False):
+        return torch.cat([machine.move(piece, index).to(pieces[0].dtype) for piece in pieces], dim)
+
+
+class _ToReplica(torch.autograd.Function):
+    """Like torch's Broadcast, its backward gives zeros, not None, to parameters that the replica did not use."""
+
+    @staticmethod
+    def forward(ctx: Any, machine: Machine, index: int, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.is_broadcast = True
+        copies = tuple(machine.replica_copy(tensor, index) for tensor in tensors)
+        ctx.mark_non_differentiable(
+            *(c for c, needed in zip(copies, ctx.needs_input_grad[2:], strict=True) if not needed)
+        )
+        return copies
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        return (None, None, *grads)
+
+
+def _broadcast(
+    machine: Machine, original: Any, tensors: Sequence[Tensor], devices: Sequence[int], detach: bool = False
+) -> list[list[Tensor]]:
+    with no_function_modes():
+        if detach or not torch.is_grad_enabled():
+            # The source device is handed the tensors themselves, so its replica has real parameters.
+            home = machine.tag_of(tensors[0]).index if tensors and detach else None
+            return [[t if index == home else machine.replica_copy(t, index) for t in tensors] for index in devices]
+        sources = [machine.replica_source(tensor) for tensor in tensors]
+        return [list(_ToReplica.apply(machine, index, *sources)) for index in devices] if sources else []
+
+
+def _parallel_apply(
+    machine: Machine,
+    original: Any,
+    modules: Sequence[Any],
+    inputs: Sequence[Any],
+    kwargs_tup: Any = None,
+    devices: Any = None,
+) -> list[Any]:
+    kwargs_tup = [{}] * len(modules) if kwargs_tup is None else kwargs_tup
+    if not len(modules) == len(inputs) == len(kwargs_tup):
+        raise AssertionError(
+            f"The number of modules {len(modules)} is not equal to the number of inputs {len(inputs)} "
+            f"and of keyword inputs {len(kwargs_tup)}"
+        )
+    outputs, errors = [], []
+    for module, args, kwargs, device in zip(modules, inputs, kwargs_tup, devices or [None] * len(modules), strict=True):
+        try:
+            args = args if isinstance(args, tuple | list) else (args,)
+            if device is None and (tensors := tensors_in(args)):
+                device = machine.tag_of(tensors[0]).index
+            outputs.append(machine.run_replica(machine.index_of(device) or 0, module, args, kwargs))
+        except Exception as error:  # on real GPUs the other threads run to their end
+            errors.append(error)
+    if errors:
+        raise errors[0]
+    return outputs
+
+
+def _spread(machine: Machine, original: Any, tensors: Sequence[Tensor], devices: Any, buffer_size: int = 0) -> Any:
+    return [[machine.move(tensor.detach(), machine.index_of(device)) for tensor in tensors] for device in devices]
+
+
+def _add_up(machine: Machine, original: Any, inputs: Sequence[Tensor], destination: Any = None) -> Tensor:
+    return torch.stack([machine.move(tensor, machine.index_of(destination)) for tensor in inputs]).sum(0)
+
+
+def _add_up_each(machine: Machine, original: Any, inputs: Any, destination: Any = None, buffer_size: int = 0) -> Any:
+    return tuple(_add_up(machine, None, tensors, destination) for tensors in zip(*inputs, strict=True))
+
+
+def entries() -> Iterator[Entry]:
+    yield scatter_gather_module.Scatter, "apply", _scatter
+    yield scatter_gather_module.Gather, "apply", _gather
+    yield *private.BROADCAST, _broadcast
+    for owner in (data_parallel_module, torch.nn.parallel, importlib.import_module("torch.nn.parallel.parallel_apply")):
+        yield owner, "parallel_apply", _parallel_apply
+    # For hand-written variants of DataParallel.
+    yield comm, "broadcast_coalesced", _spread
+    yield comm, "reduce_add", _add_up
+    yield comm, "reduce_add_coalesced", _add_up_each

@@ -1,0 +1,60 @@
+"""Where a tensor pretends to live. The tag sits on its storage, so views share it."""
+
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from dpaudit.core.frames import Site
+from dpaudit.core.torch_private import virtual as private
+from dpaudit.core.torch_private.common import no_function_modes
+from dpaudit.core.trees import tensors_in
+
+_TAG = "dpaudit_place"
+
+# A tag on such a tensor itself would be pickled with it.
+_without_storage = WeakIdKeyDictionary()
+
+
+@dataclass(frozen=True)
+class DeviceTag:
+    index: int | None  # None: the host
+    origin: Site | str | None = None  # the line that put the data there, or the name of the attribute that holds it
+    certain: bool = True
+
+    def __str__(self) -> str:
+        return "cpu" if self.index is None else f"cuda:{self.index}"
+
+
+HOST = DeviceTag(None)
+
+
+def tag_carrier(tensor: torch.Tensor) -> Any:
+    """The object that carries a tensor's tag."""
+    with no_function_modes():
+        try:
+            return tensor.untyped_storage()
+        except RuntimeError:  # sparse tensors and the wrappers of torch.func
+            inner = private.behind_functorch(tensor)
+            return _without_storage.setdefault(tensor, SimpleNamespace()) if inner is tensor else tag_carrier(inner)
+
+
+def tag_on(carrier: Any) -> DeviceTag | None:
+    return getattr(carrier, _TAG, None)
+
+
+def set_tag(carrier: Any, tag: DeviceTag) -> None:
+    setattr(carrier, _TAG, tag)
+
+
+def clear_tag(carrier: Any) -> None:
+    vars(carrier).pop(_TAG, None)
+
+
+def adopt(values: Any, tag: DeviceTag) -> None:
+    """Give a place to those of these tensors that have none, because they were made out of sight."""
+    for tensor in tensors_in(values):
+        if tag_on(held := tag_carrier(tensor)) is None:
+            set_tag(held, tag)

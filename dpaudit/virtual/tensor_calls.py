@@ -1,0 +1,239 @@
+"""The table of operations that ask for a tensor's device, change it, or have a rule of their own."""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dpaudit.core import frames
+from dpaudit.core.torch_private import virtual as private
+from dpaudit.virtual import autocast
+from dpaudit.virtual.machine import Machine
+from dpaudit.virtual.placement import PINNED, function_name, named, placed, run, settle
+from dpaudit.virtual.tags import DeviceTag, adopt, set_tag, tag_carrier
+
+__all__ = ["HANDLERS", "PLAIN", "function_name", "getter", "run"]
+
+Args = Sequence[Any]
+Kwargs = dict[str, Any]
+Handler = Callable[[Machine, Any, Args, Kwargs], Any]
+
+
+def getter(name: str) -> Any:
+    """What a function mode is handed when this attribute of a tensor is read."""
+    return getattr(Tensor, name).__get__
+
+
+# Questions about a tensor that have nothing to do with its device.
+PLAIN = named("size dim numel stride is_contiguous is_floating_point is_complex __len__ __hash__", Tensor) | {
+    getter(name) for name in ("shape", "dtype", "ndim", "requires_grad", "is_nested", "is_sparse", "layout", "grad_fn")
+}
+
+
+def _answer(on_gpu: Callable[[int], Any]) -> Handler:
+    def handler(machine: Machine, func: Any, args: Args, kwargs: Kwargs) -> Any:
+        index = machine.tag_of(args[0]).index
+        return func(*args, **kwargs) if index is None else on_gpu(index)
+
+    return handler
+
+
+def _device_of(machine: Machine, tensor: Tensor) -> torch.device:
+    index = machine.tag_of(tensor).index
+    return tensor.device if index is None else torch.device("cuda", index)
+
+
+def _to(machine: Machine, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    tensor, *rest = args
+    options = dict(kwargs)
+    target = options.pop("device", None)
+    if rest and isinstance(rest[0], Tensor):
+        target, rest = _device_of(machine, rest[0]), [rest[0].dtype, *rest[1:]]
+    elif rest and not isinstance(rest[0], torch.dtype | type):
+        target, *rest = rest
+    if target is None:
+        return run(machine, func, args, kwargs)
+    index, tag = machine.index_of(target), machine.tag_of(tensor)
+    if index is None and torch.device(target).type != "cpu":
+        return func(tensor, target, *rest, **options)
+    physical = "cpu" if index is None else machine.backing
+    if tag.index == index and tag.certain:
+        return placed(func(tensor, physical, *rest, **options), tag, [tag_carrier(tensor)])
+    moved = func(tensor, physical, *rest[:2], **{**options, "copy": True})
+    set_tag(tag_carrier(moved), DeviceTag(index, frames.current_site()))
+    return moved
+
+
+def _cuda(machine: Machine, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    device = args[1] if len(args) > 1 else kwargs.get("device")
+    if (index := machine.index_of(device)) is None:
+        raise RuntimeError(f"Invalid device, must be cuda device, not {device}")
+    return _to(machine, Tensor.to, (args[0], index), {"memory_format": kwargs.get("memory_format")})
+
+
+def _type(machine: Machine, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """``Tensor.type``, whose old-style type names carry a device."""
+    tensor, wanted = args[0], args[1] if len(args) > 1 else kwargs.get("dtype")
+    index = machine.tag_of(tensor).index
+    if wanted is None:
+        name = func(tensor).replace("torch.cuda.", "torch.")
+        return name if index is None else name.replace("torch.", "torch.cuda.")
+    if isinstance(wanted, torch.dtype):
+        return run(machine, func, args, kwargs)
+    name = wanted if isinstance(wanted, str) else f"{wanted.__module__}.{wanted.__name__.rpartition('.')[2]}"
+    target = "cpu" if ".cuda." not in name else machine.current if index is None else index
+    dtype = torch.empty(0, device="cpu").type(name.replace(".cuda.", ".")).dtype
+    return _to(machine, Tensor.to, (tensor, target, dtype), {})
+
+
+def _device(machine: Machine, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """For calls that parse a device: a bare number means a GPU, and a tensor its own device."""
+
+    def spelled(value: Any) -> Any:
+        return f"cuda:{value}" if type(value) is int and value >= 0 else value
+
+    if args and isinstance(args[0], Tensor):
+        return (_device_of(machine, args[0]), *func(*args, **kwargs)[1:])
+    kwargs = {name: spelled(value) if name == "device" else value for name, value in kwargs.items()}
+    return func(*map(spelled, args[:1]), *args[1:], **kwargs)
+
+
+def _host_operand(position: int, problem: str) -> Handler:
+    """For operations that need one operand on the host; the result at that position is on the host too."""
+
+    def handler(machine: Machine, func: Any, args: Args, kwargs: Kwargs) -> Any:
+        args = list(args)
+        tag = machine.tag_of(args[position])
+        if tag.index is not None:
+            if tag.certain and not kwargs.get("force"):
+                machine.misplaced(function_name(func), problem.format(tag), [tag])
+            args[position] = machine.move(args[position], None)
+        result = func(*args, **kwargs)
+        if isinstance(result, tuple):
+            for output, operand in zip(result, args, strict=False):
+                placed(output, machine.tag_of(operand), [tag_carrier(operand)])
+        return result
+
+    return handler
+
+
+def _foreach(machine: Machine, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Each position of the lists is an operation of its own, which may be on a device of its own."""
+    lists = [value for value in args if isinstance(value, tuple | list) and value and isinstance(value[0], Tensor)]
+    tags = [
+        settle(machine, func, args, list(operands), [machine.tag_of(operand) for operand in operands])
+        for operands in zip(*lists, strict=False)
+    ]
+    result = func(*args, **kwargs)
+    if not function_name(func).endswith("_"):
+        for tensor, tag in zip(result, tags, strict=False):
+            placed(tensor, tag, ())
+    return result
+
+
+def _set_data(machine: Machine, func: Any, args: Args, kwargs: Kwargs) -> None:
+    tag = machine.tag_of(args[1])
+    func(*args)
+    if args[0].layout is not torch.strided:  # it has no storage to bring the tag along
+        set_tag(tag_carrier(args[0]), tag)
+
+
+def _grad(machine: Machine, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    grad = func(*args)
+    if grad is not None:
+        set_tag(tag_carrier(grad), machine.tag_of(args[0]))
+    return grad
+
+
+def _gradients(machine: Machine, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """``torch.autograd.grad``: each gradient is where its input is."""
+    grads = func(*args, **kwargs)
+    for tensor, grad in zip(args[1], grads, strict=False):
+        if grad is not None and isinstance(tensor, Tensor):
+            set_tag(tag_carrier(grad), machine.tag_of(tensor))
+    return grads
+
+
+def _register_hook(machine: Machine, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    hook, tag = args[1], machine.tag_of(args[0])
+
+    def placing_hook(grad: Tensor) -> Any:
+        adopt([grad], tag)
+        return hook(grad)
+
+    return func(args[0], hook if tag.index is None else placing_hook)
+
+
+def _pin_memory(machine: Machine, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    tensor = args[0]
+    if (tag := machine.tag_of(tensor)).index is not None and tag.certain:
+        machine.misplaced("pin_memory", f"cannot pin a tensor on {tag}: only dense CPU tensors can be pinned", [tag])
+    if not machine.on_cpu:
+        return run(machine, func, args, kwargs)
+    pinned = tensor if hasattr(tag_carrier(tensor), PINNED) else machine.from_host(tensor.clone())
+    setattr(tag_carrier(pinned), PINNED, True)
+    return pinned
+
+
+def _is_pinned(machine: Machine, func: Any, args: Args, kwargs: Kwargs) -> bool:
+    return hasattr(tag_carrier(args[0]), PINNED) if machine.on_cpu else func(*args, **kwargs)
+
+
+def _text(machine: Machine, func: Any, args: Args, kwargs: Kwargs) -> str:
+    text, tag = func(*args, **kwargs), machine.tag_of(args[0])
+    if tag.index is None:
+        return text
+    first_suffix = r"(, device='cuda:\d+')|(?=,\s+(size|dtype|requires_grad|grad_fn)=|\)$)"
+    return re.sub(first_suffix, f", device='{tag}'", text, count=1)
+
+
+def _record_stream(machine: Machine, func: Any, args: Args, kwargs: Kwargs) -> None:
+    if not machine.on_cpu:
+        func(*args, **kwargs)
+
+
+def _histc(machine: Machine, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Only CUDA counts integers, and routers of experts rely on that."""
+    values = args[0] if args else kwargs["input"]
+    if not args or values.is_floating_point() or machine.tag_of(values).index is None:
+        return run(machine, func, args, kwargs)
+    return placed(func(values.double(), *args[1:], **kwargs).to(values.dtype), machine.tag_of(values), ())
+
+
+_NOT_TO_NUMPY = (
+    "can't convert {} device type tensor to numpy. Use Tensor.cpu() to copy the tensor to host memory first."
+)
+
+HANDLERS: dict[Any, Handler] = {
+    getter("device"): _answer(lambda index: torch.device("cuda", index)),
+    getter("is_cuda"): _answer(lambda index: True),
+    getter("is_cpu"): _answer(lambda index: False),
+    getter("grad"): _grad,
+    Tensor.get_device: _answer(lambda index: index),
+    torch.get_device: _answer(lambda index: index),
+    Tensor.to: _to,
+    Tensor.cuda: _cuda,
+    Tensor.cpu: lambda machine, func, args, kwargs: _to(machine, Tensor.to, (args[0], "cpu"), kwargs),
+    Tensor.type: _type,
+    Tensor.type_as: lambda machine, func, args, kwargs: _to(machine, Tensor.to, (*args, *kwargs.values()), {}),
+    Tensor.numpy: _host_operand(0, _NOT_TO_NUMPY),
+    Tensor.__array__: _host_operand(0, _NOT_TO_NUMPY),
+    Tensor.pin_memory: _pin_memory,
+    Tensor.is_pinned: _is_pinned,
+    Tensor.record_stream: _record_stream,
+    Tensor.register_hook: _register_hook,
+    Tensor.__repr__: _text,
+    Tensor.__format__: _text,
+    torch.autograd.grad: _gradients,
+    torch.histc: _histc,
+    Tensor.histc: _histc,
+    torch.device: _device,
+    private.parse_to: _device,
+    private.set_data: _set_data,
+    private.pack_padded_sequence: _host_operand(1, "'lengths' argument should be a 1D CPU int64 tensor, but is on {}"),
+    private.pad_packed_sequence: _host_operand(1, "a PackedSequence's batch_sizes must be on the CPU, but is on {}"),
+    **dict.fromkeys(private.FOREACH, _foreach),
+    **autocast.HANDLERS,
+}

@@ -1,0 +1,337 @@
+"""duplicate-data, stale-shuffle and padded-eval in real jobs."""
+
+from itertools import cycle, islice
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel as DDP
+from torch.utils import data
+from torch.utils.data import DataLoader, DistributedSampler, Subset, TensorDataset
+
+from dpaudit.distributed import job
+from tests.distributed.jobs import batches, dataset, net, run, sgd, step, train
+
+
+class Noisy(data.Dataset):
+    def __init__(self, rank):
+        self.x, self.y = dataset().tensors
+        self.generator = torch.Generator().manual_seed(rank)
+
+    def __len__(self):
+        return len(self.x)
+
+    def __getitem__(self, at):
+        return self.x[at] + torch.randn(6, generator=self.generator), self.y[at]
+
+
+class Stream(data.IterableDataset):
+    def __init__(self, source, *bounds):
+        self.source, self.bounds = source, bounds
+
+    def __iter__(self):
+        return islice(zip(*self.source.tensors, strict=True), *self.bounds)
+
+
+def few_rows():
+    x, y = dataset(3).tensors
+    picks = torch.randint(3, (64,))
+    return TensorDataset(x[picks], y[picks])
+
+
+def same_loader(rank):
+    train(DataLoader(dataset(), 4, shuffle=True))  # culprit
+
+
+def other_seeds_and_augmentation(rank):
+    train(DataLoader(Noisy(rank), 4, shuffle=True, generator=torch.Generator().manual_seed(rank)))  # culprit
+
+
+def seed_by_rank(rank):
+    sampler = DistributedSampler(Noisy(rank), seed=rank)  # culprit
+    train(DataLoader(Noisy(rank), 4, sampler=sampler))
+
+
+def sampler_rank_is_zero(rank):
+    sampler = DistributedSampler(dataset(), rank=0)  # culprit
+    train(DataLoader(dataset(), 4, sampler=sampler))
+
+
+def subsets_overlap_by_two(rank):
+    train(DataLoader(Subset(dataset(), range(14 * rank, 14 * rank + 16)), 4))  # culprit
+
+
+def split_with_other_seeds(rank):
+    part, _ = data.random_split(dataset(64), [48, 16], torch.Generator().manual_seed(rank))
+    train(DataLoader(part, 4, sampler=DistributedSampler(part)))  # culprit
+
+
+def data_shuffled_by_rank(rank):
+    own = TensorDataset(*dataset(64)[torch.randperm(64, generator=torch.Generator().manual_seed(rank))])
+    train(DataLoader(own, 4, sampler=DistributedSampler(own)))  # culprit
+
+
+def whole_stream(rank):
+    train(DataLoader(Stream(dataset(), None), 4))  # culprit
+
+
+def streams_overlap(rank):
+    train(DataLoader(Stream(dataset(), 12 * rank, 12 * rank + 20), 4))  # culprit
+
+
+def workers_repeat_the_stream(rank):
+    train(DataLoader(Stream(dataset(), rank, None, 2), 4, num_workers=2))  # culprit
+
+
+def same_weighted_draws(rank):
+    train(DataLoader(dataset(), 4, sampler=data.WeightedRandomSampler(torch.ones(32), 32)))  # culprit
+
+
+class MadeUp(data.Dataset):
+    def __len__(self):
+        return 16
+
+    def __getitem__(self, at):
+        return torch.randn(6), 0
+
+
+def same_random_rows(rank):
+    train(DataLoader(MadeUp(), 4, sampler=DistributedSampler(MadeUp())))  # culprit
+
+
+def large_dataset_with_other_seeds(rank):
+    large = dataset(20_000)
+    train(DataLoader(large, 1000, sampler=DistributedSampler(large, seed=rank)))  # culprit
+
+
+@pytest.mark.parametrize(
+    ("script", "words"),
+    [
+        (same_loader, "the very same batches"),
+        (other_seeds_and_augmentation, "32 of the 32"),
+        (seed_by_rank, "seed=1"),
+        (sampler_rank_is_zero, "the sampler's rank is 0 on ranks 0 and 1"),
+        (subsets_overlap_by_two, "2 of the 30"),
+        (split_with_other_seeds, "same seed"),
+        (data_shuffled_by_rank, "same seed"),
+        (whole_stream, "iterable"),
+        (streams_overlap, "8 of the 32"),
+        (workers_repeat_the_stream, "workers"),
+        (same_weighted_draws, "WeightedRandomSampler"),
+        (same_random_rows, "the very same batches"),
+        (large_dataset_with_other_seeds, "overlapping"),
+    ],
+)
+def test_duplicate_data(script, words):
+    run(script).blames("duplicate-data", words)
+
+
+def drawn_by_hand(rank, seed_by_rank):
+    generator = torch.Generator().manual_seed(rank * seed_by_rank)
+    train(dataset()[torch.randint(32, (4,), generator=generator)] for _ in range(12))
+
+
+def permuted_by_hand(rank, seed_by_rank):
+    generator = torch.Generator().manual_seed(rank * seed_by_rank)
+    orders = [torch.randperm(64, generator=generator)[rank::2] for _ in range(3)]
+    train(dataset(64)[rows] for order in orders for rows in order.split(4))
+
+
+def test_batches_without_a_loader_are_judged_by_the_inputs():
+    run(drawn_by_hand, False).only("duplicate-data", "the very same")
+    run(permuted_by_hand, True).only("duplicate-data", "overlapping")
+    assert run(drawn_by_hand, True).is_quiet()
+    assert run(permuted_by_hand, False).is_quiet()
+
+
+def repeated_rows(rank):
+    train(batches(few_rows()))
+
+
+def repeated_rows_in_a_stream(rank):
+    train(DataLoader(Stream(few_rows(), rank, None, 2), 4), epochs=2)
+
+
+def own_datasets_of_one_length(rank):
+    x, _ = dataset()[rank::2]
+    train(DataLoader(TensorDataset(x, torch.arange(16) % 3), 4, shuffle=True), epochs=2)
+
+
+def padded_training(rank):
+    train(batches(dataset(33), batch_size=17))
+
+
+def each_rank_slices_the_batch(rank):
+    model = DDP(net())
+    for x, y in DataLoader(dataset(), 12, shuffle=True):
+        step(model, sgd(model), x[rank::2], y[rank::2])
+        job._audit._job[1].refresh()  # no moment of the job may look like a fault
+
+
+def each_rank_skips_batches(rank):
+    train(islice(DataLoader(dataset(), 4), rank, None, 2))
+
+
+def independent_draws(rank):
+    generator = torch.Generator().manual_seed(rank)
+    train(DataLoader(dataset(), 4, sampler=data.RandomSampler(dataset(), True, 16, generator)), epochs=2)
+
+
+def shards_rotate(rank):
+    train(dataset()[rows] for epoch in range(3) for rows in torch.arange(32).chunk(2)[(rank + epoch) % 2].split(4))
+
+
+def unshuffled(rank):
+    train(DataLoader(dataset(), 4, sampler=DistributedSampler(dataset(), shuffle=False)), epochs=3)
+
+
+def peeks_then_validates_everything_everywhere(rank):
+    model, held_out = DDP(net()), DataLoader(dataset(12), 4)
+    optimizer = sgd(model)
+    next(batches())
+    for x, y in batches():
+        next(iter(held_out))
+        step(model, optimizer, x, y)
+    for x, _ in held_out:
+        dist.all_reduce(model(x).detach().sum())
+    step(model, optimizer, *dataset(8)[rank::2])
+
+
+class Dealt(data.IterableDataset):
+    def __init__(self, rank, shuffle):
+        self.rank, self.shuffle, self.epoch = rank, shuffle, 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        order = torch.randperm(32, generator=torch.Generator().manual_seed(self.epoch)) if self.shuffle else range(32)
+        return (dataset()[at] for at in order[self.rank :: 2])
+
+
+def streams(rank, shuffle=False):
+    train(DataLoader(Dealt(rank, shuffle), 4), epochs=2)
+
+
+def two_models_in_turn(rank):
+    for _ in range(2):
+        train(batches(epochs=1))
+
+
+def persistent_workers(rank):
+    train(batches(epochs=3, num_workers=2, persistent_workers=True))
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        repeated_rows,
+        repeated_rows_in_a_stream,
+        own_datasets_of_one_length,
+        padded_training,
+        each_rank_slices_the_batch,
+        each_rank_skips_batches,
+        independent_draws,
+        shards_rotate,
+        unshuffled,
+        streams,
+        two_models_in_turn,
+        peeks_then_validates_everything_everywhere,
+        persistent_workers,
+    ],
+)
+def test_sound_data_is_quiet(script):
+    assert run(script).is_quiet()
+
+
+def never_sets_the_epoch(rank, options):
+    loader, model = DataLoader(Noisy(rank), 4, sampler=DistributedSampler(dataset()), **options), DDP(net())
+    optimizer = sgd(model)
+    for _ in range(2):
+        for x, y in loader:  # culprit
+            step(model, optimizer, x, y)
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1, "persistent_workers": True}])
+def test_stale_shuffle(options):
+    run(never_sets_the_epoch, options).blames("stale-shuffle", "set_epoch")
+
+
+def new_sampler_each_epoch(rank):
+    model = DDP(net())
+    for _ in range(2):
+        train(DataLoader(dataset(), 4, sampler=DistributedSampler(dataset())), model=model)
+
+
+def reseeds_each_epoch(rank):
+    model, loader = DDP(net()), DataLoader(Subset(dataset(), range(rank, 32, 2)), 4, shuffle=True)
+    for _ in range(2):
+        torch.manual_seed(1)
+        train(loader, model=model)
+
+
+def cycles(rank):
+    train(islice(cycle(DataLoader(dataset(), 4, sampler=DistributedSampler(dataset()))), 10))
+
+
+def test_stale_shuffle_by_other_means():
+    run(streams, True).only("stale-shuffle", "dataset.set_epoch")
+    run(cycles).only("stale-shuffle", "itertools.cycle")
+    run(new_sampler_each_epoch).only("stale-shuffle", "set_epoch")
+    run(reseeds_each_epoch).only("stale-shuffle", "seed the shuffle once")
+
+
+def held_out(size=11):
+    sampler = DistributedSampler(dataset(size), shuffle=False)  # culprit
+    return DataLoader(dataset(size), 4, sampler=sampler)
+
+
+@torch.no_grad()
+def hits(model, loader):
+    return torch.cat([(model.module(x).argmax(1) == y).float() for x, y in loader])
+
+
+def gathered(local):
+    parts = [torch.empty_like(local) for _ in range(dist.get_world_size())]
+    dist.all_gather(parts, local)
+    return torch.stack(parts, 1).flatten()
+
+
+def sums_hits_and_count(rank, size=11):
+    local = hits(train(batches()), held_out(size))
+    dist.all_reduce(local.sum())
+    dist.all_reduce(torch.tensor(len(local)))
+
+
+def averages_gathered_hits(rank):
+    return gathered(hits(train(batches()), held_out())).mean()
+
+
+def gathers_objects(rank):
+    local = hits(train(batches()), held_out()).tolist()
+    dist.all_gather_object([None, None], local)
+
+
+def trims_gathered_hits(rank):
+    loader = held_out()
+    return gathered(hits(train(batches()), loader))[: len(loader.dataset)].mean()
+
+
+def leaves_the_padding_out(rank):
+    local = hits(train(batches()), held_out())[: len(range(rank, 11, 2))]
+    dist.all_reduce(torch.tensor([local.sum(), len(local)]))
+
+
+@pytest.mark.parametrize("script", [sums_hits_and_count, averages_gathered_hits, gathers_objects])
+def test_padded_eval(script):
+    run(script).blames("padded-eval", "covers 12 samples, but the dataset has 11")
+
+
+def test_padding_on_four_ranks():
+    run(sums_hits_and_count, 9, world=4).blames("padded-eval", "3 samples of 9")
+
+
+def test_padding_that_is_absent_or_dropped():
+    assert run(sums_hits_and_count, 12).is_quiet()
+    assert run(leaves_the_padding_out).is_quiet()
+    assert run(trims_gathered_hits).is_quiet(skipped="may drop the repeats")

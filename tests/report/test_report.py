@@ -1,0 +1,109 @@
+"""The printed and the stored report."""
+
+import io
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from rich.console import Console
+
+import dpaudit
+from dpaudit.report.json_format import SCHEMA_VERSION
+from dpaudit.report.records import Call, Finding, Layer, Location, NotChecked, TensorRecord
+from tests.dp.models import Net
+
+SAVED = Path(__file__).with_name("saved")
+
+shapes = st.lists(st.integers(0, 10**6), max_size=4).map(tuple)
+texts = st.text(max_size=30) | st.sampled_from(["[bold]x[/]", "[/nothing]", "\x1b[31m", "a" * 200, ":smile:"])
+
+
+def several(strategy):
+    return st.lists(strategy, max_size=3).map(tuple)
+
+
+tensors = st.builds(
+    TensorRecord, texts, st.none() | shapes, texts, several(st.none() | shapes), st.none() | st.integers(0, 3)
+)
+findings = st.builds(
+    Finding,
+    texts,
+    st.sampled_from(["error", "warning", "info"]),
+    texts,
+    module=st.none() | texts,
+    location=st.none() | st.builds(Location, texts, st.integers(1, 999), texts, texts),
+    notes=several(texts),
+    help=texts,
+    ranks=several(st.integers(0, 7)),
+)
+reports = st.builds(
+    dpaudit.Report,
+    several(findings),
+    several(st.builds(Call, texts, several(tensors), several(tensors))),
+    several(st.builds(NotChecked, texts, texts)),
+    several(st.builds(Layer, texts, texts, st.integers(0, 3), shapes, st.none(), st.integers(0, 10**9))),
+)
+
+
+@given(reports)
+def test_any_report_survives_json_and_prints_plainly_in_80_columns(report):
+    assert dpaudit.Report.from_json(report.to_json()) == report
+    assert "\x1b" not in str(report) and all(len(line) <= 80 for line in str(report).split("\n") if line.isascii())
+
+
+@pytest.mark.parametrize("version", range(1, SCHEMA_VERSION + 1))
+def test_a_saved_report_of_each_format_opens_whole(version):
+    text = (SAVED / f"report_v{version}.json").read_text()
+    report = dpaudit.Report.from_json(text)
+    assert json.loads(report.to_json()) == json.loads(text)
+    assert str(report) + "\n" == (SAVED / f"report_v{version}.txt").read_text()
+
+
+def edited(change):
+    data = json.loads((SAVED / "report_v1.json").read_text())
+    change(data)
+    return json.dumps(data)
+
+
+@pytest.mark.parametrize(
+    "text, words",
+    [
+        ('{"schema_version": 1, "findings": [', "JSON is damaged"),
+        (b"\xff\x00\x80", "JSON is damaged"),
+        ("[" * 100_000, "JSON is damaged"),
+        ("[]", "no valid schema_version"),
+        (edited(lambda data: data.update(schema_version=99)), "newer dpaudit"),
+        (edited(lambda data: data.pop("findings")), "findings is missing"),
+        (edited(lambda data: data["findings"][0].pop("rule")), r"findings\[0\].rule is missing"),
+        (edited(lambda data: data["findings"][0].update(severity="fatal")), "should be one of error"),
+        (edited(lambda data: data["calls"][0]["inputs"][0].update(shape="6")), "shape should be a list"),
+    ],
+    ids=range(9),
+)
+def test_damaged_or_newer_json(text, words):
+    with pytest.raises(ValueError, match=words):
+        dpaudit.Report.from_json(text)
+
+
+def test_users_names_stay_text_and_colour_follows_the_console(monkeypatch):
+    report = dpaudit.audit(Net(lambda self, x: {"[red]loss[/red]": x.sum()}), torch.randn(4, 2))
+
+    def shown(**options):
+        console = Console(file=io.StringIO(), width=80, **options)
+        console.print(report)
+        return console.file.getvalue()
+
+    assert "[red]loss[/red]" in shown() and "\x1b" not in shown()
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    assert "33m" in shown(force_terminal=True, color_system="standard")
+    monkeypatch.setenv("NO_COLOR", "1")
+    assert "33m" not in shown(force_terminal=True, color_system="standard")
+
+
+def test_a_report_holds_no_tensor_contents():
+    x = torch.tensor([[31337.0, 1], [2, 3], [4, 5], [6, 7]])
+    report = dpaudit.audit(Net(lambda self, x: (x - x.mean(), x.max())), x)
+    assert len(report.findings) == 2 and "31337" not in report.to_json()

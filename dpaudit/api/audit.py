@@ -112,7 +112,7 @@ def run_audit(
     else:
         job.record_example()
     if layers:
-        with job.session.shielded("the layer table"):
+        with job.session.guarded("the layer table"):
             job.session.layers = layer_table(job.target, job.batch)
     return job.session.report()
 
@@ -136,14 +136,13 @@ class _Job:
         self.declared = declared_axes(batch_dims, self.target, self.batch)
         self.example = audit_call(self.target, self.session.model_name(self.target.module), self.batch, self.declared)
         self.session.put_call("example", self.example.full_call or self.example.call)
-        for skip in diagnosis.not_checked(self.example):
-            self.session.skip(skip.what, skip.reason)
+        self.session.note(*diagnosis.not_checked(self.example))
 
     def record_example(self) -> None:
         self.session.record(diagnosis.findings(self.example, self.session.ignore))
 
     def sweep(self, counts: list[int] | None, sizes: list[int] | None, progress: Progress = _quietly) -> None:
-        session, layout = self.session, sweeping.batch_axes(self.example)
+        session, layout = self.session, sweeping.batch_axes(self.example, self.batch)
         if layout is None:
             session.skip("other batch sizes and replica counts", "this example cannot be resized along its batch axes")
             self.record_example()

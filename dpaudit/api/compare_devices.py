@@ -12,12 +12,13 @@ from torch import nn
 from dpaudit.api import options
 from dpaudit.api.session import Session
 from dpaudit.core import trees
+from dpaudit.core.batch import tensor_records
 from dpaudit.ops.replay.comparison import Comparison
 from dpaudit.ops.replay.op_call import Side
 from dpaudit.ops.rules import differences
 from dpaudit.ops.sites import inner_module
 from dpaudit.report import wording
-from dpaudit.report.records import Call, TensorRecord
+from dpaudit.report.records import Call
 from dpaudit.report.report import Report
 from dpaudit.sandbox.isolation import isolated
 from dpaudit.virtual import machine
@@ -42,7 +43,7 @@ def compare_devices(
     if not callable(model):
         raise TypeError(f"model must be a module or a function, not {type(model).__name__}")
     args, kwargs = options.call_arguments(args, kwargs)
-    inputs = _records(trees.call_tensors(args, kwargs))
+    inputs = tensor_records(trees.call_tensors(args, kwargs))
     session, folder = Session(ignore=ignore), _folder(save_repro)
     model = inner_module(model)  # replicas' threads and compiled kernels do not show their operations
 
@@ -59,11 +60,10 @@ def compare_devices(
         session.skip("the rest of the run", f"it raised {error}")
     if gpu is None:
         session.skip("the comparison of CPU and GPU", "there is no GPU, so only the operation checks ran")
-    for skipped in comparison.skipped:
-        session.skip(skipped.what, skipped.reason)
+    session.note(*comparison.skipped)
     name = getattr(model, "__name__", type(model).__name__)
     training = isinstance(model, nn.Module) and model.training
-    session.put_call(name, Call(name, inputs, _records(comparison.outputs), runner="devices", training=training))
+    session.put_call(name, Call(name, inputs, tensor_records(comparison.outputs), runner="devices", training=training))
     return session.report()
 
 
@@ -84,10 +84,3 @@ def _folder(save_repro: Any) -> Path | None:
     if not (nearest := next(path for path in (folder, *folder.absolute().parents) if path.exists())).is_dir():
         raise ValueError(f"save_repro must be a folder, but {nearest} is a file")
     return folder
-
-
-def _records(tensors: dict[str, torch.Tensor]) -> tuple[TensorRecord, ...]:
-    return tuple(
-        TensorRecord(path, None if tensor.is_nested else tuple(tensor.shape), trees.dtype_name(tensor))
-        for path, tensor in tensors.items()
-    )

@@ -5,15 +5,14 @@ import sys
 import threading
 import warnings
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Iterable
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from weakref import WeakKeyDictionary
 
 from dpaudit.api import options
-from dpaudit.core import frames
-from dpaudit.report import wording
-from dpaudit.report.records import SEVERITIES, Call, Finding, Layer, NotChecked
+from dpaudit.core import frames, guard
+from dpaudit.report.records import SEVERITIES, Call, Finding, Layer, NotChecked, NotCheckedKind
 from dpaudit.report.report import AuditError, AuditWarning, Report
 from dpaudit.report.terminal import finding_text
 
@@ -76,22 +75,19 @@ class Session:
         for listener in self.on_call:
             listener()
 
-    def skip(self, what: str, reason: str) -> None:
+    def note(self, *skips: NotChecked) -> None:
         with self._lock:
-            if len(self._not_checked) < MAX_ENTRIES:
-                self._not_checked[NotChecked(what, reason)] = None
+            for skip in skips:
+                # Limits must not crowd out what decides the verdict.
+                if len(self._not_checked) < MAX_ENTRIES * (1 if skip.kind == "limit" else 2):
+                    self._not_checked[skip] = None
 
-    @contextmanager
-    def shielded(self, what: str) -> Iterator[None]:
+    def skip(self, what: str, reason: str, kind: NotCheckedKind = "limit") -> None:
+        self.note(NotChecked(what, reason, kind))
+
+    def guarded(self, what: str) -> AbstractContextManager[None]:
         """A failure of the auditor inside this block goes to ``not_checked`` and does not stop the user's run."""
-        try:
-            yield
-        except Exception as error:
-            self.skip_failed(what, error)
-
-    def skip_failed(self, what: str, error: Exception) -> None:
-        logger.debug("could not check %s", what, exc_info=error)
-        self.skip(what, f"the audit failed with {wording.error(error)}")
+        return guard.guarded(what, self.note)
 
     def record(self, findings: Iterable[Finding]) -> list[Finding]:
         """Keep the findings and return those that are new. Equal findings merge their ranks."""
@@ -110,7 +106,7 @@ class Session:
         return new
 
     def announce(self, new: list[Finding]) -> None:
-        """Log new findings, then warn or raise as ``on_finding`` says. Call it outside ``shielded``."""
+        """Log new findings, then warn or raise as ``on_finding`` says. Call it outside ``guarded``."""
         for finding in new:
             logger.info("%s[%s]: %s", finding.severity, finding.rule, finding.message)
         if self.on_finding == "raise" and options.fails(Report(tuple(new)), self.fail_on):

@@ -15,7 +15,7 @@ import torch.multiprocessing
 
 from dpaudit.api.options import Ignore
 from dpaudit.api.session import Session
-from dpaudit.core.patches import swapped
+from dpaudit.core.patches import Patch, patched
 from dpaudit.distributed.job import is_reporter
 from dpaudit.report.records import Finding
 from dpaudit.report.report import Report
@@ -44,8 +44,8 @@ def watch_spawned(session: Session, watch: Watch, steps: int | None) -> Iterator
         return start_processes
 
     with ExitStack() as stack:
-        for owner in (torch.multiprocessing, _spawn_module):
-            stack.enter_context(swapped(owner, "start_processes", watching))
+        owners = (torch.multiprocessing, _spawn_module)
+        stack.enter_context(patched(Patch(owner, "start_processes", watching) for owner in owners))
         try:
             yield
         finally:
@@ -56,8 +56,7 @@ def _merge(file: Path, session: Session) -> list[Finding]:
     report = Report.from_json(file.read_bytes())
     for position, call in enumerate(report.calls):
         session.put_call((file, position), call)
-    for skip in report.not_checked:
-        session.skip(skip.what, skip.reason)
+    session.note(*report.not_checked)
     return session.record(report.findings)
 
 

@@ -119,7 +119,7 @@ def _on_distributed(run: Any, ddp: DistributedDataParallel, args: tuple[Any, ...
     wrapped = _wrapped.get(id(ddp.module))
     if wrapped and ddp not in wrapped.callers:
         wrapped.callers.add(ddp)
-        with wrapped.monitor.session.shielded("DistributedDataParallel"):
+        with wrapped.monitor.session.guarded("DistributedDataParallel"):
             wrapped.undo.callback(job.wrap_ddp(ddp, wrapped.monitor.session))
     return run(*args, **kwargs)
 

@@ -9,6 +9,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from dpaudit.core import trees
 from dpaudit.core.batch import ITEMS, Axes, Axis, Batch, has_axis, is_array
+from dpaudit.core.paths import ARGS, KWARGS, KeyPath, root
 
 UNSET: Any = object()
 
@@ -18,18 +19,18 @@ def is_axis(spec: Any) -> bool:
 
 
 def validate(option: str, spec: Any) -> None:
-    for path, node in trees.walk(spec, option):
+    for path, node in trees.walk(spec, root(option)):
         if not is_axis(node) and not trees.is_container(node):
             raise TypeError(f"{path} must be an int, None or {ITEMS!r}, or a tuple, list or dict of them, not {node!r}")
 
 
-def child_specs(option: str, spec: Any, value: Any, path: str, default: Any) -> list[tuple[trees.Child, Any]]:
+def child_specs(option: str, spec: Any, value: Any, path: KeyPath, default: Any) -> list[tuple[trees.Child, Any]]:
     """Each child of ``value`` with its share of ``spec``."""
     steps = trees.children(value)
     if is_axis(spec):
         return [(step, spec) for step in steps]
     if isinstance(spec, Mapping):
-        names = [text[1:] if text.startswith(".") else key for text, key, _ in steps]
+        names = [key for key, _ in steps]
         if not any(name in spec for name in names) and spec:
             raise ValueError(f"{option} names {list(spec)} for {path}, which has {names or 'no parts'}")
         return [(step, spec.get(name, default)) for step, name in zip(steps, names, strict=True)]
@@ -39,12 +40,12 @@ def child_specs(option: str, spec: Any, value: Any, path: str, default: Any) -> 
     return list(zip(steps, spec, strict=True))
 
 
-def resolve(option: str, spec: Any, module: torch.nn.Module, batch: Batch, default: Any) -> dict[str, Axis]:
+def resolve(option: str, spec: Any, module: torch.nn.Module, batch: Batch, default: Any) -> dict[KeyPath, Axis]:
     """The axis of every array and per-sample list, by path. Those that ``spec`` leaves UNSET are left out."""
-    found: dict[str, Axis] = {}
-    lists: dict[str, tuple[list[Any], int]] = {}
+    found: dict[KeyPath, Axis] = {}
+    lists: dict[KeyPath, tuple[list[Any], int]] = {}
 
-    def visit(value: Any, path: str, part: Any) -> None:
+    def visit(value: Any, path: KeyPath, part: Any) -> None:
         if part is UNSET:
             return
         if isinstance(value, PackedSequence):
@@ -62,10 +63,10 @@ def resolve(option: str, spec: Any, module: torch.nn.Module, batch: Batch, defau
                 lists[path] = value, part
             elif part is None and isinstance(value, list | tuple):
                 found[path] = None
-            for (text, _, child), share in child_specs(option, part, value, path, default):
+            for (key, child), share in child_specs(option, part, value, path, default):
                 # A list's arrays wait until it is known whether the list itself is the batch.
                 if path not in lists:
-                    visit(child, path + text, share)
+                    visit(child, path / key, share)
 
     for path, value, part in _by_argument(option, spec, module, batch, default):
         visit(value, path, part)
@@ -75,12 +76,12 @@ def resolve(option: str, spec: Any, module: torch.nn.Module, batch: Batch, defau
             found[path] = ITEMS
         else:
             for index, item in enumerate(items):
-                visit(item, f"{path}[{index}]", axis)
+                visit(item, path / index, axis)
         del lists[path]
     return found
 
 
-def lengths(batch: Batch, axes: Axes) -> dict[str, int]:
+def lengths(batch: Batch, axes: Axes) -> dict[KeyPath, int]:
     """The number of samples that each input with a batch axis holds."""
     return {
         path: len(node) if axis == ITEMS else node.shape[axis]
@@ -90,14 +91,14 @@ def lengths(batch: Batch, axes: Axes) -> dict[str, int]:
 
 
 def _is_per_sample(items: list[Any], axis: int, batch_sizes: set[int]) -> bool:
-    arrays = [node for _, node in trees.walk(items, "") if is_array(node)]
+    arrays = [node for _, node in trees.walk(items, root()) if is_array(node)]
     sizes = {array.shape[axis] if has_axis(array, axis) else None for array in arrays}
     if batch_sizes:
         return len(items) in batch_sizes and sizes != batch_sizes
     return len(sizes) != 1 or None in sizes
 
 
-def _by_argument(option: str, spec: Any, module: Any, batch: Batch, default: Any) -> Iterator[tuple[str, Any, Any]]:
+def _by_argument(option: str, spec: Any, module: Any, batch: Batch, default: Any) -> Iterator[tuple[KeyPath, Any, Any]]:
     parameters = inspect.signature(module.forward).parameters if not is_axis(spec) else {}
     names = [name for name, p in parameters.items() if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     if is_axis(spec):
@@ -118,19 +119,16 @@ def _by_argument(option: str, spec: Any, module: Any, batch: Batch, default: Any
         raise ValueError(f"{option} names {unknown[0]!r}, but forward takes {', '.join(parameters) or 'nothing'}")
     positional += [named.get(name, default) for name in names[len(positional) :]] + [default] * len(batch.args)
     for index, value in enumerate(batch.args):
-        yield f"args[{index}]", value, positional[index]
+        yield ARGS / index, value, positional[index]
     for name, value in batch.kwargs.items():
-        yield f"kwargs[{name!r}]", value, named.get(name, default)
+        yield KWARGS / name, value, named.get(name, default)
 
 
-def spec_for(value: Any, path: str, axes: Axes) -> Any:
+def spec_for(value: Any, path: KeyPath, axes: Axes) -> Any:
     """The shortest nesting that gives ``value`` these axes; UNSET where any would do."""
     if path in axes:
         return axes[path]
-    parts = {
-        text[1:] if text.startswith(".") and not isinstance(value, tuple) else key: spec_for(child, path + text, axes)
-        for text, key, child in trees.children(value)
-    }
+    parts = {key: spec_for(child, path / key, axes) for key, child in trees.children(value)}
     used = {key: part for key, part in parts.items() if part is not UNSET}
     first = next(iter(used.values()), UNSET)
     if is_axis(first) and first != ITEMS and all(part == first for part in used.values()):
@@ -142,8 +140,8 @@ def spec_for(value: Any, path: str, axes: Axes) -> Any:
 
 
 def in_dims_for(batch: Batch, axes: Axes) -> Any:
-    positional = [spec_for(value, f"args[{index}]", axes) for index, value in enumerate(batch.args)]
-    named = {name: spec_for(value, f"kwargs[{name!r}]", axes) for name, value in batch.kwargs.items()}
+    positional = [spec_for(value, ARGS / index, axes) for index, value in enumerate(batch.args)]
+    named = {name: spec_for(value, KWARGS / name, axes) for name, value in batch.kwargs.items()}
     named = {name: part for name, part in named.items() if part is not UNSET}
     used = [part for part in (*positional, *named.values()) if part is not UNSET]
     if used and is_axis(used[0]) and all(part == used[0] for part in used):

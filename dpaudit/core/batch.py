@@ -2,42 +2,45 @@
 
 from collections import UserList, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import islice
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 
 from dpaudit.core import trees
+from dpaudit.core.paths import ARGS, KWARGS, KeyPath
+from dpaudit.report.records import TensorRecord
 
 ITEMS: Literal["items"] = "items"
 
 # Where an input has its samples: along an axis, one per entry of a list, or nowhere.
 Axis = int | Literal["items"] | None
-Axes = Mapping[str, Axis]
+Axes = Mapping[KeyPath, Axis]
 
 
 class Batch(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
-    def nodes(self) -> Iterator[tuple[str, Any]]:
+    def nodes(self) -> Iterator[tuple[KeyPath, Any]]:
         """Every argument and every part of one, parents first."""
-        for name, value in zip(self._fields, self, strict=True):
+        for name, value in zip((ARGS, KWARGS), self, strict=True):
             yield from (found for found in trees.walk(value, name) if found[0] != name)
 
-    def tensors(self) -> dict[str, torch.Tensor]:
+    def tensors(self) -> dict[KeyPath, torch.Tensor]:
         return trees.call_tensors(self.args, self.kwargs)
 
-    def shapes(self) -> dict[str, tuple[int, ...]]:
+    def shapes(self) -> dict[KeyPath, tuple[int, ...]]:
         return {path: shape_of(tensor) for path, tensor in self.tensors().items()}
 
-    def scattered(self) -> dict[str, torch.Tensor]:
+    def scattered(self) -> dict[KeyPath, torch.Tensor]:
         """The tensors that torch's scatter reaches."""
         closed = [path for path, node in self.nodes() if not trees.is_container(node) and trees.children(node)]
         return {
             path: tensor
             for path, tensor in self.tensors().items()
-            if not any(trees.is_within(path, parent) for parent in closed)
+            if not any(path.is_within(parent) for parent in closed)
         }
 
     def size(self, dim: int) -> int:
@@ -53,16 +56,16 @@ class Batch(NamedTuple):
         }
         return self.select(axes, size, range(count))
 
-    def mapped(self, change: Callable[[str, Any], Any]) -> "Batch":
-        return Batch(trees.mapped(self.args, "args", change), dict(trees.mapped(self.kwargs, "kwargs", change)))
+    def mapped(self, change: Callable[[KeyPath, Any], Any]) -> "Batch":
+        return Batch(trees.mapped(self.args, ARGS, change), dict(trees.mapped(self.kwargs, KWARGS, change)))
 
-    def with_tensors(self, change: Callable[[str, torch.Tensor], Any]) -> "Batch":
+    def with_tensors(self, change: Callable[[KeyPath, torch.Tensor], Any]) -> "Batch":
         return self.mapped(lambda path, node: change(path, node) if isinstance(node, torch.Tensor) else node)
 
     def select(self, axes: Axes, size: int, rows: Sequence[int]) -> "Batch":
         """Some of the ``size`` samples. An axis whose length is a multiple of ``size`` has several rows a sample."""
 
-        def pick(path: str, node: Any) -> Any:
+        def pick(path: KeyPath, node: Any) -> Any:
             axis = axes.get(path)
             if axis is None:
                 return node
@@ -81,6 +84,14 @@ class Batch(NamedTuple):
 def shape_of(tensor: torch.Tensor) -> tuple[int, ...]:
     """A nested tensor counts as padded."""
     return tuple((torch.nested.to_padded_tensor(tensor, 0.0) if tensor.is_nested else tensor).shape)
+
+
+def tensor_records(tensors: Mapping[KeyPath, torch.Tensor], most: int | None = None) -> tuple[TensorRecord, ...]:
+    """For tensors that are not split."""
+    return tuple(
+        TensorRecord(str(path), None if tensor.is_nested else tuple(tensor.shape), trees.dtype_name(tensor))
+        for path, tensor in islice(tensors.items(), most)
+    )
 
 
 def is_array(value: Any) -> bool:

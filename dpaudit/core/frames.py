@@ -1,18 +1,25 @@
-"""Finds the user's line in a stack or a traceback. Does not import torch."""
+"""Finds the user's line, and the module that is running, in a stack or a traceback.
+
+Does not import torch.
+"""
 
 import linecache
 import os
 import sys
 import sysconfig
+import threading
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cache
 from importlib.util import find_spec
 from types import CodeType, FrameType
+from typing import Any, TypeVar
 
 from dpaudit.report.records import Location
 
 Site = tuple[CodeType, int]  # cheap to take; `location` makes it readable
+
+Owner = TypeVar("Owner")
 
 USER, LIBRARY, TORCH, PLUMBING = range(4)  # the lower, the better a place to point at
 
@@ -69,3 +76,42 @@ def location(site: Site | None) -> Location | None:
 
 def here() -> Location | None:
     return location(current_site())
+
+
+def outwards(start: FrameType | None = None, stop: FrameType | None = None) -> Iterator[FrameType]:
+    """The frames from ``start``, by default the caller's, up to but not including ``stop``."""
+    frame: FrameType | None = start or sys._getframe(1)
+    while frame is not None and frame is not stop:
+        yield frame
+        frame = frame.f_back
+
+
+def caller() -> FrameType:
+    """The frame that called into dpaudit."""
+    return next(frame for frame in outwards() if not frame.f_code.co_filename.startswith(_OURS))
+
+
+def methods(stack: Iterable[FrameType], kind: type[Owner]) -> Iterator[tuple[Owner, FrameType]]:
+    """The frames that run a method of a finished instance of ``kind``, each with that instance."""
+    for frame in stack:
+        code = frame.f_code
+        if code.co_varnames[:1] == ("self",) and code.co_name != "__init__" and not code.co_filename.startswith(_OURS):
+            owner: Any = frame.f_locals.get("self")
+            if issubclass(type(owner), kind):
+                yield owner, frame
+
+
+def sites(frame: FrameType | None, worst: int = USER) -> tuple[Site, ...]:
+    """The user's lines in a stack, innermost first; failing any, a library's."""
+    stack = outwards(frame) if frame else ()
+    found = tuple((one.f_code, one.f_lineno) for one in stack if code_owner(one.f_code.co_filename) <= worst)
+    return found if found or worst != USER else sites(frame, LIBRARY)
+
+
+def stack_of(thread: int) -> tuple[Site, ...]:
+    """Hooks run in autograd's own threads on a GPU, while the user's thread waits in backward."""
+    return sites(sys._getframe(1) if thread == threading.get_ident() else sys._current_frames().get(thread))
+
+
+def locations(stack: tuple[Site, ...]) -> tuple[Location, ...]:
+    return tuple(filter(None, map(location, stack)))

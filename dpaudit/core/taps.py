@@ -3,13 +3,13 @@
 import functools
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
+from types import MethodType
 from typing import Any
-from weakref import WeakValueDictionary
 
 import torch
 
-from dpaudit.core.patches import SharedSwaps, swapped
+from dpaudit.core.patches import Patch, patched
 
 __tracebackhide__ = True
 
@@ -22,40 +22,35 @@ class _ThreadState(threading.local):
 
 
 _this_thread = _ThreadState()
-_taps: WeakValueDictionary[object, SharedSwaps] = WeakValueDictionary()
 
 
-def paused() -> AbstractContextManager[None]:
-    """This thread's calls go straight to the original methods."""
-    return swapped(_this_thread, "paused", lambda _: True)
+@contextmanager
+def paused() -> Iterator[None]:
+    """This thread's calls are the audit's own repetitions, which no observer should take for the script's."""
+    before, _this_thread.paused = _this_thread.paused, True
+    try:
+        yield
+    finally:
+        _this_thread.paused = before
 
 
 def is_paused() -> bool:
     return _this_thread.paused
 
 
-@contextmanager
-def tap(kind: type, name: str, observer: Observer) -> Iterator[None]:
+def tap(kind: type, name: str, observer: Observer) -> patched:
     """Everyone who asks for the same tap shares it, and it goes when the last of them leaves."""
-    key = kind, name, observer
-    if (shared := _taps.get(key)) is None:
-        shared = _taps[key] = _new_tap(kind, name, observer)
-    with shared:
-        yield
+    return patched([Patch(kind, name, _through(observer))])
 
 
-def _new_tap(kind: type, name: str, observer: Observer) -> SharedSwaps:
-    def around(original: Any) -> Any:
-        inherited = name not in vars(kind)
-
-        @functools.wraps(original)
+@functools.cache
+def _through(observer: Observer) -> Callable[[Any], Any]:
+    def replace(original: Any) -> Any:
         def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-            # An inherited method is looked up anew, as the base class may be tapped or untapped meanwhile.
-            call = getattr(super(kind, self), name) if inherited else original.__get__(self)
             if torch.compiler.is_dynamo_compiling() or _this_thread.paused:
-                return call(*args, **kwargs)
-            return observer(call, self, args, kwargs)
+                return original(self, *args, **kwargs)
+            return observer(MethodType(original, self), self, args, kwargs)
 
         return method
 
-    return SharedSwaps(lambda: [(kind, name, around)])
+    return replace

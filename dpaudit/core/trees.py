@@ -11,19 +11,16 @@ from typing import Any
 
 import torch
 
+from dpaudit.core.paths import ARGS, KWARGS, Attribute, KeyPath, root
+
 MAX_DEPTH = 64
 MAX_NODES = 200_000
 # An object may link to anything, a logger or a vocabulary included, so it is searched only this far.
 _OBJECT_DEPTH, _OBJECT_WIDTH = 6, 4096
 
-Key = int | str | Any
-Child = tuple[str, Key, Any]  # the text that indexes a child, its key, the child
+Child = tuple[Any, Any]  # its key, and the child
 
 _ATOMS = (torch.Tensor, str, bytes, int, float, type(None), Enum, ModuleType)
-
-
-class Attribute(str):
-    """A key that is reached with a dot."""
 
 
 def children(value: Any) -> list[Child]:
@@ -31,11 +28,11 @@ def children(value: Any) -> list[Child]:
     if isinstance(value, _ATOMS):
         return []
     if isinstance(value, tuple) and hasattr(value, "_fields"):
-        return [(f".{name}", index, item) for index, (name, item) in enumerate(zip(value._fields, value, strict=True))]
+        return list(zip(map(Attribute, value._fields), value, strict=True))
     if isinstance(value, tuple | list | UserList | deque):
-        return [(f"[{index}]", index, item) for index, item in enumerate(value)]
+        return list(enumerate(value))
     if isinstance(value, Mapping):
-        return [(f"[{key!r}]", key, item) for key, item in value.items()]
+        return list(value.items())
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         names = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
     elif callable(value):
@@ -43,7 +40,7 @@ def children(value: Any) -> list[Child]:
     else:
         slots = [name for name in getattr(type(value), "__slots__", ()) if hasattr(value, name)]
         names = [name for name in (*getattr(value, "__dict__", ()), *slots) if not name.startswith("__")]
-    return [(f".{name}", Attribute(name), getattr(value, name)) for name in names]
+    return [(Attribute(name), getattr(value, name)) for name in names]
 
 
 def is_container(value: Any) -> bool:
@@ -62,18 +59,18 @@ def _descend(value: Any, above: tuple[int, ...], room: int | None) -> tuple[list
     return steps if len(steps) <= _OBJECT_WIDTH else [], room - 1
 
 
-def _walk(value: Any, path: str, above: tuple[int, ...], room: int | None) -> Iterator[tuple[str, Any]]:
+def _walk(value: Any, path: KeyPath, above: tuple[int, ...], room: int | None) -> Iterator[tuple[KeyPath, Any]]:
     if room is None and id(value) in above:
         raise ValueError(f"{path} contains itself, so it cannot be split or joined")
     if room is None and len(above) > MAX_DEPTH:
-        raise ValueError(f"{path:.60}... is nested more than {MAX_DEPTH} levels deep")
+        raise ValueError(f"{path!s:.60}... is nested more than {MAX_DEPTH} levels deep")
     yield path, value
     steps, room = _descend(value, above, room)
-    for text, _, child in steps:
-        yield from _walk(child, path + text, (*above, id(value)), room)
+    for key, child in steps:
+        yield from _walk(child, path / key, (*above, id(value)), room)
 
 
-def walk(value: Any, path: str) -> Iterator[tuple[str, Any]]:
+def walk(value: Any, path: KeyPath) -> Iterator[tuple[KeyPath, Any]]:
     """Every node of an argument or output with its path, parents first."""
     for count, found in enumerate(_walk(value, path, (), None)):
         if count > MAX_NODES:
@@ -81,23 +78,23 @@ def walk(value: Any, path: str) -> Iterator[tuple[str, Any]]:
         yield found
 
 
-def inside(value: Any) -> Iterator[tuple[str, Any]]:
+def inside(value: Any) -> Iterator[tuple[KeyPath, Any]]:
     """As ``walk``, for a value that torch never sees: what is too deep or too large is left out."""
-    return islice(_walk(value, "", (), 2 * _OBJECT_DEPTH), MAX_NODES)
+    return islice(_walk(value, root(), (), 2 * _OBJECT_DEPTH), MAX_NODES)
 
 
-def tensors(value: Any, path: str) -> dict[str, torch.Tensor]:
+def tensors(value: Any, path: KeyPath) -> dict[KeyPath, torch.Tensor]:
     return {place: node for place, node in walk(value, path) if isinstance(node, torch.Tensor)}
 
 
-def call_tensors(args: Any, kwargs: Any) -> dict[str, torch.Tensor]:
-    return tensors(args, "args") | tensors(kwargs, "kwargs")
+def call_tensors(args: Any, kwargs: Any) -> dict[KeyPath, torch.Tensor]:
+    return tensors(args, ARGS) | tensors(kwargs, KWARGS)
 
 
-def rebuilt(value: Any, changes: dict[Key, Any]) -> Any:
+def rebuilt(value: Any, changes: dict[Any, Any]) -> Any:
     """A shallow copy of ``value`` with some children replaced."""
     if isinstance(value, tuple):
-        items = [changes.get(index, item) for index, item in enumerate(value)]
+        items = [changes.get(key, item) for key, item in children(value)]
         return tuple.__new__(type(value), items) if hasattr(value, "_fields") else type(value)(items)
     if isinstance(value, Mapping) and not hasattr(value, "__setitem__"):
         return {**value, **changes}
@@ -112,22 +109,18 @@ def rebuilt(value: Any, changes: dict[Key, Any]) -> Any:
     return twin
 
 
-def mapped(value: Any, path: str, change: Callable[[str, Any], Any]) -> Any:
+def mapped(value: Any, path: KeyPath, change: Callable[[KeyPath, Any], Any]) -> Any:
     """``value`` with ``change(path, node)`` applied from the top down. What is left unchanged is not copied."""
 
-    def visit(node: Any, place: str, above: tuple[int, ...], room: int | None) -> Any:
+    def visit(node: Any, place: KeyPath, above: tuple[int, ...], room: int | None) -> Any:
         if (changed := change(place, node)) is not node:
             return changed
         steps, room = _descend(node, above, room)
-        parts = [(key, child, visit(child, place + text, (*above, id(node)), room)) for text, key, child in steps]
+        parts = [(key, child, visit(child, place / key, (*above, id(node)), room)) for key, child in steps]
         changes = {key: new for key, old, new in parts if new is not old}
         return rebuilt(node, changes) if changes else node
 
     return visit(value, path, (), None)
-
-
-def is_within(path: str, parent: str) -> bool:
-    return path == parent or path.startswith((parent + "[", parent + "."))
 
 
 def dtype_name(tensor: torch.Tensor) -> str:

@@ -1,6 +1,5 @@
 """One DistributedDataParallel model on one rank: its calls, and what its reducer does with each backward."""
 
-import sys
 import threading
 import weakref
 from collections import Counter
@@ -16,26 +15,21 @@ from torch.autograd.graph import get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
 
 from dpaudit.core import frames, trees
+from dpaudit.core.batch import tensor_records
+from dpaudit.core.paths import OUTPUT, KeyPath
+from dpaudit.core.torch_private import common, ops
 from dpaudit.core.torch_private import distributed as private
 from dpaudit.distributed import source
 from dpaudit.distributed.evidence import Model, Named, Unsynced, Unused, pack
 from dpaudit.observe import creation, digests, loaders, optimizers
 from dpaudit.observe.collectives import CollectiveLogs, Request, group_of
 from dpaudit.report import wording
-from dpaudit.report.records import Call, TensorRecord
+from dpaudit.report.records import Call
 
 MOST_KINDS = 16  # of call; the rest are counted together
 MOST_NAMES = 8
 
 Shield = Callable[[Callable[..., Any]], Callable[..., None]]
-
-
-def _records(tensors: dict[str, torch.Tensor]) -> tuple[TensorRecord, ...]:
-    return tuple(
-        TensorRecord(path, tuple(tensor.shape), trees.dtype_name(tensor))
-        for path, tensor in list(tensors.items())[:32]
-        if not tensor.is_nested
-    )
 
 
 class Calls:
@@ -47,19 +41,24 @@ class Calls:
         self._counts: Counter[Hashable] = Counter()
         self._new: Hashable = None
 
-    def began(self, tensors: dict[str, torch.Tensor], training: bool) -> None:
+    def began(self, tensors: dict[KeyPath, torch.Tensor], training: bool) -> None:
         key: Hashable = (training, *((path, t.is_nested or t.shape, t.dtype) for path, t in tensors.items()))
         self._new = None
         if key not in self._kinds:
             if len(self._kinds) < MOST_KINDS:
-                self._kinds[key], self._new = replace(self._blank, inputs=_records(tensors), training=training), key
+                self._kinds[key], self._new = (
+                    replace(self._blank, inputs=tensor_records(tensors, 32), training=training),
+                    key,
+                )
             else:
                 self._kinds.setdefault(key := training, replace(self._blank, training=training))
         self._counts[key] += 1
 
     def returned(self, output: Any) -> None:
         if self._new:
-            self._kinds[self._new] = replace(self._kinds[self._new], outputs=_records(trees.tensors(output, "output")))
+            self._kinds[self._new] = replace(
+                self._kinds[self._new], outputs=tensor_records(trees.tensors(output, OUTPUT), 32)
+            )
 
     def evidence(self) -> list[Call]:
         return [replace(call, count=self._counts[key]) for key, call in list(self._kinds.items()) if self._counts[key]]
@@ -100,7 +99,7 @@ class DdpObserver:
         self._suspect: int | None = None  # the id of the optimizer that is taking the first unsynchronised step
         self.no_sync_at: frames.Site | None = None
         # These are the nodes that the reducer listens to. Hooks there leave no mark on the parameters.
-        with torch.inference_mode(False), torch.enable_grad(), private.common.no_function_modes():
+        with torch.inference_mode(False), torch.enable_grad(), common.no_function_modes():
             self._nodes = [get_gradient_edge(parameter).node for _, parameter in managed]
         self._first_gradient = shield(self._backward_began)
         self._hooks = [node.register_prehook(partial(self._gradient, at)) for at, node in enumerate(self._nodes)]
@@ -122,7 +121,7 @@ class DdpObserver:
     def before_forward(self, ddp: DistributedDataParallel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._thread = threading.get_ident()
         self.in_forward = True
-        with private.common.no_function_modes():
+        with common.no_function_modes():
             tensors = trees.call_tensors(args, kwargs)
             self.calls.began(tensors, ddp.module.training)
             self.studied = False
@@ -148,7 +147,7 @@ class DdpObserver:
     def _digest_inputs(self, args: Any, kwargs: Any) -> None:
         if self.facts.forward_at is None:
             self.facts = replace(self.facts, forward_at=frames.here())
-        with private.unobserved():
+        with ops.unobserved():
             parts = loaders.columns((args, kwargs))
             self._inputs = digests.row_digests(parts, len(parts[0])) if parts else []
 
@@ -166,7 +165,7 @@ class DdpObserver:
             self.facts = replace(self.facts, averaged=True)
 
     def note(self, kind: Any, terms: str, text: str) -> None:
-        self._logs.add(self.group, kind, f"{terms} {self.name}", text, creation.stack_of(self._thread))
+        self._logs.add(self.group, kind, f"{terms} {self.name}", text, frames.stack_of(self._thread))
 
     def _gradient(self, at: int, gradients: Any) -> None:
         if not self._reached or at in self._reached:
@@ -191,7 +190,7 @@ class DdpObserver:
             if self._skipping:
                 self._unsynced = Unsynced("no_sync", source.condition_of(frames.location(self.no_sync_at)))
             else:
-                stack = creation.locations(creation.stack_of(self._thread))
+                stack = frames.locations(frames.stack_of(self._thread))
                 self._unsynced = Unsynced("second backward" if self.forwards else "bypass", next(iter(stack), None))
 
     def reduced(self) -> None:
@@ -231,7 +230,7 @@ class DdpObserver:
         return Named(".".join(parts[:-1]), creation.created_at(parameter) or self.facts.forward_at, detail)
 
     def before_step(self, optimizer: torch.optim.Optimizer) -> None:
-        if not private.in_backward():  # optimizers may be run from gradient hooks
+        if not common.in_backward():  # optimizers may be run from gradient hooks
             self.check_reduction(certain=True)
         if self._unsynced and self.facts.unsynced is None:
             self.facts, self._suspect = replace(self.facts, unsynced=self._unsynced), id(optimizer)
@@ -260,7 +259,7 @@ class DdpObserver:
             return
         self._tracer.remove()
         caller = layers[-1][2]
-        location = next(iter(creation.locations(creation.sites(caller))), None)
+        location = next(iter(frames.locations(frames.sites(caller))), None)
         self.facts = replace(self.facts, unsynced=Unsynced("bypass", location))
 
     def normalised(self, shape: torch.Size) -> None:
@@ -277,9 +276,8 @@ class DdpObserver:
         """The model's layers that are on the stack, innermost first, each with its name and its caller's frame."""
         module = self.module()
         names = {id(layer): name for name, layer in (module.named_modules() if module is not None else ())}
-        frame: Any = sys._getframe()
-        while frame := frame.f_back:
-            if frame.f_code.co_varnames[:1] == ("self",) and id(layer := frame.f_locals.get("self")) in names:
+        for layer, frame in frames.methods(frames.outwards(), nn.Module):
+            if id(layer) in names:
                 yield names[id(layer)], layer, frame.f_back
 
     def collective(self, request: Request) -> None:
@@ -290,7 +288,7 @@ class DdpObserver:
         if self.facts.unsynced and not self.facts.averaged and request.operation == "all_reduce":
             # Weights that are being averaged: a parameter itself, or a copy of the first one, alone or flattened.
             first = next((value for _, value in self.trainable()), None)
-            with private.unobserved():
+            with ops.unobserved():
                 sent = request.inputs[0].flatten()
                 if first is not None and len(sent) >= first.numel() > 1 and sent.dtype == first.dtype:
                     own, copy = first.flatten()[:64], sent[: min(64, first.numel())].to(first.device)

@@ -10,12 +10,11 @@ from typing import Any
 
 import torch
 
-from dpaudit.core import frames
-from dpaudit.core.torch_private import common
+from dpaudit.core import frames, numerics
+from dpaudit.core.torch_private import common, ops
 from dpaudit.core.torch_private import distributed as private
 from dpaudit.distributed.ddp import Shield
 from dpaudit.distributed.evidence import Gather
-from dpaudit.observe import digests
 from dpaudit.observe.collectives import Request
 
 FOLLOWED_CALLS = 2  # from each line
@@ -96,8 +95,8 @@ class _Trace:
 
     def _reached(self, gather: Gather, gradients: tuple[torch.Tensor | None, ...]) -> None:
         if gather.location not in self._found:
-            with private.unobserved():
-                norm = digests.norm([gradient for gradient in gradients if private.is_plain(gradient)])  # type: ignore[misc]
+            with ops.unobserved():
+                norm = numerics.norm([gradient for gradient in gradients if private.is_plain(gradient)])  # type: ignore[misc]
             if norm > 0:
                 self._found[gather.location] = replace(gather, gradient=norm)
 

@@ -21,7 +21,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from dpaudit.api.session import Session
 from dpaudit.core import frames
-from dpaudit.core.patches import swapped
+from dpaudit.core.patches import Patch, patched
 from dpaudit.core.torch_private import distributed as private
 from dpaudit.distributed.evidence import Rank, RankStatus
 from dpaudit.distributed.publisher import Ending, Publisher
@@ -58,8 +58,7 @@ class _Client:
         for call in results.calls:
             if self.ddp is None or call.model == self.model:
                 session.put_call((job, call.model, call.rank, call.training, call.inputs), call)
-        for skip in results.not_checked:
-            session.skip(skip.what, skip.reason)
+        session.note(*results.not_checked)
         others = {call.model for call in results.calls} - {self.model} if self.ddp else set()
         new = session.record(finding for finding in results.findings if finding.model not in others)
         if not new and session.report() != before:
@@ -92,7 +91,7 @@ class _JobAudit:
         with self._lock:
             self.clients.append(client)
             if len(self.clients) == 1:
-                self._undo.enter_context(swapped(*private.SET_DEFAULT_GROUP, self._following_group))
+                self._undo.enter_context(patched([Patch(*private.SET_DEFAULT_GROUP, self._following_group)]))
                 atexit.register(self._at_exit)
                 self._undo.callback(atexit.unregister, self._at_exit)
             if "WORLD_SIZE" in os.environ:  # under a launcher, data and model may be made before the group

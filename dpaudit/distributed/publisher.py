@@ -3,7 +3,6 @@
 The user's thread never touches the store. Where it waits for this thread, it does so with a deadline.
 """
 
-import logging
 import threading
 import time
 from collections import deque
@@ -14,16 +13,13 @@ from typing import Any
 
 import torch.distributed as dist
 
+from dpaudit.core import frames, guard
 from dpaudit.core.torch_private import distributed as private
 from dpaudit.distributed.evidence import Job, Rank, RankStatus, who
 from dpaudit.distributed.exchange import Exchange
 from dpaudit.distributed.recorder import Recorder
 from dpaudit.distributed.rules import judge, lockstep
-from dpaudit.observe import creation
-from dpaudit.report import wording
 from dpaudit.report.records import Location, NotChecked, Results
-
-logger = logging.getLogger("dpaudit")
 
 DEPUTIES = 8  # the lowest ranks, which read everyone's evidence at the end and may take over the report
 TIME_SHARE = 0.005  # of the job's time, for each of publishing, publishing ahead of a collective, and judging
@@ -101,9 +97,7 @@ class Publisher:
                 self._wake.clear()
             self._close(self._ending)
         except Exception as error:
-            logger.debug("could not judge the job", exc_info=True)
-            skip = NotChecked("the job's ranks", f"the audit failed with {wording.error(error)}")
-            self._deliver(Results(not_checked=(skip,)), False)
+            self._deliver(Results(not_checked=(guard.failure("the job's ranks", error),)), False)
         finally:
             self._exchange.disconnect()
             self._done.set()
@@ -134,9 +128,7 @@ class Publisher:
         if ending:
             own = replace(own, **vars(ending))
         elif self._published == self._events and time.monotonic() - self._moved >= IDLE:
-            own = replace(
-                own, idle=True, at=next(iter(creation.locations(creation.stack_of(self._recorder.thread))), None)
-            )
+            own = replace(own, idle=True, at=next(iter(frames.locations(frames.stack_of(self._recorder.thread))), None))
         self._own = own
         self._exchange.publish(own)
         self._publish_due = self._next_time(spent)

@@ -1,6 +1,5 @@
 """Everything that is observed on one rank, and the places in torch where it is observed."""
 
-import logging
 import os
 import sys
 import threading
@@ -17,8 +16,9 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from dpaudit.core import frames
-from dpaudit.core.patches import Swap, swapped
+from dpaudit.core import frames, guard
+from dpaudit.core.patches import Patch, patched
+from dpaudit.core.torch_private import common
 from dpaudit.core.torch_private import distributed as private
 from dpaudit.distributed import gathers
 from dpaudit.distributed.ddp import MOST_NAMES, DdpObserver
@@ -28,8 +28,6 @@ from dpaudit.observe.loaders import Loaders
 from dpaudit.observe.losses import Losses
 from dpaudit.report import wording
 from dpaudit.report.records import NotChecked
-
-logger = logging.getLogger("dpaudit")
 
 MOST_MODELS = 16
 
@@ -84,9 +82,7 @@ class Recorder:
         self._loose: dict[str, tuple[Model, optimizers.WeightLog]] = {}
         self._skips: dict[NotChecked, None] = {}
         self._undo = ExitStack()
-        for owner, name, replacement in self._swaps():
-            if hasattr(owner, name):
-                self._undo.enter_context(swapped(owner, name, replacement))
+        self._undo.enter_context(patched(self._patches(), self._failed))
         self._undo.enter_context(register_optimizer_step_pre_hook(self._shield(self._before_step)))
         self._undo.enter_context(register_optimizer_step_post_hook(self._shield(self._after_step)))
 
@@ -145,6 +141,10 @@ class Recorder:
         if len(self._skips) < 32:
             self._skips[NotChecked(what, reason)] = None
 
+    def _failed(self, error: Exception) -> None:
+        if len(self._skips) < 64:
+            self._skips[guard.failure(f"part of rank {self.rank}'s run", error)] = None
+
     def _shield(self, observer: Callable[..., Any]) -> Observer:
         """An observer that cannot fail the job, is not compiled, and does nothing in a forked worker."""
 
@@ -154,13 +154,12 @@ class Recorder:
                 try:
                     observer(*args, **kwargs)
                 except Exception as error:
-                    logger.debug("could not observe a rank", exc_info=True)
-                    self._skip(f"part of rank {self.rank}'s run", f"the audit failed with {wording.error(error)}")
+                    self._failed(error)
 
         return private.never_compiled(shielded)
 
     def _around(self, before: Callable[..., Any] | None = None, after: Callable[..., Any] | None = None) -> Any:
-        """A swap that passes a call's arguments to ``before``, and its result and arguments to ``after``."""
+        """A replacement that passes a call's arguments to ``before``, and its result and arguments to ``after``."""
         first, last = before and self._shield(before), after and self._shield(after)
 
         def replacement(original: Any) -> Any:
@@ -177,24 +176,24 @@ class Recorder:
 
         return replacement
 
-    def _swaps(self) -> Iterator[Swap]:
+    def _patches(self) -> Iterator[Patch]:
         around, ddp = self._around, DistributedDataParallel
-        yield ddp, "__init__", around(after=lambda _, wrapper, *args, **kwargs: self.replica(wrapper))
-        yield ddp, "no_sync", around(self._no_sync)
-        yield (*private.VERIFY_PARAMETERS, around(self._verifying))
-        yield (*private.BEFORE_FORWARD, around(self._before_forward))
-        yield (*private.AFTER_FORWARD, self._ending_forward)
-        yield (*private.BROADCAST_BUFFERS, around(self._broadcasting))
-        yield (*private.SHADOW_REDUCTION, around(self._shadowing))
-        yield (*private.RESET_ITERATOR, around(self._loaders.restarted))
-        yield (*private.NEXT_INDEX, around(after=self._loaders.drew))
-        yield private.LoaderIterator, "__next__", self._loading
-        yield nn.Module, "load_state_dict", around(self._loading_state)
+        yield Patch(ddp, "__init__", around(after=lambda _, wrapper, *args, **kwargs: self.replica(wrapper)))
+        yield Patch(ddp, "no_sync", around(self._no_sync))
+        yield Patch(*private.VERIFY_PARAMETERS, around(self._verifying))
+        yield Patch(*private.BEFORE_FORWARD, around(self._before_forward))
+        yield Patch(*private.AFTER_FORWARD, self._ending_forward)
+        yield Patch(*private.BROADCAST_BUFFERS, around(self._broadcasting))
+        yield Patch(*private.SHADOW_REDUCTION, around(self._shadowing))
+        yield Patch(*private.RESET_ITERATOR, around(self._loaders.restarted))
+        yield Patch(*private.NEXT_INDEX, around(after=self._loaders.drew))
+        yield Patch(private.LoaderIterator, "__next__", self._loading)
+        yield Patch(nn.Module, "load_state_dict", around(self._loading_state))
         for method in private.COLLECTIVES:
-            yield dist.ProcessGroup, method, around(partial(self._collective, method))
+            yield Patch(dist.ProcessGroup, method, around(partial(self._collective, method)), optional=True)
         for owner, name, function, reduction_at in private.LOSS_KERNELS:
-            yield owner, name, partial(self._kernel, self._shield(partial(self._loss, function, reduction_at)))
-        yield torch, "batch_norm", partial(self._kernel, self._shield(self._batch_norm))
+            yield Patch(owner, name, partial(self._kernel, self._shield(partial(self._loss, function, reduction_at))))
+        yield Patch(torch, "batch_norm", partial(self._kernel, self._shield(self._batch_norm)))
 
     def _kernel(self, observer: Observer, original: Any) -> Any:
         @wraps(original)
@@ -204,7 +203,6 @@ class Recorder:
                 observer(self._current, result, *args)
             return result
 
-        private.stand_in_for_scripts(original, observed)
         return observed
 
     def _ending_forward(self, original: Any) -> Any:
@@ -248,7 +246,7 @@ class Recorder:
         values = sum(parameter.numel() for parameter in parameters)
         text = f"the construction of DDP, with {wording.count(len(shapes), 'parameter')} of {values} values"
         group = collectives.group_of(process_group)
-        self._logs.add(group, "upkeep", f"construction {hash(tuple(shapes))}", text, creation.sites(sys._getframe()))
+        self._logs.add(group, "upkeep", f"construction {hash(tuple(shapes))}", text, frames.sites(sys._getframe()))
 
     def _before_forward(self, ddp: DistributedDataParallel, /, *args: Any, **kwargs: Any) -> None:
         self.thread = threading.get_ident()
@@ -271,20 +269,20 @@ class Recorder:
             replica.note("step" if torch.is_grad_enabled() else "upkeep", f"buffers {values}", text)
 
     def _collective(self, method: str, process_group: Any, *args: Any, **kwargs: Any) -> None:
-        with private.common.no_function_modes():
+        with common.no_function_modes():
             if (request := collectives.request(method, process_group, args, kwargs)) is None:
                 return
-            if not private.in_backward():
+            if not common.in_backward():
                 for replica in self._replicas:
                     replica.collective(request)
                 if not (self._current and self._current.in_forward):
                     self._loaders.pooled(request)
             self._gathers.made(request, training=bool(self._current and self._current.awaits_backward))
-        stack = creation.stack_of(self.thread if private.in_backward() else threading.get_ident())
+        stack = frames.stack_of(self.thread if common.in_backward() else threading.get_ident())
         self._logs.add(request.group, "call", request.terms, request.text, stack)
 
     def _loss(self, function: str, reduction_at: int, replica: DdpObserver, result: Any, *args: Any) -> None:
-        if private.is_plain(result) and result.requires_grad and len(args) > reduction_at and not private.in_backward():
+        if private.is_plain(result) and result.requires_grad and len(args) > reduction_at and not common.in_backward():
             short = any(loader_pass.short_batch for loader_pass in self._loaders.feeding())
             self._losses.computed(replica, function, args[reduction_at], args, result, short)
 

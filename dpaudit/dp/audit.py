@@ -75,7 +75,8 @@ def audit_call(target: Target, name: str, batch: Batch, declared: Axes) -> Evide
 
 
 def _for_full_batch(found: Evidence, target: Target, batch: Batch, example: Batch) -> Evidence:
-    axes = {record.path: (record.batch_dim, record.batch_dim_source) for record in found.call.inputs}
+    records = zip(example.tensors(), found.call.inputs, strict=True)
+    axes = {path: (record.batch_dim, record.batch_dim_source) for path, record in records}
     chunks = [] if found.failure and found.failure.stage == "scatter" else real_call.scattered_shapes(target, batch)
     full_call = replace(found.call, inputs=structure.input_records(batch, chunks, axes), outputs=())
     reason = f"it does not fit on one device, so {example.size(target.dim)} samples were compared"

@@ -1,6 +1,5 @@
 """Finds the inputs' batch axes by trying cuts until the chunks reproduce the whole batch."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import combinations, islice, product
@@ -12,6 +11,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from dpaudit.core import axis_spec, trees
 from dpaudit.core.batch import ITEMS, Axes, Axis, Batch, has_axis, is_array, is_list, shape_of
+from dpaudit.core.paths import KeyPath, root
 from dpaudit.dp.divergence import Grade, grade
 from dpaudit.dp.emulator.trace import WEIGHTS, Node, sketch
 from dpaudit.dp.evidence import CutKind, WrongCut
@@ -29,7 +29,7 @@ _INDEXING = ("__getitem__", "__setitem__", "index", "gather", "scatter", "embedd
 def _options(node: Any, size: int, dim: int) -> tuple[Axis, ...]:
     """Where an input could hold ``size`` samples, the likeliest first."""
     if not is_array(node):
-        arrays = [part for _, part in trees.walk(node, "") if is_array(part)]
+        arrays = [part for _, part in trees.walk(node, root()) if is_array(part)]
         return (ITEMS, None) if any(size not in array.shape for array in arrays) else (None, ITEMS)
     if isinstance(node, Tensor) and (node.layout != torch.strided or node.is_nested):
         return (None,)
@@ -52,13 +52,13 @@ def candidates(batch: Batch, dim: int, pinned: Axes) -> Iterator[Layout]:
             lengths += [*([shape[dim]] if is_array(node) and has_axis(node, dim) else []), *shape]
     sizes = [size for size in dict.fromkeys(lengths) if size > 1 or size == lengths[0] == 1][:8]
 
-    def groups_for(size: int) -> dict[tuple[str, tuple[Axis, ...]], list[str]]:
+    def groups_for(size: int) -> dict[tuple[KeyPath, tuple[Axis, ...]], list[KeyPath]]:
         # The entries of one list or tuple, such as an LSTM's (h, c), are taken to be alike.
-        groups: dict[tuple[str, tuple[Axis, ...]], list[str]] = {}
+        groups: dict[tuple[KeyPath, tuple[Axis, ...]], list[KeyPath]] = {}
         for path, node in nodes.items():
             if is_array(node) or len(node) == size:
                 options = (pinned[path],) if path in pinned else _options(node, size, dim)
-                groups.setdefault((re.sub(r"(?<!^args)\[\d+\]", "[]", path), options), []).append(path)
+                groups.setdefault((path.without_positions(), options), []).append(path)
         return groups
 
     grouped = {size: groups_for(size) for size in sizes}
@@ -71,7 +71,7 @@ def candidates(batch: Batch, dim: int, pinned: Axes) -> Iterator[Layout]:
                 axes = {
                     path: axis
                     for path, axis in chosen.items()
-                    if not any(path != parent and trees.is_within(path, parent) for parent in lists)
+                    if not any(path != parent and path.is_within(parent) for parent in lists)
                     if axis is not None or is_array(nodes[path])
                 }
                 if size in axis_spec.lengths(batch, axes).values() and (key := (size, *axes.items())) not in seen:
@@ -257,7 +257,7 @@ def wrong_cuts(experiment: Experiment, layout: Layout) -> list[WrongCut]:
     for path, axis in layout.axes.items():
         if kind := _difference(experiment, path, nodes[path], axis, layout.size):
             # Name the outermost object that scatter does not open.
-            closed = (p for p, node in nodes.items() if trees.is_within(path, p) and not trees.is_container(node))
+            closed = (p for p, node in nodes.items() if path.is_within(p) and not trees.is_container(node))
             place = next(closed, path) if kind == "unsplit" else path
             split_on = experiment.natural.get(place) if experiment.emulator.target.takes_axes else None
             own_axis = axis if isinstance(axis, int) else None
@@ -265,12 +265,12 @@ def wrong_cuts(experiment: Experiment, layout: Layout) -> list[WrongCut]:
     return list(cuts.values())
 
 
-def _difference(experiment: Experiment, path: str, node: Any, axis: Axis, size: int) -> CutKind | None:
+def _difference(experiment: Experiment, path: KeyPath, node: Any, axis: Axis, size: int) -> CutKind | None:
     if experiment.emulator.target.takes_axes:
         given = experiment.natural.get(path)
         return None if axis == given else "shared" if axis is None else "unsplit" if given is None else "axis"
     if axis == ITEMS:
-        return "items" if any(trees.is_within(other, path) for other in experiment.scattered) else "unsplit"
+        return "items" if any(other.is_within(path) for other in experiment.scattered) else "unsplit"
     if path not in experiment.scattered:
         return None if axis is None else "unsplit"
     if axis is None:

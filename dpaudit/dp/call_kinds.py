@@ -1,7 +1,6 @@
 """Tells calls apart, cheaply and without reading any tensor's values."""
 
 import dataclasses
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -21,7 +20,7 @@ def signature(value: Any, shapes: bool = True, depth: int = 0) -> object:
         if isinstance(value, (dict, Mapping)):
             return tuple([(key, signature(item, shapes, depth + 1)) for key, item in value.items()])
         if dataclasses.is_dataclass(value):
-            return tuple([signature(item, shapes, depth + 1) for _, _, item in trees.children(value)])
+            return tuple([signature(item, shapes, depth + 1) for _, item in trees.children(value)])
     return value if shapes and isinstance(value, bool) else type(value)
 
 
@@ -38,5 +37,5 @@ def kind(batch: Batch, replicas: int, dim: int, usual_size: int) -> object:
         return node.dim(), node.dtype, cut(node.size(dim)) if has_axis(node, dim) else None
 
     # Entries of an argument count once, so that the length of a per-sample list does not matter.
-    parts = frozenset((re.sub(r"(?<!^args)\[\d+\]", "[]", path), feature(node)) for path, node in batch.nodes())
+    parts = frozenset((path.without_positions(), feature(node)) for path, node in batch.nodes())
     return parts, batch.size(dim) < usual_size

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from dpaudit.core.paths import KeyPath
 from dpaudit.dp import departures, fixes, structure
 from dpaudit.dp.audit_state import AuditState
 from dpaudit.dp.evidence import Evidence, Output
@@ -32,7 +33,7 @@ def evidence_from(audit: AuditState, call: Call) -> Evidence:
     )
 
 
-def _input_axis(audit: AuditState, path: str) -> tuple[int | None, AxisSource]:
+def _input_axis(audit: AuditState, path: KeyPath) -> tuple[int | None, AxisSource]:
     if path in audit.declared:
         declared = audit.declared[path]
         return declared if isinstance(declared, int) else None, "declared"

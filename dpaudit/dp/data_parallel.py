@@ -10,6 +10,7 @@ from torch import nn
 
 from dpaudit.core import axis_spec, trees
 from dpaudit.core.batch import ITEMS, Batch, chunk_rows, has_axis, is_array
+from dpaudit.core.paths import OUTPUT, KeyPath, root
 from dpaudit.dp.wrappers import Inside
 from dpaudit.report import wording
 
@@ -67,13 +68,13 @@ class DataParallel(nn.DataParallel[Any]):
         return super().parallel_apply(replicas, inputs, kwargs)
 
     def gather(self, outputs: Any, output_device: Any) -> Any:
-        return self._join(list(outputs), "output", self.out_dims, output_device)
+        return self._join(list(outputs), OUTPUT, self.out_dims, output_device)
 
     def _moved(self, value: Any, device: Any) -> Any:
         target = torch.device(self.src_device_obj.type, device) if isinstance(device, int) else device
-        return trees.mapped(value, "", lambda _, node: node.to(target) if isinstance(node, torch.Tensor) else node)
+        return trees.mapped(value, root(), lambda _, node: node.to(target) if isinstance(node, torch.Tensor) else node)
 
-    def _join(self, parts: list[Any], path: str, spec: Any, device: Any) -> Any:
+    def _join(self, parts: list[Any], path: KeyPath, spec: Any, device: Any) -> Any:
         first = parts[0]
         if spec is None:
             return self._moved(first, device)
@@ -86,14 +87,13 @@ class DataParallel(nn.DataParallel[Any]):
         if is_array(first) and axis_spec.is_axis(spec):
             return _concatenate(self._moved(parts, device), path, spec)
         shares = axis_spec.child_specs("out_dims", spec, first, path, self.dim)
-        children = [{key: child for _, key, child in trees.children(part)} for part in parts]
+        children = [dict(trees.children(part)) for part in parts]
         if any(found.keys() != children[0].keys() for found in children):
             raise ValueError(f"the replicas disagree on the entries of {path}; if it has one per sample, say {ITEMS!r}")
         if not shares and isinstance(first, str | int | float) and any(part != first for part in parts):
             raise ValueError(f"{path} is a {type(first).__name__} that differs between replicas: return a tensor")
         joined = {
-            key: self._join([found[key] for found in children], path + text, share, device)
-            for (text, key, _), share in shares
+            key: self._join([found[key] for found in children], path / key, share, device) for (key, _), share in shares
         }
         return trees.rebuilt(first, joined) if joined else first
 
@@ -102,7 +102,7 @@ def _sort_of(value: Any) -> type:
     return torch.Tensor if isinstance(value, torch.Tensor) else type(value)
 
 
-def _concatenate(parts: list[Any], path: str, axis: int) -> Any:
+def _concatenate(parts: list[Any], path: KeyPath, axis: int) -> Any:
     library: Any = torch if isinstance(parts[0], torch.Tensor) else np
     if all(part.ndim == 0 for part in parts):
         return library.stack(parts)

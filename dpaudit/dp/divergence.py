@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dpaudit.dp.closeness import rows_found
 from dpaudit.dp.emulator.trace import WEIGHTS, Node, Sketch, Trace
 
 _MOST_CANDIDATES = 64
@@ -44,14 +43,22 @@ def grade(part: Sketch, whole: Sketch, rows: Sequence[int], size: int, tolerance
     if not differing:
         return Grade.EXACT if close(own, full) else Grade.DIFFERENT
     if not proportional or len(full) % size:
-        return Grade.EXACT if rows_found(own, full, allowed) else Grade.DIFFERENT
+        return Grade.EXACT if _rows_found(own, full, allowed) else Grade.DIFFERENT
     shares = [full.view(size, -1)[list(rows)].flatten(), full.view(-1, size)[:, list(rows)].flatten()]
     if any(close(own, share) for share in shares):
         return Grade.EXACT
-    if rows_found(own, full, allowed):
+    if _rows_found(own, full, allowed):
         return Grade.MOVED
     scaled = len(own) > 1 and any(close(own * (share.norm() / own.norm()), share) for share in shares)
     return Grade.SCALED if scaled else Grade.DIFFERENT
+
+
+def _rows_found(rows: Tensor, among: Tensor, allowed: float) -> bool:
+    """Whether every number in one vector is, within ``allowed``, in the other."""
+    ordered = among.sort().values
+    at = torch.searchsorted(ordered, rows.contiguous()).clamp(max=len(ordered) - 1)
+    nearest = torch.minimum((ordered[at] - rows).abs(), (ordered[(at - 1).clamp(min=0)] - rows).abs())
+    return bool((nearest <= allowed).all())
 
 
 class Alignment:

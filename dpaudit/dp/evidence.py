@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from dpaudit.core.paths import KeyPath
 from dpaudit.ops.evidence import Fault
 from dpaudit.report.records import AxisSource, Call, Location, NotChecked, Shape
 
@@ -64,7 +65,7 @@ class Part:
 class Output:
     """One place in the output, across the replicas. None stands for a forward that had nothing there."""
 
-    path: str
+    path: KeyPath
     parts: tuple[Part | None, ...] = ()
     whole: Part | None = None
     relation: Relation = "unknown"
@@ -89,7 +90,7 @@ class Output:
 class WrongCut:
     """An input that scatter does not cut as the model needs."""
 
-    path: str
+    path: KeyPath
     kind: CutKind
     source: AxisSource
     axis: int | None = None
@@ -107,7 +108,7 @@ class Departure:
     replica: int
     rows: int
     size: int  # of the whole batch
-    path: str | None = None
+    path: KeyPath | None = None
     failure: Failure | None = None
     gap: float | None = None
     tolerance: float | None = None
@@ -182,7 +183,7 @@ class Evidence:
     cuts: tuple[WrongCut, ...] = ()
     causes: tuple[Cause, ...] = ()
     fix: Fix | None = None
-    per_replica_inputs: tuple[str, ...] = ()  # one equal row for each replica, as Trainer's num_items_in_batch
+    per_replica_inputs: tuple[KeyPath, ...] = ()  # one equal row for each replica, as Trainer's num_items_in_batch
     own_scatter: bool = False  # a subclass scatters or gathers in its own way
     own_gather: bool = False
     time_major_layers: tuple[str, ...] = ()

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from dpaudit.core.batch import Axes, Batch, has_axis
+from dpaudit.core.paths import KeyPath
 
 
 def is_uniform(tensor: Tensor, dim: int) -> bool:
@@ -20,7 +21,7 @@ def varied(batch: Batch, dim: int) -> Batch | None:
         return None
     generator = torch.Generator().manual_seed(0)
 
-    def vary(path: str, tensor: Tensor) -> Tensor:
+    def vary(path: KeyPath, tensor: Tensor) -> Tensor:
         # Later integer inputs are often lengths or masks, with rules of their own.
         if not is_uniform(tensor, dim) or not (path == first or tensor.is_floating_point()):
             return tensor
@@ -45,7 +46,7 @@ def resized(batch: Batch, axes: Axes, size: int, new_size: int) -> Batch:
     return batch.select(axes, size, [row % size for row in range(new_size)])
 
 
-def per_replica_rows(batch: Batch, dim: int, replicas: int) -> list[str]:
+def per_replica_rows(batch: Batch, dim: int, replicas: int) -> list[KeyPath]:
     """Inputs of one equal number for each replica: the usual way to get a scalar through scatter."""
     later = list(batch.scattered().items())[1:]
     return [path for path, tensor in later if tensor.numel() == replicas and is_uniform(tensor, dim)]

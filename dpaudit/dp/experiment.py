@@ -7,15 +7,17 @@ from typing import Any
 
 from torch import Tensor
 
-from dpaudit.core import axis_spec, trees
+from dpaudit.core import axis_spec, numerics, trees
 from dpaudit.core.batch import Axes, Batch, chunk_rows, has_axis, is_array, is_list
-from dpaudit.dp import closeness, examples, structure
-from dpaudit.dp.closeness import Gap
+from dpaudit.core.numerics import Gap
+from dpaudit.core.paths import ARGS, OUTPUT, KeyPath, root
+from dpaudit.dp import examples, structure
 from dpaudit.dp.divergence import Alignment
 from dpaudit.dp.emulator.emulator import Emulator
 from dpaudit.dp.emulator.runs import Forward, Run, Setup
 from dpaudit.dp.emulator.trace import Trace
 from dpaudit.dp.evidence import Output
+from dpaudit.dp.precision import precision_of
 from dpaudit.dp.relations import relate
 from dpaudit.report.records import AxisSource
 
@@ -94,18 +96,18 @@ class Experiment:
         sizes = {
             path: t.shape[self.dim] for path, t in self.scattered.items() if not t.is_nested and has_axis(t, self.dim)
         }
-        self.lead: str | None = next(iter(sizes), None)  # the input that the batch size is taken from
+        self.lead: KeyPath | None = next(iter(sizes), None)  # the input that the batch size is taken from
         self.size = next(iter(sizes.values()), 0)
         # The axes that scatter takes for granted, for the inputs whose length allows it.
-        self.natural: dict[str, Any] = {
+        self.natural: dict[KeyPath, Any] = {
             path: self.dim % self.scattered[path].dim()
             for path, size in sizes.items()
             if size == self.size or (self.size and size and size % self.size == 0)
         }
         if emulator.target.takes_axes:
             self._use_in_dims(getattr(emulator.target.wrapper, "in_dims"))  # noqa: B009
-        self.per_replica: list[str] = []
-        self.noise: dict[str, Gap] = {}
+        self.per_replica: list[KeyPath] = []
+        self.noise: dict[KeyPath, Gap] = {}
         self.setup = setup
         # Half precision would hide small faults, so it is held to float32's tolerance, and if need be run in float32.
         self.can_widen = True
@@ -140,10 +142,10 @@ class Experiment:
         """Run the whole batch, and keep that as the reference. ``changes`` apply to this run only."""
         self.reference = self.emulator.whole(self.reference_inputs, replace(self.setup, **changes))
         self.whole = self.reference.forwards[0]
-        self.precision = closeness.precision_of(self.whole, self.emulator.backing, self.can_widen)
+        self.precision = precision_of(self.whole, self.emulator.backing, self.can_widen)
         self.tolerance = self.precision.tolerance
         if not self.setup.widened:
-            self.own_precision = closeness.precision_of(self.whole, self.emulator.backing, widened=False)
+            self.own_precision = precision_of(self.whole, self.emulator.backing, widened=False)
         self._whole_trace = None
         return self.reference
 
@@ -155,7 +157,7 @@ class Experiment:
         self._one_row_of([path for path in candidates if self.replicas != self.size])
         self.run_reference(**changes)
         # With one sample to a replica such an input looks like per-sample data, until it is broadcast into an output.
-        outputs = trees.tensors(self.whole.output, "").values() if candidates else ()
+        outputs = trees.tensors(self.whole.output, root()).values() if candidates else ()
         broadcast = [output.shape for output in outputs if examples.is_uniform(output, self.dim)]
         if late := [path for path in candidates if not self.per_replica and self.scattered[path].shape in broadcast]:
             self._one_row_of(late)
@@ -165,7 +167,7 @@ class Experiment:
             self._one_row_of([])
             self.run_reference(**changes)
 
-    def _one_row_of(self, paths: list[str]) -> None:
+    def _one_row_of(self, paths: list[KeyPath]) -> None:
         self.per_replica = paths
         self.natural = {path: axis for path, axis in self.natural.items() if path not in paths}
         self.reference_inputs = self.inputs.with_tensors(
@@ -173,7 +175,7 @@ class Experiment:
         )
 
     def rows_in(self, chunk: Batch) -> int:
-        lead = dict(chunk.nodes()).get(self.lead or "")
+        lead = dict(chunk.nodes()).get(self.lead or root())
         if self._is_repacked(chunk):
             lead = next(iter(chunk.tensors().values()), None)
         if isinstance(lead, Tensor):
@@ -244,7 +246,7 @@ class Experiment:
             return [index for index, piece in enumerate(slot.pieces) if piece.dim() != slot.whole.dim()]
         shares = slot.whole.split([piece.shape[output.axis] for piece in slot.pieces], output.axis)
         pairs = enumerate(zip(slot.pieces, shares, strict=True))
-        return [index for index, (piece, share) in pairs if closeness.gap(piece, share, self.tolerance).outliers]
+        return [index for index, (piece, share) in pairs if numerics.gap(piece, share, self.tolerance).outliers]
 
     def whole_trace(self) -> Trace:
         if self._whole_trace is None:
@@ -274,14 +276,14 @@ class Experiment:
                 for p in forwards
             ]
 
-        return closeness.same_values(outcome(first), outcome(second), self.tolerance)
+        return numerics.same_values(outcome(first), outcome(second), self.tolerance)
 
     def samples_are_independent(self, split: Split) -> bool | None:
         """Whether a chunk's rows of the whole batch's output stay as they are when the other samples are replaced.
 
         None if the outputs have no such rows. The replacements are the chunk's own samples, so they are valid.
         """
-        size, tensors = split.size, trees.tensors(self.whole.output, "output")
+        size, tensors = split.size, trees.tensors(self.whole.output, OUTPUT)
         suspects = {o.path: o.axis for o in split.outputs if o.relation == "different"} or dict.fromkeys(tensors)
         axes = {
             path: axis
@@ -297,13 +299,13 @@ class Experiment:
             run = self.filled_with(split, rows)
             if run is None or run.failure:
                 return None
-            changed = trees.tensors(run.output, "output")
+            changed = trees.tensors(run.output, OUTPUT)
             for path, axis in axes.items():
                 if path not in changed or changed[path].shape != tensors[path].shape:
                     return False
                 pair = Batch((changed[path], tensors[path]), {})
-                own = pair.select({"args[0]": axis, "args[1]": axis}, size, rows).args
-                if closeness.gap(own[0], own[1], self.tolerance).outliers:
+                own = pair.select({ARGS / 0: axis, ARGS / 1: axis}, size, rows).args
+                if numerics.gap(own[0], own[1], self.tolerance).outliers:
                     return False
         return True
 

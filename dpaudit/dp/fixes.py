@@ -5,6 +5,7 @@ from typing import Any
 
 from dpaudit.core import axis_spec
 from dpaudit.core.batch import ITEMS, Axis, is_array
+from dpaudit.core.paths import OUTPUT, KeyPath
 from dpaudit.dp import wrappers
 from dpaudit.dp.audit_state import AuditState
 from dpaudit.dp.data_parallel import DataParallel
@@ -26,10 +27,10 @@ def tried(audit: AuditState) -> Fix | None:
     if not outputs or split.is_wrong or any(o.path in losses and o.whole and o.whole.shape != () for o in outputs):
         return None
     in_axes = {path: None for path, node in experiment.inputs.nodes() if is_array(node)} | dict(split.axes)
-    out_axes: dict[str, Axis] = {o.path: ITEMS if o.relation == "items" else o.axis for o in outputs}
+    out_axes: dict[KeyPath, Axis] = {o.path: ITEMS if o.relation == "items" else o.axis for o in outputs}
     specs: dict[str, Any] = {
         "in_dims": axis_spec.in_dims_for(experiment.inputs, in_axes),
-        "out_dims": axis_spec.spec_for(experiment.whole.output, "output", out_axes | dict.fromkeys(losses, 0)),
+        "out_dims": axis_spec.spec_for(experiment.whole.output, OUTPUT, out_axes | dict.fromkeys(losses, 0)),
     }
     setup = replace(experiment.setup, callers_autocast=False)
     run = experiment.emulator.split(experiment.inputs, setup, wrappers.blank(DataParallel, **specs))

@@ -7,14 +7,15 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from dpaudit.core.numerics import dense, norm
+from dpaudit.core.paths import KeyPath
 from dpaudit.dp.audit_state import AuditState
-from dpaudit.dp.closeness import dense
 from dpaudit.dp.emulator.runs import Forward, Run
 from dpaudit.dp.evidence import GradientGap, Output, Spot
 from dpaudit.dp.relations import joining_axis
 from dpaudit.report import wording
 
-Seed = Callable[[str, Tensor, Forward], Tensor | None]
+Seed = Callable[[KeyPath, Tensor, Forward], Tensor | None]
 
 _NOISE_MARGIN = 8
 _ZERO = 1e-2  # a gradient this far below the largest may be pure rounding, as that of an attention key's bias is
@@ -27,11 +28,11 @@ class Seeds:
     the one-device shape a weight. Whether that was right is decided afterwards.
     """
 
-    def __init__(self, skipped: Collection[str] = (), summed: Collection[str] = ()) -> None:
+    def __init__(self, skipped: Collection[KeyPath] = (), summed: Collection[KeyPath] = ()) -> None:
         self.skipped, self.summed = skipped, summed
-        self.whole: dict[str, Tensor] = {}
+        self.whole: dict[KeyPath, Tensor] = {}
 
-    def for_whole(self, path: str, output: Tensor, forward: Forward) -> Tensor | None:
+    def for_whole(self, path: KeyPath, output: Tensor, forward: Forward) -> Tensor | None:
         if path in self.skipped or output.layout != torch.strided or output.is_nested:
             return None
         generator = torch.Generator(output.device).manual_seed(len(self.whole))
@@ -41,9 +42,9 @@ class Seeds:
         return self.whole[path]
 
     def for_replicas(self, weights: Callable[[Forward], float]) -> Seed:
-        offsets: Counter[str] = Counter()
+        offsets: Counter[KeyPath] = Counter()
 
-        def share(path: str, output: Tensor, forward: Forward) -> Tensor | None:
+        def share(path: KeyPath, output: Tensor, forward: Forward) -> Tensor | None:
             seed = self.whole.get(path)
             if seed is None or seed.dim() != output.dim():
                 return None
@@ -71,7 +72,7 @@ def compare(audit: AuditState, first: Seeds, reference: Run) -> None:
         audit.skip("gradients", "they can be compared only through outputs that match")
         return
     if skipped:
-        audit.skip(f"gradients through {wording.listing(sorted(skipped), 3)}", "the values do not match")
+        audit.skip(f"gradients through {wording.listing(sorted(map(str, skipped)), 3)}", "the values do not match")
     replicas, seeds = split.run, first
     if skipped or summed or replicas is not audit.base.run or experiment.size != split.size:
         seeds = Seeds(skipped, summed)
@@ -121,13 +122,13 @@ def _has_shares(output: Output, rows: Sequence[int]) -> bool:
 def _gaps(single: Run, replicas: Run, tolerance: float) -> tuple[dict[str, float], list[str]]:
     """The relative differences beyond the tolerance, and the parameters that got zeros in place of no gradient."""
     expected = {name: dense(grad) for name, grad in single.gradients.items() if grad is not None and grad.numel()}
-    norms = {name: _norm(grad) for name, grad in expected.items()}
-    typical = {name: norm / expected[name].numel() ** 0.5 for name, norm in norms.items() if norm < torch.inf}
+    norms = {name: norm([grad]) for name, grad in expected.items()}
+    typical = {name: size / expected[name].numel() ** 0.5 for name, size in norms.items() if size < torch.inf}
     floor = _ZERO * max(typical.values(), default=0.0)
     relative, zeros = {}, []
     for name, grad in replicas.gradients.items():
         if name in typical:
-            difference = norms[name] if grad is None else _norm(dense(grad).sub_(expected[name]))
+            difference = norms[name] if grad is None else norm([dense(grad).sub_(expected[name])])
             size = norms[name] + floor * expected[name].numel() ** 0.5 * min(tolerance * 10, 1)
             if not difference <= tolerance * size:
                 relative[name] = difference / norms[name] if norms[name] else torch.inf
@@ -137,10 +138,3 @@ def _gaps(single: Run, replicas: Run, tolerance: float) -> tuple[dict[str, float
             else:
                 zeros.append(name)
     return relative, zeros
-
-
-def _norm(tensor: Tensor) -> float:
-    norm = float(torch.linalg.vector_norm(tensor, dtype=torch.promote_types(tensor.dtype, torch.float32)))
-    if 1e-15 < norm < 1e15 or not tensor.any():
-        return norm
-    return float(torch.linalg.vector_norm(tensor.abs().double()))  # its squares may have left float32's range

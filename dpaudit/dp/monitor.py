@@ -15,9 +15,9 @@ from torch import nn
 from dpaudit.api.audit import declared_axes
 from dpaudit.api.op_checks import checking_ops
 from dpaudit.api.session import Session, logger
-from dpaudit.core import taps
+from dpaudit.core import guard, taps
 from dpaudit.core.batch import Batch
-from dpaudit.core.patches import swapped
+from dpaudit.core.patches import Patch, patched
 from dpaudit.core.torch_private.common import data_parallel_module
 from dpaudit.dp import call_kinds, real_call, shapes, structure, wrappers
 from dpaudit.dp.audit import COMPARISON, FailsOnOneDevice, audit_call, blank_call
@@ -114,16 +114,16 @@ class Monitor:
             if (known := self._signatures.get(signature)) is None:
                 visit = self._first_of_its_shape(model, Batch(args, kwargs), modes, signature)
         except Exception as error:
-            session.skip_failed("a call", error)
+            session.note(guard.failure("a call", error))
         seen = real_call.Seen(visit is not None, self._around_replica if self.settings.check_ops else None)
         try:
             output = real_call.observed(seen, run, args, kwargs)
         except Exception as error:
-            with session.shielded("a call that raised"):
+            with session.guarded("a call that raised"):
                 self._explain(visit or self._revisit(model, Batch(args, kwargs), known), seen, error)
             raise
         if visit is not None or (known and not known[0].surprised and _disagree(seen.outputs)):
-            with session.shielded("a call"):
+            with session.guarded("a call"):
                 visit = self._conclude(visit or self._revisit(model, Batch(args, kwargs), known), seen, output, None)
             session.announce(visit.new if visit else [])
         elif known:
@@ -185,7 +185,7 @@ class Monitor:
             )
         else:
             self._comparisons += 1
-            with session.shielded(f"{COMPARISON} for {name}"):
+            with session.guarded(f"{COMPARISON} for {name}"):
                 declared = declared_axes(self.settings.batch_dims, visit.target, visit.batch)
                 try:
                     found = audit_call(visit.target, name, visit.batch, declared)
@@ -200,8 +200,7 @@ class Monitor:
         findings = diagnosis.findings(found, self.session.ignore)
         visit.kind.findings = findings or visit.kind.findings
         visit.new += self.session.record(findings)
-        for skip in diagnosis.not_checked(found):
-            self.session.skip(skip.what, skip.reason)
+        self.session.note(*diagnosis.not_checked(found))
 
     def _conclude(
         self, visit: _Visit | None, seen: real_call.Seen, output: Any, error: Exception | None
@@ -304,12 +303,9 @@ def watch_data_parallel(session: Session, *, check_ops: bool = False) -> Iterato
 
     with ExitStack() as stack:
         stack.enter_context(data_parallel_tapped())
-        for owner in (nn.parallel, data_parallel_module):
-            stack.enter_context(swapped(owner, "data_parallel", audited))
+        functional = [Patch(owner, "data_parallel", audited) for owner in (nn.parallel, data_parallel_module)]
         stack.enter_context(
-            swapped(
-                data_parallel_module, "parallel_apply", lambda apply: functools.partial(real_call.apply_replicas, apply)
-            )
+            patched([*functional, Patch(data_parallel_module, "parallel_apply", real_call.seeing_replicas)])
         )
         finders.append(find)
         stack.callback(finders.remove, find)

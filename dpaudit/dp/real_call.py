@@ -11,6 +11,7 @@ import torch
 
 from dpaudit.core import taps
 from dpaudit.core.batch import Batch
+from dpaudit.core.paths import KeyPath
 from dpaudit.dp import wrappers
 from dpaudit.report.records import Shape
 from dpaudit.virtual.gpus import VirtualGpus
@@ -26,7 +27,7 @@ class Seen:
 
     wants_chunks: bool
     around_replica: AroundReplica | None = None
-    chunks: list[dict[str, Shape]] | None = None
+    chunks: list[dict[KeyPath, Shape]] | None = None
     applied: bool = False
     outputs: Sequence[Any] | None = None
 
@@ -65,6 +66,10 @@ def apply_replicas(apply: Callable[..., Any], replicas: Sequence[Any], inputs: A
     return outputs
 
 
+def seeing_replicas(apply: Callable[..., Any]) -> Callable[..., Any]:
+    return functools.partial(apply_replicas, apply)
+
+
 def _on_parallel_apply(call: Any, wrapper: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return call(*args, **kwargs) if kwargs or len(args) != 3 else apply_replicas(call, *args)
 
@@ -73,7 +78,7 @@ def replicas_tapped(kind: type) -> AbstractContextManager[None]:
     return taps.tap(kind, "parallel_apply", _on_parallel_apply)
 
 
-def scattered_shapes(target: wrappers.Target, batch: Batch) -> list[Mapping[str, Shape]]:
+def scattered_shapes(target: wrappers.Target, batch: Batch) -> list[Mapping[KeyPath, Shape]]:
     """The chunks that the target's scatter would make, without running the model."""
     twin = wrappers.on_devices(target.wrapper, target.module, target.replicas, target.dim)
     with torch.no_grad(), VirtualGpus(target.replicas):

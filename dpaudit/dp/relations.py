@@ -8,7 +8,8 @@ from torch import Tensor
 
 from dpaudit.core import trees
 from dpaudit.core.batch import has_axis, shape_of
-from dpaudit.dp.closeness import Gap, dense, gap, same_values
+from dpaudit.core.numerics import Gap, dense, gap, same_values
+from dpaudit.core.paths import root
 from dpaudit.dp.emulator.trace import sketch
 from dpaudit.dp.evidence import Output, Relation
 from dpaudit.dp.structure import MISSING, Slot
@@ -46,8 +47,8 @@ def _relate(slot: Slot, rows: Sequence[int], dim: int, tolerance: float, noise: 
             return replace(output, relation="different" if len(set(lengths)) == 1 else "unknown")
     elif output.whole and output.whole.kind not in ("dict", "none") and slot.gathered is not MISSING:
         # An object that gather rebuilt is judged by its tensors, one by one.
-        inside = trees.tensors(whole, "")
-        rebuilt = type(slot.gathered) is type(whole) and inside.keys() == trees.tensors(slot.gathered, "").keys()
+        inside = trees.tensors(whole, root())
+        rebuilt = type(slot.gathered) is type(whole) and inside.keys() == trees.tensors(slot.gathered, root()).keys()
         if rebuilt and (inside or same_values(slot.gathered, whole, tolerance)):
             return replace(output, relation="equal")
     return output

@@ -4,8 +4,9 @@ from dataclasses import replace
 
 from dpaudit.core import trees
 from dpaudit.core.batch import shape_of
+from dpaudit.core.numerics import gap
+from dpaudit.core.paths import OUTPUT
 from dpaudit.dp.audit_state import AuditState
-from dpaudit.dp.closeness import gap
 from dpaudit.dp.emulator.runs import HALF
 
 _CHAOTIC = 0.1
@@ -36,7 +37,7 @@ def _measure_noise(audit: AuditState) -> None:
     shaken = experiment.emulator.whole(
         experiment.reference_inputs, replace(experiment.setup, jitter=2 * experiment.precision.rounding)
     )
-    before, after = (trees.tensors(output, "output") for output in (experiment.whole.output, shaken.output))
+    before, after = (trees.tensors(output, OUTPUT) for output in (experiment.whole.output, shaken.output))
     for path in before.keys() & after.keys():
         if shape_of(before[path]) == shape_of(after[path]):
             experiment.noise[path] = gap(after[path], before[path], experiment.tolerance)

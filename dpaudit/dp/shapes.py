@@ -5,6 +5,7 @@ from typing import Any
 
 from dpaudit.core import trees
 from dpaudit.core.batch import Axes, Batch, has_axis
+from dpaudit.core.paths import OUTPUT
 from dpaudit.dp import examples, real_call, structure
 from dpaudit.dp.audit import time_major_layers
 from dpaudit.dp.batch_axes import packed_inputs
@@ -27,12 +28,13 @@ def observe(
             failure = Failure("scatter", wording.error(refusal))
     else:
         pieces = seen.outputs or []
-        on_host = [[path for path, t in trees.tensors(piece, "output").items() if t.is_cpu] for piece in pieces]
+        on_host = [[path for path, t in trees.tensors(piece, OUTPUT).items() if t.is_cpu] for piece in pieces]
         slots = list(structure.slots(pieces, on_host, structure.MISSING, output))
         if error is not None:
             stage = "gather" if pieces else "replica" if seen.applied else "scatter"
             failure = Failure(stage, wording.error(error))  # type: ignore[arg-type]
-    inputs = tuple(replace(r, chunks=tuple(chunk.get(r.path) for chunk in chunks or ())) for r in call.inputs)
+    by_name = [{str(path): shape for path, shape in chunk.items()} for chunk in chunks or ()]
+    inputs = tuple(replace(r, chunks=tuple(chunk.get(r.path) for chunk in by_name)) for r in call.inputs)
     call = replace(call, inputs=inputs, outputs=structure.output_records(slots, {}))
     outputs = tuple(slot.output for slot in slots)
     per_replica = examples.per_replica_rows(batch, target.dim, target.replicas)
@@ -43,12 +45,12 @@ def observe(
         else packed_inputs(batch) or _suggested_cuts(call, batch, declared, outputs, bool(layers))
     )
     axes: dict[str, tuple[int | None, AxisSource]] = {
-        path: (target.dim % tensor.dim(), "guessed")
+        str(path): (target.dim % tensor.dim(), "guessed")
         for path, tensor in batch.scattered().items()
         if has_axis(tensor, target.dim)
     }
-    axes |= {cut.path: (cut.axis, cut.source) for cut in cuts}
-    axes |= {path: (axis, "declared") for path, axis in declared.items() if not isinstance(axis, str)}
+    axes |= {str(cut.path): (cut.axis, cut.source) for cut in cuts}
+    axes |= {str(path): (axis, "declared") for path, axis in declared.items() if not isinstance(axis, str)}
     inputs = tuple(
         replace(r, batch_dim=axes[r.path][0], batch_dim_source=axes[r.path][1]) if r.path in axes else r for r in inputs
     )
@@ -79,7 +81,8 @@ def _suggested_cuts(
             cuts.append(WrongCut(path, "shared", "declared" if path in declared else "absent"))
         elif isinstance(axis, int) and (not has_axis(tensor, call.dim) or axis != call.dim % tensor.dim()):
             cuts.append(WrongCut(path, "axis", "declared" if path in declared else "guessed", axis))
-    lead = next((record for record in call.inputs if record.path in scattered), None)
+    paths = {str(path): path for path in scattered}
+    lead = next((record for record in call.inputs if record.path in paths), None)
     if cuts or declared or lead is None or not lead.shape or not lead.chunks or len(lead.shape) < 2 or call.dim != 0:
         return cuts
     # The first output's length stays that of the input's axis 1, however many rows there are on axis 0.
@@ -89,7 +92,7 @@ def _suggested_cuts(
     rows = [chunk[0] for chunk in lead.chunks if chunk] if first.parts else [lead.shape[0]]
     lengths = [part.shape[0] for part in first.parts or (first.whole,) if part and part.shape]
     if set(lengths) == {lead.shape[1]} and lengths != rows and max(rows) > 1:
-        return [WrongCut(lead.path, "axis", "guessed", 1)]
+        return [WrongCut(paths[lead.path], "axis", "guessed", 1)]
     return []
 
 

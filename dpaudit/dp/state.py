@@ -8,8 +8,9 @@ from typing import Any
 from torch import nn
 
 from dpaudit.core import trees
+from dpaudit.core.numerics import same_values
+from dpaudit.core.paths import root
 from dpaudit.dp import examples
-from dpaudit.dp.closeness import same_values
 from dpaudit.dp.emulator.execution import Execution
 from dpaudit.dp.emulator.line_watch import LineWatch
 from dpaudit.dp.emulator.runs import Run
@@ -34,7 +35,7 @@ def shared_writes(experiment: Experiment, shared: Run, isolated: Run) -> list[St
         history = [forward.changes.get(name) for forward in shared.forwards]
         if not same_values(change.value, single.value, experiment.own_precision.tolerance):
             effects[name] = "clobbered"
-        elif trees.tensors(change.value, "") and len({id(seen.value) for seen in history if seen}) > 1:
+        elif trees.tensors(change.value, root()) and len({id(seen.value) for seen in history if seen}) > 1:
             effects[name] = "raced" if isinstance(change.holder.target, dict) else None
     for name, write in shared.writes.items():
         single_write = experiment.reference.writes.get(name)

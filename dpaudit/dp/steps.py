@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from dpaudit.core import trees
 from dpaudit.core.batch import Axes
 from dpaudit.dp import batch_axes, departures, gradients, replica_effects, rounding, state
 from dpaudit.dp.audit_state import AuditState
@@ -100,7 +99,7 @@ def _add_cuts(audit: AuditState, cuts: list[WrongCut]) -> None:
     spot = departures.fault_spot(audit.experiment, audit.split)
     nodes = audit.experiment.whole_trace().nodes
     for cut in cuts:
-        uses = (node.spot for node in nodes if any(trees.is_within(source, cut.path) for source in node.sources))
+        uses = (node.spot for node in nodes if any(source.is_within(cut.path) for source in node.sources))
         own = next(uses, spot) if cut.kind in ("unsplit", "packed") or not spot.location else spot
         audit.cuts.append(replace(cut, spot=own, source="declared" if cut.path in audit.declared else cut.source))
 

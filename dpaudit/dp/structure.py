@@ -9,6 +9,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from dpaudit.core import trees
 from dpaudit.core.batch import Batch, shape_of
+from dpaudit.core.paths import OUTPUT, KeyPath
 from dpaudit.dp.evidence import Kind, Output, Part
 from dpaudit.report.records import AxisSource, Shape, TensorRecord
 
@@ -46,7 +47,7 @@ def part_of(value: Any, on_host: bool = False) -> Part | None:
 
 
 def slots(
-    pieces: Sequence[Any], on_host: Sequence[Collection[str]], whole: Any, gathered: Any, path: str = "output"
+    pieces: Sequence[Any], on_host: Sequence[Collection[KeyPath]], whole: Any, gathered: Any, path: KeyPath = OUTPUT
 ) -> Iterator[Slot]:
     """The places of an output, parents first, down to where the replicas stop agreeing on its structure."""
     parts = tuple(part_of(piece, path in host) for piece, host in zip(pieces, on_host, strict=True))
@@ -55,9 +56,9 @@ def slots(
     kinds = {(part.kind, part.length if part.kind == "sequence" else None) for part in known}
     if len(kinds) != 1 or None in parts or known[0].type_name == PackedSequence.__name__:
         return
-    children: list[Mapping[str, Any]]
+    children: list[Mapping[KeyPath, Any]]
     if known[0].kind in ("dict", "sequence"):
-        children = [{path + text: child for text, _, child in trees.children(v)} for v in (whole, gathered, *pieces)]
+        children = [{path / key: child for key, child in trees.children(v)} for v in (whole, gathered, *pieces)]
     elif known[0].kind in ("iterable", "object"):  # gather does not see its fields, so only tensors matter
         children = [trees.tensors(value, path) for value in (whole, gathered, *pieces)]
     else:
@@ -68,11 +69,11 @@ def slots(
 
 
 def input_records(
-    batch: Batch, chunks: Sequence[Mapping[str, Shape]], axes: Mapping[str, tuple[int | None, AxisSource]]
+    batch: Batch, chunks: Sequence[Mapping[KeyPath, Shape]], axes: Mapping[KeyPath, tuple[int | None, AxisSource]]
 ) -> tuple[TensorRecord, ...]:
     return tuple(
         TensorRecord(
-            path,
+            str(path),
             shape_of(tensor),
             trees.dtype_name(tensor),
             tuple(chunk.get(path) for chunk in chunks),
@@ -83,7 +84,7 @@ def input_records(
 
 
 def output_records(
-    found: Iterable[Slot], axes: Mapping[str, tuple[int | None, AxisSource]]
+    found: Iterable[Slot], axes: Mapping[KeyPath, tuple[int | None, AxisSource]]
 ) -> tuple[TensorRecord, ...]:
     records = []
     for slot in found:
@@ -98,11 +99,13 @@ def output_records(
     return tuple(records)
 
 
-def _record(path: str, pieces: Sequence[Any], whole: Any, gathered: Any, axes: Mapping[str, Any]) -> TensorRecord:
+def _record(
+    path: KeyPath, pieces: Sequence[Any], whole: Any, gathered: Any, axes: Mapping[KeyPath, Any]
+) -> TensorRecord:
     def shape(value: Any) -> Shape | None:
         return shape_of(value) if isinstance(value, Tensor) else None
 
     tensor = next(value for value in (gathered, *pieces, whole) if isinstance(value, Tensor))
     axis, source = axes.get(path, (None, "unknown"))
     chunks = tuple(map(shape, pieces))
-    return TensorRecord(path, shape(gathered), trees.dtype_name(tensor), chunks, axis, source, shape(whole))
+    return TensorRecord(str(path), shape(gathered), trees.dtype_name(tensor), chunks, axis, source, shape(whole))

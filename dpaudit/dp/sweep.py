@@ -21,13 +21,14 @@ def settings(replicas: Sequence[int], size: int, sizes: Sequence[int] | None) ->
     return list(dict.fromkeys((count, n) for count in replicas if count > 1 for n in sizes or telling(count)))
 
 
-def batch_axes(found: Evidence) -> tuple[Axes, int] | None:
+def batch_axes(found: Evidence, batch: Batch) -> tuple[Axes, int] | None:
     """The inputs' batch axes and the number of samples, if the example can be resized along them."""
     records = [record for record in found.call.inputs if record.batch_dim is not None and record.shape]
     sizes = [record.shape[record.batch_dim] for record in records if record.shape and record.batch_dim is not None]
     if not found.compared or found.cuts or found.full_call or found.per_replica_inputs or not sizes or not min(sizes):
         return None
-    return {record.path: record.batch_dim for record in records}, min(sizes)
+    paths = {str(path): path for path in batch.tensors()}
+    return {paths[record.path]: record.batch_dim for record in records}, min(sizes)
 
 
 def sweep(

@@ -9,13 +9,12 @@ from typing import Any, Literal
 import torch
 import torch.distributed as dist
 
-from dpaudit.core import trees
+from dpaudit.core import frames, trees
 from dpaudit.core.frames import Site
 from dpaudit.core.torch_private import distributed as private
 from dpaudit.distributed import source
 from dpaudit.distributed.evidence import Collective, CollectiveLog, Operation, Position
 from dpaudit.distributed.rules.lockstep import ANY_SOURCE, MESSAGES
-from dpaudit.observe import creation
 from dpaudit.report import wording
 
 LATEST, FIRSTS = 32, 64  # collectives kept of each group
@@ -65,7 +64,7 @@ class CollectiveLogs:
         if (known := self._known.get(key)) is None:
             if len(self._known) >= MOST_OPERATIONS:
                 del self._known[next(iter(self._known))]
-            lines = creation.locations(stack)
+            lines = frames.locations(stack)
             known = self._known[key] = _Known(Operation(kind, terms, text, lines[:3], source.guards(lines)))
         made = Collective(log.count, known.operation, self._positions())
         if not known.times and len(log.firsts) < FIRSTS:

@@ -35,11 +35,6 @@ def _fold(tensor: torch.Tensor) -> torch.Tensor:
     return torch.cat([folded, torch.linalg.vector_norm(flat, dtype=dtype)[None]]).float()
 
 
-def norm(tensors: Sequence[torch.Tensor]) -> float:
-    norms = [torch.linalg.vector_norm(t, dtype=torch.promote_types(t.dtype, torch.float32)) for t in tensors]
-    return float(torch.stack([one.to(norms[0].device, torch.float32) for one in norms]).norm()) if norms else 0.0
-
-
 def scrambled(index: Any) -> int:
     """A 32-bit number for a sampler's index. Any range of these holds a fair sample of the indices."""
     try:

@@ -14,7 +14,9 @@ import torch
 from torch.utils import data
 
 from dpaudit.core import frames, trees
+from dpaudit.core.paths import root
 from dpaudit.core.torch_private import distributed as private
+from dpaudit.core.torch_private import ops
 from dpaudit.distributed import source
 from dpaudit.distributed.evidence import Pass, Pooling, Position, line, pack
 from dpaudit.observe import creation, digests
@@ -36,7 +38,7 @@ def columns(batch: Any) -> list[Any]:
     """The parts of a batch that may have a row for each sample."""
     return [
         node
-        for _, node in islice(trees.walk(batch, ""), 4096)
+        for _, node in islice(trees.walk(batch, root()), 4096)
         if (private.is_plain(node) and node.ndim and node.numel())
         or (isinstance(node, np.ndarray) and node.ndim)
         or (isinstance(node, list | tuple) and node and isinstance(node[0], str))
@@ -153,7 +155,7 @@ class LoaderPass:
         studied = self.facts.number < STUDIED and self.batches <= MOST_DIGESTED_BATCHES and len(self._rows) < MOST_ROWS
         if not (studied or self.iterable or self.batches == 1):
             return
-        with private.unobserved():
+        with ops.unobserved():
             parts = columns(batch)
             lengths = [len(part) for part in parts]
             size = next((length for length in lengths if length in self._sizes), lengths[0] if lengths else 0)
@@ -179,15 +181,15 @@ class LoaderPass:
         if self.facts.number >= STUDIED or self._poolings > MOST_POOLINGS:
             return
         sums = request.operation in ("all_reduce", "reduce")
-        stack = creation.sites(sys._getframe(), frames.LIBRARY)
+        stack = frames.sites(sys._getframe(), frames.LIBRARY)
         users = [at for at, (code, _) in enumerate(stack) if frames.code_owner(code.co_filename) == frames.USER]
-        nearby = creation.locations(stack[: users[:2][-1] + 1] if users else stack)
+        nearby = frames.locations(stack[: users[:2][-1] + 1] if users else stack)
         self._pooling = self._pooling or Pooling(request.text, frames.here(), None, False)
         if (self._poolings == 1 or not sums) and source.may_trim(nearby, self.facts.location, afterwards=not sums):
             self._pooling = replace(self._pooling, may_trim=True)
         if sums and request.inputs[0].numel() <= 16:
             whole = self._samples if self.exhausted else self._sizes[-1]
-            with private.unobserved():
+            with ops.unobserved():
                 values = request.inputs[0].flatten().tolist()
             gaps = [int(whole - value) for value in values if value in range(whole - self._batch_size, whole + 1)]
             if self._pooling.shortfall is not None:
@@ -234,7 +236,7 @@ class Loaders:
                 self.overflowed = True
                 return None
             passes = self._loops.setdefault(key, [])
-            with private.unobserved():
+            with ops.unobserved():
                 loader_pass = LoaderPass(iterator, site, passes[-1].facts.number + 1 if passes else 0)
             passes.append(loader_pass)
             del passes[STUDIED:-LATEST]

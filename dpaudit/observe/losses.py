@@ -10,6 +10,7 @@ import torch
 
 from dpaudit.core import frames
 from dpaudit.core.torch_private import distributed as private
+from dpaudit.core.torch_private import ops
 from dpaudit.distributed.ddp import DdpObserver, Shield
 from dpaudit.distributed.evidence import Loss
 
@@ -37,7 +38,7 @@ class Losses:
             return
         calls = self._calls
         calls[forward] += 1
-        with private.unobserved():
+        with ops.unobserved():
             sizes = _term_sizes(function, args)
             count = float(args[0].numel() if sizes is None else sizes.sum())
         loss = Loss(replica.name, function, frames.location(site), replica.syncs + 1, turn, count, None, short_batch)
@@ -46,7 +47,7 @@ class Losses:
             hook.remove()
             if (gradient := gradients[0]) is None or not private.is_plain(gradient):
                 return
-            with private.unobserved():
+            with ops.unobserved():
                 terms, share = _weigh(gradient, reduction, sizes, count)
             # Calls in a loop, one for each sample perhaps, may be meant to count alike whatever their sizes.
             known = calls[forward] == 1 and share is not None and math.isfinite(share)

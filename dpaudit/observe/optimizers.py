@@ -6,7 +6,9 @@ from collections.abc import Iterable
 
 import torch
 
+from dpaudit.core import numerics
 from dpaudit.core.torch_private import distributed as private
+from dpaudit.core.torch_private import ops
 from dpaudit.distributed.evidence import Weights
 from dpaudit.observe import digests
 
@@ -54,12 +56,12 @@ class WeightLog:
         since: int,
         optimizer: torch.optim.Optimizer | None = None,
     ) -> None:
-        with private.unobserved():
+        with ops.unobserved():
             parameters = {name: tensor for name, tensor in named if private.is_plain(tensor)}
             names = list(parameters)
             pairs = digests.sketches(list(parameters.values()))
             gradients = [tensor.grad for tensor in parameters.values() if private.is_plain(tensor.grad)]
-            gradient = digests.norm(gradients) if optimizer else None  # type: ignore[arg-type]
+            gradient = numerics.norm(gradients) if optimizer else None  # type: ignore[arg-type]
             settings = _settings(optimizer) if optimizer else ""
         length = len(names) // MOST_NAMES + 1
         runs = [slice(start, start + length) for start in range(0, len(names), length)]

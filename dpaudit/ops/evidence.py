@@ -99,7 +99,7 @@ class Operand:
 
 
 @dataclass(frozen=True)
-class Gap:
+class Discrepancy:
     """How far apart the two devices' values of one result are."""
 
     result: str
@@ -124,7 +124,7 @@ class Difference:
     explanation: Explanation
     op_site: OpSite
     operands: tuple[Operand, ...] = ()
-    gap: Gap | None = None
+    gap: Discrepancy | None = None
     error: str = ""
     compared: bool = True  # False: there was no second device
     reaches_output: bool | None = None  # with the other device's choice put in; None: not tried

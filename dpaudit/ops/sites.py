@@ -1,8 +1,6 @@
 """Names the line and the module that are running an operation, from the stack alone."""
 
 import sys
-import traceback
-from types import FrameType
 from typing import Any
 
 import torch
@@ -25,7 +23,9 @@ def inner_module(model: Any) -> Any:
 def here(model: object = None) -> tuple[Location | None, str | None]:
     """The line, and the innermost running module's name within ``model``, or else within the outermost one."""
     start = sys._getframe(1)
-    running = _running_modules(start)
+    running = [
+        found for found in frames.methods(frames.outwards(start), nn.Module) if not isinstance(found[0], _WRAPPERS)
+    ]
     roots = [model] if isinstance(model, nn.Module) else []
     roots += [module for module, _ in reversed(running)]
     for root in roots:
@@ -43,17 +43,5 @@ def here(model: object = None) -> tuple[Location | None, str | None]:
 
 def called_by_library() -> bool:
     """Whether an installed package made the running torch call, as opposed to the user's own code."""
-    owners = (frames.code_owner(frame.f_code.co_filename) for frame, _ in traceback.walk_stack(sys._getframe()))
+    owners = (frames.code_owner(frame.f_code.co_filename) for frame in frames.outwards())
     return next((code_owner for code_owner in owners if code_owner < frames.TORCH), None) == frames.LIBRARY
-
-
-def _running_modules(frame: FrameType | None) -> list[tuple[nn.Module, FrameType]]:
-    """Innermost first."""
-    running: list[tuple[Any, FrameType]] = []
-    while frame is not None:
-        if frame.f_code.co_varnames[:1] == ("self",) and frame.f_code.co_name != "__init__":
-            owner = frame.f_locals.get("self")
-            if issubclass(type(owner), nn.Module) and not isinstance(owner, _WRAPPERS):
-                running.append((owner, frame))
-        frame = frame.f_back
-    return running

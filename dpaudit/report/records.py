@@ -6,6 +6,9 @@ from typing import Literal
 Shape = tuple[int, ...]
 Severity = Literal["error", "warning", "info"]
 AxisSource = Literal["measured", "declared", "guessed", "absent", "unknown"]
+# "inconclusive": a comparison that the user asked for was not made. "limit": a side check, or a cut they asked for.
+NotCheckedKind = Literal["limit", "inconclusive"]
+Verdict = Literal["passed", "failed", "inconclusive"]
 Runner = Literal["emulated", "real", "virtual", "ddp", "devices"]
 
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "info")
@@ -72,6 +75,7 @@ class NotChecked:
 
     what: str
     reason: str
+    kind: NotCheckedKind = "limit"
 
     def __str__(self) -> str:
         return f"{self.what}: {self.reason}"
@@ -99,9 +103,16 @@ class Results:
     layers: tuple[Layer, ...] = ()
 
     @property
+    def verdict(self) -> Verdict:
+        """Failed if a finding is an error or a warning, and else inconclusive if a comparison was not made."""
+        if any(finding.severity != "info" for finding in self.findings):
+            return "failed"
+        return "inconclusive" if any(skip.kind == "inconclusive" for skip in self.not_checked) else "passed"
+
+    @property
     def ok(self) -> bool:
-        """True when no finding is an error or a warning."""
-        return all(finding.severity == "info" for finding in self.findings)
+        """True only when the verdict is "passed"."""
+        return self.verdict == "passed"
 
     @property
     def inputs(self) -> tuple[TensorRecord, ...]:

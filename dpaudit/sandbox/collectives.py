@@ -2,12 +2,12 @@
 
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch.distributed as dist
 
-from dpaudit.core.patches import SharedSwaps, Swap, swapped
+from dpaudit.core.patches import Patch, Shared, patched
 
 _COLLECTIVES = ("all", "broadcast", "reduce", "gather", "scatter", "barrier", "monitored_barrier", "send", "recv")
 
@@ -32,19 +32,20 @@ def _refuse(original: Any) -> Any:
     return call
 
 
-def _swaps() -> Iterator[Swap]:
+def _patches() -> Iterator[Patch]:
     for name in dir(dist.ProcessGroup):
         if name.lstrip("_").startswith(_COLLECTIVES):
-            yield dist.ProcessGroup, name, _refuse
+            yield Patch(dist.ProcessGroup, name, _refuse)
 
 
-_refusals = SharedSwaps(_swaps)
+_refusals = Shared(lambda: patched(_patches()))
 
 
 @contextmanager
 def collectives_refused() -> Iterator[None]:
-    if dist.is_available() and dist.is_initialized():
-        with _refusals, swapped(_this_thread, "refusing", lambda _: True):
+    before, _this_thread.refusing = _this_thread.refusing, True
+    try:
+        with _refusals if dist.is_available() and dist.is_initialized() else nullcontext():
             yield
-    else:
-        yield
+    finally:
+        _this_thread.refusing = before

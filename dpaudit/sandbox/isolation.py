@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from dpaudit.core import trees
+from dpaudit.core.paths import KeyPath, root
 from dpaudit.core.torch_private import modules
 from dpaudit.dp.emulator.backward import graph_nodes
 from dpaudit.dp.emulator.fixed_draws import RandomState
@@ -65,7 +66,7 @@ def _with_aliases(inputs: Any) -> Any:
     """New tensors over the same memory: the layout is kept, and the caller's graph stays out of reach."""
     aliases: dict[int, torch.Tensor] = {}
 
-    def alias(path: str, value: Any) -> Any:
+    def alias(path: KeyPath, value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
             return value
         if id(value) not in aliases:
@@ -73,4 +74,4 @@ def _with_aliases(inputs: Any) -> Any:
             aliases[id(value)] = leaf if value.is_leaf else _Intermediate.apply(leaf)
         return aliases[id(value)]
 
-    return trees.mapped(inputs, "", alias)
+    return trees.mapped(inputs, root(), alias)

@@ -23,7 +23,7 @@ from dpaudit.sandbox import weights
 from dpaudit.sandbox.collectives import collectives_refused
 from dpaudit.sandbox.journal import Journal, address
 from dpaudit.sandbox.objects import Snapshot, is_lazy, is_scripted
-from dpaudit.virtual.gpus import torch_swaps
+from dpaudit.virtual.gpus import torch_patches
 from dpaudit.virtual.machine import seen_by_this_thread
 from dpaudit.virtual.tags import DeviceTag, clear_tag, set_tag, tag_carrier, tag_on
 
@@ -69,7 +69,7 @@ class Sandbox:
                 stack.enter_context(OpChecks(fatal_only=True))
             for each in {kind, "cuda"}:
                 stack.enter_context(torch.autocast(each, enabled=False, cache_enabled=False))
-            stack.enter_context(torch_swaps)  # once for all runs
+            stack.enter_context(torch_patches)  # once for all runs
             with collector_paused():
                 self._prepare(stack)
             self._undo = stack.pop_all()

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from dpaudit.core.torch_private import common, ops
+from dpaudit.core.torch_private import ops
 
 
 class Undo:
@@ -23,7 +23,7 @@ class Undo:
         self._settled |= set(map(StorageWeakRef, _storages(returned))) - set(map(StorageWeakRef, _storages(read)))
 
     def restore(self) -> None:
-        with ops.unobserved(), common.no_function_modes():
+        with ops.unobserved():
             for storage, contents in self._contents:
                 _as_bytes(storage)[: contents.nbytes()] = _as_bytes(contents)  # it may have grown
 

@@ -11,7 +11,7 @@ import torch
 from torch import cuda
 
 from dpaudit.core import frames
-from dpaudit.core.patches import Swap
+from dpaudit.core.patches import Patch
 from dpaudit.core.torch_private import virtual as private
 from dpaudit.virtual import cuda_classes
 from dpaudit.virtual.machine import Entry, Machine, seen_by_this_thread
@@ -134,7 +134,7 @@ _CALLS: dict[str, Emulation] = {
 def entries() -> Iterator[Entry]:
     for names, emulate in _CALLS.items():
         yield from ((module, name, emulate) for name in names.split() for module in _MODULES if hasattr(module, name))
-    for switch in (cuda.device, getattr(_MODULES[-1], "device_index", None)):
+    for switch in filter(None, (cuda.device, getattr(_MODULES[-1], "device_index", None))):
         yield switch, "__enter__", _enter_device
         yield switch, "__exit__", _exit_device
     yield (
@@ -156,9 +156,11 @@ def entries() -> Iterator[Entry]:
     yield torch, "from_numpy", lambda machine, original, array: machine.from_host(original(array))
 
 
-def class_swaps() -> Iterator[Swap]:
+def class_patches() -> Iterator[Patch]:
     """Classes written in C, whose methods cannot be replaced one by one."""
-    yield torch, "Generator", lambda real: cuda_classes.Generator
+    yield Patch(torch, "Generator", lambda real: cuda_classes.Generator, is_class=True)
     tensor_type = cache(cuda_classes.tensor_type)
     for kind in ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Char", "Byte", "Bool"):
-        yield from ((owner, f"{kind}Tensor", tensor_type) for owner in (cuda, cuda.sparse))
+        yield from (
+            Patch(owner, f"{kind}Tensor", tensor_type, optional=True, is_class=True) for owner in (cuda, cuda.sparse)
+        )

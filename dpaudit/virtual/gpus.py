@@ -1,4 +1,4 @@
-"""Turns virtual GPUs on for the current thread: a function mode for tensors, and swaps for everything else."""
+"""Turns virtual GPUs on for the current thread: a function mode for tensors, and patches for everything else."""
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from dpaudit.core.patches import SharedSwaps, Swap
+from dpaudit.core.patches import Patch, Shared, patched
 from dpaudit.core.torch_private import virtual as private
 from dpaudit.core.trees import tensors_in
 from dpaudit.virtual import autocast, cuda_calls, saving, scatter_gather, tensor_calls, unseen_calls
@@ -37,7 +37,7 @@ class VirtualGpus(Machine):
         if not self.on_cpu:
             torch.cuda.init()  # it runs deferred calls for each GPU that it is told of
         with ExitStack() as stack:
-            stack.enter_context(torch_swaps)
+            stack.enter_context(torch_patches)
             stack.enter_context(self.serving_this_thread())
             self._undo = stack.pop_all()
         return self
@@ -71,31 +71,26 @@ def _run_backward(gpus: VirtualGpus, original: Any, roots: Any, *args: Any, **kw
 
 def _for_virtual_threads(emulate: Callable[..., Any]) -> Callable[[Any], Any]:
     """How to replace a function by one that is emulated in threads with virtual GPUs, and itself in the others."""
-    latest: Any = None  # an audit enters several times
 
     def replace(original: Any) -> Any:
-        nonlocal latest
-
         def call(*args: Any, **kwargs: Any) -> Any:
             machine = this_thread.machine
             return original(*args, **kwargs) if machine is None else emulate(machine, original, *args, **kwargs)
 
-        if latest is None or latest.__wrapped__ != original:
-            latest = functools.update_wrapper(call, original)
-        return latest
+        return call
 
     return replace
 
 
-def swaps_for(entries: Iterable[Entry]) -> list[Swap]:
-    return [(owner, name, _for_virtual_threads(emulate)) for owner, name, emulate in entries]
+def patches_for(entries: Iterable[Entry]) -> list[Patch]:
+    return [Patch(owner, name, _for_virtual_threads(emulate)) for owner, name, emulate in entries]
 
 
 @functools.cache
-def _all_swaps() -> list[Swap]:
+def _all_patches() -> list[Patch]:
     tables = (cuda_calls, autocast, scatter_gather, unseen_calls, saving)
     entries = [*(entry for table in tables for entry in table.entries()), (*private.RUN_BACKWARD, _run_backward)]
-    return [*swaps_for(entries), *cuda_calls.class_swaps()]
+    return [*patches_for(entries), *cuda_calls.class_patches()]
 
 
-torch_swaps = SharedSwaps(_all_swaps)
+torch_patches = Shared(lambda: patched(_all_patches()))

@@ -13,7 +13,7 @@ from dpaudit.virtual.random_stream import RandomStream
 from dpaudit.virtual.tags import HOST, DeviceTag, set_tag, tag_carrier, tag_on
 
 # A row of a table of emulated calls: owner, attribute name, and a function of the machine, the original and its
-# arguments. Names that the installed torch lacks are left out.
+# arguments.
 Entry = tuple[Any, str, Callable[..., Any]]
 
 

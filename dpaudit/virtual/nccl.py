@@ -2,31 +2,29 @@
 
 import inspect
 import math
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from functools import wraps
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from dpaudit.core.patches import swapped
+from dpaudit.core.patches import Patch, patched
 from dpaudit.core.torch_private import distributed as private
 from dpaudit.virtual.machine import Machine
 
 
-@contextmanager
-def nccl_on_gloo(machine: Machine) -> Iterator[None]:
+def nccl_on_gloo(machine: Machine) -> patched:
     """NCCL refuses two ranks on one GPU, so gloo stands in even where a real GPU backs the virtual ones."""
-    with ExitStack() as stack:
-        stack.enter_context(swapped(*private.MAKE_GROUP, _on_gloo))
-        stack.enter_context(swapped(*private.DEFAULT_TIMEOUT, lambda original: lambda _: original("gloo")))
-        stack.enter_context(swapped(dist, "is_nccl_available", lambda original: lambda: True))
-        stack.enter_context(swapped(dist.ProcessGroup, "barrier", _on_host))
-        stack.enter_context(swapped(dist.ProcessGroup, "allreduce", _averaging))
-        if machine.on_cpu:
-            stack.enter_context(swapped(*private.SYNC_BATCH_NORM, lambda original: _SyncBatchNorm))
-        yield
+    patches = [
+        Patch(*private.MAKE_GROUP, _on_gloo),
+        Patch(*private.DEFAULT_TIMEOUT, lambda original: lambda _: original("gloo")),
+        Patch(dist, "is_nccl_available", lambda original: lambda: True),
+        Patch(dist.ProcessGroup, "barrier", _on_host),
+        Patch(dist.ProcessGroup, "allreduce", _averaging),
+    ]
+    if machine.on_cpu:
+        patches.append(Patch(*private.SYNC_BATCH_NORM, lambda original: _SyncBatchNorm, is_class=True))
+    return patched(patches)
 
 
 def _on_gloo(make_group: Any) -> Any:

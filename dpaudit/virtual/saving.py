@@ -4,7 +4,6 @@ One more record in its archive, which torch passes over, says which virtual GPU 
 """
 
 import json
-import sys
 from collections import defaultdict
 from collections.abc import Iterator
 from contextvars import ContextVar
@@ -47,7 +46,7 @@ def _write(machine: Machine, original: Any, obj: Any, archive: Any, *args: Any, 
 def _save(machine: Machine, original: Any, obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
     """pickle saves each storage on its own, in torch's old format. That has no records, but ignores what follows it."""
     original(obj, f, *args, **kwargs)
-    is_pickled = torch.is_storage(obj) and sys._getframe(2).f_code.co_name == "__reduce__"
+    is_pickled = torch.is_storage(obj) and frames.caller().f_code.co_name == "__reduce__"
     if is_pickled and (index := (tag_on(private.untyped(obj)) or HOST).index) is not None:
         f.write(_TRAILER + bytes([index]))
 

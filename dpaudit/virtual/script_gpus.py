@@ -11,11 +11,11 @@ from typing import Any
 import torch
 
 from dpaudit.core import frames
-from dpaudit.core.patches import SharedSwaps
+from dpaudit.core.patches import Shared, patched
 from dpaudit.core.torch_private import virtual as private
 from dpaudit.report.records import Location
 from dpaudit.virtual import shortcuts
-from dpaudit.virtual.gpus import VirtualGpus, swaps_for
+from dpaudit.virtual.gpus import VirtualGpus, patches_for
 from dpaudit.virtual.machine import Entry, Machine, active, this_thread
 from dpaudit.virtual.tags import DeviceTag, set_tag, tag_carrier
 
@@ -95,7 +95,7 @@ class ScriptGpus(VirtualGpus):
             self.in_replica = before
 
     def __enter__(self) -> "ScriptGpus":
-        self.lasting.enter_context(_swaps)
+        self.lasting.enter_context(_patches)
         super().__enter__()
         self.lasting.callback(super().__exit__)
         self.lasting.callback(_restore_default_device, private.lasting_default_device())
@@ -177,4 +177,4 @@ def _entries() -> Iterator[Entry]:
     yield torch, "set_default_tensor_type", _set_default_tensor_type
 
 
-_swaps = SharedSwaps(lambda: swaps_for(_entries()))
+_patches = Shared(lambda: patched(patches_for(_entries())))

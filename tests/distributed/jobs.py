@@ -33,8 +33,6 @@ class Outcome:
     @property
     def report(self):
         (report,) = self.reports.values()
-        broken = [skip for skip in report.not_checked if "the audit failed" in skip.reason]
-        assert not broken
         return report
 
     @property

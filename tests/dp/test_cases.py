@@ -45,7 +45,8 @@ def test_emulator_does_what_an_h100_did(recorded):
         return
     if found.failure:
         assert found.failure.error.split(":")[0] == recorded["error"].split(":")[0]
-    inputs = [record for record in found.call.inputs if record.path.endswith("]") or record.path in batch.scattered()]
+    scattered = set(map(str, batch.scattered()))
+    inputs = [record for record in found.call.inputs if record.path.endswith("]") or record.path in scattered]
     chunks = [[list(shape) for shape in shapes if shape] for shapes in zip(*(r.chunks for r in inputs), strict=True)]
     assert [chunk for chunk in chunks if chunk] == [chunk for chunk in recorded["chunks"] if chunk]
     outputs = found.call.outputs

@@ -11,6 +11,7 @@ from torch import nn
 
 import dpaudit
 from dpaudit.core import trees
+from dpaudit.core.paths import root
 from dpaudit.virtual.gpus import VirtualGpus
 from tests.dp.models import FAULTY_CASES, Classifier, Net, build_case, pasted_fix
 
@@ -53,7 +54,7 @@ def test_exactly_these_cases_get_a_tried_fix():
 def outcome(model, args, kwargs):
     """The output's leaves, and the gradients of a loss that gives every element another weight."""
     output = model(*args, **kwargs)
-    tensors = trees.tensors(output, "")
+    tensors = trees.tensors(output, root())
     losses = [
         (t * torch.arange(t.numel(), device=t.device).cos().view_as(t)).sum()
         for t in tensors.values()
@@ -62,7 +63,7 @@ def outcome(model, args, kwargs):
     if losses:
         sum(losses).backward()
     gradients = [parameter.grad.cpu() for parameter in model.parameters() if losses and parameter.grad is not None]
-    plain = [node for _, node in trees.walk(output, "") if isinstance(node, str | int)]
+    plain = [node for _, node in trees.walk(output, root()) if isinstance(node, str | int)]
     return {path: tensor.detach().cpu() for path, tensor in tensors.items()}, gradients, plain
 
 

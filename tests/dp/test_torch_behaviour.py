@@ -141,9 +141,9 @@ def test_chunks_are_those_of_torchs_scatter(args, kwargs, replicas, dim):
     count = max(len(positional), len(named))
     expected = [Batch(own, dict(named[at]) if at < len(named) else {}).shapes() for at, own in enumerate(positional)]
     report = dpaudit.audit(Net(lambda self, *args, **kwargs: None), args, kwargs, replicas=replicas, dim=dim)
-    assert [record.path for record in report.inputs] == list(Batch(args, kwargs).shapes())
-    for record in report.inputs:
-        assert list(record.chunks) == [shapes.get(record.path) for shapes in expected][:count]
+    for path, record in zip(Batch(args, kwargs).shapes(), report.inputs, strict=True):
+        assert record.path == str(path)
+        assert list(record.chunks) == [shapes.get(path) for shapes in expected][:count]
 
 
 @given(

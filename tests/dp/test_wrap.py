@@ -153,11 +153,13 @@ def test_shape_checks_alone(name, rule, comparisons):
     assert not comparisons.called
 
 
-def test_a_failure_of_the_auditor_does_not_stop_training(comparisons):
+def test_a_failure_of_the_auditor_does_not_stop_training(comparisons, auditor_errors):
     comparisons.side_effect = ZeroDivisionError("a bug")
     model = dpaudit.wrap(nn.Linear(2, 3))
     assert model(torch.randn(4, 2)).shape == (4, 3)
-    assert "ZeroDivisionError: a bug" in dpaudit.get_report(model).not_checked[0].reason
+    report = dpaudit.get_report(model)
+    assert report.verdict == "inconclusive" and "ZeroDivisionError: a bug" in report.not_checked[0].reason
+    assert "Traceback" in auditor_errors()
 
 
 def test_calls_are_logged(caplog):

@@ -25,7 +25,7 @@ def test_correct_models_pass(build, setting):
     with torch.inference_mode(setting == "inference"), torch.autocast("cuda", enabled=setting == "autocast"):
         report = dpaudit.compare_devices(model, kwargs=kwargs)
     assert report.ok, str(report)
-    assert not any("comparison failed" in skipped.reason for skipped in report.not_checked), str(report)
+    assert report.verdict != "inconclusive", str(report)
 
 
 def test_a_library_may_use_what_only_the_gpu_has():

@@ -2,8 +2,7 @@
 
 import importlib
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -19,7 +18,7 @@ __all__ = ["BatchNorm", "LoaderIterator"]
 _c10d: Any = importlib.import_module("torch.distributed.distributed_c10d") if dist.is_available() else None
 _ddp: Any = importlib.import_module("torch.nn.parallel.distributed")
 
-# Places that are swapped, as (owner, attribute name).
+# Places that are patched, as (owner, attribute name).
 SET_DEFAULT_GROUP = (_c10d, "_update_default_pg")
 VERIFY_PARAMETERS = (_ddp, "_verify_param_shape_across_processes")
 BEFORE_FORWARD = (DistributedDataParallel, "_pre_forward")
@@ -75,20 +74,6 @@ never_compiled: Callable[[Any], Any] = torch._disable_dynamo  # imports dynamo a
 no_subclass_functions: Callable[[], Any] = torch._C.DisableTorchFunctionSubclass
 
 
-@contextmanager
-def unobserved() -> Iterator[None]:
-    """For the auditor's own arithmetic, which no mode should see and no graph record."""
-    with common.no_function_modes(), common.no_dispatch_modes(), torch.no_grad():
-        yield
-
-
-def stand_in_for_scripts(original: Any, replacement: Any) -> None:
-    """Let TorchScript compile a call of ``replacement`` as the operator that ``original`` is."""
-    from torch.jit._builtins import _find_builtin, _register_builtin
-
-    _register_builtin(replacement, _find_builtin(original))
-
-
 def base_store() -> Any:
     """The rendezvous store under the default group's prefixes."""
     store = _c10d._get_default_store()
@@ -97,13 +82,9 @@ def base_store() -> Any:
     return store
 
 
-def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
-
-
 def in_autograd_function() -> bool:
     """Whether this runs inside an autograd.Function, whose forward is where forward-mode gradients are off."""
-    return in_backward() or not torch._C._is_fwd_grad_enabled()
+    return common.in_backward() or not torch._C._is_fwd_grad_enabled()
 
 
 def is_plain(tensor: Any) -> bool:

@@ -146,10 +146,6 @@ def run_composite(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], interce
         return op._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
-def in_backward() -> bool:
-    return _C._current_graph_task_id() != -1
-
-
 def next_node_number() -> int:
     """Autograd numbers its nodes as forward makes them, which ties a backward operation to its forward line."""
     return _C._autograd._get_sequence_nr()
@@ -187,6 +183,6 @@ def is_dense(tensor: torch.Tensor) -> bool:
 
 @contextmanager
 def unobserved() -> Iterator[None]:
-    """For our own arithmetic: hidden from autograd, autocast, tracing, dispatch modes and the checks."""
-    with _C._ExcludeDispatchKeyGuard(_OBSERVERS), torch.no_grad():
+    """For our own arithmetic: hidden from autograd, autocast, tracing, modes and the checks."""
+    with _C._ExcludeDispatchKeyGuard(_OBSERVERS), common.no_function_modes(), torch.no_grad():
         yield

@@ -25,7 +25,7 @@ RANDOM = {torch._standard_gamma, torch._sample_dirichlet}
 # Operations that the default device applies to.
 CONSTRUCTORS = frozenset(_device._device_constructors())
 
-# Places that are swapped, as (owner, attribute name).
+# Places that are patched, as (owner, attribute name).
 BROADCAST = (importlib.import_module("torch.nn.parallel.replicate"), "_broadcast_coalesced_reshape")
 RUN_BACKWARD = (torch.autograd, "_engine_run_backward")
 CHECK_RECOMPUTED = (checkpoint._CheckpointFrame, "check_recomputed_tensors_match")

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from dpaudit.core import frames, trees
 from dpaudit.core.batch import Batch
-from dpaudit.core.patches import swapped
+from dpaudit.core.paths import OUTPUT, KeyPath
 from dpaudit.core.torch_private import modules as private
 from dpaudit.core.torch_private.common import no_function_modes
 from dpaudit.dp import wrappers
@@ -37,13 +37,13 @@ class Execution:
     def fresh(self, batch: Batch, index: int | None) -> Batch:
         """Copies of the inputs on a virtual GPU, or for None where they were."""
 
-        def copied(path: str, tensor: Tensor) -> Tensor:
-            stays = index is None or (path.endswith(".batch_sizes") and tensor.is_cpu)
+        def copied(path: KeyPath, tensor: Tensor) -> Tensor:
+            stays = index is None or (path[-1] == "batch_sizes" and tensor.is_cpu)
             twin = tensor.detach().to(tensor.device if stays else self.sandbox.backing, copy=True)
             if path in self.sandbox.differentiable_inputs:
                 self._leaves.append(twin.requires_grad_())
                 twin = twin.clone()
-            set_tag(tag_carrier(twin), DeviceTag((None if twin.is_cpu else 0) if stays else index, path))
+            set_tag(tag_carrier(twin), DeviceTag((None if twin.is_cpu else 0) if stays else index, str(path)))
             return twin
 
         with no_function_modes():
@@ -67,8 +67,8 @@ class Execution:
             return apply(replicas, inputs, kwargs)
 
         try:
-            with swapped(twin, "parallel_apply", lambda _: observed):
-                run.output = wrappers.forward_of(twin)(*(fresh := self.fresh(batch, None)).args, **fresh.kwargs)
+            vars(twin)["parallel_apply"] = observed
+            run.output = wrappers.forward_of(twin)(*(fresh := self.fresh(batch, None)).args, **fresh.kwargs)
             run.gathered = not any(forward.failure for forward in run.forwards)
         except OUT_OF_MEMORY:
             raise
@@ -119,14 +119,14 @@ class Execution:
     def _keep(self, forward: Forward, output: Any) -> None:
         """Run backward at once, so that only one replica's activations are alive, and keep the output's values."""
         with no_function_modes():
-            tensors = trees.tensors(output, "output")
+            tensors = trees.tensors(output, OUTPUT)
             forward.on_host = frozenset(path for path, t in tensors.items() if self.probe.tag_of(t).index is None)
             if forward.trace:
                 forward.trace.outputs = {
                     path: node for path, t in tensors.items() if (node := forward.trace.node_of(t))
                 }
 
-            def value(path: str, node: Any) -> Any:
+            def value(path: KeyPath, node: Any) -> Any:
                 if not isinstance(node, Tensor):
                     return node
                 # An output may be the model's own memory, which is about to be rolled back.
@@ -135,7 +135,7 @@ class Execution:
                     set_tag(tag_carrier(kept), self.probe.tag_of(node))
                 return kept
 
-            forward.output = trees.mapped(output, "output", value)
+            forward.output = trees.mapped(output, OUTPUT, value)
             seed = self.setup.seed_gradient
             wanted = [(t, seed(path, t, forward)) for path, t in tensors.items() if seed and t.requires_grad]
             pairs = [(tensor, gradient) for tensor, gradient in wanted if gradient is not None]
@@ -152,5 +152,4 @@ class Execution:
 
 def _spot_of(error: BaseException) -> Spot:
     stack = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    module = next((name for frame in reversed(stack) if (name := module_name(frame)) is not None), None)
-    return Spot(frames.location(frames.error_site(error)), module or None)
+    return Spot(frames.location(frames.error_site(error)), module_name(reversed(stack)))

@@ -41,7 +41,7 @@ class LineWatch:
             if self._last and (keys := holder.changed_keys(saved)):
                 self._watched[at] = holder, holder.read()
                 for name in map(holder.slot_name, keys):
-                    self.written_at.setdefault(name, Spot(frames.location(self._last[0]), self._last[1] or None))
+                    self.written_at.setdefault(name, Spot(frames.location(self._last[0]), self._last[1]))
                     self.writers.setdefault(name, set()).add(self._last[0])
                     self._lines_after.setdefault(name, set())
         if event == "line":
@@ -49,7 +49,7 @@ class LineWatch:
                 lines.add((frame.f_code, frame.f_lineno))
         # After a return, the rest of the caller's line runs with no event of its own.
         current = frames.user_frame(frame.f_back) if event == "return" and frame.f_back else frame
-        self._last = (current.f_code, current.f_lineno), module_name(current)
+        self._last = (current.f_code, current.f_lineno), module_name([current])
         return self._on_event
 
 

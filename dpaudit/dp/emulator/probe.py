@@ -4,7 +4,7 @@ import linecache
 import re
 import sys
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from types import FrameType
 from typing import Any
@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from dpaudit.core import frames
-from dpaudit.core.patches import SharedSwaps
+from dpaudit.core.patches import Patch, Shared, patched
 from dpaudit.core.torch_private.modules import no_autocast
 from dpaudit.core.trees import tensors_in
 from dpaudit.dp.emulator import fixed_draws
@@ -99,10 +99,7 @@ class Probe(VirtualGpus):
 
     def where(self) -> tuple[frames.Site, str | None]:
         """The line being run, and the innermost module."""
-        frame: FrameType | None = sys._getframe(1)
-        while frame is not None and frame is not self.outer_frame and (name := module_name(frame)) is None:
-            frame = frame.f_back
-        return frames.current_site(self.outer_frame), name or None
+        return frames.current_site(self.outer_frame), module_name(frames.outwards(stop=self.outer_frame))
 
     def spot(self, operation: str = "") -> Spot:
         site, module = self.where()
@@ -214,12 +211,10 @@ def _legacy_constructor(outer: FrameType | None) -> frames.Site | None:
     return next(((code, line) for line in lines if _LEGACY.search(linecache.getline(code.co_filename, line))), None)
 
 
-def module_name(frame: FrameType) -> str | None:
-    """The name of the audited module whose method this frame runs."""
-    if frame.f_code.co_varnames[:1] != ("self",) or frames.code_owner(frame.f_code.co_filename) == frames.PLUMBING:
-        return None
-    owner = frame.f_locals.get("self")
-    return vars(owner).get(NAME) if isinstance(owner, torch.nn.Module) else None
+def module_name(stack: Iterable[FrameType]) -> str | None:
+    """The name of the innermost audited module that has a method among these frames. None for the model itself."""
+    modules = (vars(module) for module, _ in frames.methods(stack, torch.nn.Module))
+    return next((attributes[NAME] for attributes in modules if NAME in attributes), None) or None
 
 
 def _truthful(virtual: Any) -> Any:
@@ -228,7 +223,7 @@ def _truthful(virtual: Any) -> Any:
     def ask() -> Any:
         probe = active()
         if isinstance(probe, Probe) and probe.forward is not None:
-            asker = frames.code_owner(sys._getframe(1).f_code.co_filename)
+            asker = frames.code_owner(frames.caller().f_code.co_filename)
             if asker == frames.LIBRARY or not probe.setup.devices:
                 with seen_by_this_thread(None):
                     return virtual()
@@ -237,6 +232,6 @@ def _truthful(virtual: Any) -> Any:
     return ask
 
 
-_truthful_to_libraries = SharedSwaps(
-    lambda: [(torch.cuda, name, _truthful) for name in ("is_available", "device_count")]
+_truthful_to_libraries = Shared(
+    lambda: patched(Patch(torch.cuda, name, _truthful) for name in ("is_available", "device_count"))
 )

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from dpaudit.core.batch import Batch
+from dpaudit.core.paths import KeyPath
 from dpaudit.dp.emulator.trace import Trace
 from dpaudit.dp.evidence import Failure, Misplaced, Spot
 from dpaudit.ops.checks.checker import OpChecks
@@ -41,7 +42,7 @@ class Setup:
     traced: bool = False
     checks: OpChecks | None = None
     # Given an output's path and value, the gradient to send back through it. Without it there is no backward.
-    seed_gradient: Callable[[str, Tensor, "Forward"], Tensor | None] | None = None
+    seed_gradient: Callable[[KeyPath, Tensor, "Forward"], Tensor | None] | None = None
 
 
 @dataclass
@@ -52,7 +53,7 @@ class Forward:
     replica: int | None = None  # its virtual GPU
     number: int = 0  # among the forwards of its run
     output: Any = None
-    on_host: frozenset[str] = frozenset()
+    on_host: frozenset[KeyPath] = frozenset()
     error: Exception | None = None
     failure: Failure | None = None
     trace: Trace | None = None

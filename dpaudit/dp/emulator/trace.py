@@ -10,13 +10,14 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from dpaudit.core import frames
+from dpaudit.core.numerics import HUGE
+from dpaudit.core.paths import KeyPath, root
 from dpaudit.core.torch_private.modules import no_autocast
 from dpaudit.dp.evidence import Spot
 from dpaudit.report.records import Shape
 from dpaudit.virtual.tags import tag_carrier
 
-WEIGHTS = "weights"  # among a node's sources, beside the paths of inputs
-_HUGE = 1e4
+WEIGHTS = root("weights")  # among a node's sources, beside the paths of inputs
 
 
 @dataclass(frozen=True)
@@ -45,8 +46,8 @@ def sketch(tensor: Tensor) -> Sketch | None:
         values = tensor.detach()
         values = (values.abs() if values.is_complex() else values).float()
         norm = float(torch.linalg.vector_norm(values))
-        if not norm < _HUGE**2:  # a mask's fill value would drown the rest
-            values = torch.where(values.abs() < _HUGE, values, 1.0)
+        if not norm < HUGE**2:  # a mask's fill value would drown the rest
+            values = torch.where(values.abs() < HUGE, values, 1.0)
             norm = float(torch.linalg.vector_norm(values))
         profiles = []
         while values.dim() > 1:
@@ -67,7 +68,7 @@ class Node:
     module: str | None
     position: int  # among the operation's results
     parents: tuple["Node", ...]
-    sources: frozenset[str]
+    sources: frozenset[KeyPath]
     sketch: Sketch | None
 
     @property
@@ -83,9 +84,9 @@ class Node:
 
 
 class Trace:
-    def __init__(self, inputs: Mapping[str, Tensor], weight_addresses: Any) -> None:
+    def __init__(self, inputs: Mapping[KeyPath, Tensor], weight_addresses: Any) -> None:
         self.nodes: list[Node] = []
-        self.outputs: dict[str, Node] = {}
+        self.outputs: dict[KeyPath, Node] = {}
         self.failed: Node | None = None  # the last operation, if it raised
         self._inputs = WeakIdKeyDictionary({tensor: path for path, tensor in inputs.items()})
         self._is_weight = weight_addresses
@@ -106,7 +107,7 @@ class Trace:
     ) -> None:
         """Note an operation. ``results`` is None if it raised."""
         parents = []
-        sources: set[str] = set()
+        sources: set[KeyPath] = set()
         for operand in operands:
             if parent := self.node_of(operand):
                 parents.append(parent)

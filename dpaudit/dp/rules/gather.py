@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from dpaudit.core.paths import KeyPath
 from dpaudit.dp.evidence import Evidence, Output, Part
 from dpaudit.dp.rules.phrases import at, raised, with_fix
 from dpaudit.report import wording
@@ -20,9 +21,9 @@ _RECOVERED_BY = {
 
 
 def findings(found: Evidence) -> Iterator[Finding]:
-    covered: list[str] = []
+    covered: list[KeyPath] = []
     for output in found.outputs:
-        if any(output.path.startswith((parent + "[", parent + ".")) for parent in covered):
+        if any(output.path.is_within(parent) for parent in covered):
             continue
         if output.is_right and not (found.failure and any(part and part.on_host for part in output.parts)):
             continue
@@ -45,7 +46,7 @@ def _finding(
     failure = found.failure if found.failure and found.failure.stage == "gather" and not found.cuts else None
     is_cause = rule in ("ragged-gather", "ungatherable-output") or output.whole in (None, *output.parts[:1])
     notes = [*notes, raised(failure) if is_cause else ""]
-    return finding(rule, message, path=output.path, notes=notes, help=advice, severity=severity, **at(output.spot))
+    return finding(rule, message, path=str(output.path), notes=notes, help=advice, severity=severity, **at(output.spot))
 
 
 def _described(part: Part | None) -> str:
@@ -121,7 +122,7 @@ def _structure(output: Output, parts: tuple[Part | None, ...], found: Evidence) 
 
 def _fails_elsewhere(output: Output, found: Evidence) -> bool:
     """An iterable object may be fine, and unjoined only because gather stopped at another output."""
-    has_tensors = any(other.path.startswith((output.path + ".", output.path + "[")) for other in found.outputs)
+    has_tensors = any(other is not output and other.path.is_within(output.path) for other in found.outputs)
     return has_tensors and any(
         part and (part.kind in ("text", "object") or part.on_host) for other in found.outputs for part in other.parts
     )
@@ -162,7 +163,7 @@ def _values(output: Output, parts: tuple[Part | None, ...], found: Evidence) -> 
         )
     if found.cuts and relation in ("joined", "same"):
         return None  # part of the same fix
-    record = next((record for record in found.call.outputs if record.path == path), None)
+    record = next((record for record in found.call.outputs if record.path == str(path)), None)
     shown = (
         f"it is {record.shape}; on one device it is {record.one_device_shape}"
         if record and record.shape

@@ -76,7 +76,7 @@ def _departure(cause: Departure, found: Evidence) -> Finding:
     return finding(
         rule,
         message.format(name),
-        path=cause.path,
+        path=cause.path and str(cause.path),
         notes=notes,
         help=with_fix(advice.format(name), found) if cause.kind in ("mixing", "size") else advice.format(name),
         **at(cause.spot),

@@ -19,9 +19,9 @@ def findings(found: Evidence) -> Iterator[Finding]:
     lost = _lost_rows(found) or _empty_replica(found)
     # An input of length 1 starves the others whatever it is meant to be. Otherwise the loss follows from a wrong cut.
     single = [r.path for r in _scattered(found) if _length(r, found.call.dim) == 1]
-    if lost and (not found.cuts or any(cut.path in single and cut.kind != "items" for cut in found.cuts)):
+    if lost and (not found.cuts or any(str(cut.path) in single and cut.kind != "items" for cut in found.cuts)):
         yield lost
-        by_kind = {kind: cuts for kind, cuts in by_kind.items() if not any(cut.path in single for cut in cuts)}
+        by_kind = {kind: cuts for kind, cuts in by_kind.items() if not any(str(cut.path) in single for cut in cuts)}
         lost = None
     for cuts in by_kind.values():
         yield _wrong_cut(cuts, found, lost.message if lost else "")
@@ -35,7 +35,7 @@ def _scattered(found: Evidence) -> list[TensorRecord]:
     return (
         []
         if found.own_scatter
-        else [r for r in found.call.inputs if r.chunks and r.path not in found.per_replica_inputs]
+        else [r for r in found.call.inputs if r.chunks and r.path not in map(str, found.per_replica_inputs)]
     )
 
 
@@ -52,7 +52,7 @@ def _pieces(record: TensorRecord, found: Evidence) -> int:
 
 def _cause(found: Evidence, record: TensorRecord) -> tuple[str, Spot]:
     for cut in found.cuts:
-        if cut.path == record.path and cut.kind in ("axis", "shared"):
+        if str(cut.path) == record.path and cut.kind in ("axis", "shared"):
             what = "has no batch axis" if cut.axis is None else f"has its batch on axis {cut.axis}"
             return f"{record.path} {what}", cut.spot
     return "", Spot()
@@ -91,7 +91,7 @@ def _empty_replica(found: Evidence) -> Finding | None:
             empty = [index for index, chunk in enumerate(record.chunks) if chunk is None]
             cause, spot = _cause(found, record)
             made = len(record.chunks) - len(empty)
-            others = "positional" if record.path.startswith("kwargs") else "keyword"
+
             advice = "pass all arguments by position, or all by keyword"
             if cause:
                 advice = f"give {record.path} one row per sample along axis {found.call.dim}, or build it in forward"
@@ -101,7 +101,7 @@ def _empty_replica(found: Evidence) -> Finding | None:
                 path=record.path,
                 notes=[
                     f"{record.path} {record.shape} makes {wording.count(made, 'chunk')}, "
-                    f"but the {others} arguments make {len(record.chunks)}",
+                    f"but other arguments make {len(record.chunks)}",
                     cause,
                     consequence(found),
                 ],
@@ -114,7 +114,7 @@ def _empty_replica(found: Evidence) -> Finding | None:
 def _wrong_cut(cuts: Sequence[WrongCut], found: Evidence, loss: str) -> Finding:
     cut = cuts[0]
     dim = found.call.dim if cut.split_on is None else cut.split_on
-    record = next((record for record in found.call.inputs if record.path == cut.path), None)
+    record = next((record for record in found.call.inputs if record.path == str(cut.path)), None)
     became = f"{record.shape} became {wording.chunks(record.chunks)}" if record and record.chunks else ""
     verb = "is split" if became else "cannot be split"
     guess = (
@@ -148,7 +148,7 @@ def _wrong_cut(cuts: Sequence[WrongCut], found: Evidence, loss: str) -> Finding:
         _RULES.get(cut.kind, "non-batch-split"),
         message,
         severity=None if found.compared else "warning",
-        path=cut.path,
+        path=str(cut.path),
         notes=[became, others and f"the same goes for {others}", loss, consequence(found), guess],
         help=with_fix(advice, found),
         **at(cut.spot),
@@ -163,7 +163,7 @@ def _wrong_axis(cut: WrongCut, dim: int, record: TensorRecord | None, became: st
         : not found.compared
     ]
     if chunk := next(iter(record.chunks), None):
-        slices = "steps" if layers and cut.path == found.call.inputs[0].path else "slices"
+        slices = "steps" if layers and str(cut.path) == found.call.inputs[0].path else "slices"
         became += f": each replica sees {chunk[dim]} of the {shape[dim]} {slices} of all {shape[cut.axis]} samples"
     shape.insert(dim % len(shape), shape.pop(cut.axis))
     if layers and dim == 0:

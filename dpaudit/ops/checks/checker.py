@@ -73,7 +73,7 @@ class OpChecks:
         harmless = _plainly_harmless(name, args, kwargs)
         if name in table.FATAL and not harmless and (problem := _first_problem(table.FATAL[name], op, args, kwargs)):
             self._refuse(problem, op, args, kwargs)
-        if self._fatal_only or ops.in_backward():  # backward would repeat what forward showed
+        if self._fatal_only or common.in_backward():  # backward would repeat what forward showed
             return self.launch(op, args, kwargs)
         if name in table.SILENT and not harmless and (problem := _first_problem(table.SILENT[name], op, args, kwargs)):
             self._record(Fault(problem, self.op_site(op)))
@@ -96,7 +96,7 @@ class OpChecks:
 
     def op_site(self, op: ops.Op) -> OpSite:
         name = ops.op_name(op)
-        return OpSite(table.PUBLIC_NAMES.get(name, name), *sites.here(self._model), self._replica, ops.in_backward())
+        return OpSite(table.PUBLIC_NAMES.get(name, name), *sites.here(self._model), self._replica, common.in_backward())
 
     def _record(self, fault: Fault) -> None:
         cause = operations.cause(fault)
@@ -169,7 +169,7 @@ def _handle(op: ops.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     for owner, checks in entries:
         if owner == thread:
             return checks._run(op, args, kwargs)
-    if entries and ops.in_backward():  # autograd gives each GPU a thread of its own
+    if entries and common.in_backward():  # autograd gives each GPU a thread of its own
         return entries[0][1]._run(op, args, kwargs)
     return op(*args, **kwargs)
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from dpaudit.core import trees
+from dpaudit.core.paths import OUTPUT, KeyPath
 from dpaudit.core.torch_private import common, ops
 from dpaudit.ops.evidence import Difference, Fault, OpSite
 from dpaudit.ops.replay import explanations, repro
@@ -39,7 +40,7 @@ class Comparison:
 
     faults: list[Fault] = field(default_factory=list)
     skipped: dict[NotChecked, None] = field(default_factory=dict)
-    outputs: NamedTensors = field(default_factory=dict)
+    outputs: dict[KeyPath, torch.Tensor] = field(default_factory=dict)
     error: Exception | None = None  # that no finding explains
 
     def __post_init__(self) -> None:
@@ -74,7 +75,7 @@ class Comparison:
         try:
             output = call()
             forward_done = True
-            self.outputs = trees.tensors(output, "output")
+            self.outputs = trees.tensors(output, OUTPUT)
             self._numbers = _numbers_in(output)
             self._note_host_draws()
             starts = [tensor for tensor in self.outputs.values() if tensor.requires_grad and ops.is_dense(tensor)]
@@ -171,10 +172,10 @@ class Comparison:
 
 
 def _numbers_in(output: Any) -> NamedTensors:
-    with ops.unobserved(), common.no_function_modes():
+    with ops.unobserved():
         return {
-            path: node.detach().to("cpu", copy=True) if torch.is_tensor(node) else torch.tensor(node, device="cpu")
-            for path, node in trees.walk(output, "output")
+            str(path): node.detach().to("cpu", copy=True) if torch.is_tensor(node) else torch.tensor(node, device="cpu")
+            for path, node in trees.walk(output, OUTPUT)
             if isinstance(node, int | float) or (torch.is_tensor(node) and ops.is_dense(node) and not node.is_meta)
         }
 

@@ -5,13 +5,14 @@ from typing import Any
 
 import torch
 
+from dpaudit.core.numerics import distance, is_inexact, magnitude
 from dpaudit.core.torch_private import common
 from dpaudit.ops import sites
 from dpaudit.ops.checks import table
-from dpaudit.ops.evidence import Difference, Explanation, Gap
+from dpaudit.ops.evidence import Difference, Discrepancy, Explanation
 from dpaudit.ops.replay import freedom
-from dpaudit.ops.replay.gaps import TF32_EPS, coarsest_eps, distance, first_gap, magnitude, relative_tolerance
-from dpaudit.ops.replay.op_call import CPU, NamedTensors, OpCall, Outcome, Side, is_inexact, on_cpu
+from dpaudit.ops.replay.gaps import TF32_EPS, coarsest_eps, first_gap, relative_tolerance
+from dpaudit.ops.replay.op_call import CPU, NamedTensors, OpCall, Outcome, Side, on_cpu
 from dpaudit.ops.rules.differences import is_fault
 from dpaudit.report import wording
 
@@ -99,7 +100,7 @@ def _is_internal(op_call: OpCall) -> bool:
 
 def _explain(
     op_call: OpCall, everything: NamedTensors, gpu: NamedTensors, gpu_side: Side
-) -> tuple[Explanation, Gap] | None:
+) -> tuple[Explanation, Discrepancy] | None:
     eps = coarsest_eps([*op_call.tensors.values(), *everything.values(), *gpu.values()])
     cpu = freedom.meaningful(op_call, everything)
     if (gap := first_gap(cpu, gpu, relative_tolerance(eps))) is None:
@@ -121,8 +122,8 @@ def _explain(
 
 
 def _explain_by_rounding(
-    op_call: OpCall, cpu: NamedTensors, gpu: NamedTensors, gpu_side: Side, eps: float, gap: Gap
-) -> tuple[Explanation, Gap] | None:
+    op_call: OpCall, cpu: NamedTensors, gpu: NamedTensors, gpu_side: Side, eps: float, gap: Discrepancy
+) -> tuple[Explanation, Discrepancy] | None:
     relative = relative_tolerance(eps)
     tf32 = eps == _FLOAT32_EPS and _may_use_tf32(op_call.name)
     if tf32 and not first_gap(cpu, gpu, relative_tolerance(TF32_EPS)):

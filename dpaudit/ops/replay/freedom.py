@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
+from dpaudit.core.numerics import wide
 from dpaudit.ops.evidence import Explanation
-from dpaudit.ops.replay.op_call import NamedTensors, OpCall, wide
+from dpaudit.ops.replay.op_call import NamedTensors, OpCall
 
 Arguments = dict[str, Any]  # on the CPU
 Invariants = Callable[..., list[torch.Tensor]]  # from the arguments, then the results in order

@@ -4,8 +4,9 @@ from collections.abc import Iterable, Mapping
 
 import torch
 
-from dpaudit.ops.evidence import Gap
-from dpaudit.ops.replay.op_call import NamedTensors, is_inexact, wide
+from dpaudit.core.numerics import distance, is_inexact, magnitude, wide
+from dpaudit.ops.evidence import Discrepancy
+from dpaudit.ops.replay.op_call import NamedTensors
 
 TF32_EPS = 2.0**-10
 _COMMON = (torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.bool)  # worth a quick test for equality
@@ -20,24 +21,9 @@ def relative_tolerance(eps: float) -> float:
     return 4 * eps if eps >= TF32_EPS else 800 * eps
 
 
-def distance(one: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
-    """Entry by entry. It is 0 between two NaNs, and infinite between a NaN and a number."""
-    same = (one == other) | ((one != one) & (other != other))
-    dtype = torch.complex128 if one.is_complex() else torch.float64
-    apart = (one.to(dtype) - other.to(dtype)).abs().nan_to_num(torch.inf, torch.inf)
-    if not is_inexact(one):
-        apart.clamp_(min=1)  # large integers may round to the same double
-    return apart.masked_fill_(same, 0)
-
-
-def magnitude(tensor: torch.Tensor) -> float:
-    """The largest finite absolute value."""
-    return float(tensor.to(wide(tensor.dtype)).abs().nan_to_num(0, 0).max()) if tensor.numel() else 0.0
-
-
 def first_gap(
     cpu: NamedTensors, gpu: NamedTensors, relative: float, slack: Mapping[str, torch.Tensor] = {}
-) -> Gap | None:
+) -> Discrepancy | None:
     """The first result that differs by more than ``relative`` to its scale, plus its ``slack``.
 
     Scale and slack are taken over the entries that differ, so that a mask's huge fill value hides nothing.
@@ -47,7 +33,7 @@ def first_gap(
         if theirs is None:
             continue  # an optional result that was not asked for
         if ours.shape != theirs.shape:
-            return Gap(name, tuple(ours.shape), other_shape=tuple(theirs.shape))
+            return Discrepancy(name, tuple(ours.shape), other_shape=tuple(theirs.shape))
         if ours.dtype == theirs.dtype and ours.dtype in _COMMON and torch.equal(ours, theirs):
             continue
         ours, theirs = ours.to(wide(ours.dtype)), theirs.to(wide(theirs.dtype))
@@ -62,5 +48,5 @@ def first_gap(
                 tolerance += float(slack[name][differing].max())
         if count := int((apart > tolerance).sum()):
             position = tuple(map(int, torch.unravel_index(apart.argmax(), apart.shape))) if apart.ndim else ()
-            return Gap(name, tuple(ours.shape), count, position, float(apart.max()), tolerance)
+            return Discrepancy(name, tuple(ours.shape), count, position, float(apart.max()), tolerance)
     return None

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 
 from dpaudit.core import trees
+from dpaudit.core.numerics import is_inexact, wide
+from dpaudit.core.paths import root
 from dpaudit.core.torch_private import common, ops
 from dpaudit.core.trees import tensors_in
 from dpaudit.ops.evidence import Operand, OpSite
@@ -32,14 +34,6 @@ class Side:
 CPU = Side(torch.device("cpu"))
 
 
-def is_inexact(tensor: torch.Tensor) -> bool:
-    return tensor.is_floating_point() or tensor.is_complex()
-
-
-def wide(dtype: torch.dtype) -> torch.dtype:
-    return torch.complex128 if dtype.is_complex else torch.float64 if dtype.is_floating_point else dtype
-
-
 def cotangent(result: torch.Tensor) -> torch.Tensor:
     """A fixed, varied gradient to start backward from. Ones would vanish behind a softmax or a normalisation."""
     noise = torch.randn(result.shape, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu")
@@ -55,9 +49,9 @@ def results_of(op: ops.Op, arguments: dict[str, Any], returned: Any) -> NamedTen
         if isinstance(item, torch.Tensor)
     }
     for name in ops.written_names(op):
-        for path, tensor in trees.tensors(arguments[name], name).items():
+        for path, tensor in trees.tensors(arguments[name], root(name)).items():
             if not any(tensor is item for item in items):
-                results[path] = tensor
+                results[str(path)] = tensor
     return results
 
 
@@ -148,10 +142,10 @@ class OpCall:
 
 def _by_path(arguments: dict[str, Any]) -> dict[str, torch.Tensor]:
     return {
-        path: tensor
+        str(path): tensor
         for name, value in arguments.items()
         if tensors_in([value])
-        for path, tensor in trees.tensors(value, name).items()
+        for path, tensor in trees.tensors(value, root(name)).items()
     }
 
 

@@ -1,26 +1,22 @@
 """Runs a model where it lives, and hands each operation with its outcome to an observer."""
 
-import logging
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from dpaudit.core import frames
+from dpaudit.core import frames, guard
 from dpaudit.core.torch_private import common, ops
 from dpaudit.core.trees import tensors_in
 from dpaudit.ops.checks import table
 from dpaudit.ops.checks.checker import OpChecks
 from dpaudit.ops.evidence import OpSite
 from dpaudit.ops.replay.op_call import CPU, Observer, OpCall, Outcome, Side, preserved, results_of, written_tensors
-from dpaudit.report import wording
 from dpaudit.report.records import NotChecked
 from dpaudit.sandbox.writes import Undo
-
-logger = logging.getLogger("dpaudit")
 
 _NOT_ARITHMETIC = {
     *("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"),
@@ -55,7 +51,7 @@ class Replay(OpChecks):
 
     def launch(self, op: ops.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         # Backward may repeat forward's operations, for checkpointing.
-        whole = ops.op_name(op) in table.COMPARED_WHOLE and not ops.in_backward()
+        whole = ops.op_name(op) in table.COMPARED_WHOLE and not common.in_backward()
         if whole:
             self._compare_whole(op, ops.named_arguments(op, args, kwargs))
         first_node, self.launched = ops.next_node_number(), ops.op_name(op)
@@ -71,7 +67,7 @@ class Replay(OpChecks):
         with_gradients = torch.is_grad_enabled()
         own_graph = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor)
         op_site = self.op_site(op)
-        with common.no_dispatch_modes(), torch.inference_mode(False), own_graph, self._shielded(op_site):
+        with common.no_dispatch_modes(), torch.inference_mode(False), own_graph, self._guarded(op_site):
             if op_call := self._op_call(op, arguments, op_site):
                 op_call = replace(op_call, with_gradients=with_gradients)
                 self._observe(op_call, op_call.run(Side(op_call.gpu) if op_call.gpu else CPU))
@@ -82,7 +78,7 @@ class Replay(OpChecks):
         self._undo.before(written_tensors(op, arguments))
         op_call = None
         if (op_site := self._site_to_compare(op)) is not None:
-            with self._shielded(op_site):
+            with self._guarded(op_site):
                 if op_call := self._op_call(op, arguments, op_site):
                     op_call = replace(op_call, arguments=preserved(op, arguments))
         try:
@@ -92,14 +88,14 @@ class Replay(OpChecks):
                 self._show(op_call, error)
             raise
         self._undo.after(read, tensors_in([returned]))
-        if op_call and not ops.in_backward() and op_call.name not in table.INTERCEPTED:
+        if op_call and not common.in_backward() and op_call.name not in table.INTERCEPTED:
             self.check_size(op, (*args, returned))
         if op_call and self._are_plain(tensors_in([returned]), op_call.op_site):
             self._show(op_call, results_of(op, arguments, returned))
         return returned
 
     def _show(self, op_call: OpCall, outcome: Outcome) -> None:
-        with self._shielded(op_call.op_site), ops.unobserved():
+        with self._guarded(op_call.op_site), ops.unobserved():
             self._observe(op_call, outcome)
 
     def _site_to_compare(self, op: ops.Op) -> OpSite | None:
@@ -130,14 +126,9 @@ class Replay(OpChecks):
             self.skipped[NotChecked(op_site.op, "only plain dense tensors on a CPU or a CUDA GPU are compared")] = None
         return plain
 
-    @contextmanager
-    def _shielded(self, op_site: OpSite) -> Iterator[None]:
+    def _guarded(self, op_site: OpSite) -> AbstractContextManager[None]:
         """Failing to compare one operation, say for lack of memory, must not end the run."""
-        try:
-            yield
-        except Exception as error:
-            logger.debug("could not compare %s", op_site.op, exc_info=True)
-            self.skipped[NotChecked(op_site.op, f"the comparison failed with {wording.error(error)}")] = None
+        return guard.guarded(op_site.op, self.skipped.setdefault)
 
 
 def _in_own_backward() -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from dpaudit.core.torch_private import ops
-from dpaudit.ops.evidence import Gap
+from dpaudit.ops.evidence import Discrepancy
 from dpaudit.ops.replay.copies import distinct_elements
 from dpaudit.ops.replay.op_call import OpCall
 
@@ -74,7 +74,7 @@ if __name__ == "__main__":
 '''
 
 
-def save(op_call: OpCall, gap: Gap | None, folder: Path) -> Path:
+def save(op_call: OpCall, gap: Discrepancy | None, folder: Path) -> Path:
     """Write ``repro_<number>_<operation>.py`` and a ``.pt`` file beside it, under a number that is not yet taken."""
     saved: list[dict[str, Any]] = []
 

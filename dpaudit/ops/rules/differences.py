@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import replace
 
-from dpaudit.ops.evidence import Difference, Explanation, Fault, Gap, Operand
+from dpaudit.ops.evidence import Difference, Discrepancy, Explanation, Fault, Operand
 from dpaudit.ops.rules import operations
 from dpaudit.report import wording
 from dpaudit.report.catalog import finding
@@ -150,7 +150,7 @@ def _finding(found: Difference, repeats: int) -> Finding:
     )
 
 
-def _gap(gap: Gap) -> str:
+def _gap(gap: Discrepancy) -> str:
     if gap.other_shape is not None:
         return f"its {gap.result} has shape {gap.shape} on the CPU and {gap.other_shape} on the GPU"
     where = f" at {list(gap.position)}" if gap.position else ""

@@ -1,0 +1,33 @@
+"""Keeps dpaudit's own errors from ending the user's run, and from passing for a check. Does not import torch."""
+
+import logging
+import os
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from dpaudit.report import wording
+from dpaudit.report.records import NotChecked
+
+__tracebackhide__ = True
+logger = logging.getLogger("dpaudit")
+
+ERROR_LOG = "DPAUDIT_ERROR_LOG"  # the variable that names a file for their tracebacks, from every process of a job
+
+
+def failure(what: str, error: Exception) -> NotChecked:
+    """The report's entry for an error of ours. Call it directly where ``guarded`` is too slow."""
+    logger.debug("could not check %s", what, exc_info=error)
+    if path := os.environ.get(ERROR_LOG):
+        with open(path, "a", encoding="utf-8") as log:
+            traceback.print_exception(error, file=log)
+    advice = f"please report it, with the traceback that {ERROR_LOG}=FILE saves"
+    return NotChecked(what, f"dpaudit itself failed with {wording.error(error)}; {advice}", "inconclusive")
+
+
+@contextmanager
+def guarded(what: str, note: Callable[[NotChecked], object]) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        note(failure(what, error))

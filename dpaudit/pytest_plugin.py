@@ -28,7 +28,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         "--dpaudit-gpus",
         type=int,
         metavar="N",
-        help="run on N virtual GPUs, audit every DataParallel call, and fail the tests with findings",
+        help="run on N virtual GPUs, audit every DataParallel call, and fail the tests that do not pass the audit",
     )
     add(
         "--dpaudit-ignore",
@@ -70,20 +70,21 @@ def _start(config: pytest.Config, given: Namespace) -> None:
 
 
 class _TestAudit:
-    """One watch, over a test with its fixtures or over the import of a file. Each finding is judged once."""
+    """One watch, over a test with its fixtures or over the import of a file. Each entry is judged once."""
 
     def __init__(self, fail_on: str, **settings: Any) -> None:
         self._fail_on = fail_on
-        self._judged: set[Finding] = set()
+        self._judged: set[Finding | NotChecked] = set()
         self.running = ExitStack()
         self.watcher = self.running.enter_context(dpaudit.watch(on_finding="record", fail_on=fail_on, **settings))
 
-    def failure(self) -> str | None:
-        """The report, if it has gained a finding that fails."""
+    def failure(self, *, findings_only: bool = False) -> str | None:
+        """The report, if it has gained a finding that fails or has become inconclusive."""
         report = self.watcher.report
-        new = tuple(finding for finding in report.findings if finding not in self._judged)
-        self._judged.update(new)
-        return str(report) if options.fails(Results(new), self._fail_on) else None
+        findings = tuple(finding for finding in report.findings if finding not in self._judged)
+        undecided = () if findings_only else tuple(skip for skip in report.undecided if skip not in self._judged)
+        self._judged.update(findings, undecided)
+        return str(report) if options.fails(Results(findings, not_checked=undecided), self._fail_on) else None
 
     def outcome(self) -> tuple[int, list[str]]:
         """The number of audited calls, and what no failure has told the user."""
@@ -104,6 +105,7 @@ class _Suite:
     def __init__(self, config: pytest.Config, given: Namespace) -> None:
         self._gpus, self._ignore, self._fail_on = given.dpaudit_gpus, given.dpaudit_ignore, given.dpaudit_fail_on
         self._audit: _TestAudit | None = None
+        self._in_test = False  # a report that is made meanwhile is a subtest's
         self._unemulated: list[str] = []
         self._calls = self._tests = 0
         self._remarks: dict[str, list[str]] = {}  # each with the tests that it concerns
@@ -166,13 +168,20 @@ class _Suite:
             result: Any = yield
         report = result.get_result()
         self._attach(audit, report)
-        if report.passed and (failure := audit.failure()):
+        # An error here stops the whole run, which a warm-up call of one sample does not deserve.
+        if report.passed and (failure := audit.failure(findings_only=True)):
             report.outcome, report.longrepr = "failed", failure
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         if self._gpus or item.get_closest_marker("dpaudit") or "dpaudit_watch" in getattr(item, "fixturenames", ()):
             self.audit_of(item)
+
+    @pytest.hookimpl(hookwrapper=True, specname="pytest_runtest_call")
+    def pytest_runtest_call_around(self) -> Iterator[None]:
+        self._in_test = True
+        yield
+        self._in_test = False
 
     @pytest.hookimpl(trylast=True)
     def pytest_runtest_call(self) -> None:
@@ -187,7 +196,7 @@ class _Suite:
     @pytest.hookimpl(hookwrapper=True)
     def pytest_runtest_makereport(self) -> Iterator[None]:
         result: Any = yield
-        if (audit := self._audit) is None:
+        if (audit := self._audit) is None or self._in_test:
             return
         report = result.get_result()
         # A test that fails or skips by itself keeps that outcome.

@@ -155,6 +155,14 @@ class _Job:
         results |= sweeping.sweep(self.target, name, self.batch, self.declared, layout, others, progress)
         if refused := sorted({size for _, size in todo} - {size for _, size in results}):
             session.skip(f"batches of {wording.listing(refused, 9)}", "the model fails on them on one device too")
+        for found in results.values():
+            session.note_split(found.call)
+        if results:
+            replicas, samples = (sorted(set(numbers)) for numbers in zip(*results, strict=True))
+            session.compared = (
+                f"compared {name} on {wording.listing(replicas)} emulated replicas with one device, "
+                f"for batches of {wording.listing(samples, 16)}"
+            )
         by_setting = {at: diagnosis.findings(found, session.ignore) for at, found in results.items()}
         for at, finding in settings.merged(by_setting, own):
             session.record([finding])

@@ -62,8 +62,13 @@ def call_arguments(args: Any, kwargs: Any) -> tuple[tuple[Any, ...], dict[str, A
     return tuple(args), dict(kwargs)
 
 
-def fails(results: Results, fail_on: str) -> bool:
+def has_failing_finding(results: Results, fail_on: str) -> bool:
     return any(finding.severity in FAIL_LEVELS[fail_on] for finding in results.findings)
+
+
+def fails(results: Results, fail_on: str) -> bool:
+    """Whether a gate stops here. What could not be decided may hide an error, so only "never" lets it through."""
+    return has_failing_finding(results, fail_on) or (fail_on != "never" and bool(results.undecided))
 
 
 class Ignore:

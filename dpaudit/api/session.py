@@ -35,6 +35,7 @@ class Session:
         self.on_finding = options.choice("on_finding", on_finding, ("warn", "raise", "record"))
         self.fail_on = options.choice("fail_on", fail_on, options.FAIL_LEVELS)
         self.layers: tuple[Layer, ...] = ()
+        self.compared = ""  # see Results.compared
         self.on_change: list[Callable[[], None]] = []  # after each new finding
         self.on_call: list[Callable[[], None]] = []  # after each audited call; may raise to end the run
         self._lock = threading.RLock()
@@ -42,6 +43,8 @@ class Session:
         self._calls: dict[Hashable, Call] = {}
         self._counts: Counter[Hashable] = Counter()
         self._not_checked: dict[NotChecked, None] = {}
+        self._is_split: dict[str, bool] = {}  # for each model, whether any call of it was
+        self._warned_undecided = False
         self._names: WeakKeyDictionary[object, str] = WeakKeyDictionary()
         self._name_uses: Counter[str] = Counter()
 
@@ -63,8 +66,14 @@ class Session:
             if key not in self._calls and len(self._calls) >= MAX_ENTRIES:
                 self.skip("further kinds of call", f"a report lists at most {MAX_ENTRIES}")
                 return
+            self.note_split(call)
             self._calls[key] = call
             self._counts[key] = call.count
+
+    def note_split(self, call: Call) -> None:
+        """Call it for a call that was audited but is not listed."""
+        with self._lock:
+            self._is_split[call.model] = self._is_split.get(call.model, False) or not call.is_unsplit
 
     def repeat_call(self, key: Hashable) -> None:
         with self._lock:
@@ -106,22 +115,38 @@ class Session:
         return new
 
     def announce(self, new: list[Finding]) -> None:
-        """Log new findings, then warn or raise as ``on_finding`` says. Call it outside ``guarded``."""
+        """Log new findings, then warn or raise as ``on_finding`` says, and warn once if inconclusive.
+
+        Call it outside ``guarded``.
+        """
         for finding in new:
             logger.info("%s[%s]: %s", finding.severity, finding.rule, finding.message)
-        if self.on_finding == "raise" and options.fails(Report(tuple(new)), self.fail_on):
+        if self.on_finding == "raise" and options.has_failing_finding(Report(tuple(new)), self.fail_on):
             raise AuditError(self.report())
         if self.on_finding != "record":
             for finding in new:
                 if finding.severity != "info":
-                    frame = frames.user_frame(sys._getframe())
-                    text = "\n" + finding_text(finding)
-                    module = frame.f_globals.get("__name__", "<unknown>")
-                    warnings.warn_explicit(text, AuditWarning, frame.f_code.co_filename, frame.f_lineno, module)
+                    _warn("\n" + finding_text(finding))
+            if not self._warned_undecided and (report := self.report()).verdict == "inconclusive":
+                self._warned_undecided = True
+                _warn(f"the audit is inconclusive so far; not checked: {report.undecided[0]}")
 
     def report(self) -> Report:
         with self._lock:
             findings = sorted(self._findings.values(), key=lambda finding: SEVERITIES.index(finding.severity))
             counted = (replace(call, count=self._counts[key]) for key, call in self._calls.items())
             calls = tuple(sorted(counted, key=lambda call: call.rank or 0))  # ranks report in any order
-            return Report(tuple(findings), calls, tuple(self._not_checked), self.layers)
+            unsplit = (_never_split(model) for model, is_split in self._is_split.items() if not is_split)
+            skips = tuple(dict.fromkeys([*unsplit, *self._not_checked]))
+            return Report(tuple(findings), calls, skips, self.layers, self.compared)
+
+
+def _never_split(model: str) -> NotChecked:
+    reason = "no call of it was split; give it a batch of at least 2 samples, on at least 2 replicas"
+    return NotChecked(f"{model} on several devices", reason, "inconclusive")
+
+
+def _warn(text: str) -> None:
+    frame = frames.user_frame(sys._getframe())
+    module = frame.f_globals.get("__name__", "<unknown>")
+    warnings.warn_explicit(text, AuditWarning, frame.f_code.co_filename, frame.f_lineno, module)

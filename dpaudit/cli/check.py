@@ -33,7 +33,10 @@ def main(args: Namespace) -> ExitStatus:
             report = _examine(model, inputs, named_inputs, args)
     except (TypeError, ValueError) as error:
         raise UsageError(error) from None
-    Console().print(report)
+    except SystemExit as error:
+        script.print_traceback(error)
+        raise UsageError("nothing could be audited: the model's forward calls sys.exit") from None
+    output.show(report)
     output.save(report, args)
     return output.status_of(report, args.fail_on)
 

@@ -1,9 +1,13 @@
 """What the commands leave behind: files and an exit status."""
 
+import io
 import os
+import sys
 from argparse import Namespace
 from enum import IntEnum
 from pathlib import Path
+
+from rich.console import Console
 
 from dpaudit.api import options
 from dpaudit.report.report import Report
@@ -12,7 +16,7 @@ from dpaudit.report.report import Report
 class ExitStatus(IntEnum):
     OK = 0
     FINDINGS = 1
-    UNUSABLE = 2  # wrong usage, or nothing could be audited
+    UNUSABLE = 2  # wrong usage, an inconclusive audit, or nothing to audit
     SCRIPT_FAILED = 3
 
 
@@ -21,9 +25,17 @@ class UsageError(Exception):
 
 
 def status_of(report: Report, fail_on: str) -> ExitStatus:
-    if options.fails(report, fail_on):
+    if options.has_failing_finding(report, fail_on):
         return ExitStatus.FINDINGS
-    return ExitStatus.OK if report.calls or report.findings else ExitStatus.UNUSABLE
+    is_audited = report.calls or report.findings or report.compared
+    return ExitStatus.OK if is_audited and not options.fails(report, fail_on) else ExitStatus.UNUSABLE
+
+
+def show(report: Report) -> None:
+    """Print to stdout, with escapes for what its encoding lacks."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    Console().print(report)
 
 
 def save(report: Report, args: Namespace) -> None:

@@ -3,8 +3,6 @@
 from argparse import Namespace
 from dataclasses import replace
 
-from rich.console import Console
-
 from dpaudit.api.options import Ignore
 from dpaudit.cli import output
 from dpaudit.cli.output import ExitStatus, UsageError
@@ -22,6 +20,6 @@ def main(args: Namespace) -> ExitStatus:
         raise UsageError(f"--html would overwrite the report {args.report}; name another file")
     ignore = Ignore(args.ignore)
     report = replace(report, findings=tuple(finding for finding in report.findings if finding not in ignore))
-    Console().print(report)
+    output.show(report)
     output.save(report, args)
     return output.status_of(report, args.fail_on)

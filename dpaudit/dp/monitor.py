@@ -190,7 +190,7 @@ class Monitor:
                 try:
                     found = audit_call(visit.target, name, visit.batch, declared)
                 except FailsOnOneDevice as error:
-                    session.skip(f"{COMPARISON} for {name}", str(error))
+                    session.skip(f"{COMPARISON} for {name}", f"{error}; make that call run first", "inconclusive")
                 else:
                     visit.kind.measured = found.call if found.compared else None
                     # The checks on the call itself also know the replica.

@@ -1,7 +1,7 @@
 """The stored form of a report."""
 
 import json
-from dataclasses import asdict, fields
+from dataclasses import asdict
 
 from dpaudit.report.decoding import decode
 from dpaudit.report.records import Results
@@ -14,7 +14,8 @@ def dumps(results: Results) -> str:
         "inputs": [asdict(record) for record in results.inputs],
         "outputs": [asdict(record) for record in results.outputs],
     }
-    return json.dumps({"schema_version": SCHEMA_VERSION, "ok": results.ok, **asdict(results), **derived}, indent=1)
+    head = {"schema_version": SCHEMA_VERSION, "ok": results.ok, "verdict": results.verdict}
+    return json.dumps({**head, **asdict(results), **derived}, indent=1)
 
 
 def loads(text: str | bytes) -> Results:
@@ -30,8 +31,8 @@ def loads(text: str | bytes) -> Results:
             f"the report has schema_version {version}, from a newer dpaudit; this one reads up to {SCHEMA_VERSION}. "
             "Upgrade dpaudit to open it"
         )
-    for field in fields(Results):
+    for name in ("findings", "calls", "not_checked", "layers"):
         # An absent list of findings must not read as a pass.
-        if field.name not in data:
-            raise ValueError(f"damaged report: {field.name} is missing")
+        if name not in data:
+            raise ValueError(f"damaged report: {name} is missing")
     return decode(Results, data, "report")

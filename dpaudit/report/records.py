@@ -68,6 +68,13 @@ class Call:
     dim_assumed: bool = False  # a DataParallel built without a GPU does not store its dim
     training: bool = False
 
+    @property
+    def is_unsplit(self) -> bool:
+        """Whether DataParallel is known to leave this call's samples, if it has any, on one replica."""
+        most_chunks = max((len(record.chunks) for record in (*self.inputs, *self.outputs)), default=0)
+        is_empty = bool(self.inputs) and all(0 in (record.shape or ()) for record in self.inputs)
+        return most_chunks == 1 or (most_chunks > 1 and is_empty)
+
 
 @dataclass(frozen=True)
 class NotChecked:
@@ -101,13 +108,19 @@ class Results:
     calls: tuple[Call, ...] = ()
     not_checked: tuple[NotChecked, ...] = ()
     layers: tuple[Layer, ...] = ()
+    compared: str = ""  # the line under the verdict, where the calls do not say all that was compared
+
+    @property
+    def undecided(self) -> tuple[NotChecked, ...]:
+        """The entries of ``not_checked`` that keep the verdict from being "passed"."""
+        return tuple(skip for skip in self.not_checked if skip.kind == "inconclusive")
 
     @property
     def verdict(self) -> Verdict:
         """Failed if a finding is an error or a warning, and else inconclusive if a comparison was not made."""
         if any(finding.severity != "info" for finding in self.findings):
             return "failed"
-        return "inconclusive" if any(skip.kind == "inconclusive" for skip in self.not_checked) else "passed"
+        return "inconclusive" if self.undecided else "passed"
 
     @property
     def ok(self) -> bool:

@@ -10,7 +10,7 @@ from dpaudit.report.records import Results
 
 
 class Report(Results):
-    """The outcome of an audit. Print it, or read ``ok``, ``findings``, ``calls`` and ``not_checked``."""
+    """The outcome of an audit. Print it, or read ``verdict``, ``findings``, ``calls`` and ``not_checked``."""
 
     def to_json(self) -> str:
         """The whole report as JSON, which every later release can open."""
@@ -38,11 +38,11 @@ class Report(Results):
 
 
 class AuditWarning(UserWarning):
-    """A finding made while a wrapped or watched model runs."""
+    """A finding made while a wrapped or watched model runs, or word that its audit is inconclusive."""
 
 
 class AuditError(AssertionError):
-    """Findings at or above the level that was asked to fail. ``report`` holds them."""
+    """Findings at or above the level that was asked to fail, or an inconclusive audit. See its ``report``."""
 
     def __init__(self, report: Report) -> None:
         super().__init__(report)

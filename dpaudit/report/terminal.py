@@ -13,11 +13,10 @@ from rich.console import Console, ConsoleOptions, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from dpaudit.report import wording
+from dpaudit.report import summary, wording
 from dpaudit.report.records import Call, Finding, Layer, Location, Results, TensorRecord
 
-_COLOURS = {"error": "bold red", "warning": "bold yellow", "info": "bold cyan"}
-_RUNNERS = {"emulated": "emulated replica", "real": "GPU replica", "virtual": "virtual GPU"}
+_COLOURS = {"error": "bold red", "warning": "bold yellow", "info": "bold cyan", "ok": "bold green"}
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _MOST_CALLS = 8
 _MOST_TENSORS = 24
@@ -32,8 +31,14 @@ def finding_text(finding: Finding) -> str:
 
 
 def renderables(results: Results) -> Iterator[RenderableType]:
-    colour = "bold red" if not results.ok else "bold green" if results.calls else "bold yellow"
-    yield _text(f"dpaudit {wording.verdict(results)}", colour)
+    yield _text(summary.headline(results), _COLOURS[summary.mood(results)])
+    if compared := summary.compared(results):
+        yield _text(compared)
+    several_models = len({call.model for call in results.calls}) > 1
+    for finding in results.findings:
+        yield from ("", _finding(finding, several_models))
+    for title, skips in summary.not_checked(results):
+        yield from ("", _text(title, "bold"), _labelled(("  -", str(skip)) for skip in skips))
     for call in results.calls[:_MOST_CALLS]:
         yield from ("", _text(heading(call), "bold"))
         if call.inputs:
@@ -46,11 +51,6 @@ def renderables(results: Results) -> Iterator[RenderableType]:
             "",
             _text(f"{len(results.calls) - _MOST_CALLS} more kinds of call are in report.calls and the JSON"),
         )
-    several_models = len({call.model for call in results.calls}) > 1
-    for finding in results.findings:
-        yield from ("", _finding(finding, several_models))
-    if results.not_checked:
-        yield from ("", _text("not checked", "bold"), _labelled(("  -", str(skip)) for skip in results.not_checked))
     if results.layers:
         yield from ("", _text("layers, for one chunk", "bold"), _layers(results.layers))
 
@@ -62,7 +62,10 @@ def heading(call: Call) -> str:
         parts = [f"{call.model}, operation by operation"]
     else:
         assumed = " (assumed: a DataParallel built without a GPU forgets its dim)" if call.dim_assumed else ""
-        parts = [f"{call.model} on {wording.count(call.replicas, _RUNNERS[call.runner])}", f"dim={call.dim}{assumed}"]
+        parts = [
+            f"{call.model} on {wording.count(call.replicas, summary.REPLICA_NOUNS[call.runner])}",
+            f"dim={call.dim}{assumed}",
+        ]
     parts.append("train mode" if call.training else "eval mode")
     if call.count > 1:
         parts.append(f"{call.count} calls")
@@ -111,7 +114,7 @@ def _tensors(kind: str, records: Sequence[TensorRecord], call: Call) -> Renderab
     shown = records[:_MOST_TENSORS]
     columns = {kind: [record.path for record in shown]}
     shapes = [wording.shape(record.shape) for record in shown]
-    if call.runner not in _RUNNERS:
+    if call.runner not in summary.REPLICA_NOUNS:
         columns |= {"shape": shapes, "dtype": [record.dtype for record in shown]}
     else:
         per_replica = [wording.chunks(record.chunks) for record in shown]

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 
-from dpaudit.report.records import Finding, Results, Shape
+from dpaudit.report.records import Finding, Shape
 
 
 def count(number: int, noun: str) -> str:
@@ -32,21 +32,6 @@ def error(exception: BaseException) -> str:
     """An exception's type and first line."""
     first = str(exception).strip().split("\n")[0]
     return f"{type(exception).__name__}: {first:.200}" if first else type(exception).__name__
-
-
-def verdict(results: Results) -> str:
-    """A report in one line."""
-    if not results.calls and not results.findings:
-        return "nothing was audited"
-    severities = [finding.severity for finding in results.findings]
-    parts = [count(severities.count(level), level) for level in ("error", "warning") if level in severities]
-    if "info" in severities:
-        parts.append(f"{severities.count('info')} info")
-    if results.not_checked:
-        parts.append(f"{count(len(results.not_checked), 'check')} not done")
-    if not results.ok:
-        return "failed: " + ", ".join(parts)
-    return "ok: " + ", ".join(["no fault found", *parts])
 
 
 def context(finding: Finding) -> str:

@@ -163,3 +163,21 @@ def test_any_text_is_read_or_refused_with_a_reason(text):
             read(text)
         except ValueError as error:
             assert "cannot read" in str(error) or "Python literal" in str(error)
+
+
+@pytest.mark.parametrize("words", ["Exits --input 8,4", "Net --input 0,4", "Net --input 8,4 --replicas 1"])
+def test_what_could_not_be_audited_does_not_pass(command, write, words):
+    source = """
+        import sys
+        from torch import nn
+
+        class Net(nn.Linear):
+            def __init__(self):
+                super().__init__(4, 2)
+
+        class Exits(Net):
+            def forward(self, x):
+                sys.exit()
+    """
+    result = command("check", *f"{write('unaudited.py', source)}:{words}".split())
+    assert result.returncode == 2 and ("inconclusive" in result.stdout or "nothing could be audited" in result.stderr)

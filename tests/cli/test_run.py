@@ -122,7 +122,7 @@ def test_forked_children_print_no_report_and_can_be_terminated(run, write):
     """
     result = run("--ignore", "cross-sample-op", write("train.py", FAULTY, ending))
     assert (result.returncode, result.stdout) == (0, "-15\n")
-    assert result.stderr.count("dpaudit ok") == 1
+    assert result.stderr.count("your code passed") == 1
 
 
 def test_operation_checks_alone_count_as_an_audit(run, write):

@@ -82,7 +82,7 @@ def test_gradients_are_not_compared_without_grad_mode(mode):
 
 def test_one_replica_is_no_pass():
     report = dpaudit.audit(Classifier(), torch.randn(6, 10, 2), replicas=1)
-    assert report.outputs[0].shape == (10, 10) and "nothing is split" in report.not_checked[0].reason
+    assert report.outputs[0].shape == (10, 10) and report.verdict == "inconclusive"
 
 
 def test_layer_table_takes_any_arguments():

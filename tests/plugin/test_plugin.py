@@ -89,14 +89,23 @@ def test_sound_tests_run_on_the_gpus_and_pass(audited, test):
 )
 def test_findings_fail_a_test_once_with_the_report_alone(audited, test, kind, rule):
     assert audited.kinds(test) == [kind]
-    assert audited.text(test).startswith("dpaudit failed") and f"[{rule}]" in audited.text(test)
+    assert audited.text(test).startswith("dpaudit: your code failed") and f"[{rule}]" in audited.text(test)
     assert audited.status == 1 and "pytest_plugin" not in audited.output and "pluggy/" not in audited.output
+
+
+def test_a_skipped_subtest_hides_no_finding(audited):
+    assert "error[non-batch-split]" in audited.text("test_with_a_skipped_subtest")
+
+
+def test_an_inconclusive_audit_fails_its_test(audited):
+    assert audited.kinds("test_never_split") == ["failure"]
+    assert audited.text("test_never_split").startswith("dpaudit: the audit of your code is inconclusive")
 
 
 def test_a_tests_own_outcome_stands(audited):
     assert audited.kinds("test_fails_by_itself") == ["failure"]
     assert "its own failure" in audited.text("test_fails_by_itself")
-    assert re.search(r"its own failure.*-+ dpaudit -+\ndpaudit failed", audited.output, re.DOTALL)
+    assert re.search(r"its own failure.*-+ dpaudit -+\ndpaudit: your code failed", audited.output, re.DOTALL)
     assert audited.kinds("test_expected_to_fail") == audited.kinds("test_skips_after_a_fault") == ["skipped"]
 
 

@@ -44,7 +44,7 @@ def test_the_readme_shows_what_the_demo_prints():
     assert faulty.replace("Classifier.forward", "forward") in PAGES[0].read_text().replace(
         "Classifier.forward", "forward"
     )
-    assert "dpaudit ok" in mended
+    assert "your code passed" in mended
 
 
 def test_wrap_and_train_warns_on_the_last_batch():

@@ -43,7 +43,7 @@ reports = st.builds(
     dpaudit.Report,
     several(findings),
     several(st.builds(Call, texts, several(tensors), several(tensors))),
-    several(st.builds(NotChecked, texts, texts)),
+    several(st.builds(NotChecked, texts, texts, st.sampled_from(["limit", "inconclusive"]))),
     several(st.builds(Layer, texts, texts, st.integers(0, 3), shapes, st.none(), st.integers(0, 10**9))),
 )
 
@@ -54,11 +54,18 @@ def test_any_report_survives_json_and_prints_plainly_in_80_columns(report):
     assert "\x1b" not in str(report) and all(len(line) <= 80 for line in str(report).split("\n") if line.isascii())
 
 
+def holds(new, old):
+    """Later releases may add fields."""
+    if isinstance(old, dict):
+        return all(holds(new[key], value) for key, value in old.items())
+    return len(new) == len(old) and all(map(holds, new, old)) if isinstance(old, list) else new == old
+
+
 @pytest.mark.parametrize("version", range(1, SCHEMA_VERSION + 1))
 def test_a_saved_report_of_each_format_opens_whole(version):
     text = (SAVED / f"report_v{version}.json").read_text()
     report = dpaudit.Report.from_json(text)
-    assert json.loads(report.to_json()) == json.loads(text)
+    assert holds(json.loads(report.to_json()), json.loads(text))
     assert str(report) + "\n" == (SAVED / f"report_v{version}.txt").read_text()
 
 

@@ -1,9 +1,9 @@
-"""A report as HTML: a picture of each split, then the findings. It needs no script and no network."""
+"""A report as HTML: the findings, then a picture of each split. It needs no script and no network."""
 
 from collections.abc import Iterator, Sequence
 from importlib.resources import files
 
-from dpaudit.report import wording
+from dpaudit.report import summary, wording
 from dpaudit.report.html import pictures
 from dpaudit.report.html.markup import Markup, table, tag
 from dpaudit.report.records import Finding, Layer, Results
@@ -20,7 +20,7 @@ _HEAD = Markup(
 
 def page(results: Results) -> str:
     """A whole document."""
-    head = tag("head", _HEAD, tag("title", f"dpaudit {wording.verdict(results)}"))
+    head = tag("head", _HEAD, tag("title", summary.headline(results)))
     return f"<!doctype html>\n{tag('html', head, tag('body', Markup(fragment(results))), lang='en')}\n"
 
 
@@ -32,16 +32,16 @@ def fragment(results: Results) -> str:
 
 
 def _sections(results: Results) -> Iterator[Markup]:
-    mood = "error" if not results.ok else "ok" if results.calls else "warning"
-    lead = None if results.ok else tag("p", results.findings[0].message)
-    yield tag(f"header.is-{mood}", tag("h1", f"dpaudit {wording.verdict(results)}"), lead)
-    yield from pictures.of_calls(results)
+    compared = summary.compared(results)
+    title = tag("h1", summary.headline(results))
+    yield tag(f"header.is-{summary.mood(results)}", title, tag("p", compared) if compared else None)
     if results.findings:
         several_models = len({call.model for call in results.calls}) > 1
         yield tag("section", tag("h2", "Findings"), (_finding(found, several_models) for found in results.findings))
-    if results.not_checked:
-        items = (tag("li", tag("b", skip.what), f": {skip.reason}") for skip in results.not_checked)
-        yield tag("section", tag("h2", "Not checked"), tag("ul", items))
+    for heading, skips in summary.not_checked(results):
+        items = (tag("li", tag("b", skip.what), f": {skip.reason}") for skip in skips)
+        yield tag("section", tag("h2", heading.capitalize()), tag("ul", items))
+    yield from pictures.of_calls(results)
     if results.layers:
         yield tag("section", tag("h2", "Layers, for one chunk"), _layers(results.layers))
 

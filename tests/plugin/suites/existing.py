@@ -42,6 +42,16 @@ class Case(unittest.TestCase):
     def test_in_a_unittest_case(self):
         self.assertEqual(call_a_faulty_model().dim(), 2)
 
+    def test_with_a_skipped_subtest(self):
+        with self.subTest():
+            call_a_faulty_model()
+        with self.subTest():
+            self.skipTest("not here")
+
+
+def test_never_split(sound):
+    assert len(sound(batch()[:1])) == 1
+
 
 @pytest.fixture(scope="module")
 def output():

@@ -1,0 +1,83 @@
+"""How a report opens: its verdict, and what was compared."""
+
+from collections.abc import Iterator, Sequence
+
+from dpaudit.report.records import Call, NotChecked, Results
+from dpaudit.report.wording import count, listing
+
+REPLICA_NOUNS = {"emulated": "emulated replica", "real": "GPU replica", "virtual": "virtual GPU"}
+_VERDICTS = {
+    "passed": "your code passed the audit",
+    "failed": "your code failed the audit",
+    "inconclusive": "the audit of your code is inconclusive",
+}
+_MOST_MODELS = 3
+
+
+def headline(results: Results) -> str:
+    if results.ok and _is_empty(results):
+        return "dpaudit: nothing was audited"
+    severities = [finding.severity for finding in results.findings]
+    parts = [count(severities.count(level), level) for level in ("error", "warning") if level in severities]
+    if "info" in severities:
+        parts.append(f"{severities.count('info')} info")
+    if results.not_checked:
+        parts.append(f"{count(len(results.not_checked), 'check')} not done")
+    return f"dpaudit: {_VERDICTS[results.verdict]}" + (f" ({', '.join(parts)})" if parts else "")
+
+
+def mood(results: Results) -> str:
+    """The headline's colour, named as severities are."""
+    if results.verdict == "failed":
+        return "error"
+    return "ok" if results.ok and not _is_empty(results) else "warning"
+
+
+def compared(results: Results) -> str:
+    if results.compared:
+        return results.compared
+    if not results.calls:
+        return "nothing was audited" if _is_empty(results) and not results.ok else ""
+    by_model: dict[tuple[str, str], list[Call]] = {}
+    for call in results.calls:
+        by_model.setdefault((call.model, call.runner), []).append(call)
+    clauses = [_clause(calls) for calls in by_model.values()]
+    if len(clauses) > _MOST_MODELS:
+        clauses[_MOST_MODELS:] = [f"and {len(clauses) - _MOST_MODELS} more"]
+    return "; ".join(clauses)
+
+
+def not_checked(results: Results) -> Iterator[tuple[str, Sequence[NotChecked]]]:
+    """The skipped checks under their headings, those that decide the verdict first."""
+    if results.undecided:
+        yield "could not be decided", results.undecided
+    if limits := [skip for skip in results.not_checked if skip.kind == "limit"]:
+        yield "not checked", limits
+
+
+def _is_empty(results: Results) -> bool:
+    return not (results.calls or results.findings or results.compared)
+
+
+def _clause(calls: list[Call]) -> str:
+    first = calls[0]
+    if first.runner == "devices":
+        return f"checked {first.model} operation by operation"
+    if first.runner == "ddp":
+        ranks = len({call.rank for call in calls})
+        return f"compared {first.model} between {ranks} ranks" if ranks > 1 else f"watched {first.model} on one rank"
+    split = [call for call in calls if not call.is_unsplit]
+    if not split:
+        return f"ran {first.model} without a split"
+    *fewer, most = sorted({call.replicas for call in split})
+    devices = listing([*fewer, count(most, REPLICA_NOUNS[first.runner])])
+    total = sum(call.count for call in calls)
+    seen = f", over {total} calls" if total > 1 else ""
+    if any(map(_ran_both_ways, split)):
+        return f"compared {first.model} on {devices} with one device{seen}"
+    return f"checked the shapes of {first.model} on {devices}{seen}"
+
+
+def _ran_both_ways(call: Call) -> bool:
+    has_both = any(record.chunks and record.one_device_shape is not None for record in call.outputs)
+    return has_both or any(record.batch_dim_source == "measured" for record in call.inputs)

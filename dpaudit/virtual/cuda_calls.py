@@ -159,8 +159,3 @@ def entries() -> Iterator[Entry]:
 def class_patches() -> Iterator[Patch]:
     """Classes written in C, whose methods cannot be replaced one by one."""
     yield Patch(torch, "Generator", lambda real: cuda_classes.Generator, is_class=True)
-    tensor_type = cache(cuda_classes.tensor_type)
-    for kind in ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Char", "Byte", "Bool"):
-        yield from (
-            Patch(owner, f"{kind}Tensor", tensor_type, optional=True, is_class=True) for owner in (cuda, cuda.sparse)
-        )

@@ -116,26 +116,3 @@ class Generator(_RealGenerator, metaclass=_PassesForGenerator):
     @property
     def device(self) -> torch.device:  # type: ignore[override]
         return torch.device("cuda", vars(self)["index"])
-
-
-class _TensorType(type):
-    """The class of ``torch.cuda.FloatTensor`` and its kin."""
-
-    real: Any
-
-    def __call__(cls, *args: Any, device: Any = None, **kwargs: Any) -> torch.Tensor:
-        if active() is None:
-            return cls.real(*args, device=device, **kwargs)
-        values = [value.cpu() if isinstance(value, torch.Tensor) else value for value in args]
-        return getattr(torch.sparse if cls.real.is_sparse else torch, cls.real.__name__)(*values, **kwargs).cuda(device)
-
-    def __instancecheck__(cls, instance: Any) -> bool:
-        return isinstance(instance, torch.Tensor) and instance.is_cuda and instance.dtype is cls.real.dtype
-
-    def __getattr__(cls, name: str) -> Any:
-        return getattr(cls.real, name)
-
-
-def tensor_type(real: Any) -> type:
-    # Tensor.type reads a class's C-level name, which for a Python class is the one that it was made with.
-    return _TensorType(f"{real.__module__}.{real.__name__}", (), {"real": real, "__module__": real.__module__})

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from dpaudit.core.patches import Patch, Shared, patched
 from dpaudit.core.torch_private import virtual as private
 from dpaudit.core.trees import tensors_in
-from dpaudit.virtual import autocast, cuda_calls, saving, scatter_gather, tensor_calls, unseen_calls
+from dpaudit.virtual import autocast, cuda_calls, legacy, saving, scatter_gather, tensor_calls, unseen_calls
 from dpaudit.virtual.machine import Entry, Machine, seen_by_this_thread, this_thread
 from dpaudit.virtual.tags import HOST, DeviceTag
 
@@ -90,7 +90,7 @@ def patches_for(entries: Iterable[Entry]) -> list[Patch]:
 def _all_patches() -> list[Patch]:
     tables = (cuda_calls, autocast, scatter_gather, unseen_calls, saving)
     entries = [*(entry for table in tables for entry in table.entries()), (*private.RUN_BACKWARD, _run_backward)]
-    return [*patches_for(entries), *cuda_calls.class_patches()]
+    return [*patches_for(entries), *cuda_calls.class_patches(), *legacy.class_patches()]
 
 
 torch_patches = Shared(lambda: patched(_all_patches()))

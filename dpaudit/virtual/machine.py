@@ -47,6 +47,7 @@ class Machine:
         self.in_backward = False  # autograd makes its tensors out of sight, so devices are not checked there
         self.gradient_tag = HOST  # the best guess for those tensors
         self.random = RandomStream()
+        self.converted: dict[torch.Size, DeviceTag] = {}  # arrays that a legacy constructor may have cast out of sight
         self.autocasts: list[tuple[Any, Any]] = []  # the open CUDA autocasts, each with the CPU one that stands in
 
     def default_tag(self, tensor: torch.Tensor) -> DeviceTag:
@@ -65,7 +66,12 @@ class Machine:
 
     def tag_of(self, tensor: torch.Tensor) -> DeviceTag:
         with no_function_modes():
-            return tag_on(tag_carrier(tensor)) or self.default_tag(tensor)
+            carrier = tag_carrier(tensor)
+            if tag := tag_on(carrier):
+                return tag
+            if self.converted and not (self.in_backward or tensor.is_nested) and tensor.shape in self.converted:
+                set_tag(carrier, tag := self.converted[tensor.shape])
+            return tag or self.default_tag(tensor)
 
     def index_of(self, device: Any) -> int | None:
         """The virtual GPU that a device argument names, or None for any other kind of device."""

@@ -62,7 +62,7 @@ def run(machine: Machine, func: Any, args: Sequence[Any], kwargs: dict[str, Any]
     if not operands:
         return placed(func(*args, **kwargs), None, ())
     carriers = [tag_carrier(operand) for operand in operands]
-    tags = [tag_on(held) or machine.default_tag(operand) for held, operand in zip(carriers, operands, strict=True)]
+    tags = [tag_on(held) or machine.tag_of(operand) for held, operand in zip(carriers, operands, strict=True)]
     tag = tags[0]
     for other in tags:
         if other.index != tag.index or not other.certain:

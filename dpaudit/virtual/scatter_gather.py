@@ -47,33 +47,37 @@ def _gather(machine: Machine, original: Any, device: Any, dim: int, *pieces: Ten
         return torch.cat([machine.move(piece, index).to(pieces[0].dtype) for piece in pieces], dim)
 
 
-class _ToReplica(torch.autograd.Function):
-    """Like torch's Broadcast, its backward gives zeros, not None, to parameters that the replica did not use."""
+class Broadcast(torch.autograd.Function):
+    """torch's Broadcast for one replica. Its backward gives zeros, not None, to parameters that were not used."""
 
     @staticmethod
-    def forward(ctx: Any, machine: Machine, index: int, *tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, machine: Machine, index: int, at_home: bool, *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.is_broadcast = True
-        copies = tuple(machine.replica_copy(tensor, index) for tensor in tensors)
-        ctx.mark_non_differentiable(
-            *(c for c, needed in zip(copies, ctx.needs_input_grad[2:], strict=True) if not needed)
+        copies = [(machine.replica_copy(t, index), t.requires_grad) for t in tensors]
+        ctx.mark_non_differentiable(*(copy for copy, needs_grad in copies if not needs_grad))
+        # On the weights' own GPU torch hands out views, which autograd refuses to use after an in-place write.
+        return tuple(
+            copy.view_as(copy) if at_home and needs_grad and copy.layout is torch.strided else copy
+            for copy, needs_grad in copies
         )
-        return copies
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        return (None, None, *grads)
+        return (None, None, None, *grads)
 
 
 def _broadcast(
     machine: Machine, original: Any, tensors: Sequence[Tensor], devices: Sequence[int], detach: bool = False
 ) -> list[list[Tensor]]:
+    if not tensors:
+        return []
     with no_function_modes():
+        home = machine.tag_of(tensors[0]).index
         if detach or not torch.is_grad_enabled():
             # The source device is handed the tensors themselves, so its replica has real parameters.
-            home = machine.tag_of(tensors[0]).index if tensors and detach else None
-            return [[t if index == home else machine.replica_copy(t, index) for t in tensors] for index in devices]
+            return [[t if detach and i == home else machine.replica_copy(t, i) for t in tensors] for i in devices]
         sources = [machine.replica_source(tensor) for tensor in tensors]
-        return [list(_ToReplica.apply(machine, index, *sources)) for index in devices] if sources else []
+        return [list(Broadcast.apply(machine, index, index == home, *sources)) for index in devices]
 
 
 def _parallel_apply(

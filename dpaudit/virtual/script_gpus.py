@@ -168,7 +168,7 @@ def _set_default_tensor_type(gpus: Machine, original: Any, t: Any) -> None:
         torch.set_default_device("cuda")
     else:
         _restore_default_device(None)
-        original(t)
+        original(getattr(t, "real", t))
 
 
 def _entries() -> Iterator[Entry]:

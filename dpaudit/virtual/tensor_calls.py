@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dpaudit.core import frames
 from dpaudit.core.torch_private import virtual as private
-from dpaudit.virtual import autocast
+from dpaudit.virtual import autocast, legacy
 from dpaudit.virtual.machine import Machine
 from dpaudit.virtual.placement import PINNED, function_name, named, placed, run, settle
 from dpaudit.virtual.tags import DeviceTag, adopt, set_tag, tag_carrier
@@ -236,4 +236,5 @@ HANDLERS: dict[Any, Handler] = {
     private.pad_packed_sequence: _host_operand(1, "a PackedSequence's batch_sizes must be on the CPU, but is on {}"),
     **dict.fromkeys(private.FOREACH, _foreach),
     **autocast.HANDLERS,
+    **legacy.HANDLERS,
 }

@@ -80,3 +80,23 @@ def test_a_foreign_tensor_in_a_replica_fails_and_is_one_finding(watcher):
     with pytest.raises(RuntimeError, match="cuda:1 and cuda:0"):
         nn.DataParallel(Shifted(4, 4).cuda())(torch.randn(6, 4))
     assert [finding.rule for finding in watcher.report.findings] == ["foreign-tensor"]
+
+
+class Clipped(nn.Linear):
+    def forward(self, x):
+        with torch.no_grad():
+            self.weight.clamp_(-1, 1)
+        return super().forward(x)
+
+
+@pytest.mark.parametrize(
+    ("make", "data"),
+    [(lambda: Clipped(3, 2), torch.ones(4, 3)), (lambda: nn.Embedding(5, 2, max_norm=1.0), torch.arange(4))],
+)
+def test_autograd_refuses_a_parameter_that_the_first_replica_wrote_to(watcher, make, data):
+    model = nn.DataParallel(make().cuda())
+    with pytest.raises(RuntimeError, match="Output 0 of Broadcast(Backward)? is a view"):
+        model(data)
+    with torch.no_grad():
+        assert model(data).shape == (4, 2)
+    assert model.requires_grad_(False)(data).shape == (4, 2)

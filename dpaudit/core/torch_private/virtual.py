@@ -1,6 +1,8 @@
 """Private torch names that the virtual GPUs use."""
 
 import importlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -53,12 +55,25 @@ class Started:
         return getattr(self._module, name)
 
 
+def function_modes() -> list[Any]:
+    """This thread's, innermost last. A mode is off the stack while it handles a call."""
+    return [_C._get_function_stack_at(position) for position in range(_C._len_torch_function_stack())]
+
+
 def default_device() -> torch.device | None:
     """What ``set_default_device`` or ``with torch.device`` asks for in this thread."""
-    for position in reversed(range(_C._len_torch_function_stack())):
-        if isinstance(mode := _C._get_function_stack_at(position), _device.DeviceContext):
-            return mode.device
-    return None
+    return next((mode.device for mode in reversed(function_modes()) if isinstance(mode, _device.DeviceContext)), None)
+
+
+@contextmanager
+def tensors_from_data_shown_to(observe: Callable[[torch.Tensor], torch.Tensor]) -> Iterator[None]:
+    """Every CPU tensor that is made from Python or numpy data passes through ``lift_fresh``, an identity."""
+    library = torch.library.Library("aten", "IMPL")
+    try:
+        library.impl("lift_fresh", observe, "CPU")
+        yield
+    finally:
+        library._destroy()
 
 
 def lasting_default_device() -> torch.device | None:
@@ -93,3 +108,21 @@ def script_state(callee: Any) -> list[torch.Tensor]:
 def eager_compilation() -> Any:
     """A context in which compiled models run as they are written."""
     return importlib.import_module("torch._dynamo").config.patch(disable=True)
+
+
+# Where the functions that a function mode is handed are found, by the prefix of their names in the table.
+FUNCTION_OWNERS: dict[str, Any] = {
+    "aten": _C._VariableFunctions,
+    "nn": _C._nn,
+    "linalg": _C._linalg,
+    "fft": _C._fft,
+    "special": _C._special,
+    "Tensor": torch.Tensor,
+    "F": torch.nn.functional,
+    "torch": torch,
+}
+
+
+def schema_arguments(name: str) -> list[list[Any]]:
+    """The arguments of each overload of an aten operator."""
+    return [schema.arguments for schema in _C._jit_get_schemas_for_operator(f"aten::{name}")]

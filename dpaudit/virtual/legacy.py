@@ -1,0 +1,88 @@
+"""``torch.FloatTensor``, ``torch.cuda.FloatTensor`` and their kin, whose calls no function mode gets to see."""
+
+from collections.abc import Iterator, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dpaudit.core import frames
+from dpaudit.core.patches import Patch, Shared
+from dpaudit.core.torch_private import virtual as private
+from dpaudit.virtual.machine import Machine, active
+from dpaudit.virtual.placement import named, run
+from dpaudit.virtual.tags import DeviceTag, adopt, tag_carrier, tag_on
+
+_KINDS = ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Char", "Byte", "Bool")
+_FILLS = named("zero_ fill_ copy_ resize_ resize_as_ uniform_ normal_ bernoulli_ random_ exponential_", Tensor) | named(
+    "uniform_ normal_ constant_ kaiming_uniform_", torch.nn.init
+)
+
+
+class _TensorType(type):
+    """The class of the stand-ins."""
+
+    real: Any
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Tensor:
+        machine, real = active(), cls.real
+        if machine is None:
+            return real(*args, **kwargs)
+        if not real.is_cuda:
+            adopt([made := real(*args, **kwargs)], DeviceTag(None, frames.current_site()))
+            return made
+        device = kwargs.pop("device", None)
+        values = [value.cpu() if isinstance(value, Tensor) else value for value in args]
+        return getattr(torch.sparse if real.is_sparse else torch, real.__name__)(*values, **kwargs).cuda(device)
+
+    def __instancecheck__(cls, instance: Any) -> bool:
+        real = cls.real
+        kind = real.is_cuda, real.dtype, real.layout
+        return isinstance(instance, Tensor) and (instance.is_cuda, instance.dtype, instance.layout) == kind
+
+    def __getattr__(cls, name: str) -> Any:
+        return getattr(cls.real, name)
+
+    def __eq__(cls, other: object) -> bool:
+        return cls is other or cls.real is other
+
+    def __hash__(cls) -> int:
+        return hash(cls.real)
+
+
+@cache
+def _stand_in(real: Any) -> type:
+    # Tensor.type reads a class's C-level name, which for a Python class is the one that it was made with.
+    members = {"real": real, "__module__": real.__module__, "__qualname__": real.__name__}
+    return _TensorType(f"{real.__module__}.{real.__name__}", (), members)
+
+
+def class_patches() -> Iterator[Patch]:
+    for owner in (torch, torch.cuda, torch.cuda.sparse):
+        yield from (Patch(owner, f"{kind}Tensor", _stand_in, optional=True, is_class=True) for kind in _KINDS)
+
+
+# What follows finds the tensors of ``torch.Tensor(...)``, and of aliases that are older than the stand-ins.
+
+
+def _made_from_data(tensor: Tensor) -> Tensor:
+    machine = active()
+    if machine is not None and any(getattr(mode, "gpus", None) is machine for mode in private.function_modes()):
+        # Outside any operation, or the mode would be off the stack.
+        machine.converted[tensor.shape] = tag = DeviceTag(None, frames.current_site())
+        adopt([tensor], tag)
+    return tensor
+
+
+def _fill(machine: Machine, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """A tensor that was made out of sight and is overwritten before any other use was made from its sizes alone."""
+    target = args[0] if args else kwargs["tensor"]
+    if tag_on(tag_carrier(target)) is None and not machine.in_backward and target.is_leaf and target.is_cpu:
+        machine.from_host(target)
+    return run(machine, func, args, kwargs)
+
+
+HANDLERS = dict.fromkeys(_FILLS, _fill)
+# For GPUs that do not take every tensor of unknown origin for the host's anyway.
+constructors_seen = Shared(lambda: private.tensors_from_data_shown_to(_made_from_data))

@@ -100,19 +100,36 @@ class Session:
 
     def record(self, findings: Iterable[Finding]) -> list[Finding]:
         """Keep the findings and return those that are new. Equal findings merge their ranks."""
+        if new := self.suppose(*findings):
+            self._changed()
+        return new
+
+    def suppose(self, *findings: Finding) -> list[Finding]:
+        """As ``record``, but tell no listener: what the script does next may have them withdrawn."""
         new = []
         with self._lock:
             for finding in findings:
-                key = (finding.model, finding.rule, finding.severity, finding.path, finding.module, finding.location)
-                if known := self._findings.get(key):
+                if known := self._findings.get(key := _cause(finding)):
                     self._findings[key] = replace(known, ranks=tuple(sorted({*known.ranks, *finding.ranks})))
                 elif finding not in self.ignore and len(self._findings) < MAX_ENTRIES:
                     self._findings[key] = finding
                     new.append(finding)
-        if new:
-            for listener in self.on_change:
-                listener()
         return new
+
+    def withdraw(self, *entries: Finding | NotChecked) -> None:
+        with self._lock:
+            before = len(self._findings)
+            for entry in entries:
+                if isinstance(entry, Finding):
+                    self._findings.pop(_cause(entry), None)
+                else:
+                    self._not_checked.pop(entry, None)
+        if len(self._findings) != before:
+            self._changed()
+
+    def _changed(self) -> None:
+        for listener in self.on_change:
+            listener()
 
     def announce(self, new: list[Finding]) -> None:
         """Log new findings, then warn or raise as ``on_finding`` says, and warn once if inconclusive.
@@ -139,6 +156,14 @@ class Session:
             unsplit = (_never_split(model) for model, is_split in self._is_split.items() if not is_split)
             skips = tuple(dict.fromkeys([*unsplit, *self._not_checked]))
             return Report(tuple(findings), calls, skips, self.layers, self.compared)
+
+
+def _cause(finding: Finding) -> Hashable:
+    return finding.model, finding.rule, finding.severity, finding.path, finding.module, finding.location
+
+
+def never_returned(model: str) -> NotChecked:
+    return NotChecked(f"the results of {model}", "every call of it raised; mend that, and run again", "inconclusive")
 
 
 def _never_split(model: str) -> NotChecked:

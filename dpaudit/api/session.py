@@ -51,6 +51,12 @@ class Session:
     def take_options_of(self, other: "Session") -> None:
         self.ignore, self.on_finding, self.fail_on = other.ignore, other.on_finding, other.fail_on
 
+    def after_fork(self) -> None:
+        """A forked child reports only what happens in it. The thread that held the lock may not exist there."""
+        self._lock = threading.RLock()
+        self._findings, self._not_checked, self._is_split = {}, {}, {}
+        self._counts.clear()
+
     def model_name(self, model: object) -> str:
         """The model's class name, numbered where several models share it."""
         with self._lock:

@@ -17,8 +17,9 @@ import torch
 from rich.console import Console
 from rich.progress import Progress
 
-from dpaudit.cli import notation, output, script
+from dpaudit.cli import notation, output
 from dpaudit.cli.output import ExitStatus, UsageError
+from dpaudit.processes import script
 from dpaudit.report import wording
 from dpaudit.report.report import Report
 

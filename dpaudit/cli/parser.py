@@ -31,17 +31,17 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(dest="command", required=True, title="commands")
     for name, summary, add_options in (
-        ("run", "run a script and audit every DataParallel and DDP model that it calls", _run),
+        ("run", "run a script and audit every DataParallel and DDP model that it calls", job_options),
         ("check", "audit one model on random inputs of given shapes", _check),
         ("show", "print a saved report", _show),
         ("explain", "explain a rule, or list them all", _explain),
     ):
         add_options(commands.add_parser(name, help=summary, description=summary, epilog=_STATUSES, allow_abbrev=False))
-    return parser.parse_args(argv, argparse.Namespace(argv=list(argv), json=None))
+    return parser.parse_args(argv, argparse.Namespace(json=None))
 
 
-def _run(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "dpaudit run [options] (SCRIPT | -m MODULE) [ARGS ...]"
+def job_options(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [options] (SCRIPT | -m MODULE) [ARGS ...]"
     add = parser.add_argument
     add("script", nargs=argparse.REMAINDER, metavar="SCRIPT ARGS", help="all that follows the script is the script's")
     add("-m", dest="module", action="store_true", help="SCRIPT is a module's name, as with python -m")
@@ -49,7 +49,6 @@ def _run(parser: argparse.ArgumentParser) -> None:
     add("--ranks", type=_devices, metavar="N", help="start N processes on this machine, as torchrun would")
     add("--steps", type=_positive, metavar="N", help="end the script after N audited calls")
     add("--check-ops", action="store_true", help="check indices and values before each risky operation")
-    add("--status-file", type=Path, help=argparse.SUPPRESS)  # how a rank answers --ranks
     _report_options(parser)
 
 

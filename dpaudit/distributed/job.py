@@ -11,7 +11,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import wraps
 from typing import Any
@@ -27,15 +27,17 @@ from dpaudit.distributed.evidence import Rank, RankStatus
 from dpaudit.distributed.publisher import Ending, Publisher
 from dpaudit.distributed.recorder import Recorder
 from dpaudit.observe import creation
+from dpaudit.processes.deadlocks import HANGS
+from dpaudit.processes.merging import merge
 from dpaudit.report import wording
 from dpaudit.report.records import Finding, Results
 from dpaudit.report.terminal import finding_text
-from dpaudit.virtual.machine import active
-from dpaudit.virtual.nccl import nccl_on_gloo
 
 logger = logging.getLogger("dpaudit")
 
-_HANGS = ("uneven-steps", "collective-mismatch", "unused-parameter")
+
+class StepLimit(SystemExit):
+    """Ends a process, past its ``except Exception``, because the user asked for no more steps."""
 
 
 @dataclass(eq=False)
@@ -43,6 +45,7 @@ class _Client:
     session: Session
     ddp: weakref.ref[DistributedDataParallel] | None = None  # None: every model
     model: str | None = None  # that model's name in the job
+    is_merged: bool = False  # its session goes into another process's report
     unannounced: list[Finding] = field(default_factory=list)
 
     def wants(self, ddp: DistributedDataParallel) -> bool:
@@ -53,21 +56,21 @@ class _Client:
         return self.ddp is not None and self.ddp() is None
 
     def take(self, results: Results, job: object, hangs: bool) -> None:
+        if self.is_merged and not is_reporter():
+            return
         session = self.session
         before = session.report()
-        for call in results.calls:
-            if self.ddp is None or call.model == self.model:
-                session.put_call((job, call.model, call.rank, call.training, call.inputs), call)
-        session.note(*results.not_checked)
         others = {call.model for call in results.calls} - {self.model} if self.ddp else set()
-        new = session.record(finding for finding in results.findings if finding.model not in others)
+        calls = tuple(call for call in results.calls if call.model not in others)
+        findings = tuple(finding for finding in results.findings if finding.model not in others)
+        new = merge(session, job, replace(results, calls=calls, findings=findings))
         if not new and session.report() != before:
             for listener in session.on_change:
                 listener()
         if is_reporter():
             self.unannounced += new
             for finding in new:
-                if hangs and finding.rule in _HANGS:  # the user's thread may never come back to announce it
+                if hangs and finding.rule in HANGS:  # the user's thread may never come back to announce it
                     logger.error("dpaudit: the job is stuck\n%s", finding_text(finding))
 
     def announce(self) -> None:
@@ -125,8 +128,14 @@ class _JobAudit:
             self.remove(client)
 
     def refresh(self) -> None:
-        if self._job:
-            self._job[1].refresh()
+        if publisher := self.publisher:
+            publisher.refresh()
+
+    @property
+    def publisher(self) -> Publisher | None:
+        """None in a forked child, which has no part in its parent's job."""
+        job = self._job
+        return job[1] if job and self._process == os.getpid() else None
 
     def is_reporter(self) -> bool:
         if job := self._job:
@@ -147,7 +156,7 @@ class _JobAudit:
             if group is not None:
                 self._begin()
             elif self._job:
-                self._end_for_wrapped(sys.exc_info()[1])
+                self.conclude(sys.exc_info()[1])
 
         return set_default_group
 
@@ -199,7 +208,7 @@ class _JobAudit:
         if interruptions:
             raise interruptions[-1]
 
-    def _end_for_wrapped(self, error: BaseException | None) -> None:
+    def conclude(self, error: BaseException | None) -> None:
         """A wrapped model has no end of a block at which its last findings could be announced."""
         self._end(error)
         for client in [client for client in self.clients if client.ddp]:
@@ -209,10 +218,13 @@ class _JobAudit:
                 client.announce()
 
     def _at_exit(self) -> None:
-        self._end_for_wrapped(getattr(sys, "last_value", None))
+        if not any(client.is_merged for client in self.clients):  # or else `conclude` comes, and knows the cause
+            self.conclude(getattr(sys, "last_value", None))
 
 
 def _ending(error: BaseException | None, status: RankStatus) -> Ending:
+    if isinstance(error, StepLimit):
+        return Ending("stopped")
     if error is None or (isinstance(error, SystemExit) and error.code in (0, None)):
         return Ending(status)
     # A signal often arrives while the script is already failing, and the failure is what explains the end.
@@ -228,17 +240,13 @@ _audit = _JobAudit()
 @contextmanager
 def watch_ranks(session: Session) -> Iterator[None]:
     """Audit the distributed job that runs inside the block, if there is one."""
-    if not dist.is_available():
+    _audit.add(client := _Client(session))
+    try:
         yield
-        return
-    with nccl_on_gloo(machine) if (machine := active()) else nullcontext():
-        _audit.add(client := _Client(session))
-        try:
-            yield
-        except BaseException as error:
-            _audit.remove(client, error)
-            raise
-        _audit.remove(client)
+    except BaseException as error:
+        _audit.remove(client, error)
+        raise
+    _audit.remove(client)
 
 
 def wrap_ddp(ddp: DistributedDataParallel, session: Session) -> Callable[[], None]:
@@ -251,6 +259,29 @@ def refresh(session: Session) -> None:
     """Bring the other ranks' latest evidence into the session. Takes a few seconds at most."""
     if any(client.session is session for client in _audit.clients):
         _audit.refresh()
+
+
+def keep_to_reporter(session: Session) -> None:
+    """This session is merged with the other ranks', so only one of them may hold the job's results."""
+    for client in _audit.clients:
+        client.is_merged |= client.session is session
+
+
+def conclude(error: BaseException | None) -> None:
+    """The process is ending: make the last verdict."""
+    _audit.conclude(error)
+
+
+def cut_short() -> None:
+    """The same from any thread, while the script's own may be stuck."""
+    if publisher := _audit.publisher:
+        publisher.finish(Ending("stopped"))
+
+
+def hurry() -> None:
+    """This rank stands still. Have it say where, however usual pauses have been."""
+    if publisher := _audit.publisher:
+        publisher.hurry()
 
 
 def is_reporter() -> bool:

@@ -76,6 +76,9 @@ class Publisher:
     def refresh(self) -> None:
         self._send(self._judge_afresh, SHORT_WAIT + 1)
 
+    def hurry(self) -> None:
+        self._patience = IDLE
+
     def finish(self, ending: Ending) -> None:
         """Wait for the last verdict. Calling it again, after an interruption, shortens the wait."""
         self._ending = ending

@@ -3,6 +3,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -90,6 +91,8 @@ def test_a_signal_leaves_a_report(write, sent):
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job inherits "ignore"
     ) as process:
         assert process.stdout.readline() == "ready\n"
+        while not saved_rules():
+            time.sleep(0.05)
         process.send_signal(sent)
         _, errors = process.communicate(timeout=60)
     assert saved_rules() == ["cross-sample-op"]

@@ -10,13 +10,14 @@ from importlib.machinery import SourceFileLoader
 from importlib.util import module_from_spec
 from typing import Any
 
-from dpaudit.cli.output import UsageError
 from dpaudit.core import frames
+from dpaudit.processes.plan import Script
 
 
-def run_as_main(name: str, arguments: list[str], is_module: bool) -> None:
-    sys.argv = [name, *arguments]
-    if is_module:
+def run_as_main(script: Script) -> None:
+    name = script.name
+    sys.argv = [name, *script.arguments]
+    if script.is_module:
         search_first(os.getcwd())
         runpy.run_module(name, run_name="__main__", alter_sys=True)
         return
@@ -32,7 +33,7 @@ def run_as_main(name: str, arguments: list[str], is_module: bool) -> None:
         search_first(path)
         main, code = module_from_spec(spec), spec.loader.get_code("__main__")
     else:
-        raise UsageError(f"{name!r} is not a script, and has no __main__.py")
+        raise SystemExit(f"{name!r} is not a script, and has no __main__.py")
     sys.modules["__main__"] = main
     vars(main)["__builtins__"] = builtins
     exec(code, vars(main))

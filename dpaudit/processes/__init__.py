@@ -1,0 +1,1 @@
+"""Carries a watch into every Python process of a job, and their reports back into one."""

@@ -1,0 +1,34 @@
+"""What each process of a job is to do. Does not import torch."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Any
+
+from dpaudit.api.options import Ignore
+from dpaudit.api.session import Session
+
+# Must pickle. Entered in each process once it has imported torch, and left at its end unless a signal ends it.
+Extra = Callable[[Session], AbstractContextManager[Any]]
+
+
+@dataclass(frozen=True)
+class Plan:
+    gpus: int | None = None
+    check_ops: bool = False
+    steps: int | None = None  # audited calls after which a process ends
+    ignore: Ignore = field(default_factory=Ignore)
+    audits: bool = True  # False leaves the virtual GPUs and the extras
+    extras: tuple[Extra, ...] = ()
+
+
+@dataclass(frozen=True)
+class Script:
+    name: str
+    arguments: tuple[str, ...] = ()
+    is_module: bool = False
+
+    @property
+    def words(self) -> list[str]:
+        """What follows ``python``."""
+        return [*(["-m"] if self.is_module else []), self.name, *self.arguments]

@@ -1,0 +1,139 @@
+"""``--ranks N``: what torchrun does on one machine, on loopback, with torch imported once for all ranks.
+
+This is a program of its own, so that a forked rank runs the script at the top of its stack and ends as Python does.
+"""
+
+import ast
+import gc
+import importlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import numpy
+import torch
+import torch.distributed as dist
+
+from dpaudit.processes import following, signals
+from dpaudit.processes.folder import JobFolder, carrying
+from dpaudit.processes.plan import Script
+from dpaudit.processes.script import print_traceback, run_as_main
+
+_LOOPBACK = "127.0.0.1"
+_POLL = 0.05
+
+Poll = Callable[[], int | None]  # a process's exit status, once it has one
+
+
+def main(path: str, count: str, *words: str) -> None:
+    is_module = words[0] == "-m"
+    folder, script = JobFolder(path), Script(words[is_module], words[is_module + 1 :], is_module)
+    listener = socket.create_server((_LOOPBACK, 0), backlog=socket.SOMAXCONN)
+    port, supervisor = listener.getsockname()[1], os.getppid()
+    if forks := _may_fork(script):
+        if not torch.cuda.device_count():  # or else importing it might start CUDA
+            importlib.import_module("torch._dynamo")  # every optimizer does
+        gc.freeze()
+    ranks: dict[int, Poll] = {}
+    for variables in _environments(int(count), port):
+        if not forks:
+            # Seeds that differ, as those of real ranks do, yet repeat from run to run.
+            environment = {"PYTHONHASHSEED": variables["RANK"], **os.environ, **variables}
+            process = subprocess.Popen(
+                [sys.executable, "-u", *words], env=environment | carrying(environment, [folder])
+            )
+            ranks[process.pid] = process.poll
+        elif pid := os.fork():
+            ranks[pid] = _poll_of(pid)
+        else:
+            listener.close()
+            os.environ.update(variables)
+            return _be_rank(folder, script)
+    # As under torchrun, the store outlives any rank. Older releases' libuv server cannot take over a socket.
+    store = dist.TCPStore(
+        _LOOPBACK, port, is_master=True, master_listen_fd=listener.detach(), use_libuv=torch.__version__ >= "2.8"
+    )
+    status = _wait_for(ranks, supervisor)
+    del store
+    os._exit(status)  # spares the second that torch takes to unload
+
+
+def _environments(count: int, port: int) -> Iterator[dict[str, str]]:
+    shared = {
+        **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), str(count)),
+        **dict.fromkeys(("GROUP_RANK", "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_MAX_RESTARTS"), "0"),
+        "GROUP_WORLD_SIZE": "1",
+        "ROLE_NAME": "default",
+        "MASTER_ADDR": _LOOPBACK,
+        "MASTER_PORT": str(port),
+        "TORCHELASTIC_RUN_ID": str(uuid.uuid4()),
+        "TORCHELASTIC_USE_AGENT_STORE": "True",
+        "TORCH_NCCL_ASYNC_ERROR_HANDLING": os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1"),
+    }
+    for rank in range(count):
+        yield shared | dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(rank))
+
+
+def _may_fork(script: Script) -> bool:
+    """Forked ranks share one hash seed, which would hide that real ranks go through a set in different orders."""
+    if sys.platform != "linux" or os.environ.get("PYTHONHASHSEED") == "random":
+        return False
+    with suppress(OSError, SyntaxError, ValueError):
+        tree = ast.parse(Path(script.name).read_bytes())
+        return "PYTHONHASHSEED" in os.environ or not any(map(_depends_on_hashes, ast.walk(tree)))
+    return True
+
+
+def _depends_on_hashes(node: ast.AST) -> bool:
+    return isinstance(node, ast.Set | ast.SetComp) or getattr(node, "id", "") in ("set", "frozenset", "hash")
+
+
+def _be_rank(folder: JobFolder, script: Script) -> None:
+    # A new process would seed these from the system. Python's own generator does so after a fork.
+    torch.default_generator.seed()
+    numpy.random.seed()
+    following.join(str(folder.path))
+    try:
+        run_as_main(script)
+    except SystemExit as exit:
+        sys.exit(exit.code)  # shows the cause to `following`
+    except BaseException as error:
+        print_traceback(error)
+        sys.exit(1)
+
+
+def _poll_of(pid: int) -> Poll:
+    def poll() -> int | None:
+        done, status = os.waitpid(pid, os.WNOHANG)
+        return os.waitstatus_to_exitcode(status) if done else None
+
+    return poll
+
+
+def _wait_for(ranks: dict[int, Poll], supervisor: int) -> int:
+    """The first failing status. After it, the other ranks are asked to end, and then killed."""
+    failure, deadline = 0, float("inf")
+    with signals.forwarded(lambda: list(ranks)) as received:
+        while ranks:
+            time.sleep(_POLL)
+            for pid, poll in list(ranks.items()):
+                if (status := poll()) is not None:
+                    del ranks[pid]
+                    failure = failure or (status if status >= 0 else 128 - status)
+            if (failure or set(received) - {signal.SIGINT}) and deadline == float("inf"):
+                deadline = time.monotonic() + signals.GRACE
+                signals.send(() if received and received[-1] != signal.SIGINT else ranks, signal.SIGTERM)
+            if time.monotonic() > deadline or os.getppid() != supervisor:
+                signals.send(ranks, signals.KILL)
+    return failure
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

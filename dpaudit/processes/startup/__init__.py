@@ -1,0 +1,1 @@
+"""Put on the PYTHONPATH of a job, so it must hold nothing but ``sitecustomize``."""

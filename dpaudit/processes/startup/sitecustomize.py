@@ -1,0 +1,75 @@
+"""Python runs this as each process of a job starts. The process joins the job if, and when, it imports torch.
+
+So a logger or a compiler is left alone, and a script can still set torch's variables before it imports torch.
+The interpreter may be another than dpaudit's own: only the standard library is used until then.
+"""
+
+import atexit
+import contextlib
+import importlib
+import os
+import sys
+from typing import Any
+
+_HERE = os.path.dirname(os.path.abspath(__file__))
+_COMPILE_WORKER = os.path.join("torch", "_inductor", "")
+
+
+class _JoinOnImport:
+    def __init__(self, folders: "list[str]") -> None:
+        self.folders = folders
+        self.last_words: list[Any] = []
+        atexit.register(self.at_exit)  # the first to be registered runs last, after the script's own
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        # Joining in the middle of an import of dpaudit would meet half-made modules, so that is a cue as well.
+        if name not in ("torch", "dpaudit") or _COMPILE_WORKER in sys.argv[0]:
+            return None
+        specs = (finder.find_spec(name, path, target) for finder in sys.meta_path if finder is not self)
+        spec: Any = next(filter(None, specs), None)
+        if spec and spec.origin:
+            execute = spec.loader.exec_module
+            spec.loader.exec_module = lambda module: self.load(execute, module)
+        return spec
+
+    def load(self, execute: Any, module: Any) -> None:
+        if self not in sys.meta_path:
+            execute(module)
+            return
+        sys.meta_path.remove(self)
+        self.mark("")
+        execute(module)
+        try:
+            for folder in self.folders:
+                importlib.import_module("dpaudit.processes.following").join(folder, self.last_words.append)
+        except Exception as error:
+            self.mark(f"dpaudit could not start in {sys.executable} ({error!r:.200}); install it there")
+
+    def mark(self, problem: str) -> None:
+        """Joining takes the mark away. See ``JobFolder.refusals`` and ``has_newcomer``."""
+        for folder in self.folders:
+            with contextlib.suppress(OSError), open(os.path.join(folder, f"{os.getpid()}.joining"), "w") as file:
+                file.write(problem)
+
+    def at_exit(self) -> None:
+        for function in reversed(self.last_words):
+            function()
+
+
+def _start() -> None:
+    if folders := list(filter(os.path.isdir, os.environ.get("DPAUDIT_JOBS", "").split(os.pathsep))):
+        sys.meta_path.insert(0, _JoinOnImport(folders))
+    # The installation's own sitecustomize, which this one hides, must run too.
+    sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
+    own = sys.modules.pop(__name__)
+    try:
+        importlib.import_module(__name__)
+    except ModuleNotFoundError as error:
+        if error.name != __name__:
+            raise
+    finally:
+        sys.modules.setdefault(__name__, own)
+
+
+if __name__ == "sitecustomize":
+    _start()

@@ -1,5 +1,6 @@
 """Will this model compute on N GPUs what it computes on one? The names in ``__all__`` are the whole public API."""
 
+import random
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -47,7 +48,11 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'dpaudit' has no attribute {name!r}")
-    return getattr(import_module(f"dpaudit.{_HOMES[name]}"), name)
+    seeded = random.getstate()  # rich draws a number as it is imported
+    try:
+        return getattr(import_module(f"dpaudit.{_HOMES[name]}"), name)
+    finally:
+        random.setstate(seeded)
 
 
 def __dir__() -> list[str]:

@@ -14,13 +14,13 @@ from dpaudit.api.session import Session
 from dpaudit.core import trees
 from dpaudit.core.batch import tensor_records
 from dpaudit.ops.replay.comparison import Comparison
+from dpaudit.ops.replay.model_call import ModelCall
 from dpaudit.ops.replay.op_call import Side
 from dpaudit.ops.rules import differences
 from dpaudit.ops.sites import inner_module
 from dpaudit.report import wording
 from dpaudit.report.records import Call
 from dpaudit.report.report import Report
-from dpaudit.sandbox.isolation import isolated
 from dpaudit.virtual import machine
 
 
@@ -48,7 +48,7 @@ def compare_devices(
     model = inner_module(model)  # replicas' threads and compiled kernels do not show their operations
 
     gpu = second_device()
-    comparison = Comparison(model, partial(isolated, model, args, kwargs, gpu is not None), gpu, folder)
+    comparison = Comparison(model, partial(ModelCall, model, args, kwargs, gpu is not None), gpu, folder)
     comparison.run()
     session.record(differences.findings(comparison.differences, comparison.faults))
     if comparison.error is not None:
@@ -62,7 +62,7 @@ def compare_devices(
         session.skip("the comparison of CPU and GPU", "there is no GPU, so only the operation checks ran")
     session.note(*comparison.skipped)
     name = getattr(model, "__name__", type(model).__name__)
-    training = isinstance(model, nn.Module) and model.training
+    training = getattr(model, "training", False) is True
     session.put_call(name, Call(name, inputs, tensor_records(comparison.outputs), runner="devices", training=training))
     return session.report()
 

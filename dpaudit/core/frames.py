@@ -10,6 +10,7 @@ import sysconfig
 import threading
 import traceback
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
 from types import CodeType, FrameType
@@ -26,6 +27,15 @@ USER, LIBRARY, TORCH, PLUMBING = range(4)  # the lower, the better a place to po
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _COMMANDS = sysconfig.get_path("scripts") + os.sep
 _STDLIB = sysconfig.get_path("stdlib") + os.sep
+
+
+@dataclass(frozen=True)
+class Spot:
+    """Where in a model something happened."""
+
+    location: Location | None = None
+    module: str | None = None
+    operation: str = ""
 
 
 @cache

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import nn
@@ -10,6 +11,7 @@ from dpaudit.core.batch import Axes, Batch
 from dpaudit.dp import examples, real_call, structure
 from dpaudit.dp.emulator.emulator import Emulator
 from dpaudit.dp.emulator.execution import OUT_OF_MEMORY
+from dpaudit.dp.emulator.prepared import FirstCallFailed
 from dpaudit.dp.emulator.runs import Setup
 from dpaudit.dp.evidence import Evidence
 from dpaudit.dp.experiment import Experiment
@@ -21,7 +23,6 @@ from dpaudit.ops.evidence import Fault
 from dpaudit.report import wording
 from dpaudit.report.records import Call, NotChecked
 from dpaudit.sandbox.collectives import CollectiveCalled
-from dpaudit.sandbox.sandbox import FirstCallFailed
 from dpaudit.virtual.tensor_calls import function_name
 
 COMPARISON = "the comparison of split and whole"
@@ -39,7 +40,7 @@ def blank_call(target: Target, name: str, batch: Batch) -> Call:
     return Call(
         name,
         inputs,
-        training=target.module.training,
+        training=getattr(target.module, "training", False),
         replicas=target.replicas,
         dim=target.dim,
         dim_assumed=target.dim_assumed,
@@ -56,6 +57,13 @@ def time_major_layers(module: nn.Module) -> tuple[str, ...]:
 
 def audit_call(target: Target, name: str, batch: Batch, declared: Axes) -> Evidence:
     """Everything that can be measured about one call."""
+    for name_there, tensor in (
+        *target.module.named_parameters(),
+        *target.module.named_buffers(),
+        *batch.tensors().items(),
+    ):
+        if tensor.is_meta:
+            raise ValueError(f"{name_there} is on the meta device, so it has no values to compare: give it real ones")
     call, example = blank_call(target, name, batch), batch
     while True:
         try:
@@ -94,22 +102,9 @@ def _audit_example(target: Target, call: Call, batch: Batch, declared: Axes) -> 
     errors: list[Exception] = []
     for example, wake, setup in steps:
         try:
-            with Emulator(target, example, wake) as emulator:
-                experiment = Experiment(emulator, example, setup)
-                is_trainable = emulator.grad and any(tensor.requires_grad for tensor in emulator.tensors.values())
-                seeds = Seeds() if is_trainable else None
-                experiment.establish_reference(seed_gradient=seeds and seeds.for_whole)
-                if experiment.whole.error is None:
-                    found = (
-                        run_steps(experiment, seeds, declared, call)
-                        if target.replicas > 1
-                        else _unsplit(experiment, call)
-                    )
-                    limits = _limits(emulator, None if setup.devices else errors[1])
-                    return replace(found, faults=_remarks(experiment), not_checked=found.not_checked + limits)
-                errors.append(experiment.whole.error)
-                if not wake and (faults := _operation_faults(experiment)) and faults[-1].fatal:
-                    return _stopped_by(faults, call)
+            outcome = Emulator(target, example, wake).run(partial(_audit_in, call, example, declared, setup, errors))
+            if outcome:
+                return outcome
         except FirstCallFailed as failure:
             if failure.faults and failure.faults[-1].fatal:
                 return _stopped_by(failure.faults, call)
@@ -117,6 +112,25 @@ def _audit_example(target: Target, call: Call, batch: Batch, declared: Axes) -> 
             break
     error = errors[1]
     raise FailsOnOneDevice(f"the model fails on one device too, with {wording.error(error)}") from error
+
+
+def _audit_in(
+    call: Call, example: Batch, declared: Axes, setup: Setup, errors: list[Exception], emulator: Emulator
+) -> Evidence | None:
+    """None if the whole batch fails for no known reason; its error is then added to those of the earlier tries."""
+    experiment = Experiment(emulator, example, setup)
+    is_trainable = emulator.grad and any(tensor.requires_grad for tensor in emulator.tensors.values())
+    seeds = Seeds() if is_trainable else None
+    experiment.establish_reference(seed_gradient=seeds and seeds.for_whole)
+    if experiment.whole.error is not None:
+        errors.append(experiment.whole.error)
+        faults = _operation_faults(experiment) if len(errors) > 1 else ()
+        return _stopped_by(faults, call) if faults and faults[-1].fatal else None
+    found = run_steps(experiment, seeds, declared, call) if emulator.target.replicas > 1 else _unsplit(experiment, call)
+    faults = _remarks(experiment)
+    limits = (*_limits(emulator, None if setup.devices else errors[1]), *emulator.not_restored())
+    unrestored = (*found.unrestored, *emulator.snapshot.unrestored)
+    return replace(found, faults=faults, unrestored=unrestored, not_checked=found.not_checked + limits)
 
 
 def _stopped_by(faults: Sequence[Fault], call: Call) -> Evidence:
@@ -163,7 +177,7 @@ def _limits(emulator: Emulator, virtual_error: Exception | None) -> tuple[NotChe
         (
             emulator.lazy,
             "the first call of lazy modules",
-            "a copy was initialised first; nn.DataParallel needs that done too",
+            "they were initialised for the audit alone; nn.DataParallel needs that done too",
         ),
         (
             virtual_error,

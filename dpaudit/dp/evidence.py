@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from dpaudit.core.frames import Spot
 from dpaudit.core.paths import KeyPath
 from dpaudit.ops.evidence import Fault
 from dpaudit.report.records import AxisSource, Call, Location, NotChecked, Shape
@@ -30,15 +31,6 @@ Relation = Literal[
     "reduced",  # no batch axis, and none of the above recovers it
     "different",
 ]
-
-
-@dataclass(frozen=True)
-class Spot:
-    """Where in a model something happened."""
-
-    location: Location | None = None
-    module: str | None = None
-    operation: str = ""
 
 
 @dataclass(frozen=True)
@@ -190,4 +182,5 @@ class Evidence:
     full_call: Call | None = None  # if `call` had to be shrunk to fit on one device
     compared: bool = False  # with the whole batch; if not, there are shapes only
     faults: tuple[Fault, ...] = ()  # from the operation checks
+    unrestored: tuple[str, ...] = ()  # state that the audit changed and could not put back
     not_checked: tuple[NotChecked, ...] = ()

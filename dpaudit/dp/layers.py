@@ -28,14 +28,17 @@ def layer_table(target: Target, batch: Batch) -> tuple[Layer, ...]:
     import torchinfo  # it imports slowly, and is seldom needed
 
     chunk = batch.head(target.dim, len(chunk_rows(batch.size(target.dim), target.replicas)[0]))
-    with Emulator(target, chunk, wake=False) as emulator:
-        chunk = chunk.with_tensors(lambda _, tensor: tensor.detach().to(emulator.backing, copy=True))
+
+    def summarise(emulator: Emulator) -> Any:
+        moved = chunk.with_tensors(lambda _, tensor: tensor.detach().to(emulator.backing, copy=True))
         # torchinfo resets train flags and leaves hooks behind when it fails, so it gets a copy.
-        model = _WithArguments(copy.deepcopy(emulator.module), chunk)
+        model = _WithArguments(copy.deepcopy(emulator.module), moved)
         try:
-            summary = torchinfo.summary(model, input_data=torch.zeros(1), device=emulator.backing, verbose=0, depth=4)
+            return torchinfo.summary(model, input_data=torch.zeros(1), device=emulator.backing, verbose=0, depth=4)
         finally:
             torchinfo.torchinfo.clear_cached_forward_pass()
+
+    summary = Emulator(target, chunk, wake=False).run(summarise)
     return tuple(
         Layer(
             str(layer.var_name),

@@ -35,8 +35,10 @@ def _missing_parameters(audit: AuditState) -> None:
 def _shared_objects(audit: AuditState) -> None:
     run = audit.split.run
     if (run.changes or run.writes) and not audit.experiment.setup.own_state:
-        audit.switch(own_state=True)
+        before = audit.switch(own_state=True)
         audit.causes += state.shared_writes(audit.experiment, run, audit.split.run)
+        if before.settled and not audit.split.settled:  # taking turns happened to be right, as with a shared sequence
+            audit.split = before
 
 
 def _chunk_statistics(audit: AuditState) -> None:

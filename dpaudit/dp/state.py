@@ -30,7 +30,7 @@ def shared_writes(experiment: Experiment, shared: Run, isolated: Run) -> list[St
     effects: dict[str, Any] = {}
     for name, change in shared.changes.items():
         single = experiment.reference.changes.get(name)
-        if single is None or _is_keyed(shared, name, change):
+        if single is None or change.is_bookkeeping or _is_keyed(shared, name, change):
             continue
         history = [forward.changes.get(name) for forward in shared.forwards]
         if not same_values(change.value, single.value, experiment.own_precision.tolerance):

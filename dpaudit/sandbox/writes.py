@@ -1,36 +1,133 @@
-"""Takes back what a run wrote into tensors that were there before it, also those that only a closure knows."""
+"""Saves a tensor just before it is written to, so that runs can share the model's memory and leave it as it was."""
 
-from collections.abc import Iterable
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
 
 import torch
-from torch.multiprocessing.reductions import StorageWeakRef
+from torch import Tensor
 
+from dpaudit.core import numerics
+from dpaudit.core.frames import Spot
 from dpaudit.core.torch_private import ops
+from dpaudit.core.torch_private.virtual import behind_functorch
 
 
-class Undo:
-    def __init__(self) -> None:
-        self._settled: set[StorageWeakRef] = set()  # made by the run, or saved already
-        self._contents: list[tuple[torch.UntypedStorage, torch.UntypedStorage]] = []
+@dataclass(frozen=True)
+class Write:
+    value: Tensor
+    spot: Spot
 
-    def before(self, written: Iterable[torch.Tensor]) -> None:
-        for storage in _storages(written):
-            if (key := StorageWeakRef(storage)) not in self._settled:
-                self._settled.add(key)
-                self._contents.append((storage, storage.clone()))
 
-    def after(self, read: Iterable[torch.Tensor], returned: Iterable[torch.Tensor]) -> None:
-        self._settled |= set(map(StorageWeakRef, _storages(returned))) - set(map(StorageWeakRef, _storages(read)))
+@dataclass
+class _Saved:
+    view: Tensor  # the tensor as it was, sharing its memory
+    memory: torch.UntypedStorage
+    requires_grad: bool
+    reset_version: Callable[[], None]
+    spot: Spot
+    assigned: Tensor | None = None  # to a replica's copy, through .data
 
-    def restore(self) -> None:
+
+def address(tensor: Tensor) -> int:
+    """Of its storage. 0 for a sparse tensor or a wrapper subclass, which have no memory of their own."""
+    try:
+        return behind_functorch(tensor).untyped_storage().data_ptr()
+    except RuntimeError:
+        return 0
+
+
+class WriteLog:
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        self.spot: Callable[[], Spot] = Spot  # says where the running code is
+        self.latest: list[Tensor] = []  # all that were written since the reader last cleared it, guarded or not
+        self._tensors: dict[str, Tensor] = {}
+        self._names: dict[int, list[str]] = {}
+        self._saved: dict[str, _Saved] = {}
+        for name, tensor in tensors.items():
+            self.guard(name, tensor)
+
+    def guard(self, name: str, tensor: Tensor) -> None:
+        if at := address(tensor):
+            self._tensors[name] = tensor
+            self._names.setdefault(at, []).append(name)
+
+    def guards(self, tensor: Tensor) -> bool:
+        return address(tensor) in self._names
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """See this thread's writes at the dispatcher, which scripted code and extensions' operators pass too."""
+        _writers.register(ops.writing_operators(), _before_operator)
+        before, _this_thread.log = _this_thread.log, self
+        try:
+            with _writers.on():
+                yield
+        finally:
+            _this_thread.log = before
+
+    def before_write(self, target: Tensor, new_data: Tensor | None = None) -> None:
+        memory = None
+        for name in self._names.get(address(target), ()):
+            tensor = self._tensors[name]
+            if name not in self._saved:
+                with ops.unobserved():
+                    if memory is None or memory.nbytes() != tensor.untyped_storage().nbytes():
+                        memory = tensor.untyped_storage().clone()
+                    version = ops.version_keeper(tensor)
+                    self._saved[name] = _Saved(tensor.data, memory, tensor.requires_grad, version, self.spot())
+            # The first replica shares a buffer's tensor with the model, but of a parameter only the memory.
+            if new_data is not None and not isinstance(tensor, torch.nn.Parameter):
+                self._saved[name].assigned = new_data
+
+    def roll_back(self, only: Callable[[str], bool] = lambda name: True) -> dict[str, Write]:
+        """Undo the writes, and return the values of the tensors that they changed.
+
+        An entry is dropped only once it is undone, so a second call finishes one that was interrupted.
+        """
+        chosen = {address(saved.view) for name, saved in self._saved.items() if only(name)}
+        entries = {name: saved for name, saved in self._saved.items() if address(saved.view) in chosen}
         with ops.unobserved():
-            for storage, contents in self._contents:
-                _as_bytes(storage)[: contents.nbytes()] = _as_bytes(contents)  # it may have grown
+            values = {
+                name: (self._tensors[name] if saved.assigned is None else saved.assigned).clone()
+                for name, saved in entries.items()
+            }
+            for name, saved in reversed(entries.items()):
+                self._restore(name, saved)
+                del self._saved[name]
+            # Several names for one tensor are one write.
+            changed: dict[object, tuple[str, Write]] = {}
+            for name, value in values.items():
+                if value.shape != (old := self._tensors[name]).shape or numerics.gap(value, old, 0).outliers:
+                    changed.setdefault((old.data_ptr(), old.shape), (name, Write(value, entries[name].spot)))
+        return dict(changed.values())
+
+    def _restore(self, name: str, saved: _Saved) -> None:
+        tensor, memory = self._tensors[name], saved.view.untyped_storage()
+        if memory.nbytes() != saved.memory.nbytes():
+            memory.resize_(saved.memory.nbytes())
+        memory.copy_(saved.memory)
+        tensor.data = saved.view
+        if tensor.is_leaf and tensor.requires_grad != saved.requires_grad:
+            tensor.requires_grad_(saved.requires_grad)
+        saved.reset_version()  # or a backward that is still to come would refuse the tensor
+        if at := address(tensor):  # resizing moves the memory
+            self._names.setdefault(at, [name])
 
 
-def _as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
-    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+class _ThreadState(threading.local):
+    log: WriteLog | None = None
 
 
-def _storages(tensors: Iterable[torch.Tensor]) -> list[torch.UntypedStorage]:
-    return [tensor.untyped_storage() for tensor in tensors if ops.is_dense(tensor) and not tensor.is_meta]
+_this_thread = _ThreadState()
+_writers = ops.Interceptor(ops.WRITES_KEY)
+
+
+def _before_operator(op: ops.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if log := _this_thread.log:
+        for target in ops.written_tensors(op, args, kwargs):
+            log.latest.append(target)
+            log.before_write(target)
+    return op(*args, **kwargs)

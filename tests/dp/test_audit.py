@@ -1,6 +1,7 @@
 """audit and assert_parallel_safe: options, bad input, subclasses and the sweep."""
 
 import pickle
+import queue
 import threading
 from collections import UserDict
 
@@ -124,14 +125,14 @@ def test_a_forward_that_calls_a_collective_is_not_run_again(tmp_path, monkeypatc
 
 def test_other_threads_keep_the_real_torch():
     def forward(self, x):
-        thread = threading.Thread(target=lambda: seen.add((torch.cuda.device_count(), x.device.type)))
+        thread = threading.Thread(target=lambda: seen.put((torch.cuda.device_count(), x.device.type)))
         thread.start()
         thread.join()
         return x
 
-    seen = set()
+    seen = queue.SimpleQueue()  # a set would be put back
     dpaudit.audit(Net(forward), torch.randn(4, 2), replicas=3)
-    assert seen == {(torch.cuda.device_count(), "cpu")}
+    assert {seen.get() for _ in range(seen.qsize())} == {(torch.cuda.device_count(), "cpu")}
 
 
 class ByList(nn.DataParallel):

@@ -1,7 +1,9 @@
 """dpaudit.DataParallel, and the tried fixes that call it, on virtual GPUs and on a real one."""
 
 import copy
+import pickle
 from contextlib import nullcontext
+from pathlib import Path
 
 import pytest
 import torch
@@ -139,3 +141,9 @@ def test_the_callers_autocast_dtype_is_kept(gpus):
 def test_refusals_name_the_place(forward, options, words):
     with VirtualGpus(2), pytest.raises(ValueError, match=words):
         dpaudit.DataParallel(Net(forward), **options)(torch.arange(8.0).view(4, 2), torch.ones(3))
+
+
+def test_a_wrapper_pickled_by_the_first_release_loads_and_is_saved_under_its_public_name():
+    net = pickle.loads(Path(__file__).with_name("saved_wrapper_v1.pickle").read_bytes())
+    assert type(net) is dpaudit.DataParallel and (net.in_dims, net.out_dims) == (1, (0, None))
+    assert b"cdpaudit\nDataParallel\n" in pickle.dumps(net, 0)

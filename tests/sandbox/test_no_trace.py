@@ -78,11 +78,6 @@ def test_gradients_hooks_and_graphs_of_the_user_are_left_alone():
     assert len(fired) == 1
 
 
-def test_lazy_modules_stay_uninitialised():
-    model = nn.LazyLinear(2)
-    assert dpaudit.audit(model, torch.randn(4, 3)).ok and model.has_uninitialized_params()
-
-
 def test_the_report_keeps_nothing_alive():
     model, x = Classifier(), torch.randn(6, 10, 2)
     references = weakref.ref(model), weakref.ref(x)

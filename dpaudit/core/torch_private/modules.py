@@ -14,8 +14,8 @@ no_autocast: Callable[[], Any] = torch._C._DisableAutocast
 REGISTRIES = ("_parameters", "_buffers", "_modules")
 
 
-def tensor_registries(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
-    return module._parameters, module._buffers
+def registries(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+    return module._parameters, module._buffers, module._modules
 
 
 def refresh_cached_weights(module: nn.Module) -> None:
@@ -79,13 +79,6 @@ def watch_parameters(replica: nn.Module, on_read: Callable[[], None]) -> None:
 def give_back_parameters(replica: nn.Module) -> None:
     for attributes in _replicas_with_parameters(replica):
         attributes["_parameters"] = {**attributes["_parameters"], **attributes["_former_parameters"]}
-
-
-def is_mutating_operator(func: Any) -> bool:
-    """For ``torch.ops``: whether the schema says that it writes to an argument."""
-    if isinstance(func, torch._ops.OpOverloadPacket):
-        return any(getattr(func, name)._schema.is_mutable for name in func.overloads())
-    return isinstance(func, torch._ops.OpOverload) and func._schema.is_mutable
 
 
 def custom_function(node: Any) -> Any:

@@ -2,15 +2,17 @@
 
 import operator
 import sys
-from collections.abc import Callable, Collection, Iterator
+import threading
+from collections.abc import Callable, Iterator, Set
 from contextlib import ExitStack, contextmanager
-from functools import cache, partial, reduce
+from functools import cache, lru_cache, partial, reduce
 from types import CodeType, FrameType
 from typing import Any
 
 import torch
 
 from dpaudit.core.torch_private import common
+from dpaudit.core.trees import tensors_in
 
 Op = Any  # one overload of an aten operator
 Handler = Callable[[Op, tuple[Any, ...], dict[str, Any]], Any]
@@ -26,43 +28,104 @@ def _key_set(*names: str) -> Any:
 # A dispatch mode would send every operation through Python, hide composite ones such as one_hot, and steer
 # others down different paths. Kernels under a dispatch key that torch leaves unused do none of that, and
 # are reached only by threads that switch the key on.
-_KEY_NAME = "TESTING_ONLY_GenericMode"
-_KEY = _C._dispatch_key_parse(_KEY_NAME)
-_KEY_SET = _key_set(_KEY_NAME)
-_OBSERVERS = _key_set(_KEY_NAME, "Python", "PythonTLSSnapshot", "AutocastCPU", "AutocastCUDA", "Tracer")
+CHECKS_KEY, WRITES_KEY = "TESTING_ONLY_GenericMode", "TESTING_ONLY_GenericWrapper"
+_OBSERVERS = _key_set(CHECKS_KEY, WRITES_KEY, "Python", "PythonTLSSnapshot", "AutocastCPU", "AutocastCUDA", "Tracer")
+_STATISTICS = ("running_mean", "running_var")  # batch norm's schemas do not own up to writing these
 _LAZY_FLAGS = [_C._dispatch_key_parse(name) for name in ("Conjugate", "Negative", "ZeroTensor")]
-_libraries: list[torch.library.Library] = []  # a registration lasts as long as its library
 
 
-def intercept(names: Collection[str], handler: Handler) -> None:
-    """Send all overloads of these operators, in-place ones too, to ``handler`` in threads that are ``intercepting``.
+class Interceptor:
+    """Sends chosen operators to a handler, in threads that have it ``on``. What the handler calls is let through."""
 
-    What the handler calls is not intercepted again.
-    """
+    def __init__(self, key_name: str) -> None:
+        self._key_name, self._key = key_name, _C._dispatch_key_parse(key_name)
+        self._library: Any = None  # a registration lasts as long as its library
+        self._registered: set[str] = set()
+        self._lock = threading.Lock()
 
-    def kernel(op: Op, /, *args: Any, **kwargs: Any) -> Any:
+    def register(self, names: Set[str], handler: Handler) -> None:
+        """``names`` are those of overloads, as in ``aten::add_.Tensor``. Each is registered once."""
+        with self._lock:
+            if self._library is None:
+                self._let_the_rest_through()
+            kernel = _kernel(_key_set(self._key_name), handler)
+            for name in names - self._registered:
+                if (namespace := name.partition("::")[0]) not in self._library:
+                    self._library[namespace] = _C._dispatch_library("IMPL", namespace, self._key_name)
+                self._library[namespace].impl(name, self._key, partial(kernel, name))
+                self._registered.add(name)
+
+    def _let_the_rest_through(self) -> None:
+        # Higher-order operators such as flex_attention dispatch in Python, by tables of their own.
+        torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(self._key)
+        for higher_order in torch._ops._higher_order_ops.values():
+            higher_order.fallthrough(self._key)
+        self._library = {"_": _C._dispatch_library("IMPL", "_", "")}
+        self._library["_"].fallback_fallthrough(self._key_name)
+
+    def on(self) -> Any:
+        return _C._IncludeDispatchKeyGuard(self._key)
+
+
+def _kernel(own_key: Any, handler: Handler) -> Callable[..., Any]:
+    def kernel(name: str, /, *args: Any, **kwargs: Any) -> Any:
         compiler = _FRAMES.set_eval_frame(None)
         try:
-            with _C._ExcludeDispatchKeyGuard(_KEY_SET), common.no_function_modes():
+            with _C._ExcludeDispatchKeyGuard(own_key), common.no_function_modes():
+                op, tensor_positions = _operator(name)
+                if any(isinstance(args[at], int | float | complex) for at in tensor_positions if at < len(args)):
+                    args = tuple(
+                        _as_tensor(value) if at in tensor_positions else value for at, value in enumerate(args)
+                    )
                 return op(*args, **kwargs) if _C._is_tracing() else handler(op, args, kwargs)
         finally:
             _FRAMES.set_eval_frame(compiler)
 
     _hide_from_compiler(kernel.__code__)
-    # Higher-order operators such as flex_attention dispatch in Python, by tables of their own.
-    torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(_KEY)
-    for higher_order in torch._ops._higher_order_ops.values():
-        higher_order.fallthrough(_KEY)
-    everything: Any = torch.library.Library("_", "IMPL")
-    everything.m.fallback_fallthrough(_KEY_NAME)
-    aten = torch.library.Library("aten", "IMPL")
-    _libraries.extend([everything, aten])
-    for full_name in _C._dispatch_get_all_op_names():
-        namespace, _, rest = full_name.partition("::")
-        name, _, overload = rest.partition(".")
-        if namespace == "aten" and name.removesuffix("_") in names and "name" not in overload:  # no named tensors
-            op = getattr(getattr(torch.ops.aten, name), overload or "default")
-            aten.impl(op, partial(kernel, op), _KEY_NAME)
+    return kernel
+
+
+@cache
+def _operator(full_name: str) -> tuple[Op, list[int]]:
+    """With the arguments that take a tensor alone: a number that C++ had wrapped in one reaches Python unwrapped."""
+    namespace, _, rest = full_name.partition("::")
+    name, _, overload = rest.partition(".")
+    op = getattr(getattr(getattr(torch.ops, namespace), name), overload or "default")
+    tensors = [at for at, argument in enumerate(op._schema.arguments) if str(argument.type) == "Tensor"]
+    return op, [] if _C._should_allow_numbers_as_tensors(name) else tensors
+
+
+def _as_tensor(value: Any) -> torch.Tensor:
+    return (
+        torch.as_tensor(value, dtype=torch.float64 if isinstance(value, float) else None, device="cpu")
+        if isinstance(value, int | float | complex)
+        else value
+    )
+
+
+@cache
+def overloads_of(names: frozenset[str]) -> frozenset[str]:
+    """Of these aten operators and their in-place forms, leaving out those for named tensors."""
+    parts = ((full, *full.removeprefix("aten::").partition(".")) for full in _C._dispatch_get_all_op_names())
+    return frozenset(
+        full for full, name, _, overload in parts if name.removesuffix("_") in names and "name" not in overload
+    )
+
+
+def writing_operators() -> frozenset[str]:
+    """Every overload whose schema says that it changes an argument. Libraries may add more at any time."""
+    return _writing_among(tuple(_C._dispatch_get_all_op_names()))
+
+
+@lru_cache(maxsize=1)
+def _writing_among(names: tuple[str, ...]) -> frozenset[str]:
+    writing = {
+        f"{schema.name}.{schema.overload_name}".removesuffix(".")
+        for schema in _C._jit_get_all_schemas()
+        if (schema.is_mutable or _STATISTICS[0] in str(schema)) and "name" not in schema.overload_name
+    }
+    # Collectives are refused, and their arguments do not survive the way through Python.
+    return frozenset(name for name in writing.intersection(names) if "c10d" not in name)
 
 
 def _hide_from_compiler(code: CodeType) -> None:
@@ -71,12 +134,6 @@ def _hide_from_compiler(code: CodeType) -> None:
         _FRAMES.skip_code(code)
     else:
         _FRAMES.set_code_exec_strategy(code, _FRAMES._FrameExecStrategy(*[_FRAMES._FrameAction.SKIP] * 2))
-
-
-@contextmanager
-def intercepting() -> Iterator[None]:
-    with _C._IncludeDispatchKeyGuard(_KEY):
-        yield
 
 
 @contextmanager
@@ -117,12 +174,22 @@ def as_call(op: Op, arguments: dict[str, Any]) -> tuple[tuple[Any, ...], dict[st
 
 @cache
 def written_names(op: Op) -> list[str]:
-    """The arguments that it changes. Batch norm's schemas do not own up to its running statistics."""
+    """The arguments that it changes."""
     return [
         argument.name
         for argument in op._schema.arguments
-        if (argument.alias_info and argument.alias_info.is_write) or argument.name in ("running_mean", "running_var")
+        if (argument.alias_info and argument.alias_info.is_write) or argument.name in _STATISTICS
     ]
+
+
+def written_tensors(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    arguments = named_arguments(op, args, kwargs)
+    return tensors_in(arguments[name] for name in written_names(op))
+
+
+def version_keeper(tensor: torch.Tensor) -> Callable[[], None]:
+    """A function that sets the tensor's count of in-place changes back to what it is now."""
+    return (lambda: None) if tensor.is_inference() else torch.autograd._unsafe_preserve_version_counter(tensor).__exit__
 
 
 @cache
@@ -142,7 +209,7 @@ def is_composite(op: Op) -> bool:
 
 def run_composite(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], intercepted: bool) -> Any:
     """For a dispatch mode, within which torch has switched interception off."""
-    with _C._SetExcludeDispatchKeyGuard(_KEY, not intercepted):
+    with _C._SetExcludeDispatchKeyGuard(_C._dispatch_key_parse(CHECKS_KEY), not intercepted):
         return op._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 

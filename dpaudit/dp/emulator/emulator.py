@@ -10,11 +10,12 @@ from torch import nn
 from dpaudit.core.batch import Batch
 from dpaudit.dp import wrappers
 from dpaudit.dp.emulator.execution import Execution
+from dpaudit.dp.emulator.prepared import PreparedModel
 from dpaudit.dp.emulator.runs import Run, Setup
-from dpaudit.sandbox.sandbox import Sandbox, collector_paused
+from dpaudit.sandbox.sandbox import collector_paused
 
 
-class Emulator(Sandbox):
+class Emulator(PreparedModel):
     def whole(self, batch: Batch, setup: Setup, before: Callable[[Execution], None] | None = None) -> Run:
         """The one-device run. ``before`` may run the model first, to change the state that it starts from."""
         with self._execution(setup, 1) as execution:
@@ -48,16 +49,24 @@ class Emulator(Sandbox):
     @contextmanager
     def _execution(self, setup: Setup, count: int) -> Iterator[Execution]:
         execution = Execution(self, setup, count)
+        self.writes.spot = execution.probe.spot
         try:
             # Whichever device the caller's autocast is for, it stands for the GPUs'.
-            with collector_paused(), torch.set_grad_enabled(self.grad), execution.probe, ExitStack() as stack:
+            with (
+                collector_paused(),
+                torch.set_grad_enabled(self.grad),
+                self.writes.watching(),
+                execution.probe,
+                ExitStack() as stack,
+            ):
                 if self.autocast is not None:
                     stack.enter_context(torch.autocast("cuda", dtype=self.autocast))
                 yield execution
         finally:
             run = execution.run
-            run.writes = self.journal.roll_back()
+            run.writes = self.writes.roll_back()
             run.changes = self.snapshot.restore()
+            self.restore_gradients()
             run.gradients = {name: tensor.grad for name, tensor in self.tensors.items() if tensor.requires_grad}
             for name in run.gradients:
                 self.tensors[name].grad = None

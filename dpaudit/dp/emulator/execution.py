@@ -14,13 +14,13 @@ from dpaudit.core.torch_private import modules as private
 from dpaudit.core.torch_private.common import no_function_modes
 from dpaudit.dp import wrappers
 from dpaudit.dp.emulator.backward import backward
+from dpaudit.dp.emulator.prepared import PreparedModel
 from dpaudit.dp.emulator.probe import Probe, module_name
 from dpaudit.dp.emulator.runs import Forward, Run, Setup
 from dpaudit.dp.emulator.trace import Trace
 from dpaudit.dp.evidence import Failure, Spot
 from dpaudit.report import wording
-from dpaudit.sandbox.journal import address
-from dpaudit.sandbox.sandbox import Sandbox
+from dpaudit.sandbox.writes import address
 from dpaudit.virtual.tags import DeviceTag, set_tag, tag_carrier
 
 OUT_OF_MEMORY = (torch.cuda.OutOfMemoryError, MemoryError)
@@ -29,7 +29,7 @@ OUT_OF_MEMORY = (torch.cuda.OutOfMemoryError, MemoryError)
 class Execution:
     """One run in progress."""
 
-    def __init__(self, sandbox: Sandbox, setup: Setup, count: int) -> None:
+    def __init__(self, sandbox: PreparedModel, setup: Setup, count: int) -> None:
         self.sandbox, self.setup, self.run = sandbox, setup, Run()
         self.probe = Probe(sandbox, setup, count, self.run_replica)
         self._leaves = [tensor for tensor in sandbox.tensors.values() if tensor.requires_grad]
@@ -86,17 +86,15 @@ class Execution:
         with self.probe.replica(index):
             self._forward(forward, module, given)
         with no_function_modes():
-            forward.writes = sandbox.journal.roll_back(lambda name: self.setup.own_state or name in sandbox.tensors)
+            forward.writes = sandbox.writes.roll_back(lambda name: self.setup.own_state or name in sandbox.tensors)
             forward.changes = sandbox.snapshot.restore() if self.setup.own_state else sandbox.snapshot.changes()
         return forward.output
 
     def _forward(self, forward: Forward, module: Any, batch: Batch) -> None:
         sandbox, setup = self.sandbox, self.setup
         self.run.forwards.append(forward)
-        with no_function_modes():
-            if sandbox.scripted:
-                sandbox.journal.save_all()
-            if setup.traced:
+        if setup.traced:
+            with no_function_modes():
                 forward.trace = Trace(batch.tensors(), lambda tensor: address(tensor) in sandbox.addresses)
         self.probe.begin(forward)
         try:
@@ -130,7 +128,7 @@ class Execution:
                 if not isinstance(node, Tensor):
                     return node
                 # An output may be the model's own memory, which is about to be rolled back.
-                kept = node.detach().clone() if self.sandbox.journal.guards(node) else node.detach()
+                kept = node.detach().clone() if self.sandbox.writes.guards(node) else node.detach()
                 if tag_carrier(kept) is not tag_carrier(node):
                     set_tag(tag_carrier(kept), self.probe.tag_of(node))
                 return kept

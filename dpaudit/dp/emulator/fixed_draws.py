@@ -1,7 +1,5 @@
 """Takes chance out of a forward, in a way that does not depend on a sample's place in the batch."""
 
-import pickle
-import random
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,46 +13,6 @@ FixedDraw = Callable[[Launch, Sequence[Any], dict[str, Any]], Any]
 
 # Just off the middle, so that a comparison with 0.5 is decided and the likelier branch is taken.
 _UNIFORM, _NORMAL = 0.53, 0.37
-
-
-class RandomState:
-    """The state of Python's, numpy's and torch's generators, and of any that the model holds."""
-
-    def __init__(self, device: torch.device, generators: Sequence[Any] = ()) -> None:
-        on_gpu = [torch.cuda.default_generators[device.index]] if device.type == "cuda" else []
-        own = [generator for generator in generators if not isinstance(generator, random.SystemRandom)]
-        self._generators: list[Any] = [random, np.random, torch.default_generator, *on_gpu, *own]
-        self._states = self._read()
-
-    def _read(self) -> list[Any]:
-        return [
-            g.bit_generator.state
-            if isinstance(g, np.random.Generator)
-            else (getattr(g, "getstate", None) or g.get_state)()
-            for g in self._generators
-        ]
-
-    def restore(self) -> bool:
-        """Go back to the saved state. True if numbers had been drawn."""
-        drawn = False
-        for generator, before, now in zip(self._generators, self._states, self._read(), strict=True):
-            if _same_state(before, now):
-                continue
-            drawn = True
-            if isinstance(generator, np.random.Generator):
-                generator.bit_generator.state = before
-            else:
-                (getattr(generator, "setstate", None) or generator.set_state)(before)
-        return drawn
-
-
-def _same_state(before: Any, now: Any) -> bool:
-    if isinstance(now, Tensor):
-        return torch.equal(before, now)
-    try:
-        return bool(before == now)
-    except ValueError:  # numpy's states hold arrays
-        return pickle.dumps(before) == pickle.dumps(now)
 
 
 def _argument(args: Sequence[Any], kwargs: dict[str, Any], position: int, name: str, default: Any = None) -> Any:

@@ -18,11 +18,10 @@ from dpaudit.core.patches import Patch, Shared, patched
 from dpaudit.core.torch_private.modules import no_autocast
 from dpaudit.core.trees import tensors_in
 from dpaudit.dp.emulator import fixed_draws
+from dpaudit.dp.emulator.prepared import PreparedModel
 from dpaudit.dp.emulator.runs import HALF, Forward, NormCall, Setup
+from dpaudit.dp.emulator.weights import NAME, alias
 from dpaudit.dp.evidence import Misplaced, Spot
-from dpaudit.sandbox.journal import written_by
-from dpaudit.sandbox.sandbox import Sandbox
-from dpaudit.sandbox.weights import NAME, alias
 from dpaudit.virtual import shortcuts
 from dpaudit.virtual.gpus import VirtualGpus
 from dpaudit.virtual.machine import active, seen_by_this_thread
@@ -32,6 +31,16 @@ from dpaudit.virtual.tensor_calls import function_name, getter
 _LEGACY = re.compile(r"torch\.\w*Tensor\(")
 _NORM_OPTIONS = ("weight", "bias", "training", "momentum", "eps")
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
+# Changes that pass no operator: setters, and calls that hand the memory to code which may then write to it.
+_UNSEEN_WRITES = {
+    _SET_DATA,
+    Tensor.requires_grad.__set__,  # type: ignore[attr-defined]
+    Tensor.requires_grad_,
+    Tensor.numpy,
+    Tensor.__array__,
+    Tensor.__dlpack__,
+    Tensor.data_ptr,
+}
 _TOUCH_GRADIENTS = {getter("grad"), Tensor.register_hook}
 # After this many draws at one line, a loop may be waiting for a different number.
 _MOST_FIXED_DRAWS = 2000
@@ -54,9 +63,9 @@ _SUMS = (
 
 
 class Probe(VirtualGpus):
-    def __init__(self, sandbox: Sandbox, setup: Setup, count: int, run_replica: Any) -> None:
+    def __init__(self, sandbox: PreparedModel, setup: Setup, count: int, run_replica: Any) -> None:
         super().__init__(count, sandbox.backing)
-        self.journal, self.registered = sandbox.journal, sandbox.tensors
+        self.writes, self.registered = sandbox.writes, sandbox.tensors
         self.setup = setup
         self.run_replica = run_replica  # type: ignore[method-assign]
         self.forward: Forward | None = None  # the forward in progress
@@ -106,26 +115,30 @@ class Probe(VirtualGpus):
         return Spot(frames.location(site), module, operation)
 
     def dispatch(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        written = written_by(func, args, kwargs)
-        for target in written:
-            self.journal.before_write(target, self.spot, args[1] if func == _SET_DATA else None)
+        if func in _UNSEEN_WRITES:
+            self.writes.before_write(args[0], args[1] if func == _SET_DATA else None)
+        written = self.writes.latest = [args[0]] if func == _SET_DATA else []
         forward = self.forward
         if forward is None:
             return super().dispatch(func, args, kwargs)
         if func in _TOUCH_GRADIENTS:
             forward.backward_suspects.append(self.spot(function_name(func)))
         try:
-            if self.setup.widened and not written:
+            if self.setup.widened and func not in _UNSEEN_WRITES:
                 result = self._compute_widened(forward, func, args, kwargs)
             else:
                 result = self._compute(forward, func, args, kwargs)
         except Exception:
             if forward.trace:
-                forward.trace.add(
-                    function_name(func), self.where(), tensors_in((*args, *kwargs.values())), None, written
-                )
+                forward.trace.add(function_name(func), self.where(), tensors_in((*args, *kwargs.values())), None, [])
             raise
         forward.operations.add(func)
+        if written and (forward.trace or self.setup.jitter):  # kernels also write to their own results
+            written = [
+                t
+                for t in tensors_in((*args, *kwargs.values()))
+                if any(tag_carrier(t) is tag_carrier(w) for w in written)
+            ]
         if isinstance(result, Tensor):
             forward.dtypes.add(result.dtype)
         if self.setup.jitter and not written and any(part in function_name(func) for part in _SUMS):
@@ -160,16 +173,26 @@ class Probe(VirtualGpus):
     def _compute_widened(self, forward: Forward, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         dispatch = super().dispatch
 
+        twins: list[tuple[Tensor, Tensor]] = []
+
         def wide(value: Any) -> Any:
             if type(value) in (tuple, list):
                 return type(value)(map(wide, value))
             if isinstance(value, Tensor) and value.dtype in HALF:
-                return dispatch(Tensor.float, (value,), {})
+                twins.append((value, dispatch(Tensor.float, (value,), {})))
+                return twins[-1][1]
             return torch.float32 if isinstance(value, torch.dtype) and value in HALF else value
 
         func = Tensor.float if func in (Tensor.half, Tensor.bfloat16) else func
         with no_autocast():
-            return self._compute(forward, func, wide(args), {name: wide(value) for name, value in kwargs.items()})
+            wide_args, wide_kwargs = wide(args), {name: wide(value) for name, value in kwargs.items()}
+            self.writes.latest.clear()
+            result = self._compute(forward, func, wide_args, wide_kwargs)
+        # A write must reach the operand itself.
+        changed = {id(tag_carrier(tensor)) for tensor in self.writes.latest}
+        if any(id(tag_carrier(twin)) in changed for _, twin in twins):
+            return self._compute(forward, func, args, kwargs)
+        return result
 
     def _normalisation(
         self, forward: Forward, args: Sequence[Any], kwargs: dict[str, Any]

@@ -12,8 +12,8 @@ from dpaudit.core.paths import KeyPath
 from dpaudit.dp.emulator.trace import Trace
 from dpaudit.dp.evidence import Failure, Misplaced, Spot
 from dpaudit.ops.checks.checker import OpChecks
-from dpaudit.sandbox.journal import Write
 from dpaudit.sandbox.objects import Change
+from dpaudit.sandbox.writes import Write
 
 HALF = frozenset({torch.float16, torch.bfloat16})
 

@@ -24,6 +24,7 @@ LARGE = 2**31
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 _open: list[tuple[int, "OpChecks"]] = []  # with the thread that entered each, innermost last
+_interceptor = ops.Interceptor(ops.CHECKS_KEY)
 
 
 class OpChecks:
@@ -51,7 +52,8 @@ class OpChecks:
 
     def __enter__(self) -> "OpChecks":
         with ExitStack() as stack:
-            stack.enter_context(ops.intercepting())
+            _interceptor.register(ops.overloads_of(table.INTERCEPTED), _handle)
+            stack.enter_context(_interceptor.on())
             _open.append(entry := (threading.get_ident(), self))
             stack.callback(_open.remove, entry)
             self._exits.append(stack.pop_all())
@@ -148,7 +150,7 @@ def _first_large(values: Iterable[Any]) -> LargeTensor | None:
 
 
 def _error_on_cpu(op: ops.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Exception | None:
-    written = ops.op_name(op).endswith("_") or "out" in kwargs
+    written = bool(ops.written_names(op))
 
     def on_cpu(value: Any) -> Any:
         if isinstance(value, torch.Generator):
@@ -172,9 +174,6 @@ def _handle(op: ops.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if entries and common.in_backward():  # autograd gives each GPU a thread of its own
         return entries[0][1]._run(op, args, kwargs)
     return op(*args, **kwargs)
-
-
-ops.intercept(table.INTERCEPTED, _handle)
 
 
 def any_open() -> bool:

@@ -74,7 +74,7 @@ _WHOLE = """
 """
 COMPARED_WHOLE = set(_WHOLE.split())
 
-INTERCEPTED = {*FATAL, *SILENT, *_SIZED.split(), *COMPARED_WHOLE}
+INTERCEPTED = frozenset({*FATAL, *SILENT, *_SIZED.split(), *COMPARED_WHOLE})
 
 # What the user calls them.
 PUBLIC_NAMES = {

@@ -1,7 +1,6 @@
 """Runs a model once, compares every operation across devices, and tests whether open choices reach its output."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -14,27 +13,25 @@ from dpaudit.core.torch_private import common, ops
 from dpaudit.ops.evidence import Difference, Fault, OpSite
 from dpaudit.ops.replay import explanations, repro
 from dpaudit.ops.replay.gaps import coarsest_eps, first_gap, relative_tolerance
+from dpaudit.ops.replay.model_call import ModelCall, graph_leaves
 from dpaudit.ops.replay.op_call import NamedTensors, OpCall, Outcome, Side, cotangent
 from dpaudit.ops.replay.replay import Replay
 from dpaudit.ops.rules.differences import is_fault
 from dpaudit.report import wording
 from dpaudit.report.records import NotChecked
 from dpaudit.sandbox.collectives import CollectiveCalled, collectives_refused
-from dpaudit.sandbox.isolation import graph_leaves
 
 MAX_DIFFERENCES = 1000
 MAX_RERUNS = 8
 MAX_REPROS = 8
 
-ModelCall = Callable[[], Any]
-
 
 @dataclass
 class Comparison:
-    """``prepare`` opens a block in which to call the model, and after which everything is as it was."""
+    """``prepare`` makes a sandbox for each call of the model."""
 
     model: object
-    prepare: Callable[[], AbstractContextManager[ModelCall]]
+    prepare: Callable[[], ModelCall]
     gpu: Side | None
     repro_folder: Path | None = None
 
@@ -56,12 +53,7 @@ class Comparison:
         return list(self._found.values())
 
     def run(self) -> None:
-        with self.prepare() as call:
-            replay = Replay(self.model, self._observe)
-            with replay.running():
-                self._forward_and_backward(call, replay)
-        self.faults = replay.faults
-        self.skipped |= replay.skipped
+        self.prepare().run(self._replay)
         open_choices = [
             key for key, found in self._found.items() if key[0] in ("order", "cast") and not key[1].backward
         ]
@@ -69,6 +61,13 @@ class Comparison:
             self._found[key] = replace(self._found[key], reaches_output=self._reaches_output(key[1]))
         for key, op_call in self._op_calls.values() if self.repro_folder else ():
             self._save(key, op_call)
+
+    def _replay(self, call: ModelCall) -> None:
+        replay = Replay(self.model, self._observe, call.writes)
+        with replay.running():
+            self._forward_and_backward(call, replay)
+        self.faults = replay.faults
+        self.skipped |= replay.skipped | dict.fromkeys(call.not_restored())
 
     def _forward_and_backward(self, call: ModelCall, replay: Replay) -> None:
         forward_done = False
@@ -160,13 +159,18 @@ class Comparison:
                 for name, result in other.items() if isinstance(other, dict) else ():
                     own[name].copy_(result)
 
-        with self.prepare() as call, collectives_refused(), Replay(self.model, swap).running():
-            try:
-                numbers = _numbers_in(call())
-            except CollectiveCalled:
-                return None
-            except Exception:
+        def swapped_in(call: ModelCall) -> NamedTensors | None:
+            with collectives_refused(), Replay(self.model, swap, call.writes).running():
+                try:
+                    return _numbers_in(call())
+                except Exception:
+                    return None
+
+        try:
+            if (numbers := self.prepare().run(swapped_in)) is None:
                 return True
+        except CollectiveCalled:
+            return None
         relative = relative_tolerance(coarsest_eps(self._numbers.values()))
         return numbers.keys() != self._numbers.keys() or first_gap(self._numbers, numbers, relative) is not None
 

@@ -155,7 +155,7 @@ def on_cpu(results: NamedTensors) -> NamedTensors:
 
 def preserved(op: ops.Op, arguments: dict[str, Any]) -> dict[str, Any]:
     """The arguments, with copies in place of those whose memory the operation will overwrite."""
-    written = {tensor.untyped_storage().data_ptr() for tensor in written_tensors(op, arguments)}
+    written = {tensor.untyped_storage().data_ptr() for tensor in ops.written_tensors(op, (), arguments)}
     if not written:
         return arguments
     copier = Copier()
@@ -165,10 +165,6 @@ def preserved(op: ops.Op, arguments: dict[str, Any]) -> dict[str, Any]:
         return copier(value, value.device) if at_risk else value
 
     return common.tree_map(keep, arguments)
-
-
-def written_tensors(op: ops.Op, arguments: dict[str, Any]) -> list[torch.Tensor]:
-    return tensors_in(arguments[name] for name in ops.written_names(op))
 
 
 Observer = Callable[[OpCall, Outcome], None]  # gets the model's own outcome, whose tensors it may overwrite

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from dpaudit.core import frames, guard
 from dpaudit.core.torch_private import common, ops
@@ -14,9 +15,9 @@ from dpaudit.core.trees import tensors_in
 from dpaudit.ops.checks import table
 from dpaudit.ops.checks.checker import OpChecks
 from dpaudit.ops.evidence import OpSite
-from dpaudit.ops.replay.op_call import CPU, Observer, OpCall, Outcome, Side, preserved, results_of, written_tensors
+from dpaudit.ops.replay.op_call import CPU, Observer, OpCall, Outcome, Side, preserved, results_of
 from dpaudit.report.records import NotChecked
-from dpaudit.sandbox.writes import Undo
+from dpaudit.sandbox.writes import WriteLog, address
 
 _NOT_ARITHMETIC = {
     *("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"),
@@ -30,11 +31,12 @@ _WHOLE_SETTINGS = {"dropout": 0.0, "dropout_p": 0.0, "train": True, "sparse": Fa
 
 
 class Replay(OpChecks):
-    """The operation checks, and an observer of every operation. Leaving the block undoes writes to older tensors."""
+    """The operation checks, and an observer of every operation. It logs the writes to older tensors."""
 
-    def __init__(self, model: object, observe: Observer) -> None:
+    def __init__(self, model: object, observe: Observer, writes: WriteLog) -> None:
         super().__init__(model)
-        self._undo = Undo()
+        self._writes = writes
+        self._made: set[StorageWeakRef] = set()  # by this run, so writes to them stay
         self.skipped: dict[NotChecked, None] = {}
         self._uses_gpu = False
         self._observe = observe
@@ -44,7 +46,6 @@ class Replay(OpChecks):
     @contextmanager
     def running(self) -> Iterator[None]:
         with ExitStack() as stack:
-            stack.callback(self._undo.restore)
             stack.enter_context(self)
             stack.enter_context(_EveryOperation(self))
             yield
@@ -75,7 +76,11 @@ class Replay(OpChecks):
     def dispatch(self, op: ops.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         arguments = ops.named_arguments(op, args, kwargs)
         read = tensors_in(arguments.values())
-        self._undo.before(written_tensors(op, arguments))
+        for target in ops.written_tensors(op, args, kwargs):
+            if _storages([target]) - self._made:  # also one that only a library's global knows
+                if not self._writes.guards(target):
+                    self._writes.guard(f"at {address(target)}", target)
+                self._writes.before_write(target)
         op_call = None
         if (op_site := self._site_to_compare(op)) is not None:
             with self._guarded(op_site):
@@ -87,7 +92,7 @@ class Replay(OpChecks):
             if op_call:
                 self._show(op_call, error)
             raise
-        self._undo.after(read, tensors_in([returned]))
+        self._made |= _storages(tensors_in([returned])) - _storages(read)
         if op_call and not common.in_backward() and op_call.name not in table.INTERCEPTED:
             self.check_size(op, (*args, returned))
         if op_call and self._are_plain(tensors_in([returned]), op_call.op_site):
@@ -129,6 +134,12 @@ class Replay(OpChecks):
     def _guarded(self, op_site: OpSite) -> AbstractContextManager[None]:
         """Failing to compare one operation, say for lack of memory, must not end the run."""
         return guard.guarded(op_site.op, self.skipped.setdefault)
+
+
+def _storages(tensors: list[torch.Tensor]) -> set[StorageWeakRef]:
+    return {
+        StorageWeakRef(tensor.untyped_storage()) for tensor in tensors if ops.is_dense(tensor) and not tensor.is_meta
+    }
 
 
 def _in_own_backward() -> bool:

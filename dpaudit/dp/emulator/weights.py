@@ -54,7 +54,7 @@ def install(model: nn.Module, wake: bool) -> dict[str, Tensor]:
     by_name = {}
     for prefix, module in model.named_modules():
         vars(module)[NAME] = prefix
-        parameters, buffers = private.tensor_registries(module)
+        parameters, buffers, _ = private.registries(module)
         for registry in (parameters, buffers):
             for key, tensor in list(registry.items()):
                 if tensor is None:

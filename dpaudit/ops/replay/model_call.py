@@ -1,9 +1,6 @@
-"""Calls any callable, and puts back its state and the random state. ``Undo`` sees to the values of tensors."""
+"""One call of any callable, in a sandbox."""
 
-import copy
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from itertools import chain
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -11,32 +8,30 @@ from torch import nn
 
 from dpaudit.core import trees
 from dpaudit.core.paths import KeyPath, root
-from dpaudit.core.torch_private import modules
 from dpaudit.dp.emulator.backward import graph_nodes
-from dpaudit.dp.emulator.fixed_draws import RandomState
-from dpaudit.sandbox.objects import Snapshot, is_lazy, is_scripted
+from dpaudit.sandbox.sandbox import Sandbox
 from dpaudit.virtual import machine
 from dpaudit.virtual.gpus import VirtualGpus
 
 
-@contextmanager
-def isolated(model: Any, args: Any, kwargs: Any, has_gpu: bool) -> Iterator[Callable[[], Any]]:
-    module = model if isinstance(model, nn.Module) else nn.Module()
-    if is_scripted(module) or is_lazy(module):
-        model = module = copy.deepcopy(model)
-    snapshot = Snapshot(module, [("model", model), ("args", args), ("kwargs", kwargs)])
-    with ExitStack() as stack:
-        generators = [*snapshot.generators, *torch.cuda.default_generators]
-        stack.callback(RandomState(torch.device("cpu"), generators).restore)
-        stack.callback(snapshot.restore)
-        for tensor in chain(module.parameters(), snapshot.tensors.values()):
-            if tensor.requires_grad and tensor.is_leaf:
-                stack.callback(setattr, tensor, "grad", tensor.grad)
-        stack.enter_context(modules.eager_functions())
-        args, kwargs = _with_aliases((args, kwargs))
-        if not has_gpu and machine.active() is None:
+class ModelCall(Sandbox):
+    def __init__(self, model: Any, args: Any, kwargs: Any, has_gpu: bool) -> None:
+        super().__init__(
+            model if isinstance(model, nn.Module) else nn.Module(),
+            [("model", model), ("args", args), ("kwargs", kwargs)],
+        )
+        self._model, self._arguments, self._has_gpu = model, (args, kwargs), has_gpu
+
+    def open(self, stack: ExitStack) -> None:
+        super().open(stack)
+        self.snapshot.start_here()
+        self._arguments = _with_aliases(self._arguments)
+        if not self._has_gpu and machine.active() is None:
             stack.enter_context(_StandIn(1))
-        yield lambda: model(*args, **kwargs)
+
+    def __call__(self) -> Any:
+        args, kwargs = self._arguments
+        return (self.module if isinstance(self._model, nn.Module) else self._model)(*args, **kwargs)
 
 
 def graph_leaves(outputs: list[torch.Tensor]) -> list[torch.Tensor]:

@@ -1,0 +1,166 @@
+"""Each kind of mutable Python object, seen as a dict of slots that can be read and written back."""
+
+import copy
+import operator
+import warnings
+from collections import OrderedDict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+Slots = dict[Any, Any]
+_MISSING: Any = object()
+_LARGEST_COPY = 2**30  # bytes
+_SAMPLE = 2**16  # elements, of an array that is not copied
+
+
+def identical(now: Any, before: Any) -> bool:
+    return len(now) == len(before) and all(map(operator.is_, now, before))
+
+
+@dataclass(slots=True, eq=False)
+class Holder:
+    """A dict, or with ``only`` some of its keys."""
+
+    name: str
+    target: Any
+    attributes: bool = False  # its slots read as attributes
+    per_replica: bool = False  # each replica gets a copy of it, which is then thrown away
+    outside: bool = False  # reached through a global, a class or a closure
+    only: set[str] | None = None
+    unrestored: bool = False  # it changed, and could not be put back
+
+    def read(self) -> Slots:
+        if self.only is None:
+            return dict(dict.items(self.target))
+        return {key: self.target[key] for key in self.only if key in self.target}
+
+    def changed_keys(self, saved: Slots) -> list[Any]:
+        now = self.read()
+        if now.keys() == saved.keys() and identical(now.values(), saved.values()):
+            return []
+        return [key for key in {**saved, **now} if now.get(key, _MISSING) is not saved.get(key, _MISSING)]
+
+    def write(self, saved: Slots) -> None:
+        # A subclass may forbid writes or, as Counter does, add. An OrderedDict must be told of new keys.
+        plain: Any = OrderedDict if isinstance(self.target, OrderedDict) else dict
+        for key in self.read().keys() - saved.keys():
+            plain.__delitem__(self.target, key)
+        is_reordered = self.only is None and list(self.target) != list(saved)
+        for key, value in saved.items():
+            if is_reordered and key in self.target:
+                plain.__delitem__(self.target, key)
+            plain.__setitem__(self.target, key, value)
+
+    def slot_name(self, key: Any) -> str:
+        return f"{self.name}.{key}".lstrip(".") if self.attributes else f"{self.name}[{key!r}]"
+
+
+class ClassHolder(Holder):
+    def read(self) -> Slots:
+        return dict(vars(self.target))
+
+    def write(self, saved: Slots) -> None:
+        for key in self.changed_keys(saved):
+            if key in saved:
+                type.__setattr__(self.target, key, saved[key])
+            else:
+                type.__delattr__(self.target, key)
+
+
+class SlotsHolder(Holder):
+    """The attributes in ``only``, of an object that does not keep them in a dict."""
+
+    def read(self) -> Slots:
+        found = {}
+        for key in self.only or ():
+            try:
+                found[key] = object.__getattribute__(self.target, key)
+            except (AttributeError, ValueError):  # it is not set; a closure's cell raises the latter
+                continue
+        return found
+
+    def write(self, saved: Slots) -> None:
+        for key in self.changed_keys(saved):
+            if key in saved:
+                object.__setattr__(self.target, key, saved[key])
+            else:
+                object.__delattr__(self.target, key)
+
+    def slot_name(self, key: Any) -> str:
+        return f"{self.name}.{key}" if self.attributes else self.name
+
+
+class ItemsHolder(Holder):
+    """A list, set, deque or bytearray, as a single slot."""
+
+    def read(self) -> Slots:
+        return {None: list(self.target)}
+
+    def changed_keys(self, saved: Slots) -> list[Any]:
+        return [] if identical(self.target, saved.get(None, ())) else [None]
+
+    def write(self, saved: Slots) -> None:
+        self.target.clear()
+        (self.target.update if isinstance(self.target, set) else self.target.extend)(saved.get(None, ()))
+
+    def slot_name(self, key: Any) -> str:
+        return self.name
+
+
+class ArrayHolder(ItemsHolder):
+    """A numpy array. Of a huge or a mapped one only a sample is kept, which can show a change but not undo it."""
+
+    def _kept(self) -> np.ndarray:
+        array = self.target
+        is_sampled = array.nbytes > _LARGEST_COPY or (isinstance(array, np.memmap) and array.size > _SAMPLE)
+        return array.flat[:: array.size // _SAMPLE + 1] if is_sampled else array
+
+    def read(self) -> Slots:
+        return {None: np.array(self._kept())}
+
+    def changed_keys(self, saved: Slots) -> list[Any]:
+        now = self._kept()
+        # Bytes are slower, but also settle NaNs and objects.
+        is_same = (now.dtype.kind in "biuf" and np.array_equal(now, saved[None])) or now.tobytes() == saved[
+            None
+        ].tobytes()
+        return [] if is_same else [None]
+
+    def write(self, saved: Slots) -> None:
+        if saved[None].shape == self.target.shape:
+            self.target[...] = saved[None]
+        else:
+            self.unrestored = True
+
+
+class Rewindable:
+    """Stands in for an iterator, which cannot go back, and gives every run the same items."""
+
+    def __init__(self, original: Iterator[Any]) -> None:
+        self.position = 0
+        self.used_original = False
+        self._original = original
+        self._source: Iterator[Any] | None = None
+        self._items: list[Any] = []
+
+    def __iter__(self) -> "Rewindable":
+        return self
+
+    def __next__(self) -> Any:
+        if self._source is None:
+            try:
+                with warnings.catch_warnings():
+                    warnings.simplefilter("ignore")  # Python 3.12 deprecates copies of itertools' iterators
+                    self._source = copy.deepcopy(self._original)
+            except Exception:  # a generator or a loader's iterator, and each refuses in a way of its own
+                self._source, self.used_original = self._original, True
+        if self.position == len(self._items):
+            self._items.append(next(self._source))
+        self.position += 1
+        return self._items[self.position - 1]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_original"), name)

@@ -1,0 +1,210 @@
+"""Finds the Python state that a forward can reach: from the modules, the arguments, and the code that they name.
+
+Where a package is installed plays no part. torch, numpy and the standard library are taken to keep no state of the
+model's in their globals.
+"""
+
+import functools
+import io
+import queue
+import random
+import socket
+import sys
+import threading
+from argparse import Namespace
+from collections import OrderedDict, UserDict, UserList, deque
+from collections.abc import Iterable, Iterator
+from dataclasses import is_dataclass
+from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from dpaudit.core.torch_private.modules import REGISTRIES
+from dpaudit.sandbox.holders import ArrayHolder, ClassHolder, Holder, ItemsHolder, SlotsHolder
+
+_MAX_DEPTH = 8  # of objects below a module
+_MAX_OBJECTS = 100_000  # the nearest ones; the rest are not searched
+_ATOMS = {str, bytes, int, float, bool, complex, type(None), torch.dtype, torch.device}
+_PLAIN_OBJECTS = (SimpleNamespace, Namespace, UserDict, UserList)
+_GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
+_FOUNDATIONS = {"torch", "numpy", "dpaudit", *sys.stdlib_module_names} - {"__main__"}
+# An object that holds one of these, as loggers and loaders do, is shared with the world outside the forward.
+_OUTWARD = (type(threading.Lock()), type(threading.RLock()), threading.Thread, queue.Queue, io.IOBase, socket.socket)
+_CALLED_UNNAMED = {"forward", "backward", "__call__", "__getitem__", "__setitem__", "__next__", "__enter__", "__exit__"}
+
+
+def _package(module_name: object) -> str:
+    return str(module_name).partition(".")[0]
+
+
+@functools.lru_cache(maxsize=4096)
+def _names_in(code: CodeType) -> frozenset[str]:
+    return frozenset(code.co_names).union(*(_names_in(one) for one in code.co_consts if isinstance(one, CodeType)))
+
+
+class Reach:
+    def __init__(self, modules: dict[str, nn.Module], others: Iterable[tuple[str, Any]]) -> None:
+        self.holders: list[Holder] = []
+        self.tensors: dict[str, torch.Tensor] = {}  # those that are neither parameter nor buffer
+        self.generators: list[Any] = []
+        self.iterators: list[tuple[Holder, Any]] = []  # each with its key there
+        # Each module has a dozen empty registries of hooks. One gets a holder only once something is put into it.
+        self.empty: list[Any] = []
+        self._packages = {_package(type(module).__module__) for module in modules.values()} | {"__main__"}
+        self._seen = set(map(id, modules.values()))
+        self._queue: deque[tuple[str, Any, int, bool]] = deque()
+        self._names = set(_CALLED_UNNAMED)  # that the code found so far uses
+        self._if_named: list[tuple[Holder, dict[str, Any], int]] = []  # slots that are followed only if code names them
+        self._globals: dict[int, Holder] = {}
+        for name, module in modules.items():
+            self._add_module(name, module, 0, outside=False, per_replica=True)
+        self._queue += [(name, value, 0, False) for name, value in others]
+        while self._queue and len(self._seen) < _MAX_OBJECTS:
+            self._visit(*self._queue.popleft())
+            if not self._queue:
+                self._follow_names()
+        self.is_complete = not self._queue
+
+    def _follow_names(self) -> None:
+        for holder, slots, depth in self._if_named:
+            if named := slots.keys() & self._names:
+                if holder.only is not None and type(holder) is Holder:
+                    holder.only |= named
+                self._follow(holder, {key: slots.pop(key) for key in sorted(named)}, depth)
+
+    def _follow(self, holder: Holder, slots: dict[Any, Any], depth: int) -> None:
+        if _ATOMS.issuperset(map(type, slots.values())):
+            return
+        for key, value in slots.items():
+            if type(value) in _ATOMS:
+                continue
+            if hasattr(type(value), "__next__") and _package(type(value).__module__) in _FOUNDATIONS:
+                self.iterators += [] if isinstance(value, io.IOBase) else [(holder, key)]
+            else:
+                self._queue.append((holder.slot_name(key), value, depth + 1, holder.outside))
+
+    def _add(self, holder: Holder, depth: int, if_named: bool = False) -> None:
+        self.holders.append(holder)
+        if if_named:
+            self._if_named.append((holder, holder.read(), depth))
+        else:
+            self._follow(holder, holder.read(), depth)
+
+    def _add_items(self, name: str, items: Any, depth: int, outside: bool) -> None:
+        if not _ATOMS.issuperset(map(type, items)):
+            numbered = zip(range(_MAX_OBJECTS), items, strict=False)
+            self._queue += [(f"{name}[{at}]", item, depth + 1, outside) for at, item in numbered]
+
+    def _add_module(self, name: str, module: nn.Module, depth: int, outside: bool, per_replica: bool) -> None:
+        self.holders.append(holder := Holder(name, vars(module), True, per_replica, outside))
+        rest = {}
+        for key, value in vars(module).items():
+            if per_replica and key in REGISTRIES:
+                self.holders += [Holder(name, value, True, True)] if isinstance(value, dict) else []
+            elif per_replica and type(value) in (OrderedDict, set) and not value:
+                self.empty.append(value)
+            else:
+                rest[key] = value
+        self._follow(holder, rest, depth)
+        self._queue.append(("", type(module), depth, True))
+
+    def _visit(self, name: str, value: Any, depth: int, outside: bool) -> None:
+        kind = type(value)  # isinstance would ask a lazy proxy for its class, and so wake it
+        if id(value) in self._seen or depth > _MAX_DEPTH or kind in _ATOMS:
+            return
+        self._seen.add(id(value))
+        if issubclass(kind, dict):
+            self._add(Holder(name, value, outside=outside), depth)
+        elif issubclass(kind, list | set | deque | bytearray):
+            self.holders.append(ItemsHolder(name, value, outside=outside))
+            self._add_items(name, value, depth, outside)
+        elif issubclass(kind, tuple):
+            self._add_items(name, value, depth, outside)
+        elif issubclass(kind, torch.Tensor):
+            self.tensors[name] = value
+        elif issubclass(kind, np.ndarray):
+            self.holders += [ArrayHolder(name, value, outside=outside)] if value.flags.writeable else []
+        elif issubclass(kind, _GENERATORS):
+            self.generators.append(value)
+        elif issubclass(kind, nn.Module):
+            self._add_module(name, value, depth, outside, per_replica=False)
+        elif issubclass(kind, type):
+            self._add_class(value, depth)
+        elif issubclass(kind, ModuleType):
+            if _package(vars(value).get("__name__")) not in _FOUNDATIONS:
+                self._add_globals(vars(value), depth)
+        elif kind is FunctionType:
+            self._add_function(value, depth)
+        elif parts := _parts_of_callable(value):
+            self._queue += [(name, part, depth, outside) for part in parts]
+        else:
+            self._add_object(name, value, depth, outside)
+
+    def _add_object(self, name: str, value: Any, depth: int, outside: bool) -> None:
+        kind, package = type(value), _package(type(value).__module__)
+        fields = object.__getattribute__(value, "__dict__") if kind.__dictoffset__ else {}
+        is_own = issubclass(kind, _PLAIN_OBJECTS) or is_dataclass(kind) or package in self._packages - {"torch"}
+        is_closed = package in _FOUNDATIONS - {"torch"} or any(issubclass(type(v), _OUTWARD) for v in fields.values())
+        if is_closed and not is_own:
+            tensors = ((key, field) for key, field in fields.items() if issubclass(type(field), torch.Tensor))
+            self._queue += [(f"{name}.{key}", tensor, depth, outside) for key, tensor in tensors]
+            return
+        # Another package's object may lead anywhere: from a trainer to its data sets, say.
+        if_named = not is_own and package != "torch"
+        if kind.__dictoffset__:
+            self._add(Holder(name, fields, attributes=True, outside=outside), depth, if_named)
+        if slots := set(_slots_of(kind)):
+            self._add(SlotsHolder(name, value, attributes=True, outside=outside, only=slots), depth, if_named)
+        self._queue.append((name, kind, depth, True))
+
+    def _add_class(self, kind: type, depth: int) -> None:
+        self._queue += [("", base, depth, True) for base in kind.__bases__]
+        if _package(kind.__module__) not in _FOUNDATIONS:
+            self._add(ClassHolder(kind.__name__, kind, attributes=True, outside=True), depth, if_named=True)
+
+    def _add_globals(self, variables: dict[str, Any], depth: int) -> Holder:
+        if id(variables) not in self._globals:
+            holder = self._globals[id(variables)] = Holder("", variables, attributes=True, outside=True, only=set())
+            self.holders.append(holder)
+            self._if_named.append((holder, dict(variables), depth))
+        return self._globals[id(variables)]
+
+    def _add_function(self, function: FunctionType, depth: int) -> None:
+        code = function.__code__
+        if wrapped := vars(function).get("__wrapped__"):
+            self._queue.append((function.__name__, wrapped, depth, True))
+        if _package(function.__globals__.get("__name__")) in _FOUNDATIONS:
+            return
+        self._names |= _names_in(code)
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            if id(cell) not in self._seen:
+                self._seen.add(id(cell))
+                self._add(SlotsHolder(name, cell, outside=True, only={"cell_contents"}), depth)
+        self._add(Holder(function.__name__, vars(function), attributes=True, outside=True), depth)
+        self._queue += [
+            (function.__name__, given, depth, True) for given in (function.__defaults__, function.__kwdefaults__)
+        ]
+        # A `global` statement may make a variable that is not there yet.
+        only = self._add_globals(function.__globals__, depth).only
+        assert only is not None
+        only |= _names_in(code) - function.__globals__.keys()
+
+
+def _parts_of_callable(value: Any) -> tuple[Any, ...]:
+    kind = type(value)
+    if kind is MethodType:
+        return value.__self__, value.__func__
+    if kind is functools.partial:
+        return value.func, value.args, value.keywords
+    if kind is property:
+        return value.fget, value.fset
+    return (value.__func__,) if kind in (staticmethod, classmethod) else ()
+
+
+def _slots_of(kind: type) -> Iterator[str]:
+    for base in kind.__mro__:
+        if "__slots__" in vars(base):
+            yield from (name for name, member in vars(base).items() if isinstance(member, MemberDescriptorType))

@@ -1,0 +1,164 @@
+"""Patches end in any order, and every entry point leaves torch as it found it."""
+
+import subprocess
+import sys
+import types
+
+import pytest
+import torch
+import torch.distributed as dist
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+from torch.jit._builtins import _get_builtin_table
+
+import dpaudit
+from dpaudit.core.patches import MissingName, Patch, patched
+from tests.dp.models import Classifier
+
+
+def adding(label):
+    return lambda original: lambda *args: [*original(*args), label]
+
+
+@given(st.permutations([0, 0, 1, 1, 2, 2, 3, 3]), st.booleans())
+def test_open_patches_act_whatever_the_order_of_exit(turns, inherited):
+    base = type("Base", (), {"method": lambda self: []})
+    owner = type("Owner", (base,), {}) if inherited else base
+    before = dict(vars(owner))
+    blocks, open_now = [patched([Patch(owner, "method", adding(label))]) for label in range(4)], []
+    for label in turns:
+        if label in open_now:
+            blocks[label].__exit__()
+            open_now.remove(label)
+        else:
+            blocks[label].__enter__()
+            open_now.append(label)
+        assert owner().method() == open_now
+    assert vars(owner) == before
+
+
+def test_another_library_s_patch_outlives_ours():
+    owner = types.ModuleType("owner")
+    owner.function = list
+    with patched([Patch(owner, "function", adding("ours"))]):
+        owner.function = theirs = adding("theirs")(owner.function)
+        assert owner.function() == ["ours", "theirs"]
+    assert owner.function is theirs and theirs() == ["theirs"]
+    with patched([Patch(owner, "function", adding("again"))]):
+        assert owner.function() == ["theirs", "again"]
+    assert owner.function is theirs
+
+
+def test_a_name_imported_in_one_block_is_patched_in_the_next():
+    with dpaudit.watch(gpus=3):
+        from torch.cuda import device_count
+    assert device_count() == torch.cuda.device_count()
+    with dpaudit.watch(gpus=5):
+        assert device_count() == 5
+
+
+def test_a_missing_name_is_said_unless_it_is_optional():
+    save, missing = torch.save, []
+    patches = [Patch(torch, "save", adding(0)), Patch(torch, "gone", adding(0)), Patch(torch, "new", adding(0), True)]
+    with pytest.raises(MissingName, match=r"has no torch\.gone"), patched(patches):
+        pass
+    with patched(patches, missing.append):
+        assert len(missing) == 1 and torch.save is not save
+    assert torch.save is save
+
+
+def everything_patchable():
+    modules = [
+        module
+        for name, module in sys.modules.items()
+        if name.split(".")[0] in ("torch", "threading", "random", "subprocess", "os", "multiprocessing")
+    ]
+    names = [(module, dict(vars(module))) for module in modules if isinstance(module, types.ModuleType)]
+    classes = {id(value): value for _, found in names for value in found.values() if issubclass(type(value), type)}
+    names += [(kind, dict(vars(kind))) for kind in classes.values()]
+    return {(id(owner), key): value for owner, found in names for key, value in found.items() if callable(value)}
+
+
+def train(model):
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for x in torch.utils.data.DataLoader(torch.randn(8, 6, 2), 4):
+        nn.functional.mse_loss(model(x), torch.zeros(4, 10, device=next(model.parameters()).device)).backward()
+        optimizer.step()
+
+
+def wrapped():
+    train(model := dpaudit.wrap(Classifier(batch_first=True), check_ops=True))
+    dpaudit.unwrap(model)
+
+
+def watched():
+    with dpaudit.watch(gpus=2, check_ops=True):
+        train(nn.DataParallel(Classifier(batch_first=True).cuda()))
+
+
+def watched_out_of_order():
+    first, second = dpaudit.watch(), dpaudit.watch()
+    first.__enter__(), second.__enter__(), first.__exit__(None, None, None), second.__exit__(None, None, None)
+
+
+def watched_group():
+    with dpaudit.watch(on_finding="record"):
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        train(nn.parallel.DistributedDataParallel(Classifier(batch_first=True)))
+        dist.destroy_process_group()
+
+
+ENTRY_POINTS = {
+    "audit": lambda: dpaudit.audit(Classifier(), torch.randn(6, 10, 2), layers=True),
+    "assert": lambda: dpaudit.assert_parallel_safe(nn.Linear(2, 2), torch.randn(4, 2), replicas=2),
+    "compare_devices": lambda: dpaudit.compare_devices(Classifier(), torch.randn(6, 10, 2)),
+    **{entry.__name__: entry for entry in (wrapped, watched, watched_out_of_order, watched_group)},
+}
+
+
+@pytest.mark.parametrize("name", ENTRY_POINTS)
+def test_every_attribute_is_as_before(name, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    train(Classifier(batch_first=True))  # torch patches itself at an optimizer's first step
+    before, scriptable = everything_patchable(), set(_get_builtin_table())
+    ENTRY_POINTS[name]()
+    after = everything_patchable()
+    ours = [
+        key
+        for key, value in after.items()
+        if "dpaudit" in getattr(getattr(value, "__code__", None), "co_filename", "")
+        if before.get(key) is not value
+    ]
+    changed = [
+        key[1]
+        for key, value in before.items()
+        if after.get(key) is not value and isinstance(value, type | types.FunctionType | types.BuiltinFunctionType)
+    ]
+    assert not ours and not changed
+    assert set(_get_builtin_table()) == scriptable
+
+
+SEEDED = """
+import random, sys, numpy as np, torch, dpaudit
+from torch import nn
+
+def train(prepare):
+    random.seed(0), np.random.seed(0), torch.manual_seed(0)
+    model = prepare(nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.Linear(8, 1)))
+    optimizer = torch.optim.Adam(model.parameters())
+    for x in torch.utils.data.DataLoader(torch.randn(22, 4), 8, shuffle=True):
+        (model(x).sum() * random.random() * np.random.rand()).backward()
+        optimizer.step()
+    return [tensor.tolist() for tensor in model.state_dict().values()], random.random(), torch.rand(1).item()
+
+plain = train(lambda model: model)
+kernels = len(torch._C._dispatch_get_registrations_for_dispatch_key("TESTING_ONLY_GenericMode"))
+assert train(lambda model: (dpaudit.audit, dpaudit.watch, dpaudit.compare_devices, model)[-1]) == plain
+assert kernels == len(torch._C._dispatch_get_registrations_for_dispatch_key("TESTING_ONLY_GenericMode"))
+assert train(lambda model: dpaudit.wrap(model, on_finding="record")) == plain
+"""
+
+
+def test_a_seeded_script_in_a_fresh_interpreter_is_bit_identical():
+    subprocess.run([sys.executable, "-c", SEEDED], check=True)

@@ -620,4 +620,4 @@ def test_no_alarm(name):
         pytest.skip("this torch has no TorchScript")
     build, options = CASES[name]
     report = dpaudit.audit(*build(), **options)
-    assert report.ok, report
+    assert report.verdict == ("inconclusive" if name in ("one_sample", "empty_batch") else "passed"), report

@@ -1,7 +1,5 @@
 """Virtual GPUs for an audit: they observe each operation, note device faults and carry on."""
 
-import linecache
-import re
 import sys
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -22,13 +20,12 @@ from dpaudit.dp.emulator.prepared import PreparedModel
 from dpaudit.dp.emulator.runs import HALF, Forward, NormCall, Setup
 from dpaudit.dp.emulator.weights import NAME, alias
 from dpaudit.dp.evidence import Misplaced, Spot
-from dpaudit.virtual import shortcuts
+from dpaudit.virtual import legacy, shortcuts
 from dpaudit.virtual.gpus import VirtualGpus
 from dpaudit.virtual.machine import active, seen_by_this_thread
 from dpaudit.virtual.tags import DeviceTag, set_tag, tag_carrier, tag_on
 from dpaudit.virtual.tensor_calls import function_name, getter
 
-_LEGACY = re.compile(r"torch\.\w*Tensor\(")
 _NORM_OPTIONS = ("weight", "bias", "training", "momentum", "eps")
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 # Changes that pass no operator: setters, and calls that hand the memory to code which may then write to it.
@@ -76,6 +73,7 @@ class Probe(VirtualGpus):
     def __enter__(self) -> "Probe":
         super().__enter__()
         self._undo.enter_context(_truthful_to_libraries)
+        self._undo.enter_context(legacy.constructors_seen)
         return self
 
     def begin(self, forward: Forward | None) -> None:
@@ -83,8 +81,6 @@ class Probe(VirtualGpus):
         self._visits.clear()
 
     def default_tag(self, tensor: Tensor) -> DeviceTag:
-        if self.forward is not None and not self.in_backward and (site := _legacy_constructor(self.outer_frame)):
-            return DeviceTag(None, site)
         # Everything that the model holds is tagged, so this came from a custom kernel or from autograd.
         return DeviceTag(self.current, certain=False)
 
@@ -225,13 +221,6 @@ class Probe(VirtualGpus):
                 noise = torch.randn(4099, generator=self._noise, device="cpu").to(tensor.device)
                 noise = noise.repeat(tensor.numel() // len(noise) + 1)[: tensor.numel()].view(tensor.shape)
                 tensor.data.addcmul_(tensor.data, noise.to(tensor.dtype), value=self.setup.jitter)
-
-
-def _legacy_constructor(outer: FrameType | None) -> frames.Site | None:
-    """A line so far in this function that calls ``torch.FloatTensor`` or the like, which no mode gets to see."""
-    code, current = frames.current_site(outer)
-    lines = range(current, code.co_firstlineno - 1, -1)
-    return next(((code, line) for line in lines if _LEGACY.search(linecache.getline(code.co_filename, line))), None)
 
 
 def module_name(stack: Iterable[FrameType]) -> str | None:

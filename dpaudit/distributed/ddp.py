@@ -19,17 +19,18 @@ from dpaudit.core.batch import tensor_records
 from dpaudit.core.paths import OUTPUT, KeyPath
 from dpaudit.core.torch_private import common, ops
 from dpaudit.core.torch_private import distributed as private
-from dpaudit.distributed import source
-from dpaudit.distributed.evidence import Model, Named, Unsynced, Unused, pack
-from dpaudit.observe import creation, digests, loaders, optimizers
-from dpaudit.observe.collectives import CollectiveLogs, Request, group_of
+from dpaudit.distributed import pass_log, source, weight_log
+from dpaudit.distributed.collective_log import CollectiveLogs, group_of
+from dpaudit.distributed.evidence import Maker, Model, Named, Unsynced, Unused, pack
+from dpaudit.observe import creation, digests, loaders
+from dpaudit.observe.collectives import CollectiveCall
 from dpaudit.report import wording
 from dpaudit.report.records import Call
 
 MOST_KINDS = 16  # of call; the rest are counted together
 MOST_NAMES = 8
 
-Shield = Callable[[Callable[..., Any]], Callable[..., None]]
+Guard = Callable[[Callable[..., Any]], Callable[..., None]]
 
 
 class Calls:
@@ -66,19 +67,19 @@ class Calls:
 
 class DdpObserver:
     def __init__(
-        self, ddp: DistributedDataParallel, name: str, logs: CollectiveLogs, sources: loaders.Loaders, shield: Shield
+        self, ddp: DistributedDataParallel, name: str, logs: CollectiveLogs, sources: pass_log.PassLogs, guarded: Guard
     ) -> None:
         self.name = name
         self.group = group_of(ddp.process_group)
-        self.facts = Model(name, self.group[1])
+        self.facts = Model(name, self.group.ranks)
         self.module = weakref.ref(ddp.module)
-        self.weights = optimizers.WeightLog()
+        self.weights = weight_log.WeightLog()
         self.calls = Calls(Call(name, rank=dist.get_rank(), runner="ddp", replicas=dist.get_world_size(), dim=ddp.dim))
         self.syncs = 0
         self.studied = False  # whether the current step is one that is looked at closely
         self.in_forward = False
         self.sharded = private.has_sharded_layers(ddp.module)
-        self._logs, self._sources, self._shield = logs, sources, shield
+        self._logs, self._sources, self._guarded = logs, sources, guarded
         self._thread = threading.get_ident()
         self._ignored = set(ddp.parameters_to_ignore)
         self._wrapper = weakref.ref(ddp)
@@ -92,7 +93,7 @@ class DdpObserver:
         self._skipping = False  # the latest forward was under no_sync
         self.forwards = 0  # since the optimizer's last step
         self._unsynced: Unsynced | None = None
-        self._feeds: list[tuple[tuple[loaders.LoaderPass, int], torch.Size]] = []
+        self._feeds: list[tuple[tuple[pass_log.PassLog, int], torch.Size]] = []
         self._inputs: list[int] = []  # digests of the latest forward's rows
         self._batches: list[list[int]] = []
         self._tracer: Any = None
@@ -101,7 +102,7 @@ class DdpObserver:
         # These are the nodes that the reducer listens to. Hooks there leave no mark on the parameters.
         with torch.inference_mode(False), torch.enable_grad(), common.no_function_modes():
             self._nodes = [get_gradient_edge(parameter).node for _, parameter in managed]
-        self._first_gradient = shield(self._backward_began)
+        self._first_gradient = guarded(self._backward_began)
         self._hooks = [node.register_prehook(partial(self._gradient, at)) for at, node in enumerate(self._nodes)]
 
     def close(self) -> None:
@@ -121,6 +122,7 @@ class DdpObserver:
     def before_forward(self, ddp: DistributedDataParallel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._thread = threading.get_ident()
         self.in_forward = True
+        self._sources.model_ran()
         with common.no_function_modes():
             tensors = trees.call_tensors(args, kwargs)
             self.calls.began(tensors, ddp.module.training)
@@ -130,16 +132,16 @@ class DdpObserver:
             self.check_reduction(certain=True)
             self.forwards += 1
             self._skipping = not ddp.require_backward_grad_sync
-            self.studied = optimizers.is_due(self.syncs + 1)
+            self.studied = weight_log.is_due(self.syncs + 1)
             shape = next((t.shape for t in tensors.values() if not t.is_nested and t.ndim), torch.Size())
         # An earlier forward that no backward followed was an evaluation, unless it was on the same batch.
-        batches = [(loader_pass, loader_pass.batches) for loader_pass in self._sources.feeding()]
+        batches = [(log, log.batches) for log in self._sources.feeding()]
         self._feeds = [feed for feed in self._feeds[-16:] if feed[0] in batches] + [(batch, shape) for batch in batches]
         if self.syncs and self._rebuilds:
             self._rebuilds = False
             if not private.is_joining(ddp):
                 self.note("step", "buckets", f"the forward of {self.name}, which shares the order of its gradients")
-        if self.syncs < loaders.MOST_DIGESTED_BATCHES and sum(map(len, self._batches)) < loaders.MOST_ROWS:
+        if self.syncs < pass_log.MOST_DIGESTED_BATCHES and sum(map(len, self._batches)) < pass_log.MOST_ROWS:
             self._digest_inputs(args, kwargs)
         if self.studied and not self._skipping and self.syncs > 1 and not self.weights.steps and not self.sharded:
             self.weights.add(self.trainable(), self.syncs + 1, 0)  # the script updates the weights by hand
@@ -164,8 +166,9 @@ class DdpObserver:
         if self.studied and private.averages_weights(ddp):
             self.facts = replace(self.facts, averaged=True)
 
-    def note(self, kind: Any, terms: str, text: str) -> None:
-        self._logs.add(self.group, kind, f"{terms} {self.name}", text, frames.stack_of(self._thread))
+    def note(self, kind: Maker, name: str, text: str, values: int = 0) -> None:
+        """DDP's own collectives are noted as one for each purpose, whatever the number of buckets."""
+        self._logs.add(self.group, kind, name, f"{self.name} {values}", text, frames.stack_of(self._thread))
 
     def _gradient(self, at: int, gradients: Any) -> None:
         if not self._reached or at in self._reached:
@@ -174,14 +177,15 @@ class DdpObserver:
         self._reached.add(at)
 
     def _backward_began(self, at: int) -> None:
-        if self._armed and self._uses_all and self.syncs == optimizers.DENSE:
+        if self._armed and self._uses_all and self.syncs == weight_log.DENSE:
             # Every step reaches every parameter, so from here on one hook does for all.
             for hook in self._hooks[:at] + self._hooks[at + 1 :]:
                 hook.remove()
-        for (loader_pass, _), shape in self._feeds:
-            loader_pass.fed(self.name, shape)
+            self._hooks = self._hooks[at : at + 1]
+        for (log, _), shape in self._feeds:
+            log.fed(self.name, shape)
         if self._inputs and [self._inputs] != self._batches[-1:]:  # some methods run one batch twice
-            self._batches.append(self._inputs[: loaders.MOST_ROWS])
+            self._batches.append(self._inputs[: pass_log.MOST_ROWS])
         self._feeds, self._inputs = [], []
         if self._armed:
             self._armed, self._unsynced = False, None
@@ -208,7 +212,10 @@ class DdpObserver:
         ddp, known = self._wrapper(), self.facts.unused
         if ddp is None or (known and known.certain):
             return
-        if names := [self._names[at] for at in private.awaited_gradients(ddp)]:
+        awaited, more = private.awaited_gradients(ddp)
+        if more and len(self._hooks) == len(self._names):
+            awaited += [at for at in range(awaited[-1] + 1, len(self._names)) if at not in self._reached]
+        if names := [self._names[at] for at in awaited]:
             step = self.syncs + self._armed
             unused = Unused(tuple(names[:MOST_NAMES]), len(names), self._owner(names), step, certain, ddp.static_graph)
             self.facts = replace(self.facts, unused=unused)
@@ -235,7 +242,7 @@ class DdpObserver:
         if self._unsynced and self.facts.unsynced is None:
             self.facts, self._suspect = replace(self.facts, unsynced=self._unsynced), id(optimizer)
             if self._unsynced.how == "bypass":
-                self._tracer = nn.modules.module.register_module_forward_pre_hook(self._shield(self._trace_bypass))
+                self._tracer = nn.modules.module.register_module_forward_pre_hook(self._guarded(self._trace_bypass))
         elif self._tracer:
             self._tracer.remove()
         self.forwards, self._skipping = 0, False
@@ -280,19 +287,19 @@ class DdpObserver:
             if id(layer) in names:
                 yield names[id(layer)], layer, frame.f_back
 
-    def collective(self, request: Request) -> None:
+    def collective(self, call: CollectiveCall) -> None:
         """The script makes a collective of its own, outside backward."""
         # A communication hook makes its collectives while the reducer's lock is held, which the check would wait for.
         if threading.get_ident() == self._thread and (ddp := self._wrapper()) and not private.has_comm_hook(ddp):
             self.check_reduction(certain=False)
-        if self.facts.unsynced and not self.facts.averaged and request.operation == "all_reduce":
+        if self.facts.unsynced and not self.facts.averaged and call.operation == "all_reduce":
             # Weights that are being averaged: a parameter itself, or a copy of the first one, alone or flattened.
             first = next((value for _, value in self.trainable()), None)
             with ops.unobserved():
-                sent = request.inputs[0].flatten()
+                sent = call.inputs[0].flatten()
                 if first is not None and len(sent) >= first.numel() > 1 and sent.dtype == first.dtype:
                     own, copy = first.flatten()[:64], sent[: min(64, first.numel())].to(first.device)
-                    averaged = any(torch.allclose(copy * factor, own) for factor in (1, len(request.group[1])))
+                    averaged = any(torch.allclose(copy * factor, own) for factor in (1, call.process_group.size()))
                     self.facts = replace(self.facts, averaged=averaged and bool(own.any()))
 
     def evidence(self) -> Model:

@@ -14,6 +14,7 @@ T = TypeVar("T")
 
 # "stopped": by a signal or a step limit. "lost" is set by the reader, for a rank that fell silent.
 RankStatus = Literal["running", "finished", "stopped", "failed", "lost"]
+Maker = Literal["call", "step", "upkeep"]  # of a collective: the script; DDP in a training step; DDP otherwise
 Packed = str  # unsigned 32-bit numbers; see `pack`
 
 
@@ -21,18 +22,23 @@ Packed = str  # unsigned 32-bit numbers; see `pack`
 class Operation:
     """A collective, as made from one place."""
 
-    kind: Literal["call", "step", "upkeep"]  # the script's own; DDP's in a training step; DDP's other ones
-    terms: str  # what all ranks must agree on
+    kind: Maker
+    name: str  # a torch collective's, or "gradients", "buckets", "buffers" or "construction"
+    terms: str  # what else all ranks must agree on; only ever compared
     text: str
     stack: tuple[Location, ...]  # the user's lines, innermost first
-    guards: tuple[str, ...] = ()  # the branches of `if` statements that led to it
+    guards: tuple[str, ...] = ()  # the branches of `if` statements that led to it, for choosing a line
+
+    @property
+    def contract(self) -> tuple[str, str]:
+        return self.name, self.terms
 
 
 @dataclass(frozen=True)
 class Position:
     """How far a rank is into a pass over a DataLoader."""
 
-    loop: str
+    loader: str
     number: int
     batches: int
 
@@ -45,11 +51,19 @@ class Collective:
 
 
 @dataclass(frozen=True)
+class Group:
+    """Ranks that must make the same calls in the same order. Messages have one for each sender and receiver."""
+
+    name: str
+    ranks: tuple[int, ...]
+    carries: Literal["collectives", "messages", "messages from any rank"] = "collectives"
+
+
+@dataclass(frozen=True)
 class CollectiveLog:
     """One process group's collectives: the first of each kind, and the latest."""
 
-    group: str
-    ranks: tuple[int, ...]
+    group: Group
     count: int
     kept: tuple[Collective, ...]
 
@@ -68,20 +82,20 @@ class Pooling:
 class Pass:
     """One pass over a DataLoader."""
 
-    loop: str
-    number: int  # among the passes of this loop
+    loader: str  # the same on all ranks; only ever compared
+    number: int  # among the passes over this loader
     location: Location | None = None
     origin: Location | None = None  # where the sampler or the loader was made
     division: Location | None = None  # where its data was divided by rank
     shortcut: Location | None = None  # where its loop may skip a batch or end early
     sampler: str = ""  # empty for an iterable dataset
     sharding: str = ""  # a DistributedSampler's settings that ranks must share
+    shards: int | None = None
     shard: int | None = None
     epoch: int | None = None
     shuffles: bool = False
     replacement: bool = False
     workers: int = 0
-    dataset: str = ""  # tells datasets apart within one rank
     table: str = ""  # a digest of the dataset's stored rows; empty if none were found
     size: int | None = None
     batch_size: int = 0
@@ -196,7 +210,7 @@ class Rank:
     error: str = ""
     at: Location | None = None  # where it failed, or stands still
     idle: bool = False
-    last_group: str = ""
+    last_group: Group | None = None
     logs: tuple[CollectiveLog, ...] = ()
     passes: tuple[Pass, ...] = ()
     models: tuple[Model, ...] = ()

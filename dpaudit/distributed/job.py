@@ -101,8 +101,8 @@ class _JobAudit:
                 self._note_creation()
             if dist.is_initialized():
                 self._begin()
-            if client.ddp and self._job and (replica := self._job[0].replica(client.ddp())):  # type: ignore[arg-type]
-                client.model = replica.name
+            if client.ddp and self._job and (observer := self._job[0].observer_of(client.ddp())):  # type: ignore[arg-type]
+                client.model = observer.name
 
     def remove(self, client: _Client, error: BaseException | None = None) -> None:
         with self._lock:

@@ -1,101 +1,47 @@
-"""Sketches of the weights, taken at steps on which all ranks agree without asking each other."""
+"""Steps of optimizers."""
 
-import math
-from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
 
-import torch
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from dpaudit.core import numerics
+from dpaudit.core import taps
 from dpaudit.core.torch_private import distributed as private
-from dpaudit.core.torch_private import ops
-from dpaudit.distributed.evidence import Weights
-from dpaudit.observe import digests
 
-DENSE = 16  # the first steps, which are all looked at
-LONGEST_GAP = 128
-FIRSTS, LATEST = 8, 12  # sketches kept
-MOST_NAMES = 128  # more parameters than this are sketched in runs
-
-_SETTINGS = ("lr", "weight_decay", "momentum", "betas")
+StepListener = Callable[[Optimizer], object]
 
 
-def next_due(step: int) -> int:
-    """The step after ``step`` that is looked at: each at first, then ever fewer, down to one in LONGEST_GAP."""
-    gap = 1 if step < DENSE else min(1 << (step.bit_length() - 2), LONGEST_GAP)
-    return (step // gap + 1) * gap
+@contextmanager
+def observing_optimizers(before: StepListener, after: StepListener, *, await_closure: bool = False) -> Iterator[None]:
+    """Call ``before`` and ``after`` around each step. A step that is taken inside another is part of that one.
 
+    A step that is given a closure, as Lightning's are, computes its gradients inside. With ``await_closure``,
+    ``before`` is called when the closure first returns.
+    """
 
-def is_due(step: int) -> bool:
-    return next_due(step - 1) == step
-
-
-class WeightLog:
-    def __init__(self) -> None:
-        self.steps = 0
-        self._firsts: list[Weights] = []
-        self._latest: deque[Weights] = deque(maxlen=LATEST)
-        self._due = self._syncs = self.since = 0
-
-    def before_step(self, syncs: int) -> int | None:
-        """Count an optimizer step. If a sketch is due, return the number of steps since the last reduction."""
-        self.since = self.since + 1 if syncs == self._syncs and self.steps else 0
-        self._syncs = syncs
-        self.steps += 1
-        if self.since:
-            return self.since if is_due(self.since) and (syncs < DENSE or self.since > 2) else None
-        if syncs < self._due:
+    @private.never_compiled
+    def began(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+        if taps.is_paused() or private.in_nested_step():
             return None
-        self._due = next_due(syncs)
-        return 0
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        if not (await_closure and callable(closure)):
+            before(optimizer)
+            return None
+        pending = [optimizer]
 
-    def add(
-        self,
-        named: Iterable[tuple[str, torch.Tensor]],
-        syncs: int,
-        since: int,
-        optimizer: torch.optim.Optimizer | None = None,
-    ) -> None:
-        with ops.unobserved():
-            parameters = {name: tensor for name, tensor in named if private.is_plain(tensor)}
-            names = list(parameters)
-            pairs = digests.sketches(list(parameters.values()))
-            gradients = [tensor.grad for tensor in parameters.values() if private.is_plain(tensor.grad)]
-            gradient = numerics.norm(gradients) if optimizer else None  # type: ignore[arg-type]
-            settings = _settings(optimizer) if optimizer else ""
-        length = len(names) // MOST_NAMES + 1
-        runs = [slice(start, start + length) for start in range(0, len(names), length)]
-        weights = Weights(
-            syncs,
-            since,
-            self.steps - bool(optimizer),
-            tuple(names[run][0] if len(names[run]) == 1 else f"{names[run][0]} to {names[run][-1]}" for run in runs),
-            tuple(_short(sum(sketch for sketch, _ in pairs[run])) for run in runs),
-            tuple(_short(math.hypot(*(norm for _, norm in pairs[run]))) for run in runs),
-            gradient,
-            settings,
-        )
-        (self._firsts if len(self._firsts) < FIRSTS else self._latest).append(weights)
+        def evaluate(*closure_args: Any, **closure_kwargs: Any) -> Any:
+            loss = closure(*closure_args, **closure_kwargs)
+            if pending:
+                before(pending.pop())
+            return loss
 
-    def evidence(self) -> tuple[Weights, ...]:
-        return (*self._firsts, *list(self._latest))
+        return ((optimizer, evaluate, *args[2:]), kwargs) if len(args) > 1 else (args, {**kwargs, "closure": evaluate})
 
+    @private.never_compiled
+    def ended(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        if not (taps.is_paused() or private.in_nested_step()):
+            after(optimizer)
 
-def _short(value: float) -> float:
-    return float(f"{value:.8g}") if math.isfinite(value) else 0.0
-
-
-def _settings(optimizer: torch.optim.Optimizer) -> str:
-    groups = [
-        ", ".join(
-            f"{key}={_plain(group[key])}"
-            for key in _SETTINGS
-            if group.get(key) is not None and (key == "lr" or group[key])
-        )
-        for group in optimizer.param_groups[:4]
-    ]
-    return " ".join(f"({text})" for text in dict.fromkeys(groups))
-
-
-def _plain(value: object) -> object:
-    return f"{float(value):.6g}" if isinstance(value, float | torch.Tensor) else value
+    with register_optimizer_step_pre_hook(began), register_optimizer_step_post_hook(ended):
+        yield

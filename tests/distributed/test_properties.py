@@ -1,30 +1,29 @@
 """The rules and digests on random cases, against torch's own sampler and plain sets."""
 
 import json
-import sys
 from dataclasses import replace
 
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, TensorDataset
 
-from dpaudit.distributed.evidence import Collective, CollectiveLog, Model, Operation, Pooling, Rank
+from dpaudit.distributed import weight_log
+from dpaudit.distributed.evidence import Collective, CollectiveLog, Group, Model, Operation, Pooling, Rank
+from dpaudit.distributed.pass_log import MOST_INDICES, PassLogs
+from dpaudit.distributed.recorder import _Reader
 from dpaudit.distributed.rules import judge
 from dpaudit.distributed.rules.drift import TOLERANCE
-from dpaudit.observe import digests, optimizers
-from dpaudit.observe.loaders import MOST_INDICES, LoaderPass
+from dpaudit.observe import digests
+from dpaudit.observe.loaders import observing_loaders
 from dpaudit.report.json_format import decode
 
 
 def read(data, sampler, batch_size):
-    iterator = iter(DataLoader(data, batch_size, sampler=sampler))
-    loader_pass = LoaderPass(iterator, (sys._getframe().f_code, 1), 0)
-    for indices in torch.tensor(list(sampler)).split(batch_size):
-        loader_pass.drew(indices)
-        loader_pass.delivered(data[indices])
-    loader_pass.exhausted = loader_pass.ended = True
-    return loader_pass.evidence()
+    passes = PassLogs()
+    with observing_loaders(_Reader(passes, lambda listener: listener)):
+        list(DataLoader(data, sampler=BatchSampler(sampler, batch_size, False), batch_size=None))
+    return passes.evidence()[0]
 
 
 def job_of(passes, **changes):
@@ -68,7 +67,9 @@ def test_collectives_disagree_exactly_when_the_sequences_do(sequences, finished)
 
     def log(names):
         return CollectiveLog(
-            "0", ranks, len(names), tuple(Collective(at, Operation("call", n, n, ())) for at, n in enumerate(names))
+            Group("0", ranks),
+            len(names),
+            tuple(Collective(at, Operation("call", n, "", n, ())) for at, n in enumerate(names)),
         )
 
     status = "finished" if finished else "running"
@@ -103,6 +104,6 @@ def test_a_rows_digest_does_not_depend_on_its_batch(rows, shape, dtype):
 
 @given(st.integers(0, 10**7))
 def test_steps_are_looked_at_with_bounded_gaps(step):
-    due = optimizers.next_due(step)
-    assert step < due <= step + optimizers.LONGEST_GAP
-    assert [at for at in range(step + 1, due + 1) if optimizers.is_due(at)] == [due]
+    due = weight_log.next_due(step)
+    assert step < due <= step + weight_log.LONGEST_GAP
+    assert [at for at in range(step + 1, due + 1) if weight_log.is_due(at)] == [due]

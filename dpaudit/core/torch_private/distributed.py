@@ -9,8 +9,12 @@ import torch
 import torch.distributed as dist
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 from torch.nn.parallel import DistributedDataParallel
+from torch.overrides import TorchFunctionMode, _pop_mode, _push_mode
+from torch.utils._device import DeviceContext
 from torch.utils.data.dataloader import _BaseDataLoaderIter as LoaderIterator
+from torch.utils.data.dataloader import _SingleProcessDataLoaderIter
 
+from dpaudit.core import frames
 from dpaudit.core.torch_private import common
 
 __all__ = ["BatchNorm", "LoaderIterator"]
@@ -25,7 +29,9 @@ BEFORE_FORWARD = (DistributedDataParallel, "_pre_forward")
 AFTER_FORWARD = (DistributedDataParallel, "_post_forward")
 BROADCAST_BUFFERS = (DistributedDataParallel, "_distributed_broadcast_coalesced")
 SHADOW_REDUCTION = (DistributedDataParallel, "_match_all_reduce_for_bwd_pass")
-RESET_ITERATOR = (LoaderIterator, "_reset")
+START_PASS = (_SingleProcessDataLoaderIter, "__init__")
+RESTART_PASS = (LoaderIterator, "_reset")  # with workers, every pass starts here
+NEXT_BATCH = (LoaderIterator, "__next__")
 NEXT_INDEX = (LoaderIterator, "_next_index")
 SYNC_BATCH_NORM = (torch.nn.modules.batchnorm, "sync_batch_norm")
 DEFAULT_TIMEOUT = (_c10d, "_get_default_timeout")
@@ -43,35 +49,19 @@ LOSS_KERNELS = [
     (torch, "binary_cross_entropy_with_logits", "binary_cross_entropy_with_logits", 4),
     (torch, "kl_div", "kl_div", 2),
 ]
-NO_REDUCTION, MEAN, SUM = range(3)
-
-# ProcessGroup's methods, each with the operation it performs. No torch version has them all.
-COLLECTIVES = {
-    "allreduce": "all_reduce",
-    "allreduce_coalesced": "all_reduce",
-    "reduce": "reduce",
-    "broadcast": "broadcast",
-    "allgather": "all_gather",
-    "allgather_coalesced": "all_gather",
-    "all_gather_single": "all_gather",
-    "_allgather_base": "all_gather",
-    "gather": "gather",
-    "scatter": "scatter",
-    "reduce_scatter": "reduce_scatter",
-    "reduce_scatter_single": "reduce_scatter",
-    "_reduce_scatter_base": "reduce_scatter",
-    "alltoall": "all_to_all",
-    "all_to_all_single": "all_to_all",
-    "alltoall_base": "all_to_all",
-    "barrier": "barrier",
-    "monitored_barrier": "barrier",
-    "send": "send",
-    "recv": "recv",
-    "recv_anysource": "recv",
-}
+REDUCTIONS = ("none", "mean", "sum")
 
 never_compiled: Callable[[Any], Any] = torch._disable_dynamo  # imports dynamo at the first call, and not before
-no_subclass_functions: Callable[[], Any] = torch._C.DisableTorchFunctionSubclass
+
+
+def place_mode(mode: TorchFunctionMode, present: bool) -> None:
+    """Put a mode under the others, or take it out, so that it need not nest with the script's own ``with`` blocks."""
+    others = [
+        one for one in reversed([_pop_mode() for _ in range(torch._C._len_torch_function_stack())]) if one is not mode
+    ]
+    at = sum(isinstance(one, DeviceContext) for one in others[:1])  # the default device must be the lowest
+    for one in (*others[:at], *[mode] * present, *others[at:]):
+        _push_mode(one)
 
 
 def base_store() -> Any:
@@ -123,9 +113,10 @@ def uses_batch(layer: torch.nn.Module) -> bool:
     return (local or scripted) and (layer.training or layer.running_mean is None)
 
 
-def is_part_of_reduction(module: str, function: str) -> bool:
-    """Whether this function's collectives belong to a gradient reduction, which is recorded as a whole."""
-    return function == "_match_unused_params_allreduce" or "ddp_comm_hooks" in module
+def in_nested_step() -> bool:
+    """For an optimizer's hook: whether another optimizer's step is under way, or a subclass's of the same one."""
+    steps = (frame for frame in frames.outwards() if frame.f_code.co_name == "wrapper")
+    return sum(frame.f_globals["__name__"] == "torch.optim.optimizer" for frame in steps) > 1
 
 
 def is_joining(ddp: DistributedDataParallel) -> bool:
@@ -140,16 +131,19 @@ def averages_weights(ddp: DistributedDataParallel) -> bool:
     return any("localSGD" in getattr(hook, "__name__", "") for hook, _ in getattr(ddp, "_comm_hooks", ()))
 
 
-def awaited_gradients(ddp: DistributedDataParallel) -> list[int]:
-    """The positions of the parameters that an unfinished reduction still waits for. Only an error tells them."""
+def awaited_gradients(ddp: DistributedDataParallel) -> tuple[list[int], bool]:
+    """The positions of the parameters that an unfinished reduction still waits for, and whether there are more.
+
+    Only an error tells them, and it stops after 100.
+    """
     try:
         if hasattr(ddp, "reducer"):
             ddp.reducer._check_reducer_finalized()
     except RuntimeError as error:
-        if listed := re.search(r"indices which did not receive grad for rank \d+:([\d ]+)", str(error)):
-            return [int(position) for position in listed[1].split()]
+        if listed := re.search(r"indices which did not receive grad for rank \d+:([\d ]+)(\.\.\.)?", str(error)):
+            return [int(position) for position in listed[1].split()], bool(listed[2])
         raise
-    return []
+    return [], False
 
 
 def loader_parts(iterator: Any) -> tuple[Any, Any, int, int]:

@@ -45,7 +45,7 @@ def duplicates(job: Job, patient: bool) -> Iterator[Judgement]:
 def _same_dataset(passes: dict[int, Pass]) -> bool:
     """Whether an index means the same sample on every rank."""
     one = first(passes)
-    shared_out = bool(one.sharding) and not one.sharding.startswith("num_replicas=1,")
+    shared_out = (one.shards or 0) > 1
     identities = {seen.table or seen.size for seen in passes.values()}
     return bool(one.sampler and (one.table or shared_out)) and len(identities) == 1
 

@@ -23,15 +23,12 @@ from dpaudit.report.records import Finding, Location
 
 Meeting = dict[int, Collective | None]  # what each rank does at one point; None: it has left the job
 
-ANY_SOURCE = "messages from any rank"
-MESSAGES = "messages "  # starts the name of a log of sends and receives
-
 
 def disagreements(job: Job) -> Iterator[Finding]:
     """At most one finding, since all that follows a disagreement is its consequence."""
-    groups = aligned(job, lambda rank: rank.logs, lambda log: (log.group, log.ranks))
-    if any(first(logs).group == ANY_SOURCE for logs in groups):
-        groups = [logs for logs in groups if not first(logs).group.startswith(MESSAGES)]
+    groups = aligned(job, lambda rank: rank.logs, lambda log: log.group)
+    if any(first(logs).group.carries == "messages from any rank" for logs in groups):
+        groups = [logs for logs in groups if first(logs).group.carries == "collectives"]
     for logs in groups:
         if meeting := _first_disagreement(job, logs):
             yield _uneven_steps(job, meeting) or _mismatch(meeting)
@@ -40,7 +37,7 @@ def disagreements(job: Job) -> Iterator[Finding]:
 
 
 def _first_disagreement(job: Job, logs: dict[int, CollectiveLog]) -> Meeting | None:
-    members = [job[rank] for rank in first(logs).ranks if rank in job]
+    members = [job[rank] for rank in first(logs).group.ranks if rank in job]
     kept = {rank: {made.number: made for made in log.kept} for rank, log in logs.items()}
     counts = {rank.rank: logs[rank.rank].count if rank.rank in logs else 0 for rank in members}
     troubled = any(rank.troubled for rank in members)
@@ -51,7 +48,11 @@ def _first_disagreement(job: Job, logs: dict[int, CollectiveLog]) -> Meeting | N
     for number in sorted({number for made in kept.values() for number in made}):
         present = calls(number)
         gone = [rank.rank for rank in members if rank.status == "finished" and counts[rank.rank] == number]
-        if gone or len({made.operation.terms for made in present.values()}) > 1 or _crossed(present, calls(number + 1)):
+        if (
+            gone
+            or len({made.operation.contract for made in present.values()}) > 1
+            or _crossed(present, calls(number + 1))
+        ):
             # DDP's own collectives are inferred, so they count only once the job has visibly stuck or failed.
             if troubled or all(made.operation.kind == "call" for made in present.values()):
                 return {**present, **dict.fromkeys(gone)}
@@ -85,7 +86,7 @@ def _doings(meeting: Meeting) -> list[str]:
 
 def _kinds(meeting: Meeting) -> dict[int, Collective | None]:
     """One rank for each distinct thing that is being done."""
-    doings = {rank: made and (made.operation.terms, _lines(made), made.positions) for rank, made in meeting.items()}
+    doings = {rank: made and (made.operation.contract, _lines(made), made.positions) for rank, made in meeting.items()}
     return {ranks[0]: meeting[ranks[0]] for ranks in grouped(doings).values()}
 
 
@@ -93,12 +94,9 @@ def _uneven_steps(job: Job, meeting: Meeting) -> Finding | None:
     for (rank, stepping), (other, ahead) in permutations(_kinds(meeting).items(), 2):
         if stepping is None or (ahead and _lines(ahead) == _lines(stepping)):
             continue
-        in_step, optional = stepping.operation.kind == "step", _is_optional(stepping, meeting)
-        left = _loop_left(stepping, ahead, job[other]) if in_step or not optional else None
-        moved_on = ahead is None or (ahead.operation.kind == "call" and not _is_optional(ahead, meeting))
-        # A forward under an `if` is more likely one rank's side job than a training step.
-        side_job = optional and ahead is not None and not stepping.operation.terms.startswith("gradients")
-        if left or (in_step and moved_on and not side_job):
+        left = _loop_left(stepping, ahead, job[other])
+        in_step = stepping.operation.kind == "step"
+        if (left and (in_step or _opens_step(stepping, job[rank], job[other]))) or (in_step and ahead is None):
             passes = _same_passes(job, left) if left else {}
             return finding(
                 "uneven-steps",
@@ -112,6 +110,16 @@ def _uneven_steps(job: Job, meeting: Meeting) -> Finding | None:
     return None
 
 
+def _opens_step(made: Collective, own: Rank, other: Rank) -> bool:
+    """Whether it is a call that both ranks make for a batch, and this one has yet to train on that batch."""
+
+    def kept(rank: Rank) -> Iterator[Collective]:
+        return (one for log in rank.logs for one in log.kept)
+
+    stepped = any(one.operation.name == "gradients" and one.positions == made.positions for one in kept(own))
+    return not stepped and any(_lines(one) == _lines(made) for one in kept(other))
+
+
 def _is_optional(made: Collective, meeting: Meeting) -> bool:
     """Whether it lies in a branch that some other rank is not in."""
     return any(set(made.operation.guards) - set(other.operation.guards) for other in meeting.values() if other)
@@ -119,17 +127,17 @@ def _is_optional(made: Collective, meeting: Meeting) -> bool:
 
 def _loop_left(stepping: Collective, ahead: Collective | None, other: Rank) -> Pass | None:
     """The other rank's pass over the loop that ``stepping`` is in, if that rank has got further through the data."""
-    open_loops = {(at.loop, at.number): at.batches for at in ahead.positions} if ahead else {}
+    open_loops = {(at.loader, at.number): at.batches for at in ahead.positions} if ahead else {}
     for at in stepping.positions:
-        later = [seen for seen in other.passes if seen.loop == at.loop and seen.number >= at.number]
-        if later and open_loops.get((at.loop, at.number), at.batches + 1) > at.batches:
+        later = [seen for seen in other.passes if seen.loader == at.loader and seen.number >= at.number]
+        if later and open_loops.get((at.loader, at.number), at.batches + 1) > at.batches:
             return later[0]
     return None
 
 
 def _same_passes(job: Job, one: Pass) -> dict[int, Pass]:
-    key = (one.loop, one.number)
-    return {number: seen for number, rank in job.items() for seen in rank.passes if (seen.loop, seen.number) == key}
+    key = (one.loader, one.number)
+    return {number: seen for number, rank in job.items() for seen in rank.passes if (seen.loader, seen.number) == key}
 
 
 def _uneven_because(passes: dict[int, Pass]) -> Location | None:
@@ -163,12 +171,15 @@ def _mismatch(meeting: Meeting) -> Finding:
     callers = grouped({rank: made.operation for rank, made in present.items()})
     optional = {made.operation for made in present.values() if _is_optional(made, meeting)}
     odd = min(callers, key=lambda made: (made not in optional, made.kind == "step", len(callers[made])))
-    names = {made.terms.split()[0] for made in callers}
+    names = {made.name for made in callers}
     if len(present) < len(meeting) or len(names) > 1:
         message = f"{who(callers[odd])} alone made a collective call: {odd.text}"
         advice = "make every collective on all ranks of its group, in the same order"
         if odd.kind != "call":
             advice = "build and call the DDP model on every rank; to run it on one rank, call model.module instead"
+        elif any(made.kind == "step" for made in callers):  # the ranks' batches did not tell which of the two it is
+            uneven = "if a rank left the training loop early, give all ranks the same number of steps"
+            advice = f"{advice}; or, {uneven}" if odd in optional else f"{uneven}; otherwise {advice}"
     elif len({made.terms for made in callers}) > 1:
         message = f"ranks disagree on one collective: {wording.listing(dict.fromkeys(m.text for m in callers), 3)}"
         advice = (
@@ -196,7 +207,7 @@ def _deadlock(job: Job, groups: list[dict[int, CollectiveLog]]) -> Iterator[Find
     for logs in groups:
         for number, log in logs.items():
             rank, latest = job[number], log.kept[-1]
-            behind = {r for r in log.ranks if r in job and (logs[r].count if r in logs else 0) < log.count}
+            behind = {r for r in log.group.ranks if r in job and (logs[r].count if r in logs else 0) < log.count}
             if behind and rank.last_group == log.group and rank.at and rank.at == _place(latest):
                 waiting[number], awaited[number] = latest, behind
     stuck = set(waiting)

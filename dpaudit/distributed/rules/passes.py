@@ -13,7 +13,7 @@ UNLIKELY = 5000  # the odds against two shuffles agreeing, from which they are t
 
 
 def same_passes(job: Job) -> list[dict[int, Pass]]:
-    return aligned(job, lambda rank: rank.passes, lambda seen: (seen.loop, seen.number))
+    return aligned(job, lambda rank: rank.passes, lambda seen: (seen.loader, seen.number))
 
 
 def is_evaluation(passes: dict[int, Pass]) -> bool:
@@ -31,7 +31,7 @@ def stale_shuffles(job: Job) -> Iterator[Finding]:
         one = first(passes)
         if not all(seen.trained and seen.shuffles and seen.ended for seen in passes.values()):
             continue
-        key = (one.loop, one.dataset, one.fed)
+        key = (one.loader, one.fed)
         before, latest[key] = latest.get(key, {}), passes
         # A long job keeps only its first and latest passes. One pass in between may be an evaluation.
         pairs = {

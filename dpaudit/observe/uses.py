@@ -1,0 +1,66 @@
+"""What a script does with some of its tensors, and with what it computes from them."""
+
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from dpaudit.core import taps, trees
+from dpaudit.core.torch_private import common
+from dpaudit.core.torch_private import distributed as private
+
+__tracebackhide__ = True
+
+MOST_CALLS = 20_000  # after which the follower gives up, so that a script that never releases it is not slowed
+
+
+class Use(NamedTuple):
+    name: str  # of the function
+    followed: torch.Tensor
+    operands: list[torch.Tensor]
+    results: list[torch.Tensor]
+
+
+UseListener = Callable[[Use], Iterable[torch.Tensor]]  # returns the results to follow further
+
+
+class Follower(TorchFunctionMode):
+    """Every torch call of the thread passes through here until ``release``, so follow for a short while only."""
+
+    def __init__(self, guarded: Callable[[Callable[..., None]], Callable[..., None]]) -> None:
+        super().__init__()
+        self._listeners: Any = WeakIdKeyDictionary()
+        self._tell = guarded(self._used)
+        self._thread: int | None = None
+        self._calls = 0
+
+    def follow(self, tensors: Iterable[torch.Tensor], listener: UseListener) -> None:
+        self._listeners.update(dict.fromkeys(tensors, listener))
+        self._thread, self._calls = threading.get_ident(), 0
+        private.place_mode(self, present=True)
+
+    def release(self) -> None:
+        self._listeners.clear()
+        if self._thread == threading.get_ident():
+            private.place_mode(self, present=False)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if not torch.compiler.is_compiling() and self._listeners and not taps.is_paused():
+            self._tell(getattr(func, "__name__", ""), [*args, *(kwargs or {}).values()], result)
+        return result
+
+    def _used(self, name: str, arguments: list[Any], result: Any) -> None:
+        self._calls += 1
+        if self._calls > MOST_CALLS:
+            self._listeners.clear()
+        operands = trees.tensors_in(arguments)
+        if (followed := next((tensor for tensor in operands if tensor in self._listeners), None)) is not None:
+            listener = self._listeners[followed]
+            results = trees.tensors_in([arguments[0] if name == "__setitem__" else result])
+            with common.no_function_modes():
+                for tensor in listener(Use(name, followed, operands, results)):
+                    self._listeners[tensor] = listener

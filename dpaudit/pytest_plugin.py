@@ -80,7 +80,11 @@ class _TestAudit:
 
     def failure(self, *, findings_only: bool = False) -> str | None:
         """The report, if it has gained a finding that fails or has become inconclusive."""
+        from dpaudit.api.session import never_returned
+
         report = self.watcher.report
+        # A test that goes on after its only call raised has expected that.
+        self._judged.update(never_returned(call.model) for call in report.calls)
         findings = tuple(finding for finding in report.findings if finding not in self._judged)
         undecided = () if findings_only else tuple(skip for skip in report.undecided if skip not in self._judged)
         self._judged.update(findings, undecided)

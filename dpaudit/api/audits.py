@@ -9,7 +9,7 @@ from dpaudit.api.op_checks import checking_ops
 from dpaudit.api.session import Session
 from dpaudit.core import frames
 from dpaudit.distributed.job import watch_ranks
-from dpaudit.dp.monitor import watch_data_parallel
+from dpaudit.dp.watching import watch_data_parallel
 from dpaudit.processes.plan import Plan
 from dpaudit.report.records import Location
 from dpaudit.virtual import rules
@@ -34,7 +34,7 @@ def auditing(session: Session, plan: Plan) -> Iterator[None]:
         if dist.is_available() and (machine := active()):
             stack.enter_context(nccl_on_gloo(machine))
         if plan.audits:
-            stack.enter_context(watch_data_parallel(session, check_ops=plan.check_ops))
+            stack.enter_context(watch_data_parallel(session, check_ops=plan.check_ops, is_cut_short=bool(plan.steps)))
             if dist.is_available():
                 stack.enter_context(watch_ranks(session))
             if plan.check_ops:

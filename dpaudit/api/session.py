@@ -21,6 +21,7 @@ __tracebackhide__ = True
 logger = logging.getLogger("dpaudit")
 
 MAX_ENTRIES = 1000  # of findings, of kinds of call and of skipped checks
+MAX_NAMESAKES = 20  # further models of one class, as a loop makes them, share a name and so their findings
 
 
 class Session:
@@ -63,7 +64,9 @@ class Session:
             if model not in self._names:
                 name = type(model).__name__
                 self._name_uses[name] += 1
-                self._names[model] = name if self._name_uses[name] == 1 else f"{name}#{self._name_uses[name]}"
+                uses = self._name_uses[name]
+                number = f"#{uses}" if uses <= MAX_NAMESAKES else f"#{MAX_NAMESAKES + 1}+"
+                self._names[model] = name if uses == 1 else name + number
             return self._names[model]
 
     def put_call(self, key: Hashable, call: Call) -> None:
@@ -115,9 +118,10 @@ class Session:
         new = []
         with self._lock:
             for finding in findings:
+                room = MAX_ENTRIES * (1 if finding.severity == "info" else 2)  # as in `note`
                 if known := self._findings.get(key := _cause(finding)):
                     self._findings[key] = replace(known, ranks=tuple(sorted({*known.ranks, *finding.ranks})))
-                elif finding not in self.ignore and len(self._findings) < MAX_ENTRIES:
+                elif finding not in self.ignore and len(self._findings) < room:
                     self._findings[key] = finding
                     new.append(finding)
         return new

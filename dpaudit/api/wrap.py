@@ -12,8 +12,11 @@ from torch.nn.parallel import DistributedDataParallel
 from dpaudit.api import options
 from dpaudit.api.session import Session
 from dpaudit.core import axis_spec, taps
+from dpaudit.core.patches import Shared
 from dpaudit.distributed import job
-from dpaudit.dp.monitor import Monitor, Settings, data_parallel_tapped, finders
+from dpaudit.dp.misuse import WrapperUse
+from dpaudit.dp.monitor import Monitor, Settings
+from dpaudit.dp.watching import data_parallel_tapped
 from dpaudit.dp.wrappers import require_module
 from dpaudit.report.report import Report
 
@@ -68,7 +71,8 @@ def wrap(
             known.monitor.session.take_options_of(session)
             known.monitor.reconfigure(settings)
         return model
-    wrapped = _wrapped[id(model)] = _Wrapped(Monitor(session, settings))
+    use = WrapperUse(session, model)
+    wrapped = _wrapped[id(model)] = _Wrapped(Monitor(session, settings, use))
     wrapped.undo.callback(_wrapped.pop, id(model))
     collected = weakref.finalize(model, wrapped.undo.close)
     collected.atexit = False
@@ -76,8 +80,11 @@ def wrap(
     if isinstance(model, DistributedDataParallel):
         wrapped.undo.callback(job.wrap_ddp(model, session))
         return model
-    wrapped.undo.enter_context(data_parallel_tapped())
-    if not isinstance(model, nn.DataParallel):
+    wrapped.undo.enter_context(_tapped)
+    wrapped.undo.enter_context(use.watching())
+    if isinstance(model, nn.DataParallel):
+        use.built(model)
+    else:
         wrapped.undo.enter_context(taps.tap(type(model), "__call__", _on_module))
         wrapped.undo.enter_context(taps.tap(DistributedDataParallel, "__call__", _on_distributed))
     return model
@@ -131,4 +138,4 @@ def _monitor_of(wrapper: nn.DataParallel[Any]) -> Monitor | None:
     return wrapped.monitor
 
 
-finders.append(_monitor_of)
+_tapped = Shared(lambda: data_parallel_tapped(_monitor_of))

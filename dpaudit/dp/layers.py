@@ -1,6 +1,5 @@
 """The layer table, by torchinfo. No finding rests on it."""
 
-import copy
 from typing import Any
 
 import torch
@@ -19,6 +18,10 @@ class _WithArguments(nn.Module):
         super().__init__()
         self.model, self.call = model, lambda: model(*batch.args, **batch.kwargs)
 
+    def train(self, mode: bool = True) -> "_WithArguments":
+        """torchinfo sets one mode throughout, and the table is to show each layer in its own."""
+        return self
+
     def forward(self, placeholder: torch.Tensor) -> torch.Tensor:
         self.call()
         return placeholder
@@ -31,8 +34,7 @@ def layer_table(target: Target, batch: Batch) -> tuple[Layer, ...]:
 
     def summarise(emulator: Emulator) -> Any:
         moved = chunk.with_tensors(lambda _, tensor: tensor.detach().to(emulator.backing, copy=True))
-        # torchinfo resets train flags and leaves hooks behind when it fails, so it gets a copy.
-        model = _WithArguments(copy.deepcopy(emulator.module), moved)
+        model = _WithArguments(emulator.module, moved)
         try:
             return torchinfo.summary(model, input_data=torch.zeros(1), device=emulator.backing, verbose=0, depth=4)
         finally:

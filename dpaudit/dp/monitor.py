@@ -1,36 +1,38 @@
-"""Audits a model's calls while it trains. A kind of call is compared once; after that it is only counted."""
+"""Audits a model's calls while it trains. A kind of call is compared at first and now and then, else counted."""
 
-import functools
 import logging
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
 
 from dpaudit.api.audit import declared_axes
 from dpaudit.api.op_checks import checking_ops
-from dpaudit.api.session import Session, logger
-from dpaudit.core import guard, taps
+from dpaudit.api.session import Session, logger, never_returned
+from dpaudit.core import frames, guard
 from dpaudit.core.batch import Batch
-from dpaudit.core.patches import Patch, patched
-from dpaudit.core.torch_private.common import data_parallel_module
-from dpaudit.dp import call_kinds, real_call, shapes, structure, wrappers
+from dpaudit.dp import call_kinds, misuse, real_call, shapes, structure, wrappers
 from dpaudit.dp.audit import COMPARISON, FailsOnOneDevice, audit_call, blank_call
+from dpaudit.dp.emulator.execution import OUT_OF_MEMORY
 from dpaudit.dp.evidence import Evidence
+from dpaudit.dp.gathered_losses import Awaited, GatheredLosses
+from dpaudit.dp.last_batch import LastBatches
+from dpaudit.dp.rechecks import Rechecks
 from dpaudit.dp.rules import diagnosis
+from dpaudit.dp.rules.misuse import explains_an_error, raises_only_in_parallel
 from dpaudit.report import wording
 from dpaudit.report.records import Call, Finding
-from dpaudit.report.terminal import finding_text, heading
+from dpaudit.report.report import AuditError, AuditWarning
+from dpaudit.report.terminal import heading
 from dpaudit.virtual.machine import active
 
 __tracebackhide__ = True
 
-MAX_COMPARISONS = 16  # for one model
+MAX_COMPARISONS = 16  # kinds of call to one model, and as many different errors
 MAX_LISTED_SHAPES = 32  # further shapes are counted with the first call of their kind
 _MAX_KINDS, _MAX_SIGNATURES = 256, 1024
 
@@ -42,14 +44,17 @@ class Settings:
     batch_dims: Any = None
     deep: bool = True
     check_ops: bool = False
+    last_batches: LastBatches | None = None  # if the run may be stopped before they come
 
 
 @dataclass
 class _Kind:
     entry: object  # the report's entry for its first call
+    rechecks: Rechecks | None  # None if it is not compared
     measured: Call | None = None
     findings: list[Finding] = field(default_factory=list)
-    surprised: bool = False  # a later call of this kind went wrong, and was looked into
+    awaited: Awaited | None = None
+    was_ragged: bool = False  # the replicas of a later call disagreed, and that was looked into
 
 
 @dataclass
@@ -62,6 +67,7 @@ class _Visit:
     kind: _Kind
     entry: object
     is_listed: bool = False
+    outcome: Evidence | FailsOnOneDevice | None = None  # of comparing this very call
     new: list[Finding] = field(default_factory=list)
 
 
@@ -75,8 +81,11 @@ _this_thread = _ThreadState()
 class Monitor:
     """It holds no reference to its model."""
 
-    def __init__(self, session: Session, settings: Settings) -> None:
-        self.session = session
+    def __init__(self, session: Session, settings: Settings, use: misuse.WrapperUse) -> None:
+        self.session, self._use = session, use
+        self._losses = GatheredLosses(session)
+        self._may_rerun = True  # until a comparison leaves a trace
+        self._has_returned = False
         self.reconfigure(settings)
 
     def reconfigure(self, settings: Settings) -> None:
@@ -85,8 +94,13 @@ class Monitor:
         self._signatures: dict[object, tuple[_Kind, object]] = {}
         self._kinds: dict[object, _Kind] = {}
         self._listed: dict[object, object] = {}
-        self._comparisons = 0
+        self._errors: dict[object, list[Finding]] = {}  # those that were looked into, with their diagnoses
         self._usual_size: int | None = None
+
+    @property
+    def is_running(self) -> bool:
+        """Whether this thread is inside one of its calls."""
+        return self in _this_thread.inside
 
     def call(self, run: Callable[..., Any], model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run the call as it would have run, and audit it."""
@@ -96,42 +110,94 @@ class Monitor:
         _this_thread.inside = (*outer, self)
         try:
             with checking_ops(self.session, model=model) if self.settings.check_ops else nullcontext():
-                return self._audited(run, model, args, kwargs)
+                return self._audited(run, model, Batch(args, kwargs))
         finally:
             _this_thread.inside = outer
 
-    def _audited(self, run: Callable[..., Any], model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _audited(self, run: Callable[..., Any], model: nn.Module, batch: Batch) -> Any:
         session, visit, known = self.session, None, None
         try:
-            modes = (
-                type(model),
-                model.training,
-                torch.is_grad_enabled(),
-                torch.is_autocast_enabled(),
-                torch.is_autocast_enabled("cpu"),
-            )
-            signature = modes, call_kinds.signature(args), call_kinds.signature(kwargs) if kwargs else None
-            if (known := self._signatures.get(signature)) is None:
-                visit = self._first_of_its_shape(model, Batch(args, kwargs), modes, signature)
+            known, visit = self._before(model, batch)
         except Exception as error:
             session.note(guard.failure("a call", error))
         seen = real_call.Seen(visit is not None, self._around_replica if self.settings.check_ops else None)
         try:
-            output = real_call.observed(seen, run, args, kwargs)
+            output = real_call.observed(seen, run, *batch)
+        except (AuditError, AuditWarning):  # from another monitor of the same call
+            raise
         except Exception as error:
             with session.guarded("a call that raised"):
-                self._explain(visit or self._revisit(model, Batch(args, kwargs), known), seen, error)
+                if known:
+                    self._explain(visit or self._visit(model, batch, *known), seen, error)
             raise
-        if visit is not None or (known and not known[0].surprised and _disagree(seen.outputs)):
-            with session.guarded("a call"):
-                visit = self._conclude(visit or self._revisit(model, Batch(args, kwargs), known), seen, output, None)
+        try:
+            if known:
+                visit = self._after(visit, known, model, batch, seen, output)
+        except Exception as error:
+            session.note(guard.failure("a call", error))
+        if visit or not known:
             session.announce(visit.new if visit else [])
-        elif known:
-            session.repeat_call(known[1])
         if logger.isEnabledFor(logging.DEBUG):
-            logger.debug("%s called with %s", type(model).__name__, Batch(args, kwargs).shapes())
+            logger.debug("%s called with %s", type(model).__name__, batch.shapes())
         session.call_done()
         return output
+
+    def _before(self, model: nn.Module, batch: Batch) -> tuple[tuple[_Kind, object], _Visit | None]:
+        """The call's kind and its entry in the report. Any comparison comes first, as forward changes the model."""
+        args, kwargs = batch
+        autocast = torch.is_autocast_enabled(), torch.is_autocast_enabled("cpu")
+        modes = type(model), getattr(model, "training", False), torch.is_grad_enabled(), autocast
+        signature = modes, call_kinds.signature(args), call_kinds.signature(kwargs) if kwargs else None
+        visit, module, misused = None, model, None
+        if isinstance(model, nn.DataParallel):
+            module = model.module
+            misused = self._use.called(model, module)
+        if (known := self._signatures.get(signature)) is None:
+            visit = self._first_of_its_shape(model, batch, modes, signature)
+            known = visit.kind, visit.entry
+        if misused:
+            visit = visit or self._visit(model, batch, *known)
+            visit.new += misused
+        if (rechecks := known[0].rechecks) and self._may_rerun:
+            skipped = rechecks.skipped
+            if rechecks.is_due(module, args, kwargs):
+                visit = visit or self._visit(model, batch, *known)
+                with rechecks.comparing():
+                    self._compare(visit)
+            if rechecks.skipped != skipped:
+                what = f"every value of {rechecks.skipped} in {self.session.model_name(module)}"
+                self.session.skip(what, "it changes often, so calls are compared only now and then")
+        return known, visit
+
+    def _after(
+        self,
+        visit: _Visit | None,
+        known: tuple[_Kind, object],
+        model: nn.Module,
+        batch: Batch,
+        seen: real_call.Seen,
+        output: Any,
+    ) -> _Visit | None:
+        kind, entry = known
+        if not kind.was_ragged and _disagree(seen.outputs):  # a call of a known kind can go wrong through its data
+            kind.was_ragged = True
+            visit = visit or self._visit(model, batch, kind, entry)
+            if kind.rechecks and visit.outcome is None:
+                self._compare(visit)
+        if visit is None:
+            self.session.repeat_call(entry)
+        else:
+            self._conclude(visit, seen, output, None)
+            if isinstance(visit.outcome, FailsOnOneDevice):
+                advice = "let forward take the whole batch too, with sizes read from its inputs"
+                reason = f"{visit.outcome}, though the call itself ran; {advice}"
+                self.session.skip(f"{COMPARISON} for {visit.call.model}", reason, "inconclusive")
+        if not self._has_returned:
+            self._has_returned = True
+            self.session.withdraw(never_returned(self._begin(model, batch)[1].model))
+        if kind.awaited and kind.awaited.outputs and kind.awaited.tries and torch.is_grad_enabled():
+            self._losses.follow(kind.awaited, batch, output)
+        return visit
 
     def _around_replica(self, replica: Any, index: int) -> Any:
         return checking_ops(self.session, model=replica, replica=index)
@@ -144,6 +210,10 @@ class Monitor:
         call = blank_call(target, self.session.model_name(target.module), batch)
         return target, replace(call, runner="virtual" if active() else "real") if is_parallel else call
 
+    def _visit(self, model: nn.Module, batch: Batch, kind: _Kind, entry: object) -> _Visit:
+        target, call = self._begin(model, batch)
+        return _Visit(target, batch, call, kind, entry)
+
     def _first_of_its_shape(self, model: nn.Module, batch: Batch, modes: object, signature: object) -> _Visit:
         target, call = self._begin(model, batch)
         if self._usual_size is None:
@@ -154,66 +224,64 @@ class Monitor:
         if is_listed:
             self._listed[signature] = object()
         if is_new:
-            self._kinds[key] = _Kind(self._listed[signature])
+            self._kinds[key] = _Kind(self._listed[signature], self._rechecks_for_new_kind(call.model))
         kind = self._kinds.get(key) or next(iter(self._kinds.values()))
         if len(self._signatures) >= _MAX_SIGNATURES:
             self._signatures.clear()
         self._signatures[signature] = kind, self._listed.get(signature, kind.entry)
-        visit = _Visit(target, batch, call, *self._signatures[signature], is_listed)
-        if is_new:
-            self._compare(visit)
-        return visit
+        return _Visit(target, batch, call, *self._signatures[signature], is_listed)
 
-    def _revisit(self, model: nn.Module, batch: Batch, known: tuple[_Kind, object] | None) -> _Visit | None:
-        """A call of a known kind can still go wrong through its data."""
-        if known is None:
-            return None
-        target, call = self._begin(model, batch)
-        visit = _Visit(target, batch, call, *known)
-        if not visit.kind.surprised and call.runner != "emulated":
-            visit.kind.surprised = True
-            self._compare(visit)
-        return visit
+    def _rechecks_for_new_kind(self, name: str) -> Rechecks | None:
+        if not self.settings.deep:
+            self.session.skip(COMPARISON, "deep=False leaves only the shape checks")
+        elif len(self._kinds) >= MAX_COMPARISONS:
+            reason = f"only shapes are checked after {MAX_COMPARISONS} kinds"
+            self.session.skip(f"further kinds of call to {name}", reason)
+        else:
+            return Rechecks()
+        return None
 
     def _compare(self, visit: _Visit) -> None:
         session, name = self.session, visit.call.model
-        if not self.settings.deep:
-            session.skip(COMPARISON, "deep=False leaves only the shape checks")
-        elif self._comparisons >= MAX_COMPARISONS:
-            session.skip(
-                f"further kinds of call to {name}", f"only shapes are checked after {MAX_COMPARISONS} comparisons"
-            )
-        else:
-            self._comparisons += 1
-            with session.guarded(f"{COMPARISON} for {name}"):
-                declared = declared_axes(self.settings.batch_dims, visit.target, visit.batch)
-                try:
-                    found = audit_call(visit.target, name, visit.batch, declared)
-                except FailsOnOneDevice as error:
-                    session.skip(f"{COMPARISON} for {name}", f"{error}; make that call run first", "inconclusive")
-                else:
-                    visit.kind.measured = found.call if found.compared else None
-                    # The checks on the call itself also know the replica.
-                    self._record(visit, replace(found, faults=()) if self.settings.check_ops else found)
+        if not (self.settings.deep and self._may_rerun):
+            return
+        with session.guarded(f"{COMPARISON} for {name}"):
+            declared = declared_axes(self.settings.batch_dims, visit.target, visit.batch)
+            try:
+                found = visit.outcome = audit_call(visit.target, name, visit.batch, declared)
+            except FailsOnOneDevice as error:
+                visit.outcome = FailsOnOneDevice(str(error))  # without the traceback, which holds the run's tensors
+                return
+            if found.unrestored:
+                self._may_rerun = False
+                reason = (
+                    f"the audit could not put back {wording.listing(found.unrestored, 3)}, so it checks only shapes"
+                )
+                session.skip(f"further calls of {name}", reason)
+            visit.kind.measured = found.call if found.compared else None
+            # The checks on the call itself also know the replica.
+            self._record(visit, replace(found, faults=()) if self.settings.check_ops else found)
+            if (last := self.settings.last_batches) and self._may_rerun:
+                visit.new += session.record(last.foresee(session, visit.target, visit.batch, declared, found))
 
     def _record(self, visit: _Visit, found: Evidence) -> None:
+        if self.settings.deep:
+            as_it_runs = replace(found, call=replace(found.call, runner=visit.call.runner))
+            found, visit.kind.awaited = self._losses.take_over(as_it_runs)
         findings = diagnosis.findings(found, self.session.ignore)
         visit.kind.findings = findings or visit.kind.findings
         visit.new += self.session.record(findings)
         self.session.note(*diagnosis.not_checked(found))
 
-    def _conclude(
-        self, visit: _Visit | None, seen: real_call.Seen, output: Any, error: Exception | None
-    ) -> _Visit | None:
-        if visit is None:
-            return None
-        measured = visit.kind.measured
-        if visit.is_listed or (measured is None and seen.applied):
+    def _conclude(self, visit: _Visit, seen: real_call.Seen, output: Any, error: Exception | None) -> Evidence | None:
+        """List or count the call. Returns what its shapes show, where they stand in for a comparison."""
+        measured, found = visit.kind.measured, None
+        if visit.is_listed or (measured is None and (seen.applied or error)):
             declared = declared_axes(self.settings.batch_dims, visit.target, visit.batch)
             found = shapes.observe(visit.target, visit.call, visit.batch, declared, seen, output, error)
             if measured is None:
                 self._record(visit, found)
-        if visit.is_listed:
+        if found and visit.is_listed:
             call = shapes.with_measurements(found.call, measured) if measured else found.call
             self.session.put_call(visit.entry, call)
             logger.info(
@@ -221,92 +289,48 @@ class Monitor:
             )
         else:
             self.session.repeat_call(visit.entry)
-        return visit
+        return None if measured else found
 
-    def _explain(self, visit: _Visit | None, seen: real_call.Seen, error: Exception) -> None:
-        """The exception stays the user's own; the diagnosis goes beside it."""
-        if visit is None:
-            return
-        self._conclude(visit, seen, structure.MISSING, error)
-        notes = [f"dpaudit: {finding_text(found)}" for found in visit.kind.findings if found.severity == "error"]
-        vars(error)["__notes__"] = [*getattr(error, "__notes__", ()), *notes[:3]]
-        if self.session.on_finding == "warn":
+    def _explain(self, visit: _Visit, seen: real_call.Seen, error: Exception) -> None:
+        """Find the cause of an exception, or show that one device raises too, or say that neither was done."""
+        key = id(visit.kind), type(error), frames.error_site(error)
+        is_new = key not in self._errors
+        is_parallel = visit.call.runner != "emulated"
+        if is_new and is_parallel and visit.outcome is None and len(self._errors) < MAX_COMPARISONS:
+            self._compare(visit)
+        wrapper = visit.target.wrapper
+        stray = misuse.weights_elsewhere(wrapper) if wrapper and wrapper.device_ids and not seen.applied else None
+        # A refusal that comes before the scatter, or that one device shares, is no fault of the split.
+        is_unrelated = stray or isinstance(visit.outcome, FailsOnOneDevice) or isinstance(error, OUT_OF_MEMORY)
+        by_shapes = self._conclude(visit, seen, structure.MISSING, None if is_unrelated else error)
+        if is_new:
+            found = visit.outcome if isinstance(visit.outcome, Evidence) and visit.outcome.compared else by_shapes
+            causes = [stray] if stray else self._unexplained(visit, found, error)
+            visit.new += self.session.record(causes)
+            if len(self._errors) < 2 * MAX_COMPARISONS:
+                self._errors[key] = [*causes, *visit.kind.findings]
+        if not self._has_returned:
+            self.session.note(never_returned(visit.call.model))
+        misuse.add_notes(error, self._errors.get(key, []))
+        if self.session.on_finding == "warn" and visit.new:
             self.session.announce(visit.new)
+
+    def _unexplained(self, visit: _Visit, found: Evidence | None, error: Exception) -> list[Finding]:
+        name, outcome = visit.call.model, visit.outcome
+        what = f"a call of {name} that raised {wording.error(error)}"
+        if isinstance(error, OUT_OF_MEMORY):
+            self.session.skip(what, "running out of memory is no difference in what is computed")
+        elif visit.call.runner == "emulated" or isinstance(outcome, FailsOnOneDevice):
+            self.session.skip(what, "the model fails on one device too")
+        elif any(explains_an_error(one) for one in (found, outcome) if one):
+            pass
+        elif found and found.compared:
+            return [raises_only_in_parallel(wording.error(error), name, frames.location(frames.error_site(error)))]
+        else:
+            reason = "it was not run on one device; pass the same arguments to dpaudit.audit"
+            self.session.skip(what, reason, "inconclusive")
+        return []
 
 
 def _disagree(outputs: Any) -> bool:
     return outputs is not None and len({call_kinds.signature(output, shapes=False) for output in outputs}) > 1
-
-
-# Each returns the monitor, if any, that wants a DataParallel's calls.
-finders: list[Callable[[nn.DataParallel[Any]], Monitor | None]] = []
-
-
-def _on_data_parallel(run: Any, wrapper: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    monitors = [monitor for find in finders if (monitor := find(wrapper)) and monitor not in _this_thread.inside]
-    for monitor in dict.fromkeys(monitors):
-        run = functools.partial(_through, monitor, run, wrapper)
-    if not monitors or type(wrapper).parallel_apply is nn.DataParallel.parallel_apply:
-        return run(*args, **kwargs)
-    with real_call.replicas_tapped(type(wrapper)):
-        return run(*args, **kwargs)
-
-
-def _through(monitor: Monitor, run: Any, wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return monitor.call(run, wrapper, args, kwargs)
-
-
-@contextmanager
-def data_parallel_tapped() -> Iterator[None]:
-    """While anyone is inside, every DataParallel call is offered to the ``finders``."""
-    with (
-        taps.tap(nn.DataParallel, "__call__", _on_data_parallel),
-        taps.tap(nn.DataParallel, "forward", _on_data_parallel),
-        real_call.replicas_tapped(nn.DataParallel),
-    ):
-        yield
-
-
-@contextmanager
-def watch_data_parallel(session: Session, *, check_ops: bool = False) -> Iterator[None]:
-    """Audit every DataParallel call in the block, the functional form too."""
-    monitors: WeakKeyDictionary[nn.Module, Monitor] = WeakKeyDictionary()
-
-    def find(wrapper: nn.DataParallel[Any]) -> Monitor:
-        # By the inner module, as a script may build a new wrapper for every call.
-        if wrapper.module not in monitors:
-            monitors[wrapper.module] = Monitor(session, Settings(check_ops=check_ops))
-        return monitors[wrapper.module]
-
-    def audited(original: Any) -> Any:
-        @functools.wraps(original)
-        def data_parallel(
-            module: nn.Module,
-            inputs: Any,
-            device_ids: Any = None,
-            output_device: Any = None,
-            dim: int = 0,
-            module_kwargs: Any = None,
-        ) -> Any:
-            def run(*args: Any, **kwargs: Any) -> Any:
-                return original(module, inputs, device_ids, output_device, dim, module_kwargs)
-
-            if taps.is_paused():
-                return run()
-            devices = list(range(torch.cuda.device_count()) if device_ids is None else device_ids)
-            wrapper = wrappers.blank(nn.DataParallel, dim=dim, device_ids=devices, training=module.training)
-            wrapper.module = module
-            args = inputs if isinstance(inputs, tuple) else () if inputs is None else (inputs,)
-            return find(wrapper).call(run, wrapper, args, module_kwargs or {})
-
-        return data_parallel
-
-    with ExitStack() as stack:
-        stack.enter_context(data_parallel_tapped())
-        functional = [Patch(owner, "data_parallel", audited) for owner in (nn.parallel, data_parallel_module)]
-        stack.enter_context(
-            patched([*functional, Patch(data_parallel_module, "parallel_apply", real_call.seeing_replicas)])
-        )
-        finders.append(find)
-        stack.callback(finders.remove, find)
-        yield

@@ -118,5 +118,8 @@ def with_measurements(call: Call, measured: Call) -> Call:
         return measured
     outputs = merged(call.outputs, measured.outputs)
     if is_same_call:  # add what one device returns and the replicas do not
-        outputs += tuple(record for record in measured.outputs if record.path not in {own.path for own in outputs})
+        missing = (record for record in measured.outputs if record.path not in {own.path for own in outputs})
+        outputs += tuple(
+            replace(record, shape=None, chunks=()) for record in missing if record.one_device_shape is not None
+        )
     return replace(call, inputs=merged(call.inputs, measured.inputs), outputs=outputs)

@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import dpaudit
+from dpaudit.api.session import MAX_NAMESAKES
 from dpaudit.dp import monitor
 from tests.dp.models import Classifier, Net, build_case, loud
 
@@ -211,3 +212,10 @@ def test_bad_options_leave_the_model_unwrapped(options):
         dpaudit.wrap(model, **options)
     with pytest.raises(ValueError, match="not wrapped"):
         dpaudit.get_report(model)
+
+
+def test_models_that_a_loop_makes_do_not_swell_the_report():
+    with dpaudit.watch(gpus=2, on_finding="record") as watcher:
+        for _ in range(MAX_NAMESAKES + 5):
+            nn.DataParallel(nn.Softmax(0))(torch.randn(4, 2))
+    assert len(watcher.report.findings) == MAX_NAMESAKES + 1

@@ -133,7 +133,7 @@ def _values(output: Output, parts: tuple[Part | None, ...], found: Evidence) -> 
     path, relation = output.path, output.relation
     dim = found.call.dim if output.joined_on is None else output.joined_on
     shapes = [part.shape for part in parts if part and part.shape is not None]
-    if not shapes or relation in ("equal", "different") or (found.own_gather and not _is_biased(output)):
+    if not shapes or relation in ("equal", "different") or (found.own_gather and not is_biased(output)):
         return None
     if all(shape == () for shape in shapes) and (output.whole is None or output.whole.shape == ()):
         return _scalar(output, found)
@@ -182,7 +182,7 @@ def _values(output: Output, parts: tuple[Part | None, ...], found: Evidence) -> 
             advice,
         )
     is_one_number = all(size == 1 for size in shapes[0])
-    if is_one_number and (_is_biased(output) or found.per_replica_inputs):
+    if is_one_number and (is_biased(output) or found.per_replica_inputs):
         return _scalar(output, found)
     advice = (
         with_fix("leave it out of the output and read it from the module", found)
@@ -196,14 +196,14 @@ def _values(output: Output, parts: tuple[Part | None, ...], found: Evidence) -> 
     )
 
 
-def _is_biased(output: Output) -> bool:
+def is_biased(output: Output) -> bool:
     return output.relation == "weighted" or (output.relation == "reduced" and output.bracketed)
 
 
 def _scalar(output: Output, found: Evidence) -> Finding:
     path, count = output.path, len(output.parts) or found.call.replicas
     per_sample = 'return per-sample values (reduction="none") and reduce them outside forward'
-    if _is_biased(output):
+    if is_biased(output):
         if output.relation == "weighted":
             why = f"the chunks have {wording.listing(found.rows, 9)} samples, but each gets the same weight"
         else:

@@ -1,0 +1,164 @@
+"""Measures what a backward pass sends to chosen tensors, and how each step on the way scales it.
+
+For ``(losses.mean() * 4 / 2).backward()`` with three losses, the gradient sums to 1 at the root, then to 0.5 and to 2,
+and the mean spreads that 2 over three entries. The hooks only keep references, so the pass computes what it would have.
+"""
+
+import functools
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from dpaudit.core import taps
+from dpaudit.core.patches import Patch, patched
+from dpaudit.core.torch_private import autograd as private
+from dpaudit.core.torch_private.common import in_backward
+
+__tracebackhide__ = True
+
+Node = Any
+Edge = tuple[Node, int]
+
+_MARKS = "dpaudit"  # the key in a node's metadata
+_PATIENCE = 4  # backward passes that may miss a marked tensor, as a GAN's first does, before it counts as unused
+
+
+class Stage(NamedTuple):
+    operation: str  # the node that passed this gradient on; empty at the root
+    gradient: Tensor
+
+
+class Backflow(NamedTuple):
+    stages: list[Stage]  # the edges that all of the gradient passes through, from the root
+    gradient: Tensor  # of the marked tensor
+    is_whole_loss: bool  # nothing else that has a gradient was mixed in
+
+
+@dataclass(eq=False)
+class Mark:
+    """It lives in the tensor's graph and dies with it. The callbacks run in the thread that calls backward."""
+
+    on_gradient: Callable[[Backflow], None]
+    on_refusal: Callable[[], None]  # backward was called on it although it is no scalar
+    patience: int = _PATIENCE
+
+
+_waiting: weakref.WeakSet[Mark] = weakref.WeakSet()
+
+
+def mark(tensor: Tensor, wanted: Mark) -> None:
+    """Needs ``backward_tapped``. Later in-place changes of the tensor count as steps on the way."""
+    if tensor.grad_fn is not None:
+        metadata: Any = tensor.grad_fn.metadata
+        metadata.setdefault(_MARKS, []).append((tensor.output_nr, wanted))
+        _waiting.add(wanted)
+
+
+def backward_tapped() -> patched:
+    return patched([Patch(*private.RUN_BACKWARD, _measuring), Patch(*private.FILL_GRADIENTS, _noting_refusal)])
+
+
+def _is_wanted() -> bool:
+    return bool(_waiting) and not (taps.is_paused() or in_backward())
+
+
+def _measuring(original: Any) -> Any:
+    def run_backward(roots: Any, gradients: Any, *args: Any, **kwargs: Any) -> Any:
+        # What torch.autograd.grad returns does not reach the optimizer as it is.
+        if not (_is_wanted() and kwargs.get("accumulate_grad")):
+            return original(roots, gradients, *args, **kwargs)
+        seeds = [(_edge(root), gradient) for root, gradient in zip(roots, gradients, strict=False)]
+        nodes = _leaves_first([node for (node, _), _ in seeds])
+        with ExitStack() as hooks:
+            probes = [(wanted, _probe(seeds, nodes, edge, hooks)) for edge, wanted in _marks(nodes)]
+            result = original(roots, gradients, *args, **kwargs)
+        for wanted in list(_waiting):
+            wanted.patience -= 1
+            if wanted.patience <= 0:
+                _waiting.discard(wanted)
+        for wanted, read in probes:
+            if flow := read():
+                _waiting.discard(wanted)
+                wanted.on_gradient(flow)
+        return result
+
+    return run_backward
+
+
+def _noting_refusal(original: Any) -> Any:
+    def fill_gradients(roots: Any, gradients: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return original(roots, gradients, *args, **kwargs)
+        except RuntimeError:
+            if _is_wanted():
+                bare = [root for root, given in zip(roots, gradients, strict=False) if given is None]
+                for _, wanted in _marks(_leaves_first([_edge(root)[0] for root in bare])):
+                    wanted.on_refusal()
+            raise
+
+    return fill_gradients
+
+
+def _edge(root: Any) -> Edge:
+    return root.grad_fn if isinstance(root, Tensor) else root.node, root.output_nr
+
+
+def _marks(nodes: Sequence[Node]) -> list[tuple[Edge, Mark]]:
+    found = (((node, output), wanted) for node in nodes for output, wanted in node.metadata.get(_MARKS, ()))
+    return [(edge, wanted) for edge, wanted in found if wanted in _waiting]
+
+
+def _leaves_first(roots: Sequence[Node]) -> list[Node]:
+    """The graph down to the marked nodes. It can be deeper than Python's stack."""
+    order, seen, stack = [], set(), [(root, False) for root in roots]
+    while stack:
+        node, is_done = stack.pop()
+        if is_done:
+            order.append(node)
+        elif node is not None and node not in seen:
+            seen.add(node)
+            stack.append((node, True))
+            if _MARKS not in node.metadata:
+                stack += [(child, False) for child, _ in node.next_functions]
+    return order
+
+
+def _probe(
+    seeds: Sequence[tuple[Edge, Tensor]], nodes: Sequence[Node], target: Edge, hooks: ExitStack
+) -> Callable[[], Backflow | None]:
+    """Put hooks on the way to the target. Returns what reads them after the pass."""
+    onward: dict[Node, list[int]] = {}  # the nodes above the target, each with its inputs that lead there
+    for node in nodes:
+        if inputs := [at for at, edge in enumerate(node.next_functions) if edge == target or edge[0] in onward]:
+            onward[node] = inputs
+    starts = [(edge, gradient) for edge, gradient in seeds if edge == target or edge[0] in onward]
+    stages = [Stage("", gradient) for _, gradient in starts] if len(starts) == 1 else []
+    arrived: list[Tensor | None] = []
+
+    def keep(name: str, at: int, gradients: Sequence[Tensor | None], _: object) -> None:
+        if (gradient := gradients[at]) is not None:
+            stages.append(Stage(name, gradient))
+
+    for node, at in _bottlenecks(onward, [edge for edge, _ in starts]):
+        hooks.callback(node.register_hook(functools.partial(keep, node.name(), at)).remove)
+    hooks.callback(target[0].register_prehook(lambda gradients: arrived.append(gradients[target[1]])).remove)
+    is_whole = len(seeds) == 1 and all(
+        len(inputs) == sum(child is not None for child, _ in node.next_functions) for node, inputs in onward.items()
+    )
+    return lambda: Backflow(stages, arrived[0], is_whole) if starts and arrived and arrived[0] is not None else None
+
+
+def _bottlenecks(onward: dict[Node, list[int]], starts: Sequence[Edge]) -> Iterator[Edge]:
+    """The inputs that every path to the target passes through, from the root."""
+    incoming = Counter(node for node, _ in starts)
+    width = len(starts)
+    for node, inputs in reversed(onward.items()):
+        width += len(inputs) - incoming[node]
+        incoming.update(node.next_functions[at][0] for at in inputs)
+        if width == 1:
+            yield node, inputs[0]

@@ -1,0 +1,164 @@
+"""Follows a model's gathered losses into the script's backward pass, which shows how the script reduces them."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from math import isclose, isfinite
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dpaudit.api.session import Session
+from dpaudit.core import frames, trees
+from dpaudit.core.batch import Batch, chunk_rows
+from dpaudit.core.paths import OUTPUT, KeyPath
+from dpaudit.dp import backflow
+from dpaudit.dp.evidence import Evidence, Output, Relation
+from dpaudit.dp.rules import gather, loss_use
+from dpaudit.dp.rules.loss_use import LossUse, Reduction
+from dpaudit.report.records import Finding, Location
+
+__tracebackhide__ = True
+
+_TRIES = 8  # calls that are followed after a comparison: the first may have no backward, or overflow in it
+_CALLERS, _LINES = 4, 200  # where the reducing line is looked for
+_REDUCTIONS: dict[str, Reduction] = {"MeanBackward": "mean", "SumBackward": "sum"}
+
+
+@dataclass
+class Awaited:
+    """The outputs of one kind of call whose use is still to be seen."""
+
+    found: Evidence
+    outputs: dict[KeyPath, Output]
+    tries: int = _TRIES
+
+
+@dataclass(frozen=True)
+class _GatheredCall:
+    awaited: Awaited
+    rows: tuple[int, ...]
+    values: dict[KeyPath, Tensor]  # detached
+    callers: Sequence[frames.Site]
+
+
+class GatheredLosses:
+    """For one model."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._unjudged: dict[KeyPath, set[Finding]] = {}
+        self._usual: dict[KeyPath, tuple[Relation, Reduction]] = {}  # as last seen with several replicas
+
+    def take_over(self, found: Evidence) -> tuple[Evidence, Awaited]:
+        """The evidence without the outputs that are judged here."""
+        outputs = {output.path: output for output in loss_use.judged_by_use(found)}
+        for path, output in outputs.items():
+            # A loop that reduces rightly in training is trusted to do so in evaluation.
+            if path not in self._usual or gather.is_biased(output):
+                self._suppose(path, loss_use.unjudged(output, found))
+        rest = tuple(output for output in found.outputs if output.path not in outputs)
+        return replace(found, outputs=rest), Awaited(found, outputs, _TRIES if found.compared else 0)
+
+    def _suppose(self, path: KeyPath, info: Finding | None) -> None:
+        known = self._unjudged.setdefault(path, set())
+        if info and all(other.rule != info.rule for other in known):
+            known.add(info)
+            self._session.suppose(info)
+
+    def follow(self, awaited: Awaited, batch: Batch, result: Any) -> None:
+        awaited.tries -= 1
+        found, tensors = awaited.found, trees.tensors(result, OUTPUT)
+        size = batch.size(found.call.dim)
+        is_as_compared = size == sum(found.rows) or found.own_scatter
+        rows = found.rows if is_as_compared else tuple(map(len, chunk_rows(size, found.call.replicas)))
+        stacked = [output.path for output in loss_use.judged_by_use(found) if output.path in tensors]
+        stack = (frame for frame in frames.outwards() if frames.code_owner(frame.f_code.co_filename) < frames.TORCH)
+        callers = [(frame.f_code, frame.f_lineno) for frame in stack][:_CALLERS]
+        call = _GatheredCall(awaited, rows, {path: tensors[path].detach().clone() for path in stacked}, callers)
+        for path in awaited.outputs.keys() & tensors.keys():
+            on_gradient = functools.partial(self._on_gradient, call, awaited.outputs[path])
+            on_refusal = functools.partial(self._on_refusal, found, awaited.outputs[path])
+            backflow.mark(tensors[path], backflow.Mark(on_gradient, on_refusal))
+
+    def _on_refusal(self, found: Evidence, output: Output) -> None:
+        """Not announced: torch's own error follows."""
+        with self._session.guarded(f"the use of {output.path}"):
+            if found.call.runner != "emulated":
+                self._session.withdraw(*self._unjudged.pop(output.path, ()))
+                self._session.record([loss_use.refused(output, found, frames.here())])
+
+    def _on_gradient(self, call: _GatheredCall, output: Output, flow: backflow.Backflow) -> None:
+        new: list[Finding] = []
+        with self._session.guarded(f"the use of {output.path}"), torch.no_grad():
+            if use := _measure(call, output, flow):
+                call.awaited.outputs.pop(output.path, None)
+                new = self._judge(output, call.awaited.found, use)
+        self._session.announce(new)
+
+    def _judge(self, output: Output, found: Evidence, use: LossUse) -> list[Finding]:
+        path = output.path
+        if len(use.rows) > 1:
+            self._usual[path] = output.relation, use.reduction
+        elif path in self._usual:  # one value is its own mean and sum, so the earlier calls must say which is meant
+            relation, reduction = self._usual[path]
+            output, use = replace(output, relation=relation), replace(use, reduction=reduction)
+        result = loss_use.judged(output, found, use)
+        self._session.withdraw(*self._unjudged.pop(path, ()))
+        if result and result.severity != "info":
+            return self._session.record([result])
+        self._suppose(path, result)
+        return []
+
+
+def _measure(call: _GatheredCall, output: Output, flow: backflow.Backflow) -> LossUse | None:
+    """None if this pass shows nothing: it overflowed, or the loss or its weight is zero."""
+    found, ran = call.awaited.found, len(call.rows)
+    gradients = [*(stage.gradient for stage in flow.stages), flow.gradient]
+    if any(gradient.is_complex() for gradient in gradients) or not call.values[output.path].any():
+        return None
+    totals = [gradient.double().sum().item() for gradient in gradients]
+    if not all(total and isfinite(total) for total in totals):
+        return None
+    tolerance = max(1e-4, *(2 * torch.finfo(gradient.dtype).eps for gradient in gradients))
+    gains = [after / before for before, after in pairwise(totals)]
+    sizes = [gradient.numel() for gradient in gradients]
+    weights: tuple[float, ...] = ()
+    reduction: Reduction
+    if found.call.runner == "emulated":
+        operations = [stage.operation.rstrip("0123456789") for stage in flow.stages[1:]]
+        reduction = next((_REDUCTIONS[name] for name in reversed(operations) if name in _REDUCTIONS), "other")
+        factors = [gain for name, gain in zip(operations, gains, strict=False) if name not in _REDUCTIONS]
+    elif flow.gradient.dim() and flow.gradient.size(found.call.dim) == ran:
+        weights = tuple(flow.gradient.double().movedim(found.call.dim, 0).reshape(ran, -1).sum(1).tolist())
+        # The root's own gradient is a step too, from the number 1.
+        reduction, factors = _reduction([totals[0], *gains], [1, *sizes], ran, tolerance)
+    else:
+        return None
+    summed = (other.path for other in found.outputs if other.relation == "sum" and other.path != output.path)
+    counts = tuple(call.values[path].double().mean().item() for path in summed if path in call.values)
+    lines = _lines_after(call.callers)
+    return LossUse(call.rows, weights, reduction, tuple(factors), counts, flow.is_whole_loss, tolerance, lines)
+
+
+def _reduction(gains: list[float], sizes: list[int], ran: int, tolerance: float) -> tuple[Reduction, list[float]]:
+    """The last step that spreads the gradient over the replicas, and the gains of the other steps."""
+    growths = [after / before for before, after in pairwise(sizes)]
+    at = next((at for at in reversed(range(len(gains))) if growths[at] > 1 and growths[at] % ran == 0), None)
+    if at is None or ran == 1:
+        return "other", gains
+    others = gains[:at] + gains[at + 1 :]
+    if isclose(gains[at], 1, rel_tol=tolerance):
+        return "mean", others
+    return "sum" if isclose(gains[at], growths[at], rel_tol=tolerance) else "other", others
+
+
+def _lines_after(callers: Sequence[frames.Site]) -> tuple[Location, ...]:
+    sites = (
+        (code, line)
+        for code, start in callers
+        for line in sorted({line for _, _, line in code.co_lines() if line and start <= line < start + _LINES})
+    )
+    return frames.locations(tuple(sites))

@@ -1,0 +1,254 @@
+"""Watches what a script does to a DataParallel between its calls: attributes, checkpoints, and whether it is called.
+
+Scripts try one way and fall back on another, so these findings are supposed at first and withdrawn if that happens.
+"""
+
+import dis
+import sys
+import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import nn
+
+from dpaudit.api.session import Session
+from dpaudit.core import frames, taps
+from dpaudit.core.numerics import same_values
+from dpaudit.dp.rules import misuse
+from dpaudit.report.records import Finding, Location
+from dpaudit.report.terminal import finding_text
+
+__tracebackhide__ = True
+
+Wrapper = nn.DataParallel[Any]
+
+_WRAPPERS_OWN = {"module", "device_ids", "output_device", "src_device_obj", "dim", "training"}
+_WHAT = "the use of a DataParallel"
+
+
+class WrapperUse:
+    """For one report. It holds no reference to a model."""
+
+    def __init__(self, session: Session, model: nn.Module | None = None) -> None:
+        """Given a model, it watches only the wrappers of that one."""
+        self.session = session
+        self._only = None if model is None else weakref.ref(_inner(model))
+        self._reads: dict[str, Finding] = {}
+        self._sets: weakref.WeakKeyDictionary[nn.Module, dict[str, Finding]] = weakref.WeakKeyDictionary()
+        self._loads: weakref.WeakKeyDictionary[nn.Module, Finding] = weakref.WeakKeyDictionary()
+        self._called: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._uncalled: weakref.WeakKeyDictionary[nn.Module, _Bypass] = weakref.WeakKeyDictionary()
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(taps.tap(nn.DataParallel, "__init__", _on_init))
+            stack.enter_context(taps.tap(nn.DataParallel, "__getattr__", _on_getattr))
+            stack.enter_context(taps.tap(nn.DataParallel, "__setattr__", _on_setattr))
+            stack.enter_context(taps.tap(nn.Module, "load_state_dict", _on_load))
+            _watching.append(self)
+            stack.callback(_watching.remove, self)
+            stack.push(self._end)
+            yield
+
+    def concerns(self, model: nn.Module, *, or_its_twin: bool = False) -> bool:
+        """A checkpoint is usually loaded into a new model of the same kind."""
+        if self._only is None or (own := self._only()) is (other := _inner(model)):
+            return True
+        return or_its_twin and own is not None and type(own) is type(other) and _keys(own) == _keys(other)
+
+    def _end(self, kind: object, error: BaseException | None, trace: object) -> None:
+        is_cut_short = error is not None and not (isinstance(error, SystemExit) and not error.code)
+        for bypass in list(self._uncalled.values()):
+            bypass.close(withdraw=is_cut_short)
+        with self.session.guarded(_WHAT):
+            for wrapper in list(self._sets):
+                self._settle_sets(wrapper)
+            if isinstance(error, AttributeError) and error.name not in self._reads:  # as from getattr(model, name)
+                self.missed(error.obj, error.name, frames.location(frames.error_site(error)))
+
+    def built(self, wrapper: Wrapper) -> None:
+        module = wrapper.module
+        if len(wrapper.device_ids) > 1 and module not in self._called and module not in self._uncalled:
+            self._uncalled[module] = _Bypass(self.session, wrapper)
+
+    def called(self, wrapper: Wrapper, module: nn.Module) -> list[Finding]:
+        """The findings that are now certain. This runs on every call."""
+        self._called.add(module)
+        if self._uncalled and (bypass := self._uncalled.pop(module, None)):
+            bypass.close(withdraw=True)
+        return self._settle_sets(wrapper) if self._sets else []
+
+    def missed(self, wrapper: Any, name: str | None, location: Location | None) -> Finding | None:
+        module = getattr(wrapper, "module", None) if isinstance(wrapper, nn.DataParallel) else None
+        if module is None or name is None or name not in dir(module):
+            return None
+        found = self._reads[name] = misuse.read_on_wrapper(name, type(module).__name__, location)
+        self.session.suppose(found)
+        return found
+
+    def fell_back(self, name: str | None) -> None:
+        if name in self._reads:
+            self.session.withdraw(self._reads.pop(name))
+
+    def was_set(self, wrapper: Wrapper, name: str, location: Location | None) -> None:
+        if name in dir(wrapper.module) and not _agree(wrapper, name):
+            found = misuse.set_on_wrapper(name, type(wrapper.module).__name__, location)
+            self.session.suppose(self._sets.setdefault(wrapper, {}).setdefault(name, found))
+
+    def _settle_sets(self, wrapper: Any) -> list[Finding]:
+        """A script may set an attribute on both."""
+        sets = self._sets.pop(wrapper, {})
+        self.session.withdraw(*sets.values())
+        return self.session.record(found for name, found in sets.items() if not _agree(wrapper, name))
+
+    def loaded(self, model: nn.Module, pairs: list[tuple[str, str]], raised: bool) -> list[Finding]:
+        inner = _inner(model)
+        if not pairs:
+            if not raised and inner in self._loads:
+                self.session.withdraw(self._loads.pop(inner))
+            return []
+        found = self._loads[inner] = misuse.unloaded(pairs, type(inner).__name__, raised, frames.here())
+        return self.session.suppose(found)
+
+
+class _Bypass:
+    """Until a wrapper's first call: notices when the module inside it, or a part of that, runs without it."""
+
+    def __init__(self, session: Session, wrapper: Wrapper) -> None:
+        module = wrapper.module
+        self._session, self._built = session, frames.here()
+        self._name, self._devices = type(module).__name__, len(wrapper.device_ids)
+        self._found: list[Finding] = []
+        self.parts = weakref.WeakSet([module, *module.children()])
+        self._taps = ExitStack()
+        weakref.finalize(module, self._taps.close).atexit = False
+        for kind in {type(part) for part in self.parts}:
+            self._taps.enter_context(taps.tap(kind, "__call__", _on_direct_call))
+        _bypasses.append(self)
+        self._taps.callback(_bypasses.remove, self)
+
+    def ran(self, part: nn.Module) -> None:
+        trains = part.training and torch.is_grad_enabled()
+        if self._found and not trains:
+            return
+        # The line to mend is the one that reaches into the module, not one in its own methods.
+        inside = [frame for owner, frame in frames.methods(frames.outwards(), nn.Module) if owner in self.parts]
+        frame = frames.user_frame((inside[-1].f_back if inside else None) or sys._getframe())
+        location = frames.location((frame.f_code, frame.f_lineno))
+        self._session.withdraw(*self._found)
+        self._found = self._session.suppose(
+            misuse.never_called(self._name, self._devices, trains, self._built, location)
+        )
+        if trains:
+            self._taps.close()
+
+    def close(self, withdraw: bool) -> None:
+        self._taps.close()
+        if withdraw:
+            self._session.withdraw(*self._found)
+
+
+_watching: list[WrapperUse] = []
+_bypasses: list[_Bypass] = []
+
+
+def weights_elsewhere(wrapper: Wrapper) -> Finding | None:
+    """The first thing that DataParallel's forward checks."""
+    index: Any = wrapper.device_ids[0]
+    first = getattr(wrapper, "src_device_obj", None) or torch.device(f"cuda:{index}" if type(index) is int else index)
+    for name, tensor in chain(wrapper.module.named_parameters(), wrapper.module.named_buffers()):
+        if tensor.device != first:
+            return misuse.weights_elsewhere(name, str(tensor.device), str(first), frames.here())
+    return None
+
+
+def add_notes(error: BaseException, findings: list[Finding]) -> None:
+    """The exception stays the user's own; the diagnosis goes beside it."""
+    notes = [f"dpaudit: {finding_text(found)}" for found in findings if found.severity == "error"]
+    if notes:
+        vars(error)["__notes__"] = list(dict.fromkeys([*getattr(error, "__notes__", ()), *notes[:3]]))
+
+
+def _agree(wrapper: Wrapper, name: str) -> bool:
+    outer, inner = getattr(wrapper, name, None), getattr(wrapper.module, name, None)
+    return outer is inner or (not callable(outer) and same_values(outer, inner, 0.0))
+
+
+def _inner(model: nn.Module) -> nn.Module:
+    return getattr(model, "module", model) if isinstance(model, nn.DataParallel) else model
+
+
+def _keys(model: nn.Module) -> list[str]:
+    """Those of its state_dict, without running its hooks."""
+    return [name for name, _ in chain(model.named_parameters(), model.named_buffers())]
+
+
+def _concerned(model: nn.Module, *, or_its_twin: bool = False) -> list[WrapperUse]:
+    return [use for use in _watching if use.concerns(model, or_its_twin=or_its_twin)]
+
+
+def _on_init(run: Any, wrapper: Wrapper, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    run(*args, **kwargs)
+    for use in _concerned(wrapper) if isinstance(wrapper.module, nn.Module) else ():
+        with use.session.guarded(_WHAT):
+            use.built(wrapper)
+
+
+def _on_direct_call(run: Any, part: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    for bypass in [bypass for bypass in _bypasses if part in bypass.parts]:
+        bypass.ran(part)
+    return run(*args, **kwargs)
+
+
+def _on_getattr(run: Any, wrapper: Wrapper, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    (name,) = args
+    if name == "module":
+        if isinstance(handled := sys.exc_info()[1], AttributeError) and handled.obj is wrapper:
+            for use in _watching:
+                use.fell_back(handled.name)
+        return run(name)
+    try:
+        return run(name)
+    except AttributeError as error:
+        # hasattr, getattr and a subclass that passes attributes on come here through a call, and expect to miss.
+        frame = frames.caller()
+        if dis.opname[frame.f_code.co_code[frame.f_lasti]] in ("LOAD_ATTR", "LOAD_METHOD") and name[:2] != "__":
+            for use in _concerned(wrapper):
+                with use.session.guarded(_WHAT):
+                    add_notes(error, list(filter(None, [use.missed(wrapper, name, frames.here())])))
+        raise
+
+
+def _on_setattr(run: Any, wrapper: Wrapper, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    run(*args)
+    name = args[0]
+    if name in _WRAPPERS_OWN or name.startswith("_") or hasattr(type(wrapper), name) or not hasattr(wrapper, "module"):
+        return
+    if frames.caller().f_locals.get("self") is wrapper:
+        return  # a subclass may keep what it likes on itself
+    for use in _concerned(wrapper):
+        with use.session.guarded(_WHAT):
+            use.was_set(wrapper, name, frames.here())
+
+
+def _on_load(run: Any, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    try:
+        result = run(*args, **kwargs)
+    except RuntimeError as error:
+        given = args[0] if args else kwargs["state_dict"]
+        for use in _concerned(model, or_its_twin=True):
+            with use.session.guarded(_WHAT):
+                own = _keys(model)
+                pairs = misuse.keys_apart_by_wrapper([key for key in own if key not in given], given.keys() - own)
+                add_notes(error, use.loaded(model, pairs, raised=True))
+        raise
+    for use in _concerned(model, or_its_twin=True):
+        new = []
+        with use.session.guarded(_WHAT):
+            new = use.loaded(model, misuse.keys_apart_by_wrapper(*result), raised=False)
+        use.session.announce(new)
+    return result

@@ -1,0 +1,173 @@
+"""Says when a known kind of call is to be compared again, because forward may now take another branch.
+
+That is when a switch has a new value: a number or string among the arguments, a module's mode, an attribute of a module
+or of its configuration. What cannot be seen, such as a global or the data, is left to a recheck now and then.
+"""
+
+import dataclasses
+import operator
+import time
+import weakref
+from argparse import Namespace
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from enum import Enum
+from itertools import compress, count, repeat
+from numbers import Number
+from types import SimpleNamespace
+from typing import Any
+
+from torch import nn
+
+from dpaudit.core import trees
+
+FIRST_RECHECK = 256  # calls of one kind; further ones follow when the count doubles, or there is time for them
+_TIME_SHARE = 0.002
+_EVERY_CALL_CHANGES, _OCCASIONAL_CHANGES = 8, 32  # of one switch, each compared; then only every 2**n-th is
+_MOST_CHANGES = 64  # compared for one kind of call
+_WIDEST = 256  # more entries than this are data, such as a vocabulary, and no settings
+
+_PLAIN = (str, Number, Enum, type(None))
+_MODULE_OWN = frozenset(vars(nn.Module())) | frozenset(vars(nn.Module))
+
+
+@dataclasses.dataclass
+class _History:
+    """Of one switch."""
+
+    values: set[object]
+    changes: int = 0
+    changed_at: int = -1  # the call
+
+
+class Rechecks:
+    """For one kind of call. It holds no reference to the model."""
+
+    def __init__(self) -> None:
+        self.skipped: str | None = None  # the first switch that changed too often for each value to be compared
+        self._calls = self._compared_changes = 0
+        self._next_recheck, self._affordable_at = FIRST_RECHECK, 0.0
+        self._attributes: _Attributes | None = None
+        self._arguments: dict[str, object] = {}
+        self._histories: dict[str, _History] = {}
+
+    def is_due(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """This runs on every call. The first is due."""
+        self._calls += 1
+        before, self._arguments = self._arguments, {}
+        _plain_arguments("args", enumerate(args), self._arguments)
+        _plain_arguments("kwargs", kwargs.items(), self._arguments)
+        changes = self._attributes.changes() if self._attributes else None
+        if changes is None or (self._calls % FIRST_RECHECK == 0 and self._is_time()):
+            self._attributes = _Attributes(module)
+            return True
+        if self._arguments != before:
+            changes += [
+                (name, before.get(name), new) for name, new in self._arguments.items() if before.get(name) != new
+            ]
+        if not changes or not any([self._is_worth_comparing(*change) for change in changes]):  # noqa: C419
+            return False
+        self._compared_changes += 1
+        return True
+
+    @contextmanager
+    def comparing(self) -> Iterator[None]:
+        start = time.monotonic()
+        yield
+        self._affordable_at = start + (time.monotonic() - start) / _TIME_SHARE
+
+    def _is_time(self) -> bool:
+        if self._calls < self._next_recheck and time.monotonic() < self._affordable_at:
+            return False
+        self._next_recheck = 2 * self._calls
+        return True
+
+    def _is_worth_comparing(self, name: str, old: object, new: object) -> bool:
+        history = self._histories.get(name) or self._histories.setdefault(name, _History({old}))
+        if new in history.values:
+            return False
+        history.changes += 1
+        allowed = _EVERY_CALL_CHANGES if history.changed_at == self._calls - 1 else _OCCASIONAL_CHANGES
+        history.changed_at = self._calls
+        is_due = history.changes <= allowed or (history.changes.bit_count() == 1 and history.changes < FIRST_RECHECK)
+        if is_due and self._compared_changes < _MOST_CHANGES:
+            history.values.add(new)
+            return True
+        self.skipped = self.skipped or name
+        return False
+
+
+def _plain_arguments(prefix: str, entries: Any, found: dict[str, object], depth: int = 0) -> None:
+    """Lists are left out: they hold one entry per sample."""
+    for key, value in entries:
+        if hasattr(value, "__torch_function__"):
+            continue
+        if isinstance(value, _PLAIN):
+            found[f"{prefix}[{key!r}]"] = value
+        elif depth < 2 and (settings := _settings(value)):
+            _plain_arguments(f"{prefix}[{key!r}]", settings.items(), found, depth + 1)
+
+
+def _settings(value: Any) -> Mapping[Any, Any] | None:
+    if isinstance(value, Namespace | SimpleNamespace):
+        value = vars(value)
+    elif dataclasses.is_dataclass(value):
+        value = dict(trees.children(value))
+    return value if isinstance(value, Mapping) and len(value) <= _WIDEST else None
+
+
+class _Attributes:
+    """A model's switches in flat lists, so that looking at them all takes no Python loop."""
+
+    def __init__(self, model: nn.Module) -> None:
+        own: list[tuple[str, Any, str]] = []  # each switch's name, its holder and its key
+        configs: dict[int, list[tuple[str, Any, Any]]] = {}
+        for path, module in model.named_modules():
+            prefix, holder = f"{path}." if path else "", weakref.proxy(module)
+            own.append((f"{prefix}training", holder, "training"))
+            for name, value in _declared(module).items():
+                if isinstance(value, _PLAIN):
+                    own.append((prefix + name, holder, name))
+                elif (config := _config(value)) is not None and id(config) not in configs:
+                    plain = (key for key, item in config.items() if isinstance(item, _PLAIN))
+                    configs[id(config)] = [(f"{prefix}{name}.{key}", config, key) for key in plain]
+        inner = [switch for switches in configs.values() for switch in switches]
+        self._names = [name for name, _, _ in (*own, *inner)]
+        self._own, self._inner = ([[switch[part] for switch in group] for part in (1, 2)] for group in (own, inner))
+        self._values = self._read()
+
+    def _read(self) -> list[Any]:
+        return [*map(getattr, *self._own, repeat(None)), *map(dict.get, *self._inner)]
+
+    def changes(self) -> list[tuple[str, object, object]] | None:
+        """Each switch that has changed, with its old and new value. None if a module was replaced."""
+        try:
+            values = self._read()
+        except ReferenceError:
+            return None
+        changes = []
+        for at in compress(count(), map(operator.is_not, values, self._values)):
+            # Holding a tensor that forward has left there would keep its graph alive.
+            new = values[at] if isinstance(values[at], _PLAIN) else type(values[at])
+            if new != self._values[at]:
+                changes.append((self._names[at], self._values[at], new))
+            self._values[at] = new
+        return changes
+
+
+def _declared(module: nn.Module) -> dict[str, Any]:
+    """The attributes of a module and of its classes. Those of torch's own layers are sizes and rates."""
+    kinds = [kind for kind in type(module).__mro__[:-1] if not kind.__module__.startswith("torch.")]
+    holders = (*reversed(kinds), module) if kinds else ()
+    found = {name: value for holder in holders for name, value in vars(holder).items()}
+    return {name: value for name, value in found.items() if name not in _MODULE_OWN and not name.startswith("__")}
+
+
+def _config(value: Any) -> dict[Any, Any] | None:
+    """The entries of a dict or an object of settings. One with tensors or modules is not ours to keep alive."""
+    if callable(value) or hasattr(value, "__torch_function__"):
+        return None
+    entries = value if isinstance(value, dict) else getattr(value, "__dict__", None)
+    if not isinstance(entries, dict) or len(entries) > _WIDEST:
+        return None
+    return None if any(callable(item) or hasattr(item, "__torch_function__") for item in entries.values()) else entries

@@ -1,0 +1,216 @@
+"""Rules on what a script does with a value that comes back once per replica, such as a loss.
+
+A constant factor may be a loss weight, a GradScaler or gradient accumulation, which one device has too. So the step
+that reduces the replicas' values decides, and a factor counts only if it equals a number that changes with the devices.
+"""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from math import isclose
+from typing import Literal
+
+from dpaudit.dp.evidence import Evidence, Output
+from dpaudit.dp.rules import gather
+from dpaudit.report import wording
+from dpaudit.report.catalog import finding
+from dpaudit.report.records import Finding, Location, Severity
+
+Reduction = Literal["mean", "sum", "other"]
+
+_PER_REPLICA = ("same", "mean", "weighted", "sum", "max", "min", "reduced")
+# These only choose the line to show.
+_LOOKS = {
+    "mean": r"\bmean\(",
+    "sum": r"\bsum\(|ones_like",
+    "other": r"\[-?\d+\]|\b(mean|sum|max|min)\(",
+    "devices": r"(?i)[*/].*(gpu|device|replica|world)",
+}
+
+
+@dataclass(frozen=True)
+class LossUse:
+    """How one backward pass reached a gathered value."""
+
+    rows: tuple[int, ...]  # of each replica that ran
+    weights: tuple[float, ...]  # the gradient of each replica's value; empty if the call ran on one device
+    reduction: Reduction
+    factors: tuple[float, ...]  # by which the other steps from the root scale the gradient
+    counts: tuple[float, ...]  # the call's other summed outputs, as one replica has them on average
+    is_whole_loss: bool
+    tolerance: float
+    lines: tuple[Location, ...]  # the call's line and those that follow it
+
+    def equals(self, value: float, expected: float) -> bool:
+        return isclose(value, expected, rel_tol=self.tolerance)
+
+    def is_weighted_as(self, shares: Sequence[float]) -> bool:
+        scale = sum(self.weights) / sum(shares)
+        return all(self.equals(weight, share * scale) for weight, share in zip(self.weights, shares, strict=True))
+
+    def line(self, looks: str) -> Location | None:
+        likely = [line for line in self.lines if re.search(_LOOKS[looks], line.source.partition("#")[0])]
+        return min(likely, key=lambda line: "loss" not in line.source.lower(), default=next(iter(self.lines), None))
+
+
+def judged_by_use(found: Evidence) -> list[Output]:
+    """The outputs that gather stacks, one for each replica, so that it is up to the script to reduce them."""
+
+    def is_stacked(output: Output) -> bool:
+        shapes = {part and part.shape for part in (*output.parts, *filter(None, [output.whole]))}
+        if len(shapes) != 1 or (shape := shapes.pop()) is None:
+            return False
+        if output.relation in _PER_REPLICA:
+            return not shape or (-len(shape) <= found.call.dim < len(shape) and shape[found.call.dim] == 1)
+        # A lone replica's loss equals one device's, but the script may still scale it by the number of devices.
+        is_alone = output.relation == "equal" and len(output.parts) == 1 and output.is_scalar
+        return is_alone or (output.relation == "unknown" and not shape)
+
+    return [] if found.failure or found.cuts or found.own_gather else list(filter(is_stacked, found.outputs))
+
+
+def unjudged(output: Output, found: Evidence) -> Finding | None:
+    """While no gradient has shown its use, as in evaluation or for a value that is only logged."""
+    if (base := _by_values(output, found)) is None:
+        return None
+    if found.call.runner == "emulated":
+        why = "the call ran on one device; `dpaudit run --gpus N` shows how the script reduces it on several"
+    else:
+        why = "no gradient has come back to it, so how the script reduces it was not seen"
+    advice = base.help if gather.is_biased(output) else "check that the script reduces it as the first note says"
+    notes = base.notes if base.rule != "unexpected-concat" else base.notes[::-1]
+    return replace(base, severity="info", notes=(*notes, why), help=advice)
+
+
+def refused(output: Output, found: Evidence, location: Location | None) -> Finding:
+    base = _by_values(output, found)
+    return finding(
+        "scalar-gather",
+        f"backward is called on {output.path}, which comes back once per replica and is no scalar",
+        severity="error",
+        path=str(output.path),
+        location=location,
+        notes=base.notes if base else (),
+        help=f"call .{_right_reduction(output)}() on it first",
+        model=found.call.model,
+    )
+
+
+def judged(output: Output, found: Evidence, use: LossUse) -> Finding | None:
+    """None if the script's reduction gives the one-device gradient."""
+    if output.relation == "unknown":
+        return unjudged(output, found)
+    if not use.weights:
+        if use.reduction == "other" or any(use.equals(factor, 1) for factor in use.factors):
+            # The reduction may be behind `if n_gpu > 1`, and a factor of 1 may be the number of devices.
+            return _by_values(output, found) if gather.is_biased(output) else unjudged(output, found)
+        use = replace(use, weights=(1.0,) * len(use.rows), is_whole_loss=False)
+    scaled = _wrong_scale(output, found, use) if output.relation not in ("max", "min", "reduced") else None
+    return scaled if scaled and scaled.severity == "error" else _wrong_weights(output, found, use) or scaled
+
+
+def _by_values(output: Output, found: Evidence) -> Finding | None:
+    base = next(gather.findings(replace(found, outputs=(output,))), None)
+    return base and replace(base, model=found.call.model)
+
+
+def _right_reduction(output: Output) -> Reduction:
+    return "sum" if output.relation == "sum" else "mean"
+
+
+def _wrong_weights(output: Output, found: Evidence, use: LossUse) -> Finding | None:
+    """Whether the replicas count as much as they should, relative to each other."""
+    relation, counted = output.relation, sum(weight != 0 for weight in use.weights)
+    is_even, is_by_rows = use.is_weighted_as([1] * len(use.rows)), use.is_weighted_as(use.rows)
+    fits = {
+        "sum": is_even,
+        "mean": is_even or is_by_rows,
+        "weighted": is_by_rows,
+        "max": counted == 1,
+        "min": counted == 1,
+        # No weights that we know of recover it, so weights of the script's own get the benefit of the doubt.
+        "reduced": not (is_even or is_by_rows) and counted > 1,
+    }
+    if fits.get(relation, True) or (base := _by_values(output, found)) is None:
+        return None
+    shares = wording.listing((f"{weight / sum(use.weights):.3g}" for weight in use.weights), 9)
+    weighted = f"in backward the replicas count {shares}"
+    if relation == "weighted":
+        worst = max(weight / sum(use.weights) * sum(use.rows) / rows for weight, rows in _pairs(use))
+        weighted += f", which gives some samples {_times(worst)} times their one-device weight"
+    if is_even or is_by_rows:
+        line = use.line(use.reduction)
+        notes = (*base.notes, weighted, f"it is reduced at {line.file}:{line.line}" if line and base.location else "")
+        advice = base.help if gather.is_biased(output) else "return per-sample values and reduce them outside forward"
+        return replace(base, notes=tuple(filter(None, notes)), location=base.location or line, help=advice)
+    message = f"the replicas' values of {output.path} are not weighted as on one device"
+    advice = f"reduce it with .{_right_reduction(output)}() before anything else is done to it"
+    return _mismatch(message, output, found, use.line("other"), [weighted, *base.notes], advice)
+
+
+def _pairs(use: LossUse) -> Iterable[tuple[float, int]]:
+    return ((weight, rows) for weight, rows in zip(use.weights, use.rows, strict=True) if rows)
+
+
+def _wrong_scale(output: Output, found: Evidence, use: LossUse) -> Finding | None:
+    ran, devices, right = len(use.rows), found.call.replicas, _right_reduction(output)
+    factors = [factor for factor in use.factors if not use.equals(factor, 1)]
+    # Multiplying by counts and dividing by their total is one factor.
+    factors += [large * small for large in factors if large > 1 for small in factors if small < 1]
+
+    def scales_by(number: float) -> bool:
+        return any(use.equals(factor, number) for factor in factors)
+
+    def off_by(factor: float, looks: str, *notes: str, severity: Severity | None = None) -> Finding:
+        verb = "may be" if severity else "is"
+        message = f"the gradient through {output.path} {verb} {_times(factor)} times the one-device gradient"
+        advice = f"reduce it with .{right}(), and do not scale it by the number of GPUs"
+        each = f"each replica returns {'its part of a sum' if right == 'sum' else 'the mean of its chunk'}"
+        notes = (f"{each}, so their {right} gives the one-device value", *notes)
+        return _mismatch(message, output, found, use.line(looks), notes, advice, severity)
+
+    if use.reduction in (right, "other"):
+        if use.is_whole_loss and scales_by(devices) and devices != sum(use.rows):
+            why = (
+                f"the whole loss is then multiplied by {devices}: right if that is a constant, wrong if it counts GPUs"
+            )
+            return off_by(devices, "devices", why, severity="warning")
+        return None
+    # The sum in place of the mean is `ran` times too large, and the mean in place of the sum as much too small.
+    power = 1 if use.reduction == "sum" else -1
+    excess, taken = ran**power, f"the script takes their {use.reduction}"
+    if scales_by(1 / excess) or any(scales_by(count**power) for count in use.counts if count):
+        return None
+    is_prescaled = bool(found.per_replica_inputs) and power < 0
+    if ran < devices and (scales_by(devices**-power) or is_prescaled):
+        why = f"{taken} and scales for {devices} GPUs, but a batch of {sum(use.rows)} makes only {ran} run"
+        return off_by(excess * devices**-power, "devices", why)
+    if ran == 1:
+        return None
+    if is_prescaled:
+        why = f"{taken}: right if {found.per_replica_inputs[0]} was divided by the number of GPUs, and else wrong"
+        return off_by(excess, use.reduction, why, severity="info")
+    if scales_by((chunk := sum(use.rows) / ran) ** power):
+        why = f"{taken} and scales by {chunk:g}: right if that is the batch size of one GPU, wrong if it is a constant"
+        return off_by(excess, use.reduction, why, severity="info")
+    return off_by(excess, use.reduction, f"{taken}, over {ran} replicas")
+
+
+def _mismatch(
+    message: str,
+    output: Output,
+    found: Evidence,
+    line: Location | None,
+    notes: Sequence[str],
+    advice: str,
+    severity: Severity | None = None,
+) -> Finding:
+    where = {"path": str(output.path), "location": line, "model": found.call.model}
+    return finding("gradient-mismatch", message, severity=severity, notes=notes, help=advice, **where)
+
+
+def _times(factor: float) -> str:
+    """``4``, or ``4/3 (1.33)``."""
+    fraction = Fraction(factor).limit_denominator(256)
+    return str(fraction) if fraction.denominator == 1 else f"{fraction} ({factor:.3g})"

@@ -1,0 +1,100 @@
+"""Rules on code that treats the wrapper as the model, and on calls that raise."""
+
+from collections.abc import Collection, Sequence
+
+from dpaudit.dp.evidence import Evidence, Misplaced
+from dpaudit.report import wording
+from dpaudit.report.catalog import finding
+from dpaudit.report.records import Finding, Location
+
+_RULE = "wrapper-misuse"
+_UNWRAP = "model.module if isinstance(model, nn.DataParallel) else model"
+
+
+def read_on_wrapper(name: str, model: str, location: Location | None) -> Finding:
+    return finding(
+        _RULE,
+        f"{name} is read on the DataParallel, but belongs to the {model} inside it",
+        path=name,
+        location=location,
+        notes=["a DataParallel does not pass attributes on, so this raises AttributeError"],
+        help=f"write .module.{name}; in code that may not wrap, take the model as\n{_UNWRAP}",
+    )
+
+
+def set_on_wrapper(name: str, model: str, location: Location | None) -> Finding:
+    return finding(
+        _RULE,
+        f"{name} is set on the DataParallel, and the {model} inside it keeps its own",
+        path=name,
+        location=location,
+        notes=["nothing is raised, and forward goes on with the old value"],
+        help=f"set .module.{name}; in code that may not wrap, take the model as\n{_UNWRAP}",
+    )
+
+
+def keys_apart_by_wrapper(missing: Collection[str], unexpected: Collection[str]) -> list[tuple[str, str]]:
+    """Pairs of a model's key and a checkpoint's that differ only in the ``module.`` that a wrapper adds."""
+
+    def bare(key: str) -> str:
+        *owners, name = key.split(".")
+        return ".".join([*(owner for owner in owners if owner != "module"), name])
+
+    given = {bare(key): key for key in unexpected if isinstance(key, str)}
+    return [(key, given[bare(key)]) for key in missing if bare(key) in given]
+
+
+def unloaded(pairs: Sequence[tuple[str, str]], model: str, raised: bool, location: Location | None) -> Finding:
+    own, given = pairs[0]
+    if len(given) > len(own):
+        advice = 'save .module.state_dict(), or strip the prefix: {k.removeprefix("module."): v for k, v in ...}'
+    else:
+        advice = "load the weights before wrapping the model, or call .module.load_state_dict"
+    return finding(
+        _RULE,
+        f'{wording.count(len(pairs), "key")} of {model} cannot be loaded, because of a wrapper\'s "module." prefix',
+        location=location,
+        notes=[
+            f"the checkpoint has {given!r}, and the model wants {own!r}",
+            "" if raised else "with strict=False nothing is raised, and those weights stay as they were",
+        ],
+        help=advice,
+    )
+
+
+def never_called(model: str, devices: int, trains: bool, built: Location | None, location: Location | None) -> Finding:
+    return finding(
+        _RULE,
+        f"the DataParallel around {model} is never called, so one of its {devices} GPUs does all the work",
+        severity="warning" if trains else "info",
+        location=location,
+        notes=[f"here the {model} inside it runs directly", built and f"it is made at {built.file}:{built.line}"],
+        help="call the wrapper, which splits only what goes through forward: model = nn.DataParallel(model); model(x)",
+    )
+
+
+def weights_elsewhere(name: str, device: str, first: str, location: Location | None) -> Finding:
+    return finding(
+        _RULE,
+        f"{name} is on {device}, but DataParallel needs every weight on device_ids[0], which is {first}",
+        path=name,
+        location=location,
+        help=f'move the model there before the call: model.to("{first}")',
+    )
+
+
+def explains_an_error(found: Evidence) -> bool:
+    """Whether the comparison met what makes the split call raise."""
+    is_misplaced = any(isinstance(cause, Misplaced) for cause in found.causes)
+    return found.failure is not None or is_misplaced or any(fault.fatal for fault in found.faults)
+
+
+def raises_only_in_parallel(error: str, model: str, location: Location | None) -> Finding:
+    return finding(
+        "output-mismatch",
+        f"only the parallel call raises: {error}",
+        location=location,
+        notes=["one device runs the same batch, and so did emulated replicas when the audit repeated the call"],
+        help="look in the traceback for what the replicas share, such as a lock, a file or a tensor on one GPU",
+        model=model,
+    )

@@ -1,0 +1,108 @@
+"""Hands DataParallel calls to the monitors that want them."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import nn
+
+from dpaudit.api.session import Session
+from dpaudit.core import taps
+from dpaudit.core.patches import Patch, patched
+from dpaudit.core.torch_private.common import data_parallel_module
+from dpaudit.dp import backflow, real_call, wrappers
+from dpaudit.dp.last_batch import LastBatches
+from dpaudit.dp.misuse import WrapperUse
+from dpaudit.dp.monitor import Monitor, Settings
+from dpaudit.observe.loaders import observing_loaders
+
+__tracebackhide__ = True
+
+Finder = Callable[[nn.DataParallel[Any]], Monitor | None]  # the monitor, if any, that wants a DataParallel's calls
+
+_finders: list[Finder] = []
+
+
+def _on_data_parallel(run: Any, wrapper: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    monitors = [monitor for find in _finders if (monitor := find(wrapper)) and not monitor.is_running]
+    for monitor in dict.fromkeys(monitors):
+        run = functools.partial(_through, monitor, run, wrapper)
+    if not monitors or type(wrapper).parallel_apply is nn.DataParallel.parallel_apply:
+        return run(*args, **kwargs)
+    with real_call.replicas_tapped(type(wrapper)):
+        return run(*args, **kwargs)
+
+
+def _through(monitor: Monitor, run: Any, wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return monitor.call(run, wrapper, args, kwargs)
+
+
+@contextmanager
+def data_parallel_tapped(find: Finder) -> Iterator[None]:
+    """Offer every DataParallel call in the block to ``find``."""
+    with (
+        taps.tap(nn.DataParallel, "__call__", _on_data_parallel),
+        taps.tap(nn.DataParallel, "forward", _on_data_parallel),
+        real_call.replicas_tapped(nn.DataParallel),
+        backflow.backward_tapped(),
+    ):
+        _finders.append(find)
+        try:
+            yield
+        finally:
+            _finders.remove(find)
+
+
+@contextmanager
+def watch_data_parallel(session: Session, *, check_ops: bool = False, is_cut_short: bool = False) -> Iterator[None]:
+    """Audit every DataParallel call in the block, the functional form too.
+
+    If the block may be cut short, the last batch of each epoch is audited in advance.
+    """
+    settings = Settings(check_ops=check_ops, last_batches=LastBatches() if is_cut_short else None)
+    monitors: WeakKeyDictionary[nn.Module, Monitor] = WeakKeyDictionary()
+    use = WrapperUse(session)
+
+    def find(wrapper: nn.DataParallel[Any]) -> Monitor:
+        # By the inner module, as a script may build a new wrapper for every call.
+        module = wrapper.module
+        if module not in monitors:
+            monitors[module] = Monitor(session, settings, use)
+        return monitors[module]
+
+    def audited(original: Any) -> Any:
+        @functools.wraps(original)
+        def data_parallel(
+            module: nn.Module,
+            inputs: Any,
+            device_ids: Any = None,
+            output_device: Any = None,
+            dim: int = 0,
+            module_kwargs: Any = None,
+        ) -> Any:
+            def run(*args: Any, **kwargs: Any) -> Any:
+                return original(module, inputs, device_ids, output_device, dim, module_kwargs)
+
+            if taps.is_paused():
+                return run()
+            devices = list(range(torch.cuda.device_count()) if device_ids is None else device_ids)
+            wrapper = wrappers.blank(nn.DataParallel, dim=dim, device_ids=devices, training=module.training)
+            wrapper.module = module
+            args = inputs if isinstance(inputs, tuple) else () if inputs is None else (inputs,)
+            return find(wrapper).call(run, wrapper, args, module_kwargs or {})
+
+        return data_parallel
+
+    with ExitStack() as stack:
+        stack.enter_context(data_parallel_tapped(find))
+        stack.enter_context(use.watching())
+        if settings.last_batches:
+            stack.enter_context(observing_loaders(settings.last_batches))
+        functional = [Patch(owner, "data_parallel", audited) for owner in (nn.parallel, data_parallel_module)]
+        stack.enter_context(
+            patched([*functional, Patch(data_parallel_module, "parallel_apply", real_call.seeing_replicas)])
+        )
+        yield

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ import torch.distributed as dist
 from dpaudit.core import taps, trees
 from dpaudit.core.patches import Shared
 from dpaudit.core.torch_private import collectives as private
+from dpaudit.core.torch_private import kernels
 
 __tracebackhide__ = True
 
@@ -69,14 +71,16 @@ Listener = Callable[[CollectiveCall], object]
 _listeners: list[tuple[Listener, bool]] = []
 
 
-def _about_to_call(operation: str, arguments: dict[str, Any]) -> None:
+def _about_to_call(operation: str, arguments: dict[str, Any], make: Callable[[], Any]) -> Any:
     call = CollectiveCall(operation, arguments)
     for listener, repetitions in list(_listeners):
         if repetitions or not taps.is_paused():
             listener(call)
+    return make()
 
 
-_kernels = Shared(lambda: private.intercepted(_about_to_call))
+_HANDLERS = {name: partial(_about_to_call, operation) for name, operation in private.OPERATIONS.items()}
+_kernels = Shared(lambda: kernels.intercepted("c10d", _HANDLERS))
 
 
 @contextmanager

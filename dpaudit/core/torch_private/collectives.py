@@ -1,22 +1,16 @@
 """Private torch names for seeing collectives at the dispatcher."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Iterator
 from itertools import dropwhile, takewhile
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from dpaudit.core import frames
 from dpaudit.core.torch_private import common
-from dpaudit.core.torch_private.distributed import never_compiled
-
-__tracebackhide__ = True
 
 # The c10d operators, each with the operation that it performs. Functional collectives are made of these.
-_OPERATIONS = {
+OPERATIONS = {
     "allreduce_": "all_reduce",
     "allreduce_coalesced_": "all_reduce",
     "reduce_": "reduce",
@@ -43,33 +37,6 @@ INPUTS = ("tensors", "input", "inputs", "input_tensor", "input_tensors", "input_
 OUTPUTS = ("tensors", "output", "outputs", "output_tensor", "output_tensors", "output_lists")
 
 _DDP_CALLERS = ("torch.autograd.graph", "torch.nn.parallel.distributed", "torch.distributed.utils")
-
-# Every call in every thread carries this key, below autograd and tensor subclasses. Only factories have kernels
-# there, so no other operator pays for ours.
-_KEY = "BackendSelect"
-
-
-@contextmanager
-def intercepted(handler: Callable[[str, dict[str, Any]], None]) -> Iterator[None]:
-    """Give ``handler`` the operation and the named arguments of each collective, before it is made."""
-    below = torch._C._dispatch_keyset_full_after(getattr(torch._C.DispatchKey, _KEY))
-
-    @never_compiled
-    def kernel(op: Any, operation: str, names: list[str], keys: Any, /, *args: Any) -> Any:
-        with common.no_function_modes():
-            if not keys.has(torch._C.DispatchKey.Meta):  # a compiler is only working out shapes
-                handler(operation, dict(zip(names, args, strict=False)))
-            return op.redispatch(keys & below, *args)
-
-    library = torch.library.Library("c10d", "IMPL")
-    try:
-        for name, operation in _OPERATIONS.items():
-            op = getattr(torch.ops.c10d, name).default
-            names = [argument.name for argument in op._schema.arguments]
-            library.impl(op, partial(kernel, op, operation, names), _KEY, with_keyset=True)
-        yield
-    finally:
-        library._destroy()
 
 
 def unboxed(process_group: Any) -> Any:

@@ -71,7 +71,7 @@ def stops_early_without_a_loader(rank):
 def test_uneven_steps_of_other_kinds():
     run(skips_a_batch).blames("uneven-steps")
     run(deals_out_files).blames("uneven-steps", "length is 20 on rank 0 and 8 on rank 1")
-    run(stops_early_without_a_loader, timeout=2).only("uneven-steps")
+    run(stops_early_without_a_loader, timeout=2).only("collective-mismatch", "if a rank left the training loop early")
 
 
 def logs_on_rank_zero(rank):

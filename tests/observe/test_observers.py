@@ -91,7 +91,9 @@ class Subclassed(torch.optim.SGD):
         return super().step(closure)
 
 
-@pytest.mark.parametrize(("await_closure", "expected"), [(False, "before closure after"), (True, "closure before after")])
+@pytest.mark.parametrize(
+    ("await_closure", "expected"), [(False, "before closure after"), (True, "closure before after")]
+)
 def test_a_step_is_seen_once(await_closure, expected):
     weight, events = nn.Parameter(torch.ones(1)), []
     torch.optim.SGD([weight])  # torch gives a class its hooks when it is first used

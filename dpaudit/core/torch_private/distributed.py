@@ -10,7 +10,6 @@ import torch.distributed as dist
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode, _pop_mode, _push_mode
-from torch.utils._device import DeviceContext
 from torch.utils.data.dataloader import _BaseDataLoaderIter as LoaderIterator
 from torch.utils.data.dataloader import _SingleProcessDataLoaderIter
 
@@ -59,7 +58,8 @@ def place_mode(mode: TorchFunctionMode, present: bool) -> None:
     others = [
         one for one in reversed([_pop_mode() for _ in range(torch._C._len_torch_function_stack())]) if one is not mode
     ]
-    at = sum(isinstance(one, DeviceContext) for one in others[:1])  # the default device must be the lowest
+    default_device = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)  # must stay the lowest
+    at = sum(one is default_device for one in others[:1])
     for one in (*others[:at], *[mode] * present, *others[at:]):
         _push_mode(one)
 

@@ -29,7 +29,7 @@ def stale_shuffles(job: Job) -> Iterator[Finding]:
     latest: dict[Hashable, dict[int, Pass]] = {}
     for passes in sorted(same_passes(job), key=lambda passes: first(passes).number):
         one = first(passes)
-        if not all(seen.trained and seen.shuffles and seen.ended for seen in passes.values()):
+        if not all(seen.trained and seen.ended for seen in passes.values()):
             continue
         key = (one.loader, one.fed)
         before, latest[key] = latest.get(key, {}), passes
@@ -59,7 +59,7 @@ def stale_shuffles(job: Job) -> Iterator[Finding]:
 def _same_order(earlier: Pass, later: Pass) -> bool:
     one, other = (unpack(seen.order or seen.rows) for seen in (earlier, later))
     length = min(len(one), len(other))
-    return earlier.batches == later.batches and length > 0 and one[-length:] == other[-length:]
+    return later.shuffles and earlier.batches == later.batches and length > 0 and one[-length:] == other[-length:]
 
 
 def replays(job: Job) -> Iterator[Finding]:

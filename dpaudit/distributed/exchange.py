@@ -5,9 +5,9 @@ waits for another rank. Only one thread of a process uses an Exchange.
 """
 
 import json
-import os
 import time
 import zlib
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
@@ -21,6 +21,8 @@ from dpaudit.report import wording
 from dpaudit.report.decoding import decode
 
 STORE_TIMEOUT = timedelta(seconds=5)
+
+_jobs: Counter[object] = Counter()  # that this process has audited, by store and size
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,8 @@ class Exchange:
         self.failure = ""
         self._rank = rank
         self._store: Any = None
+        self._attempts: Any = None
+        self._evidence = b""
         self._created: set[int] = set()
 
     @_until_failure
@@ -80,21 +84,42 @@ class Exchange:
         if isinstance(store, dist.TCPStore):
             # A client serves one call at a time, so the user's calls could hold up ours, or ours theirs.
             store = dist.TCPStore(store.host, store.port, timeout=STORE_TIMEOUT, wait_for_workers=False)
-        attempt = f"dpaudit/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
-        job = store.add(f"{attempt}/jobs/{self._rank}", 1)
-        self._store = dist.PrefixStore(f"{attempt}/{job}", store)
+        place = getattr(store, "port", None) or getattr(store, "path", None), len(self.peers)
+        _jobs[place] += 1
+        self._attempts = dist.PrefixStore(f"dpaudit/{_jobs[place]}", store)
+        self._enter_attempt()
+
+    def _enter_attempt(self) -> None:
+        """A store outlives elastic restarts, which each node counts in its own way, so the ranks must agree.
+
+        One that finds its place taken opens the next attempt, and any that came before it follow at their next beat.
+        """
+        while True:
+            self._attempt = self._attempts.add("attempt", 0)
+            if self._attempts.add(f"{self._attempt}/places/{self._rank}", 1) == 1:
+                break
+            self._attempts.compare_set("attempt", str(self._attempt), str(self._attempt + 1))
+        self._store = dist.PrefixStore(str(self._attempt), self._attempts)
+        self._created.clear()
+        self.peers.update({rank: Peer() for rank in self.peers})
+        self.pulse = replace(self.pulse, answered=0)
+        if self._evidence:
+            self._store.set(f"evidence/{self._rank}", self._evidence)
 
     def disconnect(self) -> None:
-        self._store = None
+        self._store = self._attempts = None
 
     @_until_failure
     def publish(self, evidence: Rank) -> None:
-        self._store.set(f"evidence/{self._rank}", packed(evidence))
+        self._evidence = packed(evidence)
+        self._store.set(f"evidence/{self._rank}", self._evidence)
         self.beat(version=self.pulse.version + 1, answered=self.requests, ended=evidence.status != "running")
 
     @_until_failure
     def beat(self, *, ask: bool = False, **news: Any) -> None:
         """Show that this rank is alive, and learn of requests. On return, everything written before has landed."""
+        if self._attempts.add("attempt", 0) != self._attempt:
+            self._enter_attempt()
         self.pulse = replace(self.pulse, beat=self.pulse.beat + 1, **news)
         self._store.set(f"pulse/{self._rank}", _encode(self.pulse))
         self.requests = self._store.add("requests", int(ask))

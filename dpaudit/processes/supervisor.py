@@ -5,6 +5,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -40,9 +41,13 @@ def run_job(
     env: Mapping[str, str] | None = None,
     flags: Sequence[str] = (),
     on_progress: Callable[[Outcome], None] | None = None,
+    stop: threading.Event | None = None,
     **options: Any,
 ) -> Outcome:
-    """``env`` adds to this process's environment, ``flags`` are Python's, and ``options`` go to ``Popen``."""
+    """``env`` adds to this process's environment, ``flags`` are Python's, and ``options`` go to ``Popen``.
+
+    Signals are passed on to the job only from the main thread. From another, set ``stop`` to end it as SIGTERM would.
+    """
     environment = {**os.environ, **(env or {})}
     is_rank = not ranks and environment.get("WORLD_SIZE", "1") != "1" and "RANK" in environment
     is_rehearsal = bool(ranks or plan.gpus)
@@ -56,7 +61,7 @@ def run_job(
             environment |= carrying(environment, [folder])
             words = script.words
         job = _Job(folder, plan, is_rehearsal, int(environment["RANK"]) if is_rank else None, on_progress)
-        return job.run([sys.executable, *flags, *words], env=environment, **options)
+        return job.run([sys.executable, *flags, *words], stop or threading.Event(), env=environment, **options)
 
 
 def _on_loopback() -> dict[str, str]:
@@ -84,7 +89,8 @@ class _Job:
         self._deadlock: NotChecked | None = None
         self._shown: list[str] = []
 
-    def run(self, command: list[str], **options: Any) -> Outcome:
+    def run(self, command: list[str], stop: threading.Event, **options: Any) -> Outcome:
+        self._stop = stop
         self._look()  # so that a killed job never leaves an earlier run's report
         with (
             subprocess.Popen(command, **options) as self._script,
@@ -149,6 +155,10 @@ class _Job:
         return [s.pid for s in self._living if s.is_active or s.rank not in (None, ranks.get(s.parent))]
 
     def _must_end(self) -> bool:
+        if self._stop.is_set():
+            self._received.append(signal.SIGTERM)
+            signals.send(self._script_if_running(), signal.SIGTERM)
+            return True
         if not self._is_rehearsal:
             return False
         if set(self._received) - {signal.SIGINT}:

@@ -79,7 +79,8 @@ class Vigil:
         stacks = sys._current_frames()
         main = stacks.get(threading.main_thread().ident or 0)
         place, spent = main and (main.f_code, main.f_lasti), time.process_time()
-        if place != self._place or spent - self._spent > IDLE_SLACK + IDLE_SHARE * TICK * self._ticks:
+        is_paced = main and main.f_globals.get("__name__", "").startswith("dpaudit.compare.")  # by the other run
+        if is_paced or place != self._place or spent - self._spent > IDLE_SLACK + IDLE_SHARE * TICK * self._ticks:
             self._place, self._ticks, self._spent = place, 0, spent
             return None
         self._ticks += 1

@@ -1,106 +1,271 @@
-"""Lets a script written for NCCL run on gloo, while its GPUs are virtual."""
+"""Lets a script written for NCCL run on gloo while its GPUs are virtual, and refuses what NCCL refuses.
 
+NCCL refuses two ranks on one GPU, so gloo stands in even where a real GPU backs the virtual ones.
+"""
+
+import functools
 import inspect
-import math
-from functools import wraps
+import os
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from types import SimpleNamespace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
 
-from dpaudit.core.patches import Patch, patched
-from dpaudit.core.torch_private import distributed as private
-from dpaudit.virtual.machine import Machine
+from dpaudit.core import frames
+from dpaudit.core.patches import Patch, Shared, patched
+from dpaudit.core.torch_private import common
+from dpaudit.core.torch_private import nccl as private
+from dpaudit.core.trees import tensors_in
+from dpaudit.report.records import Finding
+from dpaudit.virtual import nccl_rules as rules
+from dpaudit.virtual.machine import Machine, active
+from dpaudit.virtual.nccl_forms import FORMS
+from dpaudit.virtual.sync_batch_norm import SyncBatchNorm
+
+__tracebackhide__ = True
+
+NCCL_VERSION, CUDA_VERSION = (2, 21, 5), "12.4"  # what a torch that is built without them answers
+
+# For each form, the positions of the arguments that NCCL reads or writes as one block of memory.
+_CONTIGUOUS = {
+    **dict.fromkeys(("all_reduce", "reduce", "broadcast", "reduce_scatter"), (0,)),
+    **dict.fromkeys(("all_gather_single", "all_to_all_single", "all_to_all"), (0, 1)),
+    "all_gather": (1,),
+}
+_LAYOUTS = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
 
 
-def nccl_on_gloo(machine: Machine) -> patched:
-    """NCCL refuses two ranks on one GPU, so gloo stands in even where a real GPU backs the virtual ones."""
-    patches = [
-        Patch(*private.MAKE_GROUP, _on_gloo),
-        Patch(*private.DEFAULT_TIMEOUT, lambda original: lambda _: original("gloo")),
-        Patch(dist, "is_nccl_available", lambda original: lambda: True),
-        Patch(dist.ProcessGroup, "barrier", _on_host),
-        Patch(dist.ProcessGroup, "allreduce", _averaging),
-    ]
-    if machine.on_cpu:
-        patches.append(Patch(*private.SYNC_BATCH_NORM, lambda original: _SyncBatchNorm, is_class=True))
-    return patched(patches)
+@dataclass
+class _Group:
+    """A gloo group that stands in for one of NCCL's."""
+
+    store: Any
+    takes_host_tensors: bool
+    device_id: torch.device | None
+    gpus: set[int] = field(default_factory=set)  # that this rank has used in it
+    batch: list[Any] | None = None  # the works since coalescing began
+
+
+_groups: WeakKeyDictionary[Any, _Group] = WeakKeyDictionary()
+_listeners: list[Callable[[list[Finding]], object]] = []
+
+
+@contextmanager
+def nccl_on_gloo(machine: Machine, record: Callable[[list[Finding]], object]) -> Iterator[None]:
+    with ExitStack() as stack:
+        stack.enter_context(_emulation)
+        if machine.on_cpu:
+            stack.enter_context(patched([Patch(*private.SYNC_BATCH_NORM, lambda _: SyncBatchNorm, is_class=True)]))
+        _listeners.append(record)
+        stack.callback(_listeners.remove, record)
+        yield
+
+
+def _refuse(refusal: rules.Refusal) -> None:
+    for record in _listeners:
+        record([replace(refusal.finding, location=frames.here())])
+    raise refusal.error
 
 
 def _on_gloo(make_group: Any) -> Any:
     signature = inspect.signature(make_group)
 
-    @wraps(make_group)
     def make(*args: Any, **kwargs: Any) -> Any:
         call = signature.bind(*args, **kwargs)
+        backend = dist.Backend(call.arguments["backend"])
+        is_default = backend == dist.Backend.UNDEFINED  # whether that includes gloo depends on torch's release
+        by_device = {"cpu": "gloo", "cuda": "nccl"} if is_default else private.backends_by_device(backend)
+        device_id = call.arguments.pop("device_id", None)
+        if "nccl" not in by_device.values():
+            return make_group(*call.args, **call.kwargs)
         call.arguments["backend"] = dist.Backend("gloo")
-        for name in ("device_id", "backend_options", "pg_options"):
+        for name in ("backend_options", "pg_options"):
             call.arguments.pop(name, None)
-        return make_group(*call.args, **call.kwargs)
+        group, store = make_group(*call.args, **call.kwargs)
+        if isinstance(group, dist.ProcessGroup):
+            private.rename_backend(group, backend)
+            _groups[group] = _Group(store, "cpu" in by_device, device_id)
+        return group, store
 
     return make
 
 
+def _check(operation: str, group: Any, tensors: list[torch.Tensor], *, trusts_host: bool = False) -> bool:
+    """Refuse a tensor's device. Returns whether the call is NCCL's, and not gloo's in a group with both."""
+    if (machine := active()) is None:  # one of gloo's own threads, in a hook's callback
+        return True
+    tags = [machine.tag_of(tensor) for tensor in tensors]
+    if any(tag.index is None for tag in tags):
+        if _groups[group].takes_host_tensors:
+            return False
+        if trusts_host:
+            _refuse(rules.host_tensor(operation))
+    for tag in tags:
+        if tag.index is not None and tag.certain:
+            _claim(operation, group, tag.index)
+    return True
+
+
+def _claim(operation: str, group: Any, index: int) -> None:
+    """The second rank to use a GPU finds the first one's name in the store, and only that rank raises."""
+    if index not in (own := _groups[group]).gpus:
+        rank, visible = dist.get_rank(), os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+        gpu = visible[index].strip() if index < len(visible) and visible[index] else index
+        node = rank - int(os.environ.get("LOCAL_RANK", rank))  # tells apart launchers that share a host
+        first = int(own.store.compare_set(f"dpaudit/{socket.gethostname()}/{node}/{gpu}", "", str(rank)))
+        if first != rank:
+            _refuse(rules.shared_gpu(operation, [first, rank], index))
+        own.gpus.add(index)
+
+
+def _check_operands(form: str, operation: str, args: tuple[Any, ...]) -> None:
+    if form == "recv_anysource":
+        _refuse(rules.any_source())
+    for tensor in tensors_in([args[position] for position in _CONTIGUOUS.get(form, ()) if position < len(args)]):
+        if not tensor.is_sparse and not any(tensor.is_contiguous(memory_format=layout) for layout in _LAYOUTS):
+            _refuse(rules.not_contiguous(operation, tuple(tensor.shape), tensor.stride()))
+    if any(tensor.dtype == torch.int16 for tensor in tensors_in(args[:2])):
+        _refuse(rules.short_integers(operation))
+    if hasattr(args[-1], "reduceOp") and (op := args[-1].reduceOp.op.name) in ("BAND", "BOR", "BXOR"):
+        _refuse(rules.bitwise(operation, op))
+
+
+def _collective(form: str, method: Any) -> Any:
+    operation = form.removesuffix("_anysource")
+
+    def call(group: Any, *args: Any, **kwargs: Any) -> Any:
+        if (own := _groups.get(group)) is None or not args:
+            return method(group, *args, **kwargs)
+        with common.no_function_modes():
+            trusts_host = not common.in_backward() and not private.is_torchs_own_call(frames.outwards())
+            if not _check(operation, group, tensors_in(args[:2]), trusts_host=trusts_host):
+                return method(group, *args, **kwargs)
+            _check_operands(form, operation, args)
+            # torch.distributed always passes options. The methods' other overloads are gloo's as they are.
+            is_adapted = form in FORMS and (type(args[-1]).__name__.endswith("Options") or form == "all_gather")
+            work = FORMS[form](method, group, *args) if is_adapted and not kwargs else method(group, *args, **kwargs)
+        if own.batch is not None:
+            own.batch.append(work)
+        return work
+
+    return call
+
+
+def _verifying(verify: Any) -> Any:
+    """The first of DDP's collectives, which are made from C++."""
+
+    def check(group: Any, parameters: list[torch.Tensor], *args: Any, **kwargs: Any) -> Any:
+        if group in _groups:
+            _check("DistributedDataParallel", group, parameters[:1], trusts_host=True)
+        return verify(group, parameters, *args, **kwargs)
+
+    return check
+
+
+def _as_cuda_build(check_hook: Any) -> Any:
+    """DDP allows the bfloat16 hooks only there. Libraries that saw a CUDA version for longer would load kernels."""
+
+    def check(*args: Any) -> None:
+        with patched([Patch(torch.version, "cuda", lambda version: version or CUDA_VERSION, is_class=True)]):
+            check_hook(*args)
+
+    return check
+
+
 def _on_host(barrier: Any) -> Any:
     def wait(group: Any, opts: Any = None, **kwargs: Any) -> Any:
-        if opts is None:
-            return barrier(group, **kwargs)
+        if not isinstance(opts, dist.BarrierOptions):
+            return barrier(group, *filter(None, [opts]), **kwargs)
+        for index in opts.device_ids[:1] if group in _groups else ():
+            _claim("barrier", group, index)
         opts.device, opts.device_ids = torch.device("cpu"), []
         return barrier(group, opts)
 
     return wait
 
 
-def _averaging(allreduce: Any) -> Any:
-    """ReduceOp.AVG is NCCL's alone."""
+def _start_batch(start: Any) -> Any:
+    """gloo cannot coalesce, so the calls are made one by one and waited for together."""
 
-    def reduce(group: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
-        if args and getattr(args[0], "reduceOp", None) == dist.ReduceOp.AVG:
-            args[0].reduceOp = dist.ReduceOp.SUM
-            for tensor in tensors:
-                tensor.detach().div_(group.size())
-        return allreduce(group, tensors, *args, **kwargs)
+    def begin(group: Any, device: Any) -> None:
+        if group not in _groups:
+            return start(group, device)
+        _groups[group].batch = []
 
-    return reduce
+    return begin
 
 
-class _Sum(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, values: torch.Tensor, group: Any) -> torch.Tensor:
-        ctx.group = group
-        dist.all_reduce(total := values.clone(), group=group)
-        return total
+def _end_batch(end: Any) -> Any:
+    def finish(group: Any, device: Any) -> Any:
+        if group not in _groups:
+            return end(group, device)
+        works, _groups[group].batch = _groups[group].batch or [], None
+        return SimpleNamespace(wait=lambda *timeout: all(work.wait(*timeout) for work in works))
 
-    @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
-        return _Sum.apply(gradient.contiguous(), ctx.group), None
+    return finish
 
 
-class _SyncBatchNorm:
-    """What nn.SyncBatchNorm computes, for which torch has only GPU kernels."""
+def _device_types(original: property) -> property:
+    """torch puts pickled objects on the current GPU where a group has no backend for the host."""
 
-    @staticmethod
-    def apply(
-        values: torch.Tensor,
-        weight: torch.Tensor | None,
-        bias: torch.Tensor | None,
-        running_mean: torch.Tensor | None,
-        running_var: torch.Tensor | None,
-        eps: float,
-        momentum: float,
-        group: Any,
-        world_size: int,
-    ) -> torch.Tensor:
-        rows = values.movedim(1, -1).double()
-        axes = tuple(range(rows.ndim - 1))
-        own = rows.new_full(rows.shape[-1:], math.prod(rows.shape[:-1]))
-        count, total, squares = _Sum.apply(torch.stack([own, rows.sum(axes), rows.square().sum(axes)]), group)
-        mean = total / count
-        variance = squares / count - mean.square()
-        if running_mean is not None and running_var is not None:
-            running_mean.lerp_(mean.detach().to(running_mean.dtype), momentum)
-            running_var.lerp_((variance * count / (count - 1)).detach().to(running_var.dtype), momentum)
-        rows = (rows - mean) * (variance + eps).rsqrt()
-        rows = rows if weight is None else rows * weight
-        rows = rows if bias is None else rows + bias
-        return rows.to(values.dtype).movedim(-1, 1).contiguous()
+    def device_types(group: Any) -> list[torch.device]:
+        is_gpu_only = group in _groups and not _groups[group].takes_host_tensors and active()
+        return [torch.device("cuda")] if is_gpu_only else original.__get__(group)
+
+    return property(device_types)
+
+
+def _bound_device(original: property) -> property:
+    """Hidden from torch, which would split NCCL's communicator for each new group."""
+
+    def device(group: Any) -> torch.device | None:
+        is_shown = group in _groups and not frames.caller().f_globals["__name__"].startswith("torch.")
+        return _groups[group].device_id if is_shown else original.__get__(group)
+
+    return property(device, original.fset)
+
+
+class ProcessGroupNCCL:
+    """For scripts that tune NCCL, where torch is built without it."""
+
+    class Options:
+        def __init__(self, is_high_priority_stream: bool = False) -> None:
+            self.is_high_priority_stream = is_high_priority_stream
+            self.config = SimpleNamespace()
+
+
+def _patches() -> Iterator[Patch]:
+    group = dist.ProcessGroup
+    yield Patch(*private.MAKE_GROUP, _on_gloo)
+    yield Patch(*private.DEFAULT_TIMEOUT, lambda original: lambda _: original("gloo"))
+    yield Patch(*private.VERIFY_PARAMETERS, _verifying)
+    yield Patch(group, "barrier", _on_host)
+    yield Patch(group, private.START_COALESCING, _start_batch)
+    yield Patch(group, private.END_COALESCING, _end_batch)
+    yield Patch(group, private.DEVICE_TYPES, _device_types, is_class=True)
+    yield Patch(group, "bound_device_id", _bound_device, is_class=True)
+    for name, form in private.METHODS.items():
+        yield Patch(group, name, functools.partial(_collective, form), optional=True)
+    if not dist.is_nccl_available():
+        yield Patch(dist, "is_nccl_available", lambda _: lambda: True)
+        yield Patch(torch.cuda.nccl, "version", lambda _: lambda: NCCL_VERSION)
+        yield Patch(*private.CHECK_HOOK, _as_cuda_build)
+
+
+@contextmanager
+def _emulating() -> Iterator[None]:
+    with ExitStack() as stack:
+        stack.enter_context(patched(_patches()))
+        if not hasattr(dist, "ProcessGroupNCCL"):
+            vars(dist)["ProcessGroupNCCL"] = ProcessGroupNCCL
+            stack.callback(delattr, dist, "ProcessGroupNCCL")
+        yield
+
+
+_emulation = Shared(_emulating)

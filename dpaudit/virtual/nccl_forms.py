@@ -1,0 +1,124 @@
+"""The forms of collective that NCCL takes and gloo does not, each made as exactly one collective that gloo takes.
+
+NCCL sees flat memory and checks only the number of elements, where gloo wants exact shapes. Each function has the
+signature of a ProcessGroup method, after the method itself. One that must copy its result waits for it.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from dpaudit.core.torch_private import nccl as private
+
+_GLOO_AVERAGES = torch.__version__ >= "2.13"
+
+
+def _flat(tensor: Tensor) -> Tensor:
+    return tensor.detach().reshape(-1)
+
+
+def _viewed(tensor: Tensor, *shape: int) -> Tensor:
+    """A tensor that does not fit is left for gloo to refuse."""
+    fits = tensor.is_contiguous() and tensor.numel() == torch.Size(shape).numel()
+    return tensor.detach().view(shape) if fits and tensor.shape != shape else tensor
+
+
+def _joined(part: Tensor, whole: Tensor, world: int) -> tuple[Tensor, Tensor]:
+    """Views in which the whole is the parts of all ranks, joined along axis 0."""
+    part = part if part.ndim else _viewed(part, 1)
+    return part, _viewed(whole, world * len(part), *part.shape[1:])
+
+
+def _padded(tensor: Tensor, size: int) -> Tensor:
+    return torch.nn.functional.pad(_flat(tensor), (0, size - tensor.numel()))
+
+
+def _fill(work: Any, outputs: list[Tensor], parts: Any) -> Any:
+    work.wait()
+    for output, part in zip(outputs, parts, strict=True):
+        output.detach().copy_(part[: output.numel()].view(output.shape))
+    return work
+
+
+def _averages_by_hand(opts: Any, inputs: list[Tensor]) -> bool:
+    is_native = _GLOO_AVERAGES and all(tensor.is_floating_point() for tensor in inputs)
+    return opts.reduceOp.op == dist.ReduceOp.AVG and not is_native
+
+
+def _reducing(
+    call: Callable[[list[Tensor]], Any], inputs: list[Tensor], outputs: list[Tensor], opts: Any, world: int
+) -> Any:
+    """``call`` makes the reduction of the inputs that it is given."""
+    op = opts.reduceOp
+    if op.op == dist.ReduceOp.PREMUL_SUM:
+        opts.reduceOp, factor = dist.ReduceOp.SUM, private.premul_factor(op)
+        return call([one.detach().mul_(factor) if inputs is outputs else one.detach() * factor for one in inputs])
+    if not _averages_by_hand(opts, inputs):
+        return call(inputs)
+    opts.reduceOp = dist.ReduceOp.SUM
+    (work := call(inputs)).wait()
+    for output in outputs:
+        output.detach().div_(world, rounding_mode=None if output.is_floating_point() else "trunc")
+    return work
+
+
+def all_reduce(method: Any, group: Any, tensors: list[Tensor], opts: Any) -> Any:
+    return _reducing(lambda inputs: method(group, inputs, opts), tensors, tensors, opts, group.size())
+
+
+def reduce(method: Any, group: Any, tensors: list[Tensor], opts: Any) -> Any:
+    """gloo leaves partial sums in the other ranks' tensors, which NCCL does not touch."""
+    own = tensors if group.rank() == opts.rootRank else [tensor.detach().clone() for tensor in tensors]
+    return all_reduce(method, group, own, opts)
+
+
+def all_gather_single(method: Any, group: Any, output: Tensor, tensor: Tensor, *opts: Any) -> Any:
+    tensor, output = _joined(tensor, output, group.size())
+    return method(group, output, tensor, *opts)
+
+
+def all_gather(method: Any, group: Any, outputs: list[list[Tensor]], tensors: list[Tensor], *opts: Any) -> Any:
+    (parts,), (tensor,) = outputs, tensors
+    sizes = [part.numel() for part in parts]
+    if len(set(sizes)) < 2 or len(sizes) != group.size() or sizes[group.rank()] != tensor.numel():
+        return method(group, [[_viewed(part, *tensor.shape) for part in parts]], tensors, *opts)
+    rows = list(tensor.new_empty(len(parts), max(sizes)))
+    return _fill(method(group, [rows], [_padded(tensor, max(sizes))], *opts), parts, rows)
+
+
+def reduce_scatter_single(method: Any, group: Any, output: Tensor, tensor: Tensor, opts: Any) -> Any:
+    output, tensor = _joined(output, tensor, group.size())
+    needs_copy = _averages_by_hand(opts, [tensor])  # gloo writes its result again at each wait, over the division
+
+    def call(inputs: list[Tensor]) -> Any:
+        if needs_copy:
+            return _fill(method(group, result := torch.empty_like(output), *inputs, opts), [output], [_flat(result)])
+        return method(group, output, *inputs, opts)
+
+    return _reducing(call, [tensor], [output], opts, group.size())
+
+
+def reduce_scatter(method: Any, group: Any, outputs: list[Tensor], tensors: list[list[Tensor]], opts: Any) -> Any:
+    (output,), (parts,) = outputs, tensors
+    if len(parts) != group.size() or parts[group.rank()].numel() != output.numel():
+        return method(group, outputs, tensors, opts)
+    size = max(part.numel() for part in parts)
+    whole, result = torch.cat([_padded(part, size) for part in parts]), output.new_empty(size)
+    work = reduce_scatter_single(private.gloo_method("reduce_scatter_single"), group, result, whole, opts)
+    return _fill(work, outputs, [result])
+
+
+def all_to_all(method: Any, group: Any, outputs: list[Tensor], tensors: list[Tensor], opts: Any) -> Any:
+    sent, received = [tensor.numel() for tensor in tensors], [output.numel() for output in outputs]
+    whole, result = torch.cat(list(map(_flat, tensors))), outputs[0].new_empty(sum(received))
+    work = private.gloo_method("all_to_all_single")(group, result, whole, received, sent, opts)
+    return _fill(work, outputs, result.split(received))
+
+
+FORMS: dict[str, Callable[..., Any]] = {
+    form.__name__: form
+    for form in (all_reduce, reduce, all_gather_single, all_gather, reduce_scatter_single, reduce_scatter, all_to_all)
+}

@@ -1,0 +1,67 @@
+"""What NCCL refuses: for each, torch's error and the finding."""
+
+from typing import NamedTuple
+
+from dpaudit.report import catalog
+from dpaudit.report.records import Finding
+
+
+class Refusal(NamedTuple):
+    error: Exception
+    finding: Finding
+
+
+def _refusal(error: Exception, message: str, advice: str, note: str = "") -> Refusal:
+    return Refusal(error, catalog.finding("nccl-refusal", message, help=advice, notes=[note]))
+
+
+def shared_gpu(operation: str, ranks: list[int], index: int) -> Refusal:
+    pair = f"rank {min(ranks)} and rank {max(ranks)}"
+    return _refusal(
+        RuntimeError(f"NCCL error: invalid usage. Duplicate GPU detected : {pair} both on CUDA device {index}"),
+        f"{pair} both use cuda:{index} in {operation}, and NCCL needs a GPU for each rank",
+        'call torch.cuda.set_device(int(os.environ["LOCAL_RANK"])) before anything moves to a GPU, and name no '
+        "fixed GPU",
+        '.cuda(), "cuda" and collectives of objects use the current GPU, which is cuda:0 until it is set',
+    )
+
+
+def host_tensor(operation: str) -> Refusal:
+    return _refusal(
+        RuntimeError("No backend type associated with device type cpu"),
+        f"{operation} is given a tensor on the host, and NCCL takes only GPU tensors",
+        'move it to this rank\'s GPU first, or make the group with backend="cpu:gloo,cuda:nccl"',
+    )
+
+
+def not_contiguous(operation: str, shape: tuple[int, ...], strides: tuple[int, ...]) -> Refusal:
+    return _refusal(
+        ValueError("Tensors must be contiguous"),
+        f"{operation} is given a tensor that is not contiguous, which NCCL refuses",
+        "pass tensor.contiguous(), and read the result from that copy",
+        f"its shape is {shape} and its strides are {strides}",
+    )
+
+
+def short_integers(operation: str) -> Refusal:
+    return _refusal(
+        TypeError("Input tensor data type is not supported for NCCL process group: Short"),
+        f"{operation} is given an int16 tensor, a type that NCCL lacks",
+        "convert it with tensor.int()",
+    )
+
+
+def bitwise(operation: str, op: str) -> Refusal:
+    return _refusal(
+        ValueError(f"Cannot use ReduceOp.{op} with NCCL"),
+        f"{operation} asks for ReduceOp.{op}, which NCCL lacks",
+        "for flags use ReduceOp.MIN or ReduceOp.MAX; otherwise all_gather the values and combine them on each rank",
+    )
+
+
+def any_source() -> Refusal:
+    return _refusal(
+        NotImplementedError("ProcessGroupNCCL does not support recvAnysource"),
+        "recv names no source, and NCCL cannot receive from any rank",
+        "pass src, or receive through a group made with backend='gloo'",
+    )

@@ -1,0 +1,175 @@
+"""NCCL's forms and refusals, on two ranks with virtual GPUs."""
+
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+from torch.distributed.device_mesh import init_device_mesh
+
+from tests.distributed.jobs import DDP, batches, net, run, sgd, step
+
+AVG = dist.ReduceOp.AVG
+
+
+def on_gpus(script, *args, world=2, backend="nccl"):
+    return run(script, *args, world=world, watch={"gpus": world}, backend=backend, timeout=20)
+
+
+def values_of(rank, shape, dtype):
+    return (torch.arange(torch.Size(shape).numel()) * 6 + 12 * rank - 24).view(shape).to(dtype)
+
+
+def every_form(rank, shape, sizes, dtype):
+    """Each result beside what one process computes from all ranks' tensors."""
+    torch.cuda.set_device(rank)
+    world = len(sizes)
+    everyone = torch.stack([values_of(other, shape, dtype) for other in range(world)])
+    own, mean = everyone[rank].cuda(), everyone.sum(0).div(world).to(dtype)
+
+    def check(got, wanted):
+        assert got.device == torch.device("cuda", rank)
+        assert got.flatten().tolist() == wanted.flatten().tolist()
+
+    for layout in ((world, *shape), (everyone.numel(),)):
+        dist.all_gather_into_tensor(whole := own.new_empty(layout), own)
+        check(whole, everyone)
+        dist.reduce_scatter_tensor(part := torch.empty_like(own), whole)
+        check(part, everyone[rank] * world)
+        dist.reduce_scatter_tensor(part, whole, AVG)
+        check(part, everyone[rank])
+        check(whole, everyone)
+    dist.all_gather(parts := [own.new_empty(own.numel()) for _ in sizes], own)
+    check(torch.cat(parts), everyone)
+    dist.all_reduce(averaged := own.clone(), AVG, async_op=True).wait()
+    check(averaged, mean)
+    dist.reduce(reduced := own.clone(), 1, AVG)
+    check(reduced, mean if rank == 1 else everyone[rank])
+
+    uneven = [values_of(other, (size, 2), dtype) for other, size in enumerate(sizes)]
+    dist.all_gather(parts := [torch.empty_like(one).cuda() for one in uneven], uneven[rank].cuda())
+    check(torch.cat(parts), torch.cat(uneven))
+    dist.reduce_scatter(part := torch.empty_like(parts[rank]), parts)
+    check(part, uneven[rank] * world)
+    dist.all_to_all(received := [torch.empty_like(part) for _ in sizes], [one + rank for one in parts])
+    check(torch.cat(received), torch.cat([uneven[rank] + other for other in range(world)]))
+
+
+@settings(max_examples=8, phases=[Phase.generate])
+@given(
+    st.lists(st.integers(1, 3), max_size=3),
+    st.lists(st.integers(1, 4), min_size=2, max_size=3),
+    st.sampled_from([torch.float32, torch.float64, torch.int64]),
+)
+def test_every_form_gives_what_one_process_computes(shape, sizes, dtype):
+    assert on_gpus(every_form, tuple(shape), sizes, dtype, world=len(sizes)).is_quiet()
+
+
+def uses_the_rest(rank):
+    torch.cuda.set_device(rank)
+    own = torch.full((2,), rank + 1.0, device="cuda")
+    dist.all_reduce(scaled := own.clone(), dist._make_nccl_premul_sum(0.5))
+    messages = [dist.P2POp(dist.isend, own, 1 - rank), dist.P2POp(dist.irecv, other := own.clone(), 1 - rank)]
+    for work in dist.batch_isend_irecv(messages):
+        work.wait()
+    dist.all_gather_object(objects := [None, None], {"rank": rank})
+    dist.all_reduce(torch.ones(1, 3, 2, 2, device="cuda").to(memory_format=torch.channels_last))
+    dist.all_reduce(on_host := torch.ones(1), group=(side := dist.new_group(backend="gloo")))
+    tuned = dist.new_group(pg_options=dist.ProcessGroupNCCL.Options(is_high_priority_stream=True))
+    dist.barrier(tuned, device_ids=[rank])
+    groups = (None, side, tuned, init_device_mesh("cuda", (2, 1)).get_group(1))
+    model = DDP(net().cuda(), [rank])
+    model.register_comm_hook(None, default_hooks.bf16_compress_hook)
+    optimizer = sgd(model)
+    with model.join():
+        for x, y in list(batches())[rank:]:
+            step(model, optimizer, x, y.cuda())
+    return scaled.tolist(), other.tolist(), objects, on_host.item(), ["nccl" in dist.get_backend(g) for g in groups]
+
+
+def test_messages_objects_groups_and_hooks():
+    outcome = on_gpus(uses_the_rest)
+    assert outcome.is_quiet()
+    assert outcome.values[0] == ([1.5, 1.5], [2.0, 2.0], [{"rank": 0}, {"rank": 1}], 2.0, [True, False, True, True])
+
+
+def refused(rank, what):
+    if what != "model on one GPU":
+        torch.cuda.set_device(rank if what != "objects on one GPU" else 0)
+    x = torch.ones(2, 3, device="cuda")
+    calls = {
+        "model on one GPU": lambda: DDP(net().cuda()),  # culprit
+        "objects on one GPU": lambda: dist.all_gather_object([None, None], rank),  # culprit
+        "host model": lambda: DDP(net()),  # culprit
+        "host tensor": lambda: dist.all_reduce(torch.tensor(x.sum().item())),  # culprit
+        "transposed": lambda: dist.broadcast(x.T, 0),  # culprit
+        "column": lambda: dist.all_gather([x.new_empty(2), x.new_empty(2)], x[:, 0]),  # culprit
+        "int16": lambda: dist.broadcast(x.short(), 0),  # culprit
+        "bitwise": lambda: dist.all_reduce(x.long(), dist.ReduceOp.BOR),  # culprit
+        "any source": lambda: dist.recv(x),  # culprit
+    }
+    calls[what]()
+
+
+@pytest.mark.parametrize(
+    ("what", "words", "error"),
+    [
+        ("model on one GPU", "rank 0 and rank 1 both use cuda:0 in DistributedDataParallel", "Duplicate GPU"),
+        ("objects on one GPU", "both use cuda:0 in all_gather", "Duplicate GPU"),
+        ("host model", "DistributedDataParallel is given a tensor on the host", "device type cpu"),
+        ("host tensor", "all_reduce is given a tensor on the host", "device type cpu"),
+        ("transposed", "strides are (1, 3)", "ValueError: Tensors must be contiguous"),
+        ("column", "all_gather is given a tensor that is not contiguous", "must be contiguous"),
+        ("int16", "int16", "TypeError"),
+        ("bitwise", "ReduceOp.BOR", "ValueError"),
+        ("any source", "names no source", "recvAnysource"),
+    ],
+)
+def test_what_nccl_refuses_is_a_finding(what, words, error):
+    outcome = on_gpus(refused, what)
+    outcome.blames("nccl-refusal", words)
+    assert error in "".join(outcome.errors.values())
+
+
+def sees_its_own_gpu_alone(rank):
+    os.environ["CUDA_VISIBLE_DEVICES"] = str(rank)
+    dist.all_reduce(total := torch.ones(1, device="cuda:0"))
+    dist.all_reduce(on_host := torch.ones(2, 2).T.contiguous())
+    return total.item(), on_host.sum().item()
+
+
+def test_a_gpu_zero_of_each_ranks_own_and_a_backend_for_the_host_are_accepted():
+    outcome = on_gpus(sees_its_own_gpu_alone, backend="cpu:gloo,cuda:nccl")
+    assert outcome.is_quiet()
+    assert outcome.values[1] == (2.0, 8.0)
+
+
+def shards(rank):
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor import DTensor, Partial
+
+    torch.cuda.set_device(rank)
+    mesh = init_device_mesh("cuda", (2,))
+    mean = DTensor.from_local(torch.full((2,), float(rank), device="cuda"), mesh, [Partial("avg")]).full_tensor()
+    whole, sharded = net().cuda(), net().cuda()
+    sharded.load_state_dict(whole.state_dict())
+    for module in (sharded[0], sharded):
+        fully_shard(module, mesh=mesh)
+    x, y = torch.randn(8, 6).cuda(), torch.randint(3, (8,)).cuda()
+    for model, rows in ((whole, slice(None)), (sharded, slice(rank, None, 2))):
+        optimizer = torch.optim.Adam(model.parameters(), 0.1)
+        for _ in range(2):
+            step(model, optimizer, x[rows], y[rows])
+    weight = sharded[0].weight.full_tensor()
+    torch.testing.assert_close(weight, whole[0].weight)
+    return mean.tolist(), str(mean.device), str(weight.device)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="older versions have no public FSDP2")
+def test_fsdp2_and_dtensor_equal_one_device():
+    outcome = on_gpus(shards)
+    assert not outcome.errors, outcome.errors[min(outcome.errors)]
+    assert outcome.values[1] == ([0.5, 0.5], "cuda:1", "cuda:1")

@@ -92,9 +92,25 @@ def gap(actual: Tensor, expected: Tensor, tolerance: float) -> Gap:
         outliers = int(apart.count_nonzero())
         return Gap(outliers, float(outliers > 0))
     size = expected.abs().to(apart.dtype).nan_to_num_(0, 0)
-    relative = apart.div_(size.add_(max(_typical(size), torch.finfo(size.dtype).tiny)))
+    typical = max(_typical(size), torch.finfo(size.dtype).tiny)
+    relative = apart / (size + typical)
     largest = float(relative.max()) if relative.numel() else 0.0
-    return Gap(int((relative > tolerance).sum()) if largest > tolerance else 0, largest)
+    if largest > tolerance:
+        return Gap(int((relative > tolerance).sum()), largest)
+    if largest > tolerance / 100 and size.dim() > 1:
+        for axis in {1, size.dim() - 1}:
+            if (found := _in_small_columns(apart, size, axis, tolerance, typical)).outliers:
+                return found
+    return Gap(0, largest)
+
+
+def _in_small_columns(apart: Tensor, size: Tensor, axis: int, tolerance: float, typical: float) -> Gap:
+    """Scores beside pixels have a scale of their own. Rounding spoils few entries of a column; a fault, most."""
+    apart, size = (values.movedim(axis, 0).flatten(1) for values in (apart, size))
+    relative = apart / (size + size.mean(1, keepdim=True)).clamp_(min=typical / 1000)
+    wrong = relative > 10 * tolerance
+    wrong &= wrong.sum(1, keepdim=True) >= max(wrong.shape[1] / 2, 2)
+    return Gap(int(wrong.sum()), float((relative * wrong).max()))
 
 
 def _typical(size: Tensor) -> float:

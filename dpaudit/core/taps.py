@@ -1,9 +1,9 @@
 """Observers put around methods of a class, so that its instances, their copies and their pickles stay as they are."""
 
-import functools
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from types import MethodType
 from typing import Any
 
@@ -40,17 +40,21 @@ def is_paused() -> bool:
 
 def tap(kind: type, name: str, observer: Observer) -> patched:
     """Everyone who asks for the same tap shares it, and it goes when the last of them leaves."""
-    return patched([Patch(kind, name, _through(observer))])
+    return patched([Patch(kind, name, _Through(observer))])
 
 
-@functools.cache
-def _through(observer: Observer) -> Callable[[Any], Any]:
-    def replace(original: Any) -> Any:
+@dataclass(frozen=True)
+class _Through:
+    """A record, so that patches for the same observer are equal."""
+
+    observer: Observer
+
+    def __call__(self, original: Any) -> Any:
+        observer = self.observer
+
         def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_dynamo_compiling() or _this_thread.paused:
                 return original(self, *args, **kwargs)
             return observer(MethodType(original, self), self, args, kwargs)
 
         return method
-
-    return replace

@@ -3,14 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
-import torch
 from torch import nn
 
+from dpaudit.core import frames
 from dpaudit.core.batch import Axes, Batch
 from dpaudit.dp import examples, real_call, structure
 from dpaudit.dp.emulator.emulator import Emulator
 from dpaudit.dp.emulator.execution import OUT_OF_MEMORY
+from dpaudit.dp.emulator.fixed_draws import COINS, HIGH, LOW
 from dpaudit.dp.emulator.prepared import FirstCallFailed
 from dpaudit.dp.emulator.runs import Setup
 from dpaudit.dp.evidence import Evidence
@@ -23,12 +25,9 @@ from dpaudit.ops.evidence import Fault
 from dpaudit.report import wording
 from dpaudit.report.records import Call, NotChecked
 from dpaudit.sandbox.collectives import CollectiveCalled
-from dpaudit.virtual.tensor_calls import function_name
 
 COMPARISON = "the comparison of split and whole"
-# A forward that calls one of these is run once more under the operation checks, which find what the CPU lets pass.
-_ORDER_OR_CAST = {"scatter", "index_put", "index_copy", "put", "setitem", "topk", "sort", "mode", "long", "int"}
-_LARGE = 2**31
+_OTHER_DRAWS = {LOW: "when a random draw is low", HIGH: "when a random draw is high"}
 
 
 class FailsOnOneDevice(ValueError):
@@ -57,28 +56,34 @@ def time_major_layers(module: nn.Module) -> tuple[str, ...]:
 
 def audit_call(target: Target, name: str, batch: Batch, declared: Axes) -> Evidence:
     """Everything that can be measured about one call."""
-    for name_there, tensor in (
+    for path, tensor in (
         *target.module.named_parameters(),
         *target.module.named_buffers(),
         *batch.tensors().items(),
     ):
         if tensor.is_meta:
-            raise ValueError(f"{name_there} is on the meta device, so it has no values to compare: give it real ones")
+            raise ValueError(f"{path} is on the meta device, so it has no values to compare: give it real ones")
     call, example = blank_call(target, name, batch), batch
     while True:
         try:
             found = replace(
-                _audit_example(target, call, example, declared), time_major_layers=time_major_layers(target.module)
+                _audit_example(target, call, example, declared),
+                time_major_layers=time_major_layers(target.module),
+                called_at=frames.here(),
             )
             return found if example is batch else _for_full_batch(found, target, batch, example)
         except CollectiveCalled:
-            reason = "forward calls a collective, so running it again would put the ranks out of step"
-            return Evidence(call, not_checked=(NotChecked(COMPARISON, reason),))
+            reason = (
+                "forward calls a collective, so running it again would put the ranks out of step; "
+                "audit the model before init_process_group, or audit the job with dpaudit run"
+            )
+            return Evidence(call, not_checked=(NotChecked(COMPARISON, reason, "inconclusive"),))
         except OUT_OF_MEMORY:
             pass  # leave the handler first, which lets go of the failed run's tensors
         size = example.size(target.dim)
         if size <= 2 or declared:
-            return Evidence(call, not_checked=(NotChecked(COMPARISON, "the whole batch does not fit on one device"),))
+            reason = "the whole batch does not fit on one device; give a smaller example, or audit on the CPU"
+            return Evidence(call, not_checked=(NotChecked(COMPARISON, reason, "inconclusive"),))
         example = example.head(target.dim, size // 2 // target.replicas * target.replicas or max(size // 2, 2))
 
 
@@ -92,45 +97,78 @@ def _for_full_batch(found: Evidence, target: Target, batch: Batch, example: Batc
 
 
 def _audit_example(target: Target, call: Call, batch: Batch, declared: Axes) -> Evidence:
-    # Each step gives up something that the audit itself brings, in case that is what the model cannot take.
-    steps = [
-        (examples.varied(batch, target.dim) or batch, True, Setup()),
-        (batch, False, Setup()),
-        (batch, False, Setup(devices=False)),
-        (batch, False, Setup(devices=False, fixed_draws=False)),
-    ]
-    errors: list[Exception] = []
-    for example, wake, setup in steps:
+    def tried(example: Batch, wake: bool, setup: Setup) -> _Try:
         try:
-            outcome = Emulator(target, example, wake).run(partial(_audit_in, call, example, declared, setup, errors))
-            if outcome:
-                return outcome
+            return Emulator(target, example, wake).run(partial(_audit_in, call, example, declared, setup))
         except FirstCallFailed as failure:
-            if failure.faults and failure.faults[-1].fatal:
-                return _stopped_by(failure.faults, call)
-            errors = [failure.error] * 2
-            break
-    error = errors[1]
-    raise FailsOnOneDevice(f"the model fails on one device too, with {wording.error(error)}") from error
+            is_explained = failure.faults and failure.faults[-1].fatal
+            return _Try(_stopped_by(failure.faults, call) if is_explained else None, failure.error)
+
+    example = examples.varied(batch, target.dim) or batch
+    woken = tried(example, True, Setup())
+    if woken.evidence and not woken.error:
+        if woken.needs_own_weights and (own := tried(example, False, Setup())).evidence and not own.error:
+            later = ("once training has moved the weights that are now zero", woken.evidence)
+            return replace(own.evidence, alternatives=(*own.evidence.alternatives, later))
+        return woken.evidence
+    # Each further try gives up something that the audit itself brings, in case that is what the model cannot take.
+    as_given = tried(batch, False, Setup())
+    if as_given.evidence:
+        return as_given.evidence
+    assert as_given.error
+    for setup in (Setup(devices=False), Setup(devices=False, fixed_draws=False)):
+        if found := tried(batch, False, setup).evidence:
+            limit = NotChecked(
+                "devices inside forward", f"it does not run on virtual GPUs ({wording.error(as_given.error)})"
+            )
+            return replace(found, not_checked=(*found.not_checked, limit))
+    raise FailsOnOneDevice(
+        f"the model fails on one device too, with {wording.error(as_given.error)}"
+    ) from as_given.error
 
 
-def _audit_in(
-    call: Call, example: Batch, declared: Axes, setup: Setup, errors: list[Exception], emulator: Emulator
-) -> Evidence | None:
-    """None if the whole batch fails for no known reason; its error is then added to those of the earlier tries."""
+class _Try(NamedTuple):
+    evidence: Evidence | None = None  # None: the whole batch fails, for no known reason
+    error: Exception | None = None
+    needs_own_weights: bool = False  # with those, the outputs may have other shapes or be numbers
+
+
+def _audit_in(call: Call, example: Batch, declared: Axes, setup: Setup, emulator: Emulator) -> _Try:
+    checks = OpChecks(emulator.module)
+    experiment, seeds = _with_reference(emulator, example, setup, checks)
+    whole = experiment.whole
+    if whole.error is not None:
+        is_explained = checks.faults and checks.faults[-1].fatal
+        return _Try(_stopped_by(checks.faults, call) if is_explained else None, whole.error)
+    if emulator.target.replicas == 1:
+        return _Try(_unsplit(experiment, call))
+    alternatives = []
+    found = run_steps(experiment, seeds, declared, call)
+    for draw, words in _OTHER_DRAWS.items() if whole.drew_random or whole.operations & COINS else ():
+        other, seeds = _with_reference(emulator, example, replace(setup, draw=draw), None)
+        if not (found.unrestored or other.whole.error or other.same_outcome([whole], [other.whole])):
+            alternatives.append((words, run_steps(other, seeds, declared, call)))
+    found = replace(
+        found,
+        alternatives=tuple(alternatives),
+        # A fatal fault in a forward that ran to its end was caught by the model itself.
+        faults=tuple(fault for fault in checks.faults if not fault.fatal),
+        unrestored=(*found.unrestored, *emulator.snapshot.unrestored),
+        not_checked=(*found.not_checked, *_limits(emulator), *emulator.not_restored()),
+    )
+    return _Try(
+        found, None, emulator.woke and not found.unrestored and (whole.reads_values or bool(experiment.nan_outputs()))
+    )
+
+
+def _with_reference(
+    emulator: Emulator, example: Batch, setup: Setup, checks: OpChecks | None
+) -> tuple[Experiment, Seeds | None]:
     experiment = Experiment(emulator, example, setup)
     is_trainable = emulator.grad and any(tensor.requires_grad for tensor in emulator.tensors.values())
     seeds = Seeds() if is_trainable else None
-    experiment.establish_reference(seed_gradient=seeds and seeds.for_whole)
-    if experiment.whole.error is not None:
-        errors.append(experiment.whole.error)
-        faults = _operation_faults(experiment) if len(errors) > 1 else ()
-        return _stopped_by(faults, call) if faults and faults[-1].fatal else None
-    found = run_steps(experiment, seeds, declared, call) if emulator.target.replicas > 1 else _unsplit(experiment, call)
-    faults = _remarks(experiment)
-    limits = (*_limits(emulator, None if setup.devices else errors[1]), *emulator.not_restored())
-    unrestored = (*found.unrestored, *emulator.snapshot.unrestored)
-    return replace(found, faults=faults, unrestored=unrestored, not_checked=found.not_checked + limits)
+    experiment.establish_reference(seed_gradient=seeds and seeds.for_whole, checks=checks)
+    return experiment, seeds
 
 
 def _stopped_by(faults: Sequence[Fault], call: Call) -> Evidence:
@@ -143,30 +181,10 @@ def _unsplit(experiment: Experiment, call: Call) -> Evidence:
     output = experiment.whole.output
     slots = structure.slots([output], [()], output, output)
     inputs = structure.input_records(experiment.inputs, [experiment.inputs.shapes()], {})
-    skipped = NotChecked(COMPARISON, "with one replica nothing is split")
-    return Evidence(replace(call, inputs=inputs, outputs=structure.output_records(slots, {})), not_checked=(skipped,))
+    return Evidence(replace(call, inputs=inputs, outputs=structure.output_records(slots, {})))
 
 
-def _operation_faults(experiment: Experiment) -> tuple[Fault, ...]:
-    checks = OpChecks(experiment.emulator.module)
-    experiment.emulator.whole(experiment.reference_inputs, replace(experiment.setup, checks=checks))
-    return tuple(checks.faults)
-
-
-def _remarks(experiment: Experiment) -> tuple[Fault, ...]:
-    is_large = any(
-        tensor.untyped_storage().nbytes() > _LARGE
-        for tensor in experiment.inputs.tensors().values()
-        if tensor.layout == torch.strided
-    )
-    called = {function_name(func).removeprefix("arg").strip("_") for func in experiment.whole.operations}
-    if not is_large and not called & _ORDER_OR_CAST:
-        return ()
-    # A fatal fault in a forward that ran to its end was caught by the model itself.
-    return tuple(fault for fault in _operation_faults(experiment) if not fault.fatal)
-
-
-def _limits(emulator: Emulator, virtual_error: Exception | None) -> tuple[NotChecked, ...]:
+def _limits(emulator: Emulator) -> tuple[NotChecked, ...]:
     limits = [
         (
             emulator.compiled,
@@ -178,11 +196,6 @@ def _limits(emulator: Emulator, virtual_error: Exception | None) -> tuple[NotChe
             emulator.lazy,
             "the first call of lazy modules",
             "they were initialised for the audit alone; nn.DataParallel needs that done too",
-        ),
-        (
-            virtual_error,
-            "devices inside forward",
-            f"it does not run on virtual GPUs ({virtual_error and wording.error(virtual_error)})",
         ),
     ]
     return tuple(NotChecked(what, reason) for applies, what, reason in limits if applies)

@@ -4,9 +4,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from dpaudit.core.batch import Axes
-from dpaudit.dp.evidence import Cause, Misplaced, WrongCut
+from dpaudit.dp.evidence import Cause, Misplaced, Output, Spot, WrongCut
 from dpaudit.dp.experiment import Experiment, Layout, Split
-from dpaudit.report.records import NotChecked
+from dpaudit.report import wording
+from dpaudit.report.records import NotChecked, NotCheckedKind
 
 
 @dataclass
@@ -16,6 +17,11 @@ class AuditState:
     base: Split  # what the DataParallel itself does
     split: Split
     layout: Layout
+    independent: bool | None = None  # whether samples were found not to affect each other
+    gave_up: bool = False
+    unrepeatable: bool = False
+    later_outputs: list[Output] = field(default_factory=list)  # as they are once the faults before them are set aside
+    parameter_read: Spot | None = None  # that left the outputs as they were
     workaround: Split | None = None  # other axes that avoid a fault without being its cause
     cuts: list[WrongCut] = field(default_factory=list)
     causes: list[Cause] = field(default_factory=list)
@@ -36,10 +42,17 @@ class AuditState:
 
     def give_up(self) -> None:
         """There is no split whose outputs or state would mean anything."""
+        self.gave_up = True
         self.split = replace(self.split, outputs=[], run=replace(self.split.run, forwards=[], failure=None))
 
     def skip(self, what: str, reason: str) -> None:
         self.skipped.append(NotChecked(what, reason))
+
+    def leave_undecided(self, outputs: list[Output], reason: str, kind: NotCheckedKind = "inconclusive") -> None:
+        paths = [output.path for output in outputs]
+        self.skipped.append(NotChecked(f"the values of {wording.listing(paths, 3) or 'the outputs'}", reason, kind))
+        marked = [replace(o, relation="unknown") if o.path in paths else o for o in self.split.outputs]
+        self.split = replace(self.split, outputs=marked)
 
     def has(self, kind: type) -> bool:
         return any(isinstance(cause, kind) for cause in self.causes)

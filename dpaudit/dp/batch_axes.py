@@ -15,15 +15,10 @@ from dpaudit.core.paths import KeyPath, root
 from dpaudit.dp.divergence import Grade, grade
 from dpaudit.dp.emulator.trace import WEIGHTS, Node, sketch
 from dpaudit.dp.evidence import CutKind, WrongCut
-from dpaudit.dp.experiment import Experiment, Layout, Split, even_rows
+from dpaudit.dp.experiment import Experiment, Fit, Layout, Split, even_rows
 
 _MOST_LAYOUTS = 40
-_SEQUENCE_OPERATIONS = ("lstm", "gru", "rnn_", "multi_head_attention")
-_STATISTICS = (
-    *("mean", "sum", "std", "var", "max", "min", "amax", "amin", "median", "quantile", "norm", "softmax", "logsumexp"),
-    *("roll", "flip", "sort", "argsort", "topk"),  # these pair a sample with another
-)
-_INDEXING = ("__getitem__", "__setitem__", "index", "gather", "scatter", "embedding")
+_MOST_OUTPUTS = 16  # that are traced, or that a first look at a layout goes by
 
 
 def _options(node: Any, size: int, dim: int) -> tuple[Axis, ...]:
@@ -92,11 +87,11 @@ def _choices(options: list[tuple[Axis, ...]], departures: int) -> Iterator[list[
 
 def search(experiment: Experiment, base: Split, declared: Axes) -> Layout | None:
     """The layout that accounts for the outputs better than scatter's own cut does, if there is one."""
-    best, best_rank = None, (*base.fit, True)
+    best, best_rank = None, (*base.score, True)
     runners_up, is_vetoed = [], False
     pinned = {**_presumed(experiment, base), **declared, **dict.fromkeys(experiment.per_replica)}
     for layout in islice(candidates(experiment.reference_inputs, experiment.dim, pinned), _MOST_LAYOUTS):
-        if base.fit[0] >= 0 and not wrong_cuts(experiment, layout):
+        if base.fit > Fit.CRASHED and not wrong_cuts(experiment, layout):
             continue
         # Two samples to a chunk at least, so that a squeeze does not spoil the run.
         rows = even_rows(layout.size, max(min(experiment.replicas, layout.size // 2), 2))
@@ -107,14 +102,14 @@ def search(experiment: Experiment, base: Split, declared: Axes) -> Layout | None
         if not could_be_share(experiment, last, any):
             continue
         split = experiment.cut(layout.axes, layout.size, rows)
-        rank = (*split.fit, all(output.axis in (None, experiment.dim) for output in split.outputs))
-        if rank <= best_rank or split.fit[0] < 1 or not _reduces_plainly(experiment, split):
+        rank = (*split.score, all(output.axis in (None, experiment.dim) for output in split.outputs))
+        if rank <= best_rank or split.fit < Fit.BY_SHAPE or not _reduces_plainly(experiment, split):
             continue
         if _holds_back_samples(experiment, base, split):
             is_vetoed = True
         else:
             best, best_rank = layout, rank
-            if rank == (3, 3, True):
+            if rank == (Fit.BY_SAMPLES, Fit.BY_SAMPLES, True):
                 break
     if best or is_vetoed:
         return best
@@ -127,32 +122,46 @@ def search(experiment: Experiment, base: Split, declared: Axes) -> Layout | None
         return next(candidates(experiment.reference_inputs, experiment.dim, pinned), None)
     # No cut works, but inputs of another length than the first cannot be in step with it.
     by_size = Layout({path: experiment.natural.get(path) for path in experiment.scattered}, experiment.size, "guessed")
-    return by_size if experiment.natural and (base.fit[0] < 0 or base.is_wrong) else None
+    return by_size if experiment.natural and (base.fit is Fit.CRASHED or base.is_wrong) else None
 
 
 def _presumed(experiment: Experiment, base: Split) -> Axes:
-    """A statistic along the split axis leaves the other axes free, but that does not make one of them the batch.
+    """An operation on one tensor along the split axis leaves the others free, which does not make one the batch.
 
     Where the outputs keep the split axis and no layer has a time axis, the user's axis is taken at its word.
     """
     keeps_axis = all(output.is_scalar or output.axis == experiment.dim for output in base.measured)
-    if experiment.lead is None or base.fit[0] != 0 or not keeps_axis or not (fault := first_fault(experiment, base)):
+    if (
+        experiment.lead is None
+        or base.fit is not Fit.DIFFERENT
+        or not keeps_axis
+        or not (fault := first_fault(experiment, base))
+    ):
         return {}
-    has_time_axis = any(node.operation.startswith(_SEQUENCE_OPERATIONS) for node in experiment.whole_trace().nodes)
-    is_statistic = fault.operation.removeprefix("log_").startswith(_STATISTICS) and experiment.lead in fault.sources
+    has_time_axis = any(_in_sequence_layer(experiment, node) for node in experiment.whole_trace().nodes)
+    is_causal = bool(base.wrong) and (0 not in base.wrong or len(base.rows) - 1 not in base.wrong)
+    is_statistic = sum(map(bool, fault.operands)) == 1 and experiment.lead in fault.sources and not is_causal
     return {experiment.lead: experiment.natural[experiment.lead]} if is_statistic and not has_time_axis else {}
+
+
+def _in_sequence_layer(experiment: Experiment, node: Node) -> bool:
+    """Whether its module says which axis is time, as recurrent and attention layers do."""
+    return "batch_first" in vars(experiment.modules.get(node.module or "", experiment.emulator.module))
 
 
 def _batch_of_one(experiment: Experiment, base: Split) -> Layout | None:
     """An axis of length 1 cannot be tried, but a sequence layer that was cut along time vouches for it."""
     axes = {path: 1 for path, tensor in experiment.scattered.items() if tensor.shape[1:2] == (1,)}
     fault = first_fault(experiment, base) if experiment.dim == 0 and experiment.lead in axes else None
-    return Layout(axes, 1, "guessed") if fault and fault.operation.startswith(_SEQUENCE_OPERATIONS) else None
+    return Layout(axes, 1, "guessed") if fault and _in_sequence_layer(experiment, fault) else None
 
 
 def with_one_input_whole(experiment: Experiment, split: Split) -> Split | None:
     """Code that pairs samples, or finds them by row number, works if every replica has all of one side."""
-    inputs = [path for path, axis in split.axes.items() if axis is not None]
+    trace = experiment.whole_trace()
+    # Only an input that meets another can be one side of a pair.
+    meeting = {path for node in trace.outputs.values() if len(node.sources - {WEIGHTS}) > 1 for path in node.sources}
+    inputs = [path for path, axis in split.axes.items() if axis is not None and path in meeting]
     for path in reversed(inputs[:4]) if len(inputs) > 1 else ():
         axes = {**split.axes, path: None}
         last = experiment.cut(axes, split.size, split.rows[-1:])
@@ -166,11 +175,11 @@ def with_one_input_whole(experiment: Experiment, split: Split) -> Split | None:
 def could_be_share(experiment: Experiment, split: Split, quantifier: Any) -> bool:
     """For a run of one chunk: whether any, or all, of its outputs could be that chunk's share of the whole."""
     grades = []
-    for slot in split.slots:
+    for slot in split.slots[:_MOST_OUTPUTS]:
         if isinstance(slot.whole, Tensor) and isinstance(slot.pieces[0], Tensor):
             own, whole = sketch(slot.pieces[0]), sketch(slot.whole)
             if own and whole and own.shape != whole.shape:
-                grades.append(grade(own, whole, split.rows[0], split.size, experiment.tolerance) <= Grade.UNKNOWN)
+                grades.append(grade(own, whole, split.rows[0], split.size, experiment.trace_tolerance) <= Grade.UNKNOWN)
     return not grades or quantifier(grades)
 
 
@@ -183,7 +192,11 @@ def first_fault(experiment: Experiment, split: Split) -> Node | None:
     if split.run.forwards[split.failing()].failure:
         return alignment.root(trace.failed) if trace.failed else None
     wrong = [o.path for o in split.measured if o.relation not in ("equal", "joined") and o.path in trace.outputs]
-    return min((alignment.root(trace.outputs[path]) for path in wrong), key=lambda node: node.number, default=None)
+    return min(
+        (alignment.root(trace.outputs[path]) for path in wrong[:_MOST_OUTPUTS]),
+        key=lambda node: node.number,
+        default=None,
+    )
 
 
 def _reduces_plainly(experiment: Experiment, split: Split) -> bool:
@@ -219,12 +232,16 @@ def _holds_back_samples(experiment: Experiment, base: Split, split: Split) -> bo
     encoded = [path for path in held if any(node.sources == {path, WEIGHTS} for node in experiment.whole_trace().nodes)]
     if not encoded:
         return False
-    if base.run.crashed and (fault := first_fault(experiment, base)) and fault.operation.startswith(_INDEXING):
+    if base.run.crashed and (fault := first_fault(experiment, base)) and fault.takes_indices:
         return experiment.lead in encoded
+    # Outputs that had a row for each of its rows must now be added up.
+    had_rows = {output.path for output in base.outputs if output.axis is not None}
+    if experiment.lead in encoded and any(o.relation == "sum" and o.path in had_rows for o in split.outputs):
+        return True
     shapes = [output.whole.shape or () for output in base.outputs if output.whole and output.axis is None]
     is_pairwise = any(shape.count(split.size) > 1 for shape in shapes)
     as_long_as_batch = any(experiment.scattered[path].shape[experiment.dim] == split.size for path in encoded)
-    return as_long_as_batch and (is_pairwise or split.fit[0] < 3)
+    return as_long_as_batch and (is_pairwise or split.fit < Fit.BY_SAMPLES)
 
 
 def _helps(experiment: Experiment, base: Split, layout: Layout, rows: list[range]) -> bool:
@@ -234,9 +251,9 @@ def _helps(experiment: Experiment, base: Split, layout: Layout, rows: list[range
     if experiment.lead is None or layout.axes.get(experiment.lead) == experiment.natural.get(experiment.lead):
         fault = None
         misshapen = any(output.relation == "different" and output.axis is None for output in base.outputs)
-        if not (base.fit[0] < 0 or misshapen or experiment.lead is None):
+        if not (base.fit is Fit.CRASHED or misshapen or experiment.lead is None):
             return False
-    elif not (fault := first_fault(experiment, base)) or not fault.operation.startswith(_SEQUENCE_OPERATIONS):
+    elif not (fault := first_fault(experiment, base)) or not _in_sequence_layer(experiment, fault):
         return False  # only a layer with a known time axis can vouch for another batch axis
     split = experiment.cut(layout.axes, layout.size, rows)
     if split.run.crashed or any(output.axis is None and not output.is_scalar for output in split.measured):

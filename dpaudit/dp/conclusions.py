@@ -2,11 +2,13 @@
 
 from dataclasses import replace
 
-from dpaudit.core.paths import KeyPath
+from dpaudit.core import trees
+from dpaudit.core.paths import OUTPUT, KeyPath
 from dpaudit.dp import departures, fixes, structure
 from dpaudit.dp.audit_state import AuditState
 from dpaudit.dp.evidence import Evidence, Output
-from dpaudit.report.records import AxisSource, Call
+from dpaudit.report import wording
+from dpaudit.report.records import AxisSource, Call, NotChecked, NotCheckedKind
 
 
 def evidence_from(audit: AuditState, call: Call) -> Evidence:
@@ -14,13 +16,12 @@ def evidence_from(audit: AuditState, call: Call) -> Evidence:
     input_axes = {path: _input_axis(audit, path) for path in experiment.inputs.tensors()}
     output_axes = {output.path: _output_axis(output) for output in split.measured}
     inputs = structure.input_records(experiment.inputs, [chunk.shapes() for chunk in base.run.chunks], input_axes)
-    outputs = [
-        departures.with_spot(experiment, split, o) if _may_be_reported(o, experiment.dim) else o for o in split.outputs
-    ]
+    _note_nan(audit)
+    by_path = {o.path: o for o in (*departures.with_spots(experiment, split, split.outputs), *audit.later_outputs)}
     return Evidence(
         replace(call, dim=experiment.dim, inputs=inputs, outputs=structure.output_records(base.slots, output_axes)),
         rows=tuple(map(len, split.rows)),
-        outputs=tuple(outputs),
+        outputs=tuple(by_path.values()),
         failure=base.run.failure,
         cuts=tuple(audit.cuts),
         causes=tuple(audit.causes),
@@ -29,8 +30,18 @@ def evidence_from(audit: AuditState, call: Call) -> Evidence:
         own_scatter=experiment.emulator.target.own_scatter,
         own_gather=experiment.emulator.target.own_gather,
         compared=True,
+        unrestored=("state that the audit cannot see",) * audit.unrepeatable,
         not_checked=tuple(audit.skipped),
     )
+
+
+def _note_nan(audit: AuditState) -> None:
+    """NaN equals NaN, which shows nothing."""
+    if paths := audit.experiment.nan_outputs():
+        floats = [t for t in trees.tensors(audit.experiment.whole.output, OUTPUT).values() if t.is_floating_point()]
+        reason = "they are all NaN on one device too; give an example on which the model computes numbers"
+        kind: NotCheckedKind = "inconclusive" if len(paths) == len(floats) else "limit"
+        audit.skipped.append(NotChecked(f"the values of {wording.listing(paths, 3)}", reason, kind))
 
 
 def _input_axis(audit: AuditState, path: KeyPath) -> tuple[int | None, AxisSource]:
@@ -49,11 +60,3 @@ def _output_axis(output: Output) -> tuple[int | None, AxisSource]:
     if output.relation == "different":
         return output.axis, "unknown" if output.axis is None else "guessed"
     return output.axis, "absent" if output.axis is None else "measured"
-
-
-def _may_be_reported(output: Output, dim: int) -> bool:
-    """Finding an output's line takes a traced run, which a correct model should not pay for."""
-    if output.is_right or output.relation == "different" or output.joins_along(dim):
-        return any(part and part.on_host for part in output.parts)
-    is_uniform = set(output.parts) == {output.whole}
-    return not (is_uniform and output.whole and output.whole.kind in ("dict", "sequence", "none"))

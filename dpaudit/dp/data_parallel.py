@@ -11,11 +11,11 @@ from torch import nn
 from dpaudit.core import axis_spec, trees
 from dpaudit.core.batch import ITEMS, Batch, chunk_rows, has_axis, is_array
 from dpaudit.core.paths import OUTPUT, KeyPath, root
-from dpaudit.dp.wrappers import Inside
+from dpaudit.dp.wrappers import Inside, TakesAxes
 from dpaudit.report import wording
 
 
-class DataParallel(nn.DataParallel[Any]):
+class DataParallel(nn.DataParallel[Any], TakesAxes):
     """An ``nn.DataParallel`` that takes axes as ``torch.vmap`` does.
 
     ``in_dims`` and ``out_dims`` are an int, or a nesting that mirrors the arguments or the output; both default to

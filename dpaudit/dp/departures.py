@@ -8,13 +8,15 @@ from typing import Any
 
 from torch import nn
 
-from dpaudit.core import frames
+from dpaudit.core import frames, trees
+from dpaudit.core.paths import OUTPUT
 from dpaudit.dp.batch_axes import could_be_share, first_fault
+from dpaudit.dp.divergence import rows_among
+from dpaudit.dp.emulator.trace import sketch
 from dpaudit.dp.evidence import Departure, DepartureKind, Output, Spot
 from dpaudit.dp.experiment import Experiment, Split
 
 _MOST_OUTPUTS = 8
-_NUMBER_ROWS = ("nonzero", "argwhere", "arange")
 
 
 def _departure(split: Split, kind: DepartureKind, index: int, spot: Spot, **details: Any) -> Departure:
@@ -35,6 +37,8 @@ def only_in_replica(experiment: Experiment, split: Split) -> Departure | None:
     plain = experiment.emulator.parts([forward.inputs], replace(experiment.setup, no_replicas=True)).forwards[0]
     if plain.failure or experiment.same_outcome([forward], [plain]):
         return None
+    if forward.failure and forward.parameter_writes:
+        return _departure(split, "weight-write", index, forward.parameter_writes[0])
     return _departure(split, "replica", index, fault_spot(experiment, split))
 
 
@@ -69,6 +73,23 @@ def mark_mixed_reductions(experiment: Experiment, split: Split) -> None:
                 split.outputs[at] = replace(output, relation="different")
 
 
+def mark_mixed_rows(experiment: Experiment, split: Split) -> None:
+    """Rows that come back in another order may each be made of several samples: then one sample changes too many."""
+    reordered = [at for at, output in enumerate(split.outputs) if output.relation == "reordered"]
+    if not reordered or not split.axes:
+        return
+    inputs = experiment.reference_inputs.select(split.axes, split.size, [1, *range(1, split.size)])
+    runs = experiment.whole.output, experiment.emulator.whole(inputs, experiment.setup).output
+    for at in reordered:
+        output = split.outputs[at]
+        before, after = ((t := trees.tensors(run, OUTPUT).get(output.path)) is not None and sketch(t) for run in runs)
+        if before and after and before.shape == after.shape and output.axis is not None:
+            rows = before.profiles[output.axis], after.profiles[output.axis]
+            kept = rows_among(*rows, experiment.tolerance * float(rows[0].abs().mean()))
+            if (~kept).sum() > len(kept) / split.size:
+                split.outputs[at] = replace(output, relation="different")
+
+
 def mark_ragged(split: Split, dim: int) -> None:
     """Where the replicas' outputs cannot even be joined, that comes before any difference in their values."""
     for at, output in enumerate(split.outputs):
@@ -81,11 +102,21 @@ def mark_ragged(split: Split, dim: int) -> None:
                 split.outputs[at] = replace(output, relation="padded", axis=dim % len(whole))
 
 
+def wrong_outputs(split: Split) -> list[Output]:
+    """Those that are looked into."""
+    return [output for output in split.outputs if output.relation == "different"][:_MOST_OUTPUTS]
+
+
 def departures(experiment: Experiment, split: Split, independent: bool | None) -> list[Departure]:
     index = split.failing()
     alignment = experiment.alignment(split)
     if split.run.crashed:
-        if (lost := alignment.lost_axis()) and lost.operation.startswith("squeeze"):
+        if (
+            (lost := alignment.lost_axis())
+            and (both := alignment.shapes(lost))
+            and 1 not in both[0]
+            and len(both[0]) < len(both[1])
+        ):
             return [_departure(split, "squeeze", index, lost.spot, shapes=alignment.shapes(lost))]
         filled = experiment.filled_with(split, split.rows[index])
         fault = first_fault(experiment, split)
@@ -95,19 +126,37 @@ def departures(experiment: Experiment, split: Split, independent: bool | None) -
         shapes = fault and alignment.shapes(fault)
         return [_departure(split, kind, index, fault_spot(experiment, split), shapes=shapes)]
     found: dict[object, Departure] = {}
-    for output in [output for output in split.outputs if output.relation == "different"][:_MOST_OUTPUTS]:
+    for output in wrong_outputs(split):
         node = alignment.trace.outputs.get(output.path)
         is_reduction = output.whole in output.parts
         root = node and ((is_reduction and alignment.mixing(node)) or alignment.root(node))
         spot = root.spot if root else returning_line(experiment.emulator.module)
-        numbers_rows = independent is None and root and root.operation in _NUMBER_ROWS
+        is_counted = root and not root.is_float and (both := alignment.shapes(root)) and both[0] != both[1]
+        numbers_rows = root and ((is_counted and independent is None) or alignment.numbers_rows(root))
         kind = "size" if independent or numbers_rows else "mixing" if root or independent is False else "data"
-        details = {"gap": output.gap, "tolerance": experiment.tolerance, "shapes": root and alignment.shapes(root)}
+        details = {
+            "gap": output.gap,
+            "tolerance": experiment.tolerance,
+            "shapes": root and alignment.shapes(root),
+            "independent": bool(independent),
+        }
         found.setdefault(spot.location, _departure(split, kind, index, spot, path=output.path, **details))
     return list(found.values())
 
 
-def with_spot(experiment: Experiment, split: Split, output: Output) -> Output:
+def with_spots(experiment: Experiment, split: Split, outputs: list[Output]) -> list[Output]:
+    return [_with_spot(experiment, split, o) if _may_be_reported(o, experiment.dim) else o for o in outputs]
+
+
+def _may_be_reported(output: Output, dim: int) -> bool:
+    """Finding an output's line takes a traced run, which a correct model should not pay for."""
+    if output.is_right or output.relation == "different" or output.joins_along(dim):
+        return any(part and part.on_host for part in output.parts)
+    is_uniform = set(output.parts) == {output.whole}
+    return not (is_uniform and output.whole and output.whole.kind in ("dict", "sequence", "none"))
+
+
+def _with_spot(experiment: Experiment, split: Split, output: Output) -> Output:
     """The output with the line that made it, or that made it what it is."""
     tensors = [index for index, part in enumerate(output.parts) if part and part.kind == "tensor"]
     alignment = experiment.alignment(split, tensors[-1]) if tensors else None

@@ -43,22 +43,22 @@ def grade(part: Sketch, whole: Sketch, rows: Sequence[int], size: int, tolerance
     if not differing:
         return Grade.EXACT if close(own, full) else Grade.DIFFERENT
     if not proportional or len(full) % size:
-        return Grade.EXACT if _rows_found(own, full, allowed) else Grade.DIFFERENT
+        return Grade.EXACT if rows_among(own, full, allowed).all() else Grade.DIFFERENT
     shares = [full.view(size, -1)[list(rows)].flatten(), full.view(-1, size)[:, list(rows)].flatten()]
     if any(close(own, share) for share in shares):
         return Grade.EXACT
-    if _rows_found(own, full, allowed):
+    if rows_among(own, full, allowed).all():
         return Grade.MOVED
     scaled = len(own) > 1 and any(close(own * (share.norm() / own.norm()), share) for share in shares)
     return Grade.SCALED if scaled else Grade.DIFFERENT
 
 
-def _rows_found(rows: Tensor, among: Tensor, allowed: float) -> bool:
-    """Whether every number in one vector is, within ``allowed``, in the other."""
+def rows_among(rows: Tensor, among: Tensor, allowed: float) -> Tensor:
+    """For each number in one vector, whether it is, within ``allowed``, in the other."""
     ordered = among.sort().values
     at = torch.searchsorted(ordered, rows.contiguous()).clamp(max=len(ordered) - 1)
     nearest = torch.minimum((ordered[at] - rows).abs(), (ordered[(at - 1).clamp(min=0)] - rows).abs())
-    return bool((nearest <= allowed).all())
+    return nearest <= allowed
 
 
 class Alignment:
@@ -68,12 +68,13 @@ class Alignment:
         self.trace = trace
         self._rows, self._size, self._tolerance = rows, size, tolerance
         self._whole, self._own = _by_key(whole.nodes), _by_key(trace.nodes)
+        self._visits = {node: visit for nodes in self._own.values() for visit, node in enumerate(nodes)}
         self._grades: dict[Node, Grade] = {}
 
     def counterparts(self, node: Node) -> list[Node]:
         """The whole batch's results of the same operation at the same line, the likeliest first."""
         theirs, ours = self._whole[node.key], self._own[node.key]
-        visit = ours.index(node) if node in ours else len(ours)
+        visit = self._visits.get(node, len(ours))
         if len(theirs) == len(ours):
             return theirs[visit : visit + 1]
         # A loop over samples or experts runs another number of times.
@@ -92,7 +93,8 @@ class Alignment:
 
     def _wrong_before(self, start: Node) -> list[Node]:
         """``start`` and the results that it depends on through a chain of wrong ones, in order."""
-        found, stack = set(), [start]
+        # In a wrong output the fault may be too small to show, as in a small column beside a large one.
+        found, stack = set(), [start, *(start.parents if self.grade(start) == Grade.EXACT else ())]
         while stack:
             node = stack.pop()
             if node not in found and self.grade(node) > Grade.MOVED:
@@ -119,6 +121,31 @@ class Alignment:
             if self.grade(node) == Grade.DIFFERENT and shapes and shapes[0] != shapes[1]:
                 return self.root(node)
         return None
+
+    def first_wrong_per_sample(self, start: Node) -> tuple[Node, int] | None:
+        """On the way to ``start``, the first wrong value that has a batch axis on one device, and that axis."""
+        for node in (*self._wrong_before(start), start):
+            whole = next(
+                (other.sketch.shape for other in self.counterparts(node) if other.sketch and other.is_float), ()
+            )
+            if len(self._whole[node.key]) < len(self._own[node.key]) or self._whole[(*node.key[:3], 1)]:
+                continue  # a correction is one tensor for each visit
+            axes = [axis for axis, length in enumerate(whole) if length == self._size]
+            if node.sketch and len(own := node.sketch.shape) == len(whole) and (own == whole or len(axes) != 1):
+                axes = [axis for axis, length in enumerate(whole) if own[axis] * self._size == length * len(self._rows)]
+            if len(axes) == 1:
+                return node, axes[0]
+        return None
+
+    def numbers_rows(self, node: Node) -> bool:
+        """Whether it is, or takes, whole numbers that start as the whole batch's do wherever the chunk lies."""
+        for one in (node, *node.parents):
+            other = next(iter(self.counterparts(one)), None)
+            if one.sketch and other and other.sketch and not (one.is_float or one.sources):
+                own, whole = one.sketch.profiles[0], other.sketch.profiles[0]
+                if len(own) < len(whole) and torch.equal(own, whole[: len(own)]):
+                    return True
+        return False
 
     def lost_axis(self) -> Node | None:
         """The first result with another number of axes than on one device."""

@@ -10,8 +10,20 @@ from dpaudit.report.records import AxisSource, Call, Location, NotChecked, Shape
 
 Kind = Literal["tensor", "none", "sequence", "dict", "text", "iterable", "object"]
 CutKind = Literal["axis", "shared", "unsplit", "items", "packed", "rows"]
-DepartureKind = Literal["mixing", "size", "squeeze", "data", "replica"]
-WriteEffect = Literal["carried", "stashed", "kept", "scratch", "first-only", "clobbered", "read-back", "raced"]
+DepartureKind = Literal["mixing", "size", "squeeze", "data", "replica", "view", "weight-write"]
+WriteEffect = Literal[
+    "carried",
+    "stashed",
+    "kept",
+    "scratch",
+    "first-only",
+    "clobbered",
+    "read-back",
+    "raced",
+    "in-input",
+    "input-cache",
+    "input-scratch",
+]
 Stage = Literal["scatter", "replica", "gather"]
 
 # How the replicas' values for one output stand to the one-device value.
@@ -105,12 +117,16 @@ class Departure:
     gap: float | None = None
     tolerance: float | None = None
     shapes: tuple[Shape, Shape] | None = None  # the operation's result in the replica and on one device
+    independent: bool = False  # the other samples' values were found not to matter
+    is_later: bool = False  # it showed once an earlier fault was set aside
 
 
 @dataclass(frozen=True)
 class ChunkNorm:
-    spot: Spot
+    spot: Spot  # of the call with the fewest values
     layers: int
+    samples: int  # in the smallest chunk
+    gap: float | None  # the largest change in an output, relative to its size
     values: int  # per channel, in the smallest chunk
     whole_values: int
 
@@ -138,6 +154,7 @@ class Misplaced:
 class ParametersRead:
     spot: Spot
     failure: Failure | None
+    gradients: tuple[str, ...] = ()  # those that change, if the outputs do not
 
 
 @dataclass(frozen=True)
@@ -182,5 +199,8 @@ class Evidence:
     full_call: Call | None = None  # if `call` had to be shrunk to fit on one device
     compared: bool = False  # with the whole batch; if not, there are shapes only
     faults: tuple[Fault, ...] = ()  # from the operation checks
+    # The same call under other conditions, each with words for those.
+    alternatives: tuple[tuple[str, "Evidence"], ...] = ()
+    called_at: Location | None = None
     unrestored: tuple[str, ...] = ()  # state that the audit changed and could not put back
     not_checked: tuple[NotChecked, ...] = ()

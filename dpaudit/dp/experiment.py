@@ -2,15 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from enum import IntEnum
 from itertools import accumulate, pairwise
+from statistics import fmean
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from dpaudit.core import axis_spec, numerics, trees
 from dpaudit.core.batch import Axes, Batch, chunk_rows, has_axis, is_array, is_list
 from dpaudit.core.numerics import Gap
 from dpaudit.core.paths import ARGS, OUTPUT, KeyPath, root
+from dpaudit.core.torch_private import ops
 from dpaudit.dp import examples, structure
 from dpaudit.dp.divergence import Alignment
 from dpaudit.dp.emulator.emulator import Emulator
@@ -21,8 +25,25 @@ from dpaudit.dp.precision import precision_of
 from dpaudit.dp.relations import relate
 from dpaudit.report.records import AxisSource
 
-# How well an output is accounted for: 3 by its samples, 2 by a known combination, 1 by shape alone.
-_FIT = {"same": 2, "sum": 2, "mean": 2, "weighted": 2, "max": 2, "min": 2, "reduced": 1, "different": 0}
+_NOISIEST_TRACE = 0.02
+
+
+class Fit(IntEnum):
+    """How well a split accounts for an output."""
+
+    CRASHED = -2
+    DIFFERENT = 0
+    REPEATED = 1  # every replica did all the work
+    BY_SHAPE = 2
+    BY_COMBINATION = 4  # a sum, a mean or the like
+    BY_SAMPLES = 6
+
+
+_FIT = {
+    **dict.fromkeys(("same", "sum", "mean", "weighted", "max", "min"), Fit.BY_COMBINATION),
+    "reduced": Fit.BY_SHAPE,
+    "different": Fit.DIFFERENT,
+}
 
 
 @dataclass(frozen=True)
@@ -58,21 +79,28 @@ class Split:
     def measured(self) -> list[Output]:
         return [output for output in self.outputs if output.relation != "unknown"]
 
-    @property
-    def fit(self) -> tuple[float, float]:
-        """The worst and the mean of how well the outputs are accounted for."""
+    def _fits(self) -> list[Fit]:
         if self.run.crashed or self.miscounted:
-            return -1, -1
-        grades = [_FIT.get(output.relation, 3) for output in self.measured] or [3]
+            return [Fit.CRASHED]
         if {output.relation for output in self.measured} == {"same"}:
-            return 0.5, 0.5  # every replica did all the work
-        return min(grades), sum(grades) / len(grades)
+            return [Fit.REPEATED]
+        return [_FIT.get(output.relation, Fit.BY_SAMPLES) for output in self.measured] or [Fit.BY_SAMPLES]
+
+    @property
+    def fit(self) -> Fit:
+        """That of the worst output."""
+        return min(self._fits())
+
+    @property
+    def score(self) -> tuple[Fit, float]:
+        """Orders splits: by the worst output, then by the mean."""
+        return self.fit, fmean(self._fits())
 
     @property
     def settled(self) -> bool:
         """Whether the chunks were right, so that at most the gather is at fault."""
         reductions = [output for output in self.measured if output.relation in _FIT and output.relation != "same"]
-        return self.fit[0] >= 2 and all(output.is_scalar for output in reductions)
+        return self.fit >= Fit.BY_COMBINATION and all(output.is_scalar for output in reductions)
 
     @property
     def is_wrong(self) -> bool:
@@ -92,6 +120,7 @@ class Experiment:
     def __init__(self, emulator: Emulator, inputs: Batch, setup: Setup) -> None:
         self.emulator, self.dim, self.replicas = emulator, emulator.target.dim, emulator.target.replicas
         self.inputs = self.reference_inputs = inputs
+        self.modules = dict(emulator.module.named_modules())
         self.scattered = inputs.scattered()
         sizes = {
             path: t.shape[self.dim] for path, t in self.scattered.items() if not t.is_nested and has_axis(t, self.dim)
@@ -105,7 +134,7 @@ class Experiment:
             if size == self.size or (self.size and size and size % self.size == 0)
         }
         if emulator.target.takes_axes:
-            self._use_in_dims(getattr(emulator.target.wrapper, "in_dims"))  # noqa: B009
+            self._use_in_dims(vars(emulator.target.wrapper)["in_dims"])
         self.per_replica: list[KeyPath] = []
         self.noise: dict[KeyPath, Gap] = {}
         self.setup = setup
@@ -143,7 +172,7 @@ class Experiment:
         self.reference = self.emulator.whole(self.reference_inputs, replace(self.setup, **changes))
         self.whole = self.reference.forwards[0]
         self.precision = precision_of(self.whole, self.emulator.backing, self.can_widen)
-        self.tolerance = self.precision.tolerance
+        self.tolerance, self.jitter = self.precision.tolerance, 2 * self.precision.rounding
         if not self.setup.widened:
             self.own_precision = precision_of(self.whole, self.emulator.backing, widened=False)
         self._whole_trace = None
@@ -151,6 +180,8 @@ class Experiment:
 
     def establish_reference(self, **changes: Any) -> None:
         """The first run of the whole batch. An input with one equal row per replica gives it just one of them."""
+        if self.emulator.target.own_scatter and not self.emulator.target.takes_axes:
+            self.setup = replace(self.setup, through_wrapper=self._subclass_changes_arguments())
         candidates = (
             [] if self.emulator.target.takes_axes else examples.per_replica_rows(self.inputs, self.dim, self.replicas)
         )
@@ -166,6 +197,32 @@ class Experiment:
         if self.whole.failure and self.per_replica:
             self._one_row_of([])
             self.run_reference(**changes)
+
+    def _subclass_changes_arguments(self) -> bool:
+        """Whether the replicas get anything but rows of the arguments. If not, the module itself is the reference."""
+        chunks, given = self.emulator.split(self.inputs, self.setup).chunks, self.inputs.tensors()
+        for chunk in chunks:
+            if chunk.tensors().keys() != given.keys() or len(chunk.args) != len(self.inputs.args):
+                return True
+            for path, tensor in chunk.tensors().items():
+                whole = given[path].detach().to(tensor.device)
+                if tensor.dtype != whole.dtype or tensor.dim() != whole.dim():
+                    return True
+                if (
+                    ops.is_dense(tensor)
+                    and not tensor.is_complex()
+                    and not torch.isin(tensor.double().nan_to_num(), whole.double().nan_to_num()).all()
+                ):
+                    return True
+        return False
+
+    def subclass_drops_samples(self, split: Split) -> bool:
+        is_judged = self.emulator.target.own_scatter and not self.setup.through_wrapper and self.lead is not None
+        return is_judged and 0 < sum(map(self.rows_in, split.run.chunks)) < self.size
+
+    def nan_outputs(self) -> list[KeyPath]:
+        outputs = trees.tensors(self.whole.output, OUTPUT).items()
+        return [path for path, t in outputs if t.is_floating_point() and t.numel() and numerics.dense(t).isnan().all()]
 
     def _one_row_of(self, paths: list[KeyPath]) -> None:
         self.per_replica = paths
@@ -202,7 +259,7 @@ class Experiment:
         rows = list(chunk_rows(size, self.replicas) if rows is None else rows)
         chunks = [self.reference_inputs.select(axes, size, own) for own in rows]
         return self.measure(
-            self.emulator.parts(chunks, replace(self.setup, **changes)), size, rows, axes, by_scatter=False
+            self.emulator.parts(chunks, replace(self.setup, rows=rows, **changes)), size, rows, axes, by_scatter=False
         )
 
     def again(self, split: Split, **changes: Any) -> Split:
@@ -221,11 +278,12 @@ class Experiment:
         )
         split = Split(run, size, rows, axes, by_scatter, by_scatter and self._miscounted(run), slots)
         if not run.crashed:
-            counts, wrong = [len(own) for own in rows], set()
+            counts, wrong = [len(own) for own in rows], set[int]()
             for slot in slots:
                 output = relate(slot, counts, self.dim, self.tolerance, self.noise.get(slot.output.path))
                 split.outputs.append(output)
-                wrong.update(self._wrong_shares(slot, output))
+                if len(wrong) < len(rows):
+                    wrong.update(self._wrong_shares(slot, output))
             split.wrong = sorted(wrong)
         return split
 
@@ -248,21 +306,32 @@ class Experiment:
         pairs = enumerate(zip(slot.pieces, shares, strict=True))
         return [index for index, (piece, share) in pairs if numerics.gap(piece, share, self.tolerance).outliers]
 
-    def whole_trace(self) -> Trace:
-        if self._whole_trace is None:
-            self._whole_trace = _trace_of(self.emulator.whole(self.reference_inputs, replace(self.setup, traced=True)))
+    @property
+    def trace_tolerance(self) -> float:
+        """For the values on the way to the outputs, where rounding was measured to grow as much."""
+        return max([self.tolerance, *(min(noise.largest, _NOISIEST_TRACE) for noise in self.noise.values())])
+
+    def traced_whole(self) -> Trace:
+        self._whole_trace = _trace_of(self.emulator.whole(self.reference_inputs, replace(self.setup, traced=True)))
         return self._whole_trace
+
+    def whole_trace(self) -> Trace:
+        return self._whole_trace or self.traced_whole()
 
     def alignment(self, split: Split, index: int | None = None) -> Alignment:
         """Trace one replica again, by default the failing one."""
         index = split.failing() if index is None else index
         if index not in split.alignments:
-            run = self.emulator.parts([split.run.forwards[index].inputs], replace(self.setup, traced=True), index)
+            run = self.emulator.parts(
+                [split.run.forwards[index].inputs], replace(self.setup, traced=True, rows=[split.rows[index]]), index
+            )
             traces = _trace_of(run), self.whole_trace()
-            split.alignments[index] = Alignment(*traces, split.rows[index], split.size, self.tolerance)
+            split.alignments[index] = Alignment(*traces, split.rows[index], split.size, self.trace_tolerance)
         return split.alignments[index]
 
-    def same_outcome(self, first: Sequence[Forward], second: Sequence[Forward], devices: bool = False) -> bool:
+    def same_outcome(
+        self, first: Sequence[Forward], second: Sequence[Forward], devices: bool = False, exactly: bool = False
+    ) -> bool:
         """Whether two runs of the same chunks agree in errors, outputs and written weights; if asked, in devices."""
 
         def outcome(forwards: Sequence[Forward]) -> Any:
@@ -276,7 +345,7 @@ class Experiment:
                 for p in forwards
             ]
 
-        return numerics.same_values(outcome(first), outcome(second), self.tolerance)
+        return numerics.same_values(outcome(first), outcome(second), 0 if exactly else self.tolerance)
 
     def samples_are_independent(self, split: Split) -> bool | None:
         """Whether a chunk's rows of the whole batch's output stay as they are when the other samples are replaced.
@@ -300,13 +369,17 @@ class Experiment:
             if run is None or run.failure:
                 return None
             changed = trees.tensors(run.output, OUTPUT)
+            # A sampler that takes more draws for some values shifts the draws of all the samples after them.
+            draws_shifted = run.forwards[0].draws != self.whole.draws
+            if draws_shifted and rows[0]:
+                continue
             for path, axis in axes.items():
                 if path not in changed or changed[path].shape != tensors[path].shape:
                     return False
                 pair = Batch((changed[path], tensors[path]), {})
                 own = pair.select({ARGS / 0: axis, ARGS / 1: axis}, size, rows).args
                 if numerics.gap(own[0], own[1], self.tolerance).outliers:
-                    return False
+                    return None if draws_shifted else False
         return True
 
     def filled_with(self, split: Split, rows: Sequence[int]) -> Run | None:
@@ -314,7 +387,9 @@ class Experiment:
         if not rows or not split.axes:
             return None
         filled = [rows[(row - rows[0]) % len(rows)] for row in range(split.size)]
-        return self.emulator.whole(self.reference_inputs.select(split.axes, split.size, filled), self.setup)
+        return self.emulator.whole(
+            self.reference_inputs.select(split.axes, split.size, filled), replace(self.setup, rows=[filled])
+        )
 
 
 def _trace_of(run: Run) -> Trace:

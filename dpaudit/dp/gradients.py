@@ -11,7 +11,7 @@ from dpaudit.core.numerics import dense, norm
 from dpaudit.core.paths import KeyPath
 from dpaudit.dp.audit_state import AuditState
 from dpaudit.dp.emulator.runs import Forward, Run
-from dpaudit.dp.evidence import GradientGap, Output, Spot
+from dpaudit.dp.evidence import GradientGap, Output, ParametersRead, Spot
 from dpaudit.dp.relations import joining_axis
 from dpaudit.report import wording
 
@@ -63,7 +63,7 @@ class Seeds:
 def compare(audit: AuditState, first: Seeds, reference: Run) -> None:
     """``first`` were sent through ``reference`` and the base split. Where that guess held, nothing runs again."""
     experiment, split = audit.experiment, audit.split
-    if not first.whole:
+    if not first.whole or audit.unrepeatable:
         return
     counts, outputs = [len(rows) for rows in split.rows], {output.path: output for output in split.outputs}
     summed = {path for path, output in outputs.items() if output.relation == "sum"}
@@ -93,9 +93,7 @@ def compare(audit: AuditState, first: Seeds, reference: Run) -> None:
     gaps, zeros = _gaps(reference, replicas, tolerance)
     if gaps:
         # In an ill-conditioned model, rounding alone moves the gradients.
-        shaken = replace(
-            experiment.setup, jitter=2 * experiment.precision.rounding, seed_gradient=Seeds(skipped).for_whole
-        )
+        shaken = replace(experiment.setup, jitter=experiment.jitter, seed_gradient=Seeds(skipped).for_whole)
         noise, _ = _gaps(
             reference, experiment.emulator.whole(experiment.reference_inputs, shaken), tolerance / _NOISE_MARGIN
         )
@@ -104,6 +102,11 @@ def compare(audit: AuditState, first: Seeds, reference: Run) -> None:
             audit.causes.append(GradientGap(tuple(gaps), max(gaps.values()), tolerance, spot))
         else:
             audit.skip("gradients", "rounding or chance alone changes them as much")
+    elif audit.parameter_read and not audit.has(ParametersRead):
+        shares = seeds.for_replicas(lambda forward: counts[forward.number] / max(sum(counts), 1))
+        without = experiment.again(split, own_parameters=False, seed_gradient=shares).run
+        if names := tuple(_gaps(replicas, without, tolerance)[0]):
+            audit.causes.append(ParametersRead(audit.parameter_read, None, names))
     if zeros and not skipped:  # otherwise the outputs that were left out may use them
         audit.causes.append(GradientGap(tuple(zeros), None))
 
@@ -128,7 +131,7 @@ def _gaps(single: Run, replicas: Run, tolerance: float) -> tuple[dict[str, float
     relative, zeros = {}, []
     for name, grad in replicas.gradients.items():
         if name in typical:
-            difference = norms[name] if grad is None else norm([dense(grad).sub_(expected[name])])
+            difference = norms[name] if grad is None else norm([dense(grad) - expected[name]])
             size = norms[name] + floor * expected[name].numel() ** 0.5 * min(tolerance * 10, 1)
             if not difference <= tolerance * size:
                 relative[name] = difference / norms[name] if norms[name] else torch.inf

@@ -1,5 +1,6 @@
 """How the replicas' values for an output stand to the one-device value."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from dpaudit.core import trees
 from dpaudit.core.batch import has_axis, shape_of
-from dpaudit.core.numerics import Gap, dense, gap, same_values
+from dpaudit.core.numerics import Gap, dense, gap, norm, same_values
 from dpaudit.core.paths import root
 from dpaudit.dp.emulator.trace import sketch
 from dpaudit.dp.evidence import Output, Relation
@@ -128,7 +129,12 @@ def _interleaved(pieces: list[Tensor], whole: Tensor, axis: int, rows: Sequence[
         piece.shape[axis] * size != whole.shape[axis] * own for piece, own in zip(pieces, rows, strict=True)
     ):
         return False
-    sketches = sketch(torch.cat(pieces, axis)), sketch(whole)
+    joined = torch.cat(pieces, axis)
+    if whole.is_floating_point() and not math.isclose(
+        norm([joined]), norm([whole]), rel_tol=tolerance
+    ):  # quick, and it settles most
+        return False
+    sketches = sketch(joined), sketch(whole)
     if sketches[0] is None or sketches[1] is None:
         return False
     joined, single = (drawing.profiles[axis] for drawing in sketches if drawing)

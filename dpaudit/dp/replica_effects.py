@@ -5,11 +5,12 @@ import torch
 from dpaudit.dp import departures, state
 from dpaudit.dp.audit_state import AuditState
 from dpaudit.dp.evidence import AutocastChange, ChunkNorm, Departure, ParametersRead, StateWrite
+from dpaudit.dp.experiment import Split
 
 
 def undo_known_effects(audit: AuditState) -> None:
     if audit.split.run.forwards:
-        for undo in (_autocast, _missing_parameters, _shared_objects, _chunk_statistics):
+        for undo in (_autocast, _missing_parameters, _first_chunk_is_a_view, _shared_objects, _chunk_statistics):
             undo(audit)
 
 
@@ -27,9 +28,29 @@ def _missing_parameters(audit: AuditState) -> None:
     readers = [forward for forward in audit.split.run.forwards if forward.parameter_reads]
     if readers and not audit.experiment.setup.own_parameters:
         before = audit.switch(own_parameters=True)
-        if not audit.experiment.same_outcome(before.run.forwards, audit.split.run.forwards, devices=True):
-            reader = next((forward for forward in readers if forward.failure), readers[0])
+        reader = next((forward for forward in readers if forward.failure), readers[0])
+        if _differ(audit, before, audit.split):
             audit.causes.append(ParametersRead(reader.parameter_reads[-1], reader.failure))
+        else:
+            audit.parameter_read = reader.parameter_reads[-1]
+
+
+def _differ(audit: AuditState, one: Split, other: Split) -> bool:
+    """Equal chunks round alike, so the least difference counts, unless a kernel does not repeat itself."""
+    experiment, first, second = audit.experiment, one.run.forwards, other.run.forwards
+    if experiment.same_outcome(first, second, devices=True, exactly=True):
+        return False
+    is_exact = experiment.same_outcome(second, experiment.again(other).run.forwards, exactly=True)
+    return is_exact or not experiment.same_outcome(first, second, devices=True)
+
+
+def _first_chunk_is_a_view(audit: AuditState) -> None:
+    """Scatter need not copy the chunk that stays on the inputs' own GPU."""
+    experiment, split = audit.experiment, audit.split
+    if (failure := split.run.forwards[0].failure) and split.by_scatter and not experiment.setup.copied_chunks:
+        audit.switch(copied_chunks=True)
+        if audit.split.run.forwards[0].failure != failure:
+            audit.causes.append(Departure("view", failure.spot, 0, len(split.rows[0]), split.size, failure=failure))
 
 
 def _shared_objects(audit: AuditState) -> None:
@@ -56,9 +77,10 @@ def _chunk_statistics(audit: AuditState) -> None:
             audit.causes.append(Departure("squeeze", last[0], index, rows, split.size, failure=forward.failure))
             break
     if per_chunk:
-        first = per_chunk[0][0]
-        fewest = min(call.values for key, call in per_chunk if key == first)
-        audit.causes.append(ChunkNorm(first[0], len(dict(per_chunk)), fewest, whole[first].values))
+        key, worst = min(per_chunk, key=lambda seen: seen[1].values)
+        gap = max((o.gap for o in split.outputs if o.relation == "different" and o.gap), default=None)
+        layers, samples = len({spot for (spot, _), _ in per_chunk}), min(map(len, split.rows))
+        audit.causes.append(ChunkNorm(key[0], layers, samples, gap, worst.values, whole[key].values))
     if experiment.setup.norm_statistics is None and (per_chunk or not split.settled):
         audit.switch(both_sides=True, norm_statistics=dict.fromkeys(whole.keys() - per_sample))
 

@@ -1,4 +1,4 @@
-"""Before a difference is blamed on the split, measures how much of it rounding alone can cause."""
+"""Before a difference is blamed on the split, measures how much of it rounding or hidden state alone can cause."""
 
 from dataclasses import replace
 
@@ -8,24 +8,28 @@ from dpaudit.core.numerics import gap
 from dpaudit.core.paths import OUTPUT
 from dpaudit.dp.audit_state import AuditState
 from dpaudit.dp.emulator.runs import HALF
+from dpaudit.dp.experiment import Fit
 
 _CHAOTIC = 0.1
+_OFF_IN_VALUE = (Fit.CRASHED, Fit.DIFFERENT, Fit.BY_SHAPE)  # after a crash, the other cuts that are tried may be
 
 
 def allow_for_rounding(audit: AuditState) -> None:
-    if audit.experiment.whole.dtypes & HALF:
+    if audit.split.fit in _OFF_IN_VALUE and audit.experiment.whole.dtypes & HALF:
         _widen(audit)
-    if not audit.split.settled:
+    if audit.split.fit in _OFF_IN_VALUE:
         _measure_noise(audit)
 
 
 def _widen(audit: AuditState) -> None:
     """In half precision an argmax or a routing can tip over. In float32 it does not, and a real fault stays."""
-    experiment = audit.experiment
-    statistics = experiment.setup.norm_statistics
-    if not experiment.emulator.whole(
-        experiment.reference_inputs, replace(experiment.setup, widened=True, norm_statistics=None)
-    ).failure:
+    experiment, crashed = audit.experiment, audit.split.run.crashed
+    statistics, widened = (
+        experiment.setup.norm_statistics,
+        replace(experiment.setup, widened=True, norm_statistics=None),
+    )
+    # A crash may come from half precision itself, and must not be mended by accident.
+    if not crashed and not experiment.emulator.whole(experiment.reference_inputs, widened).failure:
         audit.switch(both_sides=True, widened=True, norm_statistics=statistics and dict.fromkeys(statistics))
     else:
         experiment.can_widen = False
@@ -34,18 +38,42 @@ def _widen(audit: AuditState) -> None:
 
 def _measure_noise(audit: AuditState) -> None:
     experiment, split = audit.experiment, audit.split
-    shaken = experiment.emulator.whole(
-        experiment.reference_inputs, replace(experiment.setup, jitter=2 * experiment.precision.rounding)
-    )
+    shaken = experiment.emulator.whole(experiment.reference_inputs, replace(experiment.setup, jitter=experiment.jitter))
     before, after = (trees.tensors(output, OUTPUT) for output in (experiment.whole.output, shaken.output))
     for path in before.keys() & after.keys():
         if shape_of(before[path]) == shape_of(after[path]):
             experiment.noise[path] = gap(after[path], before[path], experiment.tolerance)
-    if not any(noise.outliers for noise in experiment.noise.values()):
+    if experiment.same_outcome([experiment.whole], shaken.forwards) or not _is_repeatable(audit):
         return
-    audit.split = experiment.measure(split.run, split.size, split.rows, split.axes, split.by_scatter)
-    for old, new in zip(split.outputs, audit.split.outputs, strict=True):
-        noise = experiment.noise.get(new.path)
-        is_excused = noise is not None and old.relation != new.relation
-        if is_excused and noise and noise.largest > _CHAOTIC and noise.outliers > before[new.path].numel() / 2:
-            audit.skip(f"the values of {new.path}", "rounding or chance alone changes them as much")
+    allowed = experiment.measure(split.run, split.size, split.rows, split.axes, split.by_scatter)
+    drowned = [
+        new
+        for old, new in zip(split.outputs, allowed.outputs, strict=True)
+        if old.relation != new.relation and (noise := experiment.noise.get(new.path))
+        if noise.largest > _CHAOTIC and noise.outliers > before[new.path].numel() / 2
+    ]
+    # Runs of one size round alike, so mixing shows even through this much noise.
+    independent = experiment.samples_are_independent(split) if drowned else True
+    if independent is False:
+        experiment.noise.clear()
+        return
+    audit.split, reason = allowed, "rounding alone changes them as much"
+    if drowned and independent:
+        audit.leave_undecided(drowned, f"{reason}; samples were found not to affect each other", "limit")
+    elif drowned:
+        audit.leave_undecided(drowned, f"{reason}; audit the model in float64, or on a shorter input")
+
+
+def _is_repeatable(audit: AuditState) -> bool:
+    """Two equal runs that differ, with nothing drawn, are not rounding: something was not put back between them."""
+    experiment = audit.experiment
+    again = experiment.emulator.whole(experiment.reference_inputs, experiment.setup)
+    if experiment.same_outcome([experiment.whole], again.forwards):
+        return True
+    reason = (
+        "two equal runs on one device differ, so forward uses a clock, entropy or state that the audit cannot put "
+        "back and may have changed; keep such state in attributes of the model, or switch it off for the audit"
+    )
+    audit.leave_undecided([o for o in audit.split.outputs if o.relation in ("different", "reduced")], reason)
+    audit.unrepeatable, audit.gave_up = True, not audit.split.run.crashed
+    return False

@@ -14,15 +14,15 @@ from dpaudit.dp import examples
 from dpaudit.dp.emulator.execution import Execution
 from dpaudit.dp.emulator.line_watch import LineWatch
 from dpaudit.dp.emulator.runs import Run
+from dpaudit.dp.emulator.trace import WEIGHTS, Trace
 from dpaudit.dp.evidence import Spot, StateWrite, WriteEffect
 from dpaudit.dp.experiment import Experiment, Split
 from dpaudit.sandbox.objects import Change
 
 
-def _watched(experiment: Experiment, changes: Mapping[str, Change]) -> LineWatch:
+def _watched(experiment: Experiment, changes: Mapping[str, Change]) -> tuple[LineWatch, Trace]:
     with LineWatch(change.holder for change in changes.values()) as watch:
-        experiment.emulator.whole(experiment.reference_inputs, experiment.setup)
-    return watch
+        return watch, experiment.traced_whole()
 
 
 def shared_writes(experiment: Experiment, shared: Run, isolated: Run) -> list[StateWrite]:
@@ -46,7 +46,7 @@ def shared_writes(experiment: Experiment, shared: Run, isolated: Run) -> list[St
         effects |= dict.fromkeys(names, "read-back")
     if not any(effects.values()):
         return []
-    spots = _watched(experiment, shared.changes).written_at | {
+    spots = _watched(experiment, shared.changes)[0].written_at | {
         name: write.spot for name, write in shared.writes.items()
     }
     return [StateWrite(name, effect, spots.get(name, Spot())) for name, effect in effects.items() if effect]
@@ -67,18 +67,40 @@ def _is_keyed(run: Run, name: str, change: Change) -> bool:
     return len(set(map(id, values))) == 1 and entries == sorted(set(entries))
 
 
+def first_only_writes(experiment: Experiment, split: Split) -> list[StateWrite]:
+    """Writes in place to parameters and buffers, of which replica 0's are kept."""
+    if split.run.crashed or not split.run.forwards:
+        return []
+    found, tensors = [], experiment.emulator.tensors
+    single, kept = experiment.reference.writes, split.run.forwards[0].writes
+    for name in {**single, **kept}:
+        if name in tensors:
+            own, wanted = (writes[name].value if name in writes else tensors[name] for writes in (kept, single))
+            if not same_values(own, wanted, experiment.own_precision.tolerance):
+                found.append(StateWrite(name, "first-only", (single.get(name) or kept[name]).spot))
+    return found
+
+
+def _left_in_inputs(experiment: Experiment) -> list[StateWrite]:
+    """Scatter gives each replica new containers and, but for the first, new tensors: the caller sees none of these."""
+    if not experiment.whole.left_in_inputs or experiment.emulator.target.own_scatter:
+        return []
+    trace, found = experiment.whole_trace(), []
+    used = {parent for node in trace.nodes for parent in node.parents}
+    for path, node in trace.left_in_inputs.items():
+        if node in trace.outputs.values():
+            continue
+        # A value that forward goes on with may be scratch. A cache is told by taking in what another input gives.
+        is_cache = path in experiment.scattered and WEIGHTS in node.sources and node.sources - {WEIGHTS, path}
+        is_result = node not in used and node.sources - {path}
+        effect: WriteEffect = "in-input" if is_result else "input-cache" if is_cache else "input-scratch"
+        found.append(StateWrite(str(path), effect, node.spot))
+    return found
+
+
 def lost_writes(experiment: Experiment, split: Split) -> list[StateWrite]:
-    """Writes to the modules themselves: in place, of which replica 0's are kept, and by assignment, all lost."""
-    found = []
-    if not split.run.crashed and split.run.forwards:
-        single, kept = experiment.reference.writes, split.run.forwards[0].writes
-        for name in {**single, **kept}:
-            if name in experiment.emulator.tensors:
-                own, wanted = (
-                    w[name].value if name in w else experiment.emulator.tensors[name] for w in (kept, single)
-                )
-                if not same_values(own, wanted, experiment.own_precision.tolerance):
-                    found.append(StateWrite(name, "first-only", (single.get(name) or kept[name]).spot))
+    """Writes to the modules and to the inputs. Of assignments to a module, all are lost."""
+    found = first_only_writes(experiment, split) + _left_in_inputs(experiment)
     assigned = (
         {
             name: change
@@ -132,16 +154,14 @@ def _assignments(experiment: Experiment, split: Split, assigned: Mapping[str, Ch
         effects = dict.fromkeys(assigned, "carried")
     if not effects:
         return []
-    watch = _watched(experiment, assigned)
-    effects |= {
-        name: _use_of(watch, name, assigned[name].key) for name, effect in effects.items() if effect == "stashed"
-    }
+    watch, trace = _watched(experiment, assigned)
+    effects |= {name: _use_of(watch, trace, name) for name, effect in effects.items() if effect == "stashed"}
     return [StateWrite(name, effect, watch.written_at.get(name, Spot())) for name, effect in effects.items()]
 
 
-def _use_of(watch: LineWatch, name: str, attribute: str) -> WriteEffect:
+def _use_of(watch: LineWatch, trace: Trace, name: str) -> WriteEffect:
     """Whom a value left on the module is for. A function needs no attribute to hand a value to its own next line."""
-    readers, writers = watch.readers(name, attribute), watch.writers.get(name, set())
+    readers, writers = watch.readers(name, trace.reaches_output), watch.writers.get(name, set())
     if not readers:
         return "stashed"
     return "scratch" if len(writers) > 1 or readers - {code for code, _ in writers} else "kept"

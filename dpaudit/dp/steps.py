@@ -1,55 +1,74 @@
-"""The audit of one call. Each fault that is found is undone for the following runs, so that the next one can show."""
+"""The order of an audit's steps. Each fault that is found is undone for the later steps, so that the next one can show.
 
+The whole batch has been run, and so has the DataParallel. For a correct model no step needs another run.
+"""
+
+from collections.abc import Callable
 from dataclasses import replace
 
 from dpaudit.core.batch import Axes
-from dpaudit.dp import batch_axes, departures, gradients, replica_effects, rounding, state
+from dpaudit.dp import batch_axes, departures, gradients, later_faults, replica_effects, rounding, state
 from dpaudit.dp.audit_state import AuditState
 from dpaudit.dp.conclusions import evidence_from
-from dpaudit.dp.evidence import Evidence, WrongCut
-from dpaudit.dp.experiment import Experiment, Layout, even_rows
+from dpaudit.dp.evidence import Departure, Evidence, WrongCut
+from dpaudit.dp.experiment import Experiment, Fit, Layout, even_rows
 from dpaudit.report.records import Call
 
 
+def _steps() -> list[Callable[[AuditState], None]]:
+    return [
+        _stop_at_unusable_chunks,
+        replica_effects.undo_known_effects,
+        rounding.allow_for_rounding,
+        replica_effects.undo_other_effects,
+        _find_batch_axes,
+        _name_departures,
+        later_faults.look_behind,
+    ]
+
+
 def run_steps(experiment: Experiment, seeds: gradients.Seeds | None, declared: Axes, call: Call) -> Evidence:
-    """``experiment`` has its reference, whose backward got ``seeds``. A correct model needs just one more run."""
+    """``experiment`` has its reference, whose backward got ``seeds``."""
     reference = experiment.reference
     shares = seeds and seeds.for_replicas(lambda forward: experiment.rows_in(forward.inputs) / max(experiment.size, 1))
     base = experiment.scatter(seed_gradient=shares)
     audit = AuditState(experiment, declared, base, base, Layout(experiment.natural, experiment.size))
-    if packed := batch_axes.packed_inputs(experiment.inputs):
-        _add_cuts(audit, packed)
-        audit.layout = Layout({}, 0, "unknown")
-        audit.give_up()
-    else:
-        replica_effects.undo_known_effects(audit)
-        _explain(audit)
+    for step in _steps():
+        if not audit.gave_up:
+            step(audit)
     audit.keep_misplaced()
-    audit.causes += [*audit.misplaced, *state.lost_writes(experiment, audit.split)]
+    refused = {cause.spot for cause in audit.causes if isinstance(cause, Departure) and cause.kind == "weight-write"}
+    audit.causes += audit.misplaced
+    audit.causes += [write for write in state.lost_writes(experiment, audit.split) if write.spot not in refused]
     if seeds:
         gradients.compare(audit, seeds, reference)
     return evidence_from(audit, call)
 
 
-def _explain(audit: AuditState) -> None:
-    experiment = audit.experiment
-    if not audit.split.settled and audit.split.fit[0] in (0, 1):
-        rounding.allow_for_rounding(audit)
-    replica_effects.undo_other_effects(audit)
-    is_aligned = experiment.aligned
-    independent = _look_inside(audit) if is_aligned else None
-    _mark_mixing(audit)
-    if _may_be_miscut(audit, independent) and _find_layout(audit):
+def _stop_at_unusable_chunks(audit: AuditState) -> None:
+    if packed := batch_axes.packed_inputs(audit.experiment.inputs):
+        _add_cuts(audit, packed)
+        audit.layout = Layout({}, 0, "unknown")
+        audit.give_up()
+    elif audit.experiment.subclass_drops_samples(audit.base):
+        audit.give_up()
+
+
+def _find_batch_axes(audit: AuditState) -> None:
+    """Where the sizes suggest that scatter cut rightly, look inside the replicas first, and else for a better cut."""
+    looked_inside = audit.experiment.aligned
+    if looked_inside:
+        _look_inside(audit)
+    else:
+        _mark_mixing(audit)
+    if _may_be_miscut(audit) and _find_layout(audit):
         replica_effects.undo_known_effects(audit)
-        is_aligned = False
-    if not is_aligned:
-        independent = _look_inside(audit)
-    departures.mark_ragged(audit.split, experiment.dim)
-    if audit.split.is_wrong:
-        _add_departures(audit, independent)
+        looked_inside = False
+    if not looked_inside:
+        _look_inside(audit)
 
 
-def _look_inside(audit: AuditState) -> bool | None:
+def _look_inside(audit: AuditState) -> None:
     """Taking the chunks for right: undo a squeeze, and if something is still wrong, see whether samples interact."""
     experiment, split = audit.experiment, audit.split
     if split.is_wrong and (squeeze := departures.squeezed(experiment, split)):
@@ -59,23 +78,24 @@ def _look_inside(audit: AuditState) -> bool | None:
         audit.split = experiment.cut(split.axes, split.size, rows)
         replica_effects.undo_known_effects(audit)
     _mark_mixing(audit)
-    return experiment.samples_are_independent(audit.split) if audit.split.is_wrong else None
+    audit.independent = experiment.samples_are_independent(audit.split) if audit.split.is_wrong else None
 
 
 def _mark_mixing(audit: AuditState) -> None:
     if not audit.experiment.whole.drew_random:
         departures.mark_mixed_reductions(audit.experiment, audit.split)
+        departures.mark_mixed_rows(audit.experiment, audit.split)
 
 
-def _may_be_miscut(audit: AuditState, independent: bool | None) -> bool:
+def _may_be_miscut(audit: AuditState) -> bool:
     split = audit.split
     target = audit.experiment.emulator.target
     if split.settled or (target.own_scatter and not target.takes_axes):
         return False
     if audit.declared or split.miscounted:
         return True
-    has_plain_losses = split.fit[0] == 1 and all(o.is_scalar for o in split.measured if o.relation == "reduced")
-    return not independent and not has_plain_losses
+    has_plain_losses = split.fit is Fit.BY_SHAPE and all(o.is_scalar for o in split.measured if o.relation == "reduced")
+    return not audit.independent and not has_plain_losses
 
 
 def _find_layout(audit: AuditState) -> bool:
@@ -104,15 +124,19 @@ def _add_cuts(audit: AuditState, cuts: list[WrongCut]) -> None:
         audit.cuts.append(replace(cut, spot=own, source="declared" if cut.path in audit.declared else cut.source))
 
 
-def _add_departures(audit: AuditState, independent: bool | None) -> None:
-    experiment, split = audit.experiment, audit.split
+def _name_departures(audit: AuditState) -> None:
+    experiment, split, independent = audit.experiment, audit.split, audit.independent
+    departures.mark_ragged(split, experiment.dim)
+    if not split.is_wrong:
+        return
     wrong = [output for output in split.outputs if output.relation == "different"]
     only_values = wrong and all(output.axis is not None or output.whole in output.parts for output in wrong)
     if experiment.whole.drew_random and only_values and independent is not False:
-        shown = "; samples were found not to affect each other" if independent else ""
-        audit.skip("the outputs' values", f"forward draws random numbers that cannot be matched across chunks{shown}")
-        outputs = [replace(o, relation="unknown") if o in wrong else o for o in split.outputs]
-        audit.split = replace(split, outputs=outputs)
+        reason = "forward draws random numbers that cannot be matched across chunks"
+        if independent:
+            audit.leave_undecided(wrong, f"{reason}; samples were found not to affect each other", "limit")
+        else:
+            audit.leave_undecided(wrong, f"{reason}; draw them with torch, or audit the model with them switched off")
         return
     audit.causes += departures.departures(experiment, split, independent)
     audit.workaround = batch_axes.with_one_input_whole(experiment, split)

@@ -16,6 +16,10 @@ from dpaudit.core.torch_private.modules import uncompiled
 DEFAULT_REPLICAS = 2
 
 
+class TakesAxes:
+    """Marks ``dpaudit.DataParallel``, which is built on this module."""
+
+
 @dataclass(frozen=True)
 class Target:
     module: nn.Module
@@ -40,7 +44,7 @@ class Target:
     @property
     def takes_axes(self) -> bool:
         """Whether it is dpaudit's DataParallel, whose scatter and gather we know."""
-        return hasattr(self.wrapper, "in_dims")
+        return isinstance(self.wrapper, TakesAxes)
 
 
 def require_module(model: Any) -> None:

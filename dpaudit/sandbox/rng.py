@@ -21,7 +21,7 @@ class RandomState:
         on_gpu = torch.cuda.default_generators  # none until CUDA has started
         own = [generator for generator in generators if not isinstance(generator, random.SystemRandom)]
         self._generators: list[Any] = [random, np.random, torch.default_generator, *on_gpu, *own]
-        self._states = self._read()
+        self._states = self._start = self._read()
         self.made_generator = False
 
     def _read(self) -> list[Any]:
@@ -32,18 +32,40 @@ class RandomState:
             for g in self._generators
         ]
 
-    def restore(self) -> bool:
-        """Go back to the saved state. True if numbers had been drawn."""
-        drawn, self.made_generator = self.made_generator, False
-        for generator, before, now in zip(self._generators, self._states, self._read(), strict=True):
-            if _same_state(before, now):
+    def draw_constantly(self, value: float) -> None:
+        """Until ``restore``, Python's and numpy's global generators give this share of their range."""
+        words = [_untempered(int(value * 2**32))] * 624
+        random.setstate((3, (*words, 0), None))
+        np.random.set_state(("MT19937", np.array(words, np.uint32), 0, 0, 0.0))
+        self._start = self._read()
+
+    def restore(self) -> int:
+        """Go back to the saved state. The result is 0 if nothing was drawn, and equal for equally many draws."""
+        ends: list[Any] = [True] * self.made_generator
+        self.made_generator = False
+        for generator, before, start, now in zip(
+            self._generators, self._states, self._start, self._read(), strict=True
+        ):
+            if not _same_state(start, now):
+                ends.append(now.tolist() if isinstance(now, Tensor) else now)
+            elif _same_state(before, now):
                 continue
-            drawn = True
             if isinstance(generator, np.random.Generator):
                 generator.bit_generator.state = before
             else:
                 (getattr(generator, "setstate", None) or generator.set_state)(before)
-        return drawn
+        self._start = self._states
+        return hash(pickle.dumps(ends)) if ends else 0
+
+
+def _untempered(output: int) -> int:
+    """The word of a Mersenne Twister's state that gives this output."""
+    for shift, mask in ((-18, 0xFFFFFFFF), (15, 0xEFC60000), (7, 0x9D2C5680), (-11, 0xFFFFFFFF)):
+        word = output
+        for _ in range(5):
+            word = output ^ ((word << shift if shift > 0 else word >> -shift) & mask)
+        output = word
+    return output
 
 
 def _same_state(before: Any, now: Any) -> bool:

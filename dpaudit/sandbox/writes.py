@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -68,6 +68,10 @@ class WriteLog:
         finally:
             _this_thread.log = before
 
+    def needed(self, is_needed: bool) -> AbstractContextManager[Any]:
+        """For speed: kernels write to their own results all the time, and each such write comes through Python."""
+        return _writers.paused(not is_needed)
+
     def before_write(self, target: Tensor, new_data: Tensor | None = None) -> None:
         memory = None
         for name in self._names.get(address(target), ()):
@@ -81,6 +85,10 @@ class WriteLog:
             # The first replica shares a buffer's tensor with the model, but of a parameter only the memory.
             if new_data is not None and not isinstance(tensor, torch.nn.Parameter):
                 self._saved[name].assigned = new_data
+
+    def pending(self) -> dict[str, Spot]:
+        """Where each tensor was first written to since it was last rolled back, whether or not that changed it."""
+        return {name: saved.spot for name, saved in self._saved.items()}
 
     def roll_back(self, only: Callable[[str], bool] = lambda name: True) -> dict[str, Write]:
         """Undo the writes, and return the values of the tensors that they changed.

@@ -614,6 +614,26 @@ def rebuilds_a_module_around_the_same_weights():
     return Net(forward, layer=nn.Linear(5, 3)), (torch.randn(6, 5),)
 
 
+# All that the reports may leave out, so that a check that is switched off fails here.
+VALUES, SCRIPTED = "the values of output", "the inside of scripted modules"
+NOT_CHECKED = {
+    "lazy": ["the first call of lazy modules"],
+    "scripted": [VALUES, SCRIPTED],
+    "scripted_child": [SCRIPTED],
+    "traced": [SCRIPTED],
+    "compiled": ["compiled code"],
+    "compiled_child": ["compiled code"],
+    "noise_from_numpy": [VALUES, "gradients"],
+    "noise_from_its_own_generator": [VALUES, "gradients"],
+    "noise_that_cannot_be_seeded": [VALUES, "gradients"],
+    "one_replica_selects_all_rows": ["gradients"],
+    "fractional_pooling": [VALUES],
+    "one_sample": ["Sequential on several devices"],
+    "empty_batch": ["Linear on several devices", "gradients"],
+    "chaotic_recurrence": [VALUES, "gradients"],
+}
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_no_alarm(name):
     if name.startswith(("scripted", "traced")) and not hasattr(torch.jit, "script"):
@@ -621,3 +641,5 @@ def test_no_alarm(name):
     build, options = CASES[name]
     report = dpaudit.audit(*build(), **options)
     assert report.verdict == ("inconclusive" if name in ("one_sample", "empty_batch") else "passed"), report
+    assert [skip.what for skip in report.not_checked] == NOT_CHECKED.get(name, []), report
+    assert all(record.one_device_shape is not None for record in report.outputs)

@@ -231,7 +231,7 @@ def parameter_for_each_row():
     ), (torch.randn(6, 5),)
 
 
-@case("fixed-batch-size")
+@case("fixed-batch-size", "scalar-gather")
 def literal_batch_size_before_a_loss():
     return Net(lambda self, x: self.layer(x.view(8, -1)).mean(), layer=nn.Linear(6, 3)), (torch.randn(8, 2, 3),)
 

@@ -19,6 +19,8 @@ MODULES = {
 ALLOWED = {
     "report": set(),
     "core": {"report"},
+    "observe": {"core", "report"},
+    "sandbox": {"core", "observe", "report"},
 }
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 no_autocast: Callable[[], Any] = torch._C._DisableAutocast
+standard_gamma, sample_dirichlet = torch._standard_gamma, torch._sample_dirichlet
 
 # The dicts in which a module keeps what reads as its attributes. A replica has its own.
 REGISTRIES = ("_parameters", "_buffers", "_modules")

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Iterator, Set
 from contextlib import ExitStack, contextmanager
 from functools import cache, lru_cache, partial, reduce
-from types import CodeType, FrameType
+from types import BuiltinFunctionType, CodeType, FrameType, MethodDescriptorType
 from typing import Any
 
 import torch
@@ -66,6 +66,9 @@ class Interceptor:
     def on(self) -> Any:
         return _C._IncludeDispatchKeyGuard(self._key)
 
+    def paused(self, is_paused: bool) -> Any:
+        return _C._SetExcludeDispatchKeyGuard(self._key, is_paused)
+
 
 def _kernel(own_key: Any, handler: Handler) -> Callable[..., Any]:
     def kernel(name: str, /, *args: Any, **kwargs: Any) -> Any:
@@ -110,6 +113,20 @@ def overloads_of(names: frozenset[str]) -> frozenset[str]:
     return frozenset(
         full for full, name, _, overload in parts if name.removesuffix("_") in names and "name" not in overload
     )
+
+
+@lru_cache(maxsize=4096)
+def writes_only_to_out(function: Any) -> bool:
+    """Whether a torch function is one operator, whose schemas let it change nothing but an ``out`` argument."""
+    if not isinstance(function, BuiltinFunctionType | MethodDescriptorType):
+        return False
+    schemas = _C._jit_get_schemas_for_operator(f"aten::{function.__name__}")
+    arguments = [argument for schema in schemas for argument in schema.arguments if not argument.kwarg_only]
+    return bool(schemas) and not any(map(_is_written, arguments))
+
+
+def _is_written(argument: Any) -> bool:
+    return bool(argument.alias_info and argument.alias_info.is_write) or argument.name in _STATISTICS
 
 
 def writing_operators() -> frozenset[str]:
@@ -174,12 +191,7 @@ def as_call(op: Op, arguments: dict[str, Any]) -> tuple[tuple[Any, ...], dict[st
 
 @cache
 def written_names(op: Op) -> list[str]:
-    """The arguments that it changes."""
-    return [
-        argument.name
-        for argument in op._schema.arguments
-        if (argument.alias_info and argument.alias_info.is_write) or argument.name in _STATISTICS
-    ]
+    return [argument.name for argument in op._schema.arguments if _is_written(argument)]
 
 
 def written_tensors(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:

@@ -7,13 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dpaudit.core import frames, trees
-from dpaudit.core.batch import Batch
+from dpaudit.core import frames, numerics, trees
+from dpaudit.core.batch import Batch, shape_of
 from dpaudit.core.paths import OUTPUT, KeyPath
 from dpaudit.core.torch_private import modules as private
+from dpaudit.core.torch_private import ops
 from dpaudit.core.torch_private.common import no_function_modes
 from dpaudit.dp import wrappers
 from dpaudit.dp.emulator.backward import backward
+from dpaudit.dp.emulator.fixed_draws import MIDDLE
 from dpaudit.dp.emulator.prepared import PreparedModel
 from dpaudit.dp.emulator.probe import Probe, module_name
 from dpaudit.dp.emulator.runs import Forward, Run, Setup
@@ -35,15 +37,18 @@ class Execution:
         self._leaves = [tensor for tensor in sandbox.tensors.values() if tensor.requires_grad]
 
     def fresh(self, batch: Batch, index: int | None) -> Batch:
-        """Copies of the inputs on a virtual GPU, or for None where they were."""
+        """Copies of the inputs on a virtual GPU, or for None where the DataParallel would find them."""
 
         def copied(path: KeyPath, tensor: Tensor) -> Tensor:
-            stays = index is None or (path[-1] == "batch_sizes" and tensor.is_cpu)
+            stays = path in self.sandbox.host_inputs if index is None else path[-1] == "batch_sizes" and tensor.is_cpu
             twin = tensor.detach().to(tensor.device if stays else self.sandbox.backing, copy=True)
+            if self.setup.jitter:
+                self.probe.shake([twin])
             if path in self.sandbox.differentiable_inputs:
                 self._leaves.append(twin.requires_grad_())
                 twin = twin.clone()
-            set_tag(tag_carrier(twin), DeviceTag((None if twin.is_cpu else 0) if stays else index, str(path)))
+            is_certain = index is not None or not self.setup.copied_chunks  # scatter copies what it is not sure of
+            set_tag(tag_carrier(twin), DeviceTag(None if stays else index or 0, str(path), is_certain))
             return twin
 
         with no_function_modes():
@@ -52,9 +57,8 @@ class Execution:
     def on_one_device(self, batch: Batch) -> None:
         target = self.sandbox.target
         module: Any = self.sandbox.module
-        if target.own_scatter:  # the subclass may turn the arguments into others
-            twin = wrappers.on_devices(target.wrapper, module, 1, target.dim)
-            module = wrappers.forward_of(twin)
+        if self.setup.through_wrapper:
+            module = wrappers.forward_of(wrappers.on_devices(target.wrapper, module, 1, target.dim))
         self._forward(Forward(batch), module, self.fresh(batch, 0))
 
     def through(self, twin: nn.DataParallel[Any], batch: Batch) -> None:
@@ -85,6 +89,10 @@ class Execution:
             private.watch_parameters(module, lambda: forward.parameter_reads.append(self.probe.spot("parameters")))
         with self.probe.replica(index):
             self._forward(forward, module, given)
+        written = sandbox.writes.pending()
+        forward.parameter_writes = [
+            written[name] for name in written if isinstance(sandbox.tensors.get(name), nn.Parameter)
+        ]
         with no_function_modes():
             forward.writes = sandbox.writes.roll_back(lambda name: self.setup.own_state or name in sandbox.tensors)
             forward.changes = sandbox.snapshot.restore() if self.setup.own_state else sandbox.snapshot.changes()
@@ -96,10 +104,14 @@ class Execution:
         if setup.traced:
             with no_function_modes():
                 forward.trace = Trace(batch.tensors(), lambda tensor: address(tensor) in sandbox.addresses)
+        if setup.draw != MIDDLE:
+            sandbox.random.draw_constantly(setup.draw)
         self.probe.begin(forward)
         try:
             with setup.checks or nullcontext():
                 output = module(*batch.args, **batch.kwargs)
+                if forward.replica is None and not setup.jitter:
+                    self._note_left_in(batch, forward)
                 self._keep(forward, output)
         except OUT_OF_MEMORY:
             raise
@@ -112,7 +124,18 @@ class Execution:
         finally:
             self.probe.begin(None)
             with no_function_modes():
-                forward.drew_random = sandbox.random.restore()
+                forward.draws = sandbox.random.restore()
+
+    def _note_left_in(self, batch: Batch, forward: Forward) -> None:
+        """``batch`` is the copy of its inputs that the forward worked on."""
+        with ops.unobserved():
+            given = forward.inputs.tensors()
+            for path, tensor in batch.scattered().items():
+                old = given.get(path)
+                if old is None or shape_of(old) != shape_of(tensor) or numerics.gap(tensor, old, 0).outliers:
+                    forward.left_in_inputs[path] = tensor.detach()
+                    if forward.trace and (node := forward.trace.node_of(tensor)):
+                        forward.trace.left_in_inputs[path] = node
 
     def _keep(self, forward: Forward, output: Any) -> None:
         """Run backward at once, so that only one replica's activations are alive, and keep the output's values."""
@@ -140,7 +163,7 @@ class Execution:
         if pairs:
             try:
                 with torch.autocast(self.sandbox.backing.type, enabled=False):
-                    forward.backward_suspects += backward(pairs, self._leaves)
+                    forward.backward_suspects += backward(pairs, self._leaves, self.sandbox.writes)
             except OUT_OF_MEMORY:
                 raise
             except Exception as error:

@@ -1,5 +1,6 @@
 """Takes chance out of a forward, in a way that does not depend on a sample's place in the batch."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,11 +9,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from dpaudit.core.torch_private.modules import sample_dirichlet, standard_gamma
+
 Launch = Callable[..., Any]
-FixedDraw = Callable[[Launch, Sequence[Any], dict[str, Any]], Any]
+FixedDraw = Callable[[Launch, Sequence[Any], dict[str, Any], float], Any]  # the last is the uniform draw
 
 # Just off the middle, so that a comparison with 0.5 is decided and the likelier branch is taken.
-_UNIFORM, _NORMAL = 0.53, 0.37
+MIDDLE, _NORMAL = 0.53, 0.37
+LOW, HIGH = 0.001, 0.999  # for the other branches
 
 
 def _argument(args: Sequence[Any], kwargs: dict[str, Any], position: int, name: str, default: Any = None) -> Any:
@@ -20,7 +24,7 @@ def _argument(args: Sequence[Any], kwargs: dict[str, Any], position: int, name: 
 
 
 def _with(position: int, name: str, value: Any) -> FixedDraw:
-    def fixed(call: Launch, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def fixed(call: Launch, args: Sequence[Any], kwargs: dict[str, Any], draw: float) -> Any:
         if len(args) > position:
             return call(*args[:position], value, *args[position + 1 :], **kwargs)
         return call(*args, **{**kwargs, name: value})
@@ -28,15 +32,15 @@ def _with(position: int, name: str, value: Any) -> FixedDraw:
     return fixed
 
 
-def _recurrent(call: Launch, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _recurrent(call: Launch, args: Sequence[Any], kwargs: dict[str, Any], draw: float) -> Any:
     # Dropout is the only float, and its position depends on whether the input is packed.
     return call(*(0.0 if isinstance(value, float) else value for value in args), **kwargs)
 
 
-def _drawn(typical: Callable[[Tensor, Callable[..., Any]], Any]) -> FixedDraw:
+def _drawn(typical: Callable[[Tensor, Callable[..., Any], float], Any]) -> FixedDraw:
     """Let torch check the arguments and make the tensor, then put a typical value in place of the draw."""
 
-    def fixed(call: Launch, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def fixed(call: Launch, args: Sequence[Any], kwargs: dict[str, Any], draw: float) -> Any:
         tensors = [value for value in args if isinstance(value, Tensor)]
         generators = [kwargs.get("generator") or torch.default_generator]
         generators += torch.cuda.default_generators if torch.cuda.is_initialized() else ()
@@ -46,36 +50,42 @@ def _drawn(typical: Callable[[Tensor, Callable[..., Any]], Any]) -> FixedDraw:
         for generator, state in zip(generators, states, strict=True):
             generator.set_state(state)
         given = [before[0] if before and value is tensors[0] else value for value in args]
-        value = typical(result, lambda *where: _argument(given, kwargs, *where))
-        result.detach().copy_(torch.as_tensor(value, device=result.device).detach())
+        value = typical(result, lambda *where: _argument(given, kwargs, *where), draw)
+        result.data.copy_(torch.as_tensor(value, device=result.device).detach())
         return result
 
     return fixed
 
 
-def _integer(first: int) -> Callable[[Tensor, Callable[..., Any]], int]:
-    def typical(result: Tensor, given: Callable[..., Any]) -> int:
+def _integer(first: int) -> Callable[[Tensor, Callable[..., Any], float], int]:
+    def typical(result: Tensor, given: Callable[..., Any], draw: float) -> int:
         bounds = [
             int(value)
             for value in (given(first, "low"), given(first + 1, "high"))
             if np.ndim(value) == 0 and value is not None
         ]
         low, high = [0, 0, *bounds][-2:]
-        return low + int(_UNIFORM * (high - low))
+        return low + int(draw * (high - low))
 
     return typical
 
 
-def _likeliest(result: Tensor, given: Callable[..., Any]) -> Tensor:
+def _likeliest(result: Tensor, given: Callable[..., Any], draw: float) -> Tensor:
     order = given(0, "input").sort(dim=-1, descending=True, stable=True).indices
+    if draw == LOW and result.shape[-1] == 1:  # the unlikeliest that can be drawn
+        return order.gather(-1, (given(0, "input") > 0).sum(-1, keepdim=True) - 1)
     return order[..., : 1 if given(2, "replacement") else result.shape[-1]]
 
 
-def _coin(result: Tensor, given: Callable[..., Any]) -> Any:
-    return given(1, "p", given(0, "input")) >= 0.5
+def _threshold(draw: float) -> float:
+    return 0.5 if draw == MIDDLE else draw
 
 
-def _gumbel(call: Launch, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _coin(result: Tensor, given: Callable[..., Any], draw: float) -> Any:
+    return given(1, "p", given(0, "input")) >= _threshold(draw)
+
+
+def _gumbel(call: Launch, args: Sequence[Any], kwargs: dict[str, Any], draw: float) -> Any:
     logits, axis = args[0], kwargs["dim"]
     soft = (logits / kwargs["tau"]).softmax(axis)
     hard = torch.zeros_like(soft).scatter_(axis, soft.argmax(axis, keepdim=True), 1.0)
@@ -96,17 +106,40 @@ FIXED_DRAWS: dict[Any, FixedDraw] = {
     F.multi_head_attention_forward: _with(10, "dropout_p", 0.0),
     F.rrelu: _with(3, "training", False),
     F.gumbel_softmax: _gumbel,
-    **_each(torch, "rand rand_like", _drawn(lambda result, given: _UNIFORM)),
-    **_each(torch, "randn randn_like", _drawn(lambda result, given: _NORMAL)),
+    **_each(torch, "rand rand_like", _drawn(lambda result, given, draw: draw)),
+    **_each(torch, "randn randn_like", _drawn(lambda result, given, draw: _NORMAL)),
     torch.randint: _drawn(_integer(0)),
     torch.randint_like: _drawn(_integer(1)),
-    torch.randperm: _drawn(lambda result, given: torch.arange(len(result)).roll(1)),
-    torch.poisson: _drawn(lambda result, given: given(0, "input").round()),
-    torch.normal: _drawn(lambda result, given: given(0, "mean", 0.0) + _NORMAL * given(1, "std", 1.0)),
-    Tensor.normal_: _drawn(lambda result, given: given(1, "mean", 0.0) + _NORMAL * given(2, "std", 1.0)),
-    Tensor.uniform_: _drawn(lambda result, given: (1 - _UNIFORM) * given(1, "from", 0) + _UNIFORM * given(2, "to", 1)),
-    Tensor.exponential_: _drawn(lambda result, given: 1 / given(1, "lambd", 1.0)),
-    Tensor.bernoulli_: _drawn(lambda result, given: given(1, "p", 0.5) >= 0.5),
+    torch.randperm: _drawn(lambda result, given, draw: torch.arange(len(result)).roll(1)),
+    torch.poisson: _drawn(lambda result, given, draw: given(0, "input").round()),
+    torch.normal: _drawn(lambda result, given, draw: given(0, "mean", 0.0) + _NORMAL * given(1, "std", 1.0)),
+    Tensor.normal_: _drawn(lambda result, given, draw: given(1, "mean", 0.0) + _NORMAL * given(2, "std", 1.0)),
+    Tensor.uniform_: _drawn(lambda result, given, draw: (1 - draw) * given(1, "from", 0) + draw * given(2, "to", 1)),
+    Tensor.exponential_: _drawn(lambda result, given, draw: 1 / given(1, "lambd", 1.0)),
+    Tensor.cauchy_: _drawn(lambda result, given, draw: given(1, "median", 0.0) + _NORMAL * given(2, "sigma", 1.0)),
+    Tensor.log_normal_: _drawn(
+        lambda result, given, draw: math.exp(given(1, "mean", 1.0) + _NORMAL * given(2, "std", 2.0))
+    ),
+    Tensor.geometric_: _drawn(lambda result, given, draw: round(1 / given(1, "p"))),
+    torch.binomial: _drawn(lambda result, given, draw: (given(0, "count") * given(1, "prob")).round()),
+    standard_gamma: _drawn(lambda result, given, draw: given(0, "input")),
+    sample_dirichlet: _drawn(lambda result, given, draw: given(0, "input") / given(0, "input").sum(-1, keepdim=True)),
+    Tensor.bernoulli_: _drawn(lambda result, given, draw: given(1, "p", 0.5) >= _threshold(draw)),
     **{func: _drawn(_coin) for func in (torch.bernoulli, Tensor.bernoulli)},
     **{func: _drawn(_likeliest) for func in (torch.multinomial, Tensor.multinomial)},
+}
+
+
+# A forward that calls one of these may take another branch for another draw.
+COINS = {
+    torch.rand,
+    torch.rand_like,
+    torch.randint,
+    torch.randint_like,
+    torch.bernoulli,
+    Tensor.bernoulli,
+    Tensor.bernoulli_,
+    Tensor.uniform_,
+    torch.multinomial,
+    Tensor.multinomial,
 }

@@ -21,7 +21,7 @@ from dpaudit.sandbox.rng import unseeded_generators_fixed
 from dpaudit.sandbox.sandbox import Sandbox, collector_paused
 from dpaudit.sandbox.writes import WriteLog, address
 from dpaudit.virtual.gpus import torch_patches
-from dpaudit.virtual.machine import seen_by_this_thread
+from dpaudit.virtual.machine import active, seen_by_this_thread
 from dpaudit.virtual.tags import DeviceTag, clear_tag, set_tag, tag_carrier, tag_on
 
 
@@ -40,6 +40,14 @@ class PreparedModel(Sandbox):
         self.compiled = self.module is not target.module
         self._batch, self._wake = batch, wake
         self.differentiable_inputs = {path for path, tensor in batch.tensors().items() if tensor.requires_grad}
+        # On a machine with no GPU, what scatter reaches is taken to be on the first one, as it is in most scripts.
+        reached = batch.scattered()
+        has_gpu = active() is not None or any(not tensor.is_cpu for tensor in self.module.parameters())
+        self.host_inputs = {
+            path
+            for path, tensor in batch.tensors().items()
+            if tensor.is_cpu and (has_gpu or path not in reached or path[-1] == "batch_sizes")
+        }
 
     def open(self, stack: ExitStack) -> None:
         stack.enter_context(seen_by_this_thread(None))
@@ -77,6 +85,10 @@ class PreparedModel(Sandbox):
                 stack.callback(clear_tag, carrier)
                 set_tag(carrier, DeviceTag(None if tensor.is_cpu else 0, name))
         self.tensors = weights.install(self.module, self._wake)
+        parameters = ((name, tensor) for name, tensor in self.tensors.items() if isinstance(tensor, nn.Parameter))
+        self.woke = self._wake and any(
+            address(tensor) != address(self.users_tensors.get(name, tensor)) for name, tensor in parameters
+        )
         self.addresses = {address(tensor) for tensor in self.tensors.values()} - {0}
         # The user's own weights come second, so that a write goes by its stand-in's name.
         originals = {

@@ -2,8 +2,9 @@
 
 import sys
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -12,18 +13,18 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from dpaudit.core import frames
-from dpaudit.core.patches import Patch, Shared, patched
-from dpaudit.core.torch_private.modules import no_autocast
+from dpaudit.core.torch_private import ops
 from dpaudit.core.trees import tensors_in
-from dpaudit.dp.emulator import fixed_draws
+from dpaudit.dp.emulator import fixed_draws, precision_changes
+from dpaudit.dp.emulator.cuda_questions import answers_forgotten
 from dpaudit.dp.emulator.prepared import PreparedModel
-from dpaudit.dp.emulator.runs import HALF, Forward, NormCall, Setup
+from dpaudit.dp.emulator.runs import Forward, NormCall, Setup
 from dpaudit.dp.emulator.weights import NAME, alias
 from dpaudit.dp.evidence import Misplaced, Spot
+from dpaudit.sandbox.writes import address
 from dpaudit.virtual import legacy, shortcuts
 from dpaudit.virtual.gpus import VirtualGpus
-from dpaudit.virtual.machine import active, seen_by_this_thread
-from dpaudit.virtual.tags import DeviceTag, set_tag, tag_carrier, tag_on
+from dpaudit.virtual.tags import DeviceTag, set_tag, tag_carrier
 from dpaudit.virtual.tensor_calls import function_name, getter
 
 _NORM_OPTIONS = ("weight", "bias", "training", "momentum", "eps")
@@ -40,39 +41,33 @@ _UNSEEN_WRITES = {
 }
 _TOUCH_GRADIENTS = {getter("grad"), Tensor.register_hook}
 # After this many draws at one line, a loop may be waiting for a different number.
-_MOST_FIXED_DRAWS = 2000
-# Their rounding depends on the kernel, and so on the batch size.
-_SUMS = (
-    "linear",
-    "matmul",
-    "mm",
-    "conv",
-    "einsum",
-    "attention",
-    "lstm",
-    "gru",
-    "rnn",
-    "sum",
-    "mean",
-    "norm",
-    "softmax",
-)
+_MOST_FIXED_DRAWS = 256
+_TO_PYTHON = {
+    Tensor.item,
+    Tensor.tolist,
+    Tensor.__bool__,
+    Tensor.__int__,
+    Tensor.__float__,
+    Tensor.numpy,
+    Tensor.__array__,
+}
 
 
 class Probe(VirtualGpus):
     def __init__(self, sandbox: PreparedModel, setup: Setup, count: int, run_replica: Any) -> None:
         super().__init__(count, sandbox.backing)
         self.writes, self.registered = sandbox.writes, sandbox.tensors
-        self.setup = setup
+        self.setup, self._weights = setup, sandbox.addresses
         self.run_replica = run_replica  # type: ignore[method-assign]
         self.forward: Forward | None = None  # the forward in progress
         self.outer_frame: FrameType | None = None
+        self._corrected_names = {name for name, _, _ in setup.corrections}
         self._visits: Counter[Any] = Counter()
         self._noise = torch.Generator().manual_seed(0)
 
     def __enter__(self) -> "Probe":
         super().__enter__()
-        self._undo.enter_context(_truthful_to_libraries)
+        self._undo.enter_context(answers_forgotten(self, self._stack, truthful=not self.setup.devices))
         self._undo.enter_context(legacy.constructors_seen)
         return self
 
@@ -102,6 +97,14 @@ class Probe(VirtualGpus):
             found = replace(found, stray=str(stray), origin=origin, is_original=origin in self.registered)
         forward.misplaced.append(found)
 
+    def _stack(self) -> Iterator[FrameType]:
+        """The frames of the forward in progress."""
+        return frames.outwards(stop=self.outer_frame) if self.forward else iter(())
+
+    def shake(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors:
+            precision_changes.shake(tensor, self.setup.jitter, self._noise)
+
     def where(self) -> tuple[frames.Site, str | None]:
         """The line being run, and the innermost module."""
         return frames.current_site(self.outer_frame), module_name(frames.outwards(stop=self.outer_frame))
@@ -119,31 +122,54 @@ class Probe(VirtualGpus):
             return super().dispatch(func, args, kwargs)
         if func in _TOUCH_GRADIENTS:
             forward.backward_suspects.append(self.spot(function_name(func)))
+        operands = tensors_in((*args, *kwargs.values())) if forward.trace or self.setup.jitter else []
         try:
-            if self.setup.widened and func not in _UNSEEN_WRITES:
-                result = self._compute_widened(forward, func, args, kwargs)
-            else:
-                result = self._compute(forward, func, args, kwargs)
+            with self.writes.needed("out" in kwargs or not ops.writes_only_to_out(func)):
+                compute = self._corrected if self.setup.corrections else self._at_precision
+                result = compute(forward, func, args, kwargs)
         except Exception:
             if forward.trace:
-                forward.trace.add(function_name(func), self.where(), tensors_in((*args, *kwargs.values())), None, [])
+                forward.trace.add(function_name(func), self.where(), operands, None, [])
             raise
+        self._note_result(forward, func, args, result)
+        if self.setup.jitter and (given := set(map(address, operands))) & self._weights:
+            self.shake(tensor for tensor in tensors_in((result,)) if address(tensor) not in given)
+        if forward.trace:
+            changed = set(map(address, written))  # kernels also write to their own results
+            written = [operand for operand in operands if address(operand) in changed]
+            if results := tensors_in((result,)) or written:
+                forward.trace.add(function_name(func), self.where(), operands, results, written)
+        return result
+
+    def _note_result(self, forward: Forward, func: Any, args: Sequence[Any], result: Any) -> None:
         forward.operations.add(func)
-        if written and (forward.trace or self.setup.jitter):  # kernels also write to their own results
-            written = [
-                t
-                for t in tensors_in((*args, *kwargs.values()))
-                if any(tag_carrier(t) is tag_carrier(w) for w in written)
-            ]
         if isinstance(result, Tensor):
             forward.dtypes.add(result.dtype)
-        if self.setup.jitter and not written and any(part in function_name(func) for part in _SUMS):
-            self._shake(result)
-        if forward.trace and (results := tensors_in((result,)) or written):
-            forward.trace.add(
-                function_name(func), self.where(), tensors_in((*args, *kwargs.values())), results, written
-            )
+            if result.is_floating_point():
+                return
+        if args and isinstance(args[0], Tensor) and args[0].is_floating_point():
+            forward.reads_values |= func in _TO_PYTHON or not all(t.is_floating_point() for t in tensors_in((result,)))
+
+    def _corrected(self, forward: Forward, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        key = (name, *self.where()) if (name := function_name(func)) in self._corrected_names else None
+        if key is None or (correction := self.setup.corrections.get(key)) is None:
+            return self._at_precision(forward, func, args, kwargs)
+        visit = self._visits[key]
+        self._visits[key] += 1
+        if self.setup.rows and (share := correction.share(visit, self.setup.rows[forward.number])) is not None:
+            set_tag(tag_carrier(share), DeviceTag(self.current))
+            return share
+        result = self._at_precision(forward, func, args, kwargs)
+        if not self.setup.rows and isinstance(result, Tensor) and visit == len(correction.values):
+            correction.values.append(result.detach().clone())
         return result
+
+    def _at_precision(self, forward: Forward, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if not self.setup.widened or func in _UNSEEN_WRITES:
+            return self._compute(forward, func, args, kwargs)
+        return precision_changes.widened(
+            partial(self._compute, forward), super().dispatch, self.writes, func, args, kwargs
+        )
 
     def _compute(self, forward: Forward, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         dispatch = super().dispatch if self.setup.devices else self._on_real_device
@@ -158,37 +184,14 @@ class Probe(VirtualGpus):
         elif func is F.embedding:
             kwargs = shortcuts.sparse_for_replica(args, kwargs)
         elif (fixed_draw := fixed_draws.FIXED_DRAWS.get(func)) and self.setup.fixed_draws:
-            self._visits[func] += 1
-            if self._visits[func] < _MOST_FIXED_DRAWS or "rand" not in function_name(func):
-                return fixed_draw(lambda *args, **kwargs: dispatch(func, args, kwargs), args, kwargs)
+            site = self.where() if func in fixed_draws.COINS else None
+            self._visits[func, site] += 1
+            if site is None or self._visits[func, site] < _MOST_FIXED_DRAWS:
+                return fixed_draw(lambda *args, **kwargs: dispatch(func, args, kwargs), args, kwargs, self.setup.draw)
         return dispatch(func, args, kwargs)
 
     def _on_real_device(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return func(*args, **kwargs)
-
-    def _compute_widened(self, forward: Forward, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        dispatch = super().dispatch
-
-        twins: list[tuple[Tensor, Tensor]] = []
-
-        def wide(value: Any) -> Any:
-            if type(value) in (tuple, list):
-                return type(value)(map(wide, value))
-            if isinstance(value, Tensor) and value.dtype in HALF:
-                twins.append((value, dispatch(Tensor.float, (value,), {})))
-                return twins[-1][1]
-            return torch.float32 if isinstance(value, torch.dtype) and value in HALF else value
-
-        func = Tensor.float if func in (Tensor.half, Tensor.bfloat16) else func
-        with no_autocast():
-            wide_args, wide_kwargs = wide(args), {name: wide(value) for name, value in kwargs.items()}
-            self.writes.latest.clear()
-            result = self._compute(forward, func, wide_args, wide_kwargs)
-        # A write must reach the operand itself.
-        changed = {id(tag_carrier(tensor)) for tensor in self.writes.latest}
-        if any(id(tag_carrier(twin)) in changed for _, twin in twins):
-            return self._compute(forward, func, args, kwargs)
-        return result
 
     def _normalisation(
         self, forward: Forward, args: Sequence[Any], kwargs: dict[str, Any]
@@ -215,35 +218,8 @@ class Probe(VirtualGpus):
             return args, kwargs
         return (data, *statistics, *args[3:]), {**kwargs, "training": False}
 
-    def _shake(self, result: Any) -> None:
-        for tensor in tensors_in((result,)):
-            if tensor.is_floating_point() and tensor.layout == torch.strided and tag_on(tag_carrier(tensor)):
-                noise = torch.randn(4099, generator=self._noise, device="cpu").to(tensor.device)
-                noise = noise.repeat(tensor.numel() // len(noise) + 1)[: tensor.numel()].view(tensor.shape)
-                tensor.data.addcmul_(tensor.data, noise.to(tensor.dtype), value=self.setup.jitter)
-
 
 def module_name(stack: Iterable[FrameType]) -> str | None:
     """The name of the innermost audited module that has a method among these frames. None for the model itself."""
     modules = (vars(module) for module, _ in frames.methods(stack, torch.nn.Module))
     return next((attributes[NAME] for attributes in modules if NAME in attributes), None) or None
-
-
-def _truthful(virtual: Any) -> Any:
-    """Libraries cache whether there is a GPU, and must not go on believing it after the audit."""
-
-    def ask() -> Any:
-        probe = active()
-        if isinstance(probe, Probe) and probe.forward is not None:
-            asker = frames.code_owner(frames.caller().f_code.co_filename)
-            if asker == frames.LIBRARY or not probe.setup.devices:
-                with seen_by_this_thread(None):
-                    return virtual()
-        return virtual()
-
-    return ask
-
-
-_truthful_to_libraries = Shared(
-    lambda: patched(Patch(torch.cuda, name, _truthful) for name in ("is_available", "device_count"))
-)

@@ -1,6 +1,6 @@
 """The conditions of a run, and what a run leaves behind."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -9,6 +9,8 @@ from torch import Tensor
 
 from dpaudit.core.batch import Batch
 from dpaudit.core.paths import KeyPath
+from dpaudit.dp.emulator.corrections import Correction, OperationKey
+from dpaudit.dp.emulator.fixed_draws import MIDDLE
 from dpaudit.dp.emulator.trace import Trace
 from dpaudit.dp.evidence import Failure, Misplaced, Spot
 from dpaudit.ops.checks.checker import OpChecks
@@ -27,18 +29,23 @@ class NormCall(NamedTuple):
 
 @dataclass(frozen=True)
 class Setup:
-    """Each switch undoes one of DataParallel's effects or helps to measure. A fault is what a switch mends."""
+    """Each switch undoes one of DataParallel's effects, or helps to measure. An effect that matters is a fault."""
 
     own_parameters: bool = False  # parameters() works in replicas
     own_state: bool = False  # a replica does not see what others wrote
     callers_autocast: bool = False
+    copied_chunks: bool = False  # replica 0 too gets a copy of its chunk, and not a view of the input
     no_replicas: bool = False  # the model itself runs each chunk
     # For these batch-norm calls the whole batch stores its statistics here, and both sides use them as constants.
     norm_statistics: dict[NormKey, tuple[Tensor, Tensor] | None] | None = None
     widened: bool = False  # half precision is computed in float32
     devices: bool = True  # False: forward sees the real device
     fixed_draws: bool = True  # False: random numbers are really drawn
-    jitter: float = 0.0  # the relative noise added to sums
+    draw: float = MIDDLE  # what a uniform draw gives
+    jitter: float = 0.0  # the relative noise added to the inputs, and to whatever is computed from a weight
+    corrections: Mapping[OperationKey, Correction] = field(default_factory=dict)
+    rows: Sequence[Sequence[int]] | None = None  # each forward's samples, which the corrections need
+    through_wrapper: bool = False  # the whole batch goes through a subclass that turns the arguments into others
     traced: bool = False
     checks: OpChecks | None = None
     # Given an output's path and value, the gradient to send back through it. Without it there is no backward.
@@ -62,11 +69,18 @@ class Forward:
     norms: dict[NormKey, NormCall] = field(default_factory=dict)
     dtypes: set[torch.dtype] = field(default_factory=set)
     operations: set[Any] = field(default_factory=set)
-    drew_random: bool = False
+    draws: int = 0  # stands for how many random numbers it drew
+    reads_values: bool = False  # it turned computed values into indices or Python numbers, so shapes may depend on them
+    left_in_inputs: dict[KeyPath, Tensor] = field(default_factory=dict)  # what it stored in them, or wrote to
+    parameter_writes: list[Spot] = field(default_factory=list)
     writes: Mapping[str, Write] = field(default_factory=dict)  # in place, to parameters and buffers
     changes: Mapping[str, Change] = field(default_factory=dict)
     backward_error: str | None = None
     backward_suspects: list[Spot] = field(default_factory=list)
+
+    @property
+    def drew_random(self) -> bool:
+        return bool(self.draws)
 
 
 @dataclass

@@ -1,15 +1,15 @@
 """A forward's operations as a graph, with a small sketch of each result in place of the result."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from dpaudit.core import frames
+from dpaudit.core import frames, trees
 from dpaudit.core.numerics import HUGE
 from dpaudit.core.paths import KeyPath, root
 from dpaudit.core.torch_private.modules import no_autocast
@@ -17,6 +17,7 @@ from dpaudit.dp.evidence import Spot
 from dpaudit.report.records import Shape
 from dpaudit.virtual.tags import tag_carrier
 
+_SMALL = 1024  # elements
 WEIGHTS = root("weights")  # among a node's sources, beside the paths of inputs
 
 
@@ -68,8 +69,15 @@ class Node:
     module: str | None
     position: int  # among the operation's results
     parents: tuple["Node", ...]
+    operands: tuple[frozenset[KeyPath], ...]  # the sources of each
     sources: frozenset[KeyPath]
-    sketch: Sketch | None
+    takes_indices: bool
+    is_float: bool
+    value: Tensor | Sketch | None  # a small result is kept as it is, since few are ever looked at
+
+    @cached_property
+    def sketch(self) -> Sketch | None:
+        return sketch(self.value) if isinstance(self.value, Tensor) else self.value
 
     @property
     def key(self) -> tuple[Any, ...]:
@@ -83,10 +91,16 @@ class Node:
         return f"Node({self.number}, {self.operation})"
 
 
+def _kept(result: Tensor) -> Tensor | Sketch | None:
+    is_small = type(result) is Tensor and not result.is_nested and result.numel() <= _SMALL
+    return result.detach().clone() if is_small else sketch(result)
+
+
 class Trace:
     def __init__(self, inputs: Mapping[KeyPath, Tensor], weight_addresses: Any) -> None:
         self.nodes: list[Node] = []
         self.outputs: dict[KeyPath, Node] = {}
+        self.left_in_inputs: dict[KeyPath, Node] = {}
         self.failed: Node | None = None  # the last operation, if it raised
         self._inputs = WeakIdKeyDictionary({tensor: path for path, tensor in inputs.items()})
         self._is_weight = weight_addresses
@@ -97,29 +111,38 @@ class Trace:
         nodes = [self._made_by.get(tensor), self._written_by.get(tag_carrier(tensor))]
         return max(filter(None, nodes), key=lambda node: node.number, default=None)
 
+    def reaches_output(self, value: Any) -> bool:
+        """Whether an output was computed from a tensor in this value."""
+        wanted = {self.node_of(node) for _, node in trees.inside(value) if isinstance(node, Tensor)}
+        reached = set(self.outputs.values())
+        for node in reversed(self.nodes):
+            if node in reached:
+                reached.update(node.parents)
+        return not wanted.isdisjoint(reached)
+
+    def _own_source(self, tensor: Tensor) -> frozenset[KeyPath]:
+        source = self._inputs.get(tensor) or (self._is_weight(tensor) and WEIGHTS)
+        return frozenset([source] if source else [])
+
     def add(
         self,
         operation: str,
         where: tuple[frames.Site, str | None],
-        operands: Iterable[Tensor],
+        operands: Sequence[Tensor],
         results: list[Tensor] | None,
         written: list[Tensor],
     ) -> None:
         """Note an operation. ``results`` is None if it raised."""
-        parents = []
-        sources: set[KeyPath] = set()
-        for operand in operands:
-            if parent := self.node_of(operand):
-                parents.append(parent)
-                sources |= parent.sources
-            elif path := self._inputs.get(operand):
-                sources.add(path)
-            elif self._is_weight(operand):
-                sources.add(WEIGHTS)
+        nodes = [self.node_of(operand) for operand in operands]
+        origins = tuple(
+            node.sources if node else self._own_source(tensor) for node, tensor in zip(nodes, operands, strict=True)
+        )
+        parents, sources = tuple(filter(None, nodes)), frozenset[KeyPath]().union(*origins)
+        takes_indices = any(operand.dtype in (torch.int64, torch.int32) for operand in operands)
 
         def node(position: int, result: Tensor | None) -> Node:
-            drawing = None if result is None else sketch(result)
-            return Node(len(self.nodes), operation, *where, position, tuple(parents), frozenset(sources), drawing)
+            about = (True, None) if result is None else (result.is_floating_point(), _kept(result))
+            return Node(len(self.nodes), operation, *where, position, parents, origins, sources, takes_indices, *about)
 
         self.failed = node(0, None) if results is None else None
         for position, result in enumerate(results or ()):

@@ -3,6 +3,7 @@
 from collections.abc import Container, Iterator
 from dataclasses import replace
 
+from dpaudit.core.frames import TORCH, code_owner
 from dpaudit.dp.evidence import Evidence, Failure, Misplaced
 from dpaudit.dp.rules import gather, replica, scatter
 from dpaudit.dp.rules.phrases import at, raised
@@ -13,6 +14,20 @@ from dpaudit.report.records import Finding, NotChecked
 
 
 def findings(found: Evidence, ignore: Container[Finding] = ()) -> list[Finding]:
+    results = _findings(found, ignore)
+    for condition, other in found.alternatives:
+        known = {result.rule for result in results if result.severity != "info"}
+        results += [
+            replace(result, notes=(*result.notes, f"this shows {condition}"))
+            for result in findings(other, ignore)
+            if result.severity != "info" and result.rule not in known
+        ]
+    # Where only torch's own layers ran, the user's line is the call.
+    in_torch = [result.location and code_owner(result.location.file) >= TORCH for result in results]
+    return [replace(r, location=found.called_at) if hidden else r for r, hidden in zip(results, in_torch, strict=True)]
+
+
+def _findings(found: Evidence, ignore: Container[Finding]) -> list[Finding]:
     everything = [
         *scatter.findings(found),
         *_in_replicas(found),

@@ -17,6 +17,8 @@ from dpaudit.report import wording
 from dpaudit.report.catalog import finding
 from dpaudit.report.records import Finding, Location, Severity
 
+ENOUGH_FOR_NORM = 16  # samples on each device, from which batch norm trains about as well as on the whole batch
+
 
 @singledispatch
 def finding_for(cause: object, found: Evidence) -> Finding:
@@ -45,6 +47,16 @@ _DEPARTURES = {
         "{} works for the whole batch, but not for the samples of one chunk",
         "make this line handle a chunk that has none of what it looks for",
     ),
+    "view": (
+        "output-mismatch",
+        "replica 0 gets its chunk as a view of the input, and fails on that",
+        "it may be non-contiguous, and cannot be changed in place: use reshape for view, or clone the input first",
+    ),
+    "weight-write": (
+        "lost-state",
+        "forward writes to a parameter in place, and autograd then refuses replica 0's copy of it",
+        "clip or renormalise weights outside forward, after the optimizer's step; for an Embedding, leave out max_norm",
+    ),
     "replica": (
         "output-mismatch",
         "{} gives another result in a replica than in the model itself, on the same chunk",
@@ -70,32 +82,42 @@ def _departure(cause: Departure, found: Evidence) -> Finding:
         notes.append(f"{cause.path} is off by {cause.gap:.2g} of its size (tolerance {cause.tolerance:.0e})")
     if cause.kind == "mixing" and any(record.batch_dim_source == "guessed" for record in found.call.inputs):
         notes.append(f"this takes axis {found.call.dim} for the batch; if it is another, declare that with batch_dims")
-    if cause.path and cause.kind == "size":
+    if cause.independent:
         notes.append("the other samples' values do not affect it; only their number or order does")
-    notes.append(raised(cause.failure or (None if found.cuts else found.failure)))
+    if cause.is_later:
+        notes.append("this is so with the earlier fault set aside")
+    notes.append(raised(cause.failure or (None if found.cuts or cause.is_later else found.failure)))
     return finding(
         rule,
         message.format(name),
         path=cause.path and str(cause.path),
         notes=notes,
-        help=with_fix(advice.format(name), found) if cause.kind in ("mixing", "size") else advice.format(name),
+        help=with_fix(advice.format(name), found)
+        if cause.kind in ("mixing", "size") and not cause.is_later
+        else advice.format(name),
         **at(cause.spot),
     )
 
 
 @finding_for.register
 def _norm(cause: ChunkNorm, found: Evidence) -> Finding:
-    others = f"so do {wording.count(cause.layers - 1, 'more batch-norm call')}" if cause.layers > 1 else ""
+    is_enough = cause.samples >= ENOUGH_FOR_NORM
+    worst = (
+        f"of {cause.layers} such layers, this one sees the fewest values per channel"
+        if cause.layers > 1
+        else "values per channel"
+    )
+    advice = f"give every replica at least {ENOUGH_FOR_NORM} samples, or use GroupNorm, or SyncBatchNorm under DDP"
     return finding(
         "per-replica-norm",
-        "batch norm takes its statistics from each chunk, not from the batch",
+        f"batch norm takes its statistics from chunks of {wording.count(cause.samples, 'sample')}, not from the batch",
+        severity="info" if is_enough else None,
         notes=[
-            f"it sees {wording.count(cause.values, 'value')} per channel; on one device it sees {cause.whole_values}",
-            others,
+            f"{worst}: {cause.values}, where one device has {cause.whole_values}",
+            "" if cause.gap is None else f"the outputs change by up to {cause.gap:.2g} of their size",
             "running statistics are kept from replica 0 alone",
         ],
-        help="for inference call model.eval(); for training use GroupNorm or LayerNorm, or SyncBatchNorm under DDP. "
-        'With large chunks many accept this: ignore="per-replica-norm"',
+        help=f"{'so many seldom harm training' if is_enough else advice}; for inference call model.eval()",
         **at(cause.spot),
     )
 
@@ -136,6 +158,27 @@ _EFFECTS: dict[str, tuple[str, Severity | None, str, str, str]] = {
         "forward updates {} in place, and only replica 0's update is kept",
         "afterwards it differs from what one device leaves there",
         "return what the update needs, and apply it outside forward",
+    ),
+    "in-input": (
+        "lost-state",
+        None,
+        "forward leaves a result in its argument {}, but replicas work on copies",
+        "the caller finds nothing there, or replica 0's rows alone",
+        _RETURN_IT,
+    ),
+    "input-cache": (
+        "lost-state",
+        "warning",
+        "forward updates its argument {} in place, but replicas work on copies",
+        "the caller's tensor gets replica 0's rows at most, so a later call reads old values",
+        "return the updated tensor from forward, and pass that to the next call",
+    ),
+    "input-scratch": (
+        "lost-state",
+        "info",
+        "forward changes its argument {}, which the caller will not see in full",
+        "forward reads it back itself, and that works",
+        "if anything outside forward needs it, " + _RETURN_IT,
     ),
     "clobbered": (
         "shared-state",
@@ -213,7 +256,9 @@ def _parameters(cause: ParametersRead, found: Evidence) -> Finding:
         "forward asks for the module's parameters, and in a replica there are none",
         notes=[
             "a replica holds its weights as plain tensor attributes",
-            raised(cause.failure) or "the result, or the device that it is computed on, changes",
+            raised(cause.failure)
+            or (f"the gradients of {wording.listing(cause.gradients, 4)} change" if cause.gradients else "")
+            or "the result, or the device that it is computed on, changes",
         ],
         help="name the weight, as in self.layer.weight, or take device and dtype from an input",
         **at(cause.spot),

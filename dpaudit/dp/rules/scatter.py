@@ -26,6 +26,8 @@ def findings(found: Evidence) -> Iterator[Finding]:
     for cuts in by_kind.values():
         yield _wrong_cut(cuts, found, lost.message if lost else "")
         lost = None
+    if found.own_scatter and found.compared and not found.outputs and not found.cuts:
+        yield from _dropped_by_subclass(found)
     if not found.cuts and not found.own_scatter:
         yield from _declared_otherwise(found)
         yield from _idle(found)
@@ -83,6 +85,20 @@ def _lost_rows(found: Evidence) -> Finding | None:
                 **at(spot),
             )
     return None
+
+
+def _dropped_by_subclass(found: Evidence) -> Iterator[Finding]:
+    for record in found.call.inputs[:1]:
+        kept = [chunk for chunk in record.chunks if chunk is not None]
+        if record.shape and kept and sum(map(prod, kept)) < prod(record.shape):
+            yield finding(
+                "dropped-samples",
+                f"this DataParallel's own scatter leaves out some rows of {record.path}",
+                path=record.path,
+                location=found.called_at,
+                notes=[f"{record.shape} became {wording.chunks(record.chunks)}"],
+                help="make the chunks' sizes add up to the batch's, also where it does not divide evenly",
+            )
 
 
 def _empty_replica(found: Evidence) -> Finding | None:
@@ -198,6 +214,9 @@ def _idle(found: Evidence) -> Iterator[Finding]:
             "idle-replica",
             f"only {used} of the {replicas} replicas get a chunk",
             path=records[0].path,
-            notes=[f"{records[0].shape} became {wording.chunks(records[0].chunks)}; the result is not affected"],
+            notes=[
+                f"{records[0].shape} became {wording.chunks(records[0].chunks)}",
+                "the outputs are not affected, but code that scales by the number of GPUs is",
+            ],
             help=f"use a batch size that is a multiple of {replicas}, such as {-(-size // replicas) * replicas}",
         )

@@ -14,6 +14,8 @@ def merged(by_setting: Mapping[Setting, Sequence[Finding]], example: Setting) ->
     causes: dict[object, dict[Setting, Finding]] = {}
     for setting, findings in by_setting.items():
         for finding in findings:
+            if finding.rule == "per-replica-norm" and setting[1] < example[1] and example in by_setting:
+                continue  # an epoch's one short batch does not decide how well batch norm trains
             causes.setdefault((finding.rule, finding.severity, finding.location or finding.path), {})[setting] = finding
     errors = {f.location for findings in by_setting.values() for f in findings if f.severity == "error" and f.location}
     for seen in causes.values():

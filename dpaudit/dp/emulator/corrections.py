@@ -1,0 +1,25 @@
+"""Hands a replica the one-device result of an operation that goes wrong there, so that what follows can be judged."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from dpaudit.core import frames
+
+OperationKey = tuple[str, frames.Site, str | None]  # its name, its line and its module
+
+
+@dataclass
+class Correction:
+    axis: int  # of the samples in the result
+    size: int  # how many there are
+    values: list[Tensor] = field(default_factory=list)  # for each visit; the first whole run stores them
+
+    def share(self, visit: int, rows: Sequence[int]) -> Tensor | None:
+        if visit >= len(self.values) or (value := self.values[visit]).dim() <= self.axis:
+            return None
+        if value.shape[self.axis] % self.size:
+            return None
+        by_sample = value.unflatten(self.axis, (self.size, -1))
+        return by_sample[(slice(None),) * self.axis + (list(rows),)].flatten(self.axis, self.axis + 1)

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tracemalloc
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -87,6 +88,24 @@ def speed() -> None:
     print("", *beside, sep="\n")
 
 
+class ManyOutputs(nn.Linear):
+    def forward(self, inputs: list[torch.Tensor]) -> dict[int, torch.Tensor]:  # type: ignore[override]
+        linear = super().forward
+        return {at: linear(x) - linear(x).mean(0) for at, x in enumerate(inputs)}
+
+
+def many_outputs() -> None:
+    for count in (100, 1000):
+        model, inputs = ManyOutputs(8, 8).to(DEVICE), list(torch.randn(count, 12, 8, device=DEVICE))
+        jobs = {
+            "step": lambda model=model, inputs=inputs: sum(y.sum() for y in model(inputs).values()).backward(),
+            "audit": partial(dpaudit.audit, model, (inputs,), replicas=3),
+        }
+        took = median_seconds(jobs, rounds=5 if count == 100 else 1)
+        print(f"locating a fault among {count} outputs takes {took['audit'] / took['step']:.0f} steps")
+    print()
+
+
 def peak_bytes(job: str, grad: bool, batch: int, replicas: int) -> int:
     """The model's own bytes plus the most that the job adds."""
     model, ids = (faulty_bert(4) if job == "fault" else bert()).to(DEVICE), tokens(batch).to(DEVICE)
@@ -145,6 +164,7 @@ def wrapping() -> None:
 
 def main() -> None:
     speed()
+    many_outputs()
     sys.stdout.flush()
     # With this setting the allocator gives freed tensors back at once, so that resident memory follows them.
     environment = {**os.environ, "MALLOC_MMAP_THRESHOLD_": "65536"}

@@ -80,7 +80,7 @@ class _TestAudit:
 
     def failure(self, *, findings_only: bool = False) -> str | None:
         """The report, if it has gained a finding that fails or has become inconclusive."""
-        from dpaudit.api.session import never_returned
+        from dpaudit.dp.rules.raised import never_returned
 
         report = self.watcher.report
         # A test that goes on after its only call raised has expected that.

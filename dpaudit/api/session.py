@@ -172,10 +172,6 @@ def _cause(finding: Finding) -> Hashable:
     return finding.model, finding.rule, finding.severity, finding.path, finding.module, finding.location
 
 
-def never_returned(model: str) -> NotChecked:
-    return NotChecked(f"the results of {model}", "every call of it raised; mend that, and run again", "inconclusive")
-
-
 def _never_split(model: str) -> NotChecked:
     reason = "no call of it was split; give it a batch of at least 2 samples, on at least 2 replicas"
     return NotChecked(f"{model} on several devices", reason, "inconclusive")

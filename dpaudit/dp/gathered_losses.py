@@ -50,6 +50,7 @@ class GatheredLosses:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._unjudged: dict[KeyPath, set[Finding]] = {}
+        self._faulty: set[KeyPath] = set()
         self._usual: dict[KeyPath, tuple[Relation, Reduction]] = {}  # as last seen with several replicas
 
     def take_over(self, found: Evidence) -> tuple[Evidence, Awaited]:
@@ -57,7 +58,7 @@ class GatheredLosses:
         outputs = {output.path: output for output in loss_use.judged_by_use(found)}
         for path, output in outputs.items():
             # A loop that reduces rightly in training is trusted to do so in evaluation.
-            if path not in self._usual or gather.is_biased(output):
+            if path not in self._faulty and (path not in self._usual or gather.is_biased(output)):
                 self._suppose(path, loss_use.unjudged(output, found))
         rest = tuple(output for output in found.outputs if output.path not in outputs)
         return replace(found, outputs=rest), Awaited(found, outputs, _TRIES if found.compared else 0)
@@ -108,6 +109,7 @@ class GatheredLosses:
         result = loss_use.judged(output, found, use)
         self._session.withdraw(*self._unjudged.pop(path, ()))
         if result and result.severity != "info":
+            self._faulty.add(path)
             return self._session.record([result])
         self._suppose(path, result)
         return []

@@ -6,7 +6,7 @@ Scripts try one way and fall back on another, so these findings are supposed at 
 import dis
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import chain
 from typing import Any
@@ -38,7 +38,7 @@ class WrapperUse:
         self._only = None if model is None else weakref.ref(_inner(model))
         self._reads: dict[str, Finding] = {}
         self._sets: weakref.WeakKeyDictionary[nn.Module, dict[str, Finding]] = weakref.WeakKeyDictionary()
-        self._loads: weakref.WeakKeyDictionary[nn.Module, Finding] = weakref.WeakKeyDictionary()
+        self._loads: weakref.WeakKeyDictionary[nn.Module, tuple[str, Finding]] = weakref.WeakKeyDictionary()
         self._called: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._uncalled: weakref.WeakKeyDictionary[nn.Module, _Bypass] = weakref.WeakKeyDictionary()
 
@@ -67,7 +67,9 @@ class WrapperUse:
         with self.session.guarded(_WHAT):
             for wrapper in list(self._sets):
                 self._settle_sets(wrapper)
-            if isinstance(error, AttributeError) and error.name not in self._reads:  # as from getattr(model, name)
+            if not is_cut_short:
+                self._settle_reads()
+            elif isinstance(error, AttributeError) and error.name not in self._reads:  # as from getattr(model, name)
                 self.missed(error.obj, error.name, frames.location(frames.error_site(error)))
 
     def built(self, wrapper: Wrapper) -> None:
@@ -78,6 +80,10 @@ class WrapperUse:
     def called(self, wrapper: Wrapper, module: nn.Module) -> list[Finding]:
         """The findings that are now certain. This runs on every call."""
         self._called.add(module)
+        if self._reads:
+            self._settle_reads()
+        if self._loads:
+            self._loads.pop(module, None)  # it runs with those weights, so a later load mends nothing
         if self._uncalled and (bypass := self._uncalled.pop(module, None)):
             bypass.close(withdraw=True)
         return self._settle_sets(wrapper) if self._sets else []
@@ -89,6 +95,12 @@ class WrapperUse:
         found = self._reads[name] = misuse.read_on_wrapper(name, type(module).__name__, location)
         self.session.suppose(found)
         return found
+
+    def _settle_reads(self) -> None:
+        """The script has gone on, so it handled these errors."""
+        for name in list(self._reads):
+            self.session.withdraw(found := self._reads.pop(name))
+            self.session.suppose(misuse.handled(found))
 
     def fell_back(self, name: str | None) -> None:
         if name in self._reads:
@@ -105,14 +117,15 @@ class WrapperUse:
         self.session.withdraw(*sets.values())
         return self.session.record(found for name, found in sets.items() if not _agree(wrapper, name))
 
-    def loaded(self, model: nn.Module, pairs: list[tuple[str, str]], raised: bool) -> list[Finding]:
+    def loaded(self, model: nn.Module, missing: list[str], unexpected: Collection[str], raised: bool) -> list[Finding]:
         inner = _inner(model)
-        if not pairs:
-            if not raised and inner in self._loads:
-                self.session.withdraw(self._loads.pop(inner))
-            return []
-        found = self._loads[inner] = misuse.unloaded(pairs, type(inner).__name__, raised, frames.here())
-        return self.session.suppose(found)
+        if pairs := misuse.keys_apart_by_wrapper(missing, unexpected):
+            found = misuse.unloaded(pairs, type(inner).__name__, raised, frames.here())
+            self._loads[inner] = misuse.bare(pairs[0][0]), found
+            return self.session.suppose(found)
+        if not raised and inner in self._loads and self._loads[inner][0] not in map(misuse.bare, missing):
+            self.session.withdraw(self._loads.pop(inner)[1])
+        return []
 
 
 class _Bypass:
@@ -243,12 +256,12 @@ def _on_load(run: Any, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str
         for use in _concerned(model, or_its_twin=True):
             with use.session.guarded(_WHAT):
                 own = _keys(model)
-                pairs = misuse.keys_apart_by_wrapper([key for key in own if key not in given], given.keys() - own)
-                add_notes(error, use.loaded(model, pairs, raised=True))
+                missing = [key for key in own if key not in given]
+                add_notes(error, use.loaded(model, missing, given.keys() - own, raised=True))
         raise
     for use in _concerned(model, or_its_twin=True):
         new = []
         with use.session.guarded(_WHAT):
-            new = use.loaded(model, misuse.keys_apart_by_wrapper(*result), raised=False)
+            new = use.loaded(model, result.missing_keys, result.unexpected_keys, raised=False)
         use.session.announce(new)
     return result

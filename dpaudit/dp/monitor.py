@@ -12,7 +12,7 @@ from torch import nn
 
 from dpaudit.api.audit import declared_axes
 from dpaudit.api.op_checks import checking_ops
-from dpaudit.api.session import Session, logger, never_returned
+from dpaudit.api.session import Session, logger
 from dpaudit.core import frames, guard
 from dpaudit.core.batch import Batch
 from dpaudit.dp import call_kinds, misuse, real_call, shapes, structure, wrappers
@@ -22,10 +22,9 @@ from dpaudit.dp.evidence import Evidence
 from dpaudit.dp.gathered_losses import Awaited, GatheredLosses
 from dpaudit.dp.last_batch import LastBatches
 from dpaudit.dp.rechecks import Rechecks
-from dpaudit.dp.rules import diagnosis
-from dpaudit.dp.rules.misuse import explains_an_error, raises_only_in_parallel
+from dpaudit.dp.rules import diagnosis, raised
 from dpaudit.report import wording
-from dpaudit.report.records import Call, Finding
+from dpaudit.report.records import Call, Finding, NotChecked
 from dpaudit.report.report import AuditError, AuditWarning
 from dpaudit.report.terminal import heading
 from dpaudit.virtual.machine import active
@@ -194,7 +193,7 @@ class Monitor:
                 self.session.skip(f"{COMPARISON} for {visit.call.model}", reason, "inconclusive")
         if not self._has_returned:
             self._has_returned = True
-            self.session.withdraw(never_returned(self._begin(model, batch)[1].model))
+            self.session.withdraw(raised.never_returned(self._begin(model, batch)[1].model))
         if kind.awaited and kind.awaited.outputs and kind.awaited.tries and torch.is_grad_enabled():
             self._losses.follow(kind.awaited, batch, output)
         return visit
@@ -276,7 +275,7 @@ class Monitor:
     def _conclude(self, visit: _Visit, seen: real_call.Seen, output: Any, error: Exception | None) -> Evidence | None:
         """List or count the call. Returns what its shapes show, where they stand in for a comparison."""
         measured, found = visit.kind.measured, None
-        if visit.is_listed or (measured is None and (seen.applied or error)):
+        if visit.is_listed or (measured is None and (seen.applied or output is structure.MISSING)):
             declared = declared_axes(self.settings.batch_dims, visit.target, visit.batch)
             found = shapes.observe(visit.target, visit.call, visit.batch, declared, seen, output, error)
             if measured is None:
@@ -293,43 +292,35 @@ class Monitor:
 
     def _explain(self, visit: _Visit, seen: real_call.Seen, error: Exception) -> None:
         """Find the cause of an exception, or show that one device raises too, or say that neither was done."""
+        session, name, text = self.session, visit.call.model, wording.error(error)
         key = id(visit.kind), type(error), frames.error_site(error)
-        is_new = key not in self._errors
-        is_parallel = visit.call.runner != "emulated"
+        is_new, is_parallel = key not in self._errors, visit.call.runner != "emulated"
         if is_new and is_parallel and visit.outcome is None and len(self._errors) < MAX_COMPARISONS:
             self._compare(visit)
         wrapper = visit.target.wrapper
-        stray = misuse.weights_elsewhere(wrapper) if wrapper and wrapper.device_ids and not seen.applied else None
-        # A refusal that comes before the scatter, or that one device shares, is no fault of the split.
-        is_unrelated = stray or isinstance(visit.outcome, FailsOnOneDevice) or isinstance(error, OUT_OF_MEMORY)
-        by_shapes = self._conclude(visit, seen, structure.MISSING, None if is_unrelated else error)
-        if is_new:
-            found = visit.outcome if isinstance(visit.outcome, Evidence) and visit.outcome.compared else by_shapes
-            causes = [stray] if stray else self._unexplained(visit, found, error)
-            visit.new += self.session.record(causes)
-            if len(self._errors) < 2 * MAX_COMPARISONS:
-                self._errors[key] = [*causes, *visit.kind.findings]
-        if not self._has_returned:
-            self.session.note(never_returned(visit.call.model))
-        misuse.add_notes(error, self._errors.get(key, []))
-        if self.session.on_finding == "warn" and visit.new:
-            self.session.announce(visit.new)
-
-    def _unexplained(self, visit: _Visit, found: Evidence | None, error: Exception) -> list[Finding]:
-        name, outcome = visit.call.model, visit.outcome
-        what = f"a call of {name} that raised {wording.error(error)}"
+        cause: Finding | NotChecked | None = None
         if isinstance(error, OUT_OF_MEMORY):
-            self.session.skip(what, "running out of memory is no difference in what is computed")
-        elif visit.call.runner == "emulated" or isinstance(outcome, FailsOnOneDevice):
-            self.session.skip(what, "the model fails on one device too")
-        elif any(explains_an_error(one) for one in (found, outcome) if one):
-            pass
-        elif found and found.compared:
-            return [raises_only_in_parallel(wording.error(error), name, frames.location(frames.error_site(error)))]
-        else:
-            reason = "it was not run on one device; pass the same arguments to dpaudit.audit"
-            self.session.skip(what, reason, "inconclusive")
-        return []
+            cause = raised.out_of_memory(text, name)
+        elif wrapper and wrapper.device_ids and not seen.applied:
+            cause = misuse.weights_elsewhere(wrapper)
+        if not cause and (not is_parallel or isinstance(visit.outcome, FailsOnOneDevice)):
+            cause = raised.on_one_device_too(text, name)
+        by_shapes = self._conclude(visit, seen, structure.MISSING, None if cause else error)
+        if is_new:
+            known = [found for found in (visit.outcome, by_shapes) if isinstance(found, Evidence)]
+            cause = cause or raised.unexplained(text, name, known, frames.location(key[-1]))
+            if isinstance(cause, NotChecked):
+                session.note(cause)
+            own = [cause] if isinstance(cause, Finding) else []
+            visit.new += session.record(own)
+            if len(self._errors) < 2 * MAX_COMPARISONS:
+                self._errors[key] = [*own, *visit.kind.findings]
+        findings = self._errors.get(key, [])
+        if not self._has_returned and not any(found.severity == "error" for found in findings):
+            session.note(raised.never_returned(name))
+        misuse.add_notes(error, findings)
+        if session.on_finding == "warn" and visit.new:
+            session.announce(visit.new)
 
 
 def _disagree(outputs: Any) -> bool:

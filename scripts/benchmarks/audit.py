@@ -142,7 +142,10 @@ def memory() -> None:
 
 def wrapping() -> None:
     ids = tokens().to(DEVICE)
-    empty, wrapped = nn.Identity(), dpaudit.wrap(nn.Identity())
+    # Each call looks at every module's mode and settings, so the model is the real one, with a forward that is free.
+    empty, wrapped = nn.Identity(), bert()
+    wrapped.forward = empty.forward
+    dpaudit.wrap(wrapped)
     calls = 2000
     jobs = {
         "plain": lambda: [empty.forward(ids) for _ in range(calls)],

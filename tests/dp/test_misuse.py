@@ -44,6 +44,12 @@ def loads_nothing(net, x):
     Scaled().load_state_dict(net.state_dict(), strict=False)  # culprit
 
 
+def loads_nothing_and_later_its_own(net, x):
+    net.load_state_dict(Scaled().state_dict(), strict=False)  # culprit
+    net(x)
+    net.load_state_dict(net.state_dict())
+
+
 def loads_without_the_prefix(net, x):
     net.load_state_dict(Scaled().state_dict())  # culprit
 
@@ -106,7 +112,16 @@ def watched(script):
 
 @pytest.mark.parametrize(
     "script",
-    [reads, reads_by_name, sets, loads_nothing, loads_without_the_prefix, starts_on_another_gpu, forgets_the_wrapper],
+    [
+        reads,
+        reads_by_name,
+        sets,
+        loads_nothing,
+        loads_nothing_and_later_its_own,
+        loads_without_the_prefix,
+        starts_on_another_gpu,
+        forgets_the_wrapper,
+    ],
 )
 def test_misuse_is_named_with_its_line(script):
     report = watched(script)
@@ -129,6 +144,15 @@ def test_misuse_is_named_with_its_line(script):
 def test_harmless_uses_stay_quiet(script):
     report = watched(script)
     assert not report.findings and not report.not_checked, report
+
+
+def test_a_read_that_the_script_handles_is_info():
+    def script(net, x):
+        with suppress(AttributeError):
+            print(net.scale)
+
+    report = watched(script)
+    assert report.ok and [found.rule for found in report.findings] == ["wrapper-misuse"]
 
 
 def test_wrap_reports_only_its_own_model():

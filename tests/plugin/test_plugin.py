@@ -66,6 +66,7 @@ def opted_in(tmp_path_factory):
         "test_sound_again",
         "test_after_the_faulty_ones",
         "test_expects_mixed_devices_to_raise",
+        "test_expects_bad_input_to_raise",
         "test_ignored_by_mark",
         "test_never_fails",
         "test_audits_a_faulty_model_itself",

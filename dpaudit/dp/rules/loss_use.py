@@ -16,6 +16,7 @@ from dpaudit.dp.rules import gather
 from dpaudit.report import wording
 from dpaudit.report.catalog import finding
 from dpaudit.report.records import Finding, Location, Severity
+from dpaudit.report.terminal import place
 
 Reduction = Literal["mean", "sum", "other"]
 
@@ -141,7 +142,7 @@ def _wrong_weights(output: Output, found: Evidence, use: LossUse) -> Finding | N
         weighted += f", which gives some samples {_times(worst)} times their one-device weight"
     if is_even or is_by_rows:
         line = use.line(use.reduction)
-        notes = (*base.notes, weighted, f"it is reduced at {line.file}:{line.line}" if line and base.location else "")
+        notes = (*base.notes, weighted, f"it is reduced at {place(line)}" if line and base.location else "")
         advice = base.help if gather.is_biased(output) else "return per-sample values and reduce them outside forward"
         return replace(base, notes=tuple(filter(None, notes)), location=base.location or line, help=advice)
     message = f"the replicas' values of {output.path} are not weighted as on one device"

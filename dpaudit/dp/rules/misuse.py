@@ -1,11 +1,12 @@
-"""Rules on code that treats the wrapper as the model, and on calls that raise."""
+"""Rules on code that treats the wrapper as the model."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
-from dpaudit.dp.evidence import Evidence, Misplaced
 from dpaudit.report import wording
 from dpaudit.report.catalog import finding
 from dpaudit.report.records import Finding, Location
+from dpaudit.report.terminal import place
 
 _RULE = "wrapper-misuse"
 _UNWRAP = "model.module if isinstance(model, nn.DataParallel) else model"
@@ -22,6 +23,10 @@ def read_on_wrapper(name: str, model: str, location: Location | None) -> Finding
     )
 
 
+def handled(read: Finding) -> Finding:
+    return replace(read, severity="info", notes=(*read.notes, "the script caught that and went on"))
+
+
 def set_on_wrapper(name: str, model: str, location: Location | None) -> Finding:
     return finding(
         _RULE,
@@ -33,13 +38,14 @@ def set_on_wrapper(name: str, model: str, location: Location | None) -> Finding:
     )
 
 
+def bare(key: str) -> str:
+    """A state_dict's key without the ``module.`` that wrappers add."""
+    *owners, name = key.split(".")
+    return ".".join([*(owner for owner in owners if owner != "module"), name])
+
+
 def keys_apart_by_wrapper(missing: Collection[str], unexpected: Collection[str]) -> list[tuple[str, str]]:
-    """Pairs of a model's key and a checkpoint's that differ only in the ``module.`` that a wrapper adds."""
-
-    def bare(key: str) -> str:
-        *owners, name = key.split(".")
-        return ".".join([*(owner for owner in owners if owner != "module"), name])
-
+    """Pairs of a model's key and a checkpoint's that differ only in that."""
     given = {bare(key): key for key in unexpected if isinstance(key, str)}
     return [(key, given[bare(key)]) for key in missing if bare(key) in given]
 
@@ -68,7 +74,7 @@ def never_called(model: str, devices: int, trains: bool, built: Location | None,
         f"the DataParallel around {model} is never called, so one of its {devices} GPUs does all the work",
         severity="warning" if trains else "info",
         location=location,
-        notes=[f"here the {model} inside it runs directly", built and f"it is made at {built.file}:{built.line}"],
+        notes=[f"here the {model} inside it runs directly", built and f"it is made at {place(built)}"],
         help="call the wrapper, which splits only what goes through forward: model = nn.DataParallel(model); model(x)",
     )
 
@@ -80,21 +86,4 @@ def weights_elsewhere(name: str, device: str, first: str, location: Location | N
         path=name,
         location=location,
         help=f'move the model there before the call: model.to("{first}")',
-    )
-
-
-def explains_an_error(found: Evidence) -> bool:
-    """Whether the comparison met what makes the split call raise."""
-    is_misplaced = any(isinstance(cause, Misplaced) for cause in found.causes)
-    return found.failure is not None or is_misplaced or any(fault.fatal for fault in found.faults)
-
-
-def raises_only_in_parallel(error: str, model: str, location: Location | None) -> Finding:
-    return finding(
-        "output-mismatch",
-        f"only the parallel call raises: {error}",
-        location=location,
-        notes=["one device runs the same batch, and so did emulated replicas when the audit repeated the call"],
-        help="look in the traceback for what the replicas share, such as a lock, a file or a tensor on one GPU",
-        model=model,
     )

@@ -49,6 +49,11 @@ class Case(unittest.TestCase):
             self.skipTest("not here")
 
 
+def test_expects_bad_input_to_raise(sound):
+    with pytest.raises(RuntimeError):
+        sound(batch()[..., :1])
+
+
 def test_never_split(sound):
     assert len(sound(batch()[:1])) == 1
 

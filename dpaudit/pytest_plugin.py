@@ -11,6 +11,7 @@ import pytest
 
 import dpaudit
 from dpaudit.api import options
+from dpaudit.api.session import Session
 from dpaudit.report import wording
 from dpaudit.report.records import Finding, NotChecked, Results
 
@@ -110,7 +111,7 @@ class _Suite:
         self._gpus, self._ignore, self._fail_on = given.dpaudit_gpus, given.dpaudit_ignore, given.dpaudit_fail_on
         self._audit: _TestAudit | None = None
         self._in_test = False  # a report that is made meanwhile is a subtest's
-        self._unemulated: list[str] = []
+        self._refusals = Session()
         self._calls = self._tests = 0
         self._remarks: dict[str, list[str]] = {}  # each with the tests that it concerns
         try:
@@ -124,12 +125,9 @@ class _Suite:
         if self._gpus:
             from dpaudit.virtual.script_gpus import ScriptGpus
 
-            # Mixed devices need no finding: they raise CUDA's own error, which the test may expect.
-            lasting.enter_context(ScriptGpus(self._gpus, lambda *mix: None, self._note_unemulated))
+            # A refusal needs no finding: it raises CUDA's own error, which the test may expect.
+            lasting.enter_context(ScriptGpus(self._gpus, self._refusals))
         lasting.callback(self._end_audit)  # after an interrupt
-
-    def _note_unemulated(self, what: str, reason: str) -> None:
-        self._unemulated.append(_remark(NotChecked(what, reason)))
 
     def audit_of(self, item: pytest.Item) -> _TestAudit:
         __tracebackhide__ = True
@@ -160,7 +158,9 @@ class _Suite:
     def _attach(self, audit: _TestAudit, report: Any) -> None:
         """Reports carry the outcome, because under xdist they are all that reaches the summary."""
         calls, remarks = audit.outcome()
-        report.dpaudit, self._unemulated = (calls, remarks + self._unemulated), []
+        unemulated = self._refusals.report().not_checked
+        self._refusals.withdraw(*unemulated)
+        report.dpaudit = calls, remarks + list(map(_remark, unemulated))
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_make_collect_report(self, collector: pytest.Collector) -> Iterator[None]:

@@ -1,36 +1,27 @@
 """All that a watch does inside one process."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 import torch.distributed as dist
 
 from dpaudit.api.op_checks import checking_ops
 from dpaudit.api.session import Session
-from dpaudit.core import frames
 from dpaudit.distributed.job import watch_ranks
 from dpaudit.dp.watching import watch_data_parallel
 from dpaudit.processes.plan import Plan
-from dpaudit.report.records import Location
-from dpaudit.virtual import rules
 from dpaudit.virtual.machine import active
 from dpaudit.virtual.nccl import nccl_on_gloo
 from dpaudit.virtual.script_gpus import ScriptGpus
-from dpaudit.virtual.tags import DeviceTag
 
 __tracebackhide__ = True
 
 
 @contextmanager
 def auditing(session: Session, plan: Plan) -> Iterator[None]:
-    def record_mix(operation: str, tags: Sequence[DeviceTag], location: Location | None) -> None:
-        """Not announced: CUDA's own error follows."""
-        origins = [(str(p), frames.location(p.origin) if isinstance(p.origin, tuple) else None) for p in tags]
-        session.record([rules.finding(operation, origins, location)])
-
     with ExitStack() as stack:
         if plan.gpus is not None:
-            stack.enter_context(ScriptGpus(plan.gpus, record_mix, session.skip))
+            stack.enter_context(ScriptGpus(plan.gpus, session))
         if dist.is_available() and (machine := active()):
             stack.enter_context(nccl_on_gloo(machine, session.record))
         if plan.audits:

@@ -1,6 +1,7 @@
 """The table of torch.cuda and torch.accelerator calls that the virtual GPUs answer. To emulate one more, add a row."""
 
 import inspect
+import itertools
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -11,10 +12,11 @@ import torch
 from torch import cuda
 
 from dpaudit.core import frames
-from dpaudit.core.patches import Patch
 from dpaudit.core.torch_private import virtual as private
-from dpaudit.virtual import cuda_classes
+from dpaudit.virtual import cuda_classes, unseen_calls
 from dpaudit.virtual.machine import Entry, Machine, seen_by_this_thread
+
+__tracebackhide__ = True
 
 Emulation = Callable[..., Any]
 
@@ -25,13 +27,22 @@ def _constant(value: Any) -> Emulation:
     return lambda machine, original, *args, **kwargs: value
 
 
+def _index(machine: Machine, device: Any) -> int | None:
+    """The GPU that an argument of torch.cuda names. A negative number names none."""
+    index = machine.index_of(device.idx if isinstance(device, cuda.device) else device)
+    if index is None and not isinstance(device, int | cuda.device):
+        raise ValueError(f"Expected a cuda device, but got: {device}")
+    return index
+
+
 def _without_gpu(emulate: Emulation) -> Emulation:
     """Emulated where the CPU is the backing. A real GPU answers for itself, whichever virtual one is named."""
 
     def call(machine: Machine, original: Any, *args: Any, **kwargs: Any) -> Any:
+        bound = _signature(original).bind(*args, **kwargs)
+        _index(machine, bound.arguments.get("device"))
         if machine.on_cpu:
             return emulate(machine, original, *args, **kwargs)
-        bound = _signature(original).bind(*args, **kwargs)
         for name in {"device", "device_index"} & bound.signature.parameters.keys():
             bound.arguments[name] = machine.backing
         with seen_by_this_thread(None):
@@ -59,11 +70,11 @@ def _refuse_caller(machine: Machine, original: Any) -> None:
 
 
 def _set_device(machine: Machine, original: Any, device: Any) -> None:
-    index = machine.index_of(device.idx if isinstance(device, cuda.device) else device)
+    index = _index(machine, device)
+    if isinstance(device, str | torch.device) and torch.device(device).index is None:
+        raise ValueError(f"Expected a torch.device with a specified index or an integer, but got: {device}")
     if index is not None:
         machine.current = index
-    elif not isinstance(device, int | cuda.device):  # a negative number means "leave it"
-        raise ValueError(f"Expected a cuda device, but got: {device}")
 
 
 def _enter_device(machine: Machine, original: Any, self: Any) -> None:
@@ -75,13 +86,32 @@ def _exit_device(machine: Machine, original: Any, self: Any, *exception: object)
     machine.current = self.prev_idx
 
 
-def _properties(machine: Machine, original: Any, device: Any = None) -> cuda_classes.Properties:
-    machine.index_of(device)  # the script's GPUs reject one that is not there
-    return cuda_classes.Properties()
+def _current_stream(machine: Machine, original: Any, device: Any = None) -> Any:
+    return machine.streams.get(machine.index_of(device) or 0) or _default_stream(machine, None, device)
 
 
-def _stream(machine: Machine, original: Any, device: Any = None, *args: Any, **kwargs: Any) -> cuda_classes.Stream:
-    return cuda_classes.Stream.on(machine.index_of(device) or 0)
+def _default_stream(machine: Machine, original: Any, device: Any = None) -> Any:
+    return cuda_classes.default_stream(machine.index_of(device) or 0)
+
+
+def _new_stream(machine: Machine, original: Any, cls: Any, device: Any = None, priority: int = 0, **ids: Any) -> Any:
+    return cuda_classes.Stream.on(machine.index_of(device) or 0, priority)
+
+
+def _memory_stats(machine: Machine, original: Any, device: Any = None) -> dict[str, int]:
+    kinds = ("allocation", "segment", "active", "allocated_bytes", "reserved_bytes", "active_bytes", "requested_bytes")
+    keys = itertools.product(kinds, ("all", "small_pool", "large_pool"), ("current", "peak", "allocated", "freed"))
+    return defaultdict(int, dict.fromkeys([*map(".".join, keys), "num_alloc_retries", "num_ooms"], 0))
+
+
+def _set_memory_fraction(machine: Machine, original: Any, fraction: Any, device: Any = None) -> None:
+    if not isinstance(fraction, float):
+        raise TypeError("Invalid type for fraction argument, must be `float`")
+
+
+def _set_rng_state(machine: Machine, original: Any, new_state: torch.Tensor, device: Any = None) -> None:
+    unseen_calls.check_random_state(machine, new_state)
+    machine.random.restore(new_state)
 
 
 def _seed_everything(machine: Machine, original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -103,29 +133,33 @@ _CALLS: dict[str, Emulation] = {
     "current_accelerator": _constant(torch.device("cuda")),
     "current_device current_device_index current_device_idx": lambda machine, original: machine.current,
     "set_device set_device_index set_device_idx": _set_device,
-    "get_device_properties": _without_gpu(_properties),
+    "get_device_properties": _without_gpu(_constant(cuda_classes.Properties())),
+    "get_arch_list": _without_gpu(_constant(["sm_80"])),
     "can_device_access_peer": _constant(True),
     "is_initialized is_bf16_supported is_tf32_supported": _without_gpu(_constant(True)),
     "init ipc_collect set_sync_debug_mode": _NOTHING,
     "utilization memory_usage temperature power_draw clock_rate get_sync_debug_mode": _ZERO,
     # Streams
-    "current_stream default_stream": _without_gpu(_stream),
-    "synchronize set_stream": _NOTHING,
+    "current_stream": _without_gpu(_current_stream),
+    "default_stream": _without_gpu(_default_stream),
+    "set_stream": _without_gpu(lambda machine, original, stream: stream and stream.make_current()),
+    "synchronize": _NOTHING,
     "is_current_stream_capturing": _constant(False),
     # Memory
     "memory_allocated max_memory_allocated memory_reserved max_memory_reserved device_memory_used": _ZERO,
-    "memory_stats": _without_gpu(lambda machine, original, *args, **kwargs: defaultdict(int)),
+    "memory_stats": _without_gpu(_memory_stats),
+    "set_per_process_memory_fraction": _without_gpu(_set_memory_fraction),
     "memory_summary list_gpu_processes": _without_gpu(_constant("virtual GPUs keep no memory statistics")),
     "memory_snapshot": _without_gpu(lambda machine, original, *args, **kwargs: []),
     "mem_get_info get_memory_info": _without_gpu(_constant((_MEMORY, _MEMORY))),
-    "empty_cache set_per_process_memory_fraction reset_peak_memory_stats reset_accumulated_memory_stats": _NOTHING,
+    "empty_cache reset_peak_memory_stats reset_accumulated_memory_stats": _NOTHING,
     "reset_max_memory_allocated reset_max_memory_cached": _NOTHING,
     # Random numbers
     "manual_seed manual_seed_all": _without_gpu(lambda machine, original, seed: machine.random.seed(seed)),
     "seed seed_all": _without_gpu(lambda machine, original: machine.random.seed(torch.Generator().seed())),
     "initial_seed": _without_gpu(lambda machine, original: machine.random.generator.initial_seed()),
     "get_rng_state": _without_gpu(lambda machine, original, device=None: machine.random.generator.get_state()),
-    "set_rng_state": _without_gpu(lambda machine, original, new_state, device=None: machine.random.restore(new_state)),
+    "set_rng_state": _without_gpu(_set_rng_state),
     # What only real GPUs can do
     "make_graphed_callables graph_pool_handle": _refused("CUDA graphs"),
 }
@@ -137,12 +171,8 @@ def entries() -> Iterator[Entry]:
     for switch in filter(None, (cuda.device, getattr(_MODULES[-1], "device_index", None))):
         yield switch, "__enter__", _enter_device
         yield switch, "__exit__", _exit_device
-    yield (
-        cuda.Stream,
-        "__new__",
-        _without_gpu(lambda m, original, cls, *args, **kwargs: _stream(m, None, *args, **kwargs)),
-    )
-    yield cuda.Event, "__new__", _without_gpu(lambda *args, **kwargs: cuda_classes.Event())
+    yield cuda.streams.Stream, "__new__", _without_gpu(_new_stream)
+    yield cuda.Event, "__new__", _without_gpu(lambda machine, original, cls, *a, **k: cuda_classes.Event(*a, **k))
     yield cuda.CUDAGraph, "__new__", _refused("CUDA graphs")
     yield cuda.graph, "__init__", _refused("CUDA graphs")
     yield from ((cuda.nvtx, name, _ZERO) for name in ("range_push", "range_pop", "range_start", "range_end", "mark"))
@@ -154,8 +184,3 @@ def entries() -> Iterator[Entry]:
     yield torch.autograd.graph.save_on_cpu, "__init__", _without_gpu(lambda _, original, self, *a, **k: original(self))
     yield torch, "get_device_module", lambda machine, original, device=None: original(device or "cuda")
     yield torch, "from_numpy", lambda machine, original, array: machine.from_host(original(array))
-
-
-def class_patches() -> Iterator[Patch]:
-    """Classes written in C, whose methods cannot be replaced one by one."""
-    yield Patch(torch, "Generator", lambda real: cuda_classes.Generator, is_class=True)

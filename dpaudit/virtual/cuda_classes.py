@@ -1,14 +1,20 @@
 """CUDA's classes, for a torch that has no GPU to make them on."""
 
 import time
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
 
-from dpaudit.virtual.machine import active
+from dpaudit.core.patches import Patch
+from dpaudit.virtual.machine import Machine, active
+
+__tracebackhide__ = True
 
 _RealGenerator = torch.Generator
+_RealStream = torch.Stream
 
 
 @dataclass(frozen=True)
@@ -21,6 +27,17 @@ class Properties:
     max_threads_per_multi_processor: int = 2048
     memory_clock_rate: int = 1_215_000
     memory_bus_width: int = 5120
+    max_threads_per_block: int = 1024
+    regs_per_multiprocessor: int = 65536
+    shared_memory_per_block: int = 49152
+    shared_memory_per_block_optin: int = 166912
+    shared_memory_per_multiprocessor: int = 167936
+    L2_cache_size: int = 40 * 2**20
+    clock_rate: int = 1_410_000
+    pci_bus_id: int = 0
+    pci_device_id: int = 0
+    pci_domain_id: int = 0
+    gcnArchName: str = "dpaudit virtual GPU"
     warp_size: int = 32
     is_integrated: int = 0
     is_multi_gpu_board: int = 0
@@ -40,16 +57,21 @@ class _NeverBusy:
 class Event(_NeverBusy):
     __class__ = torch.cuda.Event  # type: ignore[assignment]
 
-    def __init__(self) -> None:
+    def __init__(self, enable_timing: bool = False, *args: Any, **kwargs: Any) -> None:
+        self._is_timed = enable_timing
         self._time: float | None = None
+        self.device: torch.device | None = None
 
     def record(self, stream: Any = None) -> None:
         self._time = time.perf_counter()
+        self.device = (stream or torch.cuda.current_stream()).device
 
     def wait(self, stream: Any = None) -> None:
         pass
 
     def elapsed_time(self, end_event: "Event") -> float:
+        if not (self._is_timed and end_event._is_timed):
+            raise ValueError("Both events must be created with argument 'enable_timing=True'.")
         if self._time is None or end_event._time is None:
             raise RuntimeError("Both events must be recorded before calculating elapsed time.")
         return (end_event._time - self._time) * 1000
@@ -61,13 +83,20 @@ class Stream(torch.Stream):
     __class__ = torch.cuda.Stream  # type: ignore[assignment]
     cuda_stream = priority = 0
     index = 0
+    _outer: list[Any]
     query, synchronize = _NeverBusy.query, _NeverBusy.synchronize
+    __eq__, __ne__, __hash__ = object.__eq__, object.__ne__, object.__hash__
 
     @classmethod
-    def on(cls, index: int) -> "Stream":
+    def on(cls, index: int, priority: int = 0) -> "Stream":
         stream = cls(device="cpu")
-        stream.index = index
+        stream.index, stream.priority, stream._outer = index, priority, []
         return stream
+
+    def make_current(self) -> None:
+        """That selects its GPU too."""
+        if (machine := active()) is not None:
+            machine.current, machine.streams[self.index] = self.index, self
 
     @property
     def device(self) -> torch.device:  # type: ignore[override]
@@ -88,31 +117,113 @@ class Stream(torch.Stream):
         return False
 
     def __enter__(self) -> "Stream":
+        self._outer.append(context := torch.cuda.stream(self))  # type: ignore[arg-type]
+        context.__enter__()
         return self
 
     def __exit__(self, *exception: object) -> None:
-        pass
+        self._outer.pop().__exit__(*exception)
 
 
-class _PassesForGenerator(type(_RealGenerator)):  # type: ignore[misc]
+@cache
+def default_stream(index: int) -> Stream:
+    return Stream.on(index)
+
+
+class _PassesForItsBase(type(_RealGenerator)):  # type: ignore[misc]
     def __instancecheck__(cls, instance: Any) -> bool:
-        return isinstance(instance, _RealGenerator)
+        return (
+            isinstance(instance, cls.__base__)
+            if cls.__module__.startswith("torch")
+            else super().__instancecheck__(instance)
+        )
 
 
-class Generator(_RealGenerator, metaclass=_PassesForGenerator):
+def _gpu_named(device: Any) -> tuple[Machine, int] | None:
+    machine = active()
+    return None if machine is None or (index := machine.index_of(device)) is None else (machine, index)
+
+
+class Generator(_RealGenerator, metaclass=_PassesForItsBase):
     """Takes the place of ``torch.Generator``, and makes real ones for anything but a virtual GPU."""
 
+    __module__ = "torch"  # the name that pickles have
+
     def __new__(cls, device: Any = "cpu") -> Any:
-        machine = active()
-        if machine is None or (index := machine.index_of("cpu" if device is None else device)) is None:
+        if (gpu := _gpu_named("cpu" if device is None else device)) is None:
             return _RealGenerator(device)
-        generator = super().__new__(cls, machine.backing)  # type: ignore[call-arg]
-        vars(generator)["index"] = index
+        generator = super().__new__(cls, gpu[0].backing)  # type: ignore[call-arg]
+        vars(generator)["index"] = gpu[1]
         return generator
 
     def __init__(self, device: Any = "cpu") -> None:
         pass
 
+    def __reduce__(self) -> Any:
+        return Generator, (self.device,), super().__reduce__()[2]
+
     @property
     def device(self) -> torch.device:  # type: ignore[override]
         return torch.device("cuda", vars(self)["index"])
+
+
+class _DefaultGenerator(Generator):
+    """Stands for the state that ``torch.cuda.manual_seed`` sets."""
+
+    is_default = True
+
+    def manual_seed(self, seed: int) -> Any:
+        torch.cuda.manual_seed(seed)
+        return self
+
+    def initial_seed(self) -> int:
+        return torch.cuda.initial_seed()
+
+    def get_state(self) -> torch.Tensor:
+        return torch.cuda.get_rng_state()
+
+    def set_state(self, state: torch.Tensor) -> Any:
+        torch.cuda.set_rng_state(state)
+        return self
+
+
+class _DefaultGenerators(Sequence[Any]):
+    def __init__(self, real: Sequence[Any]) -> None:
+        self._real = real
+
+    def __len__(self) -> int:
+        return machine.count if (machine := active()) else len(self._real)
+
+    def __getitem__(self, index: Any) -> Any:
+        return _DefaultGenerator(range(len(self))[index]) if active() else self._real[index]
+
+
+class AnyStream(_RealStream, metaclass=_PassesForItsBase):
+    """Takes the place of ``torch.Stream``, where no device means the accelerator."""
+
+    __module__ = "torch"
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        if cls is not AnyStream:
+            return super().__new__(cls, *args, **kwargs)
+        is_by_id = len(args) > 1 or "stream_id" in kwargs
+        if is_by_id or (gpu := _gpu_named(args[0] if args else kwargs.get("device"))) is None:
+            return _RealStream(*args, **kwargs)
+        return torch.cuda.Stream(gpu[1], kwargs.get("priority", 0))
+
+
+class CudaStream(torch.cuda.Stream, metaclass=_PassesForItsBase):
+    """Takes the place of ``torch.cuda.Stream`` in a build without CUDA."""
+
+    __module__ = "torch.cuda"
+
+    @staticmethod
+    def priority_range() -> tuple[int, int]:
+        return 0, -3
+
+
+def class_patches() -> Iterator[Patch]:
+    """Classes written in C, whose methods cannot be replaced one by one, and other attributes that are no functions."""
+    yield Patch(torch, "Generator", lambda real: Generator, is_class=True)
+    yield Patch(torch, "Stream", lambda real: AnyStream, is_class=True)
+    yield Patch(torch.cuda, "default_generators", _DefaultGenerators, is_class=True)

@@ -9,11 +9,21 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from dpaudit.core.patches import Patch, Shared, patched
-from dpaudit.core.torch_private import virtual as private
-from dpaudit.core.trees import tensors_in
-from dpaudit.virtual import autocast, cuda_calls, legacy, saving, scatter_gather, tensor_calls, unseen_calls
-from dpaudit.virtual.machine import Entry, Machine, seen_by_this_thread, this_thread
-from dpaudit.virtual.tags import HOST, DeviceTag
+from dpaudit.virtual import (
+    backward,
+    cuda_calls,
+    cuda_classes,
+    kernels,
+    legacy,
+    saving,
+    scatter_gather,
+    tensor_calls,
+    tracebacks,
+    unseen_calls,
+)
+from dpaudit.virtual.machine import REFUSAL, Entry, Machine, seen_by_this_thread, this_thread
+
+__tracebackhide__ = True
 
 
 class VirtualGpus(Machine):
@@ -24,13 +34,17 @@ class VirtualGpus(Machine):
         try:
             return tensor_calls.HANDLERS.get(func, tensor_calls.run)(self, func, args, kwargs)
         except RuntimeError as error:
-            if self.on_cpu and (retry := autocast.other_way(func, kwargs, error)):
+            is_the_cpus = self.on_cpu and not hasattr(error, REFUSAL)
+            if is_the_cpus and (retry := kernels.other_way(self, func, args, kwargs, error)):
                 return retry(self, func, args, kwargs)
             raise
 
+    def mode(self, inner: bool = False) -> "_Mode":
+        return _Mode(self, functools.partial(VirtualGpus.dispatch, self) if inner else self.dispatch)
+
     @contextmanager
     def serving_this_thread(self) -> Iterator[None]:
-        with seen_by_this_thread(self), _Mode(self):
+        with seen_by_this_thread(self), self.mode():
             yield
 
     def __enter__(self) -> "VirtualGpus":
@@ -47,26 +61,19 @@ class VirtualGpus(Machine):
 
 
 class _Mode(TorchFunctionMode):
-    def __init__(self, gpus: VirtualGpus) -> None:
+    def __init__(self, gpus: VirtualGpus, dispatch: Callable[..., Any]) -> None:
         super().__init__()
-        self.gpus = gpus
+        self.gpus, self.dispatch = gpus, dispatch
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         if func in tensor_calls.PLAIN or this_thread.machine is not self.gpus:
             return func(*args, **(kwargs or {}))
-        return self.gpus.dispatch(func, args, kwargs or {})
-
-
-def _run_backward(gpus: VirtualGpus, original: Any, roots: Any, *args: Any, **kwargs: Any) -> Any:
-    """torch takes the mode off while it handles ``backward``, but hooks and checkpoints run user code in there."""
-    index = next((gpus.tag_of(root).index for root in tensors_in(roots)), None)
-    before = gpus.in_backward, gpus.gradient_tag
-    gpus.in_backward, gpus.gradient_tag = True, HOST if index is None else DeviceTag(index, certain=False)
-    try:
-        with _Mode(gpus), torch.autograd.set_multithreading_enabled(False):
-            return original(roots, *args, **kwargs)
-    finally:
-        gpus.in_backward, gpus.gradient_tag = before
+        try:
+            return self.dispatch(func, args, kwargs or {})
+        except Exception as error:
+            if self.gpus.is_strict:
+                tracebacks.hide_our_frames(error)
+            raise
 
 
 def _for_virtual_threads(emulate: Callable[..., Any]) -> Callable[[Any], Any]:
@@ -88,9 +95,16 @@ def patches_for(entries: Iterable[Entry]) -> list[Patch]:
 
 @functools.cache
 def _all_patches() -> list[Patch]:
-    tables = (cuda_calls, autocast, scatter_gather, unseen_calls, saving)
-    entries = [*(entry for table in tables for entry in table.entries()), (*private.RUN_BACKWARD, _run_backward)]
-    return [*patches_for(entries), *cuda_calls.class_patches(), *legacy.class_patches()]
+    entries = [
+        entry for table in (cuda_calls, backward, scatter_gather, unseen_calls, saving) for entry in table.entries()
+    ]
+    return [
+        *patches_for(entries),
+        *backward.class_patches(),
+        *unseen_calls.class_patches(),
+        *cuda_classes.class_patches(),
+        *legacy.class_patches(),
+    ]
 
 
 torch_patches = Shared(lambda: patched(_all_patches()))

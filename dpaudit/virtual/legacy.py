@@ -10,9 +10,13 @@ from torch import Tensor
 from dpaudit.core import frames
 from dpaudit.core.patches import Patch, Shared
 from dpaudit.core.torch_private import virtual as private
+from dpaudit.virtual import rules
 from dpaudit.virtual.machine import Machine, active
-from dpaudit.virtual.placement import named, run
+from dpaudit.virtual.operators import named
+from dpaudit.virtual.placement import run
 from dpaudit.virtual.tags import DeviceTag, adopt, tag_carrier, tag_on
+
+__tracebackhide__ = True
 
 _KINDS = ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Char", "Byte", "Bool")
 _FILLS = named("zero_ fill_ copy_ resize_ resize_as_ uniform_ normal_ bernoulli_ random_ exponential_", Tensor) | named(
@@ -29,6 +33,11 @@ class _TensorType(type):
         machine, real = active(), cls.real
         if machine is None:
             return real(*args, **kwargs)
+        if len(args) == 1 and isinstance(args[0], Tensor):  # it is shared, not copied
+            tag, wanted = machine.tag_of(args[0]), "cuda" if real.is_cuda else "cpu"
+            if tag.certain and (tag.index is not None) != real.is_cuda:
+                error = TypeError(f"expected TensorOptions(device={wanted}) (got TensorOptions(device={tag}))")
+                machine.reject(error, rules.wrong_device(cls.__name__, wanted, str(tag), tag.location))
         if not real.is_cuda:
             adopt([made := real(*args, **kwargs)], DeviceTag(None, frames.current_site()))
             return made
@@ -79,7 +88,7 @@ def _fill(machine: Machine, func: Any, args: Sequence[Any], kwargs: dict[str, An
     """A tensor that was made out of sight and is overwritten before any other use was made from its sizes alone."""
     target = args[0] if args else kwargs["tensor"]
     if tag_on(tag_carrier(target)) is None and not machine.in_backward and target.is_leaf and target.is_cpu:
-        machine.from_host(target)
+        adopt([target], DeviceTag(machine.current if machine.default_type_is_cuda else None, frames.current_site()))
     return run(machine, func, args, kwargs)
 
 

@@ -2,19 +2,33 @@
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any, ClassVar
 
 import torch
 
 from dpaudit.core import frames
+from dpaudit.core.torch_private import virtual as private
 from dpaudit.core.torch_private.common import no_function_modes
+from dpaudit.core.trees import tensors_in
+from dpaudit.report.records import Finding
+from dpaudit.virtual import operators
 from dpaudit.virtual.random_stream import RandomStream
 from dpaudit.virtual.tags import HOST, DeviceTag, set_tag, tag_carrier, tag_on
+
+__tracebackhide__ = True
+
+REFUSAL = "dpaudit_refusal"  # on an exception that the virtual GPUs raised: its finding, or what was not checked
 
 # A row of a table of emulated calls: owner, attribute name, and a function of the machine, the original and its
 # arguments.
 Entry = tuple[Any, str, Callable[..., Any]]
+# Runs a torch function: it is given the machine, the function, and the call's arguments and keywords.
+Handler = Callable[["Machine", Any, Sequence[Any], dict[str, Any]], Any]
+
+
+class CannotEmulate(NotImplementedError):
+    """Only a real GPU can do this. The script is not at fault."""
 
 
 class _ThreadState(threading.local):
@@ -39,16 +53,27 @@ def seen_by_this_thread(machine: "Machine | None") -> Iterator[None]:
 
 
 class Machine:
+    # Whether what one real GPU would refuse is refused. An audit compares several with one, and lets it pass.
+    is_strict = False
+    default_type_is_cuda: ClassVar[bool] = False  # unlike the default device, it holds in every thread
+
     def __init__(self, count: int, backing: torch.device | str = "cpu") -> None:
         self.count = count
         self.backing = torch.device(backing)  # where the numbers really are
         self.on_cpu = self.backing.type == "cpu"
-        self.current = 0
-        self.in_backward = False  # autograd makes its tensors out of sight, so devices are not checked there
-        self.gradient_tag = HOST  # the best guess for those tensors
         self.random = RandomStream()
         self.converted: dict[torch.Size, DeviceTag] = {}  # arrays that a legacy constructor may have cast out of sight
-        self.autocasts: list[tuple[Any, Any]] = []  # the open CUDA autocasts, each with the CPU one that stands in
+        self.start_thread()
+
+    def start_thread(self) -> None:
+        """The state that each thread has for itself."""
+        self.current = 0
+        self.streams: dict[int, Any] = {}  # each GPU's current one, unless that is its default
+        self.in_backward = False
+        self.unchecked = False  # in backward, but for hooks and custom functions, devices are only guessed
+        self.gradient_tag = HOST  # the best guess for the tensors that autograd makes out of sight
+        self.opened: list[Any] = []  # the Python functions whose bodies are being run, outermost first
+        self.is_alone = False  # a lone replica runs in the caller's thread
 
     def default_tag(self, tensor: torch.Tensor) -> DeviceTag:
         with no_function_modes():
@@ -58,11 +83,39 @@ class Machine:
 
     def misplaced(self, operation: str, problem: str, tags: Sequence[DeviceTag]) -> None:
         """Called where CUDA would refuse an operation for its operands' devices. Returning lets it go on."""
-        raise (TypeError if operation in ("numpy", "__array__") else RuntimeError)(problem)
+        raise RuntimeError(problem)
+
+    def needs_host(self, operation: str, error: Exception, tag: DeviceTag) -> None:
+        """The same for an operand that must be on the host."""
+        self.misplaced(operation, str(error), [tag])
+
+    def reject(self, error: Exception, finding: Finding) -> None:
+        """Called where CUDA would refuse something for another reason. Only strict GPUs raise."""
 
     def refuse(self, what: str) -> Exception:
         """The error for something that only a real GPU can do."""
-        return NotImplementedError(f"dpaudit's virtual GPUs cannot emulate {what}")
+        return CannotEmulate(f"dpaudit's virtual GPUs cannot emulate {what}")
+
+    def mode(self, inner: bool = False) -> AbstractContextManager[Any]:
+        """The function mode. An inner one sees the parts of an operation, which subclasses do not observe."""
+        raise NotImplementedError
+
+    def can_open(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+        is_unknown = operators.is_composite(func) and func not in operators.FACTS and func not in self.opened
+        return is_unknown and all(map(private.is_plain, tensors_in((*args, *kwargs.values()))))
+
+    def open(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Run one of torch's Python functions so that each of its parts is an operation on these GPUs."""
+        self.opened.append(func)
+        try:
+            with self.mode(inner=True):
+                return operators.body_of(func)(*args, **kwargs)
+        finally:
+            self.opened.pop()
+
+    def name_of(self, func: Any) -> str:
+        """The name of the function that the user called."""
+        return operators.function_name(self.opened[0] if self.opened else func).removeprefix("linalg_")
 
     def tag_of(self, tensor: torch.Tensor) -> DeviceTag:
         with no_function_modes():
@@ -124,10 +177,12 @@ class Machine:
         kinds = [kind for kind in ("cuda", self.backing.type) if torch.is_autocast_enabled(kind)]
         with ExitStack() as stack:
             stack.enter_context(self.on(index))
-            stack.enter_context(torch.inference_mode(False))
-            stack.enter_context(torch.set_grad_enabled(grad))
-            if kinds:
-                stack.enter_context(torch.autocast(kinds[0], dtype=dtype))
+            if not self.is_alone:
+                stack.enter_context(private.no_default_device())
+                stack.enter_context(torch.inference_mode(False))
+                stack.enter_context(torch.set_grad_enabled(grad))
+                if kinds:
+                    stack.enter_context(torch.autocast(kinds[0], dtype=dtype))
             yield
 
     def replica_autocast_dtype(self) -> torch.dtype:
@@ -136,3 +191,20 @@ class Machine:
     def run_replica(self, index: int, module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         with self.replica(index):
             return module(*args, **kwargs)
+
+    def apply_replicas(self, original: Any, modules: Sequence[Any], inputs: Any, kwargs_tup: Any, devices: Any) -> Any:
+        """``parallel_apply`` in this thread, one replica after another."""
+        outputs, errors, none = [], [], [None] * len(modules)
+        before, self.is_alone = self.is_alone, len(modules) == 1
+        try:
+            for module, args, kwargs, device in zip(modules, inputs, kwargs_tup or none, devices or none, strict=True):
+                index, args = self.index_of(device) or 0, args if isinstance(args, tuple | list) else (args,)
+                try:
+                    outputs.append(self.run_replica(index, module, args, kwargs or {}))
+                except Exception as error:  # on real GPUs the other threads run to their end
+                    errors.append(error)
+        finally:
+            self.is_alone = before
+        if errors:
+            raise errors[0]
+        return outputs

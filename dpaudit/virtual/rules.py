@@ -1,4 +1,4 @@
-"""The finding for an operation, outside any replica, whose operands are on different devices."""
+"""The findings for what CUDA refuses. The line is added where the refusal is raised."""
 
 import os
 from collections.abc import Sequence
@@ -7,16 +7,24 @@ from dpaudit.report import catalog, wording
 from dpaudit.report.records import Finding, Location
 
 
-def finding(operation: str, origins: Sequence[tuple[str, Location | None]], location: Location | None) -> Finding:
+def mixed_devices(operation: str, origins: Sequence[tuple[str, Location | None]]) -> Finding:
     """``origins`` has each device, with the line that put an operand's data there."""
     devices = [device for device, _ in origins]
     target = next(device for device in devices if device != "cpu")
     return catalog.finding(
         "foreign-tensor",
         f"{operation.strip('_')} mixes tensors on {wording.listing(devices)}",
-        location=location,
         notes=[_origin(device, origin) for device, origin in origins],
         help=f"bring them to one device first, with tensor.to(other.device) or tensor.to({target!r})",
+    )
+
+
+def wrong_device(operation: str, wanted: str, device: str, origin: Location | None = None) -> Finding:
+    return catalog.finding(
+        "foreign-tensor",
+        f"{operation.strip('_')} needs a tensor on {wanted}, and gets one on {device}",
+        notes=[_origin(device, origin) if origin else ""],
+        help="call .cpu() on it first" if wanted == "cpu" else f"move it first, with tensor.to({wanted!r})",
     )
 
 
@@ -24,3 +32,93 @@ def _origin(device: str, origin: Location | None) -> str:
     if origin is None:
         return f"the tensor on {device} " + ("was never moved to a GPU" if device == "cpu" else "has no known origin")
     return f"the tensor on {device} comes from {os.path.basename(origin.file)}:{origin.line}: {origin.source}"
+
+
+def wrong_generator(operation: str, device: str, generator: str, by_default: bool) -> Finding:
+    return catalog.finding(
+        "foreign-tensor",
+        f"{operation.strip('_')} draws on {device} from a generator on {generator}",
+        notes=["the default device is a GPU, also for the samplers of a DataLoader" if by_default else ""],
+        help=f"pass generator=torch.Generator({device!r}), or draw on {generator} and move the result",
+    )
+
+
+def wrong_gradient(source: str, wanted: str, device: str) -> Finding:
+    return catalog.finding(
+        "foreign-tensor",
+        f"{source} returns a gradient on {device} for a tensor on {wanted}",
+        help="make it on the incoming gradient's device, with torch.zeros_like(grad) or .to(grad.device)",
+    )
+
+
+def _unsupported(message: str, fix: str, *notes: str) -> Finding:
+    return catalog.finding("unsupported-on-cuda", message, help=fix, notes=notes)
+
+
+def no_kernel(operation: str, dtypes: str, takes_float32: bool, autocast: bool, recorded_on: str) -> Finding:
+    first, *others = dtypes.split("+")
+    if others:
+        fix = "give its tensors one dtype, or run it under torch.autocast"
+    elif takes_float32:
+        fix = "call .float() on its operands" + (', inside torch.autocast("cuda", enabled=False)' if autocast else "")
+    else:
+        fix = "call .cpu() on its operands"
+    return _unsupported(
+        f"CUDA has no kernel of {operation} for {first}" + (f" with {wording.listing(others)}" if others else ""),
+        fix,
+        "autocast does not widen its operands" if autocast and first.endswith("float16") else "",
+        f"recorded on {recorded_on}",
+    )
+
+
+def unsafe_to_autocast(operation: str) -> Finding:
+    return _unsupported(
+        f"CUDA's autocast refuses {operation}",
+        'give logits to binary_cross_entropy_with_logits, or call it inside torch.autocast("cuda", enabled=False)',
+    )
+
+
+def half_precision_fft(operation: str) -> Finding:
+    return _unsupported(
+        f"in float16, cuFFT computes {operation} only for sizes that are powers of two", "call .float() on its input"
+    )
+
+
+def no_attention_kernel() -> Finding:
+    return _unsupported(
+        "none of the attention kernels that are enabled takes these inputs",
+        "enable SDPBackend.EFFICIENT_ATTENTION or SDPBackend.MATH too",
+        "FlashAttention and cuDNN's attention need half precision, and FlashAttention takes no mask",
+    )
+
+
+def strided_state(layer: str) -> Finding:
+    return _unsupported(f"cuDNN's {layer} needs a contiguous initial state", "call .contiguous() on the state")
+
+
+_WITHOUT_CUDNN = "run the layer inside torch.backends.cudnn.flags(enabled=False)"
+
+
+def backward_in_eval(layer: str) -> Finding:
+    return _unsupported(
+        f"backward passes through cuDNN's {layer}, which ran in eval mode",
+        f"leave the layer in train mode, with dropout=0 if it is to be deterministic, or {_WITHOUT_CUDNN}",
+    )
+
+
+def double_backward(layer: str) -> Finding:
+    return _unsupported(f"cuDNN's {layer} has no second derivative", _WITHOUT_CUDNN)
+
+
+def pinned_gpu_memory() -> Finding:
+    return _unsupported(
+        "only the host's memory can be pinned, and this tensor is on a GPU",
+        "leave the data on the host until it has left the loader, or drop pin_memory",
+    )
+
+
+def forked_worker(operation: str) -> Finding:
+    return _unsupported(
+        f"{operation.strip('_')} uses a GPU in a DataLoader worker that was forked after CUDA started",
+        'keep the data set on the host and move each batch in the loop, or pass multiprocessing_context="spawn"',
+    )

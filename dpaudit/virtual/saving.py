@@ -17,6 +17,8 @@ from dpaudit.core.torch_private import virtual as private
 from dpaudit.virtual.machine import Entry, Machine, seen_by_this_thread
 from dpaudit.virtual.tags import HOST, DeviceTag, set_tag, tag_on
 
+__tracebackhide__ = True
+
 _RECORD = "virtual_devices.json"
 _TRAILER = b"on virtual GPU "
 
@@ -101,10 +103,23 @@ def _storage_cuda(machine: Machine, original: Any, storage: Any, device: Any = N
     return _storage_to(machine, None, storage, device=device)
 
 
-def _load_script(machine: Machine, original: Any, f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
-    if map_location is None or machine.index_of(map_location) is None:
-        return original(f, map_location, *args, **kwargs)
-    return original(f, "cpu", *args, **kwargs).to(map_location)
+def _save_script(machine: Machine, original: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
+    index = next((machine.tag_of(tensor).index for tensor in private.script_state(module)), None)
+    kwargs["_extra_files"] = {**kwargs.get("_extra_files", {}), _RECORD: json.dumps(index)}
+    return original(module, *args, **kwargs)
+
+
+def _load_script(
+    machine: Machine, original: Any, f: Any, map_location: Any = None, _extra_files: Any = None, **kwargs: Any
+) -> Any:
+    if map_location is not None and machine.index_of(map_location) is None:
+        return original(f, map_location, _extra_files, **kwargs)
+    files = {**(_extra_files or {}), _RECORD: ""}
+    module = original(f, None if map_location is None else "cpu", files, **kwargs)
+    saved_on = json.loads(files.pop(_RECORD) or "null")
+    (_extra_files or {}).update(files)
+    device = saved_on if map_location is None else map_location
+    return module if device is None else module.to(device)
 
 
 def entries() -> Iterator[Entry]:
@@ -117,3 +132,4 @@ def entries() -> Iterator[Entry]:
     yield UntypedStorage, "to", _storage_to
     yield UntypedStorage, "cuda", _storage_cuda
     yield torch.jit, "load", _load_script
+    yield from ((owner, name, _save_script) for owner, name in private.SCRIPT_SAVES)

@@ -14,8 +14,10 @@ from torch.nn.parallel import comm
 
 from dpaudit.core.torch_private import virtual as private
 from dpaudit.core.torch_private.common import data_parallel_module, no_function_modes, scatter_gather_module
-from dpaudit.core.trees import tensors_in
+from dpaudit.core.torch_private.modules import no_autocast
 from dpaudit.virtual.machine import Entry, Machine
+
+__tracebackhide__ = True
 
 # torch's own words, which scripts filter by.
 _SCALARS_GATHERED = (
@@ -43,7 +45,7 @@ def _gather(machine: Machine, original: Any, device: Any, dim: int, *pieces: Ten
     if len({piece.dim() for piece in pieces}) > 1:  # torch.cat would let an empty vector through
         raise RuntimeError("Expected all input tensors to have the same number of dimensions")
     index = machine.index_of(device)
-    with torch.autocast(machine.backing.type, enabled=False):
+    with no_autocast():
         return torch.cat([machine.move(piece, index).to(pieces[0].dtype) for piece in pieces], dim)
 
 
@@ -81,31 +83,31 @@ def _broadcast(
 
 
 def _parallel_apply(
+    machine: Machine, original: Any, modules: Any, inputs: Any, kwargs_tup: Any = None, devices: Any = None
+) -> list[Any]:
+    return machine.apply_replicas(original, modules, inputs, kwargs_tup, devices)
+
+
+def _copies(machine: Machine, original: Any, tensor: Tensor, devices: Any) -> tuple[Tensor, ...]:
+    return tuple(machine.move(tensor.detach(), machine.index_of(device)) for device in devices)
+
+
+def _chunks(
     machine: Machine,
     original: Any,
-    modules: Sequence[Any],
-    inputs: Sequence[Any],
-    kwargs_tup: Any = None,
-    devices: Any = None,
-) -> list[Any]:
-    kwargs_tup = [{}] * len(modules) if kwargs_tup is None else kwargs_tup
-    if not len(modules) == len(inputs) == len(kwargs_tup):
-        raise AssertionError(
-            f"The number of modules {len(modules)} is not equal to the number of inputs {len(inputs)} "
-            f"and of keyword inputs {len(kwargs_tup)}"
-        )
-    outputs, errors = [], []
-    for module, args, kwargs, device in zip(modules, inputs, kwargs_tup, devices or [None] * len(modules), strict=True):
-        try:
-            args = args if isinstance(args, tuple | list) else (args,)
-            if device is None and (tensors := tensors_in(args)):
-                device = machine.tag_of(tensors[0]).index
-            outputs.append(machine.run_replica(machine.index_of(device) or 0, module, args, kwargs))
-        except Exception as error:  # on real GPUs the other threads run to their end
-            errors.append(error)
-    if errors:
-        raise errors[0]
-    return outputs
+    tensor: Tensor,
+    devices: Any,
+    chunk_sizes: Any = None,
+    dim: int = 0,
+    streams: Any = None,
+) -> Any:
+    return _scatter(machine, None, devices, chunk_sizes, dim, tensor)
+
+
+def _joined(
+    machine: Machine, original: Any, tensors: Sequence[Tensor], dim: int = 0, destination: Any = None
+) -> Tensor:
+    return _gather(machine, None, destination, dim, *tensors)
 
 
 def _spread(machine: Machine, original: Any, tensors: Sequence[Tensor], devices: Any, buffer_size: int = 0) -> Any:
@@ -127,6 +129,10 @@ def entries() -> Iterator[Entry]:
     for owner in (data_parallel_module, torch.nn.parallel, importlib.import_module("torch.nn.parallel.parallel_apply")):
         yield owner, "parallel_apply", _parallel_apply
     # For hand-written variants of DataParallel.
-    yield comm, "broadcast_coalesced", _spread
-    yield comm, "reduce_add", _add_up
-    yield comm, "reduce_add_coalesced", _add_up_each
+    for owner in (comm, importlib.import_module("torch.cuda.comm")):
+        yield owner, "broadcast", _copies
+        yield owner, "broadcast_coalesced", _spread
+        yield owner, "scatter", _chunks
+        yield owner, "gather", _joined
+        yield owner, "reduce_add", _add_up
+        yield owner, "reduce_add_coalesced", _add_up_each

@@ -1,23 +1,29 @@
 """Virtual GPUs for a whole script: they reach its threads, say why they refuse things, and clean up after it."""
 
 import copy
+import functools
 import os
+import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
 from dpaudit.core import frames
-from dpaudit.core.patches import Shared, patched
+from dpaudit.core.patches import Patch, Shared, patched
 from dpaudit.core.torch_private import virtual as private
-from dpaudit.report.records import Location
-from dpaudit.virtual import shortcuts
+from dpaudit.core.trees import tensors_in
+from dpaudit.report.records import Finding, NotChecked
+from dpaudit.virtual import cuda_classes, refusals, rules, shortcuts, tracebacks, turns
 from dpaudit.virtual.gpus import VirtualGpus, patches_for
 from dpaudit.virtual.machine import Entry, Machine, active, this_thread
-from dpaudit.virtual.tags import DeviceTag, set_tag, tag_carrier
+from dpaudit.virtual.tags import DeviceTag, adopt, set_tag, tag_carrier
+
+__tracebackhide__ = True
 
 # Packages that build or launch CUDA kernels, and fail in ways of their own where the CPU is the backing.
 _KERNEL_MAKERS = {
@@ -31,21 +37,35 @@ _KERNEL_MAKERS = {
 }
 # Defaults that keep libraries from fetching CUDA kernels as soon as they see a GPU.
 _ENVIRONMENT = {"USE_HUB_KERNELS": "NO"}
+_FORKED = (
+    "Cannot re-initialize CUDA in forked subprocess. To use CUDA with multiprocessing, you must use the 'spawn' start "
+    "method"
+)
 _GUESSED = DeviceTag(0, certain=False)
 
 
+@dataclass
+class _Process:
+    """What the threads of a script share."""
+
+    started_cuda_in: int | None = None  # the id of the process that first used a GPU
+    threads: dict[int, dict[str, Any]] = field(default_factory=dict)  # the state of each that the script started
+    lasting: ExitStack = field(default_factory=ExitStack)  # undone when the script ends
+
+
 class ScriptGpus(VirtualGpus):
-    def __init__(
-        self,
-        count: int,
-        on_misplaced: Callable[[str, Sequence[DeviceTag], Location | None], None],
-        on_skipped: Callable[[str, str], None],
-    ) -> None:
+    is_strict = True
+
+    def __init__(self, count: int, recorder: refusals.Recorder) -> None:
+        self.recorder = recorder
+        self.process = _Process()
         super().__init__(count, _backing())
-        self.on_misplaced = on_misplaced
-        self.on_skipped = on_skipped
+
+    def start_thread(self) -> None:
+        super().start_thread()
         self.in_replica = False
-        self.lasting = ExitStack()  # undone when the script ends
+        self.in_forked_worker = False
+        self.refusals = refusals.Refusals(self.recorder)
 
     def index_of(self, device: Any) -> int | None:
         index = super().index_of(device)
@@ -54,28 +74,58 @@ class ScriptGpus(VirtualGpus):
                 f"CUDA error: invalid device ordinal: cuda:{index} was asked for, and dpaudit made {self.count} "
                 f"virtual GPUs; give it at least {index + 1}"
             )
+        if index is not None and self.process.started_cuda_in is None:
+            self.process.started_cuda_in = os.getpid()
         return index
 
     def default_tag(self, tensor: torch.Tensor) -> DeviceTag:
-        # Computed out of sight, by an extension. Most other untagged tensors are older than the GPUs.
-        if self.on_cpu and not self.in_backward and tensor.grad_fn is not None and tensor._base is None:
-            return _GUESSED
+        if self.on_cpu and not self.in_backward:
+            if self.default_type_is_cuda:  # torch.Tensor(...) made it, unless it is older
+                adopt([tensor], tag := DeviceTag(self.current, certain=False))
+                return tag
+            # Computed out of sight, by an extension. Most other untagged tensors are older than the GPUs.
+            if tensor.grad_fn is not None and tensor._base is None:
+                return _GUESSED
         return super().default_tag(tensor)
 
     def misplaced(self, operation: str, problem: str, tags: Sequence[DeviceTag]) -> None:
-        # A failed DataParallel call is diagnosed as a whole. Scripts often try numpy() first and catch its refusal.
-        if not self.in_replica and len(tags) > 1:
-            self.on_misplaced(operation, tags, frames.here())
-        super().misplaced(operation, problem, tags)
+        if self.in_replica:  # a failed DataParallel call is diagnosed as a whole
+            raise RuntimeError(problem)
+        self.reject(RuntimeError(problem), rules.mixed_devices(operation, [(str(tag), tag.location) for tag in tags]))
+
+    def needs_host(self, operation: str, error: Exception, tag: DeviceTag) -> None:
+        # Scripts and libraries often try numpy() first.
+        self.reject(error, rules.wrong_device(operation, "cpu", str(tag), tag.location), isinstance(error, TypeError))
+
+    def reject(self, error: Exception, finding: Finding, is_often_caught: bool = False) -> None:
+        self.refusals.raised(error, replace(finding, location=finding.location or frames.here()), is_often_caught)
+        try:
+            raise error
+        finally:
+            del error  # or it would keep this frame, and the frame it
 
     def refuse(self, what: str) -> Exception:
-        self.on_skipped(what, "virtual GPUs cannot emulate it")
-        return super().refuse(what)
+        error = super().refuse(what)
+        reason = "virtual GPUs cannot emulate it; switch it off for this run, or audit on a machine with a GPU"
+        self.refusals.raised(error, NotChecked(what, reason, "inconclusive"))
+        return error
 
     def dispatch(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if func is torch.nn.functional.embedding and self.in_replica:
             kwargs = shortcuts.sparse_lookup(args, kwargs)
-        return super().dispatch(func, args, kwargs)
+        result = VirtualGpus.dispatch(self, func, args, kwargs)
+        if self.in_forked_worker:
+            self._refuse_gpu_work(func, args, result)
+        if self.refusals.open and isinstance(result, torch.Tensor | float | tuple):
+            self.refusals.went_on()
+        return result
+
+    def _refuse_gpu_work(self, func: Any, args: Sequence[Any], result: Any) -> None:
+        """Views need no kernel."""
+        given = [tag_carrier(operand) for operand in tensors_in(args)]
+        for tensor in tensors_in((result,)):
+            if self.tag_of(tensor).index is not None and not any(tag_carrier(tensor) is held for held in given):
+                self.reject(RuntimeError(_FORKED), rules.forked_worker(self.name_of(func)))
 
     def replica_source(self, tensor: torch.Tensor) -> torch.Tensor:
         return shortcuts.as_table(tensor) if self.on_cpu else tensor
@@ -87,30 +137,49 @@ class ScriptGpus(VirtualGpus):
         set_tag(tag_carrier(twin), DeviceTag(index, frames.current_site()))
         return twin
 
-    def run_replica(self, index: int, module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        before, self.in_replica = self.in_replica, True
-        try:
-            return super().run_replica(index, module, args, kwargs)
-        finally:
-            self.in_replica = before
+    def apply_replicas(self, original: Any, modules: Sequence[Any], inputs: Any, kwargs_tup: Any, devices: Any) -> Any:
+        """torch's own ``parallel_apply``, whose threads take turns."""
+        replicas: list[Any] = [functools.partial(_as_replica, module) for module in modules]
+        if len(replicas) > 1:
+            order = turns.Turns(len(replicas))
+            replicas = [functools.partial(order.run, index, replica) for index, replica in enumerate(replicas)]
+        with turns.waits_seen:
+            return original(replicas, inputs, kwargs_tup, devices)
+
+    def ended_with(self, error: BaseException | None) -> None:
+        """An exception has left the script, or one of its threads."""
+        if error is not None:
+            if self.on_cpu and (what := _kernel_behind(error)):
+                self.refuse(what)
+            self.refusals.escaped(error)
+            tracebacks.hide_our_frames(error)
 
     def __enter__(self) -> "ScriptGpus":
-        self.lasting.enter_context(_patches)
+        lasting = self.process.lasting
+        lasting.enter_context(_patches)
         super().__enter__()
-        self.lasting.callback(super().__exit__)
-        self.lasting.callback(_restore_default_device, private.lasting_default_device())
+        lasting.callback(super().__exit__)
+        lasting.callback(_restore_default_device, private.lasting_default_device())
+        lasting.callback(setattr, Machine, "default_type_is_cuda", Machine.default_type_is_cuda)
         for name in _ENVIRONMENT.keys() - os.environ.keys():
             os.environ[name] = _ENVIRONMENT[name]
-            self.lasting.callback(os.environ.pop, name, None)
-        self.threads: dict[int, dict[str, Any]] = {}  # the state of each running thread that the script started
+            lasting.callback(os.environ.pop, name, None)
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        for state in list(self.threads.values()):
+    def __exit__(self, *exception: Any) -> None:
+        for state in list(self.process.threads.values()):
             state["machine"] = None
-        self.lasting.close()
-        if self.on_cpu and isinstance(error := exception[1], Exception) and (what := _kernel_behind(error)):
-            self.refuse(what)
+        self.process.lasting.close()
+        self.ended_with(exception[1] if exception else None)
+
+
+def _as_replica(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    gpus: Any = active()
+    before, gpus.in_replica = gpus.in_replica, True
+    try:
+        return module(*args, **kwargs)
+    finally:
+        gpus.in_replica = before
 
 
 def _backing() -> torch.device:
@@ -126,7 +195,7 @@ def _restore_default_device(before: torch.device | None) -> None:
         torch.set_default_device(before)
 
 
-def _kernel_behind(error: Exception) -> str | None:
+def _kernel_behind(error: BaseException) -> str | None:
     modules = [f"{frame.f_globals.get('__name__')}." for frame, _ in traceback.walk_tb(error.__traceback__)]
     for package, what in _KERNEL_MAKERS.items():
         if any(module.startswith(f"{package}.") for module in modules):
@@ -139,16 +208,19 @@ def _start_thread(gpus: Machine, original: Any, thread: threading.Thread) -> Non
     """A new thread sees the same GPUs, with a current device of its own."""
     if isinstance(gpus, ScriptGpus):
         own, run = copy.copy(gpus), thread.run
-        own.current, own.in_backward, own.in_replica, own.autocasts = 0, False, False, []
+        own.start_thread()
 
         def run_with_gpus() -> None:
             vars(thread).pop("run", None)
             with own.serving_this_thread():
-                own.threads[id(own)] = vars(this_thread)
+                own.process.threads[id(own)] = vars(this_thread)
                 try:
                     run()
+                except Exception as error:
+                    own.ended_with(error)
+                    raise
                 finally:
-                    del own.threads[id(own)]
+                    del own.process.threads[id(own)]
 
         vars(thread)["run"] = run_with_gpus
     original(thread)
@@ -156,25 +228,47 @@ def _start_thread(gpus: Machine, original: Any, thread: threading.Thread) -> Non
 
 def _compile(gpus: Machine, original: Any, model: Any = None, **options: Any) -> Any:
     if isinstance(gpus, ScriptGpus):
-        gpus.on_skipped("torch.compile", "on virtual GPUs the code runs uncompiled")
-        gpus.lasting.enter_context(private.eager_compilation())
+        gpus.recorder.note(NotChecked("torch.compile", "on virtual GPUs the code runs uncompiled"))
+        gpus.process.lasting.enter_context(private.eager_compilation())
     return original(model, backend="eager", disable=options.get("disable", False))
 
 
 def _set_default_tensor_type(gpus: Machine, original: Any, t: Any) -> None:
     kind: Any = getattr(torch.cuda, t.rpartition(".")[2], t) if isinstance(t, str) and ".cuda." in t else t
-    if getattr(kind, "is_cuda", False) is True:
+    Machine.default_type_is_cuda = getattr(kind, "is_cuda", False) is True
+    if Machine.default_type_is_cuda:
         torch.set_default_dtype(kind.dtype)
-        torch.set_default_device("cuda")
     else:
-        _restore_default_device(None)
         original(getattr(t, "real", t))
+
+
+def _loader_worker(gpus: Machine, original: Any, *args: Any, **kwargs: Any) -> Any:
+    if isinstance(gpus, ScriptGpus):
+        gpus.in_forked_worker = gpus.process.started_cuda_in not in (None, os.getpid())
+    return original(*args, **kwargs)
+
+
+def _excepthook(gpus: Machine, original: Any, kind: Any, error: BaseException, trace: Any) -> None:
+    if isinstance(gpus, ScriptGpus):
+        gpus.ended_with(error)
+    original(kind, error, error.__traceback__)
 
 
 def _entries() -> Iterator[Entry]:
     yield threading.Thread, "start", _start_thread
+    yield sys, "excepthook", _excepthook
     yield torch, "compile", _compile
     yield torch, "set_default_tensor_type", _set_default_tensor_type
+    yield *private.START_FETCHING, _loader_worker
+    yield from refusals.entries()
 
 
-_patches = Shared(lambda: patched(patches_for(_entries())))
+def _as_a_cuda_build() -> Iterator[Patch]:
+    """Scripts print these and choose features by them."""
+    if torch.version.cuda is None:
+        yield Patch(torch.version, "cuda", lambda _: "12.8", is_class=True)
+        yield Patch(torch.backends.cudnn, "version", lambda _: lambda: 90_000)
+        yield Patch(torch.cuda, "Stream", lambda _: cuda_classes.CudaStream, is_class=True)
+
+
+_patches = Shared(lambda: patched([*patches_for(_entries()), *_as_a_cuda_build(), *tracebacks.patches()]))

@@ -7,10 +7,12 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
+from dpaudit.core import frames
 from dpaudit.core.frames import Site
 from dpaudit.core.torch_private import virtual as private
 from dpaudit.core.torch_private.common import no_function_modes
 from dpaudit.core.trees import tensors_in
+from dpaudit.report.records import Location
 
 _TAG = "dpaudit_place"
 
@@ -23,6 +25,10 @@ class DeviceTag:
     index: int | None  # None: the host
     origin: Site | str | None = None  # the line that put the data there, or the name of the attribute that holds it
     certain: bool = True
+
+    @property
+    def location(self) -> Location | None:
+        return frames.location(self.origin) if isinstance(self.origin, tuple) else None
 
     def __str__(self) -> str:
         return "cpu" if self.index is None else f"cuda:{self.index}"

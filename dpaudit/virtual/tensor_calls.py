@@ -9,22 +9,17 @@ from torch import Tensor
 
 from dpaudit.core import frames
 from dpaudit.core.torch_private import virtual as private
-from dpaudit.virtual import autocast, legacy
-from dpaudit.virtual.machine import Machine
-from dpaudit.virtual.placement import PINNED, function_name, named, placed, run, settle
-from dpaudit.virtual.tags import DeviceTag, adopt, set_tag, tag_carrier
+from dpaudit.virtual import backward, cudnn, kernels, legacy, operators, rules
+from dpaudit.virtual.machine import Handler, Machine
+from dpaudit.virtual.operators import FACTS, function_name, getter, named
+from dpaudit.virtual.placement import PINNED, placed, run, settle
+from dpaudit.virtual.tags import DeviceTag, set_tag, tag_carrier
 
+__tracebackhide__ = True
 __all__ = ["HANDLERS", "PLAIN", "function_name", "getter", "run"]
 
 Args = Sequence[Any]
 Kwargs = dict[str, Any]
-Handler = Callable[[Machine, Any, Args, Kwargs], Any]
-
-
-def getter(name: str) -> Any:
-    """What a function mode is handed when this attribute of a tensor is read."""
-    return getattr(Tensor, name).__get__
-
 
 # Questions about a tensor that have nothing to do with its device.
 PLAIN = named("size dim numel stride is_contiguous is_floating_point is_complex __len__ __hash__", Tensor) | {
@@ -100,20 +95,21 @@ def _device(machine: Machine, func: Any, args: Args, kwargs: Kwargs) -> Any:
     return func(*map(spelled, args[:1]), *args[1:], **kwargs)
 
 
-def _host_operand(position: int, problem: str) -> Handler:
-    """For operations that need one operand on the host; the result at that position is on the host too."""
+def _host_operand(slot: str, kind: type[Exception], problem: str) -> Handler:
+    """For operations that need one operand on the host. So are the steps and lengths of a packed sequence."""
 
     def handler(machine: Machine, func: Any, args: Args, kwargs: Kwargs) -> Any:
-        args = list(args)
-        tag = machine.tag_of(args[position])
-        if tag.index is not None:
+        operand = dict(operators.slots(func, args, kwargs)).get(slot)
+        if isinstance(operand, Tensor) and (tag := machine.tag_of(operand)).index is not None:
             if tag.certain and not kwargs.get("force"):
-                machine.misplaced(function_name(func), problem.format(tag), [tag])
-            args[position] = machine.move(args[position], None)
+                machine.needs_host(function_name(func), kind(problem.format(tag)), tag)
+            moved = machine.move(operand, None)
+            args, kwargs = private.tree_map(lambda value: moved if value is operand else value, (tuple(args), kwargs))
+        if func not in (private.pack_padded_sequence, private.pad_packed_sequence):
+            return run(machine, func, args, kwargs)
         result = func(*args, **kwargs)
-        if isinstance(result, tuple):
-            for output, operand in zip(result, args, strict=False):
-                placed(output, machine.tag_of(operand), [tag_carrier(operand)])
+        for output, given in zip(result, args, strict=False):
+            placed(output, machine.tag_of(given), [tag_carrier(given)])
         return result
 
     return handler
@@ -122,10 +118,12 @@ def _host_operand(position: int, problem: str) -> Handler:
 def _foreach(machine: Machine, func: Any, args: Args, kwargs: Kwargs) -> Any:
     """Each position of the lists is an operation of its own, which may be on a device of its own."""
     lists = [value for value in args if isinstance(value, tuple | list) and value and isinstance(value[0], Tensor)]
-    tags = [
-        settle(machine, func, args, list(operands), [machine.tag_of(operand) for operand in operands])
-        for operands in zip(*lists, strict=False)
-    ]
+    numbers = [value for value in args if isinstance(value, Tensor) and not value.dim()]
+    tags = []
+    for operands in zip(*lists, strict=False):
+        found = [(operand, machine.tag_of(operand)) for operand in (*operands, *numbers)]
+        needed = [tag for operand, tag in found if tag.index is not None or operand.dim()]
+        tags.append(settle(machine, func, needed or [found[0][1]]))
     result = func(*args, **kwargs)
     if not function_name(func).endswith("_"):
         for tensor, tag in zip(result, tags, strict=False):
@@ -140,36 +138,11 @@ def _set_data(machine: Machine, func: Any, args: Args, kwargs: Kwargs) -> None:
         set_tag(tag_carrier(args[0]), tag)
 
 
-def _grad(machine: Machine, func: Any, args: Args, kwargs: Kwargs) -> Any:
-    grad = func(*args)
-    if grad is not None:
-        set_tag(tag_carrier(grad), machine.tag_of(args[0]))
-    return grad
-
-
-def _gradients(machine: Machine, func: Any, args: Args, kwargs: Kwargs) -> Any:
-    """``torch.autograd.grad``: each gradient is where its input is."""
-    grads = func(*args, **kwargs)
-    for tensor, grad in zip(args[1], grads, strict=False):
-        if grad is not None and isinstance(tensor, Tensor):
-            set_tag(tag_carrier(grad), machine.tag_of(tensor))
-    return grads
-
-
-def _register_hook(machine: Machine, func: Any, args: Args, kwargs: Kwargs) -> Any:
-    hook, tag = args[1], machine.tag_of(args[0])
-
-    def placing_hook(grad: Tensor) -> Any:
-        adopt([grad], tag)
-        return hook(grad)
-
-    return func(args[0], hook if tag.index is None else placing_hook)
-
-
 def _pin_memory(machine: Machine, func: Any, args: Args, kwargs: Kwargs) -> Any:
     tensor = args[0]
     if (tag := machine.tag_of(tensor)).index is not None and tag.certain:
-        machine.misplaced("pin_memory", f"cannot pin a tensor on {tag}: only dense CPU tensors can be pinned", [tag])
+        error = RuntimeError(f"cannot pin a tensor on {tag}: only dense CPU tensors can be pinned")
+        machine.reject(error, rules.pinned_gpu_memory())
     if not machine.on_cpu:
         return run(machine, func, args, kwargs)
     pinned = tensor if hasattr(tag_carrier(tensor), PINNED) else machine.from_host(tensor.clone())
@@ -194,23 +167,24 @@ def _record_stream(machine: Machine, func: Any, args: Args, kwargs: Kwargs) -> N
         func(*args, **kwargs)
 
 
-def _histc(machine: Machine, func: Any, args: Args, kwargs: Kwargs) -> Any:
-    """Only CUDA counts integers, and routers of experts rely on that."""
-    values = args[0] if args else kwargs["input"]
-    if not args or values.is_floating_point() or machine.tag_of(values).index is None:
-        return run(machine, func, args, kwargs)
-    return placed(func(values.double(), *args[1:], **kwargs).to(values.dtype), machine.tag_of(values), ())
-
-
 _NOT_TO_NUMPY = (
     "can't convert {} device type tensor to numpy. Use Tensor.cpu() to copy the tensor to host memory first."
 )
 
 HANDLERS: dict[Any, Handler] = {
+    **kernels.HANDLERS,
+    **cudnn.HANDLERS,
+    **backward.HANDLERS,
+    **legacy.HANDLERS,
+    **{
+        func: _host_operand(slot, RuntimeError, f"{function_name(func)} expected a tensor on the cpu, but it's on {{}}")
+        for func, facts in FACTS.items()
+        for slot, place in facts.operands.items()
+        if place == "on the host"
+    },
     getter("device"): _answer(lambda index: torch.device("cuda", index)),
     getter("is_cuda"): _answer(lambda index: True),
     getter("is_cpu"): _answer(lambda index: False),
-    getter("grad"): _grad,
     Tensor.get_device: _answer(lambda index: index),
     torch.get_device: _answer(lambda index: index),
     Tensor.to: _to,
@@ -218,23 +192,21 @@ HANDLERS: dict[Any, Handler] = {
     Tensor.cpu: lambda machine, func, args, kwargs: _to(machine, Tensor.to, (args[0], "cpu"), kwargs),
     Tensor.type: _type,
     Tensor.type_as: lambda machine, func, args, kwargs: _to(machine, Tensor.to, (*args, *kwargs.values()), {}),
-    Tensor.numpy: _host_operand(0, _NOT_TO_NUMPY),
-    Tensor.__array__: _host_operand(0, _NOT_TO_NUMPY),
+    Tensor.numpy: _host_operand("0", TypeError, _NOT_TO_NUMPY),
+    Tensor.__array__: _host_operand("0", TypeError, _NOT_TO_NUMPY),
     Tensor.pin_memory: _pin_memory,
     Tensor.is_pinned: _is_pinned,
     Tensor.record_stream: _record_stream,
-    Tensor.register_hook: _register_hook,
     Tensor.__repr__: _text,
     Tensor.__format__: _text,
-    torch.autograd.grad: _gradients,
-    torch.histc: _histc,
-    Tensor.histc: _histc,
     torch.device: _device,
     private.parse_to: _device,
     private.set_data: _set_data,
-    private.pack_padded_sequence: _host_operand(1, "'lengths' argument should be a 1D CPU int64 tensor, but is on {}"),
-    private.pad_packed_sequence: _host_operand(1, "a PackedSequence's batch_sizes must be on the CPU, but is on {}"),
+    private.pack_padded_sequence: _host_operand(
+        "1", RuntimeError, "'lengths' argument should be a 1D CPU int64 tensor, but is on {}"
+    ),
+    private.pad_packed_sequence: _host_operand(
+        "1", RuntimeError, "a PackedSequence's batch_sizes must be on the CPU, but is on {}"
+    ),
     **dict.fromkeys(private.FOREACH, _foreach),
-    **autocast.HANDLERS,
-    **legacy.HANDLERS,
 }

@@ -2,23 +2,21 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 
 from dpaudit.core import frames
+from dpaudit.core.patches import Patch
 from dpaudit.core.torch_private import virtual as private
 from dpaudit.core.torch_private.common import no_function_modes, tree_leaves, tree_map
 from dpaudit.core.trees import tensors_in
-from dpaudit.virtual.machine import Entry, Machine, seen_by_this_thread
+from dpaudit.virtual import autocast, rules
+from dpaudit.virtual.machine import Entry, Machine, active, seen_by_this_thread
 from dpaudit.virtual.tags import DeviceTag, adopt
 
-
-def _hook_arguments(machine: Machine, original: Any, *args: Any, **kwargs: Any) -> Any:
-    """A module's backward hook may keep the gradients that it is given."""
-    if machine.in_backward:
-        adopt(args, machine.gradient_tag)
-    return original(*args, **kwargs)
+__tracebackhide__ = True
 
 
 def _unobserved(machine: Machine, original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -38,7 +36,8 @@ def _scripted(machine: Machine, original: Any, callee: Any, /, *args: Any, **kwa
 
     if indices:
         args, kwargs = tree_map(physical, (args, kwargs))
-    with seen_by_this_thread(None):
+    autocasts = machine.on_cpu and bool(on_gpu) and torch.is_autocast_enabled("cuda")
+    with seen_by_this_thread(None), autocast.on_the_cpu() if autocasts else nullcontext():
         result = original(callee, *args, **kwargs)
     # A guess, since the code may have moved them: such tensors go with any device.
     for index in [*(index for index in indices if index is not None), *(tag.index for tag in on_gpu)][:1]:
@@ -62,11 +61,52 @@ def _group_by_device(machine: Machine, original: Any, lists: Sequence[Sequence[A
     return groups
 
 
+def _nested_tensor(machine: Machine, original: Any, tensors: Any, *, device: Any = None, **options: Any) -> Any:
+    sources = tensors_in(tensors)[:1]
+    index = machine.index_of(device) if device is not None else machine.tag_of(sources[0]).index if sources else None
+    if index is None or options.get("layout") is torch.jagged:  # that one is made in Python, in sight
+        return original(tensors, device=device, **options)
+    adopt([made := original(tensors, device=machine.backing, **options)], DeviceTag(index, frames.current_site()))
+    return made
+
+
+def _on_the_backing(make_wrapper: Any) -> Any:
+    """A wrapper subclass is told the device that its parts claim to be on."""
+
+    def make(*args: Any, **kwargs: Any) -> Any:
+        machine = active()
+        devices = [value for value in (*args, *kwargs.values()) if isinstance(value, torch.device)]
+        if machine is None or not devices or (index := machine.index_of(devices[0])) is None:
+            return make_wrapper(*args, **kwargs)
+        args = tuple(machine.backing if value is devices[0] else value for value in args)
+        kwargs = {name: machine.backing if value is devices[0] else value for name, value in kwargs.items()}
+        adopt([wrapper := make_wrapper(*args, **kwargs)], DeviceTag(index, frames.current_site(), certain=False))
+        return wrapper
+
+    return staticmethod(make)
+
+
+def check_random_state(machine: Machine, state: Any) -> None:
+    """A checkpoint that was loaded with ``map_location="cuda"`` has even this on the GPU."""
+    if isinstance(state, torch.Tensor) and (tag := machine.tag_of(state)).index is not None and tag.certain:
+        finding = rules.wrong_device("set_rng_state", "cpu", str(tag), tag.location)
+        machine.reject(TypeError("RNG state must be a torch.ByteTensor"), finding)
+
+
+def _set_rng_state(machine: Machine, original: Any, new_state: Any) -> None:
+    check_random_state(machine, new_state)
+    original(new_state)
+
+
 def entries() -> Iterator[Entry]:
-    yield *private.FULL_HOOK_GRADIENTS, _hook_arguments
-    yield *private.MODULE_HOOK_CALL, _hook_arguments
     yield *private.GROUP_BY_DEVICE, _group_by_device
     yield from ((owner, name, _scripted) for owner, name in private.SCRIPT_CALLS)
     # Checkpointing notes its tensors' devices inside an operation, so it must read them back the same way.
     yield *private.CHECK_RECOMPUTED, _unobserved
     yield *private.CHECKPOINT_DEVICE_MODULE, lambda machine, original, *args: private.Started(original(*args))
+    yield torch.nested, "nested_tensor", _nested_tensor
+    yield from ((owner, "set_rng_state", _set_rng_state) for owner in (torch, torch.random))
+
+
+def class_patches() -> Iterator[Patch]:
+    yield Patch(*private.MAKE_WRAPPER, _on_the_backing, is_class=True)  # it stays a static method

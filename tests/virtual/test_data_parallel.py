@@ -95,7 +95,7 @@ class Clipped(nn.Linear):
 )
 def test_autograd_refuses_a_parameter_that_the_first_replica_wrote_to(watcher, make, data):
     model = nn.DataParallel(make().cuda())
-    with pytest.raises(RuntimeError, match="Output 0 of Broadcast(Backward)? is a view"):
+    with pytest.raises(RuntimeError, match=r"Output 0 of Broadcast(Backward)? is a view"):
         model(data)
     with torch.no_grad():
         assert model(data).shape == (4, 2)

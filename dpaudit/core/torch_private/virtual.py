@@ -6,10 +6,11 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch._utils import ExceptionWrapper
 from torch.utils import _device, checkpoint, hooks
 from torch.utils._pytree import tree_map
 
-__all__ = ["tree_map"]
+__all__ = ["ExceptionWrapper", "tree_map"]
 
 _C: Any = torch._C
 
@@ -19,8 +20,12 @@ parse_to = _C._nn._parse_to
 lazy_clone = torch._lazy_clone  # copies the whole storage, once either side is written to
 set_data = torch.Tensor.data.__set__  # type: ignore[attr-defined]
 
+FunctionContext = torch.autograd.function.BackwardCFunction
+OPERATORS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
+
 # Operations whose operands may be on different devices.
 ANY_DEVICES: set[Any] = {torch._has_compatible_shallow_copy_type, torch._foreach_copy_, set_data}
+ANY_DEVICES |= {getattr(torch, name) for name in dir(torch) if name.startswith("_nested_")}  # sizes stay on the host
 # Operations that take lists of tensors and work through them position by position.
 FOREACH = {getattr(torch, name) for name in dir(torch) if name.startswith("_foreach_")} - ANY_DEVICES
 RANDOM = {torch._standard_gamma, torch._sample_dirichlet}
@@ -35,8 +40,11 @@ CHECKPOINT_DEVICE_MODULE = (checkpoint, "_get_device_module")
 FULL_HOOK_GRADIENTS = (hooks.BackwardHook, "_pack_with_none")
 MODULE_HOOK_CALL = (torch.nn.modules.module._WrappedHook, "__call__")
 GROUP_BY_DEVICE = (_C, "_group_tensors_by_device_and_dtype")
+SCRIPT_SAVES = ((_C.ScriptModule, "save"), (_C.ScriptModule, "save_to_buffer"))
 SCRIPT_CALLS = ((_C.ScriptFunction, "__call__"), (_C.ScriptMethod, "__call__"))
 START_CUDA = [(module, "_lazy_init") for module in (torch.cuda, torch.cuda.memory, torch.cuda.random)]
+START_FETCHING = (torch.utils.data._DatasetKind, "create_fetcher")
+MAKE_WRAPPER = (torch.Tensor, "_make_wrapper_subclass")
 WRITE_CHECKPOINT = (torch.serialization, "_save")
 READ_CHECKPOINT = (torch.serialization, "_load")
 UNPICKLE_STORAGE = (torch.storage, "_load_from_bytes")
@@ -63,6 +71,39 @@ def function_modes() -> list[Any]:
 def default_device() -> torch.device | None:
     """What ``set_default_device`` or ``with torch.device`` asks for in this thread."""
     return next((mode.device for mode in reversed(function_modes()) if isinstance(mode, _device.DeviceContext)), None)
+
+
+@contextmanager
+def no_default_device() -> Iterator[None]:
+    """As in a new thread."""
+
+    def set_modes(modes: list[Any]) -> None:
+        for _ in function_modes():
+            _C._pop_torch_function_stack()
+        for mode in modes:
+            _C._push_on_torch_function_stack(mode)
+
+    before = function_modes()
+    set_modes([mode for mode in before if not isinstance(mode, _device.DeviceContext)])
+    try:
+        yield
+    finally:
+        set_modes(before)
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether its class leaves torch's functions and operators as they are."""
+    return type(tensor) in (torch.Tensor, torch.nn.Parameter)
+
+
+def wrapped_by(tensor: torch.Tensor) -> list[Any]:
+    """The tensors inside a wrapper subclass, such as a DTensor or a jagged nested tensor."""
+    flatten = getattr(tensor, "__tensor_flatten__", None)
+    return [getattr(tensor, name) for name in flatten()[0]] if flatten else []
+
+
+def backward_of(context: Any) -> Callable[..., Any]:
+    return context._forward_cls.backward
 
 
 @contextmanager
@@ -94,10 +135,11 @@ def untyped(storage: Any) -> Any:
 
 
 def script_state(callee: Any) -> list[torch.Tensor]:
-    """The parameters of the scripted module that a method belongs to."""
-    if not isinstance(callee, _C.ScriptMethod):
+    """The parameters of a scripted module, or of the one that a method belongs to."""
+    try:
+        found, modules = [], [callee if isinstance(callee, _C.ScriptModule) else callee.owner]
+    except (AttributeError, RuntimeError):  # a function, or a method of a class that is bound from C++
         return []
-    found, modules = [], [callee.owner]
     while modules:
         module = modules.pop()
         found += [tensor for _, tensor in _C.ParameterDict(module).items() if tensor is not None]

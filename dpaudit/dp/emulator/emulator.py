@@ -60,7 +60,7 @@ class Emulator(PreparedModel):
                 ExitStack() as stack,
             ):
                 if self.autocast is not None:
-                    stack.enter_context(torch.autocast("cuda", dtype=self.autocast))
+                    stack.enter_context(torch.autocast(execution.probe.kind, dtype=self.autocast))
                 yield execution
         finally:
             run = execution.run

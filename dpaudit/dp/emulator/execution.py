@@ -162,7 +162,7 @@ class Execution:
             pairs = [(tensor, gradient) for tensor, gradient in wanted if gradient is not None]
         if pairs:
             try:
-                with torch.autocast(self.sandbox.backing.type, enabled=False):
+                with torch.autocast(self.probe.kind, enabled=False):
                     forward.backward_suspects += backward(pairs, self._leaves, self.sandbox.writes)
             except OUT_OF_MEMORY:
                 raise

@@ -56,7 +56,8 @@ class PreparedModel(Sandbox):
         self.backing = next((tensor.device for tensor in tensors), torch.device("cpu"))
         kind = self.backing.type
         self.grad = torch.is_grad_enabled()
-        self.autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+        autocasts = [each for each in ("cuda", kind) if torch.is_autocast_enabled(each)]
+        self.autocast = torch.get_autocast_dtype(autocasts[0]) if autocasts else None
         for manager in (torch.inference_mode(False), collectives_refused()):
             stack.enter_context(manager)
         stack.enter_context(torch.no_grad())

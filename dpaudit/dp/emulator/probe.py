@@ -58,6 +58,7 @@ class Probe(VirtualGpus):
         super().__init__(count, sandbox.backing)
         self.writes, self.registered = sandbox.writes, sandbox.tensors
         self.setup, self._weights = setup, sandbox.addresses
+        self.kind = "cuda" if setup.devices else self.backing.type  # the device type that the model sees
         self.run_replica = run_replica  # type: ignore[method-assign]
         self.forward: Forward | None = None  # the forward in progress
         self.outer_frame: FrameType | None = None
@@ -85,7 +86,7 @@ class Probe(VirtualGpus):
         return copy
 
     def replica_autocast_dtype(self) -> torch.dtype:
-        return torch.get_autocast_dtype(self.backing.type) if self.setup.callers_autocast else torch.float16
+        return torch.get_autocast_dtype(self.kind) if self.setup.callers_autocast else torch.float16
 
     def misplaced(self, operation: str, problem: str, tags: Sequence[DeviceTag]) -> None:
         forward = self.forward

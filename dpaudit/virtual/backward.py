@@ -1,0 +1,151 @@
+"""Devices during backward. Autograd makes gradients out of sight; they get a device where user code receives them."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.weak import TensorWeakRef
+
+from dpaudit.core import frames
+from dpaudit.core.patches import Patch
+from dpaudit.core.torch_private import virtual as private
+from dpaudit.core.torch_private.common import no_function_modes
+from dpaudit.core.trees import tensors_in
+from dpaudit.virtual import rules
+from dpaudit.virtual.machine import Entry, Handler, Machine, active
+from dpaudit.virtual.operators import getter
+from dpaudit.virtual.tags import HOST, DeviceTag, adopt, set_tag, tag_carrier, tag_on
+
+__tracebackhide__ = True
+
+_DEVICES = "dpaudit_devices"  # on a custom function's context: the tags of its inputs and of its outputs
+
+
+@contextmanager
+def _in_backward(machine: Machine, tag: DeviceTag, checked: bool) -> Iterator[None]:
+    """Autograd's thread for a GPU has that one as its current device."""
+    before = machine.in_backward, machine.unchecked, machine.gradient_tag, machine.current
+    machine.in_backward, machine.unchecked, machine.gradient_tag = True, not checked, replace(tag, certain=False)
+    if checked and tag.index is not None:
+        machine.current = tag.index
+    try:
+        yield
+    finally:
+        machine.in_backward, machine.unchecked, machine.gradient_tag, machine.current = before
+
+
+def _run_backward(machine: Machine, original: Any, roots: Any, *args: Any, **kwargs: Any) -> Any:
+    """torch takes the mode off while it handles ``backward``, but hooks and checkpoints run user code in there."""
+    tag = next((machine.tag_of(root) for root in tensors_in(roots)), HOST)
+    with _in_backward(machine, tag, False), machine.mode(), torch.autograd.set_multithreading_enabled(False):
+        return original(roots, *args, **kwargs)
+
+
+def _received(grad: Any, tag: DeviceTag | None) -> Any:
+    """A move between virtual GPUs passes its gradient on as it is, so it may bear another device's tag."""
+    if not isinstance(grad, Tensor) or tag is None:
+        return grad
+    if (tag_on(tag_carrier(grad)) or tag).index != tag.index:
+        with no_function_modes():
+            grad = grad.clone()
+    adopt([grad], tag)
+    return grad
+
+
+def _check_returned(machine: Machine, source: Callable[..., Any], grad: Any, wanted: DeviceTag | None) -> None:
+    if not (isinstance(grad, Tensor) and wanted and wanted.certain and grad.dim()):
+        return
+    # A gradient that a hook or a function received itself is tagged, so an unknown one is given the benefit.
+    if (tag := tag_on(tag_carrier(grad))) and tag.certain and tag.index != wanted.index:
+        name, code = getattr(source, "__qualname__", "a hook"), getattr(source, "__code__", None)
+        finding = rules.wrong_gradient(name.rpartition("<locals>.")[2], str(wanted), str(tag))
+        where = frames.location((code, code.co_firstlineno)) if code else None
+        problem = f"{name} returned an invalid gradient - expected device {wanted} but got {tag}"
+        machine.reject(RuntimeError(problem), replace(finding, location=where))
+
+
+def _noting_devices(apply: Any) -> Any:
+    def noting(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        result = apply.__func__(cls, *args, **kwargs)
+        if (machine := active()) is not None and not cls.__module__.startswith("dpaudit."):
+            outputs = result if isinstance(result, tuple) else (result,)
+            with no_function_modes():
+                context = next((output.grad_fn for output in tensors_in(outputs) if output.grad_fn), None)
+            if isinstance(context, private.FunctionContext):
+                tags = [
+                    [machine.tag_of(v) if isinstance(v, Tensor) else None for v in side] for side in (args, outputs)
+                ]
+                setattr(context, _DEVICES, tags)
+        return result
+
+    return classmethod(noting)
+
+
+def _custom_backward(machine: Machine, original: Any, context: Any, *grads: Any) -> Any:
+    inputs, outputs = getattr(context, _DEVICES, ((), ()))
+    if len(outputs) != len(grads) or not all(tag.certain for tag in outputs if tag):
+        return original(context, *grads)
+    with _in_backward(machine, next(filter(None, outputs)), checked=True):
+        result = original(context, *map(_received, grads, outputs))
+        returned = result if isinstance(result, tuple) else (result,)
+        for grad, tag, needed in zip(returned, inputs, context.needs_input_grad, strict=False):
+            _check_returned(machine, private.backward_of(context), grad, tag if needed else None)
+    return result
+
+
+def _register_hook(machine: Machine, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    tensor, hook = args
+    # A parameter may be moved after its hook is registered.
+    where, leaf = machine.tag_of(tensor), TensorWeakRef(tensor) if tensor.is_leaf else lambda: None
+
+    def placing_hook(grad: Tensor) -> Any:
+        if (now := active()) is None:
+            return hook(grad)
+        tag = where if (moved := leaf()) is None else now.tag_of(moved)
+        with _in_backward(now, tag, checked=tag.certain):
+            result = hook(_received(grad, tag))
+            _check_returned(now, hook, result, tag)
+        return result
+
+    return func(tensor, placing_hook)
+
+
+def _grad(machine: Machine, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    grad = func(*args)
+    if grad is not None:
+        set_tag(tag_carrier(grad), machine.tag_of(args[0]))
+    return grad
+
+
+def _gradients(machine: Machine, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """``torch.autograd.grad``: each gradient is where its input is."""
+    tags = [machine.tag_of(tensor) if isinstance(tensor, Tensor) else None for tensor in args[1]]
+    return tuple(map(_received, func(*args, **kwargs), tags))
+
+
+def _hook_arguments(machine: Machine, original: Any, *args: Any, **kwargs: Any) -> Any:
+    """A module's backward hook may keep the gradients that it is given."""
+    if machine.in_backward:
+        adopt(args, machine.gradient_tag)
+    return original(*args, **kwargs)
+
+
+HANDLERS: dict[Any, Handler] = {
+    getter("grad"): _grad,
+    Tensor.register_hook: _register_hook,
+    torch.autograd.grad: _gradients,
+}
+
+
+def entries() -> Iterator[Entry]:
+    yield *private.RUN_BACKWARD, _run_backward
+    yield private.FunctionContext, "apply", _custom_backward
+    yield *private.FULL_HOOK_GRADIENTS, _hook_arguments
+    yield *private.MODULE_HOOK_CALL, _hook_arguments
+
+
+def class_patches() -> Iterator[Patch]:
+    yield Patch(torch.autograd.Function, "apply", _noting_devices, is_class=True)  # it stays a class method

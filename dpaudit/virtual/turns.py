@@ -1,0 +1,137 @@
+"""Replicas run in threads, as on real GPUs, but one at a time and in order. One that has to wait hands over."""
+
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from dpaudit.core import frames
+from dpaudit.core.patches import Patch, Shared, patched
+
+__tracebackhide__ = True
+
+_POLL = 0.1  # seconds
+_POLLS_UNTIL_STUCK = 5
+DEADLOCK = 5.0  # seconds for which every replica has waited, while no other thread could wake one
+
+_sleep = time.sleep
+
+
+class ReplicasDeadlocked(RuntimeError):
+    """On real GPUs the call would never return."""
+
+
+class _ThreadState(threading.local):
+    pause: Callable[[float | None], None] | None = None  # called with the time since which there is no end in sight
+
+
+_this_thread = _ThreadState()
+
+
+class Turns:
+    def __init__(self, count: int) -> None:
+        self._mutex = threading.Lock()
+        self._gates = [threading.Lock() for _ in range(count)]  # each opens when its replica's turn comes
+        for gate in self._gates[1:]:
+            gate.acquire()
+        self._running: int | None = 0
+        self._queue = deque(range(1, count))
+        self._threads: dict[int, int] = {}
+        self._blocked_since: dict[int, float | None] = dict.fromkeys(range(count))  # for the replicas that are left
+
+    def run(self, index: int, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call this in each replica's own thread."""
+        self._threads[index] = threading.get_ident()
+        self._await_turn(index)
+        _this_thread.pause = lambda since: self._hand_over(index, since)
+        try:
+            return call(*args, **kwargs)
+        finally:
+            _this_thread.pause = None
+            with self._mutex:
+                del self._blocked_since[index]
+                if self._running == index:
+                    self._next()
+
+    def _next(self) -> None:
+        self._running = self._queue.popleft() if self._queue else None
+        if self._running is not None:
+            self._gates[self._running].release()
+
+    def _hand_over(self, index: int, since: float | None) -> None:
+        with self._mutex:
+            self._blocked_since[index] = since
+            waits = list(self._blocked_since.values())
+            self._queue.append(index)
+            if self._running in (index, None):
+                self._next()
+        self._await_turn(index)
+        if since is not None and None not in waits:
+            if time.monotonic() - max(filter(None, waits)) > DEADLOCK and _other_threads_wait():
+                where = frames.here()
+                line = f" at {where.file}:{where.line}" if where else ""
+                raise ReplicasDeadlocked(f"replica {index} waits{line}, and no replica is left that could wake it")
+            _sleep(0.001)
+        self._blocked_since[index] = None
+
+    def _await_turn(self, index: int) -> None:
+        """A wait for a plain lock cannot be seen, so a replica that stays in one function loses its turn."""
+        last, polls = None, 0
+        while not self._gates[index].acquire(timeout=_POLL):
+            with self._mutex:
+                if self._running is None or not self._queue or self._queue[0] != index:
+                    continue
+                frame = sys._current_frames().get(self._threads.get(self._running, 0))
+                computes = frame is None or frame.f_globals.get("__name__", "").startswith(("torch.", "dpaudit."))
+                last, polls = id(frame), polls + 1 if id(frame) == last and not computes else 0
+                del frame
+                if polls >= _POLLS_UNTIL_STUCK:
+                    self._next()
+
+
+def _other_threads_wait() -> bool:
+    stacks = sys._current_frames()
+    tops = [stacks.get(thread.ident or 0) for thread in threading.enumerate() if not thread.daemon]
+    idle = (threading.__name__, __name__, "concurrent.futures.thread")
+    return all(top is None or top.f_globals.get("__name__") in idle for top in tops)
+
+
+class _Waiter:
+    """The lock that ``Condition.wait`` sleeps on, and with it barriers, events, queues, semaphores and futures."""
+
+    def __init__(self, pause: Callable[[float | None], None]) -> None:
+        self._lock, self._pause = threading.Lock(), pause
+        self.release = self._lock.release
+
+    def acquire(self, blocking: bool = True, timeout: float = -1) -> bool:
+        start = time.monotonic()
+        while not self._lock.acquire(False):
+            if not blocking or 0 <= timeout < time.monotonic() - start:
+                return False
+            self._pause(start if timeout < 0 else None)
+            if timeout >= 0 and self._lock.locked():
+                _sleep(0.001)
+        return True
+
+
+def _make_waiter(original: Any) -> Any:
+    return lambda: original() if _this_thread.pause is None else _Waiter(_this_thread.pause)
+
+
+def _sleep_in_turn(original: Any) -> Any:
+    def sleep(seconds: float) -> None:
+        if _this_thread.pause is not None:
+            _this_thread.pause(None)
+        original(seconds)
+
+    return sleep
+
+
+def _patches() -> Iterator[Patch]:
+    yield Patch(threading, "_allocate_lock", _make_waiter)
+    yield Patch(time, "sleep", _sleep_in_turn)
+
+
+waits_seen = Shared(lambda: patched(_patches()))

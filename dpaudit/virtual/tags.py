@@ -38,8 +38,10 @@ HOST = DeviceTag(None)
 
 
 def tag_carrier(tensor: torch.Tensor) -> Any:
-    """The object that carries a tensor's tag."""
+    """The object that carries a tensor's tag. A wrapper is where its first part is."""
     with no_function_modes():
+        if type(tensor) is not torch.Tensor and (parts := private.wrapped_by(tensor)):
+            return tag_carrier(parts[0])
         try:
             return tensor.untyped_storage()
         except RuntimeError:  # sparse tensors and the wrappers of torch.func

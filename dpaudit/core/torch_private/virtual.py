@@ -2,7 +2,7 @@
 
 import importlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -136,14 +136,13 @@ def untyped(storage: Any) -> Any:
 
 def script_state(callee: Any) -> list[torch.Tensor]:
     """The parameters of a scripted module, or of the one that a method belongs to."""
-    try:
-        found, modules = [], [callee if isinstance(callee, _C.ScriptModule) else callee.owner]
-    except (AttributeError, RuntimeError):  # a function, or a method of a class that is bound from C++
-        return []
-    while modules:
-        module = modules.pop()
-        found += [tensor for _, tensor in _C.ParameterDict(module).items() if tensor is not None]
-        modules += [child for _, child in _C.ModuleDict(module).items()]
+    found = []
+    with suppress(AttributeError, RuntimeError):  # a function, or a method of a class that is bound from C++
+        modules = [callee if isinstance(callee, _C.ScriptModule) else callee.owner]
+        while modules:
+            module = modules.pop()
+            found += [tensor for _, tensor in _C.ParameterDict(module).items() if tensor is not None]
+            modules += [child for _, child in _C.ModuleDict(module).items()]
     return found
 
 

@@ -37,9 +37,10 @@ def run_steps(experiment: Experiment, seeds: gradients.Seeds | None, declared: A
         if not audit.gave_up:
             step(audit)
     audit.keep_misplaced()
-    refused = {cause.spot for cause in audit.causes if isinstance(cause, Departure) and cause.kind == "weight-write"}
-    audit.causes += audit.misplaced
-    audit.causes += [write for write in state.lost_writes(experiment, audit.split) if write.spot not in refused]
+    writes = state.lost_writes(experiment, audit.split)
+    if any(isinstance(cause, Departure) and cause.kind == "weight-write" for cause in audit.causes):
+        writes = [write for write in writes if write.name not in dict(experiment.emulator.module.named_parameters())]
+    audit.causes += [*audit.misplaced, *writes]
     if seeds:
         gradients.compare(audit, seeds, reference)
     return evidence_from(audit, call)

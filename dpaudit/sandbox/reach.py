@@ -145,16 +145,21 @@ class Reach:
 
     def _add_object(self, name: str, value: Any, depth: int, outside: bool) -> None:
         kind, package = type(value), _package(type(value).__module__)
-        fields = object.__getattribute__(value, "__dict__") if kind.__dictoffset__ else {}
+        try:
+            fields = object.__getattribute__(value, "__dict__")  # past any __getattr__, which might do anything
+        except AttributeError:
+            fields = {}
         is_own = issubclass(kind, _PLAIN_OBJECTS) or is_dataclass(kind) or package in self._packages - {"torch"}
-        is_closed = package in _FOUNDATIONS - {"torch"} or any(issubclass(type(v), _OUTWARD) for v in fields.values())
+        is_closed = package in _FOUNDATIONS - {"torch"} or any(
+            issubclass(type(v), _OUTWARD) for v in dict(fields).values()
+        )
         if is_closed and not is_own:
             tensors = ((key, field) for key, field in fields.items() if issubclass(type(field), torch.Tensor))
             self._queue += [(f"{name}.{key}", tensor, depth, outside) for key, tensor in tensors]
             return
         # Another package's object may lead anywhere: from a trainer to its data sets, say.
         if_named = not is_own and package != "torch"
-        if kind.__dictoffset__:
+        if type(fields) is dict and (fields or is_own):
             self._add(Holder(name, fields, attributes=True, outside=outside), depth, if_named)
         if slots := set(_slots_of(kind)):
             self._add(SlotsHolder(name, value, attributes=True, outside=outside, only=slots), depth, if_named)

@@ -1,5 +1,6 @@
 """Patches end in any order, and every entry point leaves torch as it found it."""
 
+import gc
 import subprocess
 import sys
 import types
@@ -121,6 +122,7 @@ ENTRY_POINTS = {
 def test_every_attribute_is_as_before(name, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     train(Classifier(batch_first=True))  # torch patches itself at an optimizer's first step
+    gc.collect()  # other tests' wrapped models take their patches along
     before, scriptable = everything_patchable(), set(_get_builtin_table())
     ENTRY_POINTS[name]()
     after = everything_patchable()

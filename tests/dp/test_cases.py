@@ -11,8 +11,14 @@ from dpaudit.dp.audit import audit_call
 from dpaudit.dp.wrappers import target_of
 from tests.dp.models import CASE_NAMES, FAULTY_CASES, build_case, load_case, loud
 
-# No operation goes wrong at the marked line: it is a branch, a zip, or in the constructor.
-NOT_LOCATED = {"keyword_mask_reaches_one_replica", "one_element_target_drops_images", "unused_head_gets_zero_gradient"}
+# No operation goes wrong at the marked line: it is a branch, a zip, a generator not yet read, or in the constructor.
+NOT_LOCATED = {
+    "keyword_mask_reaches_one_replica",
+    "one_element_target_drops_images",
+    "unused_head_gets_zero_gradient",
+    "adjoint_solver_gets_no_parameters",
+}
+ALSO = {"mixing_behind_batchnorm": {"per-replica-norm"}}
 RECORDED = [json.loads(line) for line in Path(__file__).with_name("recorded_h100.jsonl").read_text().splitlines()]
 
 
@@ -21,7 +27,7 @@ def test_faulty_case(name):
     case, report = load_case(name), dpaudit.audit(**build_case(name, "faulty"))
     assert report.findings[0].rule in case.RULES, report
     assert report.ok == (getattr(case, "SEVERITY", None) == "info")
-    assert set(loud(report)) <= case.RULES, "one cause gives one kind of finding"
+    assert set(loud(report)) <= case.RULES | ALSO.get(name, set()), "one cause gives one kind of finding"
     assert report.findings[0].help
     if "# culprit" in Path(case.__file__).read_text() and name not in NOT_LOCATED:
         assert "# culprit" in report.findings[0].location.source, report

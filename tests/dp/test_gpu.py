@@ -36,7 +36,8 @@ def test_wrap_on_a_real_data_parallel_reports_what_the_emulator_does(name, varia
         parallel(*args, **kwargs)
     real = dpaudit.get_report(parallel)
     assert real.calls[0].runner == "real"
-    assert loud(real) == loud(emulated), real
+    # A gathered loss is judged by its use, and this one has none.
+    assert loud(real) == [rule for rule in loud(emulated) if rule not in ("scalar-gather", "biased-mean")], real
     assert real.inputs == emulated.inputs
     assert [(r.path, r.shape, r.one_device_shape) for r in real.outputs] == [
         (r.path, r.shape, r.one_device_shape) for r in emulated.outputs

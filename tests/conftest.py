@@ -1,5 +1,7 @@
 import os
+import random
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -21,6 +23,8 @@ def pytest_runtest_setup(item):
 def seeded(monkeypatch):
     monkeypatch.setenv("COLUMNS", "80")
     torch.manual_seed(0)
+    np.random.seed(0)
+    random.seed(0)
 
 
 @pytest.fixture(scope="session")

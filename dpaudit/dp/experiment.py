@@ -1,6 +1,6 @@
 """One example: its one-device reference, and the splits that try to reproduce that from chunks."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from itertools import accumulate, pairwise
@@ -364,15 +364,19 @@ class Experiment:
             return None
         # Dependence may run one way only, as in a causal model, so both ends are tried.
         failing = split.failing()
-        for rows in (split.rows[failing], split.rows[0 if failing else -1]):
-            run = self.filled_with(split, rows)
+        ends = split.rows[failing], split.rows[0 if failing else -1]
+        runs: Iterable[Run | None] = (self.filled_with(split, rows) for rows in ends)
+        # A sampler that takes more draws for some values shifts the draws of all the samples after them.
+        runs = list(runs) if self.whole.drew_random else runs
+        draws_shifted = self.whole.drew_random and any(
+            run and run.forwards[0].draws != self.whole.draws for run in runs
+        )
+        for rows, run in zip(ends, runs, strict=True):
             if run is None or run.failure:
                 return None
-            changed = trees.tensors(run.output, OUTPUT)
-            # A sampler that takes more draws for some values shifts the draws of all the samples after them.
-            draws_shifted = run.forwards[0].draws != self.whole.draws
             if draws_shifted and rows[0]:
                 continue
+            changed = trees.tensors(run.output, OUTPUT)
             for path, axis in axes.items():
                 if path not in changed or changed[path].shape != tensors[path].shape:
                     return False

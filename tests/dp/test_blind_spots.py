@@ -71,7 +71,6 @@ SAMPLERS = {
     "NegativeBinomial": lambda y: D.NegativeBinomial(3, logits=y),
     "RelaxedBernoulli": lambda y: D.RelaxedBernoulli(y.new_tensor(0.5), logits=y),
     "StudentT": lambda y: D.StudentT(y.exp() + 2),
-    "VonMises": lambda y: D.VonMises(y, y.exp()),
     "Weibull": lambda y: D.Weibull(y.exp(), 2.0),
 }
 
@@ -89,6 +88,7 @@ def test_sampling_is_no_fault_and_hides_none(name):
 @pytest.mark.parametrize(
     "noise",
     [
+        lambda x: D.VonMises(x, x.exp()).sample(),  # it draws until every entry is accepted
         lambda x: np.random.default_rng().random(),
         lambda x: random.Random().random(),
         lambda x: torch.from_numpy(np.random.default_rng().normal(size=x.shape)).to(x),

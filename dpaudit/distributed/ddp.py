@@ -1,86 +1,36 @@
-"""One DistributedDataParallel model on one rank: its calls, and what its reducer does with each backward."""
+"""One DistributedDataParallel model on one rank: what its reducer does with each backward."""
 
 import threading
 import weakref
-from collections import Counter
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.autograd.graph import get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
 
-from dpaudit.core import frames, trees
-from dpaudit.core.batch import tensor_records
-from dpaudit.core.paths import OUTPUT, KeyPath
+from dpaudit.core import frames
 from dpaudit.core.torch_private import common, ops
 from dpaudit.core.torch_private import distributed as private
 from dpaudit.distributed import pass_log, source, weight_log
 from dpaudit.distributed.collective_log import CollectiveLogs, group_of
-from dpaudit.distributed.evidence import Maker, Model, Named, Unsynced, Unused, pack
-from dpaudit.observe import creation, digests, loaders
+from dpaudit.distributed.evidence import Maker, Model, Named, Unsynced, Unused
+from dpaudit.distributed.models import MOST_NAMES, ModelObserver
+from dpaudit.observe import creation
 from dpaudit.observe.collectives import CollectiveCall
-from dpaudit.report import wording
-from dpaudit.report.records import Call
-
-MOST_KINDS = 16  # of call; the rest are counted together
-MOST_NAMES = 8
-
-Guard = Callable[[Callable[..., Any]], Callable[..., None]]
+from dpaudit.observe.uses import Guard
 
 
-class Calls:
-    """The kinds of call of a model, counted."""
-
-    def __init__(self, blank: Call) -> None:
-        self._blank = blank
-        self._kinds: dict[Hashable, Call] = {}
-        self._counts: Counter[Hashable] = Counter()
-        self._new: Hashable = None
-
-    def began(self, tensors: dict[KeyPath, torch.Tensor], training: bool) -> None:
-        key: Hashable = (training, *((path, t.is_nested or t.shape, t.dtype) for path, t in tensors.items()))
-        self._new = None
-        if key not in self._kinds:
-            if len(self._kinds) < MOST_KINDS:
-                self._kinds[key], self._new = (
-                    replace(self._blank, inputs=tensor_records(tensors, 32), training=training),
-                    key,
-                )
-            else:
-                self._kinds.setdefault(key := training, replace(self._blank, training=training))
-        self._counts[key] += 1
-
-    def returned(self, output: Any) -> None:
-        if self._new:
-            self._kinds[self._new] = replace(
-                self._kinds[self._new], outputs=tensor_records(trees.tensors(output, OUTPUT), 32)
-            )
-
-    def evidence(self) -> list[Call]:
-        return [replace(call, count=self._counts[key]) for key, call in list(self._kinds.items()) if self._counts[key]]
-
-
-class DdpObserver:
+class DdpObserver(ModelObserver):
     def __init__(
-        self, ddp: DistributedDataParallel, name: str, logs: CollectiveLogs, sources: pass_log.PassLogs, guarded: Guard
+        self, ddp: DistributedDataParallel, name: str, logs: CollectiveLogs, passes: pass_log.PassLogs, guarded: Guard
     ) -> None:
-        self.name = name
         self.group = group_of(ddp.process_group)
-        self.facts = Model(name, self.group.ranks)
-        self.module = weakref.ref(ddp.module)
-        self.weights = weight_log.WeightLog()
-        self.calls = Calls(Call(name, rank=dist.get_rank(), runner="ddp", replicas=dist.get_world_size(), dim=ddp.dim))
-        self.syncs = 0
-        self.studied = False  # whether the current step is one that is looked at closely
-        self.in_forward = False
-        self.sharded = private.has_sharded_layers(ddp.module)
-        self._logs, self._sources, self._guarded = logs, sources, guarded
-        self._thread = threading.get_ident()
+        super().__init__(ddp.module, Model(name, self.group.ranks), passes, ddp.dim)
+        self._logs, self._guarded = logs, guarded
         self._ignored = set(ddp.parameters_to_ignore)
         self._wrapper = weakref.ref(ddp)
         self._uses_all = not ddp.find_unused_parameters
@@ -91,18 +41,14 @@ class DdpObserver:
         self._reached: set[int] = set()  # the parameters that the latest backward has come to
         self._armed = False  # the reducer will average the next backward
         self._skipping = False  # the latest forward was under no_sync
-        self.forwards = 0  # since the optimizer's last step
         self._unsynced: Unsynced | None = None
-        self._feeds: list[tuple[tuple[pass_log.PassLog, int], torch.Size]] = []
-        self._inputs: list[int] = []  # digests of the latest forward's rows
-        self._batches: list[list[int]] = []
         self._tracer: Any = None
         self._suspect: int | None = None  # the id of the optimizer that is taking the first unsynchronised step
         self.no_sync_at: frames.Site | None = None
         # These are the nodes that the reducer listens to. Hooks there leave no mark on the parameters.
         with torch.inference_mode(False), torch.enable_grad(), common.no_function_modes():
             self._nodes = [get_gradient_edge(parameter).node for _, parameter in managed]
-        self._first_gradient = guarded(self._backward_began)
+        self._first_gradient = guarded(self._reached_first)
         self._hooks = [node.register_prehook(partial(self._gradient, at)) for at, node in enumerate(self._nodes)]
 
     def close(self) -> None:
@@ -119,51 +65,28 @@ class DdpObserver:
         named = module.named_parameters() if module is not None else ()
         return [(name, value) for name, value in named if value.requires_grad and name not in self._ignored]
 
-    def before_forward(self, ddp: DistributedDataParallel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._thread = threading.get_ident()
-        self.in_forward = True
-        self._sources.model_ran()
-        with common.no_function_modes():
-            tensors = trees.call_tensors(args, kwargs)
-            self.calls.began(tensors, ddp.module.training)
-            self.studied = False
-            if not torch.is_grad_enabled():
-                return
-            self.check_reduction(certain=True)
-            self.forwards += 1
-            self._skipping = not ddp.require_backward_grad_sync
-            self.studied = weight_log.is_due(self.syncs + 1)
-            shape = next((t.shape for t in tensors.values() if not t.is_nested and t.ndim), torch.Size())
-        # An earlier forward that no backward followed was an evaluation, unless it was on the same batch.
-        batches = [(log, log.batches) for log in self._sources.feeding()]
-        self._feeds = [feed for feed in self._feeds[-16:] if feed[0] in batches] + [(batch, shape) for batch in batches]
+    def unmanaged(self, named: Iterable[tuple[str, nn.Parameter]]) -> list[tuple[str, nn.Parameter]]:
+        return [(name, value) for name, value in named if id(value) not in self._managed]
+
+    def before_forward(self, wrapper: DistributedDataParallel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        super().before_forward(wrapper, args, kwargs)
+        if not torch.is_grad_enabled():
+            return
+        self.check_reduction(certain=True)
+        self._skipping = not wrapper.require_backward_grad_sync
         if self.syncs and self._rebuilds:
             self._rebuilds = False
-            if not private.is_joining(ddp):
+            if not private.is_joining(wrapper):
                 self.note("step", "buckets", f"the forward of {self.name}, which shares the order of its gradients")
-        if self.syncs < pass_log.MOST_DIGESTED_BATCHES and sum(map(len, self._batches)) < pass_log.MOST_ROWS:
-            self._digest_inputs(args, kwargs)
-        if self.studied and not self._skipping and self.syncs > 1 and not self.weights.steps and not self.sharded:
+        if self.studied and not self._skipping and self.syncs > 1 and not self.weights.steps:
             self.weights.add(self.trainable(), self.syncs + 1, 0)  # the script updates the weights by hand
 
-    def _digest_inputs(self, args: Any, kwargs: Any) -> None:
-        if self.facts.forward_at is None:
-            self.facts = replace(self.facts, forward_at=frames.here())
-        with ops.unobserved():
-            parts = loaders.columns((args, kwargs))
-            self._inputs = digests.row_digests(parts, len(parts[0])) if parts else []
-
-    def after_forward(self, ddp: DistributedDataParallel, output: Any) -> None:
-        self.in_forward = False
-        self.calls.returned(output)
+    def after_forward(self, wrapper: DistributedDataParallel, output: Any) -> None:
+        super().after_forward(wrapper, output)
         if torch.is_grad_enabled():
-            self._armed |= ddp.require_backward_grad_sync
+            self._armed |= wrapper.require_backward_grad_sync
             self._reached = set()
-        if self.studied and not self.facts.norms and private.hides_kernels(ddp):
-            layers = [(name, layer) for name, layer in ddp.module.named_modules() if private.uses_batch(layer)]
-            norms = tuple(Named(name, creation.created_at(layer)) for name, layer in layers[:MOST_NAMES])
-            self.facts = replace(self.facts, norms=norms)
-        if self.studied and private.averages_weights(ddp):
+        if self.studied and private.averages_weights(wrapper):
             self.facts = replace(self.facts, averaged=True)
 
     def note(self, kind: Maker, name: str, text: str, values: int = 0) -> None:
@@ -176,17 +99,13 @@ class DdpObserver:
             self._first_gradient(at)
         self._reached.add(at)
 
-    def _backward_began(self, at: int) -> None:
+    def _reached_first(self, at: int) -> None:
         if self._armed and self._uses_all and self.syncs == weight_log.DENSE:
             # Every step reaches every parameter, so from here on one hook does for all.
             for hook in self._hooks[:at] + self._hooks[at + 1 :]:
                 hook.remove()
             self._hooks = self._hooks[at : at + 1]
-        for (log, _), shape in self._feeds:
-            log.fed(self.name, shape)
-        if self._inputs and [self._inputs] != self._batches[-1:]:  # some methods run one batch twice
-            self._batches.append(self._inputs[: pass_log.MOST_ROWS])
-        self._feeds, self._inputs = [], []
+        self.backward_began()
         if self._armed:
             self._armed, self._unsynced = False, None
             self.reduced()
@@ -208,7 +127,6 @@ class DdpObserver:
         self.reduced()
 
     def check_reduction(self, certain: bool) -> None:
-        """Called outside backward: has the last one left the reducer waiting?"""
         ddp, known = self._wrapper(), self.facts.unused
         if ddp is None or (known and known.certain):
             return
@@ -245,50 +163,27 @@ class DdpObserver:
                 self._tracer = nn.modules.module.register_module_forward_pre_hook(self._guarded(self._trace_bypass))
         elif self._tracer:
             self._tracer.remove()
-        self.forwards, self._skipping = 0, False
-        if (since := self.weights.before_step(self.syncs)) is None or self.sharded:
-            return
-        named = self.trainable()
-        self.weights.add(named, self.syncs, since, optimizer)
-        late = [Named(name, creation.created_at(value)) for name, value in named if id(value) not in self._managed]
-        self.facts = replace(self.facts, stepped_at=frames.here(), unmanaged=tuple(late[:MOST_NAMES]))
+        self._skipping = False
+        super().before_step(optimizer)
 
     def after_step(self, optimizer: torch.optim.Optimizer) -> None:
         """The first step on unaveraged gradients may be the job's last, so see at once what it did."""
         if self._suspect == id(optimizer):
             self._suspect = None
-            if not self.sharded:
-                self.weights.add(self.trainable(), self.syncs, self.weights.since + 1)
+            self.weights.add(self.trainable(), self.syncs, self.weights.since + 1)
 
     def _trace_bypass(self, called: nn.Module, args: Any) -> None:
         """Find the line that runs the model behind the wrapper's back: the innermost one outside any module."""
         if self.in_forward or not torch.is_grad_enabled() or not (layers := list(self._running_layers())):
             return
         self._tracer.remove()
-        caller = layers[-1][2]
+        caller = layers[-1][1]
         location = next(iter(frames.locations(frames.sites(caller))), None)
         self.facts = replace(self.facts, unsynced=Unsynced("bypass", location))
 
-    def normalised(self, shape: torch.Size) -> None:
-        """Batch statistics are being taken, over an input of this shape."""
-        if len(self.facts.norms) >= MOST_NAMES:
-            return
-        name, layer, _ = next(self._running_layers(), ("", None, None))
-        if all(known.name != name for known in self.facts.norms):
-            made_at = creation.created_at(layer) if isinstance(layer, private.BatchNorm) else None
-            detail = f"its input is {wording.shape(tuple(shape))}: statistics over {wording.count(shape[0], 'sample')}"
-            self.facts = replace(self.facts, norms=(*self.facts.norms, Named(name, made_at or frames.here(), detail)))
-
-    def _running_layers(self) -> Iterator[tuple[str, nn.Module, Any]]:
-        """The model's layers that are on the stack, innermost first, each with its name and its caller's frame."""
-        module = self.module()
-        names = {id(layer): name for name, layer in (module.named_modules() if module is not None else ())}
-        for layer, frame in frames.methods(frames.outwards(), nn.Module):
-            if id(layer) in names:
-                yield names[id(layer)], layer, frame.f_back
-
     def collective(self, call: CollectiveCall) -> None:
-        """The script makes a collective of its own, outside backward."""
+        if common.in_backward():
+            return
         # A communication hook makes its collectives while the reducer's lock is held, which the check would wait for.
         if threading.get_ident() == self._thread and (ddp := self._wrapper()) and not private.has_comm_hook(ddp):
             self.check_reduction(certain=False)
@@ -301,13 +196,3 @@ class DdpObserver:
                     own, copy = first.flatten()[:64], sent[: min(64, first.numel())].to(first.device)
                     averaged = any(torch.allclose(copy * factor, own) for factor in (1, call.process_group.size()))
                     self.facts = replace(self.facts, averaged=averaged and bool(own.any()))
-
-    def evidence(self) -> Model:
-        batches = list(self._batches)
-        return replace(
-            self.facts,
-            syncs=self.syncs,
-            weights=self.weights.evidence(),
-            rows=pack(row for rows in batches for row in rows),
-            batches=len(set(map(tuple, batches))),
-        )

@@ -1,6 +1,7 @@
 """What one rank tells the others. Its size is bounded, and it holds digests and counts, never data."""
 
 import base64
+import math
 import os
 from array import array
 from collections.abc import Callable, Hashable, Iterable, Mapping
@@ -8,13 +9,16 @@ from dataclasses import dataclass
 from typing import Literal, TypeVar
 
 from dpaudit.report import wording
-from dpaudit.report.records import Call, Finding, Location, NotChecked
+from dpaudit.report.records import Call, Finding, Location, NotChecked, Shape, TensorRecord
 
 T = TypeVar("T")
 
 # "stopped": by a signal or a step limit. "lost" is set by the reader, for a rank that fell silent.
 RankStatus = Literal["running", "finished", "stopped", "failed", "lost"]
 Maker = Literal["call", "step", "upkeep"]  # of a collective: the script; DDP in a training step; DDP otherwise
+# "sharded": by FSDP or DTensor. "stage": of a pipeline. "plain": in no wrapper. "loose": see Model.
+ModelKind = Literal["ddp", "sharded", "stage", "plain", "loose"]
+Sketch = tuple[float, float]  # of a tensor: see `digests.sketches`
 Packed = str  # unsigned 32-bit numbers; see `pack`
 
 
@@ -75,7 +79,7 @@ class Pooling:
     text: str
     location: Location | None
     shortfall: int | None  # by how much a summed count fell short of the samples loaded; None if there was no count
-    may_trim: bool  # the surrounding code slices, masks or deduplicates
+    may_trim: bool  # the last results were cut, masked or taken out of sight, or were not followed
 
 
 @dataclass(frozen=True)
@@ -92,6 +96,7 @@ class Pass:
     sharding: str = ""  # a DistributedSampler's settings that ranks must share
     shards: int | None = None
     shard: int | None = None
+    share: int | None = None  # the samples that the sampler gives this rank
     epoch: int | None = None
     shuffles: bool = False
     replacement: bool = False
@@ -120,8 +125,8 @@ class Weights:
     since: int  # optimizer steps since the last of them
     steps: int
     names: tuple[str, ...]
-    sketches: tuple[float, ...]
-    norms: tuple[float, ...]
+    copies: tuple[str, ...]  # equal on the ranks that hold the same shard
+    sketches: tuple[Sketch, ...]
     gradient: float | None = None  # the norm of all gradients
     settings: str = ""
 
@@ -154,22 +159,54 @@ class Unused:
 
 
 @dataclass(frozen=True)
-class Model:
-    """A DDP model or, if not ``wrapped``, an optimizer's parameters that belong to none."""
+class Norm:
+    """A layer that takes statistics over this rank's batch."""
 
     name: str
+    location: Location | None
+    samples: int
+    shape: Shape | None = None  # of its input, unless that is out of sight
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """The samples, and the values in each channel."""
+        return self.samples, self.samples * math.prod((self.shape or ())[2:])
+
+
+@dataclass(frozen=True)
+class Replicated:
+    """A layer's input, which tensor parallelism takes to be the same on these ranks."""
+
+    step: int
+    turn: int
     ranks: tuple[int, ...]
-    wrapped: bool = True
+    layer: str
+    location: Location | None
+    sketch: Sketch
+
+
+@dataclass(frozen=True)
+class Model:
+    """A model or, if it is "loose", an optimizer's parameters that belong to none."""
+
+    name: str
+    ranks: tuple[int, ...]  # those that divide its batches between them
+    kind: ModelKind = "ddp"
+    holders: tuple[int, ...] = ()  # those that hold a shard of it
+    parameters: tuple[TensorRecord, ...] = ()  # of a sharded model
+    replicated: tuple[Replicated, ...] = ()
+    replaced: Named | None = None  # a parameter in whose place an optimizer holds the unsharded one, and that optimizer
     syncs: int = 0
     weights: tuple[Weights, ...] = ()
     stepped_at: Location | None = None
     loaded_at: Location | None = None
     unsynced: Unsynced | None = None
-    unmanaged: tuple[Named, ...] = ()  # trainable, and unknown to DDP's reducer
-    averaged: bool = False  # the script averages the weights itself
+    unmanaged: tuple[Named, ...] = ()  # trainable, and torch does not average their gradients
+    averaged: bool = False  # the script averages the weights itself or, if it is plain, exchanges anything that large
     joined: bool = False
     unused: Unused | None = None
-    norms: tuple[Named, ...] = ()
+    norm: Norm | None = None  # the one that sees least
+    norms: int = 0
     forward_at: Location | None = None
     rows: Packed = ""  # digests of the first training inputs
     batches: int = 0  # how many distinct batches those came from
@@ -203,6 +240,39 @@ class Gather:
 
 
 @dataclass(frozen=True)
+class Draw:
+    """Random numbers with a row for each sample of a training step."""
+
+    model: str
+    location: Location | None
+    step: int
+    shape: Shape
+    digest: int
+    is_mask: bool
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """A buffer that changes in training, as it was when it went into a loss."""
+
+    key: str
+    name: str
+    location: Location | None
+    step: int
+    sketch: Sketch
+
+
+@dataclass(frozen=True)
+class File:
+    """A file that was written from its beginning."""
+
+    identity: str  # a digest of the host's name and the path
+    name: str
+    location: Location | None
+    holds_results: bool  # it was written after a model had run
+
+
+@dataclass(frozen=True)
 class Rank:
     rank: int
     world: int
@@ -216,6 +286,9 @@ class Rank:
     models: tuple[Model, ...] = ()
     losses: tuple[Loss, ...] = ()
     gathers: tuple[Gather, ...] = ()
+    draws: tuple[Draw, ...] = ()
+    buffers: tuple[Buffer, ...] = ()
+    files: tuple[File, ...] = ()
     calls: tuple[Call, ...] = ()
     findings: tuple[Finding, ...] = ()  # by the other audits in its process
     not_checked: tuple[NotChecked, ...] = ()
@@ -247,9 +320,18 @@ def aligned(job: Job, items: Callable[[Rank], Iterable[T]], key: Callable[[T], H
     return list(sets.values())
 
 
-def replicas(job: Job) -> list[dict[int, Model]]:
-    """Each model's copies, which are those of one process group."""
-    return aligned(job, lambda rank: rank.models, lambda model: (model.name, model.ranks))
+def replicas(job: Job, *, holders: bool = False) -> list[dict[int, Model]]:
+    """Each model on the ranks that divide its batches, or on all that hold a part of it."""
+    return aligned(
+        job, lambda rank: rank.models, lambda model: (model.name, (holders and model.holders) or model.ranks)
+    )
+
+
+def differ(sketches: Iterable[Sketch], tolerance: float) -> float:
+    """By what share of their norm the sketched tensors differ; 0 if that is within the tolerance."""
+    projections, norms = zip(*sketches, strict=True)
+    gap = max(max(projections) - min(projections), max(norms) - min(norms))
+    return gap / max(norms) if gap > tolerance * max(norms) else 0.0
 
 
 def first(by_rank: Mapping[int, T]) -> T:

@@ -11,16 +11,15 @@ from dpaudit.core import frames, numerics
 from dpaudit.core.torch_private import distributed as private
 from dpaudit.core.torch_private import ops
 from dpaudit.distributed.collective_log import describe, group_of
-from dpaudit.distributed.ddp import Guard
 from dpaudit.distributed.evidence import Gather
 from dpaudit.observe.collectives import CollectiveCall
-from dpaudit.observe.uses import Follower, Use
+from dpaudit.observe.uses import Follower, Guard, Use
 
 FOLLOWED_CALLS = 2  # from each line
 MOST_LINES = 16
 
 _JOINS = ("cat", "concat", "concatenate", "stack", "vstack", "__setitem__")
-_STOPS = ("detach", "detach_", "empty_like", "zeros_like", "ones_like", "new_zeros", "new_ones")
+_STOPS = ("detach", "detach_")
 
 
 class _Trace:
@@ -32,11 +31,11 @@ class _Trace:
         """Return the results that are still without a graph."""
         name = use.name
         # What is done under no_grad or after detach() is meant to have no gradient, but for putting the parts together.
-        if name in _STOPS or not (torch.is_grad_enabled() or name in _JOINS):
+        if name in _STOPS or use.takes_only_shape or not (torch.is_grad_enabled() or name in _JOINS):
             return []
         if self._detached is not None and not (
             name in _JOINS
-            and any(tensor.requires_grad and tensor.data_ptr() == self._detached for tensor in use.operands)
+            and any(tensor.requires_grad and tensor.data_ptr() == self._detached for tensor in use.others)
         ):
             return []
         for node in filter(None, (tensor.grad_fn for tensor in use.results)):

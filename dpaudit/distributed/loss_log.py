@@ -10,9 +10,10 @@ import torch
 from dpaudit.core import frames
 from dpaudit.core.torch_private import distributed as private
 from dpaudit.core.torch_private import ops
-from dpaudit.distributed.ddp import DdpObserver, Guard
 from dpaudit.distributed.evidence import Loss
+from dpaudit.distributed.models import ModelObserver
 from dpaudit.observe.losses import LossCall
+from dpaudit.observe.uses import Guard
 
 MOST_LOSSES = 64
 MOST_TURNS = 4  # calls from one line in one step
@@ -26,7 +27,7 @@ class LossLog:
         self._turns: Counter[frames.Site] = Counter()
         self._calls: Counter[Hashable] = Counter()  # by forward and line
 
-    def computed(self, observer: DdpObserver, call: LossCall, short_batch: bool) -> None:
+    def computed(self, observer: ModelObserver, call: LossCall, short_batch: bool) -> None:
         site = frames.current_site()
         if self._step != (step := (observer.name, observer.syncs)):
             self._step, self._turns, self._calls = step, Counter(), Counter()

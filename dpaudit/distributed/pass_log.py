@@ -1,10 +1,9 @@
 """What each pass over a DataLoader loaded, and what became of it."""
 
 import math
-import sys
 import weakref
 from collections import Counter, deque
-from collections.abc import Sequence, Sized
+from collections.abc import Callable, Sequence, Sized
 from dataclasses import replace
 from typing import Any
 
@@ -13,13 +12,16 @@ import torch
 from torch.utils import data
 
 from dpaudit.core import frames
+from dpaudit.core.torch_private import distributed as private
 from dpaudit.core.torch_private import ops
 from dpaudit.distributed import source
 from dpaudit.distributed.collective_log import describe
 from dpaudit.distributed.evidence import Pass, Pooling, Position, line, pack
+from dpaudit.distributed.trimming import Trimming
 from dpaudit.observe import creation, digests
 from dpaudit.observe.collectives import CollectiveCall
-from dpaudit.observe.loaders import LoaderPass, columns, nested_samplers
+from dpaudit.observe.loaders import LoaderListener, LoaderPass, columns, length_of, nested_samplers
+from dpaudit.observe.uses import Follower, Guard
 from dpaudit.report.records import Location
 
 MOST_INDICES = 1024
@@ -63,6 +65,7 @@ class PassLog:
             sharding=", ".join(f"{key}={getattr(sharder, key)}" for key in _SHARDING if hasattr(sharder, key)),
             shards=_number(getattr(sharder, "num_replicas", None)),
             shard=_number(getattr(sharder, "rank", None)),
+            share=length_of(sharder),
             epoch=_number(getattr(shuffler, "epoch", None)),
             replacement=getattr(shuffler, "replacement", False) is True,
             workers=loader_pass.workers,
@@ -82,6 +85,7 @@ class PassLog:
         self._fed: Counter[str] = Counter()
         self.trained = False
         self._pooling: Pooling | None = None
+        self.trimming: Trimming | None = None
         self._poolings = 0
         self._pools_each_batch = False
 
@@ -102,6 +106,18 @@ class PassLog:
     def short_batch(self) -> bool:
         """Whether all batches were full but the latest, which may have been read ahead and not be in use yet."""
         return self._short_batches == 1 and self._sizes[-1] < self._batch_size
+
+    @property
+    def batch_size(self) -> int:
+        return self._batch_size
+
+    def padded_lengths(self) -> set[int]:
+        """At the last batch of what may be a padded evaluation: the rows of its results, before and after a gather."""
+        size, shards = self.facts.size or 0, self.facts.shards or torch.distributed.get_world_size()
+        is_last = self.batches == self.loader_pass.length and self.facts.number < STUDIED
+        if self.trained or not (is_last and self._samples < size < self._samples * shards):
+            return set()
+        return {rows * times for rows in (self._samples, self._sizes[-1]) for times in (1, shards)}
 
     def drew(self, batch: Any) -> None:
         """The sampler has given the indices of a batch, or one index."""
@@ -144,11 +160,13 @@ class PassLog:
     def fed(self, model: str, shape: Sequence[int]) -> None:
         """A model was trained on an input of this shape, which may be only this rank's slice of the batch."""
         self.trained = True
+        world = torch.distributed.get_world_size()
         numel, rows = math.prod(shape), shape[0] if shape else self._batch_size
         if numel in self._numels:
             rows = self._batch_size
-        elif numel * torch.distributed.get_world_size() in self._numels:
-            rows = self._batch_size // torch.distributed.get_world_size()
+        else:
+            parts = (part for part in range(2, world + 1) if not world % part and numel * part in self._numels)
+            rows = next((self._batch_size // part for part in parts), rows)
         self._fed[model] += rows
 
     def pooled(self, call: CollectiveCall) -> None:
@@ -157,12 +175,7 @@ class PassLog:
         if self.facts.number >= STUDIED or self._poolings > MOST_POOLINGS:
             return
         sums = call.operation in ("all_reduce", "reduce")
-        stack = frames.sites(sys._getframe(), frames.LIBRARY)
-        users = [at for at, (code, _) in enumerate(stack) if frames.code_owner(code.co_filename) == frames.USER]
-        nearby = frames.locations(stack[: users[:2][-1] + 1] if users else stack)
         self._pooling = self._pooling or Pooling(describe(call), frames.here(), None, False)
-        if (self._poolings == 1 or not sums) and source.may_trim(nearby, self.facts.location, afterwards=not sums):
-            self._pooling = replace(self._pooling, may_trim=True)
         if sums and call.inputs[0].numel() <= 16:
             in_loop = self.is_open and (self._pools_each_batch or not self.loader_pass.used_up)
             whole = self._sizes[-1] if in_loop else self._samples
@@ -189,12 +202,14 @@ class PassLog:
             indices=pack(self._indices),
             order=pack(list(self._order)),
             rows=pack(self._rows),
-            pooling=self._pooling,
+            pooling=self._pooling and replace(self._pooling, may_trim=self.trimming is None or self.trimming.seen),
         )
 
 
 class PassLogs:
-    def __init__(self) -> None:
+    def __init__(self, guarded: Guard) -> None:
+        self._follower = Follower(guarded)
+        self._trimming: Trimming | None = None
         self._logs: weakref.WeakKeyDictionary[LoaderPass, weakref.ref[PassLog]] = weakref.WeakKeyDictionary()
         self._loaders: dict[str, list[PassLog]] = {}
         self._alike: Counter[str] = Counter()
@@ -235,10 +250,20 @@ class PassLogs:
             return
         log.delivered(batch)
         self._latest = log
+        self.release()
+        if (lengths := log.padded_lengths()) and Follower.is_harmless():
+            log.trimming = self._trimming = Trimming(lengths)
+            self._follower.follow([part for part in columns(batch) if private.is_plain(part)], log.trimming.used)
         self._unused = Counter({one: self._unused[one] + (one is log) for one in self._open})
         # Loaders that are zipped advance together, at one line.
         zipped = [one for one in self._open if self._unused[one] == self._unused[log] and (one.is_open or one is log)]
         self._sources = [one for one in zipped if one.facts.location == log.facts.location and torch.is_grad_enabled()]
+
+    def release(self) -> None:
+        if self._trimming:
+            self._trimming.seen |= self._follower.gave_up
+            self._trimming = None
+            self._follower.release()
 
     def model_ran(self) -> None:
         self._unused.clear()
@@ -251,13 +276,42 @@ class PassLogs:
         for log in self.feeding():
             log.trained = True
         self._latest = None
+        self.release()
 
     def pooled(self, call: CollectiveCall) -> None:
         if self._latest and not self._latest.trained and call.inputs and call.operation != "broadcast":
             self._latest.pooled(call)
+            if self._trimming and call.operation in ("all_gather", "gather"):
+                self._trimming.seen |= (
+                    call.is_functional or call.function != call.operation
+                )  # the result is another object
+                self._follower.follow(call.outputs, self._trimming.used)
 
     def positions(self) -> tuple[Position, ...]:
         return tuple(Position(one.facts.loader, one.facts.number, one.batches) for one in self._open if one.is_open)
 
     def evidence(self) -> tuple[Pass, ...]:
         return tuple(log.evidence() for passes in list(self._loaders.values()) for log in list(passes))
+
+
+class Reader(LoaderListener):
+    def __init__(self, passes: PassLogs, guarded: Guard) -> None:
+        self._began, self._drew = guarded(passes.began), guarded(passes.drew)
+        self._delivered = guarded(passes.delivered)
+        self.is_loading = False
+
+    def began(self, loader_pass: LoaderPass) -> None:
+        self._began(loader_pass)
+
+    def drew(self, loader_pass: LoaderPass, indices: Any) -> Any:
+        self._drew(loader_pass, indices)
+        return indices
+
+    def next_batch(self, loader_pass: LoaderPass, load: Callable[[], Any]) -> Any:
+        self.is_loading = True
+        try:
+            batch = load()
+        finally:
+            self.is_loading = False
+        self._delivered(loader_pass, batch)
+        return batch

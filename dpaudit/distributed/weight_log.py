@@ -3,13 +3,16 @@
 import math
 from collections import deque
 from collections.abc import Iterable
+from itertools import groupby
+from operator import itemgetter
 
 import torch
 
 from dpaudit.core import numerics
 from dpaudit.core.torch_private import distributed as private
-from dpaudit.core.torch_private import ops
-from dpaudit.distributed.evidence import Weights
+from dpaudit.core.torch_private import ops, sharding
+from dpaudit.distributed import shards
+from dpaudit.distributed.evidence import Sketch, Weights
 from dpaudit.observe import digests
 
 DENSE = 16  # the first steps, which are all looked at
@@ -57,21 +60,25 @@ class WeightLog:
         optimizer: torch.optim.Optimizer | None = None,
     ) -> None:
         with ops.unobserved():
-            parameters = {name: tensor for name, tensor in named if private.is_plain(tensor)}
-            names = list(parameters)
-            pairs = digests.sketches(list(parameters.values()))
-            gradients = [tensor.grad for tensor in parameters.values() if private.is_plain(tensor.grad)]
+            parameters = [(copy, name, value) for name, value in named if (copy := shards.copy_of(value)) is not None]
+            parameters = [
+                one for one in sorted(parameters, key=itemgetter(0)) if private.is_plain(sharding.local_part(one[2]))
+            ]
+            pairs = digests.sketches([sharding.local_part(value) for *_, value in parameters])
+            gradients = [value.grad for *_, value in parameters if private.is_plain(value.grad)]
             gradient = numerics.norm(gradients) if optimizer else None  # type: ignore[arg-type]
             settings = _settings(optimizer) if optimizer else ""
-        length = len(names) // MOST_NAMES + 1
-        runs = [slice(start, start + length) for start in range(0, len(names), length)]
+        names, length, runs = [name for _, name, _ in parameters], len(parameters) // MOST_NAMES + 1, []
+        for _, group in groupby(range(len(names)), key=lambda at: parameters[at][0]):
+            places = list(group)
+            runs += [slice(start, min(start + length, places[-1] + 1)) for start in places[::length]]
         weights = Weights(
             syncs,
             since,
             self.steps - bool(optimizer),
             tuple(names[run][0] if len(names[run]) == 1 else f"{names[run][0]} to {names[run][-1]}" for run in runs),
-            tuple(_short(sum(sketch for sketch, _ in pairs[run])) for run in runs),
-            tuple(_short(math.hypot(*(norm for _, norm in pairs[run]))) for run in runs),
+            tuple(parameters[run.start][0] for run in runs),
+            tuple(_joined(pairs[run]) for run in runs),
             gradient,
             settings,
         )
@@ -79,6 +86,11 @@ class WeightLog:
 
     def evidence(self) -> tuple[Weights, ...]:
         return (*self._firsts, *list(self._latest))
+
+
+def _joined(sketches: list[Sketch]) -> Sketch:
+    projections, norms = zip(*sketches, strict=True)
+    return _short(sum(projections)), _short(math.hypot(*norms))
 
 
 def _short(value: float) -> float:

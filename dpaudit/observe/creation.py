@@ -1,9 +1,9 @@
-"""The line of the user's code that made each module, parameter, loader and sampler."""
+"""The line of the user's code that made each module, parameter, loader, sampler and optimizer."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import wraps
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.nn.modules import module as modules
@@ -14,6 +14,8 @@ from dpaudit.core import frames
 from dpaudit.core.patches import Patch, patched
 from dpaudit.report.records import Location
 
+T = TypeVar("T")
+
 _created: Any = WeakIdKeyDictionary()
 
 
@@ -21,9 +23,14 @@ def created_at(thing: object) -> Location | None:
     return frames.location(_created.get(thing)) if hasattr(thing, "__weakref__") else None
 
 
+def made(kind: type[T]) -> list[T]:
+    """Those that are still alive, oldest first."""
+    return [thing for thing in list(_created) if issubclass(type(thing), kind)]
+
+
 @contextmanager
 def noting_creation() -> Iterator[None]:
-    """Remember the line that makes each module, parameter, loader and distributed sampler."""
+    """Remember the line that makes each module, parameter, loader, distributed sampler and optimizer."""
 
     def note(*things: object) -> None:
         if not torch.compiler.is_compiling():
@@ -45,5 +52,7 @@ def noting_creation() -> Iterator[None]:
         stack.enter_context(modules.register_module_parameter_registration_hook(lambda owner, _, new: note(owner, new)))
         stack.enter_context(modules.register_module_buffer_registration_hook(lambda owner, _, new: note(owner)))
         stack.enter_context(modules.register_module_module_registration_hook(lambda owner, _, new: note(new)))
-        stack.enter_context(patched(Patch(kind, "__init__", noted) for kind in (DataLoader, DistributedSampler)))
+        stack.enter_context(
+            patched(Patch(kind, "__init__", noted) for kind in (DataLoader, DistributedSampler, torch.optim.Optimizer))
+        )
         yield

@@ -29,6 +29,7 @@ def sketches(tensors: Sequence[torch.Tensor]) -> list[tuple[float, float]]:
 def _fold(tensor: torch.Tensor) -> torch.Tensor:
     flat = (torch.view_as_real(tensor) if tensor.is_complex() else tensor).detach().reshape(-1)
     dtype = torch.promote_types(flat.dtype, torch.float32)
+    flat = flat if flat.is_floating_point() else flat.to(dtype)
     rest = len(flat) % FOLD
     folded = flat[rest:].view(-1, FOLD).sum(0, dtype=dtype)
     folded[:rest] += flat[:rest]

@@ -64,9 +64,7 @@ class LoaderPass:
     @cached_property
     def length(self) -> int | None:
         """In batches, if the sampler knows."""
-        with suppress(TypeError, NotImplementedError):
-            return len(self.sampler)
-        return None
+        return length_of(self.sampler)
 
     @property
     def last_batch_size(self) -> int | None:
@@ -172,6 +170,12 @@ def observing_loaders(listener: LoaderListener) -> Iterator[None]:
         taps.tap(*private.NEXT_BATCH, observer.load),
     ):
         yield
+
+
+def length_of(sampler: Any) -> int | None:
+    with suppress(TypeError, NotImplementedError):
+        return len(sampler)
+    return None
 
 
 def nested_samplers(sampler: Any) -> Iterator[Any]:

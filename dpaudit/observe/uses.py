@@ -11,6 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from dpaudit.core import taps, trees
 from dpaudit.core.torch_private import common
 from dpaudit.core.torch_private import distributed as private
+from dpaudit.observe import creation
 
 __tracebackhide__ = True
 
@@ -19,26 +20,41 @@ MOST_CALLS = 20_000  # after which the follower gives up, so that a script that 
 
 class Use(NamedTuple):
     name: str  # of the function
-    followed: torch.Tensor
-    operands: list[torch.Tensor]
+    followed: list[torch.Tensor]
+    others: list[torch.Tensor]  # the rest of its operands
     results: list[torch.Tensor]
 
+    @property
+    def takes_only_shape(self) -> bool:
+        return self.name.endswith("_like") or self.name.startswith("new_")
 
+
+Guard = Callable[[Callable[..., Any]], Callable[..., None]]  # wraps a listener, so that it cannot fail the script
 UseListener = Callable[[Use], Iterable[torch.Tensor]]  # returns the results to follow further
 
 
 class Follower(TorchFunctionMode):
     """Every torch call of the thread passes through here until ``release``, so follow for a short while only."""
 
-    def __init__(self, guarded: Callable[[Callable[..., None]], Callable[..., None]]) -> None:
+    def __init__(self, guarded: Guard) -> None:
         super().__init__()
         self._listeners: Any = WeakIdKeyDictionary()
         self._tell = guarded(self._used)
         self._thread: int | None = None
         self._calls = 0
 
+    @staticmethod
+    def is_harmless() -> bool:
+        """Under any function mode torch's attention layers leave their fast path, which changes their rounding."""
+        return all(layer.training for layer in creation.made(torch.nn.MultiheadAttention))
+
+    @property
+    def gave_up(self) -> bool:
+        return self._calls > MOST_CALLS
+
     def follow(self, tensors: Iterable[torch.Tensor], listener: UseListener) -> None:
-        self._listeners.update(dict.fromkeys(tensors, listener))
+        for tensor in tensors:
+            self._listeners[tensor] = listener
         self._thread, self._calls = threading.get_ident(), 0
         private.place_mode(self, present=True)
 
@@ -55,12 +71,12 @@ class Follower(TorchFunctionMode):
 
     def _used(self, name: str, arguments: list[Any], result: Any) -> None:
         self._calls += 1
-        if self._calls > MOST_CALLS:
+        if self.gave_up:
             self._listeners.clear()
         operands = trees.tensors_in(arguments)
-        if (followed := next((tensor for tensor in operands if tensor in self._listeners), None)) is not None:
-            listener = self._listeners[followed]
+        if followed := [tensor for tensor in operands if tensor in self._listeners]:
+            listener, others = self._listeners[followed[0]], [one for one in operands if one not in self._listeners]
             results = trees.tensors_in([arguments[0] if name == "__setitem__" else result])
             with common.no_function_modes():
-                for tensor in listener(Use(name, followed, operands, results)):
+                for tensor in listener(Use(name, followed, others, results)):
                     self._listeners[tensor] = listener

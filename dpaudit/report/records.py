@@ -51,6 +51,7 @@ class TensorRecord:
     batch_dim: int | None = None
     batch_dim_source: AxisSource = "unknown"
     one_device_shape: Shape | None = None
+    placement: str = ""  # of a sharded tensor on its mesh; its ``chunks`` are the ranks' shards
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,7 @@ class Call:
     dim: int = 0
     dim_assumed: bool = False  # a DataParallel built without a GPU does not store its dim
     training: bool = False
+    parameters: tuple[TensorRecord, ...] = ()  # of a sharded model, in its first call
 
     @property
     def is_unsplit(self) -> bool:

@@ -213,6 +213,30 @@ def streams(rank, shuffle=False):
     train(DataLoader(Dealt(rank, shuffle), 4), epochs=2)
 
 
+def checks_sanity_first(rank):
+    def read(loader):
+        yield from loader
+
+    model, sanity = DDP(net()), read(DataLoader(dataset(20), 4))
+    for x, _ in islice(sanity, 2):
+        with torch.no_grad():
+            model(x)
+    train(read(DataLoader(dataset(), 4, sampler=DistributedSampler(dataset()))), model=model)
+
+
+def evaluates_on_rank_zero_from_the_same_line(rank):
+    def read(loader):
+        yield from loader
+
+    model, sampler = DDP(net()), DistributedSampler(dataset())
+    loader = DataLoader(dataset(), 4, sampler=sampler)
+    for epoch in range(3):
+        if rank == 0:
+            hits(model, read(DataLoader(dataset(12), 4)))
+        sampler.set_epoch(epoch)
+        train(read(loader), model=model)
+
+
 def two_models_in_turn(rank):
     for _ in range(2):
         train(batches(epochs=1))
@@ -235,6 +259,8 @@ def persistent_workers(rank):
         shards_rotate,
         unshuffled,
         streams,
+        checks_sanity_first,
+        evaluates_on_rank_zero_from_the_same_line,
         two_models_in_turn,
         peeks_then_validates_everything_everywhere,
         persistent_workers,
@@ -281,8 +307,8 @@ def test_stale_shuffle_by_other_means():
     run(reseeds_each_epoch).only("stale-shuffle", "seed the shuffle once")
 
 
-def held_out(size=11):
-    sampler = DistributedSampler(dataset(size), shuffle=False)  # culprit
+def held_out(size=11, **options):
+    sampler = DistributedSampler(dataset(size), shuffle=False, **options)  # culprit
     return DataLoader(dataset(size), 4, sampler=sampler)
 
 
@@ -312,6 +338,21 @@ def gathers_objects(rank):
     dist.all_gather_object([None, None], local)
 
 
+def counts_its_batches(rank):
+    iterator = iter(loader := held_out())
+    dist.all_reduce(hits(train(batches()), (next(iterator) for _ in range(len(loader)))).sum())
+
+
+def keeps_a_dictionary_nearby(rank):
+    local = hits(train(batches()), held_out())
+    return {name: gathered(local).mean() for name in ["accuracy"]}
+
+
+def masks_the_padding(rank):
+    local = hits(train(batches()), held_out())
+    dist.all_reduce((local * (torch.arange(rank, 12, 2) < 11)).sum())
+
+
 def trims_gathered_hits(rank):
     loader = held_out()
     return gathered(hits(train(batches()), loader))[: len(loader.dataset)].mean()
@@ -322,7 +363,7 @@ def leaves_the_padding_out(rank):
     dist.all_reduce(torch.tensor([local.sum(), len(local)]))
 
 
-@pytest.mark.parametrize("script", [sums_hits_and_count, averages_gathered_hits, gathers_objects])
+@pytest.mark.parametrize("script", [sums_hits_and_count, averages_gathered_hits, counts_its_batches, keeps_a_dictionary_nearby])
 def test_padded_eval(script):
     run(script).blames("padded-eval", "covers 12 samples, but the dataset has 11")
 
@@ -334,4 +375,54 @@ def test_padding_on_four_ranks():
 def test_padding_that_is_absent_or_dropped():
     assert run(sums_hits_and_count, 12).is_quiet()
     assert run(leaves_the_padding_out).is_quiet()
-    assert run(trims_gathered_hits).is_quiet(skipped="may drop the repeats")
+    for script in (trims_gathered_hits, masks_the_padding, gathers_objects):
+        assert run(script).is_quiet(skipped="may drop the repeats")
+
+
+def too_many_parts(rank):
+    sampler = DistributedSampler(dataset(), num_replicas=4)  # culprit
+    train(DataLoader(dataset(), 4, sampler=sampler))
+
+
+def evaluates_one_part(rank):
+    model = train(batches())
+    if rank == 0:
+        hits(model, held_out(12))
+
+
+def drops_from_the_evaluation(rank):
+    dist.all_reduce(hits(train(batches()), held_out(drop_last=True)).sum())
+
+
+class EveryOther:
+    def __init__(self, batch_sampler, rank):
+        self.batch_sampler, self.rank = batch_sampler, rank
+
+    def __iter__(self):
+        return islice(self.batch_sampler, self.rank, None, 2)
+
+
+def divides_twice(rank):
+    sampler = DistributedSampler(dataset())  # culprit
+    train(DataLoader(dataset(), batch_sampler=EveryOther(data.BatchSampler(sampler, 4, False), rank)))
+
+
+@pytest.mark.parametrize(
+    ("script", "words"),
+    [
+        (too_many_parts, "16 of the 32"),
+        (evaluates_one_part, "6 of the 12"),
+        (drops_from_the_evaluation, "1 of the 11"),
+        (divides_twice, "16 of the 32"),
+    ],
+)
+def test_missing_data(script, words):
+    run(script).blames("missing-data", words)
+
+
+def drops_short_batches(rank):
+    train(DataLoader(dataset(31), 8, sampler=DistributedSampler(dataset(31), drop_last=True), drop_last=True))
+
+
+def test_a_dropped_end_of_an_epoch_is_not_missing():
+    assert run(drops_short_batches).is_quiet()

@@ -63,6 +63,16 @@ def deals_out_files(rank):
         step(model, optimizer, x, y)
 
 
+def skips_before_its_collective(rank):
+    model = DDP(net())
+    optimizer = sgd(model)
+    for at, (x, y) in enumerate(batches(epochs=1)):
+        if (rank, at) != (1, 3):
+            dist.all_reduce(torch.ones(1))
+            step(model, optimizer, x, y)
+    dist.barrier()
+
+
 def stops_early_without_a_loader(rank):
     train([dataset()[rank::2]] * (3 - 2 * rank))
     dist.barrier()
@@ -71,6 +81,7 @@ def stops_early_without_a_loader(rank):
 def test_uneven_steps_of_other_kinds():
     run(skips_a_batch).blames("uneven-steps")
     run(deals_out_files).blames("uneven-steps", "length is 20 on rank 0 and 8 on rank 1")
+    run(skips_before_its_collective, timeout=2).only("uneven-steps")
     run(stops_early_without_a_loader, timeout=2).only("collective-mismatch", "if a rank left the training loop early")
 
 
@@ -269,7 +280,7 @@ def dies(rank, victim):
 def test_a_killed_rank_leaves_a_partial_report(victim):
     outcome = run(dies, victim, world=3, timeout=3)
     assert list(outcome.reports) == [1 if victim == 0 else 0]
-    assert not outcome.loud
+    assert outcome.report.verdict == "inconclusive"
     assert f"rank {victim}: died or stopped answering, so this report is partial" in " ".join(
         map(str, outcome.report.not_checked)
     )

@@ -10,8 +10,7 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Tenso
 
 from dpaudit.distributed import weight_log
 from dpaudit.distributed.evidence import Collective, CollectiveLog, Group, Model, Operation, Pooling, Rank
-from dpaudit.distributed.pass_log import MOST_INDICES, PassLogs
-from dpaudit.distributed.recorder import _Reader
+from dpaudit.distributed.pass_log import MOST_INDICES, PassLogs, Reader
 from dpaudit.distributed.rules import judge
 from dpaudit.distributed.rules.drift import TOLERANCE
 from dpaudit.observe import digests
@@ -20,8 +19,8 @@ from dpaudit.report.json_format import decode
 
 
 def read(data, sampler, batch_size):
-    passes = PassLogs()
-    with observing_loaders(_Reader(passes, lambda listener: listener)):
+    passes = PassLogs(lambda listener: listener)
+    with observing_loaders(Reader(passes, lambda listener: listener)):
         list(DataLoader(data, sampler=BatchSampler(sampler, batch_size, False), batch_size=None))
     return passes.evidence()[0]
 

@@ -165,6 +165,7 @@ def sharded_optimizer(rank):
 
 
 def adversaries(rank):
+    torch.manual_seed(rank)
     maker, critic = DDP(nn.Linear(2, 6)), DDP(net())
     optimizers = sgd(maker), sgd(critic)
     for x, _ in batches():
@@ -282,25 +283,6 @@ def test_parameters_that_fall_out_of_use_late(options):
     run(stops_using_a_branch, options).blames("unused-parameter", "spare.0.weight", "in step 26")
 
 
-def sharded(rank, kind):
-    from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.tensor import parallel
-
-    mesh, model = init_device_mesh("cpu", (2,)), net()
-    if kind == "tensor":
-        parallel.parallelize_module(model[0], mesh, parallel.ColwiseParallel())
-        parallel.parallelize_module(model[2], mesh, parallel.RowwiseParallel())
-    else:
-        torch.distributed.fsdp.fully_shard(model, mesh=mesh)
-    train(DataLoader(dataset(), 4), model=model)
-
-
-@pytest.mark.skipif(torch.__version__ < "2.8", reason="older versions shard only on GPUs")
-@pytest.mark.parametrize("kind", ["tensor", "fsdp"])
-def test_sharded_models_are_not_checked(kind):
-    assert run(sharded, kind).is_quiet(skipped="FSDP or tensor-parallel")
-
-
 def pool(keys):
     parts = [torch.empty_like(keys) for _ in range(dist.get_world_size())]
     dist.all_gather(parts, keys)  # culprit
@@ -327,13 +309,13 @@ def contrasts(rank, how):
                 parts[rank] = keys
             others = F.normalize(torch.cat(parts))
         if how == "logged":
-            assert "Gathered" not in repr(others.mean())
+            assert type(others) is torch.Tensor
             others, labels = keys, torch.arange(4)
         if how == "put back, one loss":
             queries, labels = others, torch.arange(8)
         F.cross_entropy(queries @ others.T, labels).backward()
         optimizer.step()
-        assert type(others) is torch.Tensor
+        assert not torch.overrides.has_torch_function((others,))
 
 
 @pytest.mark.parametrize("how", ["plain", "no_grad", "into tensor", "put back", "put back, detached"])
@@ -405,3 +387,45 @@ def test_batch_norm():
     assert run(normalises, False, False).only("per-replica-norm").module == "1"
     assert run(normalises, False, True).is_quiet()
     assert run(normalises, True, True, world=1).is_quiet()
+
+
+def normalises_twice(rank, batch_size):
+    spread = nn.Sequential(nn.Unflatten(1, (2, 4)), nn.BatchNorm1d(2), nn.Flatten())
+    layer = nn.BatchNorm1d(8)  # culprit
+    train(batches(dataset(40), batch_size=batch_size), model=DDP(net(spread, layer)))
+
+
+@pytest.mark.parametrize(("batch_size", "severity"), [(15, "warning"), (16, "info")])
+def test_batch_norm_is_judged_by_the_full_batches_of_its_worst_layer(batch_size, severity):
+    (found,) = run(normalises_twice, batch_size).report.findings
+    assert (found.rule, found.severity, found.module) == ("per-replica-norm", severity, "2")
+    assert "of 2 such layers" in found.notes[0]
+    assert "# culprit" in found.location.source
+
+
+def leaves_many_unused(rank):
+    model = Branches(lambda: False)
+    model.spare = nn.Sequential(*(nn.Linear(3, 3) for _ in range(70)))
+    step(model := DDP(model), sgd(model), *dataset(8)[rank::2])
+
+
+def test_more_unused_parameters_than_torch_lists():
+    assert run(leaves_many_unused).only("unused-parameter", "135 more").module == "spare"
+
+
+def trains_unwrapped(rank, averages, sharded=True):
+    model = net()
+    optimizer = sgd(model)
+    for x, y in batches() if sharded else DataLoader(dataset(), 4):
+        optimizer.zero_grad()
+        F.cross_entropy(model(x), y).backward()
+        for parameter in list(model.parameters())[:averages]:
+            dist.all_reduce(parameter.grad)
+        optimizer.step()
+
+
+def test_a_model_in_no_wrapper():
+    assert run(trains_unwrapped, 4).report.ok
+    run(trains_unwrapped, 4, False).only("duplicate-data")
+    run(trains_unwrapped, 0).only("rank-drift", "no parallel wrapper")
+    assert run(trains_unwrapped, 1).report.verdict == "inconclusive"

@@ -2,6 +2,7 @@
 
 import importlib
 import re
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -32,9 +33,6 @@ START_PASS = (_SingleProcessDataLoaderIter, "__init__")
 RESTART_PASS = (LoaderIterator, "_reset")  # with workers, every pass starts here
 NEXT_BATCH = (LoaderIterator, "__next__")
 NEXT_INDEX = (LoaderIterator, "_next_index")
-SYNC_BATCH_NORM = (torch.nn.modules.batchnorm, "sync_batch_norm")
-DEFAULT_TIMEOUT = (_c10d, "_get_default_timeout")
-MAKE_GROUP = (_c10d, "_new_process_group_helper")
 
 # What torch.nn.functional's losses call, with the name users know and the position of the reduction.
 LOSS_KERNELS = [
@@ -86,21 +84,9 @@ def is_plain(tensor: Any) -> bool:
     )
 
 
-def is_sharded(parameter: torch.Tensor) -> bool:
-    """Whether it belongs to an FSDP or tensor-parallel model."""
-    return hasattr(parameter, "device_mesh") or any(
-        getattr(parameter, mark, False) for mark in ("_fsdp_flattened", "_is_flat_param")
-    )
-
-
-def has_sharded_layers(module: torch.nn.Module) -> bool:
-    """DDP replaces a tensor-parallel layer's DTensors with their local parts, and marks those."""
-    return any(is_sharded(parameter) or hasattr(parameter, "_st_info") for parameter in module.parameters())
-
-
 def hides_kernels(model: torch.nn.Module) -> bool:
     """Whether it may run as TorchScript or as a compiled graph."""
-    counters: Any = torch._dynamo.utils.counters
+    counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
     return bool(counters.get("stats", {}).get("unique_graphs")) or any(
         isinstance(layer, torch.jit.ScriptModule) for layer in model.modules()
     )

@@ -1,10 +1,10 @@
-"""The rules for DistributedDataParallel: every rank's evidence in, one job's results out."""
+"""The rules for a distributed job: every rank's evidence in, one job's results out."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 
 from dpaudit.distributed.evidence import Job, Judgement, aligned, first, grouped, line, who
-from dpaudit.distributed.rules import drift, duplicates, gradients, lockstep, passes
+from dpaudit.distributed.rules import drift, duplicates, gradients, lockstep, passes, sharded, sharing
 from dpaudit.report.records import Finding, NotChecked, Results
 
 
@@ -12,17 +12,27 @@ def judge(job: Job, *, patient: bool = False) -> Results:
     """Root causes come first. A ``patient`` verdict is on a running job, and leaves out what may yet change."""
     unused = list(gradients.unused_parameters(job))
     # A reduction that never finishes leaves ranks out of step and their weights apart.
-    consequences = [] if unused else [*lockstep.disagreements(job), *drift.drift(job, patient)]
+    mixed = list(sharded.false_replicas(job))
+    consequences = [] if unused else [*lockstep.disagreements(job), *(() if mixed else drift.drift(job, patient))]
+    repeated = list(duplicates.duplicates(job, patient))
+    # Ranks that read the same part leave another unread, and have little reason to draw other numbers.
+    is_divided = not any(isinstance(found, Finding) for found in repeated)
     outcomes: list[Judgement] = [
         *unused,
-        *duplicates.duplicates(job, patient),
+        *sharded.replaced_parameters(job),
+        *mixed,
+        *repeated,
         *consequences,
+        *(passes.missing_samples(job, patient) if is_divided else ()),
+        *(sharing.shared_draws(job) if is_divided and not patient else ()),
+        *sharing.diverged_buffers(job),
         *gradients.detached_gathers(job),
         *passes.stale_shuffles(job),
         *passes.replays(job),
         *passes.padded_evaluations(job, patient),
         *gradients.biased_means(job),
         *gradients.norms(job),
+        *sharing.shared_files(job),
         *(replace(found, ranks=(rank.rank,)) for rank in job.values() for found in rank.findings),
     ]
     findings = [found for found in outcomes if isinstance(found, Finding)]
@@ -34,7 +44,7 @@ def judge(job: Job, *, patient: bool = False) -> Results:
             for found in findings
             if found.severity != "info" or not (patient or (found.rule, found.location) in loud)
         ),
-        tuple(call for rank in sorted(job) for call in job[rank].calls),
+        tuple(sharded.calls(job)),
         tuple(dict.fromkeys([*_cut_short(job, patient), *skips, *_skipped_by_ranks(job)])),
     )
 
@@ -43,13 +53,17 @@ def _cut_short(job: Job, patient: bool) -> Iterator[NotChecked]:
     endings = {}
     for number, rank in job.items():
         if rank.status == "failed":
-            endings[number] = f"failed at {line(rank.at)} with {rank.error}"
+            endings[number] = f"failed at {line(rank.at)} with {rank.error}; mend that, and run again"
         elif rank.status == "lost":
-            endings[number] = "died or stopped answering, so this report is partial"
+            endings[number] = "died or stopped answering, so this report is partial; see its output for why"
     for ending, ranks in grouped(endings).items():
-        yield NotChecked(f"the rest of the job on {who(ranks)}", ending)
+        yield NotChecked(f"the rest of the job on {who(ranks)}", ending, "inconclusive")
     if not patient and (absent := set(range(first(job).world)) - set(job)):
-        yield NotChecked(who(absent), "sent no evidence (not audited, or dead), so this report is partial")
+        yield NotChecked(
+            who(absent),
+            "sent no evidence, so this report is partial; audit every rank, and see if one died",
+            "inconclusive",
+        )
 
 
 def _skipped_by_ranks(job: Job) -> Iterator[NotChecked]:

@@ -3,7 +3,19 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from dpaudit.distributed.evidence import Job, Judgement, Model, Weights, first, line, per_rank, replicas, who
+from dpaudit.distributed.evidence import (
+    Job,
+    Judgement,
+    Model,
+    Sketch,
+    Weights,
+    differ,
+    first,
+    line,
+    per_rank,
+    replicas,
+    who,
+)
 from dpaudit.report import wording
 from dpaudit.report.catalog import finding
 from dpaudit.report.records import Location, NotChecked, Severity
@@ -38,7 +50,7 @@ class DriftCause:
 
 
 def drift(job: Job, patient: bool) -> Iterator[Judgement]:
-    for models in replicas(job):
+    for models in replicas(job, holders=True):
         model = first(models)
         if len(models) < 2:
             continue
@@ -47,13 +59,16 @@ def drift(job: Job, patient: bool) -> Iterator[Judgement]:
         apart = [at for at, gap in enumerate(gaps) if gap]
         what = f"rank-drift in {model.name}"
         if not apart:
-            if model.wrapped and len(moments) < 2 and any(copy.syncs for copy in models.values()):
+            if model.kind != "loose" and len(moments) < 2 and any(copy.syncs for copy in models.values()):
                 yield NotChecked(what, "the job took too few optimizer steps to compare the weights after one")
             continue
         onset, latest = moments[apart[0]], moments[apart[-1]]
-        if any(copy.averaged for copy in models.values()):
+        if model.kind == "plain" and (apart[0] == 0 or any(copy.averaged for copy in models.values())):
+            reason = "it is in no parallel wrapper and differs between the ranks; if it should not, run dpaudit compare"
+            yield NotChecked(model.name, reason, "inconclusive")
+        elif any(copy.averaged for copy in models.values()):
             yield NotChecked(what, "the script averages the weights itself, so they differ in between")
-        elif not model.wrapped and apart[0] == 0:
+        elif model.kind == "loose" and apart[0] == 0:
             yield NotChecked(what, "they differed from the start, as the shards of a parallel model do")
         elif gaps[-1] or len(apart) > 1:
             if patient and _age(latest) - _age(onset) < PATIENCE:
@@ -78,6 +93,12 @@ def drift(job: Job, patient: bool) -> Iterator[Judgement]:
             )
 
 
+def stay_equal(models: dict[int, Model]) -> bool:
+    """Whether the ranks were seen to train one model, and not each its own or a part."""
+    moments = _moments(models)
+    return len(moments) > 1 and not any(map(_gaps, moments))
+
+
 def _age(moment: Moment) -> int:
     return first(moment).syncs + first(moment).since
 
@@ -92,30 +113,25 @@ def _moments(models: dict[int, Model]) -> list[Moment]:
 
 def _gaps(moment: Moment) -> dict[str, float]:
     """The parameters that differ, each with the difference as a share of its norm."""
-    values: dict[str, list[tuple[float, float]]] = {}
+    copies: dict[tuple[str, str], list[Sketch]] = {}
     for weights in moment.values():
-        for name, sketch, norm in zip(weights.names, weights.sketches, weights.norms, strict=True):
-            values.setdefault(name, []).append((sketch, norm))
-    gaps = {}
-    for name, pairs in values.items():
-        sketches, norms = zip(*pairs, strict=True)
-        gap = max(max(sketches) - min(sketches), max(norms) - min(norms))
-        if gap > TOLERANCE * max(norms):
-            gaps[name] = gap / max(norms)
-    return gaps
+        for name, copy, sketch in zip(weights.names, weights.copies, weights.sketches, strict=True):
+            copies.setdefault((name, copy), []).append(sketch)
+    return {name: gap for (name, _), sketches in copies.items() if (gap := differ(sketches, TOLERANCE))}
 
 
 def _odd_ranks(moment: Moment) -> tuple[int, ...]:
     """The lowest rank, and those that differ from it."""
     lowest = min(moment)
-    return tuple(rank for rank in moment if rank == lowest or _gaps({lowest: moment[lowest], rank: moment[rank]}))
+    odd = [rank for rank in moment if _gaps({lowest: moment[lowest], rank: moment[rank]})]
+    return (lowest, *odd) if odd else tuple(moment)
 
 
 def _cause(models: dict[int, Model], until_onset: list[Moment], names: list[str]) -> DriftCause:
     model = first(models)
     stepped_at = next(filter(None, (copy.stepped_at for copy in models.values())), None)
     unmanaged = [named for copy in models.values() for named in copy.unmanaged]
-    if not model.wrapped:
+    if model.kind == "loose":
         return DriftCause(
             "the optimizer trains parameters that are in no DDP model, so their gradients are never averaged",
             "make them part of the module that DDP wraps, or wrap their own module too",
@@ -126,11 +142,13 @@ def _cause(models: dict[int, Model], until_onset: list[Moment], names: list[str]
     unsynced = next(filter(None, (copy.unsynced for copy in models.values())), None)
     if loaded and (len(loaded) < len(models) or from_start):
         return DriftCause(
-            f"{who(loaded)} loaded a state dict at {line(first(loaded))}, after DDP had made the weights equal",
+            f"{who(loaded)} loaded a state dict at {line(first(loaded))}, after the weights had been made equal",
             "load the same checkpoint on every rank, or load it before wrapping the model in DDP",
             first(loaded),
         )
-    if unmanaged:
+    if model.kind != "ddp" and (cause := _cause_without_ddp(model, names, from_start, stepped_at)):
+        return cause
+    if unmanaged and model.kind == "ddp":
         return DriftCause(
             f"{wording.listing(dict.fromkeys(named.name for named in unmanaged), 4)} became trainable after the model "
             "was wrapped, and DDP averages only what was trainable then",
@@ -146,6 +164,33 @@ def _cause(models: dict[int, Model], until_onset: list[Moment], names: list[str]
     if unsynced:
         return DriftCause(*_UNSYNCED[unsynced.how], unsynced.location or stepped_at)
     return _cause_in_update(until_onset, stepped_at, any(copy.joined for copy in models.values()))
+
+
+def _cause_without_ddp(
+    model: Model, names: list[str], from_start: bool, stepped_at: Location | None
+) -> DriftCause | None:
+    if model.kind == "plain":
+        return DriftCause(
+            "they began equal, but the model is in no parallel wrapper and the ranks exchange no gradients",
+            "wrap it in DistributedDataParallel and call the wrapper, unless each rank is to train a model of its own",
+            model.forward_at or stepped_at,
+            "warning",
+        )
+    whole = next((named for named in model.unmanaged if named.name in names), None)
+    if from_start:
+        return DriftCause(
+            "they differed before the first step, and neither FSDP nor tensor parallelism copies them from rank 0",
+            "build the model from the same seed on every rank, unless each rank is to hold experts of its own here",
+            (whole and whole.location) or stepped_at,
+            "warning" if whole else "error",
+        )
+    if whole and len(model.ranks) > 1:
+        return DriftCause(
+            f"{whole.name} was left out of the sharding, so nothing averages its gradient",
+            "shard it too, or all_reduce its gradient before the optimizer step",
+            whole.location or stepped_at,
+        )
+    return None
 
 
 def _cause_in_update(until_onset: list[Moment], stepped_at: Location | None, joined: bool) -> DriftCause:
@@ -175,7 +220,7 @@ def _cause_in_update(until_onset: list[Moment], stepped_at: Location | None, joi
         norms = [weights.gradient for weights in moment.values() if weights.gradient is not None]
         if norms and max(norms) - min(norms) > TOLERANCE * max(norms):
             return DriftCause(
-                "the gradients differed at the optimizer step, so they were changed after DDP had averaged them",
+                "the gradients differed at the optimizer step, so they were changed after they had been averaged",
                 "clip, scale or add noise to the gradients in the same way on every rank",
                 stepped_at,
             )

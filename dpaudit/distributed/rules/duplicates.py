@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from dpaudit.distributed.evidence import Job, Judgement, Model, Pass, first, line, per_rank, replicas, unpack, who
+from dpaudit.distributed.rules import drift
 from dpaudit.distributed.rules.overlap import Overlap, beyond_chance, overlap_of, repeats_within, row_overlap
 from dpaudit.distributed.rules.passes import indices_of, is_evaluation, padding, same_passes
 from dpaudit.report.catalog import finding
@@ -18,7 +19,7 @@ def duplicates(job: Job, patient: bool) -> Iterator[Judgement]:
     loops = [passes for passes in same_passes(job) if not patient or len(passes) == first(job).world]
     for models in replicas(job):
         model = first(models)
-        if not model.wrapped or len(models) < 2:
+        if model.kind == "loose" or len(models) < 2 or (model.kind == "plain" and not drift.stay_equal(models)):
             continue
         fed = [
             {rank: seen for rank, seen in passes.items() if rank in models and model.name in seen.fed}

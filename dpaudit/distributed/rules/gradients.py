@@ -4,6 +4,8 @@ import math
 from collections.abc import Iterable, Iterator
 
 from dpaudit.distributed.evidence import Job, Judgement, Loss, aligned, first, line, per_rank, replicas, who
+from dpaudit.distributed.rules import drift
+from dpaudit.dp.rules.replica import ENOUGH_FOR_NORM
 from dpaudit.report import wording
 from dpaudit.report.catalog import finding
 from dpaudit.report.records import Finding, NotChecked
@@ -81,7 +83,7 @@ def detached_gathers(job: Job) -> Iterator[Finding]:
 def biased_means(job: Job) -> Iterator[Judgement]:
     for models in replicas(job):
         model = first(models)
-        if not model.wrapped or len(models) < 2 or not model.syncs:
+        if model.kind not in ("ddp", "sharded") or len(models) < 2 or not model.syncs:
             continue
         members = {rank: job[rank] for rank in models}
         calls = aligned(members, lambda rank: rank.losses, lambda x: (x.model, line(x.location), x.step, x.turn))
@@ -112,7 +114,7 @@ def _biased_mean(losses: dict[int, Loss], joined: bool) -> Iterator[Judgement]:
     counts = {rank: f"{loss.count:.6g}" for rank, loss in losses.items()}
     yield finding(
         "biased-mean",
-        f"each rank averages {one.function} over its own number of terms, and DDP weights the ranks equally",
+        f"each rank averages {one.function} over its own number of terms, and the ranks are weighted equally",
         severity="info" if excused or _imbalance(losses) < MATERIAL_BIAS else None,
         location=one.location,
         notes=[
@@ -128,19 +130,33 @@ def _biased_mean(losses: dict[int, Loss], joined: bool) -> Iterator[Judgement]:
 
 def norms(job: Job) -> Iterator[Finding]:
     for models in replicas(job):
-        users = {rank: model for rank, model in models.items() if model.norms}
-        if not users or len(first(users).ranks) < 2:
+        layers = {rank: model.norm for rank, model in models.items() if model.norm}
+        model = first(models)
+        if not layers or len(model.ranks) < 2 or (model.kind == "plain" and not drift.stay_equal(models)):
             continue
-        model = first(users)
-        layer, *others = model.norms
+        worst, count = min(layers.values(), key=lambda norm: norm.size), max(one.norms for one in models.values())
+        is_enough = worst.samples >= ENOUGH_FOR_NORM
+        which = (
+            f"of {count} such layers, this one sees the fewest values per channel"
+            if count > 1
+            else "values per channel"
+        )
         yield finding(
             "per-replica-norm",
-            f"batch normalisation takes its statistics from each rank's own batch, 1/{len(model.ranks)} of the whole",
-            module=layer.name or None,
-            location=layer.location,
-            notes=[layer.detail, f"so do {wording.listing(other.name for other in others)}" if others else ""],
-            help="convert the model with nn.SyncBatchNorm.convert_sync_batchnorm, use GroupNorm or LayerNorm, "
-            "or keep these layers in eval mode",
+            f"batch norm takes its statistics from one rank's {wording.count(worst.samples, 'sample')}, "
+            f"not from the batch of all {len(model.ranks)}",
+            severity="info" if is_enough else None,
+            module=worst.name or None,
+            location=worst.location,
+            notes=[
+                f"{which}: {worst.size[1]}, in an input of {wording.shape(worst.shape)}"
+                if worst.shape
+                else f"the model has {wording.count(count, 'such layer')}"
+            ],
+            help="so many seldom harm training; nn.SyncBatchNorm.convert_sync_batchnorm gives one device's statistics"
+            if is_enough
+            else f"give every rank at least {ENOUGH_FOR_NORM} samples, convert the model with "
+            "nn.SyncBatchNorm.convert_sync_batchnorm, use GroupNorm, or keep these layers in eval mode",
             model=model.name,
-            ranks=tuple(users),
+            ranks=tuple(layers),
         )

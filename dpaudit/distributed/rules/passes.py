@@ -1,4 +1,4 @@
-"""stale-shuffle and padded-eval: the order and the length of the passes over a loader."""
+"""stale-shuffle, padded-eval and missing-data: the order and the length of the passes over a loader."""
 
 import math
 from collections.abc import Hashable, Iterator
@@ -113,8 +113,10 @@ def padded_evaluations(job: Job, patient: bool) -> Iterator[Judgement]:
         counted = len(shortfalls) == len(passes)
         if counted and sum(shortfalls) == extra:
             continue
-        if poolings[0].may_trim and not (counted and sum(shortfalls) == 0):
-            yield NotChecked(what, f"{padded}; the code around {line(poolings[0].location)} may drop the repeats")
+        if any(pooling.may_trim for pooling in poolings) and not (counted and sum(shortfalls) == 0):
+            if one.number == 0:
+                reason = f"{padded}; the script may drop the repeats from the results, and dpaudit compare can tell"
+                yield NotChecked(what, reason)
         elif (counted and sum(shortfalls) == 0) or not patient:  # a count may yet follow in another collective
             yield finding(
                 "padded-eval",
@@ -128,3 +130,46 @@ def padded_evaluations(job: Job, patient: bool) -> Iterator[Judgement]:
                 "or gather the results and drop the repeats",
                 ranks=tuple(passes),
             )
+
+
+def missing_samples(job: Job, patient: bool) -> Iterator[Finding]:
+    world = first(job).world
+    has_ended = not patient and len(job) == world and all(rank.status == "finished" for rank in job.values())
+    for passes in same_passes(job):
+        one = first(passes)
+        known = world > 1 and (has_ended or len(passes) == world) and all(seen.complete for seen in passes.values())
+        if known and one.shards and one.share and one.size and (cause := _missing_because(job, passes)):
+            count, why, advice = cause
+            yield finding(
+                "missing-data",
+                f"about {count} of the {one.size} samples reach no rank",
+                severity=None if count >= one.shards else "warning",
+                location=one.origin or one.location,
+                notes=[f"in pass {one.number + 1} of the loop at {line(one.location)}", why],
+                help=advice,
+                ranks=tuple(passes),
+            )
+
+
+def _missing_because(job: Job, passes: dict[int, Pass]) -> tuple[int, str, str] | None:
+    """How many samples are missing, why, and what to do."""
+    one, world = first(passes), first(job).world
+    shards, share, size = one.shards or 1, one.share or 0, one.size or 0
+    everywhere = (seen for rank in job.values() for seen in rank.passes)
+    read = {seen.shard for seen in everywhere if (seen.size, seen.shards) == (size, shards)}
+    if None not in read and len(read) < shards:
+        why = f"the sampler cuts the data into {shards} parts, of which the ranks read {len(read)}"
+        advice = "read the loader on every rank, with the sampler's default num_replicas; on one rank, use no sampler"
+        return size - share * len(read), why, advice
+    is_halved = share - one.samples >= one.batch_size and abs(one.samples * world - share) < world * one.batch_size
+    if is_halved and one.samples <= 0.6 * share:
+        why = f"the sampler gives each rank {share}, and the batch sampler divides those between the ranks again"
+        return (
+            size - one.samples * shards,
+            why,
+            "divide the data once: give a loader no DistributedSampler if a framework shards it",
+        )
+    if is_evaluation(passes) and one.pooling and 0 < size - share * shards < shards:
+        why = "the sampler drops them from an evaluation, to give every rank as many"
+        return size - share * shards, why, "use sampler=range(rank, len(data), world_size), and call model.module"
+    return None

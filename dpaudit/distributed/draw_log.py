@@ -1,0 +1,64 @@
+"""Digests of the random numbers that are drawn for each sample in the first steps."""
+
+from typing import NamedTuple
+
+import torch
+
+from dpaudit.core import frames
+from dpaudit.core.torch_private import common, ops
+from dpaudit.core.torch_private import distributed as private
+from dpaudit.distributed.evidence import Draw
+from dpaudit.distributed.models import ModelObserver
+from dpaudit.distributed.pass_log import PassLog
+from dpaudit.observe import digests
+
+STEPS = 4
+MOST_DRAWS = 512  # looked at
+MOST_KEPT = 16  # in one step
+
+
+class _Drawn(NamedTuple):
+    site: frames.Site
+    shape: torch.Size
+    digest: int
+    is_mask: bool
+
+
+class DrawLog:
+    def __init__(self) -> None:
+        self.steps = 0
+        self._looked_at = 0
+        self._pending: dict[tuple[frames.Site, str], _Drawn] = {}
+        self._found: list[Draw] = []
+
+    @property
+    def is_done(self) -> bool:
+        return self.steps >= STEPS or self._looked_at >= MOST_DRAWS
+
+    def drew(self, name: str, drawn: torch.Tensor, in_forward: bool) -> None:
+        """Only a line's first draw of a kind in a step is kept."""
+        if name == "randperm" or common.in_backward() or not (private.is_plain(drawn) and drawn.ndim):
+            return
+        if (site := frames.current_site(), name) in self._pending or drawn.numel() < 2:
+            return
+        self._looked_at += 1
+        # Stochastic depth may compare a number for each sample with a threshold.
+        drops_paths = in_forward and name == "uniform_" and drawn.ndim > 1 and drawn.numel() == len(drawn)
+        with ops.unobserved():
+            self._pending[site, name] = _Drawn(
+                site, drawn.shape, digests.digest(drawn), name == "bernoulli_" or drops_paths
+            )
+
+    def stepped(self, model: ModelObserver, feeding: list[PassLog]) -> None:
+        """A draw is for each sample if it has a row for each. One that is shaped like a weight may be for that."""
+        pending, self._pending = self._pending, {}
+        self.steps += 1
+        sizes = {model.samples, *(log.batch_size for log in feeding)}
+        weights = {value.shape for _, value in model.trainable()}
+        for drawn in pending.values():
+            if sizes == {drawn.shape[0]} and drawn.shape not in weights and len(self._found) < self.steps * MOST_KEPT:
+                location, shape = frames.location(drawn.site), tuple(drawn.shape)
+                self._found.append(Draw(model.name, location, self.steps, shape, drawn.digest, drawn.is_mask))
+
+    def evidence(self) -> tuple[Draw, ...]:
+        return tuple(self._found)

@@ -1,0 +1,197 @@
+"""Finds a rank's models, and tells each one's observer of its calls."""
+
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import wraps
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.weak import WeakIdKeyDictionary
+
+from dpaudit.core import frames, taps
+from dpaudit.core.patches import MissingName, Patch, patched
+from dpaudit.core.torch_private import common, sharding
+from dpaudit.core.torch_private import distributed as private
+from dpaudit.distributed.collective_log import CollectiveLogs, group_of
+from dpaudit.distributed.ddp import DdpObserver
+from dpaudit.distributed.models import ModelObserver
+from dpaudit.distributed.pass_log import PassLogs
+from dpaudit.distributed.unwrapped import UnwrappedObserver, facts_of
+from dpaudit.observe.uses import Guard
+from dpaudit.report import wording
+
+__tracebackhide__ = True
+
+MOST_MODELS = 16
+
+
+class ModelHooks:
+    """DDP has methods to hook. Any other model is the outermost module of a call, unless the job uses DDP."""
+
+    def __init__(
+        self,
+        wanted: Callable[[Any], bool],
+        called: Callable[[Any], None],
+        logs: CollectiveLogs,
+        passes: PassLogs,
+        guarded: Guard,
+    ) -> None:
+        self.observers: list[ModelObserver] = []
+        self.current: ModelObserver | None = None  # the one that was called last
+        self.thread = threading.get_ident()
+        self.overflowed = False
+        self._wanted, self._called = wanted, called
+        self._logs, self._passes, self._guarded = logs, passes, guarded
+        self._by_wrapper: weakref.WeakKeyDictionary[Any, DdpObserver | None] = weakref.WeakKeyDictionary()
+        self._by_module: Any = WeakIdKeyDictionary()
+        self._module_calls = ExitStack()
+        self._in_model = False
+        self._enter, self._leave = guarded(self._entering), guarded(UnwrappedObserver.after_forward)
+
+    @property
+    def wants_all(self) -> bool:
+        return self._wanted(self)
+
+    @contextmanager
+    def installed(self, on_missing: Callable[[MissingName], None]) -> Iterator[None]:
+        with patched(self._patches(), on_missing), self._module_calls:
+            if self.wants_all:
+                self._module_calls.enter_context(taps.tap(nn.Module, "__call__", self._module_call))
+            yield
+
+    def observer_of(self, ddp: DistributedDataParallel) -> DdpObserver | None:
+        if ddp not in self._by_wrapper and self._wanted(ddp):
+            self._by_wrapper[ddp] = None
+            self.observers[:] = [one for one in self.observers if one.is_model]
+            if all(one.facts.kind in ("ddp", "plain") for one in self.observers):
+                self._module_calls.close()
+            for earlier in self.observers:
+                if earlier.module() is ddp.module:  # wrapped anew
+                    earlier.close()
+                    earlier.module = lambda: None
+            if name := self._name_for(ddp.module):
+                observer = self._by_wrapper[ddp] = DdpObserver(ddp, name, self._logs, self._passes, self._guarded)
+                self.observers.append(observer)
+                weakref.finalize(ddp.module, observer.close)
+        return self._by_wrapper.get(ddp)
+
+    def _name_for(self, module: nn.Module) -> str | None:
+        """None if there is no room for another model."""
+        self.overflowed |= (is_full := len(self.observers) >= MOST_MODELS)
+        kind = type(sharding.unwrapped(module)).__name__
+        names = (kind if number == 1 else f"{kind}#{number}" for number in range(1, MOST_MODELS + 1))
+        return None if is_full else next(name for name in names if all(one.name != name for one in self.observers))
+
+    def _module_call(self, call: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
+        if self._in_model or common.in_backward() or torch.compiler.is_compiling():
+            return call(*args, **kwargs)
+        self._enter(module, args, kwargs)
+        observer, output = self._by_module.get(module), None
+        self._in_model = observer is not None or isinstance(module, DistributedDataParallel | nn.DataParallel)
+        try:
+            output = call(*args, **kwargs)
+        finally:
+            self._in_model = False
+            if observer:
+                self._leave(observer, module, output)
+        if observer and observer.is_model:
+            self._called(module)  # may end the run
+        return output
+
+    def _entering(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        if module not in self._by_module:
+            self._by_module[module] = None
+            is_wrapped = any(isinstance(one, DistributedDataParallel | nn.DataParallel) for one in module.modules())
+            if not is_wrapped and (facts := facts_of(module)) and (name := self._name_for(module)):
+                observer = UnwrappedObserver(module, replace(facts, name=name), self._passes, self._guarded)
+                self._by_module[module] = observer
+                self.observers.append(observer)
+        if observer := self._by_module[module]:
+            self.current, self.thread = observer, threading.get_ident()
+            observer.before_forward(module, args, kwargs)
+
+    def _around(self, before: Callable[..., Any] | None = None, after: Callable[..., Any] | None = None) -> Any:
+        """A replacement that passes a call's arguments to ``before``, and its result and arguments to ``after``."""
+        first, last = before and self._guarded(before), after and self._guarded(after)
+
+        def replacement(original: Any) -> Any:
+            @wraps(original)
+            def observed(*args: Any, **kwargs: Any) -> Any:
+                if first:
+                    first(*args, **kwargs)
+                result = original(*args, **kwargs)
+                if last:
+                    last(result, *args, **kwargs)
+                return result
+
+            return observed
+
+        return replacement
+
+    def _patches(self) -> Iterator[Patch]:
+        around, ddp = self._around, DistributedDataParallel
+        yield Patch(ddp, "__init__", around(after=lambda _, wrapper, *args, **kwargs: self.observer_of(wrapper)))
+        yield Patch(ddp, "no_sync", around(self._no_sync))
+        yield Patch(*private.VERIFY_PARAMETERS, around(self._verifying))
+        yield Patch(*private.BEFORE_FORWARD, around(self._before_forward))
+        yield Patch(*private.AFTER_FORWARD, self._ending_forward)
+        yield Patch(*private.BROADCAST_BUFFERS, around(self._broadcasting))
+        yield Patch(*private.SHADOW_REDUCTION, around(self._shadowing))
+        yield Patch(nn.Module, "load_state_dict", around(self._loading_state))
+
+    def _ending_forward(self, original: Any) -> Any:
+        note = self._guarded(self._after_forward)
+
+        @wraps(original)
+        @private.never_compiled
+        def observed(ddp: DistributedDataParallel, output: Any) -> Any:
+            result = original(ddp, output)
+            note(ddp, result)
+            if self._by_wrapper.get(ddp):
+                self._called(ddp)  # may end the run
+            return result
+
+        return observed
+
+    def _no_sync(self, ddp: DistributedDataParallel) -> None:
+        if observer := self.observer_of(ddp):
+            observer.no_sync_at = frames.current_site()
+
+    def _verifying(self, process_group: Any, parameters: list[torch.Tensor], *_: Any, **__: Any) -> None:
+        shapes = [tuple(parameter.shape) for parameter in parameters]
+        values = sum(parameter.numel() for parameter in parameters)
+        text = f"the construction of DDP, with {wording.count(len(shapes), 'parameter')} of {values} values"
+        group = group_of(process_group)
+        self._logs.add(group, "upkeep", "construction", str(hash(tuple(shapes))), text, frames.sites(sys._getframe()))
+
+    def _before_forward(self, ddp: DistributedDataParallel, /, *args: Any, **kwargs: Any) -> None:
+        self.thread = threading.get_ident()
+        if observer := self.observer_of(ddp):
+            self.current = observer
+            observer.before_forward(ddp, args, kwargs)
+
+    def _after_forward(self, ddp: DistributedDataParallel, output: Any) -> None:
+        if observer := self.observer_of(ddp):
+            observer.after_forward(ddp, output)
+
+    def _shadowing(self, ddp: DistributedDataParallel) -> None:
+        if observer := self.observer_of(ddp):
+            observer.shadowed()
+
+    def _broadcasting(self, ddp: DistributedDataParallel, buffers: list[torch.Tensor], *_: Any, **__: Any) -> None:
+        if observer := self.observer_of(ddp):
+            values = sum(buffer.numel() for buffer in buffers)
+            text = f"the forward of {observer.name}, which broadcasts its buffers ({wording.count(values, 'value')})"
+            observer.note("step" if torch.is_grad_enabled() else "upkeep", "buffers", text, values)
+
+    def _loading_state(self, module: nn.Module, *_: Any, **__: Any) -> None:
+        loaded = set(map(id, module.parameters()))
+        for observer in self.observers:
+            if any(id(parameter) in loaded for _, parameter in observer.trainable()):
+                observer.facts = replace(observer.facts, loaded_at=frames.here())

@@ -1,0 +1,40 @@
+"""Follows the last batch of a padded evaluation, to see whether the script may be dropping the repeated samples."""
+
+from collections.abc import Collection
+
+import torch
+
+from dpaudit.core.torch_private import distributed as private
+from dpaudit.core.torch_private import ops
+from dpaudit.observe.uses import Use
+
+_EXPORTS = ("tolist", "numpy", "__array__", "__iter__", "unbind", "__reduce_ex__")
+_WRITES_BY_INDEX = ("__setitem__", "scatter", "index_", "put")
+
+
+class Trimming:
+    def __init__(self, lengths: Collection[int]) -> None:
+        """A tensor of one of these ``lengths`` may have a row for each sample."""
+        self._lengths = lengths
+        self.seen = False
+
+    def used(self, use: Use) -> list[torch.Tensor]:
+        self.seen = self.seen or any(self._has_rows(tensor) and self._picks(use, tensor) for tensor in use.followed)
+        return [] if self.seen else use.results
+
+    def _has_rows(self, tensor: torch.Tensor) -> bool:
+        return private.is_plain(tensor) and tensor.ndim > 0 and len(tensor) in self._lengths
+
+    def _picks(self, use: Use, rows: torch.Tensor) -> bool:
+        """Whether some of the rows are cut off, masked or overwritten, or all are taken out of torch's sight."""
+        if use.name in _EXPORTS or use.name.startswith(_WRITES_BY_INDEX):
+            return True
+        for result in filter(private.is_plain, use.results):
+            is_cut = result.ndim == rows.ndim and result.shape[1:] == rows.shape[1:] and len(result) < len(rows)
+            if is_cut or (use.name == "__getitem__" and result.shape[:1] != rows.shape[:1]):
+                return True
+        masks = [
+            one for one in use.others if self._has_rows(one) and one.numel() == len(rows) and type(one) is torch.Tensor
+        ]
+        with ops.unobserved():
+            return any(mask.dtype == torch.bool or not mask.all() for mask in masks)

@@ -1,0 +1,45 @@
+"""Files that a script writes from their beginning."""
+
+import builtins
+import io
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from dpaudit.core import frames
+from dpaudit.core.patches import Patch, patched
+
+__tracebackhide__ = True
+
+
+def _is_torchs_own() -> bool:
+    owners = (frames.code_owner(frame.f_code.co_filename) for frame in frames.outwards())
+    return next((owner for owner in owners if owner != frames.PLUMBING), None) == frames.TORCH
+
+
+def observing_files(listener: Callable[[str], object]) -> patched:
+    """Tell ``listener`` the path of each file that ``open`` or ``torch.save`` has emptied to write it anew."""
+
+    def tell(file: Any) -> None:
+        if isinstance(file, str | bytes | os.PathLike) and not torch.compiler.is_compiling():
+            listener(os.fsdecode(file))
+
+    def opening(original: Any) -> Any:
+        def open_file(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+            stream = original(file, mode, *args, **kwargs)
+            if "w" in mode and not _is_torchs_own():
+                tell(file)
+            return stream
+
+        return open_file
+
+    def saving(original: Any) -> Any:
+        def save(obj: object, f: Any, *args: Any, **kwargs: Any) -> None:
+            original(obj, f, *args, **kwargs)
+            tell(f)
+
+        return save
+
+    return patched([Patch(builtins, "open", opening), Patch(io, "open", opening), Patch(torch, "save", saving)])

@@ -1,0 +1,143 @@
+"""FSDP, tensor-parallel and pipelined jobs."""
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader, DistributedSampler
+
+from tests.distributed.jobs import dataset, net, run, sgd, step
+
+pytestmark = pytest.mark.skipif(torch.__version__ < "2.8", reason="older versions shard only on GPUs")
+
+if torch.__version__ >= "2.8":
+    from torch.distributed import pipelining
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+    from torch.distributed.tensor import Shard
+    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+
+def shard(model, kind, device, fault):
+    """Return the model, and this rank's part of the data and their number."""
+    rank, world = dist.get_rank(), dist.get_world_size()
+    if kind == "fsdp1":
+        ignored = [model[3]] if fault == "ignored" else []
+        return FullyShardedDataParallel(model, device_id=device, use_orig_params=True, ignored_modules=ignored), rank, world
+    names = ("dp", "tp") if kind != "hybrid" else ("copies", "dp")
+    mesh = init_device_mesh(device.type, {"fsdp": (world, 1)}.get(kind, (world // 2, 2)), mesh_dim_names=names)
+    if kind in ("tensor", "2d"):
+        parallelize_module(model, mesh["tp"], {"0": ColwiseParallel(), "3": RowwiseParallel()})
+    if kind == "sequence":
+        plan = {"0": ColwiseParallel(input_layouts=Shard(0)), "3": RowwiseParallel(output_layouts=Shard(0))}
+        parallelize_module(model, mesh["tp"], plan)
+    if kind in ("fsdp", "hybrid", "2d"):
+        ignored = set(model[3].parameters()) if fault == "ignored" else None
+        fully_shard(model, mesh=mesh if kind == "hybrid" else mesh["dp"], ignored_params=ignored)
+    by_rank = kind not in ("tensor", "2d") or fault == "own batches"
+    return (model, rank, world) if by_rank else (model, rank // 2, world // 2)
+
+
+def trains(rank, kind, fault="", on="cpu"):
+    device = torch.device(on, rank if on == "cuda" else None)
+    if on == "cuda":
+        torch.cuda.set_device(device)
+    torch.manual_seed(rank * (fault == "own seed"))
+    model = net(nn.Identity()).to(device)
+    early = torch.optim.SGD(model.parameters(), lr=0.1)  # culprit
+    model, part, parts = shard(model, kind, device, fault)
+    optimizer = early if fault == "early optimizer" else sgd(model)
+    part, parts = (0, 1) if fault == "same batches" else (part, parts)
+    sampler = DistributedSampler(dataset(), parts, part)  # culprit
+    for epoch in range(2):
+        sampler.set_epoch(epoch)
+        for x, y in DataLoader(dataset(), 4, sampler=sampler):
+            step(model, optimizer, x.to(device), y.to(device))
+    if fault == "gathers alone" and rank == 0:
+        model[0].weight.full_tensor().sum().item()  # culprit
+    dist.barrier()
+    with torch.no_grad():
+        return model(torch.ones(4, 6, device=device)).cpu()
+
+
+@pytest.mark.parametrize(
+    ("kind", "world"), [("fsdp", 2), ("fsdp1", 2), ("tensor", 2), ("sequence", 2), ("hybrid", 4), ("2d", 4)]
+)
+def test_sound_sharding_passes_and_stays_bit_identical(kind, world):
+    outcome, plain = run(trains, kind, world=world), run(trains, kind, world=world, watch=None)
+    assert (outcome.errors, outcome.report.findings, outcome.report.not_checked) == ({}, (), ())
+    assert {call.rank for call in outcome.report.calls} == set(range(world))
+    assert all(torch.equal(outcome.values[rank], plain.values[rank]) for rank in range(world))
+
+
+@pytest.mark.parametrize("kind", ["fsdp", "fsdp1", "tensor"])
+def test_sound_sharding_passes_on_virtual_gpus(kind):
+    outcome = run(trains, kind, "", "cuda", watch={"gpus": 2}, backend="nccl")
+    assert (outcome.errors, outcome.report.verdict) == ({}, "passed"), outcome.report
+
+
+@pytest.mark.parametrize(
+    ("kind", "world", "fault", "rule", "words"),
+    [
+        ("fsdp", 2, "same batches", "duplicate-data", "the very same batches"),
+        ("2d", 4, "same batches", "duplicate-data", "the very same batches"),
+        ("tensor", 2, "own batches", "output-mismatch", "the same batch"),
+        ("2d", 4, "own batches", "output-mismatch", "the same batch"),
+        ("fsdp", 2, "early optimizer", "update-mismatch", "0.weight has a gradient"),
+        ("tensor", 2, "early optimizer", "update-mismatch", "after fully_shard"),
+        ("fsdp", 2, "gathers alone", "collective-mismatch", "rank 0 alone"),
+    ],
+)
+def test_faults_are_named_with_their_line(kind, world, fault, rule, words):
+    run(trains, kind, fault, world=world, timeout=3 if fault == "gathers alone" else 30).blames(rule, words)
+
+
+@pytest.mark.parametrize(
+    ("kind", "world", "fault", "words"),
+    [
+        ("fsdp", 2, "ignored", "3.weight was left out of the sharding"),
+        ("fsdp1", 2, "ignored", "3.weight was left out of the sharding"),
+        ("hybrid", 4, "own seed", "differed before the first step"),
+    ],
+)
+def test_what_is_replicated_must_be_equal(kind, world, fault, words):
+    run(trains, kind, fault, world=world).only("rank-drift", words)
+
+
+def shards_equal_layers(rank):
+    model = fully_shard(nn.Sequential(*(nn.Linear(3, 3, bias=False) for _ in range(3))), mesh=init_device_mesh("cpu", (2,)))
+    model(torch.randn(2, 3))
+
+
+def test_the_report_lists_the_shards():
+    first, second = (report := run(shards_equal_layers).report).calls
+    assert [(one.path, one.shape, one.placement, one.chunks) for one in first.parameters + second.parameters] == [
+        ("{0-2}.weight", (3, 3), "shard(0)", ((2, 3), (1, 3)))
+    ]
+    assert "{0-2}.weight  (3, 3)  shard(0)   (2, 3), (1, 3)" in str(report)
+
+
+def pipelined(rank, on):
+    device = torch.device(on, rank if on == "cuda" else None)
+    part = nn.Linear(6, 6).to(device)
+    optimizer = sgd(part)
+    schedule = pipelining.Schedule1F1B(pipelining.PipelineStage(part, rank, 2, device), 2, loss_fn=F.cross_entropy)
+    for x, y in DataLoader(dataset(), 8):
+        optimizer.zero_grad()
+        schedule.step(x.to(device)) if rank == 0 else schedule.step(target=y.to(device))
+        optimizer.step()
+
+
+@pytest.mark.parametrize("options", [{}, {"watch": {"gpus": 2}, "backend": "nccl"}])
+def test_a_pipelines_stages_share_their_batches_and_not_their_weights(options):
+    outcome = run(pipelined, "cuda" if options else "cpu", **options)
+    assert (outcome.errors, outcome.report.verdict) == ({}, "passed"), outcome.report
+    assert {call.rank for call in outcome.report.calls} == {0, 1}
+
+
+@pytest.mark.gpu
+def test_one_nccl_rank_under_fsdp():
+    outcome = run(trains, "fsdp", "", "cuda", world=1, backend="nccl")
+    assert (outcome.errors, outcome.report.verdict) == ({}, "passed"), outcome.report
+    assert outcome.report.calls[0].parameters

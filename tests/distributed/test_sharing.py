@@ -1,0 +1,98 @@
+"""shared-randomness, state-mismatch and shared-file in real jobs."""
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel as DDP
+
+from tests.distributed.jobs import batches, net, run, sgd, step, train
+
+
+def perturbs(rank, how):
+    model = DDP(net(nn.Dropout(0.5 * (how == "dropout"))))
+    optimizer = sgd(model)
+    torch.manual_seed(rank * (how == "own seed"))
+    for x, y in batches():
+        if how in ("one seed", "own seed"):
+            x = x + torch.randn_like(x)  # culprit
+        elif how == "sliced":
+            x = x + torch.randn(8, 6)[rank::2]
+        elif how == "mixup":
+            x = x.lerp(x[torch.randperm(4)], torch.rand(1))
+        elif how == "fixed":
+            x = x + torch.randn(4, 6, generator=torch.Generator().manual_seed(0))
+        step(model, optimizer, x, y)
+
+
+def test_the_same_noise_on_every_rank():
+    run(perturbs, "one seed").blames("shared-randomness", "(4, 6)")
+
+
+@pytest.mark.parametrize("how", ["own seed", "sliced", "mixup", "fixed", "dropout"])
+def test_draws_that_may_be_equal(how):
+    findings = run(perturbs, how).report.findings
+    assert [(found.rule, found.severity) for found in findings] == [("shared-randomness", "info")] * (how == "dropout")
+
+
+class Centre(nn.Module):
+    def __init__(self, how):
+        super().__init__()
+        self.how = how
+        self.register_buffer("mean", torch.zeros(6))
+
+    def forward(self, x):
+        centred, own = x - self.mean, x.mean(0)
+        if self.how == "reduced":
+            dist.all_reduce(own)
+        if self.how == "reduced on use":
+            dist.all_reduce(total := self.mean.clone())
+            centred = x - total
+        if self.how == "rebound":
+            self.mean = self.mean.lerp(own, 0.1)
+        else:
+            self.mean.lerp_(own, 0.1)  # culprit
+        return x if self.how == "only logged" else centred
+
+
+def centres(rank, how):
+    centre = Centre(how)
+    if how == "broadcast":
+        train(batches(), model=DDP(nn.Sequential(centre, net())))
+    else:
+        train((centre(x), y) for x, y in batches())
+
+
+def test_a_buffer_that_each_rank_updates_on_its_own():
+    run(centres, "in place").blames("state-mismatch", "Centre.mean")
+    run(centres, "rebound").only("state-mismatch")
+
+
+@pytest.mark.parametrize("how", ["reduced", "reduced on use", "only logged", "broadcast"])
+def test_buffers_that_are_equal_where_it_matters(how):
+    assert run(centres, how).is_quiet()
+
+
+def writes(rank, folder, how):
+    (folder / "settings").write_text("the same")
+    model = train(batches(epochs=1))
+    if how == "checkpoint":
+        torch.save(model.state_dict(), folder / "best.pt")  # culprit
+    elif how == "results":
+        with open(folder / "scores", "w") as file:  # culprit
+            print(rank, file=file)
+    else:
+        torch.save(model.state_dict(), folder / f"{rank}.pt")
+        with open(folder / "log", "a") as log, open("/dev/null", "w") as nowhere:
+            print(rank, file=log if rank else nowhere)
+
+
+@pytest.mark.parametrize("how", ["checkpoint", "results"])
+def test_ranks_that_write_one_file(tmp_path, how):
+    run(writes, tmp_path, how).blames("shared-file", "ranks 0 and 1")
+
+
+def test_own_files_logs_and_settings_are_no_fault(tmp_path):
+    (found,) = run(writes, tmp_path, "own").report.findings
+    assert (found.severity, found.message) == ("info", "ranks 0 and 1 each write the file settings")

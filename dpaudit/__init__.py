@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from dpaudit.api.audit import assert_parallel_safe, audit
     from dpaudit.api.compare_devices import compare_devices
+    from dpaudit.api.compare_script import compare_script
     from dpaudit.api.watch import watch
     from dpaudit.api.wrap import get_report, unwrap, wrap
     from dpaudit.dp.data_parallel import DataParallel
@@ -22,6 +23,7 @@ __all__ = [
     "assert_parallel_safe",
     "audit",
     "compare_devices",
+    "compare_script",
     "get_report",
     "unwrap",
     "watch",
@@ -38,6 +40,7 @@ _HOMES = {
     "assert_parallel_safe": "api.audit",
     "audit": "api.audit",
     "compare_devices": "api.compare_devices",
+    "compare_script": "api.compare_script",
     "get_report": "api.wrap",
     "unwrap": "api.wrap",
     "watch": "api.watch",

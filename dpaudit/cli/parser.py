@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import shlex
 from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from pathlib import Path
@@ -32,6 +33,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     commands = parser.add_subparsers(dest="command", required=True, title="commands")
     for name, summary, add_options in (
         ("run", "run a script and audit every DataParallel and DDP model that it calls", job_options),
+        ("compare", "run a script on several devices and on one, and compare the training", _compare),
         ("check", "audit one model on random inputs of given shapes", _check),
         ("show", "print a saved report", _show),
         ("explain", "explain a rule, or list them all", _explain),
@@ -50,6 +52,17 @@ def job_options(parser: argparse.ArgumentParser) -> None:
     add("--steps", type=_positive, metavar="N", help="end the script after N audited calls")
     add("--check-ops", action="store_true", help="check indices and values before each risky operation")
     _report_options(parser)
+
+
+def _compare(parser: argparse.ArgumentParser) -> None:
+    job_options(parser)
+    parser.add_argument(
+        "--one-device-args",
+        type=_typed(lambda text: tuple(shlex.split(text))),
+        default=(),
+        metavar="'ARGS'",
+        help="further arguments for the run on one device: --one-device-args='--batch-size 64'",
+    )
 
 
 def _check(parser: argparse.ArgumentParser) -> None:

@@ -102,6 +102,17 @@ class Layer:
     parameters: int
 
 
+@dataclass(frozen=True)
+class Step:
+    """One optimizer step of a compared script. Each pair is for several devices, then one; None is not finite."""
+
+    step: int
+    loss: tuple[float | None, ...]
+    gradient_norm: tuple[float | None, ...]
+    learning_rate: tuple[float | None, ...]
+    differs: bool = False
+
+
 @dataclass(frozen=True, repr=False)
 class Results:
     """A report's data, without its ways of showing itself."""
@@ -111,6 +122,7 @@ class Results:
     not_checked: tuple[NotChecked, ...] = ()
     layers: tuple[Layer, ...] = ()
     compared: str = ""  # the line under the verdict, where the calls do not say all that was compared
+    steps: tuple[Step, ...] = ()  # a sample, if there were many
 
     @property
     def undecided(self) -> tuple[NotChecked, ...]:

@@ -72,6 +72,6 @@ def test_private_torch_names_stand_in_one_package():
 
 
 def test_the_public_names():
-    functions = "assert_parallel_safe audit compare_devices get_report unwrap watch wrap"
+    functions = "assert_parallel_safe audit compare_devices compare_script get_report unwrap watch wrap"
     assert dir(dpaudit) == f"AuditError AuditWarning DataParallel Finding Report {functions}".split()
     assert all(getattr(dpaudit, name).__doc__ for name in dir(dpaudit))

@@ -1,0 +1,52 @@
+"""Compares a whole script on several devices with the same script on one. Does not import torch."""
+
+import os
+from collections.abc import Iterable
+
+from dpaudit.api import options
+from dpaudit.compare.runs import Comparison
+from dpaudit.processes.plan import Plan, Script
+from dpaudit.report.report import Report
+
+
+def compare_script(
+    script: str | os.PathLike[str],
+    args: Iterable[object] = (),
+    *,
+    gpus: int | None = None,
+    ranks: int | None = None,
+    one_device_args: Iterable[object] = (),
+    steps: int | None = None,
+    ignore: str | Iterable[str] = (),
+) -> Report:
+    """Run a script on several devices and on one, in processes of their own, as ``dpaudit compare`` does.
+
+    If the script fails, the report is not ``ok``, and says why.
+
+    Args:
+        script: the path of a Python file.
+        args: its command-line arguments.
+        gpus: give it this many virtual GPUs.
+        ranks: start this many processes, as torchrun would.
+        one_device_args: further arguments for the run on one device.
+        steps: end the script after this many calls of a parallel model.
+        ignore: rule names, each optionally narrowed to a path or module.
+    """
+    if not os.path.isfile(path := os.fspath(script)):
+        raise FileNotFoundError(f"there is no script {path!r}")
+    gpus = None if gpus is None else options.device_count("gpus", gpus)
+    ranks = None if ranks is None else options.device_count("ranks", ranks)
+    plan = Plan(
+        gpus, steps=None if steps is None else options.batch_size("steps", steps), ignore=options.Ignore(ignore)
+    )
+    words, extra = _words("args", args), _words("one_device_args", one_device_args)
+    outcome = Comparison(Script(path, words), plan, ranks, extra).run()
+    if outcome.interrupted:
+        raise KeyboardInterrupt
+    return outcome.report
+
+
+def _words(name: str, values: Iterable[object]) -> tuple[str, ...]:
+    if isinstance(values, str | bytes) or not isinstance(values, Iterable):
+        raise TypeError(f'{name} must be a list of words, such as ["--epochs", 1], not {type(values).__name__}')
+    return tuple(map(str, values))

@@ -1,0 +1,87 @@
+"""Fixes, in the terms of the framework in use. Does not import torch."""
+
+from dpaudit.compare.evidence import CHANCE, Evidence, GradientGap
+
+ORIGINS = {
+    "values": "this is the first line whose result is not what one device computes",
+    "scale": "the factor comes in at this line",
+    "edit": "when backward ends the ranks' gradients still average to one device's; this line then changes them",
+    "backward": "no result on the way to this backward was seen to differ",
+}
+
+
+def _framework(evidence: Evidence) -> str:
+    if evidence.libraries & {"lightning", "pytorch_lightning"}:
+        return "lightning"
+    if "transformers.trainer" in evidence.libraries:
+        return "trainer"
+    if evidence.ranks == 1:
+        return "data_parallel"
+    return "accelerate" if "accelerate" in evidence.libraries else "torch"
+
+
+def _sum_over_ranks(evidence: Evidence) -> str:
+    return {
+        "lightning": 'self.trainer.strategy.reduce(value, reduce_op="sum")',
+        "trainer": 'self.accelerator.reduce(value, "sum")',
+        "accelerate": 'accelerator.reduce(value, "sum")',
+    }.get(_framework(evidence), "dist.all_reduce(value)")
+
+
+def for_gradient(gap: GradientGap, evidence: Evidence, only_short: bool) -> str:
+    if evidence.ranks == 1:
+        if gap.factor and not only_short:
+            return "DataParallel returns one value for each GPU: take the mean of means, and the sum of sums"
+        return "return a value for each sample from the model, and reduce those outside DataParallel"
+    if only_short:
+        return "weigh each rank's loss by its share of the samples, or drop the last batch"
+    if gap.origin.kind == "edit":
+        if gap.factor:
+            return "sum the gradients over the ranks, and divide them by the world size exactly once"
+        return "average the gradients over the ranks first, and clip or edit them afterwards"
+    if gap.factor and not gap.others:
+        if gap.factor < 1:
+            return (
+                "DDP averages the gradients already: call backward on this rank's own mean, and reduce only a "
+                "detached copy for the log; multiply a summed loss by the world size"
+            )
+        return "DDP averages the gradients: do not also sum the loss over the ranks, or multiply it by their number"
+    if gap.origin.kind == "backward":
+        return "average every parameter's gradient over the ranks, and pool tensors by a gather that has a backward"
+    return f"take statistics and counts over the global batch: sum their parts with {_sum_over_ranks(evidence)}"
+
+
+def for_state(evidence: Evidence) -> str:
+    if evidence.ranks == 1:
+        return "update it outside DataParallel, from the gathered outputs"
+    return f"update it from the global batch: sum the ranks' parts with {_sum_over_ranks(evidence)} first"
+
+
+def for_schedule(evidence: Evidence, has_other_pace: bool) -> str:
+    if has_other_pace and _framework(evidence) == "accelerate":
+        return (
+            "a prepared scheduler steps once for each process: multiply its warm-up and total steps by "
+            "accelerator.num_processes, or leave it out of prepare()"
+        )
+    if has_other_pace:
+        return "step the scheduler once for each optimizer step, however many devices there are"
+    if _framework(evidence) == "lightning":
+        return "size the schedule by self.trainer.estimated_stepping_batches"
+    return "size the schedule by the sharded loader's length, and drive it only by figures that all ranks share"
+
+
+def for_figure(evidence: Evidence) -> str:
+    return {
+        "lightning": "log it with self.log(..., sync_dist=True), or use a torchmetrics metric",
+        "trainer": "compute it in compute_metrics, which is given all the ranks' predictions",
+        "accelerate": "compute it from accelerator.gather_for_metrics((predictions, labels))",
+        "data_parallel": "compute it from the gathered outputs, and weigh any value for each GPU by its samples",
+    }.get(_framework(evidence), "sum the totals and the counts with dist.all_reduce, and divide afterwards")
+
+
+def for_unequal(reason: str) -> str:
+    if reason == CHANCE:
+        return "draw for each sample with torch's generators, or switch that randomness off for the comparison"
+    return (
+        "give one device the global batch size, or the same padding, with the script's arguments or --one-device-args"
+    )

@@ -1,0 +1,318 @@
+"""Gives the reference's loaders the ranks' batches, joined into global ones."""
+
+import weakref
+from collections import Counter, deque
+from collections.abc import Hashable, Iterator, Sequence, Sized
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import count, islice
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, default_collate
+
+from dpaudit.compare import rows
+from dpaudit.compare.feed import Feed, HostRandomness, here
+from dpaudit.compare.rows import Rows
+from dpaudit.compare.tape import Event, Writer
+from dpaudit.core import numerics, trees
+from dpaudit.core.torch_private import ops
+from dpaudit.observe.loaders import LoaderPass, columns, nested_samplers
+
+UNJOINABLE = "the ranks' batches have shapes that cannot be joined into one"
+
+Name = tuple[Hashable, Hashable]  # of a dataset: by the line that first gave it a loader, and failing that by its class
+
+
+class Datasets:
+    """Frameworks replace the script's loaders on several devices, and keep its datasets."""
+
+    def __init__(self) -> None:
+        self._names: weakref.WeakKeyDictionary[DataLoader[Any], Name] = weakref.WeakKeyDictionary()
+        self._counts: Counter[Hashable] = Counter()
+
+    def name(self, loader: DataLoader[Any]) -> Name:
+        if loader not in self._names:
+            known = next((name for other, name in list(self._names.items()) if other.dataset is loader.dataset), None)
+            if known is None:
+                self._counts.update([place := here(), kind := type(loader.dataset).__name__])
+                known = (place, self._counts[place]), (kind, self._counts[kind])
+            self._names[loader] = known
+        return self._names[loader]
+
+
+@dataclass
+class PassFacts:
+    number: int
+    dataset: Name
+    length: int | None  # in batches
+    samples: int | None  # in the dataset
+    trained: bool = False
+
+
+class _BatchFacts(NamedTuple):
+    indices: list[Any] | None
+    randomness: HostRandomness
+
+
+def _length(thing: Any) -> int | None:
+    with suppress(TypeError, NotImplementedError):
+        return len(thing)
+    return None
+
+
+def _listed(indices: Any) -> list[Any] | None:
+    indices = indices.tolist() if isinstance(indices, Tensor | np.ndarray) else indices
+    if not isinstance(indices, list):
+        return None
+    indices = [int(index) if hasattr(index, "__index__") else index for index in indices]
+    return indices if all(isinstance(index, Hashable) for index in indices) else None
+
+
+class RecordedPasses:
+    def __init__(self, tape: Writer, datasets: Datasets) -> None:
+        self._tape, self._datasets = tape, datasets
+        self._facts: weakref.WeakKeyDictionary[LoaderPass, PassFacts] = weakref.WeakKeyDictionary()
+        self._drawn: weakref.WeakKeyDictionary[LoaderPass, deque[Any]] = weakref.WeakKeyDictionary()
+        self._numbers = count()
+        self._feeding: dict[LoaderPass, None] = {}  # since the last backward
+
+    def drew(self, loader_pass: LoaderPass, indices: Any) -> None:
+        self._drawn.setdefault(loader_pass, deque()).append(_listed(indices))
+
+    def measured(self, loader: DataLoader[Any], length: int) -> None:
+        self._tape.add("length", (self._datasets.name(loader), length), lasting=True)
+
+    def _facts_of(self, loader_pass: LoaderPass) -> PassFacts | None:
+        if loader_pass not in self._facts and (loader := loader_pass.loader) is not None:
+            length = _length(loader) if loader_pass.is_stream else loader_pass.length
+            facts = PassFacts(next(self._numbers), self._datasets.name(loader), length, _length(loader.dataset))
+            self._facts[loader_pass] = facts
+            self._tape.add("pass", facts, lasting=True)
+        return self._facts.get(loader_pass)
+
+    def delivered(self, loader_pass: LoaderPass, batch: Any) -> HostRandomness:
+        randomness = HostRandomness()
+        if facts := self._facts_of(loader_pass):
+            drawn = self._drawn.get(loader_pass)
+            indices = drawn.popleft() if drawn else None
+            self._tape.add(("batch", facts.number), _BatchFacts(indices, randomness), [batch], lasting=True)
+            if torch.is_grad_enabled():
+                self._feeding.pop(loader_pass, None)
+                self._feeding[loader_pass] = None
+        return randomness
+
+    def stopped(self, loader_pass: LoaderPass) -> None:
+        if facts := self._facts_of(loader_pass):
+            self._tape.add(("batch", facts.number), None, lasting=True)
+
+    def evaluated(self) -> None:
+        """A pass that has ended, and whose batches a model was called on without a gradient, trained nothing."""
+        self._feeding = {one: None for one in self._feeding if one.is_open or one.batches == 1}
+
+    def backward(self) -> None:
+        feeding, self._feeding = list(self._feeding), {}
+        for loader_pass in feeding:
+            # A prefetcher meets the end of a short pass before the script has its first batch.
+            if loader_pass.is_open or (loader_pass is feeding[-1] and loader_pass.batches <= 2):
+                self._facts[loader_pass].trained = True
+
+
+@dataclass
+class ReplayedPass:
+    """The ranks' passes that stand for one of the reference's."""
+
+    loader: DataLoader[Any]
+    sampler: Any
+    facts: dict[int, PassFacts]  # by rank
+    own: Iterator[Any]  # the indices that the reference would have read
+    ended: set[int] = field(default_factory=set)
+    seen: set[Any] = field(default_factory=set)
+    batches: int = 0
+    usual: int = 0
+    repeatable: bool = True  # loading the same indices again gives the same batch
+
+    @property
+    def trained(self) -> bool:
+        return any(facts.trained for facts in self.facts.values())
+
+    @property
+    def shares_dataset(self) -> bool:
+        own = _length(self.loader.dataset)
+        return own is not None and all(facts.samples == own for facts in self.facts.values())
+
+    def fetch(self, indices: list[Any]) -> Any:
+        dataset: Any = self.loader.dataset
+        many = getattr(dataset, "__getitems__", None)
+        return self.loader.collate_fn(many(indices) if many else [dataset[index] for index in indices])
+
+
+class Batches:
+    def __init__(self, feed: Feed, datasets: Datasets) -> None:
+        self._feed, self._datasets = feed, datasets
+        self._passes: weakref.WeakKeyDictionary[LoaderPass, ReplayedPass | None] = weakref.WeakKeyDictionary()
+        self._lengths: weakref.WeakKeyDictionary[DataLoader[Any], int | None] = weakref.WeakKeyDictionary()
+
+    def _total(self, passes: Sequence[PassFacts]) -> int | None:
+        lengths = [facts.length for facts in passes if facts.length is not None]
+        is_dealt = self._feed.deals and any(facts.trained for facts in passes)
+        return (sum if is_dealt else max)(lengths) if lengths else None
+
+    def length(self, loader: DataLoader[Any], own: int) -> int:
+        """How many global batches the ranks make of this loader's dataset."""
+        feed, name = self._feed, self._datasets.name(loader)
+        known = self._lengths.get(loader)
+        ranks = range(feed.tape.world)
+        passes = [[event.facts for events in feed.tape.lasting("pass", rank) for event in events] for rank in ranks]
+        asked = [event.facts for events in feed.tape.lasting("length", 0) for event in events]
+        for way in (0, 1):
+            firsts = [next((one for one in rank if one.dataset[way] == name[way]), None) for rank in passes]
+            if (total := self._total([facts for facts in firsts if facts])) is not None and known is None:
+                if total < own and (share := total * round(own / total) / own - 1) > 0:
+                    feed.evidence.loose_length = max(feed.evidence.loose_length, share)
+                known = self._lengths[loader] = total
+        if known is None:
+            return next((length for dataset, length in reversed(asked) if dataset[0] == name[0]), own)
+        return known
+
+    def replayed(self, loader_pass: LoaderPass) -> ReplayedPass | None:
+        """None where no rank made such a pass."""
+        if loader_pass not in self._passes and (loader := loader_pass.loader) is not None:
+            self._passes[loader_pass] = None
+            tape, name = self._feed.tape, self._datasets.name(loader)
+            for way in (0, 1):
+                found = [tape.find("pass", r, lambda p: p.dataset[way] == name[way]) for r in range(tape.world)]  # noqa: B023
+                if facts := {event.rank: event.facts for event in found if event}:
+                    own = (index for batch in loader_pass.sampler for index in _listed(batch) or ())
+                    self._passes[loader_pass] = ReplayedPass(loader, loader_pass.sampler, facts, own)
+                    self._lengths[loader] = self._total(list(facts.values()))
+                    break
+        return self._passes.get(loader_pass)
+
+    def _next_events(self, replayed: ReplayedPass) -> list[Event]:
+        ranks = sorted(replayed.facts)
+        is_dealt = self._feed.deals and replayed.trained
+        turn = replayed.batches % len(ranks) if is_dealt else 0
+        events: list[Event] = []
+        for rank in ranks[turn:] + ranks[:turn]:
+            if rank not in replayed.ended and not (is_dealt and events):
+                key = "batch", replayed.facts[rank].number
+                event = self._feed.tape.find(key, rank, lambda _: True, ahead=True)
+                if event is None or event.facts is None:
+                    replayed.ended.add(rank)
+                else:
+                    events.append(event)
+        return events
+
+    def next(self, replayed: ReplayedPass) -> list[Any]:
+        """The next global batch in a list, which is empty at the end."""
+        feed = self._feed
+        if not (events := self._next_events(replayed)):
+            return []
+        replayed.batches += 1
+        pieces, indices = [event.value[0] for event in events], [event.facts.indices for event in events]
+        with ops.unobserved():
+            if all(numerics.same_values(piece, pieces[0], 0) for piece in pieces[1:]):
+                del pieces[1:], indices[1:]  # the loader is not sharded
+            sizes = [len(own) if own else _rows_in(piece) for own, piece in zip(indices, pieces, strict=True)]
+        known = replayed.shares_dataset and all(indices) and (len(pieces) == 1 or indices[0] != indices[1])
+        flat = [index for own in indices for index in own] if known else []
+        order = None
+        if known and replayed.trained:
+            order = rows.order_of(list(islice(replayed.own, len(flat))), flat) if len(pieces) > 1 else None
+        elif known:
+            if unread := self._unread(replayed, flat):
+                pieces, indices, sizes = [*pieces, replayed.fetch(unread)], [*indices, unread], [*sizes, len(unread)]
+                flat += unread
+            order = self._without_repeats(replayed, flat) if len(replayed.facts) > 1 else None
+            replayed.seen.update(flat)
+            if order == ():
+                return self.next(replayed)
+        feed.rows = Rows(tuple(sizes), order)
+        if replayed.trained:
+            replayed.usual = max(replayed.usual, sum(sizes))
+            feed.is_loaded, feed.is_short = True, feed.is_short or sum(sizes) < replayed.usual
+            asked = next(filter(None, (getattr(s, "batch_size", 0) for s in nested_samplers(replayed.sampler))), 0)
+            feed.evidence.enlarged |= len(pieces) > 1 and sum(sizes) > asked
+        batch = self._joined(replayed, pieces, indices if known else None)
+        events[0].facts.randomness.restore()
+        return [batch]
+
+    def _unread(self, replayed: ReplayedPass, flat: list[Any]) -> list[Any]:
+        """At the last batch of an evaluation: the samples that one device reads, if it reads all, and no rank did."""
+        if replayed.batches != self._total(list(replayed.facts.values())):
+            return []
+        own = set(islice(replayed.own, (samples := len(replayed.loader.dataset)) + 1))  # type: ignore[arg-type]
+        return sorted(own - replayed.seen - set(flat)) if len(own) == samples else []
+
+    @staticmethod
+    def _without_repeats(replayed: ReplayedPass, flat: list[Any]) -> tuple[int, ...] | None:
+        """One device evaluates without the samples that pad the ranks' shards to one length."""
+        first = {index: at for at, index in reversed(list(enumerate(flat))) if index not in replayed.seen}
+        return None if len(first) == len(flat) else tuple(sorted(first.values()))
+
+    def _joined(self, replayed: ReplayedPass, pieces: list[Any], indices: list[Any] | None) -> Any:
+        layout = self._feed.rows
+        if len(pieces) == 1 and layout.order is None:
+            return pieces[0]
+        whole = None
+        if indices and replayed.loader.collate_fn is not default_collate:
+            # Only the script's own function knows how to pad and to number the samples of a larger batch.
+            flat = [index for own in indices for index in own]
+            whole = replayed.fetch([flat[at] for at in layout.order or range(len(flat))])
+            replayed.repeatable = replayed.repeatable and all(
+                numerics.same_values(replayed.fetch(own), piece, 0) for own, piece in zip(indices, pieces, strict=True)
+            )
+            if replayed.repeatable:
+                return whole
+        try:
+            with ops.unobserved():
+                return _merged(pieces, whole, layout)
+        except (RuntimeError, KeyError, IndexError):
+            self._feed.unequal = UNJOINABLE
+            self._feed.rows = Rows()
+            return pieces[0] if whole is None else whole
+
+
+def _rows_in(batch: Any) -> int:
+    return next(map(len, columns(batch)), 0)
+
+
+def _merged(pieces: list[Any], whole: Any, layout: Rows) -> Any:
+    """One value from the ranks'. ``whole`` has its form, if that is known, but other random values."""
+    first = pieces[0]
+    if isinstance(first, np.ndarray) and first.dtype.kind in "biufc":
+        form = None if whole is None else torch.as_tensor(whole)
+        return _merged([torch.as_tensor(piece) for piece in pieces], form, layout).numpy()
+    if isinstance(first, Tensor) and first.ndim:
+        shapes = [piece.shape for piece in pieces]
+        if whole is not None:
+            axis = rows.batch_axis(shapes, whole.shape, layout)
+        else:
+            axes = range(first.ndim)
+            axis = next((at for at in axes if tuple(shape[at] for shape in shapes) == layout.sizes), None)
+        if axis is None and rows.all_equal(pieces):
+            return first if whole is None else whole
+        places = rows.best_positions([shape[axis or 0] for shape in shapes], layout, (), None)
+        return rows.joined(pieces, axis or 0, places, None if axis is None else whole)
+    if isinstance(first, list | tuple | np.ndarray) and _has_samples(pieces, whole, layout):
+        items = [item for piece in pieces for item in piece]
+        items = [items[at] for at in layout.order or range(len(items))]
+        return np.array(items) if isinstance(first, np.ndarray) else type(first)(items)
+    parts, forms = [dict(trees.children(piece)) for piece in pieces], dict(trees.children(whole))
+    if not parts[0]:
+        return first if whole is None else whole
+    return trees.rebuilt(
+        first, {key: _merged([part[key] for part in parts], forms.get(key), layout) for key in parts[0]}
+    )
+
+
+def _has_samples(pieces: list[Any], whole: Any, layout: Rows) -> bool:
+    """Whether these lists have an item for each sample, rather than for each field."""
+    if tuple(map(len, pieces)) != layout.sizes or hasattr(pieces[0], "_fields"):
+        return False
+    if isinstance(whole, Sized):
+        return len(whole) != len(pieces[0]) or len(layout.order or ()) == len(whole)
+    return all(len(column) != layout.sizes[0] or column is pieces[0] for column in columns(pieces[0]))

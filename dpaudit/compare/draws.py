@@ -1,0 +1,164 @@
+"""Gives the reference the ranks' random draws, and makes its BatchNorm see their chunks of the batch."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from itertools import islice
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from dpaudit.compare import rows
+from dpaudit.compare.evidence import CHANCE
+from dpaudit.compare.feed import Feed
+from dpaudit.compare.tape import Event, Writer
+from dpaudit.core import frames
+from dpaudit.core.torch_private import common, ops
+from dpaudit.core.torch_private import distributed as private
+
+_PASSING_ON = ("dpaudit.", "torch._", "torch.overrides", "torch.utils._")
+_NORM = "batch_norm"
+
+
+class _Facts(NamedTuple):
+    shape: tuple[int, ...]
+    marks: Tensor | None
+
+
+def is_for_the_step(name: str, drawn: Tensor) -> bool:
+    """Starting weights are passed on whole, and loaders' seeds do not matter as their batches are."""
+    if name == "random_" and not drawn.ndim:
+        return False
+    return private.is_plain(drawn) and all(frame.f_globals.get("__name__") != "torch.nn.init" for frame in _callers())
+
+
+def _callers() -> Iterator[FrameType]:
+    """The nearest few, which are the same in a replica's thread as in the script's."""
+    return islice((f for f in frames.outwards() if not f.f_globals.get("__name__", "").startswith(_PASSING_ON)), 3)
+
+
+def _key(name: str, drawn: Tensor) -> Hashable:
+    """No line is part of it: a replica's thread has none of the script's frames."""
+    return "draw", name, drawn.ndim, torch.is_grad_enabled()
+
+
+def _marks(tensor: Tensor) -> Tensor:
+    """A number for each row, by which it is known again in the other run."""
+    return tensor.detach().reshape(len(tensor), -1).sum(1, dtype=torch.float32).cpu()
+
+
+def _marks_near(drawn: Tensor) -> Tensor | None:
+    """Those of the nearest argument with as many rows as the draw, such as dropout's input."""
+    for frame in _callers() if drawn.ndim and drawn.numel() else ():
+        arguments: list[Any] = list(map(frame.f_locals.get, frame.f_code.co_varnames[: frame.f_code.co_argcount]))
+        for value in filter(private.is_plain, arguments):
+            if (
+                value is not drawn
+                and value.shape[:1] == drawn.shape[:1]
+                and value.is_floating_point()
+                and value.numel()
+            ):
+                return _marks(value)
+    return None
+
+
+def record_draw(tape: Writer, name: str, drawn: Tensor, replica: int) -> None:
+    if not common.in_backward():  # a checkpoint repeats its draws, and the reference its own
+        key = _key(name, drawn)
+        with ops.unobserved():
+            facts = _Facts(tuple(drawn.shape), _marks_near(drawn))
+            tape.add(key, facts, drawn.bool() if name == "bernoulli_" else drawn, replica)
+
+
+def record_norm(tape: Writer, values: Tensor, replica: int) -> None:
+    if not common.in_backward():
+        key = _key(_NORM, values)
+        with ops.unobserved():
+            tape.add(key, _Facts(tuple(values.shape), _marks(values)), replica=replica)
+
+
+class Draws:
+    def __init__(self, feed: Feed) -> None:
+        self._feed = feed
+        self._made: dict[Hashable, Any] = {}  # since the last backward, for checkpoints to repeat
+
+    def forget(self) -> None:
+        self._made.clear()
+
+    def _events(self, key: Hashable, shape: Sequence[int]) -> list[Event]:
+        """While it deals, a batch that is not for training is still joined."""
+        heads = self._feed.tape.heads(key)
+        is_joined = len(heads) > 1 and all(event.facts.shape[:1] != tuple(shape[:1]) for event in heads)
+        return self._feed.tape.take(key) if is_joined and not torch.is_grad_enabled() else self._feed.take(key)
+
+    def replace(self, name: str, drawn: Tensor, state: Tensor, in_model: bool) -> None:
+        """``state`` is the generator's, before the draw."""
+        memo = name, state.numpy().tobytes(), drawn.shape
+        if common.in_backward():
+            value = self._made.get(memo)
+        else:
+            events = self._events(_key(name, drawn), drawn.shape)
+            with ops.unobserved():
+                value = self._made[memo] = self._joined(name, drawn, events, in_model) if events else None
+            if value is None and in_model and torch.is_grad_enabled():
+                self._feed.unequal = CHANCE
+            if not torch.is_grad_enabled():
+                self._made.pop(memo)
+        if value is not None:
+            with ops.unobserved():
+                if value.shape != drawn.shape:
+                    drawn.resize_(value.shape)
+                drawn.copy_(value)
+
+    def _joined(self, name: str, drawn: Tensor, events: list[Event], in_model: bool) -> Tensor | None:
+        feed = self._feed
+        pieces, shape = [event.value for event in events], tuple(drawn.shape)
+        if pieces[0].shape == shape and (len(pieces) == 1 or len(feed.rows.order or ()) not in shape[:1]):
+            lengths = tuple(len(piece) for piece in pieces if piece.ndim)
+            if rows.all_equal(pieces):
+                return pieces[0]
+            if in_model or not feed.is_loaded or lengths != feed.rows.sizes:  # not one for each sample
+                if in_model or feed.is_loaded or drawn.numel() == 1:
+                    feed.unequal = CHANCE
+                return pieces[0]
+            shape = (len(feed.rows.order or range(sum(lengths))), *shape[1:])  # sized by the batch size of one rank
+        if (axis := rows.batch_axis([piece.shape for piece in pieces], shape, feed.rows)) is None:
+            feed.unequal = CHANCE if feed.is_loaded else feed.unequal
+            return None
+        marks = [event.facts.marks for event in events]
+        own = _marks_near(drawn) if axis == 0 and shape == drawn.shape else None
+        places = rows.best_positions([piece.shape[axis] for piece in pieces], feed.rows, marks, own)
+        if name == "randperm":
+            starts = torch.tensor([0, *map(len, pieces)]).cumsum(0)
+            partners = torch.cat([piece + start for piece, start in zip(pieces, starts, strict=False)])
+            return places.argsort()[partners[places]] if len(places) == len(partners) else None
+        return rows.joined(pieces, axis, places, drawn if shape == drawn.shape else None)
+
+    def chunks(self, values: Tensor) -> list[Tensor | None]:
+        """The rows that each device normalised together. The first one's statistics are kept; None stands for a gap."""
+        with ops.unobserved():
+            own = _marks(values)
+            memo = _NORM, own.numpy().tobytes()
+        if common.in_backward():
+            return self._made.get(memo, [])
+        events = self._events(_key(_NORM, values), values.shape)
+        lengths = [event.facts.shape[0] for event in events]
+        chunks: list[Tensor | None] = []
+        if events and sum(lengths) == len(values) and (len(events) > 1 or events[0].rank):
+            with ops.unobserved():
+                places = rows.best_positions(lengths, self._feed.rows, [event.facts.marks for event in events], own)
+                if len(places) == len(values):
+                    chunks = [None] * bool(events[0].rank) + list(places.argsort().split(lengths))
+        self._made[memo] = chunks
+        return chunks
+
+
+def normalise_by_chunk(batch_norm: Callable[..., Tensor], chunks: list[Tensor | None], *args: Any) -> Tensor:
+    """``args`` are those of ``torch.batch_norm``."""
+    values, weight, bias, mean, variance, *rest = args
+    results = [
+        batch_norm(values[chunk], weight, bias, *((None, None) if at else (mean, variance)), *rest)
+        for at, chunk in enumerate(chunks)
+        if chunk is not None
+    ]
+    return torch.cat(results)[torch.cat([chunk for chunk in chunks if chunk is not None]).argsort()]

@@ -1,0 +1,27 @@
+"""What the processes of the two runs enter. The command imports this without torch."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from dpaudit.api.session import Session
+from dpaudit.compare.files import private_view
+from dpaudit.compare.folder import Folder
+
+__tracebackhide__ = True
+
+
+@contextmanager
+def on_many(folder: Folder, view: Path, shared: tuple[str, ...], session: Session) -> Iterator[None]:
+    from dpaudit.compare.recorder import recording
+
+    with private_view(view, shared), recording(folder, session):
+        yield
+
+
+@contextmanager
+def on_one(folder: Folder, view: Path, shared: tuple[str, ...], deals: bool, session: Session) -> Iterator[None]:
+    from dpaudit.compare.reference import following
+
+    with private_view(view, shared), following(folder, deals, session):
+        yield

@@ -1,0 +1,75 @@
+"""Where the reference stands on the tape, which all its parts share."""
+
+import functools
+import random
+import zlib
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+
+from dpaudit.compare.evidence import Evidence
+from dpaudit.compare.folder import Folder
+from dpaudit.compare.rows import Rows
+from dpaudit.compare.tape import Event, Reader
+from dpaudit.core import frames
+from dpaudit.report.records import Location
+
+_location = functools.lru_cache(4096)(frames.location)
+
+
+def here() -> Location | None:
+    return _location(frames.current_site())
+
+
+class HostRandomness:
+    """The state of Python's and NumPy's global generators, whose draws are not seen one by one."""
+
+    def __init__(self) -> None:
+        numpy: Any = np.random.get_state()
+        self._states = random.getstate(), numpy
+        self.token = hash((self._states[0][1], numpy[2:4], zlib.crc32(numpy[1])))
+
+    def restore(self) -> None:
+        random.setstate(self._states[0])
+        np.random.set_state(self._states[1])
+
+    @staticmethod
+    def seed(seed: int) -> None:
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
+
+
+class Feed:
+    def __init__(self, folder: Folder, deals: bool) -> None:
+        """If it ``deals``, the script accumulates more batches on one device, and gets the ranks' one after another."""
+        self.tape = Reader(folder)
+        self.evidence = Evidence()
+        self.deals = deals
+        self.rows = Rows()  # of the latest batch
+        self.is_loaded = False  # a loader gives the training batches
+        self.is_short = False
+        self.backwards = 0  # in this window
+        self.unequal = ""  # why this window's step may differ by right
+
+    @property
+    def step(self) -> int:
+        return self.tape.number + 1
+
+    @property
+    def expected_backwards(self) -> int:
+        counts = [window.backwards for window in self.tape.windows]
+        return sum(counts) if self.deals else max(counts)
+
+    @property
+    def dealt_rank(self) -> int | None:
+        """The rank whose batch the reference is working on, if it takes them in turn."""
+        is_training = self.deals and self.backwards < self.expected_backwards
+        return self.backwards % self.tape.world if is_training else None
+
+    def take(self, key: Hashable) -> list[Event]:
+        return self.tape.take(key, self.dealt_rank)
+
+    def advance(self) -> None:
+        self.backwards, self.unequal, self.is_short = 0, "", False
+        self.tape.advance()

@@ -1,0 +1,228 @@
+"""The numbers that a script reports, and which of them are the results of an evaluation."""
+
+import math
+import re
+import weakref
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from dpaudit.compare import entries
+from dpaudit.compare.evidence import FigureGap, Pair, note
+from dpaudit.compare.feed import Feed, here
+from dpaudit.compare.tape import Writer
+from dpaudit.core import frames
+from dpaudit.core.torch_private import common, ops
+from dpaudit.core.torch_private import distributed as private
+from dpaudit.observe.loaders import LoaderPass
+from dpaudit.report.records import Location, NotChecked
+from dpaudit.virtual.tags import tag_carrier
+
+MOST_FIGURES = 64  # of one report
+MOST_SAMPLES = 100_000
+EXITS = frozenset(["item", "tolist", "numpy", "__array__", "__float__", "__int__", "__format__", "__repr__"])
+
+_WORD_OR_NUMBER = re.compile(
+    r"(?P<clock>\d+(:\d\d)+(\.\d+)?)|(?P<word>[^\W\d][\w@/.-]*)|(?P<number>-?\d+(\.(?P<decimals>\d+))?(e(?P<power>[-+]?\d+))?)"
+)
+_FILLERS = ("tensor", "np.float32", "np.float64", "is", "of")
+# For results that left torch as arrays and came back as numbers, only their label can tell what they are.
+_RESULT = re.compile(r"val|eval|test|dev|acc|f1|auc|precision|recall|iou|bleu|rouge", re.IGNORECASE)
+_NO_RESULT = re.compile(r"train|time|(?<![a-z])(sec|took|eta|lr|rank|epoch|step)|per_s|speed|mem", re.IGNORECASE)
+
+_SOURCE = "dpaudit_source"
+EVALUATION, TRAINING = 1, 2  # what a tensor was computed from; the larger wins
+
+
+class Figure(NamedTuple):
+    label: str
+    value: float
+    unit: float = 0.0  # of its last printed digit
+
+
+def in_text(text: str) -> Iterator[Figure]:
+    words: deque[str] = deque(maxlen=2)
+    is_used = False
+    for token in _WORD_OR_NUMBER.finditer(text[:4096]):
+        if token["word"] and token["word"] not in _FILLERS:
+            if is_used:
+                words.clear()
+            words.append(token["word"])
+            is_used = False
+        elif token["number"]:
+            is_used = True
+            power = int(token["power"] or 0) - len(token["decimals"] or "")
+            yield Figure(" ".join(words), float(token["number"]), 10.0 ** min(power, 300))
+
+
+def in_values(values: Sequence[Any]) -> Iterator[Figure]:
+    return (figure for value in values for figure in _in_value(value))
+
+
+def _in_value(value: Any, label: str = "", depth: int = 2) -> Iterator[Figure]:
+    """A number, or those in a small dict such as a checkpoint's or a log line's."""
+    if isinstance(value, str):
+        yield from in_text(value) if not label else ()
+    elif isinstance(value, Mapping):
+        for key, item in value.items() if depth and len(value) <= MOST_FIGURES else ():
+            yield from _in_value(item, str(key), depth - 1)
+    elif label and isinstance(value, int | float | np.number) and not isinstance(value, bool | complex):
+        yield Figure(label, float(value))
+    elif label and isinstance(value, Tensor):
+        with common.no_function_modes():
+            number = float(value.detach().real) if private.is_plain(value) and not value.ndim else None
+        yield from () if number is None else [Figure(label, number)]
+
+
+def record(tape: Writer, figures: Iterator[Figure]) -> None:
+    place = here()
+    for figure in islice(figures, MOST_FIGURES):
+        tape.add(("figure", place, figure.label), figure)
+
+
+def record_evaluation(tape: Writer, data: Sequence[Tensor], is_loaded: bool) -> None:
+    """For a batch that no loader gave, the first one's samples too: the reference may have drawn others."""
+    with ops.unobserved():
+        is_first = not is_loaded and "evaluation" not in tape.window.events
+        tape.add("evaluation", (len(data[0]), entries.samples(data[0]) if is_first else []))
+
+
+def source_of(tensors: Sequence[Tensor]) -> int:
+    return max((getattr(tag_carrier(tensor), _SOURCE, 0) for tensor in tensors), default=0)
+
+
+def mark(tensors: Sequence[Tensor], source: int) -> None:
+    for tensor in tensors:
+        setattr(tag_carrier(tensor), _SOURCE, source)
+
+
+@dataclass
+class _Exit:
+    """The numbers that one line took out of tensors during an evaluation."""
+
+    latest: deque[float] = field(default_factory=lambda: deque(maxlen=MOST_FIGURES))
+    total: float = 0.0
+    weighted: float = 0.0  # by the batches' sizes
+    count: int = 0
+
+    def results(self, samples: int) -> Iterator[float]:
+        """What scripts make of such numbers."""
+        means = [self.total / self.count, self.total / samples, self.weighted / samples, self.latest[-1] / samples]
+        ratios = [a / b for a, b in zip(self.latest, islice(self.latest, 1, None), strict=False) if b][-2:]
+        for value in (*self.latest, self.total, *means, *ratios):
+            yield from (value, 100 * value, math.exp(min(value, 700)))
+            yield from (1 - value, 100 - 100 * value, math.sqrt(abs(value)))
+
+
+@dataclass
+class _Evaluation:
+    loader_pass: "weakref.ref[LoaderPass] | None"
+    step: int
+    reader: Any = None  # the code of the function that reads the loader
+    samples: int = 0
+    batch: int = 0
+    exits: dict[Location | None, _Exit] = field(default_factory=dict)
+    has_escaped: bool = False  # as arrays
+
+    @property
+    def is_under_way(self) -> bool:
+        loader_pass = self.loader_pass and self.loader_pass()
+        if not loader_pass or not loader_pass.is_open:
+            return False
+        return any(frame.f_code is self.reader for frame in frames.outwards())
+
+
+class Figures:
+    """The reference's own figures decide which are compared: those that it computed from an evaluation's outputs."""
+
+    def __init__(self, feed: Feed) -> None:
+        self._feed = feed
+        self._evaluations: deque[_Evaluation] = deque(maxlen=4)
+        self._progress: set[Location | None] = set()  # lines that report while an evaluation runs
+        self._samples: set[int] = set()
+        self._gaps: list[FigureGap] = []
+        self._agreed: list[float] = []
+
+    def delivered(self, loader_pass: LoaderPass, size: int) -> None:
+        if not loader_pass.batches or not self._evaluations:
+            reader = next(f for f in frames.outwards() if frames.code_owner(f.f_code.co_filename) < frames.TORCH)
+            self._evaluations.append(_Evaluation(weakref.ref(loader_pass), self._feed.step, reader.f_code))
+        self._evaluations[-1].samples += size
+        self._evaluations[-1].batch = size
+
+    def evaluating(self, data: Sequence[Tensor]) -> None:
+        """A model is called on a batch that no loader gave."""
+        latest = self._evaluations[-1] if self._evaluations else None
+        if latest is None or latest.loader_pass or latest.step != self._feed.step:
+            self._evaluations.append(latest := _Evaluation(None, self._feed.step))
+        with ops.unobserved():
+            latest.batch = len(data[0]) if data else 1
+            latest.samples += latest.batch
+            if data and len(self._samples) < MOST_SAMPLES:
+                self._samples.update(entries.samples(data[0]))
+
+    def taken_out(self, tensor: Tensor) -> None:
+        if not self._evaluations or source_of([tensor]) != EVALUATION:
+            return
+        evaluation = self._evaluations[-1]
+        with ops.unobserved():
+            evaluation.has_escaped |= tensor.numel() > 1
+            values = tensor.real.flatten().tolist() if private.is_plain(tensor) and tensor.numel() <= 16 else []
+        for value in values:
+            found = evaluation.exits.setdefault(here(), _Exit())
+            found.latest.append(float(value))
+            found.total += value
+            found.weighted += value * evaluation.batch
+            found.count += 1
+
+    def _explanation(self, figure: Figure) -> tuple[_Evaluation, Location | None] | None:
+        """The evaluation that this figure is a result of, and the line that took it out of a tensor."""
+        is_precise = abs(figure.value) >= 10 * figure.unit or figure.unit < 1e-2  # or it may match by chance
+        recent = [one for one in reversed(self._evaluations) if one.step >= self._feed.step - 1]
+        for evaluation in recent if is_precise and not _NO_RESULT.search(figure.label.rpartition(" ")[2]) else ():
+            for place, numbers in reversed(evaluation.exits.items()):
+                near = 0.51 * figure.unit + 1e-6 * abs(figure.value)
+                if any(abs(result - figure.value) <= near for result in numbers.results(max(evaluation.samples, 1))):
+                    return evaluation, place
+        is_named = _RESULT.search(figure.label) and not _NO_RESULT.search(figure.label) and figure.unit < 1
+        return (recent[0], None) if recent and is_named and (recent[0].has_escaped or recent[0].exits) else None
+
+    def reported(self, figures: Iterator[Figure], tolerance: float) -> None:
+        feed, place = self._feed, here()
+        if self._evaluations and self._evaluations[-1].is_under_way:
+            self._progress.add(place)
+        for figure in islice(figures, MOST_FIGURES):
+            events = feed.tape.take(("figure", place, figure.label))
+            if not events or place in self._progress or not (found := self._explanation(figure)):
+                continue
+            theirs, rank = events[0].facts, events[0].rank
+            feed.evidence.figures.add((place, figure.label))
+            if abs(theirs.value - figure.value) <= 1.01 * max(figure.unit, theirs.unit) + tolerance * abs(figure.value):
+                self._agreed.append(figure.value)
+            else:
+                window = next(window for window in feed.tape.windows if window.rank == rank)
+                seen = sum(event.facts[0] for event in window.events.get("evaluation", ()))
+                total = sum(one.samples for one in self._evaluations if one.step == feed.step)
+                values = Pair(theirs.value, figure.value)
+                self._gaps.append(FigureGap(feed.step, figure.label, values, rank, Pair(seen, total), place, found[1]))
+
+    def conclude(self) -> None:
+        """At the end of a window. A rank may report its own share, if the figure for all samples follows."""
+        feed = self._feed
+        gaps = [
+            gap for gap in self._gaps if not any(math.isclose(gap.values.one, v, rel_tol=1e-3) for v in self._agreed)
+        ]
+        firsts = [events[0] for window in feed.tape.windows if (events := window.events.get("evaluation"))]
+        if gaps and self._samples and not all(self._samples.issuperset(event.facts[1]) for event in firsts):
+            what = f"the figure `{gaps[0].label}`"
+            feed.evidence.skips[NotChecked(what, "the ranks evaluate on other samples than one device draws")] = None
+            feed.evidence.figures -= {(gap.reported_at, gap.label) for gap in gaps}
+        else:
+            for gap in gaps:
+                note(feed.evidence.reports, (gap.reported_at, gap.label), gap)
+        self._gaps, self._agreed, self._samples = [], [], set()

@@ -1,0 +1,146 @@
+"""Makes the reference run on one device, even where the script has fixed their number, and keeps it from trackers."""
+
+import copy
+import inspect
+import os
+import re
+import socket
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from itertools import chain, repeat
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from dpaudit.api.audits import auditing
+from dpaudit.api.session import Session
+from dpaudit.compare.evidence import Evidence
+from dpaudit.compare.imports import Row, patched_on_import
+from dpaudit.core.patches import Patch, patched
+from dpaudit.processes.plan import Plan
+from dpaudit.virtual.machine import Machine, active
+
+__tracebackhide__ = True
+
+# What scripts call the number of processes that they hand to each of them.
+_PROCESS_COUNT = re.compile(r"world|procs|processes|gpus|n_?gpu|num_?(gpu|device|replica)|^size$|^ws$", re.IGNORECASE)
+
+
+def _first_gpu(original: Any) -> Any:
+    return lambda machine, device: None if original(machine, device) is None else 0
+
+
+def _data_parallel(original: Any) -> Any:
+    def initialise(
+        self: Any, module: Any, device_ids: Any = None, output_device: Any = None, *args: Any, **kwargs: Any
+    ) -> None:
+        original(self, module, device_ids and [0], None, *args, **kwargs)
+
+    return initialise
+
+
+def _alone(evidence: Evidence, original: Any) -> Any:
+    """A store of its own also keeps it out of the ranks' rendezvous."""
+    signature = inspect.signature(original)
+
+    def init_process_group(*args: Any, **kwargs: Any) -> Any:
+        given = signature.bind(*args, **kwargs).arguments
+        asked = max(given.get("world_size", -1), int(os.environ.get("WORLD_SIZE", "1")))
+        evidence.believed_ranks = max(evidence.believed_ranks, asked)
+        return original(**given | {"init_method": None, "store": dist.HashStore(), "rank": 0, "world_size": 1})
+
+    return init_process_group
+
+
+def _new_group(original: Any) -> Any:
+    return lambda ranks=None, *args, **kwargs: original(None if ranks is None else [0], *args, **kwargs)
+
+
+class _Joined:
+    """For the context of processes that have ended."""
+
+    def join(self, *args: Any, **kwargs: Any) -> bool:
+        return True
+
+    def pids(self) -> list[int]:
+        return []
+
+
+def _for_one(names: dict[str, Any], count: int) -> dict[str, Any]:
+    return {
+        name: 1
+        for name, value in names.items()
+        if type(value) is int and value == count and _PROCESS_COUNT.search(str(name))
+    }
+
+
+def _one_process(original: Any) -> Any:
+    """The function runs here. Where it is told of the other processes, it is told of none."""
+
+    def start_processes(fn: Any, args: Any = (), nprocs: int = 1, join: bool = True, *rest: Any, **options: Any) -> Any:
+        if getattr(fn, "__module__", "").startswith(("lightning", "pytorch_lightning", "torch.")):
+            return original(fn, args, 1, join, *rest, **options)
+        named = zip(chain(list(inspect.signature(fn).parameters)[1:], repeat("")), args, strict=False)
+        values: list[Any] = [1 if _for_one({name: value}, nprocs) else value for name, value in named]
+        for at, value in enumerate(values):
+            fields = value if isinstance(value, dict) else getattr(value, "__dict__", {})
+            if changes := _for_one(fields, nprocs):
+                values[at] = twin = copy.copy(value)
+                (twin if isinstance(twin, dict) else vars(twin)).update(changes)
+        scope = getattr(fn, "__globals__", {})
+        scope.update(_for_one(scope, nprocs))
+        if "WORLD_SIZE" in os.environ:
+            os.environ["WORLD_SIZE"] = "1"
+        fn(0, *values)
+        return None if join else _Joined()
+
+    return start_processes
+
+
+def _one_worker(original: Any) -> Any:
+    """For torchrun, and for accelerate's launcher, which uses it."""
+
+    def initialise(self: Any, config: Any, *args: Any, **kwargs: Any) -> None:
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            config.rdzv_endpoint = f"127.0.0.1:{probe.getsockname()[1]}"
+        config.nproc_per_node = 1
+        original(self, config, *args, **kwargs)
+
+    return initialise
+
+
+def _one_of_devices(original: Any) -> Any:
+    def initialise(self: Any, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs | {"devices": 1})
+
+    return initialise
+
+
+def _rows(evidence: Evidence) -> Iterator[Row]:
+    for module in ("torch.distributed", "torch.distributed.distributed_c10d"):
+        yield module, "init_process_group", partial(_alone, evidence)
+        yield module, "new_group", _new_group
+    for module in ("torch.multiprocessing", "torch.multiprocessing.spawn"):
+        yield module, "start_processes", _one_process
+    yield "torch.distributed.launcher.api", "elastic_launch.__init__", _one_worker
+    for package in ("lightning.pytorch", "pytorch_lightning"):
+        yield f"{package}.trainer.trainer", "Trainer.__init__", _one_of_devices
+    for package in ("lightning.fabric", "lightning_fabric"):
+        yield f"{package}.fabric", "Fabric.__init__", _one_of_devices
+    # An argument would overrule the environment.
+    yield "wandb", "init", lambda original: lambda *args, **kwargs: original(*args, **kwargs | {"mode": "disabled"})
+    yield "mlflow", "set_tracking_uri", lambda original: lambda uri: None
+
+
+@contextmanager
+def collapsed(evidence: Evidence, session: Session) -> Iterator[None]:
+    patches = [Patch(Machine, "index_of", _first_gpu), Patch(nn.DataParallel, "__init__", _data_parallel)]
+    with ExitStack() as stack:
+        if active() is None and torch.cuda.device_count() > 1:
+            stack.enter_context(auditing(session, Plan(gpus=1, audits=False)))
+        stack.enter_context(patched(patches))
+        stack.enter_context(patched_on_import(_rows(evidence)))
+        yield

@@ -1,0 +1,234 @@
+"""In each process of the run on several devices: writes what the reference needs to the tape, and changes nothing."""
+
+import os
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import chain
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.algorithms import Join
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader
+
+from dpaudit.api.session import Session
+from dpaudit.compare import draws, entries, figures, steps, trace, weights
+from dpaudit.compare.batches import RecordedPasses
+from dpaudit.compare.feed import HostRandomness, here
+from dpaudit.compare.folder import Folder
+from dpaudit.compare.run import MODEL, Run
+from dpaudit.compare.tape import Writer
+from dpaudit.core import guard, taps
+from dpaudit.core.patches import Patch, patched
+from dpaudit.core.torch_private import distributed as private
+from dpaudit.observe.loaders import LoaderPass
+
+__tracebackhide__ = True
+
+
+def seed_everything(seed: int) -> None:
+    torch.default_generator.manual_seed(seed)
+    HostRandomness.seed(seed)
+
+
+class Recorder(Run):
+    def __init__(self, folder: Folder, session: Session) -> None:
+        super().__init__()
+        self._folder, self._session = folder, session
+        self._tape = Writer(folder)
+        self._passes = RecordedPasses(self._tape, self.datasets)
+        self._member = 0, 1  # the rank, and how many there are
+        self._may_shadow = False  # under join(), any rank may be the last that still steps
+        self._devices: list[int] = []  # of the DataParallel whose replicas are running
+        self._token: int | None = None  # of the host's generators when the latest batch came
+        self._has_loaded = self._has_called = False
+        self._trained: weights.Tensors = {}
+        self._shared_draws = 0
+
+    @property
+    def step(self) -> int:
+        return self._tape.window.number + 1
+
+    @property
+    def _has_the_weights(self) -> bool:
+        return self._may_shadow or not self._identify()[0]
+
+    def _identify(self) -> tuple[int, int]:
+        if dist.is_available() and dist.is_initialized():
+            self._member = dist.get_rank(), dist.get_world_size()
+        elif self._member == (0, 1) and "RANK" in os.environ:
+            return int(os.environ["RANK"]), int(os.environ.get("WORLD_SIZE", "1"))
+        return self._member
+
+    def failed(self, error: Exception) -> None:
+        self._session.note(guard.failure("the recording for the comparison", error))
+        self._folder.put(f"window-{self._identify()[0]}-{self._tape.window.number}", None)
+
+    def _close_window(self, is_last: bool = False) -> None:
+        self._tape.add("randomness", HostRandomness())
+        self.is_over |= not self._tape.close_window(*self._identify(), is_last)
+        self._has_loaded, self._shared_draws = False, 0
+
+    def _send_state(self, tensors: weights.Tensors) -> None:
+        values = weights.read(tensors)
+        if self._has_the_weights:
+            norms, changed = self.models.changed(values)
+            self._tape.add("state", norms, {name: values[name] for name in changed})
+
+    def found_model(self, name: str) -> None:
+        values = weights.read(self.models.tensors(name))
+        if self._has_the_weights:
+            self.models.changed(values)
+            self._tape.add(("model", name), value=values)
+
+    def _moved_token(self) -> int | None:
+        token = None if self._token is None else HostRandomness().token
+        return None if token == self._token else token
+
+    def entering(self, model: nn.Module, inputs: list[Tensor]) -> None:
+        self._has_called = True
+        self._identify()
+        if data := entries.data_among(inputs):
+            if torch.is_grad_enabled():
+                self.meeting(MODEL, data, None)
+            if not (torch.is_grad_enabled() and model.training):
+                self._passes.evaluated()
+                figures.record_evaluation(self._tape, data, self._has_loaded)
+
+    def meeting(self, operation: str, data: list[Tensor], beside: Tensor | None) -> None:
+        entries.record(self._tape, operation, data, self._moved_token())
+
+    def traced(self, operation: str, summary: trace.Summary) -> None:
+        trace.record(self._tape, operation, summary)
+
+    def went_backward(self) -> None:
+        self._tape.window.backwards += 1
+        self._passes.backward()
+
+    def before_step(self, optimizer: Optimizer) -> None:
+        if not self._tape.await_reference():
+            self.is_over = True
+            return
+        tensors = self.models.tensors()
+        self._send_state(tensors)
+        self._trained = self.models.trained(optimizer, tensors)
+        facts, gradients = self.facts, weights.gradients(self._trained)
+        facts.trained, facts.settings, facts.token = (
+            tuple(self._trained),
+            steps.settings_of(optimizer),
+            self._moved_token(),
+        )
+        self._tape.add("step", facts, gradients if self._has_the_weights else None)
+
+    def after_step(self, optimizer: Optimizer) -> None:
+        values, self._trained = weights.read(self._trained), {}
+        if self._has_the_weights:
+            self.models.changed(values)
+            self._tape.add("weights", value=values)
+        self._close_window()
+
+    def _shadowed(self, *unused: Any) -> None:
+        self.is_over = not self._tape.await_reference()
+        self._close_window()
+
+    def _common_seed(self) -> int:
+        self._shared_draws += 1
+        return zlib.crc32(repr((self._folder.seed, self.step, self._shared_draws)).encode())
+
+    def drawn(self, name: str, result: Tensor, state: Tensor, again: Callable[[], Tensor]) -> None:
+        if self._folder.shares_chance and result.numel() == 1 and torch.is_grad_enabled():
+            torch.default_generator.manual_seed(self._common_seed())
+            result.copy_(again())
+            torch.default_generator.set_state(state)
+            torch.rand(1, device="cpu")
+        draws.record_draw(self._tape, name, result, self._replica())
+
+    def normalising(self, values: Tensor) -> list[Tensor | None]:
+        draws.record_norm(self._tape, values, self._replica())
+        return []
+
+    def _replica(self) -> int:
+        current = torch.cuda.current_device() if self._devices else None
+        return self._devices.index(current) if current in self._devices else 0
+
+    def _apply_replicas(self, method: Any, wrapper: Any, args: Any, kwargs: Any) -> Any:
+        self._devices = list(wrapper.device_ids)
+        self._tape.add("replicas", len(self._devices))
+        try:
+            return method(*args, **kwargs)
+        finally:
+            self._devices = []
+
+    def measured(self, loader: DataLoader[Any], length: int) -> int:
+        self._passes.measured(loader, length)
+        return length
+
+    def drew(self, loader_pass: LoaderPass, indices: Any) -> Any:
+        self._passes.drew(loader_pass, indices)
+        return indices
+
+    def next_batch(self, loader_pass: LoaderPass, load: Callable[[], Any]) -> Any:
+        if not self.start():
+            return load()
+        try:
+            with self.unwatched():
+                batch = load()
+        except StopIteration:
+            with self.working():
+                self._passes.stopped(loader_pass)
+            raise
+        with self.working():
+            if self._folder.shares_chance and torch.is_grad_enabled():
+                HostRandomness.seed(self._common_seed())
+            self._has_loaded, self._token = True, self._passes.delivered(loader_pass, batch).token
+        return batch
+
+    def loaded_state(self, keys: Any) -> None:
+        prefixed = {key.replace("module.", "", 1) for key in chain(keys.missing_keys, keys.unexpected_keys)}
+        is_prefixed = len(prefixed) < len(keys.missing_keys) + len(keys.unexpected_keys)
+        self._tape.add(("load", here()), (len(keys.missing_keys), is_prefixed))
+
+    def unscaling(self, gradients: list[Tensor]) -> None:
+        norms = weights.norms(dict(zip(map(str, range(len(gradients))), gradients, strict=True)))
+        self._tape.add("overflow", not all(norm < float("inf") for norm in norms.values()))
+
+    def reported(self, values: list[Any]) -> None:
+        self._identify()
+        figures.record(self._tape, figures.in_values(values))
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        def joining(*unused: Any) -> None:
+            self._may_shadow = True
+
+        patches = [
+            Patch(Join, "__enter__", self.after(joining)),
+            Patch(*private.SHADOW_REDUCTION, self.after(self._shadowed)),
+            # A hook may compress the gradients.
+            Patch(
+                DistributedDataParallel, "register_comm_hook", self.after(lambda *_, **__: self.rounds_as(torch.half))
+            ),
+        ]
+        with self.watching(), patched(patches), taps.tap(nn.DataParallel, "parallel_apply", self._apply_replicas):
+            try:
+                yield
+            finally:
+                if (self._has_called or self.step > 1) and not self.is_idle:
+                    with self.working():
+                        self._tape.await_reference()
+                        self._send_state(self.models.tensors())
+                        self._close_window(is_last=True)
+                self.is_over = True
+
+
+@contextmanager
+def recording(folder: Folder, session: Session) -> Iterator[None]:
+    # What the script leaves unseeded is then alike on the first rank and in the reference, and as arbitrary as ever.
+    if (rank := os.environ.get("RANK", os.environ.get("LOCAL_RANK"))) or folder.claim("seeded"):
+        seed_everything(folder.seed + int(rank or 0))
+    with Recorder(folder, session).recording():
+        yield

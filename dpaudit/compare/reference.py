@@ -1,0 +1,222 @@
+"""In the run on one device: takes the ranks' batches, draws and weights from the tape, and notes what differs."""
+
+import math
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_buffer_registration_hook
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader
+
+from dpaudit.api.session import Session
+from dpaudit.compare import entries, figures, one_device, steps, trace, weights
+from dpaudit.compare.batches import Batches
+from dpaudit.compare.draws import Draws
+from dpaudit.compare.evidence import CHANCE, LoadGap, Pair
+from dpaudit.compare.feed import Feed, here
+from dpaudit.compare.figures import EVALUATION, TRAINING
+from dpaudit.compare.folder import EVIDENCE, Folder
+from dpaudit.compare.recorder import seed_everything
+from dpaudit.compare.run import MODEL, Run, tensors_of, writes
+from dpaudit.compare.rungs import Rungs
+from dpaudit.compare.tape import Ended
+from dpaudit.core import guard, trees
+from dpaudit.core.torch_private import ops
+from dpaudit.observe.loaders import LoaderPass
+
+__tracebackhide__ = True
+
+SAVED_EVERY = 2.0  # seconds
+_LIBRARIES = ("lightning", "pytorch_lightning", "transformers.trainer", "accelerate")
+
+
+class Reference(Run):
+    def __init__(self, folder: Folder, deals: bool) -> None:
+        super().__init__()
+        self._folder = folder
+        self._feed = feed = Feed(folder, deals)
+        self.evidence = feed.evidence
+        self._batches, self._draws, self._entries = Batches(feed, self.datasets), Draws(feed), entries.Entries(feed)
+        self._figures, self._trace = figures.Figures(feed), trace.Trace(feed)
+        self._rungs = Rungs(feed, self.models)
+        self._source = TRAINING  # of the running model's outputs
+        self._loaded_at = 0  # the step before which a loader last gave a batch to evaluate
+        self._saved = 0.0
+
+    @property
+    def step(self) -> int:
+        return self._feed.step
+
+    def _save(self) -> None:
+        self.evidence.unread = self._entries.unread()
+        self.evidence.libraries = sys.modules.keys() & set(_LIBRARIES)
+        self._folder.put(EVIDENCE, self.evidence)
+        self._saved = time.monotonic()
+
+    def _stop(self) -> NoReturn:
+        """Nothing that the script does from here on can be compared."""
+        self.is_over = self.evidence.finished = True
+        self._save()
+        raise SystemExit
+
+    def failed(self, error: Exception) -> None:
+        if not isinstance(error, Ended):
+            self.evidence.skips[guard.failure("the comparison with one device", error)] = None
+        self._stop()
+
+    def found_model(self, name: str) -> None:
+        tensors = self.models.tensors(name)
+        for event in self._feed.tape.take(("model", name))[:1]:
+            weights.write(tensors, event.value)
+        self._rungs.watch(tensors)
+
+    @property
+    def _is_training(self) -> bool:
+        return torch.is_grad_enabled() and self._feed.backwards < self._feed.expected_backwards
+
+    def entering(self, model: nn.Module, inputs: list[Tensor]) -> None:
+        if (data := entries.data_among(inputs)) and self._is_training:
+            self.meeting(MODEL, data, None)
+        is_training = figures.source_of(inputs) == TRAINING or (self._is_training and model.training)
+        self._source = TRAINING if is_training else EVALUATION
+        if not is_training and self._loaded_at != self.step:
+            self._figures.evaluating(data)
+
+    def left(self, outputs: list[Tensor]) -> None:
+        figures.mark(outputs, self._source)
+
+    def meeting(self, operation: str, data: list[Tensor], beside: Tensor | None) -> None:
+        if self._is_training and self._entries.replace(operation, data, beside):
+            self._trace.forget_departure()
+
+    def computed(self, operation: str, operands: list[Tensor], result: Any) -> None:
+        written = operands[:1] if writes(operation) else []
+        if written:
+            self._rungs.written(operands[:2] if operation == "__set__" else written)
+        if self.in_model and self._source == TRAINING:
+            return
+        if operation in figures.EXITS and operands:
+            self._figures.taken_out(operands[0])
+        elif source := max(figures.source_of(operands), EVALUATION * self.in_model):
+            figures.mark(written or trees.tensors_in([result]), source)
+
+    def traced(self, operation: str, summary: trace.Summary) -> None:
+        if self._is_training:
+            self._trace.compare(operation, summary, steps.tolerance(self.rounding))
+
+    def went_backward(self) -> None:
+        feed = self._feed
+        feed.backwards += 1
+        self._draws.forget()
+        self._entries.backward()
+        if self.step == 1 and not feed.deals and feed.tape.world > 1 and feed.backwards > feed.expected_backwards > 0:
+            self.evidence.must_deal = True
+            self._stop()
+
+    def before_step(self, optimizer: Optimizer) -> None:
+        self.evidence.stepped_at = here()
+        if not self._feed.tape.heads("step"):
+            self.evidence.outlasted = "one"
+            self._stop()
+        if not self._rungs.before_step(optimizer, self.facts, self._trace):
+            self._stop()
+
+    def after_step(self, optimizer: Optimizer) -> None:
+        self._rungs.after_step()
+        self._close_window()
+        self._feed.advance()
+        self._trace = trace.Trace(self._feed)
+        if time.monotonic() > self._saved + SAVED_EVERY:
+            self._save()
+
+    def _close_window(self) -> None:
+        tape, evidence = self._feed.tape, self.evidence
+        self._figures.conclude()
+        evidence.ranks = tape.world
+        evidence.replicas = max([evidence.replicas, *(event.facts for event in tape.heads("replicas"))])
+        tape.heads("randomness")[0].facts.restore()
+
+    def drawn(self, name: str, result: Tensor, state: Tensor, again: Callable[[], Tensor]) -> None:
+        self._draws.replace(name, result, state, self.in_model)
+
+    def unseen_draw(self) -> None:
+        self._feed.unequal = CHANCE
+
+    def normalising(self, values: Tensor) -> list[Tensor | None]:
+        return self._draws.chunks(values)
+
+    def measured(self, loader: DataLoader[Any], length: int) -> int:
+        return self._batches.length(loader, length)
+
+    def next_batch(self, loader_pass: LoaderPass, load: Callable[[], Any]) -> Any:
+        if not self.start():
+            return load()
+        with self.working():
+            replayed = self._batches.replayed(loader_pass)
+            batch = self._batches.next(replayed) if replayed else []
+        if not replayed:
+            with self.unwatched():
+                return load()
+        if not batch:
+            raise StopIteration
+        with self.working():
+            if replayed and replayed.trained:
+                figures.mark(tensors_of(batch), TRAINING)
+            else:
+                rows, self._loaded_at = self._feed.rows, self.step
+                self._figures.delivered(loader_pass, len(rows.order or range(sum(rows.sizes))))
+        return batch[0]
+
+    def loaded_state(self, keys: Any) -> None:
+        for event in self._feed.tape.take(("load", place := here()))[:1]:
+            missing, is_prefixed = event.facts
+            if missing != len(keys.missing_keys) and not self.evidence.load:
+                self.evidence.load = LoadGap(self.step, Pair(missing, len(keys.missing_keys)), is_prefixed, place)
+
+    def unscaling(self, gradients: list[Tensor]) -> None:
+        """A rank's loss is a mean over fewer samples, so it overflows sooner; the scaler must skip the same steps."""
+        if any(event.facts for event in self._feed.tape.take("overflow")):
+            with ops.unobserved():
+                for gradient in gradients[:1]:
+                    gradient.mul_(math.nan)
+
+    def reported(self, values: list[Any]) -> None:
+        for tensor in (item for value in values if isinstance(value, dict) for item in value.values()):
+            if isinstance(tensor, Tensor):
+                self._figures.taken_out(tensor)
+        self._figures.reported(figures.in_values(values), steps.tolerance(self.rounding))
+
+    def finish(self) -> None:
+        with self.working():
+            if self._feed.tape.heads("step"):
+                self.evidence.outlasted = "many"
+            else:
+                self._rungs.compare_state(self.models.tensors(), self.rounding)
+            self._close_window()
+        self._stop()
+
+    def rebound(self, module: nn.Module, name: str, buffer: Tensor | None) -> None:
+        if self.started and not self.is_idle and buffer is not None:
+            self._rungs.watch({name: buffer}, here())
+
+
+@contextmanager
+def following(folder: Folder, deals: bool, session: Session) -> Iterator[None]:
+    seed_everything(folder.seed)
+    reference = Reference(folder, deals)
+    with (
+        one_device.collapsed(reference.evidence, session),
+        reference.watching(),
+        register_module_buffer_registration_hook(reference.rebound),
+    ):
+        yield
+        if reference.started and not reference.is_idle and folder.claim(f"finished-{deals}"):
+            try:
+                reference.finish()
+            except SystemExit:
+                return

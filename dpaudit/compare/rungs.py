@@ -1,0 +1,197 @@
+"""The reference's comparisons at a step, in the order of their causes: state, gradient, settings, update."""
+
+import math
+from collections.abc import Sequence
+from contextlib import ExitStack
+from statistics import fmean
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from dpaudit.compare import steps, weights
+from dpaudit.compare.evidence import CHANCE, GradientGap, Pair, SettingGap, TensorGap, TrainedGap, note
+from dpaudit.compare.feed import Feed, HostRandomness, here
+from dpaudit.compare.steps import StepFacts
+from dpaudit.compare.trace import Trace
+from dpaudit.compare.weights import Models, Tensors
+from dpaudit.core import numerics
+from dpaudit.core.torch_private import ops
+from dpaudit.report.records import Location, Step
+from dpaudit.virtual.tags import tag_carrier
+
+OTHER_ACCUMULATION = "one device accumulates another number of batches in a step than the ranks do"
+
+_WRITTEN_AT = "dpaudit_written_at"  # on the storage of a weight or a buffer
+
+
+class Rungs:
+    def __init__(self, feed: Feed, models: Models) -> None:
+        self._feed, self._models, self._evidence = feed, models, feed.evidence
+        self._trained: Tensors = {}
+        self._before: Tensors = {}
+        self._settings = ExitStack()
+        self._peaks: dict[tuple[str, ...], float] = {}  # of each optimizer's gradient
+        self._rounding = 0.0
+
+    def watch(self, tensors: Tensors, place: Location | None = None) -> None:
+        for tensor in tensors.values():
+            setattr(tag_carrier(tensor), _WRITTEN_AT, place)
+
+    def written(self, tensors: Sequence[Tensor]) -> None:
+        if any(hasattr(tag_carrier(tensor), _WRITTEN_AT) for tensor in tensors):
+            self.watch({"": tensors[-1]}, here())
+
+    def compare_state(self, tensors: Tensors, rounding: float) -> None:
+        """Whatever has changed since the last step, on either side. The reference then takes the ranks' values."""
+        if not (events := self._feed.tape.take("state")):
+            return
+        sent, their_norms, own = events[0].value, events[0].facts, weights.read(tensors)
+        allowed, own_norms = steps.tolerance(rounding), weights.norms(own)
+        found: dict[str, float | None] = {}
+        for name in [name for name in own if name in their_norms and name not in self._models.statistics]:
+            if name not in sent:
+                norms = their_norms[name], own_norms[name]
+                if not math.isclose(*norms, rel_tol=allowed) and not any(map(math.isnan, norms)):
+                    found[name] = None
+                continue
+            apart = steps.difference({name: sent[name]}, {name: own[name]}, rounding)
+            if apart.names and not steps.is_reordered(sent[name], own[name], allowed):
+                found[name] = apart.gap
+        if found and self._feed.unequal:
+            note(self._evidence.unequal, self._feed.unequal, self._feed.step)
+        elif found:
+            first = next(iter(found))
+            place = getattr(tag_carrier(tensors[first]), _WRITTEN_AT, None)
+            norms = Pair(their_norms[first], own_norms[first])
+            note(
+                self._evidence.states,
+                first.partition(".")[0],
+                TensorGap(self._feed.step, tuple(found), norms, found[first], place),
+            )
+        weights.write(tensors, sent)
+
+    def before_step(self, optimizer: Optimizer, own: StepFacts, trace: Trace) -> bool:
+        """False if the runs have parted for good."""
+        feed, evidence, tensors = self._feed, self._evidence, self._models.tensors()
+        events = feed.tape.take("step")
+        ranks: list[StepFacts] = [event.facts for event in events]
+        self._rounding = max(facts.rounding for facts in (own, *ranks))
+        if feed.is_loaded and any(facts.token not in (None, HostRandomness().token) for facts in ranks):
+            feed.unequal = CHANCE
+        if feed.backwards != feed.expected_backwards:
+            feed.unequal = OTHER_ACCUMULATION
+        self.compare_state(tensors, self._rounding)
+
+        self._trained = self._models.trained(optimizer, tensors)
+        if not self._train_the_same(ranks[0].trained):
+            return False
+        theirs = next(event for event in events if event.offset is not None).value
+        loss = Pair(fmean(facts.loss for facts in ranks), own.loss)
+        norms, differs = self._compare_gradients(theirs, loss, own, ranks, trace)
+        weights.write_gradients(self._trained, theirs)
+
+        settings = steps.settings_of(optimizer)
+        rates = Pair(ranks[0].settings.get((0, "lr"), math.nan), settings.get((0, "lr"), math.nan))
+        others = self._compare_settings(settings, own, ranks[0])
+        self._settings.enter_context(steps.with_settings(optimizer, others))
+        with ops.unobserved():
+            self._before = {name: value.clone() for name, value in weights.read(self._trained).items()}
+        evidence.steps += 1
+        evidence.parameters.update(theirs)
+        evidence.plot(Step(feed.step, _finite(loss), _finite(norms), _finite(rates), differs))
+        return True
+
+    def _train_the_same(self, theirs: Sequence[str]) -> bool:
+        ours = self._trained
+        if len(theirs) == len(ours) and set(theirs) != set(ours):
+            tails = [[name.rpartition(".")[2] for name in names] for names in (theirs, ours)]
+            if tails[0] == tails[1] and not set(theirs) & self._models.tensors().keys() - set(ours):
+                self._trained = dict(
+                    zip(theirs, ours.values(), strict=True)
+                )  # a wrapper of the script's own renames them
+                return True
+        if set(theirs) != set(ours) and not self._evidence.trained:
+            only = (
+                tuple(name for name in theirs if name not in ours),
+                tuple(name for name in ours if name not in theirs),
+            )
+            self._evidence.trained = TrainedGap(self._feed.step, *only, here())
+        self._trained = {name: ours[name] for name in theirs if name in ours}
+        return bool(self._trained)
+
+    def _compare_gradients(
+        self, theirs: Tensors, loss: Pair, own: StepFacts, ranks: list[StepFacts], trace: Trace
+    ) -> tuple[Pair, bool]:
+        feed, evidence, key = self._feed, self._evidence, tuple(self._trained)
+        theirs = {name: value for name, value in theirs.items() if name in self._trained}
+        apart = steps.difference(theirs, weights.gradients(self._trained), self._rounding, self._peaks.get(key, 0.0))
+        self._peaks[key] = max(self._peaks.get(key, 0.0) * 0.99, apart.totals.one)
+        if not apart.names:
+            evidence.equal_steps += 1
+            evidence.largest = max(evidence.largest, apart.whole)
+        elif feed.unequal and (apart.factor is None or feed.unequal == OTHER_ACCUMULATION):
+            note(evidence.unequal, feed.unequal, feed.step)
+        else:
+            was_equal = self._were_equal(own.sketch, [facts.sketch for facts in ranks])
+            origin = trace.origin(apart.factor, ranks[0].edits if was_equal else (), own.backward_at)
+            others = tuple(name for name in theirs if name not in apart.names)
+            is_slight = apart.factor is None and apart.whole < numerics.FLOAT32.gradient_tolerance
+            gap = GradientGap(
+                feed.step, tuple(apart.names), others, apart.norms, apart.gap, apart.factor, loss, origin,
+                feed.rows.sizes, feed.is_short, is_slight,
+            )  # fmt: skip
+            note(evidence.gradients, (key, apart.factor is None, feed.is_short, is_slight), gap)
+            return apart.totals, True
+        return apart.totals, False
+
+    def _were_equal(self, own: list[float], ranks: list[list[float]]) -> bool:
+        """Whether the ranks' gradients averaged to ours when backward ended."""
+        if not own or any(len(sketch) != len(own) for sketch in ranks):
+            return False
+        return math.dist(own, list(map(fmean, zip(*ranks, strict=True)))) <= steps.tolerance(
+            self._rounding
+        ) * math.hypot(*own)
+
+    def _compare_settings(self, ours: steps.Settings, own: StepFacts, theirs: StepFacts) -> steps.Settings:
+        """The ranks' settings, where they are not ours."""
+        evidence, others = self._evidence, {}
+        for key, value in ours.items():
+            other = theirs.settings.get(key, value)
+            if key[1] == "lr" and (value or other):
+                ratio = other / value if value else math.inf
+                first, least, largest = evidence.rate_ratios or [ratio] * 3
+                evidence.rate_ratios = [first, min(least, ratio), max(largest, ratio)]
+            if other != value:
+                others[key] = other
+        for name in dict.fromkeys(
+            name for key, name in others if not math.isclose(others[key, name], ours[key, name], rel_tol=1e-6)
+        ):
+            key = next(key for key in others if key[1] == name)
+            counts = Pair(theirs.scheduler_steps - 1, own.scheduler_steps - 1) if theirs.scheduler_steps > 1 else None
+            place = theirs.scheduled_at if counts else theirs.optimizer_at
+            note(
+                evidence.settings, name, SettingGap(self._feed.step, name, Pair(others[key], ours[key]), place, counts)
+            )
+        return others
+
+    def after_step(self) -> None:
+        self._settings.close()
+        theirs, own = self._feed.tape.take("weights")[0].value, weights.read(self._trained)
+        with ops.unobserved():
+            moved = [
+                name
+                for name in own.keys() & theirs.keys()
+                if own[name].shape == theirs[name].shape
+                and numerics.gap(theirs[name], own[name], 8 * self._rounding).outliers
+            ]
+        if moved:
+            apart = steps.difference(steps.minus(theirs, self._before), steps.minus(own, self._before), self._rounding)
+            if apart.names:
+                gap = TensorGap(self._feed.step, tuple(apart.names), apart.norms, apart.gap, here())
+                note(self._evidence.updates, tuple(self._trained), gap)
+        weights.write(self._trained, theirs)
+        self._trained = self._before = {}
+
+
+def _finite(pair: Pair) -> tuple[float | None, ...]:
+    return tuple(value if math.isfinite(value) else None for value in pair)

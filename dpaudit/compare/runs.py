@@ -1,0 +1,141 @@
+"""Starts the two runs side by side, and makes one report of them. Does not import torch."""
+
+import os
+import secrets
+import subprocess
+import tempfile
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from dpaudit.compare import extras, files
+from dpaudit.compare.evidence import CHANCE, Evidence
+from dpaudit.compare.folder import FOLLOWED, RANKS_ENDED, RECORDED, REFERENCE_ENDED, Folder
+from dpaudit.compare.rules import Ending, judge
+from dpaudit.processes.plan import Plan, Script
+from dpaudit.processes.supervisor import Outcome, run_job
+
+POLL = 0.2  # seconds
+
+# Compiled code draws its random numbers out of sight.
+_BOTH = {"TORCH_COMPILE_DISABLE": "1"}
+_NO_TRACKERS = {
+    "WANDB_MODE": "disabled",
+    "COMET_START_ONLINE": "0",
+    "COMET_MODE": "OFFLINE",
+    "NEPTUNE_MODE": "debug",
+    "CLEARML_OFFLINE_MODE": "1",
+    "SWANLAB_MODE": "disabled",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+}
+
+
+@dataclass(frozen=True)
+class Comparison:
+    script: Script
+    plan: Plan
+    ranks: int | None = None
+    one_device_arguments: tuple[str, ...] = ()
+    flags: Sequence[str] = ()  # Python's
+    on_progress: Callable[[Outcome], None] | None = None
+    on_steps: Callable[[int, int], None] | None = None  # how far the two runs are
+
+    def run(self) -> Outcome:
+        seed = secrets.randbits(31)
+        outcome, evidence, ending = self._attempt(seed, shares_chance=False)
+        if CHANCE in evidence.unequal and evidence.ranks > 1 and not (outcome.failed or outcome.interrupted):
+            # One device has one mixup ratio where each rank has its own. The first run has given the audit's findings.
+            quiet = replace(self, plan=replace(self.plan, audits=bool(self.plan.steps)), on_progress=None)
+            again, *second = quiet._attempt(
+                seed, shares_chance=True, **dict.fromkeys(("stdout", "stderr"), subprocess.DEVNULL)
+            )
+            if not again.failed:
+                evidence, ending = second  # type: ignore[assignment]
+            outcome = replace(outcome, interrupted=again.interrupted, failed=again.interrupted)
+        return replace(outcome, report=judge(outcome.report, evidence, ending, self.plan.ignore))
+
+    def _attempt(self, seed: int, shares_chance: bool, **streams: Any) -> tuple[Outcome, Evidence, Ending]:
+        stop = threading.Event()
+        with tempfile.TemporaryDirectory(prefix="dpaudit-") as path, ThreadPoolExecutor(2) as threads:
+            folder = Folder(Path(path), seed, shares_chance)
+            reference = threads.submit(self._reference, folder, stop)
+            threads.submit(self._show_steps, folder, stop)
+            try:
+                view, environment = _private(folder, "many")
+                extra = partial(extras.on_many, folder, view, files.shared_places(folder.path))
+                if not self.ranks:
+                    environment |= _hash_seed()
+                outcome = run_job(
+                    self.script,
+                    replace(self.plan, extras=(extra,)),
+                    ranks=self.ranks,
+                    env=environment,
+                    flags=self.flags,
+                    on_progress=self.on_progress,
+                    **streams,
+                )
+                folder.put(RANKS_ENDED)
+                was_recorded = folder.has("rank-0") or folder.has(REFERENCE_ENDED)
+                failure = "" if outcome.interrupted or not was_recorded else reference.result()
+            finally:
+                folder.put(RANKS_ENDED)
+                stop.set()
+            is_cut = outcome.failed or any(skip.what.startswith("the rest of") for skip in outcome.report.not_checked)
+            return outcome, folder.evidence(), Ending(is_cut, failure, was_recorded, self.plan.gpus)
+
+    def _reference(self, folder: Folder, stop: threading.Event) -> str:
+        """Why it failed, if it did."""
+        script = replace(self.script, arguments=(*self.script.arguments, *self.one_device_arguments))
+        try:
+            for deals in (False, True):
+                view, environment = _private(folder, f"one-{deals:d}")
+                extra = partial(extras.on_one, folder, view, files.shared_places(folder.path), deals)
+                environment |= _NO_TRACKERS | _hash_seed() | {"MLFLOW_TRACKING_URI": f"sqlite:///{view}/mlflow.db"}
+                with open(log := view / "errors", "wb") as errors:
+                    outcome = run_job(
+                        script,
+                        Plan(self.plan.gpus and 1, audits=False, extras=(extra,)),
+                        ranks=self.ranks and 1,
+                        env=environment,
+                        flags=self.flags,
+                        stop=stop,
+                        stdin=subprocess.DEVNULL,
+                        stdout=subprocess.DEVNULL,
+                        stderr=errors,
+                    )
+                if not folder.evidence().must_deal or stop.is_set():
+                    break
+            return _last_error(log) or "it failed" if outcome.failed else ""
+        finally:
+            folder.put(REFERENCE_ENDED)
+
+    def _show_steps(self, folder: Folder, stop: threading.Event) -> None:
+        while self.on_steps and not stop.wait(POLL):
+            self.on_steps(folder.get(RECORDED, 0), folder.get(FOLLOWED, 0))
+
+
+def _private(folder: Folder, name: str) -> tuple[Path, dict[str, str]]:
+    (view := folder.path / name).mkdir()
+    return view, _BOTH | {"TMPDIR": str(view)}
+
+
+def _hash_seed() -> dict[str, str]:
+    """The first rank's, so that sets are in the same order."""
+    return {"PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED", "0")}
+
+
+def _last_error(log: Path) -> str:
+    """The exception at the end of the last traceback, with its line."""
+    lines = [line.removeprefix("[rank0]: ") for line in log.read_text(errors="replace").splitlines()]
+    starts = [at for at, line in enumerate(lines) if line.startswith("Traceback (most recent call last)")]
+    if not starts:
+        return next((line for line in reversed(lines) if line.strip()), "")[:300]
+    lines = lines[starts[-1] + 1 :]
+    end = next((at for at, line in enumerate(lines) if not line.startswith(" ")), len(lines))
+    places = [line.strip() for line in lines[:end] if line.startswith("  File ")]
+    own = [place for place in places if "site-packages" not in place and f"{os.sep}dpaudit{os.sep}" not in place]
+    return f"{''.join(lines[end : end + 1]):.300} ({(own or places or ['no line'])[-1]})"

@@ -1,0 +1,50 @@
+"""The functions by which a script reports figures, each with how to get the texts, dicts and numbers from a call."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from dpaudit.core.torch_private import common
+
+
+def _line(*values: Any, **options: Any) -> list[Any]:
+    """As print joins them, so that a number keeps the word before it."""
+    with common.no_function_modes():
+        small = [value for value in values if not isinstance(value, Tensor) or value.numel() == 1]
+    return [" ".join(map(str, small))]
+
+
+def _record(logger: logging.Logger, record: logging.LogRecord) -> list[Any]:
+    try:
+        return [record.getMessage()]
+    except (TypeError, ValueError):  # logging has told the script of its mistake
+        return []
+
+
+def _argument(position: int, name: str) -> Callable[..., list[Any]]:
+    return lambda *args, **kwargs: [args[position] if len(args) > position else kwargs.get(name)]
+
+
+def _scalar(writer: Any, tag: str, scalar_value: Any, *args: Any, **kwargs: Any) -> list[Any]:
+    return [{tag: scalar_value}]
+
+
+SINKS: list[tuple[str, str, Callable[..., list[Any]]]] = [
+    ("builtins", "print", _line),
+    ("logging", "Logger.handle", _record),
+    ("json", "dump", _argument(0, "obj")),
+    ("json", "dumps", _argument(0, "obj")),
+    ("torch", "save", _argument(0, "obj")),
+    *((module, "SummaryWriter.add_scalar", _scalar) for module in ("torch.utils.tensorboard.writer", "tensorboardX")),
+    *(
+        (f"{package}.loggers.csv_logs", "CSVLogger.log_metrics", _argument(1, "metrics"))
+        for package in ("lightning.fabric", "lightning_fabric")
+    ),
+    ("transformers.trainer", "Trainer.log", _argument(1, "logs")),
+    ("accelerate.accelerator", "Accelerator.log", _argument(1, "values")),
+    ("wandb.sdk.wandb_run", "Run.log", _argument(1, "data")),
+    ("mlflow", "log_metrics", _argument(0, "metrics")),
+    ("mlflow", "log_metric", lambda key, value, *args, **kwargs: [{key: value}]),
+]

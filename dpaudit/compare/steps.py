@@ -1,0 +1,145 @@
+"""Compares one optimizer step, and then gives the reference the ranks' gradients and weights, so that it goes on from
+the same point."""
+
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from dpaudit.compare import weights
+from dpaudit.compare.evidence import Origin, Pair
+from dpaudit.compare.weights import Tensors
+from dpaudit.core import numerics
+from dpaudit.core.torch_private import ops
+from dpaudit.report.records import Location
+
+Settings = dict[tuple[int, str], float]  # by group and name
+
+
+@dataclass
+class StepFacts:
+    """What one process knows of the step that it is working on."""
+
+    loss: float = 0.0
+    rounding: float = 0.0  # of the coarsest type that it has computed in
+    backward_at: Location | None = None
+    sketch: list[float] = field(default_factory=list)  # of the gradients before the script edited them
+    edits: list[Origin] = field(default_factory=list)
+    token: int | None = None  # of the host's generators, if they have been drawn from since the batch came
+    trained: tuple[str, ...] = ()
+    settings: Settings = field(default_factory=dict)
+    scheduler_steps: int = 0
+    scheduled_at: Location | None = None
+    optimizer_at: Location | None = None
+
+
+def tolerance(rounding: float) -> float:
+    """Half the digits must agree."""
+    return math.sqrt(rounding)
+
+
+def settings_of(optimizer: Optimizer) -> Settings:
+    found: Settings = {}
+    for number, group in enumerate(optimizer.param_groups):
+        for name, value in group.items():
+            for at, item in enumerate(value) if name == "betas" else [(None, value)]:
+                if name in ("lr", "weight_decay", "momentum", "betas") and isinstance(item, int | float | Tensor):
+                    found[number, name if at is None else f"betas[{at}]"] = float(item)
+    return found
+
+
+@contextmanager
+def with_settings(optimizer: Optimizer, settings: Settings) -> Iterator[None]:
+    """The schedule goes on from the reference's own values afterwards."""
+    before = [dict(group) for group in optimizer.param_groups]
+    changed = [(number, name.partition("[")[0]) for number, name in settings]
+    for (number, name), value in settings.items():
+        group = optimizer.param_groups[number]
+        if name.startswith("betas"):
+            group["betas"] = tuple(value if f"[{at}]" in name else beta for at, beta in enumerate(group["betas"]))
+        else:
+            group[name] = value
+    try:
+        yield
+    finally:
+        for number, name in changed:
+            optimizer.param_groups[number][name] = before[number][name]
+
+
+class Difference(NamedTuple):
+    names: list[str]  # of the tensors that differ, the worst first
+    norms: Pair  # of the worst
+    gap: float  # of the worst
+    whole: float  # the relative difference of all together
+    totals: Pair
+    factor: float | None
+
+
+def _flat(values: Tensors, name: str, like: Tensor) -> Tensor:
+    tensor = values.get(name)
+    if tensor is None or tensor.shape != like.shape:
+        tensor = torch.zeros_like(like)
+    tensor = weights.on_host(numerics.dense(tensor))
+    tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+    return tensor.reshape(-1).to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def _finite_norm(tensor: Tensor) -> float:
+    norm = numerics.norm([tensor])
+    return norm if math.isfinite(norm) else numerics.norm([tensor.nan_to_num(0, 0, 0)])
+
+
+def difference(many: Tensors, one: Tensors, rounding: float, peak: float = 0.0) -> Difference:
+    """A tensor that one side lacks is zero. Next to the largest, or to an earlier ``peak``, small ones are noise."""
+    with ops.unobserved():
+        rows = {}
+        for name, like in {**many, **one}.items():
+            both = _flat(many, name, like), _flat(one, name, like)
+            rows[name] = [numerics.norm([numerics.distance(*both)]), *map(_finite_norm, both)]
+    apart_all, *totals = (math.hypot(*(row[at] for row in rows.values())) for at in range(3))
+    allowed = tolerance(rounding)
+    floor = max(allowed / 20, 8 * rounding) * max(totals[1], peak / 10)
+
+    def differs(apart: float, theirs: float, ours: float) -> bool:
+        if apart > allowed * ours + floor:
+            return True
+        return apart > 2 * allowed * ours > floor / 64 and _factor(apart, theirs, ours, allowed) is not None
+
+    names = sorted((name for name, row in rows.items() if differs(*row)), key=lambda name: -rows[name][0])
+    whole = apart_all / totals[1] if totals[1] else float(apart_all > 0)
+    if not names:
+        return Difference([], Pair(0, 0), 0.0, whole, Pair(*totals), None)
+    apart, theirs, ours = rows[names[0]]
+    factor = _factor(apart_all, totals[0], totals[1], allowed)
+    if factor is not None:
+        names += [name for name in rows if name not in names]
+    else:
+        factor = _factor(*(math.hypot(*(rows[name][at] for name in names)) for at in range(3)), allowed)  # type: ignore[call-arg]
+    return Difference(names, Pair(theirs, ours), apart / max(ours or theirs, 1e-300), whole, Pair(*totals), factor)
+
+
+def _factor(apart: float, theirs: float, ours: float, allowed: float) -> float | None:
+    """If one vector is a multiple of the other, by the three sides of their triangle."""
+    if not (ours and theirs and math.isfinite(apart)):
+        return None
+    cosine = (theirs**2 + ours**2 - apart**2) / (2 * theirs * ours)
+    return theirs / ours if 1 - cosine**2 <= max(allowed, 3e-3) ** 2 and cosine > 0 else None
+
+
+def is_reordered(theirs: Tensor, ours: Tensor, allowed: float) -> bool:
+    """A queue of samples holds the same in another order."""
+    with ops.unobserved():
+        if theirs.shape != ours.shape or theirs.is_complex():
+            return False
+        left, right = (weights.on_host(one).to_dense().flatten().double().sort().values for one in (theirs, ours))
+        return not numerics.gap(left, right, allowed).outliers
+
+
+def minus(after: Tensors, before: Mapping[str, Any]) -> dict[str, Tensor]:
+    with ops.unobserved():
+        return {name: _flat(after, name, like) - _flat(before, name, like) for name, like in before.items()}

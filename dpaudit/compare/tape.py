@@ -1,0 +1,209 @@
+"""What each rank did between two optimizer steps, as events that the reference looks up by key.
+
+A window is such a stretch, with the step that ends it. Its tensors lie in a file, which is gone once the reference has
+passed it; as the ranks wait for the reference, the tape stays short.
+"""
+
+import io
+import os
+import pickle
+import threading
+from collections import defaultdict, deque
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import IO, Any
+
+import torch
+
+from dpaudit.compare import weights
+from dpaudit.compare.folder import FOLLOWED, LEAD, RANKS_ENDED, RECORDED, REFERENCE_ENDED, Folder
+from dpaudit.core.torch_private import ops
+
+
+@dataclass
+class Event:
+    facts: Any
+    replica: int = 0
+    offset: int | None = None  # of its value
+    lasting: bool = False  # it may be asked for a step early or late, as batches are prefetched
+    rank: int = 0
+    file: IO[bytes] | None = None
+    held: Any = None
+
+    @property
+    def value(self) -> Any:
+        if self.file is None or self.offset is None:
+            return self.held
+        self.file.seek(self.offset)
+        with ops.unobserved():
+            return pickle.load(self.file)
+
+
+@dataclass
+class Window:
+    number: int
+    rank: int = 0
+    world: int = 1
+    events: dict[Hashable, deque[Event]] = field(default_factory=lambda: defaultdict(deque))
+    backwards: int = 0
+    is_last: bool = False  # the process ended, and no step
+    values: str = ""  # the name of their file
+
+
+def _tensor(data: bytearray, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
+    return torch.frombuffer(data, dtype=dtype).view(shape) if data else torch.empty(shape, dtype=dtype, device="cpu")
+
+
+class _Pickler(pickle.Pickler):
+    """Writes a tensor's own values, and not the whole storage that it may be a view of."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if not isinstance(value, torch.Tensor) or value.layout != torch.strided or value.is_nested:
+            return NotImplemented
+        data: Any = weights.on_host(value).contiguous().reshape(-1).view(torch.uint8).numpy()
+        return _tensor, (pickle.PickleBuffer(data), value.dtype, tuple(value.shape))
+
+
+class Writer:
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
+        self._lock = threading.RLock()
+        self._file: IO[bytes] | None = None
+        self.window = Window(0)
+
+    def add(self, key: Hashable, facts: Any = None, value: Any = None, replica: int = 0, lasting: bool = False) -> None:
+        """``value`` is copied now. ``facts`` are small, and may be filled in until the window closes."""
+        with self._lock:
+            offset = None
+            if value is not None:
+                if self._file is None:
+                    self.window.values = f"values-{os.getpid()}-{self.window.number}"
+                    self._file = io.FileIO(self._folder.path / self.window.values, "w")  # a fork must inherit no buffer
+                offset = self._file.tell()
+                with ops.unobserved():
+                    _Pickler(self._file, protocol=5).dump(value)
+            self.window.events[key].append(Event(facts, replica, offset, lasting))
+
+    def await_reference(self) -> bool:
+        """False once it has ended."""
+        folder, number = self._folder, self.window.number
+        folder.wait(lambda: folder.get(FOLLOWED, 0) > number - LEAD, unless=REFERENCE_ENDED)
+        return folder.path.exists() and not folder.has(REFERENCE_ENDED)
+
+    def close_window(self, rank: int, world: int, is_last: bool = False) -> bool:
+        """False if another process has been this rank, as a launcher's child has been before the launcher."""
+        with self._lock:
+            window, self.window = self.window, Window(self.window.number + 1)
+            if self._file:
+                self._file.close()
+                self._file = None
+        if not window.number and not self._folder.claim(f"rank-{rank}"):
+            return False
+        window.rank, window.world, window.is_last, window.events = rank, world, is_last, dict(window.events)
+        self._folder.put(f"window-{rank}-{window.number}", window)
+        if not rank:
+            self._folder.put(RECORDED, window.number + 1 - is_last)
+        return True
+
+
+class Ended(Exception):
+    """The ranks did not get this far."""
+
+
+class Reader:
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
+        self.number = 0
+        self._loaded: dict[int, list[Window]] = {}
+        self._ended: set[int] = set()
+        self._names: list[str] = []
+        self._files: dict[int, list[IO[bytes]]] = defaultdict(list)
+        self._world = 1
+
+    @property
+    def windows(self) -> list[Window]:
+        """The current one of each rank that has not ended."""
+        if not (windows := self._load(self.number)):
+            raise Ended
+        return windows
+
+    def _load(self, number: int) -> list[Window]:
+        if number not in self._loaded:
+            windows: list[Window] = []
+            rank = 0
+            while rank < self._world:
+                if rank not in self._ended:
+                    if (window := self._window(rank, number)) is None:
+                        windows = []
+                        break
+                    windows.append(window)
+                rank += 1
+            self._loaded[number] = windows
+        return self._loaded[number]
+
+    def _window(self, rank: int, number: int) -> Window | None:
+        folder, name = self._folder, f"window-{rank}-{number}"
+        if not folder.wait(lambda: folder.has(name), unless=RANKS_ENDED):
+            return None
+        window: Window = folder.get(name)
+        self._world = window.world
+        self._names += filter(None, (name, window.values))
+        file = open(folder.path / window.values, "rb") if window.values else None  # noqa: SIM115
+        self._files[number] += [file] if file else []
+        for events in window.events.values():
+            for event in events:
+                event.rank, event.file = rank, file
+        if window.is_last:
+            self._ended.add(rank)
+        return window
+
+    def advance(self) -> None:
+        for window in self._loaded.get(self.number, ()):
+            window.events = {key: events for key, events in window.events.items() if events and events[0].lasting}
+            for events in window.events.values():
+                for event in events:
+                    event.held, event.file = event.value, None
+        for file in self._files.pop(self.number, ()):
+            file.close()
+        while self._names:  # not before the first step, as until then the reference may start again
+            with suppress(OSError):
+                (self._folder.path / self._names.pop()).unlink()
+        self._loaded.pop(self.number - LEAD, None)
+        self.number += 1
+        self._folder.put(FOLLOWED, self.number)
+
+    def heads(self, key: Hashable) -> list[Event]:
+        """The next event of this key on each rank and replica that has one."""
+        found: dict[tuple[int, int], Event] = {}
+        for window in self.windows:
+            for event in window.events.get(key, ()):
+                found.setdefault((event.rank, event.replica), event)
+        return [found[lane] for lane in sorted(found)]
+
+    def take(self, key: Hashable, rank: int | None = None) -> list[Event]:
+        """As ``heads``, of all ranks or of one, using them up."""
+        taken = [event for event in self.heads(key) if rank in (None, event.rank)]
+        for window in self.windows:
+            if events := window.events.get(key):
+                window.events[key] = deque(event for event in events if all(event is not one for one in taken))
+        return taken
+
+    def lasting(self, key: Hashable, rank: int, ahead: bool = False) -> Iterator[deque[Event]]:
+        """A rank's queues of a lasting key, the oldest first. ``ahead`` waits for its next step if need be."""
+        numbers = sorted({*self._loaded, self.number, *([self.number + 1] if ahead else [])})
+        for number in numbers:
+            yield from (w.events[key] for w in self._load(number) if w.rank == rank and w.events.get(key))
+
+    def find(self, key: Hashable, rank: int, fits: Callable[[Any], bool], ahead: bool = False) -> Event | None:
+        """Use up the first lasting event whose facts fit."""
+        for events in self.lasting(key, rank, ahead):
+            for at, event in enumerate(events):
+                if fits(event.facts):
+                    del events[at]
+                    return event
+        return None
+
+    @property
+    def world(self) -> int:
+        return self.windows[0].world

@@ -1,0 +1,115 @@
+"""Follows a difference in the gradient back to the line where it starts, by a summary of each operation's result."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from dpaudit.compare.evidence import Origin
+from dpaudit.compare.feed import Feed, here
+from dpaudit.compare.tape import Writer
+from dpaudit.core import numerics
+from dpaudit.core.torch_private import distributed as private
+from dpaudit.core.torch_private import ops
+from dpaudit.observe import digests
+from dpaudit.report.records import Location
+
+TRACED_STEPS = 3
+MOST_OPERATIONS = 5000  # of one step
+
+
+class Summary(NamedTuple):
+    """The same however the samples are ordered."""
+
+    size: int
+    total: float
+    squares: float
+    gain: float | None  # of a number on the way to backward: its ratio to the mean of its operand
+
+
+def summary(result: Tensor, operands: Sequence[Tensor]) -> Summary | None:
+    with ops.unobserved():
+        if not (private.is_plain(result) and result.is_floating_point() and result.numel()):
+            return None
+        total, gain = float(result.float().sum()), None
+        sources = [one for one in operands if one.requires_grad and one is not result]
+        if result.numel() == 1 and result.requires_grad:
+            mean = float(sources[0].float().mean()) if len(sources) == 1 else 0.0
+            gain = total / mean if mean else math.nan
+        return Summary(result.numel(), total, numerics.norm([result]) ** 2, gain)
+
+
+def record(tape: Writer, operation: str, found: Summary) -> None:
+    tape.add(("result", here(), operation), found)
+
+
+def sketch(gradients: Sequence[Tensor]) -> list[float]:
+    """Linear in the gradients, so that the ranks' can be averaged."""
+    with ops.unobserved():
+        return [projection for projection, _ in digests.sketches([one.to_dense() for one in gradients])]
+
+
+class _Number(NamedTuple):
+    location: Location | None
+    operation: str
+    value: float  # these two as ratios to one device's
+    gain: float
+
+
+class Trace:
+    """Of the current step."""
+
+    def __init__(self, feed: Feed) -> None:
+        self._feed = feed
+        self._departure: Origin | None = None
+        self._numbers: list[_Number] = []
+
+    def compare(self, operation: str, own: Summary, tolerance: float) -> None:
+        place = here()
+        if not (theirs := [event.facts for event in self._feed.take(("result", place, operation))]):
+            return
+        if own.gain is not None:
+            gains = [one.gain for one in theirs if one.gain is not None] or [math.nan]
+            value = sum(one.total / one.size for one in theirs) / len(theirs)
+            self._numbers.append(
+                _Number(place, operation, _ratio(value, own.total), _ratio(sum(gains) / len(gains), own.gain))
+            )
+        # Only what has a part for each sample is comparable: a rank's sums and means are its own by right.
+        elif self._departure is None and sum(one.size for one in theirs) == own.size and "empty" not in operation:
+            squares, total = sum(one.squares for one in theirs), sum(one.total for one in theirs)
+            scale = math.sqrt(own.squares * own.size)
+            if abs(squares - own.squares) > tolerance * own.squares or abs(total - own.total) > tolerance * scale:
+                self._departure = Origin("values", place, operation)
+
+    def forget_departure(self) -> None:
+        """The data has just been replaced, so what came before differed by right."""
+        self._departure = None
+
+    def origin(self, factor: float | None, edits: Sequence[Origin], backward: Location | None) -> Origin:
+        """``edits`` are the lines that changed the gradients, if those were equal when backward ended."""
+        if edits:
+            return edits[-1] if factor is not None else edits[0]
+        if factor is not None:
+            scaled = None
+            for number in reversed(self._numbers):
+                if not math.isclose(number.value, factor, rel_tol=0.05):
+                    break
+                scaled = number
+            gains = (number for number in self._numbers if math.isclose(number.gain, factor, rel_tol=0.01))
+            if found := scaled or next(gains, None):
+                return Origin("scale", found.location, found.operation)
+        if self._departure:
+            return self._departure
+        if self._numbers and not math.isclose(self._numbers[-1].value, 1, rel_tol=1e-3):
+            first = self._numbers[-1]
+            for number in reversed(self._numbers):
+                if not math.isclose(number.value, first.value, rel_tol=1e-3):
+                    break
+                first = number
+            return Origin("values", first.location, first.operation)
+        return Origin("backward", backward)
+
+
+def _ratio(many: float, one: float) -> float:
+    return many / one if one else math.nan

@@ -1,0 +1,138 @@
+"""The script's weights and buffers, by names that are the same in both runs. They are read and written only here."""
+
+import weakref
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from dpaudit.core.torch_private import compare as private
+from dpaudit.core.torch_private import distributed as private_distributed
+from dpaudit.core.torch_private import ops
+
+Tensors = Mapping[str, Tensor]
+
+
+def on_host(tensor: Tensor) -> Tensor:
+    return tensor.detach().cpu().resolve_conj().as_subclass(Tensor)
+
+
+def read(tensors: Tensors) -> dict[str, Tensor]:
+    """Their whole values, not copied. Every rank calls this at the same points."""
+    with ops.unobserved():
+        return {name: tensor.detach() for name, tensor in tensors.items()}
+
+
+def write(tensors: Tensors, values: Tensors) -> None:
+    with ops.unobserved():
+        for name, value in values.items():
+            if name in tensors and tensors[name].shape == value.shape:
+                with torch.inference_mode(tensors[name].is_inference()):
+                    tensors[name].data.copy_(value)
+
+
+def gradients(parameters: Tensors) -> dict[str, Tensor]:
+    with ops.unobserved():
+        return read({name: tensor.grad for name, tensor in parameters.items() if tensor.grad is not None})
+
+
+def write_gradients(parameters: Tensors, values: Tensors) -> None:
+    with ops.unobserved():
+        for name, parameter in parameters.items():
+            value, own = values.get(name), parameter.grad
+            if value is not None and own is not None and value.layout == own.layout == torch.strided:
+                own.data.copy_(value)
+            else:
+                parameter.grad = None if value is None else value.to(parameter.device)
+
+
+def norms(tensors: Tensors) -> dict[str, float]:
+    with ops.unobserved():
+        wide = [one if one.dtype in (torch.float32, torch.float64) else one.abs().float() for one in _dense(tensors)]
+        return dict(zip(tensors, map(float, private.foreach_norm(wide) if wide else ()), strict=True))
+
+
+def _dense(tensors: Tensors) -> Iterator[Tensor]:
+    return (one.int() if one.dtype == torch.bool else one.to_dense() for one in tensors.values())
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    while True:
+        is_parallel = isinstance(module, nn.DataParallel | DistributedDataParallel)
+        if (inner := private.submodules(module).get("module" if is_parallel else private.COMPILED)) is None:
+            return module
+        module = inner
+
+
+def _modules(module: nn.Module, prefix: str, seen: set[int]) -> Iterator[tuple[str, nn.Module]]:
+    if id(module := unwrapped(module)) not in seen:
+        seen.add(id(module))
+        yield prefix, module
+        for name, child in module.named_children():
+            yield from _modules(child, f"{prefix}{name}.", seen)
+
+
+def has_state(module: nn.Module) -> bool:
+    return any(True for one in module.modules() for _ in private.own_tensors(one))
+
+
+class Models:
+    """A model is a module that is part of no other. Which of its parts the script calls may depend on the devices."""
+
+    def __init__(self) -> None:
+        self._made: list[weakref.ref[nn.Module]] = []  # since the last look
+        self._models: weakref.WeakValueDictionary[str, nn.Module] = weakref.WeakValueDictionary()
+        self._names: Counter[str] = Counter()
+        self._optimizers: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
+        self._last: dict[str, float] = {}
+        self.statistics: set[str] = set()  # BatchNorm's, which belong to the first device by design
+
+    def made(self, module: nn.Module) -> None:
+        self._made.append(weakref.ref(module))
+
+    def discover(self) -> list[str]:
+        """The names of the models that have appeared."""
+        made = [module for ref in self._made if (module := ref()) is not None and unwrapped(module) is module]
+        self._made = []
+        if not (made := [module for module in made if has_state(module)]):
+            return []
+        owners = [*made, *self._models.values()]
+        parts = {id(part) for owner in owners for path, part in _modules(owner, "", set()) if path}
+        new = []
+        for module in made:
+            if id(module) not in parts and not any(module is known for known in self._models.values()):
+                kind = private.class_name(module)
+                self._names[kind] += 1
+                new.append(kind if self._names[kind] == 1 else f"{kind}#{self._names[kind]}")
+                self._models[new[-1]] = module
+        return new
+
+    def tensors(self, only: str | None = None) -> dict[str, Tensor]:
+        found: dict[int, tuple[str, Tensor]] = {}
+        for model, root in list(self._models.items()):
+            for prefix, module in _modules(root, f"{model}.", set()) if only in (None, model) else ():
+                for name, tensor in private.own_tensors(module):
+                    found.setdefault(id(tensor), (prefix + name, tensor))
+                    if isinstance(module, private_distributed.BatchNorm) and not isinstance(tensor, nn.Parameter):
+                        self.statistics.add(prefix + name)
+        return dict(found.values())
+
+    def trained(self, optimizer: Optimizer, tensors: Tensors) -> dict[str, Tensor]:
+        number = self._optimizers.setdefault(optimizer, len(self._optimizers))
+        names = {id(tensor): name for name, tensor in tensors.items()}
+        parameters: list[Any] = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        return {
+            names.get(id(parameter), f"optimizer {number + 1}'s tensor {at}"): parameter
+            for at, parameter in enumerate(parameters)
+        }
+
+    def changed(self, values: Tensors) -> tuple[dict[str, float], list[str]]:
+        """Their norms, and the names of those whose norm is not what it was at the last call."""
+        now = norms(values)
+        names = [name for name, norm in now.items() if self._last.get(name) != norm]
+        self._last |= now
+        return now, names

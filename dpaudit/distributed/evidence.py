@@ -183,6 +183,8 @@ class Replicated:
     layer: str
     location: Location | None
     sketch: Sketch
+    batch: int  # a digest of the model's inputs
+    loader: Location | None  # where the sampler that gave them was made
 
 
 @dataclass(frozen=True)

@@ -105,5 +105,15 @@ class UnwrappedObserver(ModelObserver):
             (sketch,) = digests.sketches([tensor])
         ranks = tuple(dist.get_process_group_ranks(mesh.get_group(axes[-1])))
         layer = next((name for name, _ in self._running_layers()), "")
-        seen = Replicated(self._calls, self._turn, ranks, sharding.own_name(layer), frames.here(), sketch)
+        loader = next((log.facts.origin for log in self._passes.feeding()), None)
+        seen = Replicated(
+            self._calls,
+            self._turn,
+            ranks,
+            sharding.own_name(layer),
+            frames.here(),
+            sketch,
+            digests.digest(self._inputs),
+            loader,
+        )
         self.facts = replace(self.facts, replicated=(*self.facts.replicated, seen))

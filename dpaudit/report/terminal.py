@@ -51,6 +51,8 @@ def renderables(results: Results) -> Iterator[RenderableType]:
             "",
             _text(f"{len(results.calls) - _MOST_CALLS} more kinds of call are in report.calls and the JSON"),
         )
+    for title, headers, rows in shard_tables(results):
+        yield from ("", _text(title, "bold"), _Table(headers, rows))
     if results.layers:
         yield from ("", _text("layers, for one chunk", "bold"), _layers(results.layers))
 
@@ -70,6 +72,21 @@ def heading(call: Call) -> str:
     if call.count > 1:
         parts.append(f"{call.count} calls")
     return ", ".join(parts)
+
+
+def shard_tables(results: Results) -> Iterator[tuple[str, list[str], list[list[str]]]]:
+    """For each sharded model: a title, the headers, and a row for each kind of parameter."""
+    for call in filter(lambda call: call.parameters, results.calls):
+        rows = [
+            [record.path, wording.shape(record.shape), record.placement, wording.chunks(record.chunks) + _empty(record)]
+            for record in call.parameters
+        ]
+        yield f"Shards of {call.model}, from rank {call.rank} on", ["parameter", "shape", "placement", "per rank"], rows
+
+
+def _empty(record: TensorRecord) -> str:
+    empty = sum(chunk is not None and 0 in chunk for chunk in record.chunks)
+    return f": {empty} empty" if empty and record.shape else ""
 
 
 def place(location: Location) -> str:
@@ -116,6 +133,9 @@ def _tensors(kind: str, records: Sequence[TensorRecord], call: Call) -> Renderab
     shapes = [wording.shape(record.shape) for record in shown]
     if call.runner not in summary.REPLICA_NOUNS:
         columns |= {"shape": shapes, "dtype": [record.dtype for record in shown]}
+        if any(record.placement for record in shown):
+            columns["placement"] = [record.placement for record in shown]
+            columns["on this rank"] = [wording.chunks(record.chunks) for record in shown]
     else:
         per_replica = [wording.chunks(record.chunks) for record in shown]
         if kind == "input":

@@ -21,7 +21,9 @@ import dpaudit
 from dpaudit.distributed.job import is_reporter
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["torch._dynamo", "torch.distributed.fsdp", "torch.distributed.pipelining", "dpaudit.api.watch", "pytest", __name__])
+CONTEXT.set_forkserver_preload(
+    ["torch._dynamo", "torch.distributed.fsdp", "torch.distributed.pipelining", "dpaudit.api.watch", "pytest", __name__]
+)
 
 
 @dataclass

@@ -363,7 +363,9 @@ def leaves_the_padding_out(rank):
     dist.all_reduce(torch.tensor([local.sum(), len(local)]))
 
 
-@pytest.mark.parametrize("script", [sums_hits_and_count, averages_gathered_hits, counts_its_batches, keeps_a_dictionary_nearby])
+@pytest.mark.parametrize(
+    "script", [sums_hits_and_count, averages_gathered_hits, counts_its_batches, keeps_a_dictionary_nearby]
+)
 def test_padded_eval(script):
     run(script).blames("padded-eval", "covers 12 samples, but the dataset has 11")
 

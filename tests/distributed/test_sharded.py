@@ -24,7 +24,11 @@ def shard(model, kind, device, fault):
     rank, world = dist.get_rank(), dist.get_world_size()
     if kind == "fsdp1":
         ignored = [model[3]] if fault == "ignored" else []
-        return FullyShardedDataParallel(model, device_id=device, use_orig_params=True, ignored_modules=ignored), rank, world
+        return (
+            FullyShardedDataParallel(model, device_id=device, use_orig_params=True, ignored_modules=ignored),
+            rank,
+            world,
+        )
     names = ("dp", "tp") if kind != "hybrid" else ("copies", "dp")
     mesh = init_device_mesh(device.type, {"fsdp": (world, 1)}.get(kind, (world // 2, 2)), mesh_dim_names=names)
     if kind in ("tensor", "2d"):
@@ -58,7 +62,7 @@ def trains(rank, kind, fault="", on="cpu"):
         model[0].weight.full_tensor().sum().item()  # culprit
     dist.barrier()
     with torch.no_grad():
-        return model(torch.ones(4, 6, device=device)).cpu()
+        return model(torch.ones(4, 6, device=device)).clone().tolist()
 
 
 @pytest.mark.parametrize(
@@ -68,7 +72,7 @@ def test_sound_sharding_passes_and_stays_bit_identical(kind, world):
     outcome, plain = run(trains, kind, world=world), run(trains, kind, world=world, watch=None)
     assert (outcome.errors, outcome.report.findings, outcome.report.not_checked) == ({}, (), ())
     assert {call.rank for call in outcome.report.calls} == set(range(world))
-    assert all(torch.equal(outcome.values[rank], plain.values[rank]) for rank in range(world))
+    assert outcome.values == plain.values
 
 
 @pytest.mark.parametrize("kind", ["fsdp", "fsdp1", "tensor"])
@@ -106,7 +110,9 @@ def test_what_is_replicated_must_be_equal(kind, world, fault, words):
 
 
 def shards_equal_layers(rank):
-    model = fully_shard(nn.Sequential(*(nn.Linear(3, 3, bias=False) for _ in range(3))), mesh=init_device_mesh("cpu", (2,)))
+    model = fully_shard(
+        nn.Sequential(*(nn.Linear(3, 3, bias=False) for _ in range(3))), mesh=init_device_mesh("cpu", (2,))
+    )
     model(torch.randn(2, 3))
 
 

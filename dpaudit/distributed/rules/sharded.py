@@ -33,13 +33,12 @@ def false_replicas(job: Job) -> Iterator[Finding]:
             if not differ((one.sketch for one in seen.values()), TOLERANCE):
                 continue
             one = first(seen)
-            loader = next((log for log in job[min(seen)].passes if model.name in log.fed or log.trained), None)
-            batches_differ = len({models[rank].rows for rank in seen}) > 1
+            batches_differ = len({other.batch for other in seen.values()}) > 1
             yield finding(
                 "output-mismatch",
                 f"{who(seen)} compute parts of one layer, but from different inputs",
                 module=one.layer or None,
-                location=(batches_differ and loader and loader.origin) or one.location,
+                location=(batches_differ and one.loader) or one.location,
                 notes=[
                     f"tensor parallelism takes the input to be replicated, in the call at {line(one.location)}",
                     "the model's inputs differ too" if batches_differ else "the model's inputs are equal",

@@ -7,7 +7,7 @@ from dpaudit.report import summary, wording
 from dpaudit.report.html import pictures
 from dpaudit.report.html.markup import Markup, table, tag
 from dpaudit.report.records import Finding, Layer, Results
-from dpaudit.report.terminal import place
+from dpaudit.report.terminal import place, shard_tables
 
 _HEAD = Markup(
     '<meta charset="utf-8">'
@@ -42,6 +42,8 @@ def _sections(results: Results) -> Iterator[Markup]:
         items = (tag("li", tag("b", skip.what), f": {skip.reason}") for skip in skips)
         yield tag("section", tag("h2", heading.capitalize()), tag("ul", items))
     yield from pictures.of_calls(results)
+    for heading, headers, rows in shard_tables(results):
+        yield tag("section", tag("h2", heading), table(headers, rows))
     if results.layers:
         yield tag("section", tag("h2", "Layers, for one chunk"), _layers(results.layers))
 

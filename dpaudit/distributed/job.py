@@ -87,7 +87,6 @@ class _JobAudit:
         self._process = os.getpid()
         self._undo = ExitStack()
         self._noting_creation = False
-        self._own: dict[Finding, None] = {}
         self._lock = threading.RLock()
 
     def add(self, client: _Client) -> None:
@@ -178,10 +177,12 @@ class _JobAudit:
 
     def _with_other_audits(self, evidence: Rank) -> Rank:
         """What a watch found apart from DDP must reach the one report too."""
+        if evidence.world == 1:
+            return evidence
         reports = [client.session.report() for client in list(self.clients) if client.ddp is None]
-        own = [finding for report in reports for finding in report.findings if not finding.ranks]
-        self._own = {**dict.fromkeys(own[:64]), **self._own} if evidence.world > 1 else {}
-        return replace(evidence, findings=tuple(self._own)[:64])
+        own = dict.fromkeys(finding for report in reports for finding in report.findings if not finding.ranks)
+        undecided = [] if self.is_reporter() else [skip for report in reports for skip in report.undecided]
+        return replace(evidence, findings=tuple(own)[:64], not_checked=(*evidence.not_checked, *undecided[:64]))
 
     def _wants(self, ddp: DistributedDataParallel) -> bool:
         return any(client.wants(ddp) for client in self.clients)
@@ -200,7 +201,7 @@ class _JobAudit:
             try:
                 recorder.close(sound=error is None)
                 publisher.finish(_ending(error or next(iter(interruptions), None), status))
-                self.reports, self._job, self._own = publisher.reports, None, {}
+                self.reports, self._job = publisher.reports, None
             except BaseException as interruption:
                 interruptions.append(interruption)
                 if len(interruptions) > 1:

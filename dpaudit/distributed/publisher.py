@@ -43,7 +43,7 @@ class Ending:
 
 class Publisher:
     def __init__(self, deliver: Callable[[Results, bool], None], amend: Callable[[Rank], Rank]) -> None:
-        """``deliver`` gets each verdict, and whether the job is stuck. ``amend`` adds to this rank's evidence."""
+        """``deliver`` gets each verdict, and whether the job is stuck. ``amend`` adds to the last evidence."""
         self._deliver, self._amend = deliver, amend
         self._rank = dist.get_rank()
         self.reports = self._rank == 0
@@ -127,9 +127,9 @@ class Publisher:
 
     def _publish(self, ending: Ending | None = None) -> None:
         spent, self._published = time.thread_time(), self._recorder.events
-        own = self._amend(self._snapshot())
+        own = self._snapshot()
         if ending:
-            own = replace(own, **vars(ending))
+            own = replace(self._amend(own), **vars(ending))
         elif self._published == self._events and time.monotonic() - self._moved >= IDLE:
             own = replace(own, idle=True, at=next(iter(frames.locations(frames.stack_of(self._recorder.thread))), None))
         self._own = own

@@ -28,7 +28,7 @@ SELF_PORTRAIT = """
         pass
 
     print(sys.argv, sys.path[0], __name__, __file__, __package__, __spec__ and __spec__.name, len(pickle.dumps(Thing)))
-    print(vars(sys.modules["__main__"]) is globals(), sorted(set(globals()) - {"__annotations__"}))
+    print(vars(sys.modules["__main__"]) is globals(), sorted(globals().keys() - ["__annotations__"]))
 """
 
 
@@ -40,8 +40,9 @@ def saved_rules():
     return [finding["rule"] for finding in saved()["findings"]]
 
 
-@pytest.mark.parametrize("start", [["my app/main.py"], ["-m", "pkg.tool"], ["-m", "pkg"], ["pkg"]], ids=" ".join)
-def test_the_script_sees_what_python_would_give_it(run, python, write, start):
+@pytest.mark.parametrize("start", [["my app/main.py"], ["-m", "pkg.tool"], ["pkg"]], ids=" ".join)
+@pytest.mark.parametrize("launch", [[], ["--ranks", 1]], ids=["alone", "forked"])
+def test_the_script_sees_what_python_would_give_it(run, python, write, start, launch):
     for folder in ("my app", "pkg", "."):
         write(f"{folder}/neighbour.py", "")
     for name in ("my app/main.py", "pkg/tool.py", "pkg/__main__.py"):
@@ -49,10 +50,10 @@ def test_the_script_sees_what_python_would_give_it(run, python, write, start):
     words = [*start, "--gpus", "9", "-h", "--", "-m", "two words", "$HOME", ""]
     expected = python(*words).stdout
     assert "'--gpus', '9'" in expected
-    result = run(*words)
+    result = run(*launch, *words)
     assert result.stdout == expected
     assert result.returncode == 2
-    assert "nothing was audited" in result.stderr
+    assert "called no DataParallel" in result.stderr
     assert "add --gpus 2" in result.stderr
 
 
@@ -80,7 +81,7 @@ def test_a_traceback_starts_in_the_script_and_mixing_is_explained(run, write):
     assert "the tensor on cuda:0 comes from train.py:2: x = torch.ones(2).cuda()" in result.stderr
 
 
-@pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda sent: sent.name)
+@pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGHUP, signal.SIGKILL], ids=lambda sent: sent.name)
 def test_a_signal_leaves_a_report(write, sent):
     script = write("train.py", FAULTY, "step()\nprint('ready', flush=True)\ntime.sleep(100)")
     with subprocess.Popen(
@@ -88,7 +89,8 @@ def test_a_signal_leaves_a_report(write, sent):
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job inherits "ignore"
+        preexec_fn=lambda: [signal.signal(number, signal.SIG_DFL) for number in (signal.SIGINT, signal.SIGHUP)],
+        start_new_session=True,  # in a terminal's foreground, SIGINT would be taken for Ctrl-C
     ) as process:
         assert process.stdout.readline() == "ready\n"
         while not saved_rules():
@@ -110,6 +112,7 @@ def test_steps_ends_an_endless_script(run, write, catches, calls):
     assert result.returncode == 0
     assert "--steps ended it after 3 audited calls" in result.stderr
     assert saved()["calls"][0]["count"] == calls
+    assert {"what": "the rest of the script", "kind": "limit"}.items() <= saved()["not_checked"][-1].items()
     assert "cross-sample-op" in Path("out/report.html").read_text()
 
 

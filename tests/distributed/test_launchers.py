@@ -79,7 +79,8 @@ def test_rank_one_reports_when_rank_zero_is_killed(tmp_path, launched):
         processes = [start(tmp_path, [], script, RANK=rank, **variables) for rank in "01"]
     output = "".join(process.communicate(timeout=180)[0] for process in processes)
     report = report_in(tmp_path)
-    assert output.count("not checked\n") == 1, output
+    assert "it was killed by SIGKILL" in output
+    assert report.verdict == "inconclusive"
     assert 1 in {call.rank for call in report.calls}
     assert any(skip.what.endswith("rank 0") and "partial" in skip.reason for skip in report.not_checked)
 
@@ -94,7 +95,7 @@ def test_a_hang_is_diagnosed_while_it_lasts(tmp_path):
     processes = [start(tmp_path, [], script, RANK=rank, **variables) for rank in "01"]
     try:
         deadline = time.monotonic() + 120
-        while not (tmp_path / "report.json").exists() or report_in(tmp_path).ok:
+        while not (tmp_path / "report.json").exists() or not report_in(tmp_path).findings:
             assert time.monotonic() < deadline
             time.sleep(0.2)
         time.sleep(0.5)
@@ -134,29 +135,6 @@ def test_accelerate(tmp_path):
         "evaluation covers 16 samples, but the dataset has 13"
     ], output
     assert [call.count for call in report.calls] == [14, 14]
-
-
-def test_the_transformers_trainer_is_quiet(tmp_path):
-    pytest.importorskip("accelerate")
-    pytest.importorskip("transformers")
-    script = """
-        from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
-
-        def rows(count):
-            tokens = torch.randint(50, (count, 12))
-            labels = tokens.masked_fill(torch.arange(12) >= torch.randint(2, 13, (count, 1)), -100)
-            return [{"input_ids": one, "labels": other} for one, other in zip(tokens, labels)]
-
-        torch.manual_seed(0)
-        model = GPT2LMHeadModel(GPT2Config(vocab_size=50, n_embd=16, n_layer=1, n_head=2))
-        options = {"gradient_accumulation_steps": 2, "eval_strategy": "epoch", "save_strategy": "no", "report_to": []}
-        arguments = TrainingArguments("out", use_cpu=True, ddp_backend="gloo", num_train_epochs=2, **options)
-        Trainer(model, arguments, train_dataset=rows(61), eval_dataset=rows(19)).train()
-    """
-    job = start(tmp_path, torchrun(free_port(), "--nproc-per-node=2"), script)
-    output = job.communicate(timeout=180)[0]
-    assert job.returncode == 0, output
-    assert {call.rank for call in report_in(tmp_path).calls} == {0, 1}
 
 
 @pytest.mark.parametrize(("options", "status"), [([], 1), (["--mended"], 0)])

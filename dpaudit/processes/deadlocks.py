@@ -20,6 +20,12 @@ def is_diagnosed(living: Sequence[State], results: Results) -> bool:
     return is_explained and stand_still(living, EXPLAINED) and any(map(_is_in_collective, living))
 
 
+def has_all_ranks(states: Sequence[State]) -> bool:
+    """Whether no rank is another machine's or another launcher's, where we cannot see what it does."""
+    ranks = {state.rank for state in states if state.rank is not None}
+    return all(state.world <= max(len(ranks), 1) for state in states)
+
+
 def is_hopeless(living: Sequence[State], seconds: float) -> bool:
     """Whether everyone who could end a collective waits in one. A rank that sleeps or downloads may yet arrive."""
     parents = {state.parent for state in living}

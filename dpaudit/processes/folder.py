@@ -36,6 +36,7 @@ class State:
     pid: int
     parent: int
     rank: int | None = None
+    world: int = 1
     is_active: bool = False  # it has audited something or joined a process group
     reports: bool = True  # False for a rank that leaves the job's report to another
     results: Results = field(default_factory=Results)
@@ -97,7 +98,7 @@ class JobFolder:
 
     def _state(self, file: Path) -> State:
         known = self._read.get(file.stem)
-        if known and not known[1].is_alive:
+        if known and known[1].has_ended and not known[1].is_alive:
             return known[1]
         is_alive = _is_locked(file.with_suffix(".lock"))  # asked first, so that a dead process's state is its last
         status = file.stat()

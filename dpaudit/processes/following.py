@@ -217,7 +217,7 @@ def _grouping(original: Any) -> Any:
     def set_default_group(group: Any) -> None:
         original(group)
         for member in _members() if group is not None else ():
-            member.take_part(dist.get_rank())
+            member.take_part((dist.get_rank(), dist.get_world_size()))
 
     return set_default_group
 

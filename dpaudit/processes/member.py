@@ -32,7 +32,7 @@ class Member:
         self._thread = threading.get_ident()
         self._steps, self._calls = steps, 0
         self._is_supervised = folder.is_supervised
-        self._group_rank: int | None = None
+        self._group: tuple[int, int] | None = None  # this process's rank, and the world size
         self._is_leaving = False
         session.on_change.append(self.take_part)
         session.on_call.append(self._count_call)
@@ -45,8 +45,8 @@ class Member:
                 self.vigil = Vigil(self._tick, self._signalled)
         self._save()
 
-    def take_part(self, rank: int | None = None) -> None:
-        self._group_rank = self._group_rank if rank is None else rank
+    def take_part(self, group: tuple[int, int] | None = None) -> None:
+        self._group = group or self._group
         was_active, self._state = self._state.is_active, replace(self._state, is_active=True)
         self.appear()
         if self.vigil and not was_active:
@@ -110,12 +110,16 @@ class Member:
 
     def _save(self, **news: Any) -> None:
         with self._writing:
-            declared = os.environ.get("RANK", os.environ.get("LOCAL_RANK", ""))
-            rank = int(declared) if self._group_rank is None and declared.isdecimal() else self._group_rank
-            self._state = replace(self._state, rank=rank, reports=job.is_reporter(), results=self._results(), **news)
+            rank, world = self._group or (_declared("RANK", "LOCAL_RANK"), _declared("WORLD_SIZE") or 1)
+            news |= {"rank": rank, "world": world, "reports": job.is_reporter(), "results": self._results()}
+            self._state = replace(self._state, **news)
             if self._state != self._written:
                 self.folder.write(self._state)
                 self._written = self._state
+
+
+def _declared(*variables: str) -> int | None:
+    return next((int(os.environ[name]) for name in variables if os.environ.get(name, "").isdecimal()), None)
 
 
 def _failure(error: BaseException | None) -> str:

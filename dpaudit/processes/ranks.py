@@ -47,7 +47,7 @@ def main(path: str, count: str, *words: str) -> None:
             # Seeds that differ, as those of real ranks do, yet repeat from run to run.
             environment = {"PYTHONHASHSEED": variables["RANK"], **os.environ, **variables}
             process = subprocess.Popen(
-                [sys.executable, "-u", *words], env=environment | carrying(environment, [folder])
+                [sys.executable, "-u", *words], env=environment | carrying(environment, [folder]), close_fds=False
             )
             ranks[process.pid] = process.poll
         elif pid := os.fork():

@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from dpaudit.api.session import Session
@@ -21,7 +21,7 @@ from dpaudit.report.records import NotChecked
 from dpaudit.report.report import Report
 
 # In seconds.
-POLL = 0.05
+POLL, RECOUNT = 0.05, 30.0
 LATE_START, LATE_WORK = 1.0, 3.0  # that a child gets, after the script's end, to import torch and then to use it
 
 
@@ -30,7 +30,7 @@ class Outcome:
     report: Report
     failed: bool = False  # the script did, or a signal ended it
     interrupted: bool = False  # by a signal to this process
-    reports: bool = True  # False where this is one rank under another launcher, and the report is another's to give
+    reports: bool = True  # False where the reporting rank is another machine's or another launcher's
 
 
 def run_job(
@@ -49,9 +49,8 @@ def run_job(
     Signals are passed on to the job only from the main thread. From another, set ``stop`` to end it as SIGTERM would.
     """
     environment = {**os.environ, **(env or {})}
-    is_rank = not ranks and environment.get("WORLD_SIZE", "1") != "1" and "RANK" in environment
     is_rehearsal = bool(ranks or plan.gpus)
-    if is_rehearsal and not is_rank:
+    if is_rehearsal and (ranks or "WORLD_SIZE" not in environment):
         environment = {**_on_loopback(), **environment}
     with JobFolder.made_for(plan, supervised=True) as folder:
         if ranks:
@@ -60,8 +59,9 @@ def run_job(
         else:
             environment |= carrying(environment, [folder])
             words = script.words
-        job = _Job(folder, plan, is_rehearsal, int(environment["RANK"]) if is_rank else None, on_progress)
-        return job.run([sys.executable, *flags, *words], stop or threading.Event(), env=environment, **options)
+        job = _Job(folder, plan, is_rehearsal, on_progress, stop or threading.Event())
+        # The script may have been given a descriptor, as by the shell's <(command).
+        return job.run([sys.executable, *flags, *words], env=environment, close_fds=False, **options)
 
 
 def _on_loopback() -> dict[str, str]:
@@ -76,21 +76,21 @@ class _Job:
         folder: JobFolder,
         plan: Plan,
         is_rehearsal: bool,
-        rank: int | None,
         on_progress: Callable[[Outcome], None] | None,
+        stop: threading.Event,
     ) -> None:
-        """Only a rehearsal, with virtual GPUs or our own ranks, is ever ended by us. ``rank`` is another launcher's."""
-        self._folder, self._plan, self._is_rehearsal, self._rank = folder, plan, is_rehearsal, rank
-        self._on_progress = on_progress
+        """Only a rehearsal, with virtual GPUs or our own ranks, is ever ended by us."""
+        self._folder, self._plan, self._is_rehearsal = folder, plan, is_rehearsal
+        self._on_progress, self._stop = on_progress, stop
+        self._told: object = None
         self._states: list[State] = []
         self._results: object = None
         self._report = Report()
         self._received: list[signal.Signals] = []
-        self._deadlock: NotChecked | None = None
+        self._reason: NotChecked | None = None  # for which we end the job
         self._shown: list[str] = []
 
-    def run(self, command: list[str], stop: threading.Event, **options: Any) -> Outcome:
-        self._stop = stop
+    def run(self, command: list[str], **options: Any) -> Outcome:
         self._look()  # so that a killed job never leaves an earlier run's report
         with (
             subprocess.Popen(command, **options) as self._script,
@@ -98,7 +98,7 @@ class _Job:
         ):
             try:
                 self._follow_script()
-                if not (self._script.returncode or self._received or self._deadlock):
+                if not (self._script.returncode or self._received or self._reason):
                     self._follow_children()
             finally:
                 self._end_all()
@@ -116,10 +116,14 @@ class _Job:
         results = [(state.results, state.reports, state.has_ended) for state in self._states]
         if results != self._results:
             self._results, self._report = results, self._merged().report()
-            if self._on_progress:
-                session = self._merged()
-                session.skip(REST, "it was still running when this was written", "inconclusive")
-                self._on_progress(Outcome(session.report(), reports=self._reports()))
+        # Counts of calls change all the time, and are not worth a write to the user's disk each.
+        report = self._report
+        news = report.findings, report.not_checked, len(report.calls), self._reports(), time.monotonic() // RECOUNT
+        if self._on_progress and news != self._told:
+            self._told = news
+            running = NotChecked(REST, "it was still running when this was written", "inconclusive")
+            report = replace(report, not_checked=(*report.not_checked, running))
+            self._on_progress(Outcome(report, reports=self._reports()))
 
     def _merged(self) -> Session:
         session = Session()
@@ -129,7 +133,7 @@ class _Job:
 
     def _reports(self) -> bool:
         active = [state.reports for state in self._states if state.is_active]
-        return self._rank is None or (any(active) if active else self._rank == 0)
+        return any(active) if active else "WORLD_SIZE" not in os.environ or os.environ.get("RANK", "0") == "0"
 
     def _follow_script(self) -> None:
         while self._script.poll() is None and not self._must_end():
@@ -159,6 +163,9 @@ class _Job:
             self._received.append(signal.SIGTERM)
             signals.send(self._script_if_running(), signal.SIGTERM)
             return True
+        if any(skip.what == REST for skip in self._report.not_checked) and self._waits_for_nobody():
+            self._reason = NotChecked(REST, "it was waiting for a process that --steps had ended")
+            return True
         if not self._is_rehearsal:
             return False
         if set(self._received) - {signal.SIGINT}:
@@ -171,14 +178,18 @@ class _Job:
         is_broken = self._received or any(state.failure and state.rank is not None for state in self._states)
         patience = deadlocks.EXPLAINED if is_broken else deadlocks.UNEXPLAINED
         if deadlocks.is_diagnosed(living, self._report):
-            self._deadlock = NotChecked(REST, "dpaudit ended the job, which was deadlocked", "inconclusive")
-        elif self._rank is None and deadlocks.is_hopeless(living, patience):
+            self._reason = NotChecked(REST, "dpaudit ended the job, which was deadlocked", "inconclusive")
+        elif deadlocks.has_all_ranks(self._states) and deadlocks.is_hopeless(living, patience):
             reason = f"dpaudit ended the job, as no rank could go on; look at {'; '.join(places)}"
-            self._deadlock = NotChecked(REST, reason, "inconclusive")
+            self._reason = NotChecked(REST, reason, "inconclusive")
         elif deadlocks.stand_still(living, deadlocks.UNEXPLAINED) and places != self._shown:
             self._shown = places
             print("dpaudit: the job is waiting; Ctrl-C prints the report", *places, sep="\n  ", file=sys.stderr)
-        return self._deadlock is not None
+        return self._reason is not None
+
+    def _waits_for_nobody(self) -> bool:
+        """As a pool does, whose worker has left in the middle of a task."""
+        return deadlocks.stand_still(self._living, deadlocks.UNEXPLAINED) and not self._folder.has_newcomer()
 
     def _end_all(self) -> None:
         """A child that has taken no part in the job is left alone."""
@@ -197,14 +208,14 @@ class _Job:
     def _outcome(self) -> Outcome:
         session, pid = self._merged(), self._script.pid
         children = [state for state in self._states if state.pid != pid]
-        if self._deadlock or self._received:  # that explains the signals
+        if self._reason or self._received:  # that explains the signals
             children = [state for state in children if state.failure and not state.was_signalled]
         session.note(*merging.early_ends(children, self._folder.refusals(), session.report()))
         failure = next(self._failures(), "")
         if failure:
             session.skip(REST, failure, "inconclusive")
-        if self._deadlock:
-            session.note(self._deadlock)
+        if self._reason:
+            session.note(self._reason)
         return Outcome(session.report(), bool(failure), bool(self._received), self._reports())
 
     def _failures(self) -> Iterator[str]:
@@ -212,7 +223,7 @@ class _Job:
         status = self._script.returncode
         for number in self._received:
             yield "it was interrupted" if number == signal.SIGINT else f"it received {number.name}"
-        if self._deadlock:
+        if self._reason:
             own = (state for state in self._states if state.rank is not None and not state.was_signalled)
             yield from (f"rank {state.rank} failed: {state.failure}" for state in own if state.failure)
         elif status:

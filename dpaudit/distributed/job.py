@@ -30,7 +30,7 @@ from dpaudit.observe import creation
 from dpaudit.processes.deadlocks import HANGS
 from dpaudit.processes.merging import merge
 from dpaudit.report import wording
-from dpaudit.report.records import Finding, Results
+from dpaudit.report.records import Finding, NotChecked, Results
 from dpaudit.report.terminal import finding_text
 
 logger = logging.getLogger("dpaudit")
@@ -46,6 +46,8 @@ class _Client:
     ddp: weakref.ref[DistributedDataParallel] | None = None  # None: every model
     model: str | None = None  # that model's name in the job
     is_merged: bool = False  # its session goes into another process's report
+    job: object = None
+    undecided: tuple[NotChecked, ...] = ()  # in that job's latest verdict
     unannounced: list[Finding] = field(default_factory=list)
 
     def wants(self, ddp: DistributedDataParallel) -> bool:
@@ -63,6 +65,9 @@ class _Client:
         others = {call.model for call in results.calls} - {self.model} if self.ddp else set()
         calls = tuple(call for call in results.calls if call.model not in others)
         findings = tuple(finding for finding in results.findings if finding.model not in others)
+        for skip in set(self.undecided) - set(results.undecided) if job is self.job else ():
+            session.withdraw(skip)  # a rank that was silent has answered
+        self.job, self.undecided = job, results.undecided
         new = merge(session, job, replace(results, calls=calls, findings=findings))
         if not new and session.report() != before:
             for listener in session.on_change:

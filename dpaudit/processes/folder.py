@@ -111,9 +111,9 @@ class JobFolder:
         """Why processes that imported torch could not join."""
         return [reason for _, reason, _ in self._outsiders() if reason]
 
-    def has_newcomer(self) -> bool:
-        """Whether some process is still importing torch."""
-        return any(not reason and age < SLOWEST_IMPORT and _exists(pid) for pid, reason, age in self._outsiders())
+    def newcomers(self) -> list[int]:
+        """The processes that are still importing torch."""
+        return [pid for pid, reason, age in self._outsiders() if not reason and age < SLOWEST_IMPORT and _exists(pid)]
 
     def _outsiders(self) -> Iterator[tuple[int, str, float]]:
         for file in self.path.glob("*.joining"):

@@ -144,7 +144,7 @@ class _Job:
         """A script may start its workers and leave."""
         since = time.monotonic()
         while not self._received and not self._must_end():
-            if self._folder.has_newcomer():
+            if self._folder.newcomers():
                 since = time.monotonic()
             self._look()
             has_audited = any(state.is_active for state in self._states)
@@ -163,16 +163,20 @@ class _Job:
             self._received.append(signal.SIGTERM)
             signals.send(self._script_if_running(), signal.SIGTERM)
             return True
-        if any(skip.what == REST for skip in self._report.not_checked) and self._waits_for_nobody():
+        if any(skip.what == REST for skip in self._report.not_checked) and self._stands_still(deadlocks.UNEXPLAINED):
+            # As a pool does, whose worker has left in the middle of a task.
             self._reason = NotChecked(REST, "it was waiting for a process that --steps had ended")
             return True
         if not self._is_rehearsal:
             return False
         if set(self._received) - {signal.SIGINT}:
             return True
+        if self._stands_still(deadlocks.EXPLAINED):
+            self._judge_standstill()
+        return self._reason is not None
+
+    def _judge_standstill(self) -> None:
         living = self._living
-        if not deadlocks.stand_still(living, deadlocks.EXPLAINED) or self._folder.has_newcomer():
-            return False
         places = deadlocks.places(living)
         # A rank in a collective does not notice Ctrl-C, nor the death of one that never joined it.
         is_broken = self._received or any(state.failure and state.rank is not None for state in self._states)
@@ -185,15 +189,14 @@ class _Job:
         elif deadlocks.stand_still(living, deadlocks.UNEXPLAINED) and places != self._shown:
             self._shown = places
             print("dpaudit: the job is waiting; Ctrl-C prints the report", *places, sep="\n  ", file=sys.stderr)
-        return self._reason is not None
 
-    def _waits_for_nobody(self) -> bool:
-        """As a pool does, whose worker has left in the middle of a task."""
-        return deadlocks.stand_still(self._living, deadlocks.UNEXPLAINED) and not self._folder.has_newcomer()
+    def _stands_still(self, seconds: float) -> bool:
+        return deadlocks.stand_still(self._living, seconds) and not self._folder.newcomers()
 
     def _end_all(self) -> None:
         """A child that has taken no part in the job is left alone."""
         asked = set(self._script_if_running() if set(self._received) - {signal.SIGINT} else ())
+        signals.send(set(self._folder.newcomers()) - {self._script.pid}, signal.SIGTERM)
         deadline = time.monotonic() + signals.GRACE
         while True:
             self._look()

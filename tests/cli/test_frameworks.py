@@ -1,4 +1,4 @@
-"""Scripts written with Lightning, accelerate and Trainer, each correct and with a planted fault, on two virtual GPUs."""
+"""Lightning, accelerate and Trainer scripts, each correct and with a planted fault, on two virtual GPUs."""
 
 from pathlib import Path
 
@@ -54,7 +54,9 @@ def test_accelerate_gathering_on_one_rank_is_ended(audit):
 
 
 @pytest.mark.skipif(torch.__version__ < "2.6", reason="transformers needs a newer torch")
-@pytest.mark.parametrize(("options", "rules"), [([], []), (["--faulty"], ["duplicate-data"])], ids=["correct", "faulty"])
+@pytest.mark.parametrize(
+    ("options", "rules"), [([], []), (["--faulty"], ["duplicate-data"])], ids=["correct", "faulty"]
+)
 def test_trainer(audit, options, rules):
     pytest.importorskip("accelerate")
     result, findings = audit("--ranks", 2, SCRIPTS / "trainer_ddp.py", *options)

@@ -121,7 +121,9 @@ def test_torchrun_under_dpaudit_with_a_restart(run, write):
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 3).cuda())
         dist.all_reduce(model(torch.randn(2, 4).cuda()).sum().detach().cpu())
     """
-    write("train.py", "import os, sys\nos.environ['TORCHELASTIC_RESTART_COUNT'] == '0' and sys.exit(1)\n", RANKS, script)
+    write(
+        "train.py", "import os, sys\nos.environ['TORCHELASTIC_RESTART_COUNT'] == '0' and sys.exit(1)\n", RANKS, script
+    )
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node=gpu", "--max-restarts=1", "--master-addr=127.0.0.1"]
     result = run("--gpus", 2, "--json", "report.json", *launcher, f"--master-port={free_port()}", "train.py")
     assert result.returncode == 3, result.stderr

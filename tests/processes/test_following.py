@@ -53,9 +53,8 @@ def test_a_forked_child_adds_only_its_own_calls():
 
 def test_a_fork_server_that_is_older_than_the_watch():
     in_child(jobs.CONTEXT)
-    with pytest.warns(dpaudit.AuditWarning, match="cross-sample-op"), dpaudit.watch() as outer:
-        with dpaudit.watch(on_finding="record") as inner:
-            in_child(jobs.CONTEXT, Centred)
+    with pytest.warns(dpaudit.AuditWarning, match="cross-sample-op"), dpaudit.watch() as outer, dpaudit.watch(on_finding="record") as inner:
+        in_child(jobs.CONTEXT, Centred)
     assert rules(outer.report) == rules(inner.report) == ["cross-sample-op"]
 
 
@@ -92,7 +91,9 @@ def test_a_subprocess_with_an_environment_of_its_own_that_imports_dpaudit_first(
 def test_a_child_without_torch_is_left_alone(tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text("print('their own')")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    code = "import sys, importlib.util as u; u.find_spec('torch'); print(sys.path, {'torch', 'dpaudit'} & {*sys.modules})"
+    code = (
+        "import sys, importlib.util as u; u.find_spec('torch'); print(sys.path, {'torch', 'dpaudit'} & {*sys.modules})"
+    )
     before, expected = dict(os.environ), subprocess.check_output([sys.executable, "-c", code], text=True)
     with dpaudit.watch(gpus=2) as watcher:
         assert subprocess.check_output([sys.executable, "-c", code], text=True) == expected

@@ -46,7 +46,7 @@ class _JoinOnImport:
             self.mark(f"dpaudit could not start in {sys.executable} ({error!r:.200}); install it there")
 
     def mark(self, problem: str) -> None:
-        """Joining takes the mark away. See ``JobFolder.refusals`` and ``has_newcomer``."""
+        """Joining takes the mark away. See ``JobFolder.refusals`` and ``newcomers``."""
         for folder in self.folders:
             with contextlib.suppress(OSError), open(os.path.join(folder, f"{os.getpid()}.joining"), "w") as file:
                 file.write(problem)

@@ -23,7 +23,7 @@ def auditing(session: Session, plan: Plan) -> Iterator[None]:
         if plan.gpus is not None:
             stack.enter_context(ScriptGpus(plan.gpus, session))
         if dist.is_available() and (machine := active()):
-            stack.enter_context(nccl_on_gloo(machine, session.record))
+            stack.enter_context(nccl_on_gloo(machine))
         if plan.audits:
             stack.enter_context(watch_data_parallel(session, check_ops=plan.check_ops, is_cut_short=bool(plan.steps)))
             if dist.is_available():

@@ -28,7 +28,7 @@ def main(args: Namespace) -> ExitStatus:
     if not outcome.reports:
         return status
     report = outcome.report
-    if not report.calls and not outcome.failed:
+    if not report.calls and not report.undecided:
         report = _without_calls(report, args)
     return max(status, publish(report, args))
 

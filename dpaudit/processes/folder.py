@@ -42,6 +42,7 @@ class State:
     results: Results = field(default_factory=Results)
     has_ended: bool = False
     failure: str = ""  # why it did not reach its end
+    needs_real_gpu: bool = False  # that is why, and the script is not at fault
     was_signalled: bool = False
     wait: Wait | None = None
     is_alive: bool = False  # set by the reader

@@ -15,7 +15,8 @@ from dpaudit.processes.folder import JobFolder, State, Wait
 from dpaudit.processes.merging import REST
 from dpaudit.processes.vigil import Vigil
 from dpaudit.report import wording
-from dpaudit.report.records import Results
+from dpaudit.report.records import NotChecked, Results
+from dpaudit.virtual.machine import REFUSAL
 
 PAUSE = 2.0  # seconds of standing still that are worth telling
 
@@ -75,7 +76,7 @@ class Member:
                         *((type(error), error, error.__traceback__) if error else (None, None, None))
                     )
         finally:
-            self._save(has_ended=True)
+            self._save(has_ended=True, needs_real_gpu=isinstance(getattr(error, REFUSAL, None), NotChecked))
 
     def _count_call(self) -> None:
         self._calls += 1

@@ -211,7 +211,9 @@ class _Job:
     def _outcome(self) -> Outcome:
         session, pid = self._merged(), self._script.pid
         children = [state for state in self._states if state.pid != pid]
-        if self._reason or self._received:  # that explains the signals
+        if any(state.needs_real_gpu for state in self._states):  # that explains every early end
+            children = []
+        elif self._reason or self._received:  # and this the signals
             children = [state for state in children if state.failure and not state.was_signalled]
         session.note(*merging.early_ends(children, self._folder.refusals(), session.report()))
         failure = next(self._failures(), "")
@@ -226,6 +228,8 @@ class _Job:
         status = self._script.returncode
         for number in self._received:
             yield "it was interrupted" if number == signal.SIGINT else f"it received {number.name}"
+        if any(state.needs_real_gpu for state in self._states):
+            return
         if self._reason:
             own = (state for state in self._states if state.rank is not None and not state.was_signalled)
             yield from (f"rank {state.rank} failed: {state.failure}" for state in own if state.failure)

@@ -7,9 +7,9 @@ import functools
 import inspect
 import os
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -22,7 +22,6 @@ from dpaudit.core.patches import Patch, Shared, patched
 from dpaudit.core.torch_private import common
 from dpaudit.core.torch_private import nccl as private
 from dpaudit.core.trees import tensors_in
-from dpaudit.report.records import Finding
 from dpaudit.virtual import nccl_rules as rules
 from dpaudit.virtual.machine import Machine, active
 from dpaudit.virtual.nccl_forms import FORMS
@@ -53,24 +52,20 @@ class _Group:
 
 
 _groups: WeakKeyDictionary[Any, _Group] = WeakKeyDictionary()
-_listeners: list[Callable[[list[Finding]], object]] = []
 
 
 @contextmanager
-def nccl_on_gloo(machine: Machine, record: Callable[[list[Finding]], object]) -> Iterator[None]:
+def nccl_on_gloo(machine: Machine) -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(_emulation)
         if machine.on_cpu:
             stack.enter_context(patched([Patch(*private.SYNC_BATCH_NORM, lambda _: SyncBatchNorm, is_class=True)]))
-        _listeners.append(record)
-        stack.callback(_listeners.remove, record)
         yield
 
 
 def _refuse(refusal: rules.Refusal) -> None:
-    for record in _listeners:
-        record([replace(refusal.finding, location=frames.here())])
-    raise refusal.error
+    if machine := active():
+        machine.reject(*refusal)
 
 
 def _on_gloo(make_group: Any) -> Any:

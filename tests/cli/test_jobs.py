@@ -60,6 +60,13 @@ def test_a_worker_that_outlives_the_script_is_waited_for_and_its_crash_is_told(r
     assert "killed or crashed" in report().undecided[0].reason
 
 
+def test_a_script_that_needs_a_real_gpu_is_not_blamed(run, write, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    result = run("--gpus", 1, "--json", "report.json", write("train.py", "import torch\ntorch.cuda.CUDAGraph()"))
+    assert result.returncode == 2, result.stderr
+    assert ["cannot emulate" in skip.reason for skip in report().not_checked] == [True]
+
+
 def test_a_diagnosed_deadlock_is_ended(run, write):
     script = write("train.py", RANKS, "begin()\ndist.recv(torch.zeros(1), 0) if rank else dist.barrier()")
     result = run("--ranks", 2, "--json", "report.json", script)

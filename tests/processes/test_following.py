@@ -53,7 +53,11 @@ def test_a_forked_child_adds_only_its_own_calls():
 
 def test_a_fork_server_that_is_older_than_the_watch():
     in_child(jobs.CONTEXT)
-    with pytest.warns(dpaudit.AuditWarning, match="cross-sample-op"), dpaudit.watch() as outer, dpaudit.watch(on_finding="record") as inner:
+    with (
+        pytest.warns(dpaudit.AuditWarning, match="cross-sample-op"),
+        dpaudit.watch() as outer,
+        dpaudit.watch(on_finding="record") as inner,
+    ):
         in_child(jobs.CONTEXT, Centred)
     assert rules(outer.report) == rules(inner.report) == ["cross-sample-op"]
 

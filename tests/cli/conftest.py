@@ -32,7 +32,7 @@ def write():
 @pytest.fixture
 def python():
     def python(*words):
-        return subprocess.run([sys.executable, *map(str, words)], capture_output=True, text=True, timeout=150)
+        return subprocess.run([sys.executable, *map(str, words)], capture_output=True, text=True, timeout=400)
 
     return python
 

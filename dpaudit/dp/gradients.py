@@ -65,6 +65,9 @@ def compare(audit: AuditState, first: Seeds, reference: Run) -> None:
     experiment, split = audit.experiment, audit.split
     if not first.whole or audit.unrepeatable:
         return
+    if experiment.emulator.replicas_wait and experiment.setup.norm_statistics is not None:
+        audit.skip("gradients", "the statistics that replicas share cannot be held fixed, as the model's own are")
+        return
     counts, outputs = [len(rows) for rows in split.rows], {output.path: output for output in split.outputs}
     summed = {path for path, output in outputs.items() if output.relation == "sum"}
     skipped = {path for path in first.whole if path not in outputs or not _has_shares(outputs[path], counts)}

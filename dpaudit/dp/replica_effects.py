@@ -57,7 +57,9 @@ def _shared_objects(audit: AuditState) -> None:
     run = audit.split.run
     # A count or a log matters only if forward reads it, and then the outputs are wrong.
     changed = any(not (change.is_bookkeeping and audit.split.settled) for change in run.changes.values())
-    if (changed or run.writes) and not audit.experiment.setup.own_state:
+    if audit.experiment.emulator.replicas_wait:
+        audit.skip("objects that the replicas share", "the replicas wait for each other, and talk through such objects")
+    elif (changed or run.writes) and not audit.experiment.setup.own_state:
         before = audit.switch(own_state=True)
         audit.causes += state.shared_writes(audit.experiment, run, audit.split.run)
         if before.settled and not audit.split.settled:  # taking turns happened to be right, as with a shared sequence

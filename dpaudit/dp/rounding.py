@@ -4,13 +4,14 @@ from dataclasses import replace
 
 from dpaudit.core import trees
 from dpaudit.core.batch import shape_of
-from dpaudit.core.numerics import gap
+from dpaudit.core.numerics import gap, same_values
 from dpaudit.core.paths import OUTPUT
 from dpaudit.dp.audit_state import AuditState
 from dpaudit.dp.emulator.runs import HALF
 from dpaudit.dp.experiment import Fit
 
 _CHAOTIC = 0.1
+_ANOTHER_FORMULA = 0.02
 _OFF_IN_VALUE = (Fit.CRASHED, Fit.DIFFERENT, Fit.BY_SHAPE)  # after a crash, the other cuts that are tried may be
 
 
@@ -19,6 +20,17 @@ def allow_for_rounding(audit: AuditState) -> None:
         _widen(audit)
     if audit.split.fit in _OFF_IN_VALUE:
         _measure_noise(audit)
+
+
+def allow_for_synchronised_layers(audit: AuditState) -> None:
+    """In a replica they use a formula of their own, which may treat ``eps`` otherwise. That counts as rounding."""
+    experiment = audit.experiment
+    if experiment.emulator.replicas_wait and audit.split.fit in _OFF_IN_VALUE:
+        setup = replace(experiment.setup, jitter_in_replica=True)
+        lone = experiment.emulator.whole(experiment.reference_inputs, replace(setup, jitter=experiment.jitter))
+        if not lone.failure and same_values(lone.output, experiment.whole.output, _ANOTHER_FORMULA):
+            experiment.setup = setup
+            allow_for_rounding(audit)
 
 
 def _widen(audit: AuditState) -> None:

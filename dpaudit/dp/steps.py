@@ -18,6 +18,7 @@ from dpaudit.report.records import Call
 def _steps() -> list[Callable[[AuditState], None]]:
     return [
         _stop_at_unusable_chunks,
+        rounding.allow_for_synchronised_layers,
         replica_effects.undo_known_effects,
         rounding.allow_for_rounding,
         replica_effects.undo_other_effects,

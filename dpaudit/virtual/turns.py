@@ -1,10 +1,13 @@
 """Replicas run in threads, as on real GPUs, but one at a time and in order. One that has to wait hands over."""
 
+import itertools
 import sys
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FrameType
 from typing import Any
 
 from dpaudit.core import frames
@@ -14,7 +17,9 @@ __tracebackhide__ = True
 
 _POLL = 0.1  # seconds
 _POLLS_UNTIL_STUCK = 5
-DEADLOCK = 5.0  # seconds for which every replica has waited, while no other thread could wake one
+_NAP = 0.001
+_PATIENCE = 0.3  # seconds until a wait that no thread is working to end is taken to be for ever
+_PATIENCE_WITH_DAEMONS = 10.0
 
 _sleep = time.sleep
 
@@ -23,8 +28,12 @@ class ReplicasDeadlocked(RuntimeError):
     """On real GPUs the call would never return."""
 
 
+class WouldWait(BaseException):
+    """Not an Exception, so that the model's own handlers let it through."""
+
+
 class _ThreadState(threading.local):
-    pause: Callable[[float | None], None] | None = None  # called with the time since which there is no end in sight
+    pause: Callable[[float | None], None] | None = None  # is given the start of a wait that has no timeout
 
 
 _this_thread = _ThreadState()
@@ -69,11 +78,7 @@ class Turns:
                 self._next()
         self._await_turn(index)
         if since is not None and None not in waits:
-            if time.monotonic() - max(filter(None, waits)) > DEADLOCK and _other_threads_wait():
-                where = frames.here()
-                line = f" at {where.file}:{where.line}" if where else ""
-                raise ReplicasDeadlocked(f"replica {index} waits{line}, and no replica is left that could wake it")
-            _sleep(0.001)
+            _nap_or_give_up(max(filter(None, waits)), f"replica {index}")
         self._blocked_since[index] = None
 
     def _await_turn(self, index: int) -> None:
@@ -91,11 +96,45 @@ class Turns:
                     self._next()
 
 
-def _other_threads_wait() -> bool:
+@contextmanager
+def alone(expects_others: bool) -> Iterator[None]:
+    """For a forward beside which no replica runs. If others are to follow, waiting for them raises ``WouldWait``."""
+    pauses = itertools.count()
+
+    def pause(since: float | None) -> None:
+        if expects_others and next(pauses) * _NAP > _PATIENCE / 3 and all(thread.daemon for thread in _busy_threads()):
+            raise WouldWait
+        if since is not None:
+            _nap_or_give_up(since, "forward")
+
+    before, _this_thread.pause = _this_thread.pause, pause
+    try:
+        yield
+    finally:
+        _this_thread.pause = before
+
+
+def _nap_or_give_up(since: float, who: str) -> None:
+    if (waited := time.monotonic() - since) > _PATIENCE:
+        busy = _busy_threads()
+        if not busy or (waited > _PATIENCE_WITH_DAEMONS and all(thread.daemon for thread in busy)):
+            line = f" at {where.file}:{where.line}" if (where := frames.here()) else ""
+            raise ReplicasDeadlocked(f"{who} waits{line}, and no replica is left that could wake it")
+    _sleep(_NAP)
+
+
+def _busy_threads() -> list[threading.Thread]:
     stacks = sys._current_frames()
-    tops = [stacks.get(thread.ident or 0) for thread in threading.enumerate() if not thread.daemon]
-    idle = (threading.__name__, __name__, "concurrent.futures.thread")
-    return all(top is None or top.f_globals.get("__name__") in idle for top in tops)
+    tops = ((thread, stacks.get(thread.ident or 0)) for thread in threading.enumerate())
+    return [thread for thread, top in tops if top and not _is_idle(top)]
+
+
+def _is_idle(top: FrameType) -> bool:
+    """dpaudit's own threads wake no replica, but the function mode runs the script's operations."""
+    module = top.f_globals.get("__name__", "")
+    is_ours = module.startswith("dpaudit.") and not module.startswith(("dpaudit.virtual.", "dpaudit.dp."))
+    is_waiting = module == "threading" and top.f_locals.get("timeout") in (None, -1)  # or it wakes by itself
+    return is_ours or is_waiting or module in ("concurrent.futures.thread", __name__)
 
 
 class _Waiter:
@@ -112,7 +151,7 @@ class _Waiter:
                 return False
             self._pause(start if timeout < 0 else None)
             if timeout >= 0 and self._lock.locked():
-                _sleep(0.001)
+                _sleep(_NAP)
         return True
 
 

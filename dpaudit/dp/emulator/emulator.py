@@ -1,10 +1,9 @@
 """The three kinds of run: the whole batch, the DataParallel itself, and chunks of our own choosing."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
-import torch
 from torch import nn
 
 from dpaudit.core.batch import Batch
@@ -13,6 +12,7 @@ from dpaudit.dp.emulator.execution import Execution
 from dpaudit.dp.emulator.prepared import PreparedModel
 from dpaudit.dp.emulator.runs import Run, Setup
 from dpaudit.sandbox.sandbox import collector_paused
+from dpaudit.virtual import turns
 
 
 class Emulator(PreparedModel):
@@ -30,8 +30,12 @@ class Emulator(PreparedModel):
         """The DataParallel's own forward, on virtual GPUs."""
         count = self.target.replicas
         twin = wrappers.on_devices(wrapper or self.target.wrapper, self.module, count, self.target.dim)
-        with self._execution(setup, count) as execution:
-            execution.through(twin, batch)
+        try:
+            with self._execution(setup, count) as execution:
+                execution.through(twin, batch)
+        except turns.WouldWait:
+            self.replicas_wait = True
+            return self.split(batch, setup, wrapper)
         return execution.run
 
     def parts(self, chunks: Sequence[Batch], setup: Setup, first: int = 0) -> Run:
@@ -39,7 +43,7 @@ class Emulator(PreparedModel):
         with self._execution(setup, max(self.target.replicas, first + len(chunks))) as execution:
             for index, chunk in enumerate(chunks, first):
                 execution.run.chunks.append(chunk)
-                if setup.no_replicas:
+                if setup.no_replicas or self.replicas_wait:  # such a replica cannot run by itself
                     execution.run_replica(0, self.module, *execution.fresh(chunk, 0))
                 else:
                     replica = nn.parallel.replicate(self.module, [index], not self.grad)[0]
@@ -51,16 +55,13 @@ class Emulator(PreparedModel):
         execution = Execution(self, setup, count)
         self.writes.spot = execution.probe.spot
         try:
-            # Whichever device the caller's autocast is for, it stands for the GPUs'.
             with (
                 collector_paused(),
-                torch.set_grad_enabled(self.grad),
+                turns.waits_seen,
                 self.writes.watching(),
                 execution.probe,
-                ExitStack() as stack,
+                execution.as_the_caller(),
             ):
-                if self.autocast is not None:
-                    stack.enter_context(torch.autocast(execution.probe.kind, dtype=self.autocast))
                 yield execution
         finally:
             run = execution.run
@@ -70,5 +71,6 @@ class Emulator(PreparedModel):
             run.gradients = {name: tensor.grad for name, tensor in self.tensors.items() if tensor.requires_grad}
             for name in run.gradients:
                 self.tensors[name].grad = None
-            execution.probe.run_replica = None  # type: ignore[assignment]
+            for callback in ("run_replica", "apply_replicas"):  # they would keep the run's tensors in a cycle
+                vars(execution.probe).pop(callback, None)
         run.failure = next((forward.failure for forward in run.forwards if forward.failure), run.failure)

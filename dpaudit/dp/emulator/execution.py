@@ -1,13 +1,16 @@
 """One run in progress: its forwards, and what each leaves behind."""
 
+import copy
 import traceback
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from dpaudit.core import frames, numerics, trees
+from dpaudit.core import frames, numerics, taps, trees
 from dpaudit.core.batch import Batch, shape_of
 from dpaudit.core.paths import OUTPUT, KeyPath
 from dpaudit.core.torch_private import modules as private
@@ -21,8 +24,11 @@ from dpaudit.dp.emulator.probe import Probe, module_name
 from dpaudit.dp.emulator.runs import Forward, Run, Setup
 from dpaudit.dp.emulator.trace import Trace
 from dpaudit.dp.evidence import Failure, Spot
+from dpaudit.ops.checks.checker import OpChecks
 from dpaudit.report import wording
+from dpaudit.sandbox.collectives import collectives_refused
 from dpaudit.sandbox.writes import address
+from dpaudit.virtual import turns
 from dpaudit.virtual.tags import DeviceTag, set_tag, tag_carrier
 
 OUT_OF_MEMORY = (torch.cuda.OutOfMemoryError, MemoryError)
@@ -34,6 +40,8 @@ class Execution:
     def __init__(self, sandbox: PreparedModel, setup: Setup, count: int) -> None:
         self.sandbox, self.setup, self.run = sandbox, setup, Run()
         self.probe = Probe(sandbox, setup, count, self.run_replica)
+        self._is_split = False
+        self._outputs: list[tuple[Forward, dict[KeyPath, Tensor]]] = []  # that are still to get their gradients
         self._leaves = [tensor for tensor in sandbox.tensors.values() if tensor.requires_grad]
 
     def fresh(self, batch: Batch, index: int | None) -> Batch:
@@ -59,10 +67,14 @@ class Execution:
         module: Any = self.sandbox.module
         if self.setup.through_wrapper:
             module = wrappers.forward_of(wrappers.on_devices(target.wrapper, module, 1, target.dim))
+        elif self.setup.jitter and self.setup.jitter_in_replica:
+            module = wrappers.on_devices(target.wrapper, module, 1, target.dim).replicate(module, [0])[0]
         self._forward(Forward(batch), module, self.fresh(batch, 0))
 
     def through(self, twin: nn.DataParallel[Any], batch: Batch) -> None:
-        run, apply = self.run, twin.parallel_apply
+        run, apply, self._is_split = self.run, twin.parallel_apply, True
+        if self.sandbox.replicas_wait:
+            self.probe.apply_replicas = self._run_together  # type: ignore[method-assign]
 
         def observed(replicas: Any, inputs: Any, kwargs: Any = None) -> Any:
             with no_function_modes():
@@ -80,7 +92,55 @@ class Execution:
             run.failure = Failure("gather" if run.forwards else "scatter", wording.error(error))
 
     def run_replica(self, index: int, module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        sandbox, number = self.sandbox, len(self.run.forwards)
+        forward = self._replica(index, module, args, kwargs)
+        self._note_writes(forward)
+        return forward.output
+
+    def _run_together(self, original: Any, modules: Sequence[Any], inputs: Any, kwargs_tup: Any, devices: Any) -> Any:
+        """Replicas that wait for each other get a thread each, and one backward, as their graphs are joined."""
+        sandbox, order = self.sandbox, turns.Turns(len(modules))
+
+        def in_thread(index: int, module: Any, args: Any, kwargs: dict[str, Any]) -> Forward:
+            own = copy.copy(self)
+            own.probe = copy.copy(self.probe)
+            own.probe.start_thread()
+            with ExitStack() as stack:
+                for manager in (taps.paused(), collectives_refused(), sandbox.writes.watching()):
+                    stack.enter_context(manager)
+                if not own.probe.on_cpu:
+                    stack.enter_context(OpChecks(fatal_only=True))
+                stack.enter_context(own.probe.serving_this_thread())
+                stack.enter_context(own.as_the_caller())
+                return own._replica(index, module, args, kwargs)
+
+        with ThreadPoolExecutor(len(modules)) as threads:
+            calls = zip(modules, wrappers.chunks_of(inputs, kwargs_tup), strict=True)
+            started = [
+                threads.submit(order.run, at, in_thread, at, module, *chunk) for at, (module, chunk) in enumerate(calls)
+            ]
+        forwards = [future.result() for future in started]
+        stranded = [forward for forward in forwards if isinstance(forward.error, turns.ReplicasDeadlocked)]
+        if any(forward.error and not isinstance(forward.error, turns.ReplicasDeadlocked) for forward in forwards):
+            for forward in stranded:  # by the replica that raised
+                forward.error = forward.failure = None
+        self.probe.begin(forwards[0])
+        self._backward()
+        self.probe.begin(None)
+        self._note_writes(forwards[0])
+        return [forward.output for forward in forwards]
+
+    @contextmanager
+    def as_the_caller(self) -> Iterator[None]:
+        """Whichever device the caller's autocast is for, it stands for the GPUs'."""
+        dtype = self.sandbox.autocast
+        with (
+            torch.set_grad_enabled(self.sandbox.grad),
+            torch.autocast(self.probe.kind, dtype) if dtype else nullcontext(),
+        ):
+            yield
+
+    def _replica(self, index: int, module: Any, args: Any, kwargs: dict[str, Any]) -> Forward:
+        number = len(self.run.forwards)
         given = Batch(tuple(args), kwargs)
         forward = Forward(self.run.chunks[number] if number < len(self.run.chunks) else given, index, number)
         if self.setup.own_parameters:
@@ -89,6 +149,10 @@ class Execution:
             private.watch_parameters(module, lambda: forward.parameter_reads.append(self.probe.spot("parameters")))
         with self.probe.replica(index):
             self._forward(forward, module, given)
+        return forward
+
+    def _note_writes(self, forward: Forward) -> None:
+        sandbox = self.sandbox
         written = sandbox.writes.pending()
         forward.parameter_writes = [
             written[name] for name in written if isinstance(sandbox.tensors.get(name), nn.Parameter)
@@ -96,7 +160,6 @@ class Execution:
         with no_function_modes():
             forward.writes = sandbox.writes.roll_back(lambda name: self.setup.own_state or name in sandbox.tensors)
             forward.changes = sandbox.snapshot.restore() if self.setup.own_state else sandbox.snapshot.changes()
-        return forward.output
 
     def _forward(self, forward: Forward, module: Any, batch: Batch) -> None:
         sandbox, setup = self.sandbox, self.setup
@@ -107,12 +170,16 @@ class Execution:
         if setup.draw != MIDDLE:
             sandbox.random.draw_constantly(setup.draw)
         self.probe.begin(forward)
+        is_together = self._is_split and sandbox.replicas_wait
         try:
             with setup.checks or nullcontext():
-                output = module(*batch.args, **batch.kwargs)
+                with nullcontext() if is_together else turns.alone(expects_others=self._is_split):
+                    output = module(*batch.args, **batch.kwargs)
                 if forward.replica is None and not setup.jitter:
                     self._note_left_in(batch, forward)
                 self._keep(forward, output)
+                if not is_together:  # at once, so that only one replica's activations are alive
+                    self._backward()
         except OUT_OF_MEMORY:
             raise
         except Exception as error:
@@ -138,7 +205,6 @@ class Execution:
                         forward.trace.left_in_inputs[path] = node
 
     def _keep(self, forward: Forward, output: Any) -> None:
-        """Run backward at once, so that only one replica's activations are alive, and keep the output's values."""
         with no_function_modes():
             tensors = trees.tensors(output, OUTPUT)
             forward.on_host = frozenset(path for path, t in tensors.items() if self.probe.tag_of(t).index is None)
@@ -157,9 +223,15 @@ class Execution:
                 return kept
 
             forward.output = trees.mapped(output, OUTPUT, value)
-            seed = self.setup.seed_gradient
-            wanted = [(t, seed(path, t, forward)) for path, t in tensors.items() if seed and t.requires_grad]
-            pairs = [(tensor, gradient) for tensor, gradient in wanted if gradient is not None]
+        self._outputs.append((forward, tensors))
+
+    def _backward(self) -> None:
+        seed, pairs = self.setup.seed_gradient, []
+        with no_function_modes():
+            for forward, tensors in sorted(self._outputs, key=lambda kept: kept[0].number):
+                wanted = [(t, seed(path, t, forward)) for path, t in tensors.items() if seed and t.requires_grad]
+                pairs += [(tensor, gradient) for tensor, gradient in wanted if gradient is not None]
+        self._outputs.clear()
         if pairs:
             try:
                 with torch.autocast(self.probe.kind, enabled=False):

@@ -39,6 +39,7 @@ class PreparedModel(Sandbox):
         self.target = target
         self.compiled = self.module is not target.module
         self._batch, self._wake = batch, wake
+        self.replicas_wait = False  # for each other, as those of a synchronised batch norm do
         self.differentiable_inputs = {path for path, tensor in batch.tensors().items() if tensor.requires_grad}
         # On a machine with no GPU, what scatter reaches is taken to be on the first one, as it is in most scripts.
         reached = batch.scattered()

@@ -59,12 +59,16 @@ class Probe(VirtualGpus):
         self.writes, self.registered = sandbox.writes, sandbox.tensors
         self.setup, self._weights = setup, sandbox.addresses
         self.kind = "cuda" if setup.devices else self.backing.type  # the device type that the model sees
+        self._are_together = sandbox.replicas_wait
         self.run_replica = run_replica  # type: ignore[method-assign]
         self.forward: Forward | None = None  # the forward in progress
         self.outer_frame: FrameType | None = None
         self._corrected_names = {name for name, _, _ in setup.corrections}
-        self._visits: Counter[Any] = Counter()
         self._noise = torch.Generator().manual_seed(0)
+
+    def start_thread(self) -> None:
+        super().start_thread()
+        self._visits: Counter[Any] = Counter()
 
     def __enter__(self) -> "Probe":
         super().__enter__()
@@ -81,7 +85,8 @@ class Probe(VirtualGpus):
         return DeviceTag(self.current, certain=False)
 
     def replica_copy(self, tensor: Tensor, index: int) -> Tensor:
-        copy = alias(tensor)
+        # Replicas that run one after another can share the memory, as each one's writes are undone.
+        copy = tensor.detach().clone() if index and self._are_together else alias(tensor)
         set_tag(tag_carrier(copy), DeviceTag(index))
         return copy
 

@@ -43,6 +43,7 @@ class Setup:
     fixed_draws: bool = True  # False: random numbers are really drawn
     draw: float = MIDDLE  # what a uniform draw gives
     jitter: float = 0.0  # the relative noise added to the inputs, and to whatever is computed from a weight
+    jitter_in_replica: bool = False  # with jitter, the whole batch goes through one replica and not the model itself
     corrections: Mapping[OperationKey, Correction] = field(default_factory=dict)
     rows: Sequence[Sequence[int]] | None = None  # each forward's samples, which the corrections need
     through_wrapper: bool = False  # the whole batch goes through a subclass that turns the arguments into others

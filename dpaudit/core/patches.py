@@ -27,6 +27,7 @@ class Patch(NamedTuple):
     replace: Callable[[Any], Any]  # from what it lies over to its replacement; may be called several times
     optional: bool = False  # some supported releases of torch lack the name, and nothing is lost by that
     is_class: bool = False  # no dispatcher can stand in for a class, so the replacement itself is put there
+    is_new: bool = False  # with is_class: the owner does not have the name yet
 
 
 class MissingName(RuntimeError):
@@ -37,9 +38,10 @@ class _Attribute:
     def __init__(self, patch: Patch) -> None:
         self.owner, self.name = owner, name = patch.owner, patch.name
         self.before = vars(owner).get(name, _INHERITED)
-        self.original = getattr(owner, name)
+        self.original = getattr(owner, name, _INHERITED)
         self.open: list[tuple[object, Patch]] = []  # each with the block that opened it
-        self.base = _inherited(owner, name) if self.before is _INHERITED and isinstance(owner, type) else self.original
+        is_inherited = self.before is _INHERITED and isinstance(owner, type) and not patch.is_new
+        self.base = _inherited(owner, name) if is_inherited else self.original
         self.call = self.base
 
         def dispatcher(*args: Any, **kwargs: Any) -> Any:
@@ -98,7 +100,7 @@ class patched:
         with _lock, ExitStack() as unless_done:
             unless_done.push(self)
             for patch in self._patches:
-                if hasattr(patch.owner, patch.name):
+                if patch.is_new or hasattr(patch.owner, patch.name):
                     self._open(patch)
                 elif not patch.optional:
                     owner = getattr(patch.owner, "__name__", patch.owner)

@@ -60,8 +60,7 @@ class GatheredLosses:
             # A loop that reduces rightly in training is trusted to do so in evaluation.
             if path not in self._faulty and (path not in self._usual or gather.is_biased(output)):
                 self._suppose(path, loss_use.unjudged(output, found))
-        rest = tuple(output for output in found.outputs if output.path not in outputs)
-        return replace(found, outputs=rest), Awaited(found, outputs, _TRIES if found.compared else 0)
+        return loss_use.without_stacked(found), Awaited(found, outputs, _TRIES if found.compared else 0)
 
     def _suppose(self, path: KeyPath, info: Finding | None) -> None:
         known = self._unjudged.setdefault(path, set())

@@ -1,7 +1,7 @@
-"""The short batch that ends an epoch, for a run that is stopped before it comes."""
+"""The short batch that ends an epoch: what is worth telling of it, and foreseeing it in a run that is stopped early."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from dpaudit.api.session import Session
@@ -13,6 +13,12 @@ from dpaudit.dp.rules import diagnosis, loss_use
 from dpaudit.dp.wrappers import Target
 from dpaudit.observe.loaders import LoaderListener, LoaderPass
 from dpaudit.report.records import Finding
+
+
+def worth_telling(findings: Iterable[Finding], earlier: Iterable[Finding]) -> list[Finding]:
+    """Batch norm is judged by the usual batch. One step an epoch with fewer samples does not decide how it trains."""
+    judged = {(found.model, found.rule) for found in earlier if found.rule == "per-replica-norm"}
+    return [found for found in findings if found.severity == "error" or (found.model, found.rule) not in judged]
 
 
 class LastBatches(LoaderListener):
@@ -47,8 +53,8 @@ class LastBatches(LoaderListener):
                 continue
             if losses := [output.path for output in loss_use.judged_by_use(last)]:
                 session.skip(f"the reduction of {losses[0]} in {what}", "only backward shows it; run a whole epoch")
-            last = replace(last, outputs=tuple(output for output in last.outputs if output.path not in losses))
+            foreseen = diagnosis.findings(loss_use.without_stacked(last), session.ignore)
+            loud = [one for one in worth_telling(foreseen, session.report().findings) if one.severity != "info"]
             note = f"foreseen for the epoch's last batch, which the loader gives {size} samples, unless it is skipped"
-            loud = [one for one in diagnosis.findings(last, session.ignore) if one.severity != "info"]
             findings += [replace(one, notes=(*one.notes, note)) for one in loud]
         return findings

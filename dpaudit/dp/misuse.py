@@ -36,6 +36,7 @@ class WrapperUse:
         """Given a model, it watches only the wrappers of that one."""
         self.session = session
         self._only = None if model is None else weakref.ref(_inner(model))
+        self.lifetime = ExitStack()  # ends with `watching`
         self._reads: dict[str, Finding] = {}
         self._sets: weakref.WeakKeyDictionary[nn.Module, dict[str, Finding]] = weakref.WeakKeyDictionary()
         self._loads: weakref.WeakKeyDictionary[nn.Module, tuple[str, Finding]] = weakref.WeakKeyDictionary()
@@ -44,7 +45,7 @@ class WrapperUse:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        with ExitStack() as stack:
+        with self.lifetime as stack:
             stack.enter_context(taps.tap(nn.DataParallel, "__init__", _on_init))
             stack.enter_context(taps.tap(nn.DataParallel, "__getattr__", _on_getattr))
             stack.enter_context(taps.tap(nn.DataParallel, "__setattr__", _on_setattr))

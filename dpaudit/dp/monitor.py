@@ -15,14 +15,14 @@ from dpaudit.api.op_checks import checking_ops
 from dpaudit.api.session import Session, logger
 from dpaudit.core import frames, guard
 from dpaudit.core.batch import Batch
-from dpaudit.dp import call_kinds, misuse, real_call, shapes, structure, wrappers
+from dpaudit.dp import call_kinds, last_batch, misuse, real_call, shapes, structure, wrappers
 from dpaudit.dp.audit import COMPARISON, FailsOnOneDevice, audit_call, blank_call
 from dpaudit.dp.emulator.execution import OUT_OF_MEMORY
 from dpaudit.dp.evidence import Evidence
 from dpaudit.dp.gathered_losses import Awaited, GatheredLosses
-from dpaudit.dp.last_batch import LastBatches
 from dpaudit.dp.rechecks import Rechecks
 from dpaudit.dp.rules import diagnosis, raised
+from dpaudit.dp.stashes import Stashes
 from dpaudit.report import wording
 from dpaudit.report.records import Call, Finding, NotChecked
 from dpaudit.report.report import AuditError, AuditWarning
@@ -43,7 +43,7 @@ class Settings:
     batch_dims: Any = None
     deep: bool = True
     check_ops: bool = False
-    last_batches: LastBatches | None = None  # if the run may be stopped before they come
+    last_batches: last_batch.LastBatches | None = None  # if the run may be stopped before they come
 
 
 @dataclass
@@ -83,6 +83,7 @@ class Monitor:
     def __init__(self, session: Session, settings: Settings, use: misuse.WrapperUse) -> None:
         self.session, self._use = session, use
         self._losses = GatheredLosses(session)
+        self._stashes = Stashes(session, use.lifetime)
         self._may_rerun = True  # until a comparison leaves a trace
         self._has_returned = False
         self.reconfigure(settings)
@@ -108,10 +109,12 @@ class Monitor:
             return run(*args, **kwargs)
         _this_thread.inside = (*outer, self)
         try:
+            self._stashes.call_begins()
             with checking_ops(self.session, model=model) if self.settings.check_ops else nullcontext():
                 return self._audited(run, model, Batch(args, kwargs))
         finally:
             _this_thread.inside = outer
+            self._stashes.call_ends()
 
     def _audited(self, run: Callable[..., Any], model: nn.Module, batch: Batch) -> Any:
         session, visit, known = self.session, None, None
@@ -267,7 +270,10 @@ class Monitor:
         if self.settings.deep:
             as_it_runs = replace(found, call=replace(found.call, runner=visit.call.runner))
             found, visit.kind.awaited = self._losses.take_over(as_it_runs)
+            found = self._stashes.take_over(found, visit.target.module)
         findings = diagnosis.findings(found, self.session.ignore)
+        if visit.batch.size(visit.target.dim) < (self._usual_size or 0):
+            findings = last_batch.worth_telling(findings, self.session.report().findings)
         visit.kind.findings = findings or visit.kind.findings
         visit.new += self.session.record(findings)
         self.session.note(*diagnosis.not_checked(found))

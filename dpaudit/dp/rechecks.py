@@ -22,10 +22,13 @@ from torch import nn
 from dpaudit.core import trees
 
 FIRST_RECHECK = 256  # calls of one kind; further ones follow when the count doubles, or there is time for them
-_TIME_SHARE = 0.002
+_TIME_SHARE = 0.002  # for rechecks, and as much for looking at the attributes
+_FEW_SWITCHES = 32
 _EVERY_CALL_CHANGES, _OCCASIONAL_CHANGES = 8, 32  # of one switch, each compared; then only every 2**n-th is
 _MOST_CHANGES = 64  # compared for one kind of call
 _WIDEST = 256  # more entries than this are data, such as a vocabulary, and no settings
+
+_Change = tuple[str, object, object]  # a switch, its old value and its new one
 
 _PLAIN = (str, Number, Enum, type(None))
 _MODULE_OWN = frozenset(vars(nn.Module())) | frozenset(vars(nn.Module))
@@ -47,6 +50,7 @@ class Rechecks:
         self.skipped: str | None = None  # the first switch that changed too often for each value to be compared
         self._calls = self._compared_changes = 0
         self._next_recheck, self._affordable_at = FIRST_RECHECK, 0.0
+        self._look_at = 0.0
         self._attributes: _Attributes | None = None
         self._arguments: dict[str, object] = {}
         self._histories: dict[str, _History] = {}
@@ -57,7 +61,7 @@ class Rechecks:
         before, self._arguments = self._arguments, {}
         _plain_arguments("args", enumerate(args), self._arguments)
         _plain_arguments("kwargs", kwargs.items(), self._arguments)
-        changes = self._attributes.changes() if self._attributes else None
+        changes = self._attribute_changes()
         if changes is None or (self._calls % FIRST_RECHECK == 0 and self._is_time()):
             self._attributes = _Attributes(module)
             return True
@@ -70,11 +74,23 @@ class Rechecks:
         self._compared_changes += 1
         return True
 
+    def _attribute_changes(self) -> list[_Change] | None:
+        """Once training is under way, a large model is looked over only as often as there is time for."""
+        if self._attributes is None:
+            return None
+        if self._calls < FIRST_RECHECK or len(self._attributes) <= _FEW_SWITCHES:
+            return self._attributes.changes()
+        if time.monotonic() < self._look_at:
+            return []
+        start, changes = time.monotonic(), self._attributes.changes()
+        self._look_at = _affordable_again(start)
+        return changes
+
     @contextmanager
     def comparing(self) -> Iterator[None]:
         start = time.monotonic()
         yield
-        self._affordable_at = start + (time.monotonic() - start) / _TIME_SHARE
+        self._affordable_at = _affordable_again(start)
 
     def _is_time(self) -> bool:
         if self._calls < self._next_recheck and time.monotonic() < self._affordable_at:
@@ -95,6 +111,11 @@ class Rechecks:
             return True
         self.skipped = self.skipped or name
         return False
+
+
+def _affordable_again(start: float) -> float:
+    """When work that began at ``start`` and has just ended may be repeated."""
+    return start + (time.monotonic() - start) / _TIME_SHARE
 
 
 def _plain_arguments(prefix: str, entries: Any, found: dict[str, object], depth: int = 0) -> None:
@@ -136,11 +157,14 @@ class _Attributes:
         self._own, self._inner = ([[switch[part] for switch in group] for part in (1, 2)] for group in (own, inner))
         self._values = self._read()
 
+    def __len__(self) -> int:
+        return len(self._names)
+
     def _read(self) -> list[Any]:
         return [*map(getattr, *self._own, repeat(None)), *map(dict.get, *self._inner)]
 
-    def changes(self) -> list[tuple[str, object, object]] | None:
-        """Each switch that has changed, with its old and new value. None if a module was replaced."""
+    def changes(self) -> list[_Change] | None:
+        """None if a module was replaced."""
         try:
             values = self._read()
         except ReferenceError:

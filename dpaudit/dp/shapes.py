@@ -35,7 +35,7 @@ def observe(
             failure = Failure(stage, wording.error(error))  # type: ignore[arg-type]
     by_name = [{str(path): shape for path, shape in chunk.items()} for chunk in chunks or ()]
     inputs = tuple(replace(r, chunks=tuple(chunk.get(r.path) for chunk in by_name)) for r in call.inputs)
-    call = replace(call, inputs=inputs, outputs=structure.output_records(slots, {}))
+    call = replace(call, inputs=inputs, outputs=structure.output_records(slots, {}), shapes_only=True)
     outputs = tuple(slot.output for slot in slots)
     per_replica = examples.per_replica_rows(batch, target.dim, target.replicas)
     layers = time_major_layers(target.module)
@@ -122,4 +122,4 @@ def with_measurements(call: Call, measured: Call) -> Call:
         outputs += tuple(
             replace(record, shape=None, chunks=()) for record in missing if record.one_device_shape is not None
         )
-    return replace(call, inputs=merged(call.inputs, measured.inputs), outputs=outputs)
+    return replace(call, inputs=merged(call.inputs, measured.inputs), outputs=outputs, shapes_only=False)

@@ -69,6 +69,7 @@ class Call:
     dim_assumed: bool = False  # a DataParallel built without a GPU does not store its dim
     training: bool = False
     parameters: tuple[TensorRecord, ...] = ()  # of a sharded model, in its first call
+    shapes_only: bool = False  # it was watched, and no call of its kind was compared with one device
 
     @property
     def is_unsplit(self) -> bool:

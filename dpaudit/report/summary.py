@@ -79,5 +79,5 @@ def _clause(calls: list[Call]) -> str:
 
 
 def _ran_both_ways(call: Call) -> bool:
-    has_both = any(record.chunks and record.one_device_shape is not None for record in call.outputs)
-    return has_both or any(record.batch_dim_source == "measured" for record in call.inputs)
+    has_reference = any(record.one_device_shape is not None for record in call.outputs)
+    return not call.shapes_only and (has_reference or any(one.batch_dim_source == "measured" for one in call.inputs))

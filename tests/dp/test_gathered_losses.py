@@ -117,6 +117,10 @@ def test_other_misuses():
     assert verdicts(step(torch.norm, lambda v: v.mean())) == [("warning", "scalar-gather")]
 
 
+def test_a_branch_behind_a_random_draw_is_judged_by_its_use_too():
+    assert verdicts(step(lambda v: (v if torch.rand(()) < 0.5 else 2 * v).mean(), torch.mean)) == []
+
+
 def test_uneven_chunks_need_their_weights():
     assert verdicts(step(torch.mean, lambda v: v.mean(), [7])) == [("warning", "biased-mean")]
     assert verdicts(step(torch.mean, lambda v: (v * v.new_tensor([2, 2, 2, 1])).sum() / 7, [7])) == []

@@ -30,3 +30,11 @@ def test_the_last_batch_is_foreseen_from_the_loader(samples, drop_last, is_cut_s
     assert loud(report) == expected and not report.not_checked
     assert [call.inputs[0].shape for call in report.calls] == [(8, 3)]
     assert all("5 samples" in found.notes[-1] for found in report.findings)
+
+
+def test_batch_norm_is_judged_by_the_usual_batch():
+    with VirtualGpus(2), watch_data_parallel(session := Session(), is_cut_short=True):
+        net = nn.DataParallel(nn.BatchNorm1d(3).cuda())
+        for x in DataLoader(torch.randn(70, 3), batch_size=32):
+            net(x.cuda())
+    assert [(found.rule, found.severity) for found in session.report().findings] == [("per-replica-norm", "info")]

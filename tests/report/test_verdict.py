@@ -53,6 +53,8 @@ def test_a_pass_says_what_was_compared():
     dpaudit.wrap(model, deep=False)(x)
     assert str(dpaudit.get_report(model)).splitlines()[1] == "checked the shapes of Linear on 2 emulated replicas"
     dpaudit.unwrap(model)
+    model.forward = lambda x: x.view(6, -1)[:, 1]  # raises in a replica
+    assert str(dpaudit.audit(model, x, replicas=3)).splitlines()[1] == compared
 
 
 @pytest.mark.parametrize("size, replicas", [(0, 2), (1, 2), (8, 1)])

@@ -71,6 +71,16 @@ def judged_by_use(found: Evidence) -> list[Output]:
     return [] if found.failure or found.cuts or found.own_gather else list(filter(is_stacked, found.outputs))
 
 
+def without_stacked(found: Evidence) -> Evidence:
+    """The evidence that the other rules judge."""
+    stacked = judged_by_use(found)
+    return replace(
+        found,
+        outputs=tuple(output for output in found.outputs if output not in stacked),
+        alternatives=tuple((condition, without_stacked(other)) for condition, other in found.alternatives),
+    )
+
+
 def unjudged(output: Output, found: Evidence) -> Finding | None:
     """While no gradient has shown its use, as in evaluation or for a value that is only logged."""
     if (base := _by_values(output, found)) is None:

@@ -19,7 +19,7 @@ from dpaudit.core import frames, taps
 from dpaudit.core.patches import Patch, patched
 from dpaudit.dp.evidence import Evidence, StateWrite
 from dpaudit.dp.rules import diagnosis
-from dpaudit.report.records import Finding, Location
+from dpaudit.report.records import Call, Finding, Location
 from dpaudit.report.terminal import place
 
 __tracebackhide__ = True
@@ -51,8 +51,8 @@ class Stashes:
                     taken.append(cause)
                     if name not in self._stashes.get(owner, ()):
                         new.append(cause)
-                        self._watch(owner, name, diagnosis.findings(Evidence(found.call, causes=(cause,)))[0])
-        self._supposed += self._session.suppose(*diagnosis.findings(Evidence(found.call, causes=tuple(new))))
+                        self._watch(owner, name, _findings(found, [cause])[0])
+        self._supposed += self._session.suppose(*_findings(found, new))
         return replace(found, causes=tuple(cause for cause in found.causes if cause not in taken))
 
     def _watch(self, owner: nn.Module, name: str, finding: Finding) -> None:
@@ -94,6 +94,11 @@ class Stashes:
 
 
 _watching: list[Stashes] = []
+
+
+def _findings(found: Evidence, writes: list[StateWrite]) -> list[Finding]:
+    """For these alone: the call's shapes would bring findings of their own."""
+    return diagnosis.findings(Evidence(Call(found.call.model), causes=tuple(writes), called_at=found.called_at))
 
 
 def _is_plain_attribute(owner: nn.Module, name: str) -> bool:

@@ -54,3 +54,15 @@ def test_a_model_that_runs_on_one_device_trains_and_compiles_as_before():
     assert torch.equal(torch.compile(model, backend="eager")(x), model(x)) and dpaudit.get_report(model).ok
     assert model.attention.shape == (4, 3) and dpaudit.get_report(model).verdict == "failed"
     assert "attention" not in vars(type(dpaudit.unwrap(model)))
+
+
+def test_a_second_call_softens_no_other_finding():
+    class Shifted(nn.Module):
+        def forward(self, x, shift):
+            return x + shift
+
+    with dpaudit.watch(gpus=2, on_finding="record") as watcher:
+        net = nn.DataParallel(Shifted())
+        for _ in range(2):
+            net(torch.randn(4, 3), torch.randn(1, 3))
+    assert severities(watcher) == [("dropped-samples", "error")] and "(tried:" in watcher.report.findings[0].help

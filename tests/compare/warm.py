@@ -49,7 +49,7 @@ def _python(words, environment, folder, outputs):
 class _Popen:
     log = os.devnull
 
-    def __init__(self, command, env, stdin=None, stdout=None, stderr=None):
+    def __init__(self, command, env, stdout=None, stderr=None, **unused):
         def path(stream):
             return self.log if stream is None else os.devnull if stream == subprocess.DEVNULL else stream.name
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from importlib.resources import files
 
 from dpaudit.report import summary, wording
-from dpaudit.report.html import pictures
+from dpaudit.report.html import curves, pictures
 from dpaudit.report.html.markup import Markup, table, tag
 from dpaudit.report.records import Finding, Layer, Results
 from dpaudit.report.terminal import place, shard_tables
@@ -41,6 +41,8 @@ def _sections(results: Results) -> Iterator[Markup]:
     for heading, skips in summary.not_checked(results):
         items = (tag("li", tag("b", skip.what), f": {skip.reason}") for skip in skips)
         yield tag("section", tag("h2", heading.capitalize()), tag("ul", items))
+    if results.steps:
+        yield curves.section(results.steps)
     yield from pictures.of_calls(results)
     for heading, headers, rows in shard_tables(results):
         yield tag("section", tag("h2", heading), table(headers, rows))

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from dpaudit.api.op_checks import checking_ops
 from dpaudit.api.session import Session
 from dpaudit.distributed.job import watch_ranks
-from dpaudit.dp.watching import watch_data_parallel
+from dpaudit.dp.live.watching import watch_data_parallel
 from dpaudit.processes.plan import Plan
 from dpaudit.virtual.machine import active
 from dpaudit.virtual.nccl import nccl_on_gloo

@@ -14,9 +14,9 @@ from dpaudit.api.session import Session
 from dpaudit.core import axis_spec, taps
 from dpaudit.core.patches import Shared
 from dpaudit.distributed import job
-from dpaudit.dp.misuse import WrapperUse
-from dpaudit.dp.monitor import Monitor, Settings
-from dpaudit.dp.watching import data_parallel_tapped
+from dpaudit.dp.live.misuse import WrapperUse
+from dpaudit.dp.live.monitor import Monitor, Settings
+from dpaudit.dp.live.watching import data_parallel_tapped
 from dpaudit.dp.wrappers import require_module
 from dpaudit.report.report import Report
 

@@ -9,7 +9,8 @@ from torch import nn
 
 from dpaudit.core import frames
 from dpaudit.core.batch import Axes, Batch
-from dpaudit.dp import examples, real_call, structure
+from dpaudit.dp import examples, structure
+from dpaudit.dp.chunk_shapes import scattered_shapes
 from dpaudit.dp.emulator.emulator import Emulator
 from dpaudit.dp.emulator.execution import OUT_OF_MEMORY
 from dpaudit.dp.emulator.fixed_draws import COINS, HIGH, LOW
@@ -90,7 +91,7 @@ def audit_call(target: Target, name: str, batch: Batch, declared: Axes) -> Evide
 def _for_full_batch(found: Evidence, target: Target, batch: Batch, example: Batch) -> Evidence:
     records = zip(example.tensors(), found.call.inputs, strict=True)
     axes = {path: (record.batch_dim, record.batch_dim_source) for path, record in records}
-    chunks = [] if found.failure and found.failure.stage == "scatter" else real_call.scattered_shapes(target, batch)
+    chunks = [] if found.failure and found.failure.stage == "scatter" else scattered_shapes(target, batch)
     full_call = replace(found.call, inputs=structure.input_records(batch, chunks, axes), outputs=())
     reason = f"it does not fit on one device, so {example.size(target.dim)} samples were compared"
     return replace(found, full_call=full_call, not_checked=(NotChecked("the full batch", reason), *found.not_checked))

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import dpaudit
-from dpaudit.dp import monitor, rechecks
+from dpaudit.dp.live import monitor, rechecks
 from tests.dp.models import loud
 
 

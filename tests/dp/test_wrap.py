@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import dpaudit
 from dpaudit.api.session import MAX_NAMESAKES
-from dpaudit.dp import monitor
+from dpaudit.dp.live import monitor
 from tests.dp.models import Classifier, Net, build_case, loud
 
 

@@ -15,14 +15,15 @@ from dpaudit.api.op_checks import checking_ops
 from dpaudit.api.session import Session, logger
 from dpaudit.core import frames, guard
 from dpaudit.core.batch import Batch
-from dpaudit.dp import call_kinds, last_batch, misuse, real_call, shapes, structure, wrappers
+from dpaudit.dp import structure, wrappers
 from dpaudit.dp.audit import COMPARISON, FailsOnOneDevice, audit_call, blank_call
 from dpaudit.dp.emulator.execution import OUT_OF_MEMORY
 from dpaudit.dp.evidence import Evidence
-from dpaudit.dp.gathered_losses import Awaited, GatheredLosses
-from dpaudit.dp.rechecks import Rechecks
+from dpaudit.dp.live import call_kinds, last_batch, misuse, real_call, shapes
+from dpaudit.dp.live.gathered_losses import Awaited, GatheredLosses
+from dpaudit.dp.live.rechecks import Rechecks
+from dpaudit.dp.live.stashes import Stashes
 from dpaudit.dp.rules import diagnosis, raised
-from dpaudit.dp.stashes import Stashes
 from dpaudit.report import wording
 from dpaudit.report.records import Call, Finding, NotChecked
 from dpaudit.report.report import AuditError, AuditWarning

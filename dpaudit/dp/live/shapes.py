@@ -6,10 +6,12 @@ from typing import Any
 from dpaudit.core import trees
 from dpaudit.core.batch import Axes, Batch, has_axis
 from dpaudit.core.paths import OUTPUT
-from dpaudit.dp import examples, real_call, structure
+from dpaudit.dp import examples, structure
 from dpaudit.dp.audit import time_major_layers
 from dpaudit.dp.batch_axes import packed_inputs
+from dpaudit.dp.chunk_shapes import scattered_shapes
 from dpaudit.dp.evidence import Evidence, Failure, Output, WrongCut
+from dpaudit.dp.live import real_call
 from dpaudit.dp.wrappers import Target
 from dpaudit.report import wording
 from dpaudit.report.records import AxisSource, Call
@@ -23,7 +25,7 @@ def observe(
     if call.runner == "emulated":  # it ran on one device
         slots = list(structure.slots([], [], output, structure.MISSING))
         try:
-            chunks = real_call.scattered_shapes(target, batch)  # type: ignore[assignment]
+            chunks = scattered_shapes(target, batch)  # type: ignore[assignment]
         except (RuntimeError, IndexError, ValueError) as refusal:
             failure = Failure("scatter", wording.error(refusal))
     else:

@@ -2,19 +2,15 @@
 
 import functools
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
 from dpaudit.core import taps
-from dpaudit.core.batch import Batch
 from dpaudit.core.paths import KeyPath
 from dpaudit.dp import wrappers
 from dpaudit.report.records import Shape
-from dpaudit.virtual.gpus import VirtualGpus
 
 __tracebackhide__ = True
 
@@ -71,15 +67,14 @@ def seeing_replicas(apply: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _on_parallel_apply(call: Any, wrapper: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return call(*args, **kwargs) if kwargs or len(args) != 3 else apply_replicas(call, *args)
+    if not kwargs and len(args) == 3:
+        return apply_replicas(call, *args)
+    outputs = call(*args, **kwargs)  # a subclass's own arguments, in which the chunks cannot be told
+    for seen in _this_thread.waiting:
+        if not seen.applied and isinstance(outputs, list):
+            seen.applied, seen.outputs = True, outputs
+    return outputs
 
 
 def replicas_tapped(kind: type) -> AbstractContextManager[None]:
     return taps.tap(kind, "parallel_apply", _on_parallel_apply)
-
-
-def scattered_shapes(target: wrappers.Target, batch: Batch) -> list[Mapping[KeyPath, Shape]]:
-    """The chunks that the target's scatter would make, without running the model."""
-    twin = wrappers.on_devices(target.wrapper, target.module, target.replicas, target.dim)
-    with torch.no_grad(), VirtualGpus(target.replicas):
-        return [chunk.shapes() for chunk in wrappers.chunks_of(*twin.scatter(*batch, twin.device_ids))]

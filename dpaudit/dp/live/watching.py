@@ -13,10 +13,11 @@ from dpaudit.api.session import Session
 from dpaudit.core import taps
 from dpaudit.core.patches import Patch, patched
 from dpaudit.core.torch_private.common import data_parallel_module
-from dpaudit.dp import backflow, real_call, wrappers
-from dpaudit.dp.last_batch import LastBatches
-from dpaudit.dp.misuse import WrapperUse
-from dpaudit.dp.monitor import Monitor, Settings
+from dpaudit.dp import wrappers
+from dpaudit.dp.live import backflow, real_call
+from dpaudit.dp.live.last_batch import LastBatches
+from dpaudit.dp.live.misuse import WrapperUse
+from dpaudit.dp.live.monitor import Monitor, Settings
 from dpaudit.observe.loaders import observing_loaders
 
 __tracebackhide__ = True

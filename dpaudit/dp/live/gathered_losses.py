@@ -14,8 +14,8 @@ from dpaudit.api.session import Session
 from dpaudit.core import frames, trees
 from dpaudit.core.batch import Batch, chunk_rows
 from dpaudit.core.paths import OUTPUT, KeyPath
-from dpaudit.dp import backflow
 from dpaudit.dp.evidence import Evidence, Output, Relation
+from dpaudit.dp.live import backflow
 from dpaudit.dp.rules import gather, loss_use
 from dpaudit.dp.rules.loss_use import LossUse, Reduction
 from dpaudit.report.records import Finding, Location

@@ -1,16 +1,18 @@
 """What is audited: a module, the DataParallel around it if there is one, and the settings that apply."""
 
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from itertools import zip_longest
+from itertools import takewhile, zip_longest
 from typing import Any
 
 import torch
 from torch import nn
 
 from dpaudit.core.batch import Batch
+from dpaudit.core.patches import Patch
 from dpaudit.core.torch_private.modules import uncompiled
 
 DEFAULT_REPLICAS = 2
@@ -86,6 +88,18 @@ def on_devices(wrapper: nn.DataParallel[Any] | None, module: nn.Module, count: i
 def forward_of(twin: nn.DataParallel[Any]) -> Callable[..., Any]:
     """The class's forward: one set on the instance would still be bound to the original."""
     return functools.partial(type(twin).forward, twin)
+
+
+def early_imports(kind: type) -> list[Patch]:
+    """Lead a subclass's own ``from torch... import parallel_apply`` to whatever stands for that function now."""
+    original = inspect.unwrap(torch.nn.parallel.parallel_apply)
+    homes = {inspect.getmodule(base) for base in takewhile(lambda base: base is not nn.DataParallel, kind.__mro__)}
+    return [
+        Patch(home, name, lambda _: torch.nn.parallel.parallel_apply)
+        for home in filter(None, homes)
+        for name, value in vars(home).items()
+        if value is original
+    ]
 
 
 def chunks_of(inputs: Sequence[Any], kwargs: Sequence[dict[str, Any]] | None) -> list[Batch]:

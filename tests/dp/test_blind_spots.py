@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from torch import distributions as D
 from torch import nn
 from torch.nn.parallel._functions import Scatter
+from torch.nn.parallel.parallel_apply import parallel_apply
 
 import dpaudit
 from tests.dp.models import Net, loud
@@ -258,6 +259,16 @@ class LightFirst(nn.DataParallel):
         return self.gather(outputs, self.output_device)
 
 
+class OwnApply(nn.DataParallel):
+    def forward(self, x):
+        parts, kwargs = self.scatter((x,), {}, self.device_ids)
+        replicas = self.replicate(self.module, self.device_ids)
+        return self.gather(self.parallel_apply(replicas, self.device_ids, parts, kwargs), self.output_device)
+
+    def parallel_apply(self, replicas, devices, inputs, kwargs):
+        return parallel_apply(replicas, inputs, kwargs, devices)  # imported before any audit began
+
+
 class Scaling(nn.DataParallel):
     def forward(self, x):
         return super().forward(x / 255)
@@ -269,6 +280,8 @@ class Scaling(nn.DataParallel):
         (LightFirst, 10, False, []),
         (LightFirst, 10, True, ["cross-sample-op"]),
         (LightFirst, 11, False, ["dropped-samples"]),
+        (OwnApply, 9, False, []),
+        (OwnApply, 9, True, ["cross-sample-op"]),
         (Scaling, 9, False, []),
         (Scaling, 9, True, ["cross-sample-op"]),
     ],

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from dpaudit.core import frames, numerics, taps, trees
 from dpaudit.core.batch import Batch, shape_of
+from dpaudit.core.patches import patched
 from dpaudit.core.paths import OUTPUT, KeyPath
 from dpaudit.core.torch_private import modules as private
 from dpaudit.core.torch_private import ops
@@ -72,19 +73,20 @@ class Execution:
         self._forward(Forward(batch), module, self.fresh(batch, 0))
 
     def through(self, twin: nn.DataParallel[Any], batch: Batch) -> None:
-        run, apply, self._is_split = self.run, twin.parallel_apply, True
-        if self.sandbox.replicas_wait:
-            self.probe.apply_replicas = self._run_together  # type: ignore[method-assign]
+        run, self._is_split = self.run, True
+        apply = self._run_together if self.sandbox.replicas_wait else self.probe.apply_replicas
 
-        def observed(replicas: Any, inputs: Any, kwargs: Any = None) -> Any:
+        def observed(original: Any, replicas: Any, inputs: Any, kwargs: Any, devices: Any) -> Any:
             with no_function_modes():
                 chunks = wrappers.chunks_of(inputs, kwargs)
                 run.chunks = [chunk.with_tensors(lambda _, tensor: tensor.detach().clone()) for chunk in chunks]
-            return apply(replicas, inputs, kwargs)
+            return apply(original, replicas, inputs, kwargs, devices)
 
+        # Below the wrapper's own method, whose arguments a subclass may have changed.
+        vars(self.probe)["apply_replicas"] = observed
         try:
-            vars(twin)["parallel_apply"] = observed
-            run.output = wrappers.forward_of(twin)(*(fresh := self.fresh(batch, None)).args, **fresh.kwargs)
+            with patched(wrappers.early_imports(type(twin))):
+                run.output = wrappers.forward_of(twin)(*(fresh := self.fresh(batch, None)).args, **fresh.kwargs)
             run.gathered = not any(forward.failure for forward in run.forwards)
         except OUT_OF_MEMORY:
             raise

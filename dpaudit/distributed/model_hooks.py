@@ -84,7 +84,7 @@ class ModelHooks:
     def _name_for(self, module: nn.Module) -> str | None:
         """None if there is no room for another model."""
         self.overflowed |= (is_full := len(self.observers) >= MOST_MODELS)
-        kind = type(sharding.unwrapped(module)).__name__
+        kind = sharding.class_name(module)
         names = (kind if number == 1 else f"{kind}#{number}" for number in range(1, MOST_MODELS + 1))
         return None if is_full else next(name for name in names if all(one.name != name for one in self.observers))
 

@@ -102,7 +102,7 @@ class ModelObserver:
         self._passes.model_ran()
         with common.no_function_modes():
             tensors = trees.call_tensors(args, kwargs)
-            self.calls.began(tensors, (self.module() or wrapper).training)
+            self.calls.began(tensors, (wrapper if (module := self.module()) is None else module).training)
             shape = next((t.shape for t in tensors.values() if not t.is_nested and t.ndim), torch.Size())
         if not torch.is_grad_enabled():
             return

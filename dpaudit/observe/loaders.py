@@ -1,6 +1,5 @@
 """Passes over DataLoaders."""
 
-import os
 import random
 import weakref
 from collections.abc import Callable, Iterator
@@ -11,7 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, get_worker_info
 
 from dpaudit.core import taps, trees
 from dpaudit.core.patches import Patch, patched
@@ -115,11 +114,10 @@ class LoaderListener:
 class _Observer:
     def __init__(self, listener: LoaderListener) -> None:
         self._listener = listener
-        self._process = os.getpid()
         self._passes: weakref.WeakKeyDictionary[Any, LoaderPass] = weakref.WeakKeyDictionary()
 
     def _reading(self, iterator: Any) -> LoaderPass | None:
-        if os.getpid() != self._process:  # a worker's dataset has a loader of its own
+        if get_worker_info() is not None:  # a worker's dataset has a loader of its own
             return None
         loader_pass = self._passes.get(iterator) or self._passes.setdefault(iterator, LoaderPass(iterator, None))
         if not loader_pass.began:

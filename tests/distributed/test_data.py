@@ -426,5 +426,11 @@ def drops_short_batches(rank):
     train(DataLoader(dataset(31), 8, sampler=DistributedSampler(dataset(31), drop_last=True), drop_last=True))
 
 
-def test_a_dropped_end_of_an_epoch_is_not_missing():
+def evaluates_the_rest_apart(rank):
+    drops_from_the_evaluation(rank)
+    hits(DDP(net()), DataLoader(Subset(dataset(11), [10])))
+
+
+def test_samples_that_are_dropped_by_right_or_read_later_are_not_missing():
+    assert run(evaluates_the_rest_apart).is_quiet()
     assert run(drops_short_batches).is_quiet()

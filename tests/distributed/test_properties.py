@@ -46,8 +46,9 @@ def test_torchs_sampler_never_duplicates_and_pads_when_it_must(size, world, batc
     samplers = [DistributedSampler(data, world, rank, shuffle, drop_last=drop_last) for rank in range(world)]
     passes = [read(data, sampler, size // batches + 1) for sampler in samplers]
     assert rules(job_of(passes, trained=True, fed=("Net",))) == []
-    padded = sum(map(len, samplers)) > size
-    assert rules(job_of(passes, pooling=Pooling("all_reduce", None, None, False))) == ["padded-eval"] * padded
+    extra = sum(map(len, samplers)) - size
+    expected = ["padded-eval"] * (extra > 0) + ["missing-data"] * (extra < 0)
+    assert rules(job_of(passes, pooling=Pooling("all_reduce", None, None, False))) == expected
 
 
 @given(st.integers(4, 20), st.lists(st.integers(0, 2), min_size=2, max_size=4))

@@ -1,5 +1,6 @@
 """Private torch names for FSDP, DTensor and pipelining. None of those is imported, which would take seconds."""
 
+import sys
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch.distributed._composable_state import _get_module_state
 
 from dpaudit.core import frames
 
-_FSDP1_CHILD = "_fsdp_wrapped_module"
+FSDP1_CHILD = "_fsdp_wrapped_module"
 
 
 def is_dtensor(tensor: torch.Tensor) -> bool:
@@ -28,6 +29,12 @@ def is_sharded(parameter: torch.Tensor) -> bool:
 def local_part(tensor: torch.Tensor) -> torch.Tensor:
     """Unlike ``to_local``, it adds nothing to the graph."""
     return getattr(tensor, "_local_tensor", tensor)
+
+
+def offsets(dtensor: Any) -> tuple[int, ...]:
+    """Where this rank's shard begins in the whole tensor."""
+    tools = sys.modules.get("torch.distributed.tensor._utils") or sys.modules["torch.distributed._tensor._utils"]
+    return tuple(tools.compute_local_shape_and_global_offset(dtensor.shape, dtensor.device_mesh, dtensor.placements)[1])
 
 
 def whole_shapes(parameter: Any) -> list[tuple[int, ...]]:
@@ -59,12 +66,18 @@ def _state(layer: nn.Module) -> dict[str, Any]:
 
 def unwrapped(model: nn.Module) -> nn.Module:
     """Without the wrappers of FSDP1 and torch.compile."""
-    inner = next((model._modules[name] for name in (_FSDP1_CHILD, "_orig_mod") if name in model._modules), None)
+    inner = next((model._modules[name] for name in (FSDP1_CHILD, "_orig_mod") if name in model._modules), None)
     return model if inner is None else unwrapped(inner)
 
 
+def class_name(model: nn.Module) -> str:
+    """``fully_shard`` gives a module a class of its own making."""
+    kind = type(unwrapped(model))
+    return (kind.__bases__[-1] if kind.__bases__[0].__name__ == "FSDPModule" else kind).__name__
+
+
 def own_name(name: str) -> str:
-    return name.replace(f"{_FSDP1_CHILD}.", "").replace("_checkpoint_wrapped_module.", "").replace("_orig_mod.", "")
+    return name.replace(f"{FSDP1_CHILD}.", "").replace("_checkpoint_wrapped_module.", "").replace("_orig_mod.", "")
 
 
 def in_pipeline() -> bool:

@@ -138,7 +138,7 @@ def missing_samples(job: Job, patient: bool) -> Iterator[Finding]:
     for passes in same_passes(job):
         one = first(passes)
         known = world > 1 and (has_ended or len(passes) == world) and all(seen.complete for seen in passes.values())
-        if known and one.shards and one.share and one.size and (cause := _missing_because(job, passes)):
+        if known and one.shards and one.share and one.size and (cause := _missing_because(job, passes, has_ended)):
             count, why, advice = cause
             yield finding(
                 "missing-data",
@@ -151,11 +151,11 @@ def missing_samples(job: Job, patient: bool) -> Iterator[Finding]:
             )
 
 
-def _missing_because(job: Job, passes: dict[int, Pass]) -> tuple[int, str, str] | None:
+def _missing_because(job: Job, passes: dict[int, Pass], has_ended: bool) -> tuple[int, str, str] | None:
     """How many samples are missing, why, and what to do."""
     one, world = first(passes), first(job).world
     shards, share, size = one.shards or 1, one.share or 0, one.size or 0
-    everywhere = (seen for rank in job.values() for seen in rank.passes)
+    everywhere = [seen for rank in job.values() for seen in rank.passes]
     read = {seen.shard for seen in everywhere if (seen.size, seen.shards) == (size, shards)}
     if None not in read and len(read) < shards:
         why = f"the sampler cuts the data into {shards} parts, of which the ranks read {len(read)}"
@@ -169,7 +169,9 @@ def _missing_because(job: Job, passes: dict[int, Pass]) -> tuple[int, str, str] 
             why,
             "divide the data once: give a loader no DistributedSampler if a framework shards it",
         )
-    if is_evaluation(passes) and one.pooling and 0 < size - share * shards < shards:
+    dropped = size - share * shards
+    may_follow = not has_ended or any(seen.size == dropped for seen in everywhere)  # in a loader of their own
+    if is_evaluation(passes) and one.pooling and 0 < dropped < shards and not may_follow:
         why = "the sampler drops them from an evaluation, to give every rank as many"
-        return size - share * shards, why, "use sampler=range(rank, len(data), world_size), and call model.module"
+        return dropped, why, "use sampler=range(rank, len(data), world_size), and call model.module"
     return None

@@ -92,6 +92,8 @@ def _chunk_statistics(audit: AuditState) -> None:
 def undo_other_effects(audit: AuditState) -> None:
     """If the model itself handles the failing chunk differently from its replica, go on with the model itself."""
     experiment = audit.experiment
+    if experiment.emulator.replicas_wait:  # single chunks are run by the model itself anyway
+        return
     if not audit.split.is_wrong or not (found := departures.only_in_replica(experiment, audit.split)):
         return
     audit.keep_misplaced()

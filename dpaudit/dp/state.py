@@ -74,8 +74,8 @@ def first_only_writes(experiment: Experiment, split: Split) -> list[StateWrite]:
     found, tensors = [], experiment.emulator.tensors
     single, kept = experiment.reference.writes, split.run.forwards[0].writes
     for name in {**single, **kept}:
-        # Replicas that work together may leave their result on the model itself.
-        if name in tensors and not (experiment.emulator.replicas_wait and name in split.run.changes):
+        # In a replica a synchronised layer keeps its statistics in a way of its own.
+        if name in tensors and (name in kept or not experiment.emulator.replicas_wait):
             own, wanted = (writes[name].value if name in writes else tensors[name] for writes in (kept, single))
             if not same_values(own, wanted, experiment.own_precision.tolerance):
                 found.append(StateWrite(name, "first-only", (single.get(name) or kept[name]).spot))

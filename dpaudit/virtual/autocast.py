@@ -21,21 +21,27 @@ __tracebackhide__ = True
 _CASTABLE = (torch.float32, torch.float16, torch.bfloat16)
 
 
-def cast(machine: Machine, values: Any, *dtypes: torch.dtype, among: Sequence[torch.dtype] = _CASTABLE) -> Any:
+def cast(machine: Machine, value: Any, *dtypes: torch.dtype, among: Sequence[torch.dtype] = _CASTABLE) -> Any:
     """Those of the tensors that are on a GPU, cast to each of the dtypes in turn."""
 
     def one(value: Any) -> Any:
-        if not isinstance(value, Tensor) or value.dtype not in among or (tag := machine.tag_of(value)).index is None:
-            return value
-        result = value
-        with no_function_modes():
-            for dtype in dtypes:
-                result = result.to(dtype)
-        if result is not value:
-            set_tag(tag_carrier(result), tag)
-        return result
+        return cast(machine, value, *dtypes, among=among)
 
-    return private.tree_map(one, values)
+    if type(value) in (tuple, list):
+        return type(value)(map(one, value))
+    if type(value) is dict:
+        return {name: one(item) for name, item in value.items()}
+    if isinstance(value, tuple):  # the named results of a decomposition, say
+        return private.tree_map(one, value)
+    if not isinstance(value, Tensor) or value.dtype not in among or (tag := machine.tag_of(value)).index is None:
+        return value
+    result = value
+    with no_function_modes():
+        for dtype in dtypes:
+            result = result.to(dtype)
+    if result is not value:
+        set_tag(tag_carrier(result), tag)
+    return result
 
 
 def run_under(policy: Autocast, machine: Machine, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

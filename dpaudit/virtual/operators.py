@@ -134,6 +134,7 @@ def composites() -> list[Any]:
     ]
 
 
+@cache
 def body_of(composite: Any) -> Any:
     """A copy that runs its body, where the function itself would hand the call to the function mode."""
     scope = composite.__globals__ | _NOT_OVERRIDDEN

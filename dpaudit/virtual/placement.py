@@ -12,7 +12,7 @@ from dpaudit.core.trees import tensors_in
 from dpaudit.virtual import operators, rules
 from dpaudit.virtual.machine import Machine
 from dpaudit.virtual.operators import FACTS, NO_FACTS, function_name, named
-from dpaudit.virtual.tags import DeviceTag, adopt, set_tag, tag_carrier, tag_on
+from dpaudit.virtual.tags import TAG, DeviceTag, adopt, tag_carrier, tag_carriers
 
 __tracebackhide__ = True
 
@@ -48,18 +48,35 @@ def run(machine: Machine, func: Any, args: Sequence[Any], kwargs: dict[str, Any]
     operands = tensors_in((*args, *kwargs.values()) if kwargs else args)
     if not operands:
         return placed(_call(machine, func, args, kwargs, None), None, ())
-    carriers = [tag_carrier(operand) for operand in operands]
-    tags = [tag_on(held) or machine.tag_of(operand) for held, operand in zip(carriers, operands, strict=True)]
-    tag = tags[0]
-    for other in tags:
-        if other.index != tag.index or not other.certain:
-            if any(one.index != tag.index for one in tags) and machine.can_open(func, args, kwargs):
-                return machine.open(func, args, kwargs)
-            needed = must_agree(func, args, kwargs, operands, tags)
-            tag = settle(machine, func, needed)
-            if not machine.on_cpu and tag.index is not None and any(one.index is None for one in needed):
-                args, kwargs = _physically_together(machine, func, args, kwargs)
-            break
+    carriers = tag_carriers(operands)
+    tag = getattr(carriers[0], TAG, None)
+    for held in carriers:
+        other = getattr(held, TAG, None)
+        if tag is None or other is None or other.index != tag.index or not other.certain:
+            return _run_apart(machine, func, args, kwargs, operands, carriers)
+    assert tag is not None
+    return placed(_call(machine, func, args, kwargs, tag.index), tag, carriers)
+
+
+def _run_apart(
+    machine: Machine,
+    func: Any,
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    operands: list[Tensor],
+    carriers: list[Any],
+) -> Any:
+    """For operands that are not all known to be on one device."""
+    tags = [getattr(held, TAG, None) or machine.tag_of(tensor) for held, tensor in zip(carriers, operands, strict=True)]
+    if len({tag.index for tag in tags}) == 1:
+        tag = next((tag for tag in tags if tag.certain), tags[0])
+    elif machine.can_open(func, args, kwargs):
+        return machine.open(func, args, kwargs)
+    else:
+        needed = _must_agree(func, args, kwargs, operands, tags)
+        tag = settle(machine, func, needed)
+        if not machine.on_cpu and tag.index is not None and any(one.index is None for one in needed):
+            args, kwargs = _physically_together(machine, func, args, kwargs)
     return placed(_call(machine, func, args, kwargs, tag.index), tag, carriers)
 
 
@@ -89,14 +106,14 @@ def _with_generator(machine: Machine, func: Any, kwargs: dict[str, Any], index: 
 
 def placed(result: Any, tag: DeviceTag | None, operand_carriers: Sequence[Any]) -> Any:
     """Tag the new tensors in a result. None stands for the host, at the user's current line."""
-    for tensor in (result,) if isinstance(result, Tensor) else tensors_in((result,)):
-        held = tag_carrier(tensor)
-        if tag_on(held) is None:
+    tensors = [result] if isinstance(result, Tensor) else tensors_in((result,))
+    for tensor, held in zip(tensors, tag_carriers(tensors), strict=True):
+        if not hasattr(held, TAG):
             for other in operand_carriers:
                 if held is other:
                     break
             else:
-                set_tag(held, tag or DeviceTag(None, frames.current_site()))
+                setattr(held, TAG, tag or DeviceTag(None, frames.current_site()))
         if type(tensor) is not Tensor and tag:  # a wrapper computes its parts out of sight
             adopt(private.wrapped_by(tensor), tag)
     return result
@@ -136,7 +153,7 @@ def _create(machine: Machine, func: Any, args: Sequence[Any], kwargs: dict[str, 
     return placed(result, source or DeviceTag(index, frames.current_site()), ())
 
 
-def must_agree(
+def _must_agree(
     func: Any, args: Sequence[Any], kwargs: dict[str, Any], operands: list[Tensor], tags: list[DeviceTag]
 ) -> list[DeviceTag]:
     """The devices of the operands that CUDA needs in one place."""
@@ -147,6 +164,9 @@ def must_agree(
     if func in RECURRENT:  # the steps of a packed sequence stay on the host
         return [tag for tensor, tag in zip(operands, tags, strict=True) if tensor.is_floating_point()]
     places, needed = FACTS.get(func, NO_FACTS).operands, []
+    others = [tag for tensor, tag in zip(operands, tags, strict=True) if tag.index is not None or tensor.dim()]
+    if not places and tags[0].index is not None and len({tag.index for tag in others}) == 1:
+        return others  # the commonest mix: a 0-d host tensor as a number
     for slot, tensor, tag in zip(operators.operand_slots(func, args, kwargs), operands, tags, strict=True):
         place = places.get(slot, "with the others" if slot == "0" and operators.is_in_place(func) else None)
         if place in ("anywhere", "on the host"):

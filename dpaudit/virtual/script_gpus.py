@@ -105,6 +105,8 @@ class ScriptGpus(VirtualGpus):
             del error  # or it would keep this frame, and the frame it
 
     def refuse(self, what: str) -> Exception:
+        if self.in_forked_worker:  # as when it collates a batch on a GPU
+            self.reject(RuntimeError(_FORKED), rules.forked_worker("the data set"))
         error = super().refuse(what)
         reason = "virtual GPUs cannot emulate it; switch it off for this run, or audit on a machine with a GPU"
         self.refusals.raised(error, NotChecked(what, reason, "inconclusive"))
@@ -150,7 +152,7 @@ class ScriptGpus(VirtualGpus):
         """An exception has left the script, or one of its threads."""
         if error is not None:
             if self.on_cpu and (what := _kernel_behind(error)):
-                self.refuse(what)
+                vars(error).update(vars(self.refuse(what)))
             self.refusals.escaped(error)
             tracebacks.hide_our_frames(error)
 

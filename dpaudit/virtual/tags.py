@@ -14,7 +14,8 @@ from dpaudit.core.torch_private.common import no_function_modes
 from dpaudit.core.trees import tensors_in
 from dpaudit.report.records import Location
 
-_TAG = "dpaudit_place"
+TAG = "dpaudit_place"
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 # A tag on such a tensor itself would be pickled with it.
 _without_storage = WeakIdKeyDictionary()
@@ -40,7 +41,7 @@ HOST = DeviceTag(None)
 def tag_carrier(tensor: torch.Tensor) -> Any:
     """The object that carries a tensor's tag. A wrapper is where its first part is."""
     with no_function_modes():
-        if type(tensor) is not torch.Tensor and (parts := private.wrapped_by(tensor)):
+        if type(tensor) not in _PLAIN and (parts := private.wrapped_by(tensor)):
             return tag_carrier(parts[0])
         try:
             return tensor.untyped_storage()
@@ -49,16 +50,25 @@ def tag_carrier(tensor: torch.Tensor) -> Any:
             return _without_storage.setdefault(tensor, SimpleNamespace()) if inner is tensor else tag_carrier(inner)
 
 
+def tag_carriers(tensors: list[torch.Tensor]) -> list[Any]:
+    """The same for an operation's tensors. This is the hot path."""
+    try:
+        with no_function_modes():
+            return [tensor.untyped_storage() if type(tensor) in _PLAIN else tag_carrier(tensor) for tensor in tensors]
+    except RuntimeError:
+        return list(map(tag_carrier, tensors))
+
+
 def tag_on(carrier: Any) -> DeviceTag | None:
-    return getattr(carrier, _TAG, None)
+    return getattr(carrier, TAG, None)
 
 
 def set_tag(carrier: Any, tag: DeviceTag) -> None:
-    setattr(carrier, _TAG, tag)
+    setattr(carrier, TAG, tag)
 
 
 def clear_tag(carrier: Any) -> None:
-    vars(carrier).pop(_TAG, None)
+    vars(carrier).pop(TAG, None)
 
 
 def adopt(values: Any, tag: DeviceTag) -> None:

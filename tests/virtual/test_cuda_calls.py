@@ -192,3 +192,38 @@ def test_a_kernel_without_a_cpu_version_is_refused_by_name():
 def test_any_other_cuda_call_is_refused_by_name():
     with pytest.raises(NotImplementedError, match=r"cannot emulate torch\.cuda\.cudart"):
         torch.cuda.cudart()
+
+
+@without_gpu
+def test_a_stream_selects_its_device():
+    side = torch.cuda.Stream(device=1, priority=-1)
+    with torch.cuda.stream(side):
+        assert (torch.ones(1).cuda().get_device(), torch.cuda.current_stream()) == (1, side)
+    assert torch.cuda.current_stream(1) == torch.cuda.default_stream(1) != side
+    assert torch.cuda.current_device() == 0
+    assert torch.Stream("cuda:2").device == torch.device("cuda:2")
+
+
+@pytest.mark.parametrize("name", ["synchronize", "memory_allocated", "get_device_name", "current_stream"])
+def test_the_host_is_no_cuda_device(name):
+    with pytest.raises(ValueError, match="Expected a cuda device"):
+        getattr(torch.cuda, name)("cpu")
+
+
+def test_the_build_has_versions():
+    assert int(torch.version.cuda.split(".")[0]) >= 11
+    assert torch.backends.cudnn.version() >= 8000
+
+
+def test_copies_between_gpus():
+    whole = torch.arange(4).cuda()
+    chunks = nn.parallel.comm.scatter(whole, [2, 1])
+    assert [tensor.get_device() for tensor in (*chunks, *nn.parallel.comm.broadcast(whole, [0, 1]))] == [2, 1, 0, 1]
+    assert torch.equal(nn.parallel.comm.gather(chunks), whole)
+
+
+def test_a_jagged_tensor_is_where_its_values_are():
+    layer = nn.Linear(2, 2).cuda(1)
+    output = layer(torch.nested.as_nested_tensor([torch.ones(n, 2).cuda(1) for n in (1, 2)], layout=torch.jagged))
+    output.values().sum().backward()
+    assert devices_of([output, output.values(), layer.weight.grad]) == {"cuda:1"}

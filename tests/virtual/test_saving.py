@@ -53,3 +53,12 @@ def test_pickling_keeps_the_device():
     assert devices_of(pickle.loads(data)) == {"cuda:1", "cpu"}
     with seen_by_this_thread(None):
         assert [tensor.tolist() for tensor in pickle.loads(data)] == [[1, 1], [1, 1]]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_scripted_module_comes_back_to_its_gpu(tmp_path):
+    path, files = str(tmp_path / "model.pt"), {"note": ""}
+    torch.jit.save(torch.jit.script(torch.nn.Linear(2, 2).cuda(1)), path, {"note": "kept"})
+    assert torch.jit.load(path, _extra_files=files).weight.device == torch.device("cuda:1")
+    assert torch.jit.load(path, "cpu").weight.is_cpu
+    assert files == {"note": b"kept"}

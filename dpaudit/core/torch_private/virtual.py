@@ -98,8 +98,10 @@ def is_plain(tensor: torch.Tensor) -> bool:
 
 def wrapped_by(tensor: torch.Tensor) -> list[Any]:
     """The tensors inside a wrapper subclass, such as a DTensor or a jagged nested tensor."""
-    flatten = getattr(tensor, "__tensor_flatten__", None)
-    return [getattr(tensor, name) for name in flatten()[0]] if flatten else []
+    try:
+        return [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]  # type: ignore[attr-defined]
+    except AttributeError:  # it is none, or is still being made
+        return []
 
 
 def backward_of(context: Any) -> Callable[..., Any]:

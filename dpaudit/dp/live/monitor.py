@@ -28,7 +28,7 @@ from dpaudit.report import wording
 from dpaudit.report.records import Call, Finding, NotChecked
 from dpaudit.report.report import AuditError, AuditWarning
 from dpaudit.report.terminal import heading
-from dpaudit.virtual.machine import active
+from dpaudit.virtual.machine import REFUSAL, active
 
 __tracebackhide__ = True
 
@@ -299,6 +299,9 @@ class Monitor:
 
     def _explain(self, visit: _Visit, seen: real_call.Seen, error: Exception) -> None:
         """Find the cause of an exception, or show that one device raises too, or say that neither was done."""
+        if hasattr(error, REFUSAL):  # the virtual GPUs have given the cause
+            self._conclude(visit, seen, structure.MISSING, None)
+            return
         session, name, text = self.session, visit.call.model, wording.error(error)
         key = id(visit.kind), type(error), frames.error_site(error)
         is_new, is_parallel = key not in self._errors, visit.call.runner != "emulated"

@@ -77,9 +77,9 @@ class Machine:
 
     def default_tag(self, tensor: torch.Tensor) -> DeviceTag:
         with no_function_modes():
-            if self.in_backward and self.on_cpu:
-                return self.gradient_tag
-            return HOST if self.on_cpu or tensor.device != self.backing else DeviceTag(0, certain=False)
+            if self.on_cpu:
+                return self.gradient_tag if self.in_backward else HOST
+            return DeviceTag(self.gradient_tag.index or 0, certain=False) if tensor.device == self.backing else HOST
 
     def misplaced(self, operation: str, problem: str, tags: Sequence[DeviceTag]) -> None:
         """Called where CUDA would refuse an operation for its operands' devices. Returning lets it go on."""
@@ -87,7 +87,7 @@ class Machine:
 
     def needs_host(self, operation: str, error: Exception, tag: DeviceTag) -> None:
         """The same for an operand that must be on the host."""
-        self.misplaced(operation, str(error), [tag])
+        raise error
 
     def reject(self, error: Exception, finding: Finding) -> None:
         """Called where CUDA would refuse something for another reason. Only strict GPUs raise."""

@@ -186,7 +186,8 @@ def _indexed(args: Sequence[Any], operands: list[Tensor], tags: list[DeviceTag])
     """Indices may be on the host. An assignment to a slice is a plain copy, which may cross devices."""
     pairs = list(zip(operands, tags, strict=True))[1:]
     value = pairs.pop() if len(args) > 2 and isinstance(args[2], Tensor) else None
-    needed = [tags[0], *(tag for index, tag in pairs if index.dim() and tag.index is not None)]
+    moves_indices = len(args) > 2 and tags[0].index is None
+    needed = [tags[0], *(tag for index, tag in pairs if index.dim() and tag.index is not None and not moves_indices)]
     parts = args[1] if isinstance(args[1], tuple) else (args[1],)
     is_advanced = any(isinstance(part, list | tuple | range) or getattr(part, "ndim", 0) for part in parts)
     return [*needed, value[1]] if value and is_advanced and value[0].numel() > 1 else needed

@@ -162,7 +162,7 @@ class ScriptGpus(VirtualGpus):
         super().__enter__()
         lasting.callback(super().__exit__)
         lasting.callback(_restore_default_device, private.lasting_default_device())
-        lasting.callback(setattr, Machine, "default_type_is_cuda", Machine.default_type_is_cuda)
+        lasting.callback(_restore_default_type, Machine.default_type_is_cuda)
         for name in _ENVIRONMENT.keys() - os.environ.keys():
             os.environ[name] = _ENVIRONMENT[name]
             lasting.callback(os.environ.pop, name, None)
@@ -195,6 +195,11 @@ def _restore_default_device(before: torch.device | None) -> None:
     now = private.lasting_default_device()
     if now != before and now is not None and now.type == "cuda":
         torch.set_default_device(before)
+
+
+def _restore_default_type(was_cuda: bool) -> None:
+    if Machine.default_type_is_cuda and not was_cuda:
+        torch.set_default_tensor_type(torch.empty(0, device="cpu").type())
 
 
 def _kernel_behind(error: BaseException) -> str | None:
@@ -240,7 +245,7 @@ def _set_default_tensor_type(gpus: Machine, original: Any, t: Any) -> None:
     Machine.default_type_is_cuda = getattr(kind, "is_cuda", False) is True
     if Machine.default_type_is_cuda:
         torch.set_default_dtype(kind.dtype)
-    else:
+    if not (Machine.default_type_is_cuda and gpus.on_cpu):
         original(getattr(t, "real", t))
 
 

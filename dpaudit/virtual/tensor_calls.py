@@ -143,6 +143,7 @@ def _pin_memory(machine: Machine, func: Any, args: Args, kwargs: Kwargs) -> Any:
     if (tag := machine.tag_of(tensor)).index is not None and tag.certain:
         error = RuntimeError(f"cannot pin a tensor on {tag}: only dense CPU tensors can be pinned")
         machine.reject(error, rules.pinned_gpu_memory())
+        machine.needs_host("pin_memory", error, tag)
     if not machine.on_cpu:
         return run(machine, func, args, kwargs)
     pinned = tensor if hasattr(tag_carrier(tensor), PINNED) else machine.from_host(tensor.clone())

@@ -103,6 +103,9 @@ class Probe(VirtualGpus):
             found = replace(found, stray=str(stray), origin=origin, is_original=origin in self.registered)
         forward.misplaced.append(found)
 
+    def needs_host(self, operation: str, error: Exception, tag: DeviceTag) -> None:
+        self.misplaced(operation, str(error), [tag])
+
     def _stack(self) -> Iterator[FrameType]:
         """The frames of the forward in progress."""
         return frames.outwards(stop=self.outer_frame) if self.forward else iter(())

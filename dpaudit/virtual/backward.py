@@ -37,11 +37,15 @@ def _in_backward(machine: Machine, tag: DeviceTag, checked: bool) -> Iterator[No
         machine.in_backward, machine.unchecked, machine.gradient_tag, machine.current = before
 
 
-def _run_backward(machine: Machine, original: Any, roots: Any, *args: Any, **kwargs: Any) -> Any:
+def _run_backward(machine: Machine, original: Any, roots: Any, grads: Any, *args: Any, **kwargs: Any) -> Any:
     """torch takes the mode off while it handles ``backward``, but hooks and checkpoints run user code in there."""
+    for root, grad in zip(roots, grads, strict=False):
+        if isinstance(root, Tensor) and (given := _misplaced(grad, wanted := machine.tag_of(root))):
+            error = RuntimeError(f"invalid gradient - expected device {wanted} but got {given}")
+            machine.reject(error, rules.wrong_device("backward", str(wanted), str(given), given.location))
     tag = next((machine.tag_of(root) for root in tensors_in(roots)), HOST)
     with _in_backward(machine, tag, False), machine.mode(), torch.autograd.set_multithreading_enabled(False):
-        return original(roots, *args, **kwargs)
+        return original(roots, grads, *args, **kwargs)
 
 
 def _received(grad: Any, tag: DeviceTag | None) -> Any:
@@ -55,11 +59,14 @@ def _received(grad: Any, tag: DeviceTag | None) -> Any:
     return grad
 
 
+def _misplaced(grad: Any, wanted: DeviceTag | None) -> DeviceTag | None:
+    """A gradient's device, if it is known to be another than its tensor's. Autograd moves a 0-d one itself."""
+    tag = tag_on(tag_carrier(grad)) if isinstance(grad, Tensor) and grad.dim() else None
+    return tag if tag and wanted and tag.certain and wanted.certain and tag.index != wanted.index else None
+
+
 def _check_returned(machine: Machine, source: Callable[..., Any], grad: Any, wanted: DeviceTag | None) -> None:
-    if not (isinstance(grad, Tensor) and wanted and wanted.certain and grad.dim()):
-        return
-    # A gradient that a hook or a function received itself is tagged, so an unknown one is given the benefit.
-    if (tag := tag_on(tag_carrier(grad))) and tag.certain and tag.index != wanted.index:
+    if tag := _misplaced(grad, wanted):
         name, code = getattr(source, "__qualname__", "a hook"), getattr(source, "__code__", None)
         finding = rules.wrong_gradient(name.rpartition("<locals>.")[2], str(wanted), str(tag))
         where = frames.location((code, code.co_firstlineno)) if code else None

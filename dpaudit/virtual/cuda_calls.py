@@ -114,6 +114,10 @@ def _set_rng_state(machine: Machine, original: Any, new_state: torch.Tensor, dev
     machine.random.restore(new_state)
 
 
+def _host_profiler(machine: Machine, original: Any, self: Any, *args: Any, **options: Any) -> None:
+    original(self, *args, **options | {"use_cpu": True, "use_cuda": False, "use_device": None})
+
+
 def _seed_everything(machine: Machine, original: Any, *args: Any, **kwargs: Any) -> Any:
     result = original(*args, **kwargs)
     machine.random.own = None
@@ -180,6 +184,7 @@ def entries() -> Iterator[Entry]:
     yield from ((owner, name, _without_gpu(_refuse_caller)) for owner, name in private.START_CUDA)
     for owner in (torch, torch.random):
         yield from ((owner, name, _seed_everything) for name in ("manual_seed", "seed"))
+    yield torch.autograd.profiler.profile, "__init__", _without_gpu(_host_profiler)
     yield torch.backends.cudnn, "is_acceptable", _constant(False)
     yield torch.autograd.graph.save_on_cpu, "__init__", _without_gpu(lambda _, original, self, *a, **k: original(self))
     yield torch, "get_device_module", lambda machine, original, device=None: original(device or "cuda")

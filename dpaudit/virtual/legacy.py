@@ -10,6 +10,7 @@ from torch import Tensor
 from dpaudit.core import frames
 from dpaudit.core.patches import Patch, Shared
 from dpaudit.core.torch_private import virtual as private
+from dpaudit.core.trees import tensors_in
 from dpaudit.virtual import rules
 from dpaudit.virtual.machine import Machine, active
 from dpaudit.virtual.operators import named
@@ -24,7 +25,7 @@ _FILLS = named("zero_ fill_ copy_ resize_ resize_as_ uniform_ normal_ bernoulli_
 )
 
 
-class _TensorType(type):
+class TensorType(type):
     """The class of the stand-ins."""
 
     real: Any
@@ -39,7 +40,9 @@ class _TensorType(type):
                 error = TypeError(f"expected TensorOptions(device={wanted}) (got TensorOptions(device={tag}))")
                 machine.reject(error, rules.wrong_device(cls.__name__, wanted, str(tag), tag.location))
         if not real.is_cuda:
-            adopt([made := real(*args, **kwargs)], DeviceTag(None, frames.current_site()))
+            parts = tensors_in(args) if real.is_sparse else []  # a sparse one is where they are
+            tag = machine.tag_of(parts[-1]) if parts else DeviceTag(None, frames.current_site())
+            adopt([made := real(*args, **kwargs)], tag)
             return made
         device = kwargs.pop("device", None)
         values = [value.cpu() if isinstance(value, Tensor) else value for value in args]
@@ -64,11 +67,11 @@ class _TensorType(type):
 def _stand_in(real: Any) -> type:
     # Tensor.type reads a class's C-level name, which for a Python class is the one that it was made with.
     members = {"real": real, "__module__": real.__module__, "__qualname__": real.__name__}
-    return _TensorType(f"{real.__module__}.{real.__name__}", (), members)
+    return TensorType(f"{real.__module__}.{real.__name__}", (), members)
 
 
 def class_patches() -> Iterator[Patch]:
-    for owner in (torch, torch.cuda, torch.cuda.sparse):
+    for owner in (torch, torch.sparse, torch.cuda, torch.cuda.sparse):
         yield from (Patch(owner, f"{kind}Tensor", _stand_in, optional=True, is_class=True) for kind in _KINDS)
 
 

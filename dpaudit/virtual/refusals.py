@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from dpaudit.core import frames
 from dpaudit.core.torch_private import virtual as private
-from dpaudit.report.records import Finding, NotChecked
+from dpaudit.report.records import Finding, Location, NotChecked
 from dpaudit.virtual import tracebacks
 from dpaudit.virtual.machine import REFUSAL, Entry
 
@@ -32,6 +32,7 @@ class Refusals:
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = recorder
         self.open: list[Refusal] = []
+        self._handled_mixes: set[Location | None] = set()
 
     def raised(self, error: BaseException, refusal: Refusal, is_often_caught: bool = False) -> None:
         setattr(error, REFUSAL, refusal)
@@ -44,8 +45,20 @@ class Refusals:
         modules = (frame.f_globals.get("__name__", "") for frame in frames.outwards())
         caller = next((name for name in modules if not name.startswith(("dpaudit.virtual.", "torch."))), "")
         while self.open and not caller.startswith("dpaudit."):
-            self.recorder.withdraw(refusal := self.open.pop())
-            self._record(_as_handled(refusal))
+            refusal = self.open.pop()
+            if self._is_only_skipped(refusal):
+                self.recorder.withdraw(_as_handled(refusal))
+            else:
+                self.recorder.withdraw(refusal)
+                self._record(_as_handled(refusal))
+
+    def _is_only_skipped(self, refusal: Refusal) -> bool:
+        """A loop that drops the batch on any RuntimeError mixes devices again, and its handler computes nothing."""
+        if not isinstance(refusal, Finding) or refusal.rule != "foreign-tensor":
+            return False
+        is_repeated = refusal.location in self._handled_mixes
+        self._handled_mixes.add(refusal.location)
+        return is_repeated and not hasattr(sys.exc_info()[1], REFUSAL)
 
     def escaped(self, error: BaseException | None) -> None:
         """It was not handled after all, though some cleaning up may have run on its way out."""

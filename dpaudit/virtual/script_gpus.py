@@ -18,9 +18,10 @@ from dpaudit.core.patches import Patch, Shared, patched
 from dpaudit.core.torch_private import virtual as private
 from dpaudit.core.trees import tensors_in
 from dpaudit.report.records import Finding, NotChecked
-from dpaudit.virtual import cuda_classes, refusals, rules, shortcuts, tracebacks, turns
+from dpaudit.virtual import cuda_classes, legacy, refusals, rules, shortcuts, tracebacks, turns
 from dpaudit.virtual.gpus import VirtualGpus, patches_for
 from dpaudit.virtual.machine import Entry, Machine, active, this_thread
+from dpaudit.virtual.operators import getter
 from dpaudit.virtual.tags import DeviceTag, adopt, set_tag, tag_carrier
 
 __tracebackhide__ = True
@@ -41,6 +42,7 @@ _FORKED = (
     "Cannot re-initialize CUDA in forked subprocess. To use CUDA with multiprocessing, you must use the 'spawn' start "
     "method"
 )
+_GRAD = getter("grad")
 _GUESSED = DeviceTag(0, certain=False)
 
 
@@ -118,7 +120,7 @@ class ScriptGpus(VirtualGpus):
         result = VirtualGpus.dispatch(self, func, args, kwargs)
         if self.in_forked_worker:
             self._refuse_gpu_work(func, args, result)
-        if self.refusals.open and isinstance(result, torch.Tensor | float | tuple):
+        if self.refusals.open and isinstance(result, torch.Tensor | float | tuple) and func != _GRAD:
             self.refusals.went_on()
         return result
 
@@ -241,12 +243,12 @@ def _compile(gpus: Machine, original: Any, model: Any = None, **options: Any) ->
 
 
 def _set_default_tensor_type(gpus: Machine, original: Any, t: Any) -> None:
-    kind: Any = getattr(torch.cuda, t.rpartition(".")[2], t) if isinstance(t, str) and ".cuda." in t else t
+    kind: Any = functools.reduce(getattr, t.split(".")[1:], torch) if isinstance(t, str) else t
     Machine.default_type_is_cuda = getattr(kind, "is_cuda", False) is True
     if Machine.default_type_is_cuda:
         torch.set_default_dtype(kind.dtype)
     if not (Machine.default_type_is_cuda and gpus.on_cpu):
-        original(getattr(t, "real", t))
+        original(kind.real if isinstance(kind, legacy.TensorType) else kind)
 
 
 def _loader_worker(gpus: Machine, original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -275,6 +277,7 @@ def _as_a_cuda_build() -> Iterator[Patch]:
     if torch.version.cuda is None:
         yield Patch(torch.version, "cuda", lambda _: "12.8", is_class=True)
         yield Patch(torch.backends.cudnn, "version", lambda _: lambda: 90_000)
+        yield Patch(torch.backends.cudnn, "is_available", lambda _: lambda: True)
         yield Patch(torch.cuda, "Stream", lambda _: cuda_classes.CudaStream, is_class=True)
 
 

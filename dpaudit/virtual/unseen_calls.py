@@ -86,6 +86,16 @@ def _on_the_backing(make_wrapper: Any) -> Any:
     return staticmethod(make)
 
 
+def _from_dlpack(machine: Machine, original: Any, source: Any, *args: Any, **kwargs: Any) -> Any:
+    """A bare capsule does not say where it came from."""
+    result = original(source, *args, **kwargs)
+    if isinstance(source, torch.Tensor):
+        adopt([result], machine.tag_of(source))
+    elif not hasattr(source, "__dlpack__"):
+        adopt([result], DeviceTag(machine.current, certain=False))
+    return result
+
+
 def check_random_state(machine: Machine, state: Any) -> None:
     """A checkpoint that was loaded with ``map_location="cuda"`` has even this on the GPU."""
     if isinstance(state, torch.Tensor) and (tag := machine.tag_of(state)).index is not None and tag.certain:
@@ -104,6 +114,7 @@ def entries() -> Iterator[Entry]:
     # Checkpointing notes its tensors' devices inside an operation, so it must read them back the same way.
     yield *private.CHECK_RECOMPUTED, _unobserved
     yield *private.CHECKPOINT_DEVICE_MODULE, lambda machine, original, *args: private.Started(original(*args))
+    yield from ((owner, "from_dlpack", _from_dlpack) for owner in (torch, torch.utils.dlpack))
     yield torch.nested, "nested_tensor", _nested_tensor
     yield from ((owner, "set_rng_state", _set_rng_state) for owner in (torch, torch.random))
 

@@ -73,11 +73,12 @@ def test_streams_events_and_markers():
     assert batch.is_cuda
 
 
-def test_the_profiler():
+def test_the_profiler(capfd):
     activities = [torch.profiler.ProfilerActivity.CPU, torch.profiler.ProfilerActivity.CUDA]
     with torch.profiler.profile(activities=activities) as profile:
         small_net().cuda()(torch.ones(1, 4).cuda())
     assert "aten::linear" in profile.key_averages().table()
+    assert "Failed to record" not in capfd.readouterr().err
 
 
 @pytest.mark.parametrize("seed", ["torch.manual_seed", "torch.cuda.manual_seed", "torch.cuda.manual_seed_all"])
@@ -159,8 +160,9 @@ def test_default_device():
 def test_default_tensor_type():
     torch.set_default_tensor_type("torch.cuda.FloatTensor")
     assert torch.ones(1).is_cuda
-    torch.set_default_tensor_type(torch.FloatTensor)
-    assert torch.ones(1).is_cpu
+    for host in (torch.FloatTensor, "torch.FloatTensor"):
+        torch.set_default_tensor_type(host)
+        assert torch.ones(1).is_cpu
 
 
 def test_threads_see_the_gpus_and_have_their_own_current_one():

@@ -84,6 +84,10 @@ TABLE = {
     "g.tensor_split(torch.tensor([1]).cuda())[0]": FOREIGN,
     "torch.meshgrid(g[0], h[0], indexing='ij')[0]": FOREIGN,
     "h.clone().__setitem__(torch.arange(2).cuda(), h[:2]) or h": "cpu float32",
+    "(g.requires_grad_() * 2).backward(h)": FOREIGN,
+    "torch.autograd.grad(g.requires_grad_() * 2, g, h)[0]": FOREIGN,
+    "torch.sparse.FloatTensor(torch.zeros(1, 4).long().cuda(), g[0], (4,)).to_dense() + g[0]": "cuda float32",
+    "torch.from_dlpack(g) + torch.from_dlpack(torch.to_dlpack(g))": "cuda float32",
     "g.new(h)": FOREIGN,
     "g.clone().__setitem__([0, 1], h[:2])": FOREIGN,
     "torch.randn(2, device='cuda', generator=torch.Generator())": FOREIGN,
@@ -178,6 +182,18 @@ def test_a_refusal_that_the_script_handles_is_info(watcher):
         torch.ones(2).cuda() + 1
     assert severities(watcher) == ["info"]
     assert watcher.report.ok
+
+
+@pytest.mark.parametrize(("falls_back", "severity"), [(True, "info"), (False, "error")])
+def test_dropping_every_batch_is_no_handling(watcher, falls_back, severity):
+    for _ in range(3):
+        try:
+            mix()
+        except RuntimeError:
+            if falls_back:
+                torch.ones(2).cuda() + 1
+    torch.ones(2).cuda().cpu()
+    assert severities(watcher) == [severity]
 
 
 @pytest.mark.parametrize("refused", [mix, lambda: torch.ones(2).cuda().numpy()])

@@ -12,6 +12,7 @@ import pytest
 import dpaudit
 from dpaudit.api import options
 from dpaudit.api.session import Session
+from dpaudit.api.settings import project_settings
 from dpaudit.report import wording
 from dpaudit.report.records import Finding, NotChecked, Results
 
@@ -41,7 +42,6 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add(
         "--dpaudit-fail-on",
         choices=list(options.FAIL_LEVELS),
-        default="warning",
         help="the mildest severity that fails a test (default: warning)",
     )
 
@@ -98,6 +98,7 @@ class _TestAudit:
             f for f in report.findings if f.severity != "info" and not options.fails(Results((f,)), self._fail_on)
         )
         remarks = [f"{finding.severity}[{finding.rule}]: {finding.message}" for finding in passed]
+        remarks += [f"{wording.count(len(report.ignored), 'finding')} ignored"] if report.ignored else []
         return sum(call.count for call in report.calls), remarks + list(map(_remark, report.not_checked))
 
 
@@ -108,18 +109,20 @@ class _Suite:
     """
 
     def __init__(self, config: pytest.Config, given: Namespace) -> None:
-        self._gpus, self._ignore, self._fail_on = given.dpaudit_gpus, given.dpaudit_ignore, given.dpaudit_fail_on
         self._audit: _TestAudit | None = None
         self._in_test = False  # a report that is made meanwhile is a subtest's
         self._refusals = Session()
         self._calls = self._tests = 0
         self._remarks: dict[str, list[str]] = {}  # each with the tests that it concerns
         try:
-            options.Ignore(self._ignore)
-            if self._gpus is not None:
-                options.device_count("--dpaudit-gpus", self._gpus)
+            project = project_settings(config.rootpath)
+            options.Ignore(given.dpaudit_ignore)
+            if given.dpaudit_gpus is not None:
+                options.device_count("--dpaudit-gpus", given.dpaudit_gpus)
         except ValueError as error:
             raise pytest.UsageError(f"dpaudit: {error}") from None
+        self._gpus, self._fail_on = given.dpaudit_gpus or project.gpus, given.dpaudit_fail_on or project.fail_on
+        self._ignore = [*project.ignore, *given.dpaudit_ignore]
         lasting = ExitStack()
         config.add_cleanup(lasting.close)
         if self._gpus:

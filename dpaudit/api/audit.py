@@ -139,7 +139,7 @@ class _Job:
         self.session.note(*diagnosis.not_checked(self.example))
 
     def record_example(self) -> None:
-        self.session.record(diagnosis.findings(self.example, self.session.ignore))
+        self.session.record(diagnosis.findings(self.example, self.session.ignored))
 
     def sweep(self, counts: list[int] | None, sizes: list[int] | None, progress: Progress = _quietly) -> None:
         session, layout = self.session, sweeping.batch_axes(self.example, self.batch)
@@ -163,7 +163,7 @@ class _Job:
                 f"compared {name} on {wording.listing(replicas)} emulated replicas with one device, "
                 f"for batches of {wording.listing(samples, 16)}"
             )
-        by_setting = {at: diagnosis.findings(found, session.ignore) for at, found in results.items()}
+        by_setting = {at: diagnosis.findings(found, session.ignored) for at, found in results.items()}
         for at, finding in settings.merged(by_setting, own):
             session.record([finding])
             if at != own:

@@ -8,9 +8,11 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from dpaudit.api import options
+from dpaudit.api.ignoring import Ignored, with_faulty_comment_noted
 from dpaudit.core import frames, guard
 from dpaudit.report.records import SEVERITIES, Call, Finding, Layer, NotChecked, NotCheckedKind
 from dpaudit.report.report import AuditError, AuditWarning, Report
@@ -21,7 +23,6 @@ __tracebackhide__ = True
 logger = logging.getLogger("dpaudit")
 
 MAX_ENTRIES = 1000  # of findings, of kinds of call and of skipped checks
-MAX_NAMESAKES = 20  # further models of one class, as a loop makes them, share a name and so their findings
 
 
 class Session:
@@ -32,7 +33,7 @@ class Session:
         on_finding: str = "record",
         fail_on: str = "warning",
     ) -> None:
-        self.ignore = options.Ignore(ignore)
+        self.ignored = Ignored(options.Ignore(ignore))
         self.on_finding = options.choice("on_finding", on_finding, ("warn", "raise", "record"))
         self.fail_on = options.choice("fail_on", fail_on, options.FAIL_LEVELS)
         self.layers: tuple[Layer, ...] = ()
@@ -47,7 +48,15 @@ class Session:
         self._is_split: dict[str, bool] = {}  # for each model, whether any call of it was
         self._warned_undecided = False
         self._names: WeakKeyDictionary[object, str] = WeakKeyDictionary()
-        self._name_uses: Counter[str] = Counter()
+        self._taken_names: set[str] = set()
+
+    @property
+    def ignore(self) -> options.Ignore:
+        return self.ignored.ignore
+
+    @ignore.setter
+    def ignore(self, ignore: options.Ignore) -> None:
+        self.ignored.ignore = ignore
 
     def take_options_of(self, other: "Session") -> None:
         self.ignore, self.on_finding, self.fail_on = other.ignore, other.on_finding, other.fail_on
@@ -56,17 +65,16 @@ class Session:
         """A forked child reports only what happens in it. The thread that held the lock may not exist there."""
         self._lock = threading.RLock()
         self._findings, self._not_checked, self._is_split = {}, {}, {}
+        self.ignored = Ignored(self.ignore)
         self._counts.clear()
 
-    def model_name(self, model: object) -> str:
-        """The model's class name, numbered where several models share it."""
+    def model_name(self, model: Any) -> str:
+        from dpaudit.core.naming import name_for  # it imports torch
+
         with self._lock:
             if model not in self._names:
-                name = type(model).__name__
-                self._name_uses[name] += 1
-                uses = self._name_uses[name]
-                number = f"#{uses}" if uses <= MAX_NAMESAKES else f"#{MAX_NAMESAKES + 1}+"
-                self._names[model] = name if uses == 1 else name + number
+                self._names[model] = name_for(model, self._taken_names)
+                self._taken_names.add(self._names[model])
             return self._names[model]
 
     def put_call(self, key: Hashable, call: Call) -> None:
@@ -121,9 +129,9 @@ class Session:
                 room = MAX_ENTRIES * (1 if finding.severity == "info" else 2)  # as in `note`
                 if known := self._findings.get(key := _cause(finding)):
                     self._findings[key] = replace(known, ranks=tuple(sorted({*known.ranks, *finding.ranks})))
-                elif finding not in self.ignore and len(self._findings) < room:
-                    self._findings[key] = finding
-                    new.append(finding)
+                elif finding not in self.ignored and len(self._findings) < room:
+                    self._findings[key] = with_faulty_comment_noted(finding)
+                    new.append(self._findings[key])
         return new
 
     def withdraw(self, *entries: Finding | NotChecked) -> None:
@@ -132,6 +140,7 @@ class Session:
             for entry in entries:
                 if isinstance(entry, Finding):
                     self._findings.pop(_cause(entry), None)
+                    self.ignored.discard(entry)
                 else:
                     self._not_checked.pop(entry, None)
         if len(self._findings) != before:
@@ -165,7 +174,7 @@ class Session:
             calls = tuple(sorted(counted, key=lambda call: call.rank or 0))  # ranks report in any order
             unsplit = (_never_split(model) for model, is_split in self._is_split.items() if not is_split)
             skips = tuple(dict.fromkeys([*unsplit, *self._not_checked]))
-            return Report(tuple(findings), calls, skips, self.layers, self.compared)
+            return Report(tuple(findings), calls, skips, self.layers, self.compared, ignored=self.ignored.findings)
 
 
 def _cause(finding: Finding) -> Hashable:

@@ -37,7 +37,7 @@ def main(args: Namespace) -> ExitStatus:
     except SystemExit as error:
         script.print_traceback(error)
         raise UsageError("nothing could be audited: the model's forward calls sys.exit") from None
-    output.show(report)
+    output.show(report, sys.stdout)
     output.save(report, args)
     return output.status_of(report, args.fail_on)
 

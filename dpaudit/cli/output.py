@@ -2,14 +2,15 @@
 
 import io
 import os
-import sys
 from argparse import Namespace
 from enum import IntEnum
 from pathlib import Path
+from typing import TextIO
 
-from rich.console import Console
+from rich.console import Console, Group
 
 from dpaudit.api import options
+from dpaudit.report import terminal
 from dpaudit.report.report import Report
 
 
@@ -31,11 +32,14 @@ def status_of(report: Report, fail_on: str) -> ExitStatus:
     return ExitStatus.OK if is_audited and not options.fails(report, fail_on) else ExitStatus.UNUSABLE
 
 
-def show(report: Report) -> None:
-    """Print to stdout, with escapes for what its encoding lacks."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
-    Console().print(report)
+def show(report: Report, stream: TextIO, *, brief: bool = False) -> None:
+    """Print a report, with escapes for what the stream's encoding lacks."""
+    if isinstance(stream, io.TextIOWrapper):
+        stream.reconfigure(errors="backslashreplace")
+    if (console := Console(file=stream)).is_terminal:
+        console.print(Group(*terminal.renderables(report, brief=brief)))
+    else:
+        print(terminal.log_text(report, brief=brief), file=stream, flush=True)
 
 
 def save(report: Report, args: Namespace) -> None:

@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from dpaudit.api import options
+from dpaudit.api.settings import ProjectSettings, project_settings
 from dpaudit.cli import notation
 
-_STATUSES = "exit status: 0 ok; 1 findings; 2 wrong usage, or nothing could be audited; 3 your script failed"
+_STATUSES = "exit status: 0 passed; 1 failed; 2 inconclusive, or wrong usage; 3 your script failed"
 
 
 class _Version(argparse.Action):
@@ -39,7 +40,24 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         ("explain", "explain a rule, or list them all", _explain),
     ):
         add_options(commands.add_parser(name, help=summary, description=summary, epilog=_STATUSES, allow_abbrev=False))
-    return parser.parse_args(argv, argparse.Namespace(json=None))
+    args = parser.parse_args(argv, argparse.Namespace(json=None))
+    if args.command != "explain":
+        try:
+            _fill_in(args, project_settings(Path.cwd()))
+        except ValueError as error:
+            parser.exit(2, f"dpaudit {args.command}: error: {error}\n")
+    return args
+
+
+def _fill_in(args: argparse.Namespace, project: ProjectSettings) -> None:
+    """An option replaces its setting, except that ignored rules add up."""
+    args.ignore, args.fail_on = [*project.ignore, *args.ignore], args.fail_on or project.fail_on
+    if args.command in ("run", "compare"):
+        args.gpus = args.gpus or project.gpus
+        if "TORCHELASTIC_RUN_ID" not in os.environ:
+            args.ranks = args.ranks or project.ranks
+    elif args.command == "check" and not args.compare_devices:
+        args.replicas = args.replicas or project.replicas or project.gpus
 
 
 def job_options(parser: argparse.ArgumentParser) -> None:
@@ -51,6 +69,7 @@ def job_options(parser: argparse.ArgumentParser) -> None:
     add("--ranks", type=_devices, metavar="N", help="start N processes on this machine, as torchrun would")
     add("--steps", type=_positive, metavar="N", help="end the script after N audited calls")
     add("--check-ops", action="store_true", help="check indices and values before each risky operation")
+    add("-v", "--verbose", action="store_true", help="print the whole report, with every table of shapes")
     _report_options(parser)
 
 
@@ -124,7 +143,6 @@ def _report_options(parser: argparse.ArgumentParser, json: bool = True) -> None:
     add(
         "--fail-on",
         choices=list(options.FAIL_LEVELS),
-        default="warning",
         help="the mildest severity that gives exit status 1 (default: warning)",
     )
 

@@ -7,8 +7,6 @@ from contextlib import suppress
 from dataclasses import replace
 from importlib.util import find_spec
 
-from rich.console import Console
-
 from dpaudit.api.options import Ignore
 from dpaudit.cli import output
 from dpaudit.cli.output import ExitStatus, UsageError
@@ -105,5 +103,7 @@ def publish(report: Report, args: Namespace) -> ExitStatus:
         remarks.append(f"dpaudit {args.command}: error: {error}")
         status = ExitStatus.UNUSABLE
     with suppress(OSError):  # the terminal has hung up
-        Console(file=sys.stderr, highlight=False, markup=False, emoji=False).print("", report, *remarks, sep="\n")
+        print(file=sys.stderr)
+        output.show(report, sys.stderr, brief=not args.verbose)
+        sys.stderr.writelines(f"{remark}\n" for remark in remarks)
     return status

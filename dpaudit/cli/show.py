@@ -1,8 +1,10 @@
 """``dpaudit show``: a saved report."""
 
+import sys
 from argparse import Namespace
 from dataclasses import replace
 
+from dpaudit.api.ignoring import Ignored
 from dpaudit.api.options import Ignore
 from dpaudit.cli import output
 from dpaudit.cli.output import ExitStatus, UsageError
@@ -18,8 +20,10 @@ def main(args: Namespace) -> ExitStatus:
         raise UsageError(f"{args.report}: {error}") from None
     if args.html and args.html.resolve() == args.report.resolve():
         raise UsageError(f"--html would overwrite the report {args.report}; name another file")
-    ignore = Ignore(args.ignore)
-    report = replace(report, findings=tuple(finding for finding in report.findings if finding not in ignore))
-    output.show(report)
+    ignored = Ignored(Ignore(args.ignore))
+    ignored.add(report.ignored)
+    kept = tuple(finding for finding in report.findings if finding not in ignored)
+    report = replace(report, findings=kept, ignored=ignored.findings)
+    output.show(report, sys.stdout)
     output.save(report, args)
     return output.status_of(report, args.fail_on)

@@ -18,6 +18,7 @@ def merge(session: Session, source: Hashable, results: Results) -> list[Finding]
         seen[kind := (call.model, call.rank, call.training, call.inputs)] += 1
         session.put_call((source, kind, seen[kind]), call)
     session.note(*results.not_checked)
+    session.ignored.add(results.ignored)
     return session.record(results.findings)
 
 

@@ -124,6 +124,7 @@ class Results:
     layers: tuple[Layer, ...] = ()
     compared: str = ""  # the line under the verdict, where the calls do not say all that was compared
     steps: tuple[Step, ...] = ()  # a sample, if there were many
+    ignored: tuple[Finding, ...] = ()  # accepted by an option, a setting or a comment; they do not affect the verdict
 
     @property
     def undecided(self) -> tuple[NotChecked, ...]:

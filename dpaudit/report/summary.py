@@ -21,6 +21,8 @@ def headline(results: Results) -> str:
     parts = [count(severities.count(level), level) for level in ("error", "warning") if level in severities]
     if "info" in severities:
         parts.append(f"{severities.count('info')} info")
+    if results.ignored:
+        parts.append(f"{len(results.ignored)} ignored")
     if results.not_checked:
         parts.append(f"{count(len(results.not_checked), 'check')} not done")
     return f"dpaudit: {_VERDICTS[results.verdict]}" + (f" ({', '.join(parts)})" if parts else "")
@@ -56,7 +58,7 @@ def not_checked(results: Results) -> Iterator[tuple[str, Sequence[NotChecked]]]:
 
 
 def _is_empty(results: Results) -> bool:
-    return not (results.calls or results.findings or results.compared)
+    return not (results.calls or results.findings or results.ignored or results.compared)
 
 
 def _clause(calls: list[Call]) -> str:

@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import zip_longest
 
 from rich.cells import cell_len
@@ -20,25 +20,56 @@ _COLOURS = {"error": "bold red", "warning": "bold yellow", "info": "bold cyan", 
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _MOST_CALLS = 8
 _MOST_TENSORS = 24
+_MOST_REMARKS = 4  # in a brief report of a pass
+_UNWRAPPED = 100_000
 
 
 def plain_text(results: Results) -> str:
     return _capture(renderables(results))
 
 
+def log_text(results: Results, *, brief: bool = False) -> str:
+    """For a file or a pipe, which has no width: a line that is not wrapped can be searched for."""
+    return _capture(renderables(results, brief=brief), _UNWRAPPED)
+
+
 def finding_text(finding: Finding) -> str:
     return _capture([_finding(finding, name_model=False)])
 
 
-def renderables(results: Results) -> Iterator[RenderableType]:
+def renderables(results: Results, *, brief: bool = False) -> Iterator[RenderableType]:
+    """A brief report gives a pass a few lines, and otherwise leaves out the shapes that no finding concerns."""
     yield _text(summary.headline(results), _COLOURS[summary.mood(results)])
     if compared := summary.compared(results):
         yield _text(compared)
+    if brief and results.ok:
+        yield from _remarks(results)
+        return
     several_models = len({call.model for call in results.calls}) > 1
     for finding in results.findings:
         yield from ("", _finding(finding, several_models))
     for title, skips in summary.not_checked(results):
         yield from ("", _text(title, "bold"), _labelled(("  -", str(skip)) for skip in skips))
+    if brief:
+        faulty = {finding.model for finding in results.findings if finding.severity != "info" and finding.path}
+        results = replace(results, calls=tuple(call for call in results.calls if call.model in faulty))
+    yield from _shapes(results)
+
+
+def _remarks(results: Results) -> Iterator[RenderableType]:
+    remarks = [*map(_in_a_line, results.findings), *(f"not checked: {skip}" for skip in results.not_checked)]
+    if len(remarks) > _MOST_REMARKS:
+        remarks[_MOST_REMARKS - 1 :] = [f"{len(remarks) - _MOST_REMARKS + 1} more; --verbose shows them"]
+    if remarks:
+        yield _labelled(("  -", remark) for remark in remarks)
+
+
+def _in_a_line(finding: Finding) -> str:
+    where = f" ({place(finding.location)})" if finding.location else ""
+    return f"{finding.severity}[{finding.rule}]: {finding.message}{where}"
+
+
+def _shapes(results: Results) -> Iterator[RenderableType]:
     for call in results.calls[:_MOST_CALLS]:
         yield from ("", _text(heading(call), "bold"))
         if call.inputs:
@@ -95,9 +126,9 @@ def place(location: Location) -> str:
     return f"{file}:{location.line}" + (f" in {location.function}" if location.function else "")
 
 
-def _capture(parts: Iterable[RenderableType]) -> str:
+def _capture(parts: Iterable[RenderableType], width: int | None = None) -> str:
     buffer = io.StringIO()
-    width = min(max(shutil.get_terminal_size().columns, 60), 120)
+    width = width or min(max(shutil.get_terminal_size().columns, 60), 120)
     Console(file=buffer, width=width, color_system=None, force_jupyter=False).print(Group(*parts))
     return "\n".join(line.rstrip() for line in buffer.getvalue().splitlines())
 

@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import dpaudit
-from dpaudit.api.session import MAX_NAMESAKES
+from dpaudit.core.naming import MOST_NAMESAKES
 from dpaudit.dp.live import monitor
 from tests.dp.models import Classifier, Net, build_case, loud
 
@@ -216,6 +216,17 @@ def test_bad_options_leave_the_model_unwrapped(options):
 
 def test_models_that_a_loop_makes_do_not_swell_the_report():
     with dpaudit.watch(gpus=2, on_finding="record") as watcher:
-        for _ in range(MAX_NAMESAKES + 5):
+        for _ in range(MOST_NAMESAKES + 5):
             nn.DataParallel(nn.Softmax(0))(torch.randn(4, 2))
-    assert len(watcher.report.findings) == MAX_NAMESAKES + 1
+    assert len(watcher.report.findings) == MOST_NAMESAKES + 1
+
+
+def test_models_are_named_by_the_users_class_or_variable():
+    def step(model):
+        model(torch.randn(4, 2))
+
+    compiled = torch.compile(Net(lambda self, x: x), backend="eager")
+    with dpaudit.watch(gpus=2, on_finding="record") as watcher:
+        generator, critic = (nn.DataParallel(nn.Sequential(nn.Tanh())) for _ in range(2))
+        step(generator), step(critic), step(nn.DataParallel(compiled))
+    assert [call.model for call in watcher.report.calls] == ["generator", "critic", "Net"]

@@ -126,6 +126,14 @@ def test_ignore_and_fail_on(tmp_path, workers):
     assert "audited 2 calls in 2 tests" in run.output and "warning[per-replica-norm]" in run.output
 
 
+def test_the_projects_settings_apply(tmp_path):
+    (tmp_path / "pyproject.toml").write_text(
+        '[tool.dpaudit]\ngpus = 3\nignore = ["non-batch-split"]\nfail-on = "error"'
+    )
+    run = run_pytest(tmp_path, "existing.py::test_faulty", "existing.py::test_warning")
+    assert run.problems == {"test_faulty": [], "test_warning": []} and "1 finding ignored" in run.output
+
+
 def test_a_run_without_data_parallel_says_so(tmp_path):
     run = run_pytest(tmp_path, "existing.py::test_conftest_saw_the_gpus", "--dpaudit-gpus=3")
     assert run.status == 0 and "nothing was audited" in run.output

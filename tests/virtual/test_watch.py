@@ -34,7 +34,7 @@ def test_models_are_told_apart_and_repeats_counted(watcher):
     for _ in range(2):
         nn.parallel.data_parallel(functional, data)
     calls = [(call.model, call.count, call.replicas, call.runner) for call in watcher.report.calls]
-    assert calls == [("Linear", 3, 3, "virtual"), ("Linear#2", 1, 3, "virtual"), ("Centred", 2, 3, "virtual")]
+    assert calls == [("Linear", 3, 3, "virtual"), ("second", 1, 3, "virtual"), ("Centred", 2, 3, "virtual")]
     assert [(finding.rule, finding.model) for finding in watcher.report.findings] == [("cross-sample-op", "Centred")]
 
 

@@ -53,7 +53,7 @@ class LastBatches(LoaderListener):
                 continue
             if losses := [output.path for output in loss_use.judged_by_use(last)]:
                 session.skip(f"the reduction of {losses[0]} in {what}", "only backward shows it; run a whole epoch")
-            foreseen = diagnosis.findings(loss_use.without_stacked(last), session.ignore)
+            foreseen = diagnosis.findings(loss_use.without_stacked(last), session.ignored)
             loud = [one for one in worth_telling(foreseen, session.report().findings) if one.severity != "info"]
             note = f"foreseen for the epoch's last batch, which the loader gives {size} samples, unless it is skipped"
             findings += [replace(one, notes=(*one.notes, note)) for one in loud]

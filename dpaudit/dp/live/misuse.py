@@ -154,9 +154,8 @@ class _Bypass:
         frame = frames.user_frame((inside[-1].f_back if inside else None) or sys._getframe())
         location = frames.location((frame.f_code, frame.f_lineno))
         self._session.withdraw(*self._found)
-        self._found = self._session.suppose(
-            misuse.never_called(self._name, self._devices, trains, self._built, location)
-        )
+        self._found = [misuse.never_called(self._name, self._devices, trains, self._built, location)]
+        self._session.suppose(*self._found)
         if trains:
             self._taps.close()
 

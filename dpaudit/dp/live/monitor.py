@@ -25,7 +25,7 @@ from dpaudit.dp.live.rechecks import Rechecks
 from dpaudit.dp.live.stashes import Stashes
 from dpaudit.dp.rules import diagnosis, raised
 from dpaudit.report import wording
-from dpaudit.report.records import Call, Finding, NotChecked
+from dpaudit.report.records import Call, Finding, Location, NotChecked
 from dpaudit.report.report import AuditError, AuditWarning
 from dpaudit.report.terminal import heading
 from dpaudit.virtual.machine import REFUSAL, active
@@ -87,6 +87,7 @@ class Monitor:
         self._stashes = Stashes(session, use.lifetime)
         self._may_rerun = True  # until a comparison leaves a trace
         self._has_returned = False
+        self._lines: dict[object, Location | None] = {}
         self.reconfigure(settings)
 
     def reconfigure(self, settings: Settings) -> None:
@@ -265,19 +266,26 @@ class Monitor:
             # The checks on the call itself also know the replica.
             self._record(visit, replace(found, faults=()) if self.settings.check_ops else found)
             if (last := self.settings.last_batches) and self._may_rerun:
-                visit.new += session.record(last.foresee(session, visit.target, visit.batch, declared, found))
+                foreseen = last.foresee(session, visit.target, visit.batch, declared, found)
+                visit.new += session.record(map(self._with_a_line, foreseen))
 
     def _record(self, visit: _Visit, found: Evidence) -> None:
         if self.settings.deep:
             as_it_runs = replace(found, call=replace(found.call, runner=visit.call.runner))
             found, visit.kind.awaited = self._losses.take_over(as_it_runs)
             found = self._stashes.take_over(found, visit.target.module)
-        findings = diagnosis.findings(found, self.session.ignore)
+        findings = diagnosis.findings(found, self.session.ignored)
         if visit.batch.size(visit.target.dim) < (self._usual_size or 0):
             findings = last_batch.worth_telling(findings, self.session.report().findings)
+        findings = list(map(self._with_a_line, findings))
         visit.kind.findings = findings or visit.kind.findings
         visit.new += self.session.record(findings)
         self.session.note(*diagnosis.not_checked(found))
+
+    def _with_a_line(self, finding: Finding) -> Finding:
+        """A fault of the call as a whole is shown, and can be accepted, at the first line whose call had it."""
+        line = finding.location or self._lines.setdefault((finding.rule, finding.path), frames.here())
+        return replace(finding, location=line)
 
     def _conclude(self, visit: _Visit, seen: real_call.Seen, output: Any, error: Exception | None) -> Evidence | None:
         """List or count the call. Returns what its shapes show, where they stand in for a comparison."""

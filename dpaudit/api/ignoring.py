@@ -1,0 +1,59 @@
+"""The findings that a user has accepted, by an option or by a comment on their line. Does not import torch."""
+
+import re
+from collections.abc import Hashable, Iterable
+from dataclasses import replace
+
+from dpaudit.api.options import Ignore
+from dpaudit.report.catalog import rule_named
+from dpaudit.report.records import Finding
+
+_COMMENT = re.compile(r"#\s*dpaudit:\s*ignore\b\s*(?:\[([^\]]*)\])?")
+_MOST = 1000
+
+
+class Ignored:
+    """Asking whether a finding is ``in`` it also counts that finding, once for each line or path."""
+
+    def __init__(self, ignore: Ignore) -> None:
+        self.ignore = ignore
+        self._found: dict[Hashable, Finding] = {}
+
+    def __contains__(self, finding: object) -> bool:
+        if not isinstance(finding, Finding) or not (finding in self.ignore or finding.rule in _commented(finding)):
+            return False
+        self.add([finding])
+        return True
+
+    def add(self, findings: Iterable[Finding]) -> None:
+        for finding in findings:
+            if len(self._found) < _MOST:
+                self._found.setdefault(_place(finding), finding)
+
+    def discard(self, finding: Finding) -> None:
+        self._found.pop(_place(finding), None)
+
+    @property
+    def findings(self) -> tuple[Finding, ...]:
+        return tuple(self._found.values())
+
+
+def with_faulty_comment_noted(finding: Finding) -> Finding:
+    """A comment that was meant to accept the finding, and does not, must not go unexplained."""
+    try:
+        for name in _commented(finding):
+            rule_named(name)
+    except ValueError as error:
+        problem = error if name else f"it names no rule; write # dpaudit: ignore[{finding.rule}]"
+        if (note := f"the comment on this line has no effect: {problem}") not in finding.notes:
+            return replace(finding, notes=(*finding.notes, note))
+    return finding
+
+
+def _commented(finding: Finding) -> list[str]:
+    comment = _COMMENT.search(finding.location.source) if finding.location else None
+    return [name.strip() for name in (comment[1] or "").rstrip(", ").split(",")] if comment else []
+
+
+def _place(finding: Finding) -> Hashable:
+    return finding.rule, finding.severity, finding.location or finding.path

@@ -1,0 +1,74 @@
+"""``[tool.dpaudit]`` in pyproject.toml: a project's defaults for the commands and the plugin. Does not import torch."""
+
+import difflib
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from dpaudit.api import options
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+
+@dataclass(frozen=True)
+class ProjectSettings:
+    ignore: tuple[str, ...] = ()
+    fail_on: str = "warning"
+    gpus: int | None = None
+    ranks: int | None = None
+    replicas: int | None = None
+
+
+def _rules(key: str, value: Any) -> tuple[str, ...]:
+    if not isinstance(value, list):
+        raise TypeError(f'{key} must be a list, such as ["idle-replica"], not {value!r:.40}')
+    options.Ignore(value)
+    return tuple(value)
+
+
+_KEYS: dict[str, Callable[[str, Any], Any]] = {
+    "ignore": _rules,
+    "fail-on": lambda key, value: options.choice(key, value, options.FAIL_LEVELS),
+    "gpus": options.device_count,
+    "ranks": options.device_count,
+    "replicas": options.device_count,
+}
+
+
+def project_settings(start: Path) -> ProjectSettings:
+    """Those of the nearest pyproject.toml that has the table, from ``start`` upwards. Raises ValueError if wrong."""
+    for folder in (start, *start.parents):
+        file = folder / "pyproject.toml"
+        try:
+            if (table := _table(file)) is not None:
+                return ProjectSettings(**{key.replace("-", "_"): _checked(key, value) for key, value in table.items()})
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{file}: [tool.dpaudit]: {error}") from None
+    return ProjectSettings()
+
+
+def _table(file: Path) -> dict[str, Any] | None:
+    try:
+        content = file.read_bytes()
+    except OSError:
+        return None
+    if b"dpaudit" not in content:  # a damaged file that is not about us is not ours to refuse
+        return None
+    tools = tomllib.loads(content.decode("utf-8-sig")).get("tool")
+    table = tools.get("dpaudit") if isinstance(tools, dict) else None
+    if not isinstance(table, dict | None):
+        raise TypeError(f"it must be a table, not {table!r:.40}")
+    return table
+
+
+def _checked(key: str, value: Any) -> Any:
+    if key in _KEYS:
+        return _KEYS[key](key, value)
+    close = difflib.get_close_matches(key, _KEYS, n=1)
+    hint = f"did you mean {close[0]!r}?" if close else f"the keys are {', '.join(_KEYS)}"
+    raise ValueError(f"unknown key {key!r}; {hint}")

@@ -1,0 +1,45 @@
+"""What a report calls a model: the user's class, or where that says nothing, the user's variable."""
+
+from collections.abc import Container, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from dpaudit.core import frames
+from dpaudit.core.torch_private.modules import uncompiled
+
+_CONTAINERS = (nn.Module, nn.Sequential, nn.ModuleList, nn.ModuleDict)
+_WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
+MOST_NAMESAKES = 20  # further models of one class, as a loop makes them, share a name and so their findings
+
+
+def name_for(model: nn.Module, taken: Container[str]) -> str:
+    model = _inside(model)
+    kind = getattr(model, "original_name", None) if isinstance(model, torch.jit.ScriptModule) else None
+    kind = kind or type(model).__name__
+    if kind not in taken and kind not in (container.__name__ for container in _CONTAINERS):
+        return kind
+    numbered = (f"{kind}#{number}" for number in range(2, MOST_NAMESAKES + 1))
+    free = (name for name in (*_variables(model), kind, *numbered) if name not in taken)
+    return next(free, f"{kind}#{MOST_NAMESAKES + 1}+")
+
+
+def _inside(value: Any) -> Any:
+    while issubclass(type(value), nn.Module):
+        inner = value.module if isinstance(value, _WRAPPERS) else value
+        if (inner := inner if isinstance(inner, torch.jit.ScriptModule) else uncompiled(inner)) is value:
+            break
+        value = inner
+    return value
+
+
+def _variables(model: nn.Module) -> Iterator[str]:
+    """Outermost first: a script calls it ``generator``, and the helper that runs it ``model``."""
+    own = [frame for frame in frames.outwards() if frames.code_owner(frame.f_code.co_filename) == frames.USER]
+    for frame in reversed(own):
+        scope = dict(frame.f_locals)
+        holder = scope.pop("self", None)
+        scope |= dict(holder.named_children()) if isinstance(holder, nn.Module) else getattr(holder, "__dict__", {})
+        named = (name for name, value in scope.items() if _inside(value) is model)
+        yield from (name for name in named if name.isidentifier() and not name.startswith("_"))

@@ -70,17 +70,20 @@ def _in_a_line(finding: Finding) -> str:
 
 
 def _shapes(results: Results) -> Iterator[RenderableType]:
-    for call in results.calls[:_MOST_CALLS]:
-        yield from ("", _text(heading(call), "bold"))
+    alike: dict[Call, list[Call]] = {}  # ranks that make the same calls share a table
+    for call in results.calls:
+        alike.setdefault(replace(call, rank=None, parameters=()), []).append(call)
+    for call, *others in list(alike.values())[:_MOST_CALLS]:
+        yield from ("", _text(heading(call, *others), "bold"))
         if call.inputs:
             yield _tensors("input", call.inputs, call)
         if call.outputs:
             yield ""
             yield _tensors("output", call.outputs, call)
-    if len(results.calls) > _MOST_CALLS:
+    if len(alike) > _MOST_CALLS:
         yield from (
             "",
-            _text(f"{len(results.calls) - _MOST_CALLS} more kinds of call are in report.calls and the JSON"),
+            _text(f"{len(alike) - _MOST_CALLS} more kinds of call are in report.calls and the JSON"),
         )
     for title, headers, rows in shard_tables(results):
         yield from ("", _text(title, "bold"), _Table(headers, rows))
@@ -88,9 +91,10 @@ def _shapes(results: Results) -> Iterator[RenderableType]:
         yield from ("", _text("layers, for one chunk", "bold"), _layers(results.layers))
 
 
-def heading(call: Call) -> str:
+def heading(call: Call, *on_other_ranks: Call) -> str:
     if call.runner == "ddp":
-        parts = [f"{call.model} on rank {call.rank} of {call.replicas}"]
+        ranks = dict.fromkeys(one.rank for one in (call, *on_other_ranks))
+        parts = [f"{call.model} on {'ranks' if len(ranks) > 1 else 'rank'} {wording.listing(ranks)} of {call.replicas}"]
     elif call.runner == "devices":
         parts = [f"{call.model}, operation by operation"]
     else:

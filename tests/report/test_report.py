@@ -114,3 +114,10 @@ def test_a_report_holds_no_tensor_contents():
     x = torch.tensor([[31337.0, 1], [2, 3], [4, 5], [6, 7]])
     report = dpaudit.audit(Net(lambda self, x: (x - x.mean(), x.max())), x)
     assert len(report.findings) == 2 and "31337" not in report.to_json()
+
+
+def test_ranks_that_make_the_same_calls_share_a_table():
+    inputs = [(TensorRecord("args[0]", (size, 2), "float32"),) for size in (4, 4, 3)]
+    calls = tuple(Call("Net", own, rank=rank, runner="ddp", replicas=3) for rank, own in enumerate(inputs))
+    headings = [line for line in str(dpaudit.Report(calls=calls)).splitlines() if line.startswith("Net on")]
+    assert headings == ["Net on ranks 0 and 1 of 3, eval mode", "Net on rank 2 of 3, eval mode"]

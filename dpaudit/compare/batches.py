@@ -129,7 +129,10 @@ class ReplayedPass:
     facts: dict[int, PassFacts]  # by rank
     own: Iterator[Any]  # the indices that the reference would have read
     ended: set[int] = field(default_factory=set)
-    seen: set[Any] = field(default_factory=set)
+    whole: list[Any] | None = None  # all of them, in an evaluation
+    is_in_order: bool = False
+    theirs: set[Any] = field(default_factory=set)  # the indices that the ranks have read
+    seen: set[Any] = field(default_factory=set)  # and the reference
     batches: int = 0
     usual: int = 0
     repeatable: bool = True  # loading the same indices again gives the same batch
@@ -143,10 +146,20 @@ class ReplayedPass:
         own = _length(self.loader.dataset)
         return own is not None and all(facts.samples == own for facts in self.facts.values())
 
+    @property
+    def is_left_alone(self) -> bool:
+        return _is_left_alone(self.loader, list(self.facts.values()))
+
     def fetch(self, indices: list[Any]) -> Any:
         dataset: Any = self.loader.dataset
         many = getattr(dataset, "__getitems__", None)
         return self.loader.collate_fn(many(indices) if many else [dataset[index] for index in indices])
+
+
+def _is_left_alone(loader: DataLoader[Any], passes: Sequence[PassFacts]) -> bool:
+    """An evaluation for which each rank has a dataset of its own: only the script knows the order of the whole."""
+    own = _length(loader.dataset)
+    return not any(facts.trained for facts in passes) and any(facts.samples != own for facts in passes)
 
 
 class Batches:
@@ -168,8 +181,11 @@ class Batches:
         passes = [[event.facts for events in feed.tape.lasting("pass", rank) for event in events] for rank in ranks]
         asked = [event.facts for events in feed.tape.lasting("length", 0) for event in events]
         for way in (0, 1):
-            firsts = [next((one for one in rank if one.dataset[way] == name[way]), None) for rank in passes]
-            if (total := self._total([facts for facts in firsts if facts])) is not None and known is None:
+            firsts: list[Any] = [next((one for one in rank if one.dataset[way] == name[way]), None) for rank in passes]
+            firsts = list(filter(None, firsts))
+            if known is None and firsts and _is_left_alone(loader, firsts):
+                return own
+            if known is None and (total := self._total(firsts)) is not None:
                 if total < own and (share := total * round(own / total) / own - 1) > 0:
                     feed.evidence.loose_length = max(feed.evidence.loose_length, share)
                 known = self._lengths[loader] = total
@@ -186,8 +202,9 @@ class Batches:
                 found = [tape.find("pass", r, lambda p: p.dataset[way] == name[way]) for r in range(tape.world)]  # noqa: B023
                 if facts := {event.rank: event.facts for event in found if event}:
                     own = (index for batch in loader_pass.sampler for index in _listed(batch) or ())
-                    self._passes[loader_pass] = ReplayedPass(loader, loader_pass.sampler, facts, own)
-                    self._lengths[loader] = self._total(list(facts.values()))
+                    replayed = self._passes[loader_pass] = ReplayedPass(loader, loader_pass.sampler, facts, own)
+                    own_length = loader_pass.length
+                    self._lengths[loader] = own_length if replayed.is_left_alone else self._total(list(facts.values()))
                     break
         return self._passes.get(loader_pass)
 
@@ -216,42 +233,50 @@ class Batches:
         with ops.unobserved():
             if all(numerics.same_values(piece, pieces[0], 0) for piece in pieces[1:]):
                 del pieces[1:], indices[1:]  # the loader is not sharded
-            sizes = [len(own) if own else _rows_in(piece) for own, piece in zip(indices, pieces, strict=True)]
+            sizes = [len(own) if own else rows_in(piece) for own, piece in zip(indices, pieces, strict=True)]
         known = replayed.shares_dataset and all(indices) and (len(pieces) == 1 or indices[0] != indices[1])
         flat = [index for own in indices for index in own] if known else []
         order = None
         if known and replayed.trained:
             order = rows.order_of(list(islice(replayed.own, len(flat))), flat) if len(pieces) > 1 else None
         elif known:
-            if unread := self._unread(replayed, flat):
-                pieces, indices, sizes = [*pieces, replayed.fetch(unread)], [*indices, unread], [*sizes, len(unread)]
-                flat += unread
-            order = self._without_repeats(replayed, flat) if len(replayed.facts) > 1 else None
-            replayed.seen.update(flat)
-            if order == ():
+            own, order = self._to_evaluate(replayed, flat)
+            if not own:
                 return self.next(replayed)
+            if order is None:
+                feed.rows, feed.reads_its_own = Rows((len(own),)), True
+                return [replayed.fetch(own)]
+            order = None if order == tuple(range(len(flat))) else order
+        feed.reads_its_own = feed.reads_its_own and replayed.trained
         feed.rows = Rows(tuple(sizes), order)
         if replayed.trained:
             replayed.usual = max(replayed.usual, sum(sizes))
             feed.is_loaded, feed.is_short = True, feed.is_short or sum(sizes) < replayed.usual
             asked = next(filter(None, (getattr(s, "batch_size", 0) for s in nested_samplers(replayed.sampler))), 0)
-            feed.evidence.enlarged |= len(pieces) > 1 and sum(sizes) > asked
+            feed.evidence.enlarged |= 0 < asked < sum(sizes)
         batch = self._joined(replayed, pieces, indices if known else None)
         events[0].facts.randomness.restore()
         return [batch]
 
-    def _unread(self, replayed: ReplayedPass, flat: list[Any]) -> list[Any]:
-        """At the last batch of an evaluation: the samples that one device reads, if it reads all, and no rank did."""
-        if replayed.batches != self._total(list(replayed.facts.values())):
-            return []
-        own = set(islice(replayed.own, (samples := len(replayed.loader.dataset)) + 1))  # type: ignore[arg-type]
-        return sorted(own - replayed.seen - set(flat)) if len(own) == samples else []
+    def _to_evaluate(self, replayed: ReplayedPass, flat: list[Any]) -> tuple[list[Any], tuple[int, ...] | None]:
+        """The indices of the next batch, and their places in the ranks' if all are there.
 
-    @staticmethod
-    def _without_repeats(replayed: ReplayedPass, flat: list[Any]) -> tuple[int, ...] | None:
-        """One device evaluates without the samples that pad the ranks' shards to one length."""
-        first = {index: at for at, index in reversed(list(enumerate(flat))) if index not in replayed.seen}
-        return None if len(first) == len(flat) else tuple(sorted(first.values()))
+        One device evaluates each sample once: without those that pad the shards, and with those that no rank read.
+        """
+        samples = len(replayed.loader.dataset)  # type: ignore[arg-type]
+        if replayed.whole is None:
+            replayed.whole = list(islice(replayed.own, samples + 1))
+            replayed.is_in_order = replayed.whole == list(range(samples))
+        new = flat if len(replayed.facts) == 1 else [at for at in dict.fromkeys(flat) if at not in replayed.theirs]
+        replayed.theirs.update(flat)
+        if replayed.is_in_order and len(replayed.facts) > 1:  # the script may rely on that
+            new = replayed.whole[len(replayed.seen) : len(replayed.seen) + len(new)]
+        if replayed.batches == self._total(list(replayed.facts.values())) and len(set(replayed.whole)) == samples:
+            read = {*replayed.seen, *new}
+            new = new + [index for index in replayed.whole if index not in read]
+        replayed.seen.update(new)
+        places = {index: at for at, index in reversed(list(enumerate(flat)))}
+        return new, tuple(places[index] for index in new) if places.keys() >= set(new) else None
 
     def _joined(self, replayed: ReplayedPass, pieces: list[Any], indices: list[Any] | None) -> Any:
         layout = self._feed.rows
@@ -276,7 +301,7 @@ class Batches:
             return pieces[0] if whole is None else whole
 
 
-def _rows_in(batch: Any) -> int:
+def rows_in(batch: Any) -> int:
     return next(map(len, columns(batch)), 0)
 
 

@@ -82,6 +82,10 @@ class Draws:
         self._feed = feed
         self._made: dict[Hashable, Any] = {}  # since the last backward, for checkpoints to repeat
 
+    @property
+    def has_drawn(self) -> bool:
+        return bool(self._made)
+
     def forget(self) -> None:
         self._made.clear()
 
@@ -91,48 +95,49 @@ class Draws:
         is_joined = len(heads) > 1 and all(event.facts.shape[:1] != tuple(shape[:1]) for event in heads)
         return self._feed.tape.take(key) if is_joined and not torch.is_grad_enabled() else self._feed.take(key)
 
-    def replace(self, name: str, drawn: Tensor, state: Tensor, in_model: bool) -> None:
+    def replace(self, name: str, drawn: Tensor, state: Tensor, in_model: bool, is_evaluating: bool) -> None:
         """``state`` is the generator's, before the draw."""
-        memo = name, state.numpy().tobytes(), drawn.shape
+        feed, memo = self._feed, (name, state.numpy().tobytes(), drawn.shape)
         if common.in_backward():
             value = self._made.get(memo)
         else:
             events = self._events(_key(name, drawn), drawn.shape)
             with ops.unobserved():
-                value = self._made[memo] = self._joined(name, drawn, events, in_model) if events else None
-            if value is None and in_model and torch.is_grad_enabled():
-                self._feed.unequal = CHANCE
-            if not torch.is_grad_enabled():
-                self._made.pop(memo)
+                value, is_exact = self._joined(name, drawn, events, in_model) if events else (None, False)
+            if is_evaluating:
+                feed.evaluates_by_chance |= not is_exact or (feed.reads_its_own and len(events) > 1)
+            else:
+                self._made[memo] = value
+                # Otherwise the draw makes the batch, which is replaced as it enters the model.
+                if not is_exact and (in_model or feed.is_loaded or drawn.numel() == 1):
+                    feed.unequal = CHANCE
         if value is not None:
             with ops.unobserved():
                 if value.shape != drawn.shape:
                     drawn.resize_(value.shape)
                 drawn.copy_(value)
 
-    def _joined(self, name: str, drawn: Tensor, events: list[Event], in_model: bool) -> Tensor | None:
+    def _joined(self, name: str, drawn: Tensor, events: list[Event], in_model: bool) -> tuple[Tensor | None, bool]:
+        """And whether the reference then has all that the ranks drew."""
         feed = self._feed
         pieces, shape = [event.value for event in events], tuple(drawn.shape)
         if pieces[0].shape == shape and (len(pieces) == 1 or len(feed.rows.order or ()) not in shape[:1]):
             lengths = tuple(len(piece) for piece in pieces if piece.ndim)
             if rows.all_equal(pieces):
-                return pieces[0]
+                return pieces[0], True
             if in_model or not feed.is_loaded or lengths != feed.rows.sizes:  # not one for each sample
-                if in_model or feed.is_loaded or drawn.numel() == 1:
-                    feed.unequal = CHANCE
-                return pieces[0]
+                return pieces[0], False
             shape = (len(feed.rows.order or range(sum(lengths))), *shape[1:])  # sized by the batch size of one rank
         if (axis := rows.batch_axis([piece.shape for piece in pieces], shape, feed.rows)) is None:
-            feed.unequal = CHANCE if feed.is_loaded else feed.unequal
-            return None
+            return None, False
         marks = [event.facts.marks for event in events]
         own = _marks_near(drawn) if axis == 0 and shape == drawn.shape else None
         places = rows.best_positions([piece.shape[axis] for piece in pieces], feed.rows, marks, own)
         if name == "randperm":
             starts = torch.tensor([0, *map(len, pieces)]).cumsum(0)
             partners = torch.cat([piece + start for piece, start in zip(pieces, starts, strict=False)])
-            return places.argsort()[partners[places]] if len(places) == len(partners) else None
-        return rows.joined(pieces, axis, places, drawn if shape == drawn.shape else None)
+            return (places.argsort()[partners[places]], True) if len(places) == len(partners) else (None, False)
+        return rows.joined(pieces, axis, places, drawn if shape == drawn.shape else None), True
 
     def chunks(self, values: Tensor) -> list[Tensor | None]:
         """The rows that each device normalised together. The first one's statistics are kept; None stands for a gap."""

@@ -47,6 +47,7 @@ class Entries:
     def __init__(self, feed: Feed) -> None:
         self._feed = feed
         self._replacing: bool | None = None  # decided by the first entry of each batch
+        self.has_the_samples = False  # known, though what enters the model is not what enters the ranks'
         self._agreed = False  # the script drew the first batch alike in both runs
         self._own: dict[int, int] = {}  # samples that the reference drew and no rank yet, each with its step
         self._theirs: set[int] = set()
@@ -74,7 +75,7 @@ class Entries:
                     return False
             pieces = list(zip(*(event.value for event in events), strict=True))
             if not feed.is_loaded and self._replacing is None:
-                self._replacing = not self._are_the_same(data, pieces)
+                self._replacing = not (self._are_the_same(data, pieces) or self.has_the_samples)
                 if not self._replacing:
                     return False
             values = [

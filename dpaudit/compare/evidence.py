@@ -87,6 +87,7 @@ class FigureGap:
     samples: Pair  # that this rank and the reference evaluated
     reported_at: Location | None
     computed_at: Location | None
+    of_training: bool = False
 
 
 @dataclass(frozen=True)

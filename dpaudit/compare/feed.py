@@ -50,6 +50,8 @@ class Feed:
         self.is_loaded = False  # a loader gives the training batches
         self.is_short = False
         self.backwards = 0  # in this window
+        self.reads_its_own = True  # the samples that it evaluates, which may then be others than the ranks'
+        self.evaluates_by_chance = False
         self.unequal = ""  # why this window's step may differ by right
 
     @property
@@ -72,4 +74,5 @@ class Feed:
 
     def advance(self) -> None:
         self.backwards, self.unequal, self.is_short = 0, "", False
+        self.reads_its_own, self.evaluates_by_chance = True, False
         self.tape.advance()

@@ -32,8 +32,10 @@ _WORD_OR_NUMBER = re.compile(
 )
 _FILLERS = ("tensor", "np.float32", "np.float64", "is", "of")
 # For results that left torch as arrays and came back as numbers, only their label can tell what they are.
-_RESULT = re.compile(r"val|eval|test|dev|acc|f1|auc|precision|recall|iou|bleu|rouge", re.IGNORECASE)
+_RESULT = re.compile(r"val|eval|test|dev|acc|f1|auc|precision|recall|iou|dice|bleu|rouge|perplex|ppl|rmse|mae|psnr", re.IGNORECASE)
 _NO_RESULT = re.compile(r"train|time|(?<![a-z])(sec|took|eta|lr|rank|epoch|step)|per_s|speed|mem", re.IGNORECASE)
+
+_LOSS = re.compile(r"loss|acc|err", re.IGNORECASE)
 
 _SOURCE = "dpaudit_source"
 EVALUATION, TRAINING = 1, 2  # what a tensor was computed from; the larger wins
@@ -85,10 +87,10 @@ def record(tape: Writer, figures: Iterator[Figure]) -> None:
         tape.add(("figure", place, figure.label), figure)
 
 
-def record_evaluation(tape: Writer, data: Sequence[Tensor], is_loaded: bool) -> None:
-    """For a batch that no loader gave, the first one's samples too: the reference may have drawn others."""
+def record_evaluation(tape: Writer, data: Sequence[Tensor]) -> None:
+    """With the first batch's samples: the reference may have drawn others."""
     with ops.unobserved():
-        is_first = not is_loaded and "evaluation" not in tape.window.events
+        is_first = "evaluation" not in tape.window.events
         tape.add("evaluation", (len(data[0]), entries.samples(data[0]) if is_first else []))
 
 
@@ -163,7 +165,10 @@ class Figures:
         with ops.unobserved():
             latest.batch = len(data[0]) if data else 1
             latest.samples += latest.batch
-            if data and len(self._samples) < MOST_SAMPLES:
+
+    def saw(self, data: Sequence[Tensor]) -> None:
+        if data and len(self._samples) < MOST_SAMPLES:
+            with ops.unobserved():
                 self._samples.update(entries.samples(data[0]))
 
     def taken_out(self, tensor: Tensor) -> None:
@@ -198,18 +203,31 @@ class Figures:
             self._progress.add(place)
         for figure in islice(figures, MOST_FIGURES):
             events = feed.tape.take(("figure", place, figure.label))
-            if not events or place in self._progress or not (found := self._explanation(figure)):
+            if not events or place in self._progress:
                 continue
             theirs, rank = events[0].facts, events[0].rank
-            feed.evidence.figures.add((place, figure.label))
-            if abs(theirs.value - figure.value) <= 1.01 * max(figure.unit, theirs.unit) + tolerance * abs(figure.value):
-                self._agreed.append(figure.value)
-            else:
+            values, digit = Pair(theirs.value, figure.value), 1.01 * max(figure.unit, theirs.unit)
+            if found := self._explanation(figure):
+                feed.evidence.figures.add((place, figure.label))
+                if abs(values.many - values.one) <= digit + tolerance * abs(values.one):
+                    self._agreed.append(figure.value)
+                    continue
                 window = next(window for window in feed.tape.windows if window.rank == rank)
                 seen = sum(event.facts[0] for event in window.events.get("evaluation", ()))
                 total = sum(one.samples for one in self._evaluations if one.step == feed.step)
-                values = Pair(theirs.value, figure.value)
                 self._gaps.append(FigureGap(feed.step, figure.label, values, rank, Pair(seen, total), place, found[1]))
+            elif self._is_miscounted(figure, theirs.value, digit):
+                self._gaps.append(FigureGap(feed.step, figure.label, values, rank, Pair(0, 0), place, None, True))
+
+    def _is_miscounted(self, own: Figure, theirs: float, digit: float) -> bool:
+        """A rank's own training loss is never exactly N or 1/N times the whole batch's, as a wrongly pooled one is."""
+        devices = self._feed.tape.world * self._feed.evidence.replicas
+        if self._feed.deals or devices == 1 or own.value % 1 == 0 or abs(own.value) < 1000 * digit:
+            return False
+        if not _LOSS.search(own.label):  # a learning rate or a count of tokens may be so by right
+            return False
+        near = 2e-5 * abs(own.value) + digit
+        return any(abs(theirs - factor * own.value) <= near * max(factor, 1) for factor in (devices, 1 / devices))
 
     def conclude(self) -> None:
         """At the end of a window. A rank may report its own share, if the figure for all samples follows."""
@@ -218,9 +236,10 @@ class Figures:
             gap for gap in self._gaps if not any(math.isclose(gap.values.one, v, rel_tol=1e-3) for v in self._agreed)
         ]
         firsts = [events[0] for window in feed.tape.windows if (events := window.events.get("evaluation"))]
-        if gaps and self._samples and not all(self._samples.issuperset(event.facts[1]) for event in firsts):
+        are_others = self._samples and not all(self._samples.issuperset(event.facts[1]) for event in firsts)
+        if gaps and (are_others or feed.evaluates_by_chance):
             what = f"the figure `{gaps[0].label}`"
-            feed.evidence.skips[NotChecked(what, "the ranks evaluate on other samples than one device draws")] = None
+            feed.evidence.skips[NotChecked(what, "one device draws other samples or numbers to evaluate")] = None
             feed.evidence.figures -= {(gap.reported_at, gap.label) for gap in gaps}
         else:
             for gap in gaps:

@@ -119,6 +119,16 @@ def _one_of_devices(original: Any) -> Any:
     return initialise
 
 
+def _without_remainder(original: Any) -> Any:
+    """accelerate would cut the last batch to what is left over with its own batch size. That one has no padding."""
+
+    def begin(loader: Any) -> None:
+        original(loader)
+        loader.remainder = -1
+
+    return begin
+
+
 def _rows(evidence: Evidence) -> Iterator[Row]:
     for module in ("torch.distributed", "torch.distributed.distributed_c10d"):
         yield module, "init_process_group", partial(_alone, evidence)
@@ -130,6 +140,7 @@ def _rows(evidence: Evidence) -> Iterator[Row]:
         yield f"{package}.trainer.trainer", "Trainer.__init__", _one_of_devices
     for package in ("lightning.fabric", "lightning_fabric"):
         yield f"{package}.fabric", "Fabric.__init__", _one_of_devices
+    yield "accelerate.data_loader", "DataLoaderStateMixin.begin", _without_remainder
     # An argument would overrule the environment.
     yield "wandb", "init", lambda original: lambda *args, **kwargs: original(*args, **kwargs | {"mode": "disabled"})
     yield "mlflow", "set_tracking_uri", lambda original: lambda uri: None

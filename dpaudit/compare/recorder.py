@@ -45,7 +45,7 @@ class Recorder(Run):
         self._may_shadow = False  # under join(), any rank may be the last that still steps
         self._devices: list[int] = []  # of the DataParallel whose replicas are running
         self._token: int | None = None  # of the host's generators when the latest batch came
-        self._has_loaded = self._has_called = False
+        self._has_called = False
         self._trained: weights.Tensors = {}
         self._shared_draws = 0
 
@@ -71,7 +71,7 @@ class Recorder(Run):
     def _close_window(self, is_last: bool = False) -> None:
         self._tape.add("randomness", HostRandomness())
         self.is_over |= not self._tape.close_window(*self._identify(), is_last)
-        self._has_loaded, self._shared_draws = False, 0
+        self._shared_draws = 0
 
     def _send_state(self, tensors: weights.Tensors) -> None:
         values = weights.read(tensors)
@@ -97,12 +97,12 @@ class Recorder(Run):
                 self.meeting(MODEL, data, None)
             if not (torch.is_grad_enabled() and model.training):
                 self._passes.evaluated()
-                figures.record_evaluation(self._tape, data, self._has_loaded)
+                figures.record_evaluation(self._tape, data)
 
     def meeting(self, operation: str, data: list[Tensor], beside: Tensor | None) -> None:
         entries.record(self._tape, operation, data, self._moved_token())
 
-    def traced(self, operation: str, summary: trace.Summary) -> None:
+    def traced(self, operation: str, summary: trace.Summary, operands: list[Tensor], result: Tensor) -> None:
         trace.record(self._tape, operation, summary)
 
     def went_backward(self) -> None:
@@ -184,7 +184,7 @@ class Recorder(Run):
         with self.working():
             if self._folder.shares_chance and torch.is_grad_enabled():
                 HostRandomness.seed(self._common_seed())
-            self._has_loaded, self._token = True, self._passes.delivered(loader_pass, batch).token
+            self._token = self._passes.delivered(loader_pass, batch).token
         return batch
 
     def loaded_state(self, keys: Any) -> None:

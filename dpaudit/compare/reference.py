@@ -15,13 +15,14 @@ from torch.utils.data import DataLoader
 
 from dpaudit.api.session import Session
 from dpaudit.compare import entries, figures, one_device, steps, trace, weights
-from dpaudit.compare.batches import Batches
+from dpaudit.compare.batches import Batches, rows_in
 from dpaudit.compare.draws import Draws
 from dpaudit.compare.evidence import CHANCE, LoadGap, Pair
 from dpaudit.compare.feed import Feed, here
 from dpaudit.compare.figures import EVALUATION, TRAINING
 from dpaudit.compare.folder import EVIDENCE, Folder
 from dpaudit.compare.recorder import seed_everything
+from dpaudit.compare.rows import Rows
 from dpaudit.compare.run import MODEL, Run, tensors_of, writes
 from dpaudit.compare.rungs import Rungs
 from dpaudit.compare.tape import Ended
@@ -79,6 +80,10 @@ class Reference(Run):
     def _is_training(self) -> bool:
         return torch.is_grad_enabled() and self._feed.backwards < self._feed.expected_backwards
 
+    @property
+    def _is_evaluating(self) -> bool:
+        return self._source == EVALUATION if self.in_model else not self._is_training
+
     def entering(self, model: nn.Module, inputs: list[Tensor]) -> None:
         if (data := entries.data_among(inputs)) and self._is_training:
             self.meeting(MODEL, data, None)
@@ -86,11 +91,14 @@ class Reference(Run):
         self._source = TRAINING if is_training else EVALUATION
         if not is_training and self._loaded_at != self.step:
             self._figures.evaluating(data)
+        if not is_training and self._feed.reads_its_own:
+            self._figures.saw(data)
 
     def left(self, outputs: list[Tensor]) -> None:
         figures.mark(outputs, self._source)
 
     def meeting(self, operation: str, data: list[Tensor], beside: Tensor | None) -> None:
+        self._entries.has_the_samples |= self._trace.began_alike and not self._draws.has_drawn
         if self._is_training and self._entries.replace(operation, data, beside):
             self._trace.forget_departure()
 
@@ -105,9 +113,9 @@ class Reference(Run):
         elif source := max(figures.source_of(operands), EVALUATION * self.in_model):
             figures.mark(written or trees.tensors_in([result]), source)
 
-    def traced(self, operation: str, summary: trace.Summary) -> None:
+    def traced(self, operation: str, summary: trace.Summary, operands: list[Tensor], result: Tensor) -> None:
         if self._is_training:
-            self._trace.compare(operation, summary, steps.tolerance(self.rounding))
+            self._trace.compare(operation, summary, operands, result, steps.tolerance(self.rounding))
 
     def went_backward(self) -> None:
         feed = self._feed
@@ -142,7 +150,7 @@ class Reference(Run):
         tape.heads("randomness")[0].facts.restore()
 
     def drawn(self, name: str, result: Tensor, state: Tensor, again: Callable[[], Tensor]) -> None:
-        self._draws.replace(name, result, state, self.in_model)
+        self._draws.replace(name, result, state, self.in_model, self._is_evaluating)
 
     def unseen_draw(self) -> None:
         self._feed.unequal = CHANCE
@@ -158,16 +166,17 @@ class Reference(Run):
             return load()
         with self.working():
             replayed = self._batches.replayed(loader_pass)
-            batch = self._batches.next(replayed) if replayed else []
-        if not replayed:
+            batch = self._batches.next(replayed) if replayed and not replayed.is_left_alone else []
+        if not replayed or replayed.is_left_alone:
             with self.unwatched():
-                return load()
+                batch = [load()]
+            self._feed.rows, self._feed.reads_its_own = Rows((rows_in(batch[0]),)), True
         if not batch:
             raise StopIteration
         with self.working():
             if replayed and replayed.trained:
                 figures.mark(tensors_of(batch), TRAINING)
-            else:
+            elif replayed:
                 rows, self._loaded_at = self._feed.rows, self.step
                 self._figures.delivered(loader_pass, len(rows.order or range(sum(rows.sizes))))
         return batch[0]

@@ -87,8 +87,9 @@ class _Case:
         yield from self._updates()
         places: dict[object, list[Recurring[FigureGap]]] = {}
         for gap in evidence.reports.values():
-            if not (evidence.load and gap.first.step >= evidence.load.step):
-                places.setdefault(gap.first.reported_at, []).append(gap)
+            follows_loss = gap.first.of_training and evidence.gradients
+            if not (follows_loss or (evidence.load and gap.first.step >= evidence.load.step)):
+                places.setdefault(gap.first.computed_at or gap.first.reported_at, []).append(gap)
         for gaps in list(places.values())[:MOST_FIGURES]:
             found = self._figure(gaps)
             if not (self._is_in_doubt(_ratio(gaps[0].first.values)) or self._is_explained(found, _HARMLESS_TO_FIGURES)):
@@ -168,7 +169,9 @@ class _Case:
             is_scale = first.factor is not None and not (
                 first.others or first.is_short or self._has("gradient-mismatch")
             )
-            if is_scale or not (first.step + 1 >= first_state or self._is_explained(found, _HARMLESS_TO_STEPS)):
+            # State that differs is given the ranks' values at each step, but may have changed the loss before that.
+            follows_state = first.step + 1 >= first_state and not math.isclose(*first.loss, rel_tol=1e-5)
+            if is_scale or not (follows_state or self._is_explained(found, _HARMLESS_TO_STEPS)):
                 yield found
 
     def _is_more_than_rounding(self, gap: Recurring[GradientGap]) -> bool:

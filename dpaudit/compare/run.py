@@ -63,6 +63,7 @@ class Run(LoaderListener, ABC):
         self._gradients: dict[int, Any] = {}  # their storages, by id
         self._scheduled: tuple[int, Location | None] = 0, None
         self._optimizers: WeakKeyDictionary[Optimizer, Location | None] = WeakKeyDictionary()
+        self._loaders: WeakKeyDictionary[Any, DataLoader[Any]] = WeakKeyDictionary()
         self._rounding = 0.0
         self._on_gpu = False  # a real one
 
@@ -87,7 +88,7 @@ class Run(LoaderListener, ABC):
         """Outside the models, data meets a result that needs a gradient, or else a weight."""
 
     @abstractmethod
-    def traced(self, operation: str, summary: trace.Summary) -> None: ...
+    def traced(self, operation: str, summary: trace.Summary, operands: list[Tensor], result: Tensor) -> None: ...
 
     @abstractmethod
     def went_backward(self) -> None: ...
@@ -210,7 +211,7 @@ class Run(LoaderListener, ABC):
             self._operations += 1
             if found := trace.summary(result, operands):
                 self.rounds_as(result.dtype)
-                self.traced(operation, found)
+                self.traced(operation, found, operands, result)
 
     def _backward(self, func: Any, args: Any, kwargs: Any, loss: Tensor) -> Any:
         with self.working(), ops.unobserved():
@@ -272,6 +273,12 @@ class Run(LoaderListener, ABC):
                 return self.measured(loader, length)
         return length
 
+    def _iterate(self, method: Any, loader: DataLoader[Any], args: Any, kwargs: Any) -> Any:
+        iterator = method()
+        if not loader.persistent_workers:  # or else the loader holds the iterator
+            self._loaders[iterator] = loader  # `for batch in DataLoader(...)` would let go of it
+        return iterator
+
     def after(self, action: Callable[..., object]) -> Callable[[Any], Any]:
         """A replacement that gives ``action`` the call's result and arguments."""
 
@@ -330,6 +337,7 @@ class Run(LoaderListener, ABC):
                 patched_on_import((module, name, self._reporting(values)) for module, name, values in sinks.SINKS),
                 taps.tap(nn.Module, "__call__", self._call),
                 taps.tap(DataLoader, "__len__", self._length),
+                taps.tap(DataLoader, "__iter__", self._iterate),
                 taps.tap(Optimizer, "__init__", self._optimizer_made),
                 taps.tap(GradScaler, "unscale_", self._unscale),
                 observing_loaders(self),

@@ -116,6 +116,7 @@ class Rungs:
                 tuple(name for name in ours if name not in theirs),
             )
             self._evidence.trained = TrainedGap(self._feed.step, *only, here())
+        weights.write_gradients({name: ours[name] for name in ours.keys() - set(theirs)}, {})
         self._trained = {name: ours[name] for name in theirs if name in ours}
         return bool(self._trained)
 
@@ -189,7 +190,7 @@ class Rungs:
             if apart.names:
                 gap = TensorGap(self._feed.step, tuple(apart.names), apart.norms, apart.gap, here())
                 note(self._evidence.updates, tuple(self._trained), gap)
-        weights.write(self._trained, theirs)
+        weights.write({**self._models.tensors(), **self._trained} if self._evidence.trained else self._trained, theirs)
         self._trained = self._before = {}
 
 

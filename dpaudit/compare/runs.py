@@ -3,10 +3,12 @@
 import os
 import secrets
 import subprocess
+import sys
 import tempfile
 import threading
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -16,11 +18,19 @@ from dpaudit.compare import extras, files
 from dpaudit.compare.evidence import CHANCE, Evidence
 from dpaudit.compare.folder import FOLLOWED, RANKS_ENDED, RECORDED, REFERENCE_ENDED, Folder
 from dpaudit.compare.rules import Ending, judge
+from dpaudit.processes import signals
 from dpaudit.processes.plan import Plan, Script
 from dpaudit.processes.supervisor import Outcome, run_job
 
 POLL = 0.2  # seconds
 
+_CLEANER = """
+import shutil, sys, time
+sys.stdin.read()
+for _ in range(3):
+    shutil.rmtree(sys.argv[1], ignore_errors=True)
+    time.sleep(1)
+"""
 # Compiled code draws its random numbers out of sight.
 _BOTH = {"TORCH_COMPILE_DISABLE": "1"}
 _NO_TRACKERS = {
@@ -60,7 +70,7 @@ class Comparison:
 
     def _attempt(self, seed: int, shares_chance: bool, **streams: Any) -> tuple[Outcome, Evidence, Ending]:
         stop = threading.Event()
-        with tempfile.TemporaryDirectory(prefix="dpaudit-") as path, ThreadPoolExecutor(2) as threads:
+        with _temporary_folder() as path, ThreadPoolExecutor(2) as threads:
             folder = Folder(Path(path), seed, shares_chance)
             reference = threads.submit(self._reference, folder, stop)
             threads.submit(self._show_steps, folder, stop)
@@ -80,7 +90,12 @@ class Comparison:
                 )
                 folder.put(RANKS_ENDED)
                 was_recorded = folder.has("rank-0") or folder.has(REFERENCE_ENDED)
-                failure = "" if outcome.interrupted or not was_recorded else reference.result()
+                with signals.forwarded(tuple) as received:
+                    while was_recorded and not (reference.done() or outcome.interrupted or received):
+                        wait([reference], POLL)
+                failure = reference.result() if reference.done() else ""
+                if received:
+                    outcome = replace(outcome, failed=True, interrupted=True)
             finally:
                 folder.put(RANKS_ENDED)
                 stop.set()
@@ -116,6 +131,18 @@ class Comparison:
     def _show_steps(self, folder: Folder, stop: threading.Event) -> None:
         while self.on_steps and not stop.wait(POLL):
             self.on_steps(folder.get(RECORDED, 0), folder.get(FOLLOWED, 0))
+
+
+@contextmanager
+def _temporary_folder() -> Iterator[str]:
+    """It holds the user's data. If this process is killed, another sees its pipe close, and removes the folder."""
+    with tempfile.TemporaryDirectory(prefix="dpaudit-", ignore_cleanup_errors=True) as path:
+        command = [sys.executable, "-I", "-S", "-c", _CLEANER, path]
+        with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True) as cleaner:
+            try:
+                yield path
+            finally:
+                cleaner.kill()
 
 
 def _private(folder: Folder, name: str) -> tuple[Path, dict[str, str]]:

@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from dpaudit.compare.evidence import Origin
 from dpaudit.compare.feed import Feed, here
@@ -64,8 +65,10 @@ class Trace:
         self._feed = feed
         self._departure: Origin | None = None
         self._numbers: list[_Number] = []
+        self._agreed: Any = WeakIdKeyDictionary()
+        self.began_alike = False  # the same samples departed only where they met something smaller: a statistic
 
-    def compare(self, operation: str, own: Summary, tolerance: float) -> None:
+    def compare(self, operation: str, own: Summary, operands: Sequence[Tensor], result: Tensor, tolerance: float) -> None:
         place = here()
         if not (theirs := [event.facts for event in self._feed.take(("result", place, operation))]):
             return
@@ -81,6 +84,11 @@ class Trace:
             scale = math.sqrt(own.squares * own.size)
             if abs(squares - own.squares) > tolerance * own.squares or abs(total - own.total) > tolerance * scale:
                 self._departure = Origin("values", place, operation)
+                others = [one for one in operands if one not in self._agreed and one.is_floating_point()]
+                is_elementwise = any(one in self._agreed and one.shape == result.shape for one in operands)
+                self.began_alike = is_elementwise and bool(others) and all(t.numel() < own.size for t in others)
+            else:
+                self._agreed[result] = True
 
     def forget_departure(self) -> None:
         """The data has just been replaced, so what came before differed by right."""

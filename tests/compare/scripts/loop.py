@@ -11,7 +11,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+from torch.utils.data import DataLoader, DistributedSampler, Subset, TensorDataset
 
 has = set(sys.argv[1:]).__contains__
 distributed = "RANK" in os.environ
@@ -60,7 +60,8 @@ samples = 54 if has("short-batch") else 48
 train, held = TensorDataset(inputs[:samples], labels[:samples]), TensorDataset(inputs[72:], labels[72:])
 sampler = DistributedSampler(train, world, rank)
 loader = DataLoader(train, size, sampler=sampler, num_workers=int(has("workers")))
-held_loader = DataLoader(held, 5, sampler=range(rank, len(held), world))
+mine = torch.arange(len(held)).chunk(world)[rank].tolist() if has("held-in-blocks") else range(rank, len(held), world)
+held_loader = DataLoader(Subset(held, mine), 5) if has("held-subset") else DataLoader(held, 5, sampler=mine)
 net, critic = Net(), nn.Linear(3, 1)
 model, average = wrapped(net), copy.deepcopy(net)
 rate = 0.05 * world ** has("scaled-rate")
@@ -78,10 +79,12 @@ np.random.seed(1 + rank)
 
 
 def batches():
-    if not has("hand-drawn"):
+    if has("hand-cut"):
+        yield from ((inputs[cut][rank::world], labels[cut][rank::world]) for cut in torch.arange(48).split(12))
+    elif not has("hand-drawn"):
         yield from loader
     for _ in range(4 * accumulation * has("hand-drawn")):
-        chosen = np.random.randint(samples, size=size)
+        chosen = np.random.randint(samples // world, size=size) * world + rank
         yield inputs[chosen], labels[chosen]
 
 
@@ -141,9 +144,9 @@ for epoch in range(2):
     model.eval()
     tally = torch.zeros(2, device=device)
     with torch.no_grad():
-        for x, y in held_loader:
-            tally[0] += F.cross_entropy(net(x.to(device)), y.to(device), reduction="sum")
-            tally[1] += len(y)
+        scores = torch.cat([net(x.to(device)) for x, _ in held_loader])  # in the order of the dataset
+        tally[0] += F.cross_entropy(scores, held[list(mine)][1].to(device), reduction="sum")
+        tally[1] += len(scores)
     error, count = (tally if has("bug:figure") else summed(tally)).tolist()  # bug:figure
     if rank == 0:
         print(f"epoch {epoch}: loss {np.mean(losses):.4f}, error {error / count:.4f}, {time.time() - began:.4f} s")

@@ -1,0 +1,224 @@
+"""Ways of writing a distributed script, one for each function. The first argument names it; ``bug`` breaks it."""
+
+import argparse
+import logging
+import os
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.distributed as dist
+import torch.multiprocessing as mp
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel as DDP
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, TensorDataset
+
+BUG = "bug" in sys.argv
+torch.manual_seed(0)
+X = torch.randn(80, 6)
+Y = (X @ torch.randn(6, 3)).argmax(1)
+
+
+def begin(*layers):
+    if not dist.is_initialized():
+        dist.init_process_group("gloo")
+    model = DDP(nn.Sequential(*(layers or (nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 3)))))
+    return model, torch.optim.SGD(model.parameters(), 0.1, momentum=0.5), dist.get_rank(), dist.get_world_size()
+
+
+def loader(start=0, end=32, size=4, **options):
+    data = TensorDataset(X[start:end], Y[start:end])
+    return DataLoader(data, size, sampler=DistributedSampler(data, shuffle=not start), **options)
+
+
+def step(optimizer, loss):
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+
+
+def gathered(tensor):
+    pieces = [torch.empty_like(tensor) for _ in range(dist.get_world_size())]
+    dist.all_gather(pieces, tensor)
+    return pieces
+
+
+def adversarial():
+    generator, generating, rank, _ = begin(nn.Linear(2, 6))
+    critic, judging, *_ = begin(nn.Linear(6, 4), nn.Tanh(), nn.Linear(4, 1), nn.Flatten(0))
+    torch.manual_seed(rank)
+    for x, _ in loader():
+        real, fake = torch.ones(4), generator(torch.randn(4, 2))
+        scores = critic(x), critic(fake.detach())
+        step(judging, F.binary_cross_entropy_with_logits(scores[0], real) + F.softplus(scores[1]).mean())
+        step(generating, F.binary_cross_entropy_with_logits(critic(fake), real))
+
+
+def metric_in_numpy():
+    model, optimizer, rank, _ = begin()
+    for x, y in loader():
+        step(optimizer, F.cross_entropy(model(x), y))
+    with torch.no_grad():
+        scores = torch.cat([model(x).softmax(1) for x, _ in loader(40, 80)])
+    scores = torch.cat(gathered(scores)) if BUG else torch.stack(gathered(scores), 1).flatten(0, 1)
+    logging.basicConfig(level=logging.INFO)
+    if rank == 0:
+        logging.info("val f1 %.4f", np.mean(scores.numpy()[np.arange(40), Y[40:].numpy()]))  # metric_in_numpy
+
+
+def pooled_training_loss():
+    model, optimizer, _, world = begin()
+    for x, y in loader():
+        step(optimizer, loss := F.cross_entropy(model(x), y))
+        dist.all_reduce(total := loss.detach())
+        print(f"loss {total.item() / (1 if BUG else world):.5f}")  # pooled_training_loss
+
+
+def plateau():
+    model, optimizer, _, world = begin()
+    scheduler, train, held = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, "max", patience=0), loader(), loader(40, 78)
+    for epoch in range(3):
+        train.sampler.set_epoch(epoch)
+        for x, y in train:
+            step(optimizer, F.cross_entropy(model(x), y))
+        with torch.no_grad():
+            total = 0.0
+            for at, (x, y) in enumerate(held):
+                total += (loss := F.cross_entropy(model(x), y).item())
+                print(f"batch {at}: {loss:.4f}")
+        print(f"own error {total / len(held):.4f}")
+        dist.all_reduce(mean := torch.tensor(total / len(held) / world))
+        print(f"error {mean.item():.4f}")
+        scheduler.step(mean)
+
+
+def queue():
+    model, optimizer, _, _ = begin()
+    model.module.register_buffer("keys", torch.zeros(32, 3))
+    for x, _ in loader():
+        z = model(x)
+        step(optimizer, (z @ model.module.keys.T).logsumexp(1).mean() + z.square().mean())
+        keys = torch.cat([z.detach()] if BUG else gathered(z.detach()))
+        model.module.keys = torch.cat([keys, model.module.keys[: -len(keys)]])  # queue
+
+
+def padded_sequences():
+    model, optimizer, rank, _ = begin(nn.Embedding(9, 4, padding_idx=0), nn.Dropout(0.3), nn.Linear(4, 3, bias=False))
+    data = [(torch.randint(1, 9, (2 + at % 7,)), at % 3) for at in range(32)]
+    torch.manual_seed(rank)
+
+    def collate(samples):
+        ids = nn.utils.rnn.pad_sequence([ids for ids, _ in samples], batch_first=True)
+        return {"ids": ids * (torch.rand(ids.shape) > 0.2), "labels": torch.tensor([label for _, label in samples])}
+
+    for batch in DataLoader(data, 4, sampler=DistributedSampler(data), collate_fn=collate):
+        step(optimizer, F.cross_entropy(model(batch["ids"]).sum(1), batch["labels"]))
+
+
+def stream():
+    model, optimizer, rank, world = begin()
+
+    class Stream(IterableDataset):
+        def __iter__(self):
+            return ((X[at], Y[at], f"sample {at}") for at in range(rank, 32, world))
+
+    for x, y, names in DataLoader(Stream(), 4):
+        assert len(names) == len(x)
+        step(optimizer, F.cross_entropy(model(x), y))
+
+
+def time_major():
+    dist.init_process_group("gloo")
+    model = DDP(nn.GRU(6, 6, 2, dropout=0.3))
+    optimizer, state = torch.optim.Adam(model.parameters()), None
+    torch.manual_seed(dist.get_rank())
+    for text in X.view(20, 4, 6).chunk(dist.get_world_size(), 1)[dist.get_rank()].split(5):
+        outputs, state = model(text[:-1], state)
+        step(optimizer, (outputs - text[1:]).square().mean())
+        state = state.detach()
+
+
+def uneven_shards():
+    model, optimizer, rank, world = begin()
+    rows = torch.cat([torch.arange(8), torch.arange(8, 28)] if world == 1 else [torch.arange(28).split([8, 20])[rank]])
+    with model.join(divide_by_initial_world_size=False):
+        for x, y in DataLoader(TensorDataset(X[rows], Y[rows]), 4):
+            step(optimizer, F.cross_entropy(model(x), y))
+
+
+def shard_reader():
+    model, optimizer, rank, world = begin()
+    size = 8 // world
+    starts = [
+        shard + start
+        for shard in (0, 24, 48) * 2
+        for start in range(rank * size, 24 - (8 if BUG else size) + 1, 8)  # shard_reader
+    ]
+    for start in starts[:9]:
+        step(optimizer, F.cross_entropy(model(X[start : start + size]), Y[start : start + size]))
+
+
+def steps_by_rank():
+    model, optimizer, rank, world = begin()
+    for start in range(0, 64 // world ** BUG, 8):
+        step(optimizer, F.cross_entropy(model(X[start : start + 8][rank::world]), Y[start : start + 8][rank::world]))
+
+
+def fixed_view():
+    model, optimizer, _, _ = begin()
+    size = int(sys.argv[-1])
+    for x, y in loader(size=size):
+        step(optimizer, F.cross_entropy(model(x.view(size, 6)), y))
+
+
+def resuming():
+    model, optimizer, rank, _ = begin()
+    first = torch.load("out/last.pt")["epoch"] if os.path.exists("out/last.pt") else 0
+    for epoch in range(first, 3):
+        train = loader()
+        train.sampler.set_epoch(epoch)
+        for x, y in train:
+            step(optimizer, F.cross_entropy(model(x), y))
+        if rank == 0:
+            Path("out", f"epoch {epoch}").mkdir(parents=True)
+            torch.save({"epoch": epoch + 1, "model": model.state_dict()}, "out/last.tmp")
+            os.replace("out/last.tmp", "out/last.pt")
+        dist.barrier()
+        model.load_state_dict(torch.load("out/last.pt")["model"])
+        dist.barrier()
+    if rank == 0:
+        import wandb
+
+        wandb.init(mode="online")
+
+
+def _worker(rank, world_size, options):
+    dist.init_process_group("gloo", f"file://{options.store}", rank=rank, world_size=world_size)
+    model = nn.Linear(6, 3)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for parameter in model.parameters():
+        dist.broadcast(parameter.data, 0)
+    for x, y in loader():
+        optimizer.zero_grad()
+        F.cross_entropy(model(x), y).backward()
+        for parameter in model.parameters():
+            dist.all_reduce(parameter.grad)
+            parameter.grad /= 1 if BUG else options.gpus  # spawned
+        optimizer.step()
+
+
+def spawned():
+    options = argparse.Namespace(gpus=2, store=os.path.join(os.environ["TMPDIR"], "store"))
+    mp.start_processes(_worker, (2, options), nprocs=2, start_method="fork")
+
+
+def fixed_device_ids():
+    model = nn.DataParallel(nn.Linear(6, 3).to("cuda:1"), device_ids=[1, 0])
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for x, y in DataLoader(TensorDataset(X, Y), 16, shuffle=True):
+        step(optimizer, F.cross_entropy(model(x), y.to("cuda:1")))
+
+
+globals()[sys.argv[1]]()

@@ -100,6 +100,7 @@ class Trace:
             return edits[-1] if factor is not None else edits[0]
         if factor is not None:
             scaled = None
+            factor *= self._feed.tape.world if self._feed.deals else 1  # a rank's batch then weighs as N of ours
             for number in reversed(self._numbers):
                 if not math.isclose(number.value, factor, rel_tol=0.05):
                     break
@@ -109,7 +110,7 @@ class Trace:
                 return Origin("scale", found.location, found.operation)
         if self._departure:
             return self._departure
-        if self._numbers and not math.isclose(self._numbers[-1].value, 1, rel_tol=1e-3):
+        if self._numbers and not (self._feed.deals or math.isclose(self._numbers[-1].value, 1, rel_tol=1e-3)):
             first = self._numbers[-1]
             for number in reversed(self._numbers):
                 if not math.isclose(number.value, first.value, rel_tol=1e-3):

@@ -21,6 +21,9 @@ def preload(*modules):
     CONTEXT.set_forkserver_preload(["torch._dynamo", *own, *modules])
 
 
+preload()
+
+
 def _python(words, environment, folder, outputs):
     import torch
 

@@ -1,0 +1,130 @@
+"""Whole scripts, correct and with a planted fault."""
+
+import pytest
+from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import strategies as st
+
+from dpaudit import Report
+from tests.compare.conftest import assert_equal, habit, loop, loud, only
+
+# At most one of each group.
+FEATURES = [
+    ("per-rank-batch", "shared-accumulation", "accumulation"),
+    ("hand-drawn", "short-batch"),
+    ("held-in-blocks", "held-subset"),
+    *((name,) for name in ("dropout", "attention", "noise", "two-views", "checkpoint", "by-hand", "adam")),
+    *((name,) for name in ("clipping", "scheduler", "two-models", "scaled-rate", "batch-norm")),
+]
+FAULTS = {
+    "bug:scale": "gradient-mismatch",
+    "bug:head": "gradient-mismatch",
+    "bug:schedule": "update-mismatch",
+    "bug:average": "state-mismatch",
+    "bug:figure": "metric-mismatch",
+}
+
+
+@settings(max_examples=6, deadline=None, derandomize=True, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
+@given(st.tuples(*(st.sampled_from((None, *group)) for group in FEATURES)), st.sampled_from(sorted(FAULTS)))
+def test_a_random_correct_loop_passes_and_its_mutant_fails(chosen, fault):
+    features = list(filter(None, chosen))
+    assert_equal(loop(*features, ignore="per-replica-norm"))
+    only(loop(*features, fault, ignore="per-replica-norm"), FAULTS[fault], marked=fault)
+
+
+@pytest.mark.parametrize(
+    "features",
+    [
+        "shared-accumulation hand-drawn noise dropout checkpoint batch-norm",
+        "per-rank-batch scaler two-views dropout",
+        "mixup workers",
+        "hand-cut noise dropout",
+    ],
+)
+def test_correct_loops(features):
+    assert_equal(loop(*features.split(), ignore="per-replica-norm"))
+
+
+def test_data_parallel_with_draws_and_uneven_chunks():
+    features = ("dropout", "attention", "batch-norm", "noise", "short-batch")
+    report = loop(*features, ranks=None, gpus=4, ignore="per-replica-norm")
+    assert_equal(report, steps=10)
+    assert "18 parameters and 1 reported figure on 4 GPUs" in report.compared
+
+
+def test_four_thirds_shows_under_bfloat16():
+    assert_equal(loop("bfloat16", "attention", "dropout"))
+    only(loop("bfloat16", "attention", "dropout", "bug:scale"), "gradient-mismatch", "1.33", marked="bug:scale")
+
+
+def test_independent_faults_are_each_reported():
+    report = loop("bug:head", "bug:schedule", "bug:figure", "bug:average")
+    found = {finding.location.source.rpartition("# ")[2]: finding for finding in loud(report)}
+    assert {fault: finding.rule for fault, finding in found.items()}.items() < FAULTS.items()
+    assert len(loud(report)) == len(found) == 4
+    assert "2.000 times one device's only in `Net.head.*`, which is world size" in found["bug:head"].message
+    assert "rank 0 evaluated 18 of the 35 samples" in found["bug:figure"].notes
+    assert Report.from_json(report.to_json()) == report
+    assert "they part at step 1" in report.to_html()
+
+
+@pytest.mark.parametrize("source", ["per-rank-batch", "hand-cut"])
+def test_a_statistic_of_one_ranks_batch_is_followed_to_its_line(source):
+    only(loop(source, "bug:statistic"), "gradient-mismatch", "global batch", marked="bug:statistic")
+
+
+def test_a_parameter_that_one_side_does_not_train():
+    only(loop("bug:frozen"), "update-mismatch", "`Net.stem.weight`", "trained on one device only")
+
+
+def test_a_rate_scaled_on_purpose_is_info():
+    report = loop("scaled-rate", "scheduler")
+    assert_equal(report)
+    assert [(finding.rule, finding.severity) for finding in report.findings] == [("update-mismatch", "info")]
+    assert report.steps[0].learning_rate == pytest.approx((0.1, 0.05))
+
+
+@pytest.mark.parametrize("name", ["adversarial", "plateau", "padded_sequences", "stream", "time_major", "uneven_shards"])
+def test_correct_habits(name):
+    assert_equal(habit(name))
+
+
+@pytest.mark.parametrize(
+    "name, rule, is_located",
+    [
+        ("metric_in_numpy", "metric-mismatch", True),
+        ("pooled_training_loss", "metric-mismatch", True),
+        ("queue", "state-mismatch", True),
+        ("shard_reader", "missing-data", False),
+        ("steps_by_rank", "update-mismatch", False),
+    ],
+)
+def test_habits_and_their_faults(name, rule, is_located):
+    assert_equal(habit(name))
+    only(habit(name, "bug"), rule, marked=name if is_located else None)
+
+
+def test_a_fixed_number_of_processes():
+    assert_equal(habit("spawned", ranks=None), steps=4)
+    only(habit("spawned", "bug", ranks=None), "gradient-mismatch", "2.000", marked="spawned")
+
+
+def test_fixed_device_ids():
+    assert_equal(habit("fixed_device_ids", ranks=None, gpus=2), steps=5)
+
+
+def test_a_script_that_cannot_take_the_global_batch_needs_other_arguments():
+    report = habit("fixed_view", 4)
+    assert report.verdict == "inconclusive"
+    assert "is invalid for input" in str(report.undecided) and "--one-device-args" in str(report.undecided)
+    assert_equal(habit("fixed_view", 4, one_device_args=[8]), steps=4)
+
+
+def test_one_device_on_both_sides_proves_nothing():
+    report = loop(ranks=None)
+    assert report.verdict == "inconclusive" and "--gpus or --ranks" in str(report.undecided)
+
+
+def test_steps_ends_both_runs():
+    report = loop(steps=3)
+    assert report.ok and report.compared.startswith("2 steps"), report

@@ -15,6 +15,10 @@ class Pair(NamedTuple):
     many: float
     one: float
 
+    @property
+    def ratio(self) -> float | None:
+        return self.many / self.one if self.one else None
+
 
 @dataclass(frozen=True)
 class Origin:

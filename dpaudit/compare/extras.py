@@ -15,7 +15,11 @@ __tracebackhide__ = True
 def on_many(folder: Folder, view: Path, shared: tuple[str, ...], session: Session) -> Iterator[None]:
     from dpaudit.compare.recorder import recording
 
-    with private_view(view, shared), recording(folder, session):
+    def let_run(command: str) -> bool:
+        session.skip(f"what `{command:.80}` does to files", "another program sees, and may change, the real ones")
+        return True
+
+    with private_view(view, shared, let_run), recording(folder, session):
         yield
 
 
@@ -23,5 +27,5 @@ def on_many(folder: Folder, view: Path, shared: tuple[str, ...], session: Sessio
 def on_one(folder: Folder, view: Path, shared: tuple[str, ...], deals: bool, session: Session) -> Iterator[None]:
     from dpaudit.compare.reference import following
 
-    with private_view(view, shared), following(folder, deals, session):
+    with private_view(view, shared, lambda command: False), following(folder, deals, session):
         yield

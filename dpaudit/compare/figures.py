@@ -31,10 +31,12 @@ _WORD_OR_NUMBER = re.compile(
     r"(?P<clock>\d+(:\d\d)+(\.\d+)?)|(?P<word>[^\W\d][\w@/.-]*)|(?P<number>-?\d+(\.(?P<decimals>\d+))?(e(?P<power>[-+]?\d+))?)"
 )
 _FILLERS = ("tensor", "np.float32", "np.float64", "is", "of")
-# For results that left torch as arrays and came back as numbers, only their label can tell what they are.
-_RESULT = re.compile(r"val|eval|test|dev|acc|f1|auc|precision|recall|iou|dice|bleu|rouge|perplex|ppl|rmse|mae|psnr", re.IGNORECASE)
-_NO_RESULT = re.compile(r"train|time|(?<![a-z])(sec|took|eta|lr|rank|epoch|step)|per_s|speed|mem", re.IGNORECASE)
-
+# Where a result was worked out beyond torch, in a way that is not followed, only its name can tell what it is.
+_METRIC = re.compile(
+    r"(?<![a-z])(acc(uracy)?|f1|auc|auroc|precision|recall|m?iou|dice|map|bleu|rouge|perplexity|ppl|r?mse|mae|psnr)"
+    r"(?![a-z])|(val|test|eval)\w*[ _/](loss|error)",
+    re.IGNORECASE,
+)
 _LOSS = re.compile(r"loss|acc|err", re.IGNORECASE)
 
 _SOURCE = "dpaudit_source"
@@ -185,17 +187,28 @@ class Figures:
             found.weighted += value * evaluation.batch
             found.count += 1
 
-    def _explanation(self, figure: Figure) -> tuple[_Evaluation, Location | None] | None:
-        """The evaluation that this figure is a result of, and the line that took it out of a tensor."""
-        is_precise = abs(figure.value) >= 10 * figure.unit or figure.unit < 1e-2  # or it may match by chance
-        recent = [one for one in reversed(self._evaluations) if one.step >= self._feed.step - 1]
-        for evaluation in recent if is_precise and not _NO_RESULT.search(figure.label.rpartition(" ")[2]) else ():
-            for place, numbers in reversed(evaluation.exits.items()):
-                near = 0.51 * figure.unit + 1e-6 * abs(figure.value)
-                if any(abs(result - figure.value) <= near for result in numbers.results(max(evaluation.samples, 1))):
-                    return evaluation, place
-        is_named = _RESULT.search(figure.label) and not _NO_RESULT.search(figure.label) and figure.unit < 1
-        return (recent[0], None) if recent and is_named and (recent[0].has_escaped or recent[0].exits) else None
+    @property
+    def _recent(self) -> list[_Evaluation]:
+        return [one for one in reversed(self._evaluations) if one.step >= self._feed.step - 1]
+
+    def _exits_behind(self, figure: Figure) -> list[Location | None]:
+        """The lines that took numbers out of an evaluation's tensors which work out to this figure."""
+        is_named = bool(_METRIC.search(figure.label) or _LOSS.search(figure.label))
+        if abs(figure.value) < 100 * figure.unit and figure.unit > 1e-3 and not (is_named and figure.unit < 1):
+            return []  # it has too few digits to tell from a count or a time
+        near = 0.51 * figure.unit + 1e-6 * abs(figure.value)
+        return [
+            place
+            for evaluation in self._recent
+            for place, numbers in reversed(evaluation.exits.items())
+            if any(abs(result - figure.value) <= near for result in numbers.results(max(evaluation.samples, 1)))
+        ]
+
+    def _is_named_result(self, figure: Figure) -> bool:
+        has_left = any(evaluation.has_escaped or evaluation.exits for evaluation in self._recent[:1])
+        return (
+            has_left and figure.unit < 1 and bool(_METRIC.search(figure.label)) and "train" not in figure.label.lower()
+        )
 
     def reported(self, figures: Iterator[Figure], tolerance: float) -> None:
         feed, place = self._feed, here()
@@ -207,7 +220,9 @@ class Figures:
                 continue
             theirs, rank = events[0].facts, events[0].rank
             values, digit = Pair(theirs.value, figure.value), 1.01 * max(figure.unit, theirs.unit)
-            if found := self._explanation(figure):
+            exits = self._exits_behind(figure)
+            # If only the ranks' figure works out, the script divides by one rank's batch size, as it rightly may.
+            if exits or (self._is_named_result(figure) and not (feed.evidence.enlarged and self._exits_behind(theirs))):
                 feed.evidence.figures.add((place, figure.label))
                 if abs(values.many - values.one) <= digit + tolerance * abs(values.one):
                     self._agreed.append(figure.value)
@@ -215,7 +230,9 @@ class Figures:
                 window = next(window for window in feed.tape.windows if window.rank == rank)
                 seen = sum(event.facts[0] for event in window.events.get("evaluation", ()))
                 total = sum(one.samples for one in self._evaluations if one.step == feed.step)
-                self._gaps.append(FigureGap(feed.step, figure.label, values, rank, Pair(seen, total), place, found[1]))
+                self._gaps.append(
+                    FigureGap(feed.step, figure.label, values, rank, Pair(seen, total), place, next(iter(exits), None))
+                )
             elif self._is_miscounted(figure, theirs.value, digit):
                 self._gaps.append(FigureGap(feed.step, figure.label, values, rank, Pair(0, 0), place, None, True))
 

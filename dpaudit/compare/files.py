@@ -19,6 +19,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from dpaudit.compare import shell
 from dpaudit.compare.imports import Row, patched_on_import
 from dpaudit.core import guard
 from dpaudit.core.patches import Patch, patched
@@ -290,8 +291,8 @@ def _rows(view: View) -> Iterator[Row]:
 
 
 @contextmanager
-def private_view(folder: Path, shared: tuple[str, ...]) -> Iterator[None]:
-    rows = list(_rows(View(folder, shared)))
+def private_view(folder: Path, shared: tuple[str, ...], on_command: Callable[[str], bool]) -> Iterator[None]:
+    rows = [*_rows(View(folder, shared)), *shell.rows(on_command)]
     # Python 3.10's pathlib has taken its functions from os already.
     accessor = getattr(sys.modules["pathlib"], "_normal_accessor", None)
     taken = [Patch(accessor, name, replace, optional=True) for module, name, replace in rows if module == "os"]

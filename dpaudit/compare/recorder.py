@@ -99,6 +99,12 @@ class Recorder(Run):
                 self._passes.evaluated()
                 figures.record_evaluation(self._tape, data)
 
+    def left(self, outputs: list[Tensor]) -> None:
+        events = self._tape.window.events
+        if self.models.statistics and "evaluation" in events and "statistics" not in events:
+            tensors = {name: one for name, one in self.models.tensors().items() if name in self.models.statistics}
+            self._tape.add("statistics", sum(weights.norms(tensors).values()))
+
     def meeting(self, operation: str, data: list[Tensor], beside: Tensor | None) -> None:
         entries.record(self._tape, operation, data, self._moved_token())
 

@@ -47,6 +47,7 @@ class Reference(Run):
         self._rungs = Rungs(feed, self.models)
         self._source = TRAINING  # of the running model's outputs
         self._loaded_at = 0  # the step before which a loader last gave a batch to evaluate
+        self._means: set[object] = set()  # the lines that divide by the batch size, each with that
         self._saved = 0.0
 
     @property
@@ -112,6 +113,18 @@ class Reference(Run):
             self._figures.taken_out(operands[0])
         elif source := max(figures.source_of(operands), EVALUATION * self.in_model):
             figures.mark(written or trees.tensors_in([result]), source)
+
+    def divided(self, operation: str, result: Tensor, divisor: float) -> None:
+        """A sum over the batch that is divided by one rank's batch size is a mean, and must stay one."""
+        feed = self._feed
+        if not (feed.evidence.enlarged and len(sizes := feed.rows.sizes) > 1 and result.requires_grad):
+            return
+        if (place := (here(), divisor)) not in self._means:
+            is_batch_size = divisor % sizes[0] == 0 and divisor != sum(sizes) and result.numel() == 1
+            if not (is_batch_size and self._trace.is_sum(operation, result)):
+                return
+            self._means.add(place)
+        result.div_(len(sizes))
 
     def traced(self, operation: str, summary: trace.Summary, operands: list[Tensor], result: Tensor) -> None:
         if self._is_training:
@@ -198,7 +211,9 @@ class Reference(Run):
         for tensor in (item for value in values if isinstance(value, dict) for item in value.values()):
             if isinstance(tensor, Tensor):
                 self._figures.taken_out(tensor)
-        self._figures.reported(figures.in_values(values), steps.tolerance(self.rounding))
+        # Ranks that evaluate with BatchNorm statistics of their own differ by a little, which the audit tells of.
+        is_exact = len({event.facts for event in self._feed.tape.heads("statistics")}) < 2
+        self._figures.reported(figures.in_values(values), steps.tolerance(self.rounding) if is_exact else 0.1)
 
     def finish(self) -> None:
         with self.working():

@@ -1,19 +1,19 @@
 """From what the reference measured to findings: one for each cause, at the first rung that differs."""
 
 import math
-import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from dpaudit.api.options import Ignore
 from dpaudit.api.session import Session
 from dpaudit.compare import advice
-from dpaudit.compare.evidence import Evidence, FigureGap, GradientGap, Pair, Recurring, SettingGap, TensorGap
+from dpaudit.compare.evidence import Evidence, FigureGap, GradientGap, Recurring, SettingGap
+from dpaudit.compare.phrases import Phrases, named
 from dpaudit.processes import merging
 from dpaudit.report.catalog import finding
-from dpaudit.report.records import Finding, Location, NotChecked, Results
+from dpaudit.report.records import Finding, NotChecked, Results
 from dpaudit.report.report import Report
-from dpaudit.report.wording import count, listing
+from dpaudit.report.wording import count
 
 COMPARISON = "the comparison with one device"
 MOST_FIGURES = 3
@@ -34,7 +34,7 @@ _HARMLESS_TO_STEPS = frozenset(
     ]
 )
 _HARMLESS_TO_FIGURES = frozenset(
-    ["duplicate-data", "stale-shuffle", "shared-randomness", "idle-replica", "shared-file"]
+    ["duplicate-data", "stale-shuffle", "shared-randomness", "per-replica-norm", "idle-replica", "shared-file"]
 )
 
 
@@ -62,18 +62,15 @@ def judge(audit: Results, evidence: Evidence, ending: Ending, ignore: Ignore) ->
         steps = tuple(replace(step, differs=step.differs or step.step >= parting) for step in steps)
     if not any(found.rule.endswith("-mismatch") or case.has_consequences for found in report.findings):
         steps = tuple(replace(step, differs=False) for step in steps)
-    return replace(report, compared=case.sentence(report), steps=steps)
+    return replace(report, compared=case.say.sentence(report), steps=steps)
 
 
 class _Case:
     def __init__(self, audited: list[Finding], evidence: Evidence, ending: Ending) -> None:
         self.audited, self.evidence, self.ending = audited, evidence, ending
         self.loud = [found for found in audited if found.severity != "info"]
-        self.devices = evidence.ranks * evidence.replicas
-        if evidence.ranks > 1:
-            self.many = count(evidence.ranks, "rank")
-        else:
-            self.many = count(max(evidence.replicas, ending.gpus or 1), "GPU")
+        self.say = Phrases(evidence, ending.gpus)
+        self.devices, self.many = self.say.devices, self.say.many
         self.has_other_settings = self.has_consequences = False
         self._doubts: list[str] = []
 
@@ -81,7 +78,7 @@ class _Case:
         evidence = self.evidence
         yield from self._samples()
         yield from self._load()
-        states = [] if evidence.load else [self._state(gap) for gap in evidence.states.values()]
+        states = [] if evidence.load else [self.say.state(gap) for gap in evidence.states.values()]
         yield from (found for found in states if not self._is_explained(found, _HARMLESS_TO_STEPS))
         yield from self._gradients(min((gap.first.step for gap in evidence.states.values()), default=math.inf))
         yield from self._updates()
@@ -91,8 +88,8 @@ class _Case:
             if not (follows_loss or (evidence.load and gap.first.step >= evidence.load.step)):
                 places.setdefault(gap.first.computed_at or gap.first.reported_at, []).append(gap)
         for gaps in list(places.values())[:MOST_FIGURES]:
-            found = self._figure(gaps)
-            if not (self._is_in_doubt(_ratio(gaps[0].first.values)) or self._is_explained(found, _HARMLESS_TO_FIGURES)):
+            found = self.say.figure(gaps)
+            if not (self._is_in_doubt(gaps[0].first.values.ratio) or self._is_explained(found, _HARMLESS_TO_FIGURES)):
                 yield found
 
     def _is_explained(self, found: Finding, harmless: frozenset[str]) -> bool:
@@ -141,18 +138,6 @@ class _Case:
                 help="save and load the state of the model itself, not the wrapper's, and leave strict=True",
             )
 
-    def _state(self, gap: Recurring[TensorGap]) -> Finding:
-        first = gap.first
-        others = f"so do {_names(first.names[1:])}" if first.names[1:] else ""
-        return finding(
-            "state-mismatch",
-            f"`{first.names[0]}` is not what one device has, from step {first.step} on",
-            path=first.names[0],
-            location=first.location,
-            notes=[f"its norm is {self._both(first.norms)}", others, self._recurrence(gap.times)],
-            help=advice.for_state(self.evidence),
-        )
-
     def _gradients(self, first_state: float) -> Iterator[Finding]:
         evidence = self.evidence
         gaps = [gap for gap in evidence.gradients.values() if self._is_more_than_rounding(gap)]
@@ -165,7 +150,7 @@ class _Case:
                 continue
             told.append(first)
             same = [other for other in gaps if set(other.first.names) & set(first.names)]
-            found = self._gradient(first, sum(other.times for other in same), all(o.first.is_short for o in same))
+            found = self.say.gradient(first, sum(other.times for other in same), all(o.first.is_short for o in same))
             is_scale = first.factor is not None and not (
                 first.others or first.is_short or self._has("gradient-mismatch")
             )
@@ -177,40 +162,7 @@ class _Case:
     def _is_more_than_rounding(self, gap: Recurring[GradientGap]) -> bool:
         """Rounding crosses a kink now and then; a fault is there on step after step, or on each short batch."""
         first = gap.first
-        return not first.is_slight or first.is_short or gap.times > max(1, self.evidence.steps / 2)
-
-    def _gradient(self, gap: GradientGap, times: int, only_short: bool) -> Finding:
-        where = f"only in {_names(gap.names, gap.others)}" if gap.others else "for every parameter"
-        if gap.factor is None:
-            message = f"the gradient on {self.many} is not one device's" + f", {where}" * bool(gap.others)
-        else:
-            message = f"the gradient on {self.many} is {gap.factor:.3f} times one device's {where}"
-            message += self._in_terms_of_devices(gap.factor)
-        message += ", only on the short last batch" * only_short
-        is_loss_equal = math.isclose(*gap.loss, rel_tol=1e-3)
-        return finding(
-            "gradient-mismatch",
-            message,
-            severity="warning" if only_short else None,
-            path=gap.names[0],
-            location=gap.origin.location,
-            notes=[
-                f"at step {gap.step}, on the same samples and from the same weights, the gradient of `{gap.names[0]}` "
-                f"has norm {self._both(gap.norms)}; they are {gap.gap:.1%} apart",
-                f"the loss is the same, {gap.loss.one:.6g}"
-                if is_loss_equal
-                else f"the mean loss is {self._both(gap.loss)}",
-                f"the ranks have {listing(gap.sizes)} samples" if len(set(gap.sizes)) > 1 else "",
-                advice.ORIGINS[gap.origin.kind],
-                self._recurrence(times),
-            ],
-            help=advice.for_gradient(gap, self.evidence, only_short),
-        )
-
-    def _in_terms_of_devices(self, factor: float) -> str:
-        size = "world size" if self.evidence.ranks > 1 else "the number of GPUs"
-        names = {self.devices: size, 1 / self.devices: f"1/{size.removeprefix('the ')}"}
-        return next((f", which is {name}" for v, name in names.items() if math.isclose(factor, v, rel_tol=0.02)), "")
+        return not first.is_slight or first.is_short or gap.times > max(1, self.evidence.steps / 4)
 
     def _updates(self) -> Iterator[Finding]:
         evidence = self.evidence
@@ -218,7 +170,7 @@ class _Case:
             sides = (gap.only_one, "one device"), (gap.only_many, self.many)
             yield finding(
                 "update-mismatch",
-                "; ".join(f"{_names(names)}: trained on {side} only" for names, side in sides if names),
+                "; ".join(f"{named(names)}: trained on {side} only" for names, side in sides if names),
                 location=gap.location,
                 notes=[f"first at step {gap.step}"],
                 help="give the optimizer its parameters before the model is wrapped: a wrapper changes their names",
@@ -227,22 +179,22 @@ class _Case:
         plans_otherwise = evidence.enlarged and evidence.outlasted == "one" and not self.ending.is_cut
         for setting in list(evidence.settings.values())[:1]:
             if self._is_scaled_on_purpose(setting.first):
-                yield self._scaled_rate(setting.first)
+                yield self.say.scaled_rate(setting.first)
             elif plans_otherwise:
                 self._doubts.append("the script plans its schedule by the batch size of one rank")
             elif not self._is_rounded_schedule(setting.first):
                 self.has_other_settings = True
-                yield self._setting(setting)
+                yield self.say.setting(setting)
         for update in evidence.updates.values():
             first = update.first
             found = finding(
                 "update-mismatch",
-                f"equal gradients and settings move {_names(first.names)} otherwise on {self.many} than on one device",
+                f"equal gradients and settings move {named(first.names)} otherwise on {self.many} than on one device",
                 path=first.names[0],
                 location=first.location,
                 notes=[
-                    f"at step {first.step} the update has norm {self._both(first.norms)}",
-                    self._recurrence(update.times),
+                    f"at step {first.step} the update has norm {self.say.both(first.norms)}",
+                    self.say.recurrence(update.times),
                 ],
                 help="give every rank the same optimizer and optimizer state, also after a checkpoint is loaded",
             )
@@ -273,61 +225,6 @@ class _Case:
         steps = gap.scheduler_steps
         return bool(self.evidence.loose_length and steps and steps.many == self.evidence.ranks * steps.one)
 
-    def _scaled_rate(self, gap: SettingGap) -> Finding:
-        return finding(
-            "update-mismatch",
-            f"the learning rate is {self.evidence.rate_ratios[0]:.3g} times one device's, as if scaled on purpose",
-            severity="info",
-            path="lr",
-            location=gap.location,
-            notes=[f"at step {gap.step} it is {self._both(gap.values)}; the updates were compared at the former"],
-        )
-
-    def _setting(self, gap: Recurring[SettingGap]) -> Finding:
-        first, steps = gap.first, gap.first.scheduler_steps
-        name = "the learning rate" if first.name == "lr" else f"the optimizer's `{first.name}`"
-        has_other_pace = steps is not None and steps.many != steps.one
-        return finding(
-            "update-mismatch",
-            f"at step {first.step} {name} is {self._both(first.values)}",
-            path=first.name,
-            location=first.location,
-            notes=[
-                f"by then the scheduler has been stepped {self._both(steps, 'times ')}"
-                if steps and has_other_pace
-                else "",
-                self._recurrence(gap.times),
-            ],
-            help=advice.for_schedule(self.evidence, has_other_pace),
-        )
-
-    def _figure(self, gaps: Sequence[Recurring[FigureGap]]) -> Finding:
-        first = gaps[0].first
-        samples, place = first.samples, first.computed_at or first.reported_at
-        factor = _ratio(first.values)
-        return finding(
-            "metric-mismatch",
-            f"`{first.label or 'the figure'}` is {self._both(first.values)}",
-            path=first.label,
-            location=place,
-            notes=[
-                f"reported at {_place(first.reported_at)}, after {count(first.step - 1, 'step')} with the same weights",
-                f"rank {first.rank} evaluated {samples.many} of the {samples.one} samples"
-                * (0 < samples.many < samples.one),
-                f"that is {factor:.3f} times as much{terms}"
-                if factor and (terms := self._in_terms_of_devices(factor))
-                else "",
-                f"also {listing(f'`{gap.first.label}`' for gap in gaps[1:])}" if gaps[1:] else "",
-            ],
-            help=advice.for_figure(self.evidence),
-        )
-
-    def _both(self, values: Pair, unit: str = "") -> str:
-        return f"{values.many:.6g} {unit}on {self.many} and {values.one:.6g} {unit}on one device"
-
-    def _recurrence(self, times: int) -> str:
-        return f"this is so in {min(times, self.evidence.steps)} of {count(self.evidence.steps, 'step')}" * (times > 1)
-
     def skips(self) -> Iterator[NotChecked]:
         evidence, ending = self.evidence, self.ending
         other_arguments = "give it arguments of its own with --one-device-args, such as the global batch size"
@@ -356,31 +253,3 @@ class _Case:
             yield NotChecked("a difference from one device", f"{doubt}; {other_arguments}", "inconclusive")
         if evidence.outlasted == "one" and evidence.enlarged and not ending.is_cut and not self._doubts:
             yield NotChecked("what follows the last step", "with one rank's batch size, one device plans more steps")
-
-    def sentence(self, report: Results) -> str:
-        evidence = self.evidence
-        if self.devices == 1 or not (evidence.steps or evidence.figures):
-            return ""
-        steps = evidence.equal_steps if report.ok else evidence.steps
-        parts = [count(steps, "step"), count(len(evidence.parameters), "parameter")] if evidence.steps else []
-        parts += [count(len(evidence.figures), "reported figure")] if evidence.figures else []
-        if not report.ok:
-            return f"compared {listing(parts)} on {self.many} with one device's"
-        closeness = f", to {evidence.largest:.0e}".replace("e-0", "e-") if evidence.largest else ""
-        return f"{listing(parts)} on {self.many} equal one device's{closeness}"
-
-
-def _ratio(values: Pair) -> float | None:
-    return values.many / values.one if values.one else None
-
-
-def _place(location: Location | None) -> str:
-    return f"{os.path.basename(location.file)}:{location.line}" if location else "an unknown line"
-
-
-def _names(names: Sequence[str], others: Sequence[str] = ()) -> str:
-    """``head.*`` where that is all of them and none of the others."""
-    prefix = ".".join(os.path.commonprefix([name.split(".")[:-1] for name in names]))  # noqa: RUF071
-    if len(names) > 1 and prefix and others and not any(other.startswith(f"{prefix}.") for other in others):
-        return f"`{prefix}.*`"
-    return listing((f"`{name}`" for name in names), 4)

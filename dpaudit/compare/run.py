@@ -34,6 +34,7 @@ __tracebackhide__ = True
 
 MODEL = "a model"  # as the operation by which data enters
 _QUESTIONS = frozenset(["__get__", "size", "dim", "numel", "stride", "__len__", "__hash__", "is_floating_point"])
+_DIVISIONS = ("div", "div_", "__truediv__", "__idiv__", "__itruediv__")
 _COLLECTIVES = ("all_reduce", "reduce", "broadcast")
 
 
@@ -122,6 +123,9 @@ class Run(LoaderListener, ABC):
     def left(self, outputs: list[Tensor]) -> None:
         """A model has returned."""
 
+    def divided(self, operation: str, result: Tensor, divisor: float) -> None:
+        """By a Python number."""
+
     def unseen_draw(self) -> None:
         """A kernel has drawn numbers that cannot be passed on."""
 
@@ -192,6 +196,8 @@ class Run(LoaderListener, ABC):
                 self._meet(operation, operands)
         result = func(*args, **kwargs)
         with self.working():
+            if operation in _DIVISIONS and len(args) == 2 and type(args[1]) in (int, float):
+                self.divided(operation, result, args[1])
             if self.is_traced:
                 self._summarise(operation, operands, result)
             self.computed(operation, operands, result)

@@ -127,23 +127,30 @@ class Rungs:
         theirs = {name: value for name, value in theirs.items() if name in self._trained}
         apart = steps.difference(theirs, weights.gradients(self._trained), self._rounding, self._peaks.get(key, 0.0))
         self._peaks[key] = max(self._peaks.get(key, 0.0) * 0.99, apart.totals.one)
-        if not apart.names:
+        edits = ranks[0].edits if self._were_equal(own.sketch, [facts.sketch for facts in ranks]) else []
+        is_slight = apart.factor is None and not edits and steps.is_slight(apart, self._rounding)
+        if not apart.names or (is_slight and math.isclose(*loss, rel_tol=max(self._rounding / 2, 2e-6))):
             evidence.equal_steps += 1
             evidence.largest = max(evidence.largest, apart.whole)
-        elif feed.unequal and (apart.factor is None or feed.unequal == OTHER_ACCUMULATION):
+            return apart.totals, False
+        if feed.unequal and (apart.factor is None or feed.unequal == OTHER_ACCUMULATION):
             note(evidence.unequal, feed.unequal, feed.step)
-        else:
-            was_equal = self._were_equal(own.sketch, [facts.sketch for facts in ranks])
-            origin = trace.origin(apart.factor, ranks[0].edits if was_equal else (), own.backward_at)
-            others = tuple(name for name in theirs if name not in apart.names)
-            is_slight = apart.factor is None and apart.whole < numerics.FLOAT32.gradient_tolerance
-            gap = GradientGap(
-                feed.step, tuple(apart.names), others, apart.norms, apart.gap, apart.factor, loss, origin,
-                feed.rows.sizes, feed.is_short, is_slight,
-            )  # fmt: skip
-            note(evidence.gradients, (key, apart.factor is None, feed.is_short, is_slight), gap)
-            return apart.totals, True
-        return apart.totals, False
+            return apart.totals, False
+        gap = GradientGap(
+            feed.step,
+            tuple(apart.names),
+            tuple(name for name in theirs if name not in apart.names),
+            apart.norms,
+            apart.gap,
+            apart.factor,
+            loss,
+            trace.origin(apart.factor, edits, own.backward_at),
+            feed.rows.sizes,
+            feed.is_short,
+            is_slight,
+        )
+        note(evidence.gradients, (key, apart.factor is None, feed.is_short, is_slight), gap)
+        return apart.totals, True
 
     def _were_equal(self, own: list[float], ranks: list[list[float]]) -> bool:
         """Whether the ranks' gradients averaged to ours when backward ended."""

@@ -33,6 +33,7 @@ def _scalar(writer: Any, tag: str, scalar_value: Any, *args: Any, **kwargs: Any)
 
 SINKS: list[tuple[str, str, Callable[..., list[Any]]]] = [
     ("builtins", "print", _line),
+    ("sys", "stdout.write", lambda text: [] if "\r" in text else [text]),  # a progress bar goes by the clock
     ("logging", "Logger.handle", _record),
     ("json", "dump", _argument(0, "obj")),
     ("json", "dumps", _argument(0, "obj")),

@@ -123,6 +123,13 @@ def difference(many: Tensors, one: Tensors, rounding: float, peak: float = 0.0) 
     return Difference(names, Pair(theirs, ours), apart / max(ours or theirs, 1e-300), whole, Pair(*totals), factor)
 
 
+def is_slight(apart: Difference, rounding: float) -> bool:
+    """Whether activations that rounding put on the other side of a kink could do as much."""
+    kinds = (numerics.FLOAT32, numerics.TEN_BITS, numerics.BFLOAT16)
+    allowed = next((kind for kind in kinds if rounding <= kind.rounding), kinds[-1]).gradient_tolerance
+    return apart.whole < allowed and apart.gap < min(5 * allowed, 0.5)
+
+
 def _factor(apart: float, theirs: float, ours: float, allowed: float) -> float | None:
     """If one vector is a multiple of the other, by the three sides of their triangle."""
     if not (ours and theirs and math.isfinite(apart)):

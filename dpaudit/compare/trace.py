@@ -68,7 +68,9 @@ class Trace:
         self._agreed: Any = WeakIdKeyDictionary()
         self.began_alike = False  # the same samples departed only where they met something smaller: a statistic
 
-    def compare(self, operation: str, own: Summary, operands: Sequence[Tensor], result: Tensor, tolerance: float) -> None:
+    def compare(
+        self, operation: str, own: Summary, operands: Sequence[Tensor], result: Tensor, tolerance: float
+    ) -> None:
         place = here()
         if not (theirs := [event.facts for event in self._feed.take(("result", place, operation))]):
             return
@@ -89,6 +91,12 @@ class Trace:
                 self.began_alike = is_elementwise and bool(others) and all(t.numel() < own.size for t in others)
             else:
                 self._agreed[result] = True
+
+    def is_sum(self, operation: str, number: Tensor) -> bool:
+        """Whether the ranks' results of this operation add up to ours."""
+        theirs = [event.facts.total for event in self._feed.tape.heads(("result", here(), operation))]
+        with ops.unobserved():
+            return len(theirs) > 1 and math.isclose(sum(theirs), float(number), rel_tol=0.02)
 
     def forget_departure(self) -> None:
         """The data has just been replaced, so what came before differed by right."""

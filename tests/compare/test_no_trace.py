@@ -40,22 +40,34 @@ def edit(root):
     os.symlink("log.txt", root / "link")
     with open(root / "link", "a") as log:
         log.write(" and more")
+    os.system(f"mkdir -p {root}/made && cp {root}/*.txt {root}/made; mv {root}/made/a.txt {root}/older/notes.txt")
+    subprocess.run(["rm", "-rf", root / "spare"], check=True)
     failures = []
-    for fails in (lambda: open(root / "no/x", "w"), (root / "run").mkdir, (root / "run").rmdir, (root / "gone.txt").unlink):
+    for fails in (
+        (root / "no/x").touch,
+        (root / "run").mkdir,
+        (root / "run").rmdir,
+        (root / "gone.txt").unlink,
+    ):
         with pytest.raises(OSError) as error:
             fails()
         failures.append(type(error.value))
     seen = {name: value for name, value in contents(root).items() if not name.endswith(".pt")}
-    return seen, failures, sorted(os.listdir(root / "run")), torch.load(root / "run/best.pt", weights_only=True).tolist()
+    return (
+        seen,
+        failures,
+        sorted(os.listdir(root / "run")),
+        torch.load(root / "run/best.pt", weights_only=True).tolist(),
+    )
 
 
 def test_a_private_view_behaves_as_the_file_system_and_changes_nothing(tmp_path):
     for root in (tmp_path / "real", tmp_path / "viewed"):
-        for name in ("a.txt", "log.txt", "gone.txt", "old/model.pt", "old/notes.txt", "tree/x/y.txt"):
+        for name in ("a.txt", "log.txt", "gone.txt", "spare/z", "old/model.pt", "old/notes.txt", "tree/x/y.txt"):
             (root / name).parent.mkdir(parents=True, exist_ok=True)
             (root / name).write_text(name)
     before, expected = contents(tmp_path / "viewed"), edit(tmp_path / "real")
-    with files.private_view(tmp_path / "view", files.shared_places(tmp_path / "view")):
+    with files.private_view(tmp_path / "view", files.shared_places(tmp_path / "view"), pytest.fail):
         assert edit(tmp_path / "viewed") == expected
     assert contents(tmp_path / "viewed") == before
 
@@ -63,7 +75,8 @@ def test_a_private_view_behaves_as_the_file_system_and_changes_nothing(tmp_path)
 def test_neither_run_finds_the_others_checkpoint_and_only_one_reaches_the_tracker(tmp_path):
     shutil.copy(SCRIPTS / "habits.py", tmp_path)
     (tmp_path / "wandb.py").write_text(
-        "import os\ndef init(mode):\n    if mode != 'disabled':\n        print('sent')\n        assert os.environ['WORLD_SIZE'] == '2'"
+        "import os\ndef init(mode):\n    if mode != 'disabled':\n"
+        "        print('sent')\n        assert os.environ['WORLD_SIZE'] == '2'"
     )
     (tmp_path / "out").mkdir()
     torch.save({"epoch": 1}, tmp_path / "out/last.pt")

@@ -34,7 +34,10 @@ def test_pieces_are_joined_as_one_device_lays_out_the_batch(sizes, views, heads,
 def test_the_shape_of_a_difference_shows_through_rounding(rounding, factors, names, factor):
     torch.manual_seed(0)
     one = {"a": torch.randn(500), "b": torch.randn(50) / 4}
-    many = {name: one[name] * by * (1 + rounding * torch.randn_like(one[name])) for name, by in zip(one, factors, strict=True)}
+    many = {
+        name: one[name] * by * (1 + rounding * torch.randn_like(one[name]))
+        for name, by in zip(one, factors, strict=True)
+    }
     found = steps.difference(many, one, rounding)
     assert (found.names, found.factor) == (names, pytest.approx(factor, rel=0.01))
 

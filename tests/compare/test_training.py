@@ -24,7 +24,9 @@ FAULTS = {
 }
 
 
-@settings(max_examples=6, deadline=None, derandomize=True, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
+@settings(
+    max_examples=6, deadline=None, derandomize=True, phases=[Phase.generate], suppress_health_check=list(HealthCheck)
+)
 @given(st.tuples(*(st.sampled_from((None, *group)) for group in FEATURES)), st.sampled_from(sorted(FAULTS)))
 def test_a_random_correct_loop_passes_and_its_mutant_fails(chosen, fault):
     features = list(filter(None, chosen))
@@ -84,7 +86,18 @@ def test_a_rate_scaled_on_purpose_is_info():
     assert report.steps[0].learning_rate == pytest.approx((0.1, 0.05))
 
 
-@pytest.mark.parametrize("name", ["adversarial", "plateau", "padded_sequences", "stream", "time_major", "uneven_shards"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "adversarial",
+        "divided_by_the_batch_size",
+        "plateau",
+        "padded_sequences",
+        "stream",
+        "time_major",
+        "uneven_shards",
+    ],
+)
 def test_correct_habits(name):
     assert_equal(habit(name))
 

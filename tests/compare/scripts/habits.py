@@ -4,6 +4,7 @@ import argparse
 import logging
 import os
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -76,9 +77,23 @@ def pooled_training_loss():
         print(f"loss {total.item() / (1 if BUG else world):.5f}")  # pooled_training_loss
 
 
+def divided_by_the_batch_size():
+    model, optimizer, _, world = begin()
+    for x, y in loader():
+        step(optimizer, F.cross_entropy(model(x), y, reduction="sum") / 4 + model(x).square().mean())
+    began, held = time.time(), loader(40, 80)
+    with torch.no_grad():
+        dist.all_reduce(right := sum((model(x).argmax(1) == y).sum() for x, y in held))
+    print(f"accuracy {right.item() / (len(held) * 4 * world):.4f}; validation finished: {time.time() - began:.4f}s")
+
+
 def plateau():
     model, optimizer, _, world = begin()
-    scheduler, train, held = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, "max", patience=0), loader(), loader(40, 78)
+    scheduler, train, held = (
+        torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, "max", patience=0),
+        loader(),
+        loader(40, 78),
+    )
     for epoch in range(3):
         train.sampler.set_epoch(epoch)
         for x, y in train:
@@ -162,7 +177,7 @@ def shard_reader():
 
 def steps_by_rank():
     model, optimizer, rank, world = begin()
-    for start in range(0, 64 // world ** BUG, 8):
+    for start in range(0, 64 // world**BUG, 8):
         step(optimizer, F.cross_entropy(model(X[start : start + 8][rank::world]), Y[start : start + 8][rank::world]))
 
 

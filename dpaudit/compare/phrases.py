@@ -1,0 +1,145 @@
+"""How each kind of difference is put to the user. Does not import torch."""
+
+import math
+import os
+from collections.abc import Sequence
+
+from dpaudit.compare import advice
+from dpaudit.compare.evidence import Evidence, FigureGap, GradientGap, Pair, Recurring, SettingGap, TensorGap
+from dpaudit.report.catalog import finding
+from dpaudit.report.records import Finding, Location, Results
+from dpaudit.report.wording import count, listing
+
+
+class Phrases:
+    def __init__(self, evidence: Evidence, gpus: int | None) -> None:
+        self.evidence = evidence
+        self.devices = evidence.ranks * evidence.replicas
+        if evidence.ranks > 1:
+            self.many = count(evidence.ranks, "rank")
+        else:
+            self.many = count(max(evidence.replicas, gpus or 1), "GPU")
+
+    def state(self, gap: Recurring[TensorGap]) -> Finding:
+        first = gap.first
+        others = f"so do {named(first.names[1:])}" if first.names[1:] else ""
+        return finding(
+            "state-mismatch",
+            f"`{first.names[0]}` is not what one device has, from step {first.step} on",
+            path=first.names[0],
+            location=first.location,
+            notes=[f"its norm is {self.both(first.norms)}", others, self.recurrence(gap.times)],
+            help=advice.for_state(self.evidence),
+        )
+
+    def gradient(self, gap: GradientGap, times: int, only_short: bool) -> Finding:
+        where = f"only in {named(gap.names, gap.others)}" if gap.others else "for every parameter"
+        if gap.factor is None:
+            message = f"the gradient on {self.many} is not one device's" + f", {where}" * bool(gap.others)
+        else:
+            message = f"the gradient on {self.many} is {gap.factor:.3f} times one device's {where}"
+            message += self._in_terms_of_devices(gap.factor)
+        message += ", only on the short last batch" * only_short
+        is_loss_equal = math.isclose(*gap.loss, rel_tol=1e-3)
+        return finding(
+            "gradient-mismatch",
+            message,
+            severity="warning" if only_short else None,
+            path=gap.names[0],
+            location=gap.origin.location,
+            notes=[
+                f"at step {gap.step}, on the same samples and from the same weights, the gradient of `{gap.names[0]}` "
+                f"has norm {self.both(gap.norms)}; they are {gap.gap:.1%} apart",
+                f"the loss is the same, {gap.loss.one:.6g}"
+                if is_loss_equal
+                else f"the mean loss is {self.both(gap.loss)}",
+                f"the ranks have {listing(gap.sizes)} samples" if len(set(gap.sizes)) > 1 else "",
+                advice.ORIGINS[gap.origin.kind],
+                self.recurrence(times),
+            ],
+            help=advice.for_gradient(gap, self.evidence, only_short),
+        )
+
+    def _in_terms_of_devices(self, factor: float) -> str:
+        size = "world size" if self.evidence.ranks > 1 else "the number of GPUs"
+        names = {self.devices: size, 1 / self.devices: f"1/{size.removeprefix('the ')}"}
+        return next((f", which is {name}" for v, name in names.items() if math.isclose(factor, v, rel_tol=0.02)), "")
+
+    def scaled_rate(self, gap: SettingGap) -> Finding:
+        return finding(
+            "update-mismatch",
+            f"the learning rate is {self.evidence.rate_ratios[0]:.3g} times one device's, as if scaled on purpose",
+            severity="info",
+            path="lr",
+            location=gap.location,
+            notes=[f"at step {gap.step} it is {self.both(gap.values)}; the updates were compared at the former"],
+        )
+
+    def setting(self, gap: Recurring[SettingGap]) -> Finding:
+        first, steps = gap.first, gap.first.scheduler_steps
+        name = "the learning rate" if first.name == "lr" else f"the optimizer's `{first.name}`"
+        has_other_pace = steps is not None and steps.many != steps.one
+        return finding(
+            "update-mismatch",
+            f"at step {first.step} {name} is {self.both(first.values)}",
+            path=first.name,
+            location=first.location,
+            notes=[
+                f"by then the scheduler has been stepped {self.both(steps, 'times ')}"
+                if steps and has_other_pace
+                else "",
+                self.recurrence(gap.times),
+            ],
+            help=advice.for_schedule(self.evidence, has_other_pace),
+        )
+
+    def figure(self, gaps: Sequence[Recurring[FigureGap]]) -> Finding:
+        first = gaps[0].first
+        samples, place = first.samples, first.computed_at or first.reported_at
+        factor = first.values.ratio
+        return finding(
+            "metric-mismatch",
+            f"`{first.label or 'the figure'}` is {self.both(first.values)}",
+            path=first.label,
+            location=place,
+            notes=[
+                f"reported at {_place(first.reported_at)}, after {count(first.step - 1, 'step')} with the same weights",
+                f"rank {first.rank} evaluated {samples.many} of the {samples.one} samples"
+                * (0 < samples.many < samples.one),
+                f"that is {factor:.3f} times as much{terms}"
+                if factor and (terms := self._in_terms_of_devices(factor))
+                else "",
+                f"also {listing(f'`{gap.first.label}`' for gap in gaps[1:])}" if gaps[1:] else "",
+            ],
+            help=advice.for_figure(self.evidence),
+        )
+
+    def both(self, values: Pair, unit: str = "") -> str:
+        return f"{values.many:.6g} {unit}on {self.many} and {values.one:.6g} {unit}on one device"
+
+    def recurrence(self, times: int) -> str:
+        return f"this is so in {min(times, self.evidence.steps)} of {count(self.evidence.steps, 'step')}" * (times > 1)
+
+    def sentence(self, report: Results) -> str:
+        evidence = self.evidence
+        if self.devices == 1 or not (evidence.steps or evidence.figures):
+            return ""
+        steps = evidence.equal_steps if report.ok else evidence.steps
+        parts = [count(steps, "step"), count(len(evidence.parameters), "parameter")] if evidence.steps else []
+        parts += [count(len(evidence.figures), "reported figure")] if evidence.figures else []
+        if not report.ok:
+            return f"compared {listing(parts)} on {self.many} with one device's"
+        closeness = f", to {evidence.largest:.0e}".replace("e-0", "e-") if evidence.largest else ""
+        return f"{listing(parts)} on {self.many} equal one device's{closeness}"
+
+
+def _place(location: Location | None) -> str:
+    return f"{os.path.basename(location.file)}:{location.line}" if location else "an unknown line"
+
+
+def named(names: Sequence[str], others: Sequence[str] = ()) -> str:
+    """``head.*`` where that is all of them and none of the others."""
+    prefix = ".".join(os.path.commonprefix([name.split(".")[:-1] for name in names]))  # noqa: RUF071
+    if len(names) > 1 and prefix and others and not any(other.startswith(f"{prefix}.") for other in others):
+        return f"`{prefix}.*`"
+    return listing((f"`{name}`" for name in names), 4)

@@ -1,0 +1,101 @@
+"""Other programs do not have a run's private view of the files. So the commonest file commands are done in Python."""
+
+import glob
+import os
+import shlex
+import shutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from dpaudit.compare.imports import Row
+
+__tracebackhide__ = True
+
+
+def _remove(paths: list[str]) -> None:
+    for path in filter(os.path.lexists, paths):
+        (shutil.rmtree if os.path.isdir(path) and not os.path.islink(path) else os.remove)(path)
+
+
+def _make(paths: list[str]) -> None:
+    for path in paths:
+        os.makedirs(path, exist_ok=True)
+
+
+def _touch(paths: list[str]) -> None:
+    for path in paths:
+        Path(path).touch()
+
+
+def _copy(paths: list[str]) -> None:
+    *sources, target = paths
+    for source in sources:
+        into = os.path.join(target, os.path.basename(source.rstrip(os.sep))) if os.path.isdir(target) else target
+        if os.path.isdir(source):
+            shutil.copytree(source, into, dirs_exist_ok=True)
+        else:
+            shutil.copy(source, into)
+
+
+def _move(paths: list[str]) -> None:
+    _copy(paths)
+    _remove(paths[:-1])
+
+
+_COMMANDS: dict[str, Callable[[list[str]], None]] = {
+    "rm": _remove,
+    "mkdir": _make,
+    "touch": _touch,
+    "cp": _copy,
+    "mv": _move,
+}
+
+
+def _status(command: Any, in_shell: bool) -> int | None:
+    """None if it is not such commands alone, and nothing was done."""
+    if in_shell and isinstance(command, str):
+        lines = command.replace("&&", ";").split(";")
+        if not set(command.replace("&&", "")).isdisjoint("|&<>$`(){}\n"):
+            return None
+        try:
+            commands = [words for line in lines if (words := shlex.split(line))]
+        except ValueError:
+            return None
+    else:
+        commands = [list(map(os.fsdecode, command))] if isinstance(command, list | tuple) and command else []
+    if not commands or any(os.path.basename(words[0]) not in _COMMANDS or len(words) < 2 for words in commands):
+        return None
+    try:
+        for name, *words in commands:
+            paths = [word for word in words if not word.startswith("-")]
+            if in_shell:
+                paths = [found for path in map(os.path.expanduser, paths) for found in glob.glob(path) or [path]]
+            _COMMANDS[os.path.basename(name)](paths)
+    except (OSError, ValueError):
+        return 1
+    return 0
+
+
+def rows(on_other: Callable[[str], bool]) -> Iterator[Row]:
+    """``on_other`` is told of any other command given to ``os.system``, and says whether to run it."""
+
+    def system(original: Any) -> Any:
+        def run(command: Any) -> int:
+            if (status := _status(command, in_shell=True)) is not None:
+                return status << 8
+            return original(command) if "python" in str(command) or on_other(str(command)) else 0
+
+        return run
+
+    def popen(original: Any) -> Any:
+        def start(self: Any, args: Any, *rest: Any, **options: Any) -> None:
+            status = None if options.get("cwd") else _status(args, bool(options.get("shell")))
+            if status is not None:
+                args, options["shell"] = f"exit {status}", True
+            original(self, args, *rest, **options)
+
+        return start
+
+    yield "os", "system", system
+    yield "subprocess", "Popen.__init__", popen

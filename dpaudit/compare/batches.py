@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, default_collate
 
 from dpaudit.compare import rows
 from dpaudit.compare.feed import Feed, HostRandomness, here
+from dpaudit.compare.joining import merged, rows_in, with_guessed_padding
 from dpaudit.compare.rows import Rows
 from dpaudit.compare.tape import Event, Writer
 from dpaudit.core import numerics, trees
@@ -22,6 +23,7 @@ from dpaudit.core.torch_private import ops
 from dpaudit.observe.loaders import LoaderPass, columns, nested_samplers
 
 UNJOINABLE = "the ranks' batches have shapes that cannot be joined into one"
+_MISFITS = RuntimeError, KeyError, IndexError, ValueError
 
 Name = tuple[Hashable, Hashable]  # of a dataset: by the line that first gave it a loader, and failing that by its class
 
@@ -292,52 +294,12 @@ class Batches:
             )
             if replayed.repeatable:
                 return whole
-        try:
-            with ops.unobserved():
-                return _merged(pieces, whole, layout)
-        except (RuntimeError, KeyError, IndexError):
-            self._feed.unequal = UNJOINABLE
-            self._feed.rows = Rows()
-            return pieces[0] if whole is None else whole
-
-
-def rows_in(batch: Any) -> int:
-    return next(map(len, columns(batch)), 0)
-
-
-def _merged(pieces: list[Any], whole: Any, layout: Rows) -> Any:
-    """One value from the ranks'. ``whole`` has its form, if that is known, but other random values."""
-    first = pieces[0]
-    if isinstance(first, np.ndarray) and first.dtype.kind in "biufc":
-        form = None if whole is None else torch.as_tensor(whole)
-        return _merged([torch.as_tensor(piece) for piece in pieces], form, layout).numpy()
-    if isinstance(first, Tensor) and first.ndim:
-        shapes = [piece.shape for piece in pieces]
-        if whole is not None:
-            axis = rows.batch_axis(shapes, whole.shape, layout)
-        else:
-            axes = range(first.ndim)
-            axis = next((at for at in axes if tuple(shape[at] for shape in shapes) == layout.sizes), None)
-        if axis is None and rows.all_equal(pieces):
-            return first if whole is None else whole
-        places = rows.best_positions([shape[axis or 0] for shape in shapes], layout, (), None)
-        return rows.joined(pieces, axis or 0, places, None if axis is None else whole)
-    if isinstance(first, list | tuple | np.ndarray) and _has_samples(pieces, whole, layout):
-        items = [item for piece in pieces for item in piece]
-        items = [items[at] for at in layout.order or range(len(items))]
-        return np.array(items) if isinstance(first, np.ndarray) else type(first)(items)
-    parts, forms = [dict(trees.children(piece)) for piece in pieces], dict(trees.children(whole))
-    if not parts[0]:
-        return first if whole is None else whole
-    return trees.rebuilt(
-        first, {key: _merged([part[key] for part in parts], forms.get(key), layout) for key in parts[0]}
-    )
-
-
-def _has_samples(pieces: list[Any], whole: Any, layout: Rows) -> bool:
-    """Whether these lists have an item for each sample, rather than for each field."""
-    if tuple(map(len, pieces)) != layout.sizes or hasattr(pieces[0], "_fields"):
-        return False
-    if isinstance(whole, Sized):
-        return len(whole) != len(pieces[0]) or len(layout.order or ()) == len(whole)
-    return all(len(column) != layout.sizes[0] or column is pieces[0] for column in columns(pieces[0]))
+        with ops.unobserved():
+            with suppress(*_MISFITS):
+                return merged(pieces, whole, layout)
+            self._feed.unequal = UNJOINABLE  # the step then counts only if it agrees
+            self._feed.evaluates_by_chance |= not replayed.trained
+            with suppress(*_MISFITS):
+                return merged(pieces, with_guessed_padding(pieces), layout)
+        self._feed.rows = Rows()
+        return pieces[0] if whole is None else whole

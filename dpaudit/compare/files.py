@@ -282,8 +282,9 @@ def _rows(view: View) -> Iterator[Row]:
     yield from (("torch", "save", by(view.change, "f", 1)), ("torch", "load", by(view.read, "f")))
     yield from (("torch.jit", "ScriptModule.save", by(view.change, "f", 1)), ("torch.jit", "load", by(view.read, "f")))
     yield "torch.jit", "RecursiveScriptModule.save", by(view.change, "f", 1)
-    yield "safetensors", "serialize_file", by(view.change, "filename", 1)
-    yield "safetensors", "safe_open", by(view.read, "filename")
+    for module in ("safetensors", "safetensors.torch"):
+        yield module, "serialize_file", by(view.change, "filename", 1)
+        yield module, "safe_open", by(view.read, "filename")
     yield "tokenizers", "Tokenizer.save", by(view.change, "path", 1)
     yield "h5py", "File.__init__", by(view.open, "name", 1)
     yield "sqlite3", "connect", by(view.change, "database")

@@ -15,12 +15,13 @@ from torch.utils.data import DataLoader
 
 from dpaudit.api.session import Session
 from dpaudit.compare import entries, figures, one_device, steps, trace, weights
-from dpaudit.compare.batches import Batches, rows_in
+from dpaudit.compare.batches import Batches
 from dpaudit.compare.draws import Draws
 from dpaudit.compare.evidence import CHANCE, LoadGap, Pair
 from dpaudit.compare.feed import Feed, here
 from dpaudit.compare.figures import EVALUATION, TRAINING
 from dpaudit.compare.folder import EVIDENCE, Folder
+from dpaudit.compare.joining import rows_in
 from dpaudit.compare.recorder import seed_everything
 from dpaudit.compare.rows import Rows
 from dpaudit.compare.run import MODEL, Run, tensors_of, writes
@@ -46,7 +47,8 @@ class Reference(Run):
         self._figures, self._trace = figures.Figures(feed), trace.Trace(feed)
         self._rungs = Rungs(feed, self.models)
         self._source = TRAINING  # of the running model's outputs
-        self._loaded_at = 0  # the step before which a loader last gave a batch to evaluate
+        self._trained_at = 0  # the step before which a loader last gave a batch to train on
+        self._loaded_at = 0  # and one to evaluate
         self._means: set[object] = set()  # the lines that divide by the batch size, each with that
         self._saved = 0.0
 
@@ -83,7 +85,7 @@ class Reference(Run):
 
     @property
     def _is_evaluating(self) -> bool:
-        return self._source == EVALUATION if self.in_model else not self._is_training
+        return self._source == EVALUATION if self.in_model else not (self._is_training or self._trained_at == self.step)
 
     def entering(self, model: nn.Module, inputs: list[Tensor]) -> None:
         if (data := entries.data_among(inputs)) and self._is_training:
@@ -189,6 +191,7 @@ class Reference(Run):
         with self.working():
             if replayed and replayed.trained:
                 figures.mark(tensors_of(batch), TRAINING)
+                self._trained_at = self.step
             elif replayed:
                 rows, self._loaded_at = self._feed.rows, self.step
                 self._figures.delivered(loader_pass, len(rows.order or range(sum(rows.sizes))))

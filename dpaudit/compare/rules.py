@@ -52,7 +52,9 @@ def judge(audit: Results, evidence: Evidence, ending: Ending, ignore: Ignore) ->
     own = list(case.findings())
     session = Session()
     session.ignore = ignore
-    merging.merge(session, "audit", replace(audit, findings=()))
+    # Whether padded samples were counted shows in the figures.
+    skips = tuple(skip for skip in audit.not_checked if not (evidence.figures and skip.what.startswith("padded-eval")))
+    merging.merge(session, "audit", replace(audit, findings=(), not_checked=skips))
     causes = [found for found in own if found.rule == "missing-data" and case.loud]
     session.record([*causes, *case.audited, *own])
     session.note(*evidence.skips, *case.skips())

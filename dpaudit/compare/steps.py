@@ -115,11 +115,11 @@ def difference(many: Tensors, one: Tensors, rounding: float, peak: float = 0.0) 
     if not names:
         return Difference([], Pair(0, 0), 0.0, whole, Pair(*totals), None)
     apart, theirs, ours = rows[names[0]]
-    factor = _factor(apart_all, totals[0], totals[1], allowed)
-    if factor is not None:
-        names += [name for name in rows if name not in names]
-    else:
-        factor = _factor(*(math.hypot(*(rows[name][at] for name in names)) for at in range(3)), allowed)  # type: ignore[call-arg]
+    sides = [math.hypot(*(rows[name][at] for name in names)) for at in range(3)]
+    factor = _factor(sides[0], sides[1], sides[2], allowed)
+    if factor and math.isclose(_factor(apart_all, totals[0], totals[1], allowed) or 0, factor, rel_tol=allowed / 2):
+        # Those that are too small for the factor to show are no exceptions.
+        names += [name for name in rows if name not in names and rows[name][2] * abs(1 - factor) <= 4 * floor]
     return Difference(names, Pair(theirs, ours), apart / max(ours or theirs, 1e-300), whole, Pair(*totals), factor)
 
 

@@ -15,8 +15,8 @@ from typing import NamedTuple
 
 import psutil
 
-WIDTH, LAYERS = 512, 8
-WEIGHTS = 4 * LAYERS * WIDTH * (WIDTH + 1)  # bytes
+LAYERS = 8
+CASES = [(1024, 20), (128, 100), (128, 1000)]  # the layers' width, and the steps
 
 SCRIPT = f"""
 import sys, torch, torch.distributed as dist
@@ -24,13 +24,14 @@ from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler
 dist.init_process_group("gloo")
 torch.manual_seed(0)
-data = torch.randn(64 * 50, {WIDTH})
-layers = (part for _ in range({LAYERS}) for part in (nn.Linear({WIDTH}, {WIDTH}), nn.Tanh(), nn.Dropout(0.1)))
+width, steps = map(int, sys.argv[1:])
+data = torch.randn(64 * 20, width)
+layers = (part for _ in range({LAYERS}) for part in (nn.Linear(width, width), nn.Tanh(), nn.Dropout(0.1)))
 model = nn.parallel.DistributedDataParallel(nn.Sequential(*layers))
 optimizer = torch.optim.AdamW(model.parameters(), 1e-4)
 torch.manual_seed(dist.get_rank())
 loader = DataLoader(data, 64 // dist.get_world_size(), sampler=DistributedSampler(data))
-for epoch in range(int(sys.argv[1]) // 50):
+for epoch in range(steps // 20):
     loader.sampler.set_epoch(epoch)
     for x in loader:
         optimizer.zero_grad()
@@ -63,10 +64,10 @@ def _memory(process: psutil.Process) -> int:
     return total
 
 
-def measure(command: str, ranks: int, steps: int) -> Cost:
+def measure(command: str, ranks: int, width: int, steps: int) -> Cost:
     with tempfile.TemporaryDirectory() as folder:
         (script := Path(folder, "train.py")).write_text(SCRIPT)
-        words = [sys.executable, "-m", "dpaudit", command, f"--ranks={ranks}", str(script), str(steps)]
+        words = [sys.executable, "-m", "dpaudit", command, f"--ranks={ranks}", str(script), str(width), str(steps)]
         before, began, memory, disk = resource.getrusage(resource.RUSAGE_CHILDREN), time.perf_counter(), 0, 0
         with psutil.Popen(words, env={**os.environ, "TMPDIR": folder}, stderr=subprocess.DEVNULL) as job:
             while job.poll() is None:
@@ -78,15 +79,15 @@ def measure(command: str, ranks: int, steps: int) -> Cost:
         return Cost(time.perf_counter() - began, cpu, memory, disk)
 
 
-def main(*lengths: str) -> None:
-    alone = measure("run", 1, 50)
-    print("steps  time/run  CPU time/run  memory beyond two runs  disk   (the last two in copies of the weights)")
-    for steps in map(int, lengths or ("100", "1000")):
-        run, compare = measure("run", 2, steps), measure("compare", 2, steps)
-        memory = (compare.memory - run.memory - alone.memory) / WEIGHTS
+def main() -> None:
+    print("weights MB  steps  time/run  CPU time/run  MB of memory beyond two runs  MB of disk")
+    alone = {width: measure("run", 1, width, 20) for width in dict(CASES)}
+    for width, steps in CASES:
+        run, compare = measure("run", 2, width, steps), measure("compare", 2, width, steps)
+        weights, memory = 4 * LAYERS * width * (width + 1), compare.memory - run.memory - alone[width].memory
         times = f"{compare.seconds / run.seconds:8.2f}  {compare.cpu_seconds / run.cpu_seconds:12.2f}"
-        print(f"{steps:5}  {times}  {memory:22.1f}  {compare.disk / WEIGHTS:4.1f}", flush=True)
+        print(f"{weights / 1e6:10.1f}  {steps:5}  {times}  {memory / 1e6:28.0f}  {compare.disk / 1e6:10.1f}", flush=True)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

@@ -39,7 +39,7 @@ def test_the_shape_of_a_difference_shows_through_rounding(rounding, factors, nam
         for name, by in zip(one, factors, strict=True)
     }
     found = steps.difference(many, one, rounding)
-    assert (found.names, found.factor) == (names, pytest.approx(factor, rel=0.01))
+    assert (found.names, found.factor) == (names, factor and pytest.approx(factor, rel=0.01))
 
 
 def test_a_gradient_that_is_nan_on_one_side_differs():

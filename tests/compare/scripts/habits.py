@@ -1,6 +1,7 @@
 """Ways of writing a distributed script, one for each function. The first argument names it; ``bug`` breaks it."""
 
 import argparse
+import itertools
 import logging
 import os
 import sys
@@ -128,7 +129,8 @@ def padded_sequences():
         ids = nn.utils.rnn.pad_sequence([ids for ids, _ in samples], batch_first=True)
         return {"ids": ids * (torch.rand(ids.shape) > 0.2), "labels": torch.tensor([label for _, label in samples])}
 
-    for batch in DataLoader(data, 4, sampler=DistributedSampler(data), collate_fn=collate):
+    sampled = DataLoader(data, 4, sampler=DistributedSampler(data), collate_fn=collate)
+    for batch in itertools.chain(sampled, DataLoader(data[rank :: dist.get_world_size()], 2, collate_fn=collate)):
         step(optimizer, F.cross_entropy(model(batch["ids"]).sum(1), batch["labels"]))
 
 

@@ -1,0 +1,69 @@
+"""Makes one batch of the ranks', whatever its structure."""
+
+from collections.abc import Sized
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dpaudit.compare import rows
+from dpaudit.compare.rows import Rows
+from dpaudit.core import trees
+from dpaudit.observe.loaders import columns
+
+
+def rows_in(batch: Any) -> int:
+    return next(map(len, columns(batch)), 0)
+
+
+def merged(pieces: list[Any], whole: Any, layout: Rows) -> Any:
+    """One value from the ranks'. ``whole`` has its form, if that is known, but other random values."""
+    first = pieces[0]
+    if isinstance(first, np.ndarray) and first.dtype.kind in "biufc":
+        form = None if whole is None else torch.as_tensor(whole)
+        return merged([torch.as_tensor(piece) for piece in pieces], form, layout).numpy()
+    if isinstance(first, Tensor) and first.ndim:
+        shapes = [piece.shape for piece in pieces]
+        if whole is not None:
+            axis = rows.batch_axis(shapes, whole.shape, layout)
+        else:
+            axes = range(first.ndim)
+            axis = next((at for at in axes if tuple(shape[at] for shape in shapes) == layout.sizes), None)
+        if axis is None and rows.all_equal(pieces):
+            return first if whole is None else whole
+        places = rows.best_positions([shape[axis or 0] for shape in shapes], layout, (), None)
+        return rows.joined(pieces, axis or 0, places, None if axis is None else whole)
+    if isinstance(first, list | tuple | np.ndarray) and _has_samples(pieces, whole, layout):
+        items = [item for piece in pieces for item in piece]
+        items = [items[at] for at in layout.order or range(len(items))]
+        return np.array(items) if isinstance(first, np.ndarray) else type(first)(items)
+    parts, forms = [dict(trees.children(piece)) for piece in pieces], dict(trees.children(whole))
+    if not parts[0]:
+        return first if whole is None else whole
+    return trees.rebuilt(
+        first, {key: merged([part[key] for part in parts], forms.get(key), layout) for key in parts[0]}
+    )
+
+
+def _has_samples(pieces: list[Any], whole: Any, layout: Rows) -> bool:
+    """Whether these lists have an item for each sample, rather than for each field."""
+    if tuple(map(len, pieces)) != layout.sizes or hasattr(pieces[0], "_fields"):
+        return False
+    if isinstance(whole, Sized):
+        return len(whole) != len(pieces[0]) or len(layout.order or ()) == len(whole)
+    return all(len(column) != layout.sizes[0] or column is pieces[0] for column in columns(pieces[0]))
+
+
+def with_guessed_padding(pieces: list[Any]) -> Any:
+    """The form of the global batch, filled with what seems to pad each tensor at its end."""
+    first = pieces[0]
+    if isinstance(first, Tensor) and first.ndim:
+        shape = sum(map(len, pieces)), *map(max, zip(*(piece.shape[1:] for piece in pieces), strict=True))
+        tails = torch.cat([piece.reshape(len(piece), -1)[:, -3:].flatten() for piece in pieces])
+        # Padding is seldom larger than the data: 0, -100, or one of the first tokens.
+        return first.new_full(shape, tails.min().item() if not first.is_floating_point() else 0)
+    parts = [dict(trees.children(piece)) for piece in pieces]
+    if not parts[0] or not columns(first):
+        return first
+    return trees.rebuilt(first, {key: with_guessed_padding([part[key] for part in parts]) for key in parts[0]})

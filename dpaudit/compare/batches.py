@@ -2,7 +2,7 @@
 
 import weakref
 from collections import Counter, deque
-from collections.abc import Hashable, Iterator, Sequence, Sized
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import count, islice
@@ -18,9 +18,9 @@ from dpaudit.compare.feed import Feed, HostRandomness, here
 from dpaudit.compare.joining import merged, rows_in, with_guessed_padding
 from dpaudit.compare.rows import Rows
 from dpaudit.compare.tape import Event, Writer
-from dpaudit.core import numerics, trees
+from dpaudit.core import numerics
 from dpaudit.core.torch_private import ops
-from dpaudit.observe.loaders import LoaderPass, columns, nested_samplers
+from dpaudit.observe.loaders import LoaderPass, nested_samplers
 
 UNJOINABLE = "the ranks' batches have shapes that cannot be joined into one"
 _MISFITS = RuntimeError, KeyError, IndexError, ValueError

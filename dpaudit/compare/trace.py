@@ -107,10 +107,12 @@ class Trace:
         if edits:
             return edits[-1] if factor is not None else edits[0]
         if factor is not None:
+            # Where it deals, a rank's loss rightly becomes N times ours as it is divided by the accumulation count.
+            factors = factor, factor * (self._feed.tape.world if self._feed.deals else 1)
             scaled = None
-            factor *= self._feed.tape.world if self._feed.deals else 1  # a rank's batch then weighs as N of ours
             for number in reversed(self._numbers):
-                if not math.isclose(number.value, factor, rel_tol=0.05):
+                is_equal = math.isclose(number.value, 1, rel_tol=0.01)
+                if (scaled and is_equal) or not any(math.isclose(number.value, one, rel_tol=0.05) for one in factors):
                     break
                 scaled = number
             gains = (number for number in self._numbers if math.isclose(number.gain, factor, rel_tol=0.01))

@@ -86,7 +86,9 @@ def main() -> None:
         run, compare = measure("run", 2, width, steps), measure("compare", 2, width, steps)
         weights, memory = 4 * LAYERS * width * (width + 1), compare.memory - run.memory - alone[width].memory
         times = f"{compare.seconds / run.seconds:8.2f}  {compare.cpu_seconds / run.cpu_seconds:12.2f}"
-        print(f"{weights / 1e6:10.1f}  {steps:5}  {times}  {memory / 1e6:28.0f}  {compare.disk / 1e6:10.1f}", flush=True)
+        print(
+            f"{weights / 1e6:10.1f}  {steps:5}  {times}  {memory / 1e6:28.0f}  {compare.disk / 1e6:10.1f}", flush=True
+        )
 
 
 if __name__ == "__main__":

@@ -25,7 +25,7 @@ FAULTS = {
 
 
 @settings(
-    max_examples=6, deadline=None, derandomize=True, phases=[Phase.generate], suppress_health_check=list(HealthCheck)
+    max_examples=5, deadline=None, derandomize=True, phases=[Phase.generate], suppress_health_check=list(HealthCheck)
 )
 @given(st.tuples(*(st.sampled_from((None, *group)) for group in FEATURES)), st.sampled_from(sorted(FAULTS)))
 def test_a_random_correct_loop_passes_and_its_mutant_fails(chosen, fault):

@@ -130,13 +130,14 @@ def default_stream(index: int) -> Stream:
     return Stream.on(index)
 
 
-class _PassesForItsBase(type(_RealGenerator)):  # type: ignore[misc]
-    def __instancecheck__(cls, instance: Any) -> bool:
-        return (
-            isinstance(instance, cls.__base__)
-            if cls.__module__.startswith("torch")
-            else super().__instancecheck__(instance)
-        )
+def _passing_for(real: type) -> Any:
+    """The metaclass of a subclass that takes this class's place, so that instances of the real one are its own too."""
+
+    class Meta(type(real)):  # type: ignore[misc]
+        def __instancecheck__(cls, instance: Any) -> bool:
+            return isinstance(instance, real) if cls.__base__ is real else super().__instancecheck__(instance)
+
+    return Meta
 
 
 def _gpu_named(device: Any) -> tuple[Machine, int] | None:
@@ -144,7 +145,7 @@ def _gpu_named(device: Any) -> tuple[Machine, int] | None:
     return None if machine is None or (index := machine.index_of(device)) is None else (machine, index)
 
 
-class Generator(_RealGenerator, metaclass=_PassesForItsBase):
+class Generator(_RealGenerator, metaclass=_passing_for(_RealGenerator)):  # type: ignore[metaclass]
     """Takes the place of ``torch.Generator``, and makes real ones for anything but a virtual GPU."""
 
     __module__ = "torch"  # the name that pickles have
@@ -198,7 +199,7 @@ class _DefaultGenerators(Sequence[Any]):
         return _DefaultGenerator(range(len(self))[index]) if active() else self._real[index]
 
 
-class AnyStream(_RealStream, metaclass=_PassesForItsBase):
+class AnyStream(_RealStream, metaclass=_passing_for(_RealStream)):  # type: ignore[metaclass]
     """Takes the place of ``torch.Stream``, where no device means the accelerator."""
 
     __module__ = "torch"
@@ -212,7 +213,7 @@ class AnyStream(_RealStream, metaclass=_PassesForItsBase):
         return torch.cuda.Stream(gpu[1], kwargs.get("priority", 0))
 
 
-class CudaStream(torch.cuda.Stream, metaclass=_PassesForItsBase):
+class CudaStream(torch.cuda.Stream, metaclass=_passing_for(torch.cuda.Stream)):  # type: ignore[metaclass]
     """Takes the place of ``torch.cuda.Stream`` in a build without CUDA."""
 
     __module__ = "torch.cuda"

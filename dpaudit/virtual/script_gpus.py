@@ -107,8 +107,6 @@ class ScriptGpus(VirtualGpus):
             del error  # or it would keep this frame, and the frame it
 
     def refuse(self, what: str) -> Exception:
-        if self.in_forked_worker:  # as when it collates a batch on a GPU
-            self.reject(RuntimeError(_FORKED), rules.forked_worker("the data set"))
         error = super().refuse(what)
         reason = "virtual GPUs cannot emulate it; switch it off for this run, or audit on a machine with a GPU"
         self.refusals.raised(error, NotChecked(what, reason, "inconclusive"))
@@ -125,11 +123,10 @@ class ScriptGpus(VirtualGpus):
         return result
 
     def _refuse_gpu_work(self, func: Any, args: Sequence[Any], result: Any) -> None:
-        """Views need no kernel."""
-        given = [tag_carrier(operand) for operand in tensors_in(args)]
-        for tensor in tensors_in((result,)):
-            if self.tag_of(tensor).index is not None and not any(tag_carrier(tensor) is held for held in given):
-                self.reject(RuntimeError(_FORKED), rules.forked_worker(self.name_of(func)))
+        """A view needs no kernel, but whatever the worker then does with it does."""
+        results = tensors_in((result,))
+        if results and any(self.tag_of(tensor).index is not None for tensor in (*tensors_in(args), *results)):
+            self.reject(RuntimeError(_FORKED), rules.forked_worker(self.name_of(func)))
 
     def replica_source(self, tensor: torch.Tensor) -> torch.Tensor:
         return shortcuts.as_table(tensor) if self.on_cpu else tensor

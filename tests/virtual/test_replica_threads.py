@@ -161,6 +161,7 @@ def test_the_default_device_does_not_reach_replicas_but_the_default_type_does():
     assert torch.ones(1).is_cpu
 
 
+@pytest.mark.skipif(torch.__version__ < "2.5", reason="torch asks for float16 there too")
 def test_a_lone_replica_keeps_the_callers_autocast(watcher):
     with torch.autocast("cuda", torch.bfloat16):
         assert nn.DataParallel(nn.Linear(4, 4).cuda())(torch.randn(1, 4)).dtype == torch.bfloat16

@@ -76,7 +76,7 @@ def test_a_right_reduction_is_no_finding(name):
     "inside, outside, sizes, factor",
     [
         (torch.mean, lambda v: v.sum(), [12], "4"),
-        (torch.mean, lambda v: v.sum() * 65536 / 8, [12], "4"),
+        (torch.mean, lambda v: v.sum() * 65536 / 3, [12], "4"),
         (torch.mean, sum, [12], "4"),
         (lambda v: v.mean().unsqueeze(0), lambda v: v.sum(), [12], "4"),
         (torch.sum, lambda v: v.mean(), [12], "1/4 (0.25)"),
@@ -113,7 +113,8 @@ def test_it_names_the_reducing_line_and_raises_out_of_backward():
 
 def test_other_misuses():
     assert verdicts(step(torch.mean, lambda v: v[0])) == [("error", "gradient-mismatch")]
-    assert verdicts(step(torch.mean, lambda v: v.mean() * GPUS)) == [("warning", "gradient-mismatch")]
+    assert verdicts(step(torch.mean, lambda v: v.mean() * GPUS)) == [("info", "gradient-mismatch")]
+    assert verdicts(step(torch.mean, lambda v: v.sum() / (2 * GPUS))) == [("warning", "gradient-mismatch")]
     assert verdicts(step(torch.norm, lambda v: v.mean())) == [("warning", "scalar-gather")]
 
 
@@ -126,9 +127,10 @@ def test_uneven_chunks_need_their_weights():
     assert verdicts(step(torch.mean, lambda v: (v * v.new_tensor([2, 2, 2, 1])).sum() / 7, [7])) == []
 
 
-def test_backward_on_the_vector_is_explained():
-    with dpaudit.watch(gpus=2) as watcher, pytest.raises(RuntimeError, match="only for scalar outputs"):
-        nn.DataParallel(Loss(torch.mean).cuda())(torch.randn(6, 3)).backward()
+@pytest.mark.parametrize("method", ["backward", "item"])
+def test_taking_the_vector_for_a_scalar_is_explained(method):
+    with pytest.raises(RuntimeError, match=r"(?i)scalar"), dpaudit.watch(gpus=2) as watcher:
+        getattr(nn.DataParallel(Loss(torch.mean).cuda())(torch.randn(6, 3)), method)()
     assert verdicts(watcher.report) == [("error", "scalar-gather")]
 
 

@@ -80,6 +80,7 @@ def passes_attributes_on(net, x):
 
 def sets_both_or_its_own(net, x):
     net.scale = net.module.scale = 2.0
+    net.reset_parameters = net.module.reset_parameters
     net.best_epoch, net.out_features = 3, 2
     net(x)
 
@@ -90,6 +91,11 @@ def loads_at_the_second_try(net, x):
         model.load_state_dict(net.state_dict())
     except RuntimeError:
         model.load_state_dict(net.module.state_dict())
+
+
+def wraps_only_to_load(net, x):
+    nn.DataParallel(model := Scaled().cuda()).load_state_dict(net.state_dict())
+    model(x)
 
 
 def loads_a_part(net, x):
@@ -138,6 +144,7 @@ def test_misuse_is_named_with_its_line(script):
         sets_both_or_its_own,
         loads_at_the_second_try,
         loads_a_part,
+        wraps_only_to_load,
         calls_the_module_first_and_leaves_one_unused,
     ],
 )
@@ -146,10 +153,11 @@ def test_harmless_uses_stay_quiet(script):
     assert not report.findings and not report.not_checked, report
 
 
-def test_a_read_that_the_script_handles_is_info():
+@pytest.mark.parametrize("misuse", [reads, loads_without_the_prefix])
+def test_an_error_that_the_script_handles_is_info(misuse):
     def script(net, x):
-        with suppress(AttributeError):
-            print(net.scale)
+        with suppress(AttributeError, RuntimeError):
+            misuse(net, x)
 
     report = watched(script)
     assert report.ok and [found.rule for found in report.findings] == ["wrapper-misuse"]

@@ -45,6 +45,7 @@ class Mark:
 
     on_gradient: Callable[[Backflow], None]
     on_refusal: Callable[[], None]  # backward was called on it although it is no scalar
+    size: int  # of the tensor
     patience: int = _PATIENCE
 
 
@@ -96,9 +97,10 @@ def _noting_refusal(original: Any) -> Any:
             return original(roots, gradients, *args, **kwargs)
         except RuntimeError:
             if _is_wanted():
-                bare = [root for root, given in zip(roots, gradients, strict=False) if given is None]
-                for _, wanted in _marks(_leaves_first([_edge(root)[0] for root in bare])):
-                    wanted.on_refusal()
+                for root, given in zip(roots, gradients, strict=False):
+                    for _, wanted in _marks(_leaves_first([_edge(root)[0]])) if given is None else ():
+                        if 1 < wanted.size == root.numel():
+                            wanted.on_refusal()
             raise
 
     return fill_gradients

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from math import isclose, isfinite
@@ -22,7 +23,7 @@ from dpaudit.report.records import Finding, Location
 
 __tracebackhide__ = True
 
-_TRIES = 8  # calls that are followed after a comparison: the first may have no backward, or overflow in it
+_TRIES = 32  # calls that are followed after a comparison: the first may overflow, or give the loss no weight
 _CALLERS, _LINES = 4, 200  # where the reducing line is looked for
 _REDUCTIONS: dict[str, Reduction] = {"MeanBackward": "mean", "SumBackward": "sum"}
 
@@ -47,8 +48,9 @@ class _GatheredCall:
 class GatheredLosses:
     """For one model."""
 
-    def __init__(self, session: Session) -> None:
-        self._session = session
+    def __init__(self, session: Session, lifetime: ExitStack) -> None:
+        self._session, self._lifetime = session, lifetime
+        self._latest: Awaited | None = None
         self._unjudged: dict[KeyPath, set[Finding]] = {}
         self._faulty: set[KeyPath] = set()
         self._usual: dict[KeyPath, tuple[Relation, Reduction]] = {}  # as last seen with several replicas
@@ -60,7 +62,22 @@ class GatheredLosses:
             # A loop that reduces rightly in training is trusted to do so in evaluation.
             if path not in self._faulty and (path not in self._usual or gather.is_biased(output)):
                 self._suppose(path, loss_use.unjudged(output, found))
-        return loss_use.without_stacked(found), Awaited(found, outputs, _TRIES if found.compared else 0)
+        awaited = Awaited(found, outputs, _TRIES if found.compared else 0)
+        if outputs and found.call.runner != "emulated":
+            if self._latest is None:
+                self._lifetime.push(self._explain_the_end)
+            self._latest = awaited
+        return loss_use.without_stacked(found), awaited
+
+    def _explain_the_end(self, kind: object, error: BaseException | None, trace: object) -> None:
+        """Whether the script died of the very error that ``item`` raises for one number per replica."""
+        if isinstance(error, Exception) and self._latest and self._latest.outputs:
+            found, output = self._latest.found, next(iter(self._latest.outputs.values()))
+            try:
+                torch.zeros(len(found.rows), device="cpu").item()
+            except Exception as refusal:
+                if repr(refusal) == repr(error):
+                    self._refuse(found, output, "item", frames.location(frames.error_site(error)))
 
     def _suppose(self, path: KeyPath, info: Finding | None) -> None:
         known = self._unjudged.setdefault(path, set())
@@ -81,14 +98,17 @@ class GatheredLosses:
         for path in awaited.outputs.keys() & tensors.keys():
             on_gradient = functools.partial(self._on_gradient, call, awaited.outputs[path])
             on_refusal = functools.partial(self._on_refusal, found, awaited.outputs[path])
-            backflow.mark(tensors[path], backflow.Mark(on_gradient, on_refusal))
+            backflow.mark(tensors[path], backflow.Mark(on_gradient, on_refusal, tensors[path].numel()))
 
     def _on_refusal(self, found: Evidence, output: Output) -> None:
         """Not announced: torch's own error follows."""
         with self._session.guarded(f"the use of {output.path}"):
             if found.call.runner != "emulated":
-                self._session.withdraw(*self._unjudged.pop(output.path, ()))
-                self._session.record([loss_use.refused(output, found, frames.here())])
+                self._refuse(found, output, "backward", frames.here())
+
+    def _refuse(self, found: Evidence, output: Output, method: str, location: Location | None) -> None:
+        self._session.withdraw(*self._unjudged.pop(output.path, ()))
+        self._session.record([loss_use.refused(output, found, method, location)])
 
     def _on_gradient(self, call: _GatheredCall, output: Output, flow: backflow.Backflow) -> None:
         new: list[Finding] = []

@@ -38,6 +38,7 @@ class WrapperUse:
         self._only = None if model is None else weakref.ref(_inner(model))
         self.lifetime = ExitStack()  # ends with `watching`
         self._reads: dict[str, Finding] = {}
+        self._refused_loads: list[Finding] = []
         self._sets: weakref.WeakKeyDictionary[nn.Module, dict[str, Finding]] = weakref.WeakKeyDictionary()
         self._loads: weakref.WeakKeyDictionary[nn.Module, tuple[str, Finding]] = weakref.WeakKeyDictionary()
         self._called: weakref.WeakSet[nn.Module] = weakref.WeakSet()
@@ -69,7 +70,7 @@ class WrapperUse:
             for wrapper in list(self._sets):
                 self._settle_sets(wrapper)
             if not is_cut_short:
-                self._settle_reads()
+                self._settle_errors()
             elif isinstance(error, AttributeError) and error.name not in self._reads:  # as from getattr(model, name)
                 self.missed(error.obj, error.name, frames.location(frames.error_site(error)))
 
@@ -81,8 +82,8 @@ class WrapperUse:
     def called(self, wrapper: Wrapper, module: nn.Module) -> list[Finding]:
         """The findings that are now certain. This runs on every call."""
         self._called.add(module)
-        if self._reads:
-            self._settle_reads()
+        if self._reads or self._refused_loads:
+            self._settle_errors()
         if self._loads:
             self._loads.pop(module, None)  # it runs with those weights, so a later load mends nothing
         if self._uncalled and (bypass := self._uncalled.pop(module, None)):
@@ -97,11 +98,12 @@ class WrapperUse:
         self.session.suppose(found)
         return found
 
-    def _settle_reads(self) -> None:
+    def _settle_errors(self) -> None:
         """The script has gone on, so it handled these errors."""
-        for name in list(self._reads):
-            self.session.withdraw(found := self._reads.pop(name))
-            self.session.suppose(misuse.handled(found))
+        errors = [*self._reads.values(), *self._refused_loads]
+        self._reads, self._refused_loads = {}, []
+        self.session.withdraw(*errors)
+        self.session.suppose(*map(misuse.handled, errors))
 
     def fell_back(self, name: str | None) -> None:
         if name in self._reads:
@@ -123,9 +125,13 @@ class WrapperUse:
         if pairs := misuse.keys_apart_by_wrapper(missing, unexpected):
             found = misuse.unloaded(pairs, type(inner).__name__, raised, frames.here())
             self._loads[inner] = misuse.bare(pairs[0][0]), found
+            self._refused_loads += [found] if raised else []
             return self.session.suppose(found)
         if not raised and inner in self._loads and self._loads[inner][0] not in map(misuse.bare, missing):
-            self.session.withdraw(self._loads.pop(inner)[1])
+            self.session.withdraw(found := self._loads.pop(inner)[1])
+            self._refused_loads = [other for other in self._refused_loads if other != found]
+        if isinstance(model, nn.DataParallel) and inner in self._uncalled:
+            self._uncalled[inner].was_loaded = True
         return []
 
 
@@ -137,6 +143,7 @@ class _Bypass:
         self._session, self._built = session, frames.here()
         self._name, self._devices = type(module).__name__, len(wrapper.device_ids)
         self._found: list[Finding] = []
+        self._wrapper, self.was_loaded = weakref.ref(wrapper), False
         self.parts = weakref.WeakSet([module, *module.children()])
         self._taps = ExitStack()
         weakref.finalize(module, self._taps.close).atexit = False
@@ -146,6 +153,8 @@ class _Bypass:
         self._taps.callback(_bypasses.remove, self)
 
     def ran(self, part: nn.Module) -> None:
+        if self.was_loaded and self._wrapper() is None:  # it was made only to read a checkpoint's keys
+            return
         trains = part.training and torch.is_grad_enabled()
         if self._found and not trains:
             return
@@ -188,7 +197,7 @@ def add_notes(error: BaseException, findings: list[Finding]) -> None:
 
 def _agree(wrapper: Wrapper, name: str) -> bool:
     outer, inner = getattr(wrapper, name, None), getattr(wrapper.module, name, None)
-    return outer is inner or (not callable(outer) and same_values(outer, inner, 0.0))
+    return outer == inner if callable(outer) and callable(inner) else outer is inner or same_values(outer, inner, 0.0)
 
 
 def _inner(model: nn.Module) -> nn.Module:

@@ -83,7 +83,7 @@ class Monitor:
 
     def __init__(self, session: Session, settings: Settings, use: misuse.WrapperUse) -> None:
         self.session, self._use = session, use
-        self._losses = GatheredLosses(session)
+        self._losses = GatheredLosses(session, use.lifetime)
         self._stashes = Stashes(session, use.lifetime)
         self._may_rerun = True  # until a comparison leaves a trace
         self._has_returned = False

@@ -24,6 +24,7 @@ from dpaudit.core import trees
 FIRST_RECHECK = 256  # calls of one kind; further ones follow when the count doubles, or there is time for them
 _TIME_SHARE = 0.002  # for rechecks, and as much for looking at the attributes
 _FEW_SWITCHES = 32
+_LONGEST_TUPLE = 4
 _EVERY_CALL_CHANGES, _OCCASIONAL_CHANGES = 8, 32  # of one switch, each compared; then only every 2**n-th is
 _MOST_CHANGES = 64  # compared for one kind of call
 _WIDEST = 256  # more entries than this are data, such as a vocabulary, and no settings
@@ -119,11 +120,12 @@ def _affordable_again(start: float) -> float:
 
 
 def _plain_arguments(prefix: str, entries: Any, found: dict[str, object], depth: int = 0) -> None:
-    """Lists are left out: they hold one entry per sample."""
+    """Lists and long tuples are left out: they hold one entry per sample."""
     for key, value in entries:
         if hasattr(value, "__torch_function__"):
             continue
-        if isinstance(value, _PLAIN):
+        is_short_tuple = type(value) is tuple and len(value) <= _LONGEST_TUPLE
+        if isinstance(value, _PLAIN) or (is_short_tuple and all(isinstance(item, _PLAIN) for item in value)):
             found[f"{prefix}[{key!r}]"] = value
         elif depth < 2 and (settings := _settings(value)):
             _plain_arguments(f"{prefix}[{key!r}]", settings.items(), found, depth + 1)

@@ -3,7 +3,6 @@
 One call cannot show that it does not, so the finding stands until the next call comes with no read in between.
 """
 
-import functools
 import sys
 import weakref
 from contextlib import ExitStack
@@ -60,8 +59,9 @@ class Stashes:
             _watching.append(self)
             self._lifetime.callback(_watching.remove, self)
         self._stashes.setdefault(owner, {})[name] = _Stash(finding)
-        noted = functools.partial(_Noted, name)
-        self._lifetime.enter_context(patched([Patch(type(owner), name, noted, is_class=True, is_new=True)]))
+        self._lifetime.enter_context(
+            patched([Patch(type(owner), name, lambda _: _Noted(name), is_class=True, is_new=True)])
+        )
 
     def call_begins(self) -> None:
         self._is_in_call = True
@@ -74,7 +74,7 @@ class Stashes:
 
     def call_ends(self) -> None:
         self._is_in_call = False
-        for stashes in self._stashes.values() if self._stashes else ():
+        for stashes in self._stashes.values():
             for stash in stashes.values():
                 stash.is_stale = True
 
@@ -113,7 +113,7 @@ def _is_script(frame: FrameType) -> bool:
 class _Noted:
     """Stands in the class for an attribute of its instances, which keep it in their dicts as before."""
 
-    def __init__(self, name: str, original: object) -> None:
+    def __init__(self, name: str) -> None:
         self._name = name
 
     def __get__(self, owner: Any, kind: type | None = None) -> Any:

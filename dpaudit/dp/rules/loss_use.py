@@ -94,11 +94,11 @@ def unjudged(output: Output, found: Evidence) -> Finding | None:
     return replace(base, severity="info", notes=(*notes, why), help=advice)
 
 
-def refused(output: Output, found: Evidence, location: Location | None) -> Finding:
+def refused(output: Output, found: Evidence, method: str, location: Location | None) -> Finding:
     base = _by_values(output, found)
     return finding(
         "scalar-gather",
-        f"backward is called on {output.path}, which comes back once per replica and is no scalar",
+        f"{method} is called on {output.path}, which comes back once per replica and is no scalar",
         severity="error",
         path=str(output.path),
         location=location,
@@ -118,7 +118,7 @@ def judged(output: Output, found: Evidence, use: LossUse) -> Finding | None:
             return _by_values(output, found) if gather.is_biased(output) else unjudged(output, found)
         use = replace(use, weights=(1.0,) * len(use.rows), is_whole_loss=False)
     scaled = _wrong_scale(output, found, use) if output.relation not in ("max", "min", "reduced") else None
-    return scaled if scaled and scaled.severity == "error" else _wrong_weights(output, found, use) or scaled
+    return scaled if scaled and scaled.severity != "info" else _wrong_weights(output, found, use) or scaled
 
 
 def _by_values(output: Output, found: Evidence) -> Finding | None:
@@ -186,7 +186,7 @@ def _wrong_scale(output: Output, found: Evidence, use: LossUse) -> Finding | Non
             why = (
                 f"the whole loss is then multiplied by {devices}: right if that is a constant, wrong if it counts GPUs"
             )
-            return off_by(devices, "devices", why, severity="warning")
+            return off_by(devices, "devices", why, severity="info")
         return None
     # The sum in place of the mean is `ran` times too large, and the mean in place of the sum as much too small.
     power = 1 if use.reduction == "sum" else -1
@@ -205,6 +205,9 @@ def _wrong_scale(output: Output, found: Evidence, use: LossUse) -> Finding | Non
     if scales_by((chunk := sum(use.rows) / ran) ** power):
         why = f"{taken} and scales by {chunk:g}: right if that is the batch size of one GPU, wrong if it is a constant"
         return off_by(excess, use.reduction, why, severity="info")
+    if power > 0 and any(factor < 1 and use.equals(round(1 / factor / ran) * ran * factor, 1) for factor in factors):
+        why = f"{taken} and divides by a multiple of {ran}: right only if the number of GPUs is part of that divisor"
+        return off_by(excess, use.reduction, why, severity="warning")
     return off_by(excess, use.reduction, f"{taken}, over {ran} replicas")
 
 

@@ -23,8 +23,8 @@ def read_on_wrapper(name: str, model: str, location: Location | None) -> Finding
     )
 
 
-def handled(read: Finding) -> Finding:
-    return replace(read, severity="info", notes=(*read.notes, "the script caught that and went on"))
+def handled(error: Finding) -> Finding:
+    return replace(error, severity="info", notes=(*error.notes, "the script caught that and went on"))
 
 
 def set_on_wrapper(name: str, model: str, location: Location | None) -> Finding:

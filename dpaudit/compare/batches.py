@@ -233,8 +233,8 @@ class Batches:
         replayed.batches += 1
         pieces, indices = [event.value[0] for event in events], [event.facts.indices for event in events]
         with ops.unobserved():
-            if all(numerics.same_values(piece, pieces[0], 0) for piece in pieces[1:]):
-                del pieces[1:], indices[1:]  # the loader is not sharded
+            kept = _without_copies(pieces)
+            pieces, indices = [pieces[at] for at in kept], [indices[at] for at in kept]
             sizes = [len(own) if own else rows_in(piece) for own, piece in zip(indices, pieces, strict=True)]
         known = replayed.shares_dataset and all(indices) and (len(pieces) == 1 or indices[0] != indices[1])
         flat = [index for own in indices for index in own] if known else []
@@ -303,3 +303,12 @@ class Batches:
                 return merged(pieces, with_guessed_padding(pieces), layout)
         self._feed.rows = Rows()
         return pieces[0] if whole is None else whole
+
+
+def _without_copies(pieces: list[Any]) -> list[int]:
+    """The positions of the distinct batches, if equally many ranks got each: all, or a tensor-parallel group."""
+    firsts = Counter(
+        next(at for at, other in enumerate(pieces) if other is piece or numerics.same_values(piece, other, 0))
+        for piece in pieces
+    )
+    return list(firsts) if len(set(firsts.values())) == 1 else list(range(len(pieces)))

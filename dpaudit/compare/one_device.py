@@ -59,6 +59,10 @@ def _new_group(original: Any) -> Any:
     return lambda ranks=None, *args, **kwargs: original(None if ranks is None else [0], *args, **kwargs)
 
 
+def _mesh_of_ones(original: Any) -> Any:
+    return lambda device_type, mesh_shape, **kwargs: original(device_type, (1,) * len(mesh_shape), **kwargs)
+
+
 class _Joined:
     """For the context of processes that have ended."""
 
@@ -133,6 +137,8 @@ def _rows(evidence: Evidence) -> Iterator[Row]:
     for module in ("torch.distributed", "torch.distributed.distributed_c10d"):
         yield module, "init_process_group", partial(_alone, evidence)
         yield module, "new_group", _new_group
+    for module in ("torch.distributed", "torch.distributed.device_mesh", "torch.distributed.tensor"):
+        yield module, "init_device_mesh", _mesh_of_ones
     for module in ("torch.multiprocessing", "torch.multiprocessing.spawn"):
         yield module, "start_processes", _one_process
     yield "torch.distributed.launcher.api", "elastic_launch.__init__", _one_worker

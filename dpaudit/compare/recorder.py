@@ -2,7 +2,7 @@
 
 import os
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from itertools import chain
 from typing import Any
@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from dpaudit.api.session import Session
-from dpaudit.compare import draws, entries, figures, steps, trace, weights
+from dpaudit.compare import draws, entries, figures, shards, steps, trace, weights
 from dpaudit.compare.batches import RecordedPasses
 from dpaudit.compare.feed import HostRandomness, here
 from dpaudit.compare.folder import Folder
@@ -25,6 +25,7 @@ from dpaudit.compare.tape import Writer
 from dpaudit.core import guard, taps
 from dpaudit.core.patches import Patch, patched
 from dpaudit.core.torch_private import distributed as private
+from dpaudit.core.torch_private import sharding
 from dpaudit.observe.loaders import LoaderPass
 
 __tracebackhide__ = True
@@ -74,16 +75,19 @@ class Recorder(Run):
         self._shared_draws = 0
 
     def _send_state(self, tensors: weights.Tensors) -> None:
-        values = weights.read(tensors)
+        whole = {name: tensor for name, tensor in tensors.items() if not sharding.is_sharded(tensor)}
+        norms, changed = self.models.changed(weights.read(whole)) if self._has_the_weights else ({}, [])
+        # One rank cannot tell whether another's shard has changed.
+        sent = {name: tensors[name] for name in (*changed, *tensors.keys() - whole.keys())}
+        self._tape.add("state", norms, shards.for_tape(sent, self._has_the_weights))
+
+    def _send_weights(self, key: Hashable, tensors: weights.Tensors) -> None:
         if self._has_the_weights:
-            norms, changed = self.models.changed(values)
-            self._tape.add("state", norms, {name: values[name] for name in changed})
+            self.models.changed(weights.read(tensors))
+        self._tape.add(key, value=shards.for_tape(tensors, self._has_the_weights))
 
     def found_model(self, name: str) -> None:
-        values = weights.read(self.models.tensors(name))
-        if self._has_the_weights:
-            self.models.changed(values)
-            self._tape.add(("model", name), value=values)
+        self._send_weights(("model", name), self.models.tensors(name))
 
     def _moved_token(self) -> int | None:
         token = None if self._token is None else HostRandomness().token
@@ -122,19 +126,17 @@ class Recorder(Run):
         tensors = self.models.tensors()
         self._send_state(tensors)
         self._trained = self.models.trained(optimizer, tensors)
-        facts, gradients = self.facts, weights.gradients(self._trained)
+        facts = self.facts
         facts.trained, facts.settings, facts.token = (
             tuple(self._trained),
             steps.settings_of(optimizer),
             self._moved_token(),
         )
-        self._tape.add("step", facts, gradients if self._has_the_weights else None)
+        self._tape.add("step", facts, shards.for_tape(self._trained, self._has_the_weights, gradients=True))
 
     def after_step(self, optimizer: Optimizer) -> None:
-        values, self._trained = weights.read(self._trained), {}
-        if self._has_the_weights:
-            self.models.changed(values)
-            self._tape.add("weights", value=values)
+        self._send_weights("weights", self._trained)
+        self._trained = {}
         self._close_window()
 
     def _shadowed(self, *unused: Any) -> None:

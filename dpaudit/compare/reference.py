@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from dpaudit.api.session import Session
-from dpaudit.compare import entries, figures, one_device, steps, trace, weights
+from dpaudit.compare import entries, figures, one_device, shards, steps, trace, weights
 from dpaudit.compare.batches import Batches
 from dpaudit.compare.draws import Draws
 from dpaudit.compare.evidence import CHANCE, LoadGap, Pair
@@ -75,8 +75,7 @@ class Reference(Run):
 
     def found_model(self, name: str) -> None:
         tensors = self.models.tensors(name)
-        for event in self._feed.tape.take(("model", name))[:1]:
-            weights.write(tensors, event.value)
+        weights.write(tensors, shards.joined(self._feed.tape.take(("model", name)), tensors))
         self._rungs.watch(tensors)
 
     @property

@@ -8,7 +8,7 @@ from statistics import fmean
 from torch import Tensor
 from torch.optim import Optimizer
 
-from dpaudit.compare import steps, weights
+from dpaudit.compare import shards, steps, weights
 from dpaudit.compare.evidence import CHANCE, GradientGap, Pair, SettingGap, TensorGap, TrainedGap, note
 from dpaudit.compare.feed import Feed, HostRandomness, here
 from dpaudit.compare.steps import StepFacts
@@ -45,7 +45,8 @@ class Rungs:
         """Whatever has changed since the last step, on either side. The reference then takes the ranks' values."""
         if not (events := self._feed.tape.take("state")):
             return
-        sent, their_norms, own = events[0].value, events[0].facts, weights.read(tensors)
+        sent, own = shards.joined(events, tensors), weights.read(tensors)
+        their_norms = weights.norms(sent) | next((event.facts for event in events if event.facts), {})
         allowed, own_norms = steps.tolerance(rounding), weights.norms(own)
         found: dict[str, float | None] = {}
         for name in [name for name in own if name in their_norms and name not in self._models.statistics]:
@@ -85,7 +86,7 @@ class Rungs:
         self._trained = self._models.trained(optimizer, tensors)
         if not self._train_the_same(ranks[0].trained):
             return False
-        theirs = next(event for event in events if event.offset is not None).value
+        theirs = shards.joined(events, self._trained)
         loss = Pair(fmean(facts.loss for facts in ranks), own.loss)
         norms, differs = self._compare_gradients(theirs, loss, own, ranks, trace)
         weights.write_gradients(self._trained, theirs)
@@ -184,7 +185,7 @@ class Rungs:
 
     def after_step(self) -> None:
         self._settings.close()
-        theirs, own = self._feed.tape.take("weights")[0].value, weights.read(self._trained)
+        theirs, own = shards.joined(self._feed.tape.take("weights"), self._trained), weights.read(self._trained)
         with ops.unobserved():
             moved = [
                 name

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from dpaudit.core.torch_private import compare as private
 from dpaudit.core.torch_private import distributed as private_distributed
-from dpaudit.core.torch_private import ops
+from dpaudit.core.torch_private import ops, sharding
 
 Tensors = Mapping[str, Tensor]
 
@@ -22,9 +22,9 @@ def on_host(tensor: Tensor) -> Tensor:
 
 
 def read(tensors: Tensors) -> dict[str, Tensor]:
-    """Their whole values, not copied. Every rank calls this at the same points."""
+    """This process's values, not copied."""
     with ops.unobserved():
-        return {name: tensor.detach() for name, tensor in tensors.items()}
+        return {name: sharding.local_part(tensor).detach() for name, tensor in tensors.items()}
 
 
 def write(tensors: Tensors, values: Tensors) -> None:
@@ -32,7 +32,7 @@ def write(tensors: Tensors, values: Tensors) -> None:
         for name, value in values.items():
             if name in tensors and tensors[name].shape == value.shape:
                 with torch.inference_mode(tensors[name].is_inference()):
-                    tensors[name].data.copy_(value)
+                    sharding.local_part(tensors[name]).data.copy_(value)
 
 
 def gradients(parameters: Tensors) -> dict[str, Tensor]:
@@ -45,8 +45,8 @@ def write_gradients(parameters: Tensors, values: Tensors) -> None:
         for name, parameter in parameters.items():
             value, own = values.get(name), parameter.grad
             if value is not None and own is not None and value.layout == own.layout == torch.strided:
-                own.data.copy_(value)
-            else:
+                sharding.local_part(own).data.copy_(value)
+            elif value is None or not sharding.is_sharded(parameter):
                 parameter.grad = None if value is None else value.to(parameter.device)
 
 
@@ -63,7 +63,10 @@ def _dense(tensors: Tensors) -> Iterator[Tensor]:
 def unwrapped(module: nn.Module) -> nn.Module:
     while True:
         is_parallel = isinstance(module, nn.DataParallel | DistributedDataParallel)
-        if (inner := private.submodules(module).get("module" if is_parallel else private.COMPILED)) is None:
+        children = private.submodules(module)
+        if (
+            inner := children.get("module" if is_parallel else private.COMPILED, children.get(sharding.FSDP1_CHILD))
+        ) is None:
             return module
         module = inner
 

@@ -115,6 +115,8 @@ class _Observer:
     def __init__(self, listener: LoaderListener) -> None:
         self._listener = listener
         self._passes: weakref.WeakKeyDictionary[Any, LoaderPass] = weakref.WeakKeyDictionary()
+        # `for batch in DataLoader(...)` lets go of the loader before its first batch.
+        self._loaders: weakref.WeakKeyDictionary[Any, DataLoader[Any]] = weakref.WeakKeyDictionary()
 
     def _reading(self, iterator: Any) -> LoaderPass | None:
         if get_worker_info() is not None:  # a worker's dataset has a loader of its own
@@ -130,7 +132,10 @@ class _Observer:
         """Persistent workers keep one iterator for every epoch, and reset it."""
         if earlier := self._passes.get(iterator):
             earlier.replaced = True
-        loader_pass = self._passes[iterator] = LoaderPass(iterator, args[0] if args else kwargs["loader"])
+        loader = args[0] if args else kwargs["loader"]
+        if not loader.persistent_workers:  # such a loader holds its iterator, and neither would ever go
+            self._loaders[iterator] = loader
+        loader_pass = self._passes[iterator] = LoaderPass(iterator, loader)
         with loader_pass.noting_shuffles():
             method(*args, **kwargs)
 

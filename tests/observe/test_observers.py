@@ -44,6 +44,12 @@ def test_a_pass_knows_its_last_batch_and_ends_with_it(size, batch_size, drop_las
     assert (seen.last_sizes, seen.passes[0].loader) == ([len(batch)], loader)
 
 
+def test_a_loader_lives_as_long_as_its_pass():
+    with observing_loaders(seen := Passes()):
+        sizes = [seen.passes[0].loader.batch_size for _ in DataLoader(range(4), 2)]
+        assert (sizes, seen.passes[0].loader) == ([2, 2], None)
+
+
 class Ordered(list):
     def __init__(self, arrange):
         super().__init__(range(8))

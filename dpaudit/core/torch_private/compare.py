@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from dpaudit.core.torch_private import common
+from dpaudit.core.torch_private import common, sharding
 
 COMPILED = "_orig_mod"  # where torch.compile's wrapper keeps the model
 
@@ -30,4 +30,4 @@ def own_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
 
 
 def class_name(module: nn.Module) -> str:
-    return getattr(module, "original_name", None) or type(module).__name__
+    return getattr(module, "original_name", None) or sharding.class_name(module)

@@ -1,0 +1,74 @@
+"""Whole tensors from sharded ones. Each rank puts its own shard on the tape, so no collective is needed."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from dpaudit.compare.tape import Event
+from dpaudit.compare.weights import Tensors
+from dpaudit.core.torch_private import ops, sharding
+
+
+class Shard(NamedTuple):
+    values: Tensor
+    offsets: tuple[int, ...] | None  # None: the ranks' shards follow each other in the flattened tensor
+    weight: float | None = None  # in the sum of the ranks' values, if each has only a part of every element
+
+
+def for_tape(tensors: Tensors, is_first: bool, *, gradients: bool = False) -> dict[str, Any]:
+    """This rank's shards of the tensors or of their gradients, and on the first rank also what is not sharded."""
+    found: dict[str, Any] = {}
+    with ops.unobserved():
+        for name, tensor in tensors.items():
+            if (value := tensor.grad if gradients else tensor) is None:
+                continue
+            local = sharding.local_part(value).detach()
+            if sharding.is_dtensor(value):
+                found[name] = Shard(local, sharding.offsets(value), _weight(value))
+            elif sharding.is_flat(tensor):
+                found[name] = Shard(local, None)
+            elif is_first:
+                found[name] = local
+    return found
+
+
+def _weight(dtensor: Any) -> float | None:
+    axes = list(zip(dtensor.placements, dtensor.device_mesh.shape, strict=True))
+    if not any(placement.is_partial() for placement, _ in axes):
+        return None
+    averaged = (
+        size for placement, size in axes if placement.is_replicate() or getattr(placement, "reduce_op", "") == "avg"
+    )
+    return 1 / math.prod(averaged)
+
+
+def joined(events: Sequence[Event], own: Tensors) -> dict[str, Tensor]:
+    """The ranks' tensors, with the sharded ones in the shapes of the reference's ``own``.
+
+    One is left out if a shard of it is missing: as a script ends, one rank may have let go of its model already.
+    """
+    parts: dict[str, list[Any]] = {}
+    for event in events:
+        for name, value in event.value.items():
+            parts.setdefault(name, []).append(value)
+    with ops.unobserved():
+        found = {name: shards[0] for name, shards in parts.items() if not isinstance(shards[0], Shard)}
+        wholes = {name: _whole(parts[name], own[name].shape) for name in parts if name in own and name not in found}
+    return found | {name: whole for name, whole in wholes.items() if whole is not None}
+
+
+def _whole(shards: list[Shard], shape: torch.Size) -> Tensor | None:
+    if shards[0].offsets is None:  # padding and further copies come last
+        flat = torch.cat([shard.values.flatten() for shard in shards])[: shape.numel()]
+        return flat.view(shape) if len(flat) == shape.numel() else None
+    shards = [shard for shard in shards if shard.values.numel()]
+    if not shards or sum({shard.offsets: shard.values.numel() for shard in shards}.values()) != shape.numel():
+        return None
+    whole = shards[0].values.new_zeros(shape)
+    for values, offsets, weight in reversed(shards):  # so that the first rank's copy counts
+        place = whole[tuple(slice(at, at + size) for at, size in zip(offsets or (), values.shape, strict=True))]
+        place.copy_(values) if weight is None else place.add_(values, alpha=weight)
+    return whole

@@ -67,6 +67,7 @@ def job_options(parser: argparse.ArgumentParser) -> None:
     add("-m", dest="module", action="store_true", help="SCRIPT is a module's name, as with python -m")
     add("--gpus", type=_devices, metavar="N", help="give the script N virtual GPUs")
     add("--ranks", type=_devices, metavar="N", help="start N processes on this machine, as torchrun would")
+    add("--quick", action="store_true", help="two epochs of each loader's first two and last batches; writes no file")
     add("--steps", type=_positive, metavar="N", help="end the script after N audited calls")
     add("--check-ops", action="store_true", help="check indices and values before each risky operation")
     add("-v", "--verbose", action="store_true", help="print the whole report, with every table of shapes")

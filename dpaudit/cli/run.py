@@ -10,18 +10,18 @@ from importlib.util import find_spec
 from dpaudit.api.options import Ignore
 from dpaudit.cli import output
 from dpaudit.cli.output import ExitStatus, UsageError
+from dpaudit.cli.progress import Progress
 from dpaudit.processes.plan import Plan, Script
 from dpaudit.processes.script import search_first
-from dpaudit.processes.supervisor import Outcome, run_job
-from dpaudit.report import wording
+from dpaudit.processes.supervisor import run_job
 from dpaudit.report.records import Call, NotChecked
 from dpaudit.report.report import Report
 
 
 def main(args: Namespace) -> ExitStatus:
-    outcome = run_job(
-        script_of(args), plan_of(args), ranks=args.ranks, flags=python_flags(), on_progress=Progress(args)
-    )
+    script, plan = script_of(args), replace(plan_of(args), private_files=args.quick)
+    with Progress(args) as progress:
+        outcome = run_job(script, plan, ranks=args.ranks, flags=python_flags(), on_progress=progress)
     status = ExitStatus.SCRIPT_FAILED if outcome.failed else ExitStatus.OK
     if not outcome.reports:
         return status
@@ -58,32 +58,13 @@ def _hint_for(command: str) -> str:
 
 
 def plan_of(args: Namespace) -> Plan:
-    return Plan(args.gpus, args.check_ops, args.steps, Ignore(args.ignore))
+    return Plan(args.gpus, args.check_ops, args.steps, Ignore(args.ignore), quick=args.quick)
 
 
 def python_flags() -> list[str]:
     """Those of ``python -u -m dpaudit``, but for the ones that would keep dpaudit out of the script's process."""
     before = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv) + 1]
     return [flag for flag in before[:-2] if flag not in ("-I", "-E")] if before[-2:] == ["-m", "dpaudit"] else []
-
-
-class Progress:
-    """Keeps the JSON file up to date, and names what has been found: a long run may then be stopped."""
-
-    def __init__(self, args: Namespace) -> None:
-        self._path = args.json
-        self._shown: set[str] = set()
-
-    def __call__(self, outcome: Outcome) -> None:
-        if not outcome.reports:
-            return
-        if self._path and (self._path.is_file() or not self._path.exists()):
-            with suppress(UsageError):  # a full disk must not end the training; the last write tells
-                output.write(self._path, outcome.report.to_json() + "\n")
-        found = {finding.rule for finding in outcome.report.findings if finding.severity != "info"}
-        if found - self._shown and sys.stderr.isatty():
-            print(f"dpaudit has found {wording.listing(sorted(found))}; Ctrl-C prints the report", file=sys.stderr)
-        self._shown = found
 
 
 def _without_calls(report: Report, args: Namespace) -> Report:

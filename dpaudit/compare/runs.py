@@ -113,7 +113,7 @@ class Comparison:
                 with open(log := view / "errors", "wb") as errors:
                     outcome = run_job(
                         script,
-                        Plan(self.plan.gpus and 1, audits=False, extras=(extra,)),
+                        Plan(self.plan.gpus and 1, audits=False, extras=(extra,), quick=self.plan.quick, is_paced=True),
                         ranks=self.ranks and 1,
                         env=environment,
                         flags=self.flags,

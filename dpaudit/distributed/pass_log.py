@@ -192,7 +192,7 @@ class PassLog:
             self.facts,
             batch_size=self._batch_size,
             batches=self.batches,
-            samples=self._samples,
+            samples=self._samples + self.loader_pass.skipped,
             shuffles=self.loader_pass.shuffled,
             ended=self.loader_pass.used_up or not self.is_open,
             complete=self.loader_pass.used_up and not self._skipped,

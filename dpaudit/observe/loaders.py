@@ -29,6 +29,8 @@ _PERMUTING: list[tuple[Any, str]] = [
 # In a stream these may be making up the samples themselves.
 _CHOOSING = [(torch, "randint"), (torch, "multinomial"), (random, "sample"), (np.random, "default_rng")]
 
+_skipped: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # samples, by iterator, for all observers
+
 
 class LoaderPass:
     """One pass over a loader. It keeps neither the loader nor its iterator alive."""
@@ -39,6 +41,7 @@ class LoaderPass:
         self.batches = 0 if loader is not None else private.loader_parts(iterator)[3]  # loaded so far
         self.shuffled = False  # random numbers were drawn for its order; known from the first batch on
         self.stopped = False  # by StopIteration
+        self.skipped = 0  # samples that a listener has passed over
         self.began = self.replaced = False
         self.is_stream = isinstance(self.dataset if loader is None else loader.dataset, IterableDataset)
 
@@ -82,6 +85,15 @@ class LoaderPass:
     def is_open(self) -> bool:
         """Whether the script may still be in its loop, if only on the last batch."""
         return not (self.stopped or self.replaced) and self._iterator() is not None
+
+    def skip(self, indices: Any, batches: int) -> Any:
+        """In ``drew``: pass over these indices and more, without loading them, and return those ``batches`` later."""
+        iterator, samples = self._iterator(), 0
+        for later in islice(private.undrawn_indices(iterator), batches):
+            samples += length_of(indices) or 1
+            indices = later
+        _skipped[iterator] = samples
+        return indices
 
     def noting_shuffles(self) -> AbstractContextManager[None]:
         def noting(original: Any) -> Any:
@@ -132,6 +144,7 @@ class _Observer:
         """Persistent workers keep one iterator for every epoch, and reset it."""
         if earlier := self._passes.get(iterator):
             earlier.replaced = True
+        _skipped.pop(iterator, None)
         loader = args[0] if args else kwargs["loader"]
         if not loader.persistent_workers:  # such a loader holds its iterator, and neither would ever go
             self._loaders[iterator] = loader
@@ -144,6 +157,7 @@ class _Observer:
             return method()
         with loader_pass.noting_shuffles():
             indices = method()
+        loader_pass.skipped = _skipped.get(iterator, 0)
         return self._listener.drew(loader_pass, indices)
 
     def load(self, method: Any, iterator: Any, args: Any, kwargs: Any) -> Any:

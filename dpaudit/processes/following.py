@@ -4,22 +4,26 @@ A new interpreter finds them through its environment (see startup/sitecustomize.
 """
 
 import atexit
+import dis
 import functools
 import inspect
 import itertools
 import os
 import subprocess
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from multiprocessing import spawn
+from types import FrameType
 from typing import Any
 
 import torch.distributed as dist
 
 from dpaudit.api.audits import auditing
 from dpaudit.api.session import Session
+from dpaudit.compare import files
 from dpaudit.core import frames
 from dpaudit.core.patches import Patch, Shared, patched
 from dpaudit.core.torch_private import distributed as private
@@ -27,6 +31,7 @@ from dpaudit.processes import merging
 from dpaudit.processes.folder import JOBS, JobFolder, carrying
 from dpaudit.processes.member import Member
 from dpaudit.processes.plan import Plan
+from dpaudit.processes.quick import shortened
 from dpaudit.report.records import Finding
 
 _POPEN = inspect.signature(subprocess.Popen.__init__)
@@ -73,13 +78,23 @@ def join(path: str, at_exit: Callable[[Callable[[], None]], object] = atexit.reg
     plan, session, contexts = folder.plan(), Session(), ExitStack()
     session.ignore = plan.ignore
     with session.guarded("a child process"):
+        if plan.private_files:
+            contexts.enter_context(files.private_view(folder.path, files.shared_places(folder.path)))
+        if plan.quick:
+            contexts.enter_context(shortened(session, ends=not plan.is_paced))
         contexts.enter_context(auditing(session, plan))
         for extra in plan.extras:
             contexts.enter_context(extra(session))
     member = Member(folder, session, plan.steps, contexts)
     contexts.enter_context(_carried(_Watch(folder, session, member)))
-    at_exit(lambda: _leave(getattr(sys, "last_value", _exit_cause)))
+    *_, program = frames.outwards(sys._current_frames().get(threading.main_thread().ident or 0))
+    at_exit(lambda: _leave(None if _has_returned(program) else getattr(sys, "last_value", _exit_cause)))
     member.appear()
+
+
+def _has_returned(frame: FrameType) -> bool:
+    """If the program's outermost frame has, the script caught whatever it raised, a ``sys.exit`` included."""
+    return dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN")
 
 
 def _members() -> list[Member]:
@@ -213,6 +228,17 @@ def _exiting_at_once(original: Any) -> Any:
     return exit
 
 
+def _meeting(original: Any) -> Any:
+    """A rank that waits for the others must be seen, with how many they are."""
+
+    def rendezvous(url: str, rank: int = -1, world_size: int = -1, **kwargs: Any) -> Any:
+        for member in _members():
+            member.appear((rank, world_size) if min(rank, world_size) >= 0 else None)
+        return original(url, rank, world_size, **kwargs)
+
+    return rendezvous
+
+
 def _grouping(original: Any) -> Any:
     def set_default_group(group: Any) -> None:
         original(group)
@@ -228,6 +254,7 @@ def _all_patches() -> Iterator[Patch]:
     yield Patch(sys, "exit", _exiting)
     yield Patch(os, "_exit", _exiting_at_once)
     if dist.is_available():
+        yield Patch(*private.RENDEZVOUS, _meeting)
         yield Patch(*private.SET_DEFAULT_GROUP, _grouping)
 
 

@@ -39,7 +39,8 @@ class Member:
         session.on_call.append(self._count_call)
         job.keep_to_reporter(session)
 
-    def appear(self) -> None:
+    def appear(self, group: tuple[int, int] | None = None) -> None:
+        self._group = group or self._group
         with self._writing:
             if self.vigil is None:
                 self.folder.enrol(self._state.name)
@@ -47,9 +48,8 @@ class Member:
         self._save()
 
     def take_part(self, group: tuple[int, int] | None = None) -> None:
-        self._group = group or self._group
         was_active, self._state = self._state.is_active, replace(self._state, is_active=True)
-        self.appear()
+        self.appear(group)
         if self.vigil and not was_active:
             self.vigil.hold_signals()
 

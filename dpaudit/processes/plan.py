@@ -20,6 +20,9 @@ class Plan:
     ignore: Ignore = field(default_factory=Ignore)
     audits: bool = True  # False leaves the virtual GPUs and the extras
     extras: tuple[Extra, ...] = ()
+    quick: bool = False  # two short epochs
+    is_paced: bool = False  # by another job, so `quick` shortens its passes but does not end it
+    private_files: bool = False  # what the job writes goes to its temporary folder
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from dpaudit.report.records import NotChecked
 from dpaudit.report.report import Report
 
 # In seconds.
-POLL, RECOUNT = 0.05, 30.0
+POLL = 0.05
 LATE_START, LATE_WORK = 1.0, 3.0  # that a child gets, after the script's end, to import torch and then to use it
 
 
@@ -53,6 +53,9 @@ def run_job(
     if is_rehearsal and (ranks or "WORLD_SIZE" not in environment):
         environment = {**_on_loopback(), **environment}
     with JobFolder.made_for(plan, supervised=True) as folder:
+        if plan.private_files:  # temporary files stay real, as compiled code opens many of them
+            (temporary := folder.path / "tmp").mkdir()
+            environment["TMPDIR"] = str(temporary)
         if ranks:
             environment = {**({"OMP_NUM_THREADS": "1"} if ranks > 1 else {}), **environment}  # torchrun's default
             words = ["-u", "-m", "dpaudit.processes.ranks", str(folder.path), str(ranks), *script.words]
@@ -82,7 +85,6 @@ class _Job:
         """Only a rehearsal, with virtual GPUs or our own ranks, is ever ended by us."""
         self._folder, self._plan, self._is_rehearsal = folder, plan, is_rehearsal
         self._on_progress, self._stop = on_progress, stop
-        self._told: object = None
         self._states: list[State] = []
         self._results: object = None
         self._report = Report()
@@ -116,14 +118,10 @@ class _Job:
         results = [(state.results, state.reports, state.has_ended) for state in self._states]
         if results != self._results:
             self._results, self._report = results, self._merged().report()
-        # Counts of calls change all the time, and are not worth a write to the user's disk each.
-        report = self._report
-        news = report.findings, report.not_checked, len(report.calls), self._reports(), time.monotonic() // RECOUNT
-        if self._on_progress and news != self._told:
-            self._told = news
-            running = NotChecked(REST, "it was still running when this was written", "inconclusive")
-            report = replace(report, not_checked=(*report.not_checked, running))
-            self._on_progress(Outcome(report, reports=self._reports()))
+            if self._on_progress:
+                running = NotChecked(REST, "it was still running when this was written", "inconclusive")
+                report = replace(self._report, not_checked=(*self._report.not_checked, running))
+                self._on_progress(Outcome(report, reports=self._reports()))
 
     def _merged(self) -> Session:
         session = Session()
@@ -165,7 +163,7 @@ class _Job:
             return True
         if any(skip.what == REST for skip in self._report.not_checked) and self._stands_still(deadlocks.UNEXPLAINED):
             # As a pool does, whose worker has left in the middle of a task.
-            self._reason = NotChecked(REST, "it was waiting for a process that --steps had ended")
+            self._reason = NotChecked(REST, "it was waiting for a process that --steps or --quick had ended")
             return True
         if not self._is_rehearsal:
             return False
@@ -186,7 +184,7 @@ class _Job:
         elif deadlocks.has_all_ranks(self._states) and deadlocks.is_hopeless(living, patience):
             reason = f"dpaudit ended the job, as no rank could go on; look at {'; '.join(places)}"
             self._reason = NotChecked(REST, reason, "inconclusive")
-        elif deadlocks.stand_still(living, deadlocks.UNEXPLAINED) and places != self._shown:
+        elif deadlocks.stand_still(living, deadlocks.UNEXPLAINED) and self._taking_part() and places != self._shown:
             self._shown = places
             print("dpaudit: the job is waiting; Ctrl-C prints the report", *places, sep="\n  ", file=sys.stderr)
 
@@ -217,6 +215,8 @@ class _Job:
             children = [state for state in children if state.failure and not state.was_signalled]
         session.note(*merging.early_ends(children, self._folder.refusals(), session.report()))
         failure = next(self._failures(), "")
+        if failure and self._plan.quick and not self._received:
+            failure += "; if it needs every batch of a pass, leave out --quick"
         if failure:
             session.skip(REST, failure, "inconclusive")
         if self._reason:

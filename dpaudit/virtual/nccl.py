@@ -29,7 +29,7 @@ from dpaudit.virtual.sync_batch_norm import SyncBatchNorm
 
 __tracebackhide__ = True
 
-NCCL_VERSION, CUDA_VERSION = (2, 21, 5), "12.4"  # what a torch that is built without them answers
+NCCL_VERSION = (2, 21, 5)  # what a torch that is built without NCCL answers
 
 # For each form, the positions of the arguments that NCCL reads or writes as one block of memory.
 _CONTIGUOUS = {
@@ -143,7 +143,9 @@ def _collective(form: str, method: Any) -> Any:
                 return method(group, *args, **kwargs)
             _check_operands(form, operation, args)
             # torch.distributed always passes options. The methods' other overloads are gloo's as they are.
-            is_adapted = form in FORMS and (type(args[-1]).__name__.endswith("Options") or form == "all_gather")
+            is_adapted = form in FORMS and (
+                type(args[-1]).__name__.endswith("Options") or form in ("all_gather", "send", "recv")
+            )
             work = FORMS[form](method, group, *args) if is_adapted and not kwargs else method(group, *args, **kwargs)
         if own.batch is not None:
             own.batch.append(work)
@@ -163,14 +165,8 @@ def _verifying(verify: Any) -> Any:
     return check
 
 
-def _as_cuda_build(check_hook: Any) -> Any:
-    """DDP allows the bfloat16 hooks only there. Libraries that saw a CUDA version for longer would load kernels."""
-
-    def check(*args: Any) -> None:
-        with patched([Patch(torch.version, "cuda", lambda version: version or CUDA_VERSION, is_class=True)]):
-            check_hook(*args)
-
-    return check
+def _accelerator(original: Any) -> Any:
+    return lambda *args: torch.device("cuda") if active() else original(*args)
 
 
 def _on_host(barrier: Any) -> Any:
@@ -240,6 +236,7 @@ def _patches() -> Iterator[Patch]:
     yield Patch(*private.MAKE_GROUP, _on_gloo)
     yield Patch(*private.DEFAULT_TIMEOUT, lambda original: lambda _: original("gloo"))
     yield Patch(*private.VERIFY_PARAMETERS, _verifying)
+    yield Patch(*private.ACCELERATOR, _accelerator, optional=True)
     yield Patch(group, "barrier", _on_host)
     yield Patch(group, private.START_COALESCING, _start_batch)
     yield Patch(group, private.END_COALESCING, _end_batch)
@@ -250,7 +247,6 @@ def _patches() -> Iterator[Patch]:
     if not dist.is_nccl_available():
         yield Patch(dist, "is_nccl_available", lambda _: lambda: True)
         yield Patch(torch.cuda.nccl, "version", lambda _: lambda: NCCL_VERSION)
-        yield Patch(*private.CHECK_HOOK, _as_cuda_build)
 
 
 @contextmanager

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from dpaudit.core.torch_private import nccl as private
+from dpaudit.core.torch_private.common import no_function_modes
 
 _GLOO_AVERAGES = torch.__version__ >= "2.13"
 
@@ -53,6 +54,8 @@ def _reducing(
 ) -> Any:
     """``call`` makes the reduction of the inputs that it is given."""
     op = opts.reduceOp
+    if op.op == dist.ReduceOp.SUM and inputs[0].dtype == torch.bool:  # a sum of bytes is no valid bool
+        opts.reduceOp = dist.ReduceOp.MAX
     if op.op == dist.ReduceOp.PREMUL_SUM:
         opts.reduceOp, factor = dist.ReduceOp.SUM, private.premul_factor(op)
         return call([one.detach().mul_(factor) if inputs is outputs else one.detach() * factor for one in inputs])
@@ -118,7 +121,43 @@ def all_to_all(method: Any, group: Any, outputs: list[Tensor], tensors: list[Ten
     return _fill(work, outputs, result.split(received))
 
 
+class _Receipt(dist.Work if dist.is_available() else object):  # type: ignore[misc]
+    def __init__(self, work: Any, outputs: list[Tensor], staged: list[Tensor]) -> None:
+        super().__init__()
+        self._pending = [(work, outputs, [_flat(tensor) for tensor in staged])]
+
+    def wait(self, timeout: Any = None) -> bool:
+        with no_function_modes():
+            while self._pending:
+                _fill(*self._pending.pop())
+        return True
+
+
+def _staged(tensors: list[Tensor]) -> list[Tensor]:
+    """gloo's messages are contiguous memory of the host, even where a real GPU backs the virtual ones."""
+    return [tensor if tensor.is_cpu and tensor.is_contiguous() else tensor.cpu().contiguous() for tensor in tensors]
+
+
+def send(method: Any, group: Any, tensors: list[Tensor], *args: Any) -> Any:
+    return method(group, _staged(tensors), *args)
+
+
+def recv(method: Any, group: Any, tensors: list[Tensor], *args: Any) -> Any:
+    work = method(group, staged := _staged(tensors), *args)
+    return work if staged[0] is tensors[0] else _Receipt(work, tensors, staged)
+
+
 FORMS: dict[str, Callable[..., Any]] = {
     form.__name__: form
-    for form in (all_reduce, reduce, all_gather_single, all_gather, reduce_scatter_single, reduce_scatter, all_to_all)
+    for form in (
+        all_reduce,
+        reduce,
+        all_gather_single,
+        all_gather,
+        reduce_scatter_single,
+        reduce_scatter,
+        all_to_all,
+        send,
+        recv,
+    )
 }

@@ -29,6 +29,8 @@ def shard(model, kind, device, fault):
             rank,
             world,
         )
+    if kind == "default mesh":
+        return fully_shard(model), rank, world
     names = ("dp", "tp") if kind != "hybrid" else ("copies", "dp")
     mesh = init_device_mesh(device.type, {"fsdp": (world, 1)}.get(kind, (world // 2, 2)), mesh_dim_names=names)
     if kind in ("tensor", "2d"):
@@ -75,7 +77,7 @@ def test_sound_sharding_passes_and_stays_bit_identical(kind, world):
     assert outcome.values == plain.values
 
 
-@pytest.mark.parametrize("kind", ["fsdp", "fsdp1", "tensor"])
+@pytest.mark.parametrize("kind", ["fsdp", "default mesh", "fsdp1", "tensor"])
 def test_sound_sharding_passes_on_virtual_gpus(kind):
     outcome = run(trains, kind, "", "cuda", watch={"gpus": 2}, backend="nccl")
     assert (outcome.errors, outcome.report.verdict) == ({}, "passed"), outcome.report

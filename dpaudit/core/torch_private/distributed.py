@@ -23,6 +23,7 @@ _c10d: Any = importlib.import_module("torch.distributed.distributed_c10d") if di
 _ddp: Any = importlib.import_module("torch.nn.parallel.distributed")
 
 # Places that are patched, as (owner, attribute name).
+RENDEZVOUS = (_c10d, "rendezvous")
 SET_DEFAULT_GROUP = (_c10d, "_update_default_pg")
 VERIFY_PARAMETERS = (_ddp, "_verify_param_shape_across_processes")
 BEFORE_FORWARD = (DistributedDataParallel, "_pre_forward")
@@ -130,6 +131,11 @@ def awaited_gradients(ddp: DistributedDataParallel) -> tuple[list[int], bool]:
             return [int(position) for position in listed[1].split()], bool(listed[2])
         raise
     return [], False
+
+
+def undrawn_indices(iterator: Any) -> Any:
+    """What the sampler has yet to give in this pass."""
+    return iterator._sampler_iter
 
 
 def loader_parts(iterator: Any) -> tuple[Any, Any, int, int]:

@@ -16,8 +16,8 @@ _ddp: Any = importlib.import_module("torch.nn.parallel.distributed")
 MAKE_GROUP = (_c10d, "_new_process_group_helper")
 DEFAULT_TIMEOUT = (_c10d, "_get_default_timeout")
 VERIFY_PARAMETERS = (_ddp, "_verify_param_shape_across_processes")
-CHECK_HOOK = (_ddp.DistributedDataParallel, "_check_comm_hook")
 SYNC_BATCH_NORM = (torch.nn.modules.batchnorm, "sync_batch_norm")
+ACCELERATOR = (torch._C, "_get_accelerator")  # where FSDP's default mesh and device come from
 # Attributes of ProcessGroup.
 DEVICE_TYPES, START_COALESCING, END_COALESCING = "_device_types", "_start_coalescing", "_end_coalescing"
 

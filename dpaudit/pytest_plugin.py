@@ -11,12 +11,12 @@ import pytest
 
 import dpaudit
 from dpaudit.api import options
-from dpaudit.api.session import Session
 from dpaudit.api.settings import project_settings
 from dpaudit.report import wording
 from dpaudit.report.records import Finding, NotChecked, Results
 
 if TYPE_CHECKING:
+    from dpaudit.api.session import Session
     from dpaudit.api.watch import Watcher
 
 _NAME = "dpaudit-suite"
@@ -111,7 +111,7 @@ class _Suite:
     def __init__(self, config: pytest.Config, given: Namespace) -> None:
         self._audit: _TestAudit | None = None
         self._in_test = False  # a report that is made meanwhile is a subtest's
-        self._refusals = Session()
+        self._refusals: Session | None = None
         self._calls = self._tests = 0
         self._remarks: dict[str, list[str]] = {}  # each with the tests that it concerns
         try:
@@ -126,8 +126,10 @@ class _Suite:
         lasting = ExitStack()
         config.add_cleanup(lasting.close)
         if self._gpus:
+            from dpaudit.api.session import Session
             from dpaudit.virtual.script_gpus import ScriptGpus
 
+            self._refusals = Session()
             # A refusal needs no finding: it raises CUDA's own error, which the test may expect.
             lasting.enter_context(ScriptGpus(self._gpus, self._refusals))
         lasting.callback(self._end_audit)  # after an interrupt
@@ -161,8 +163,10 @@ class _Suite:
     def _attach(self, audit: _TestAudit, report: Any) -> None:
         """Reports carry the outcome, because under xdist they are all that reaches the summary."""
         calls, remarks = audit.outcome()
-        unemulated = self._refusals.report().not_checked
-        self._refusals.withdraw(*unemulated)
+        unemulated: tuple[NotChecked, ...] = ()
+        if self._refusals:
+            unemulated = self._refusals.report().not_checked
+            self._refusals.withdraw(*unemulated)
         report.dpaudit = calls, remarks + list(map(_remark, unemulated))
 
     @pytest.hookimpl(hookwrapper=True)

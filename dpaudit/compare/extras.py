@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 from dpaudit.api.session import Session
 from dpaudit.compare.files import private_view
 from dpaudit.compare.folder import Folder
+from dpaudit.compare.shell import let_run
 
 __tracebackhide__ = True
 
@@ -15,11 +17,7 @@ __tracebackhide__ = True
 def on_many(folder: Folder, view: Path, shared: tuple[str, ...], session: Session) -> Iterator[None]:
     from dpaudit.compare.recorder import recording
 
-    def let_run(command: str) -> bool:
-        session.skip(f"what `{command:.80}` does to files", "another program sees, and may change, the real ones")
-        return True
-
-    with private_view(view, shared, let_run), recording(folder, session):
+    with private_view(view, shared, partial(let_run, session)), recording(folder, session):
         yield
 
 

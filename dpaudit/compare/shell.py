@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from dpaudit.api.session import Session
 from dpaudit.compare.imports import Row
 
 __tracebackhide__ = True
@@ -75,6 +76,11 @@ def _status(command: Any, in_shell: bool) -> int | None:
     except (OSError, ValueError):
         return 1
     return 0
+
+
+def let_run(session: Session, command: str) -> bool:
+    session.skip(f"what `{command:.80}` does to files", "another program sees, and may change, the real ones")
+    return True
 
 
 def rows(on_other: Callable[[str], bool]) -> Iterator[Row]:

@@ -23,7 +23,7 @@ import torch.distributed as dist
 
 from dpaudit.api.audits import auditing
 from dpaudit.api.session import Session
-from dpaudit.compare import files
+from dpaudit.compare import files, shell
 from dpaudit.core import frames
 from dpaudit.core.patches import Patch, Shared, patched
 from dpaudit.core.torch_private import distributed as private
@@ -79,7 +79,8 @@ def join(path: str, at_exit: Callable[[Callable[[], None]], object] = atexit.reg
     session.ignore = plan.ignore
     with session.guarded("a child process"):
         if plan.private_files:
-            contexts.enter_context(files.private_view(folder.path, files.shared_places(folder.path)))
+            let_run = functools.partial(shell.let_run, session)
+            contexts.enter_context(files.private_view(folder.path, files.shared_places(folder.path), let_run))
         if plan.quick:
             contexts.enter_context(shortened(session, ends=not plan.is_paced))
         contexts.enter_context(auditing(session, plan))

@@ -116,8 +116,10 @@ class Evidence:
     equal_steps: int = 0
     parameters: set[str] = field(default_factory=set)
     figures: set[tuple[Location | None, str]] = field(default_factory=set)  # those that were compared
+    has_evaluated: bool = False
     largest: float = 0.0  # relative difference between whole gradients that were taken for equal
     enlarged: bool = False  # the reference was given larger batches than the script asked for
+    batch_sizes: tuple[int, ...] = ()  # the ranks' latest
     loose_length: float = 0.0  # the share by which a loader's length was rounded up for that
     libraries: set[str] = field(default_factory=set)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from dpaudit.api.session import Session
 from dpaudit.compare.files import private_view
-from dpaudit.compare.folder import Folder
+from dpaudit.compare.folder import Folder, Way
 from dpaudit.compare.shell import let_run
 
 __tracebackhide__ = True
@@ -22,8 +22,8 @@ def on_many(folder: Folder, view: Path, shared: tuple[str, ...], session: Sessio
 
 
 @contextmanager
-def on_one(folder: Folder, view: Path, shared: tuple[str, ...], deals: bool, session: Session) -> Iterator[None]:
+def on_one(folder: Folder, view: Path, shared: tuple[str, ...], way: Way, session: Session) -> Iterator[None]:
     from dpaudit.compare.reference import following
 
-    with private_view(view, shared, lambda command: False), following(folder, deals, session):
+    with private_view(view, shared, lambda command: False), following(folder, way, session):
         yield

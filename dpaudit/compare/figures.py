@@ -1,5 +1,6 @@
 """The numbers that a script reports, and which of them are the results of an evaluation."""
 
+import inspect
 import math
 import re
 import weakref
@@ -131,13 +132,16 @@ class _Evaluation:
     samples: int = 0
     batch: int = 0
     exits: dict[Location | None, _Exit] = field(default_factory=dict)
-    has_escaped: bool = False  # as arrays
 
     @property
     def is_under_way(self) -> bool:
         loader_pass = self.loader_pass and self.loader_pass()
         if not loader_pass or not loader_pass.is_open:
             return False
+        if frames.code_owner(self.reader.co_filename) != frames.USER and loader_pass.batches < (
+            loader_pass.length or 0
+        ):
+            return True  # a framework's fetcher, which has returned
         return any(frame.f_code is self.reader for frame in frames.outwards())
 
 
@@ -147,14 +151,15 @@ class Figures:
     def __init__(self, feed: Feed) -> None:
         self._feed = feed
         self._evaluations: deque[_Evaluation] = deque(maxlen=4)
-        self._progress: set[Location | None] = set()  # lines that report while an evaluation runs
+        self._progress: set[object] = set()  # lines and labels that are reported while an evaluation runs
         self._samples: set[int] = set()
         self._gaps: list[FigureGap] = []
         self._agreed: list[float] = []
 
     def delivered(self, loader_pass: LoaderPass, size: int) -> None:
         if not loader_pass.batches or not self._evaluations:
-            reader = next(f for f in frames.outwards() if frames.code_owner(f.f_code.co_filename) < frames.TORCH)
+            callers = (f for f in frames.outwards() if frames.code_owner(f.f_code.co_filename) < frames.TORCH)
+            reader = next((f for f in callers if not f.f_code.co_flags & inspect.CO_GENERATOR), frames.caller())
             self._evaluations.append(_Evaluation(weakref.ref(loader_pass), self._feed.step, reader.f_code))
         self._evaluations[-1].samples += size
         self._evaluations[-1].batch = size
@@ -178,7 +183,6 @@ class Figures:
             return
         evaluation = self._evaluations[-1]
         with ops.unobserved():
-            evaluation.has_escaped |= tensor.numel() > 1
             values = tensor.real.flatten().tolist() if private.is_plain(tensor) and tensor.numel() <= 16 else []
         for value in values:
             found = evaluation.exits.setdefault(here(), _Exit())
@@ -205,18 +209,17 @@ class Figures:
         ]
 
     def _is_named_result(self, figure: Figure) -> bool:
-        has_left = any(evaluation.has_escaped or evaluation.exits for evaluation in self._recent[:1])
-        return (
-            has_left and figure.unit < 1 and bool(_METRIC.search(figure.label)) and "train" not in figure.label.lower()
-        )
+        is_metric = bool(_METRIC.search(figure.label)) and "train" not in figure.label.lower()
+        return is_metric and figure.unit < 1 and any(evaluation.samples for evaluation in self._recent)
 
     def reported(self, figures: Iterator[Figure], tolerance: float) -> None:
         feed, place = self._feed, here()
-        if self._evaluations and self._evaluations[-1].is_under_way:
-            self._progress.add(place)
+        is_progress = any(one.step == feed.step and one.is_under_way for one in self._recent[:1])
         for figure in islice(figures, MOST_FIGURES):
             events = feed.tape.take(("figure", place, figure.label))
-            if not events or place in self._progress:
+            if is_progress:
+                self._progress.add((place, figure.label))
+            if not events or (place, figure.label) in self._progress:
                 continue
             theirs, rank = events[0].facts, events[0].rank
             values, digit = Pair(theirs.value, figure.value), 1.01 * max(figure.unit, theirs.unit)
@@ -249,6 +252,7 @@ class Figures:
     def conclude(self) -> None:
         """At the end of a window. A rank may report its own share, if the figure for all samples follows."""
         feed = self._feed
+        feed.evidence.has_evaluated |= any(one.loader_pass and one.samples for one in self._evaluations)
         gaps = [
             gap for gap in self._gaps if not any(math.isclose(gap.values.one, v, rel_tol=1e-3) for v in self._agreed)
         ]

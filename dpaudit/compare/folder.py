@@ -15,6 +15,14 @@ LEAD = 2  # steps that the ranks may have on tape and the reference not yet behi
 
 
 @dataclass(frozen=True)
+class Way:
+    """How the reference takes the ranks' batches. Until its first step, it can start again in another way."""
+
+    deals: bool = False  # one after another, as the script accumulates more of them on one device
+    batch_sizes: tuple[int, ...] = ()  # joined, with the script's option for one rank's batch size set to their sum
+
+
+@dataclass(frozen=True)
 class Folder:
     path: Path
     seed: int  # for what the script leaves unseeded

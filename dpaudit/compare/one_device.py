@@ -5,6 +5,7 @@ import inspect
 import os
 import re
 import socket
+from argparse import ArgumentParser
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -18,6 +19,7 @@ from torch import nn
 from dpaudit.api.audits import auditing
 from dpaudit.api.session import Session
 from dpaudit.compare.evidence import Evidence
+from dpaudit.compare.folder import Way
 from dpaudit.compare.imports import Row, patched_on_import
 from dpaudit.core.patches import Patch, patched
 from dpaudit.processes.plan import Plan
@@ -27,6 +29,7 @@ __tracebackhide__ = True
 
 # What scripts call the number of processes that they hand to each of them.
 _PROCESS_COUNT = re.compile(r"world|procs|processes|gpus|n_?gpu|num_?(gpu|device|replica)|^size$|^ws$", re.IGNORECASE)
+_BATCH_SIZE = re.compile(r"batch|^(bs|bsz|b)$", re.IGNORECASE)
 
 
 def _first_gpu(original: Any) -> Any:
@@ -123,6 +126,17 @@ def _one_of_devices(original: Any) -> Any:
     return initialise
 
 
+def _with_global_batch(sizes: tuple[int, ...], original: Any) -> Any:
+    def parse_known_args(*args: Any, **kwargs: Any) -> Any:
+        options, rest = original(*args, **kwargs)
+        for name, value in vars(options).items():
+            if type(value) is int and value == sizes[0] and _BATCH_SIZE.search(name):
+                setattr(options, name, sum(sizes))
+        return options, rest
+
+    return parse_known_args
+
+
 def _without_remainder(original: Any) -> Any:
     """accelerate would cut the last batch to what is left over with its own batch size. That one has no padding."""
 
@@ -153,8 +167,10 @@ def _rows(evidence: Evidence) -> Iterator[Row]:
 
 
 @contextmanager
-def collapsed(evidence: Evidence, session: Session) -> Iterator[None]:
+def collapsed(evidence: Evidence, way: Way, session: Session) -> Iterator[None]:
     patches = [Patch(Machine, "index_of", _first_gpu), Patch(nn.DataParallel, "__init__", _data_parallel)]
+    if way.batch_sizes:
+        patches.append(Patch(ArgumentParser, "parse_known_args", partial(_with_global_batch, way.batch_sizes)))
     with ExitStack() as stack:
         if active() is None and torch.cuda.device_count() > 1:
             stack.enter_context(auditing(session, Plan(gpus=1, audits=False)))

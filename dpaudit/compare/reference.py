@@ -4,7 +4,7 @@ import math
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 
 import torch
@@ -20,7 +20,7 @@ from dpaudit.compare.draws import Draws
 from dpaudit.compare.evidence import CHANCE, LoadGap, Pair
 from dpaudit.compare.feed import Feed, here
 from dpaudit.compare.figures import EVALUATION, TRAINING
-from dpaudit.compare.folder import EVIDENCE, Folder
+from dpaudit.compare.folder import EVIDENCE, Folder, Way
 from dpaudit.compare.joining import rows_in
 from dpaudit.compare.recorder import seed_everything
 from dpaudit.compare.rows import Rows
@@ -56,7 +56,8 @@ class Reference(Run):
     def step(self) -> int:
         return self._feed.step
 
-    def _save(self) -> None:
+    def save(self) -> None:
+        self.evidence.batch_sizes = self._feed.rows.sizes
         self.evidence.unread = self._entries.unread()
         self.evidence.libraries = sys.modules.keys() & set(_LIBRARIES)
         self._folder.put(EVIDENCE, self.evidence)
@@ -65,7 +66,7 @@ class Reference(Run):
     def _stop(self) -> NoReturn:
         """Nothing that the script does from here on can be compared."""
         self.is_over = self.evidence.finished = True
-        self._save()
+        self.save()
         raise SystemExit
 
     def failed(self, error: Exception) -> None:
@@ -113,6 +114,7 @@ class Reference(Run):
         if operation in figures.EXITS and operands:
             self._figures.taken_out(operands[0])
         elif source := max(figures.source_of(operands), EVALUATION * self.in_model):
+            written = operands if "gather" in operation and operation != "gather" else written  # a collective's outputs
             figures.mark(written or trees.tensors_in([result]), source)
 
     def divided(self, operation: str, result: Tensor, divisor: float) -> None:
@@ -154,7 +156,7 @@ class Reference(Run):
         self._feed.advance()
         self._trace = trace.Trace(self._feed)
         if time.monotonic() > self._saved + SAVED_EVERY:
-            self._save()
+            self.save()
 
     def _close_window(self) -> None:
         tape, evidence = self._feed.tape, self.evidence
@@ -215,7 +217,7 @@ class Reference(Run):
                 self._figures.taken_out(tensor)
         # Ranks that evaluate with BatchNorm statistics of their own differ by a little, which the audit tells of.
         is_exact = len({event.facts for event in self._feed.tape.heads("statistics")}) < 2
-        self._figures.reported(figures.in_values(values), steps.tolerance(self.rounding) if is_exact else 0.1)
+        self._figures.reported(figures.in_values(values), max(3e-4, 3 * self.rounding) if is_exact else 0.1)
 
     def finish(self) -> None:
         with self.working():
@@ -232,17 +234,22 @@ class Reference(Run):
 
 
 @contextmanager
-def following(folder: Folder, deals: bool, session: Session) -> Iterator[None]:
+def following(folder: Folder, way: Way, session: Session) -> Iterator[None]:
     seed_everything(folder.seed)
-    reference = Reference(folder, deals)
+    reference = Reference(folder, way.deals)
     with (
-        one_device.collapsed(reference.evidence, session),
+        one_device.collapsed(reference.evidence, way, session),
         reference.watching(),
         register_module_buffer_registration_hook(reference.rebound),
     ):
-        yield
-        if reference.started and not reference.is_idle and folder.claim(f"finished-{deals}"):
-            try:
-                reference.finish()
-            except SystemExit:
-                return
+        has_failed = True
+        try:
+            yield
+            has_failed = False
+        except SystemExit as exit:
+            has_failed = bool(exit.code)
+            raise
+        finally:
+            if reference.started and not reference.is_idle and not folder.evidence().finished:
+                with suppress(SystemExit):
+                    reference.save() if has_failed else reference.finish()

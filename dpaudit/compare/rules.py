@@ -251,6 +251,8 @@ class _Case:
             what = f"{count(min(steps.times, evidence.steps), 'step')} from step {steps.first} on"
             is_most = steps.times > evidence.equal_steps
             yield NotChecked(what, f"{reason}; {advice.for_unequal(reason)}", "inconclusive" if is_most else "limit")
+        if evidence.has_evaluated and not (evidence.figures or evidence.reports or evidence.skips or ending.is_cut):
+            yield NotChecked("the evaluation's results", "none was seen to be printed, logged or saved")
         for doubt in dict.fromkeys(self._doubts):
             yield NotChecked("a difference from one device", f"{doubt}; {other_arguments}", "inconclusive")
         if evidence.outlasted == "one" and evidence.enlarged and not ending.is_cut and not self._doubts:

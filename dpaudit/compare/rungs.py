@@ -66,7 +66,7 @@ class Rungs:
             norms = Pair(their_norms[first], own_norms[first])
             note(
                 self._evidence.states,
-                first.partition(".")[0],
+                place,
                 TensorGap(self._feed.step, tuple(found), norms, found[first], place),
             )
         weights.write(tensors, sent)
@@ -172,15 +172,12 @@ class Rungs:
                 evidence.rate_ratios = [first, min(least, ratio), max(largest, ratio)]
             if other != value:
                 others[key] = other
-        for name in dict.fromkeys(
-            name for key, name in others if not math.isclose(others[key, name], ours[key, name], rel_tol=1e-6)
-        ):
-            key = next(key for key in others if key[1] == name)
-            counts = Pair(theirs.scheduler_steps - 1, own.scheduler_steps - 1) if theirs.scheduler_steps > 1 else None
-            place = theirs.scheduled_at if counts else theirs.optimizer_at
-            note(
-                evidence.settings, name, SettingGap(self._feed.step, name, Pair(others[key], ours[key]), place, counts)
-            )
+        counts = Pair(theirs.scheduler_steps - 1, own.scheduler_steps - 1) if theirs.scheduler_steps > 1 else None
+        place = theirs.scheduled_at if counts else theirs.optimizer_at
+        apart = {key[1]: key for key in reversed(others) if not math.isclose(others[key], ours[key], rel_tol=1e-6)}
+        for name, key in reversed(apart.items()):
+            gap = SettingGap(self._feed.step, name, Pair(others[key], ours[key]), place, counts)
+            note(evidence.settings, name, gap)
         return others
 
     def after_step(self) -> None:

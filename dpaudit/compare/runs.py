@@ -16,7 +16,7 @@ from typing import Any
 
 from dpaudit.compare import extras, files
 from dpaudit.compare.evidence import CHANCE, Evidence
-from dpaudit.compare.folder import FOLLOWED, RANKS_ENDED, RECORDED, REFERENCE_ENDED, Folder
+from dpaudit.compare.folder import EVIDENCE, FOLLOWED, RANKS_ENDED, RECORDED, REFERENCE_ENDED, Folder, Way
 from dpaudit.compare.rules import Ending, judge
 from dpaudit.processes import signals
 from dpaudit.processes.plan import Plan, Script
@@ -106,9 +106,11 @@ class Comparison:
         """Why it failed, if it did."""
         script = replace(self.script, arguments=(*self.script.arguments, *self.one_device_arguments))
         try:
-            for deals in (False, True):
-                view, environment = _private(folder, f"one-{deals:d}")
-                extra = partial(extras.on_one, folder, view, files.shared_places(folder.path), deals)
+            ways = [Way()]
+            for attempt, way in enumerate(ways):
+                folder.put(EVIDENCE, None)
+                view, environment = _private(folder, f"one-{attempt}")
+                extra = partial(extras.on_one, folder, view, files.shared_places(folder.path), way)
                 environment |= _NO_TRACKERS | _hash_seed() | {"MLFLOW_TRACKING_URI": f"sqlite:///{view}/mlflow.db"}
                 with open(log := view / "errors", "wb") as errors:
                     outcome = run_job(
@@ -122,8 +124,13 @@ class Comparison:
                         stdout=subprocess.DEVNULL,
                         stderr=errors,
                     )
-                if not folder.evidence().must_deal or stop.is_set():
+                evidence = folder.evidence()
+                if stop.is_set() or folder.get(FOLLOWED):
                     break
+                if evidence.must_deal and not way.deals:
+                    ways.append(Way(deals=True))
+                elif outcome.failed and way == Way() and evidence.enlarged and len(evidence.batch_sizes) > 1:
+                    ways.append(Way(batch_sizes=evidence.batch_sizes))
             return _last_error(log) or "it failed" if outcome.failed else ""
         finally:
             folder.put(REFERENCE_ENDED)

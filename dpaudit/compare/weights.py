@@ -91,6 +91,7 @@ class Models:
         self._models: weakref.WeakValueDictionary[str, nn.Module] = weakref.WeakValueDictionary()
         self._names: Counter[str] = Counter()
         self._optimizers: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
+        self._first = ""  # the model whose tensors go by their own names
         self._last: dict[str, float] = {}
         self.statistics: set[str] = set()  # BatchNorm's, which belong to the first device by design
 
@@ -112,12 +113,15 @@ class Models:
                 self._names[kind] += 1
                 new.append(kind if self._names[kind] == 1 else f"{kind}#{self._names[kind]}")
                 self._models[new[-1]] = module
+        self._first = self._first or next(iter(new), "")
         return new
 
     def tensors(self, only: str | None = None) -> dict[str, Tensor]:
         found: dict[int, tuple[str, Tensor]] = {}
         for model, root in list(self._models.items()):
-            for prefix, module in _modules(root, f"{model}.", set()) if only in (None, model) else ():
+            for prefix, module in (
+                _modules(root, "" if model == self._first else f"{model}.", set()) if only in (None, model) else ()
+            ):
                 for name, tensor in private.own_tensors(module):
                     found.setdefault(id(tensor), (prefix + name, tensor))
                     if isinstance(module, private_distributed.BatchNorm) and not isinstance(tensor, nn.Parameter):

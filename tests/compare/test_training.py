@@ -64,7 +64,7 @@ def test_independent_faults_are_each_reported():
     found = {finding.location.source.rpartition("# ")[2]: finding for finding in loud(report)}
     assert {fault: finding.rule for fault, finding in found.items()}.items() < FAULTS.items()
     assert len(loud(report)) == len(found) == 4
-    assert "2.000 times one device's only in `Net.head.*`, which is world size" in found["bug:head"].message
+    assert "2.000 times one device's only in `head.*`, which is world size" in found["bug:head"].message
     assert "rank 0 evaluated 18 of the 35 samples" in found["bug:figure"].notes
     assert Report.from_json(report.to_json()) == report
     assert "they part at step 1" in report.to_html()
@@ -76,7 +76,7 @@ def test_a_statistic_of_one_ranks_batch_is_followed_to_its_line(source):
 
 
 def test_a_parameter_that_one_side_does_not_train():
-    only(loop("bug:frozen"), "update-mismatch", "`Net.stem.weight`", "trained on one device only")
+    only(loop("bug:frozen"), "update-mismatch", "`stem.weight`", "trained on one device only")
 
 
 def test_a_rate_scaled_on_purpose_is_info():
@@ -92,6 +92,7 @@ def test_a_rate_scaled_on_purpose_is_info():
         "adversarial",
         "divided_by_the_batch_size",
         "plateau",
+        "batch_size_option",
         "padded_sequences",
         "stream",
         "time_major",

@@ -101,7 +101,7 @@ def plateau():
             step(optimizer, F.cross_entropy(model(x), y))
         with torch.no_grad():
             total = 0.0
-            for at, (x, y) in enumerate(held):
+            for at, (x, y) in enumerate(batch for batch in held):
                 total += (loss := F.cross_entropy(model(x), y).item())
                 print(f"batch {at}: {loss:.4f}")
         print(f"own error {total / len(held):.4f}")
@@ -186,6 +186,15 @@ def steps_by_rank():
 def fixed_view():
     model, optimizer, _, _ = begin()
     size = int(sys.argv[-1])
+    for x, y in loader(size=size):
+        step(optimizer, F.cross_entropy(model(x.view(size, 6)), y))
+
+
+def batch_size_option():
+    model, optimizer, _, _ = begin()
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--batch-size", type=int, default=4)
+    size = parser.parse_known_args()[0].batch_size
     for x, y in loader(size=size):
         step(optimizer, F.cross_entropy(model(x.view(size, 6)), y))
 

@@ -30,6 +30,7 @@ arguments = TrainingArguments(
     eval_strategy="epoch",
     logging_steps=2,
     bf16="bfloat16" in sys.argv,
+    average_tokens_across_devices=False,  # or else the loss of a model that takes **kwargs is multiplied by N
     report_to="none",
     disable_tqdm=True,
 )

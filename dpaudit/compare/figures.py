@@ -7,7 +7,7 @@ import weakref
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import islice, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -48,6 +48,10 @@ class Figure(NamedTuple):
     label: str
     value: float
     unit: float = 0.0  # of its last printed digit
+
+
+def _has_digits(figure: Figure) -> bool:
+    return abs(figure.value) >= 1000 * figure.unit
 
 
 def in_text(text: str) -> Iterator[Figure]:
@@ -108,20 +112,25 @@ def mark(tensors: Sequence[Tensor], source: int) -> None:
 
 @dataclass
 class _Exit:
-    """The numbers that one line took out of tensors during an evaluation."""
+    """The numbers that one line took out of tensors."""
 
-    latest: deque[float] = field(default_factory=lambda: deque(maxlen=MOST_FIGURES))
+    latest: list[float] = field(default_factory=list)  # of the last tensor, or the last two single numbers
     total: float = 0.0
     weighted: float = 0.0  # by the batches' sizes
     count: int = 0
 
-    def results(self, samples: int) -> Iterator[float]:
-        """What scripts make of such numbers."""
-        means = [self.total / self.count, self.total / samples, self.weighted / samples, self.latest[-1] / samples]
-        ratios = [a / b for a, b in zip(self.latest, islice(self.latest, 1, None), strict=False) if b][-2:]
-        for value in (*self.latest, self.total, *means, *ratios):
-            yield from (value, 100 * value, math.exp(min(value, 700)))
-            yield from (1 - value, 100 - 100 * value, math.sqrt(abs(value)))
+    def add(self, values: list[float], batch: int) -> None:
+        self.latest = [*self.latest[-1:], *values] if len(values) == 1 else values
+        self.total += sum(values)
+        self.weighted += sum(values) * batch
+        self.count += len(values)
+
+    def gives(self, figure: Figure, samples: int) -> bool:
+        """Whether the figure is one of the things that scripts make of such numbers."""
+        means = [self.total / self.count, *(v / max(samples, 1) for v in (self.total, self.weighted, self.latest[-1]))]
+        plain = [*self.latest, self.total, *means, *(a / b for a, b in pairwise(self.latest) if b)]
+        results = [*plain, *(100 * value for value in plain), *(math.exp(min(value, 700)) for value in plain)]
+        return any(abs(result - figure.value) <= 0.51 * figure.unit + 1e-6 * abs(figure.value) for result in results)
 
 
 @dataclass
@@ -152,6 +161,8 @@ class Figures:
         self._feed = feed
         self._evaluations: deque[_Evaluation] = deque(maxlen=4)
         self._progress: set[object] = set()  # lines and labels that are reported while an evaluation runs
+        self._training: dict[Location | None, _Exit] = {}  # since the last evaluation
+        self._others: set[object] = set()  # lines and labels whose figure has once not worked out
         self._samples: set[int] = set()
         self._gaps: list[FigureGap] = []
         self._agreed: list[float] = []
@@ -179,17 +190,14 @@ class Figures:
                 self._samples.update(entries.samples(data[0]))
 
     def taken_out(self, tensor: Tensor) -> None:
-        if not self._evaluations or source_of([tensor]) != EVALUATION:
-            return
-        evaluation = self._evaluations[-1]
+        source = source_of([tensor])
         with ops.unobserved():
-            values = tensor.real.flatten().tolist() if private.is_plain(tensor) and tensor.numel() <= 16 else []
-        for value in values:
-            found = evaluation.exits.setdefault(here(), _Exit())
-            found.latest.append(float(value))
-            found.total += value
-            found.weighted += value * evaluation.batch
-            found.count += 1
+            is_small = source and private.is_plain(tensor) and 0 < tensor.numel() <= 16
+            values = list(map(float, tensor.real.flatten().tolist())) if is_small else []
+        if values and source == TRAINING:
+            self._training.setdefault(here(), _Exit()).add(values, 1)
+        elif values and self._evaluations:
+            self._evaluations[-1].exits.setdefault(here(), _Exit()).add(values, self._evaluations[-1].batch)
 
     @property
     def _recent(self) -> list[_Evaluation]:
@@ -198,14 +206,16 @@ class Figures:
     def _exits_behind(self, figure: Figure) -> list[Location | None]:
         """The lines that took numbers out of an evaluation's tensors which work out to this figure."""
         is_named = bool(_METRIC.search(figure.label) or _LOSS.search(figure.label))
-        if abs(figure.value) < 100 * figure.unit and figure.unit > 1e-3 and not (is_named and figure.unit < 1):
-            return []  # it has too few digits to tell from a count or a time
-        near = 0.51 * figure.unit + 1e-6 * abs(figure.value)
+        # With few digits, a time or a training loss may equal such a number by chance.
+        if not _has_digits(figure) and (not is_named or figure.unit >= 1 or "train" in figure.label.lower()):
+            return []
+        if any(numbers.gives(figure, 1) for numbers in self._training.values()) and not self._is_named_result(figure):
+            return []
         return [
             place
             for evaluation in self._recent
             for place, numbers in reversed(evaluation.exits.items())
-            if any(abs(result - figure.value) <= near for result in numbers.results(max(evaluation.samples, 1)))
+            if numbers.gives(figure, evaluation.samples)
         ]
 
     def _is_named_result(self, figure: Figure) -> bool:
@@ -223,7 +233,7 @@ class Figures:
                 continue
             theirs, rank = events[0].facts, events[0].rank
             values, digit = Pair(theirs.value, figure.value), 1.01 * max(figure.unit, theirs.unit)
-            exits = self._exits_behind(figure)
+            exits = [] if (place, figure.label) in self._others else self._exits_behind(figure)
             # If only the ranks' figure works out, the script divides by one rank's batch size, as it rightly may.
             if exits or (self._is_named_result(figure) and not (feed.evidence.enlarged and self._exits_behind(theirs))):
                 feed.evidence.figures.add((place, figure.label))
@@ -238,6 +248,11 @@ class Figures:
                 )
             elif self._is_miscounted(figure, theirs.value, digit):
                 self._gaps.append(FigureGap(feed.step, figure.label, values, rank, Pair(0, 0), place, None, True))
+            elif _has_digits(figure) and any(evaluation.exits for evaluation in self._recent):
+                self._others.add((place, figure.label))
+                feed.evidence.figures.discard((place, figure.label))
+                if (known := feed.evidence.reports.get((place, figure.label))) and known.first.computed_at:
+                    del feed.evidence.reports[place, figure.label]  # it had worked out by chance
 
     def _is_miscounted(self, own: Figure, theirs: float, digit: float) -> bool:
         """A rank's own training loss is never exactly N or 1/N times the whole batch's, as a wrongly pooled one is."""
@@ -266,3 +281,5 @@ class Figures:
             for gap in gaps:
                 note(feed.evidence.reports, (gap.reported_at, gap.label), gap)
         self._gaps, self._agreed, self._samples = [], [], set()
+        if any(evaluation.step == feed.step for evaluation in self._evaluations):
+            self._training.clear()

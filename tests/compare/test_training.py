@@ -92,6 +92,7 @@ def test_a_rate_scaled_on_purpose_is_info():
         "adversarial",
         "divided_by_the_batch_size",
         "plateau",
+        "few_digits",
         "batch_size_option",
         "padded_sequences",
         "stream",

@@ -88,6 +88,18 @@ def divided_by_the_batch_size():
     print(f"accuracy {right.item() / (len(held) * 4 * world):.4f}; validation finished: {time.time() - began:.4f}s")
 
 
+def few_digits():
+    model, optimizer, _, _ = begin()
+    train, held = loader(), loader(32, 80, size=1)
+    for epoch in range(4):
+        train.sampler.set_epoch(epoch)
+        for x, y in train:
+            step(optimizer, loss := F.cross_entropy(model(x), y))
+        with torch.no_grad():
+            dist.all_reduce(total := torch.tensor(sum(F.cross_entropy(model(x), y).item() for x, y in held)))
+        print(f"loss {loss.item():.1f}, train loss {loss.item():.2f}, val loss {total.item() / 48:.2f}")
+
+
 def plateau():
     model, optimizer, _, world = begin()
     scheduler, train, held = (

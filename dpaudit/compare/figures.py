@@ -64,9 +64,9 @@ def in_text(text: str) -> Iterator[Figure]:
             words.append(token["word"])
             is_used = False
         elif token["number"]:
-            is_used = True
             power = int(token["power"] or 0) - len(token["decimals"] or "")
-            yield Figure(" ".join(words), float(token["number"]), 10.0 ** min(power, 300))
+            yield Figure("" if is_used else " ".join(words), float(token["number"]), 10.0 ** min(power, 300))
+            is_used = True
 
 
 def in_values(values: Sequence[Any]) -> Iterator[Figure]:
@@ -140,6 +140,8 @@ class _Evaluation:
     reader: Any = None  # the code of the function that reads the loader
     samples: int = 0
     batch: int = 0
+    repeats: int = 0  # samples that the ranks read twice, to even out their shards
+    is_at_last_batch: bool = False
     exits: dict[Location | None, _Exit] = field(default_factory=dict)
 
     @property
@@ -147,9 +149,7 @@ class _Evaluation:
         loader_pass = self.loader_pass and self.loader_pass()
         if not loader_pass or not loader_pass.is_open:
             return False
-        if frames.code_owner(self.reader.co_filename) != frames.USER and loader_pass.batches < (
-            loader_pass.length or 0
-        ):
+        if frames.code_owner(self.reader.co_filename) != frames.USER and not self.is_at_last_batch:
             return True  # a framework's fetcher, which has returned
         return any(frame.f_code is self.reader for frame in frames.outwards())
 
@@ -167,13 +167,17 @@ class Figures:
         self._gaps: list[FigureGap] = []
         self._agreed: list[float] = []
 
-    def delivered(self, loader_pass: LoaderPass, size: int) -> None:
+    def delivered(self, loader_pass: LoaderPass, length: int | None) -> None:
+        rows = self._feed.rows
+        size = len(rows.order or range(sum(rows.sizes)))
         if not loader_pass.batches or not self._evaluations:
             callers = (f for f in frames.outwards() if frames.code_owner(f.f_code.co_filename) < frames.TORCH)
             reader = next((f for f in callers if not f.f_code.co_flags & inspect.CO_GENERATOR), frames.caller())
             self._evaluations.append(_Evaluation(weakref.ref(loader_pass), self._feed.step, reader.f_code))
-        self._evaluations[-1].samples += size
-        self._evaluations[-1].batch = size
+        evaluation = self._evaluations[-1]
+        evaluation.samples += size
+        evaluation.repeats += sum(rows.sizes) - size
+        evaluation.batch, evaluation.is_at_last_batch = size, loader_pass.batches + 1 >= (length or 0)
 
     def evaluating(self, data: Sequence[Tensor]) -> None:
         """A model is called on a batch that no loader gave."""
@@ -227,17 +231,20 @@ class Figures:
         is_progress = any(one.step == feed.step and one.is_under_way for one in self._recent[:1])
         for figure in islice(figures, MOST_FIGURES):
             events = feed.tape.take(("figure", place, figure.label))
+            key = place, figure.label
             if is_progress:
-                self._progress.add((place, figure.label))
-            if not events or (place, figure.label) in self._progress:
+                self._progress.add(key)
+            if not events or key in self._progress:
                 continue
             theirs, rank = events[0].facts, events[0].rank
             values, digit = Pair(theirs.value, figure.value), 1.01 * max(figure.unit, theirs.unit)
-            exits = [] if (place, figure.label) in self._others else self._exits_behind(figure)
+            exits = [] if key in self._others else self._exits_behind(figure)
             # If only the ranks' figure works out, the script divides by one rank's batch size, as it rightly may.
             if exits or (self._is_named_result(figure) and not (feed.evidence.enlarged and self._exits_behind(theirs))):
-                feed.evidence.figures.add((place, figure.label))
-                if abs(values.many - values.one) <= digit + tolerance * abs(values.one):
+                feed.evidence.figures.add(key)
+                # Trainer takes the mean loss of each batch before it drops the repeats.
+                padding = self._recent[0].repeats / max(self._recent[0].samples, 1) * ("loss" in figure.label.lower())
+                if abs(values.many - values.one) <= digit + (tolerance + padding / 2) * abs(values.one):
                     self._agreed.append(figure.value)
                     continue
                 window = next(window for window in feed.tape.windows if window.rank == rank)
@@ -246,20 +253,24 @@ class Figures:
                 self._gaps.append(
                     FigureGap(feed.step, figure.label, values, rank, Pair(seen, total), place, next(iter(exits), None))
                 )
-            elif self._is_miscounted(figure, theirs.value, digit):
+            elif key not in self._others and self._is_miscounted(figure, theirs.value, digit):
                 self._gaps.append(FigureGap(feed.step, figure.label, values, rank, Pair(0, 0), place, None, True))
-            elif _has_digits(figure) and any(evaluation.exits for evaluation in self._recent):
-                self._others.add((place, figure.label))
-                feed.evidence.figures.discard((place, figure.label))
-                if (known := feed.evidence.reports.get((place, figure.label))) and known.first.computed_at:
-                    del feed.evidence.reports[place, figure.label]  # it had worked out by chance
+            elif _has_digits(figure) and self._had_its_chance(key):
+                self._others.add(key)  # if it worked out before, that was by chance
+                feed.evidence.figures.discard(key)
+                feed.evidence.reports.pop(key, None)
+
+    def _had_its_chance(self, key: tuple[Location | None, str]) -> bool:
+        """One line may report training and evaluation in turn, so a result must work out only after an evaluation."""
+        known = self._feed.evidence.reports.get(key)
+        return known is not None and bool(key[1]) and (known.first.of_training or any(one.step == self._feed.step for one in self._recent))
 
     def _is_miscounted(self, own: Figure, theirs: float, digit: float) -> bool:
         """A rank's own training loss is never exactly N or 1/N times the whole batch's, as a wrongly pooled one is."""
         devices = self._feed.tape.world * self._feed.evidence.replicas
         if self._feed.deals or devices == 1 or own.value % 1 == 0 or abs(own.value) < 1000 * digit:
             return False
-        if not _LOSS.search(own.label):  # a learning rate or a count of tokens may be so by right
+        if "loss" not in own.label.lower():  # a learning rate may be so by right, and an accuracy by chance
             return False
         near = 2e-5 * abs(own.value) + digit
         return any(abs(theirs - factor * own.value) <= near * max(factor, 1) for factor in (devices, 1 / devices))

@@ -194,8 +194,8 @@ class Reference(Run):
                 figures.mark(tensors_of(batch), TRAINING)
                 self._trained_at = self.step
             elif replayed:
-                rows, self._loaded_at = self._feed.rows, self.step
-                self._figures.delivered(loader_pass, len(rows.order or range(sum(rows.sizes))))
+                self._loaded_at = self.step
+                self._figures.delivered(loader_pass, self._batches.length(replayed.loader, loader_pass.length or 0))
         return batch[0]
 
     def loaded_state(self, keys: Any) -> None:

@@ -239,14 +239,15 @@ class Figures:
             theirs, rank = events[0].facts, events[0].rank
             values, digit = Pair(theirs.value, figure.value), 1.01 * max(figure.unit, theirs.unit)
             exits = [] if key in self._others else self._exits_behind(figure)
-            # If only the ranks' figure works out, the script divides by one rank's batch size, as it rightly may.
-            if exits or (self._is_named_result(figure) and not (feed.evidence.enlarged and self._exits_behind(theirs))):
+            if exits or self._is_named_result(figure):
                 feed.evidence.figures.add(key)
                 # Trainer takes the mean loss of each batch before it drops the repeats.
                 padding = self._recent[0].repeats / max(self._recent[0].samples, 1) * ("loss" in figure.label.lower())
                 if abs(values.many - values.one) <= digit + (tolerance + padding / 2) * abs(values.one):
                     self._agreed.append(figure.value)
                     continue
+                if feed.evidence.enlarged and self._exits_behind(theirs):
+                    continue  # the ranks' figure is right, and ours reckons with one rank's batch size
                 window = next(window for window in feed.tape.windows if window.rank == rank)
                 seen = sum(event.facts[0] for event in window.events.get("evaluation", ()))
                 total = sum(one.samples for one in self._evaluations if one.step == feed.step)

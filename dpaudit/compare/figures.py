@@ -164,6 +164,7 @@ class Figures:
         self._training: dict[Location | None, _Exit] = {}  # since the last evaluation
         self._others: set[object] = set()  # lines and labels whose figure has once not worked out
         self._samples: set[int] = set()
+        self._has_read_its_own = False
         self._gaps: list[FigureGap] = []
         self._agreed: list[float] = []
 
@@ -189,6 +190,7 @@ class Figures:
             latest.samples += latest.batch
 
     def saw(self, data: Sequence[Tensor]) -> None:
+        self._has_read_its_own |= self._feed.reads_its_own
         if data and len(self._samples) < MOST_SAMPLES:
             with ops.unobserved():
                 self._samples.update(entries.samples(data[0]))
@@ -264,7 +266,11 @@ class Figures:
     def _had_its_chance(self, key: tuple[Location | None, str]) -> bool:
         """One line may report training and evaluation in turn, so a result must work out only after an evaluation."""
         known = self._feed.evidence.reports.get(key)
-        return known is not None and bool(key[1]) and (known.first.of_training or any(one.step == self._feed.step for one in self._recent))
+        return (
+            known is not None
+            and bool(key[1])
+            and (known.first.of_training or any(one.step == self._feed.step for one in self._recent))
+        )
 
     def _is_miscounted(self, own: Figure, theirs: float, digit: float) -> bool:
         """A rank's own training loss is never exactly N or 1/N times the whole batch's, as a wrongly pooled one is."""
@@ -284,7 +290,7 @@ class Figures:
             gap for gap in self._gaps if not any(math.isclose(gap.values.one, v, rel_tol=1e-3) for v in self._agreed)
         ]
         firsts = [events[0] for window in feed.tape.windows if (events := window.events.get("evaluation"))]
-        are_others = self._samples and not all(self._samples.issuperset(event.facts[1]) for event in firsts)
+        are_others = self._has_read_its_own and not all(self._samples.issuperset(event.facts[1]) for event in firsts)
         if gaps and (are_others or feed.evaluates_by_chance):
             what = f"the figure `{gaps[0].label}`"
             feed.evidence.skips[NotChecked(what, "one device draws other samples or numbers to evaluate")] = None
@@ -292,6 +298,6 @@ class Figures:
         else:
             for gap in gaps:
                 note(feed.evidence.reports, (gap.reported_at, gap.label), gap)
-        self._gaps, self._agreed, self._samples = [], [], set()
+        self._gaps, self._agreed, self._samples, self._has_read_its_own = [], [], set(), False
         if any(evaluation.step == feed.step for evaluation in self._evaluations):
             self._training.clear()

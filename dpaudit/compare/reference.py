@@ -94,7 +94,7 @@ class Reference(Run):
         self._source = TRAINING if is_training else EVALUATION
         if not is_training and self._loaded_at != self.step:
             self._figures.evaluating(data)
-        if not is_training and self._feed.reads_its_own:
+        if not is_training:
             self._figures.saw(data)
 
     def left(self, outputs: list[Tensor]) -> None:

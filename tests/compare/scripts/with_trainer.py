@@ -13,8 +13,7 @@ def collate(samples):
 class SummingTrainer(Trainer):
     def compute_loss(self, model, inputs, return_outputs=False, **unused):
         outputs = model(**inputs)
-        loss = outputs.loss.mean() * len(inputs["labels"])
-        return (loss, outputs) if return_outputs else loss
+        return (outputs.loss, outputs) if return_outputs else outputs.loss * len(inputs["labels"])
 
 
 torch.manual_seed(0)

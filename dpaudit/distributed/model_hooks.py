@@ -105,6 +105,14 @@ class ModelHooks:
         return output
 
     def _entering(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        known = self._by_module.get(module)
+        if (
+            known
+            and not known.is_model
+            and torch.is_grad_enabled()
+            and any(map(sharding.is_sharded, module.parameters()))
+        ):
+            self.observers.remove(self._by_module.pop(module))  # it was tried out before it was sharded
         if module not in self._by_module:
             self._by_module[module] = None
             is_wrapped = any(isinstance(one, DistributedDataParallel | nn.DataParallel) for one in module.modules())

@@ -1,4 +1,4 @@
-"""What the audit adds to a step of a DDP job, and how its evidence and traffic grow with the job's length."""
+"""What the audit adds to a step of a DDP or FSDP job, and how its evidence and traffic grow with the job's length."""
 
 import os
 import socket
@@ -12,6 +12,8 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
@@ -37,12 +39,21 @@ def mlp() -> nn.Module:
     return nn.Sequential(nn.Linear(512, 1024), nn.ReLU(), nn.Linear(1024, 1024), nn.ReLU(), nn.Linear(1024, 2))
 
 
-def training(net: nn.Module, inputs: torch.Tensor, batch_size: int) -> Iterator[None]:
+def sharded(net: Any) -> Any:
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    for part in (*net.bert.encoder.layer, net):
+        fully_shard(part, mesh=mesh)
+    return net
+
+
+def training(
+    net: nn.Module, inputs: torch.Tensor, batch_size: int, wrap: Any = DistributedDataParallel
+) -> Iterator[None]:
     """An endless loop with a loader and a logged loss, which yields after each step."""
     data = TensorDataset(inputs, torch.arange(len(inputs)) % 2)
     sampler = DistributedSampler(data)
     device = "cuda" if dist.get_backend() == "nccl" else "cpu"
-    loader, model = DataLoader(data, batch_size, sampler=sampler), DistributedDataParallel(net.to(device))
+    loader, model = DataLoader(data, batch_size, sampler=sampler), wrap(net.to(device))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     while True:
         sampler.set_epoch(sampler.epoch + 1)
@@ -63,6 +74,9 @@ JOBS: dict[str, tuple[int, dict[str, Callable[[], Iterator[None]]]]] = {
         {
             "2 gloo ranks, CPU: BERT, 1 layer, 2 x 64 tokens": lambda: training(Classifier(1), tokens(1024), 2),
             "2 gloo ranks, CPU: MLP, 1.6M weights, 64 rows": lambda: training(mlp(), torch.randn(32768, 512), 64),
+            "2 gloo ranks, CPU, FSDP2: BERT, 2 layers, 2 x 64 tokens": lambda: training(
+                Classifier(2), tokens(1024), 2, sharded
+            ),
         },
     ),
     "nccl": (
@@ -131,7 +145,7 @@ def compare(backend: str) -> list[dict[str, Any]]:
 
 def main() -> None:
     pairs = [compare(backend) for backend in JOBS if backend == "gloo" or torch.cuda.is_available()]
-    print("| DDP step, with each rank's batch | Plain | Audited, median time | Audited, processor time |")
+    print("| Step, with each rank's batch | Plain | Audited, median time | Audited, processor time |")
     print("| --- | --- | --- | --- |")
     for plain, audited in pairs:
         for name, (wall, processor) in plain.items():

@@ -52,6 +52,8 @@ def trains(rank, kind, fault="", on="cpu"):
     torch.manual_seed(rank * (fault == "own seed"))
     model = net(nn.Identity()).to(device)
     early = torch.optim.SGD(model.parameters(), lr=0.1)  # culprit
+    if fault == "tried first":
+        model(torch.ones(1, 6))
     model, part, parts = shard(model, kind, device, fault)
     optimizer = early if fault == "early optimizer" else sgd(model)
     part, parts = (0, 1) if fault == "same batches" else (part, parts)
@@ -109,6 +111,10 @@ def test_faults_are_named_with_their_line(kind, world, fault, rule, words):
 )
 def test_what_is_replicated_must_be_equal(kind, world, fault, words):
     run(trains, kind, fault, world=world).only("rank-drift", words)
+
+
+def test_a_model_may_run_before_it_is_sharded():
+    assert run(trains, "tensor", "tried first").report.ok
 
 
 def shards_equal_layers(rank):

@@ -11,6 +11,7 @@ from dpaudit.distributed.evidence import Draw
 from dpaudit.distributed.models import ModelObserver
 from dpaudit.distributed.pass_log import PassLog
 from dpaudit.observe import digests
+from dpaudit.report.records import Location
 
 STEPS = 4
 MOST_DRAWS = 512  # looked at
@@ -28,12 +29,17 @@ class DrawLog:
     def __init__(self) -> None:
         self.steps = 0
         self._looked_at = 0
+        self._seeded_at: Location | None = None
         self._pending: dict[tuple[frames.Site, str], _Drawn] = {}
         self._found: list[Draw] = []
 
     @property
     def is_done(self) -> bool:
         return self.steps >= STEPS or self._looked_at >= MOST_DRAWS
+
+    def seeded(self) -> None:
+        if not common.in_backward():  # a checkpoint restores the state to repeat its draws
+            self._seeded_at = frames.here()
 
     def drew(self, name: str, drawn: torch.Tensor, in_forward: bool) -> None:
         """Only a line's first draw of a kind in a step is kept."""
@@ -58,7 +64,9 @@ class DrawLog:
         for drawn in pending.values():
             if sizes == {drawn.shape[0]} and drawn.shape not in weights and len(self._found) < self.steps * MOST_KEPT:
                 location, shape = frames.location(drawn.site), tuple(drawn.shape)
-                self._found.append(Draw(model.name, location, self.steps, shape, drawn.digest, drawn.is_mask))
+                self._found.append(
+                    Draw(model.name, location, self.steps, shape, drawn.digest, drawn.is_mask, self._seeded_at)
+                )
 
     def evidence(self) -> tuple[Draw, ...]:
         return tuple(self._found)

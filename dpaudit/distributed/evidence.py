@@ -251,6 +251,7 @@ class Draw:
     shape: Shape
     digest: int
     is_mask: bool
+    seeded_at: Location | None  # where the generator's state was last set, if that was seen
 
 
 @dataclass(frozen=True)

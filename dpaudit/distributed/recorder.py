@@ -24,7 +24,7 @@ from dpaudit.distributed.model_hooks import ModelHooks
 from dpaudit.distributed.pass_log import PassLogs, Reader
 from dpaudit.distributed.trainees import Trainees
 from dpaudit.observe.collectives import CollectiveCall, observing_collectives
-from dpaudit.observe.draws import observing_draws
+from dpaudit.observe.draws import observing_draws, observing_seeds
 from dpaudit.observe.files import observing_files
 from dpaudit.observe.loaders import observing_loaders
 from dpaudit.observe.losses import LossCall, observing_batch_norm, observing_losses
@@ -60,6 +60,7 @@ class Recorder:
             (self._undo, observing_collectives(guarded(self._collective))),
             (self._undo, observing_files(self._file)),
             (self._first_steps, observing_draws(self._draw)),
+            (self._first_steps, observing_seeds(guarded(self._draws.seeded))),
         ):
             with guard.guarded(f"part of rank {self.rank}'s run", self._skips.setdefault):
                 stack.enter_context(observing)

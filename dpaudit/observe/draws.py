@@ -5,10 +5,11 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from dpaudit.core import taps
-from dpaudit.core.patches import Shared
+from dpaudit.core.patches import Patch, Shared, patched
 from dpaudit.core.torch_private import kernels
 
 __tracebackhide__ = True
@@ -49,3 +50,17 @@ def observing_draws(listener: Listener, on_fused: Callable[[], object] = lambda:
             yield
         finally:
             _listeners.remove(entry)
+
+
+def observing_seeds(listener: Callable[[], object]) -> patched:
+    """Tell ``listener`` whenever the state of torch's default generator is about to be set."""
+
+    def setting(original: Any) -> Any:
+        def set_state(*args: Any, **kwargs: Any) -> Any:
+            if not taps.is_paused():
+                listener()
+            return original(*args, **kwargs)
+
+        return set_state
+
+    return patched(Patch(torch, name, setting) for name in ("manual_seed", "set_rng_state"))

@@ -12,10 +12,10 @@ from tests.distributed.jobs import batches, net, run, sgd, step, train
 def perturbs(rank, how):
     model = DDP(net(nn.Dropout(0.5 * (how == "dropout"))))
     optimizer = sgd(model)
-    torch.manual_seed(rank * (how == "own seed"))
+    torch.manual_seed(rank * (how == "own seed"))  # culprit
     for x, y in batches():
         if how in ("one seed", "own seed"):
-            x = x + torch.randn_like(x)  # culprit
+            x = x + torch.randn_like(x)
         elif how == "sliced":
             x = x + torch.randn(8, 6)[rank::2]
         elif how == "mixup":

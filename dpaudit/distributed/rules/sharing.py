@@ -30,10 +30,10 @@ def shared_draws(job: Job) -> Iterator[Finding]:
             "shared-randomness",
             f"{who(ranks)} draw the same {'dropout masks' if one.is_mask else 'random numbers'} for their samples",
             severity="info" if one.is_mask else None,
-            location=one.location,
+            location=one.seeded_at or one.location,
             notes=[
-                f"a draw of shape {wording.shape(one.shape)} was equal in each of the first steps; "
-                "one device would draw anew for every sample",
+                f"the draw of shape {wording.shape(one.shape)} at {line(one.location)} was equal in each of the "
+                "first steps; one device would draw anew for every sample",
                 f"so were the draws at {wording.listing(others)}" if others else "",
             ],
             help="once the model is built, and again after restoring a random state, call "

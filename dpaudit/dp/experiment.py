@@ -82,7 +82,8 @@ class Split:
     def _fits(self) -> list[Fit]:
         if self.run.crashed or self.miscounted:
             return [Fit.CRASHED]
-        if {output.relation for output in self.measured} == {"same"}:
+        is_alone = self.by_scatter and len(self.run.forwards) == 1  # a lone replica's loss is rightly one device's
+        if {output.relation for output in self.measured} == {"same"} and not is_alone:
             return [Fit.REPEATED]
         return [_FIT.get(output.relation, Fit.BY_SAMPLES) for output in self.measured] or [Fit.BY_SAMPLES]
 

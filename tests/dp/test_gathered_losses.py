@@ -122,6 +122,18 @@ def test_a_branch_behind_a_random_draw_is_judged_by_its_use_too():
     assert verdicts(step(lambda v: (v if torch.rand(()) < 0.5 else 2 * v).mean(), torch.mean)) == []
 
 
+def test_an_epoch_may_end_with_one_sample():
+    class Classifier(nn.Linear):
+        def forward(self, x, labels):
+            return nn.functional.cross_entropy(super().forward(x), labels)
+
+    with dpaudit.watch(gpus=GPUS, on_finding="record") as watcher:
+        net = nn.DataParallel(Classifier(3, 2).cuda())
+        for size in (16, 1):
+            net(torch.randn(size, 3), torch.randint(2, (size,))).mean().backward()
+    assert verdicts(watcher.report) == []
+
+
 def test_uneven_chunks_need_their_weights():
     assert verdicts(step(torch.mean, lambda v: v.mean(), [7])) == [("warning", "biased-mean")]
     assert verdicts(step(torch.mean, lambda v: (v * v.new_tensor([2, 2, 2, 1])).sum() / 7, [7])) == []

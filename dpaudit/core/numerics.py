@@ -11,6 +11,7 @@ from torch import Tensor
 from dpaudit.core import trees
 from dpaudit.core.batch import shape_of
 
+_FEW_COLUMNS = 8
 HUGE = 1e4  # from here on a value is taken for a mask's fill, which must not set the scale
 
 
@@ -98,7 +99,7 @@ def gap(actual: Tensor, expected: Tensor, tolerance: float) -> Gap:
     if largest > tolerance:
         return Gap(int((relative > tolerance).sum()), largest)
     if largest > tolerance / 100 and size.dim() > 1:
-        for axis in {1, size.dim() - 1}:
+        for axis in {1, size.dim() - 1, *(axis for axis in range(2, size.dim()) if size.shape[axis] <= _FEW_COLUMNS)}:
             if (found := _in_small_columns(apart, size, axis, tolerance, typical)).outliers:
                 return found
     return Gap(0, largest)

@@ -13,12 +13,12 @@ from dpaudit.dp import examples, structure
 from dpaudit.dp.chunk_shapes import scattered_shapes
 from dpaudit.dp.emulator.emulator import Emulator
 from dpaudit.dp.emulator.execution import OUT_OF_MEMORY
-from dpaudit.dp.emulator.fixed_draws import COINS, HIGH, LOW
 from dpaudit.dp.emulator.prepared import FirstCallFailed
 from dpaudit.dp.emulator.runs import Setup
 from dpaudit.dp.evidence import Evidence
 from dpaudit.dp.experiment import Experiment
 from dpaudit.dp.gradients import Seeds
+from dpaudit.dp.other_draws import other_draws
 from dpaudit.dp.steps import run_steps
 from dpaudit.dp.wrappers import Target
 from dpaudit.ops.checks.checker import OpChecks
@@ -28,7 +28,6 @@ from dpaudit.report.records import Call, NotChecked
 from dpaudit.sandbox.collectives import CollectiveCalled
 
 COMPARISON = "the comparison of split and whole"
-_OTHER_DRAWS = {LOW: "when a random draw is low", HIGH: "when a random draw is high"}
 
 
 class FailsOnOneDevice(ValueError):
@@ -143,18 +142,25 @@ def _audit_in(call: Call, example: Batch, declared: Axes, setup: Setup, emulator
         return _Try(_stopped_by(checks.faults, call) if is_explained else None, whole.error)
     if emulator.target.replicas == 1:
         return _Try(_unsplit(experiment, call))
-    alternatives = []
-    found = run_steps(experiment, seeds, declared, call)
-    for draw, words in _OTHER_DRAWS.items() if whole.drew_random or whole.operations & COINS else ():
-        other, seeds = _with_reference(emulator, example, replace(setup, draw=draw), None)
-        if not (found.unrestored or other.whole.error or other.same_outcome([whole], [other.whole])):
-            alternatives.append((words, run_steps(other, seeds, declared, call)))
+    found, alternatives = run_steps(experiment, seeds, declared, call), []
+    for words, drawn in () if found.unrestored else other_draws(experiment, setup):
+        alternatives.append((words, run_steps(*_with_reference(emulator, example, drawn, None), declared, call)))
+    # Equal draws can themselves cause ties, empty masks and zero variances.
+    if whole.fixed_samplers and not found.unrestored and (checks.faults or experiment.nan_outputs()):
+        real_checks = OpChecks(emulator.module)
+        real, seeds = _with_reference(emulator, example, replace(setup, fixed_draws=False), real_checks)
+        if not real.whole.error:
+            checks, really_drawn = real_checks, run_steps(real, seeds, declared, call)
+            if len(real.nan_outputs()) < len(experiment.nan_outputs()):
+                found, experiment = really_drawn, real
+            else:
+                alternatives.append(("for some random draws", really_drawn))
     found = replace(
         found,
         alternatives=tuple(alternatives),
         # A fatal fault in a forward that ran to its end was caught by the model itself.
         faults=tuple(fault for fault in checks.faults if not fault.fatal),
-        unrestored=(*found.unrestored, *emulator.snapshot.unrestored),
+        unrestored=(*found.unrestored, *emulator.unrestored),
         not_checked=(*found.not_checked, *_limits(emulator), *emulator.not_restored()),
     )
     return _Try(

@@ -5,11 +5,13 @@ from collections.abc import Mapping
 from itertools import pairwise
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from dpaudit.core import trees
-from dpaudit.core.numerics import same_values
+from dpaudit.core.numerics import Precision, norm, same_values
 from dpaudit.core.paths import root
+from dpaudit.core.torch_private import ops
 from dpaudit.dp import examples
 from dpaudit.dp.emulator.execution import Execution
 from dpaudit.dp.emulator.line_watch import LineWatch
@@ -77,9 +79,19 @@ def first_only_writes(experiment: Experiment, split: Split) -> list[StateWrite]:
         # In a replica a synchronised layer keeps its statistics in a way of its own.
         if name in tensors and (name in kept or not experiment.emulator.replicas_wait):
             own, wanted = (writes[name].value if name in writes else tensors[name] for writes in (kept, single))
-            if not same_values(own, wanted, experiment.own_precision.tolerance):
+            precision = experiment.own_precision
+            if not same_values(own, wanted, precision.tolerance) or _other_step(own, wanted, tensors[name], precision):
                 found.append(StateWrite(name, "first-only", (single.get(name) or kept[name]).spot))
     return found
+
+
+def _other_step(own: Tensor, wanted: Tensor, before: Tensor, precision: Precision) -> bool:
+    """A slow moving average hardly changes in one call, so the steps are compared and not the results."""
+    if not own.is_floating_point() or own.shape != before.shape:
+        return False
+    with ops.unobserved():
+        apart, step, size = (norm([values]) for values in (own - wanted, wanted - before.detach(), wanted))
+    return apart > max(10 * precision.gradient_tolerance * step, 8 * torch.finfo(own.dtype).eps * size)
 
 
 def _left_in_inputs(experiment: Experiment) -> list[StateWrite]:

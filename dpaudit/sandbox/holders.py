@@ -3,6 +3,7 @@
 import copy
 import operator
 import warnings
+from array import array
 from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -30,6 +31,7 @@ class Holder:
     per_replica: bool = False  # each replica gets a copy of it, which is then thrown away
     outside: bool = False  # reached through a global, a class or a closure
     only: set[str] | None = None
+    per_thread: bool = False
     unrestored: bool = False  # it changed, and could not be put back
 
     def read(self) -> Slots:
@@ -94,20 +96,35 @@ class SlotsHolder(Holder):
 
 
 class ItemsHolder(Holder):
-    """A list, set, deque or bytearray, as a single slot."""
+    """A list, set, deque or array of the standard library's, as a single slot."""
 
     def read(self) -> Slots:
         return {None: list(self.target)}
 
     def changed_keys(self, saved: Slots) -> list[Any]:
-        return [] if identical(self.target, saved.get(None, ())) else [None]
+        before = saved.get(None, ())
+        is_same = list(self.target) == before if isinstance(self.target, array) else identical(self.target, before)
+        return [] if is_same else [None]
 
     def write(self, saved: Slots) -> None:
-        self.target.clear()
+        if isinstance(self.target, array):
+            del self.target[:]
+        else:
+            self.target.clear()
         (self.target.update if isinstance(self.target, set) else self.target.extend)(saved.get(None, ()))
 
     def slot_name(self, key: Any) -> str:
         return self.name
+
+
+class IndexHolder(Holder):
+    """A list whose items must be replaced one by one."""
+
+    def read(self) -> Slots:
+        return dict(enumerate(self.target))
+
+    def write(self, saved: Slots) -> None:
+        self.target[:] = saved.values()
 
 
 class ArrayHolder(ItemsHolder):

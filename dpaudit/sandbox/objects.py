@@ -22,7 +22,8 @@ class Change:
     @property
     def is_bookkeeping(self) -> bool:
         """Outside the model only stored tensors are its results. A count or a log matters only if forward reads it."""
-        return self.holder.outside and not any(is_array(node) for _, node in trees.inside(self.value))
+        is_result = not self.holder.outside or any(is_array(node) for _, node in trees.inside(self.value))
+        return self.holder.per_thread or not is_result
 
 
 class State(NamedTuple):

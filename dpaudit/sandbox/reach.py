@@ -12,24 +12,45 @@ import socket
 import sys
 import threading
 from argparse import Namespace
-from collections import OrderedDict, UserDict, UserList, deque
+from array import array
+from collections import ChainMap, OrderedDict, UserDict, UserList, deque
 from collections.abc import Iterable, Iterator
 from dataclasses import is_dataclass
-from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
+from types import (
+    BuiltinMethodType,
+    CodeType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any
+from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 
 import numpy as np
 import torch
 from torch import nn
 
 from dpaudit.core.torch_private.modules import REGISTRIES
-from dpaudit.sandbox.holders import ArrayHolder, ClassHolder, Holder, ItemsHolder, SlotsHolder
+from dpaudit.sandbox.holders import ArrayHolder, ClassHolder, Holder, IndexHolder, ItemsHolder, SlotsHolder
 
 _MAX_DEPTH = 8  # of objects below a module
 _MAX_OBJECTS = 100_000  # the nearest ones; the rest are not searched
 _ATOMS = {str, bytes, int, float, bool, complex, type(None), torch.dtype, torch.device}
-_PLAIN_OBJECTS = (SimpleNamespace, Namespace, UserDict, UserList)
-_GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
+_PLAIN_OBJECTS = (
+    SimpleNamespace,
+    Namespace,
+    UserDict,
+    UserList,
+    ChainMap,
+    WeakKeyDictionary,
+    WeakValueDictionary,
+    WeakSet,
+)
+_CONTAINERS = (dict, list, set, deque, tuple, torch.Tensor)
+_CACHED_FUNCTION = type(functools.cache(len))
+_GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator, np.random.BitGenerator)
 _FOUNDATIONS = {"torch", "numpy", "dpaudit", *sys.stdlib_module_names} - {"__main__"}
 # An object that holds one of these, as loggers and loaders do, is shared with the world outside the forward.
 _OUTWARD = (type(threading.Lock()), type(threading.RLock()), threading.Thread, queue.Queue, io.IOBase, socket.socket)
@@ -38,6 +59,18 @@ _CALLED_UNNAMED = {"forward", "backward", "__call__", "__getitem__", "__setitem_
 
 def _package(module_name: object) -> str:
     return str(module_name).partition(".")[0]
+
+
+def _is_iterator(kind: type) -> bool:
+    return hasattr(kind, "__next__") and _package(kind.__module__) in _FOUNDATIONS and not issubclass(kind, io.IOBase)
+
+
+def _fields_of(value: Any) -> Any:
+    lookup = threading.local if issubclass(type(value), threading.local) else object
+    try:
+        return lookup.__getattribute__(value, "__dict__")  # past any __getattr__, which might do anything
+    except AttributeError:
+        return None
 
 
 @functools.lru_cache(maxsize=4096)
@@ -50,6 +83,8 @@ class Reach:
         self.holders: list[Holder] = []
         self.tensors: dict[str, torch.Tensor] = {}  # those that are neither parameter nor buffer
         self.generators: list[Any] = []
+        self.other_modules: list[nn.Module] = []  # that are not registered in the model
+        self.empty_caches: list[Any] = []
         self.iterators: list[tuple[Holder, Any]] = []  # each with its key there
         # Each module has a dozen empty registries of hooks. One gets a holder only once something is put into it.
         self.empty: list[Any] = []
@@ -81,8 +116,8 @@ class Reach:
         for key, value in slots.items():
             if type(value) in _ATOMS:
                 continue
-            if hasattr(type(value), "__next__") and _package(type(value).__module__) in _FOUNDATIONS:
-                self.iterators += [] if isinstance(value, io.IOBase) else [(holder, key)]
+            if _is_iterator(type(value)):
+                self.iterators.append((holder, key))
             else:
                 self._queue.append((holder.slot_name(key), value, depth + 1, holder.outside))
 
@@ -116,11 +151,16 @@ class Reach:
         if id(value) in self._seen or depth > _MAX_DEPTH or kind in _ATOMS:
             return
         self._seen.add(id(value))
+        if issubclass(kind, _CONTAINERS) and (fields := _fields_of(value)) is not None and fields is not value:
+            self._add(Holder(name, fields, attributes=True, outside=outside), depth, if_named=True)
         if issubclass(kind, dict):
             self._add(Holder(name, value, outside=outside), depth)
-        elif issubclass(kind, list | set | deque | bytearray):
+        elif issubclass(kind, list | set | deque | bytearray | array):
             self.holders.append(ItemsHolder(name, value, outside=outside))
             self._add_items(name, value, depth, outside)
+            if kind is list and any(map(_is_iterator, set(map(type, value)))):
+                holder = self.holders[-1] = IndexHolder(name, value, outside=outside)
+                self._follow(holder, holder.read(), depth)
         elif issubclass(kind, tuple):
             self._add_items(name, value, depth, outside)
         elif issubclass(kind, torch.Tensor):
@@ -130,6 +170,7 @@ class Reach:
         elif issubclass(kind, _GENERATORS):
             self.generators.append(value)
         elif issubclass(kind, nn.Module):
+            self.other_modules.append(value)
             self._add_module(name, value, depth, outside, per_replica=False)
         elif issubclass(kind, type):
             self._add_class(value, depth)
@@ -138,6 +179,11 @@ class Reach:
                 self._add_globals(vars(value), depth)
         elif kind is FunctionType:
             self._add_function(value, depth)
+        elif kind is _CACHED_FUNCTION:
+            self.empty_caches += [] if value.cache_info().currsize else [value]
+            self._queue.append((name, value.__wrapped__, depth, True))
+        elif issubclass(kind, threading.local):
+            self._add(Holder(name, _fields_of(value), attributes=True, outside=outside, per_thread=True), depth)
         elif parts := _parts_of_callable(value):
             self._queue += [(name, part, depth, outside) for part in parts]
         else:
@@ -145,9 +191,7 @@ class Reach:
 
     def _add_object(self, name: str, value: Any, depth: int, outside: bool) -> None:
         kind, package = type(value), _package(type(value).__module__)
-        try:
-            fields = object.__getattribute__(value, "__dict__")  # past any __getattr__, which might do anything
-        except AttributeError:
+        if (fields := _fields_of(value)) is None:
             fields = {}
         is_own = issubclass(kind, _PLAIN_OBJECTS) or is_dataclass(kind) or package in self._packages - {"torch"}
         is_closed = package in _FOUNDATIONS - {"torch"} or any(
@@ -202,6 +246,8 @@ def _parts_of_callable(value: Any) -> tuple[Any, ...]:
     kind = type(value)
     if kind is MethodType:
         return value.__self__, value.__func__
+    if kind is BuiltinMethodType:  # such as a list's append
+        return (value.__self__,)
     if kind is functools.partial:
         return value.func, value.args, value.keywords
     if kind is property:

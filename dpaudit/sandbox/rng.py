@@ -19,24 +19,31 @@ class RandomState:
 
     def __init__(self, generators: Sequence[Any] = ()) -> None:
         on_gpu = torch.cuda.default_generators  # none until CUDA has started
-        own = [generator for generator in generators if not isinstance(generator, random.SystemRandom)]
+        own = [
+            generator.bit_generator if isinstance(generator, np.random.Generator) else generator
+            for generator in generators
+            if not isinstance(generator, random.SystemRandom)
+        ]
         self._generators: list[Any] = [random, np.random, torch.default_generator, *on_gpu, *own]
         self._states = self._start = self._read()
         self.made_generator = False
 
     def _read(self) -> list[Any]:
         return [
-            g.bit_generator.state
-            if isinstance(g, np.random.Generator)
-            else (getattr(g, "getstate", None) or g.get_state)()
+            g.state if isinstance(g, np.random.BitGenerator) else (getattr(g, "getstate", None) or g.get_state)()
             for g in self._generators
         ]
 
     def draw_constantly(self, value: float) -> None:
-        """Until ``restore``, Python's and numpy's global generators give this share of their range."""
+        """Until ``restore``, Python's and numpy's generators give this share of their range, or start afresh."""
         words = [_untempered(int(value * 2**32))] * 624
-        random.setstate((3, (*words, 0), None))
-        np.random.set_state(("MT19937", np.array(words, np.uint32), 0, 0, 0.0))
+        for generator in self._generators:
+            if generator is random or isinstance(generator, random.Random):
+                generator.setstate((3, (*words, 0), None))
+            elif isinstance(generator, np.random.BitGenerator):  # none of their states gives a constant
+                generator.state = type(generator)(words[0]).state
+            elif not isinstance(generator, torch.Generator):
+                generator.set_state(("MT19937", np.array(words, np.uint32), 0, 0, 0.0))
         self._start = self._read()
 
     def restore(self) -> int:
@@ -50,8 +57,8 @@ class RandomState:
                 ends.append(now.tolist() if isinstance(now, Tensor) else now)
             elif _same_state(before, now):
                 continue
-            if isinstance(generator, np.random.Generator):
-                generator.bit_generator.state = before
+            if isinstance(generator, np.random.BitGenerator):
+                generator.state = before
             else:
                 (getattr(generator, "setstate", None) or generator.set_state)(before)
         self._start = self._states

@@ -11,13 +11,13 @@ from torch import nn
 
 from dpaudit.core import taps
 from dpaudit.core.patches import Shared
-from dpaudit.core.torch_private import common
+from dpaudit.core.torch_private import common, ops
 from dpaudit.core.torch_private import modules as private
 from dpaudit.report import wording
 from dpaudit.report.records import NotChecked
 from dpaudit.sandbox.objects import Snapshot
 from dpaudit.sandbox.rng import RandomState
-from dpaudit.sandbox.writes import WriteLog
+from dpaudit.sandbox.writes import WriteLog, address
 
 Result = TypeVar("Result")
 _Self = TypeVar("_Self", bound="Sandbox")
@@ -59,6 +59,7 @@ class Sandbox:
         self.snapshot = Snapshot(self.module, self._others)
         self.random = RandomState(self.snapshot.reach.generators)
         self._undo += [self.random.restore, self.snapshot.restore_original]
+        self._undo += [cached.cache_clear for cached in self.snapshot.reach.empty_caches]
         tensors = {
             **self.snapshot.reach.tensors,
             **dict(self.module.named_parameters()),
@@ -73,7 +74,13 @@ class Sandbox:
         self.writes = WriteLog({})
         self._undo += [self.restore_gradients, lambda: self.writes.roll_back()]
         if self.scripted or len(tensors) > len(tensors.keys() & self.users_tensors):
-            self._replace_what_cannot_be_restored(self.module, {})
+            twins: dict[int, Any] = {}
+            for module in (self.module, *self.snapshot.reach.other_modules):
+                self._replace_what_cannot_be_restored(module, twins)
+        # The write log knows a tensor by its memory, which a sparse or an empty one lacks.
+        self._unguarded = {
+            name: (tensor, ops.version(tensor)) for name, tensor in self.users_tensors.items() if not address(tensor)
+        }
 
     def _replace_what_cannot_be_restored(self, module: nn.Module, twins: dict[int, Any]) -> None:
         """A scripted module keeps its state in C++, and a lazy tensor cannot become lazy again."""
@@ -104,8 +111,13 @@ class Sandbox:
             for undo in reversed(self._undo):
                 undo()
 
+    @property
+    def unrestored(self) -> list[str]:
+        written = [name for name, (tensor, version) in self._unguarded.items() if ops.version(tensor) != version]
+        return self.snapshot.unrestored + written
+
     def not_restored(self) -> Iterator[NotChecked]:
-        if names := self.snapshot.unrestored:
+        if names := self.unrestored:
             reason = (
                 "forward changed it during the audit, and it cannot be put back: audit a model that you then discard"
             )

@@ -199,6 +199,11 @@ def written_tensors(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> li
     return tensors_in(arguments[name] for name in written_names(op))
 
 
+def version(tensor: torch.Tensor) -> int:
+    """Its count of in-place changes."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def version_keeper(tensor: torch.Tensor) -> Callable[[], None]:
     """A function that sets the tensor's count of in-place changes back to what it is now."""
     return (lambda: None) if tensor.is_inference() else torch.autograd._unsafe_preserve_version_counter(tensor).__exit__

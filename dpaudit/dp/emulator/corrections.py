@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
 from dpaudit.core import frames
@@ -19,7 +20,7 @@ class Correction:
     def share(self, visit: int, rows: Sequence[int]) -> Tensor | None:
         if visit >= len(self.values) or (value := self.values[visit]).dim() <= self.axis:
             return None
-        if value.shape[self.axis] % self.size:
+        if value.shape[self.axis] % self.size or value.dtype == torch.int64:  # row numbers mean nothing in a chunk
             return None
         by_sample = value.unflatten(self.axis, (self.size, -1))
         return by_sample[(slice(None),) * self.axis + (list(rows),)].flatten(self.axis, self.axis + 1)

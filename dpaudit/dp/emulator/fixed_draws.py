@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from statistics import NormalDist
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ Launch = Callable[..., Any]
 FixedDraw = Callable[[Launch, Sequence[Any], dict[str, Any], float], Any]  # the last is the uniform draw
 
 # Just off the middle, so that a comparison with 0.5 is decided and the likelier branch is taken.
-MIDDLE, _NORMAL = 0.53, 0.37
+MIDDLE = 0.53
 LOW, HIGH = 0.001, 0.999  # for the other branches
 
 
@@ -77,6 +78,10 @@ def _likeliest(result: Tensor, given: Callable[..., Any], draw: float) -> Tensor
     return order[..., : 1 if given(2, "replacement") else result.shape[-1]]
 
 
+def _normal(draw: float) -> float:
+    return 0.37 if draw == MIDDLE else NormalDist().inv_cdf(draw)  # far enough from 0 for the noise to show
+
+
 def _threshold(draw: float) -> float:
     return 0.5 if draw == MIDDLE else draw
 
@@ -96,7 +101,7 @@ def _each(owner: Any, names: str, fixed: FixedDraw) -> dict[Any, FixedDraw]:
     return {getattr(owner, name): fixed for name in names.split()}
 
 
-FIXED_DRAWS: dict[Any, FixedDraw] = {
+NOISY_LAYERS: dict[Any, FixedDraw] = {
     **_each(
         F, "dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout", _with(2, "training", False)
     ),
@@ -106,19 +111,23 @@ FIXED_DRAWS: dict[Any, FixedDraw] = {
     F.multi_head_attention_forward: _with(10, "dropout_p", 0.0),
     F.rrelu: _with(3, "training", False),
     F.gumbel_softmax: _gumbel,
+}
+SAMPLERS: dict[Any, FixedDraw] = {
     **_each(torch, "rand rand_like", _drawn(lambda result, given, draw: draw)),
-    **_each(torch, "randn randn_like", _drawn(lambda result, given, draw: _NORMAL)),
+    **_each(torch, "randn randn_like", _drawn(lambda result, given, draw: _normal(draw))),
     torch.randint: _drawn(_integer(0)),
     torch.randint_like: _drawn(_integer(1)),
     torch.randperm: _drawn(lambda result, given, draw: torch.arange(len(result)).roll(1)),
     torch.poisson: _drawn(lambda result, given, draw: given(0, "input").round()),
-    torch.normal: _drawn(lambda result, given, draw: given(0, "mean", 0.0) + _NORMAL * given(1, "std", 1.0)),
-    Tensor.normal_: _drawn(lambda result, given, draw: given(1, "mean", 0.0) + _NORMAL * given(2, "std", 1.0)),
+    torch.normal: _drawn(lambda result, given, draw: given(0, "mean", 0.0) + _normal(draw) * given(1, "std", 1.0)),
+    Tensor.normal_: _drawn(lambda result, given, draw: given(1, "mean", 0.0) + _normal(draw) * given(2, "std", 1.0)),
     Tensor.uniform_: _drawn(lambda result, given, draw: (1 - draw) * given(1, "from", 0) + draw * given(2, "to", 1)),
     Tensor.exponential_: _drawn(lambda result, given, draw: 1 / given(1, "lambd", 1.0)),
-    Tensor.cauchy_: _drawn(lambda result, given, draw: given(1, "median", 0.0) + _NORMAL * given(2, "sigma", 1.0)),
+    Tensor.cauchy_: _drawn(
+        lambda result, given, draw: given(1, "median", 0.0) + _normal(draw) * given(2, "sigma", 1.0)
+    ),
     Tensor.log_normal_: _drawn(
-        lambda result, given, draw: math.exp(given(1, "mean", 1.0) + _NORMAL * given(2, "std", 2.0))
+        lambda result, given, draw: math.exp(given(1, "mean", 1.0) + _normal(draw) * given(2, "std", 2.0))
     ),
     Tensor.geometric_: _drawn(lambda result, given, draw: round(1 / given(1, "p"))),
     torch.binomial: _drawn(lambda result, given, draw: (given(0, "count") * given(1, "prob")).round()),
@@ -130,7 +139,7 @@ FIXED_DRAWS: dict[Any, FixedDraw] = {
 }
 
 
-# A forward that calls one of these may take another branch for another draw.
+# Masks and choices are made from these, so that another draw may let other values through.
 COINS = {
     torch.rand,
     torch.rand_like,

@@ -83,7 +83,7 @@ class PreparedModel(Sandbox):
         if self.lazy:
             self._initialise_lazy_modules()
         for name, tensor in self.snapshot.reach.tensors.items():
-            if tag_on(carrier := tag_carrier(tensor)) is None:
+            if not nn.parameter.is_lazy(tensor) and tag_on(carrier := tag_carrier(tensor)) is None:
                 stack.callback(clear_tag, carrier)
                 set_tag(carrier, DeviceTag(None if tensor.is_cpu else 0, name))
         self.tensors = weights.install(self.module, self._wake)

@@ -151,7 +151,7 @@ class Probe(VirtualGpus):
         return result
 
     def _note_result(self, forward: Forward, func: Any, args: Sequence[Any], result: Any) -> None:
-        forward.operations.add(func)
+        forward.operations.append(func)
         if isinstance(result, Tensor):
             forward.dtypes.add(result.dtype)
             if result.is_floating_point():
@@ -192,11 +192,15 @@ class Probe(VirtualGpus):
             args, kwargs = self._normalisation(forward, args, kwargs)
         elif func is F.embedding:
             kwargs = shortcuts.sparse_for_replica(args, kwargs)
-        elif (fixed_draw := fixed_draws.FIXED_DRAWS.get(func)) and self.setup.fixed_draws:
-            site = self.where() if func in fixed_draws.COINS else None
-            self._visits[func, site] += 1
-            if site is None or self._visits[func, site] < _MOST_FIXED_DRAWS:
-                return fixed_draw(lambda *args, **kwargs: dispatch(func, args, kwargs), args, kwargs, self.setup.draw)
+        elif func in fixed_draws.NOISY_LAYERS and self.setup.fixed_draws:
+            return fixed_draws.NOISY_LAYERS[func](partial(_launch, dispatch, func), args, kwargs, self.setup.draw)
+        elif func in fixed_draws.SAMPLERS and self.setup.fixed_draws:
+            self._visits[site := (func, self.where())] += 1
+            if self._visits[site] < _MOST_FIXED_DRAWS:
+                result = fixed_draws.SAMPLERS[func](partial(_launch, dispatch, func), args, kwargs, self.setup.draw)
+                forward.fixed_samplers.add(func)
+                forward.drew_one_number |= result.numel() == 1
+                return result
         return dispatch(func, args, kwargs)
 
     def _on_real_device(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -226,6 +230,10 @@ class Probe(VirtualGpus):
         if statistics is None or len(statistics[0]) != data.shape[1]:
             return args, kwargs
         return (data, *statistics, *args[3:]), {**kwargs, "training": False}
+
+
+def _launch(dispatch: Any, func: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return dispatch(func, args, kwargs)
 
 
 def module_name(stack: Iterable[FrameType]) -> str | None:

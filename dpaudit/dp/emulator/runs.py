@@ -10,7 +10,7 @@ from torch import Tensor
 from dpaudit.core.batch import Batch
 from dpaudit.core.paths import KeyPath
 from dpaudit.dp.emulator.corrections import Correction, OperationKey
-from dpaudit.dp.emulator.fixed_draws import MIDDLE
+from dpaudit.dp.emulator.fixed_draws import COINS, MIDDLE
 from dpaudit.dp.emulator.trace import Trace
 from dpaudit.dp.evidence import Failure, Misplaced, Spot
 from dpaudit.ops.checks.checker import OpChecks
@@ -69,8 +69,10 @@ class Forward:
     parameter_reads: list[Spot] = field(default_factory=list)
     norms: dict[NormKey, NormCall] = field(default_factory=dict)
     dtypes: set[torch.dtype] = field(default_factory=set)
-    operations: set[Any] = field(default_factory=set)
+    operations: list[Any] = field(default_factory=list)
     draws: int = 0  # stands for how many random numbers it drew
+    fixed_samplers: set[Any] = field(default_factory=set)  # whose results were replaced
+    drew_one_number: bool = False  # from one of those, as a branch needs
     reads_values: bool = False  # it turned computed values into indices or Python numbers, so shapes may depend on them
     left_in_inputs: dict[KeyPath, Tensor] = field(default_factory=dict)  # what it stored in them, or wrote to
     parameter_writes: list[Spot] = field(default_factory=list)
@@ -82,6 +84,10 @@ class Forward:
     @property
     def drew_random(self) -> bool:
         return bool(self.draws)
+
+    @property
+    def drew_masks(self) -> bool:
+        return bool(self.fixed_samplers & COINS)
 
 
 @dataclass

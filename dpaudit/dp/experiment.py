@@ -1,5 +1,6 @@
 """One example: its one-device reference, and the splits that try to reproduce that from chunks."""
 
+import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
@@ -187,7 +188,10 @@ class Experiment:
             [] if self.emulator.target.takes_axes else examples.per_replica_rows(self.inputs, self.dim, self.replicas)
         )
         self._one_row_of([path for path in candidates if self.replicas != self.size])
+        modules = len(sys.modules)
         self.run_reference(**changes)
+        if self.whole.drew_random and len(sys.modules) > modules:  # it may have been a late import that drew
+            self.run_reference(**changes)
         # With one sample to a replica such an input looks like per-sample data, until it is broadcast into an output.
         outputs = trees.tensors(self.whole.output, root()).values() if candidates else ()
         broadcast = [output.shape for output in outputs if examples.is_uniform(output, self.dim)]

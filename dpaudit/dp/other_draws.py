@@ -16,14 +16,16 @@ def other_draws(experiment: Experiment, setup: Setup) -> Iterator[tuple[str, Set
     """Each with the words for it. The extremes count if they change the output; any draw, if it opens a branch."""
     whole = experiment.whole
     decides = whole.drew_random or whole.drew_one_number
-    if not (decides or whole.drew_masks):
+    if whole.rejects_draws or not (decides or whole.drew_masks):
         return
     first = experiment.emulator.whole(experiment.reference_inputs, setup)
     seen = {_branch(first)}
     for draw in (*_EXTREMES, *(_BETWEEN if decides else ())):
         run = experiment.emulator.whole(experiment.reference_inputs, other := replace(setup, draw=draw))
+        if run.failure or run.forwards[0].rejects_draws:
+            continue
         is_other_output = draw in _EXTREMES and not experiment.same_outcome(first.forwards, run.forwards)
-        if not run.failure and len(seen) <= _MOST_BRANCHES and (is_other_output or _branch(run) not in seen):
+        if len(seen) <= _MOST_BRANCHES and (is_other_output or _branch(run) not in seen):
             seen.add(_branch(run))
             yield _EXTREMES.get(draw, "for some random draws"), other
 

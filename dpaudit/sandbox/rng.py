@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dpaudit.core import frames
 from dpaudit.core.patches import Patch, patched
 
 
@@ -84,14 +85,22 @@ def _same_state(before: Any, now: Any) -> bool:
         return pickle.dumps(before) == pickle.dumps(now)
 
 
+def _imports_under_way() -> int:
+    return sum(frame.f_code.co_name == "<module>" for frame in frames.outwards())
+
+
 @contextmanager
 def unseeded_generators_fixed(state: RandomState) -> Iterator[None]:
     """A generator that this thread makes without a seed gets the same one each time, and counts as a draw."""
-    thread = threading.get_ident()
+    thread, outer = threading.get_ident(), _imports_under_way()
+
+    def is_forwards() -> bool:
+        """One that a module makes as it is imported outlives the audit."""
+        return threading.get_ident() == thread and _imports_under_way() == outer
 
     def fixed_entropy(original: Any) -> Any:
         def randbits(count: int) -> int:
-            if threading.get_ident() != thread:
+            if not is_forwards():
                 return original(count)
             state.made_generator = True
             return 0
@@ -100,7 +109,7 @@ def unseeded_generators_fixed(state: RandomState) -> Iterator[None]:
 
     def fixed_seed(original: Any) -> Any:
         def seed(generator: random.Random, a: Any = None, *args: Any, **kwargs: Any) -> None:
-            if threading.get_ident() == thread:
+            if is_forwards():
                 state.made_generator, a = True, 0 if a is None else a
             original(generator, a, *args, **kwargs)
 

@@ -1,8 +1,11 @@
 """Faults that hide behind a draw, a scale or another fault, and correct models that look like them."""
 
+import importlib
 import os
 import random
+import sys
 from random import random as coin
+from statistics import NormalDist
 
 import numpy as np
 import pytest
@@ -35,6 +38,7 @@ COINS = {
     "random": lambda p: random.random() < p,
     "an alias of random": lambda p: coin() > 1 - p,
     "numpy": lambda p: np.random.uniform() < p,
+    "a normal's tail": lambda p: torch.randn(()) > NormalDist().inv_cdf(1 - p),
 }
 
 
@@ -50,6 +54,48 @@ def test_a_branch_behind_a_draw(name, chance):
     state = random.getstate()
     assert loud(audited(mixing)) == ["cross-sample-op"] and audited(per_sample).ok
     assert random.getstate() == state
+
+
+@pytest.mark.parametrize("choice", range(4))
+@pytest.mark.parametrize("choose", [lambda own: random.randrange(4), lambda own: own.choice(range(4))])
+def test_one_of_several_random_branches(choose, choice):
+    def forward(self, x):
+        branches = [x.relu, x.tanh, x.sin]
+        branches.insert(choice, lambda: x - x.mean(0))
+        return self.layer(branches[choose(self.own)]())
+
+    assert loud(audited(forward, own=random.Random(1))) == ["cross-sample-op"]
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda self, x: self.layer(x.gather(1, torch.rand_like(x).argsort(1))),
+        lambda self, x: self.layer(x) + (noise := torch.randn_like(x)) / noise.std(1, keepdim=True),
+    ],
+)
+def test_ties_and_zero_variances_of_equal_draws_are_no_fault(forward):
+    assert audited(forward).ok
+
+
+def test_negatives_drawn_from_the_batch_are_one_fault():
+    def forward(self, x):
+        return (self.layer(x) * x[torch.randint(len(x), (len(x),), device=x.device)]).sum(1)
+
+    assert loud(audited(forward)) == ["cross-sample-op"]
+
+
+def test_what_a_late_import_draws_is_not_the_models(tmp_path, monkeypatch):
+    (tmp_path / "imported_late.py").write_text("import random\nport = random.random()\nown = random.Random()")
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def forward(self, x):
+        importlib.import_module("imported_late")
+        return self.layer(x)[torch.full((len(x),), len(x) // 2)]
+
+    report = audited(forward)
+    assert loud(report) and not report.undecided
+    assert sys.modules.pop("imported_late").own.getstate() != random.Random(0).getstate()
 
 
 def test_mixing_behind_a_random_mask():
@@ -307,3 +353,14 @@ def test_batch_norm_is_judged_by_its_smallest_chunk_and_worst_layer(size, severi
 def test_short_last_batches_do_not_turn_batch_norm_into_a_failure():
     model = nn.Sequential(nn.Conv1d(3, 3, 1), nn.BatchNorm1d(3))
     assert dpaudit.assert_parallel_safe(model, torch.randn(32, 3, 4), replicas=2).ok
+
+
+def test_a_slow_moving_average_learns_from_the_first_chunk_only():
+    class Centre(nn.Linear):
+        def forward(self, x):
+            self.centre.lerp_(x.mean(0), 1e-5)
+            return super().forward(x)
+
+    model = Centre(8, 8)
+    model.register_buffer("centre", torch.ones(8))
+    assert loud(dpaudit.audit(model, torch.randn(12, 8), replicas=3)) == ["lost-state"]

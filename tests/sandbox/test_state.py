@@ -1,11 +1,14 @@
 """Whatever a forward changes is put back, or the report says that it was not."""
 
+import array
+import collections
 import dataclasses
 import functools
 import itertools
 import sys
 import threading
 import types
+import weakref
 
 import numpy as np
 import pytest
@@ -106,6 +109,48 @@ def another_module():
         settings.step += 1
 
     return {}, change, lambda: settings.step
+
+
+@kind
+def attributes_of_containers_and_tensors():
+    log, table = type("Log", (list,), {})(), torch.ones(2)
+    log.count = table.count = 0
+
+    def change(self):
+        self.log.count += 1
+        self.table.count += 1
+
+    return dict(log=log, table=table), change, lambda: (log.count, table.count)
+
+
+@kind
+def containers_of_the_standard_library():
+    parts = array.array("i"), collections.ChainMap({}), weakref.WeakValueDictionary(), threading.local()
+
+    def change(self):
+        numbers, chain, weak, local = self.parts
+        numbers.append(1)
+        chain["seen"] = weak["seen"] = local.seen = X
+
+    return dict(parts=parts), change, lambda: (*map(len, parts[:3]), hasattr(parts[3], "seen"))
+
+
+@kind
+def iterator_in_a_list():
+    schedules = [iter(range(100))]
+    return dict(schedules=schedules), lambda self: next(self.schedules[0]), schedules[0].__length_hint__
+
+
+@kind
+def method_of_a_list():
+    calls = []
+    return dict(note=calls.append), lambda self: self.note(1), calls.__len__
+
+
+@kind
+def cached_function():
+    table = functools.cache(torch.ones)
+    return dict(table=table), lambda self: self.table(3), lambda: table.cache_info().currsize
 
 
 @kind

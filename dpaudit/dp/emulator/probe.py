@@ -201,6 +201,7 @@ class Probe(VirtualGpus):
                 forward.fixed_samplers.add(func)
                 forward.drew_one_number |= result.numel() == 1
                 return result
+            forward.rejects_draws = True
         return dispatch(func, args, kwargs)
 
     def _on_real_device(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -73,6 +73,7 @@ class Forward:
     draws: int = 0  # stands for how many random numbers it drew
     fixed_samplers: set[Any] = field(default_factory=set)  # whose results were replaced
     drew_one_number: bool = False  # from one of those, as a branch needs
+    rejects_draws: bool = False  # a loop went on drawing until it got real numbers
     reads_values: bool = False  # it turned computed values into indices or Python numbers, so shapes may depend on them
     left_in_inputs: dict[KeyPath, Tensor] = field(default_factory=dict)  # what it stored in them, or wrote to
     parameter_writes: list[Spot] = field(default_factory=list)

@@ -16,11 +16,12 @@ from dpaudit.report.records import Finding, NotChecked
 def findings(found: Evidence, ignore: Container[Finding] = ()) -> list[Finding]:
     results = _findings(found, ignore)
     for condition, other in found.alternatives:
-        known = {result.rule for result in results if result.severity != "info"}
+        loud = [result for result in results if result.severity != "info"]
+        known = {result.rule for result in loud} | {result.location for result in loud if result.location}
         results += [
             replace(result, notes=(*result.notes, f"this shows {condition}"))
             for result in findings(other, ignore)
-            if result.severity != "info" and result.rule not in known
+            if result.severity != "info" and known.isdisjoint((result.rule, result.location))
         ]
     # Where only torch's own layers ran, the user's line is the call.
     in_torch = [result.location and code_owner(result.location.file) >= TORCH for result in results]

@@ -4,6 +4,7 @@ import gc
 import subprocess
 import sys
 import types
+from operator import attrgetter
 
 import pytest
 import torch
@@ -138,7 +139,10 @@ def test_every_attribute_is_as_before(name, monkeypatch):
         if after.get(key) is not value and isinstance(value, type | types.FunctionType | types.BuiltinFunctionType)
     ]
     assert not ours and not changed
-    assert set(_get_builtin_table()) == scriptable
+    table = _get_builtin_table()
+    # torch adds an operator at its first use, and keeps it alive.
+    operators = {id(attrgetter(table[key].replace("::", "."))(torch.ops)) for key in table.keys() - scriptable}
+    assert table.keys() - operators == scriptable - operators
 
 
 SEEDED = """

@@ -16,7 +16,7 @@ class Scaled(nn.Linear):
         self.scale = 1.0
 
     def forward(self, x):
-        return super().forward(x) * self.scale
+        return super().forward(x) * self.scale * getattr(self, "warmth", 1)
 
 
 class Transparent(nn.DataParallel):
@@ -38,6 +38,23 @@ def reads_by_name(net, x):
 def sets(net, x):
     net.scale = 2.0  # culprit
     net(x)
+
+
+def sets_what_the_model_lacks(net, x):
+    net.warmth = 0.5  # culprit
+    net(x)
+
+
+def sets_a_weight(net, x):
+    net.bias = nn.Parameter(torch.zeros(2).cuda())  # culprit
+
+
+def keeps_its_books_there(net, x):
+    net.module.epoch = 0
+    for net.epoch in range(3):
+        net(x)
+    net.predict = net.module.forward
+    assert (net.epoch, net.module.epoch) == (2, 0) and not hasattr(net.module, "predict")
 
 
 def loads_nothing(net, x):
@@ -122,6 +139,8 @@ def watched(script):
         reads,
         reads_by_name,
         sets,
+        sets_what_the_model_lacks,
+        sets_a_weight,
         loads_nothing,
         loads_nothing_and_later_its_own,
         loads_without_the_prefix,
@@ -142,6 +161,7 @@ def test_misuse_is_named_with_its_line(script):
         falls_back,
         passes_attributes_on,
         sets_both_or_its_own,
+        keeps_its_books_there,
         loads_at_the_second_try,
         loads_a_part,
         wraps_only_to_load,

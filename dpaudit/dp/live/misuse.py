@@ -16,7 +16,7 @@ from torch import nn
 
 from dpaudit.api.session import Session
 from dpaudit.core import frames, taps
-from dpaudit.core.numerics import same_values
+from dpaudit.dp.live.wrapper_sets import WrapperSets
 from dpaudit.dp.rules import misuse
 from dpaudit.report.records import Finding, Location
 from dpaudit.report.terminal import finding_text
@@ -39,7 +39,7 @@ class WrapperUse:
         self.lifetime = ExitStack()  # ends with `watching`
         self._reads: dict[str, Finding] = {}
         self._refused_loads: list[Finding] = []
-        self._sets: weakref.WeakKeyDictionary[nn.Module, dict[str, Finding]] = weakref.WeakKeyDictionary()
+        self.sets = WrapperSets(session, self.lifetime)
         self._loads: weakref.WeakKeyDictionary[nn.Module, tuple[str, Finding]] = weakref.WeakKeyDictionary()
         self._called: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._uncalled: weakref.WeakKeyDictionary[nn.Module, _Bypass] = weakref.WeakKeyDictionary()
@@ -67,8 +67,7 @@ class WrapperUse:
         for bypass in list(self._uncalled.values()):
             bypass.close(withdraw=is_cut_short)
         with self.session.guarded(_WHAT):
-            for wrapper in list(self._sets):
-                self._settle_sets(wrapper)
+            self.sets.settle()
             if not is_cut_short:
                 self._settle_errors()
             elif isinstance(error, AttributeError) and error.name not in self._reads:  # as from getattr(model, name)
@@ -79,8 +78,8 @@ class WrapperUse:
         if len(wrapper.device_ids) > 1 and module not in self._called and module not in self._uncalled:
             self._uncalled[module] = _Bypass(self.session, wrapper)
 
-    def called(self, wrapper: Wrapper, module: nn.Module) -> list[Finding]:
-        """The findings that are now certain. This runs on every call."""
+    def called(self, module: nn.Module) -> None:
+        """This runs on every call."""
         self._called.add(module)
         if self._reads or self._refused_loads:
             self._settle_errors()
@@ -88,11 +87,10 @@ class WrapperUse:
             self._loads.pop(module, None)  # it runs with those weights, so a later load mends nothing
         if self._uncalled and (bypass := self._uncalled.pop(module, None)):
             bypass.close(withdraw=True)
-        return self._settle_sets(wrapper) if self._sets else []
 
     def missed(self, wrapper: Any, name: str | None, location: Location | None) -> Finding | None:
         module = getattr(wrapper, "module", None) if isinstance(wrapper, nn.DataParallel) else None
-        if module is None or name is None or name not in dir(module):
+        if module is None or name is None or not hasattr(module, name):
             return None
         found = self._reads[name] = misuse.read_on_wrapper(name, type(module).__name__, location)
         self.session.suppose(found)
@@ -108,17 +106,6 @@ class WrapperUse:
     def fell_back(self, name: str | None) -> None:
         if name in self._reads:
             self.session.withdraw(self._reads.pop(name))
-
-    def was_set(self, wrapper: Wrapper, name: str, location: Location | None) -> None:
-        if name in dir(wrapper.module) and not _agree(wrapper, name):
-            found = misuse.set_on_wrapper(name, type(wrapper.module).__name__, location)
-            self.session.suppose(self._sets.setdefault(wrapper, {}).setdefault(name, found))
-
-    def _settle_sets(self, wrapper: Any) -> list[Finding]:
-        """A script may set an attribute on both."""
-        sets = self._sets.pop(wrapper, {})
-        self.session.withdraw(*sets.values())
-        return self.session.record(found for name, found in sets.items() if not _agree(wrapper, name))
 
     def loaded(self, model: nn.Module, missing: list[str], unexpected: Collection[str], raised: bool) -> list[Finding]:
         inner = _inner(model)
@@ -195,11 +182,6 @@ def add_notes(error: BaseException, findings: list[Finding]) -> None:
         vars(error)["__notes__"] = list(dict.fromkeys([*getattr(error, "__notes__", ()), *notes[:3]]))
 
 
-def _agree(wrapper: Wrapper, name: str) -> bool:
-    outer, inner = getattr(wrapper, name, None), getattr(wrapper.module, name, None)
-    return outer == inner if callable(outer) and callable(inner) else outer is inner or same_values(outer, inner, 0.0)
-
-
 def _inner(model: nn.Module) -> nn.Module:
     return getattr(model, "module", model) if isinstance(model, nn.DataParallel) else model
 
@@ -254,7 +236,7 @@ def _on_setattr(run: Any, wrapper: Wrapper, args: tuple[Any, ...], kwargs: dict[
         return  # a subclass may keep what it likes on itself
     for use in _concerned(wrapper):
         with use.session.guarded(_WHAT):
-            use.was_set(wrapper, name, frames.here())
+            use.sets.add(wrapper, name)
 
 
 def _on_load(run: Any, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

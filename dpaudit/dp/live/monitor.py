@@ -152,16 +152,13 @@ class Monitor:
         autocast = torch.is_autocast_enabled(), torch.is_autocast_enabled("cpu")
         modes = type(model), getattr(model, "training", False), torch.is_grad_enabled(), autocast
         signature = modes, call_kinds.signature(args), call_kinds.signature(kwargs) if kwargs else None
-        visit, module, misused = None, model, None
+        visit, module = None, model
         if isinstance(model, nn.DataParallel):
             module = model.module
-            misused = self._use.called(model, module)
+            self._use.called(module)
         if (known := self._signatures.get(signature)) is None:
             visit = self._first_of_its_shape(model, batch, modes, signature)
             known = visit.kind, visit.entry
-        if misused:
-            visit = visit or self._visit(model, batch, *known)
-            visit.new += misused
         if (rechecks := known[0].rechecks) and self._may_rerun:
             skipped = rechecks.skipped
             if rechecks.is_due(module, args, kwargs):
@@ -188,6 +185,9 @@ class Monitor:
             visit = visit or self._visit(model, batch, kind, entry)
             if kind.rechecks and visit.outcome is None:
                 self._compare(visit)
+        if misused := self._use.sets.settle():
+            visit = visit or self._visit(model, batch, kind, entry)
+            visit.new += misused
         if visit is None:
             self.session.repeat_call(entry)
         else:

@@ -3,20 +3,17 @@
 One call cannot show that it does not, so the finding stands until the next call comes with no read in between.
 """
 
-import sys
 import weakref
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from types import FrameType
-from typing import Any
 
-import torch
 from torch import nn
 
 from dpaudit.api.session import Session
-from dpaudit.core import frames, taps
-from dpaudit.core.patches import Patch, patched
+from dpaudit.core import frames
 from dpaudit.dp.evidence import Evidence, StateWrite
+from dpaudit.dp.live import attributes
 from dpaudit.dp.rules import diagnosis
 from dpaudit.report.records import Call, Finding, Location
 from dpaudit.report.terminal import place
@@ -46,7 +43,7 @@ class Stashes:
         for cause in found.causes:
             if isinstance(cause, StateWrite) and cause.effect in ("stashed", "kept"):
                 path, _, name = cause.name.rpartition(".")
-                if (owner := modules.get(path)) is not None and _is_plain_attribute(owner, name):
+                if (owner := modules.get(path)) is not None and attributes.is_plain(owner, name):
                     taken.append(cause)
                     if name not in self._stashes.get(owner, ()):
                         new.append(cause)
@@ -55,13 +52,8 @@ class Stashes:
         return replace(found, causes=tuple(cause for cause in found.causes if cause not in taken))
 
     def _watch(self, owner: nn.Module, name: str, finding: Finding) -> None:
-        if self not in _watching:
-            _watching.append(self)
-            self._lifetime.callback(_watching.remove, self)
         self._stashes.setdefault(owner, {})[name] = _Stash(finding)
-        self._lifetime.enter_context(
-            patched([Patch(type(owner), name, lambda _: _Noted(name), is_class=True, is_new=True)])
-        )
+        self._lifetime.enter_context(attributes.observing_attribute(type(owner), name, self))
 
     def call_begins(self) -> None:
         self._is_in_call = True
@@ -82,7 +74,7 @@ class Stashes:
         if stash := self._stashes.get(owner, {}).get(name):
             stash.is_stale = False
 
-    def was_read(self, owner: nn.Module, name: str) -> None:
+    def was_read(self, owner: nn.Module, name: str, reader: FrameType) -> None:
         stash = self._stashes.get(owner, {}).get(name)
         if stash and stash.is_stale and not self._is_in_call and stash.finding.location not in self._read:
             found, line = stash.finding, frames.here()
@@ -93,44 +85,6 @@ class Stashes:
             self._session.announce(self._session.record([read]))
 
 
-_watching: list[Stashes] = []
-
-
 def _findings(found: Evidence, writes: list[StateWrite]) -> list[Finding]:
     """For these alone: the call's shapes would bring findings of their own."""
     return diagnosis.findings(Evidence(Call(found.call.model), causes=tuple(writes), called_at=found.called_at))
-
-
-def _is_plain_attribute(owner: nn.Module, name: str) -> bool:
-    return not hasattr(type(owner), name) and (name in vars(owner) or not hasattr(owner, name))
-
-
-def _is_script(frame: FrameType) -> bool:
-    """dpaudit and torch look at every attribute of a module."""
-    return frames.code_owner(frame.f_code.co_filename) < frames.TORCH
-
-
-class _Noted:
-    """Stands in the class for an attribute of its instances, which keep it in their dicts as before."""
-
-    def __init__(self, name: str) -> None:
-        self._name = name
-
-    def __get__(self, owner: Any, kind: type | None = None) -> Any:
-        if owner is None:
-            raise AttributeError(self._name)
-        if not (torch.compiler.is_dynamo_compiling() or taps.is_paused()) and _is_script(sys._getframe(1)):
-            for stashes in _watching:
-                stashes.was_read(owner, self._name)
-        if self._name not in vars(owner):
-            raise AttributeError(self._name)  # Module.__getattr__ then has its say
-        return vars(owner)[self._name]
-
-    def __set__(self, owner: Any, value: Any) -> None:
-        vars(owner)[self._name] = value
-        for stashes in () if torch.compiler.is_dynamo_compiling() or taps.is_paused() else _watching:
-            stashes.was_set(owner, self._name)
-
-    def __delete__(self, owner: Any) -> None:
-        if vars(owner).pop(self._name, self) is self:
-            raise AttributeError(self._name)

@@ -30,10 +30,10 @@ def handled(error: Finding) -> Finding:
 def set_on_wrapper(name: str, model: str, location: Location | None) -> Finding:
     return finding(
         _RULE,
-        f"{name} is set on the DataParallel, and the {model} inside it keeps its own",
+        f"{name} is set on the DataParallel, and the {model} inside it does not see that",
         path=name,
         location=location,
-        notes=["nothing is raised, and forward goes on with the old value"],
+        notes=["nothing is raised, and the model goes on with its own value"],
         help=f"set .module.{name}; in code that may not wrap, take the model as\n{_UNWRAP}",
     )
 

@@ -20,7 +20,7 @@ from dpaudit.compare.rows import Rows
 from dpaudit.compare.tape import Event, Writer
 from dpaudit.core import numerics
 from dpaudit.core.torch_private import ops
-from dpaudit.observe.loaders import LoaderPass, nested_samplers
+from dpaudit.observe.loaders import LoaderPass, length_of, nested_samplers
 
 UNJOINABLE = "the ranks' batches have shapes that cannot be joined into one"
 _MISFITS = RuntimeError, KeyError, IndexError, ValueError
@@ -59,12 +59,6 @@ class _BatchFacts(NamedTuple):
     randomness: HostRandomness
 
 
-def _length(thing: Any) -> int | None:
-    with suppress(TypeError, NotImplementedError):
-        return len(thing)
-    return None
-
-
 def _listed(indices: Any) -> list[Any] | None:
     indices = indices.tolist() if isinstance(indices, Tensor | np.ndarray) else indices
     if not isinstance(indices, list):
@@ -89,8 +83,8 @@ class RecordedPasses:
 
     def _facts_of(self, loader_pass: LoaderPass) -> PassFacts | None:
         if loader_pass not in self._facts and (loader := loader_pass.loader) is not None:
-            length = _length(loader) if loader_pass.is_stream else loader_pass.length
-            facts = PassFacts(next(self._numbers), self._datasets.name(loader), length, _length(loader.dataset))
+            length = length_of(loader) if loader_pass.is_stream else loader_pass.length
+            facts = PassFacts(next(self._numbers), self._datasets.name(loader), length, length_of(loader.dataset))
             self._facts[loader_pass] = facts
             self._tape.add("pass", facts, lasting=True)
         return self._facts.get(loader_pass)
@@ -145,7 +139,7 @@ class ReplayedPass:
 
     @property
     def shares_dataset(self) -> bool:
-        own = _length(self.loader.dataset)
+        own = length_of(self.loader.dataset)
         return own is not None and all(facts.samples == own for facts in self.facts.values())
 
     @property
@@ -160,7 +154,7 @@ class ReplayedPass:
 
 def _is_left_alone(loader: DataLoader[Any], passes: Sequence[PassFacts]) -> bool:
     """An evaluation for which each rank has a dataset of its own: only the script knows the order of the whole."""
-    own = _length(loader.dataset)
+    own = length_of(loader.dataset)
     return not any(facts.trained for facts in passes) and any(facts.samples != own for facts in passes)
 
 

@@ -17,6 +17,10 @@ def rows_in(batch: Any) -> int:
     return next(map(len, columns(batch)), 0)
 
 
+def tensors_of(value: Any) -> list[Tensor]:
+    return list({id(node): node for _, node in trees.inside(value) if isinstance(node, Tensor)}.values())
+
+
 def merged(pieces: list[Any], whole: Any, layout: Rows) -> Any:
     """One value from the ranks'. ``whole`` has its form, if that is known, but other random values."""
     first = pieces[0]

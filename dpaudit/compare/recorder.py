@@ -22,6 +22,7 @@ from dpaudit.compare.feed import HostRandomness, here
 from dpaudit.compare.folder import Folder
 from dpaudit.compare.run import MODEL, Run
 from dpaudit.compare.tape import Writer
+from dpaudit.compare.watcher import watching
 from dpaudit.core import guard, taps
 from dpaudit.core.patches import Patch, patched
 from dpaudit.core.torch_private import distributed as private
@@ -200,9 +201,8 @@ class Recorder(Run):
         is_prefixed = len(prefixed) < len(keys.missing_keys) + len(keys.unexpected_keys)
         self._tape.add(("load", here()), (len(keys.missing_keys), is_prefixed))
 
-    def unscaling(self, gradients: list[Tensor]) -> None:
-        norms = weights.norms(dict(zip(map(str, range(len(gradients))), gradients, strict=True)))
-        self._tape.add("overflow", not all(norm < float("inf") for norm in norms.values()))
+    def unscaling(self, gradients: weights.Tensors) -> None:
+        self._tape.add("overflow", not all(norm < float("inf") for norm in weights.norms(gradients).values()))
 
     def reported(self, values: list[Any]) -> None:
         self._identify()
@@ -221,7 +221,7 @@ class Recorder(Run):
                 DistributedDataParallel, "register_comm_hook", self.after(lambda *_, **__: self.rounds_as(torch.half))
             ),
         ]
-        with self.watching(), patched(patches), taps.tap(nn.DataParallel, "parallel_apply", self._apply_replicas):
+        with watching(self), patched(patches), taps.tap(nn.DataParallel, "parallel_apply", self._apply_replicas):
             try:
                 yield
             finally:

@@ -21,12 +21,14 @@ from dpaudit.compare.evidence import CHANCE, LoadGap, Pair
 from dpaudit.compare.feed import Feed, here
 from dpaudit.compare.figures import EVALUATION, TRAINING
 from dpaudit.compare.folder import EVIDENCE, Folder, Way
-from dpaudit.compare.joining import rows_in
+from dpaudit.compare.joining import rows_in, tensors_of
+from dpaudit.compare.operations import writes
 from dpaudit.compare.recorder import seed_everything
 from dpaudit.compare.rows import Rows
-from dpaudit.compare.run import MODEL, Run, tensors_of, writes
+from dpaudit.compare.run import MODEL, Run
 from dpaudit.compare.rungs import Rungs
 from dpaudit.compare.tape import Ended
+from dpaudit.compare.watcher import watching
 from dpaudit.core import guard, trees
 from dpaudit.core.torch_private import ops
 from dpaudit.observe.loaders import LoaderPass
@@ -204,11 +206,11 @@ class Reference(Run):
             if missing != len(keys.missing_keys) and not self.evidence.load:
                 self.evidence.load = LoadGap(self.step, Pair(missing, len(keys.missing_keys)), is_prefixed, place)
 
-    def unscaling(self, gradients: list[Tensor]) -> None:
+    def unscaling(self, gradients: weights.Tensors) -> None:
         """A rank's loss is a mean over fewer samples, so it overflows sooner; the scaler must skip the same steps."""
         if any(event.facts for event in self._feed.tape.take("overflow")):
             with ops.unobserved():
-                for gradient in gradients[:1]:
+                for gradient in list(gradients.values())[:1]:
                     gradient.mul_(math.nan)
 
     def reported(self, values: list[Any]) -> None:
@@ -239,7 +241,7 @@ def following(folder: Folder, way: Way, session: Session) -> Iterator[None]:
     reference = Reference(folder, way.deals)
     with (
         one_device.collapsed(reference.evidence, way, session),
-        reference.watching(),
+        watching(reference),
         register_module_buffer_registration_hook(reference.rebound),
     ):
         has_failed = True

@@ -1,0 +1,94 @@
+"""Tells a run of the script's operations on tensors, and of its backward passes."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from dpaudit.compare import entries, trace, weights
+from dpaudit.compare.evidence import Origin
+from dpaudit.compare.feed import here
+from dpaudit.compare.run import Run
+from dpaudit.core import trees
+from dpaudit.core.torch_private import common, ops
+from dpaudit.virtual.tags import tag_carrier
+
+__tracebackhide__ = True
+
+_QUESTIONS = frozenset(["__get__", "size", "dim", "numel", "stride", "__len__", "__hash__", "is_floating_point"])
+_DIVISIONS = ("div", "div_", "__truediv__", "__idiv__", "__itruediv__")
+_COLLECTIVES = ("all_reduce", "reduce", "broadcast")
+
+
+def writes(operation: str) -> bool:
+    """Whether it changes its first operand."""
+    if operation.startswith("__"):
+        return operation.startswith(("__i", "__set")) and operation not in ("__int__", "__iter__", "__index__")
+    return operation.endswith("_") or operation in _COLLECTIVES
+
+
+class Operations(TorchFunctionMode):
+    def __init__(self, run: Run) -> None:
+        super().__init__()
+        self._run = run
+        self.scale = 1.0  # of the next loss, by a GradScaler
+        self._count = 0  # in this step
+        self._gradients: dict[int, Any] = {}  # their storages, by id
+
+    def stepped(self) -> None:
+        self._count, self._gradients = 0, {}
+
+    @property
+    def _is_traced(self) -> bool:
+        return self._run.step <= trace.TRACED_STEPS and self._count < trace.MOST_OPERATIONS
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        run, operation, kwargs = self._run, getattr(func, "__name__", ""), kwargs or {}
+        if operation in _QUESTIONS or not run.started or run.thread.is_stepping or run.is_idle:
+            return func(*args, **kwargs)
+        operands = trees.tensors_in((*args, *kwargs.values()))
+        if operation == "backward" and operands and not common.in_backward():
+            return self._backward(func, args, kwargs, operands[0])
+        if len(operands) > 1 and not run.in_model and torch.is_grad_enabled():
+            with run.working():
+                self._meet(operation, operands)
+        result = func(*args, **kwargs)
+        with run.working():
+            if operation in _DIVISIONS and len(args) == 2 and type(args[1]) in (int, float):
+                run.divided(operation, result, args[1])
+            if self._is_traced:
+                self._summarise(operation, operands, result)
+            run.computed(operation, operands, result)
+        return result
+
+    def _meet(self, operation: str, operands: list[Tensor]) -> None:
+        with common.no_function_modes():
+            learning = next((operand for operand in operands if operand.requires_grad), None)
+            is_weight = learning is not None and learning.is_leaf
+        if learning is not None and (data := entries.data_among(operands[writes(operation) :])):
+            self._run.meeting(operation, data, None if is_weight else learning)
+
+    def _summarise(self, operation: str, operands: list[Tensor], result: Any) -> None:
+        run = self._run
+        if writes(operation) and any(id(tag_carrier(operand)) in self._gradients for operand in operands[:2]):
+            run.facts.edits.append(Origin("edit", here(), operation))
+        elif isinstance(result, Tensor) and torch.is_grad_enabled():
+            self._count += 1
+            if found := trace.summary(result, operands):
+                run.rounds_as(result.dtype)
+                run.traced(operation, found, operands, result)
+
+    def _backward(self, func: Any, args: Any, kwargs: Any, loss: Tensor) -> Any:
+        run, facts = self._run, self._run.facts
+        with run.working(), ops.unobserved():
+            facts.loss += float(loss.detach().real.sum()) / self.scale
+            facts.backward_at, self.scale = here(), 1.0
+        result = func(*args, **kwargs)
+        with run.working():
+            run.went_backward()
+            if self._is_traced:
+                gradients = list(weights.gradients(run.models.tensors()).values())
+                facts.sketch, facts.edits = trace.sketch(gradients), []
+                self._gradients = {id(storage): storage for storage in map(tag_carrier, gradients)}
+        return result

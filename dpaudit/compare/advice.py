@@ -8,6 +8,10 @@ ORIGINS = {
     "edit": "when backward ends the ranks' gradients still average to one device's; this line then changes them",
     "backward": "no result on the way to this backward was seen to differ",
 }
+FOR_PIPELINE = (
+    "let a pipeline's stages keep the parameter names of the whole model, and name with --one-device-args the "
+    "arguments that train that model in one process"
+)
 
 
 def _framework(evidence: Evidence) -> str:

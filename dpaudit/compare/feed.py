@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from dpaudit.compare.evidence import Evidence
-from dpaudit.compare.folder import Folder
+from dpaudit.compare.folder import PIPELINED, Folder
 from dpaudit.compare.rows import Rows
 from dpaudit.compare.tape import Event, Reader
 from dpaudit.core import frames
@@ -49,6 +49,7 @@ class Feed:
         self.rows = Rows()  # of the latest batch
         self.is_loaded = False  # a loader gives the training batches
         self.is_short = False
+        self._folder = folder
         self.backwards = 0  # in this window
         self.reads_its_own = True  # the samples that it evaluates, which may then be others than the ranks'
         self.evaluates_by_chance = False
@@ -57,6 +58,10 @@ class Feed:
     @property
     def step(self) -> int:
         return self.tape.number + 1
+
+    @property
+    def is_pipelined(self) -> bool:
+        return self._folder.has(PIPELINED)
 
     @property
     def expected_backwards(self) -> int:

@@ -18,7 +18,7 @@ from dpaudit.compare.evidence import FigureGap, Pair, note
 from dpaudit.compare.feed import Feed, here
 from dpaudit.compare.tape import Writer
 from dpaudit.core import frames
-from dpaudit.core.torch_private import common, ops
+from dpaudit.core.torch_private import common, ops, sharding
 from dpaudit.core.torch_private import distributed as private
 from dpaudit.observe.loaders import LoaderPass
 from dpaudit.report.records import Location, NotChecked
@@ -198,6 +198,7 @@ class Figures:
     def taken_out(self, tensor: Tensor) -> None:
         source = source_of([tensor])
         with ops.unobserved():
+            tensor = sharding.local_part(tensor)
             is_small = source and private.is_plain(tensor) and 0 < tensor.numel() <= 16
             values = list(map(float, tensor.real.flatten().tolist())) if is_small else []
         if values and source == TRAINING:

@@ -20,6 +20,9 @@ class Way:
 
     deals: bool = False  # one after another, as the script accumulates more of them on one device
     batch_sizes: tuple[int, ...] = ()  # joined, with the script's option for one rank's batch size set to their sum
+    # For a script that refuses to run on one device: the numbers that its own code is told.
+    gpus: int = 0
+    ranks: int = 0
 
 
 @dataclass(frozen=True)
@@ -67,3 +70,4 @@ EVIDENCE = "evidence"
 FOLLOWED = "followed"  # the number of steps that the reference has behind it
 RECORDED = "recorded"  # and the first rank
 RANKS_ENDED, REFERENCE_ENDED = "ranks-ended", "reference-ended"
+PIPELINED = "pipelined"  # a rank has called a stage of a pipeline

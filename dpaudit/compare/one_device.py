@@ -21,6 +21,7 @@ from dpaudit.api.session import Session
 from dpaudit.compare.evidence import Evidence
 from dpaudit.compare.folder import Way
 from dpaudit.compare.imports import Row, patched_on_import
+from dpaudit.core import frames
 from dpaudit.core.patches import Patch, patched
 from dpaudit.processes.plan import Plan
 from dpaudit.virtual.machine import Machine, active
@@ -64,6 +65,26 @@ def _new_group(original: Any) -> Any:
 
 def _mesh_of_ones(original: Any) -> Any:
     return lambda device_type, mesh_shape, **kwargs: original(device_type, (1,) * len(mesh_shape), **kwargs)
+
+
+def _mesh_of_one_rank(original: Any) -> Any:
+    def initialise(self: Any, device_type: str, mesh: Any = None, *args: Any, **kwargs: Any) -> None:
+        if mesh is not None:
+            mesh = torch.zeros((1,) * torch.as_tensor(mesh, device="cpu").ndim, dtype=torch.int, device="cpu")
+        original(self, device_type, mesh, *args, **kwargs)
+
+    return initialise
+
+
+def _told(count: int, original: Any) -> Any:
+    """torch and the libraries go on knowing that there is one device."""
+
+    def counted(*args: Any, **kwargs: Any) -> int:
+        known: int = original(*args, **kwargs)
+        is_script = frames.code_owner(frames.caller().f_code.co_filename) == frames.USER
+        return count if known and is_script and not (args or kwargs) else known
+
+    return counted
 
 
 class _Joined:
@@ -147,7 +168,13 @@ def _without_remainder(original: Any) -> Any:
     return begin
 
 
-def _rows(evidence: Evidence) -> Iterator[Row]:
+def _rows(evidence: Evidence, way: Way) -> Iterator[Row]:
+    for module in ("torch.cuda", "torch.accelerator") if way.gpus else ():
+        yield module, "device_count", partial(_told, way.gpus)
+    if way.ranks:
+        yield "torch.distributed", "get_world_size", partial(_told, way.ranks)
+    yield "torch.distributed.device_mesh", "init_process_group", partial(_alone, evidence)
+    yield "torch.distributed.device_mesh", "DeviceMesh.__init__", _mesh_of_one_rank
     for module in ("torch.distributed", "torch.distributed.distributed_c10d"):
         yield module, "init_process_group", partial(_alone, evidence)
         yield module, "new_group", _new_group
@@ -171,9 +198,11 @@ def collapsed(evidence: Evidence, way: Way, session: Session) -> Iterator[None]:
     patches = [Patch(Machine, "index_of", _first_gpu), Patch(nn.DataParallel, "__init__", _data_parallel)]
     if way.batch_sizes:
         patches.append(Patch(ArgumentParser, "parse_known_args", partial(_with_global_batch, way.batch_sizes)))
+    if way.ranks:
+        os.environ["WORLD_SIZE"], evidence.believed_ranks = str(way.ranks), way.ranks
     with ExitStack() as stack:
         if active() is None and torch.cuda.device_count() > 1:
             stack.enter_context(auditing(session, Plan(gpus=1, audits=False)))
         stack.enter_context(patched(patches))
-        stack.enter_context(patched_on_import(_rows(evidence)))
+        stack.enter_context(patched_on_import(_rows(evidence, way)))
         yield

@@ -11,7 +11,7 @@ from dpaudit.compare.evidence import Origin
 from dpaudit.compare.feed import here
 from dpaudit.compare.run import Run
 from dpaudit.core import trees
-from dpaudit.core.torch_private import common, ops
+from dpaudit.core.torch_private import common, ops, sharding
 from dpaudit.virtual.tags import tag_carrier
 
 __tracebackhide__ = True
@@ -82,7 +82,7 @@ class Operations(TorchFunctionMode):
     def _backward(self, func: Any, args: Any, kwargs: Any, loss: Tensor) -> Any:
         run, facts = self._run, self._run.facts
         with run.working(), ops.unobserved():
-            facts.loss += float(loss.detach().real.sum()) / self.scale
+            facts.loss += float(sharding.local_part(loss).detach().real.sum()) / self.scale
             facts.backward_at, self.scale = here(), 1.0
         result = func(*args, **kwargs)
         with run.working():

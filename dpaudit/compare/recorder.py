@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from itertools import chain
 from typing import Any
+from weakref import WeakSet
 
 import torch
 import torch.distributed as dist
@@ -19,7 +20,7 @@ from dpaudit.api.session import Session
 from dpaudit.compare import draws, entries, figures, shards, steps, trace, weights
 from dpaudit.compare.batches import RecordedPasses
 from dpaudit.compare.feed import HostRandomness, here
-from dpaudit.compare.folder import Folder
+from dpaudit.compare.folder import PIPELINED, Folder
 from dpaudit.compare.run import MODEL, Run
 from dpaudit.compare.tape import Writer
 from dpaudit.compare.watcher import watching
@@ -50,6 +51,7 @@ class Recorder(Run):
         self._has_called = False
         self._trained: weights.Tensors = {}
         self._shared_draws = 0
+        self._stages: WeakSet[nn.Module] = WeakSet()  # of a pipeline, on this rank
 
     @property
     def step(self) -> int:
@@ -57,7 +59,7 @@ class Recorder(Run):
 
     @property
     def _has_the_weights(self) -> bool:
-        return self._may_shadow or not self._identify()[0]
+        return self._may_shadow or bool(self._stages) or not self._identify()[0]
 
     def _identify(self) -> tuple[int, int]:
         if dist.is_available() and dist.is_initialized():
@@ -76,6 +78,7 @@ class Recorder(Run):
         self._shared_draws = 0
 
     def _send_state(self, tensors: weights.Tensors) -> None:
+        tensors = self.models.within(self._stages, tensors) if self._stages else tensors
         whole = {name: tensor for name, tensor in tensors.items() if not sharding.is_sharded(tensor)}
         norms, changed = self.models.changed(weights.read(whole)) if self._has_the_weights else ({}, [])
         # One rank cannot tell whether another's shard has changed.
@@ -97,6 +100,10 @@ class Recorder(Run):
     def entering(self, model: nn.Module, inputs: list[Tensor]) -> None:
         self._has_called = True
         self._identify()
+        if self.step == 1 and model not in self._stages and sharding.in_pipeline():
+            self._stages.add(model)
+            self._folder.claim(PIPELINED)
+            self._send_weights("stage", self.models.within([model], self.models.tensors()))
         if data := entries.data_among(inputs):
             if torch.is_grad_enabled():
                 self.meeting(MODEL, data, None)

@@ -78,7 +78,14 @@ class Reference(Run):
 
     def found_model(self, name: str) -> None:
         tensors = self.models.tensors(name)
-        weights.write(tensors, shards.joined(self._feed.tape.take(("model", name)), tensors))
+        theirs = shards.joined(self._feed.tape.take(("model", name)), tensors)
+        stages = [event for window in self._feed.tape.windows for event in window.events.get("stage", ())]
+        theirs |= shards.joined(stages, tensors)
+        if self._feed.tape.world > 1 and shards.are_cut_by_hand(theirs, tensors):
+            self._rungs.give_up()
+            self._stop()
+        weights.write(tensors, theirs)
+        weights.write(self.models.tensors(name, gathered=True), theirs)  # the script may have prefetched them
         self._rungs.watch(tensors)
 
     @property

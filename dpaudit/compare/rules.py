@@ -44,6 +44,7 @@ class Ending:
     failure: str  # of the reference
     was_recorded: bool
     gpus: int | None
+    is_pipelined: bool = False
 
 
 def judge(audit: Results, evidence: Evidence, ending: Ending, ignore: Ignore) -> Report:
@@ -230,6 +231,8 @@ class _Case:
     def skips(self) -> Iterator[NotChecked]:
         evidence, ending = self.evidence, self.ending
         other_arguments = "give it arguments of its own with --one-device-args, such as the global batch size"
+        if ending.is_pipelined:
+            other_arguments = advice.FOR_PIPELINE
         if not ending.was_recorded:
             if not ending.is_cut:
                 yield NotChecked(COMPARISON, "the script called no model and took no optimizer step", "inconclusive")

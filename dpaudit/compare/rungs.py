@@ -8,7 +8,7 @@ from statistics import fmean
 from torch import Tensor
 from torch.optim import Optimizer
 
-from dpaudit.compare import shards, steps, weights
+from dpaudit.compare import advice, shards, steps, weights
 from dpaudit.compare.evidence import CHANCE, GradientGap, Pair, SettingGap, TensorGap, TrainedGap, note
 from dpaudit.compare.feed import Feed, HostRandomness, here
 from dpaudit.compare.steps import StepFacts
@@ -16,10 +16,15 @@ from dpaudit.compare.trace import Trace
 from dpaudit.compare.weights import Models, Tensors
 from dpaudit.core import numerics
 from dpaudit.core.torch_private import ops
-from dpaudit.report.records import Location, Step
+from dpaudit.report.records import Location, NotChecked, Step
 from dpaudit.virtual.tags import tag_carrier
 
 OTHER_ACCUMULATION = "one device accumulates another number of batches in a step than the ranks do"
+
+SPLIT_BY_HAND = (
+    "the script splits the model between the ranks by hand, and the parts do not match the whole by name and shape; "
+    f"shard with DTensor or FSDP, or {advice.FOR_PIPELINE}"
+)
 
 _WRITTEN_AT = "dpaudit_written_at"  # on the storage of a weight or a buffer
 
@@ -46,7 +51,7 @@ class Rungs:
         if not (events := self._feed.tape.take("state")):
             return
         sent, own = shards.joined(events, tensors), weights.read(tensors)
-        their_norms = weights.norms(sent) | next((event.facts for event in events if event.facts), {})
+        their_norms = weights.norms(sent) | {name: norm for one in reversed(events) for name, norm in one.facts.items()}
         allowed, own_norms = steps.tolerance(rounding), weights.norms(own)
         found: dict[str, float | None] = {}
         for name in [name for name in own if name in their_norms and name not in self._models.statistics]:
@@ -79,12 +84,17 @@ class Rungs:
         self._rounding = max(facts.rounding for facts in (own, *ranks))
         if feed.is_loaded and any(facts.token not in (None, HostRandomness().token) for facts in ranks):
             feed.unequal = CHANCE
-        if feed.backwards != feed.expected_backwards:
+        if feed.backwards != feed.expected_backwards and not feed.is_pipelined:
             feed.unequal = OTHER_ACCUMULATION
         self.compare_state(tensors, self._rounding)
 
         self._trained = self._models.trained(optimizer, tensors)
-        if not self._train_the_same(ranks[0].trained):
+        trained = tuple(dict.fromkeys(name for facts in ranks for name in facts.trained))
+        is_split = feed.is_pipelined or any(facts.trained != ranks[0].trained for facts in ranks)
+        if is_split and not (feed.is_pipelined and set(trained) == set(self._trained)):
+            self.give_up()
+            return False
+        if not self._train_the_same(trained):
             return False
         theirs = shards.joined(events, self._trained)
         loss = Pair(fmean(facts.loss for facts in ranks), own.loss)
@@ -101,6 +111,12 @@ class Rungs:
         evidence.parameters.update(theirs)
         evidence.plot(Step(feed.step, _finite(loss), _finite(norms), _finite(rates), differs))
         return True
+
+    def give_up(self) -> None:
+        """Each rank has a part of the model, and the parts cannot be matched with the whole."""
+        self._evidence.ranks = self._feed.tape.world
+        self._evidence.states.clear()
+        self._evidence.skips[NotChecked("the comparison with one device", SPLIT_BY_HAND, "inconclusive")] = None
 
     def _train_the_same(self, theirs: Sequence[str]) -> bool:
         ours = self._trained

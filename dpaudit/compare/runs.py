@@ -16,7 +16,7 @@ from typing import Any
 
 from dpaudit.compare import extras, files
 from dpaudit.compare.evidence import CHANCE, Evidence
-from dpaudit.compare.folder import EVIDENCE, FOLLOWED, RANKS_ENDED, RECORDED, REFERENCE_ENDED, Folder, Way
+from dpaudit.compare.folder import EVIDENCE, FOLLOWED, PIPELINED, RANKS_ENDED, RECORDED, REFERENCE_ENDED, Folder, Way
 from dpaudit.compare.rules import Ending, judge
 from dpaudit.processes import signals
 from dpaudit.processes.plan import Plan, Script
@@ -100,7 +100,8 @@ class Comparison:
                 folder.put(RANKS_ENDED)
                 stop.set()
             is_cut = outcome.failed or any(skip.what.startswith("the rest of") for skip in outcome.report.not_checked)
-            return outcome, folder.evidence(), Ending(is_cut, failure, was_recorded, self.plan.gpus)
+            ending = Ending(is_cut, failure, was_recorded, self.plan.gpus, folder.has(PIPELINED))
+            return outcome, folder.evidence(), ending
 
     def _reference(self, folder: Folder, stop: threading.Event) -> str:
         """Why it failed, if it did."""
@@ -128,12 +129,21 @@ class Comparison:
                 if stop.is_set() or folder.get(FOLLOWED):
                     break
                 if evidence.must_deal and not way.deals:
-                    ways.append(Way(deals=True))
+                    ways[attempt + 1 :] = [replace(way, deals=True, batch_sizes=())]
+                elif evidence.finished:
+                    break
                 elif outcome.failed and way == Way() and evidence.enlarged and len(evidence.batch_sizes) > 1:
                     ways.append(Way(batch_sizes=evidence.batch_sizes))
+                elif way == Way() and not (evidence.batch_sizes or folder.has(PIPELINED)):
+                    ways += self._pretences()
             return _last_error(log) or "it failed" if outcome.failed else ""
         finally:
             folder.put(REFERENCE_ENDED)
+
+    def _pretences(self) -> list[Way]:
+        """The smaller first: a script that is told of several ranks may also divide by their number."""
+        gpus, ranks = self.plan.gpus or 0, self.ranks or 0
+        return [Way(gpus=gpus)] * (gpus > 1) + [Way(gpus=gpus or ranks, ranks=ranks)] * (ranks > 1)
 
     def _show_steps(self, folder: Folder, stop: threading.Event) -> None:
         while self.on_steps and not stop.wait(POLL):

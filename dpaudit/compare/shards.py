@@ -60,6 +60,15 @@ def joined(events: Sequence[Event], own: Tensors) -> dict[str, Tensor]:
     return found | {name: whole for name, whole in wholes.items() if whole is not None}
 
 
+def are_cut_by_hand(theirs: Tensors, own: Tensors) -> bool:
+    """Whether the first rank has a smaller tensor than one device, which nothing declares to be a shard."""
+    with ops.unobserved():
+        return any(
+            isinstance(own[name], torch.nn.Parameter) and theirs[name].numel() < own[name].numel()
+            for name in theirs.keys() & own.keys()
+        )
+
+
 def _whole(shards: list[Shard], shape: torch.Size) -> Tensor | None:
     if shards[0].offsets is None:  # padding and further copies come last
         flat = torch.cat([shard.values.flatten() for shard in shards])[: shape.numel()]

@@ -12,7 +12,7 @@ from dpaudit.compare.feed import Feed, here
 from dpaudit.compare.tape import Writer
 from dpaudit.core import numerics
 from dpaudit.core.torch_private import distributed as private
-from dpaudit.core.torch_private import ops
+from dpaudit.core.torch_private import ops, sharding
 from dpaudit.observe import digests
 from dpaudit.report.records import Location
 
@@ -36,7 +36,7 @@ def summary(result: Tensor, operands: Sequence[Tensor]) -> Summary | None:
         total, gain = float(result.float().sum()), None
         sources = [one for one in operands if one.requires_grad and one is not result]
         if result.numel() == 1 and result.requires_grad:
-            mean = float(sources[0].float().mean()) if len(sources) == 1 else 0.0
+            mean = float(sharding.local_part(sources[0]).float().mean()) if len(sources) == 1 else 0.0
             gain = total / mean if mean else math.nan
         return Summary(result.numel(), total, numerics.norm([result]) ** 2, gain)
 
@@ -96,7 +96,7 @@ class Trace:
         """Whether the ranks' results of this operation add up to ours."""
         theirs = [event.facts.total for event in self._feed.tape.heads(("result", here(), operation))]
         with ops.unobserved():
-            return len(theirs) > 1 and math.isclose(sum(theirs), float(number), rel_tol=0.02)
+            return len(theirs) > 1 and math.isclose(sum(theirs), float(sharding.local_part(number)), rel_tol=0.02)
 
     def forget_departure(self) -> None:
         """The data has just been replaced, so what came before differed by right."""

@@ -2,7 +2,8 @@
 
 import weakref
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch.optim import Optimizer
 
 from dpaudit.core.torch_private import compare as private
 from dpaudit.core.torch_private import distributed as private_distributed
-from dpaudit.core.torch_private import ops, sharding
+from dpaudit.core.torch_private import fsdp, ops, sharding
 
 Tensors = Mapping[str, Tensor]
 
@@ -62,11 +63,9 @@ def _dense(tensors: Tensors) -> Iterator[Tensor]:
 
 def unwrapped(module: nn.Module) -> nn.Module:
     while True:
+        module = sharding.unwrapped(module)
         is_parallel = isinstance(module, nn.DataParallel | DistributedDataParallel)
-        children = private.submodules(module)
-        if (
-            inner := children.get("module" if is_parallel else private.COMPILED, children.get(sharding.FSDP1_CHILD))
-        ) is None:
+        if not is_parallel or (inner := private.submodules(module).get("module")) is None:
             return module
         module = inner
 
@@ -89,6 +88,8 @@ class Models:
     def __init__(self) -> None:
         self._made: list[weakref.ref[nn.Module]] = []  # since the last look
         self._models: weakref.WeakValueDictionary[str, nn.Module] = weakref.WeakValueDictionary()
+        self._units: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # FSDP1's, which lie outside the models
+        self._flat: dict[int, list[str]] = {}  # the names of each flat parameter's parts
         self._names: Counter[str] = Counter()
         self._optimizers: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
         self._first = ""  # the model whose tensors go by their own names
@@ -100,7 +101,9 @@ class Models:
 
     def discover(self) -> list[str]:
         """The names of the models that have appeared."""
-        made = [module for ref in self._made if (module := ref()) is not None and unwrapped(module) is module]
+        made = [module for ref in self._made if (module := ref()) is not None]
+        self._units.update(module for module in made if unwrapped(module) is not module and fsdp.is_unit(module))
+        made = [module for module in made if unwrapped(module) is module]
         self._made = []
         if not (made := [module for module in made if has_state(module)]):
             return []
@@ -116,26 +119,40 @@ class Models:
         self._first = self._first or next(iter(new), "")
         return new
 
-    def tensors(self, only: str | None = None) -> dict[str, Tensor]:
+    def tensors(self, only: str | None = None, *, gathered: bool = False) -> dict[str, Tensor]:
+        """FSDP's shards, or else whatever it has ``gathered`` from them for now."""
         found: dict[int, tuple[str, Tensor]] = {}
+        held = fsdp.held_by(chain(self._units, *(root.modules() for root in self._models.values())))
+        shards = None if gathered or not held else fsdp.by_layer(held)
         for model, root in list(self._models.items()):
             for prefix, module in (
                 _modules(root, "" if model == self._first else f"{model}.", set()) if only in (None, model) else ()
             ):
-                for name, tensor in private.own_tensors(module):
+                for name, tensor in private.own_tensors(module, shards):
                     found.setdefault(id(tensor), (prefix + name, tensor))
                     if isinstance(module, private_distributed.BatchNorm) and not isinstance(tensor, nn.Parameter):
                         self.statistics.add(prefix + name)
+        self._flat = {}
+        for one in (one for one in held if one.trained_as is not one.shard and id(one.shard) in found):
+            self._flat.setdefault(id(one.trained_as), []).append(found[id(one.shard)][0])
         return dict(found.values())
+
+    def within(self, parts: Iterable[nn.Module], tensors: Tensors) -> dict[str, Tensor]:
+        """Those of the tensors that belong to these modules."""
+        layers = [layer for part in parts for layer in part.modules()]
+        shards = fsdp.by_layer(fsdp.held_by(layers))
+        own = {id(tensor) for layer in layers for _, tensor in private.own_tensors(layer, shards)}
+        return {name: tensor for name, tensor in tensors.items() if id(tensor) in own}
 
     def trained(self, optimizer: Optimizer, tensors: Tensors) -> dict[str, Tensor]:
         number = self._optimizers.setdefault(optimizer, len(self._optimizers))
         names = {id(tensor): name for name, tensor in tensors.items()}
         parameters: list[Any] = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        return {
-            names.get(id(parameter), f"optimizer {number + 1}'s tensor {at}"): parameter
-            for at, parameter in enumerate(parameters)
-        }
+        found: dict[str, Tensor] = {}
+        for at, parameter in enumerate(parameters):
+            parts = {name: tensors[name] for name in self._flat.get(id(parameter), ()) if name in tensors}
+            found |= parts or {names.get(id(parameter), f"optimizer {number + 1}'s tensor {at}"): parameter}
+        return found
 
     def changed(self, values: Tensors) -> tuple[dict[str, float], list[str]]:
         """Their norms, and the names of those whose norm is not what it was at the last call."""

@@ -13,7 +13,7 @@ from torch import nn
 from dpaudit.core import frames, trees
 from dpaudit.core.patches import Patch, patched
 from dpaudit.core.paths import OUTPUT
-from dpaudit.core.torch_private import common, ops, sharding
+from dpaudit.core.torch_private import common, fsdp, ops, sharding
 from dpaudit.core.torch_private import distributed as private
 from dpaudit.distributed import shards
 from dpaudit.distributed.evidence import Model, Replicated
@@ -32,7 +32,7 @@ def facts_of(module: nn.Module) -> Model | None:
     with ops.unobserved():
         parameters: list[Any] = list(module.parameters())
         meshes = {value.device_mesh for value in parameters if sharding.is_dtensor(value)}
-        ranks, own = sharding.fsdp_ranks(module), (dist.get_rank(),)
+        ranks, own = fsdp.data_parallel_ranks(module), (dist.get_rank(),)
         if holders := tuple(sorted(set(ranks).union(*map(sharding.mesh_ranks, meshes)))):
             named = ((sharding.own_name(name), value) for name, value in module.named_parameters())
             return Model("", ranks or own, "sharded", holders, parameters=shards.parameter_records(named))

@@ -8,7 +8,7 @@ import torch
 
 from dpaudit.core import taps
 from dpaudit.core.patches import Patch, patched
-from dpaudit.core.torch_private import common
+from dpaudit.core.torch_private import common, sharding
 from dpaudit.core.torch_private import distributed as private
 
 
@@ -22,7 +22,7 @@ class LossCall(NamedTuple):
         """What each term adds to the divisor of a mean. None where every element of the input adds one."""
         if self.function not in ("cross_entropy", "nll_loss"):
             return None
-        scores, target, class_weights, _, ignored = self.args[:5]
+        scores, target, class_weights, _, ignored = map(sharding.local_part, self.args[:5])
         if target.is_floating_point():
             return torch.ones_like(scores.select(min(1, scores.ndim - 1), 0), dtype=torch.float32)
         kept = target != ignored

@@ -76,7 +76,7 @@ class Call:
         """Whether DataParallel is known to leave this call's samples, if it has any, on one replica."""
         most_chunks = max((len(record.chunks) for record in (*self.inputs, *self.outputs)), default=0)
         is_empty = bool(self.inputs) and all(0 in (record.shape or ()) for record in self.inputs)
-        return most_chunks == 1 or (most_chunks > 1 and is_empty)
+        return self.runner != "ddp" and (most_chunks == 1 or (most_chunks > 1 and is_empty))
 
 
 @dataclass(frozen=True)

@@ -1,16 +1,15 @@
-"""Private torch names for FSDP, DTensor and pipelining. None of those is imported, which would take seconds."""
+"""Private torch names for wrappers, DTensor and pipelining. None of those is imported, which would take seconds."""
 
 import sys
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
-from torch.distributed._composable_state import _get_module_state
 
 from dpaudit.core import frames
 
-FSDP1_CHILD = "_fsdp_wrapped_module"
+# Where the wrappers of FSDP1, activation checkpointing and torch.compile keep their modules.
+WRAPPED = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod")
 
 
 def is_dtensor(tensor: torch.Tensor) -> bool:
@@ -27,8 +26,12 @@ def is_sharded(parameter: torch.Tensor) -> bool:
 
 
 def local_part(tensor: torch.Tensor) -> torch.Tensor:
-    """Unlike ``to_local``, it adds nothing to the graph."""
-    return getattr(tensor, "_local_tensor", tensor)
+    """Unlike ``to_local``, it adds nothing to the graph. The result of a functional collective is waited for.
+
+    Those wrappers have no values of their own, so arithmetic on them under ``ops.unobserved`` crashes the process.
+    """
+    local: Any = getattr(tensor, "_local_tensor", tensor)
+    return local.trigger_wait() if hasattr(type(local), "trigger_wait") else local
 
 
 def offsets(dtensor: Any) -> tuple[int, ...]:
@@ -46,27 +49,9 @@ def mesh_ranks(mesh: Any) -> tuple[int, ...]:
     return tuple(sorted(mesh.mesh.flatten().tolist()))
 
 
-def fsdp_ranks(model: nn.Module) -> tuple[int, ...]:
-    """The ranks over which FSDP averages the model's gradients; none if it is not under FSDP."""
-    groups: list[tuple[int, ...]] = []
-    for state in map(_state, model.modules()):
-        if (mesh := state.get("_device_mesh")) is not None and "process_group" in state:
-            groups.append(mesh_ranks(mesh))
-        elif "process_group" in state:  # hybrid sharding without a mesh spans the job
-            group = dist.group.WORLD if state.get("_inter_node_pg") else state["process_group"]
-            groups.append(tuple(dist.get_process_group_ranks(group)))
-        for shards in filter(None, state.get("_fsdp_param_groups") or [state.get("_fsdp_param_group")]):
-            groups.append(mesh_ranks(shards.mesh_info.mesh))
-    return max(groups, key=len, default=())
-
-
-def _state(layer: nn.Module) -> dict[str, Any]:
-    return getattr(_get_module_state(layer), "__dict__", {})
-
-
 def unwrapped(model: nn.Module) -> nn.Module:
-    """Without the wrappers of FSDP1 and torch.compile."""
-    inner = next((model._modules[name] for name in (FSDP1_CHILD, "_orig_mod") if name in model._modules), None)
+    children = vars(model).get("_modules", {})
+    inner = next((children[name] for name in WRAPPED if name in children), None)
     return model if inner is None else unwrapped(inner)
 
 
@@ -77,7 +62,7 @@ def class_name(model: nn.Module) -> str:
 
 
 def own_name(name: str) -> str:
-    return name.replace(f"{FSDP1_CHILD}.", "").replace("_checkpoint_wrapped_module.", "").replace("_orig_mod.", "")
+    return ".".join(part for part in name.split(".") if part not in WRAPPED)
 
 
 def in_pipeline() -> bool:

@@ -17,8 +17,8 @@ from dpaudit.dp.emulator.prepared import FirstCallFailed
 from dpaudit.dp.emulator.runs import Setup
 from dpaudit.dp.evidence import Evidence
 from dpaudit.dp.experiment import Experiment
-from dpaudit.dp.gradients import Seeds
 from dpaudit.dp.other_draws import other_draws
+from dpaudit.dp.seeds import Seeds
 from dpaudit.dp.steps import run_steps
 from dpaudit.dp.wrappers import Target
 from dpaudit.ops.checks.checker import OpChecks
@@ -173,7 +173,7 @@ def _with_reference(
 ) -> tuple[Experiment, Seeds | None]:
     experiment = Experiment(emulator, example, setup)
     is_trainable = emulator.grad and any(tensor.requires_grad for tensor in emulator.tensors.values())
-    seeds = Seeds() if is_trainable else None
+    seeds = Seeds(is_first=True) if is_trainable else None
     experiment.establish_reference(seed_gradient=seeds and seeds.for_whole, checks=checks)
     return experiment, seeds
 

@@ -6,6 +6,7 @@ from typing import Any
 from dpaudit.core.batch import Axes
 from dpaudit.dp.evidence import Cause, Misplaced, Output, Spot, WrongCut
 from dpaudit.dp.experiment import Experiment, Layout, Split
+from dpaudit.dp.seeds import Seeds, Sent
 from dpaudit.report import wording
 from dpaudit.report.records import NotChecked, NotCheckedKind
 
@@ -18,6 +19,7 @@ class AuditState:
     split: Split
     layout: Layout
     independent: bool | None = None  # whether samples were found not to affect each other
+    sent: Sent | None = None  # None if nothing is trainable
     gave_up: bool = False
     unrepeatable: bool = False
     later_outputs: list[Output] = field(default_factory=list)  # as they are once the faults before them are set aside
@@ -30,10 +32,14 @@ class AuditState:
 
     def switch(self, *, both_sides: bool = False, **switches: Any) -> Split:
         """Flip switches for all later runs, repeat the present split, and return the one before."""
-        self.experiment.setup = replace(self.experiment.setup, **switches)
+        experiment, before = self.experiment, self.split
+        experiment.setup = replace(experiment.setup, **switches)
+        seeds = Seeds() if both_sides and self.sent and self.sent.seeds.put_off else None
         if both_sides:
-            self.experiment.run_reference()
-        before, self.split = self.split, self.experiment.again(self.split)
+            experiment.run_reference(seed_gradient=seeds and seeds.for_whole)
+        self.split = experiment.again(before, seed_gradient=seeds and seeds.for_replicas(experiment.share_of))
+        if seeds and before.by_scatter:
+            self.sent = Sent(seeds, experiment.reference, self.split.run)
         return before
 
     def keep_misplaced(self) -> None:

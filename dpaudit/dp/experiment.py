@@ -244,6 +244,9 @@ class Experiment:
             return lead.shape[self.dim] if has_axis(lead, self.dim) else 1
         return 0 if lead is None else len(lead)
 
+    def share_of(self, forward: Forward) -> float:
+        return self.rows_in(forward.inputs) / max(self.size, 1)
+
     def _is_repacked(self, chunk: Batch) -> bool:
         """Whether a subclass's scatter makes other arguments than it is given."""
         is_foreign = self.emulator.target.own_scatter and not self.emulator.target.takes_axes

@@ -1,68 +1,27 @@
 """Sends the same gradient back through the whole batch and through the replicas, and compares what arrives."""
 
-from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
-from torch import Tensor
 
 from dpaudit.core.numerics import dense, norm
-from dpaudit.core.paths import KeyPath
 from dpaudit.dp.audit_state import AuditState
-from dpaudit.dp.emulator.runs import Forward, Run
+from dpaudit.dp.emulator.runs import Run
 from dpaudit.dp.evidence import GradientGap, Output, ParametersRead, Spot
 from dpaudit.dp.relations import joining_axis
+from dpaudit.dp.seeds import Seeds
 from dpaudit.report import wording
-
-Seed = Callable[[KeyPath, Tensor, Forward], Tensor | None]
 
 _NOISE_MARGIN = 8
 _ZERO = 1e-2  # a gradient this far below the largest may be pure rounding, as that of an attention key's bias is
 
 
-class Seeds:
-    """A random gradient for each output, and each replica's share of it.
-
-    The shares must be known before the outputs are compared, so they follow from shapes: a slice, or for an output of
-    the one-device shape a weight. Whether that was right is decided afterwards.
-    """
-
-    def __init__(self, skipped: Collection[KeyPath] = (), summed: Collection[KeyPath] = ()) -> None:
-        self.skipped, self.summed = skipped, summed
-        self.whole: dict[KeyPath, Tensor] = {}
-
-    def for_whole(self, path: KeyPath, output: Tensor, forward: Forward) -> Tensor | None:
-        if path in self.skipped or output.layout != torch.strided or output.is_nested:
-            return None
-        generator = torch.Generator(output.device).manual_seed(len(self.whole))
-        self.whole[path] = (
-            torch.empty_like(output).normal_(generator=generator) if output.dim() else torch.ones_like(output)
-        )
-        return self.whole[path]
-
-    def for_replicas(self, weights: Callable[[Forward], float]) -> Seed:
-        offsets: Counter[KeyPath] = Counter()
-
-        def share(path: KeyPath, output: Tensor, forward: Forward) -> Tensor | None:
-            seed = self.whole.get(path)
-            if seed is None or seed.dim() != output.dim():
-                return None
-            differing = [axis for axis in range(seed.dim()) if seed.shape[axis] != output.shape[axis]]
-            if not differing:
-                return (seed * (1 if path in self.summed else weights(forward))).to(output)
-            axis, start = differing[0], offsets[path]
-            offsets[path] += output.shape[axis]
-            if len(differing) > 1 or offsets[path] > seed.shape[axis]:
-                return None
-            return seed.narrow(axis, start, output.shape[axis]).to(output)
-
-        return share
-
-
-def compare(audit: AuditState, first: Seeds, reference: Run) -> None:
-    """``first`` were sent through ``reference`` and the base split. Where that guess held, nothing runs again."""
-    experiment, split = audit.experiment, audit.split
+def compare(audit: AuditState) -> None:
+    """Where the guess of the seeds that were sent held, nothing runs again."""
+    if audit.sent is None:
+        return
+    experiment, split, (first, reference, guessed) = audit.experiment, audit.split, audit.sent
     if not first.whole or audit.unrepeatable:
         return
     if experiment.emulator.replicas_wait and experiment.setup.norm_statistics is not None:
@@ -77,7 +36,7 @@ def compare(audit: AuditState, first: Seeds, reference: Run) -> None:
     if skipped:
         audit.skip(f"gradients through {wording.listing(sorted(map(str, skipped)), 3)}", "the values do not match")
     replicas, seeds = split.run, first
-    if skipped or summed or replicas is not audit.base.run or experiment.size != split.size:
+    if skipped or summed or first.put_off or replicas is not guessed or experiment.size != split.size:
         seeds = Seeds(skipped, summed)
         reference = experiment.emulator.whole(
             experiment.reference_inputs, replace(experiment.setup, seed_gradient=seeds.for_whole)

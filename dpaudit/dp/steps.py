@@ -1,6 +1,6 @@
 """The order of an audit's steps. Each fault that is found is undone for the later steps, so that the next one can show.
 
-The whole batch has been run, and so has the DataParallel. For a correct model no step needs another run.
+The whole batch has been run, and so has the DataParallel. Few correct models need another run; batch norm does.
 """
 
 from collections.abc import Callable
@@ -12,6 +12,7 @@ from dpaudit.dp.audit_state import AuditState
 from dpaudit.dp.conclusions import evidence_from
 from dpaudit.dp.evidence import Departure, Evidence, WrongCut
 from dpaudit.dp.experiment import Experiment, Fit, Layout, even_rows
+from dpaudit.dp.seeds import Seeds, Sent
 from dpaudit.report.records import Call
 
 
@@ -28,12 +29,11 @@ def _steps() -> list[Callable[[AuditState], None]]:
     ]
 
 
-def run_steps(experiment: Experiment, seeds: gradients.Seeds | None, declared: Axes, call: Call) -> Evidence:
+def run_steps(experiment: Experiment, seeds: Seeds | None, declared: Axes, call: Call) -> Evidence:
     """``experiment`` has its reference, whose backward got ``seeds``."""
-    reference = experiment.reference
-    shares = seeds and seeds.for_replicas(lambda forward: experiment.rows_in(forward.inputs) / max(experiment.size, 1))
-    base = experiment.scatter(seed_gradient=shares)
+    base = experiment.scatter(seed_gradient=seeds and seeds.for_replicas(experiment.share_of))
     audit = AuditState(experiment, declared, base, base, Layout(experiment.natural, experiment.size))
+    audit.sent = Sent(seeds, experiment.reference, base.run) if seeds else None
     for step in _steps():
         if not audit.gave_up:
             step(audit)
@@ -42,8 +42,7 @@ def run_steps(experiment: Experiment, seeds: gradients.Seeds | None, declared: A
     if any(isinstance(cause, Departure) and cause.kind == "weight-write" for cause in audit.causes):
         writes = [write for write in writes if write.name not in dict(experiment.emulator.module.named_parameters())]
     audit.causes += [*audit.misplaced, *writes]
-    if seeds:
-        gradients.compare(audit, seeds, reference)
+    gradients.compare(audit)
     return evidence_from(audit, call)
 
 

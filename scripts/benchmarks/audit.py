@@ -1,5 +1,6 @@
 """What an audit and a wrapped call cost, against the model's own step. Uses the GPU if there is one."""
 
+import copy
 import gc
 import os
 import subprocess
@@ -7,6 +8,7 @@ import sys
 import tracemalloc
 from collections.abc import Callable
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 import torch
@@ -63,12 +65,14 @@ def audit(
 
 
 def speed() -> None:
-    print("| Size | Forward | Audit, no gradients | Step | Audit, gradients | Locating a fault |\n|" + " --- |" * 6)
+    print("| Size | Forward | Audit, no gradients | In bare runs | Step | Audit, gradients | Locating a fault |")
+    print("|" + " --- |" * 7)
     beside = []
     for name, (layers, batch) in SIZES.items():
         model, faulty, ids = bert(layers).to(DEVICE), faulty_bert(layers).to(DEVICE), tokens(batch).to(DEVICE)
         jobs = {
             "forward": forward(model, ids),
+            "chunks": lambda model=model, ids=ids: [forward(model, chunk)() for chunk in ids.chunk(REPLICAS)],
             "audit": audit(model, ids, grad=False),
             "step": step(model, ids),
             "gradients": audit(model, ids, grad=True),
@@ -79,6 +83,7 @@ def speed() -> None:
         took = median_seconds(jobs, rounds=21 if name == "base" else 5)
         print(
             f"| {name} | {took['forward'] * 1e3:.1f} ms | {took['audit'] / took['forward']:.2f} forwards "
+            f"| {took['audit'] / (took['forward'] + took['chunks']):.2f} "
             f"| {took['step'] * 1e3:.1f} ms | {took['gradients'] / took['step']:.2f} steps "
             f"| {took['fault'] / took['forward']:.1f} forwards |"
         )
@@ -86,6 +91,37 @@ def speed() -> None:
             ratio = took["gradients"] / took["parallel"]
             beside.append(f"{name}: with gradients, {ratio:.1f} DataParallel steps of {took['parallel'] * 1e3:.0f} ms")
     print("", *beside, sep="\n")
+
+
+class Residual(nn.Module):
+    def __init__(self, before: int, after: int) -> None:
+        super().__init__()
+
+        def convolution(channels: int, size: int, stride: int) -> nn.Module:
+            return nn.Sequential(nn.Conv2d(channels, after, size, stride, size // 2, bias=False), nn.BatchNorm2d(after))
+
+        stride = after // before
+        self.main = nn.Sequential(convolution(before, 3, stride), nn.ReLU(), convolution(after, 3, 1))
+        self.skip = convolution(before, 1, stride) if stride > 1 else nn.Identity()
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return (self.main(x) + self.skip(x)).relu()
+
+
+def audited_call() -> None:
+    """The first training step of a ResNet-18 for CIFAR on virtual GPUs, which is what ``dpaudit run`` audits."""
+    stem = nn.Conv2d(3, 64, 3, padding=1, bias=False), nn.BatchNorm2d(64), nn.ReLU()
+    blocks = (Residual(*widths) for widths in pairwise((64, 64, 64, 128, 128, 256, 256, 512, 512)))
+    model = nn.Sequential(*stem, *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, 10)).to(DEVICE)
+    images = torch.randn(128, 3, 32, 32, device=DEVICE)
+
+    def audited() -> None:
+        with dpaudit.watch(gpus=REPLICAS, on_finding="record") as watcher:
+            nn.DataParallel(copy.deepcopy(model).cuda())(images.cuda()).sum().backward()
+        assert watcher.report.ok
+
+    took = median_seconds({"step": lambda: model(images).sum().backward(), "audited": audited}, rounds=3)
+    print(f"an audited call of ResNet-18 takes {took['audited'] / took['step']:.2f} steps of {took['step']:.2f} s\n")
 
 
 class ManyOutputs(nn.Linear):
@@ -167,6 +203,7 @@ def wrapping() -> None:
 
 def main() -> None:
     speed()
+    audited_call()
     many_outputs()
     sys.stdout.flush()
     # With this setting the allocator gives freed tensors back at once, so that resident memory follows them.

@@ -4,7 +4,6 @@ import gc
 import subprocess
 import sys
 import types
-from operator import attrgetter
 
 import pytest
 import torch
@@ -12,6 +11,7 @@ import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
+from torch._ops import OpOverloadPacket
 from torch.jit._builtins import _get_builtin_table
 
 import dpaudit
@@ -141,7 +141,7 @@ def test_every_attribute_is_as_before(name, monkeypatch):
     assert not ours and not changed
     table = _get_builtin_table()
     # torch adds an operator at its first use, and keeps it alive.
-    operators = {id(attrgetter(table[key].replace("::", "."))(torch.ops)) for key in table.keys() - scriptable}
+    operators = {id(one.op) for one in gc.get_objects() if type(one) is OpOverloadPacket}
     assert table.keys() - operators == scriptable - operators
 
 

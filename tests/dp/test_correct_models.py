@@ -616,6 +616,8 @@ def rebuilds_a_module_around_the_same_weights():
 
 # All that the reports may leave out, so that a check that is switched off fails here.
 VALUES, SCRIPTED = "the values of output", "the inside of scripted modules"
+# Whether chunks round as the whole batch does depends on the processor, and these outputs are nothing but rounding.
+ALL_ROUNDING = ("chaotic_recurrence", "sum_that_cancels")
 NOT_CHECKED = {
     "lazy": ["the first call of lazy modules"],
     "scripted": [VALUES, SCRIPTED],
@@ -630,7 +632,6 @@ NOT_CHECKED = {
     "fractional_pooling": [VALUES],
     "one_sample": ["Sequential on several devices"],
     "empty_batch": ["Linear on several devices", "gradients"],
-    "chaotic_recurrence": [VALUES, "gradients"],
 }
 
 
@@ -641,5 +642,6 @@ def test_no_alarm(name):
     build, options = CASES[name]
     report = dpaudit.audit(*build(), **options)
     assert report.verdict == ("inconclusive" if name in ("one_sample", "empty_batch") else "passed"), report
-    assert [skip.what for skip in report.not_checked] == NOT_CHECKED.get(name, []), report
+    expected = [[], [VALUES, "gradients"]] if name in ALL_ROUNDING else [NOT_CHECKED.get(name, [])]
+    assert [skip.what for skip in report.not_checked] in expected, report
     assert all(record.one_device_shape is not None for record in report.outputs)

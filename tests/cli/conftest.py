@@ -1,3 +1,4 @@
+import functools
 import os
 import subprocess
 import sys
@@ -8,6 +9,7 @@ import pytest
 
 import dpaudit
 from dpaudit.cli import main
+from tests import warm
 
 
 @pytest.fixture(autouse=True)
@@ -31,6 +33,8 @@ def write():
 
 @pytest.fixture
 def python():
+    """In a new interpreter, which takes seconds if it imports torch."""
+
     def python(*words):
         return subprocess.run([sys.executable, *map(str, words)], capture_output=True, text=True, timeout=400)
 
@@ -38,22 +42,28 @@ def python():
 
 
 @pytest.fixture
-def run(python):
-    """``dpaudit run``, in a process of its own."""
-    return lambda *words: python("-m", "dpaudit", "run", *words)
+def run_afresh(python):
+    """``dpaudit run`` as a user starts it, for tests of how a job's processes begin and end."""
+    return functools.partial(python, "-m", "dpaudit", "run")
 
 
 @pytest.fixture
-def command(capsys, monkeypatch):
-    """Any other command, in this process."""
+def run(command):
+    return functools.partial(command, "run")
+
+
+@pytest.fixture
+def command(capfd, monkeypatch):
+    """A command, in this process. Its jobs are forked from a server that has imported torch."""
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr(sys, "argv", ["dpaudit"])
 
     def command(*words):
         try:
-            status = main(words)
+            with warm.jobs():
+                status = main(list(map(str, words)))
         except SystemExit as stop:
             status = stop.code
-        return subprocess.CompletedProcess(words, status, *capsys.readouterr())
+        return subprocess.CompletedProcess(words, status, *capfd.readouterr())
 
     return command

@@ -35,7 +35,7 @@ def assert_no_rank_is_left():
             os.kill(int(Path(f"pid{rank}").read_text()), 0)
 
 
-def test_threads_exit_handlers_and_os_exit_are_all_audited(run, write):
+def test_threads_exit_handlers_and_os_exit_are_all_audited(run_afresh, write):
     script = """
         import atexit, os, threading, time
 
@@ -46,7 +46,7 @@ def test_threads_exit_handlers_and_os_exit_are_all_audited(run, write):
         import torch
         threading.Thread(target=lambda: (threading.main_thread().join(), call(4))).start()
     """
-    result = run("--gpus", 2, "--json", "report.json", "--html", "report.html", write("train.py", script))
+    result = run_afresh("--gpus", 2, "--json", "report.json", "--html", "report.html", write("train.py", script))
     assert result.returncode == 0, result.stderr
     assert [call.inputs[0].shape for call in report().calls] == [(4, 2), (6, 2)]
     assert Path("report.html").exists()
@@ -115,9 +115,9 @@ def test_forked_ranks_are_seeded_apart_and_end_as_python_does(run, write):
     assert len({*first, *second}) == 6
 
 
-def test_ranks_that_use_a_set_go_through_it_in_different_orders(run, write, monkeypatch):
+def test_ranks_that_use_a_set_go_through_it_in_different_orders(run_afresh, write, monkeypatch):
     monkeypatch.delenv("PYTHONHASHSEED", raising=False)
-    result = run("--ranks", 2, write("train.py", "print(''.join(set('abcdefghijkl')) + '\\n', end='')"))
+    result = run_afresh("--ranks", 2, write("train.py", "print(''.join(set('abcdefghijkl')) + '\\n', end='')"))
     assert len(set(result.stdout.split())) == 2, result.stderr
 
 
@@ -138,6 +138,6 @@ def test_torchrun_under_dpaudit_with_a_restart(run, write):
 
 
 @pytest.mark.gpu
-def test_forked_ranks_can_start_cuda(run, write):
-    result = run("--ranks", 2, write("train.py", RANKS, "begin()\nprint(torch.ones(1).cuda().item(), end=' ')"))
+def test_forked_ranks_can_start_cuda(run_afresh, write):
+    result = run_afresh("--ranks", 2, write("train.py", RANKS, "begin()\nprint(torch.ones(1).cuda().item(), end=' ')"))
     assert result.stdout.count("1.0") == 2, result.stderr

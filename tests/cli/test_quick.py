@@ -23,9 +23,9 @@ SCRIPT = Path(__file__).parent / "scripts/long_training.py"
     ],
     ids=["run", "ranks", "compare"],
 )
-def test_two_short_epochs_leave_the_checkpoint_alone(python, words, rules):
+def test_two_short_epochs_leave_the_checkpoint_alone(command, words, rules):
     Path("model.pt").write_text("a week of training")
-    result = python("-m", "dpaudit", words[0], "--quick", "--gpus", 2, "--json", "report.json", *words[1:])
+    result = command(words[0], "--quick", "--gpus", 2, "--json", "report.json", *words[1:])
     report = Report.from_json(Path("report.json").read_text())
     assert [finding.rule for finding in report.findings if finding.severity != "info"] == rules, result.stderr
     assert result.returncode == len(rules), result.stderr

@@ -42,7 +42,7 @@ def saved_rules():
 
 @pytest.mark.parametrize("start", [["my app/main.py"], ["-m", "pkg.tool"], ["pkg"]], ids=" ".join)
 @pytest.mark.parametrize("launch", [[], ["--ranks", 1]], ids=["alone", "forked"])
-def test_the_script_sees_what_python_would_give_it(run, python, write, start, launch):
+def test_the_script_sees_what_python_would_give_it(run, run_afresh, python, write, start, launch):
     for folder in ("my app", "pkg", "."):
         write(f"{folder}/neighbour.py", "")
     for name in ("my app/main.py", "pkg/tool.py", "pkg/__main__.py"):
@@ -50,7 +50,7 @@ def test_the_script_sees_what_python_would_give_it(run, python, write, start, la
     words = [*start, "--gpus", "9", "-h", "--", "-m", "two words", "$HOME", ""]
     expected = python(*words).stdout
     assert "'--gpus', '9'" in expected
-    result = run(*launch, *words)
+    result = (run if launch else run_afresh)(*launch, *words)
     assert result.stdout == expected
     assert result.returncode == 2
     assert "called no DataParallel" in result.stderr
@@ -74,8 +74,8 @@ def test_the_report_comes_however_the_script_ends(run, write, ending, status, wo
     assert saved_rules() == ["cross-sample-op"]
 
 
-def test_a_traceback_starts_in_the_script_and_mixing_is_explained(run, write):
-    result = run("--gpus", 2, write("train.py", "import torch\nx = torch.ones(2).cuda()\nx + torch.ones(2)"))
+def test_a_traceback_starts_in_the_script_and_mixing_is_explained(run_afresh, write):
+    result = run_afresh("--gpus", 2, write("train.py", "import torch\nx = torch.ones(2).cuda()\nx + torch.ones(2)"))
     assert result.returncode == 3
     assert result.stderr.splitlines()[1].endswith('train.py", line 3, in <module>')
     assert "the tensor on cuda:0 comes from train.py:2: x = torch.ones(2).cuda()" in result.stderr

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from dpaudit import Report
+from tests import warm
 
 SCRIPTS = Path(__file__).parent / "scripts"
 
@@ -44,9 +45,9 @@ def test_a_classifier_with_mixed_precision_resumes_where_it_stopped(run):
     assert torch.load("parts.pt", weights_only=True)["epoch"] == 2
 
 
-def test_a_gan_has_two_models_and_the_losses_of_one_device(run, python):
+def test_a_gan_has_two_models_and_the_losses_of_one_device(run):
     split = losses(run("--gpus", 2, "--json", "report.json", SCRIPTS / "gan.py"))
-    assert split == pytest.approx(losses(python(SCRIPTS / "gan.py")), rel=1e-3)
+    assert split == pytest.approx(losses(warm.run(SCRIPTS / "gan.py")), rel=1e-3)
     counts = dict.fromkeys(("Generator", "Discriminator"), 0)
     for call in report().calls:
         counts[call.model] += call.count

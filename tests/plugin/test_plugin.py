@@ -12,6 +12,7 @@ from xml.etree import ElementTree
 import pytest
 
 import dpaudit
+from tests import warm
 
 SUITES = Path(__file__).parent / "suites"
 ROOT = Path(dpaudit.__file__).parent.parent
@@ -30,7 +31,7 @@ class Run:
         return "\n".join(text for _, text in self.problems[test])
 
 
-def run_pytest(folder, *arguments):
+def run_pytest(folder, *arguments, afresh=False):
     """The suites' files have no test_ prefix, so only these runs collect them."""
     (folder / "pytest.ini").write_text("[pytest]\naddopts = --strict-markers\n")
     for file in SUITES.glob("*.py"):
@@ -38,8 +39,12 @@ def run_pytest(folder, *arguments):
     environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
     environment |= {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "COLUMNS": "120", "CUDA_VISIBLE_DEVICES": ""}
     environment["PYTHONPATH"] = os.pathsep.join([str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])])
-    command = [sys.executable, "-m", "pytest", "-p", "dpaudit.pytest_plugin", "--junitxml=out.xml", *arguments]
-    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=240)
+    words = ["-m", "pytest", "-p", "dpaudit.pytest_plugin", "--junitxml=out.xml", *arguments]
+    options = {"cwd": folder, "env": environment, "timeout": 240}
+    if afresh:
+        done = subprocess.run([sys.executable, *words], capture_output=True, text=True, **options)
+    else:
+        done = warm.run(*words, **options)
     cases = ElementTree.parse(folder / "out.xml").iter("testcase") if (folder / "out.xml").exists() else ()
     problems = {}
     for case in cases:
@@ -50,7 +55,7 @@ def run_pytest(folder, *arguments):
 @pytest.fixture(scope="module")
 def audited(tmp_path_factory):
     arguments = ["existing.py", "at_import.py", "--continue-on-collection-errors", "--dpaudit-gpus", "3"]
-    return run_pytest(tmp_path_factory.mktemp("audited"), *arguments)
+    return run_pytest(tmp_path_factory.mktemp("audited"), *arguments, afresh=True)
 
 
 @pytest.fixture(scope="module")
@@ -185,6 +190,6 @@ def test_installing_the_package_registers_the_plugin():
 
 
 def test_unused_it_imports_no_torch_and_prints_nothing(tmp_path):
-    run = run_pytest(tmp_path, "unused.py", "--noconftest", "-q", "-W", "error")
+    run = run_pytest(tmp_path, "unused.py", "--noconftest", "-q", "-W", "error", afresh=True)
     assert run.problems == {"test_nothing_heavy_is_imported": []}
     assert "dpaudit" not in run.output

@@ -1,5 +1,6 @@
 """Saves a tensor just before it is written to, so that runs can share the model's memory and leave it as it was."""
 
+import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
@@ -46,6 +47,7 @@ class WriteLog:
         self._tensors: dict[str, Tensor] = {}
         self._names: dict[int, list[str]] = {}
         self._saved: dict[str, _Saved] = {}
+        self._modules = 0
         for name, tensor in tensors.items():
             self.guard(name, tensor)
 
@@ -60,7 +62,9 @@ class WriteLog:
     @contextmanager
     def watching(self) -> Iterator[None]:
         """See this thread's writes at the dispatcher, which scripted code and extensions' operators pass too."""
-        _writers.register(ops.writing_operators(), _before_operator)
+        if self._modules != len(sys.modules):  # listing the operators is slow, and a library brings new ones
+            self._modules = len(sys.modules)
+            _writers.register(ops.writing_operators(), _before_operator)
         before, _this_thread.log = _this_thread.log, self
         try:
             with _writers.on():

@@ -2,6 +2,7 @@
 
 import os
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -11,23 +12,24 @@ import pytest
 from dpaudit.report import catalog
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+README = ROOT / "README.md"
+PAGES = [README, *sorted(ROOT.glob("docs/*.md"))]
 
 
 def python_in(page):
     return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE))
 
 
-def run(*arguments, cwd=ROOT):
+def run(*arguments, cwd=ROOT, status=0):
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path])}
     done = subprocess.run(
         [sys.executable, *arguments], cwd=cwd, env=environment, capture_output=True, text=True, timeout=300
     )
-    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.returncode == status, done.stdout + done.stderr
     return done
 
 
-@pytest.mark.parametrize("page", filter(python_in, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(python_in, PAGES[1:])), ids=lambda page: page.name)
 def test_examples_on_a_page_run(page, tmp_path):
     (tmp_path / "test_page.py").write_text(code := python_in(page))
     run(*(["-m", "pytest"] if "def test_" in code else []), "test_page.py", cwd=tmp_path)
@@ -39,12 +41,23 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-def test_the_readme_shows_what_the_demo_prints():
-    faulty, mended = run("examples/print_a_report.py").stdout.split("\nWith the batch first:\n")
-    assert faulty.replace("Classifier.forward", "forward") in PAGES[0].read_text().replace(
-        "Classifier.forward", "forward"
-    )
-    assert "your code passed" in mended
+def test_the_readme_shows_what_its_model_prints(tmp_path):
+    (tmp_path / "model.py").write_text(python_in(README))
+    assert run("model.py", cwd=tmp_path).stdout in README.read_text()
+
+
+def test_the_readme_shows_what_its_comparison_prints():
+    command, shown = re.search(
+        r"^dpaudit (compare .*?)\n.*?^```text\n(.*?)^```", README.read_text(), re.S | re.M
+    ).groups()
+    printed = run("-m", "dpaudit", *command.split(), status=1).stderr.split()
+    assert all(" ".join(line.split()) in " ".join(printed) for line in shown.splitlines())
+
+
+def test_the_demo_shows_a_fault_and_its_fix(capsys):
+    runpy.run_path(str(ROOT / "examples/print_a_report.py"), run_name="__main__")
+    faulty, mended = capsys.readouterr().out.split("With the batch first:")
+    assert "non-batch-split" in faulty and "your code passed" in mended
 
 
 def test_wrap_and_train_warns_on_the_last_batch():

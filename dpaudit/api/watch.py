@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 
 from dpaudit.api import options
-from dpaudit.api.audits import auditing
+from dpaudit.api.in_process import auditing
 from dpaudit.api.session import Session
 from dpaudit.processes.following import following_children
 from dpaudit.processes.plan import Plan

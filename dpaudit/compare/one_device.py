@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from dpaudit.api.audits import auditing
+from dpaudit.api.in_process import auditing
 from dpaudit.api.session import Session
 from dpaudit.compare.evidence import Evidence
 from dpaudit.compare.folder import Way

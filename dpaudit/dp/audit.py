@@ -116,8 +116,10 @@ def _audit_example(target: Target, call: Call, batch: Batch, declared: Axes) -> 
     if as_given.evidence:
         return as_given.evidence
     assert as_given.error
-    for setup in (Setup(devices=False), Setup(devices=False, fixed_draws=False)):
+    for setup in (Setup(devices=False), Setup(fixed_draws=False), Setup(devices=False, fixed_draws=False)):
         if found := tried(batch, False, setup).evidence:
+            if setup.devices:
+                return found
             limit = NotChecked(
                 "devices inside forward", f"it does not run on virtual GPUs ({wording.error(as_given.error)})"
             )

@@ -5,8 +5,9 @@ from typing import Any
 
 from dpaudit.core.batch import Axes
 from dpaudit.dp.evidence import Cause, Misplaced, Output, Spot, WrongCut
-from dpaudit.dp.experiment import Experiment, Layout, Split
+from dpaudit.dp.experiment import Experiment
 from dpaudit.dp.seeds import Seeds, Sent
+from dpaudit.dp.splits import Layout, Split
 from dpaudit.report import wording
 from dpaudit.report.records import NotChecked, NotCheckedKind
 

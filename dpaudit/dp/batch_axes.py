@@ -15,7 +15,8 @@ from dpaudit.core.paths import KeyPath, root
 from dpaudit.dp.divergence import Grade, grade
 from dpaudit.dp.emulator.trace import WEIGHTS, Node, sketch
 from dpaudit.dp.evidence import CutKind, WrongCut
-from dpaudit.dp.experiment import Experiment, Fit, Layout, Split, even_rows
+from dpaudit.dp.experiment import Experiment
+from dpaudit.dp.splits import Fit, Layout, Split, even_rows
 
 _MOST_LAYOUTS = 40
 _MOST_OUTPUTS = 16  # that are traced, or that a first look at a layout goes by

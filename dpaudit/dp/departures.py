@@ -14,7 +14,8 @@ from dpaudit.dp.batch_axes import could_be_share, first_fault
 from dpaudit.dp.divergence import rows_among
 from dpaudit.dp.emulator.trace import sketch
 from dpaudit.dp.evidence import Departure, DepartureKind, Output, Spot
-from dpaudit.dp.experiment import Experiment, Split
+from dpaudit.dp.experiment import Experiment
+from dpaudit.dp.splits import Split
 
 _MOST_OUTPUTS = 8
 
@@ -111,13 +112,9 @@ def departures(experiment: Experiment, split: Split, independent: bool | None) -
     index = split.failing()
     alignment = experiment.alignment(split)
     if split.run.crashed:
-        if (
-            (lost := alignment.lost_axis())
-            and (both := alignment.shapes(lost))
-            and 1 not in both[0]
-            and len(both[0]) < len(both[1])
-        ):
-            return [_departure(split, "squeeze", index, lost.spot, shapes=alignment.shapes(lost))]
+        lost = alignment.lost_axis()
+        if lost and (both := alignment.shapes(lost)) and 1 not in both[0] and len(both[0]) < len(both[1]):
+            return [_departure(split, "squeeze", index, lost.spot, shapes=both)]
         filled = experiment.filled_with(split, split.rows[index])
         fault = first_fault(experiment, split)
         # A statistic over the chunk can be what brings a later line down.

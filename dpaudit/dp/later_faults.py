@@ -10,7 +10,8 @@ from dpaudit.dp import departures, state
 from dpaudit.dp.audit_state import AuditState
 from dpaudit.dp.emulator.corrections import Correction, OperationKey
 from dpaudit.dp.evidence import Departure
-from dpaudit.dp.experiment import Experiment, Split
+from dpaudit.dp.experiment import Experiment
+from dpaudit.dp.splits import Split
 
 _MOST_ROUNDS = 6
 

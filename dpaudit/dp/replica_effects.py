@@ -5,7 +5,7 @@ import torch
 from dpaudit.dp import departures, state
 from dpaudit.dp.audit_state import AuditState
 from dpaudit.dp.evidence import AutocastChange, ChunkNorm, Departure, ParametersRead, StateWrite
-from dpaudit.dp.experiment import Split
+from dpaudit.dp.splits import Split
 
 
 def undo_known_effects(audit: AuditState) -> None:

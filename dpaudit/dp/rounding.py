@@ -8,7 +8,7 @@ from dpaudit.core.numerics import gap, same_values
 from dpaudit.core.paths import OUTPUT
 from dpaudit.dp.audit_state import AuditState
 from dpaudit.dp.emulator.runs import HALF
-from dpaudit.dp.experiment import Fit
+from dpaudit.dp.splits import Fit
 
 _CHAOTIC = 0.1
 _ANOTHER_FORMULA = 0.02

@@ -18,7 +18,8 @@ from dpaudit.dp.emulator.line_watch import LineWatch
 from dpaudit.dp.emulator.runs import Run
 from dpaudit.dp.emulator.trace import WEIGHTS, Trace
 from dpaudit.dp.evidence import Spot, StateWrite, WriteEffect
-from dpaudit.dp.experiment import Experiment, Split
+from dpaudit.dp.experiment import Experiment
+from dpaudit.dp.splits import Split
 from dpaudit.sandbox.objects import Change
 
 

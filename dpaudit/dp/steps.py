@@ -11,8 +11,9 @@ from dpaudit.dp import batch_axes, departures, gradients, later_faults, replica_
 from dpaudit.dp.audit_state import AuditState
 from dpaudit.dp.conclusions import evidence_from
 from dpaudit.dp.evidence import Departure, Evidence, WrongCut
-from dpaudit.dp.experiment import Experiment, Fit, Layout, even_rows
+from dpaudit.dp.experiment import Experiment
 from dpaudit.dp.seeds import Seeds, Sent
+from dpaudit.dp.splits import Fit, Layout, even_rows
 from dpaudit.report.records import Call
 
 

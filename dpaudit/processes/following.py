@@ -21,7 +21,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from dpaudit.api.audits import auditing
+from dpaudit.api.in_process import auditing
 from dpaudit.api.session import Session
 from dpaudit.compare import files, shell
 from dpaudit.core import frames

@@ -73,7 +73,7 @@ class Sandbox:
         self.users_tensors |= {f"{name}.grad": leaf.grad for name, leaf in leaves.items() if leaf.grad is not None}
         self.writes = WriteLog({})
         self._undo += [self.restore_gradients, lambda: self.writes.roll_back()]
-        if self.scripted or len(tensors) > len(tensors.keys() & self.users_tensors):
+        if self.scripted or any(map(nn.parameter.is_lazy, tensors.values())):
             twins: dict[int, Any] = {}
             for module in (self.module, *self.snapshot.reach.other_modules):
                 self._replace_what_cannot_be_restored(module, twins)
@@ -97,7 +97,7 @@ class Sandbox:
                     twin = lazy_type(value.requires_grad, value.device, value.dtype)
                     registry[key] = twins.setdefault(id(value), twin)
                 elif isinstance(value, torch.jit.ScriptModule):
-                    registry[key] = twins.setdefault(id(value), copy.deepcopy(value))
+                    registry[key] = copy.deepcopy(value, twins)
                 elif isinstance(value, nn.Module):
                     self._replace_what_cannot_be_restored(value, twins)
 

@@ -11,18 +11,19 @@ import re
 import shutil
 import stat
 import sys
-import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from dpaudit.compare import shell
 from dpaudit.compare.imports import Row, patched_on_import
 from dpaudit.core import guard
 from dpaudit.core.patches import Patch, patched
+from dpaudit.processes.folder import JOBS
 
 __tracebackhide__ = True
 
@@ -32,9 +33,11 @@ _CACHES = ("XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "TO
 
 def shared_places(folder: Path) -> tuple[str, ...]:
     """The beginnings of the paths that stay real: devices, download caches and dpaudit's own folders."""
-    places = ["/dev", "/proc", "/sys", os.path.expanduser("~/.cache"), *filter(None, map(os.environ.get, _CACHES))]
-    own = os.path.join(tempfile.gettempdir(), "dpaudit-")
-    return own, *(os.path.join(os.path.abspath(place), "") for place in (str(folder), *places))
+    caches = [os.path.expanduser("~/.cache"), *map(os.environ.get, _CACHES)]
+    # With TORCH_HOME=. the project itself would pass for a cache.
+    caches = [place for place in caches if place and not Path.cwd().is_relative_to(os.path.realpath(place))]
+    places = [str(folder), *os.environ.get(JOBS, "").split(os.pathsep), "/dev", "/proc", "/sys", *caches]
+    return tuple(os.path.join(os.path.abspath(place), "") for place in places if place)
 
 
 class _Entries:
@@ -140,6 +143,9 @@ class View:
 
     def change(self, call: Any, path: str, /, *args: Any, **kwargs: Any) -> Any:
         return call(self.written(path), *args, **kwargs)
+
+    def overwrite(self, call: Any, path: str, /, *args: Any, **kwargs: Any) -> Any:
+        return call(self.written(path, keep=False), *args, **kwargs)
 
     def open(self, call: Any, path: str, /, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
         is_writing = not set(mode).isdisjoint("wax+")
@@ -279,16 +285,28 @@ def _rows(view: View) -> Iterator[Row]:
     yield from (("os", name, view.rename) for name in ("rename", "replace"))
     yield from (("os", name, view.link) for name in ("link", "symlink"))
     # These open their files in compiled code.
-    yield from (("torch", "save", by(view.change, "f", 1)), ("torch", "load", by(view.read, "f")))
+    yield from (("torch", "save", by(view.overwrite, "f", 1)), ("torch", "load", by(view.read, "f")))
     yield from (("torch.jit", "ScriptModule.save", by(view.change, "f", 1)), ("torch.jit", "load", by(view.read, "f")))
     yield "torch.jit", "RecursiveScriptModule.save", by(view.change, "f", 1)
     for module in ("safetensors", "safetensors.torch"):
-        yield module, "serialize_file", by(view.change, "filename", 1)
+        yield module, "serialize_file", by(view.overwrite, "filename", 1)
         yield module, "safe_open", by(view.read, "filename")
     yield "tokenizers", "Tokenizer.save", by(view.change, "path", 1)
+    yield "pyarrow", "memory_map", by(view.open)
     yield "h5py", "File.__init__", by(view.open, "name", 1)
     yield "sqlite3", "connect", by(view.change, "database")
     yield from (("cv2", "imwrite", by(view.change, "filename")), ("cv2", "imread", by(view.read, "filename")))
+
+
+def _aliases(rows: list[Row]) -> Iterator[Patch]:
+    """What modules took before the view began, as tarfile has ``open``, or a script ``from os import remove``."""
+    homes = {"os": os, "io": io}
+    replacements = {id(getattr(homes[home], name, rows)): replace for home, name, replace in rows if home in homes}
+    for name, module in list(sys.modules.items()):
+        if isinstance(module, ModuleType) and name not in ("builtins", "_io", os.name, *homes):
+            for alias, value in list(vars(module).items()):
+                if id(value) in replacements:
+                    yield Patch(module, alias, replacements[id(value)])
 
 
 @contextmanager
@@ -298,5 +316,5 @@ def private_view(folder: Path, shared: tuple[str, ...], on_command: Callable[[st
     accessor = getattr(sys.modules["pathlib"], "_normal_accessor", None)
     taken = [Patch(accessor, name, replace, optional=True) for module, name, replace in rows if module == "os"]
     taken = [patch for patch in taken if patch.name != "open"] + [Patch(accessor, "open", rows[0][2], optional=True)]
-    with patched_on_import(rows), patched(taken):
+    with patched([*taken, *_aliases(rows)]), patched_on_import(rows):
         yield

@@ -27,10 +27,11 @@ POLL = 0.2  # seconds
 _CLEANER = """
 import shutil, sys, time
 sys.stdin.read()
-for _ in range(3):
+for _ in range(30):  # a process that is still ending may make it again
     shutil.rmtree(sys.argv[1], ignore_errors=True)
     time.sleep(1)
 """
+_SILENT: Any = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
 # Compiled code draws its random numbers out of sight.
 _BOTH = {"TORCH_COMPILE_DISABLE": "1"}
 _NO_TRACKERS = {
@@ -60,11 +61,9 @@ class Comparison:
         if CHANCE in evidence.unequal and evidence.ranks > 1 and not (outcome.failed or outcome.interrupted):
             # One device has one mixup ratio where each rank has its own. The first run has given the audit's findings.
             quiet = replace(self, plan=replace(self.plan, audits=bool(self.plan.steps)), on_progress=None)
-            again, *second = quiet._attempt(
-                seed, shares_chance=True, **dict.fromkeys(("stdout", "stderr"), subprocess.DEVNULL)
-            )
+            again, shared, its_ending = quiet._attempt(seed, shares_chance=True, **_SILENT)
             if not again.failed:
-                evidence, ending = second  # type: ignore[assignment]
+                evidence, ending = shared, its_ending
             outcome = replace(outcome, interrupted=again.interrupted, failed=again.interrupted)
         return replace(outcome, report=judge(outcome.report, evidence, ending, self.plan.ignore))
 
@@ -155,7 +154,7 @@ def _temporary_folder() -> Iterator[str]:
     """It holds the user's data. If this process is killed, another sees its pipe close, and removes the folder."""
     with tempfile.TemporaryDirectory(prefix="dpaudit-", ignore_cleanup_errors=True) as path:
         command = [sys.executable, "-I", "-S", "-c", _CLEANER, path]
-        with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True) as cleaner:
+        with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True, **_SILENT) as cleaner:
             try:
                 yield path
             finally:

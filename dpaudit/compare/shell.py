@@ -2,6 +2,7 @@
 
 import glob
 import os
+import re
 import shlex
 import shutil
 from collections.abc import Callable, Iterator
@@ -12,6 +13,9 @@ from dpaudit.api.session import Session
 from dpaudit.compare.imports import Row
 
 __tracebackhide__ = True
+
+_SILENCING = re.compile(r"[12&]?>>?\s*(/dev/null|&[12])|\|\|\s*true\s*$")
+_DESTRUCTIVE = re.compile(r"(^|[\s;&|(`])(/bin/|/usr/bin/)?(rm|rmdir|mv|cp)\s")
 
 
 def _remove(paths: list[str]) -> None:
@@ -53,9 +57,10 @@ _COMMANDS: dict[str, Callable[[list[str]], None]] = {
 }
 
 
-def _status(command: Any, in_shell: bool) -> int | None:
+def _status(command: Any, in_shell: bool, folder: str = "") -> int | None:
     """None if it is not such commands alone, and nothing was done."""
     if in_shell and isinstance(command, str):
+        command = _SILENCING.sub("", command)
         lines = command.replace("&&", ";").split(";")
         if not set(command.replace("&&", "")).isdisjoint("|&<>$`(){}\n"):
             return None
@@ -70,8 +75,9 @@ def _status(command: Any, in_shell: bool) -> int | None:
     try:
         for name, *words in commands:
             paths = [word for word in words if not word.startswith("-")]
+            paths = [os.path.join(folder, os.path.expanduser(path) if in_shell else path) for path in paths]
             if in_shell:
-                paths = [found for path in map(os.path.expanduser, paths) for found in glob.glob(path) or [path]]
+                paths = [found for path in paths for found in glob.glob(path) or [path]]
             _COMMANDS[os.path.basename(name)](paths)
     except (OSError, ValueError):
         return 1
@@ -79,26 +85,34 @@ def _status(command: Any, in_shell: bool) -> int | None:
 
 
 def let_run(session: Session, command: str) -> bool:
+    if _DESTRUCTIVE.search(command):
+        session.skip(f"the command `{command:.80}`", "it was not run, as it would remove or overwrite real files")
+        return False
     session.skip(f"what `{command:.80}` does to files", "another program sees, and may change, the real ones")
     return True
 
 
 def rows(on_other: Callable[[str], bool]) -> Iterator[Row]:
-    """``on_other`` is told of any other command given to ``os.system``, and says whether to run it."""
+    """``on_other`` is told of the shell commands that cannot be done so, and says whether to run it."""
 
     def system(original: Any) -> Any:
         def run(command: Any) -> int:
             if (status := _status(command, in_shell=True)) is not None:
                 return status << 8
-            return original(command) if "python" in str(command) or on_other(str(command)) else 0
+            # It may start the job's own processes, which have the view.
+            is_python = "python" in str(command) and not _DESTRUCTIVE.search(str(command))
+            return original(command) if is_python or on_other(str(command)) else 0
 
         return run
 
     def popen(original: Any) -> Any:
         def start(self: Any, args: Any, *rest: Any, **options: Any) -> None:
-            status = None if options.get("cwd") else _status(args, bool(options.get("shell")))
+            in_shell = bool(options.get("shell"))
+            status = _status(args, in_shell, os.fsdecode(options.get("cwd") or ""))
+            if status is None and in_shell and _DESTRUCTIVE.search(str(args)) and not on_other(str(args)):
+                status = 0
             if status is not None:
-                args, options["shell"] = f"exit {status}", True
+                args, options = f"exit {status}", options | {"shell": True, "cwd": None}
             original(self, args, *rest, **options)
 
         return start

@@ -55,8 +55,8 @@ class JobFolder:
 
     @classmethod
     @contextmanager
-    def made_for(cls, plan: Plan, *, supervised: bool = False) -> Iterator["JobFolder"]:
-        folder, maker = cls(tempfile.mkdtemp(prefix="dpaudit-")), os.getpid()
+    def made_for(cls, plan: Plan, *, supervised: bool = False, within: str | None = None) -> Iterator["JobFolder"]:
+        folder, maker = cls(tempfile.mkdtemp(prefix="dpaudit-", dir=within)), os.getpid()
         try:
             (folder.path / "plan").write_bytes(pickle.dumps(plan))
             with ExitStack() as stack:

@@ -52,7 +52,7 @@ def run_job(
     is_rehearsal = bool(ranks or plan.gpus)
     if is_rehearsal and (ranks or "WORLD_SIZE" not in environment):
         environment = {**_on_loopback(), **environment}
-    with JobFolder.made_for(plan, supervised=True) as folder:
+    with JobFolder.made_for(plan, supervised=True, within=(env or {}).get("TMPDIR")) as folder:
         if plan.private_files:  # temporary files stay real, as compiled code opens many of them
             (temporary := folder.path / "tmp").mkdir()
             environment["TMPDIR"] = str(temporary)

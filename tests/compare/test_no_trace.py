@@ -5,8 +5,11 @@ import shutil
 import signal
 import subprocess
 import sys
+import tarfile
 import tempfile
 import time
+from functools import partial
+from os import remove
 from pathlib import Path
 
 import pytest
@@ -14,7 +17,8 @@ import torch
 
 import dpaudit
 from dpaudit import Report
-from dpaudit.compare import files
+from dpaudit.api.session import Session
+from dpaudit.compare import files, shell
 from tests.compare import warm
 from tests.compare.conftest import SCRIPTS, assert_equal
 
@@ -42,6 +46,12 @@ def edit(root):
         log.write(" and more")
     os.system(f"mkdir -p {root}/made && cp {root}/*.txt {root}/made; mv {root}/made/a.txt {root}/older/notes.txt")
     subprocess.run(["rm", "-rf", root / "spare"], check=True)
+    subprocess.run("rm -f *.log 2>/dev/null || true", shell=True, cwd=root / "logs", check=True)
+    remove(root / "imported.txt")
+    with tarfile.open(root / "archive.pt", "w") as archive:
+        archive.add(root / "a.txt", "unpacked.txt")
+    with tarfile.open(root / "archive.pt") as archive:
+        (root / "unpacked.txt").write_bytes(archive.extractfile("unpacked.txt").read())
     failures = []
     for fails in (
         (root / "no/x").touch,
@@ -61,15 +71,27 @@ def edit(root):
     )
 
 
-def test_a_private_view_behaves_as_the_file_system_and_changes_nothing(tmp_path):
+def test_a_private_view_behaves_as_the_file_system_and_changes_nothing(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_HOME", ".")
+    names = "a.txt log.txt gone.txt imported.txt logs/1.log spare/z old/model.pt old/notes.txt tree/x/y.txt"
     for root in (tmp_path / "real", tmp_path / "viewed"):
-        for name in ("a.txt", "log.txt", "gone.txt", "spare/z", "old/model.pt", "old/notes.txt", "tree/x/y.txt"):
+        for name in names.split():
             (root / name).parent.mkdir(parents=True, exist_ok=True)
             (root / name).write_text(name)
     before, expected = contents(tmp_path / "viewed"), edit(tmp_path / "real")
     with files.private_view(tmp_path / "view", files.shared_places(tmp_path / "view"), pytest.fail):
         assert edit(tmp_path / "viewed") == expected
     assert contents(tmp_path / "viewed") == before
+
+
+def test_a_command_that_would_remove_real_files_is_not_run(tmp_path):
+    (kept := tmp_path / "kept").touch()
+    session = Session()
+    with files.private_view(tmp_path / "view", files.shared_places(tmp_path / "view"), partial(shell.let_run, session)):
+        os.system(f"cd {tmp_path} && rm kept")
+        subprocess.run(f"ls {kept} | xargs rm -f", shell=True, check=True)
+    assert kept.exists()
+    assert ["was not run" in skip.reason for skip in session.report().not_checked] == [True, True]
 
 
 def test_neither_run_finds_the_others_checkpoint_and_only_one_reaches_the_tracker(tmp_path):

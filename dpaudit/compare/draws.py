@@ -32,6 +32,12 @@ def is_for_the_step(name: str, drawn: Tensor) -> bool:
     return private.is_plain(drawn) and all(frame.f_globals.get("__name__") != "torch.nn.init" for frame in _callers())
 
 
+def generator_of(drawn: Tensor) -> torch.Generator:
+    """The default one of the device that it is really on."""
+    with common.no_function_modes():
+        return torch.cuda.default_generators[drawn.get_device()] if drawn.is_cuda else torch.default_generator
+
+
 def _callers() -> Iterator[FrameType]:
     """The nearest few, which are the same in a replica's thread as in the script's."""
     return islice((f for f in frames.outwards() if not f.f_globals.get("__name__", "").startswith(_PASSING_ON)), 3)
@@ -95,9 +101,8 @@ class Draws:
         is_joined = len(heads) > 1 and all(event.facts.shape[:1] != tuple(shape[:1]) for event in heads)
         return self._feed.tape.take(key) if is_joined and not torch.is_grad_enabled() else self._feed.take(key)
 
-    def replace(self, name: str, drawn: Tensor, state: Tensor, in_model: bool, is_evaluating: bool) -> None:
-        """``state`` is the generator's, before the draw."""
-        feed, memo = self._feed, (name, state.numpy().tobytes(), drawn.shape)
+    def replace(self, name: str, drawn: Tensor, in_model: bool, is_evaluating: bool) -> None:
+        feed, memo = self._feed, (name, generator_of(drawn).get_state().numpy().tobytes(), drawn.shape)
         if common.in_backward():
             value = self._made.get(memo)
         else:

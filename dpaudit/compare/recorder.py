@@ -155,12 +155,12 @@ class Recorder(Run):
         self._shared_draws += 1
         return zlib.crc32(repr((self._folder.seed, self.step, self._shared_draws)).encode())
 
-    def drawn(self, name: str, result: Tensor, state: Tensor, again: Callable[[], Tensor]) -> None:
+    def drawn(self, name: str, result: Tensor, again: Callable[[], Tensor]) -> None:
         if self._folder.shares_chance and result.numel() == 1 and torch.is_grad_enabled():
-            torch.default_generator.manual_seed(self._common_seed())
+            state = (generator := draws.generator_of(result)).get_state()
+            generator.manual_seed(self._common_seed())
             result.copy_(again())
-            torch.default_generator.set_state(state)
-            torch.rand(1, device="cpu")
+            generator.set_state(state)
         draws.record_draw(self._tape, name, result, self._replica())
 
     def normalising(self, values: Tensor) -> list[Tensor | None]:

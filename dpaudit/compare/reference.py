@@ -174,8 +174,8 @@ class Reference(Run):
         evidence.replicas = max([evidence.replicas, *(event.facts for event in tape.heads("replicas"))])
         tape.heads("randomness")[0].facts.restore()
 
-    def drawn(self, name: str, result: Tensor, state: Tensor, again: Callable[[], Tensor]) -> None:
-        self._draws.replace(name, result, state, self.in_model, self._is_evaluating)
+    def drawn(self, name: str, result: Tensor, again: Callable[[], Tensor]) -> None:
+        self._draws.replace(name, result, self.in_model, self._is_evaluating)
 
     def unseen_draw(self) -> None:
         self._feed.unequal = CHANCE

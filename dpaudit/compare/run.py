@@ -72,8 +72,7 @@ class Run(LoaderListener, ABC):
     def after_step(self, optimizer: Optimizer) -> None: ...
 
     @abstractmethod
-    def drawn(self, name: str, result: Tensor, state: Tensor, again: Callable[[], Tensor]) -> None:
-        """``state`` is the generator's before the draw."""
+    def drawn(self, name: str, result: Tensor, again: Callable[[], Tensor]) -> None: ...
 
     @abstractmethod
     def normalising(self, values: Tensor) -> list[Tensor | None]:

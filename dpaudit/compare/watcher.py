@@ -12,7 +12,7 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer, lr_scheduler
 from torch.utils.data import DataLoader, get_worker_info
 
-from dpaudit.compare import draws, sinks, weights
+from dpaudit.compare import draws, sinks, unfused, weights
 from dpaudit.compare.feed import here
 from dpaudit.compare.imports import patched_on_import
 from dpaudit.compare.joining import tensors_of
@@ -98,13 +98,19 @@ class _Watcher:
         run = self._run
         if run.is_idle or not run.started:
             return draw()
-        state = torch.default_generator.get_state()
         with run.unwatched():  # it may be made of other draws
             result = draw()
         if draws.is_for_the_step(name, result):
             with run.working():
-                run.drawn(name, result, state, draw)
+                run.drawn(name, result, draw)
         return result
+
+    def _fused_draw(self, name: str, arguments: dict[str, Any]) -> Any:
+        if name == "native_dropout" and arguments["train"] is not False:
+            return unfused.dropout(arguments["input"], arguments["p"])
+        if name != "native_dropout" and not self._run.is_idle:
+            self._run.unseen_draw()
+        return None
 
     def _batch_norm(self, original: Any) -> Any:
         run = self._run
@@ -151,7 +157,8 @@ class _Watcher:
         yield taps.tap(GradScaler, "unscale_", self._unscale)
         yield observing_loaders(self._run)
         yield observing_optimizers(self._before_step, self._after_step, await_closure=True)
-        yield observing_draws(self._draw, self._run.unseen_draw)
+        yield observing_draws(self._draw, self._fused_draw)
+        yield unfused.layers()
         yield self._operations
 
 

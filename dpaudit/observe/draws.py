@@ -15,8 +15,9 @@ from dpaudit.core.torch_private import kernels
 __tracebackhide__ = True
 
 Listener = Callable[[str, Callable[[], Tensor]], Tensor]
+FusedListener = Callable[[str, dict[str, Any]], Any]
 
-_listeners: list[tuple[Listener, Callable[[], object]]] = []
+_listeners: list[tuple[Listener, FusedListener]] = []
 
 
 def _draw(name: str, arguments: dict[str, Any], draw: Callable[[], Tensor]) -> Tensor:
@@ -25,24 +26,26 @@ def _draw(name: str, arguments: dict[str, Any], draw: Callable[[], Tensor]) -> T
     return draw()
 
 
-def _fused_draw(switch: str, arguments: dict[str, Any], call: Callable[[], Any]) -> Any:
+def _fused_draw(name: str, switch: str, arguments: dict[str, Any], call: Callable[[], Any]) -> Any:
     for _, on_fused in list(_listeners) if arguments.get(switch) and not taps.is_paused() else ():
-        on_fused()
+        if (result := on_fused(name, arguments)) is not None:
+            return result
     return call()
 
 
 _HANDLERS: dict[str, kernels.Handler] = {
     **{name: partial(_draw, name.partition(".")[0]) for name in kernels.DRAWS},
-    **{name: partial(_fused_draw, switch) for name, switch in kernels.FUSED_DRAWS.items()},
+    **{name: partial(_fused_draw, name, switch) for name, switch in kernels.FUSED_DRAWS.items()},
 }
 _kernels = Shared(lambda: kernels.intercepted("aten", _HANDLERS))
 
 
 @contextmanager
-def observing_draws(listener: Listener, on_fused: Callable[[], object] = lambda: None) -> Iterator[None]:
+def observing_draws(listener: Listener, on_fused: FusedListener = lambda *_: None) -> Iterator[None]:
     """``listener`` gets the operator's name, such as ``normal_``, and the call that draws, and returns the result.
 
-    ``on_fused`` is told of a kernel that keeps its draws to itself, as a GPU's dropout does.
+    ``on_fused`` is told of a kernel that keeps its draws to itself, as a GPU's dropout does, with its arguments.
+    What it returns, if anything, stands for the kernel's result.
     """
     with _kernels:
         _listeners.append(entry := (listener, on_fused))

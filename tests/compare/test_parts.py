@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dpaudit import Report
-from dpaudit.compare import figures, rows, steps
+from dpaudit.compare import figures, rows, steps, unfused
 from dpaudit.compare.evidence import MOST_POINTS, Evidence
 from dpaudit.report.records import Step
 
@@ -61,3 +61,12 @@ def test_curves_stay_short_and_keep_where_the_runs_part():
     assert (evidence.curve[0].step, evidence.curve[-1].step) == (1, 3000)
     page = Report(steps=tuple(evidence.curve))._repr_html_()
     assert "they part at step 778" in page and page.count("<svg") == 3 and "nan" not in page
+
+
+@pytest.mark.parametrize("share", [0.3, 1.0])
+def test_unfused_dropout_is_the_fused_one(share):
+    values = torch.randn(5, 7)
+    torch.manual_seed(0)
+    expected = torch.native_dropout(values, share, True)
+    torch.manual_seed(0)
+    torch.testing.assert_close(unfused.dropout(values, share), expected)

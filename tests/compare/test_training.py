@@ -40,7 +40,7 @@ def test_a_random_correct_loop_passes_and_its_mutant_fails(chosen, fault):
         "shared-accumulation hand-drawn noise dropout checkpoint batch-norm",
         "per-rank-batch scaler two-views dropout",
         "mixup workers",
-        "hand-cut noise dropout",
+        "hand-cut noise dropout fused",
     ],
 )
 def test_correct_loops(features):

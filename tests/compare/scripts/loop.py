@@ -43,6 +43,8 @@ class Net(nn.Module):
         if self.mix:
             x = self.mix(x.view(-1, 2, 4).transpose(0, 1)).transpose(0, 1).flatten(1)
         x = checkpoint(self.drop, x, use_reentrant=False) if has("checkpoint") else self.drop(x)
+        if has("fused") and self.training:  # what dropout calls on a GPU
+            x = torch.native_dropout(x, 0.3, True)[0]
         return self.head(x)
 
 

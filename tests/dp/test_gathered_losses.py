@@ -146,6 +146,22 @@ def test_taking_the_vector_for_a_scalar_is_explained(method):
     assert verdicts(watcher.report) == [("error", "scalar-gather")]
 
 
+def test_a_vector_that_was_reduced_rightly_may_still_be_taken_for_a_scalar():
+    with pytest.raises(RuntimeError, match=r"(?i)scalar"), dpaudit.watch(gpus=2) as watcher:
+        losses = nn.DataParallel(Loss(torch.mean).cuda())(torch.randn(6, 3))
+        losses.mean().backward()
+        losses.item()
+    assert verdicts(watcher.report) == [("error", "scalar-gather")]
+
+
+def test_each_line_that_calls_is_judged():
+    with dpaudit.watch(gpus=2, on_finding="record") as watcher:
+        net, x = nn.DataParallel(Loss(torch.mean).cuda()), torch.randn(6, 3)
+        net(x).mean().backward()
+        net(x).sum().backward()
+    assert verdicts(watcher.report) == [("error", "gradient-mismatch")]
+
+
 def test_evaluation_and_logging_do_not_fail_and_training_settles_them():
     with dpaudit.watch(gpus=2, on_finding="raise") as watcher:
         net, x = nn.DataParallel(Loss(lambda v: (v.mean(), v.sum())).cuda()), torch.randn(6, 3)

@@ -50,6 +50,22 @@ def test_a_string_beside_a_counter(wrap):
     assert loud(dpaudit.get_report(model)) == ["cross-sample-op"]
 
 
+STAGES, FLAGS = ("warm-up",), Namespace(centre=False)
+
+
+@pytest.mark.parametrize("holder, key, value", [(globals(), "STAGES", ("main",)), (vars(FLAGS), "centre", True)])
+def test_a_global(wrap, monkeypatch, holder, key, value):
+    class Global(nn.Linear):
+        def forward(self, x):
+            return super().forward(x - x.mean(0) if FLAGS.centre or "main" in STAGES else x)
+
+    model = wrap(Global(3, 2))
+    model(X)
+    monkeypatch.setitem(holder, key, value)
+    model(X)
+    assert loud(dpaudit.get_report(model)) == ["cross-sample-op"]
+
+
 def test_an_epoch(wrap):
     model = wrap(Switched(lambda self, epoch: epoch == 11))
     for epoch in range(12):

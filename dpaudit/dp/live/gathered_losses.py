@@ -1,9 +1,10 @@
 """Follows a model's gathered losses into the script's backward pass, which shows how the script reduces them."""
 
 import functools
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from math import isclose, isfinite
 from typing import Any
@@ -30,16 +31,17 @@ _REDUCTIONS: dict[str, Reduction] = {"MeanBackward": "mean", "SumBackward": "sum
 
 @dataclass
 class Awaited:
-    """The outputs of one kind of call whose use is still to be seen."""
+    """The outputs of one kind of call that are judged by their use. Each line that calls may reduce in its own way."""
 
     found: Evidence
     outputs: dict[KeyPath, Output]
-    tries: int = _TRIES
+    tries: Counter[tuple[frames.Site, KeyPath]] = field(default_factory=Counter)
 
 
 @dataclass(frozen=True)
 class _GatheredCall:
     awaited: Awaited
+    site: frames.Site
     rows: tuple[int, ...]
     values: dict[KeyPath, Tensor]  # detached
     callers: Sequence[frames.Site]
@@ -62,7 +64,7 @@ class GatheredLosses:
             # A loop that reduces rightly in training is trusted to do so in evaluation.
             if path not in self._faulty and (path not in self._usual or gather.is_biased(output)):
                 self._suppose(path, loss_use.unjudged(output, found))
-        awaited = Awaited(found, outputs, _TRIES if found.compared else 0)
+        awaited = Awaited(found, outputs)
         if outputs and found.call.runner != "emulated":
             if self._latest is None:
                 self._lifetime.push(self._explain_the_end)
@@ -86,16 +88,20 @@ class GatheredLosses:
             self._session.suppose(info)
 
     def follow(self, awaited: Awaited, batch: Batch, result: Any) -> None:
-        awaited.tries -= 1
-        found, tensors = awaited.found, trees.tensors(result, OUTPUT)
+        found, site = awaited.found, frames.current_site()
+        paths = [path for path in awaited.outputs if found.compared and awaited.tries[site, path] < _TRIES]
+        if not paths:
+            return
+        awaited.tries.update((site, path) for path in paths)
+        tensors = trees.tensors(result, OUTPUT)
         size = batch.size(found.call.dim)
         is_as_compared = size == sum(found.rows) or found.own_scatter
         rows = found.rows if is_as_compared else tuple(map(len, chunk_rows(size, found.call.replicas)))
         stacked = [output.path for output in loss_use.judged_by_use(found) if output.path in tensors]
         stack = (frame for frame in frames.outwards() if frames.code_owner(frame.f_code.co_filename) < frames.TORCH)
         callers = [(frame.f_code, frame.f_lineno) for frame in stack][:_CALLERS]
-        call = _GatheredCall(awaited, rows, {path: tensors[path].detach().clone() for path in stacked}, callers)
-        for path in awaited.outputs.keys() & tensors.keys():
+        call = _GatheredCall(awaited, site, rows, {path: tensors[path].detach().clone() for path in stacked}, callers)
+        for path in tensors.keys() & paths:
             on_gradient = functools.partial(self._on_gradient, call, awaited.outputs[path])
             on_refusal = functools.partial(self._on_refusal, found, awaited.outputs[path])
             backflow.mark(tensors[path], backflow.Mark(on_gradient, on_refusal, tensors[path].numel()))
@@ -114,7 +120,7 @@ class GatheredLosses:
         new: list[Finding] = []
         with self._session.guarded(f"the use of {output.path}"), torch.no_grad():
             if use := _measure(call, output, flow):
-                call.awaited.outputs.pop(output.path, None)
+                call.awaited.tries[call.site, output.path] = _TRIES
                 new = self._judge(output, call.awaited.found, use)
         self._session.announce(new)
 

@@ -199,7 +199,7 @@ class Monitor:
         if not self._has_returned:
             self._has_returned = True
             self.session.withdraw(raised.never_returned(self._begin(model, batch)[1].model))
-        if kind.awaited and kind.awaited.outputs and kind.awaited.tries and torch.is_grad_enabled():
+        if kind.awaited and kind.awaited.outputs and torch.is_grad_enabled():
             self._losses.follow(kind.awaited, batch, output)
         return visit
 

@@ -1,10 +1,12 @@
 """Says when a known kind of call is to be compared again, because forward may now take another branch.
 
 That is when a switch has a new value: a number or string among the arguments, a module's mode, an attribute of a module
-or of its configuration. What cannot be seen, such as a global or the data, is left to a recheck now and then.
+or of its configuration, a global that forward names. What cannot be seen, such as the data, is left to a recheck now
+and then.
 """
 
 import dataclasses
+import inspect
 import operator
 import time
 import weakref
@@ -19,7 +21,7 @@ from typing import Any
 
 from torch import nn
 
-from dpaudit.core import trees
+from dpaudit.core import frames, trees
 
 FIRST_RECHECK = 256  # calls of one kind; further ones follow when the count doubles, or there is time for them
 _TIME_SHARE = 0.002  # for rechecks, and as much for looking at the attributes
@@ -119,13 +121,18 @@ def _affordable_again(start: float) -> float:
     return start + (time.monotonic() - start) / _TIME_SHARE
 
 
-def _plain_arguments(prefix: str, entries: Any, found: dict[str, object], depth: int = 0) -> None:
+def _is_plain(value: Any) -> bool:
     """Lists and long tuples are left out: they hold one entry per sample."""
+    if type(value) is tuple:
+        return len(value) <= _LONGEST_TUPLE and all(isinstance(item, _PLAIN) for item in value)
+    return isinstance(value, _PLAIN)
+
+
+def _plain_arguments(prefix: str, entries: Any, found: dict[str, object], depth: int = 0) -> None:
     for key, value in entries:
         if hasattr(value, "__torch_function__"):
             continue
-        is_short_tuple = type(value) is tuple and len(value) <= _LONGEST_TUPLE
-        if isinstance(value, _PLAIN) or (is_short_tuple and all(isinstance(item, _PLAIN) for item in value)):
+        if _is_plain(value):
             found[f"{prefix}[{key!r}]"] = value
         elif depth < 2 and (settings := _settings(value)):
             _plain_arguments(f"{prefix}[{key!r}]", settings.items(), found, depth + 1)
@@ -144,19 +151,30 @@ class _Attributes:
 
     def __init__(self, model: nn.Module) -> None:
         own: list[tuple[str, Any, str]] = []  # each switch's name, its holder and its key
-        configs: dict[int, list[tuple[str, Any, Any]]] = {}
+        inner: dict[tuple[int, Any], tuple[str, Any, Any]] = {}  # the same for those in a dict, each once
+
+        def add_config(name: str, value: Any) -> None:
+            for key, item in (config := _config(value) or {}).items():
+                if _is_plain(item):
+                    inner.setdefault((id(config), key), (f"{name}.{key}", config, key))
+
         for path, module in model.named_modules():
             prefix, holder = f"{path}." if path else "", weakref.proxy(module)
             own.append((f"{prefix}training", holder, "training"))
             for name, value in _declared(module).items():
-                if isinstance(value, _PLAIN):
+                if _is_plain(value):
                     own.append((prefix + name, holder, name))
-                elif (config := _config(value)) is not None and id(config) not in configs:
-                    plain = (key for key, item in config.items() if isinstance(item, _PLAIN))
-                    configs[id(config)] = [(f"{prefix}{name}.{key}", config, key) for key in plain]
-        inner = [switch for switches in configs.values() for switch in switches]
-        self._names = [name for name, _, _ in (*own, *inner)]
-        self._own, self._inner = ([[switch[part] for switch in group] for part in (1, 2)] for group in (own, inner))
+                else:
+                    add_config(prefix + name, value)
+            for name, namespace in _globals_of(module):
+                if _is_plain(namespace[name]):
+                    inner.setdefault((id(namespace), name), (name, namespace, name))
+                else:
+                    add_config(name, namespace[name])
+        self._names = [name for name, _, _ in (*own, *inner.values())]
+        self._own, self._inner = (
+            [[switch[part] for switch in group] for part in (1, 2)] for group in (own, inner.values())
+        )
         self._values = self._read()
 
     def __len__(self) -> int:
@@ -174,7 +192,7 @@ class _Attributes:
         changes = []
         for at in compress(count(), map(operator.is_not, values, self._values)):
             # Holding a tensor that forward has left there would keep its graph alive.
-            new = values[at] if isinstance(values[at], _PLAIN) else type(values[at])
+            new = values[at] if _is_plain(values[at]) else type(values[at])
             if new != self._values[at]:
                 changes.append((self._names[at], self._values[at], new))
             self._values[at] = new
@@ -187,6 +205,14 @@ def _declared(module: nn.Module) -> dict[str, Any]:
     holders = (*reversed(kinds), module) if kinds else ()
     found = {name: value for holder in holders for name, value in vars(holder).items()}
     return {name: value for name, value in found.items() if name not in _MODULE_OWN and not name.startswith("__")}
+
+
+def _globals_of(module: nn.Module) -> list[tuple[str, dict[str, Any]]]:
+    """Those that a forward of the user's names, each with its namespace."""
+    forward = inspect.unwrap(inspect.getattr_static(type(module), "forward"))
+    if not inspect.isfunction(forward) or frames.code_owner(forward.__code__.co_filename) != frames.USER:
+        return []
+    return [(name, forward.__globals__) for name in forward.__code__.co_names if name in forward.__globals__]
 
 
 def _config(value: Any) -> dict[Any, Any] | None:

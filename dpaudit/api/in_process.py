@@ -21,7 +21,7 @@ __tracebackhide__ = True
 def auditing(session: Session, plan: Plan) -> Iterator[None]:
     with ExitStack() as stack:
         if plan.gpus is not None:
-            stack.enter_context(ScriptGpus(plan.gpus, session))
+            stack.enter_context(ScriptGpus(plan.gpus, session, plan))
         if dist.is_available() and (machine := active()):
             stack.enter_context(nccl_on_gloo(machine))
         if plan.audits:

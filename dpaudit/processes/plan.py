@@ -1,5 +1,6 @@
 """What each process of a job is to do. Does not import torch."""
 
+import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -7,6 +8,8 @@ from typing import Any
 
 from dpaudit.api.options import Ignore
 from dpaudit.api.session import Session
+
+VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 # Must pickle. Entered in each process once it has imported torch, and left at its end unless a signal ends it.
 Extra = Callable[[Session], AbstractContextManager[Any]]
@@ -23,6 +26,7 @@ class Plan:
     quick: bool = False  # two short epochs
     is_paced: bool = False  # by another job, so `quick` shortens its passes but does not end it
     private_files: bool = False  # what the job writes goes to its temporary folder
+    visible: str | None = field(default_factory=lambda: os.environ.get(VISIBLE))  # any other value is the script's
 
 
 @dataclass(frozen=True)

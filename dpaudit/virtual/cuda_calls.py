@@ -132,7 +132,7 @@ _MEMORY = cuda_classes.Properties.total_memory
 _MODULES = (cuda, cuda.memory, cuda.random, getattr(torch, "accelerator", None))
 _CALLS: dict[str, Emulation] = {
     # Devices
-    "is_available": _constant(True),
+    "is_available": lambda machine, original: machine.count > 0,
     "device_count": lambda machine, original: machine.count,
     "current_accelerator": _constant(torch.device("cuda")),
     "current_device current_device_index current_device_idx": lambda machine, original: machine.current,

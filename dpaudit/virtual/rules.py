@@ -117,8 +117,19 @@ def pinned_gpu_memory() -> Finding:
     )
 
 
-def forked_worker(operation: str) -> Finding:
+def forked(operation: str, in_loader: bool) -> Finding:
+    process, fix = "a process", 'start it with multiprocessing.get_context("spawn"), or before anything is on a GPU'
+    if in_loader:
+        process = "a DataLoader worker"
+        fix = 'keep the data set on the host and move each batch in the loop, or pass multiprocessing_context="spawn"'
+    return _unsupported(f"{operation.strip('_')} uses a GPU in {process} that was forked after CUDA started", fix)
+
+
+def no_such_gpu(index: int, count: int, made: int, visible: str | None) -> Finding:
+    """``visible`` is the script's own value of CUDA_VISIBLE_DEVICES."""
+    more = f"; if the real machine has that GPU, give dpaudit at least {index + 1}" if count == made else ""
     return _unsupported(
-        f"{operation.strip('_')} uses a GPU in a DataLoader worker that was forked after CUDA started",
-        'keep the data set on the host and move each batch in the loop, or pass multiprocessing_context="spawn"',
+        f"cuda:{index} is asked for, and the process sees {wording.count(count, 'GPU')}",
+        f"choose an index below torch.cuda.device_count(), such as the local rank{more}",
+        "" if visible is None else f"CUDA_VISIBLE_DEVICES is {visible!r}, and those it names are numbered from 0",
     )

@@ -2,7 +2,9 @@
 
 import copy
 import functools
+import itertools
 import os
+import re
 import sys
 import threading
 import traceback
@@ -12,11 +14,13 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
+from torch.utils.data import get_worker_info
 
 from dpaudit.core import frames
 from dpaudit.core.patches import Patch, Shared, patched
 from dpaudit.core.torch_private import virtual as private
 from dpaudit.core.trees import tensors_in
+from dpaudit.processes.plan import VISIBLE, Plan
 from dpaudit.report.records import Finding, NotChecked
 from dpaudit.virtual import cuda_classes, legacy, refusals, rules, shortcuts, tracebacks, turns
 from dpaudit.virtual.gpus import VirtualGpus, patches_for
@@ -42,6 +46,7 @@ _FORKED = (
     "Cannot re-initialize CUDA in forked subprocess. To use CUDA with multiprocessing, you must use the 'spawn' start "
     "method"
 )
+_GPU_NAME = re.compile(r"\s*(\d|GPU-|MIG-)")  # CUDA reads the list up to the first entry that is none
 _GRAD = getter("grad")
 _GUESSED = DeviceTag(0, certain=False)
 
@@ -50,7 +55,10 @@ _GUESSED = DeviceTag(0, certain=False)
 class _Process:
     """What the threads of a script share."""
 
-    started_cuda_in: int | None = None  # the id of the process that first used a GPU
+    inherited: str | None  # the value of CUDA_VISIBLE_DEVICES that is about the real GPUs
+    made: int = 0
+    in_use: int | None = None  # how many GPUs it saw when it first had a tensor on one
+    is_forked_late: bool = False  # after that
     threads: dict[int, dict[str, Any]] = field(default_factory=dict)  # the state of each that the script started
     lasting: ExitStack = field(default_factory=ExitStack)  # undone when the script ends
 
@@ -58,27 +66,46 @@ class _Process:
 class ScriptGpus(VirtualGpus):
     is_strict = True
 
-    def __init__(self, count: int, recorder: refusals.Recorder) -> None:
+    def __init__(self, count: int, recorder: refusals.Recorder, plan: Plan | None = None) -> None:
         self.recorder = recorder
-        self.process = _Process()
+        self.process = _Process((plan or Plan()).visible)
         super().__init__(count, _backing())
+
+    @property
+    def count(self) -> int:
+        """A script may hide some of them, until it has started CUDA. Which ones it names does not matter."""
+        process = self.process
+        if process.in_use is not None:
+            return process.in_use
+        if (visible := os.environ.get(VISIBLE)) is None or visible == process.inherited:
+            return process.made
+        named = len(list(itertools.takewhile(_GPU_NAME.match, visible.split(","))))
+        if named < process.made and "LOCAL_RANK" not in os.environ:
+            what = f"{process.made - named} of the {process.made} virtual GPUs"
+            self.recorder.note(NotChecked(what, f"the script sets {VISIBLE}={visible!r}"))
+        return min(named, process.made)
+
+    @count.setter
+    def count(self, made: int) -> None:
+        self.process.made = made
 
     def start_thread(self) -> None:
         super().start_thread()
         self.in_replica = False
-        self.in_forked_worker = False
         self.refusals = refusals.Refusals(self.recorder)
 
     def index_of(self, device: Any) -> int | None:
         index = super().index_of(device)
-        if index is not None and index >= self.count:
-            raise RuntimeError(
-                f"CUDA error: invalid device ordinal: cuda:{index} was asked for, and dpaudit made {self.count} "
-                f"virtual GPUs; give it at least {index + 1}"
-            )
-        if index is not None and self.process.started_cuda_in is None:
-            self.process.started_cuda_in = os.getpid()
+        if index is not None and device is not None and index >= self.count:
+            self._refuse_missing(index)
         return index
+
+    def _refuse_missing(self, index: int) -> None:
+        count, made = self.count, self.process.made
+        problem = f"CUDA error: invalid device ordinal: cuda:{index} was asked for, and the process sees {count} GPUs"
+        error = RuntimeError(problem if count else "No CUDA GPUs are available")
+        is_hidden = count < made or os.environ.get(VISIBLE) != self.process.inherited
+        self.reject(error, rules.no_such_gpu(index, count, made, os.environ.get(VISIBLE) if is_hidden else None))
 
     def default_tag(self, tensor: torch.Tensor) -> DeviceTag:
         if self.on_cpu and not self.in_backward:
@@ -116,17 +143,25 @@ class ScriptGpus(VirtualGpus):
         if func is torch.nn.functional.embedding and self.in_replica:
             kwargs = shortcuts.sparse_lookup(args, kwargs)
         result = VirtualGpus.dispatch(self, func, args, kwargs)
-        if self.in_forked_worker:
+        if self.process.is_forked_late:
             self._refuse_gpu_work(func, args, result)
+        elif self.process.in_use is None and isinstance(result, torch.Tensor):
+            self._note_first_use(self.tag_of(result))
         if self.refusals.open and isinstance(result, torch.Tensor | float | tuple) and func != _GRAD:
             self.refusals.went_on()
         return result
 
+    def _note_first_use(self, tag: DeviceTag) -> None:
+        if tag.index is not None and tag.certain:
+            if not self.count:
+                self._refuse_missing(tag.index)
+            self.process.in_use = self.count
+
     def _refuse_gpu_work(self, func: Any, args: Sequence[Any], result: Any) -> None:
-        """A view needs no kernel, but whatever the worker then does with it does."""
+        """A view needs no kernel, but whatever the process then does with it does."""
         results = tensors_in((result,))
         if results and any(self.tag_of(tensor).index is not None for tensor in (*tensors_in(args), *results)):
-            self.reject(RuntimeError(_FORKED), rules.forked_worker(self.name_of(func)))
+            self.reject(RuntimeError(_FORKED), rules.forked(self.name_of(func), get_worker_info() is not None))
 
     def replica_source(self, tensor: torch.Tensor) -> torch.Tensor:
         return shortcuts.as_table(tensor) if self.on_cpu else tensor
@@ -156,6 +191,7 @@ class ScriptGpus(VirtualGpus):
             tracebacks.hide_our_frames(error)
 
     def __enter__(self) -> "ScriptGpus":
+        _follow_forks()
         lasting = self.process.lasting
         lasting.enter_context(_patches)
         super().__enter__()
@@ -248,10 +284,14 @@ def _set_default_tensor_type(gpus: Machine, original: Any, t: Any) -> None:
         original(kind.real if isinstance(kind, legacy.TensorType) else kind)
 
 
-def _loader_worker(gpus: Machine, original: Any, *args: Any, **kwargs: Any) -> Any:
-    if isinstance(gpus, ScriptGpus):
-        gpus.in_forked_worker = gpus.process.started_cuda_in not in (None, os.getpid())
-    return original(*args, **kwargs)
+@functools.cache
+def _follow_forks() -> None:
+    def forked() -> None:
+        if isinstance(gpus := active(), ScriptGpus):
+            gpus.process.is_forked_late = gpus.process.in_use is not None
+
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=forked)
 
 
 def _excepthook(gpus: Machine, original: Any, kind: Any, error: BaseException, trace: Any) -> None:
@@ -265,7 +305,6 @@ def _entries() -> Iterator[Entry]:
     yield sys, "excepthook", _excepthook
     yield torch, "compile", _compile
     yield torch, "set_default_tensor_type", _set_default_tensor_type
-    yield *private.START_FETCHING, _loader_worker
     yield from refusals.entries()
 
 

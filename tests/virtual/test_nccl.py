@@ -49,6 +49,9 @@ def every_form(rank, shape, sizes, dtype):
     dist.reduce(reduced := own.clone(), 1, AVG)
     check(reduced, mean if rank == 1 else everyone[rank])
 
+    dist.all_reduce(flags := torch.tensor([True, rank == 0, False]).cuda())
+    check(flags.view(torch.uint8), torch.tensor([1, 1, 0]))
+
     uneven = [values_of(other, (size, 2), dtype) for other, size in enumerate(sizes)]
     dist.all_gather(parts := [torch.empty_like(one).cuda() for one in uneven], uneven[rank].cuda())
     check(torch.cat(parts), torch.cat(uneven))

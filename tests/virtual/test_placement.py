@@ -1,6 +1,7 @@
 """Where results appear and which mixes fail. With a GPU, CUDA itself is held to the same table."""
 
 import copy
+import os
 
 import numpy as np
 import pytest
@@ -155,8 +156,34 @@ def test_the_finding_says_where_each_tensor_came_from(watcher):
 
 def test_a_gpu_that_is_not_there_is_named(watcher):
     for use in (torch.ones(1).cuda, torch.cuda.set_device, lambda index: torch.ones(1, device=index)):
-        with pytest.raises(RuntimeError, match=r"invalid device ordinal: cuda:3 .* at least 4"):
+        with pytest.raises(RuntimeError, match=r"invalid device ordinal: cuda:3 .* sees 3 GPUs"):
             use(3)
+    finding = watcher.report.findings[0]
+    assert (finding.rule, finding.severity, "at least 4" in finding.help) == ("unsupported-on-cuda", "error", True)
+
+
+@pytest.mark.parametrize(("visible", "count"), [("0", 1), ("5, 7", 2), ("0,1,2,3", 3), ("0,-1,2", 1), ("", 0)])
+def test_a_script_may_hide_gpus_until_it_has_used_one(watcher, monkeypatch, visible, count):
+    if os.environ.get("CUDA_VISIBLE_DEVICES") == visible:
+        pytest.skip("the value that was inherited is about the real GPUs")
+    torch.manual_seed(0)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    assert (torch.cuda.device_count(), torch.cuda.is_available()) == (count, count > 0)
+    assert any("CUDA_VISIBLE_DEVICES" in skip.reason for skip in watcher.report.not_checked) == (count < 3)
+    with pytest.raises(RuntimeError, match="ordinal" if count else "No CUDA GPUs"):
+        torch.ones(1).cuda(count or None)
+    assert "numbered from 0" in watcher.report.findings[0].notes[0]
+    if count:
+        torch.ones(1).cuda()
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+        assert torch.cuda.device_count() == count
+
+
+def test_gpus_that_are_hidden_from_outside_are_the_real_ones(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    with dpaudit.watch(gpus=3):
+        assert torch.cuda.device_count() == 3
+        assert torch.backends.cudnn.is_available()
 
 
 @pytest.mark.parametrize(

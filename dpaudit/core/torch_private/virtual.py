@@ -43,7 +43,6 @@ GROUP_BY_DEVICE = (_C, "_group_tensors_by_device_and_dtype")
 SCRIPT_SAVES = ((_C.ScriptModule, "save"), (_C.ScriptModule, "save_to_buffer"))
 SCRIPT_CALLS = ((_C.ScriptFunction, "__call__"), (_C.ScriptMethod, "__call__"))
 START_CUDA = [(module, "_lazy_init") for module in (torch.cuda, torch.cuda.memory, torch.cuda.random)]
-START_FETCHING = (torch.utils.data._DatasetKind, "create_fetcher")
 MAKE_WRAPPER = (torch.Tensor, "_make_wrapper_subclass")
 WRITE_CHECKPOINT = (torch.serialization, "_save")
 READ_CHECKPOINT = (torch.serialization, "_load")

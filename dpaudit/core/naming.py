@@ -1,5 +1,7 @@
 """What a report calls a model: the user's class, or where that says nothing, the user's variable."""
 
+import re
+import sys
 from collections.abc import Container, Iterator
 from typing import Any
 
@@ -7,6 +9,7 @@ import torch
 from torch import nn
 
 from dpaudit.core import frames
+from dpaudit.core.torch_private import sharding
 from dpaudit.core.torch_private.modules import uncompiled
 
 _CONTAINERS = (nn.Module, nn.Sequential, nn.ModuleList, nn.ModuleDict)
@@ -14,21 +17,31 @@ _WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 MOST_NAMESAKES = 20  # further models of one class, as a loop makes them, share a name and so their findings
 
 
-def name_for(model: nn.Module, taken: Container[str]) -> str:
+def name_for(model: nn.Module, taken: Container[str], *, is_being_wrapped: bool = False) -> str:
     model = _inside(model)
     kind = getattr(model, "original_name", None) if isinstance(model, torch.jit.ScriptModule) else None
-    kind = kind or type(model).__name__
+    kind = kind or sharding.class_name(model)
     if kind not in taken and kind not in (container.__name__ for container in _CONTAINERS):
         return kind
     numbered = (f"{kind}#{number}" for number in range(2, MOST_NAMESAKES + 1))
-    free = (name for name in (*_variables(model), kind, *numbered) if name not in taken)
+    variables = (*_variables(model), *(_assigned() if is_being_wrapped else ()))
+    free = (name for name in (*variables, kind, *numbered) if name not in taken)
     return next(free, f"{kind}#{MOST_NAMESAKES + 1}+")
+
+
+def _assigned() -> list[str]:
+    """The variable of ``critic = DDP(Net())``, which does not hold the model yet."""
+    places = frames.locations(frames.sites(sys._getframe()))
+    source = next((place.source for place in places if not place.source.startswith("return ")), "")
+    return re.findall(r"^(?:self\.)?([^\W_]\w*)\s*=[^=]", source)
 
 
 def _inside(value: Any) -> Any:
     while issubclass(type(value), nn.Module):
         inner = value.module if isinstance(value, _WRAPPERS) else value
-        if (inner := inner if isinstance(inner, torch.jit.ScriptModule) else uncompiled(inner)) is value:
+        if not isinstance(inner, torch.jit.ScriptModule):
+            inner = sharding.unwrapped(uncompiled(inner))
+        if inner is value:
             break
         value = inner
     return value

@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakIdKeyDictionary
 
-from dpaudit.core import frames, taps
+from dpaudit.core import frames, naming, taps
 from dpaudit.core.patches import MissingName, Patch, patched
 from dpaudit.core.torch_private import common, sharding
 from dpaudit.core.torch_private import distributed as private
@@ -65,7 +65,7 @@ class ModelHooks:
                 self._module_calls.enter_context(taps.tap(nn.Module, "__call__", self._module_call))
             yield
 
-    def observer_of(self, ddp: DistributedDataParallel) -> DdpObserver | None:
+    def observer_of(self, ddp: DistributedDataParallel, is_new: bool = False) -> DdpObserver | None:
         if ddp not in self._by_wrapper and self._wanted(ddp):
             self._by_wrapper[ddp] = None
             self.observers[:] = [one for one in self.observers if one.is_model]
@@ -75,18 +75,17 @@ class ModelHooks:
                 if earlier.module() is ddp.module:  # wrapped anew
                     earlier.close()
                     earlier.module = lambda: None
-            if name := self._name_for(ddp.module):
+            if name := self._name_for(ddp.module, is_new):
                 observer = self._by_wrapper[ddp] = DdpObserver(ddp, name, self._logs, self._passes, self._guarded)
                 self.observers.append(observer)
                 weakref.finalize(ddp.module, observer.close)
         return self._by_wrapper.get(ddp)
 
-    def _name_for(self, module: nn.Module) -> str | None:
+    def _name_for(self, module: nn.Module, is_being_wrapped: bool = False) -> str | None:
         """None if there is no room for another model."""
         self.overflowed |= (is_full := len(self.observers) >= MOST_MODELS)
-        kind = sharding.class_name(module)
-        names = (kind if number == 1 else f"{kind}#{number}" for number in range(1, MOST_MODELS + 1))
-        return None if is_full else next(name for name in names if all(one.name != name for one in self.observers))
+        taken = {one.name for one in self.observers}
+        return None if is_full else naming.name_for(module, taken, is_being_wrapped=is_being_wrapped)
 
     def _module_call(self, call: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
         if self._in_model or common.in_backward() or torch.compiler.is_compiling():
@@ -144,7 +143,7 @@ class ModelHooks:
 
     def _patches(self) -> Iterator[Patch]:
         around, ddp = self._around, DistributedDataParallel
-        yield Patch(ddp, "__init__", around(after=lambda _, wrapper, *args, **kwargs: self.observer_of(wrapper)))
+        yield Patch(ddp, "__init__", around(after=lambda _, wrapper, *args, **kwargs: self.observer_of(wrapper, True)))
         yield Patch(ddp, "no_sync", around(self._no_sync))
         yield Patch(*private.VERIFY_PARAMETERS, around(self._verifying))
         yield Patch(*private.BEFORE_FORWARD, around(self._before_forward))

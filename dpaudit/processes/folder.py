@@ -44,8 +44,12 @@ class State:
     failure: str = ""  # why it did not reach its end
     needs_real_gpu: bool = False  # that is why, and the script is not at fault
     was_signalled: bool = False
+    status: int = 0  # with which it exits, if that is known
     wait: Wait | None = None
     is_alive: bool = False  # set by the reader
+
+    def exited(self, status: int) -> "State":
+        return replace(self, status=status, failure=f"it exited with status {status}" if status else "")
 
 
 class JobFolder:
@@ -93,9 +97,17 @@ class JobFolder:
             draft.replace(draft.with_suffix(".state"))
             (self.path / f"{state.pid}.joining").unlink(missing_ok=True)
 
+    def write_status(self, pid: int, status: int) -> None:
+        """A parent's word on a child that has ended."""
+        with suppress(OSError):
+            for file in sorted(self.path.glob(f"*-{pid}.state"))[-1:]:
+                file.with_suffix(f".{status}.status").touch()
+
     def states(self) -> list[State]:
         """In the order in which the processes joined."""
-        return [self._state(file) for file in sorted(self.path.glob("*.state"))]
+        told = dict(file.name.split(".")[:2] for file in self.path.glob("*.status"))
+        states = [self._state(file) for file in sorted(self.path.glob("*.state"))]
+        return [s.exited(int(told[s.name])) if s.name in told and s.has_ended and not s.failure else s for s in states]
 
     def _state(self, file: Path) -> State:
         known = self._read.get(file.stem)

@@ -27,7 +27,7 @@ from dpaudit.compare import files, shell
 from dpaudit.core import frames
 from dpaudit.core.patches import Patch, Shared, patched
 from dpaudit.core.torch_private import distributed as private
-from dpaudit.processes import merging
+from dpaudit.processes import merging, vigil
 from dpaudit.processes.folder import JOBS, JobFolder, carrying
 from dpaudit.processes.member import Member
 from dpaudit.processes.plan import Plan
@@ -86,6 +86,8 @@ def join(path: str, at_exit: Callable[[Callable[[], None]], object] = atexit.reg
         contexts.enter_context(auditing(session, plan))
         for extra in plan.extras:
             contexts.enter_context(extra(session))
+        if folder.is_supervised and dist.is_available():
+            contexts.enter_context(patched(Patch(kind, "wait", vigil.with_a_frame) for kind in private.AWAITED))
     member = Member(folder, session, plan.steps, contexts)
     contexts.enter_context(_carried(_Watch(folder, session, member)))
     *_, program = frames.outwards(sys._current_frames().get(threading.main_thread().ident or 0))
@@ -162,6 +164,18 @@ def _starting(original: Any) -> Any:
         original(*call.args, **call.kwargs)
 
     return start
+
+
+def _awaiting(original: Any) -> Any:
+    """A process cannot learn its own status from a ``raise SystemExit``, but its parent does."""
+
+    def status(child: subprocess.Popen[Any], *args: Any, **kwargs: Any) -> int | None:
+        if (code := original(child, *args, **kwargs)) and code > 0:
+            for watch in _open:
+                watch.folder.write_status(child.pid, code)
+        return code
+
+    return status
 
 
 def _words(command: Any) -> list[str]:
@@ -251,6 +265,7 @@ def _grouping(original: Any) -> Any:
 
 def _all_patches() -> Iterator[Patch]:
     yield Patch(subprocess.Popen, "__init__", _starting)
+    yield from (Patch(subprocess.Popen, name, _awaiting) for name in ("wait", "poll"))
     yield Patch(spawn, "get_preparation_data", _preparing)
     yield Patch(sys, "exit", _exiting)
     yield Patch(os, "_exit", _exiting_at_once)

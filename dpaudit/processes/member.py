@@ -67,7 +67,9 @@ class Member:
         self._is_leaving = True
         if self._steps and self._calls >= self._steps:
             error = job.StepLimit()
-        self._save(failure=_failure(error))
+        if isinstance(error, SystemExit):
+            self._state = self._state.exited((error.code or 0) if isinstance(error.code, int | None) else 1)
+        self._save(failure=self._state.failure or _failure(error))
         try:
             with self.session.guarded("the end of a process"):
                 job.conclude(error)
@@ -77,6 +79,8 @@ class Member:
                     )
         finally:
             self._save(has_ended=True, needs_real_gpu=isinstance(getattr(error, REFUSAL, None), NotChecked))
+            if self._is_supervised and not self.folder.has_living_supervisor:
+                self.folder.remove()
 
     def _count_call(self) -> None:
         self._calls += 1
@@ -124,9 +128,6 @@ def _declared(*variables: str) -> int | None:
 
 
 def _failure(error: BaseException | None) -> str:
-    if isinstance(error, SystemExit):
-        status = error.code if isinstance(error.code, int | None) else 1
-        return f"it exited with status {status}" if status else ""
     if isinstance(error, KeyboardInterrupt):
         return "it was interrupted"
-    return f"it raised {type(error).__name__}" if error else ""
+    return f"it raised {type(error).__name__}" if error and not isinstance(error, SystemExit) else ""

@@ -41,9 +41,9 @@ def early_ends(states: Iterable[State], refusals: Iterable[str], known: Results)
         if not state.is_active or (what := f"the rest of {who}") in said:
             continue
         if state.failure:
-            # A pool terminates its idle workers.
-            is_dismissed = state.was_signalled and state.rank is None
-            yield NotChecked(what, state.failure, "limit" if is_dismissed else "inconclusive")
+            # A pool terminates its idle workers. Any status but an uncaught exception's is a message to the parent.
+            is_meant = state.rank is None and (state.was_signalled or state.status not in (0, 1))
+            yield NotChecked(what, state.failure, "limit" if is_meant else "inconclusive")
         elif not state.has_ended and not state.is_alive:
             yield NotChecked(what, "it was killed or crashed, perhaps for lack of memory", "inconclusive")
         elif not state.has_ended and state.reports:

@@ -91,18 +91,19 @@ class _Job:
         self._received: list[signal.Signals] = []
         self._reason: NotChecked | None = None  # for which we end the job
         self._shown: list[str] = []
+        self._waited_at: list[str] = []  # when the job was ended
 
     def run(self, command: list[str], **options: Any) -> Outcome:
         self._look()  # so that a killed job never leaves an earlier run's report
-        with (
-            subprocess.Popen(command, **options) as self._script,
-            signals.forwarded(self._script_if_running) as self._received,
-        ):
+        self._script = subprocess.Popen(command, **options)  # as a block, it would wait for ever
+        with signals.forwarded(self._script_if_running) as self._received:
             try:
                 self._follow_script()
                 if not (self._script.returncode or self._received or self._reason):
                     self._follow_children()
             finally:
+                if self._stands_still(deadlocks.EXPLAINED):
+                    self._waited_at = deadlocks.places(self._living)
                 self._end_all()
         return self._outcome()
 
@@ -152,9 +153,9 @@ class _Job:
             time.sleep(POLL)
 
     def _taking_part(self) -> list[int]:
-        """A rank does from its start, unlike a helper that has merely inherited its parent's rank."""
-        ranks = {state.pid: state.rank for state in self._states}
-        return [s.pid for s in self._living if s.is_active or s.rank not in (None, ranks.get(s.parent))]
+        """A rank does from its start."""
+        ranks = {state.pid for state in deadlocks.ranks_among(self._states)}
+        return [state.pid for state in self._living if state.is_active or state.pid in ranks]
 
     def _must_end(self) -> bool:
         if self._stop.is_set():
@@ -184,7 +185,7 @@ class _Job:
         elif deadlocks.has_all_ranks(self._states) and deadlocks.is_hopeless(living, patience):
             reason = f"dpaudit ended the job, as no rank could go on; look at {'; '.join(places)}"
             self._reason = NotChecked(REST, reason, "inconclusive")
-        elif deadlocks.stand_still(living, deadlocks.UNEXPLAINED) and self._taking_part() and places != self._shown:
+        elif deadlocks.stand_still(living, deadlocks.WORTH_SHOWING) and self._taking_part() and places != self._shown:
             self._shown = places
             print("dpaudit: the job is waiting; Ctrl-C prints the report", *places, sep="\n  ", file=sys.stderr)
 
@@ -196,15 +197,17 @@ class _Job:
         asked = set(self._script_if_running() if set(self._received) - {signal.SIGINT} else ())
         signals.send(set(self._folder.newcomers()) - {self._script.pid}, signal.SIGTERM)
         deadline = time.monotonic() + signals.GRACE
-        while True:
+        # Some outlast a kill: another user's process, one in a hung driver, or one that a launcher keeps restarting.
+        while time.monotonic() < deadline + signals.GRACE:
             self._look()
             if not (left := {*self._taking_part(), *self._script_if_running()}):
-                return self._look()
+                break
             signals.send(left - asked, signal.SIGTERM)
             asked |= left
             if time.monotonic() > deadline:
                 signals.send(left, signals.KILL)
             time.sleep(POLL)
+        self._look()
 
     def _outcome(self) -> Outcome:
         session, pid = self._merged(), self._script.pid
@@ -217,6 +220,8 @@ class _Job:
         failure = next(self._failures(), "")
         if failure and self._plan.quick and not self._received:
             failure += "; if it needs every batch of a pass, leave out --quick"
+        if self._received and self._waited_at:
+            failure += f"; it stood still at {'; '.join(self._waited_at)}"
         if failure:
             session.skip(REST, failure, "inconclusive")
         if self._reason:

@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from types import FrameType
+from typing import Any
 
 from dpaudit.core import frames
 from dpaudit.distributed.evidence import line
@@ -57,9 +58,12 @@ class Vigil:
     def _handle(self, number: int, frame: object) -> None:
         if signal.getsignal(number) != self._handle:
             return  # called by a later handler of the script's, which would not have called the default
-        if os.getpid() == self._process:
-            self._bell.send(bytes([number]))
-            self._spoken.wait(LAST_WORDS)
+        deadline = time.monotonic() + LAST_WORDS
+        while os.getpid() == self._process and not self._spoken.is_set() and time.monotonic() < deadline:
+            with suppress(OSError):
+                self._bell.send(bytes([number]))
+            with suppress(Exception):  # another handler's, such as that for a loader's dead worker
+                self._spoken.wait(LAST_WORDS)
         signal.signal(number, signal.SIG_DFL)
         signal.raise_signal(number)
 
@@ -69,6 +73,7 @@ class Vigil:
                 if not select.select([self._ear], [], [], TICK)[0]:
                     self._on_tick(self._wait())
                 elif signal.getsignal(number := self._ear.recv(1)[0]) == self._handle:
+                    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # unwatched, it would not live to complain
                     self._on_signal(signal.Signals(number))
                     self._spoken.set()
                     time.sleep(TICK)  # for the main thread, which alone can let the signal act
@@ -94,11 +99,20 @@ def _standing(thread: str, frame: FrameType) -> str:
     return f"{thread} at {line(at)}: {at.source}" if at else ""
 
 
+def with_a_frame(original: Any) -> Any:
+    """For the compiled methods that wait for a collective, which a stack would not show."""
+
+    def wait(self: Any, *args: Any, **kwargs: Any) -> Any:  # pybind tells an override from its caller by these names
+        return original(self, *args, **kwargs)
+
+    return wait
+
+
 def _is_in_collective(innermost: FrameType) -> bool:
     for frame in frames.outwards(innermost):
+        if frame.f_code is with_a_frame(None).__code__:
+            return True
         module = f"{frame.f_globals.get('__name__')}."
         if not module.startswith(("dpaudit.", "torch._")):
-            at = frames.location((frame.f_code, frame.f_lineno))
-            awaits_work = bool(at and ".wait()" in at.source)  # Work.wait has no frame of its own
-            return (awaits_work or module.startswith(_COLLECTIVES)) and not module.startswith(_LAUNCHERS)
+            return module.startswith(_COLLECTIVES) and not module.startswith(_LAUNCHERS)
     return False

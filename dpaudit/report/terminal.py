@@ -4,6 +4,7 @@ import io
 import os
 import re
 import shutil
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import zip_longest
@@ -34,7 +35,9 @@ def log_text(results: Results, *, brief: bool = False) -> str:
 
 
 def finding_text(finding: Finding) -> str:
-    return _capture([_finding(finding, name_model=False)])
+    """For a warning or a log's message, which go to stderr."""
+    is_terminal = sys.stderr is not None and getattr(sys.stderr, "isatty", bool)()
+    return _capture([_finding(finding, name_model=False)], None if is_terminal else _UNWRAPPED)
 
 
 def renderables(results: Results, *, brief: bool = False) -> Iterator[RenderableType]:

@@ -1,14 +1,13 @@
 """``dpaudit run`` follows a job to its end, and brings a stuck one to an end."""
 
 import os
-import subprocess
-import sys
-import time
+import signal
 from pathlib import Path
 
 import pytest
 
 from dpaudit import Report
+from dpaudit.processes import deadlocks, supervisor
 from tests.cli.test_run import FAULTY
 from tests.distributed.jobs import free_port
 
@@ -76,26 +75,50 @@ def test_a_diagnosed_deadlock_is_ended(run, write):
     assert_no_rank_is_left()
 
 
-def test_a_rank_that_waits_for_one_that_has_left_is_ended_and_shown(run, write):
+@pytest.fixture
+def impatient(monkeypatch):
+    for name in ("UNEXPLAINED", "WORTH_SHOWING"):
+        monkeypatch.setattr(deadlocks, name, deadlocks.EXPLAINED)
+
+
+def test_a_rank_that_waits_for_one_that_has_left_is_ended_and_shown(run, write, impatient):
     result = run("--ranks", 2, "--json", "report.json", write("train.py", RANKS, "if rank: begin()"))
     assert result.returncode == 2, result.stderr
     assert 'rank 1, MainThread at train.py:9: dist.init_process_group("gloo")' in report().undecided[0].reason
     assert_no_rank_is_left()
 
 
-def test_a_wait_that_may_yet_end_is_shown_and_a_signal_ends_it(write):
-    script = write("train.py", RANKS, "begin()\ndist.barrier() if rank else time.sleep(500)")
-    command = [sys.executable, "-m", "dpaudit", "run", "--ranks=2", "--json=report.json", script]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        next(line for line in process.stderr if "the job is waiting" in line)
-        places = [process.stderr.readline() for _ in range(2)]
-        time.sleep(1)
-        assert process.poll() is None
-        process.terminate()
-        process.communicate(timeout=60)
+def test_waiting_for_work_is_waiting_in_a_collective_however_it_is_written(run, write, impatient):
+    script = "dist.init_process_group('gloo')\nfinish = dist.irecv(torch.zeros(1), 1 - rank).wait\nfinish()"
+    result = run("--ranks", 2, "--json", "report.json", write("train.py", RANKS, script))
+    assert "dpaudit ended the job" in report().undecided[0].reason, result.stderr
+
+
+def test_a_wait_that_may_yet_end_is_shown_and_a_signal_ends_it(run, write, impatient, monkeypatch):
+    def show(*words, **options):
+        print(*words, **options)
+        signal.raise_signal(signal.SIGTERM)
+
+    monkeypatch.setattr(supervisor, "print", show, raising=False)
+    script = write("train.py", RANKS, "begin()\ndist.barrier() if rank else time.sleep(500)  # not work.wait()")
+    result = run("--ranks", 2, "--json", "report.json", script)
+    _, *places = result.stderr[result.stderr.index("the job is waiting") :].splitlines()[:3]
     assert [place.split(": ")[0] for place in places] == [f"  rank {rank}, MainThread at train.py:12" for rank in "01"]
-    assert (process.returncode, report().verdict, len(report().calls)) == (3, "inconclusive", 2)
+    assert (result.returncode, report().verdict, len(report().calls)) == (3, "inconclusive", 2)
+    assert "received SIGTERM; it stood still at rank 0" in report().undecided[-1].reason
     assert_no_rank_is_left()
+
+
+def test_a_signal_that_also_ends_the_loaders_workers_leaves_no_traceback(run, write):
+    script = """
+        import multiprocessing
+        begin()
+        for _ in torch.utils.data.DataLoader(range(9), num_workers=1, multiprocessing_context="fork"):
+            os.system(f"(sleep 0.2; kill {os.getpid()} {multiprocessing.active_children()[0].pid}) &")
+            time.sleep(500)
+    """
+    result = run("--ranks", 2, write("train.py", RANKS, script))
+    assert result.returncode == 3 and "Traceback" not in result.stderr, result.stderr
 
 
 def test_a_killed_rank_is_never_a_pass(run, write):

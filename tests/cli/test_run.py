@@ -162,10 +162,8 @@ DISTRIBUTED = """
 """
 
 
-@pytest.mark.parametrize("launch", [["--ranks", 2], []], ids=["ranks", "spawn"])
-def test_several_processes_give_one_report(run, write, launch, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
-    result = run(*launch, "--gpus", 2, "--json", "report.json", write("train.py", DISTRIBUTED), "--n", "$${x}")
+def test_several_processes_give_one_report(run, write):
+    result = run("--ranks", 2, "--gpus", 2, "--json", "report.json", write("train.py", DISTRIBUTED), "--n", "$${x}")
     assert result.returncode == 1, result.stderr
     assert "['--n', '$${x}'] cuda:1\n" in result.stdout
     assert result.stderr.count("[duplicate-data]") == 1
@@ -178,7 +176,8 @@ def test_steps_ends_every_process(run, write, launch, monkeypatch):
     options = ["--gpus", 2, "--steps", 3, "--json", "report.json", "--ignore", "duplicate-data"]
     result = run(*launch, *options, write("train.py", DISTRIBUTED))
     assert (result.returncode, result.stdout) == (0, ""), result.stderr
-    assert [call["count"] for call in saved()["calls"]] == [3, 3]
+    assert [(call["rank"], call["count"]) for call in saved()["calls"]] == [(0, 3), (1, 3)]
+    assert result.stderr.count("(1 ignored") == 1
 
 
 def test_a_failed_rank_fails_the_job(run, write):

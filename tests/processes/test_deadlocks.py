@@ -1,10 +1,14 @@
+import threading
 from dataclasses import replace
+from types import SimpleNamespace
 
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dpaudit.processes.deadlocks import is_hopeless
+from dpaudit.processes import signals, supervisor
+from dpaudit.processes.deadlocks import has_all_ranks, is_hopeless
 from dpaudit.processes.folder import State, Wait
+from dpaudit.processes.plan import Plan, Script
 
 STUCK, ELSEWHERE = Wait(10, True, ()), Wait(10, False, ())
 LAUNCHER = State("launcher", 1, 0, wait=ELSEWHERE)
@@ -22,3 +26,26 @@ def test_a_job_is_hopeless_only_if_every_rank_has_long_been_in_a_collective(wait
 
 def test_a_launcher_alone_is_not_stuck():
     assert not is_hopeless([LAUNCHER], 10)
+
+
+def test_a_rank_that_is_late_is_waited_for_whoever_started_it():
+    first = State("", 10, 1, 0, 2, is_active=True, wait=STUCK, is_alive=True)
+    late = State("", 11, first.pid, 1, 2, wait=ELSEWHERE, is_alive=True)
+    assert not has_all_ranks([first])
+    assert has_all_ranks([first, late]) and not is_hopeless([first, late], 10)
+
+
+def test_the_ranks_of_an_earlier_attempt_do_not_stand_for_this_ones():
+    earlier = [State("", 5 + rank, 1, rank, 2, has_ended=True) for rank in (0, 1)]
+    waiting, left = State("", 10, 1, 0, 2, wait=STUCK, is_alive=True), State("", 11, 1, 1, 2, has_ended=True)
+    assert not has_all_ranks([*earlier, waiting])
+    assert has_all_ranks([*earlier, waiting, left])
+
+
+def test_a_process_that_outlasts_a_kill_does_not_keep_the_report(monkeypatch):
+    immortal = SimpleNamespace(pid=0, returncode=None, poll=lambda: None)
+    monkeypatch.setattr(supervisor, "subprocess", SimpleNamespace(Popen=lambda *args, **options: immortal))
+    monkeypatch.setattr(signals, "send", lambda pids, number: None)
+    monkeypatch.setattr(signals, "GRACE", 0.01)
+    (stop := threading.Event()).set()
+    assert supervisor.run_job(Script("train.py"), Plan(), stop=stop).report.verdict == "inconclusive"

@@ -14,6 +14,7 @@ from torch import nn
 
 import dpaudit
 from tests.distributed import jobs
+from tests.virtual.helpers import without_gpu
 
 ROOT = str(Path(dpaudit.__file__).parents[1])
 FORK = multiprocessing.get_context("fork")
@@ -40,6 +41,7 @@ def rules(report):
     return [finding.rule for finding in report.findings]
 
 
+@without_gpu
 def test_a_forked_child_adds_only_its_own_calls():
     model = nn.DataParallel(nn.Linear(4, 2))
     with dpaudit.watch(on_finding="record") as watcher:
@@ -49,6 +51,17 @@ def test_a_forked_child_adds_only_its_own_calls():
         assert rules(watcher.report) == ["cross-sample-op"]
     assert [(call.model, call.count) for call in watcher.report.calls] == [("Linear", 1), ("Linear", 2), ("Centred", 1)]
     assert not watcher.report.undecided
+
+
+@without_gpu
+@pytest.mark.parametrize("has_started", [False, True])
+def test_a_child_can_use_a_gpu_only_if_its_parent_had_not(has_started):
+    with dpaudit.watch(gpus=2, on_finding="record") as watcher:
+        torch.manual_seed(0)
+        torch.ones(torch.cuda.device_count(), device="cuda" if has_started else "cpu")
+        assert in_child(FORK, target=lambda: torch.ones(1) + 1) == 0
+        assert in_child(FORK, target=lambda: torch.ones(1).cuda()) == has_started
+    assert rules(watcher.report) == ["unsupported-on-cuda"] * has_started
 
 
 def test_a_fork_server_that_is_older_than_the_watch():
@@ -62,15 +75,17 @@ def test_a_fork_server_that_is_older_than_the_watch():
     assert rules(outer.report) == rules(inner.report) == ["cross-sample-op"]
 
 
+@without_gpu
 @pytest.mark.parametrize(
     ("ending", "status", "verdict", "words"),
     [
         (lambda: os._exit(0), 0, "passed", None),
-        (lambda: os._exit(5), 5, "inconclusive", "exited with status 5"),
+        (lambda: sys.exit(7), 7, "passed", "exited with status 7"),
+        (lambda: 1 / 0, 1, "inconclusive", "exited with status 1"),
         (lambda: os.kill(os.getpid(), signal.SIGKILL), -9, "inconclusive", "killed or crashed"),
         (lambda: (os.kill(os.getpid(), signal.SIGTERM), time.sleep(60)), -15, "passed", "received SIGTERM"),
     ],
-    ids=["exit", "failure", "kill", "dismissal"],
+    ids=["exit", "message", "failure", "kill", "dismissal"],
 )
 def test_however_a_child_ends_its_calls_count(ending, status, verdict, words):
     with dpaudit.watch(on_finding="record") as watcher:
@@ -80,14 +95,17 @@ def test_however_a_child_ends_its_calls_count(ending, status, verdict, words):
     assert [words in skip.reason for skip in report.not_checked] == [True] * bool(words)
 
 
-def test_a_subprocess_with_an_environment_of_its_own_that_imports_dpaudit_first():
+def test_a_subprocess_with_an_environment_of_its_own_that_imports_dpaudit_first_and_fails_as_a_rank():
     code = """if True:
         import dpaudit.api.watch, torch
         print(torch.cuda.device_count())
         torch.nn.DataParallel(torch.nn.Softmax(0))(torch.randn(8, 4))
+        raise SystemExit(3)
     """
     with dpaudit.watch(gpus=3, on_finding="record") as watcher:
-        done = subprocess.run([sys.executable, "-c", code], env={"PYTHONPATH": ROOT}, capture_output=True, text=True)
+        environment = {"PYTHONPATH": ROOT, "LOCAL_RANK": "1"}
+        done = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True)
+    assert list(map(str, watcher.report.undecided)) == ["the rest of the job on rank 1: it exited with status 3"]
     assert done.stdout == "3\n", done.stderr
     assert rules(watcher.report) == ["cross-sample-op"]
 

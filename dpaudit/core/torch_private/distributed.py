@@ -34,6 +34,7 @@ START_PASS = (_SingleProcessDataLoaderIter, "__init__")
 RESTART_PASS = (LoaderIterator, "_reset")  # with workers, every pass starts here
 NEXT_BATCH = (LoaderIterator, "__next__")
 NEXT_INDEX = (LoaderIterator, "_next_index")
+AWAITED = (getattr(dist, "Work", None), torch._C.Future)  # their `wait` is compiled
 
 # What torch.nn.functional's losses call, with the name users know and the position of the reduction.
 LOSS_KERNELS = [

@@ -154,7 +154,10 @@ class _Job:
         name = self.example.call.model
         results |= sweeping.sweep(self.target, name, self.batch, self.declared, layout, others, progress)
         if refused := sorted({size for _, size in todo} - {size for _, size in results}):
-            session.skip(f"batches of {wording.listing(refused, 9)}", "the model fails on them on one device too")
+            what, reason = f"batches of {wording.listing(refused, 9)}", "the model fails on them on one device too"
+            session.skip(what, reason, "limit" if results else "inconclusive")
+        if not results:
+            self.record_example()
         for found in results.values():
             session.note_split(found.call)
         if results:

@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Iterable
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from torch import nn
@@ -18,6 +18,7 @@ from dpaudit.dp.live.misuse import WrapperUse
 from dpaudit.dp.live.monitor import Monitor, Settings
 from dpaudit.dp.live.watching import data_parallel_tapped
 from dpaudit.dp.wrappers import require_module
+from dpaudit.report.records import NotChecked
 from dpaudit.report.report import Report
 
 __tracebackhide__ = True
@@ -97,7 +98,13 @@ def get_report(model: nn.Module) -> Report:
             f"this {type(model).__name__} is not wrapped: call dpaudit.wrap on it first (copies are not wrapped)"
         )
     job.refresh(wrapped.monitor.session)
-    return wrapped.monitor.session.report()
+    report = wrapped.monitor.session.report()
+    if report.ok and not report.calls:
+        reason = "no call of it has been seen; call the model itself, uncompiled, and not its forward"
+        return replace(
+            report, not_checked=(NotChecked(type(model).__name__, reason, "inconclusive"), *report.not_checked)
+        )
+    return report
 
 
 def unwrap(model: Model) -> Model:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from enum import Enum
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -129,7 +130,7 @@ def same_values(actual: Any, expected: Any, tolerance: float) -> bool:
 
 
 def _same_leaf(actual: Any, expected: Any, tolerance: float) -> bool:
-    if isinstance(actual, float) and isinstance(expected, float):
+    if isinstance(actual, float | np.generic) and isinstance(expected, float | np.generic):
         actual, expected = np.array(actual), np.array(expected)
     if isinstance(actual, np.ndarray) and isinstance(expected, np.ndarray):
         if actual.dtype.kind not in "biufc" or expected.dtype.kind not in "biufc":
@@ -139,6 +140,6 @@ def _same_leaf(actual: Any, expected: Any, tolerance: float) -> bool:
         return (
             shape_of(actual) == shape_of(expected) and not gap(actual.detach(), expected.detach(), tolerance).outliers
         )
-    if isinstance(actual, str | bytes | int | set | frozenset):
+    if isinstance(actual, str | bytes | int | Enum | set | frozenset):
         return type(actual) is type(expected) and actual == expected
     return type(actual) is type(expected)

@@ -77,6 +77,7 @@ class Output:
     is_right: bool = False  # the gathered value is the one-device value
     joined_on: int | None = None  # by gather, where its result shows it
     gap: float | None = None  # the largest difference, or for a scalar that of the replicas' mean; relative
+    is_zero: bool = False  # on both sides, which any relation would give
     bracketed: bool = False  # a scalar whose one-device value lies between the replicas' values
     spot: Spot = Spot()
 

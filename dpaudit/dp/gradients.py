@@ -7,7 +7,7 @@ import torch
 
 from dpaudit.core.numerics import dense, norm
 from dpaudit.dp.audit_state import AuditState
-from dpaudit.dp.emulator.runs import Run
+from dpaudit.dp.emulator.runs import Forward, Run
 from dpaudit.dp.evidence import GradientGap, Output, ParametersRead, Spot
 from dpaudit.dp.relations import joining_axis
 from dpaudit.dp.seeds import Seeds
@@ -36,13 +36,18 @@ def compare(audit: AuditState) -> None:
     if skipped:
         audit.skip(f"gradients through {wording.listing(sorted(map(str, skipped)), 3)}", "the values do not match")
     replicas, seeds = split.run, first
-    if skipped or summed or first.put_off or replicas is not guessed or experiment.size != split.size:
+
+    def share_of(forward: Forward) -> float:
+        return counts[forward.number] / max(sum(counts), 1)
+
+    was_sent = replicas is guessed and not first.put_off
+    shares_were_right = not (skipped or summed) and experiment.size == split.size
+    if not (was_sent and shares_were_right):
         seeds = Seeds(skipped, summed)
         reference = experiment.emulator.whole(
             experiment.reference_inputs, replace(experiment.setup, seed_gradient=seeds.for_whole)
         )
-        shares = seeds.for_replicas(lambda forward: counts[forward.number] / max(sum(counts), 1))
-        replicas = experiment.again(split, seed_gradient=shares).run
+        replicas = experiment.again(split, seed_gradient=seeds.for_replicas(share_of)).run
     if error := reference.forwards[0].backward_error:
         audit.skip("gradients", f"backward fails on one device too ({error})")
         return
@@ -65,8 +70,7 @@ def compare(audit: AuditState) -> None:
         else:
             audit.skip("gradients", "rounding or chance alone changes them as much")
     elif audit.parameter_read and not audit.has(ParametersRead):
-        shares = seeds.for_replicas(lambda forward: counts[forward.number] / max(sum(counts), 1))
-        without = experiment.again(split, own_parameters=False, seed_gradient=shares).run
+        without = experiment.again(split, own_parameters=False, seed_gradient=seeds.for_replicas(share_of)).run
         if names := tuple(_gaps(replicas, without, tolerance)[0]):
             audit.causes.append(ParametersRead(audit.parameter_read, None, names))
     if zeros and not skipped:  # otherwise the outputs that were left out may use them

@@ -92,7 +92,7 @@ def _relate_tensors(
         return replace(output, relation=relation, axis=axis, gap=difference.largest)
     if all(piece.shape == whole.shape for piece in pieces):
         if all(_agree(piece, whole, tolerance, noise) for piece in pieces):
-            return replace(output, relation="same")
+            return replace(output, relation="same", is_zero=not whole.any())
         return _relate_reductions(output, pieces, whole, rows, tolerance, noise)
     for axis in sorted(range(whole.dim()), key=lambda axis: axis != dim):
         if _padded(pieces, whole, axis, tolerance):

@@ -1,5 +1,6 @@
 """The gradients that an audit sends back through the outputs."""
 
+import zlib
 from collections import Counter
 from collections.abc import Callable, Collection
 from typing import NamedTuple
@@ -24,15 +25,14 @@ class Seeds:
         self, skipped: Collection[KeyPath] = (), summed: Collection[KeyPath] = (), is_first: bool = False
     ) -> None:
         self.skipped, self.summed, self._is_first = skipped, summed, is_first
-        self.put_off = (
-            False  # nothing was sent: with batch norm, that is of use only once the statistics are held fixed
-        )
+        # Nothing was sent: with batch norm, that is of use only once the statistics are held fixed.
+        self.put_off = False
         self.whole: dict[KeyPath, Tensor] = {}
 
     def for_whole(self, path: KeyPath, output: Tensor, forward: Forward) -> Tensor | None:
         if path in self.skipped or output.layout != torch.strided or output.is_nested:
             return None
-        generator = torch.Generator(output.device).manual_seed(len(self.whole))
+        generator = torch.Generator(output.device).manual_seed(zlib.crc32(str(path).encode()))
         self.whole[path] = (
             torch.empty_like(output).normal_(generator=generator) if output.dim() else torch.ones_like(output)
         )

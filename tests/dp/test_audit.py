@@ -250,3 +250,9 @@ def test_sweep_leaves_out_sizes_that_fail_on_one_device():
 def test_a_correct_model_passes_the_whole_sweep():
     report = dpaudit.assert_parallel_safe(Classifier(batch_first=True, dropout=0.5), torch.randn(5, 6, 2))
     assert not report.findings and not report.not_checked
+
+
+def test_a_sweep_whose_sizes_are_all_refused_does_not_pass():
+    model = Net(lambda self, x: self.layer(x.view(8, 6)), layer=nn.Linear(6, 2))
+    report = dpaudit.assert_parallel_safe(model, torch.randn(8, 6), batch_sizes=[32], fail_on="never")
+    assert report.verdict == "failed" and report.undecided

@@ -154,6 +154,16 @@ def test_a_vector_that_was_reduced_rightly_may_still_be_taken_for_a_scalar():
     assert verdicts(watcher.report) == [("error", "scalar-gather")]
 
 
+@pytest.mark.parametrize("reduce, expected", [(torch.sum, []), (torch.mean, ["gradient-mismatch"])])
+@pytest.mark.parametrize("kept", [lambda v: torch.rand_like(v) < 0.4, lambda v: v > 100], ids=["mask", "rare"])
+def test_a_sum_that_is_zero_at_first_is_not_taken_for_a_mean(kept, reduce, expected):
+    with dpaudit.watch(gpus=2, on_finding="record") as watcher:
+        net = nn.DataParallel(Loss(lambda v: (v * kept(v)).sum()).cuda())
+        for scale in (1, 100, 100):
+            reduce(net(scale * torch.randn(16, 3))).backward()
+    assert [rule for severity, rule in verdicts(watcher.report) if severity != "info"] == expected
+
+
 def test_each_line_that_calls_is_judged():
     with dpaudit.watch(gpus=2, on_finding="record") as watcher:
         net, x = nn.DataParallel(Loss(torch.mean).cuda()), torch.randn(6, 3)

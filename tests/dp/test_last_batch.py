@@ -5,6 +5,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
+import dpaudit
 from dpaudit.api.session import Session
 from dpaudit.dp.live.watching import watch_data_parallel
 from dpaudit.virtual.gpus import VirtualGpus
@@ -38,3 +39,13 @@ def test_batch_norm_is_judged_by_the_usual_batch():
         for x in DataLoader(torch.randn(70, 3), batch_size=32):
             net(x.cuda())
     assert [(found.rule, found.severity) for found in session.report().findings] == [("per-replica-norm", "info")]
+
+
+@pytest.mark.parametrize("sizes, verdict", [([64, 64, 22], "passed"), ([64, *[8] * 10], "failed")])
+def test_batch_norm_is_judged_by_the_usual_training_batch(sizes, verdict):
+    with dpaudit.watch(gpus=4, on_finding="record") as watcher:
+        net = nn.DataParallel(nn.BatchNorm1d(3).cuda())
+        net.eval()(torch.randn(16, 3))
+        for size in sizes:
+            net.train()(torch.randn(size, 3))
+    assert watcher.report.verdict == verdict

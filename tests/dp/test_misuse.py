@@ -2,21 +2,29 @@
 
 from contextlib import suppress
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn.parallel import data_parallel
 
 import dpaudit
 from dpaudit.virtual.gpus import VirtualGpus
 
 
 class Scaled(nn.Linear):
+    shift, best = np.float32(0), 0
+
     def __init__(self):
         super().__init__(3, 2)
         self.scale = 1.0
 
     def forward(self, x):
-        return super().forward(x) * self.scale * getattr(self, "warmth", 1)
+        return super().forward(x) * self.scale * getattr(self, "warmth", 1) + sum(float(self.shift) for _ in range(2))
+
+    @property
+    def device(self):
+        return self.weight.device
 
 
 class Transparent(nn.DataParallel):
@@ -45,6 +53,11 @@ def sets_what_the_model_lacks(net, x):
     net(x)
 
 
+def sets_a_default_of_the_class(net, x):
+    net.shift = np.float32(1)  # culprit
+    net(x)
+
+
 def sets_a_weight(net, x):
     net.bias = nn.Parameter(torch.zeros(2).cuda())  # culprit
 
@@ -53,7 +66,10 @@ def keeps_its_books_there(net, x):
     net.module.epoch = 0
     for net.epoch in range(3):
         net(x)
-    net.predict = net.module.forward
+    net.predict, net.best, net.device = net.module.forward, 0.9, "cuda"
+    net.scale = net.module.scale = 2.0
+    net.module.scale = 0.5
+    net(x)
     assert (net.epoch, net.module.epoch) == (2, 0) and not hasattr(net.module, "predict")
 
 
@@ -140,6 +156,7 @@ def watched(script):
         reads_by_name,
         sets,
         sets_what_the_model_lacks,
+        sets_a_default_of_the_class,
         sets_a_weight,
         loads_nothing,
         loads_nothing_and_later_its_own,
@@ -181,6 +198,11 @@ def test_an_error_that_the_script_handles_is_info(misuse):
 
     report = watched(script)
     assert report.ok and [found.rule for found in report.findings] == ["wrapper-misuse"]
+
+
+def test_a_functional_form_that_was_imported_before_the_watch_does_not_pass():
+    assert watched(lambda net, x: data_parallel(net.module, x)).verdict == "inconclusive"
+    assert watched(lambda net, x: nn.parallel.data_parallel(net.module, x)).ok
 
 
 def test_wrap_reports_only_its_own_model():

@@ -69,7 +69,7 @@ def test_a_global(wrap, monkeypatch, holder, key, value):
 def test_an_epoch(wrap):
     model = wrap(Switched(lambda self, epoch: epoch == 11))
     for epoch in range(12):
-        assert dpaudit.get_report(model).ok
+        assert dpaudit.get_report(model).verdict == ("passed" if epoch else "inconclusive")
         model(X, epoch), model(X, epoch)
     assert loud(dpaudit.get_report(model)) == ["cross-sample-op"]
 
@@ -80,10 +80,17 @@ def test_an_epoch(wrap):
         lambda model: setattr(model, "weight_of_mixing", 0.5),
         lambda model: setattr(model, "stage", "main"),
         lambda model: setattr(model.options, "centre", True),
+        lambda model: setattr(model, "added_later", True),
+        lambda model: model.register_forward_pre_hook(lambda module, args: args[0] - args[0].mean(0)),
+        lambda model: model.bias.requires_grad_(False),
     ],
 )
 def test_an_attribute(wrap, switch):
-    inner = Switched(lambda self: self.weight_of_mixing or self.stage == "main" or self.options.centre)
+    def mixes(self):
+        is_set = self.weight_of_mixing or self.stage == "main" or self.options.centre
+        return is_set or hasattr(self, "added_later") or not self.bias.requires_grad
+
+    inner = Switched(mixes)
     model = wrap(nn.Sequential(inner))
     model(X)
     switch(inner)

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ standard_gamma, sample_dirichlet = torch._standard_gamma, torch._sample_dirichle
 
 # The dicts in which a module keeps what reads as its attributes. A replica has its own.
 REGISTRIES = ("_parameters", "_buffers", "_modules")
+HOOKS = attrgetter("_forward_hooks"), attrgetter("_forward_pre_hooks")
 
 
 def registries(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:

@@ -20,12 +20,15 @@ class Listener(Protocol):
     def was_set(self, owner: nn.Module, name: str) -> None: ...
 
 
+_MISSING: Any = object()
 _listeners: list[tuple[Listener, str]] = []
 
 
 def is_plain(owner: nn.Module, name: str) -> bool:
-    """No method, parameter, buffer or submodule. It may be missing."""
-    return not hasattr(type(owner), name) and (name in vars(owner) or not hasattr(owner, name))
+    """No method, parameter, buffer or submodule. It may be missing, or have a default in the class."""
+    if hasattr(type(owner), name):
+        return not hasattr(type(default := getattr(type(owner), name)), "__get__") and not callable(default)
+    return name in vars(owner) or not hasattr(owner, name)
 
 
 @contextmanager
@@ -33,7 +36,8 @@ def observing_attribute(kind: type, name: str, listener: Listener) -> Iterator[N
     """The listener may hear of other classes' attributes of that name too."""
     _listeners.append(entry := (listener, name))
     try:
-        with patched([Patch(kind, name, lambda _: _Noted(name), is_class=True, is_new=True)]):
+        noted = _Noted(name, getattr(kind, name, _MISSING))
+        with patched([Patch(kind, name, lambda _: noted, is_class=True, is_new=True)]):
             yield
     finally:
         _listeners.remove(entry)
@@ -42,8 +46,8 @@ def observing_attribute(kind: type, name: str, listener: Listener) -> Iterator[N
 class _Noted:
     """Stands in the class for an attribute of its instances, which keep it in their dicts as before."""
 
-    def __init__(self, name: str) -> None:
-        self._name = name
+    def __init__(self, name: str, default: Any) -> None:
+        self._name, self._default = name, default
 
     def _listeners(self) -> set[Listener]:
         if torch.compiler.is_dynamo_compiling() or taps.is_paused():
@@ -51,15 +55,14 @@ class _Noted:
         return {listener for listener, name in _listeners if name == self._name}
 
     def __get__(self, owner: Any, kind: type | None = None) -> Any:
-        if owner is None:
-            raise AttributeError(self._name)
-        for listener in self._listeners():
+        for listener in () if owner is None else self._listeners():
             # dpaudit and torch look at every attribute of a module.
             if frames.code_owner((reader := sys._getframe(1)).f_code.co_filename) < frames.TORCH:
                 listener.was_read(owner, self._name, reader)
-        if self._name not in vars(owner):
+        value = self._default if owner is None else vars(owner).get(self._name, self._default)
+        if value is _MISSING:
             raise AttributeError(self._name)  # Module.__getattr__ then has its say
-        return vars(owner)[self._name]
+        return value
 
     def __set__(self, owner: Any, value: Any) -> None:
         vars(owner)[self._name] = value

@@ -24,7 +24,7 @@ def signature(value: Any, shapes: bool = True, depth: int = 0) -> object:
     return value if shapes and isinstance(value, bool) else type(value)
 
 
-def kind(batch: Batch, replicas: int, dim: int, usual_size: int) -> object:
+def kind(batch: Batch, replicas: int, dim: int) -> object:
     """What decides whether a call can go wrong in a new way. Lengths along other axes do not."""
 
     def cut(length: int) -> object:
@@ -37,5 +37,4 @@ def kind(batch: Batch, replicas: int, dim: int, usual_size: int) -> object:
         return node.dim(), node.dtype, cut(node.size(dim)) if has_axis(node, dim) else None
 
     # Entries of an argument count once, so that the length of a per-sample list does not matter.
-    parts = frozenset((path.without_positions(), feature(node)) for path, node in batch.nodes())
-    return parts, batch.size(dim) < usual_size
+    return frozenset((path.without_positions(), feature(node)) for path, node in batch.nodes())

@@ -36,6 +36,15 @@ class Awaited:
     found: Evidence
     outputs: dict[KeyPath, Output]
     tries: Counter[tuple[frames.Site, KeyPath]] = field(default_factory=Counter)
+    looks: int = _TRIES
+
+    def has_left_zero(self, result: Any) -> bool:
+        """Whether an output that was zero when compared, so that it could be a sum or a mean, is so no longer."""
+        zeros = {path for path, output in self.outputs.items() if output.is_zero}
+        if not (zeros and self.looks):
+            return False
+        self.looks -= 1
+        return any(tensor.any() for path, tensor in trees.tensors(result, OUTPUT).items() if path in zeros)
 
 
 @dataclass(frozen=True)
@@ -59,6 +68,11 @@ class GatheredLosses:
 
     def take_over(self, found: Evidence) -> tuple[Evidence, Awaited]:
         """The evidence without the outputs that are judged here."""
+        # A random mask may have let nothing through under the usual draw.
+        drawn = {
+            one.path: one for _, other in found.alternatives for one in loss_use.judged_by_use(other) if not one.is_zero
+        }
+        found = replace(found, outputs=tuple(drawn.get(one.path, one) if one.is_zero else one for one in found.outputs))
         outputs = {output.path: output for output in loss_use.judged_by_use(found)}
         for path, output in outputs.items():
             # A loop that reduces rightly in training is trusted to do so in evaluation.
@@ -89,7 +103,8 @@ class GatheredLosses:
 
     def follow(self, awaited: Awaited, batch: Batch, result: Any) -> None:
         found, site = awaited.found, frames.current_site()
-        paths = [path for path in awaited.outputs if found.compared and awaited.tries[site, path] < _TRIES]
+        known = (path for path, output in awaited.outputs.items() if found.compared and not output.is_zero)
+        paths = [path for path in known if awaited.tries[site, path] < _TRIES]
         if not paths:
             return
         awaited.tries.update((site, path) for path in paths)

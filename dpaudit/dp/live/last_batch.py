@@ -14,6 +14,8 @@ from dpaudit.dp.wrappers import Target
 from dpaudit.observe.loaders import LoaderListener, LoaderPass
 from dpaudit.report.records import Finding
 
+MOST_CALLS = 8  # in a row with a short batch; by then it is the usual one
+
 
 def worth_telling(findings: Iterable[Finding], earlier: Iterable[Finding]) -> list[Finding]:
     """Batch norm is judged by the usual batch. One step an epoch with fewer samples does not decide how it trains."""

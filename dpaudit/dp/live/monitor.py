@@ -51,10 +51,12 @@ class Settings:
 class _Kind:
     entry: object  # the report's entry for its first call
     rechecks: Rechecks | None  # None if it is not compared
+    is_short: bool
     measured: Call | None = None
     findings: list[Finding] = field(default_factory=list)
     awaited: Awaited | None = None
-    was_ragged: bool = False  # the replicas of a later call disagreed, and that was looked into
+    second_looks: int = 2  # comparisons of later calls whose data shows what that of the first did not
+    withheld: list[Finding] = field(default_factory=list)  # as long as it seems to be an epoch's short last batch
 
 
 @dataclass
@@ -97,7 +99,8 @@ class Monitor:
         self._kinds: dict[object, _Kind] = {}
         self._listed: dict[object, object] = {}
         self._errors: dict[object, list[Finding]] = {}  # those that were looked into, with their diagnoses
-        self._usual_size: int | None = None
+        self._usual_sizes: dict[object, int] = {}  # for each mode, as evaluation has a batch size of its own
+        self._streak: tuple[_Kind | None, int] = None, 0
 
     @property
     def is_running(self) -> bool:
@@ -180,14 +183,16 @@ class Monitor:
         output: Any,
     ) -> _Visit | None:
         kind, entry = known
-        if not kind.was_ragged and _disagree(seen.outputs):  # a call of a known kind can go wrong through its data
-            kind.was_ragged = True
+        if kind.second_looks and (_disagree(seen.outputs) or (kind.awaited and kind.awaited.has_left_zero(output))):
+            kind.second_looks -= 1
             visit = visit or self._visit(model, batch, kind, entry)
             if kind.rechecks and visit.outcome is None:
                 self._compare(visit)
-        if misused := self._use.sets.settle():
+        self._streak = kind, self._streak[1] + 1 if self._streak[0] is kind else 1
+        overdue = self.session.record(kind.withheld) if self._streak[1] == last_batch.MOST_CALLS else []
+        if new := overdue + self._use.sets.settle():
             visit = visit or self._visit(model, batch, kind, entry)
-            visit.new += misused
+            visit.new += new
         if visit is None:
             self.session.repeat_call(entry)
         else:
@@ -220,15 +225,14 @@ class Monitor:
 
     def _first_of_its_shape(self, model: nn.Module, batch: Batch, modes: object, signature: object) -> _Visit:
         target, call = self._begin(model, batch)
-        if self._usual_size is None:
-            self._usual_size = batch.size(target.dim)
-        key = modes, call_kinds.kind(batch, target.replicas, target.dim, self._usual_size)
+        is_short = (size := batch.size(target.dim)) < self._usual_sizes.setdefault(modes, size)
+        key = modes, call_kinds.kind(batch, target.replicas, target.dim), is_short
         is_new = key not in self._kinds and len(self._kinds) < _MAX_KINDS
         is_listed = signature not in self._listed and (is_new or len(self._listed) < MAX_LISTED_SHAPES)
         if is_listed:
             self._listed[signature] = object()
         if is_new:
-            self._kinds[key] = _Kind(self._listed[signature], self._rechecks_for_new_kind(call.model))
+            self._kinds[key] = _Kind(self._listed[signature], self._rechecks_for_new_kind(call.model), is_short)
         kind = self._kinds.get(key) or next(iter(self._kinds.values()))
         if len(self._signatures) >= _MAX_SIGNATURES:
             self._signatures.clear()
@@ -275,9 +279,13 @@ class Monitor:
             found, visit.kind.awaited = self._losses.take_over(as_it_runs)
             found = self._stashes.take_over(found, visit.target.module)
         findings = diagnosis.findings(found, self.session.ignored)
-        if visit.batch.size(visit.target.dim) < (self._usual_size or 0):
-            findings = last_batch.worth_telling(findings, self.session.report().findings)
         findings = list(map(self._with_a_line, findings))
+        if visit.kind.is_short:
+            told = last_batch.worth_telling(findings, self.session.report().findings)
+            visit.kind.withheld, findings = (
+                [one for one in findings if one not in told and one.severity != "info"],
+                told,
+            )
         visit.kind.findings = findings or visit.kind.findings
         visit.new += self.session.record(findings)
         self.session.note(*diagnosis.not_checked(found))

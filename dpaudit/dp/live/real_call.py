@@ -62,8 +62,8 @@ def apply_replicas(apply: Callable[..., Any], replicas: Sequence[Any], inputs: A
     return outputs
 
 
-def seeing_replicas(apply: Callable[..., Any]) -> Callable[..., Any]:
-    return functools.partial(apply_replicas, apply)
+def is_awaited() -> bool:
+    return bool(_this_thread.waiting)
 
 
 def _on_parallel_apply(call: Any, wrapper: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

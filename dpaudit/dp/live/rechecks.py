@@ -1,8 +1,8 @@
 """Says when a known kind of call is to be compared again, because forward may now take another branch.
 
 That is when a switch has a new value: a number or string among the arguments, a module's mode, an attribute of a module
-or of its configuration, a global that forward names. What cannot be seen, such as the data, is left to a recheck now
-and then.
+or of its configuration, a global that forward names, the hooks, which weights are frozen. What cannot be seen, such as
+the data, is left to a recheck now and then.
 """
 
 import dataclasses
@@ -22,6 +22,7 @@ from typing import Any
 from torch import nn
 
 from dpaudit.core import frames, trees
+from dpaudit.core.torch_private.modules import HOOKS
 
 FIRST_RECHECK = 256  # calls of one kind; further ones follow when the count doubles, or there is time for them
 _TIME_SHARE = 0.002  # for rechecks, and as much for looking at the attributes
@@ -33,7 +34,8 @@ _WIDEST = 256  # more entries than this are data, such as a vocabulary, and no s
 
 _Change = tuple[str, object, object]  # a switch, its old value and its new one
 
-_PLAIN = (str, Number, Enum, type(None))
+_ATTRIBUTES = "the number of attributes"
+_PLAIN = (bytes, str, Number, Enum, type(None))
 _MODULE_OWN = frozenset(vars(nn.Module())) | frozenset(vars(nn.Module))
 
 
@@ -68,6 +70,8 @@ class Rechecks:
         if changes is None or (self._calls % FIRST_RECHECK == 0 and self._is_time()):
             self._attributes = _Attributes(module)
             return True
+        if changes and any(name == _ATTRIBUTES for name, _, _ in changes):
+            self._attributes = _Attributes(module)
         if self._arguments != before:
             changes += [
                 (name, before.get(name), new) for name, new in self._arguments.items() if before.get(name) != new
@@ -171,7 +175,10 @@ class _Attributes:
                     inner.setdefault((id(namespace), name), (name, namespace, name))
                 else:
                     add_config(name, namespace[name])
-        self._names = [name for name, _, _ in (*own, *inner.values())]
+        self._names = [*(name for name, _, _ in (*own, *inner.values())), _ATTRIBUTES, "the hooks", "requires_grad"]
+        self._modules = list(map(weakref.proxy, model.modules()))
+        self._declaring = [weakref.proxy(module) for module in model.modules() if _own_classes(module)]
+        self._weights = [weakref.proxy(weight) for weight in model.parameters()]
         self._own, self._inner = (
             [[switch[part] for switch in group] for part in (1, 2)] for group in (own, inner.values())
         )
@@ -181,10 +188,13 @@ class _Attributes:
         return len(self._names)
 
     def _read(self) -> list[Any]:
-        return [*map(getattr, *self._own, repeat(None)), *map(dict.get, *self._inner)]
+        attributes = sum(map(len, map(vars, self._declaring)))
+        hooks = sum(sum(map(len, map(read, self._modules))) for read in HOOKS)
+        trained = bytes(map(operator.attrgetter("requires_grad"), self._weights))
+        return [*map(getattr, *self._own, repeat(None)), *map(dict.get, *self._inner), attributes, hooks, trained]
 
     def changes(self) -> list[_Change] | None:
-        """None if a module was replaced."""
+        """None if a module or a weight was replaced."""
         try:
             values = self._read()
         except ReferenceError:
@@ -199,9 +209,13 @@ class _Attributes:
         return changes
 
 
+def _own_classes(module: nn.Module) -> list[type]:
+    return [kind for kind in type(module).__mro__[:-1] if not kind.__module__.startswith("torch.")]
+
+
 def _declared(module: nn.Module) -> dict[str, Any]:
     """The attributes of a module and of its classes. Those of torch's own layers are sizes and rates."""
-    kinds = [kind for kind in type(module).__mro__[:-1] if not kind.__module__.startswith("torch.")]
+    kinds = _own_classes(module)
     holders = (*reversed(kinds), module) if kinds else ()
     found = {name: value for holder in holders for name, value in vars(holder).items()}
     return {name: value for name, value in found.items() if name not in _MODULE_OWN and not name.startswith("__")}

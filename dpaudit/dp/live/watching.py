@@ -1,6 +1,7 @@
 """Hands DataParallel calls to the monitors that want them."""
 
 import functools
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -10,7 +11,7 @@ import torch
 from torch import nn
 
 from dpaudit.api.session import Session
-from dpaudit.core import taps
+from dpaudit.core import frames, taps
 from dpaudit.core.patches import Patch, patched
 from dpaudit.core.torch_private.common import data_parallel_module
 from dpaudit.dp import wrappers
@@ -25,6 +26,7 @@ __tracebackhide__ = True
 Finder = Callable[[nn.DataParallel[Any]], Monitor | None]  # the monitor, if any, that wants a DataParallel's calls
 
 _finders: list[Finder] = []
+_FUNCTIONAL = inspect.unwrap(data_parallel_module.data_parallel).__code__
 
 
 def _on_data_parallel(run: Any, wrapper: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -97,13 +99,22 @@ def watch_data_parallel(session: Session, *, check_ops: bool = False, is_cut_sho
 
         return data_parallel
 
+    def seeing_replicas(original: Any) -> Any:
+        def parallel_apply(*args: Any, **kwargs: Any) -> Any:
+            if not (real_call.is_awaited() or taps.is_paused()) and _FUNCTIONAL in (
+                f.f_code for f in frames.outwards()
+            ):
+                reason = "it was imported by name before the watch began; call it as nn.parallel.data_parallel"
+                session.skip("calls of data_parallel", reason, "inconclusive")
+            return real_call.apply_replicas(original, *args, **kwargs)
+
+        return parallel_apply
+
     with ExitStack() as stack:
         stack.enter_context(data_parallel_tapped(find))
         stack.enter_context(use.watching())
         if settings.last_batches:
             stack.enter_context(observing_loaders(settings.last_batches))
         functional = [Patch(owner, "data_parallel", audited) for owner in (nn.parallel, data_parallel_module)]
-        stack.enter_context(
-            patched([*functional, Patch(data_parallel_module, "parallel_apply", real_call.seeing_replicas)])
-        )
+        stack.enter_context(patched([*functional, Patch(data_parallel_module, "parallel_apply", seeing_replicas)]))
         yield

@@ -33,7 +33,8 @@ class WrapperSets:
 
     def add(self, wrapper: nn.DataParallel[Any], name: str) -> None:
         module = wrapper.module
-        if name in self._sets.get(wrapper, ()) or _agree(wrapper, name):
+        is_read_only = isinstance(own := getattr(type(module), name, None), property) and own.fset is None
+        if is_read_only or name in self._sets.get(wrapper, ()) or _agree(wrapper, name):
             return
         found = misuse.set_on_wrapper(name, type(module).__name__, frames.here())
         is_plain = attributes.is_plain(module, name)
@@ -52,13 +53,15 @@ class WrapperSets:
         for wrapper, sets in list(self._sets.items()):
             known = sets.get(name)
             if known and not known.is_read and type(owner) is type(wrapper.module):  # it may be a replica
-                is_own = any(module is owner for module, _ in frames.methods([reader], nn.Module))
+                is_own = any(module is owner for module, _ in frames.methods(frames.outwards(reader), nn.Module))
                 if is_own and not _agree(wrapper, name):
                     known.is_read = True
                     self._suppose(known.finding)
 
     def was_set(self, owner: nn.Module, name: str) -> None:
-        """Whether the two agree is looked at when it matters."""
+        for wrapper, sets in list(self._sets.items()):
+            if wrapper.module is owner and name in sets and not sets[name].is_read:
+                del sets[name]
 
     def settle(self) -> list[Finding]:
         """The findings that are now certain: a script may set an attribute on both. This runs on every call."""

@@ -1,6 +1,7 @@
 """Names the line and the module that are running an operation, from the stack alone."""
 
 import sys
+import threading
 from typing import Any
 
 import torch
@@ -38,7 +39,10 @@ def here(model: object = None) -> tuple[Location | None, str | None]:
     frame = frames.user_frame(start, stop=inside[-1][1].f_back)
     if frames.code_owner(frame.f_code.co_filename) >= frames.TORCH:
         frame = frames.user_frame(start)
-    return frames.location((frame.f_code, frame.f_lineno)), inside[0][0] or None
+    site = frame.f_code, frame.f_lineno
+    if frames.code_owner(frame.f_code.co_filename) >= frames.TORCH:  # in a replica's thread, while the script waits
+        site = next(iter(frames.stack_of(threading.main_thread().ident or 0)), site)
+    return frames.location(site), inside[0][0] or None
 
 
 def called_by_library() -> bool:

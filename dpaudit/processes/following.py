@@ -31,7 +31,7 @@ from dpaudit.processes import merging, vigil
 from dpaudit.processes.folder import JOBS, JobFolder, carrying
 from dpaudit.processes.member import Member
 from dpaudit.processes.plan import Plan
-from dpaudit.processes.quick import shortened
+from dpaudit.processes.quick import ended_before_failing, shortened
 from dpaudit.report.records import Finding
 
 _POPEN = inspect.signature(subprocess.Popen.__init__)
@@ -86,6 +86,8 @@ def join(path: str, at_exit: Callable[[Callable[[], None]], object] = atexit.reg
         contexts.enter_context(auditing(session, plan))
         for extra in plan.extras:
             contexts.enter_context(extra(session))
+        if plan.quick:
+            contexts.enter_context(ended_before_failing(session))
         if folder.is_supervised and dist.is_available():
             contexts.enter_context(patched(Patch(kind, "wait", vigil.with_a_frame) for kind in private.AWAITED))
     member = Member(folder, session, plan.steps, contexts)

@@ -1,6 +1,7 @@
 """``--ranks N``: what torchrun does on one machine, on loopback, with torch imported once for all ranks.
 
 This is a program of its own, so that a forked rank runs the script at the top of its stack and ends as Python does.
+With a count of 0 the script runs in this process, as no rank, but in the job from its first line.
 """
 
 import ast
@@ -35,6 +36,8 @@ Poll = Callable[[], int | None]  # a process's exit status, once it has one
 def main(path: str, count: str, *words: str) -> None:
     is_module = words[0] == "-m"
     folder, script = JobFolder(path), Script(words[is_module], words[is_module + 1 :], is_module)
+    if count == "0":
+        return _be_rank(folder, script)
     listener = socket.create_server((_LOOPBACK, 0), backlog=socket.SOMAXCONN)
     port, supervisor = listener.getsockname()[1], os.getppid()
     if forks := _may_fork(script):
@@ -46,9 +49,11 @@ def main(path: str, count: str, *words: str) -> None:
         if not forks:
             # Seeds that differ, as those of real ranks do, yet repeat from run to run.
             environment = {"PYTHONHASHSEED": variables["RANK"], **os.environ, **variables}
-            process = subprocess.Popen(
-                [sys.executable, "-u", *words], env=environment | carrying(environment, [folder]), close_fds=False
-            )
+            if folder.plan().private_files:
+                command = ["-m", "dpaudit.processes.ranks", path, "0", *words]
+            else:
+                command, environment = list(words), environment | carrying(environment, [folder])
+            process = subprocess.Popen([sys.executable, "-u", *command], env=environment, close_fds=False)
             ranks[process.pid] = process.poll
         elif pid := os.fork():
             ranks[pid] = _poll_of(pid)

@@ -59,6 +59,8 @@ def run_job(
         if ranks:
             environment = {**({"OMP_NUM_THREADS": "1"} if ranks > 1 else {}), **environment}  # torchrun's default
             words = ["-u", "-m", "dpaudit.processes.ranks", str(folder.path), str(ranks), *script.words]
+        elif plan.private_files:  # the script may write before it imports torch
+            words = ["-m", "dpaudit.processes.ranks", str(folder.path), "0", *script.words]
         else:
             environment |= carrying(environment, [folder])
             words = script.words
@@ -218,7 +220,7 @@ class _Job:
             children = [state for state in children if state.failure and not state.was_signalled]
         session.note(*merging.early_ends(children, self._folder.refusals(), session.report()))
         failure = next(self._failures(), "")
-        if failure and self._plan.quick and not self._received:
+        if failure and self._plan.quick and not self._received and session.report().verdict != "failed":
             failure += "; if it needs every batch of a pass, leave out --quick"
         if self._received and self._waited_at:
             failure += f"; it stood still at {'; '.join(self._waited_at)}"

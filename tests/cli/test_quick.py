@@ -34,6 +34,13 @@ def test_two_short_epochs_leave_the_checkpoint_alone(command, words, rules):
     assert (Path("model.pt").read_text(), sorted(os.listdir())) == ("a week of training", ["model.pt", "report.json"])
 
 
+def test_a_file_that_is_opened_before_torch_is_imported_stays_too(run_afresh, write):
+    write("log.txt", "a week of training")
+    script = write("train.py", "print('new', file=open('log.txt', 'w'))\nimport torch\nprint(open('log.txt').read())")
+    assert run_afresh("--quick", script).stdout.split() == ["new"]
+    assert Path("log.txt").read_text() == "a week of training"
+
+
 def test_progress_goes_above_the_line_that_the_script_is_drawing(monkeypatch):
     screen, terminal = pty.openpty()
     monkeypatch.setenv("TERM", "xterm")

@@ -12,7 +12,8 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 import dpaudit
 from dpaudit.api.session import Session
 from dpaudit.distributed.job import StepLimit
-from dpaudit.processes.quick import STEP_BUDGET, shortened
+from dpaudit.processes import quick
+from dpaudit.processes.quick import PASS_BUDGET, STEP_BUDGET, ended_before_failing, shortened
 from tests.distributed import jobs
 
 
@@ -89,3 +90,50 @@ def trains_and_evaluates(rank, size, counts_padding):
 def test_padding_is_judged_as_in_a_whole_pass(size, counts_padding):
     outcome = jobs.run(trains_and_evaluates, size, counts_padding, watch=None)
     assert outcome.values.get(0) == ["padded-eval"] * counts_padding, outcome.errors
+
+
+def test_a_script_that_updates_its_weights_by_hand_is_ended_too():
+    loader, passes = DataLoader(range(99)), 0
+    with shortened(Session()), pytest.raises(StepLimit):
+        for _ in range(300):
+            passes += bool(list(loader))
+    assert passes == PASS_BUDGET
+
+
+def test_a_loop_that_counts_its_batches_is_ended_where_it_would_fail():
+    loader = DataLoader(range(99))
+    with shortened(session := Session()), ended_before_failing(session):
+        batches = iter(loader)
+        try:
+            while True:
+                next(batches)
+        except StopIteration:
+            assert next(batches, None) is None
+        with pytest.raises(StepLimit):
+            batches = iter(loader)
+            for _ in range(len(loader)):
+                next(batches)
+        with pytest.raises(StopIteration):
+            next(iter(DataLoader([])))  # as without --quick
+    assert session.report().ok and "needs every batch" in session.report().not_checked[-1].reason
+
+
+def reads_shards_of_two_lengths(rank):
+    loader, whole, cut, sliced = DataLoader(range(50 + 7 * rank)), [], [], []
+    quick.MEETING = 60  # the other rank may be slow
+    with shortened(session := Session()):
+        for batch in loader:
+            whole.append(batch.item())
+        for count, batch in enumerate(loader):
+            if count == 50:
+                break
+            cut.append(batch.item())
+        first = itertools.islice(loader, 50)
+        for batch in first:
+            sliced.append(batch.item())
+    return whole, cut, sliced, sum("uneven-steps" in skip.what for skip in session.report().not_checked)
+
+
+def test_the_rank_with_more_batches_gets_more_unless_its_loop_may_stop_early():
+    outcome, even = jobs.run(reads_shards_of_two_lengths, watch=None), [0, 1, 49]
+    assert outcome.values == {0: (even, even, even, 2), 1: ([0, 1, 2, 56], even, even, 2)}, outcome.errors

@@ -22,7 +22,8 @@ class Classifier(lightning.LightningModule):
     def configure_optimizers(self):
         return torch.optim.AdamW(self.parameters(), 0.01)
 
-    def on_train_end(self):
+    def on_train_epoch_end(self):
+        assert "accuracy" in self.trainer.callback_metrics
         print(f"rank {self.global_rank} on {self.device} with {torch.distributed.get_backend()}\n", end="")
 
 
@@ -37,7 +38,7 @@ if __name__ == "__main__":
         devices=2,
         strategy="ddp",
         sync_batchnorm=True,
-        max_epochs=2,
+        max_epochs=300 if "--long" in sys.argv else 2,
         logger=False,
         enable_progress_bar=False,
         use_distributed_sampler="--faulty" not in sys.argv,

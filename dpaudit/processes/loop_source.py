@@ -1,0 +1,56 @@
+"""What the code around a loop says about how ``--quick`` may cut it. It decides no finding. Does not import torch."""
+
+import ast
+import linecache
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import islice
+
+from dpaudit.report.records import Location
+
+_LEAVING = ast.Break | ast.Continue | ast.Return | ast.Yield
+
+
+def reads_to_the_end(place: Location | None) -> bool:
+    """Whether it is a ``for`` that shows no way to stop, or to idle, before its data has ended."""
+    if place is None:
+        return False
+    loop = next((node for node in _around(place) if isinstance(node, ast.For) and node.lineno == place.line), None)
+    if loop is None or any(isinstance(node, _LEAVING) for node in ast.walk(loop)):
+        return False
+    assignments = [node for node in _nodes(place.file) if isinstance(node, ast.Assign)]
+    names = _names(loop.iter)
+    for name in islice(names, 256):
+        given = (new for node in assignments if name in _names(node.targets[0]) for new in _names(node.value))
+        names += {*given} - {*names}
+    return {"zip", "islice", "takewhile"}.isdisjoint(names)
+
+
+def expects_more(stack: Sequence[Location]) -> bool:
+    """Whether the innermost line is a bare ``next(...)``, whose StopIteration none of the lines would catch."""
+    if not stack or any(place.function.endswith("__next__") for place in stack):
+        return False
+    calls = (node for node in _around(stack[0]) if isinstance(node, ast.Call) and len(node.args) < 2)
+    tries = (node for place in stack for node in _around(place) if isinstance(node, ast.Try))
+    caught = (ast.unparse(handler.type) if handler.type else "Exception" for node in tries for handler in node.handlers)
+    is_next = any(name.strip("_") == "next" for call in calls for name in _names(call.func))
+    return is_next and not any(re.search(r"\b(StopIteration|(Base)?Exception)\b", kinds) for kinds in caught)
+
+
+def _names(tree: ast.AST) -> list[str]:
+    nodes = (node for node in ast.walk(tree) if isinstance(node, ast.Name | ast.Attribute))
+    return [node.id if isinstance(node, ast.Name) else node.attr for node in nodes]
+
+
+def _around(place: Location) -> list[ast.stmt | ast.expr]:
+    return [node for node in _nodes(place.file) if node.lineno <= place.line <= (node.end_lineno or node.lineno)]
+
+
+@lru_cache(maxsize=8)
+def _nodes(file: str) -> list[ast.stmt | ast.expr]:
+    try:
+        tree = ast.parse("".join(linecache.getlines(file)))
+    except SyntaxError:  # the file was edited while the job ran
+        return []
+    return [node for node in ast.walk(tree) if isinstance(node, ast.stmt | ast.expr)]

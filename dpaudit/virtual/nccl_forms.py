@@ -79,6 +79,8 @@ def reduce(method: Any, group: Any, tensors: list[Tensor], opts: Any) -> Any:
 
 
 def all_gather_single(method: Any, group: Any, output: Tensor, tensor: Tensor, *opts: Any) -> Any:
+    if output.ndim:  # an observer follows what the script does with the output, so that stays the script's tensor
+        tensor = _viewed(tensor, len(output) // group.size(), *output.shape[1:])
     tensor, output = _joined(tensor, output, group.size())
     return method(group, output, tensor, *opts)
 

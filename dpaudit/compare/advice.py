@@ -6,6 +6,7 @@ ORIGINS = {
     "values": "this is the first line whose result is not what one device computes",
     "scale": "the factor comes in at this line",
     "edit": "when backward ends the ranks' gradients still average to one device's; this line then changes them",
+    "norm": "when backward ends the shards still make up one device's gradient; this norm of it then changes them",
     "backward": "no result on the way to this backward was seen to differ",
 }
 FOR_PIPELINE = (
@@ -39,6 +40,8 @@ def for_gradient(gap: GradientGap, evidence: Evidence, only_short: bool) -> str:
         return "return a value for each sample from the model, and reduce those outside DataParallel"
     if only_short:
         return "weigh each rank's loss by its share of the samples, or drop the last batch"
+    if evidence.is_sharded and (advice := _for_sharded_gradient(gap, evidence)):
+        return advice
     if gap.origin.kind == "edit":
         if gap.factor:
             return "sum the gradients over the ranks, and divide them by the world size exactly once"
@@ -55,7 +58,55 @@ def for_gradient(gap: GradientGap, evidence: Evidence, only_short: bool) -> str:
     return f"take statistics and counts over the global batch: sum their parts with {_sum_over_ranks(evidence)}"
 
 
+def _for_sharded_gradient(gap: GradientGap, evidence: Evidence) -> str | None:
+    if gap.origin.kind == "norm":
+        return (
+            "a shard's norm is not the gradient's: use clip_grad_norm_ on the DTensors, FSDP1's model.clip_grad_norm_, "
+            "or all_reduce the squares, counting what is replicated once"
+        )
+    if gap.origin.kind == "edit":
+        return (
+            "FSDP averages the gradients already, and partial ones need a sum; edit each shard by the whole's figures"
+        )
+    if gap.factor and not gap.others:
+        return (
+            "FSDP averages the gradients over the data-parallel ranks, and tensor parallelism sums them: call backward "
+            "on this rank's own mean, and multiply a summed loss by the number of data-parallel ranks"
+        )
+    if not evidence.is_tensor_parallel:
+        return None
+    if gap.origin.kind == "values":
+        return (
+            "a rank has only its part of the features or the sequence here: gather it, keep it a DTensor with "
+            "use_local_output=False, or split a fused layer's weight so that each rank gets whole heads and pairs"
+        )
+    return (
+        "a gradient is left partial: sum it over the tensor-parallel axis, by to_local(grad_placements=[Partial()]); "
+        "and tie shared weights again after parallelize_module"
+    )
+
+
+def for_update(evidence: Evidence) -> str:
+    if evidence.is_sharded:
+        return (
+            "an optimizer sees only shards, and FSDP1 flattens them: take norms of whole tensors, choose parameter "
+            "groups by name and not by shape, and restore the state with set_optimizer_state_dict"
+        )
+    return "give every rank the same optimizer and optimizer state, also after a checkpoint is loaded"
+
+
+def for_trained(evidence: Evidence) -> str:
+    if evidence.is_sharded:
+        return "sharding replaces parameters, and FSDP1 flattens them: tie weights afterwards, and choose them by name"
+    return "give the optimizer its parameters before the model is wrapped: a wrapper changes their names"
+
+
 def for_state(evidence: Evidence) -> str:
+    if evidence.is_sharded:
+        return (
+            "compute it from the global batch and from whole tensors, not from this rank's: all_reduce statistics, use "
+            "full_tensor() or summon_full_params, and save and load with torch.distributed.checkpoint"
+        )
     if evidence.ranks == 1:
         return "update it outside DataParallel, from the gathered outputs"
     return f"update it from the global batch: sum the ranks' parts with {_sum_over_ranks(evidence)} first"

@@ -24,7 +24,7 @@ class Pair(NamedTuple):
 class Origin:
     """The line at which a difference starts."""
 
-    kind: Literal["values", "scale", "edit", "backward"]
+    kind: Literal["values", "scale", "edit", "norm", "backward"]
     location: Location | None
     operation: str = ""
 
@@ -121,6 +121,8 @@ class Evidence:
     enlarged: bool = False  # the reference was given larger batches than the script asked for
     batch_sizes: tuple[int, ...] = ()  # the ranks' latest
     loose_length: float = 0.0  # the share by which a loader's length was rounded up for that
+    is_sharded: bool = False
+    is_tensor_parallel: bool = False  # sharded, and several ranks take each batch
     libraries: set[str] = field(default_factory=set)
 
     gradients: dict[object, Recurring[GradientGap]] = field(default_factory=dict)

@@ -20,8 +20,8 @@ from types import ModuleType
 from typing import Any
 
 from dpaudit.compare import shell
-from dpaudit.compare.imports import Row, patched_on_import
 from dpaudit.core import guard
+from dpaudit.core.imports import Row, patched_on_import
 from dpaudit.core.patches import Patch, patched
 from dpaudit.processes.folder import JOBS
 

@@ -20,8 +20,8 @@ from dpaudit.api.in_process import auditing
 from dpaudit.api.session import Session
 from dpaudit.compare.evidence import Evidence
 from dpaudit.compare.folder import Way
-from dpaudit.compare.imports import Row, patched_on_import
 from dpaudit.core import frames
+from dpaudit.core.imports import Row, patched_on_import
 from dpaudit.core.patches import Patch, patched
 from dpaudit.processes.plan import Plan
 from dpaudit.virtual.machine import Machine, active
@@ -178,8 +178,9 @@ def _rows(evidence: Evidence, way: Way) -> Iterator[Row]:
     for module in ("torch.distributed", "torch.distributed.distributed_c10d"):
         yield module, "init_process_group", partial(_alone, evidence)
         yield module, "new_group", _new_group
-    for module in ("torch.distributed", "torch.distributed.device_mesh", "torch.distributed.tensor"):
-        yield module, "init_device_mesh", _mesh_of_ones
+    for package in ("torch.distributed", "torch.distributed.tensor", "torch.distributed._tensor"):
+        yield package, "init_device_mesh", _mesh_of_ones
+        yield f"{package}.device_mesh", "init_device_mesh", _mesh_of_ones
     for module in ("torch.multiprocessing", "torch.multiprocessing.spawn"):
         yield module, "start_processes", _one_process
     yield "torch.distributed.launcher.api", "elastic_launch.__init__", _one_worker

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from dpaudit.compare import entries, trace, weights
+from dpaudit.compare import entries, shards, trace, weights
 from dpaudit.compare.evidence import Origin
 from dpaudit.compare.feed import here
 from dpaudit.compare.run import Run
@@ -18,6 +18,7 @@ __tracebackhide__ = True
 
 _QUESTIONS = frozenset(["__get__", "size", "dim", "numel", "stride", "__len__", "__hash__", "is_floating_point"])
 _DIVISIONS = ("div", "div_", "__truediv__", "__idiv__", "__itruediv__")
+_NORMS = ("norm", "linalg_norm", "linalg_vector_norm", "_foreach_norm", "square", "pow", "__pow__")
 _COLLECTIVES = ("all_reduce", "reduce", "broadcast")
 
 
@@ -73,6 +74,8 @@ class Operations(TorchFunctionMode):
         run = self._run
         if writes(operation) and any(id(tag_carrier(operand)) in self._gradients for operand in operands[:2]):
             run.facts.edits.append(Origin("edit", here(), operation))
+        elif operation in _NORMS and any(id(tag_carrier(operand)) in self._gradients for operand in operands[:1]):
+            run.facts.norm_at = run.facts.norm_at or here()
         elif isinstance(result, Tensor) and torch.is_grad_enabled():
             self._count += 1
             if found := trace.summary(result, operands):
@@ -88,7 +91,8 @@ class Operations(TorchFunctionMode):
         with run.working():
             run.went_backward()
             if self._is_traced:
-                gradients = list(weights.gradients(run.models.tensors()).values())
-                facts.sketch, facts.edits = trace.sketch(gradients), []
+                named = weights.gradients(run.models.tensors())
+                gradients = list(named.values())
+                facts.sketch, facts.squares, facts.edits = trace.sketch(gradients), shards.squares(named), []
                 self._gradients = {id(storage): storage for storage in map(tag_carrier, gradients)}
         return result

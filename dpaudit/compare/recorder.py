@@ -135,6 +135,7 @@ class Recorder(Run):
         self._send_state(tensors)
         self._trained = self.models.trained(optimizer, tensors)
         facts = self.facts
+        facts.is_sharded = any(map(sharding.is_sharded, self._trained.values()))
         facts.trained, facts.settings, facts.token = (
             tuple(self._trained),
             steps.settings_of(optimizer),

@@ -87,7 +87,8 @@ class _Case:
         yield from self._updates()
         places: dict[object, list[Recurring[FigureGap]]] = {}
         for gap in evidence.reports.values():
-            follows_loss = gap.first.of_training and evidence.gradients
+            # Where ranks share their batches, a forward that differs in training differs in evaluation too.
+            follows_loss = (gap.first.of_training or evidence.is_tensor_parallel) and evidence.gradients
             if not (follows_loss or (evidence.load and gap.first.step >= evidence.load.step)):
                 places.setdefault(gap.first.computed_at or gap.first.reported_at, []).append(gap)
         for gaps in list(places.values())[:MOST_FIGURES]:
@@ -176,7 +177,7 @@ class _Case:
                 "; ".join(f"{named(names)}: trained on {side} only" for names, side in sides if names),
                 location=gap.location,
                 notes=[f"first at step {gap.step}"],
-                help="give the optimizer its parameters before the model is wrapped: a wrapper changes their names",
+                help=advice.for_trained(evidence),
             )
         # The script reckons with its own batch size, and the reference was given a larger one.
         plans_otherwise = evidence.enlarged and evidence.outlasted == "one" and not self.ending.is_cut
@@ -199,7 +200,7 @@ class _Case:
                     f"at step {first.step} the update has norm {self.say.both(first.norms)}",
                     self.say.recurrence(update.times),
                 ],
-                help="give every rank the same optimizer and optimizer state, also after a checkpoint is loaded",
+                help=advice.for_update(evidence),
             )
             if not self._is_explained(found, _HARMLESS_TO_STEPS):
                 yield found

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from dpaudit.compare import advice, shards, steps, weights
-from dpaudit.compare.evidence import CHANCE, GradientGap, Pair, SettingGap, TensorGap, TrainedGap, note
+from dpaudit.compare.evidence import CHANCE, GradientGap, Origin, Pair, SettingGap, TensorGap, TrainedGap, note
 from dpaudit.compare.feed import Feed, HostRandomness, here
 from dpaudit.compare.steps import StepFacts
 from dpaudit.compare.trace import Trace
@@ -82,6 +82,8 @@ class Rungs:
         events = feed.tape.take("step")
         ranks: list[StepFacts] = [event.facts for event in events]
         self._rounding = max(facts.rounding for facts in (own, *ranks))
+        if ranks[0].is_sharded:
+            evidence.is_sharded, evidence.is_tensor_parallel = True, 0 < len(feed.rows.sizes) < len(ranks)
         if feed.is_loaded and any(facts.token not in (None, HostRandomness().token) for facts in ranks):
             feed.unequal = CHANCE
         if feed.backwards != feed.expected_backwards and not feed.is_pipelined:
@@ -144,7 +146,7 @@ class Rungs:
         theirs = {name: value for name, value in theirs.items() if name in self._trained}
         apart = steps.difference(theirs, weights.gradients(self._trained), self._rounding, self._peaks.get(key, 0.0))
         self._peaks[key] = max(self._peaks.get(key, 0.0) * 0.99, apart.totals.one)
-        edits = ranks[0].edits if self._were_equal(own.sketch, [facts.sketch for facts in ranks]) else []
+        edits = self._edits(own, ranks, apart.factor)
         is_slight = apart.factor is None and not edits and steps.is_slight(apart, self._rounding)
         if not apart.names or (is_slight and math.isclose(*loss, rel_tol=max(self._rounding / 2, 2e-6))):
             evidence.equal_steps += 1
@@ -168,6 +170,17 @@ class Rungs:
         )
         note(evidence.gradients, (key, apart.factor is None, feed.is_short, is_slight), gap)
         return apart.totals, True
+
+    def _edits(self, own: StepFacts, ranks: list[StepFacts], factor: float | None) -> list[Origin]:
+        """The lines that changed the ranks' gradients, if those were ours when backward ended."""
+        first, world = ranks[0], len(ranks)
+        if not first.is_sharded:
+            return first.edits if self._were_equal(own.sketch, [facts.sketch for facts in ranks]) else []
+        is_by_world = factor and any(math.isclose(factor, one, rel_tol=0.01) for one in (world, 1 / world))
+        if not shards.have_the_norms(own.squares, [facts.squares for facts in ranks], steps.tolerance(self._rounding)):
+            is_summed_by_hand = any(edit.operation == "all_reduce" for edit in first.edits)
+            return first.edits if is_by_world and is_summed_by_hand else []
+        return [Origin("norm", first.norm_at)] if first.edits and first.norm_at and not is_by_world else first.edits
 
     def _were_equal(self, own: list[float], ranks: list[list[float]]) -> bool:
         """Whether the ranks' gradients averaged to ours when backward ended."""

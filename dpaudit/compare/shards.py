@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from dpaudit.compare import weights
 from dpaudit.compare.tape import Event
 from dpaudit.compare.weights import Tensors
 from dpaudit.core.torch_private import ops, sharding
@@ -58,6 +59,24 @@ def joined(events: Sequence[Event], own: Tensors) -> dict[str, Tensor]:
         found = {name: shards[0] for name, shards in parts.items() if not isinstance(shards[0], Shard)}
         wholes = {name: _whole(parts[name], own[name].shape) for name in parts if name in own and name not in found}
     return found | {name: whole for name, whole in wholes.items() if whole is not None}
+
+
+Squares = dict[str, tuple[float, int]]  # of each tensor's values: their sum, and their number
+
+
+def squares(tensors: Tensors) -> Squares:
+    with ops.unobserved():
+        return {name: (norm**2, tensors[name].numel()) for name, norm in weights.norms(tensors).items()}
+
+
+def have_the_norms(own: Squares, ranks: Sequence[Squares], tolerance: float) -> bool:
+    """Whether the ranks' shards together have our tensors' norms. Mean squares do not depend on who holds what."""
+    theirs = []
+    for name, (_, size) in own.items():
+        parts = [rank[name] for rank in ranks if name in rank]
+        theirs.append(math.sqrt(size * sum(part[0] for part in parts) / max(sum(part[1] for part in parts), 1)))
+    ours = [math.sqrt(total) for total, _ in own.values()]
+    return bool(own) and math.dist(ours, theirs) <= tolerance * math.hypot(*ours)
 
 
 def are_cut_by_hand(theirs: Tensors, own: Tensors) -> bool:

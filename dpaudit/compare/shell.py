@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from dpaudit.api.session import Session
-from dpaudit.compare.imports import Row
+from dpaudit.core.imports import Row
 
 __tracebackhide__ = True
 

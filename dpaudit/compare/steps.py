@@ -29,9 +29,12 @@ class StepFacts:
     rounding: float = 0.0  # of the coarsest type that it has computed in
     backward_at: Location | None = None
     sketch: list[float] = field(default_factory=list)  # of the gradients before the script edited them
+    squares: dict[str, tuple[float, int]] = field(default_factory=dict)  # the same for shards: their sums and sizes
+    norm_at: Location | None = None  # the first line that took a norm of a gradient
     edits: list[Origin] = field(default_factory=list)
     token: int | None = None  # of the host's generators, if they have been drawn from since the batch came
     trained: tuple[str, ...] = ()
+    is_sharded: bool = False
     settings: Settings = field(default_factory=dict)
     scheduler_steps: int = 0
     scheduled_at: Location | None = None

@@ -14,12 +14,12 @@ from torch.utils.data import DataLoader, get_worker_info
 
 from dpaudit.compare import draws, sinks, unfused, weights
 from dpaudit.compare.feed import here
-from dpaudit.compare.imports import patched_on_import
 from dpaudit.compare.joining import tensors_of
 from dpaudit.compare.operations import Operations
 from dpaudit.compare.run import Run
 from dpaudit.compare.steps import StepFacts
 from dpaudit.core import taps
+from dpaudit.core.imports import patched_on_import
 from dpaudit.core.patches import Patch, patched
 from dpaudit.core.torch_private import common
 from dpaudit.observe.draws import observing_draws

@@ -2,7 +2,6 @@
 
 import threading
 import weakref
-from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -19,6 +18,7 @@ from dpaudit.distributed import pass_log, source, weight_log
 from dpaudit.distributed.collective_log import CollectiveLogs, group_of
 from dpaudit.distributed.evidence import Maker, Model, Named, Unsynced, Unused
 from dpaudit.distributed.models import MOST_NAMES, ModelObserver
+from dpaudit.distributed.shards import Parameter
 from dpaudit.observe import creation
 from dpaudit.observe.collectives import CollectiveCall
 from dpaudit.observe.uses import Guard
@@ -36,8 +36,8 @@ class DdpObserver(ModelObserver):
         self._uses_all = not ddp.find_unused_parameters
         self._rebuilds = ddp.static_graph or not ddp.find_unused_parameters
         managed = self.trainable()
-        self._names = [name for name, _ in managed]
-        self._managed = {id(parameter) for _, parameter in managed}
+        self._names = [one.name for one in managed]
+        self._managed = {id(one.value) for one in managed}
         self._reached: set[int] = set()  # the parameters that the latest backward has come to
         self._armed = False  # the reducer will average the next backward
         self._skipping = False  # the latest forward was under no_sync
@@ -47,7 +47,7 @@ class DdpObserver(ModelObserver):
         self.no_sync_at: frames.Site | None = None
         # These are the nodes that the reducer listens to. Hooks there leave no mark on the parameters.
         with torch.inference_mode(False), torch.enable_grad(), common.no_function_modes():
-            self._nodes = [get_gradient_edge(parameter).node for _, parameter in managed]
+            self._nodes = [get_gradient_edge(one.value).node for one in managed]
         self._first_gradient = guarded(self._reached_first)
         self._hooks = [node.register_prehook(partial(self._gradient, at)) for at, node in enumerate(self._nodes)]
 
@@ -60,13 +60,14 @@ class DdpObserver(ModelObserver):
     def awaits_backward(self) -> bool:
         return self.studied and (self._armed or self.in_forward)
 
-    def trainable(self) -> list[tuple[str, nn.Parameter]]:
+    def trainable(self) -> list[Parameter]:
         module = self.module()
         named = module.named_parameters() if module is not None else ()
-        return [(name, value) for name, value in named if value.requires_grad and name not in self._ignored]
+        return [Parameter(name, one, None) for name, one in named if one.requires_grad and name not in self._ignored]
 
-    def unmanaged(self, named: Iterable[tuple[str, nn.Parameter]]) -> list[tuple[str, nn.Parameter]]:
-        return [(name, value) for name, value in named if id(value) not in self._managed]
+    def unmanaged(self, copied: list[Parameter]) -> list[Named]:
+        late = [one for one in copied if id(one.value) not in self._managed]
+        return [Named(one.name, creation.created_at(one.value)) for one in late[:MOST_NAMES]]
 
     def before_forward(self, wrapper: DistributedDataParallel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         super().before_forward(wrapper, args, kwargs)
@@ -79,7 +80,7 @@ class DdpObserver(ModelObserver):
             if not private.is_joining(wrapper):
                 self.note("step", "buckets", f"the forward of {self.name}, which shares the order of its gradients")
         if self.studied and not self._skipping and self.syncs > 1 and not self.weights.steps:
-            self.weights.add(self.trainable(), self.syncs + 1, 0)  # the script updates the weights by hand
+            self.sketch(self.syncs + 1, 0)  # the script updates the weights by hand
 
     def after_forward(self, wrapper: DistributedDataParallel, output: Any) -> None:
         super().after_forward(wrapper, output)
@@ -170,7 +171,7 @@ class DdpObserver(ModelObserver):
         """The first step on unaveraged gradients may be the job's last, so see at once what it did."""
         if self._suspect == id(optimizer):
             self._suspect = None
-            self.weights.add(self.trainable(), self.syncs, self.weights.since + 1)
+            self.sketch(self.syncs, self.weights.since + 1)
 
     def _trace_bypass(self, called: nn.Module, args: Any) -> None:
         """Find the line that runs the model behind the wrapper's back: the innermost one outside any module."""
@@ -189,7 +190,7 @@ class DdpObserver(ModelObserver):
             self.check_reduction(certain=False)
         if self.facts.unsynced and not self.facts.averaged and call.operation == "all_reduce":
             # Weights that are being averaged: a parameter itself, or a copy of the first one, alone or flattened.
-            first = next((value for _, value in self.trainable()), None)
+            first = next((one.value for one in self.trainable()), None)
             with ops.unobserved():
                 sent = call.inputs[0].flatten()
                 if first is not None and len(sent) >= first.numel() > 1 and sent.dtype == first.dtype:

@@ -60,7 +60,7 @@ class DrawLog:
         pending, self._pending = self._pending, {}
         self.steps += 1
         sizes = {model.samples, *(log.batch_size for log in feeding)}
-        weights = {value.shape for _, value in model.trainable()}
+        weights = {one.shape for one in model.trainable()}
         for drawn in pending.values():
             if sizes == {drawn.shape[0]} and drawn.shape not in weights and len(self._found) < self.steps * MOST_KEPT:
                 location, shape = frames.location(drawn.site), tuple(drawn.shape)

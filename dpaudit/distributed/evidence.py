@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Literal, TypeVar
 
 from dpaudit.report import wording
-from dpaudit.report.records import Call, Finding, Location, NotChecked, Shape, TensorRecord
+from dpaudit.report.records import Call, Finding, Location, Mesh, NotChecked, Shape, TensorRecord
 
 T = TypeVar("T")
 
@@ -142,7 +142,7 @@ class Named:
 
 @dataclass(frozen=True)
 class Unsynced:
-    """An optimizer step on gradients that DDP had not averaged."""
+    """An optimizer step on gradients that had not been averaged."""
 
     how: Literal["no_sync", "bypass", "second backward"]
     location: Location | None
@@ -188,6 +188,17 @@ class Replicated:
 
 
 @dataclass(frozen=True)
+class Buffer:
+    """A buffer as it was when it went into a loss or, in step 0, before training."""
+
+    key: str
+    name: str
+    location: Location | None
+    step: int
+    sketch: Sketch
+
+
+@dataclass(frozen=True)
 class Model:
     """A model or, if it is "loose", an optimizer's parameters that belong to none."""
 
@@ -195,15 +206,19 @@ class Model:
     ranks: tuple[int, ...]  # those that divide its batches between them
     kind: ModelKind = "ddp"
     holders: tuple[int, ...] = ()  # those that hold a shard of it
-    parameters: tuple[TensorRecord, ...] = ()  # of a sharded model
+    mesh: Mesh | None = None  # these five for a sharded model
+    parameters: tuple[TensorRecord, ...] = ()
+    buffers: tuple[Buffer, ...] = ()  # before its first call
+    seeded_at: Location | None = None  # before it was built
     replicated: tuple[Replicated, ...] = ()
     replaced: Named | None = None  # a parameter in whose place an optimizer holds the unsharded one, and that optimizer
+    unreduced: str = ""  # a parameter whose gradient FSDP had not reduced at an optimizer step
     syncs: int = 0
     weights: tuple[Weights, ...] = ()
     stepped_at: Location | None = None
     loaded_at: Location | None = None
     unsynced: Unsynced | None = None
-    unmanaged: tuple[Named, ...] = ()  # trainable, and torch does not average their gradients
+    unmanaged: tuple[Named, ...] = ()  # trainable, and torch may not average their gradients
     averaged: bool = False  # the script averages the weights itself or, if it is plain, exchanges anything that large
     joined: bool = False
     unused: Unused | None = None
@@ -255,14 +270,23 @@ class Draw:
 
 
 @dataclass(frozen=True)
-class Buffer:
-    """A buffer that changes in training, as it was when it went into a loss."""
+class Clip:
+    """A call of torch's clip_grad_norm_ on a rank's part of a model."""
 
-    key: str
-    name: str
+    model: str
     location: Location | None
-    step: int
-    sketch: Sketch
+    number: int  # among this line's calls
+    norm: float
+    bites: bool
+
+
+@dataclass(frozen=True)
+class Bypass:
+    """A sharded module that failed because it was entered past its hooks."""
+
+    module: str
+    location: Location | None
+    by_fsdp: bool  # or else it is tensor-parallel
 
 
 @dataclass(frozen=True)
@@ -282,6 +306,7 @@ class Rank:
     status: RankStatus = "running"
     error: str = ""
     at: Location | None = None  # where it failed, or stands still
+    bypass: Bypass | None = None  # that it failed of
     idle: bool = False
     last_group: Group | None = None
     logs: tuple[CollectiveLog, ...] = ()
@@ -291,6 +316,7 @@ class Rank:
     gathers: tuple[Gather, ...] = ()
     draws: tuple[Draw, ...] = ()
     buffers: tuple[Buffer, ...] = ()
+    clips: tuple[Clip, ...] = ()
     files: tuple[File, ...] = ()
     calls: tuple[Call, ...] = ()
     findings: tuple[Finding, ...] = ()  # by the other audits in its process

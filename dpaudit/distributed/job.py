@@ -20,9 +20,10 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from dpaudit.api.session import Session
-from dpaudit.core import frames
+from dpaudit.core import frames, guard
 from dpaudit.core.patches import Patch, patched
 from dpaudit.core.torch_private import distributed as private
+from dpaudit.distributed import bypasses
 from dpaudit.distributed.evidence import Rank, RankStatus
 from dpaudit.distributed.publisher import Ending, Publisher
 from dpaudit.distributed.recorder import Recorder
@@ -236,7 +237,10 @@ def _ending(error: BaseException | None, status: RankStatus) -> Ending:
     # A signal often arrives while the script is already failing, and the failure is what explains the end.
     cause = error if isinstance(error, Exception | SystemExit) else error.__context__
     if isinstance(cause, Exception | SystemExit):
-        return Ending("failed", wording.error(cause), frames.location(frames.error_site(cause)))
+        ending = Ending("failed", wording.error(cause), frames.location(frames.error_site(cause)))
+        with guard.guarded("the cause of a rank's failure", lambda skip: None):
+            ending = replace(ending, bypass=bypasses.cause_of(cause))
+        return ending
     return Ending("stopped", at=frames.location(frames.error_site(error)))
 
 

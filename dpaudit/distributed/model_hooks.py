@@ -18,11 +18,11 @@ from dpaudit.core import frames, naming, taps
 from dpaudit.core.patches import MissingName, Patch, patched
 from dpaudit.core.torch_private import common, sharding
 from dpaudit.core.torch_private import distributed as private
+from dpaudit.distributed import bypasses, sharded, unwrapped
 from dpaudit.distributed.collective_log import CollectiveLogs, group_of
 from dpaudit.distributed.ddp import DdpObserver
 from dpaudit.distributed.models import ModelObserver
 from dpaudit.distributed.pass_log import PassLogs
-from dpaudit.distributed.unwrapped import UnwrappedObserver, facts_of
 from dpaudit.observe.uses import Guard
 from dpaudit.report import wording
 
@@ -32,7 +32,7 @@ MOST_MODELS = 16
 
 
 class ModelHooks:
-    """DDP has methods to hook. Any other model is the outermost module of a call, unless the job uses DDP."""
+    """DDP has methods to hook. Without it, a model is the outermost module of a call, or FSDP's root around that."""
 
     def __init__(
         self,
@@ -52,7 +52,7 @@ class ModelHooks:
         self._by_module: Any = WeakIdKeyDictionary()
         self._module_calls = ExitStack()
         self._in_model = False
-        self._enter, self._leave = guarded(self._entering), guarded(UnwrappedObserver.after_forward)
+        self._enter, self._leave = guarded(self._entering), guarded(lambda one, *call: one.after_forward(*call))
 
     @property
     def wants_all(self) -> bool:
@@ -105,23 +105,27 @@ class ModelHooks:
 
     def _entering(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         known = self._by_module.get(module)
-        if (
-            known
-            and not known.is_model
-            and torch.is_grad_enabled()
-            and any(map(sharding.is_sharded, module.parameters()))
-        ):
+        is_untrained = known and not known.is_model and torch.is_grad_enabled()
+        if is_untrained and any(map(sharding.is_sharded, module.parameters())):
             self.observers.remove(self._by_module.pop(module))  # it was tried out before it was sharded
         if module not in self._by_module:
-            self._by_module[module] = None
-            is_wrapped = any(isinstance(one, DistributedDataParallel | nn.DataParallel) for one in module.modules())
-            if not is_wrapped and (facts := facts_of(module)) and (name := self._name_for(module)):
-                observer = UnwrappedObserver(module, replace(facts, name=name), self._passes, self._guarded)
-                self._by_module[module] = observer
-                self.observers.append(observer)
+            self._by_module[module] = None  # also if the look at it fails
+            model = bypasses.model_around(module)
+            observer = self._by_module.get(model) or self._new_observer(model)
+            self._by_module[module] = self._by_module[model] = observer
         if observer := self._by_module[module]:
             self.current, self.thread = observer, threading.get_ident()
             observer.before_forward(module, args, kwargs)
+
+    def _new_observer(self, model: nn.Module) -> ModelObserver | None:
+        if any(isinstance(one, DistributedDataParallel | nn.DataParallel) for one in model.modules()):
+            return None
+        facts = sharded.facts_of(model) or unwrapped.facts_of(model)
+        if facts is None or (name := self._name_for(model)) is None:
+            return None
+        kind = sharded.ShardedObserver if facts.kind == "sharded" else unwrapped.UnwrappedObserver
+        self.observers.append(observer := kind(model, replace(facts, name=name), self._passes, self._guarded))
+        return observer
 
     def _around(self, before: Callable[..., Any] | None = None, after: Callable[..., Any] | None = None) -> Any:
         """A replacement that passes a call's arguments to ``before``, and its result and arguments to ``after``."""
@@ -200,5 +204,5 @@ class ModelHooks:
     def _loading_state(self, module: nn.Module, *_: Any, **__: Any) -> None:
         loaded = set(map(id, module.parameters()))
         for observer in self.observers:
-            if any(id(parameter) in loaded for _, parameter in observer.trainable()):
+            if any(id(one.trained_as) in loaded for one in observer.trainable()):
                 observer.facts = replace(observer.facts, loaded_at=frames.here())

@@ -3,7 +3,7 @@
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -91,10 +91,22 @@ class ModelObserver:
     def awaits_backward(self) -> bool:
         return self.studied and self.forwards > 0
 
-    def trainable(self) -> list[tuple[str, nn.Parameter]]:
+    def parameters(self) -> list[shards.Parameter]:
         module = self.module()
         named = module.named_parameters() if module is not None else ()
-        return [(sharding.own_name(name), value) for name, value in named if value.requires_grad]
+        return [shards.Parameter(sharding.own_name(name), value, None) for name, value in named]
+
+    def trainable(self) -> list[shards.Parameter]:
+        return [one for one in self.parameters() if one.trained_as.requires_grad]
+
+    def copies(self) -> list[tuple[str, shards.Parameter]]:
+        """The trainable parameters that other ranks have too, each after what those ranks have in common."""
+        return [("", one) for one in self.trainable()]
+
+    def sketch(self, syncs: int, since: int, optimizer: torch.optim.Optimizer | None = None) -> list[shards.Parameter]:
+        copies = self.copies()
+        self.weights.add([(copy, one.name, one.value) for copy, one in copies], syncs, since, optimizer)
+        return [one for _, one in copies]
 
     def before_forward(self, wrapper: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._thread = threading.get_ident()
@@ -142,17 +154,15 @@ class ModelObserver:
         self.forwards = 0
         if (since := self.weights.before_step(self.syncs)) is None:
             return
-        named = self.trainable()
-        self.weights.add(named, self.syncs, since, optimizer)
-        unmanaged = [Named(name, creation.created_at(value)) for name, value in self.unmanaged(named)[:MOST_NAMES]]
+        unmanaged = self.unmanaged(self.sketch(self.syncs, since, optimizer))
         self.facts = replace(self.facts, stepped_at=frames.here(), unmanaged=tuple(unmanaged))
 
     def after_step(self, optimizer: torch.optim.Optimizer) -> None:
         """An optimizer, of this model or another, has taken a step."""
 
-    def unmanaged(self, named: Iterable[tuple[str, nn.Parameter]]) -> list[tuple[str, nn.Parameter]]:
-        """Those whose gradients torch does not average."""
-        return [(name, value) for name, value in named if not sharding.is_sharded(value)]
+    def unmanaged(self, copied: list[shards.Parameter]) -> list[Named]:
+        """Those whose gradients torch may not be averaging."""
+        return []
 
     def normalised(self, shape: torch.Size) -> None:
         """Batch statistics are being taken. A layer's largest batch counts, as an epoch's last may be short."""

@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from dpaudit.core import frames, guard
 from dpaudit.core.torch_private import distributed as private
-from dpaudit.distributed.evidence import Job, Rank, RankStatus, who
+from dpaudit.distributed.evidence import Bypass, Job, Rank, RankStatus, who
 from dpaudit.distributed.exchange import Exchange
 from dpaudit.distributed.recorder import Recorder
 from dpaudit.distributed.rules import judge, lockstep
@@ -39,6 +39,7 @@ class Ending:
     status: RankStatus
     error: str = ""
     at: Location | None = None
+    bypass: Bypass | None = None
 
 
 class Publisher:

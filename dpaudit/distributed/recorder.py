@@ -11,9 +11,10 @@ import torch.distributed as dist
 from torch.optim.optimizer import Optimizer
 
 from dpaudit.core import frames, guard
-from dpaudit.core.torch_private import common
+from dpaudit.core.torch_private import common, sharding
 from dpaudit.core.torch_private import distributed as private
 from dpaudit.distributed.buffers import BufferLog
+from dpaudit.distributed.clip_log import ClipLog
 from dpaudit.distributed.collective_log import CollectiveLogs
 from dpaudit.distributed.draw_log import DrawLog
 from dpaudit.distributed.evidence import Rank, line
@@ -28,7 +29,7 @@ from dpaudit.observe.draws import observing_draws, observing_seeds
 from dpaudit.observe.files import observing_files
 from dpaudit.observe.loaders import observing_loaders
 from dpaudit.observe.losses import LossCall, observing_batch_norm, observing_losses
-from dpaudit.observe.optimizers import observing_optimizers
+from dpaudit.observe.optimizers import observing_clipping, observing_optimizers
 from dpaudit.report.records import NotChecked
 
 
@@ -48,6 +49,7 @@ class Recorder:
         self._trainees = Trainees(self._models.observers, self.world)
         self._losses, self._gathers, self._buffers = LossLog(guarded), Gathers(guarded), BufferLog(guarded)
         self._reader, self._draws, self._files = Reader(self._passes, guarded), DrawLog(), FileLog()
+        self._clips = ClipLog()
         self._note_draw, self._note_file = guarded(self._draws.drew), guarded(self._files.wrote)
         self.observer_of = self._models.observer_of
         self._undo, self._first_steps = ExitStack(), ExitStack()
@@ -57,6 +59,7 @@ class Recorder:
             (self._undo, observing_losses(guarded(self._loss))),
             (self._undo, observing_batch_norm(guarded(self._batch_norm))),
             (self._undo, observing_optimizers(guarded(self._before_step), guarded(self._after_step))),
+            (self._undo, observing_clipping(guarded(self._clipping))),
             (self._undo, observing_collectives(guarded(self._collective))),
             (self._undo, observing_files(self._file)),
             (self._first_steps, observing_draws(self._draw)),
@@ -96,6 +99,7 @@ class Recorder:
             gathers=self._gathers.evidence(),
             draws=self._draws.evidence(),
             buffers=self._buffers.evidence(),
+            clips=self._clips.evidence(),
             files=self._files.evidence(),
             calls=tuple(call for observer in observers for call in observer.calls.evidence()),
             not_checked=tuple(skips),
@@ -148,15 +152,22 @@ class Recorder:
         if threading.get_ident() == self.thread:
             self._note_file(path, self._models.current is not None)
 
+    def _clipping(self, parameters: list[torch.Tensor], limit: float, norm: torch.Tensor) -> None:
+        current = self._models.current
+        if current and (
+            current.facts.kind == "stage" or any(map(sharding.is_sharded, parameters[:1] + parameters[-1:]))
+        ):
+            self._clips.clipped(current.name, limit, norm)
+
     def _before_step(self, optimizer: Optimizer) -> None:
         self._gathers.release()
         self._passes.stepped()
         trainee = self._trainees.before_step(optimizer)
-        if trainee.steps == 1 and trainee.sharded and not trainee.observers and self._models.wants_all:
+        # A distributed checkpoint takes one step before any call, to make the optimizer's state.
+        if trainee.steps == 2 and trainee.sharded and not trainee.observers and self._models.wants_all:
             reason = "no call of it was seen; call the model itself, outside torch.compile, in a job without DDP"
-            self._skips[NotChecked(f"the sharded model trained at {line(frames.here())}", reason, "inconclusive")] = (
-                None
-            )
+            skip = NotChecked(f"the sharded model trained at {line(frames.here())}", reason, "inconclusive")
+            self._skips[skip] = None
 
     def _after_step(self, optimizer: Optimizer) -> None:
         self._trainees.after_step(optimizer)

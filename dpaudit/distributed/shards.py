@@ -1,19 +1,45 @@
 """How a sharded model's tensors lie on the ranks."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 
 from dpaudit.core import trees
 from dpaudit.core.batch import tensor_records
 from dpaudit.core.paths import KeyPath
-from dpaudit.core.torch_private import sharding
-from dpaudit.report.records import TensorRecord
+from dpaudit.core.torch_private import fsdp, sharding
+from dpaudit.report.records import WHOLE, Mesh, TensorRecord
 
 MOST_TENSORS = 32  # listed for one call
-MOST_PARAMETERS = 64
+MOST_PARAMETERS = 128  # kinds of them
+
+
+class Parameter(NamedTuple):
+    name: str
+    value: Any  # never what FSDP has gathered for a while
+    held: fsdp.Held | None
+
+    @property
+    def trained_as(self) -> torch.Tensor:
+        return self.held.trained_as if self.held else self.value
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The whole one."""
+        return self.held.shape if self.held else tuple(self.value.shape)
+
+
+def parameters_of(model: nn.Module) -> list[Parameter]:
+    held = {id(one.shard): one for one in fsdp.held_by(model.modules())}
+    shards, found = fsdp.by_layer(held.values()), dict[int, Parameter]()
+    for prefix, layer in model.named_modules():
+        for name, value in fsdp.own_parameters(layer, shards).items():
+            path = sharding.own_name(f"{prefix}.{name}" if prefix else name)
+            found.setdefault(id(value), Parameter(path, value, held.get(id(value))))
+    return list(found.values())
 
 
 def records(tensors: Mapping[KeyPath, torch.Tensor]) -> tuple[TensorRecord, ...]:
@@ -26,17 +52,25 @@ def records(tensors: Mapping[KeyPath, torch.Tensor]) -> tuple[TensorRecord, ...]
     )
 
 
-def parameter_records(named: Iterable[tuple[str, torch.Tensor]]) -> tuple[TensorRecord, ...]:
-    """Layers that differ only in their number share an entry."""
-    groups: dict[tuple[tuple[str, ...], TensorRecord], list[list[str]]] = {}
-    for name, tensor in named:
-        parts = name.split(".")
-        whole = None if sharding.is_flat(tensor) else tuple(tensor.shape)
-        local = tuple(sharding.local_part(tensor).shape)
-        record = TensorRecord("", whole, trees.dtype_name(tensor), (local,), placement=_placement(tensor))
+def parameter_records(parameters: Iterable[Parameter]) -> tuple[TensorRecord, ...]:
+    """Layers that differ only in their number share an entry, on all ranks or on none."""
+    groups: dict[Hashable, tuple[TensorRecord, list[list[str]]]] = {}
+    for parameter in parameters:
+        record, parts = _parameter_record(parameter), parameter.name.split(".")
         pattern = tuple("" if part.isdigit() else part for part in parts)
-        groups.setdefault((pattern, record if whole is not None else replace(record, path=name)), []).append(parts)
-    return tuple(replace(record, path=_spanned(names)) for (_, record), names in groups.items())[:MOST_PARAMETERS]
+        key = pattern, record.shape, record.dtype, record.placement, parameter.held and parameter.held.slot
+        groups.setdefault(key, (record, []))[1].append(parts)
+    return tuple(replace(record, path=_spanned(names)) for record, names in groups.values())[:MOST_PARAMETERS]
+
+
+def _parameter_record(parameter: Parameter) -> TensorRecord:
+    value, held = parameter.value, parameter.held
+    local, offset, placement = tuple(sharding.local_part(value).shape), (0,) * value.ndim, WHOLE
+    if sharding.is_dtensor(value):
+        offset, placement = sharding.offsets(value), _placement(value)
+    elif held and held.turn and held.turn[1] > 1:
+        local, offset, placement = (value.numel(),), (held.start,), "flattened"
+    return TensorRecord("", parameter.shape, trees.dtype_name(value), (local,), placement=placement, offsets=(offset,))
 
 
 def _spanned(names: list[list[str]]) -> str:
@@ -52,13 +86,11 @@ def _spanned(names: list[list[str]]) -> str:
     return ".".join(map(span, zip(*names, strict=True)))
 
 
-def _placement(tensor: Any) -> str:
-    if not sharding.is_dtensor(tensor):
-        return "flattened" if sharding.is_flat(tensor) else "whole"
-    axes = tensor.device_mesh.mesh_dim_names or [""] * len(tensor.placements)
+def _placement(dtensor: Any) -> str:
+    axes = dtensor.device_mesh.mesh_dim_names or [""] * len(dtensor.placements)
     return ", ".join(
         f"{axis}: {_word(placement)}".removeprefix(": ")
-        for axis, placement in zip(axes, tensor.placements, strict=True)
+        for axis, placement in zip(axes, dtensor.placements, strict=True)
     )
 
 
@@ -68,13 +100,26 @@ def _word(placement: Any) -> str:
     )
 
 
-def copy_of(tensor: Any) -> str | None:
-    """What the ranks that must hold the same values have in common; None if no other rank must."""
-    if not sharding.is_dtensor(tensor):
-        return None if sharding.is_flat(tensor) else ""
-    mesh = tensor.device_mesh
-    replicated = [placement.is_replicate() for placement in tensor.placements]
-    if not any(is_copied and size > 1 for is_copied, size in zip(replicated, mesh.shape, strict=True)):
-        return None
-    place = [0 if is_copied else at for is_copied, at in zip(replicated, mesh.get_coordinate(), strict=True)]
-    return f"rank {int(mesh.mesh[tuple(place)])}"
+def mesh_of(parameters: list[Parameter], ranks: tuple[int, ...]) -> Mesh | None:
+    """The largest that a parameter lies on, or else FSDP1's over those ``ranks``; None if nothing is sharded."""
+    meshes = {one.value.device_mesh for one in parameters if sharding.is_dtensor(one.value)}
+    if mesh := max(meshes, key=lambda mesh: (mesh.size(), mesh.ndim, str(mesh.mesh_dim_names)), default=None):
+        return Mesh(tuple(mesh.mesh.flatten().tolist()), tuple(mesh.shape), tuple(mesh.mesh_dim_names or ()))
+    parts = max((one.held.turn[1] for one in parameters if one.held and one.held.turn), default=len(ranks))
+    if parts < len(ranks):
+        return Mesh(ranks, (len(ranks) // parts, parts), ("replicate", "shard"))
+    return Mesh(ranks, (parts,)) if ranks else None
+
+
+def copy_of(parameter: Parameter, holders: int) -> str | None:
+    """What those of the ``holders`` that must have the same values have in common; None if no other rank must."""
+    value, held = parameter.value, parameter.held
+    if held and held.turn:
+        return f"part {held.turn[0]}" if held.turn[1] < holders else None
+    if not sharding.is_dtensor(value):
+        return ""
+    # A tensor is also the same along the axes that its own mesh leaves out.
+    mesh = value.device_mesh
+    axes = [at for at, placement in enumerate(value.placements) if not placement.is_replicate()]
+    parts = torch.Size(mesh.shape[at] for at in axes).numel()
+    return f"part {[mesh.get_coordinate()[at] for at in axes]}" if parts < holders else None

@@ -26,8 +26,7 @@ class Trainee:
             for at, parameter in enumerate(settings["params"])
         }
         self.trained = set(map(id, named.values()))
-        modules = [(observer, module) for observer in observers if (module := observer.module()) is not None]
-        owned = {observer: set(map(id, module.parameters())) for observer, module in modules}
+        owned = {observer: {id(one.trained_as) for one in observer.parameters()} for observer in observers}
         self.observers = [observer for observer, parameters in owned.items() if parameters & self.trained]
         self.sharded = any(map(sharding.is_sharded, named.values()))
         wrapped = set().union(*owned.values())
@@ -77,16 +76,16 @@ class Trainees:
         if trainee.name in self._loose:
             log = self._loose[trainee.name][1]
             if log.before_step(syncs := log.steps + 1) is not None:
-                log.add(trainee.loose.items(), syncs, 0, optimizer)
+                log.add([("", *named) for named in trainee.loose.items()], syncs, 0, optimizer)
 
     def _find_replaced(self, trainee: Trainee, optimizer: Optimizer, observer: ModelObserver) -> None:
         """Parameters that have gradients and no optimizer, while this one holds others of their shapes without."""
         idle = {tuple(value.shape) for value in trainee.loose.values() if value.grad is None}
         trained = set().union(*(other.trained for other in self._trainees.values()))
         untrained = [
-            name
-            for name, value in observer.trainable()
-            if id(value) not in trained and value.grad is not None and idle.issuperset(sharding.whole_shapes(value))
+            one.name
+            for one in observer.trainable()
+            if id(one.trained_as) not in trained and one.trained_as.grad is not None and one.shape in idle
         ]
         replaced = Named(untrained[0], creation.created_at(optimizer) or frames.here()) if untrained else None
         observer.facts = replace(observer.facts, replaced=replaced)

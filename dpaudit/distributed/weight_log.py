@@ -11,7 +11,6 @@ import torch
 from dpaudit.core import numerics
 from dpaudit.core.torch_private import distributed as private
 from dpaudit.core.torch_private import ops, sharding
-from dpaudit.distributed import shards
 from dpaudit.distributed.evidence import Sketch, Weights
 from dpaudit.observe import digests
 
@@ -54,19 +53,19 @@ class WeightLog:
 
     def add(
         self,
-        named: Iterable[tuple[str, torch.Tensor]],
+        copies: Iterable[tuple[str, str, torch.Tensor]],
         syncs: int,
         since: int,
         optimizer: torch.optim.Optimizer | None = None,
     ) -> None:
+        """``copies`` are parameters, each after what its equals on other ranks have in common, and its name."""
         with ops.unobserved():
-            parameters = [(copy, name, value) for name, value in named if (copy := shards.copy_of(value)) is not None]
             parameters = [
-                one for one in sorted(parameters, key=itemgetter(0)) if private.is_plain(sharding.local_part(one[2]))
+                one for one in sorted(copies, key=itemgetter(0)) if private.is_plain(sharding.local_part(one[2]))
             ]
             pairs = digests.sketches([sharding.local_part(value) for *_, value in parameters])
-            gradients = [value.grad for *_, value in parameters if private.is_plain(value.grad)]
-            gradient = numerics.norm(gradients) if optimizer else None  # type: ignore[arg-type]
+            gradients = [sharding.local_part(value.grad) for *_, value in parameters if value.grad is not None]
+            gradient = numerics.norm(list(filter(private.is_plain, gradients))) if optimizer else None
             settings = _settings(optimizer) if optimizer else ""
         names, length, runs = [name for _, name, _ in parameters], len(parameters) // MOST_NAMES + 1, []
         for _, group in groupby(range(len(names)), key=lambda at: parameters[at][0]):
@@ -78,7 +77,7 @@ class WeightLog:
             self.steps - bool(optimizer),
             tuple(names[run][0] if len(names[run]) == 1 else f"{names[run][0]} to {names[run][-1]}" for run in runs),
             tuple(parameters[run.start][0] for run in runs),
-            tuple(_joined(pairs[run]) for run in runs),
+            tuple(joined(pairs[run]) for run in runs),
             gradient,
             settings,
         )
@@ -88,12 +87,12 @@ class WeightLog:
         return (*self._firsts, *list(self._latest))
 
 
-def _joined(sketches: list[Sketch]) -> Sketch:
+def joined(sketches: list[Sketch]) -> Sketch:
     projections, norms = zip(*sketches, strict=True)
-    return _short(sum(projections)), _short(math.hypot(*norms))
+    return short(sum(projections)), short(math.hypot(*norms))
 
 
-def _short(value: float) -> float:
+def short(value: float) -> float:
     return float(f"{value:.8g}") if math.isfinite(value) else 0.0
 
 

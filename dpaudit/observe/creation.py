@@ -1,5 +1,6 @@
 """The line of the user's code that made each module, parameter, loader, sampler and optimizer."""
 
+from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import wraps
@@ -12,15 +13,23 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from dpaudit.core import frames
 from dpaudit.core.patches import Patch, patched
+from dpaudit.core.torch_private import sharding
+from dpaudit.observe.draws import observing_seeds
 from dpaudit.report.records import Location
 
 T = TypeVar("T")
 
 _created: Any = WeakIdKeyDictionary()
+_seeded: Any = WeakIdKeyDictionary()
 
 
 def created_at(thing: object) -> Location | None:
     return frames.location(_created.get(thing)) if hasattr(thing, "__weakref__") else None
+
+
+def seeded_before(layer: object) -> Location | None:
+    """The line that last set torch's generator before the layer made its first parameter."""
+    return frames.location(_seeded.get(layer))
 
 
 def made(kind: type[T]) -> list[T]:
@@ -39,6 +48,16 @@ def noting_creation() -> Iterator[None]:
                 if hasattr(thing, "__weakref__"):
                     _created.setdefault(thing, site)
 
+    seeds: deque[frames.Site] = deque(maxlen=1)
+
+    def has_parameter(layer: object, name: str, parameter: object) -> None:
+        note(layer, parameter)
+        if seeds and not torch.compiler.is_compiling():
+            _seeded.setdefault(layer, seeds[0])
+
+    def has_part(owner: object, name: str, part: object) -> None:
+        note(part, owner if name in sharding.WRAPPED else None)
+
     def noted(initialise: Any) -> Any:
         @wraps(initialise)
         def init(self: object, *args: Any, **kwargs: Any) -> None:
@@ -49,9 +68,10 @@ def noting_creation() -> Iterator[None]:
         return init
 
     with ExitStack() as stack:
-        stack.enter_context(modules.register_module_parameter_registration_hook(lambda owner, _, new: note(owner, new)))
+        stack.enter_context(modules.register_module_parameter_registration_hook(has_parameter))
         stack.enter_context(modules.register_module_buffer_registration_hook(lambda owner, _, new: note(owner)))
-        stack.enter_context(modules.register_module_module_registration_hook(lambda owner, _, new: note(new)))
+        stack.enter_context(modules.register_module_module_registration_hook(has_part))
+        stack.enter_context(observing_seeds(lambda: seeds.append(frames.current_site())))
         stack.enter_context(
             patched(Patch(kind, "__init__", noted) for kind in (DataLoader, DistributedSampler, torch.optim.Optimizer))
         )

@@ -1,12 +1,14 @@
-"""Steps of optimizers."""
+"""Steps of optimizers, and the clipping of gradients before them."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from torch import Tensor
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from dpaudit.core import taps
+from dpaudit.core.patches import Patch, patched
 from dpaudit.core.torch_private import distributed as private
 
 StepListener = Callable[[Optimizer], object]
@@ -45,3 +47,17 @@ def observing_optimizers(before: StepListener, after: StepListener, *, await_clo
 
     with register_optimizer_step_pre_hook(began), register_optimizer_step_post_hook(ended):
         yield
+
+
+def observing_clipping(listener: Callable[[list[Tensor], float, Tensor], object]) -> patched:
+    """Tell ``listener`` the parameters, the limit and the total norm of each ``clip_grad_norm_``."""
+
+    def clipping(original: Any) -> Any:
+        def clip(parameters: Any, max_norm: float, total_norm: Tensor, *args: Any, **kwargs: Any) -> Any:
+            if isinstance(parameters, list) and not taps.is_paused():
+                listener(parameters, max_norm, total_norm)
+            return original(parameters, max_norm, total_norm, *args, **kwargs)
+
+        return clip
+
+    return patched([Patch(*private.CLIP_GRADIENTS, clipping, optional=True)])

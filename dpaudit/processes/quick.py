@@ -15,8 +15,8 @@ import torch.distributed as dist
 from torch.optim import Optimizer
 
 from dpaudit.api.session import Session
-from dpaudit.compare.imports import patched_on_import
 from dpaudit.core import frames
+from dpaudit.core.imports import patched_on_import
 from dpaudit.core.torch_private import distributed as private
 from dpaudit.distributed.evidence import line
 from dpaudit.distributed.job import StepLimit

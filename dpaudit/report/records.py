@@ -12,6 +12,7 @@ Verdict = Literal["passed", "failed", "inconclusive"]
 Runner = Literal["emulated", "real", "virtual", "ddp", "devices"]
 
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "info")
+WHOLE = "whole"  # the placement of a sharded model's parameter that is not sharded
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,16 @@ class TensorRecord:
     batch_dim_source: AxisSource = "unknown"
     one_device_shape: Shape | None = None
     placement: str = ""  # of a sharded tensor on its mesh; its ``chunks`` are the ranks' shards
+    offsets: tuple[Shape | None, ...] = ()  # where each of a parameter's shards begins
+
+
+@dataclass(frozen=True)
+class Mesh:
+    """The ranks that hold a sharded model, as an array."""
+
+    ranks: tuple[int, ...]  # row by row
+    shape: Shape
+    axes: tuple[str, ...] = ()  # their names, if they have any
 
 
 @dataclass(frozen=True)
@@ -68,7 +79,10 @@ class Call:
     dim: int = 0
     dim_assumed: bool = False  # a DataParallel built without a GPU does not store its dim
     training: bool = False
-    parameters: tuple[TensorRecord, ...] = ()  # of a sharded model, in its first call
+    parameters: tuple[
+        TensorRecord, ...
+    ] = ()  # of a sharded model, in its first call; chunks are in the order of the ranks
+    mesh: Mesh | None = None  # with ``parameters``
     shapes_only: bool = False  # it was watched, and no call of its kind was compared with one device
 
     @property

@@ -14,11 +14,12 @@ from rich.console import Console, ConsoleOptions, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from dpaudit.report import summary, wording
+from dpaudit.report import shard_table, summary, wording
 from dpaudit.report.records import Call, Finding, Layer, Location, Results, TensorRecord
 
 _COLOURS = {"error": "bold red", "warning": "bold yellow", "info": "bold cyan", "ok": "bold green"}
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_MOST_SHARDS = 32
 _MOST_CALLS = 8
 _MOST_TENSORS = 24
 _MOST_REMARKS = 4  # in a brief report of a pass
@@ -75,7 +76,7 @@ def _in_a_line(finding: Finding) -> str:
 def _shapes(results: Results) -> Iterator[RenderableType]:
     alike: dict[Call, list[Call]] = {}  # ranks that make the same calls share a table
     for call in results.calls:
-        alike.setdefault(replace(call, rank=None, parameters=()), []).append(call)
+        alike.setdefault(replace(call, rank=None, parameters=(), mesh=None), []).append(call)
     for call, *others in list(alike.values())[:_MOST_CALLS]:
         yield from ("", _text(heading(call, *others), "bold"))
         if call.inputs:
@@ -88,8 +89,12 @@ def _shapes(results: Results) -> Iterator[RenderableType]:
             "",
             _text(f"{len(alike) - _MOST_CALLS} more kinds of call are in report.calls and the JSON"),
         )
-    for title, headers, rows in shard_tables(results):
-        yield from ("", _text(title, "bold"), _Table(headers, rows))
+    for call in filter(lambda call: call.parameters, results.calls):
+        rows = shard_table.rows(call)
+        if len(rows) > _MOST_SHARDS:
+            rows[_MOST_SHARDS:] = [[f"and {len(rows) - _MOST_SHARDS} more"]]
+        yield from ("", _text(shard_table.title(call), "bold"), _Table(shard_table.HEADERS, rows))
+        yield from (_text(f"  {remark}") for remark in shard_table.remarks(call))
     if results.layers:
         yield from ("", _text("layers, for one chunk", "bold"), _layers(results.layers))
 
@@ -110,21 +115,6 @@ def heading(call: Call, *on_other_ranks: Call) -> str:
     if call.count > 1:
         parts.append(f"{call.count} calls")
     return ", ".join(parts)
-
-
-def shard_tables(results: Results) -> Iterator[tuple[str, list[str], list[list[str]]]]:
-    """For each sharded model: a title, the headers, and a row for each kind of parameter."""
-    for call in filter(lambda call: call.parameters, results.calls):
-        rows = [
-            [record.path, wording.shape(record.shape), record.placement, wording.chunks(record.chunks) + _empty(record)]
-            for record in call.parameters
-        ]
-        yield f"Shards of {call.model}, from rank {call.rank} on", ["parameter", "shape", "placement", "per rank"], rows
-
-
-def _empty(record: TensorRecord) -> str:
-    empty = sum(chunk is not None and 0 in chunk for chunk in record.chunks)
-    return f": {empty} empty" if empty and record.shape else ""
 
 
 def place(location: Location) -> str:

@@ -74,7 +74,13 @@ def _set_device(machine: Machine, original: Any, device: Any) -> None:
     if isinstance(device, str | torch.device) and torch.device(device).index is None:
         raise ValueError(f"Expected a torch.device with a specified index or an integer, but got: {device}")
     if index is not None:
-        machine.current = index
+        machine.current, machine.is_chosen = index, True
+
+
+def _is_initialized(machine: Machine, original: Any) -> bool:
+    """A DeviceMesh asks, and chooses the rank's GPU if the script has used none yet."""
+    is_for_mesh = frames.caller().f_globals.get("__name__") == "torch.distributed.device_mesh"
+    return machine.is_chosen or not is_for_mesh
 
 
 def _enter_device(machine: Machine, original: Any, self: Any) -> None:
@@ -140,7 +146,8 @@ _CALLS: dict[str, Emulation] = {
     "get_device_properties": _without_gpu(_constant(cuda_classes.Properties())),
     "get_arch_list": _without_gpu(_constant(["sm_80"])),
     "can_device_access_peer": _constant(True),
-    "is_initialized is_bf16_supported is_tf32_supported": _without_gpu(_constant(True)),
+    "is_initialized": _is_initialized,
+    "is_bf16_supported is_tf32_supported": _without_gpu(_constant(True)),
     "init ipc_collect set_sync_debug_mode": _NOTHING,
     "utilization memory_usage temperature power_draw clock_rate get_sync_debug_mode": _ZERO,
     # Streams

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from dpaudit.core.imports import patched_on_import
 from dpaudit.core.patches import Patch, Shared, patched
 from dpaudit.virtual import (
     backward,
@@ -15,6 +16,7 @@ from dpaudit.virtual import (
     cuda_classes,
     kernels,
     legacy,
+    meshes,
     saving,
     scatter_gather,
     tensor_calls,
@@ -107,4 +109,10 @@ def _all_patches() -> list[Patch]:
     ]
 
 
-torch_patches = Shared(lambda: patched(_all_patches()))
+@contextmanager
+def _patching() -> Iterator[None]:
+    with patched(_all_patches()), patched_on_import(meshes.rows()):
+        yield
+
+
+torch_patches = Shared(_patching)

@@ -62,6 +62,7 @@ class Machine:
         self.backing = torch.device(backing)  # where the numbers really are
         self.on_cpu = self.backing.type == "cpu"
         self.random = RandomStream()
+        self.is_chosen = False  # a GPU has been made the current one, or a tensor moved to one
         self.converted: dict[torch.Size, DeviceTag] = {}  # arrays that a legacy constructor may have cast out of sight
         self.start_thread()
 

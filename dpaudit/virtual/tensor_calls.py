@@ -53,6 +53,7 @@ def _to(machine: Machine, func: Any, args: Args, kwargs: Kwargs) -> Any:
     index, tag = machine.index_of(target), machine.tag_of(tensor)
     if index is None and torch.device(target).type != "cpu":
         return func(tensor, target, *rest, **options)
+    machine.is_chosen |= index is not None
     physical = "cpu" if index is None else machine.backing
     if tag.index == index and tag.certain:
         return placed(func(tensor, physical, *rest, **options), tag, [tag_carrier(tensor)])

@@ -30,6 +30,7 @@ BEFORE_FORWARD = (DistributedDataParallel, "_pre_forward")
 AFTER_FORWARD = (DistributedDataParallel, "_post_forward")
 BROADCAST_BUFFERS = (DistributedDataParallel, "_distributed_broadcast_coalesced")
 SHADOW_REDUCTION = (DistributedDataParallel, "_match_all_reduce_for_bwd_pass")
+CLIP_GRADIENTS = (torch.nn.utils.clip_grad, "_clip_grads_with_norm_")  # from torch 2.6 on
 START_PASS = (_SingleProcessDataLoaderIter, "__init__")
 RESTART_PASS = (LoaderIterator, "_reset")  # with workers, every pass starts here
 NEXT_BATCH = (LoaderIterator, "__next__")

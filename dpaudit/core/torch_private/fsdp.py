@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed._composable_state import _get_module_state
+from torch.distributed._composable_state import _get_module_state, _module_state_mapping
 
 from dpaudit.core.torch_private import ops, sharding
 
@@ -27,8 +27,9 @@ class Held:
     is_in_use: bool  # its unit is running
     is_unreduced: bool  # it has a gradient that has not reached the shard
     # These two for FSDP1 only.
-    start: int | None = None  # of the shard, in the flattened parameter
+    start: int = 0  # of the shard, in the flattened parameter
     turn: tuple[int, int] | None = None  # this rank's place among those that divide it, and their number
+    slot: tuple[int, int] | None = None  # its place in its flat parameter, and the length of that
 
 
 def held_by(modules: Iterable[nn.Module]) -> list[Held]:
@@ -78,8 +79,8 @@ def _held_flat(unit: nn.Module, state: dict[str, Any]) -> Iterator[Held]:
         else:
             span = slice(part.offset_in_shard or 0, (part.offset_in_shard or 0) + (part.numel_in_shard or 0))
             shard, trained_as = _piece(local, None if is_unreduced else flat.grad, span, shape), flat
-        start = part.intra_param_start_idx or 0
-        yield Held(unit, places, shard, trained_as, tuple(shape), is_gathered, is_in_use, is_unreduced, start, turn)
+        facts = is_gathered, is_in_use, is_unreduced, part.intra_param_start_idx or 0, turn
+        yield Held(unit, places, shard, trained_as, tuple(shape), *facts, (sum(flat._numels[:at]), sum(flat._numels)))
 
 
 def _piece(values: torch.Tensor, gradient: torch.Tensor | None, span: slice, whole: torch.Size) -> torch.Tensor:
@@ -107,6 +108,19 @@ def by_layer(held: Iterable[Held]) -> dict[int, dict[str, torch.Tensor]]:
 
 def is_unit(module: nn.Module) -> bool:
     return not {"_handle", "_fsdp_param_group", "_fsdp_param_groups"}.isdisjoint(_state(module))
+
+
+def units(known: Iterable[nn.Module]) -> list[nn.Module]:
+    """All those of FSDP2, and those of FSDP1 that are among the ``known`` modules."""
+    if "torch.distributed.fsdp" not in sys.modules:
+        return []
+    return list(filter(is_unit, [*_module_state_mapping, *known]))
+
+
+def sync_switches(model: nn.Module) -> list[tuple[type, str]]:
+    """The methods that stop the reduction of its gradients, each with the class that defines it."""
+    kinds = {kind for layer in filter(is_unit, model.modules()) for kind in type(layer).__mro__}
+    return [(kind, name) for kind in kinds for name in ("no_sync", "set_requires_gradient_sync") if name in vars(kind)]
 
 
 def data_parallel_ranks(model: nn.Module) -> tuple[int, ...]:

@@ -11,6 +11,12 @@ from dpaudit.core import frames
 # Where the wrappers of FSDP1, activation checkpointing and torch.compile keep their modules.
 WRAPPED = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod")
 
+# Where DTensor's random numbers come from, under the names of two releases.
+RANDOM_MODULES = ("torch.distributed.tensor._random", "torch.distributed._tensor.random")
+START_TRACKER, DRAW_SHARDS = "OffsetBasedRNGTracker.__init__", "OffsetBasedRNGTracker._distribute_region"
+# What makes the stand-ins on which DTensor works out an operator's shapes.
+FAKE_OPERAND = ("torch.distributed.tensor._op_schema", "_rebuild_tensor_from_dtensor_meta")
+
 
 def is_dtensor(tensor: torch.Tensor) -> bool:
     return hasattr(type(tensor), "device_mesh")
@@ -38,11 +44,6 @@ def offsets(dtensor: Any) -> tuple[int, ...]:
     """Where this rank's shard begins in the whole tensor."""
     tools = sys.modules.get("torch.distributed.tensor._utils") or sys.modules["torch.distributed._tensor._utils"]
     return tuple(tools.compute_local_shape_and_global_offset(dtensor.shape, dtensor.device_mesh, dtensor.placements)[1])
-
-
-def whole_shapes(parameter: Any) -> list[tuple[int, ...]]:
-    """The shapes of the parameters that it was made from."""
-    return list(map(tuple, getattr(parameter, "_shapes", [parameter.shape])))
 
 
 def mesh_ranks(mesh: Any) -> tuple[int, ...]:
@@ -74,3 +75,13 @@ def in_pipeline() -> bool:
 def from_local(dtensor: Any) -> tuple[Any, str]:
     """Where a tensor is declared part of a DTensor: ``forward(ctx, tensor, mesh, placements, run_check, ...)``."""
     return type(dtensor).from_local.__globals__["_FromTorchTensor"], "forward"
+
+
+def to_local(dtensor: Any) -> tuple[Any, str]:
+    """Where a DTensor's part is taken out of it: ``forward(ctx, dtensor, grad_placements)``."""
+    return type(dtensor).to_local.__globals__["_ToTorchTensor"], "forward"
+
+
+def converts_inputs(layer: nn.Module) -> bool:
+    """Whether it is tensor-parallel, with hooks that make DTensors of its inputs."""
+    return bool(layer._forward_pre_hooks) and any(map(is_dtensor, layer.parameters(recurse=False)))

@@ -11,20 +11,26 @@ from dpaudit.report.records import Finding, NotChecked, Results
 def judge(job: Job, *, patient: bool = False) -> Results:
     """Root causes come first. A ``patient`` verdict is on a running job, and leaves out what may yet change."""
     unused = list(gradients.unused_parameters(job))
+    mixed = list(sharded.false_replicas(job, patient))
+    unreduced = list(sharded.unreduced_gradients(job))
+    drifts = [] if mixed or unreduced else list(drift.drift(job, patient))
     # A reduction that never finishes leaves ranks out of step and their weights apart.
-    mixed = list(sharded.false_replicas(job))
-    consequences = [] if unused else [*lockstep.disagreements(job), *(() if mixed else drift.drift(job, patient))]
+    consequences = [] if unused else [*lockstep.disagreements(job), *drifts]
     repeated = list(duplicates.duplicates(job, patient))
     # Ranks that read the same part leave another unread, and have little reason to draw other numbers.
     is_divided = not any(isinstance(found, Finding) for found in repeated)
     outcomes: list[Judgement] = [
         *unused,
         *sharded.replaced_parameters(job),
+        *sharded.bypasses(job),
         *mixed,
+        *unreduced,
         *repeated,
         *consequences,
         *(passes.missing_samples(job, patient) if is_divided else ()),
         *(sharing.shared_draws(job) if is_divided and not patient else ()),
+        *sharded.unequal_buffers(job),
+        *(() if mixed or any(isinstance(one, Finding) for one in drifts) else sharded.norms_of_shards(job)),
         *sharing.diverged_buffers(job),
         *gradients.detached_gathers(job),
         *passes.stale_shuffles(job),

@@ -7,6 +7,7 @@ from dpaudit.distributed.evidence import (
     Job,
     Judgement,
     Model,
+    Named,
     Sketch,
     Weights,
     differ,
@@ -38,6 +39,17 @@ _UNSYNCED = {
         "DDP averages the gradients of one backward for each forward, and a further backward followed it",
         "add the losses and call backward once, or call the model again before each backward",
     ),
+}
+CALL_THE_UNIT = (
+    "call the module that was sharded, model(...); for another of its methods use register_fsdp_forward_method, and "
+    "shard layers that share a weight in one unit"
+)
+UNREDUCED = {  # the same for FSDP
+    "no_sync": (
+        "the last backward before the step ran with the reduction switched off",
+        "run the last micro-batch of each step outside no_sync(), or after set_requires_gradient_sync(True)",
+    ),
+    "bypass": ("the model was entered past FSDP's hooks, which reduce the gradients", CALL_THE_UNIT),
 }
 
 
@@ -99,6 +111,10 @@ def stay_equal(models: dict[int, Model]) -> bool:
     return len(moments) > 1 and not any(map(_gaps, moments))
 
 
+def began_apart(models: dict[int, Model]) -> bool:
+    return any(_gaps(moment) for moment in _moments(models)[:1] if not first(moment).steps)
+
+
 def _age(moment: Moment) -> int:
     return first(moment).syncs + first(moment).since
 
@@ -146,7 +162,7 @@ def _cause(models: dict[int, Model], until_onset: list[Moment], names: list[str]
             "load the same checkpoint on every rank, or load it before wrapping the model in DDP",
             first(loaded),
         )
-    if model.kind != "ddp" and (cause := _cause_without_ddp(model, names, from_start, stepped_at)):
+    if model.kind != "ddp" and (cause := _cause_without_ddp(model, until_onset, names, stepped_at)):
         return cause
     if unmanaged and model.kind == "ddp":
         return DriftCause(
@@ -167,7 +183,7 @@ def _cause(models: dict[int, Model], until_onset: list[Moment], names: list[str]
 
 
 def _cause_without_ddp(
-    model: Model, names: list[str], from_start: bool, stepped_at: Location | None
+    model: Model, until_onset: list[Moment], names: list[str], stepped_at: Location | None
 ) -> DriftCause | None:
     if model.kind == "plain":
         return DriftCause(
@@ -176,21 +192,45 @@ def _cause_without_ddp(
             model.forward_at or stepped_at,
             "warning",
         )
-    whole = next((named for named in model.unmanaged if named.name in names), None)
-    if from_start:
+    starts = {name.partition(" to ")[0] for name in names}
+    odd = next((named for named in model.unmanaged if named.name in starts), Named(names[0], None, "declared"))
+    if len(until_onset) == 1 and not first(until_onset[0]).steps:
+        may_be_experts = odd.detail != "declared"
         return DriftCause(
             "they differed before the first step, and neither FSDP nor tensor parallelism copies them from rank 0",
-            "build the model from the same seed on every rank, unless each rank is to hold experts of its own here",
-            (whole and whole.location) or stepped_at,
-            "warning" if whole else "error",
+            "build the model from the same seed on every rank, or broadcast its weights"
+            + ", unless each rank is to hold experts of its own here" * may_be_experts,
+            model.seeded_at or odd.location or stepped_at,
+            "warning" if may_be_experts else "error",
         )
-    if whole and len(model.ranks) > 1:
+    if model.unsynced:
+        return DriftCause(*UNREDUCED[model.unsynced.how], model.unsynced.location or stepped_at)
+    if not any(map(_gradients_differ, until_onset[-2:-1])):
+        return None
+    if odd.detail == "whole" and len(model.ranks) > 1:
         return DriftCause(
-            f"{whole.name} was left out of the sharding, so nothing averages its gradient",
+            f"{odd.name} was left out of the sharding, so nothing averages its gradient",
             "shard it too, or all_reduce its gradient before the optimizer step",
-            whole.location or stepped_at,
+            odd.location or stepped_at,
+        )
+    if len(model.ranks) < len(model.holders):
+        return DriftCause(
+            f"each tensor-parallel rank has another gradient for {odd.name}: it is left partial, as the rank sees only "
+            "its part of the sequence or the features, or else the ranks draw different dropout masks",
+            "sum that gradient over the tensor-parallel axis, by SequenceParallel(), to_local(grad_placements="
+            "[Partial()]) or all_reduce; where activations are replicated, seed these ranks alike",
+            odd.location or stepped_at,
         )
     return None
+
+
+def _gradients_differ(moment: Moment) -> bool:
+    """Between ranks that hold the same shards."""
+    norms: dict[tuple[str, ...], list[Sketch]] = {}
+    for weights in moment.values():
+        if weights.gradient is not None:
+            norms.setdefault(weights.copies, []).append((0.0, weights.gradient))
+    return any(differ(sketches, TOLERANCE) for sketches in norms.values())
 
 
 def _cause_in_update(until_onset: list[Moment], stepped_at: Location | None, joined: bool) -> DriftCause:
@@ -216,14 +256,12 @@ def _cause_in_update(until_onset: list[Moment], stepped_at: Location | None, joi
                 "step the scheduler on every rank, with the same number: all_reduce a metric before passing it on",
                 stepped_at,
             )
-    for moment in until_onset[-2:-1]:
-        norms = [weights.gradient for weights in moment.values() if weights.gradient is not None]
-        if norms and max(norms) - min(norms) > TOLERANCE * max(norms):
-            return DriftCause(
-                "the gradients differed at the optimizer step, so they were changed after they had been averaged",
-                "clip, scale or add noise to the gradients in the same way on every rank",
-                stepped_at,
-            )
+    if any(map(_gradients_differ, until_onset[-2:-1])):
+        return DriftCause(
+            "the gradients differed at the optimizer step, so they were changed after they had been averaged",
+            "clip, scale or add noise to the gradients in the same way on every rank",
+            stepped_at,
+        )
     return DriftCause(
         "gradients and settings agreed, so either the optimizer's state differs or the weights are changed outside it",
         "load the optimizer's state on every rank, and make in-place changes to the weights alike on all of them",

@@ -3,11 +3,13 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from dpaudit.distributed.evidence import Job, Model, aligned, differ, first, line, replicas, who
+from dpaudit.distributed.evidence import Job, Model, aligned, differ, first, line, per_rank, replicas, who
+from dpaudit.distributed.rules import drift
 from dpaudit.report.catalog import finding
 from dpaudit.report.records import Call, Finding, TensorRecord
 
 TOLERANCE = 1e-2  # of an activation's norm, which covers bfloat16 kernels that round differently on each rank
+ROUNDING = 1e-3  # of a buffer's or a gradient's norm
 
 
 def replaced_parameters(job: Job) -> Iterator[Finding]:
@@ -25,7 +27,80 @@ def replaced_parameters(job: Job) -> Iterator[Finding]:
                 )
 
 
-def false_replicas(job: Job) -> Iterator[Finding]:
+def bypasses(job: Job) -> Iterator[Finding]:
+    for number, rank in job.items():
+        if bypass := rank.bypass:
+            hooks = "gather its weights" if bypass.by_fsdp else "turn its inputs into DTensors"
+            yield finding(
+                "wrapper-misuse",
+                f"this enters the sharded {bypass.module} past the hooks that {hooks}",
+                location=bypass.location,
+                notes=[f"it then failed at {line(rank.at)} with {rank.error}"],
+                help=drift.CALL_THE_UNIT
+                if bypass.by_fsdp
+                else "call the layer itself, layer(...), and not its forward",
+                ranks=(number,),
+            )
+
+
+def unreduced_gradients(job: Job) -> Iterator[Finding]:
+    for models in replicas(job, holders=True):
+        if late := {rank: model for rank, model in models.items() if model.unreduced}:
+            model = first(late)
+            note, advice = drift.UNREDUCED[model.unsynced.how if model.unsynced else "no_sync"]
+            yield finding(
+                "gradient-mismatch",
+                f"the optimizer steps while a gradient of {model.unreduced} has not been reduced over the ranks",
+                location=(model.unsynced and model.unsynced.location) or model.stepped_at,
+                notes=[note] if model.unsynced else [],
+                help=advice,
+                model=model.name,
+                ranks=tuple(late),
+            )
+
+
+def norms_of_shards(job: Job) -> Iterator[Finding]:
+    """One finding for each line, on a call that changed the gradients if there was one."""
+    calls = aligned(job, lambda rank: rank.clips, lambda clip: (line(clip.location), clip.number))
+    apart = [clips for clips in calls if differ(((0.0, clip.norm) for clip in clips.values()), ROUNDING)]
+    apart.sort(key=lambda clips: not any(clip.bites for clip in clips.values()))
+    for clips in {line(first(clips).location): clips for clips in reversed(apart)}.values():
+        bites = any(clip.bites for clip in clips.values())
+        yield finding(
+            "gradient-mismatch",
+            "each rank clips by the norm of its own part of the gradient",
+            severity=None if bites else "info",
+            location=first(clips).location,
+            notes=[
+                f"in call {first(clips).number} the norm is {per_rank({r: f'{c.norm:.4g}' for r, c in clips.items()})}",
+                "" if bites else "no rank's norm was seen to reach the limit",
+            ],
+            help="under FullyShardedDataParallel call model.clip_grad_norm_(limit); otherwise all_reduce the square of "
+            "get_total_norm, and pass its root to clip_grads_with_norm_",
+            model=first(clips).model,
+            ranks=tuple(clips),
+        )
+
+
+def unequal_buffers(job: Job) -> Iterator[Finding]:
+    for models in replicas(job):
+        members = {rank: replace(job[rank], buffers=model.buffers) for rank, model in models.items()}
+        for buffers in aligned(members, lambda rank: rank.buffers, lambda buffer: buffer.key):
+            if gap := differ((buffer.sketch for buffer in buffers.values()), ROUNDING):
+                yield finding(
+                    "state-mismatch",
+                    f"the buffer {first(buffers).name} differs between {who(buffers)} before the first step",
+                    severity="warning",
+                    location=first(buffers).location,
+                    notes=[f"by about {gap:.1e} of its norm; unlike DDP, FSDP does not copy buffers from rank 0"],
+                    help="build the model from one seed, broadcast the buffer, or initialise it after to_empty()",
+                    model=first(models).name,
+                    ranks=tuple(buffers),
+                )
+                break
+
+
+def false_replicas(job: Job, patient: bool) -> Iterator[Finding]:
     """The first tensor of each model that tensor parallelism took to be the same on several ranks, and was not."""
     for models in replicas(job, holders=True):
         model, members = first(models), {rank: replace(job[rank], models=(one,)) for rank, one in models.items()}
@@ -34,6 +109,9 @@ def false_replicas(job: Job) -> Iterator[Finding]:
                 continue
             one = first(seen)
             batches_differ = len({other.batch for other in seen.values()}) > 1
+            may_have_begun_apart = patient and not all(other.weights for other in models.values())
+            if not batches_differ and (may_have_begun_apart or drift.began_apart(models)):
+                break
             yield finding(
                 "output-mismatch",
                 f"{who(seen)} compute parts of one layer, but from different inputs",
@@ -55,14 +133,19 @@ def false_replicas(job: Job) -> Iterator[Finding]:
 
 def calls(job: Job) -> Iterator[Call]:
     """Every rank's calls. The first call of a sharded model also lists its parameters, with each rank's shard."""
-    tables = {(min(models), first(models).name): _table(models) for models in replicas(job, holders=True)}
+    tables = {(min(models), first(models).name): models for models in replicas(job, holders=True)}
     for rank in sorted(job):
         for call in job[rank].calls:
-            yield replace(call, parameters=tables.pop((rank, call.model), ()))
+            models = tables.pop((rank, call.model), None)
+            yield replace(call, parameters=_table(models), mesh=first(models).mesh) if models else call
 
 
 def _table(models: dict[int, Model]) -> tuple[TensorRecord, ...]:
-    shards = [{record.path: record.chunks[0] for record in model.parameters} for model in models.values()]
-    return tuple(
-        replace(record, chunks=tuple(own.get(record.path) for own in shards)) for record in first(models).parameters
-    )
+    known = {rank: {record.path: record for record in model.parameters} for rank, model in models.items()}
+
+    def merged(record: TensorRecord) -> TensorRecord:
+        own = [known.get(rank, {}).get(record.path) for rank in first(models).holders]
+        chunks = tuple(one.chunks[0] if one else None for one in own)
+        return replace(record, chunks=chunks, offsets=tuple(one.offsets[0] if one else None for one in own))
+
+    return tuple(map(merged, first(models).parameters))

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 from importlib.resources import files
 
 from dpaudit.report import summary, wording
-from dpaudit.report.html import curves, pictures
+from dpaudit.report.html import curves, mesh_picture, pictures
 from dpaudit.report.html.markup import Markup, table, tag
 from dpaudit.report.records import Finding, Layer, Results
-from dpaudit.report.terminal import place, shard_tables
+from dpaudit.report.terminal import place
 
 _HEAD = Markup(
     '<meta charset="utf-8">'
@@ -44,8 +44,7 @@ def _sections(results: Results) -> Iterator[Markup]:
     if results.steps:
         yield curves.section(results.steps)
     yield from pictures.of_calls(results)
-    for heading, headers, rows in shard_tables(results):
-        yield tag("section", tag("h2", heading), table(headers, rows))
+    yield from (mesh_picture.section(call) for call in results.calls if call.parameters)
     if results.layers:
         yield tag("section", tag("h2", "Layers, for one chunk"), _layers(results.layers))
 

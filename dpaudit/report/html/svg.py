@@ -56,12 +56,12 @@ class Pen:
         bands = max(1, min(size, _MOST_BANDS, int(length / _THINNEST_BAND + 0.01)))
         rect = "rect" if bands == size else "rect.blended"  # outlined bands would be counted as samples
         for start, stop in pairwise(size * band // bands for band in range(bands + 1)):
-            colour = _colour((first + (start + stop - 1) / 2) / max(self._layout.batch_size - 1, 1))
+            fill = colour((first + (start + stop - 1) / 2) / max(self._layout.batch_size - 1, 1))
             at, extent = length * start / size, length * (stop - start) / size
             if across:
-                yield tag(rect, x=at, y=top, width=extent, height=height, fill=colour)
+                yield tag(rect, x=at, y=top, width=extent, height=height, fill=fill)
             else:
-                yield tag(rect, y=top + at, width=width, height=extent, fill=colour)
+                yield tag(rect, y=top + at, width=width, height=extent, fill=fill)
 
 
 def _length(samples: range) -> int:
@@ -79,7 +79,7 @@ def _coarse(stack: Stack) -> Iterator[Block]:
     yield from (block for block in stack if block.dropped)
 
 
-def _colour(position: float) -> str:
+def colour(position: float) -> str:
     """The ramp's colour at a position from 0 to 1."""
     index = min(int(position * (len(_RAMP) - 1)), len(_RAMP) - 2)
     part = position * (len(_RAMP) - 1) - index

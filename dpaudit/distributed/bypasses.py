@@ -1,0 +1,69 @@
+"""Sharded layers that are entered past the hooks which gather their weights or convert their inputs."""
+
+import traceback
+from collections.abc import Iterator
+from types import FrameType
+
+from torch import nn
+
+from dpaudit.core import frames, trees
+from dpaudit.core.torch_private import fsdp, sharding
+from dpaudit.distributed.evidence import Bypass
+from dpaudit.observe import creation
+from dpaudit.report.records import Location
+
+Stack = list[tuple[FrameType, int]]  # innermost first, each frame with its line
+
+
+def _units() -> list[nn.Module]:
+    return fsdp.units(creation.made(nn.Module))
+
+
+def model_around(module: nn.Module) -> nn.Module:
+    """The outermost unit of FSDP that it is a part of, or else itself."""
+    if next(module.parameters(), None) is None:
+        return module
+    around = [unit for unit in _units() if any(part is module for part in unit.modules())]
+    return max(around, key=lambda unit: sum(1 for _ in unit.modules()), default=module)
+
+
+def skips_unit(part: nn.Module, model: nn.Module) -> bool:
+    """Whether a call of this part, made now, uses weights whose unit is not running and is not inside the part."""
+    inside = set(map(id, part.modules()))
+    return any(
+        id(held.places[0][0]) in inside and not (held.is_in_use or id(held.unit) in inside)
+        for held in fsdp.held_by(model.modules())
+    )
+
+
+def entry_into(module: nn.Module, stack: Stack | None = None) -> Location | None:
+    """The innermost line that is in no method of the module or of its parts."""
+    stack = stack or [(frame, frame.f_lineno) for frame in frames.outwards()]
+    inside = set(map(id, module.modules()))
+    own = {frame for owner, frame in frames.methods((frame for frame, _ in stack), nn.Module) if id(owner) in inside}
+    sites = ((frame.f_code, line) for frame, line in stack if frame not in own)
+    return frames.location(min(sites, key=lambda site: frames.code_owner(site[0].co_filename), default=None))
+
+
+def cause_of(error: BaseException) -> Bypass | None:
+    """The layer that failed, if that was on weights which a hook should have dealt with."""
+    stack = list(traceback.walk_tb(error.__traceback__))[::-1]
+    methods = frames.methods((frame for frame, _ in stack), nn.Module)
+    layer, frame = next(((one, frame) for one, frame in methods if frame.f_code.co_name == "forward"), (None, None))
+    if layer is None or frame is None:
+        return None
+    operands = set(map(id, _operands([frame for frame, _ in stack], frame)))
+    for held in fsdp.held_by(_units()):
+        if not held.is_gathered and (id(held.shard) in operands or any(layer is place for place, _ in held.places)):
+            return Bypass(sharding.class_name(held.unit), entry_into(held.unit, stack), by_fsdp=True)
+    was_called = frame.f_back is None or frames.code_owner(frame.f_back.f_code.co_filename) > frames.LIBRARY
+    if not was_called and sharding.converts_inputs(layer):
+        return Bypass(sharding.class_name(layer), entry_into(layer, stack), by_fsdp=False)
+    return None
+
+
+def _operands(innermost_first: list[FrameType], forward: FrameType) -> Iterator[object]:
+    """The tensors in torch's own frames, where the operation failed."""
+    for frame in innermost_first[: innermost_first.index(forward)]:
+        if frames.code_owner(frame.f_code.co_filename) == frames.TORCH:
+            yield from trees.tensors_in(frame.f_locals.values())

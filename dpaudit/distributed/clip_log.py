@@ -1,0 +1,32 @@
+"""The norms by which torch clips the gradients of a model of which each rank has a part."""
+
+from collections import Counter, deque
+
+import torch
+
+from dpaudit.core import frames
+from dpaudit.core.torch_private import distributed as private
+from dpaudit.core.torch_private import ops
+from dpaudit.distributed import weight_log
+from dpaudit.distributed.evidence import Clip
+
+MOST_CLIPS = 32
+
+
+class ClipLog:
+    def __init__(self) -> None:
+        self._calls: Counter[frames.Site] = Counter()
+        self._seen: deque[Clip] = deque(maxlen=MOST_CLIPS)
+
+    def clipped(self, model: str, limit: float, norm: torch.Tensor) -> None:
+        """A norm that is a DTensor is reduced over its mesh when it is used."""
+        if not private.is_plain(norm):
+            return
+        self._calls[site := frames.current_site()] += 1
+        if weight_log.is_due(self._calls[site]):
+            with ops.unobserved():
+                value, most = weight_log.short(float(norm)), weight_log.short(float(limit))
+            self._seen.append(Clip(model, frames.location(site), self._calls[site], value, 0 < most < value))
+
+    def evidence(self) -> tuple[Clip, ...]:
+        return tuple(self._seen)

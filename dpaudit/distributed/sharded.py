@@ -1,0 +1,179 @@
+"""A model under FSDP or tensor parallelism: which of its tensors must be equal on which ranks."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import wraps
+from itertools import islice
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from dpaudit.core import frames
+from dpaudit.core.patches import Patch, patched
+from dpaudit.core.torch_private import common, fsdp, ops, sharding
+from dpaudit.core.torch_private import distributed as private
+from dpaudit.distributed import bypasses, shards, weight_log
+from dpaudit.distributed.evidence import Buffer, Model, Named, Replicated, Unsynced
+from dpaudit.distributed.pass_log import PassLogs
+from dpaudit.distributed.unwrapped import UnwrappedObserver
+from dpaudit.observe import creation, digests
+from dpaudit.observe.uses import Guard
+from dpaudit.report.records import Location
+
+CHECKED_STEPS, CHECKED_TENSORS = 3, 4  # the first ones, of those that tensor parallelism takes to be replicated
+MOST_BUFFERS = 32
+
+
+def facts_of(module: nn.Module) -> Model | None:
+    """None for a module that is not sharded. The name is left empty."""
+    with ops.unobserved():
+        parameters, ranks = shards.parameters_of(module), fsdp.data_parallel_ranks(module)
+        if (mesh := shards.mesh_of(parameters, ranks)) is None:
+            return None
+        meshes = {one.value.device_mesh for one in parameters if sharding.is_dtensor(one.value)}
+        return Model(
+            "",
+            ranks or (dist.get_rank(),),
+            "sharded",
+            tuple(sorted(set(ranks).union(*map(sharding.mesh_ranks, meshes)))),
+            mesh,
+            shards.parameter_records(parameters),
+            tuple(islice(_buffers(module), MOST_BUFFERS)) if len(ranks) > 1 else (),
+            seeded_at=next(filter(None, map(creation.seeded_before, module.modules())), None),
+        )
+
+
+def _buffers(model: nn.Module) -> Iterator[Buffer]:
+    """DDP would copy the first rank's. FSDP does not."""
+    for prefix, layer in model.named_modules():
+        for name, value in layer.named_buffers(prefix, recurse=False):
+            if private.is_plain(value) and value.is_floating_point():
+                sketch = weight_log.joined(digests.sketches([value]))
+                yield Buffer(name, sharding.own_name(name), creation.created_at(layer), 0, sketch)
+
+
+class ShardedObserver(UnwrappedObserver):
+    def __init__(self, module: nn.Module, facts: Model, passes: PassLogs, guarded: Guard) -> None:
+        super().__init__(module, facts, passes, guarded)
+        self._declarations: list[Patch] = []
+        if (dtensor := next(filter(sharding.is_dtensor, (one.value for one in self.parameters())), None)) is not None:
+            self._declarations = [
+                Patch(*sharding.from_local(dtensor), self._noting(self._declared)),
+                Patch(*sharding.to_local(dtensor), self._noting(self._taken_out)),
+            ]
+        self._first_forwards, self._first_steps = ExitStack(), ExitStack()
+        self._first_steps.enter_context(
+            patched(Patch(*switch, self._noting(self._switched)) for switch in fsdp.sync_switches(module))
+        )
+        is_wrapper = fsdp.is_unit(module) and sharding.unwrapped(module) is not module
+        self._wrapped_at = creation.created_at(module) if is_wrapper else None  # FSDP1 is told what to leave out
+        self._calls = self._turn = 0
+        self._local_at: dict[int, Location | None] = {}  # by the parameter's id
+        self._switched_at: Location | None = None
+        self._stepping: torch.optim.Optimizer | None = None
+
+    def close(self) -> None:
+        self._first_forwards.close()
+        self._first_steps.close()
+
+    def parameters(self) -> list[shards.Parameter]:
+        module = self.module()
+        with ops.unobserved():
+            return [] if module is None else shards.parameters_of(module)
+
+    def copies(self) -> list[tuple[str, shards.Parameter]]:
+        found = ((shards.copy_of(one, len(self.facts.holders)), one) for one in self.trainable())
+        return [(copy, one) for copy, one in found if copy is not None]
+
+    def unmanaged(self, copied: list[shards.Parameter]) -> list[Named]:
+        """The detail says whether torch knows of the copies: "declared", or else "whole" or "implied"."""
+        return [self._named(one) for one in copied[: weight_log.MOST_NAMES]]
+
+    def _named(self, one: shards.Parameter) -> Named:
+        place = self._local_at.get(id(one.value)) or creation.created_at(one.value)
+        if not sharding.is_sharded(one.value):
+            return Named(one.name, self._wrapped_at or place, "whole")
+        is_implied = sharding.is_dtensor(one.value) and one.value.device_mesh.size() < len(self.facts.holders)
+        return Named(one.name, place, "implied" if is_implied else "declared")
+
+    def before_forward(self, wrapper: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        super().before_forward(wrapper, args, kwargs)
+        self._calls, self._turn = self._calls + torch.is_grad_enabled(), 0
+        if self._calls <= CHECKED_STEPS and torch.is_grad_enabled():
+            self._first_forwards.enter_context(patched(self._declarations))
+            model = self.module()
+            if model not in (None, wrapper) and not self.facts.unsynced and bypasses.skips_unit(wrapper, model):
+                self.facts = replace(self.facts, unsynced=Unsynced("bypass", bypasses.entry_into(model)))
+
+    def after_forward(self, wrapper: Any, output: Any) -> None:
+        self._first_forwards.close()
+        super().after_forward(wrapper, output)
+
+    def before_step(self, optimizer: torch.optim.Optimizer) -> None:
+        super().before_step(optimizer)
+        if weight_log.is_due(self.weights.steps) and not common.in_backward():
+            self._stepping = optimizer
+
+    def after_step(self, optimizer: torch.optim.Optimizer) -> None:
+        """Not before it, as the step may be given a closure that makes the last backward."""
+        self.check_reduction(certain=True)
+        if self.weights.steps == CHECKED_STEPS:
+            self._first_steps.close()
+
+    def check_reduction(self, certain: bool) -> None:
+        optimizer, self._stepping = self._stepping, None
+        if optimizer is None or self.facts.unreduced:
+            return
+        trained = {id(value) for group in optimizer.param_groups for value in group["params"]}
+        for one in self.parameters():
+            if one.held and one.held.is_unreduced and id(one.trained_as) in trained:
+                cause = Unsynced("no_sync", self._switched_at) if self._switched_at else self.facts.unsynced
+                self.facts = replace(self.facts, unreduced=one.name, unsynced=cause)
+                return
+
+    def _noting(self, listener: Callable[..., None]) -> Callable[[Any], Any]:
+        note = self._guarded(listener)
+
+        def replacement(original: Any) -> Any:
+            @wraps(original)
+            def noted(*args: Any, **kwargs: Any) -> Any:
+                if not torch.compiler.is_compiling():
+                    note(*args[1:], **kwargs)
+                return original(*args, **kwargs)
+
+            return noted
+
+        return replacement
+
+    def _switched(self, requires_gradient_sync: bool = False, **options: Any) -> None:
+        self._switched_at = None if requires_gradient_sync else frames.here()
+
+    def _taken_out(self, dtensor: Any, gradient_placements: Any, *rest: Any) -> None:
+        """Unless told otherwise, torch takes the gradient of a replicated tensor's local part to be replicated too."""
+        if gradient_placements is None and isinstance(dtensor, nn.Parameter):
+            self._local_at.setdefault(id(dtensor), frames.here())
+
+    def _declared(self, tensor: torch.Tensor, mesh: Any, placements: Any, is_checked: bool, *rest: Any) -> None:
+        """torch takes the script's word that a tensor is the same along an axis of the mesh, or else broadcasts it."""
+        axes = [at for at, placement in enumerate(placements) if placement.is_replicate() and mesh.size(at) > 1]
+        self._turn += bool(axes)
+        if is_checked or not axes or self._turn > CHECKED_TENSORS:
+            return
+        with ops.unobserved():
+            if not private.is_plain(local := sharding.local_part(tensor)):
+                return
+            sketch = weight_log.joined(digests.sketches([local]))
+        seen = Replicated(
+            self._calls,
+            self._turn,
+            tuple(dist.get_process_group_ranks(mesh.get_group(axes[-1]))),
+            sharding.own_name(next((name for name, _ in self._running_layers()), "")),
+            frames.here(),
+            sketch,
+            digests.digest(self._inputs),
+            next((log.facts.origin for log in self._passes.feeding()), None),
+        )
+        self.facts = replace(self.facts, replicated=(*self.facts.replicated, seen))

@@ -8,7 +8,8 @@ from dpaudit.api.options import Ignore
 from dpaudit.report.catalog import rule_named
 from dpaudit.report.records import Finding
 
-_COMMENT = re.compile(r"#\s*dpaudit:\s*ignore\b\s*(?:\[([^\]]*)\])?")
+# Any other comment that is addressed to dpaudit matches too, and names no rule.
+_COMMENT = re.compile(r"#\s*dpaudit(?::\s*ignore\s*\[([^\]]*)\]|\s*:|\W*ignore)", re.IGNORECASE)
 _MOST = 1000
 
 
@@ -44,7 +45,7 @@ def with_faulty_comment_noted(finding: Finding) -> Finding:
         for name in _commented(finding):
             rule_named(name)
     except ValueError as error:
-        problem = error if name else f"it names no rule; write # dpaudit: ignore[{finding.rule}]"
+        problem = error if name else f"write # dpaudit: ignore[{finding.rule}]"
         if (note := f"the comment on this line has no effect: {problem}") not in finding.notes:
             return replace(finding, notes=(*finding.notes, note))
     return finding

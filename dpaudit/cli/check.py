@@ -14,11 +14,10 @@ from types import ModuleType
 from typing import Any
 
 import torch
-from rich.console import Console
-from rich.progress import Progress
 
 from dpaudit.cli import notation, output
 from dpaudit.cli.output import ExitStatus, UsageError
+from dpaudit.cli.progress import Progress
 from dpaudit.processes import script
 from dpaudit.report import wording
 from dpaudit.report.report import Report
@@ -29,9 +28,10 @@ def main(args: Namespace) -> ExitStatus:
     torch.manual_seed(0)
     try:
         inputs, named_inputs = _as_call("--input", ((spec.name, _random_tensor(spec)) for spec in args.input))
-        with redirect_stdout(sys.stderr):  # stdout is the report's
+        # stdout is the report's
+        with redirect_stdout(sys.stderr), Progress(args, f"auditing {args.target}") as progress:
             model = _build(args)
-            report = _examine(model, inputs, named_inputs, args)
+            report = _examine(model, inputs, named_inputs, args, progress)
     except (TypeError, ValueError) as error:
         raise UsageError(error) from None
     except SystemExit as error:
@@ -51,7 +51,9 @@ def _check_combination(args: Namespace) -> None:
         raise UsageError(f"--compare-devices does not split the batch, so it takes no {wording.listing(unused)}")
 
 
-def _examine(model: Any, inputs: tuple[Any, ...], named_inputs: dict[str, Any], args: Namespace) -> Report:
+def _examine(
+    model: Any, inputs: tuple[Any, ...], named_inputs: dict[str, Any], args: Namespace, progress: Progress
+) -> Report:
     if args.eval and isinstance(model, torch.nn.Module):
         model.eval()
     if args.compare_devices:
@@ -61,14 +63,7 @@ def _examine(model: Any, inputs: tuple[Any, ...], named_inputs: dict[str, Any], 
     from dpaudit.api.audit import run_audit
 
     settings = {name: getattr(args, name) for name in ("replicas", "dim", "batch_dims", "ignore", "sweep", "layers")}
-    console = Console(stderr=True)
-    with Progress(console=console, transient=True, disable=not (args.sweep and console.is_terminal)) as bar:
-        task = bar.add_task("sweeping", total=None)
-
-        def progress(done: int, total: int) -> None:
-            bar.update(task, completed=done, total=total)
-
-        return run_audit(model, inputs, named_inputs, **settings, progress=progress)
+    return run_audit(model, inputs, named_inputs, **settings, progress=progress.swept)
 
 
 def _as_call(what: str, values: Iterable[tuple[str | None, Any]]) -> tuple[tuple[Any, ...], dict[str, Any]]:

@@ -1,7 +1,6 @@
 """What a long job shows while it runs. The script writes to the same terminal, and may be drawing a bar there."""
 
 import os
-import shutil
 import sys
 import threading
 import time
@@ -23,8 +22,8 @@ _ABOVE = "\x1bD\x1b[A\x1b7\x1b[L\r{}\x1b8\x1b[B"
 
 def say(text: str) -> None:
     """Put a line on the terminal, and leave the one that is being written as it is."""
-    text = f"dpaudit: {text}"[: shutil.get_terminal_size().columns - 1]
     with suppress(OSError):
+        text = f"dpaudit: {text}"[: (os.get_terminal_size(sys.stderr.fileno()).columns or 80) - 1]
         sys.stderr.write(f"{text}\n" if os.environ.get("TERM") == "dumb" else _ABOVE.format(text))
         sys.stderr.flush()
 
@@ -32,11 +31,11 @@ def say(text: str) -> None:
 class Progress:
     """Keeps the JSON file up to date. As a block, it also tells a terminal how far the job is, ever more rarely."""
 
-    def __init__(self, args: Namespace) -> None:
+    def __init__(self, args: Namespace, stage: str = "the script has called no parallel model yet") -> None:
         self._path = args.json
         self._saved: object = None
         self._reports = True
-        self._stage, self._steps = "the script has called no parallel model yet", ""
+        self._stage, self._steps = stage, ""
         self._found: set[str] = set()
         self._done = threading.Event()
         self._ticker = threading.Thread(target=self._tick, daemon=True)
@@ -68,6 +67,9 @@ class Progress:
     def stepped(self, on_many: int, on_one: int) -> None:
         """How far the two runs of a comparison are."""
         self._steps = f"step {on_many} on several devices, step {on_one} on one" if on_many else ""
+
+    def swept(self, done: int, total: int) -> None:
+        self._steps = f"{done} of {total} settings tried"
 
     def _tick(self) -> None:
         began, pause = time.monotonic(), FIRST

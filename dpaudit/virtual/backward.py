@@ -75,8 +75,11 @@ def _check_returned(machine: Machine, source: Callable[..., Any], grad: Any, wan
 
 
 def _noting_devices(apply: Any) -> Any:
+    # A compiled class method, as it is from torch 2.14 on, has no __func__.
+    unbound = getattr(apply, "__func__", None) or private.COMPILED_APPLY
+
     def noting(cls: Any, *args: Any, **kwargs: Any) -> Any:
-        result = apply.__func__(cls, *args, **kwargs)
+        result = unbound(cls, *args, **kwargs)
         if (machine := active()) is not None and not cls.__module__.startswith("dpaudit."):
             outputs = result if isinstance(result, tuple) else (result,)
             with no_function_modes():

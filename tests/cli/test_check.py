@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dpaudit.cli import notation
+from dpaudit.cli import notation, progress
 
 MODELS = """
     import torch
@@ -94,13 +94,14 @@ def test_the_options_of_an_audit(check):
     result = check("nets.py:ready", "--input", "3,6,4", "--dim", "1", "--batch-dims", "1", "--layers", "--sweep")
     assert result.returncode == 0
     assert all(words in result.stdout for words in ("dim=1", "1 (declared)", "layers, for one chunk"))
-    assert "sweeping" not in result.stderr
+    assert "dpaudit: " not in result.stderr
 
 
-def test_a_sweep_shows_progress_on_a_terminal(check, monkeypatch):
-    monkeypatch.setenv("FORCE_COLOR", "1")
-    monkeypatch.setenv("TERM", "xterm")
-    assert "sweeping" in check("nets.py:ready", "--input", "6,4", "--sweep").stderr
+def test_a_sweep_tells_its_progress(check, monkeypatch):
+    shown = []
+    monkeypatch.setattr(progress.Progress, "swept", lambda self, done, total: shown.append((done, total)))
+    check("nets.py:ready", "--input", "6,4", "--sweep")
+    assert shown[-1][0] == shown[-1][1] > 1
 
 
 def test_comparing_devices(check):

@@ -71,6 +71,8 @@ def test_a_setting_accepts_a_finding_and_the_report_counts_it(command, write):
         ("# noqa: E501  #dpaudit:ignore[lost-state, cross-sample-op] as in the paper", 0, "1 ignored"),
         ("# dpaudit: ignore[lost-state]", 1, "1 error"),
         ("# dpaudit: ignore[cross-sample]", 1, "no effect: unknown rule 'cross-sample'; did you mean"),
+        ("# dpaudit ignore[cross-sample-op]", 1, "write # dpaudit: ignore[cross-sample-op]"),
+        ("# dpaudit: disable=cross-sample-op", 1, "write # dpaudit: ignore[cross-sample-op]"),
         ("# dpaudit: ignore", 1, "write # dpaudit: ignore[cross-sample-op]"),
     ],
 )

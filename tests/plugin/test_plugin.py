@@ -139,6 +139,12 @@ def test_the_projects_settings_apply(tmp_path):
     assert run.problems == {"test_faulty": [], "test_warning": []} and "1 finding ignored" in run.output
 
 
+def test_a_wrong_setting_is_a_usage_error(tmp_path):
+    (tmp_path / "pyproject.toml").write_text('[tool.dpaudit]\nignore = ["lost-stat"]')
+    run = run_pytest(tmp_path, "existing.py")
+    assert run.status == 4 and "pyproject.toml" in run.output and "did you mean 'lost-state'" in run.output
+
+
 def test_a_run_without_data_parallel_says_so(tmp_path):
     run = run_pytest(tmp_path, "existing.py::test_conftest_saw_the_gpus", "--dpaudit-gpus=3")
     assert run.status == 0 and "nothing was audited" in run.output

@@ -34,6 +34,7 @@ CONSTRUCTORS = frozenset(_device._device_constructors())
 
 # Places that are patched, as (owner, attribute name).
 BROADCAST = (importlib.import_module("torch.nn.parallel.replicate"), "_broadcast_coalesced_reshape")
+COMPILED_APPLY = vars(torch._C._FunctionBase)["apply"]  # takes the class first
 RUN_BACKWARD = (torch.autograd, "_engine_run_backward")
 CHECK_RECOMPUTED = (checkpoint._CheckpointFrame, "check_recomputed_tensors_match")
 CHECKPOINT_DEVICE_MODULE = (checkpoint, "_get_device_module")

@@ -4,6 +4,8 @@ from dpaudit.compare.evidence import CHANCE, Evidence, GradientGap
 
 ORIGINS = {
     "values": "this is the first line whose result is not what one device computes",
+    "carried": "what this line leaves for later batches is the first thing that differs from one device's",
+    "accumulated": "this line changes the gradients while they are still being accumulated",
     "scale": "the factor comes in at this line",
     "edit": "when backward ends the ranks' gradients still average to one device's; this line then changes them",
     "norm": "when backward ends the shards still make up one device's gradient; this norm of it then changes them",
@@ -13,6 +15,8 @@ FOR_PIPELINE = (
     "let a pipeline's stages keep the parameter names of the whole model, and name with --one-device-args the "
     "arguments that train that model in one process"
 )
+
+FOR_NAMES = "choose and freeze parameters before the model is wrapped: a wrapper changes their names"
 
 
 def _framework(evidence: Evidence) -> str:
@@ -42,6 +46,8 @@ def for_gradient(gap: GradientGap, evidence: Evidence, only_short: bool) -> str:
         return "weigh each rank's loss by its share of the samples, or drop the last batch"
     if evidence.is_sharded and (advice := _for_sharded_gradient(gap, evidence)):
         return advice
+    if gap.origin.kind == "accumulated":
+        return "combine the ranks' gradients, and edit them, only after the last backward of a step"
     if gap.origin.kind == "edit":
         if gap.factor:
             return "sum the gradients over the ranks, and divide them by the world size exactly once"
@@ -110,6 +116,12 @@ def for_state(evidence: Evidence) -> str:
     if evidence.ranks == 1:
         return "update it outside DataParallel, from the gathered outputs"
     return f"update it from the global batch: sum the ranks' parts with {_sum_over_ranks(evidence)} first"
+
+
+def for_update(evidence: Evidence) -> str:
+    if evidence.is_regrouped:
+        return FOR_NAMES
+    return "give every rank the same optimizer and optimizer state, also after a checkpoint is loaded"
 
 
 def for_schedule(evidence: Evidence, has_other_pace: bool) -> str:

@@ -2,7 +2,7 @@
 
 import weakref
 from collections import Counter, deque
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import count, islice
@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, default_collate
+from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from dpaudit.compare import rows
+from dpaudit.compare.evidence import UnreadSamples
 from dpaudit.compare.feed import Feed, HostRandomness, here
 from dpaudit.compare.joining import merged, rows_in, with_guessed_padding
 from dpaudit.compare.rows import Rows
@@ -74,6 +75,7 @@ class RecordedPasses:
         self._drawn: weakref.WeakKeyDictionary[LoaderPass, deque[Any]] = weakref.WeakKeyDictionary()
         self._numbers = count()
         self._feeding: dict[LoaderPass, None] = {}  # since the last backward
+        self.position: int | None = None  # in the pass that last fed one
 
     def drew(self, loader_pass: LoaderPass, indices: Any) -> None:
         self._drawn.setdefault(loader_pass, deque()).append(_listed(indices))
@@ -113,7 +115,7 @@ class RecordedPasses:
         for loader_pass in feeding:
             # A prefetcher meets the end of a short pass before the script has its first batch.
             if loader_pass.is_open or (loader_pass is feeding[-1] and loader_pass.batches <= 2):
-                self._facts[loader_pass].trained = True
+                self._facts[loader_pass].trained, self.position = True, loader_pass.batches
 
 
 @dataclass
@@ -125,6 +127,8 @@ class ReplayedPass:
     facts: dict[int, PassFacts]  # by rank
     own: Iterator[Any]  # the indices that the reference would have read
     ended: set[int] = field(default_factory=set)
+    is_cut: bool = False  # a rank left its loop before the end
+    samples: int = 0
     whole: list[Any] | None = None  # all of them, in an evaluation
     is_in_order: bool = False
     theirs: set[Any] = field(default_factory=set)  # the indices that the ranks have read
@@ -136,6 +140,11 @@ class ReplayedPass:
     @property
     def trained(self) -> bool:
         return any(facts.trained for facts in self.facts.values())
+
+    @property
+    def batching(self) -> Any:
+        """The sampler that cuts the batches, if one says to what size."""
+        return next((one for one in nested_samplers(self.sampler) if getattr(one, "batch_size", 0)), None)
 
     @property
     def shares_dataset(self) -> bool:
@@ -161,6 +170,8 @@ def _is_left_alone(loader: DataLoader[Any], passes: Sequence[PassFacts]) -> bool
 class Batches:
     def __init__(self, feed: Feed, datasets: Datasets) -> None:
         self._feed, self._datasets = feed, datasets
+        self._has_counted = False
+        self.unread: UnreadSamples | None = None
         self._passes: weakref.WeakKeyDictionary[LoaderPass, ReplayedPass | None] = weakref.WeakKeyDictionary()
         self._lengths: weakref.WeakKeyDictionary[DataLoader[Any], int | None] = weakref.WeakKeyDictionary()
 
@@ -215,6 +226,7 @@ class Batches:
                 event = self._feed.tape.find(key, rank, lambda _: True, ahead=True)
                 if event is None or event.facts is None:
                     replayed.ended.add(rank)
+                    replayed.is_cut |= event is None
                 else:
                     events.append(event)
         return events
@@ -248,11 +260,33 @@ class Batches:
         if replayed.trained:
             replayed.usual = max(replayed.usual, sum(sizes))
             feed.is_loaded, feed.is_short = True, feed.is_short or sum(sizes) < replayed.usual
-            asked = next(filter(None, (getattr(s, "batch_size", 0) for s in nested_samplers(replayed.sampler))), 0)
-            feed.evidence.enlarged |= 0 < asked < sum(sizes)
+            feed.evidence.enlarged |= 0 < getattr(replayed.batching, "batch_size", 0) < sum(sizes)
+            feed.position, feed.moment = replayed.batches, feed.moment + 1
+            replayed.samples += sum(sizes)
+            feed.epoch, feed.samples = feed.epoch + (replayed.batches == 1), replayed.samples
         batch = self._joined(replayed, pieces, indices if known else None)
         events[0].facts.randomness.restore()
+        feed.token = events[0].facts.randomness.token
         return [batch]
+
+    def count_unread(self, replayed: ReplayedPass, load: Callable[[], Any]) -> None:
+        """After the first whole pass to train on: whether one device's own loader has many more samples."""
+        feed, total = self._feed, self._total(list(replayed.facts.values()))
+        has_stopped = replayed.ended == replayed.facts.keys() and not replayed.is_cut
+        is_whole = has_stopped if total is None else replayed.batches == total
+        if self._has_counted or not (is_whole and replayed.trained and feed.tape.world > 1):
+            return
+        self._has_counted, own = True, length_of(getattr(replayed.batching, "sampler", None)) or 0
+        if isinstance(replayed.loader.dataset, IterableDataset):
+            randomness = HostRandomness()
+            with suppress(Exception):  # the script would not have met it
+                while own < 2 * feed.tape.world * replayed.samples and (size := rows_in(load())):
+                    own += size
+            randomness.restore()
+        # Whole batches, and equally many for each rank, cost a few.
+        if (unread := own - replayed.samples) >= max(replayed.usual, own / 4):
+            place: Any = self._datasets.name(replayed.loader)[0]
+            self.unread = UnreadSamples(feed.step, unread, own, place[0], of_loader=True)
 
     def _to_evaluate(self, replayed: ReplayedPass, flat: list[Any]) -> tuple[list[Any], tuple[int, ...] | None]:
         """The indices of the next batch, and their places in the ranks' if all are there.

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from dpaudit.compare import rows
 from dpaudit.compare.evidence import UnreadSamples
-from dpaudit.compare.feed import Feed, HostRandomness, here
+from dpaudit.compare.feed import Feed, HostRandomness, Token, here
 from dpaudit.compare.rows import Rows
 from dpaudit.compare.tape import Writer
 from dpaudit.core.torch_private import common, ops
@@ -22,7 +22,7 @@ OTHER_SAMPLES = "the ranks' samples could not be given to one device"
 
 class _Facts(NamedTuple):
     shapes: tuple[tuple[int, ...], ...]
-    token: int | None  # of the host's generators, if they have been drawn from since the batch came
+    token: Token | None  # of the host's generators, if they have been drawn from since the batch came
 
 
 def data_among(tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -34,7 +34,7 @@ def _key(operation: str, data: Sequence[Tensor]) -> Hashable:
     return "entry", here(), operation, len(data)
 
 
-def record(tape: Writer, operation: str, data: Sequence[Tensor], token: int | None) -> None:
+def record(tape: Writer, operation: str, data: Sequence[Tensor], token: Token | None) -> None:
     with common.no_function_modes():
         tape.add(_key(operation, data), _Facts(tuple(tuple(t.shape) for t in data), token), list(data))
 

@@ -24,7 +24,7 @@ class Pair(NamedTuple):
 class Origin:
     """The line at which a difference starts."""
 
-    kind: Literal["values", "scale", "edit", "norm", "backward"]
+    kind: Literal["values", "carried", "scale", "edit", "norm", "accumulated", "backward"]
     location: Location | None
     operation: str = ""
 
@@ -42,6 +42,8 @@ class GradientGap:
     sizes: tuple[int, ...]  # of the ranks' batches
     is_short: bool  # the batch was smaller than the usual one
     is_slight: bool  # a value that rounding put on the other side of a kink could do as much
+    apart: "TensorGap | None" = None  # what the ranks computed with, and have different values of
+    lead: int = 0  # the batches by which the ranks are further through their loader
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,6 @@ class TensorGap:
     step: int
     names: tuple[str, ...]
     norms: Pair
-    gap: float | None  # None: only the norms are known
     location: Location | None
 
 
@@ -100,6 +101,16 @@ class UnreadSamples:
     count: int
     total: int
     location: Location | None
+    of_loader: bool = False
+
+
+@dataclass(frozen=True)
+class SharedDraws:
+    """From Python's or NumPy's generator."""
+
+    step: int
+    generator: str
+    seeded_at: Location | None
 
 
 @dataclass
@@ -115,7 +126,7 @@ class Evidence:
     steps: int = 0
     equal_steps: int = 0
     parameters: set[str] = field(default_factory=set)
-    figures: set[tuple[Location | None, str]] = field(default_factory=set)  # those that were compared
+    figures: set[object] = field(default_factory=set)  # those that were compared
     has_evaluated: bool = False
     largest: float = 0.0  # relative difference between whole gradients that were taken for equal
     enlarged: bool = False  # the reference was given larger batches than the script asked for
@@ -131,7 +142,10 @@ class Evidence:
     updates: dict[object, Recurring[TensorGap]] = field(default_factory=dict)
     states: dict[object, Recurring[TensorGap]] = field(default_factory=dict)
     reports: dict[object, Recurring[FigureGap]] = field(default_factory=dict)
+    start: TensorGap | None = None
     trained: TrainedGap | None = None
+    is_regrouped: bool = False  # a parameter is in another of the optimizer's groups
+    shared_draws: SharedDraws | None = None
     load: LoadGap | None = None
     unread: UnreadSamples | None = None
     outlasted: Literal["many", "one", None] = None  # the run that would have taken more steps

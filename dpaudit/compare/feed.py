@@ -4,7 +4,7 @@ import functools
 import random
 import zlib
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,13 +22,20 @@ def here() -> Location | None:
     return _location(frames.current_site())
 
 
+class Token(NamedTuple):
+    """Equal for equal states of the generators of these modules."""
+
+    random: int
+    numpy: int
+
+
 class HostRandomness:
     """The state of Python's and NumPy's global generators, whose draws are not seen one by one."""
 
     def __init__(self) -> None:
         numpy: Any = np.random.get_state()
         self._states = random.getstate(), numpy
-        self.token = hash((self._states[0][1], numpy[2:4], zlib.crc32(numpy[1])))
+        self.token = Token(hash(self._states[0][1]), hash((numpy[2:4], zlib.crc32(numpy[1]))))
 
     def restore(self) -> None:
         random.setstate(self._states[0])
@@ -51,6 +58,10 @@ class Feed:
         self.is_short = False
         self._folder = folder
         self.backwards = 0  # in this window
+        self.moment = 0  # goes on with each batch to train on, backward pass and step
+        self.position: int | None = None  # in the loader that it trains from
+        self.epoch = self.samples = 0  # the passes over that loader, and the samples so far in this one
+        self.token: Token | None = None  # as the latest batch came
         self.reads_its_own = True  # the samples that it evaluates, which may then be others than the ranks'
         self.evaluates_by_chance = False
         self.unequal = ""  # why this window's step may differ by right
@@ -80,4 +91,5 @@ class Feed:
     def advance(self) -> None:
         self.backwards, self.unequal, self.is_short = 0, "", False
         self.reads_its_own, self.evaluates_by_chance = True, False
+        self.moment += 1
         self.tape.advance()

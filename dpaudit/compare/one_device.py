@@ -142,6 +142,8 @@ def _one_worker(original: Any) -> Any:
 
 def _one_of_devices(original: Any) -> Any:
     def initialise(self: Any, *args: Any, **kwargs: Any) -> None:
+        if "LT_DEVICES" in os.environ:  # set by `fabric run`, and must agree
+            os.environ["LT_DEVICES"] = "1"
         original(self, *args, **kwargs | {"devices": 1})
 
     return initialise

@@ -46,9 +46,17 @@ class Operations(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         run, operation, kwargs = self._run, getattr(func, "__name__", ""), kwargs or {}
-        if operation in _QUESTIONS or not run.started or run.thread.is_stepping or run.is_idle:
+        is_wanted = run.started or run.watches_setup
+        if operation in _QUESTIONS or not is_wanted or run.thread.is_stepping or run.is_idle:
             return func(*args, **kwargs)
+        if operation == "__set__":
+            operation = f"__set_{func.__self__.__name__}__"
         operands = trees.tensors_in((*args, *kwargs.values()))
+        if not run.started:
+            result = func(*args, **kwargs)
+            with run.working():
+                run.computed(operation, operands, result)
+            return result
         if operation == "backward" and operands and not common.in_backward():
             return self._backward(func, args, kwargs, operands[0])
         if len(operands) > 1 and not run.in_model and torch.is_grad_enabled():
@@ -91,6 +99,7 @@ class Operations(TorchFunctionMode):
         with run.working():
             run.went_backward()
             if self._is_traced:
+                facts.earlier_edits += facts.edits
                 named = weights.gradients(run.models.tensors())
                 gradients = list(named.values())
                 facts.sketch, facts.squares, facts.edits = trace.sketch(gradients), shards.squares(named), []

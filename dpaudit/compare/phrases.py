@@ -5,7 +5,17 @@ import os
 from collections.abc import Sequence
 
 from dpaudit.compare import advice
-from dpaudit.compare.evidence import Evidence, FigureGap, GradientGap, Pair, Recurring, SettingGap, TensorGap
+from dpaudit.compare.evidence import (
+    Evidence,
+    FigureGap,
+    GradientGap,
+    Pair,
+    Recurring,
+    SettingGap,
+    SharedDraws,
+    TensorGap,
+    UnreadSamples,
+)
 from dpaudit.report.catalog import finding
 from dpaudit.report.records import Finding, Location, Results
 from dpaudit.report.wording import count, listing
@@ -19,6 +29,64 @@ class Phrases:
             self.many = count(evidence.ranks, "rank")
         else:
             self.many = count(max(evidence.replicas, gpus or 1), "GPU")
+
+    def unread(self, unread: UnreadSamples) -> Finding:
+        if unread.of_loader:
+            note = f"in a whole pass the ranks' loaders give {unread.total - unread.count} samples between them"
+            fix = "shard the data once: in the dataset or in the sampler, and not in both"
+        else:
+            note = f"both read the same samples at first; the first that no rank reads belongs to step {unread.step}"
+            fix = "let all ranks move through the data together: judge the end of a shard by the global position"
+        message = f"{unread.count} of the {unread.total} samples that one device reads reach none of {self.many}"
+        return finding("missing-data", message, location=unread.location, notes=[note], help=fix)
+
+    def lead(self, gap: GradientGap) -> Finding:
+        where = "further in" if gap.lead > 0 else "less far in"
+        return finding(
+            "missing-data" if gap.lead > 0 else "duplicate-data",
+            f"at step {gap.step} the run on {self.many} is {where} the data than one device",
+            location=gap.origin.location,
+            notes=[
+                f"the number of batches that the script passes over, as when it resumes, differs by {abs(gap.lead)}"
+            ],
+            help="count the batches to pass over in global batches: samples / (batch size * world size)",
+        )
+
+    def shared_draws(self, draws: SharedDraws) -> Finding:
+        return finding(
+            "shared-randomness",
+            f"all {self.many} draw the same random numbers from {draws.generator} for their samples",
+            location=draws.seeded_at,
+            notes=[f"at step {draws.step} they draw alike, and one device draws more for the global batch"],
+            help="add the rank to the seed",
+        )
+
+    def start(self, gap: TensorGap) -> Finding:
+        return finding(
+            "state-mismatch",
+            f"`{gap.names[0]}` does not start as it does on one device",
+            path=gap.names[0],
+            location=gap.location,
+            notes=[
+                f"its norm is {self.both(gap.norms)}, and other random numbers do not explain the difference",
+                f"nor do {named(gap.names[1:])}" if gap.names[1:] else "",
+            ],
+            help="set starting values before the model is wrapped, and from all the data, not one rank's share",
+        )
+
+    def apart(self, gradient: GradientGap, gap: TensorGap) -> Finding:
+        is_trained = gap.names[0] in (*gradient.names, *gradient.others)
+        return finding(
+            "rank-drift" if is_trained else "state-mismatch",
+            f"at step {gap.step} the ranks compute with different values of {named(gap.names)}",
+            path=gap.names[0],
+            location=gap.location,
+            notes=[
+                f"`{gap.names[0]}` has norm {gap.norms.many:.6g} on rank 0 and {gap.norms.one:.6g} on another",
+                f"so the gradient is not one device's; the mean loss is {self.both(gradient.loss)}",
+            ],
+            help="broadcast them from rank 0 at the start, and change them alike on every rank",
+        )
 
     def state(self, gap: Recurring[TensorGap]) -> Finding:
         first = gap.first

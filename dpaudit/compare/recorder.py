@@ -17,9 +17,9 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from dpaudit.api.session import Session
-from dpaudit.compare import draws, entries, figures, shards, steps, trace, weights
+from dpaudit.compare import draws, entries, figures, reading, shards, steps, trace, weights
 from dpaudit.compare.batches import RecordedPasses
-from dpaudit.compare.feed import HostRandomness, here
+from dpaudit.compare.feed import HostRandomness, Token, here
 from dpaudit.compare.folder import PIPELINED, Folder
 from dpaudit.compare.run import MODEL, Run
 from dpaudit.compare.tape import Writer
@@ -47,8 +47,9 @@ class Recorder(Run):
         self._member = 0, 1  # the rank, and how many there are
         self._may_shadow = False  # under join(), any rank may be the last that still steps
         self._devices: list[int] = []  # of the DataParallel whose replicas are running
-        self._token: int | None = None  # of the host's generators when the latest batch came
+        self._token: Token | None = None  # of the host's generators when the latest batch came
         self._has_called = False
+        self._called: WeakSet[nn.Module] = WeakSet()  # in this step
         self._trained: weights.Tensors = {}
         self._shared_draws = 0
         self._stages: WeakSet[nn.Module] = WeakSet()  # of a pipeline, on this rank
@@ -93,12 +94,13 @@ class Recorder(Run):
     def found_model(self, name: str) -> None:
         self._send_weights(("model", name), self.models.tensors(name))
 
-    def _moved_token(self) -> int | None:
+    def _moved_token(self) -> Token | None:
         token = None if self._token is None else HostRandomness().token
         return None if token == self._token else token
 
     def entering(self, model: nn.Module, inputs: list[Tensor]) -> None:
         self._has_called = True
+        self._called.add(model)
         self._identify()
         if self.step == 1 and model not in self._stages and sharding.in_pipeline():
             self._stages.add(model)
@@ -136,11 +138,16 @@ class Recorder(Run):
         self._trained = self.models.trained(optimizer, tensors)
         facts = self.facts
         facts.is_sharded = any(map(sharding.is_sharded, self._trained.values()))
-        facts.trained, facts.settings, facts.token = (
-            tuple(self._trained),
-            steps.settings_of(optimizer),
-            self._moved_token(),
-        )
+        facts.trained, facts.groups = tuple(self._trained), steps.groups_of(optimizer, self._trained)
+        facts.settings, facts.token = steps.settings_of(optimizer), self._moved_token()
+        facts.position = self._passes.position
+        if self._identify()[1] > 1:
+            used = self.models.within(self._called, tensors).items()
+            whole = {
+                name: one for name, one in used if name not in self.models.statistics and not sharding.is_sharded(one)
+            }
+            facts.norms = weights.norms(weights.read(whole))
+        self._called.clear()
         self._tape.add("step", facts, shards.for_tape(self._trained, self._has_the_weights, gradients=True))
 
     def after_step(self, optimizer: Optimizer) -> None:
@@ -214,7 +221,7 @@ class Recorder(Run):
 
     def reported(self, values: list[Any]) -> None:
         self._identify()
-        figures.record(self._tape, figures.in_values(values))
+        figures.record(self._tape, reading.in_values(values))
 
     @contextmanager
     def recording(self) -> Iterator[None]:

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +15,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from dpaudit.api.session import Session
-from dpaudit.compare import entries, figures, one_device, shards, steps, trace, weights
+from dpaudit.compare import entries, figures, one_device, reading, shards, stamps, steps, trace, weights
 from dpaudit.compare.batches import Batches
 from dpaudit.compare.draws import Draws
 from dpaudit.compare.evidence import CHANCE, LoadGap, Pair
@@ -27,6 +28,7 @@ from dpaudit.compare.recorder import seed_everything
 from dpaudit.compare.rows import Rows
 from dpaudit.compare.run import MODEL, Run
 from dpaudit.compare.rungs import Rungs
+from dpaudit.compare.starts import Starts
 from dpaudit.compare.tape import Ended
 from dpaudit.compare.watcher import watching
 from dpaudit.core import guard, trees
@@ -40,6 +42,8 @@ _LIBRARIES = ("lightning", "pytorch_lightning", "transformers.trainer", "acceler
 
 
 class Reference(Run):
+    watches_setup = True
+
     def __init__(self, folder: Folder, deals: bool) -> None:
         super().__init__()
         self._folder = folder
@@ -47,7 +51,8 @@ class Reference(Run):
         self.evidence = feed.evidence
         self._batches, self._draws, self._entries = Batches(feed, self.datasets), Draws(feed), entries.Entries(feed)
         self._figures, self._trace = figures.Figures(feed), trace.Trace(feed)
-        self._rungs = Rungs(feed, self.models)
+        self._rungs, self._starts = Rungs(feed, self.models, self._figures.losses), Starts()
+        self._evaluated: WeakSet[nn.Module] = WeakSet()  # in this window
         self._source = TRAINING  # of the running model's outputs
         self._trained_at = 0  # the step before which a loader last gave a batch to train on
         self._loaded_at = 0  # and one to evaluate
@@ -60,7 +65,7 @@ class Reference(Run):
 
     def save(self) -> None:
         self.evidence.batch_sizes = self._feed.rows.sizes
-        self.evidence.unread = self._entries.unread()
+        self.evidence.unread = self._batches.unread or self._entries.unread()
         self.evidence.libraries = sys.modules.keys() & set(_LIBRARIES)
         self._folder.put(EVIDENCE, self.evidence)
         self._saved = time.monotonic()
@@ -84,9 +89,9 @@ class Reference(Run):
         if self._feed.tape.world > 1 and shards.are_cut_by_hand(theirs, tensors):
             self._rungs.give_up()
             self._stop()
+        self.evidence.start = self.evidence.start or self._starts.compare(theirs, tensors, self.step)
         weights.write(tensors, theirs)
         weights.write(self.models.tensors(name, gathered=True), theirs)  # the script may have prefetched them
-        self._rungs.watch(tensors)
 
     @property
     def _is_training(self) -> bool:
@@ -105,9 +110,14 @@ class Reference(Run):
             self._figures.evaluating(data)
         if not is_training:
             self._figures.saw(data)
+            if model not in self._evaluated:
+                self._evaluated.add(model)
+                self._rungs.evaluating(model)
 
     def left(self, outputs: list[Tensor]) -> None:
         figures.mark(outputs, self._source)
+        if self._source == EVALUATION:
+            self._figures.returned(outputs)
 
     def meeting(self, operation: str, data: list[Tensor], beside: Tensor | None) -> None:
         self._entries.has_the_samples |= self._trace.began_alike and not self._draws.has_drawn
@@ -117,8 +127,12 @@ class Reference(Run):
     def computed(self, operation: str, operands: list[Tensor], result: Any) -> None:
         written = operands[:1] if writes(operation) else []
         if written:
-            self._rungs.written(operands[:2] if operation == "__set__" else written)
-        if self.in_model and self._source == TRAINING:
+            # Before the start, `.data` is set to move a model.
+            if operation != "__set_grad__" and (self.started or operation not in ("__set_data__", *stamps.FREEZES)):
+                stamps.written(written[0], operation, self._feed.moment)
+        elif isinstance(result, Tensor) and (not self.in_model or self.step <= trace.TRACED_STEPS):
+            stamps.made(result, operands, operation, self._feed.moment)
+        if not self.started or (self.in_model and self._source == TRAINING):
             return
         if operation in figures.EXITS and operands:
             self._figures.taken_out(operands[0])
@@ -144,7 +158,7 @@ class Reference(Run):
 
     def went_backward(self) -> None:
         feed = self._feed
-        feed.backwards += 1
+        feed.backwards, feed.moment = feed.backwards + 1, feed.moment + 1
         self._draws.forget()
         self._entries.backward()
         if self.step == 1 and not feed.deals and feed.tape.world > 1 and feed.backwards > feed.expected_backwards > 0:
@@ -169,7 +183,8 @@ class Reference(Run):
 
     def _close_window(self) -> None:
         tape, evidence = self._feed.tape, self.evidence
-        self._figures.conclude()
+        self._figures.conclude(self._rungs.has_evaluated_other_state())
+        self._evaluated.clear()
         evidence.ranks = tape.world
         evidence.replicas = max([evidence.replicas, *(event.facts for event in tape.heads("replicas"))])
         tape.heads("randomness")[0].facts.restore()
@@ -192,6 +207,8 @@ class Reference(Run):
         with self.working():
             replayed = self._batches.replayed(loader_pass)
             batch = self._batches.next(replayed) if replayed and not replayed.is_left_alone else []
+            if replayed:
+                self._batches.count_unread(replayed, load)
         if not replayed or replayed.is_left_alone:
             with self.unwatched():
                 batch = [load()]
@@ -226,7 +243,7 @@ class Reference(Run):
                 self._figures.taken_out(tensor)
         # Ranks that evaluate with BatchNorm statistics of their own differ by a little, which the audit tells of.
         is_exact = len({event.facts for event in self._feed.tape.heads("statistics")}) < 2
-        self._figures.reported(figures.in_values(values), max(3e-4, 3 * self.rounding) if is_exact else 0.1)
+        self._figures.reported(reading.in_values(values), max(3e-5, 3 * self.rounding) if is_exact else 0.1)
 
     def finish(self) -> None:
         with self.working():
@@ -239,7 +256,7 @@ class Reference(Run):
 
     def rebound(self, module: nn.Module, name: str, buffer: Tensor | None) -> None:
         if self.started and not self.is_idle and buffer is not None:
-            self._rungs.watch({name: buffer}, here())
+            stamps.written(buffer, "__setattr__", self._feed.moment)
 
 
 @contextmanager

@@ -55,6 +55,7 @@ def judge(audit: Results, evidence: Evidence, ending: Ending, ignore: Ignore) ->
     session.ignore = ignore
     # Whether padded samples were counted shows in the figures.
     skips = tuple(skip for skip in audit.not_checked if not (evidence.figures and skip.what.startswith("padded-eval")))
+    skips = tuple(skip for skip in skips if not (evidence.steps and skip.reason.endswith("run dpaudit compare")))
     merging.merge(session, "audit", replace(audit, findings=(), not_checked=skips))
     causes = [found for found in own if found.rule == "missing-data" and case.loud]
     session.record([*causes, *case.audited, *own])
@@ -63,7 +64,9 @@ def judge(audit: Results, evidence: Evidence, ending: Ending, ignore: Ignore) ->
     steps = tuple(evidence.curve)
     if parting := min((gap.first.step for gap in evidence.settings.values() if case.has_other_settings), default=None):
         steps = tuple(replace(step, differs=step.differs or step.step >= parting) for step in steps)
-    if not any(found.rule.endswith("-mismatch") or case.has_consequences for found in report.findings):
+    if not any(
+        found.rule.endswith(("-mismatch", "-drift", "-data")) or case.has_consequences for found in report.findings
+    ):
         steps = tuple(replace(step, differs=False) for step in steps)
     return replace(report, compared=case.say.sentence(report), steps=steps)
 
@@ -74,14 +77,19 @@ class _Case:
         self.loud = [found for found in audited if found.severity != "info"]
         self.say = Phrases(evidence, ending.gpus)
         self.devices, self.many = self.say.devices, self.say.many
-        self.has_other_settings = self.has_consequences = False
+        self.has_other_settings = self.has_consequences = self._has_parted = False
         self._doubts: list[str] = []
 
     def findings(self) -> Iterator[Finding]:
         evidence = self.evidence
         yield from self._samples()
         yield from self._load()
-        states = [] if evidence.load else [self.say.state(gap) for gap in evidence.states.values()]
+        if evidence.start and not (evidence.load or self._has("wrapper-misuse")):
+            yield from self._unless_explained(self.say.start(evidence.start))
+        if evidence.shared_draws and not self._has("shared-randomness"):
+            yield self.say.shared_draws(evidence.shared_draws)
+        loaded = evidence.load.step if evidence.load else math.inf
+        states = [self.say.state(gap) for gap in evidence.states.values() if gap.first.step < loaded]
         yield from (found for found in states if not self._is_explained(found, _HARMLESS_TO_STEPS))
         yield from self._gradients(min((gap.first.step for gap in evidence.states.values()), default=math.inf))
         yield from self._updates()
@@ -106,6 +114,10 @@ class _Case:
         self.has_consequences = True
         return True
 
+    def _unless_explained(self, found: Finding) -> Iterator[Finding]:
+        if not self._is_explained(found, _HARMLESS_TO_STEPS):
+            yield found
+
     def _is_in_doubt(self, factor: float | None) -> bool:
         """A script that was not told of its one process may divide by the number that it knows."""
         believed = self.evidence.believed_ranks
@@ -115,16 +127,10 @@ class _Case:
         return False
 
     def _samples(self) -> Iterator[Finding]:
-        if (unread := self.evidence.unread) and not self.ending.is_cut and not self._has("missing-data"):
-            yield finding(
-                "missing-data",
-                f"{unread.count} of the {unread.total} samples that one device reads reach none of {self.many}",
-                location=unread.location,
-                notes=[
-                    f"both read the same samples at first; the first that no rank reads belongs to step {unread.step}"
-                ],
-                help="let all ranks move through the data together: judge the end of a shard by the global position",
-            )
+        if not (unread := self.evidence.unread) or self._has("missing-data"):
+            return
+        if not (self._has("duplicate-data") if unread.of_loader else self.ending.is_cut):
+            yield self.say.unread(unread)
 
     def _has(self, rule: str) -> bool:
         return any(found.rule == rule for found in self.loud)
@@ -154,7 +160,13 @@ class _Case:
                 continue
             told.append(first)
             same = [other for other in gaps if set(other.first.names) & set(first.names)]
-            found = self.say.gradient(first, sum(other.times for other in same), all(o.first.is_short for o in same))
+            if first.lead:
+                found, self._has_parted = self.say.lead(first), True
+            elif first.apart:
+                found = self.say.apart(first, first.apart)
+            else:
+                times, only_short = sum(other.times for other in same), all(other.first.is_short for other in same)
+                found = self.say.gradient(first, times, only_short)
             is_scale = first.factor is not None and not (
                 first.others or first.is_short or self._has("gradient-mismatch")
             )
@@ -202,8 +214,7 @@ class _Case:
                 ],
                 help=advice.for_update(evidence),
             )
-            if not self._is_explained(found, _HARMLESS_TO_STEPS):
-                yield found
+            yield from self._unless_explained(found)
         if evidence.outlasted and not (self.ending.is_cut or self.ending.failure or plans_otherwise):
             ended, other = (self.many, "one device") if evidence.outlasted == "one" else ("one device", self.many)
             found = finding(
@@ -212,7 +223,7 @@ class _Case:
                 location=evidence.stepped_at,
                 help="count steps in global batches, and decide when to stop from figures that all ranks share",
             )
-            if not evidence.reports and not self._is_explained(found, _HARMLESS_TO_STEPS):
+            if not (evidence.reports or self._has_parted) and not self._is_explained(found, _HARMLESS_TO_STEPS):
                 yield found
 
     def _is_scaled_on_purpose(self, gap: SettingGap) -> bool:

@@ -28,6 +28,8 @@ class _Thread(threading.local):
 
 
 class Run(LoaderListener, ABC):
+    watches_setup = False  # `computed` is called before it has started, too
+
     def __init__(self) -> None:
         self.models, self.datasets = weights.Models(), Datasets()
         self.facts = StepFacts()

@@ -5,46 +5,52 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from statistics import fmean
 
-from torch import Tensor
+from torch import nn
 from torch.optim import Optimizer
 
-from dpaudit.compare import advice, shards, steps, weights
-from dpaudit.compare.evidence import CHANCE, GradientGap, Origin, Pair, SettingGap, TensorGap, TrainedGap, note
-from dpaudit.compare.feed import Feed, HostRandomness, here
+from dpaudit.compare import advice, shards, stamps, steps, weights
+from dpaudit.compare.evidence import CHANCE, GradientGap, Origin, Pair, SettingGap, SharedDraws, TensorGap, TrainedGap, note
+from dpaudit.compare.feed import Feed, HostRandomness, Token, here
+from dpaudit.compare.losses import Losses
 from dpaudit.compare.steps import StepFacts
 from dpaudit.compare.trace import Trace
 from dpaudit.compare.weights import Models, Tensors
 from dpaudit.core import numerics
 from dpaudit.core.torch_private import ops
 from dpaudit.report.records import Location, NotChecked, Step
-from dpaudit.virtual.tags import tag_carrier
 
 OTHER_ACCUMULATION = "one device accumulates another number of batches in a step than the ranks do"
+OTHER_BATCHES = "one device passes over another number of batches than the ranks do"
 
 SPLIT_BY_HAND = (
     "the script splits the model between the ranks by hand, and the parts do not match the whole by name and shape; "
     f"shard with DTensor or FSDP, or {advice.FOR_PIPELINE}"
 )
 
-_WRITTEN_AT = "dpaudit_written_at"  # on the storage of a weight or a buffer
-
 
 class Rungs:
-    def __init__(self, feed: Feed, models: Models) -> None:
+    def __init__(self, feed: Feed, models: Models, losses: Losses) -> None:
         self._feed, self._models, self._evidence = feed, models, feed.evidence
         self._trained: Tensors = {}
         self._before: Tensors = {}
+        self._frozen: set[str] = set()  # in one run only
         self._settings = ExitStack()
         self._peaks: dict[tuple[str, ...], float] = {}  # of each optimizer's gradient
         self._rounding = 0.0
+        self._losses = losses
+        self._optimizer_at: Location | None = None
+        self._synchronised = 0  # the first moment since the state was last given the ranks' values
+        self._evaluated: set[str] = set()  # state that was written since then, and used in an evaluation
 
-    def watch(self, tensors: Tensors, place: Location | None = None) -> None:
-        for tensor in tensors.values():
-            setattr(tag_carrier(tensor), _WRITTEN_AT, place)
+    def evaluating(self, model: nn.Module) -> None:
+        for name, tensor in self._models.within([model], self._models.tensors()).items():
+            if (stamp := stamps.of(tensor)) and stamp.moment >= self._synchronised:
+                self._evaluated.add(name)
 
-    def written(self, tensors: Sequence[Tensor]) -> None:
-        if any(hasattr(tag_carrier(tensor), _WRITTEN_AT) for tensor in tensors):
-            self.watch({"": tensors[-1]}, here())
+    def has_evaluated_other_state(self) -> bool:
+        """In this window, and before it could be given the ranks' values."""
+        evaluated, self._evaluated = self._evaluated, set()
+        return any(not evaluated.isdisjoint(gap.first.names) for gap in self._evidence.states.values())
 
     def compare_state(self, tensors: Tensors, rounding: float) -> None:
         """Whatever has changed since the last step, on either side. The reference then takes the ranks' values."""
@@ -53,28 +59,25 @@ class Rungs:
         sent, own = shards.joined(events, tensors), weights.read(tensors)
         their_norms = weights.norms(sent) | {name: norm for one in reversed(events) for name, norm in one.facts.items()}
         allowed, own_norms = steps.tolerance(rounding), weights.norms(own)
-        found: dict[str, float | None] = {}
+        found: list[str] = []
         for name in [name for name in own if name in their_norms and name not in self._models.statistics]:
+            if (stamp := stamps.of(tensors[name])) and stamp.is_draw and stamp.moment >= self._synchronised > 0:
+                continue  # it has been drawn anew, as for another fold
             if name not in sent:
                 norms = their_norms[name], own_norms[name]
                 if not math.isclose(*norms, rel_tol=allowed) and not any(map(math.isnan, norms)):
-                    found[name] = None
+                    found.append(name)
                 continue
             apart = steps.difference({name: sent[name]}, {name: own[name]}, rounding)
             if apart.names and not steps.is_reordered(sent[name], own[name], allowed):
-                found[name] = apart.gap
+                found.append(name)
         if found and self._feed.unequal:
             note(self._evidence.unequal, self._feed.unequal, self._feed.step)
         elif found:
-            first = next(iter(found))
-            place = getattr(tag_carrier(tensors[first]), _WRITTEN_AT, None)
-            norms = Pair(their_norms[first], own_norms[first])
-            note(
-                self._evidence.states,
-                place,
-                TensorGap(self._feed.step, tuple(found), norms, found[first], place),
-            )
+            place, norms = stamps.place(tensors[found[0]]), Pair(their_norms[found[0]], own_norms[found[0]])
+            note(self._evidence.states, place, TensorGap(self._feed.step, tuple(found), norms, place))
         weights.write(tensors, sent)
+        self._synchronised = self._feed.moment + 1
 
     def before_step(self, optimizer: Optimizer, own: StepFacts, trace: Trace) -> bool:
         """False if the runs have parted for good."""
@@ -86,6 +89,9 @@ class Rungs:
             evidence.is_sharded, evidence.is_tensor_parallel = True, 0 < len(feed.rows.sizes) < len(ranks)
         if feed.is_loaded and any(facts.token not in (None, HostRandomness().token) for facts in ranks):
             feed.unequal = CHANCE
+            evidence.shared_draws = evidence.shared_draws or self._shared_draws(ranks)
+        if self._lead(ranks) and evidence.enlarged:
+            feed.unequal = OTHER_BATCHES
         if feed.backwards != feed.expected_backwards and not feed.is_pipelined:
             feed.unequal = OTHER_ACCUMULATION
         self.compare_state(tensors, self._rounding)
@@ -96,10 +102,12 @@ class Rungs:
         if is_split and not (feed.is_pipelined and set(trained) == set(self._trained)):
             self.give_up()
             return False
-        if not self._train_the_same(trained):
+        if not self._train_the_same(trained, own):
             return False
+        self._compare_groups(steps.groups_of(optimizer, self._trained), ranks[0].groups, own)
         theirs = shards.joined(events, self._trained)
         loss = Pair(fmean(facts.loss for facts in ranks), own.loss)
+        self._losses.add(own.loss, [facts.loss for facts in ranks], sum(feed.rows.sizes))
         norms, differs = self._compare_gradients(theirs, loss, own, ranks, trace)
         weights.write_gradients(self._trained, theirs)
 
@@ -120,31 +128,71 @@ class Rungs:
         self._evidence.states.clear()
         self._evidence.skips[NotChecked("the comparison with one device", SPLIT_BY_HAND, "inconclusive")] = None
 
-    def _train_the_same(self, theirs: Sequence[str]) -> bool:
+    def _train_the_same(self, theirs: Sequence[str], own: StepFacts) -> bool:
         ours = self._trained
         if len(theirs) == len(ours) and set(theirs) != set(ours):
             tails = [[name.rpartition(".")[2] for name in names] for names in (theirs, ours)]
             if tails[0] == tails[1] and not set(theirs) & self._models.tensors().keys() - set(ours):
-                self._trained = dict(
-                    zip(theirs, ours.values(), strict=True)
-                )  # a wrapper of the script's own renames them
+                # A wrapper of the script's own renames them.
+                self._trained = dict(zip(theirs, ours.values(), strict=True))
                 return True
         if set(theirs) != set(ours) and not self._evidence.trained:
             only = (
                 tuple(name for name in theirs if name not in ours),
                 tuple(name for name in ours if name not in theirs),
             )
-            self._evidence.trained = TrainedGap(self._feed.step, *only, here())
+            self._evidence.trained = TrainedGap(self._feed.step, *only, own.optimizer_at)
         weights.write_gradients({name: ours[name] for name in ours.keys() - set(theirs)}, {})
         self._trained = {name: ours[name] for name in theirs if name in ours}
         return bool(self._trained)
+
+    def _compare_groups(self, ours: dict[str, int | None], theirs: dict[str, int | None], own: StepFacts) -> None:
+        others = [name for name in ours if theirs.get(name, ours[name]) != ours[name]]
+        only = [tuple(name for name in others if side[name] is None) for side in (ours, theirs)]
+        self._evidence.is_regrouped |= bool(others)
+        if any(only) and not self._evidence.trained:
+            stamp = stamps.of(self._trained[only[0][0]]) if only[0] else None
+            froze = stamp and stamp.operation in stamps.FREEZES
+            place = stamps.place(self._trained[only[0][0]]) if froze else own.optimizer_at
+            self._evidence.trained = TrainedGap(self._feed.step, only[0], only[1], place)
+        self._frozen, self._optimizer_at = {*only[0], *only[1]}, own.optimizer_at
+
+    def _shared_draws(self, ranks: list[StepFacts]) -> SharedDraws | None:
+        """All ranks drew the same since the batch came, and one device drew more: so it was for each sample."""
+        tokens = [facts.token for facts in ranks if facts.token]
+        if len(tokens) < 2 or (before := self._feed.token) is None or self._feed.deals:
+            return None
+        for name, start, own, first, *others in zip(
+            Token._fields, before, HostRandomness().token, *tokens, strict=True
+        ):
+            if len({start, own, first}) == 3 and set(others) == {first}:
+                return SharedDraws(self._feed.step, name, ranks[0].seeded_at.get(name))
+        return None
+
+    def _lead(self, ranks: list[StepFacts]) -> int:
+        first, *others = (facts.position for facts in ranks)
+        if first is None or self._feed.position is None or self._feed.deals or any(one != first for one in others):
+            return 0
+        return first - self._feed.position
+
+    def _apart(self, ranks: list[StepFacts]) -> TensorGap | None:
+        """Of what the ranks computed with. The norms are the first rank's and another's."""
+        first, tensors = ranks[0].norms, self._models.tensors()
+        for other in (facts.norms for facts in ranks[1:]):
+            shared = [name for name in first if name in other and name in tensors]
+            if names := [name for name in shared if abs(first[name] - other[name]) > 1e-6 * first[name]]:
+                has_stepped = names[0] in self._trained and self._feed.step > 1
+                place = here() if has_stepped else stamps.place(tensors[names[0]])
+                return TensorGap(self._feed.step, tuple(names), Pair(first[names[0]], other[names[0]]), place)
+        return None
 
     def _compare_gradients(
         self, theirs: Tensors, loss: Pair, own: StepFacts, ranks: list[StepFacts], trace: Trace
     ) -> tuple[Pair, bool]:
         feed, evidence, key = self._feed, self._evidence, tuple(self._trained)
-        theirs = {name: value for name, value in theirs.items() if name in self._trained}
-        apart = steps.difference(theirs, weights.gradients(self._trained), self._rounding, self._peaks.get(key, 0.0))
+        compared = {name: tensor for name, tensor in self._trained.items() if name not in self._frozen}
+        theirs = {name: value for name, value in theirs.items() if name in compared}
+        apart = steps.difference(theirs, weights.gradients(compared), self._rounding, self._peaks.get(key, 0.0))
         self._peaks[key] = max(self._peaks.get(key, 0.0) * 0.99, apart.totals.one)
         edits = self._edits(own, ranks, apart.factor)
         is_slight = apart.factor is None and not edits and steps.is_slight(apart, self._rounding)
@@ -155,6 +203,7 @@ class Rungs:
         if feed.unequal and (apart.factor is None or feed.unequal == OTHER_ACCUMULATION):
             note(evidence.unequal, feed.unequal, feed.step)
             return apart.totals, False
+        has_other_inputs = apart.factor is None and not math.isclose(*loss, rel_tol=1e-5)
         gap = GradientGap(
             feed.step,
             tuple(apart.names),
@@ -163,10 +212,12 @@ class Rungs:
             apart.gap,
             apart.factor,
             loss,
-            trace.origin(apart.factor, edits, own.backward_at),
+            trace.origin(apart.factor, edits, own.earlier_edits, own.backward_at),
             feed.rows.sizes,
             feed.is_short,
             is_slight,
+            self._apart(ranks) if has_other_inputs else None,
+            self._lead(ranks) if has_other_inputs else 0,
         )
         note(evidence.gradients, (key, apart.factor is None, feed.is_short, is_slight), gap)
         return apart.totals, True
@@ -202,7 +253,8 @@ class Rungs:
             if other != value:
                 others[key] = other
         counts = Pair(theirs.scheduler_steps - 1, own.scheduler_steps - 1) if theirs.scheduler_steps > 1 else None
-        place = theirs.scheduled_at if counts else theirs.optimizer_at
+        has_other_pace = counts and counts.many != counts.one
+        place = (theirs.scheduled_at if has_other_pace else theirs.scheduler_at) or theirs.optimizer_at
         apart = {key[1]: key for key in reversed(others) if not math.isclose(others[key], ours[key], rel_tol=1e-6)}
         for name, key in reversed(apart.items()):
             gap = SettingGap(self._feed.step, name, Pair(others[key], ours[key]), place, counts)
@@ -222,7 +274,8 @@ class Rungs:
         if moved:
             apart = steps.difference(steps.minus(theirs, self._before), steps.minus(own, self._before), self._rounding)
             if apart.names:
-                gap = TensorGap(self._feed.step, tuple(apart.names), apart.norms, apart.gap, here())
+                place = self._optimizer_at if self._evidence.is_regrouped else here()
+                gap = TensorGap(self._feed.step, tuple(apart.names), apart.norms, place)
                 note(self._evidence.updates, tuple(self._trained), gap)
         weights.write({**self._models.tensors(), **self._trained} if self._evidence.trained else self._trained, theirs)
         self._trained = self._before = {}

@@ -63,7 +63,7 @@ class Comparison:
             quiet = replace(self, plan=replace(self.plan, audits=bool(self.plan.steps)), on_progress=None)
             again, shared, its_ending = quiet._attempt(seed, shares_chance=True, **_SILENT)
             if not again.failed:
-                evidence, ending = shared, its_ending
+                evidence, ending = replace(shared, shared_draws=evidence.shared_draws), its_ending
             outcome = replace(outcome, interrupted=again.interrupted, failed=again.interrupted)
         return replace(outcome, report=judge(outcome.report, evidence, ending, self.plan.ignore))
 

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from dpaudit.compare import weights
 from dpaudit.compare.evidence import Origin, Pair
+from dpaudit.compare.feed import Token
 from dpaudit.compare.weights import Tensors
 from dpaudit.core import numerics
 from dpaudit.core.torch_private import ops
@@ -32,12 +33,18 @@ class StepFacts:
     squares: dict[str, tuple[float, int]] = field(default_factory=dict)  # the same for shards: their sums and sizes
     norm_at: Location | None = None  # the first line that took a norm of a gradient
     edits: list[Origin] = field(default_factory=list)
-    token: int | None = None  # of the host's generators, if they have been drawn from since the batch came
+    earlier_edits: list[Origin] = field(default_factory=list)  # between two backward passes
+    token: Token | None = None  # of the host's generators, if they have been drawn from since the batch came
     trained: tuple[str, ...] = ()
     is_sharded: bool = False
+    groups: dict[str, int | None] = field(default_factory=dict)  # of the optimizer; None for what is frozen
+    norms: dict[str, float] = field(default_factory=dict)  # of the tensors of the models that it called
+    position: int | None = None  # in the loader that it trains from
     settings: Settings = field(default_factory=dict)
     scheduler_steps: int = 0
     scheduled_at: Location | None = None
+    scheduler_at: Location | None = None  # its first step, which most take as they are made
+    seeded_at: dict[str, Location | None] = field(default_factory=dict)  # the host's generators
     optimizer_at: Location | None = None
 
 
@@ -54,6 +61,16 @@ def settings_of(optimizer: Optimizer) -> Settings:
                 if name in ("lr", "weight_decay", "momentum", "betas") and isinstance(item, int | float | Tensor):
                     found[number, name if at is None else f"betas[{at}]"] = float(item)
     return found
+
+
+def groups_of(optimizer: Optimizer, trained: Tensors) -> dict[str, int | None]:
+    with ops.unobserved():
+        numbers = {
+            id(parameter): number if parameter.requires_grad or parameter.grad is not None else None
+            for number, group in enumerate(optimizer.param_groups)
+            for parameter in group["params"]
+        }
+    return {name: numbers.get(id(tensor), 0) for name, tensor in trained.items()}
 
 
 @contextmanager
@@ -138,7 +155,8 @@ def _factor(apart: float, theirs: float, ours: float, allowed: float) -> float |
     if not (ours and theirs and math.isfinite(apart)):
         return None
     cosine = (theirs**2 + ours**2 - apart**2) / (2 * theirs * ours)
-    return theirs / ours if 1 - cosine**2 <= max(allowed, 3e-3) ** 2 and cosine > 0 else None
+    most_sine = min(max(allowed, 3e-3), abs(theirs / ours - 1) / 2)
+    return theirs / ours if 1 - cosine**2 <= most_sine**2 and cosine > 0 else None
 
 
 def is_reordered(theirs: Tensor, ours: Tensor, allowed: float) -> bool:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from dpaudit.compare import stamps
 from dpaudit.compare.evidence import Origin
 from dpaudit.compare.feed import Feed, here
 from dpaudit.compare.tape import Writer
@@ -65,13 +66,14 @@ class Trace:
         self._feed = feed
         self._departure: Origin | None = None
         self._numbers: list[_Number] = []
+        self._near = 1e-3  # for two of them to be the same
         self._agreed: Any = WeakIdKeyDictionary()
         self.began_alike = False  # the same samples departed only where they met something smaller: a statistic
 
     def compare(
         self, operation: str, own: Summary, operands: Sequence[Tensor], result: Tensor, tolerance: float
     ) -> None:
-        place = here()
+        place, self._near = here(), min(tolerance / 10, 1e-3)
         if not (theirs := [event.facts for event in self._feed.take(("result", place, operation))]):
             return
         if own.gain is not None:
@@ -85,12 +87,20 @@ class Trace:
             squares, total = sum(one.squares for one in theirs), sum(one.total for one in theirs)
             scale = math.sqrt(own.squares * own.size)
             if abs(squares - own.squares) > tolerance * own.squares or abs(total - own.total) > tolerance * scale:
-                self._departure = Origin("values", place, operation)
                 others = [one for one in operands if one not in self._agreed and one.is_floating_point()]
+                self._departure = self._carried(others, own.size) or Origin("values", place, operation)
                 is_elementwise = any(one in self._agreed and one.shape == result.shape for one in operands)
                 self.began_alike = is_elementwise and bool(others) and all(t.numel() < own.size for t in others)
             else:
                 self._agreed[result] = True
+
+    def _carried(self, operands: Sequence[Tensor], size: int) -> Origin | None:
+        """The line behind the one operand that can differ, if that is older than the batch and no model's weight."""
+        suspects = [one for one in operands if one.numel() != size]
+        if len(suspects) != 1 or suspects[0].requires_grad or not self._feed.is_loaded:
+            return None
+        stamp = stamps.of(suspects[0])
+        return Origin("carried", stamps.place(suspects[0])) if stamp and stamp.moment < self._feed.moment else None
 
     def is_sum(self, operation: str, number: Tensor) -> bool:
         """Whether the ranks' results of this operation add up to ours."""
@@ -102,8 +112,13 @@ class Trace:
         """The data has just been replaced, so what came before differed by right."""
         self._departure = None
 
-    def origin(self, factor: float | None, edits: Sequence[Origin], backward: Location | None) -> Origin:
-        """``edits`` are the lines that changed the gradients, if those were equal when backward ended."""
+    def origin(
+        self, factor: float | None, edits: Sequence[Origin], earlier: Sequence[Origin], backward: Location | None
+    ) -> Origin:
+        """``edits`` are the lines that changed the gradients, if those were equal when backward ended.
+
+        The ``earlier`` ones changed them between two backward passes.
+        """
         if edits:
             return edits[-1] if factor is not None else edits[0]
         if factor is not None:
@@ -120,10 +135,12 @@ class Trace:
                 return Origin("scale", found.location, found.operation)
         if self._departure:
             return self._departure
-        if self._numbers and not (self._feed.deals or math.isclose(self._numbers[-1].value, 1, rel_tol=1e-3)):
+        if earlier:
+            return Origin("accumulated", earlier[0].location)
+        if self._numbers and not (self._feed.deals or math.isclose(self._numbers[-1].value, 1, rel_tol=self._near)):
             first = self._numbers[-1]
             for number in reversed(self._numbers):
-                if not math.isclose(number.value, first.value, rel_tol=1e-3):
+                if not math.isclose(number.value, first.value, rel_tol=self._near):
                     break
                 first = number
             return Origin("values", first.location, first.operation)

@@ -1,11 +1,13 @@
 """Tells a run of the script's models, optimizers, loaders, draws and reports."""
 
+import random
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.amp import GradScaler
@@ -33,7 +35,9 @@ __tracebackhide__ = True
 class _Watcher:
     def __init__(self, run: Run) -> None:
         self._run, self._operations = run, Operations(run)
-        self._scheduled: tuple[int, Location | None] = 0, None
+        self._scheduled: tuple[int, Location | None, Location | None] = 0, None, None
+        self._schedulers: dict[int, Location | None] = {}  # by id, where each took its first step
+        self._seeded_at: dict[str, Location | None] = {}
         self._optimizers: WeakKeyDictionary[Optimizer, Location | None] = WeakKeyDictionary()
 
     def _call(self, method: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -68,7 +72,8 @@ class _Watcher:
                     run.rounds_as(*{one.dtype for group in optimizer.param_groups for one in group["params"]})
                     run.on_gpu |= any(one.is_cuda for one in optimizer.param_groups[0]["params"][:1])
                 facts.rounding, facts.optimizer_at = run.rounding, self._optimizers.get(optimizer)
-                facts.scheduler_steps, facts.scheduled_at = self._scheduled
+                facts.scheduler_steps, facts.scheduled_at, facts.scheduler_at = self._scheduled
+                facts.seeded_at = dict(self._seeded_at)
                 run.before_step(optimizer)
             run.thread.is_stepping = True
 
@@ -81,8 +86,8 @@ class _Watcher:
             self._operations.stepped()
         run.thread.is_stepping = False
 
-    def _schedule(self, result: Any, /, *args: Any, **kwargs: Any) -> None:
-        self._scheduled = self._scheduled[0] + 1, here()
+    def _schedule(self, result: Any, scheduler: Any, /, *args: Any, **kwargs: Any) -> None:
+        self._scheduled = self._scheduled[0] + 1, here(), self._schedulers.setdefault(id(scheduler), here())
 
     def _scaled(self, result: Any, scaler: GradScaler, /, *args: Any, **kwargs: Any) -> None:
         self._operations.scale = scaler.get_scale()
@@ -144,7 +149,10 @@ class _Watcher:
         yield from (Patch(nn.Module, name, made) for name in ("__init__", "__setstate__"))
         yield Patch(nn.Module, "load_state_dict", after(lambda keys, /, *_, **__: run.loaded_state(keys)))
         yield Patch(DataLoader, "__init__", after(lambda _, loader, /, *args, **__: run.datasets.name(loader)))
-        yield Patch(lr_scheduler.LRScheduler, "step", after(self._schedule))
+        for kind in (lr_scheduler.LRScheduler, lr_scheduler.ReduceLROnPlateau):
+            yield Patch(kind, "step", after(self._schedule))
+        yield Patch(random, "seed", after(lambda *_, **__: self._seeded_at.update(random=here())))
+        yield Patch(np.random, "seed", after(lambda *_, **__: self._seeded_at.update(numpy=here())))
         yield Patch(GradScaler, "scale", after(self._scaled))
         yield Patch(torch, "batch_norm", self._batch_norm)
 

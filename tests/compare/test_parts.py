@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dpaudit import Report
-from dpaudit.compare import figures, rows, steps, unfused
+from dpaudit.compare import reading, rows, steps, unfused
 from dpaudit.compare.evidence import MOST_POINTS, Evidence
 from dpaudit.report.records import Step
 
@@ -49,7 +49,7 @@ def test_a_gradient_that_is_nan_on_one_side_differs():
 
 
 def test_figures_in_a_line_keep_their_labels_and_precision():
-    found = list(figures.in_text("12:30:01 epoch 3 | val loss: tensor(0.250) Acc@1 7.5e-02"))
+    found = list(reading.in_text("12:30:01 epoch 3 | val loss: tensor(0.250) Acc@1 7.5e-02"))
     assert found == [("epoch", 3, 1), ("val loss", 0.25, 0.001), ("Acc@1", 0.075, 0.001)]
 
 

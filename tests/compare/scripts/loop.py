@@ -73,7 +73,7 @@ if has("two-models"):
     critic = wrapped(critic)
     critic_optimizer = torch.optim.SGD(critic.parameters(), 0.05, momentum=0.9)
 total = 2 * len(loader) * world ** has("bug:schedule")
-scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.1, total)
+scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.1, total)  # bug:schedule
 scaler = torch.amp.GradScaler(device, init_scale=2.0**20, growth_interval=2, enabled=has("scaler"))
 precision = torch.float16 if has("scaler") else torch.bfloat16 if has("bfloat16") else None
 torch.manual_seed(1 + rank)
@@ -118,7 +118,7 @@ def update():
     scaler.update()
     net.zero_grad()
     if has("scheduler") or has("bug:schedule"):
-        scheduler.step()  # bug:schedule
+        scheduler.step()
     for own, other in zip(average.parameters(), net.parameters(), strict=True):
         own.data.lerp_(other.data, 0.1 * world ** has("bug:average"))  # bug:average
 

@@ -1,0 +1,50 @@
+"""A rank may report its own training loss, or all ranks' mean. N or 1/N times either was pooled wrongly."""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from statistics import fmean
+from typing import NamedTuple
+
+from dpaudit.compare.evidence import Pair
+
+MOST_STEPS = 4096
+
+
+class _Loss(NamedTuple):
+    one: float
+    ranks: Sequence[float]
+    samples: int
+
+
+class Losses:
+    def __init__(self) -> None:
+        self._steps: deque[_Loss] = deque(maxlen=MOST_STEPS)
+
+    def add(self, one: float, ranks: Sequence[float], samples: int) -> None:
+        self._steps.append(_Loss(one, ranks, samples))
+
+    def has(self, values: Sequence[float]) -> bool:
+        """Whether this is the last step's loss alone."""
+        return bool(self._steps) and list(values) == [self._steps[-1].one]
+
+    def _means(self, rank: int) -> Iterator[list[float]]:
+        """One device's, the rank's and all ranks', over the latest steps, with or without the very last."""
+        for skipped, is_weighted in ((0, False), (1, False), (0, True), (1, True)):
+            totals, weights = [0.0, 0.0, 0.0], 0
+            for loss in list(reversed(self._steps))[skipped:]:
+                weight = loss.samples if is_weighted and loss.samples else 1
+                values = loss.one, loss.ranks[min(rank, len(loss.ranks) - 1)], fmean(loss.ranks)
+                totals = [total + weight * value for total, value in zip(totals, values, strict=True)]
+                weights += weight
+                yield [total / weights for total in totals]
+
+    def are_miscounted(self, figure: Pair, digit: float, rank: int, devices: int) -> bool:
+        def gives(mean: float, value: float) -> bool:
+            return abs(mean - value) <= digit + 2e-5 * abs(value)
+
+        return any(
+            gives(one, figure.one)
+            and not any(gives(mean, figure.many) for mean in theirs)
+            and any(gives(mean * factor, figure.many) for mean in theirs for factor in (devices, 1 / devices))
+            for one, *theirs in self._means(rank)
+        )

@@ -1,6 +1,6 @@
 """Fixes, in the terms of the framework in use. Does not import torch."""
 
-from dpaudit.compare.evidence import CHANCE, Evidence, GradientGap
+from dpaudit.compare.evidence import CHANCE, NOT_FINITE, Evidence, GradientGap
 
 ORIGINS = {
     "values": "this is the first line whose result is not what one device computes",
@@ -15,8 +15,6 @@ FOR_PIPELINE = (
     "let a pipeline's stages keep the parameter names of the whole model, and name with --one-device-args the "
     "arguments that train that model in one process"
 )
-
-FOR_NAMES = "choose and freeze parameters before the model is wrapped: a wrapper changes their names"
 
 
 def _framework(evidence: Evidence) -> str:
@@ -93,6 +91,8 @@ def _for_sharded_gradient(gap: GradientGap, evidence: Evidence) -> str | None:
 
 
 def for_update(evidence: Evidence) -> str:
+    if evidence.is_regrouped:
+        return for_trained(evidence)
     if evidence.is_sharded:
         return (
             "an optimizer sees only shards, and FSDP1 flattens them: take norms of whole tensors, choose parameter "
@@ -104,7 +104,7 @@ def for_update(evidence: Evidence) -> str:
 def for_trained(evidence: Evidence) -> str:
     if evidence.is_sharded:
         return "sharding replaces parameters, and FSDP1 flattens them: tie weights afterwards, and choose them by name"
-    return "give the optimizer its parameters before the model is wrapped: a wrapper changes their names"
+    return "choose and freeze parameters before the model is wrapped: a wrapper changes their names"
 
 
 def for_state(evidence: Evidence) -> str:
@@ -116,12 +116,6 @@ def for_state(evidence: Evidence) -> str:
     if evidence.ranks == 1:
         return "update it outside DataParallel, from the gathered outputs"
     return f"update it from the global batch: sum the ranks' parts with {_sum_over_ranks(evidence)} first"
-
-
-def for_update(evidence: Evidence) -> str:
-    if evidence.is_regrouped:
-        return FOR_NAMES
-    return "give every rank the same optimizer and optimizer state, also after a checkpoint is loaded"
 
 
 def for_schedule(evidence: Evidence, has_other_pace: bool) -> str:
@@ -147,6 +141,8 @@ def for_figure(evidence: Evidence) -> str:
 
 
 def for_unequal(reason: str) -> str:
+    if reason == NOT_FINITE:
+        return "look for weights that were never initialised, or lower the learning rate"
     if reason == CHANCE:
         return "draw for each sample with torch's generators, or switch that randomness off for the comparison"
     return (

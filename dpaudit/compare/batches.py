@@ -1,121 +1,28 @@
 """Gives the reference's loaders the ranks' batches, joined into global ones."""
 
 import weakref
-from collections import Counter, deque
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import count, islice
-from typing import Any, NamedTuple
+from itertools import islice
+from typing import Any
 
-import numpy as np
-import torch
-from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from dpaudit.compare import rows
 from dpaudit.compare.evidence import UnreadSamples
-from dpaudit.compare.feed import Feed, HostRandomness, here
-from dpaudit.compare.joining import merged, rows_in, with_guessed_padding
+from dpaudit.compare.feed import Feed, HostRandomness
+from dpaudit.compare.joining import merged, moved_to_gpu, rows_in, with_guessed_padding
+from dpaudit.compare.passes import Datasets, PassFacts, listed
 from dpaudit.compare.rows import Rows
-from dpaudit.compare.tape import Event, Writer
+from dpaudit.compare.tape import Event
 from dpaudit.core import numerics
 from dpaudit.core.torch_private import ops
 from dpaudit.observe.loaders import LoaderPass, length_of, nested_samplers
 
 UNJOINABLE = "the ranks' batches have shapes that cannot be joined into one"
 _MISFITS = RuntimeError, KeyError, IndexError, ValueError
-
-Name = tuple[Hashable, Hashable]  # of a dataset: by the line that first gave it a loader, and failing that by its class
-
-
-class Datasets:
-    """Frameworks replace the script's loaders on several devices, and keep its datasets."""
-
-    def __init__(self) -> None:
-        self._names: weakref.WeakKeyDictionary[DataLoader[Any], Name] = weakref.WeakKeyDictionary()
-        self._counts: Counter[Hashable] = Counter()
-
-    def name(self, loader: DataLoader[Any]) -> Name:
-        if loader not in self._names:
-            known = next((name for other, name in list(self._names.items()) if other.dataset is loader.dataset), None)
-            if known is None:
-                self._counts.update([place := here(), kind := type(loader.dataset).__name__])
-                known = (place, self._counts[place]), (kind, self._counts[kind])
-            self._names[loader] = known
-        return self._names[loader]
-
-
-@dataclass
-class PassFacts:
-    number: int
-    dataset: Name
-    length: int | None  # in batches
-    samples: int | None  # in the dataset
-    trained: bool = False
-
-
-class _BatchFacts(NamedTuple):
-    indices: list[Any] | None
-    randomness: HostRandomness
-
-
-def _listed(indices: Any) -> list[Any] | None:
-    indices = indices.tolist() if isinstance(indices, Tensor | np.ndarray) else indices
-    if not isinstance(indices, list):
-        return None
-    indices = [int(index) if hasattr(index, "__index__") else index for index in indices]
-    return indices if all(isinstance(index, Hashable) for index in indices) else None
-
-
-class RecordedPasses:
-    def __init__(self, tape: Writer, datasets: Datasets) -> None:
-        self._tape, self._datasets = tape, datasets
-        self._facts: weakref.WeakKeyDictionary[LoaderPass, PassFacts] = weakref.WeakKeyDictionary()
-        self._drawn: weakref.WeakKeyDictionary[LoaderPass, deque[Any]] = weakref.WeakKeyDictionary()
-        self._numbers = count()
-        self._feeding: dict[LoaderPass, None] = {}  # since the last backward
-        self.position: int | None = None  # in the pass that last fed one
-
-    def drew(self, loader_pass: LoaderPass, indices: Any) -> None:
-        self._drawn.setdefault(loader_pass, deque()).append(_listed(indices))
-
-    def measured(self, loader: DataLoader[Any], length: int) -> None:
-        self._tape.add("length", (self._datasets.name(loader), length), lasting=True)
-
-    def _facts_of(self, loader_pass: LoaderPass) -> PassFacts | None:
-        if loader_pass not in self._facts and (loader := loader_pass.loader) is not None:
-            length = length_of(loader) if loader_pass.is_stream else loader_pass.length
-            facts = PassFacts(next(self._numbers), self._datasets.name(loader), length, length_of(loader.dataset))
-            self._facts[loader_pass] = facts
-            self._tape.add("pass", facts, lasting=True)
-        return self._facts.get(loader_pass)
-
-    def delivered(self, loader_pass: LoaderPass, batch: Any) -> HostRandomness:
-        randomness = HostRandomness()
-        if facts := self._facts_of(loader_pass):
-            drawn = self._drawn.get(loader_pass)
-            indices = drawn.popleft() if drawn else None
-            self._tape.add(("batch", facts.number), _BatchFacts(indices, randomness), [batch], lasting=True)
-            if torch.is_grad_enabled():
-                self._feeding.pop(loader_pass, None)
-                self._feeding[loader_pass] = None
-        return randomness
-
-    def stopped(self, loader_pass: LoaderPass) -> None:
-        if facts := self._facts_of(loader_pass):
-            self._tape.add(("batch", facts.number), None, lasting=True)
-
-    def evaluated(self) -> None:
-        """A pass that has ended, and whose batches a model was called on without a gradient, trained nothing."""
-        self._feeding = {one: None for one in self._feeding if one.is_open or one.batches == 1}
-
-    def backward(self) -> None:
-        feeding, self._feeding = list(self._feeding), {}
-        for loader_pass in feeding:
-            # A prefetcher meets the end of a short pass before the script has its first batch.
-            if loader_pass.is_open or (loader_pass is feeding[-1] and loader_pass.batches <= 2):
-                self._facts[loader_pass].trained, self.position = True, loader_pass.batches
 
 
 @dataclass
@@ -208,7 +115,7 @@ class Batches:
             for way in (0, 1):
                 found = [tape.find("pass", r, lambda p: p.dataset[way] == name[way]) for r in range(tape.world)]  # noqa: B023
                 if facts := {event.rank: event.facts for event in found if event}:
-                    own = (index for batch in loader_pass.sampler for index in _listed(batch) or ())
+                    own = (index for batch in loader_pass.sampler for index in listed(batch) or ())
                     replayed = self._passes[loader_pass] = ReplayedPass(loader, loader_pass.sampler, facts, own)
                     own_length = loader_pass.length
                     self._lengths[loader] = own_length if replayed.is_left_alone else self._total(list(facts.values()))
@@ -237,6 +144,7 @@ class Batches:
         if not (events := self._next_events(replayed)):
             return []
         replayed.batches += 1
+        feed.is_shortened = events[0].facts.is_shortened
         pieces, indices = [event.value[0] for event in events], [event.facts.indices for event in events]
         with ops.unobserved():
             kept = _without_copies(pieces)
@@ -264,7 +172,7 @@ class Batches:
             feed.position, feed.moment = replayed.batches, feed.moment + 1
             replayed.samples += sum(sizes)
             feed.epoch, feed.samples = feed.epoch + (replayed.batches == 1), replayed.samples
-        batch = self._joined(replayed, pieces, indices if known else None)
+        batch = moved_to_gpu(self._joined(replayed, pieces, indices if known else None), events[0].facts.on_gpu)
         events[0].facts.randomness.restore()
         feed.token = events[0].facts.randomness.token
         return [batch]
@@ -300,7 +208,8 @@ class Batches:
         new = flat if len(replayed.facts) == 1 else [at for at in dict.fromkeys(flat) if at not in replayed.theirs]
         replayed.theirs.update(flat)
         if replayed.is_in_order and len(replayed.facts) > 1:  # the script may rely on that
-            new = replayed.whole[len(replayed.seen) : len(replayed.seen) + len(new)]
+            start = len(replayed.seen)
+            new = sorted(new) if self._feed.is_shortened else replayed.whole[start : start + len(new)]
         if replayed.batches == self._total(list(replayed.facts.values())) and len(set(replayed.whole)) == samples:
             read = {*replayed.seen, *new}
             new = new + [index for index in replayed.whole if index not in read]

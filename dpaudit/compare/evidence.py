@@ -8,6 +8,7 @@ from dpaudit.report.records import Location, NotChecked, Step
 Value = TypeVar("Value")
 
 CHANCE = "the ranks drew random numbers that one device cannot repeat"
+NOT_FINITE = "the loss is not finite in either run"
 MOST_POINTS = 256  # of the curves
 
 
@@ -134,6 +135,7 @@ class Evidence:
     loose_length: float = 0.0  # the share by which a loader's length was rounded up for that
     is_sharded: bool = False
     is_tensor_parallel: bool = False  # sharded, and several ranks take each batch
+    variables: dict[str, str] = field(default_factory=dict)  # what the script calls its models, by their keys
     libraries: set[str] = field(default_factory=set)
 
     gradients: dict[object, Recurring[GradientGap]] = field(default_factory=dict)

@@ -56,6 +56,7 @@ class Feed:
         self.rows = Rows()  # of the latest batch
         self.is_loaded = False  # a loader gives the training batches
         self.is_short = False
+        self.is_shortened = False  # the latest pass, by --quick
         self._folder = folder
         self.backwards = 0  # in this window
         self.moment = 0  # goes on with each batch to train on, backward pass and step

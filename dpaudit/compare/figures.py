@@ -228,9 +228,12 @@ class Figures:
 
     def _padding_effect(self, figure: Figure) -> float:
         """A model that returns its batch's mean has counted the ranks' repeats, whatever the script then drops."""
-        for one in self._recent:
-            if one.repeats and one.means.count and one.means.gives(figure, one.samples):
-                return one.repeats / one.samples / 2 * math.log(max(abs(figure.value), math.e))  # for a perplexity
+        size = abs(figure.value)
+        for one in (one for one in self._recent if one.repeats):
+            if self._feed.is_shortened:  # the script's cut to the dataset's length then keeps them too
+                return one.repeats / one.samples * max(size, 1 if size <= 5 else 100)  # a share, or a percentage
+            if one.means.count and one.means.gives(figure, one.samples):
+                return one.repeats / one.samples / 2 * size * math.log(max(size, math.e))  # for a perplexity
         return 0.0
 
     def reported(self, figures: Iterator[Figure], tolerance: float) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor
 from dpaudit.compare import rows
 from dpaudit.compare.rows import Rows
 from dpaudit.core import trees
+from dpaudit.core.paths import KeyPath, root
 from dpaudit.observe.loaders import columns
 
 
@@ -19,6 +20,14 @@ def rows_in(batch: Any) -> int:
 
 def tensors_of(value: Any) -> list[Tensor]:
     return list({id(node): node for _, node in trees.inside(value) if isinstance(node, Tensor)}.values())
+
+
+def on_gpu(batch: Any) -> frozenset[KeyPath]:
+    return frozenset(path for path, node in trees.inside(batch) if isinstance(node, Tensor) and node.is_cuda)
+
+
+def moved_to_gpu(batch: Any, paths: frozenset[KeyPath]) -> Any:
+    return trees.mapped(batch, root(), lambda path, node: node.cuda() if path in paths else node) if paths else batch
 
 
 def merged(pieces: list[Any], whole: Any, layout: Rows) -> Any:

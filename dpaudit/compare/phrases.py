@@ -2,7 +2,9 @@
 
 import math
 import os
+import re
 from collections.abc import Sequence
+from dataclasses import replace
 
 from dpaudit.compare import advice
 from dpaudit.compare.evidence import (
@@ -29,6 +31,15 @@ class Phrases:
             self.many = count(evidence.ranks, "rank")
         else:
             self.many = count(max(evidence.replicas, gpus or 1), "GPU")
+
+    def by_variables(self, found: Finding) -> Finding:
+        """``teacher.weight`` for ``Net#2.weight``. The keys are the same in both runs, and the variables may not be."""
+
+        def renamed(text: str) -> str:
+            return re.sub(r"(?:^|(?<=`))[\w#]+(?=\.)", lambda key: self.evidence.variables.get(key[0], key[0]), text)
+
+        path = found.path and renamed(found.path)
+        return replace(found, message=renamed(found.message), notes=tuple(map(renamed, found.notes)), path=path)
 
     def unread(self, unread: UnreadSamples) -> Finding:
         if unread.of_loader:

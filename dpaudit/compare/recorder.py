@@ -18,9 +18,9 @@ from torch.utils.data import DataLoader
 
 from dpaudit.api.session import Session
 from dpaudit.compare import draws, entries, figures, reading, shards, steps, trace, weights
-from dpaudit.compare.batches import RecordedPasses
 from dpaudit.compare.feed import HostRandomness, Token, here
 from dpaudit.compare.folder import PIPELINED, Folder
+from dpaudit.compare.passes import RecordedPasses
 from dpaudit.compare.run import MODEL, Run
 from dpaudit.compare.tape import Writer
 from dpaudit.compare.watcher import watching

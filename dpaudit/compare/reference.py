@@ -31,7 +31,7 @@ from dpaudit.compare.rungs import Rungs
 from dpaudit.compare.starts import Starts
 from dpaudit.compare.tape import Ended
 from dpaudit.compare.watcher import watching
-from dpaudit.core import guard, trees
+from dpaudit.core import guard, naming, trees
 from dpaudit.core.torch_private import ops
 from dpaudit.observe.loaders import LoaderPass
 
@@ -82,7 +82,8 @@ class Reference(Run):
         self._stop()
 
     def found_model(self, name: str) -> None:
-        tensors = self.models.tensors(name)
+        tensors, variables = self.models.tensors(name), self.evidence.variables
+        variables[name] = naming.name_for(self.models[name], set(variables.values()))
         theirs = shards.joined(self._feed.tape.take(("model", name)), tensors)
         stages = [event for window in self._feed.tape.windows for event in window.events.get("stage", ())]
         theirs |= shards.joined(stages, tensors)

@@ -50,7 +50,7 @@ class Ending:
 def judge(audit: Results, evidence: Evidence, ending: Ending, ignore: Ignore) -> Report:
     """``audit`` is what ``run`` makes of the run on several devices."""
     case = _Case(list(audit.findings), evidence, ending)
-    own = list(case.findings())
+    own = list(map(case.say.by_variables, case.findings()))
     session = Session()
     session.ignore = ignore
     # Whether padded samples were counted shows in the figures.
@@ -110,7 +110,9 @@ class _Case:
         if (cause := next(causes, None)) is None:
             return False
         at = next(at for at, known in enumerate(self.audited) if known.message == cause.message)
-        self.audited[at] = replace(self.audited[at], notes=(*self.audited[at].notes, f"measured: {found.message}"))
+        self.audited[at] = replace(
+            self.audited[at], notes=(*self.audited[at].notes, f"measured: {self.say.by_variables(found).message}")
+        )
         self.has_consequences = True
         return True
 

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader, get_worker_info
 
 from dpaudit.compare import trace, weights
-from dpaudit.compare.batches import Datasets
+from dpaudit.compare.passes import Datasets
 from dpaudit.compare.steps import StepFacts
 from dpaudit.core import taps
 from dpaudit.observe.loaders import LoaderListener

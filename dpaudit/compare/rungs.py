@@ -9,7 +9,17 @@ from torch import nn
 from torch.optim import Optimizer
 
 from dpaudit.compare import advice, shards, stamps, steps, weights
-from dpaudit.compare.evidence import CHANCE, GradientGap, Origin, Pair, SettingGap, SharedDraws, TensorGap, TrainedGap, note
+from dpaudit.compare.evidence import (
+    CHANCE,
+    GradientGap,
+    Origin,
+    Pair,
+    SettingGap,
+    SharedDraws,
+    TensorGap,
+    TrainedGap,
+    note,
+)
 from dpaudit.compare.feed import Feed, HostRandomness, Token, here
 from dpaudit.compare.losses import Losses
 from dpaudit.compare.steps import StepFacts
@@ -196,6 +206,9 @@ class Rungs:
         self._peaks[key] = max(self._peaks.get(key, 0.0) * 0.99, apart.totals.one)
         edits = self._edits(own, ranks, apart.factor)
         is_slight = apart.factor is None and not edits and steps.is_slight(apart, self._rounding)
+        if not any(map(math.isfinite, loss)):
+            note(evidence.unequal, NOT_FINITE, feed.step)
+            return apart.totals, False
         if not apart.names or (is_slight and math.isclose(*loss, rel_tol=max(self._rounding / 2, 2e-6))):
             evidence.equal_steps += 1
             evidence.largest = max(evidence.largest, apart.whole)

@@ -96,6 +96,9 @@ class Models:
         self._last: dict[str, float] = {}
         self.statistics: set[str] = set()  # BatchNorm's, which belong to the first device by design
 
+    def __getitem__(self, name: str) -> nn.Module:
+        return self._models[name]
+
     def made(self, module: nn.Module) -> None:
         self._made.append(weakref.ref(module))
 

@@ -59,7 +59,7 @@ def run_job(
         if ranks:
             environment = {**({"OMP_NUM_THREADS": "1"} if ranks > 1 else {}), **environment}  # torchrun's default
             words = ["-u", "-m", "dpaudit.processes.ranks", str(folder.path), str(ranks), *script.words]
-        elif plan.private_files:  # the script may write before it imports torch
+        elif plan.private_files or plan.extras:  # the script may write before it imports torch
             words = ["-m", "dpaudit.processes.ranks", str(folder.path), "0", *script.words]
         else:
             environment |= carrying(environment, [folder])

@@ -65,6 +65,7 @@ def test_independent_faults_are_each_reported():
     assert {fault: finding.rule for fault, finding in found.items()}.items() < FAULTS.items()
     assert len(loud(report)) == len(found) == 4
     assert "2.000 times one device's only in `head.*`, which is world size" in found["bug:head"].message
+    assert found["bug:average"].path.startswith("average.")
     assert "rank 0 evaluated 18 of the 35 samples" in found["bug:figure"].notes
     assert Report.from_json(report.to_json()) == report
     assert "they part at step 1" in report.to_html()
@@ -111,6 +112,13 @@ def test_correct_habits(name):
         ("pooled_training_loss", "metric-mismatch", True),
         ("queue", "state-mismatch", True),
         ("shard_reader", "missing-data", False),
+        ("sharded_twice", "missing-data", True),
+        ("resumed", "missing-data", False),
+        ("weights_of_classes", "state-mismatch", True),
+        ("never_broadcast", "rank-drift", True),
+        ("carried_centre", "gradient-mismatch", True),
+        ("noise_from_numpy", "shared-randomness", True),
+        ("epoch_figures", "metric-mismatch", True),
         ("steps_by_rank", "update-mismatch", False),
     ],
 )
@@ -122,6 +130,17 @@ def test_habits_and_their_faults(name, rule, is_located):
 def test_a_fixed_number_of_processes():
     assert_equal(habit("spawned", ranks=None), steps=4)
     only(habit("spawned", "bug", ranks=None), "gradient-mismatch", "2.000", marked="spawned")
+
+
+def test_a_parameter_that_is_frozen_by_a_name_that_the_wrapper_changes():
+    assert_equal(habit("chosen_by_name", ranks=None, gpus=2))
+    report = habit("chosen_by_name", "bug", ranks=None, gpus=2)
+    only(report, "update-mismatch", "`0.weight`", "trained on 2 GPUs only", marked="chosen_by_name")
+
+
+def test_a_loss_that_is_never_finite_proves_nothing():
+    report = habit("never_initialised")
+    assert report.verdict == "inconclusive" and "not finite" in str(report.undecided)
 
 
 def test_fixed_device_ids():

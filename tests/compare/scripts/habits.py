@@ -1,6 +1,7 @@
 """Ways of writing a distributed script, one for each function. The first argument names it; ``bug`` breaks it."""
 
 import argparse
+import copy
 import itertools
 import logging
 import os
@@ -193,6 +194,86 @@ def steps_by_rank():
     model, optimizer, rank, world = begin()
     for start in range(0, 64 // world**BUG, 8):
         step(optimizer, F.cross_entropy(model(X[start : start + 8][rank::world]), Y[start : start + 8][rank::world]))
+
+
+def sharded_twice():
+    model, optimizer, rank, world = begin()
+    data = TensorDataset(X[rank::world], Y[rank::world]) if BUG else TensorDataset(X, Y)
+    for x, y in DataLoader(data, 8, sampler=DistributedSampler(data)):  # sharded_twice
+        step(optimizer, F.cross_entropy(model(x), y))
+
+
+def resumed():
+    model, optimizer, _, world = begin()
+    for x, y in itertools.islice(loader(size=8 // world), 8 // (8 // world if BUG else 8), None):
+        step(optimizer, F.cross_entropy(model(x), y))
+
+
+def weights_of_classes():
+    model, optimizer, rank, world = begin()
+    counts = (Y[rank::world] if BUG else Y).bincount()
+    criterion = nn.BCEWithLogitsLoss(pos_weight=counts.sum() / counts)  # weights_of_classes
+    for x, y in loader():
+        step(optimizer, criterion(model(x), F.one_hot(y, 3).float()))
+
+
+def never_broadcast():
+    dist.init_process_group("gloo")
+    torch.manual_seed(dist.get_world_size() + dist.get_rank() * BUG)
+    model = nn.Linear(6, 12)  # never_broadcast
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for x, y in loader():
+        F.cross_entropy(model(x), y).div(dist.get_world_size()).backward()
+        for parameter in model.parameters():
+            dist.all_reduce(parameter.grad)
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def carried_centre():
+    model, optimizer, _, _ = begin()
+    centre = torch.zeros(3)
+    for x, y in loader():
+        step(optimizer, F.cross_entropy((scores := model(x)) - centre, y))
+        centre = torch.cat([scores.detach()] if BUG else gathered(scores.detach())).mean(0)  # carried_centre
+
+
+def noise_from_numpy():
+    model, optimizer, rank, _ = begin()
+    np.random.seed(0 if BUG else rank)  # noise_from_numpy
+    for x, y in loader():
+        step(optimizer, F.cross_entropy(model(x + torch.tensor(np.random.randn(*x.shape)).float()), y))
+
+
+def epoch_figures():
+    model, optimizer, _, world = begin()
+    train, teacher = loader(), copy.deepcopy(model.module)
+    for epoch in range(3):
+        train.sampler.set_epoch(epoch)
+        total = right = 0
+        for x, y in train:
+            step(optimizer, loss := F.cross_entropy(scores := model(x), y))
+            total, right = total + loss.item() * len(x), right + (scores.argmax(1) == y).sum().item()
+        with torch.no_grad():
+            dist.all_reduce(held := sum((teacher(x).argmax(1) == y).sum() for x, y in loader(48, 80)))
+        mean = total / (32 if BUG else 32 // world)
+        print(f"mean {mean:.5f} acc {right / len(train.sampler):.4f} val acc {held.item() / 32:.4f}")  # epoch_figures
+
+
+def chosen_by_name():
+    net = nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 3)).cuda()
+    model = nn.DataParallel(net) if torch.cuda.device_count() > 1 else net
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for name, parameter in (model if BUG else net).named_parameters():
+        parameter.requires_grad = not name.startswith("0.")  # chosen_by_name
+    for x, y in DataLoader(TensorDataset(X.cuda(), Y.cuda()), 16):
+        step(optimizer, F.cross_entropy(model(x), y))
+
+
+def never_initialised():
+    model, optimizer, _, _ = begin()
+    for x, y in loader():
+        step(optimizer, F.cross_entropy(model(x * torch.nan), y))
 
 
 def fixed_view():

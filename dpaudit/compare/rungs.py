@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from dpaudit.compare import advice, shards, stamps, steps, weights
 from dpaudit.compare.evidence import (
     CHANCE,
+    NOT_FINITE,
     GradientGap,
     Origin,
     Pair,

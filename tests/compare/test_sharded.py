@@ -1,5 +1,7 @@
 """Sharded models against one device, as whole tensors."""
 
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -19,3 +21,9 @@ def test_a_loss_that_is_divided_again():
 
 def test_a_norm_taken_on_a_shard():
     only(on_ranks("sharded.py", "fsdp1", "clips"), "gradient-mismatch")
+
+
+def test_the_example():
+    example = Path(__file__).parents[2] / "examples/fsdp_training.py"
+    only(on_ranks(example, gpus=2), "update-mismatch", "from before model was sharded")
+    assert_equal(on_ranks(example, "--mended", gpus=2), steps=8)

@@ -150,8 +150,11 @@ def test_a_pipelines_stages_share_their_batches_and_not_their_weights(options):
     assert {call.rank for call in outcome.report.calls} == {0, 1}
 
 
-@pytest.mark.gpu
-def test_one_nccl_rank_under_fsdp():
-    outcome = run(trains, "fsdp", "", "cuda", world=1, backend="nccl")
+@pytest.mark.parametrize("watch", [{"gpus": 1}, pytest.param({}, marks=pytest.mark.gpu)], ids=["virtual", "real"])
+def test_one_nccl_rank_under_fsdp(watch):
+    options = {"world": 1, "backend": "nccl"}
+    outcome = run(trains, "fsdp", "", "cuda", watch=watch, **options)
     assert (outcome.errors, outcome.report.verdict) == ({}, "passed"), outcome.report
-    assert outcome.report.calls[0].parameters
+    assert [one.placement for one in outcome.report.calls[0].parameters] == ["dp: shard(0)"] * 4
+    assert watch or outcome.values == run(trains, "fsdp", "", "cuda", watch=None, **options).values
+    run(trains, "fsdp", "early optimizer", "cuda", watch=watch, **options).blames("update-mismatch")

@@ -1,7 +1,6 @@
 """Gives the reference's loaders the ranks' batches, joined into global ones."""
 
 import weakref
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -10,7 +9,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
-from dpaudit.compare import rows
+from dpaudit.compare import rows, shards
 from dpaudit.compare.evidence import UnreadSamples
 from dpaudit.compare.feed import Feed, HostRandomness
 from dpaudit.compare.joining import merged, moved_to_gpu, rows_in, with_guessed_padding
@@ -147,7 +146,8 @@ class Batches:
         feed.is_shortened = events[0].facts.is_shortened
         pieces, indices = [event.value[0] for event in events], [event.facts.indices for event in events]
         with ops.unobserved():
-            kept = _without_copies(pieces)
+            feed.groups = shards.groups_of(events, pieces)
+            kept = [at for at, event in enumerate(events) if event.rank in feed.groups]
             pieces, indices = [pieces[at] for at in kept], [indices[at] for at in kept]
             sizes = [len(own) if own else rows_in(piece) for own, piece in zip(indices, pieces, strict=True)]
         known = replayed.shares_dataset and all(indices) and (len(pieces) == 1 or indices[0] != indices[1])
@@ -240,12 +240,3 @@ class Batches:
                 return merged(pieces, with_guessed_padding(pieces), layout)
         self._feed.rows = Rows()
         return pieces[0] if whole is None else whole
-
-
-def _without_copies(pieces: list[Any]) -> list[int]:
-    """The positions of the distinct batches, if equally many ranks got each: all, or a tensor-parallel group."""
-    firsts = Counter(
-        next(at for at, other in enumerate(pieces) if other is piece or numerics.same_values(piece, other, 0))
-        for piece in pieces
-    )
-    return list(firsts) if len(set(firsts.values())) == 1 else list(range(len(pieces)))

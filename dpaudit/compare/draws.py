@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from dpaudit.compare import rows
+from dpaudit.compare import rows, shards
 from dpaudit.compare.evidence import CHANCE
 from dpaudit.compare.feed import Feed
 from dpaudit.compare.tape import Event, Writer
@@ -134,7 +134,8 @@ class Draws:
                 return pieces[0], False
             shape = (len(feed.rows.order or range(sum(lengths))), *shape[1:])  # sized by the batch size of one rank
         if (axis := rows.batch_axis([piece.shape for piece in pieces], shape, feed.rows)) is None:
-            return None, False
+            fewer = shards.by_group(events, feed.groups.values(), shape, feed.rows.sizes)
+            return self._joined(name, drawn, fewer, in_model) if fewer else (None, False)
         marks = [event.facts.marks for event in events]
         own = _marks_near(drawn) if axis == 0 and shape == drawn.shape else None
         places = rows.best_positions([piece.shape[axis] for piece in pieces], feed.rows, marks, own)

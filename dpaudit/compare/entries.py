@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from dpaudit.compare import rows
+from dpaudit.compare import rows, shards
 from dpaudit.compare.evidence import UnreadSamples
 from dpaudit.compare.feed import Feed, HostRandomness, Token, here
 from dpaudit.compare.rows import Rows
@@ -63,6 +63,11 @@ class Entries:
         if not (events := feed.take(_key(operation, data))):
             return False
         with ops.unobserved():
+            if not feed.is_loaded and self._replacing is None:
+                feed.groups = shards.groups_of(events, [event.value for event in events])
+            if len(feed.groups) > 1:
+                copies = {rank for ranks in feed.groups.values() for rank in ranks[1:]}
+                events = [event for event in events if event.rank not in copies] or events
             wanted = [True] * len(data)
             if not feed.is_loaded:
                 if self._replacing is False:

@@ -54,6 +54,7 @@ class Feed:
         self.evidence = Evidence()
         self.deals = deals
         self.rows = Rows()  # of the latest batch
+        self.groups: dict[int, list[int]] = {}  # the ranks that share a part of it, by the first of them
         self.is_loaded = False  # a loader gives the training batches
         self.is_short = False
         self.is_shortened = False  # the latest pass, by --quick

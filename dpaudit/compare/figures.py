@@ -139,6 +139,7 @@ class Figures:
         self._agreed: list[float] = []
         self._suspects: list[tuple[Key, FigureGap, float]] = []  # training losses, maybe miscounted; with a digit
         self.losses = Losses()
+        self.given_at: dict[str, Location | None] = {}  # by label, the lines that left the report to a framework
 
     def delivered(self, loader_pass: LoaderPass, length: int | None) -> None:
         rows = self._feed.rows
@@ -253,9 +254,7 @@ class Figures:
             exits = [] if key in self._others else self._exits_behind(figure)
             if exits or self._is_named_result(figure):
                 feed.evidence.figures.add(key)
-                if abs(values.many - values.one) <= digit + (tolerance + self._padding_effect(figure)) * abs(
-                    values.one
-                ):
+                if abs(values.many - values.one) <= digit + tolerance * abs(values.one) + self._padding_effect(figure):
                     self._agreed.append(figure.value)
                     continue
                 if feed.evidence.enlarged and self._exits_behind(theirs):
@@ -263,7 +262,8 @@ class Figures:
                 window = next(window for window in feed.tape.windows if window.rank == rank)
                 seen = sum(event.facts[0] for event in window.events.get("evaluation", ()))
                 total = sum(one.samples for one in self._evaluations if one.step == feed.step)
-                source = next(iter(exits), None)
+                label = re.sub(r"(_epoch|_step)?(/dataloader_idx_\d+)?$", "", figure.label)  # as Lightning extends it
+                source = self.given_at.get(figure.label) or self.given_at.get(label) or next(iter(exits), None)
                 self._gaps.append(
                     (key, FigureGap(feed.step, figure.label, values, rank, Pair(seen, total), place, source))
                 )

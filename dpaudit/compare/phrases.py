@@ -80,7 +80,7 @@ class Phrases:
             location=gap.location,
             notes=[
                 f"its norm is {self.both(gap.norms)}, and other random numbers do not explain the difference",
-                f"nor do {named(gap.names[1:])}" if gap.names[1:] else "",
+                f"also {named(gap.names[1:])}" if gap.names[1:] else "",
             ],
             help="set starting values before the model is wrapped, and from all the data, not one rank's share",
         )
@@ -101,7 +101,7 @@ class Phrases:
 
     def state(self, gap: Recurring[TensorGap]) -> Finding:
         first = gap.first
-        others = f"so do {named(first.names[1:])}" if first.names[1:] else ""
+        others = f"also {named(first.names[1:])}" if first.names[1:] else ""
         return finding(
             "state-mismatch",
             f"`{first.names[0]}` is not what one device has, from step {first.step} on",

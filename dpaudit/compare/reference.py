@@ -238,6 +238,9 @@ class Reference(Run):
                 for gradient in list(gradients.values())[:1]:
                     gradient.mul_(math.nan)
 
+    def deferred(self, label: str) -> None:
+        self._figures.given_at[label] = here()
+
     def reported(self, values: list[Any]) -> None:
         for tensor in (item for value in values if isinstance(value, dict) for item in value.values()):
             if isinstance(tensor, Tensor):

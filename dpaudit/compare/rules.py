@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from dpaudit.api.options import Ignore
 from dpaudit.api.session import Session
-from dpaudit.compare import advice
+from dpaudit.compare import advice, schedules
 from dpaudit.compare.evidence import Evidence, FigureGap, GradientGap, Recurring, SettingGap
 from dpaudit.compare.phrases import Phrases, named
 from dpaudit.processes import merging
@@ -53,9 +53,7 @@ def judge(audit: Results, evidence: Evidence, ending: Ending, ignore: Ignore) ->
     own = list(map(case.say.by_variables, case.findings()))
     session = Session()
     session.ignore = ignore
-    # Whether padded samples were counted shows in the figures.
-    skips = tuple(skip for skip in audit.not_checked if not (evidence.figures and skip.what.startswith("padded-eval")))
-    skips = tuple(skip for skip in skips if not (evidence.steps and skip.reason.endswith("run dpaudit compare")))
+    skips = tuple(skip for skip in audit.not_checked if not _is_settled(skip, evidence))
     merging.merge(session, "audit", replace(audit, findings=(), not_checked=skips))
     causes = [found for found in own if found.rule == "missing-data" and case.loud]
     session.record([*causes, *case.audited, *own])
@@ -69,6 +67,13 @@ def judge(audit: Results, evidence: Evidence, ending: Ending, ignore: Ignore) ->
     ):
         steps = tuple(replace(step, differs=False) for step in steps)
     return replace(report, compared=case.say.sentence(report), steps=steps)
+
+
+def _is_settled(skip: NotChecked, evidence: Evidence) -> bool:
+    """What the audit could not check, and the figures or the gradients have shown."""
+    if skip.what.startswith("padded-eval"):
+        return bool(evidence.figures)
+    return bool(evidence.steps) and (skip.what.startswith("biased-mean") or skip.reason.endswith("run dpaudit compare"))
 
 
 class _Case:
@@ -238,9 +243,11 @@ class _Case:
         return is_same_pace and is_rule and least >= 0.999 and largest <= 1.02 * first
 
     def _is_rounded_schedule(self, gap: SettingGap) -> bool:
-        """Sized before sharding and stepped for each rank, it is as long as one device's but for a part of a batch."""
-        steps = gap.scheduler_steps
-        return bool(self.evidence.loose_length and steps and steps.many == self.evidence.ranks * steps.one)
+        """Sized before sharding and stepped for each rank, it is as long as one device's but for parts of batches."""
+        evidence, steps = self.evidence, gap.scheduler_steps
+        if not (steps and steps.many == evidence.ranks * steps.one and evidence.ranks > 1):
+            return False
+        return schedules.keeps_pace(evidence.curve, evidence.loose_length)
 
     def skips(self) -> Iterator[NotChecked]:
         evidence, ending = self.evidence, self.ending
@@ -261,7 +268,9 @@ class _Case:
         elif self.devices == 1 and not self.loud:
             reason = "the script used one device in both runs; give it several with --gpus or --ranks"
             yield NotChecked(COMPARISON, reason, "inconclusive")
-        elif not (evidence.steps or evidence.figures or ending.is_cut or self.loud or evidence.outlasted):
+        elif not (
+            evidence.steps or evidence.figures or ending.is_cut or self.loud or evidence.outlasted or evidence.trained
+        ):
             reason = "the script took no optimizer step and reported no result of an evaluation; let it do either"
             yield NotChecked(COMPARISON, reason, "inconclusive")
         for reason, steps in evidence.unequal.items():

@@ -98,6 +98,9 @@ class Run(LoaderListener, ABC):
     def divided(self, operation: str, result: Tensor, divisor: float) -> None:
         """By a Python number."""
 
+    def deferred(self, label: str) -> None:
+        """A framework has been given a figure to report later."""
+
     def unseen_draw(self) -> None:
         """A kernel has drawn numbers that cannot be passed on."""
 

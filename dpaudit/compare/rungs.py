@@ -95,9 +95,10 @@ class Rungs:
         feed, evidence, tensors = self._feed, self._evidence, self._models.tensors()
         events = feed.tape.take("step")
         ranks: list[StepFacts] = [event.facts for event in events]
-        self._rounding = max(facts.rounding for facts in (own, *ranks))
+        evidence.ranks, self._rounding = feed.tape.world, max(facts.rounding for facts in (own, *ranks))
         if ranks[0].is_sharded:
-            evidence.is_sharded, evidence.is_tensor_parallel = True, 0 < len(feed.rows.sizes) < len(ranks)
+            evidence.is_sharded = True
+            evidence.is_tensor_parallel = any(len(group) > 1 for group in feed.groups.values())
         if feed.is_loaded and any(facts.token not in (None, HostRandomness().token) for facts in ranks):
             feed.unequal = CHANCE
             evidence.shared_draws = evidence.shared_draws or self._shared_draws(ranks)
@@ -153,6 +154,8 @@ class Rungs:
                 tuple(name for name in ours if name not in theirs),
             )
             self._evidence.trained = TrainedGap(self._feed.step, *only, own.optimizer_at)
+        if set(theirs) - ours.keys() - self._models.tensors().keys():
+            return False  # the ranks have weights that one device has no place for, as when a tie is broken
         weights.write_gradients({name: ours[name] for name in ours.keys() - set(theirs)}, {})
         self._trained = {name: ours[name] for name in theirs if name in ours}
         return bool(self._trained)

@@ -49,3 +49,5 @@ SINKS: list[tuple[str, str, Callable[..., list[Any]]]] = [
     ("mlflow", "log_metrics", _argument(0, "metrics")),
     ("mlflow", "log_metric", lambda key, value, *args, **kwargs: [{key: value}]),
 ]
+# These take a figure's name and value, and report it later, when the script's line is off the stack.
+DEFERRED = [(f"{package}.core.module", "LightningModule.log") for package in ("lightning.pytorch", "pytorch_lightning")]

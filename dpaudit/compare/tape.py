@@ -14,6 +14,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import IO, Any
 
+import numpy as np
 import torch
 
 from dpaudit.compare import weights
@@ -21,7 +22,7 @@ from dpaudit.compare.folder import FOLLOWED, LEAD, RANKS_ENDED, RECORDED, REFERE
 from dpaudit.core.torch_private import ops
 
 
-@dataclass
+@dataclass(eq=False)
 class Event:
     facts: Any
     replica: int = 0
@@ -46,6 +47,7 @@ class Window:
     rank: int = 0
     world: int = 1
     events: dict[Hashable, deque[Event]] = field(default_factory=lambda: defaultdict(deque))
+    replicas: dict[Hashable, int] = field(default_factory=dict)  # how many have events of a key
     backwards: int = 0
     is_last: bool = False  # the process ended, and no step
     values: str = ""  # the name of their file
@@ -61,7 +63,8 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if not isinstance(value, torch.Tensor) or value.layout != torch.strided or value.is_nested:
             return NotImplemented
-        data: Any = weights.on_host(value).contiguous().reshape(-1).view(torch.uint8).numpy()
+        # Tensor.numpy() would forbid for good that the storage is resized, which is how FSDP frees it.
+        data: Any = np.from_dlpack(weights.on_host(value).contiguous().reshape(-1).view(torch.uint8))
         return _tensor, (pickle.PickleBuffer(data), value.dtype, tuple(value.shape))
 
 
@@ -84,6 +87,7 @@ class Writer:
                 with ops.unobserved():
                     _Pickler(self._file, protocol=5).dump(value)
             self.window.events[key].append(Event(facts, replica, offset, lasting))
+            self.window.replicas[key] = max(self.window.replicas.get(key, 0), replica + 1)
 
     def await_reference(self) -> bool:
         """False once it has ended."""
@@ -144,9 +148,10 @@ class Reader:
 
     def _window(self, rank: int, number: int) -> Window | None:
         folder, name = self._folder, f"window-{rank}-{number}"
-        if not folder.wait(lambda: folder.has(name), unless=RANKS_ENDED):
+        folder.wait(lambda: folder.has(name), unless=RANKS_ENDED)
+        window: Window | None = folder.get(name)
+        if window is None:  # which is also what a rank leaves if its recording fails
             return None
-        window: Window = folder.get(name)
         self._world = window.world
         self._names += filter(None, (name, window.values))
         file = open(folder.path / window.values, "rb") if window.values else None  # noqa: SIM115
@@ -179,14 +184,16 @@ class Reader:
         for window in self.windows:
             for event in window.events.get(key, ()):
                 found.setdefault((event.rank, event.replica), event)
+                if all((event.rank, replica) in found for replica in range(window.replicas[key])):
+                    break  # an evaluation may have thousands
         return [found[lane] for lane in sorted(found)]
 
     def take(self, key: Hashable, rank: int | None = None) -> list[Event]:
         """As ``heads``, of all ranks or of one, using them up."""
         taken = [event for event in self.heads(key) if rank in (None, event.rank)]
-        for window in self.windows:
-            if events := window.events.get(key):
-                window.events[key] = deque(event for event in events if all(event is not one for one in taken))
+        windows = {window.rank: window for window in self.windows}
+        for event in taken:
+            windows[event.rank].events[key].remove(event)
         return taken
 
     def lasting(self, key: Hashable, rank: int, ahead: bool = False) -> Iterator[deque[Event]]:

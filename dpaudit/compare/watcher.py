@@ -159,6 +159,8 @@ class _Watcher:
     def blocks(self) -> Iterator[Any]:
         yield patched(self._patches())
         yield patched_on_import((module, name, self._reporting(values)) for module, name, values in sinks.SINKS)
+        deferring = self._run.after(lambda _, module, /, name, *args, **kwargs: self._run.deferred(name))
+        yield patched_on_import((module, name, deferring) for module, name in sinks.DEFERRED)
         yield taps.tap(nn.Module, "__call__", self._call)
         yield taps.tap(DataLoader, "__len__", self._length)
         yield taps.tap(Optimizer, "__init__", self._optimizer_made)

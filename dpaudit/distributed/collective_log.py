@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from dpaudit.core import frames, trees
 from dpaudit.core.frames import Site
+from dpaudit.core.torch_private import fsdp
 from dpaudit.distributed import source
 from dpaudit.distributed.evidence import Collective, CollectiveLog, Group, Maker, Operation, Position
 from dpaudit.observe.collectives import CollectiveCall
@@ -51,7 +52,10 @@ class CollectiveLogs:
     def add_call(self, call: CollectiveCall, stack: tuple[Site, ...]) -> None:
         group = group_of(call.process_group)
         if call.operation not in ("send", "recv"):
-            self.add(group, "call", call.operation, _terms(call), describe(call), stack)
+            # Layers of one size would otherwise be mixed in silence.
+            unit = fsdp.communicating_unit() if call.operation in ("all_gather", "reduce_scatter") else ""
+            suffix = f" for FSDP's unit {unit}" * bool(unit)
+            self.add(group, "call", call.operation, _terms(call) + suffix, describe(call) + suffix, stack, unit)
             return
         if call.peer is None:
             group = replace(group, carries="messages from any rank")
@@ -60,7 +64,9 @@ class CollectiveLogs:
             group = Group(group.name, ends if call.operation == "send" else ends[::-1], "messages")
         self.add(group, "call", "message", "", describe(call), stack)
 
-    def add(self, group: Group, kind: Maker, name: str, terms: str, text: str, stack: tuple[Site, ...]) -> None:
+    def add(
+        self, group: Group, kind: Maker, name: str, terms: str, text: str, stack: tuple[Site, ...], unit: str = ""
+    ) -> None:
         """Note a collective that is about to be made."""
         if group not in self._logs and len(self._logs) >= MOST_GROUPS:
             self.overflowed = True
@@ -71,7 +77,7 @@ class CollectiveLogs:
             if len(self._known) >= MOST_OPERATIONS:
                 del self._known[next(iter(self._known))]
             lines = frames.locations(stack)
-            known = self._known[key] = _Known(Operation(kind, name, terms, text, lines[:3], source.guards(lines)))
+            known = self._known[key] = _Known(Operation(kind, name, terms, text, lines[:3], source.guards(lines), unit))
         made = Collective(log.count, known.operation, self._positions())
         if not known.times and len(log.firsts) < FIRSTS:
             log.firsts.append(made)

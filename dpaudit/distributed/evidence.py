@@ -32,6 +32,7 @@ class Operation:
     text: str
     stack: tuple[Location, ...]  # the user's lines, innermost first
     guards: tuple[str, ...] = ()  # the branches of `if` statements that led to it, for choosing a line
+    unit: str = ""  # the layer for which FSDP makes it
 
     @property
     def contract(self) -> tuple[str, str]:

@@ -23,6 +23,7 @@ from dpaudit.distributed.gathers import Gathers
 from dpaudit.distributed.loss_log import LossLog
 from dpaudit.distributed.model_hooks import ModelHooks
 from dpaudit.distributed.pass_log import PassLogs, Reader
+from dpaudit.distributed.sharded import noting_sync_switches
 from dpaudit.distributed.trainees import Trainees
 from dpaudit.observe.collectives import CollectiveCall, observing_collectives
 from dpaudit.observe.draws import observing_draws, observing_seeds
@@ -62,6 +63,7 @@ class Recorder:
             (self._undo, observing_clipping(guarded(self._clipping))),
             (self._undo, observing_collectives(guarded(self._collective))),
             (self._undo, observing_files(self._file)),
+            (self._undo, noting_sync_switches()),
             (self._first_steps, observing_draws(self._draw)),
             (self._first_steps, observing_seeds(guarded(self._draws.seeded))),
         ):

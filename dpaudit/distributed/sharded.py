@@ -1,17 +1,19 @@
 """A model under FSDP or tensor parallelism: which of its tensors must be equal on which ranks."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
 from functools import wraps
 from itertools import islice
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
 from dpaudit.core import frames
+from dpaudit.core.imports import patched_on_import
 from dpaudit.core.patches import Patch, patched
 from dpaudit.core.torch_private import common, fsdp, ops, sharding
 from dpaudit.core.torch_private import distributed as private
@@ -25,6 +27,23 @@ from dpaudit.report.records import Location
 
 CHECKED_STEPS, CHECKED_TENSORS = 3, 4  # the first ones, of those that tensor parallelism takes to be replicated
 MOST_BUFFERS = 32
+
+_switched_off_at: WeakKeyDictionary[nn.Module, frames.Site | None] = WeakKeyDictionary()
+
+
+def noting_sync_switches() -> AbstractContextManager[None]:
+    """From the start of the job, since a script may switch the reduction off before it first calls its model."""
+
+    def replacement(original: Any) -> Any:
+        @wraps(original)
+        def switch(unit: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            is_on = any(args) or kwargs.get("requires_gradient_sync")
+            _switched_off_at[unit] = None if is_on else frames.current_site()
+            return original(unit, *args, **kwargs)
+
+        return switch
+
+    return patched_on_import((*switch, replacement) for switch in fsdp.SYNC_SWITCHES)
 
 
 def facts_of(module: nn.Module) -> Model | None:
@@ -64,20 +83,15 @@ class ShardedObserver(UnwrappedObserver):
                 Patch(*sharding.from_local(dtensor), self._noting(self._declared)),
                 Patch(*sharding.to_local(dtensor), self._noting(self._taken_out)),
             ]
-        self._first_forwards, self._first_steps = ExitStack(), ExitStack()
-        self._first_steps.enter_context(
-            patched(Patch(*switch, self._noting(self._switched)) for switch in fsdp.sync_switches(module))
-        )
+        self._first_forwards = ExitStack()
         is_wrapper = fsdp.is_unit(module) and sharding.unwrapped(module) is not module
         self._wrapped_at = creation.created_at(module) if is_wrapper else None  # FSDP1 is told what to leave out
         self._calls = self._turn = 0
         self._local_at: dict[int, Location | None] = {}  # by the parameter's id
-        self._switched_at: Location | None = None
         self._stepping: torch.optim.Optimizer | None = None
 
     def close(self) -> None:
         self._first_forwards.close()
-        self._first_steps.close()
 
     def parameters(self) -> list[shards.Parameter]:
         module = self.module()
@@ -120,8 +134,6 @@ class ShardedObserver(UnwrappedObserver):
     def after_step(self, optimizer: torch.optim.Optimizer) -> None:
         """Not before it, as the step may be given a closure that makes the last backward."""
         self.check_reduction(certain=True)
-        if self.weights.steps == CHECKED_STEPS:
-            self._first_steps.close()
 
     def check_reduction(self, certain: bool) -> None:
         optimizer, self._stepping = self._stepping, None
@@ -130,7 +142,10 @@ class ShardedObserver(UnwrappedObserver):
         trained = {id(value) for group in optimizer.param_groups for value in group["params"]}
         for one in self.parameters():
             if one.held and one.held.is_unreduced and id(one.trained_as) in trained:
-                cause = Unsynced("no_sync", self._switched_at) if self._switched_at else self.facts.unsynced
+                units = one.held.unit, self.module()
+                sites = (_switched_off_at.get(unit) for unit in units if unit is not None)
+                switched_at = frames.location(next(filter(None, sites), None))
+                cause = Unsynced("no_sync", switched_at) if switched_at else self.facts.unsynced
                 self.facts = replace(self.facts, unreduced=one.name, unsynced=cause)
                 return
 
@@ -147,9 +162,6 @@ class ShardedObserver(UnwrappedObserver):
             return noted
 
         return replacement
-
-    def _switched(self, requires_gradient_sync: bool = False, **options: Any) -> None:
-        self._switched_at = None if requires_gradient_sync else frames.here()
 
     def _taken_out(self, dtensor: Any, gradient_placements: Any, *rest: Any) -> None:
         """Unless told otherwise, torch takes the gradient of a replicated tensor's local part to be replicated too."""

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import wraps
 from typing import Any, TypeVar
+from weakref import WeakValueDictionary
 
 import torch
 from torch.nn.modules import module as modules
@@ -21,10 +22,22 @@ T = TypeVar("T")
 
 _created: Any = WeakIdKeyDictionary()
 _seeded: Any = WeakIdKeyDictionary()
+# torch refuses to swap a parameter that has a weak reference, as to() does with DTensors. So it goes by its layer.
+_layers: WeakValueDictionary[int, torch.nn.Module] = WeakValueDictionary()  # by the parameter's id
+_parameters: Any = WeakIdKeyDictionary()  # for each layer, the sites by name
 
 
 def created_at(thing: object) -> Location | None:
+    if isinstance(thing, torch.Tensor):
+        return frames.location(_registered_at(thing))
     return frames.location(_created.get(thing)) if hasattr(thing, "__weakref__") else None
+
+
+def _registered_at(parameter: object) -> frames.Site | None:
+    if (layer := _layers.get(id(parameter))) is None:
+        return None
+    names = (name for name, own in layer.named_parameters(recurse=False) if own is parameter)
+    return _parameters[layer].get(next(names, None))
 
 
 def seeded_before(layer: object) -> Location | None:
@@ -50,9 +63,14 @@ def noting_creation() -> Iterator[None]:
 
     seeds: deque[frames.Site] = deque(maxlen=1)
 
-    def has_parameter(layer: object, name: str, parameter: object) -> None:
-        note(layer, parameter)
-        if seeds and not torch.compiler.is_compiling():
+    def has_parameter(layer: torch.nn.Module, name: str, parameter: object) -> None:
+        if torch.compiler.is_compiling():
+            return
+        note(layer)
+        if _registered_at(parameter) is None:
+            _parameters.setdefault(layer, {})[name] = frames.current_site()
+            _layers[id(parameter)] = layer
+        if seeds:
             _seeded.setdefault(layer, seeds[0])
 
     def has_part(owner: object, name: str, part: object) -> None:

@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -29,6 +29,14 @@ def _faking(original: Any) -> Any:
         return torch.empty_strided(meta.shape, meta.stride, dtype=meta.dtype, device="cpu")
 
     return operand
+
+
+def _in_sight(original: Any) -> Any:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with machine.mode(inner=True) if (machine := active()) else nullcontext():
+            return original(*args, **kwargs)
+
+    return call
 
 
 def _starting(original: Any) -> Any:
@@ -89,6 +97,7 @@ def by_shard(machine: Machine, attend: Callable[..., Any], args: Sequence[Any], 
 
 def rows() -> Iterator[Row]:
     yield *sharding.FAKE_OPERAND, _faking
+    yield *sharding.WRAP_TARGET, _in_sight
     for module in sharding.RANDOM_MODULES:
         yield module, sharding.START_TRACKER, _starting
         yield module, sharding.DRAW_SHARDS, _distributing

@@ -18,4 +18,5 @@ def test_correct_and_faulty(framework, rule, advice):
     report = on_ranks(f"with_{framework}.py", gpus=2)
     assert_equal(report)
     assert "reported figure" in report.compared
-    only(on_ranks(f"with_{framework}.py", "bug", gpus=2), rule, advice)
+    found = only(on_ranks(f"with_{framework}.py", "bug", gpus=2), rule, advice)
+    assert framework != "lightning" or found.location.source.startswith("self.log("), found

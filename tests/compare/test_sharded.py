@@ -10,17 +10,33 @@ from tests.compare.conftest import assert_equal, on_ranks, only
 pytestmark = pytest.mark.skipif(torch.__version__ < "2.8", reason="older versions shard only on GPUs")
 
 
-@pytest.mark.parametrize(("kind", "ranks"), [("fsdp", 2), ("fsdp1", 2), ("2d", 4)])
-def test_sound_sharding_equals_one_device(kind, ranks):
-    assert_equal(on_ranks("sharded.py", kind, ranks=ranks), steps=4)
+@pytest.mark.parametrize(
+    ("words", "ranks"),
+    [
+        (["fsdp"], 2),
+        (["fsdp1"], 2),
+        (["fsdp1", "flat"], 2),
+        (["tensor"], 2),
+        (["2d", "dropout"], 4),
+        (["2d", "by hand", "sums"], 4),
+    ],
+)
+def test_sound_sharding_equals_one_device(words, ranks):
+    assert_equal(on_ranks("sharded.py", *words, ranks=ranks), steps=4)
 
 
-def test_a_loss_that_is_divided_again():
-    only(on_ranks("sharded.py", "fsdp", "divides"), "gradient-mismatch", "0.500")
-
-
-def test_a_norm_taken_on_a_shard():
-    only(on_ranks("sharded.py", "fsdp1", "clips"), "gradient-mismatch")
+@pytest.mark.parametrize(
+    ("kind", "fault", "rule", "words", "marked"),
+    [
+        ("fsdp", "divides", "gradient-mismatch", "0.500", "backward"),
+        ("fsdp1", "by shape", "update-mismatch", "by name", "optimizer"),
+        ("tensor", "halves", "gradient-mismatch", "split a fused layer", "fused"),
+        ("tensor", "counts twice", "gradient-mismatch", "counting what is replicated once", "norm"),
+        ("tensor", "unties", "update-mismatch", "tie weights afterwards", "optimizer"),
+    ],
+)
+def test_faults_that_only_one_device_shows(kind, fault, rule, words, marked):
+    only(on_ranks("sharded.py", kind, fault), rule, words, marked=marked)
 
 
 def test_the_example():

@@ -4,6 +4,7 @@ import math
 import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import torch
@@ -11,7 +12,14 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed._composable_state import _get_module_state, _module_state_mapping
 
+from dpaudit.core import frames
 from dpaudit.core.torch_private import ops, sharding
+
+# The methods that stop the reduction of gradients.
+SYNC_SWITCHES = [
+    ("torch.distributed.fsdp", "FullyShardedDataParallel.no_sync"),
+    ("torch.distributed.fsdp", "FSDPModule.set_requires_gradient_sync"),
+]
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,10 +125,10 @@ def units(known: Iterable[nn.Module]) -> list[nn.Module]:
     return list(filter(is_unit, [*_module_state_mapping, *known]))
 
 
-def sync_switches(model: nn.Module) -> list[tuple[type, str]]:
-    """The methods that stop the reduction of its gradients, each with the class that defines it."""
-    kinds = {kind for layer in filter(is_unit, model.modules()) for kind in type(layer).__mro__}
-    return [(kind, name) for kind in kinds for name in ("no_sync", "set_requires_gradient_sync") if name in vars(kind)]
+def communicating_unit() -> str:
+    """The name of the FSDP2 unit for which the running collective gathers weights or reduces gradients, if any."""
+    near = (frame for frame in islice(frames.outwards(), 40) if frame.f_code.co_name in ("unshard", "post_backward"))
+    return next(filter(None, (getattr(frame.f_locals.get("self"), "_module_fqn", None) for frame in near)), "")
 
 
 def data_parallel_ranks(model: nn.Module) -> tuple[int, ...]:

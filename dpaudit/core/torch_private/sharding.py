@@ -16,6 +16,8 @@ RANDOM_MODULES = ("torch.distributed.tensor._random", "torch.distributed._tensor
 START_TRACKER, DRAW_SHARDS = "OffsetBasedRNGTracker.__init__", "OffsetBasedRNGTracker._distribute_region"
 # What makes the stand-ins on which DTensor works out an operator's shapes.
 FAKE_OPERAND = ("torch.distributed.tensor._op_schema", "_rebuild_tensor_from_dtensor_meta")
+# What makes DTensors of the targets under loss_parallel, from inside an operator.
+WRAP_TARGET = ("torch.distributed.tensor.parallel.loss", "_cast_to_dtensor")
 
 
 def is_dtensor(tensor: torch.Tensor) -> bool:

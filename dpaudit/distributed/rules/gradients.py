@@ -144,7 +144,7 @@ def norms(job: Job) -> Iterator[Finding]:
         yield finding(
             "per-replica-norm",
             f"batch norm takes its statistics from one rank's {wording.count(worst.samples, 'sample')}, "
-            f"not from the batch of all {len(model.ranks)}",
+            f"not from the batch of all {len(model.ranks)} ranks",
             severity="info" if is_enough else None,
             module=worst.name or None,
             location=worst.location,

@@ -187,6 +187,8 @@ def _mismatch(meeting: Meeting) -> Finding:
         )
         if odd.kind != "call":
             advice = "give the model the same parameters and buffers on every rank"
+        elif len({made.unit for made in callers}) > 1:
+            advice = "call the same layers in the same order on every rank: choose them from a seed that all share"
     else:
         message = "ranks make the same collectives in different orders, so unrelated tensors are combined"
         advice = "make the calls in the same order on every rank"

@@ -1,4 +1,7 @@
-"""Trains under the sharding that is named first, on CPUs; a second word plants a fault."""
+"""Trains under the sharding that is named first, on CPUs. Further words are habits, and faults.
+
+Each fault is from a public report, and without its word the script does the same thing rightly.
+"""
 
 import sys
 
@@ -8,28 +11,77 @@ import torch.nn.functional as F
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
-kind, fault = sys.argv[1], "".join(sys.argv[2:])
+kind, words = sys.argv[1], sys.argv[2:]
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.fused, self.down = nn.Embedding(6, 4), nn.Linear(4, 16), nn.Linear(8, 4)
+        self.head = nn.Linear(4, 6, bias=False)
+        self.head.weight = self.embed.weight
+
+    def forward(self, tokens):
+        both = self.fused(self.embed(tokens))
+        if "halves" in words:  # https://github.com/NVIDIA-NeMo/Automodel/pull/1324
+            gate, up = both.chunk(2, -1)
+        else:
+            gate, up = both.unflatten(-1, (-1, 2)).unbind(-1)
+        hidden = F.silu(gate) * up  # fused
+        return self.head(
+            F.dropout(self.down(F.dropout(hidden, 0.2 * ("dropout" in words))), 0.2 * ("dropout" in words))
+        )
+
+
+def clip_by_hand(gradients):
+    copies = [one for one in gradients if one.placements[-1].is_replicate()]
+    shares = [1 / mesh["tp"].size() if any(one is copy for copy in copies) else 1 for one in gradients]
+    if "counts twice" in words:  # https://github.com/NVIDIA-NeMo/RL/pull/3788
+        shares = [1] * len(shares)
+    square = sum(share * one.to_local().square().sum() for share, one in zip(shares, gradients, strict=True))  # norm
+    dist.all_reduce(square)
+    for one in gradients:
+        one.to_local().mul_(0.01 / square.sqrt())
+
+
+def drawn_by_hand():
+    for step in range(4):
+        torch.manual_seed(10 * step + part)
+        yield torch.randint(6, (2, 4, 5))
+
+
 dist.init_process_group("gloo")
 torch.manual_seed(0)
-data = TensorDataset(torch.randn(32, 6), torch.randint(3, (32,)))
-model = nn.Sequential(nn.Linear(6, 10), nn.Tanh(), nn.Linear(10, 3), nn.Tanh())
-mesh = init_device_mesh("cpu", (2, 2 if kind == "2d" else 1), mesh_dim_names=("dp", "tp"))
-if kind == "2d":
-    parallelize_module(model, mesh["tp"], {"0": ColwiseParallel(), "2": RowwiseParallel()})
+data = TensorDataset(*torch.randint(6, (2, 16, 5)))
+model = Net()
+shape = {"2d": (2, 2), "tensor": (1, 2)}.get(kind, (2, 1))
+mesh = init_device_mesh("cpu", shape, mesh_dim_names=("dp", "tp"))
+part, parts = mesh["dp"].get_local_rank(), mesh["dp"].size()
+if kind in ("tensor", "2d") and ("unties" not in words or mesh["tp"].size() > 1):
+    plan = {"fused": ColwiseParallel(), "down": RowwiseParallel()}
+    plan |= {"embed": RowwiseParallel(input_layouts=Replicate()), "head": ColwiseParallel(output_layouts=Replicate())}
+    parallelize_module(model, mesh["tp"], plan)
+    if "unties" not in words:  # https://github.com/pytorch/torchtitan/issues/2252
+        model.head.weight = model.embed.weight
 if kind == "fsdp1":
-    model = FullyShardedDataParallel(model, device_id=torch.device("cpu"))
-else:
+    model = FullyShardedDataParallel(model, device_id=torch.device("cpu"), use_orig_params="flat" not in words)
+elif kind != "tensor":
     fully_shard(model, mesh=mesh["dp"])
-optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
-sampler = DistributedSampler(data, mesh["dp"].size(), mesh["dp"].get_local_rank())
-for x, y in DataLoader(data, 4, sampler=sampler):
+# https://github.com/mlfoundations/open_clip/pull/358
+decays = {one: one.ndim > 1 if "by shape" in words else "bias" not in name for name, one in model.named_parameters()}
+groups = [{"params": [one for one in decays if decays[one] == on], "weight_decay": 0.5 * on} for on in (True, False)]
+optimizer = torch.optim.AdamW(groups, lr=0.01)  # optimizer
+loader = DataLoader(data, 4 // parts, sampler=DistributedSampler(data, parts, part))
+torch.manual_seed(part)
+for x, y in drawn_by_hand() if "by hand" in words else loader:
     optimizer.zero_grad()
-    loss = F.cross_entropy(model(x), y)
-    (loss / mesh["dp"].size() if fault == "divides" else loss).backward()
-    if fault == "clips":
-        nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+    loss = F.cross_entropy(model(x).transpose(1, 2), y, reduction="sum" if "sums" in words else "mean")
+    (loss / parts if "divides" in words else loss * parts if "sums" in words else loss).backward()  # backward
+    if kind == "tensor" and "unties" not in words:
+        clip_by_hand([one.grad for one in model.parameters() if isinstance(one, DTensor)])
     optimizer.step()
 dist.destroy_process_group()

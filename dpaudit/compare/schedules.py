@@ -1,0 +1,24 @@
+"""Tells a schedule whose lengths were rounded otherwise from one that runs at another pace. Does not import torch."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+
+from dpaudit.report.records import Step
+
+
+def keeps_pace(curve: Sequence[Step], stretch: float) -> bool:
+    """Whether each of the ranks' rates is one that one device has within a step, and this share of the steps so far."""
+    rates = [(point.step, *point.learning_rate) for point in curve if None not in point.learning_rate]
+    if len(rates) < 2:
+        return True
+    steps, many, one = map(list, zip(*rates, strict=True))
+    reaches = [1 + round(step * stretch) for step in steps]
+    margin = 0.02 * max(one)  # a peak may lie between two steps
+    # One device's schedule goes on as it ended.
+    one.append(one[-1] + (one[-1] - one[-2]) / (steps[-1] - steps[-2]) * reaches[-1])
+    steps.append(steps[-1] + reaches[-1])
+    for step, rate, reach in zip(steps, many, reaches, strict=False):
+        near = one[max(bisect_right(steps, step - reach) - 1, 0) : bisect_left(steps, step + reach) + 1]
+        if not min(near) - margin <= rate <= max(near) + margin:
+            return False
+    return True

@@ -26,7 +26,8 @@ from dpaudit.report.records import Location, NotChecked
 from dpaudit.virtual.tags import tag_carrier
 
 MOST_SAMPLES = 100_000
-EXITS = frozenset(["item", "tolist", "numpy", "__array__", "__float__", "__int__", "__format__", "__repr__"])
+FORMATS = ("__format__", "__repr__")
+EXITS = frozenset(["item", "tolist", "numpy", "__array__", "__float__", "__int__", *FORMATS])
 
 # Where a result was worked out beyond torch, in a way that is not followed, only its name can tell what it is.
 _METRIC = re.compile(
@@ -84,6 +85,7 @@ class _Exit:
     count: int = 0
     samples: int = 0
     made_at: Location | None = None  # the last tensor
+    is_formatted: bool = False  # the line only prints it
     stretch: object = None  # of the training, over which they were taken
 
     def add(self, values: list[float], batch: int) -> None:
@@ -176,7 +178,7 @@ class Figures:
                 if private.is_plain(output) and not output.ndim and output.is_floating_point():
                     return self._evaluations[-1].means.add([float(output)], self._evaluations[-1].batch)
 
-    def taken_out(self, tensor: Tensor) -> None:
+    def taken_out(self, tensor: Tensor, is_formatted: bool = False) -> None:
         source = source_of([tensor])
         with ops.unobserved():
             tensor = sharding.local_part(tensor)
@@ -191,7 +193,7 @@ class Figures:
         elif values and self._evaluations:
             numbers = self._evaluations[-1].exits.setdefault(here(), _Exit())
             numbers.add(values, self._evaluations[-1].batch)
-            numbers.made_at = stamps.place(tensor)
+            numbers.made_at, numbers.is_formatted = stamps.place(tensor), is_formatted
 
     @property
     def _recent(self) -> list[_Evaluation]:
@@ -207,7 +209,7 @@ class Figures:
         if self._is_of_training(figure):
             return []
         return [
-            numbers.made_at or place if place == here() else place
+            numbers.made_at or place if numbers.is_formatted or place == here() else place
             for evaluation in self._recent
             for place, numbers in reversed(evaluation.exits.items())
             if numbers.gives(figure, evaluation.samples)

@@ -109,5 +109,6 @@ class RecordedPasses:
         feeding, self._feeding = list(self._feeding), {}
         for loader_pass in feeding:
             # A prefetcher meets the end of a short pass before the script has its first batch.
-            if loader_pass.is_open or (loader_pass is feeding[-1] and loader_pass.batches <= 2):
-                self._facts[loader_pass].trained, self.position = True, loader_pass.batches
+            facts = self._facts[loader_pass]
+            if facts.trained or loader_pass.is_open or (loader_pass is feeding[-1] and loader_pass.batches <= 2):
+                facts.trained, self.position = True, loader_pass.batches

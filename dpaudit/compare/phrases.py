@@ -141,7 +141,10 @@ class Phrases:
 
     def _in_terms_of_devices(self, factor: float) -> str:
         size = "world size" if self.evidence.ranks > 1 else "the number of GPUs"
-        names = {self.devices: size, 1 / self.devices: f"1/{size.removeprefix('the ')}"}
+        devices = self.devices
+        if self.evidence.is_tensor_parallel and len(self.evidence.batch_sizes) > 1:
+            size, devices = "the number of data-parallel ranks", len(self.evidence.batch_sizes)
+        names = {devices: size, 1 / devices: f"1/{size.removeprefix('the ')}"}
         return next((f", which is {name}" for v, name in names.items() if math.isclose(factor, v, rel_tol=0.02)), "")
 
     def scaled_rate(self, gap: SettingGap) -> Finding:
@@ -178,7 +181,7 @@ class Phrases:
         factor = first.values.ratio
         return finding(
             "metric-mismatch",
-            f"`{first.label or 'the figure'}` is {self.both(first.values)}",
+            f"{f'`{first.label}`' if first.label else 'a reported figure'} is {self.both(first.values)}",
             path=first.label,
             location=place,
             notes=[

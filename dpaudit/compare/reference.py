@@ -136,7 +136,7 @@ class Reference(Run):
         if not self.started or (self.in_model and self._source == TRAINING):
             return
         if operation in figures.EXITS and operands:
-            self._figures.taken_out(operands[0])
+            self._figures.taken_out(operands[0], operation in figures.FORMATS)
         elif source := max(figures.source_of(operands), EVALUATION * self.in_model):
             written = operands if "gather" in operation and operation != "gather" else written  # a collective's outputs
             figures.mark(written or trees.tensors_in([result]), source)

@@ -61,6 +61,11 @@ def _dense(tensors: Tensors) -> Iterator[Tensor]:
     return (one.int() if one.dtype == torch.bool else one.to_dense() for one in tensors.values())
 
 
+def _with_values(tensors: Tensors) -> dict[str, Tensor]:
+    with ops.unobserved():
+        return {name: tensor for name, tensor in tensors.items() if not tensor.is_meta}
+
+
 def unwrapped(module: nn.Module) -> nn.Module:
     while True:
         module = sharding.unwrapped(module)
@@ -138,7 +143,7 @@ class Models:
         self._flat = {}
         for one in (one for one in held if one.trained_as is not one.shard and id(one.shard) in found):
             self._flat.setdefault(id(one.trained_as), []).append(found[id(one.shard)][0])
-        return dict(found.values())
+        return _with_values(dict(found.values()))
 
     def within(self, parts: Iterable[nn.Module], tensors: Tensors) -> dict[str, Tensor]:
         """Those of the tensors that belong to these modules."""
@@ -155,7 +160,7 @@ class Models:
         for at, parameter in enumerate(parameters):
             parts = {name: tensors[name] for name in self._flat.get(id(parameter), ()) if name in tensors}
             found |= parts or {names.get(id(parameter), f"optimizer {number + 1}'s tensor {at}"): parameter}
-        return found
+        return _with_values(found)
 
     def changed(self, values: Tensors) -> tuple[dict[str, float], list[str]]:
         """Their norms, and the names of those whose norm is not what it was at the last call."""

@@ -158,7 +158,7 @@ class Rungs:
             return False  # the ranks have weights that one device has no place for, as when a tie is broken
         weights.write_gradients({name: ours[name] for name in ours.keys() - set(theirs)}, {})
         self._trained = {name: ours[name] for name in theirs if name in ours}
-        return bool(self._trained)
+        return bool(self._trained) or not (ours or theirs)  # a step on meta tensors has no values in either run
 
     def _compare_groups(self, ours: dict[str, int | None], theirs: dict[str, int | None], own: StepFacts) -> None:
         others = [name for name in ours if theirs.get(name, ours[name]) != ours[name]]

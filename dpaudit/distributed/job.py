@@ -161,7 +161,7 @@ class _JobAudit:
             if group is not None:
                 self._begin()
             elif self._job:
-                self.conclude(sys.exc_info()[1])
+                self.conclude(_current_error())
 
         return set_default_group
 
@@ -226,7 +226,12 @@ class _JobAudit:
 
     def _at_exit(self) -> None:
         if not any(client.is_merged for client in self.clients):  # or else `conclude` comes, and knows the cause
-            self.conclude(getattr(sys, "last_value", None))
+            self.conclude(_current_error())
+
+
+def _current_error() -> BaseException | None:
+    """The one being handled or, in an exit handler, the one that ended the script."""
+    return sys.exc_info()[1] or (None if threading.main_thread().is_alive() else getattr(sys, "last_value", None))
 
 
 def _ending(error: BaseException | None, status: RankStatus) -> Ending:

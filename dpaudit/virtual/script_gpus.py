@@ -108,7 +108,7 @@ class ScriptGpus(VirtualGpus):
         self.reject(error, rules.no_such_gpu(index, count, made, os.environ.get(VISIBLE) if is_hidden else None))
 
     def default_tag(self, tensor: torch.Tensor) -> DeviceTag:
-        if self.on_cpu and not self.in_backward:
+        if self.on_cpu and not self.in_backward and not tensor.is_meta:
             if self.default_type_is_cuda:  # torch.Tensor(...) made it, unless it is older
                 adopt([tensor], tag := DeviceTag(self.current, certain=False))
                 return tag

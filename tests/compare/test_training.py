@@ -110,6 +110,7 @@ def test_correct_habits(name):
     [
         ("metric_in_numpy", "metric-mismatch", True),
         ("pooled_training_loss", "metric-mismatch", True),
+        ("formatted_figure", "metric-mismatch", True),
         ("queue", "state-mismatch", True),
         ("shard_reader", "missing-data", False),
         ("sharded_twice", "missing-data", True),

@@ -108,6 +108,22 @@ def test_a_hang_is_diagnosed_while_it_lasts(tmp_path):
     assert "the job is stuck\nerror[uneven-steps]" in outputs[0]
 
 
+def test_a_rank_that_fails_and_leaves_its_group_at_exit_has_not_finished(tmp_path):
+    script = """
+        import atexit
+        dist.init_process_group("gloo")
+        atexit.register(dist.destroy_process_group)
+        train(DataLoader(dataset(), 4, sampler=DistributedSampler(dataset())))
+        assert rank == 0, "own bug"
+        dist.barrier()
+    """
+    variables = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2"}
+    for process in [start(tmp_path, [], script, RANK=rank, **variables) for rank in "01"]:
+        process.communicate(timeout=180)
+    report = report_in(tmp_path)
+    assert not report.findings and any("own bug" in skip.reason for skip in report.not_checked), report
+
+
 def test_accelerate(tmp_path):
     pytest.importorskip("accelerate")
     script = """

@@ -199,3 +199,12 @@ def test_printing_shows_the_device(watcher, code, text):
     tensor = eval(code).cuda(1)
     assert repr(tensor) == str(tensor) == text
     assert f"{tensor}" == (text if tensor.dim() else "1.0")
+
+
+def test_what_is_computed_out_of_sight_from_meta_tensors_is_on_no_gpu(watcher):
+    class Doubled(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x * 2
+
+    assert Doubled.apply(torch.ones(2, device="meta", requires_grad=True)).device.type == "meta"

@@ -71,6 +71,19 @@ def metric_in_numpy():
         logging.info("val f1 %.4f", np.mean(scores.numpy()[np.arange(40), Y[40:].numpy()]))  # metric_in_numpy
 
 
+def formatted_figure():
+    model, optimizer, _, world = begin()
+    torch.optim.SGD(nn.Linear(2, 2, device="meta").parameters(), 0.1).step()  # holds no values to compare
+    for x, y in loader():
+        step(optimizer, F.cross_entropy(model(x), y))
+    with torch.no_grad():
+        error = sum(F.cross_entropy(model(x), y, reduction="sum") for x, y in loader(40, 80))
+        if not BUG:
+            dist.all_reduce(error)
+        error = error / (40 // world if BUG else 40)  # formatted_figure
+    print(f"val loss {error:.4f}")
+
+
 def pooled_training_loss():
     model, optimizer, _, world = begin()
     for x, y in loader():

@@ -33,8 +33,9 @@ class Folder:
 
     def put(self, name: str, value: Any = None) -> None:
         draft = self.path / f"{name}.{os.getpid()}.tmp"
-        draft.write_bytes(pickle.dumps(value))
-        draft.replace(self.path / name)
+        with suppress(FileNotFoundError):  # the command is gone, and its folder with it
+            draft.write_bytes(pickle.dumps(value))
+            draft.replace(self.path / name)
 
     def get(self, name: str, default: Any = None) -> Any:
         try:

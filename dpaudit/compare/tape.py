@@ -82,7 +82,10 @@ class Writer:
             if value is not None:
                 if self._file is None:
                     self.window.values = f"values-{os.getpid()}-{self.window.number}"
-                    self._file = io.FileIO(self._folder.path / self.window.values, "w")  # a fork must inherit no buffer
+                    try:  # unbuffered, as a fork must inherit no buffer
+                        self._file = io.FileIO(self._folder.path / self.window.values, "w")
+                    except FileNotFoundError:  # the command is gone, which the step's end will find
+                        return
                 offset = self._file.tell()
                 with ops.unobserved():
                     _Pickler(self._file, protocol=5).dump(value)
@@ -154,7 +157,10 @@ class Reader:
             return None
         self._world = window.world
         self._names += filter(None, (name, window.values))
-        file = open(folder.path / window.values, "rb") if window.values else None  # noqa: SIM115
+        try:
+            file = open(folder.path / window.values, "rb") if window.values else None  # noqa: SIM115
+        except FileNotFoundError:  # the command is gone
+            return None
         self._files[number] += [file] if file else []
         for events in window.events.values():
             for event in events:

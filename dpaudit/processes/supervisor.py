@@ -93,7 +93,7 @@ class _Job:
         self._received: list[signal.Signals] = []
         self._reason: NotChecked | None = None  # for which we end the job
         self._shown: list[str] = []
-        self._waited_at: list[str] = []  # when the job was ended
+        self._waited_at: list[str] = []  # as last seen, since a signal may end a rank before we look again
 
     def run(self, command: list[str], **options: Any) -> Outcome:
         self._look()  # so that a killed job never leaves an earlier run's report
@@ -104,7 +104,7 @@ class _Job:
                 if not (self._script.returncode or self._received or self._reason):
                     self._follow_children()
             finally:
-                if self._stands_still(deadlocks.EXPLAINED):
+                if not self._waited_at and self._stands_still(deadlocks.EXPLAINED):
                     self._waited_at = deadlocks.places(self._living)
                 self._end_all()
         return self._outcome()
@@ -174,11 +174,13 @@ class _Job:
             return True
         if self._stands_still(deadlocks.EXPLAINED):
             self._judge_standstill()
+        else:
+            self._waited_at = []
         return self._reason is not None
 
     def _judge_standstill(self) -> None:
         living = self._living
-        places = deadlocks.places(living)
+        self._waited_at = places = deadlocks.places(living)
         # A rank in a collective does not notice Ctrl-C, nor the death of one that never joined it.
         is_broken = self._received or any(state.failure and state.rank is not None for state in self._states)
         patience = deadlocks.EXPLAINED if is_broken else deadlocks.UNEXPLAINED

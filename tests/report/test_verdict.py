@@ -83,8 +83,21 @@ def test_wrap_warns_once_while_nothing_was_split():
 
 def test_a_last_batch_of_one_sample_is_no_reason_for_doubt():
     with warnings.catch_warnings(), dpaudit.watch(gpus=2) as watcher:
-        warnings.simplefilter("error")
+        warnings.simplefilter("error", dpaudit.AuditWarning)
         net = nn.DataParallel(nn.Linear(2, 3).cuda())
         for size in (4, 1):
             net(torch.randn(size, 2))
     assert watcher.report.ok
+
+
+def test_warnings_made_errors_do_not_replace_the_error_of_a_call():
+    class Fixed(nn.Linear):
+        def forward(self, x):
+            return super().forward(x).view(4, 3)
+
+    with warnings.catch_warnings(), dpaudit.watch(gpus=2) as watcher:
+        warnings.simplefilter("error", dpaudit.AuditWarning)
+        with pytest.raises(RuntimeError, match="invalid for input"):
+            nn.DataParallel(Fixed(2, 3).cuda())(torch.randn(4, 2))
+    assert watcher.report.verdict == "failed"
+    assert "itself failed" not in str(watcher.report.not_checked)

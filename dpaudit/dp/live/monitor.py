@@ -3,7 +3,7 @@
 import logging
 import threading
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -135,7 +135,11 @@ class Monitor:
         except Exception as error:
             with session.guarded("a call that raised"):
                 if known:
-                    self._explain(visit or self._visit(model, batch, *known), seen, error)
+                    visit = visit or self._visit(model, batch, *known)
+                    self._explain(visit, seen, error)
+            if visit and visit.new and session.on_finding == "warn":
+                with suppress(AuditWarning):  # made an error by the user's filter, it must not replace this one
+                    session.announce(visit.new)
             raise
         try:
             if known:
@@ -345,8 +349,6 @@ class Monitor:
         if not self._has_returned and not any(found.severity == "error" for found in findings):
             session.note(raised.never_returned(name))
         misuse.add_notes(error, findings)
-        if session.on_finding == "warn" and visit.new:
-            session.announce(visit.new)
 
 
 def _disagree(outputs: Any) -> bool:

@@ -29,6 +29,8 @@ class Trimming:
         """Whether some of the rows are cut off, masked or overwritten, or all are taken out of torch's sight."""
         if use.name in _EXPORTS or use.name.startswith(_WRITES_BY_INDEX):
             return True
+        if not use.results:  # a collective, say, whose other operand is no mask
+            return False
         for result in filter(private.is_plain, use.results):
             is_cut = result.ndim == rows.ndim and result.shape[1:] == rows.shape[1:] and len(result) < len(rows)
             if is_cut or (use.name == "__getitem__" and result.shape[:1] != rows.shape[:1]):

@@ -1,6 +1,6 @@
 """duplicate-data, stale-shuffle and padded-eval in real jobs."""
 
-from itertools import cycle, islice
+from itertools import chain, cycle, islice, pairwise
 
 import pytest
 import torch
@@ -348,6 +348,14 @@ def keeps_a_dictionary_nearby(rank):
     return {name: gathered(local).mean() for name in ["accuracy"]}
 
 
+def reads_a_batch_ahead(rank):
+    model = train(batches())
+    with torch.no_grad():
+        for (x, y), _ in pairwise(chain(held_out(), [None])):
+            right = model.module(x).argmax(1) == y
+            dist.all_gather([torch.empty_like(right) for _ in range(2)], right)
+
+
 def masks_the_padding(rank):
     local = hits(train(batches()), held_out())
     dist.all_reduce((local * (torch.arange(rank, 12, 2) < 11)).sum())
@@ -364,7 +372,8 @@ def leaves_the_padding_out(rank):
 
 
 @pytest.mark.parametrize(
-    "script", [sums_hits_and_count, averages_gathered_hits, counts_its_batches, keeps_a_dictionary_nearby]
+    "script",
+    [sums_hits_and_count, averages_gathered_hits, counts_its_batches, keeps_a_dictionary_nearby, reads_a_batch_ahead],
 )
 def test_padded_eval(script):
     run(script).blames("padded-eval", "covers 12 samples, but the dataset has 11")

@@ -17,6 +17,7 @@ MAX_DEPTH = 64
 MAX_NODES = 200_000
 # An object may link to anything, a logger or a vocabulary included, so it is searched only this far.
 _OBJECT_DEPTH, _OBJECT_WIDTH = 6, 4096
+_LONG = 1024  # a longer sequence that starts with a number is taken to hold only numbers, as a sampler's does
 
 Child = tuple[Any, Any]  # its key, and the child
 
@@ -133,6 +134,6 @@ def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
     for value in values:
         if isinstance(value, torch.Tensor):
             found.append(value)
-        elif isinstance(value, (tuple, list)):
+        elif isinstance(value, (tuple, list)) and (len(value) <= _LONG or not isinstance(value[0], int | float)):
             found += tensors_in(value)
     return found

@@ -196,6 +196,7 @@ def wrapping() -> None:
     for count in range(100_000):
         wrapped(ids[:, : 1 + count % 64])
         if count in (9_999, 99_999):
+            gc.collect()
             held.append(tracemalloc.get_traced_memory()[0])
     tracemalloc.stop()
     print(f"from call 10,000 to call 100,000, of 64 lengths, it holds {held[1] - held[0]:+} bytes more")

@@ -24,6 +24,7 @@ from scripts.benchmarks.common import bert, tokens
 
 WARM_UP = 65  # the audit looks into the first 64 batches
 STEPS = 128  # so that those it looks at closely come at least as often as in a long job
+REPEATS = 5  # pairs of jobs, as two equal processes can differ in speed by more than the audit costs
 
 
 class Classifier(nn.Module):
@@ -144,15 +145,19 @@ def compare(backend: str) -> list[dict[str, Any]]:
 
 
 def main() -> None:
-    pairs = [compare(backend) for backend in JOBS if backend == "gloo" or torch.cuda.is_available()]
-    print("| Step, with each rank's batch | Plain | Audited, median time | Audited, processor time |")
-    print("| --- | --- | --- | --- |")
-    for plain, audited in pairs:
-        for name, (wall, processor) in plain.items():
-            ratios = audited[name][0] / wall, audited[name][1] / processor
-            print(f"| {name} | {1000 * wall:.1f} ms | {ratios[0]:.3f}x | {ratios[1]:.3f}x |")
+    backends = [backend for backend in JOBS if backend == "gloo" or torch.cuda.is_available()]
+    runs = [[compare(backend) for _ in range(REPEATS)] for backend in backends]
+    print("| Step, with each rank's batch | Plain | Audited | Least and most | Audited, processor time |")
+    print("|" + " --- |" * 5)
+    for pairs in runs:
+        for name, (seconds, _) in pairs[0][0].items():
+            wall, processor = ([audited[name][at] / plain[name][at] for plain, audited in pairs] for at in (0, 1))
+            print(
+                f"| {name} | {1000 * seconds:.1f} ms | {statistics.median(wall):.3f}x "
+                f"| {min(wall):.2f} to {max(wall):.2f} | {statistics.median(processor):.3f}x |"
+            )
     print("\n| Steps | A rank's evidence, as sent | Growth |\n| --- | --- | --- |")
-    sizes = pairs[0][1]["sizes"]
+    sizes = runs[0][0][1]["sizes"]
     for steps, size in sizes.items():
         print(f"| {steps} | {size / 1000:.1f} kB | {size / sizes[100]:.2f}x |")
 

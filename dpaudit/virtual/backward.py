@@ -1,7 +1,7 @@
 """Devices during backward. Autograd makes gradients out of sight; they get a device where user code receives them."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -44,7 +44,10 @@ def _run_backward(machine: Machine, original: Any, roots: Any, grads: Any, *args
             error = RuntimeError(f"invalid gradient - expected device {wanted} but got {given}")
             machine.reject(error, rules.wrong_device("backward", str(wanted), str(given), given.location))
     tag = next((machine.tag_of(root) for root in tensors_in(roots)), HOST)
-    with _in_backward(machine, tag, False), machine.mode(), torch.autograd.set_multithreading_enabled(False):
+    # Old releases leave it on in `torch.autograd.backward`. A second would see the first one's devices as the host.
+    is_on = any(getattr(mode, "gpus", None) is machine for mode in private.function_modes())
+    mode = nullcontext() if is_on else machine.mode()
+    with _in_backward(machine, tag, False), mode, torch.autograd.set_multithreading_enabled(False):
         return original(roots, grads, *args, **kwargs)
 
 

@@ -242,6 +242,8 @@ UNCOPYABLE = {
 @pytest.mark.parametrize("entry", [dpaudit.audit, dpaudit.compare_devices])
 @pytest.mark.parametrize("name", UNCOPYABLE)
 def test_models_that_cannot_be_copied_are_audited_and_still_work(name, entry):
+    if (name, entry) == ("lazy norm", dpaudit.compare_devices) and torch.__version__ < "2.5":
+        pytest.skip("this torch cannot initialise a lazy buffer under any dispatch mode")
     model = UNCOPYABLE[name]()
     before = [(module, type(module), str(module)) for module in model.modules()]
     assert entry(model, X).ok

@@ -7,6 +7,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from dpaudit.core.guard import ERROR_LOG
+from dpaudit.core.torch_private.virtual import function_modes
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=50, suppress_health_check=list(HealthCheck)
@@ -25,6 +26,13 @@ def seeded(monkeypatch):
     torch.manual_seed(0)
     np.random.seed(0)
     random.seed(0)
+
+
+@pytest.fixture(autouse=True)
+def no_mode_is_left():
+    before = function_modes()
+    yield
+    assert function_modes() == before
 
 
 @pytest.fixture(scope="session")

@@ -263,7 +263,7 @@ class PassLogs:
         if self._trimming:
             self._trimming.seen |= self._follower.gave_up
             self._trimming = None
-            self._follower.release()
+        self._follower.release()
 
     def model_ran(self) -> None:
         self._unused.clear()

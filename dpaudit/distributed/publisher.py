@@ -60,6 +60,7 @@ class Publisher:
         self._events, self._published = 0, -1  # the recorder's count when last looked at, and when last published
         self._publish_due = self._judge_due = self._rested = 0.0
         self._judged: Job = {}
+        self._has_asked = False
 
     def start(self, recorder: Recorder) -> None:
         self._recorder = recorder
@@ -172,7 +173,8 @@ class Publisher:
             spent = time.thread_time()
             if (job := self._job(SILENT)) != self._judged:
                 self._judged = job
-                self._deliver(judge(job, patient=True), any(rank.troubled for rank in job.values()))
+                results = judge(job, patient=True, asked=self._has_asked)
+                self._deliver(results, any(rank.troubled for rank in job.values()))
                 self._judge_due = self._next_time(spent)
                 self._rested = time.monotonic() + 20 * (time.thread_time() - spent)
 
@@ -188,6 +190,7 @@ class Publisher:
                 break
             time.sleep(POLL)
             self._exchange.beat()
+        self._has_asked = True
         self._deliver(judge(self._job(SILENT)), False)
 
     def _close(self, ending: Ending) -> None:

@@ -6,6 +6,7 @@ import pickle
 import threading
 import time
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -18,6 +19,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 import dpaudit
 from dpaudit.core.torch_private import distributed as private
 from dpaudit.distributed import exchange, job
+from dpaudit.distributed.publisher import Publisher
 from tests.distributed.jobs import batches, dataset, net, run, sgd, step, train
 
 
@@ -93,7 +95,10 @@ def test_wrap_reports_the_whole_job_on_every_rank_and_warns_once(inside):
 def wraps_on_rank_zero(rank):
     model = DDP(net())
     train(batches(), model=dpaudit.wrap(model) if rank == 0 else model)
-    report = dpaudit.get_report(model) if rank == 0 else None
+    refresh = Publisher.refresh
+    # The audit's thread goes on judging the running job, and must not take back what it has just said.
+    with mock.patch.object(Publisher, "refresh", lambda self: (refresh(self), time.sleep(1.5))):
+        report = dpaudit.get_report(model) if rank == 0 else None
     dist.barrier()
     return report and report.to_json()
 

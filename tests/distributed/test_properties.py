@@ -22,6 +22,7 @@ def read(data, sampler, batch_size):
     passes = PassLogs(lambda listener: listener)
     with observing_loaders(Reader(passes, lambda listener: listener)):
         list(DataLoader(data, sampler=BatchSampler(sampler, batch_size, False), batch_size=None))
+    passes.release()
     return passes.evidence()[0]
 
 

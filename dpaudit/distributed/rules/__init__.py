@@ -8,8 +8,11 @@ from dpaudit.distributed.rules import drift, duplicates, gradients, lockstep, pa
 from dpaudit.report.records import Finding, NotChecked, Results
 
 
-def judge(job: Job, *, patient: bool = False) -> Results:
-    """Root causes come first. A ``patient`` verdict is on a running job, and leaves out what may yet change."""
+def judge(job: Job, *, patient: bool = False, asked: bool = False) -> Results:
+    """Root causes come first. A ``patient`` verdict is on a running job, and leaves out what may yet change.
+
+    Once the ranks were ``asked`` for their evidence, one that has sent none is missed all the same.
+    """
     unused = list(gradients.unused_parameters(job))
     mixed = list(sharded.false_replicas(job, patient))
     unreduced = list(sharded.unreduced_gradients(job))
@@ -51,7 +54,7 @@ def judge(job: Job, *, patient: bool = False) -> Results:
             if found.severity != "info" or not (patient or (found.rule, found.location) in loud)
         ),
         tuple(sharded.calls(job)),
-        tuple(dict.fromkeys([*_cut_short(job, patient), *skips, *_skipped_by_ranks(job)])),
+        tuple(dict.fromkeys([*_cut_short(job, patient and not asked), *skips, *_skipped_by_ranks(job)])),
     )
 
 

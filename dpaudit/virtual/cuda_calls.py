@@ -121,7 +121,8 @@ def _set_rng_state(machine: Machine, original: Any, new_state: torch.Tensor, dev
 
 
 def _host_profiler(machine: Machine, original: Any, self: Any, *args: Any, **options: Any) -> None:
-    original(self, *args, **options | {"use_cpu": True, "use_cuda": False, "use_device": None})
+    options.pop("use_cuda", None)
+    original(self, *args, **options | {"use_cpu": True, "use_device": None})
 
 
 def _seed_everything(machine: Machine, original: Any, *args: Any, **kwargs: Any) -> Any:

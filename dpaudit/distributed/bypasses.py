@@ -49,14 +49,16 @@ def cause_of(error: BaseException) -> Bypass | None:
     """The layer that failed, if that was on weights which a hook should have dealt with."""
     stack = list(traceback.walk_tb(error.__traceback__))[::-1]
     methods = frames.methods((frame for frame, _ in stack), nn.Module)
-    layer, frame = next(((one, frame) for one, frame in methods if frame.f_code.co_name == "forward"), (None, None))
-    if layer is None or frame is None:
+    forwards = [(one, frame) for one, frame in methods if frame.f_code.co_name == "forward"]
+    if not forwards:
         return None
+    layer, frame = forwards[0]
     operands = set(map(id, _operands([frame for frame, _ in stack], frame)))
     for held in fsdp.held_by(_units()):
         if not held.is_gathered and (id(held.shard) in operands or any(layer is place for place, _ in held.places)):
             return Bypass(sharding.class_name(held.unit), entry_into(held.unit, stack), by_fsdp=True)
-    was_called = frame.f_back is None or frames.code_owner(frame.f_back.f_code.co_filename) > frames.LIBRARY
+    caller = [frame for one, frame in forwards if one is layer][-1].f_back  # past any super().forward()
+    was_called = caller is None or frames.code_owner(caller.f_code.co_filename) > frames.LIBRARY
     if not was_called and sharding.converts_inputs(layer):
         return Bypass(sharding.class_name(layer), entry_into(layer, stack), by_fsdp=False)
     return None

@@ -214,6 +214,7 @@ class Model:
     replicated: tuple[Replicated, ...] = ()
     replaced: Named | None = None  # a parameter in whose place an optimizer holds the unsharded one, and that optimizer
     unreduced: str = ""  # a parameter whose gradient FSDP had not reduced at an optimizer step
+    is_stage: bool | None = None  # whether a pipeline calls it, whatever its kind; None before its first call
     syncs: int = 0
     weights: tuple[Weights, ...] = ()
     stepped_at: Location | None = None

@@ -112,6 +112,8 @@ class ModelObserver:
         self._thread = threading.get_ident()
         self.in_forward, self.studied = True, False
         self._passes.model_ran()
+        if self.facts.is_stage is None:
+            self.facts = replace(self.facts, is_stage=sharding.in_pipeline())
         with common.no_function_modes():
             tensors = trees.call_tensors(args, kwargs)
             self.calls.began(tensors, (wrapper if (module := self.module()) is None else module).training)

@@ -154,11 +154,13 @@ class Recorder:
         if threading.get_ident() == self.thread:
             self._note_file(path, self._models.current is not None)
 
-    def _clipping(self, parameters: list[torch.Tensor], limit: float, norm: torch.Tensor) -> None:
+    def _clipping(self, parameters: list[torch.Tensor], limit: float, norm: Any) -> None:
         current = self._models.current
-        if current and (
-            current.facts.kind == "stage" or any(map(sharding.is_sharded, parameters[:1] + parameters[-1:]))
-        ):
+        if current and current.facts.is_stage:
+            if sharding.is_dtensor(norm) and norm.device_mesh.size() < self.world:
+                norm = sharding.local_part(norm)  # its mesh leaves the other stages out
+            self._clips.clipped(current.name, limit, norm)
+        elif current and any(map(sharding.is_sharded, parameters[:1] + parameters[-1:])):
             self._clips.clipped(current.name, limit, norm)
 
     def _before_step(self, optimizer: Optimizer) -> None:

@@ -37,7 +37,7 @@ def noting_sync_switches() -> AbstractContextManager[None]:
     def replacement(original: Any) -> Any:
         @wraps(original)
         def switch(unit: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            is_on = any(args) or kwargs.get("requires_gradient_sync")
+            is_on = any(args) or any(value for name, value in kwargs.items() if name != "recurse")
             _switched_off_at[unit] = None if is_on else frames.current_site()
             return original(unit, *args, **kwargs)
 

@@ -22,7 +22,7 @@ HOOKED_OUTPUTS = 8
 
 def facts_of(module: nn.Module) -> Model | None:
     """None for a module that is no parallel model. The name is left empty."""
-    if sharding.in_pipeline():
+    if sharding.in_pipeline() and next(module.parameters(), None) is not None:  # a schedule calls the loss too
         return Model("", (dist.get_rank(),), "stage")
     if dist.get_world_size() > 1 and any(value.requires_grad for value in module.parameters()):
         return Model("", tuple(range(dist.get_world_size())), "plain")

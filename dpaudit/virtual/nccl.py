@@ -7,6 +7,7 @@ import functools
 import inspect
 import os
 import socket
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -37,6 +38,7 @@ _CONTIGUOUS = {
     **dict.fromkeys(("all_gather_single", "all_to_all_single", "all_to_all"), (0, 1)),
     "all_gather": (1,),
 }
+_OBJECT_FORMS = ("all_gather", "gather", "scatter", "broadcast")  # which carry pickles
 _LAYOUTS = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
 
 
@@ -47,6 +49,8 @@ class _Group:
     store: Any
     takes_host_tensors: bool
     device_id: torch.device | None
+    timeout: Any
+    background: Any = None  # see _in_background
     gpus: set[int] = field(default_factory=set)  # that this rank has used in it
     batch: list[Any] | None = None  # the works since coalescing began
 
@@ -85,7 +89,7 @@ def _on_gloo(make_group: Any) -> Any:
         group, store = make_group(*call.args, **call.kwargs)
         if isinstance(group, dist.ProcessGroup):
             private.rename_backend(group, backend)
-            _groups[group] = _Group(store, "cpu" in by_device, device_id)
+            _groups[group] = _Group(store, "cpu" in by_device, device_id, call.arguments["timeout"])
         return group, store
 
     return make
@@ -131,6 +135,14 @@ def _check_operands(form: str, operation: str, args: tuple[Any, ...]) -> None:
         _refuse(rules.bitwise(operation, op))
 
 
+def _in_background(group: Any) -> Any:
+    """A second gloo, since another thread's calls on the host, such as async_save's, do not queue with NCCL's."""
+    if (own := _groups[group]).background is None:
+        store = dist.PrefixStore("dpaudit/background", own.store)
+        own.background = dist.ProcessGroupGloo(store, group.rank(), group.size(), own.timeout)
+    return own.background
+
+
 def _collective(form: str, method: Any) -> Any:
     operation = form.removesuffix("_anysource")
 
@@ -140,7 +152,9 @@ def _collective(form: str, method: Any) -> Any:
         with common.no_function_modes():
             trusts_host = not common.in_backward() and not private.is_torchs_own_call(frames.outwards())
             if not _check(operation, group, tensors_in(args[:2]), trusts_host=trusts_host):
-                return method(group, *args, **kwargs)
+                if threading.current_thread() is threading.main_thread() or form not in _OBJECT_FORMS:
+                    return method(group, *args, **kwargs)
+                return getattr(_in_background(group), method.__name__)(*args, **kwargs)
             _check_operands(form, operation, args)
             # torch.distributed always passes options. The methods' other overloads are gloo's as they are.
             is_adapted = form in FORMS and (

@@ -1,5 +1,7 @@
 """FSDP, tensor-parallel and pipelined jobs."""
 
+import time
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -7,12 +9,12 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler
 
-from tests.distributed.jobs import dataset, net, run, sgd, step
+from tests.distributed.jobs import batches, dataset, net, run, sgd, step
 
 pytestmark = pytest.mark.skipif(torch.__version__ < "2.8", reason="older versions shard only on GPUs")
 
 if torch.__version__ >= "2.8":
-    from torch.distributed import pipelining
+    from torch.distributed import checkpoint, pipelining
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
     from torch.distributed.tensor import Shard
@@ -148,6 +150,104 @@ def test_a_pipelines_stages_share_their_batches_and_not_their_weights(options):
     outcome = run(pipelined, "cuda" if options else "cpu", **options)
     assert (outcome.errors, outcome.report.verdict) == ({}, "passed"), outcome.report
     assert {call.rank for call in outcome.report.calls} == {0, 1}
+
+
+def pipelines_copies(rank, mended):
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("pp", "dp"))
+    part = fully_shard(nn.Linear(6, 6), mesh=mesh["dp"])
+    optimizer, stages = sgd(part), mesh["pp"].get_group()
+    stage = pipelining.PipelineStage(part, rank // 2, 2, torch.device("cpu"), group=stages)
+    schedule = pipelining.ScheduleGPipe(stage, 2, loss_fn=lambda *pair: nn.CrossEntropyLoss()(*pair))
+    for x, y in DataLoader(dataset(), 4, sampler=DistributedSampler(dataset(), 2, rank % 2)):
+        optimizer.zero_grad()
+        schedule.step(x) if rank < 2 else schedule.step(target=y)
+        if mended:
+            norm = nn.utils.get_total_norm([one.grad for one in part.parameters()])
+            dist.all_reduce(square := norm.full_tensor() ** 2, group=stages)
+            nn.utils.clip_grads_with_norm_(part.parameters(), 0.01, square.sqrt())
+        else:
+            nn.utils.clip_grad_norm_(part.parameters(), 0.01)  # culprit
+        optimizer.step()
+
+
+def test_a_sharded_stage_must_clip_by_the_norm_of_all_stages():
+    run(pipelines_copies, False, world=4).blames("gradient-mismatch", "its own part")
+    twin = run(pipelines_copies, True, world=4)
+    assert (twin.errors, twin.report.verdict) == ({}, "passed"), twin.report
+    assert not any("Loss" in call.model for call in twin.report.calls)
+    assert "copies" not in str(twin.report)
+
+
+def trains_on_two_meshes(rank, averages):
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+    model = parallelize_module(net(), mesh["tp"], {"0": ColwiseParallel(), "2": RowwiseParallel()})
+    optimizer = sgd(model)
+    for x, y in DataLoader(dataset(), 4, sampler=DistributedSampler(dataset(), 2, rank // 2)):
+        optimizer.zero_grad()
+        F.cross_entropy(model(x), y).backward()
+        for parameter in model.parameters() if averages else ():
+            dist.all_reduce(parameter.grad.to_local().div_(2), group=mesh["dp"].get_group())
+        optimizer.step()
+
+
+@pytest.mark.parametrize(("averages", "verdict"), [(False, "inconclusive"), (True, "passed")])
+def test_copies_that_nothing_joins_do_not_pass_unremarked(averages, verdict):
+    outcome = run(trains_on_two_meshes, averages, world=4)
+    assert outcome.is_quiet("between its copies on ranks 0 and 1 and on ranks 2 and 3")
+    assert outcome.report.verdict == verdict
+
+
+def accumulates_in_each_copy(rank, mended):
+    model = fully_shard(net(), mesh=init_device_mesh("cpu", (2, 2), mesh_dim_names=("copies", "dp")))
+    optimizer = sgd(model)
+    for at, (x, y) in enumerate(batches()):
+        model.set_requires_all_reduce(requires_all_reduce=mended and at % 2 == 1)  # culprit
+        F.cross_entropy(model(x), y).backward()
+        if at % 2:
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+def test_hybrid_sharding_must_reduce_over_its_copies_before_a_step():
+    run(accumulates_in_each_copy, False, world=4).blames("gradient-mismatch", "has not been reduced")
+    assert run(accumulates_in_each_copy, True, world=4).is_quiet()
+
+
+def saves_in_the_background(rank, folder):
+    torch.cuda.set_device(rank)
+    optimizer = sgd(model := fully_shard(net().cuda()))
+    saving = None
+    for at, (x, y) in enumerate(batches(epochs=1)):
+        time.sleep(0.2 * rank)  # so that the threads take turns in another order on each rank
+        step(model, optimizer, x.cuda(), y.cuda())
+        if saving:
+            saving.result()
+        saving = checkpoint.async_save(model.state_dict(), checkpoint_id=folder / str(at))
+    saving.result()
+
+
+def test_an_asynchronous_checkpoint_does_not_queue_with_nccl(tmp_path):
+    outcome = run(saves_in_the_background, tmp_path, watch={"gpus": 2}, backend="cpu:gloo,cuda:nccl", timeout=10)
+    assert (outcome.errors, outcome.report.verdict) == ({}, "passed"), outcome.report
+    assert (tmp_path / "3" / ".metadata").exists()
+
+
+class Doubled(nn.Linear):
+    def forward(self, x):
+        return super().forward(x) * 2
+
+
+def fails_in_a_subclass(rank, skips_hooks):
+    layer = parallelize_module(Doubled(6, 8), init_device_mesh("cpu", (2,)), ColwiseParallel())
+    layer(torch.ones(4, 6))
+    layer.forward(torch.ones(4, 6)) if skips_hooks else layer(torch.ones(4, 5))  # culprit
+
+
+def test_a_call_of_supers_forward_skips_no_hooks():
+    run(fails_in_a_subclass, True).blames("wrapper-misuse", "and not its forward")
+    outcome = run(fails_in_a_subclass, False)
+    assert outcome.errors
+    assert not outcome.report.findings
 
 
 @pytest.mark.parametrize("watch", [{"gpus": 1}, pytest.param({}, marks=pytest.mark.gpu)], ids=["virtual", "real"])

@@ -19,6 +19,7 @@ from dpaudit.core.torch_private import ops, sharding
 SYNC_SWITCHES = [
     ("torch.distributed.fsdp", "FullyShardedDataParallel.no_sync"),
     ("torch.distributed.fsdp", "FSDPModule.set_requires_gradient_sync"),
+    ("torch.distributed.fsdp", "FSDPModule.set_requires_all_reduce"),
 ]
 
 
@@ -60,11 +61,12 @@ def _groups(state: dict[str, Any]) -> list[Any]:
 def _held_singly(unit: nn.Module, state: dict[str, Any]) -> Iterator[Held]:
     for group in _groups(state):
         is_in_use = group._training_state.name != "IDLE"
+        halfway = group._partial_reduce_output  # hybrid sharding has reduced it over the shards, and not the copies
         for one in group.fsdp_params:
             info, shard = one._module_info, one.sharded_param
             places = [(info.module, info.param_name), *zip(info.shared_modules, info.shared_param_names, strict=True)]
             gradients = one.unsharded_accumulated_grad, getattr(getattr(one, "_unsharded_param", None), "grad", None)
-            is_unreduced = any(gradient is not None for gradient in gradients)
+            is_unreduced = any(gradient is not None for gradient in (*gradients, halfway))
             yield Held(unit, places, shard, shard, tuple(shard.shape), group.is_unsharded, is_in_use, is_unreduced)
 
 

@@ -32,6 +32,7 @@ def judge(job: Job, *, patient: bool = False, asked: bool = False) -> Results:
         *consequences,
         *(passes.missing_samples(job, patient) if is_divided else ()),
         *(sharing.shared_draws(job) if is_divided and not patient else ()),
+        *sharded.unjoined_copies(job),
         *sharded.unequal_buffers(job),
         *(() if mixed or any(isinstance(one, Finding) for one in drifts) else sharded.norms_of_shards(job)),
         *sharing.diverged_buffers(job),

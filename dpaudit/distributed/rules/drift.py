@@ -115,6 +115,10 @@ def began_apart(models: dict[int, Model]) -> bool:
     return any(_gaps(moment) for moment in _moments(models)[:1] if not first(moment).steps)
 
 
+def end_apart(models: dict[int, Model]) -> bool:
+    return any(map(_gaps, _moments(models)[-1:]))
+
+
 def _age(moment: Moment) -> int:
     return first(moment).syncs + first(moment).since
 

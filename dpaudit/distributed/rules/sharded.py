@@ -6,7 +6,7 @@ from dataclasses import replace
 from dpaudit.distributed.evidence import Job, Model, aligned, differ, first, line, per_rank, replicas, who
 from dpaudit.distributed.rules import drift
 from dpaudit.report.catalog import finding
-from dpaudit.report.records import Call, Finding, TensorRecord
+from dpaudit.report.records import Call, Finding, NotChecked, TensorRecord
 
 TOLERANCE = 1e-2  # of an activation's norm, which covers bfloat16 kernels that round differently on each rank
 ROUNDING = 1e-3  # of a buffer's or a gradient's norm
@@ -66,20 +66,40 @@ def norms_of_shards(job: Job) -> Iterator[Finding]:
     apart.sort(key=lambda clips: not any(clip.bites for clip in clips.values()))
     for clips in {line(first(clips).location): clips for clips in reversed(apart)}.values():
         bites = any(clip.bites for clip in clips.values())
+        norms = {rank: f"{clip.norm:.4g}" for rank, clip in clips.items()}
         yield finding(
             "gradient-mismatch",
             "each rank clips by the norm of its own part of the gradient",
             severity=None if bites else "info",
             location=first(clips).location,
             notes=[
-                f"in call {first(clips).number} the norm is {per_rank({r: f'{c.norm:.4g}' for r, c in clips.items()})}",
+                f"in call {first(clips).number} the norm of that part is {per_rank(norms)}",
                 "" if bites else "no rank's norm was seen to reach the limit",
             ],
             help="under FullyShardedDataParallel call model.clip_grad_norm_(limit); otherwise all_reduce the square of "
-            "get_total_norm, and pass its root to clip_grads_with_norm_",
+            "get_total_norm, and pass its root to clip_grads_with_norm_; a DTensor's full_tensor() needs that "
+            "between stages only",
             model=first(clips).model,
             ranks=tuple(clips),
         )
+
+
+def unjoined_copies(job: Job) -> Iterator[NotChecked]:
+    """Sharded on each of several meshes, with nothing in torch to keep those in step."""
+    for models in aligned(job, lambda rank: filter(_is_whole_on_its_mesh, rank.models), lambda model: model.name):
+        meshes = sorted({model.holders for model in models.values()})
+        if len(meshes) > 1 and any(model.weights for model in models.values()):
+            differs = drift.end_apart(models)
+            yield NotChecked(
+                f"{first(models).name} between its copies on {' and on '.join(map(who, meshes[:2]))}",
+                f"neither FSDP nor DDP joins them{', and they differ' * differs}; "
+                "if they are to train one model, run dpaudit compare",
+                "inconclusive" if differs else "limit",
+            )
+
+
+def _is_whole_on_its_mesh(model: Model) -> bool:
+    return model.kind == "sharded" and not model.is_stage
 
 
 def unequal_buffers(job: Job) -> Iterator[Finding]:

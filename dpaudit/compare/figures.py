@@ -96,6 +96,8 @@ class _Exit:
 
     def gives(self, figure: Figure, samples: int) -> bool:
         """Whether the figure is one of the things that scripts make of such numbers."""
+        if not math.isfinite(figure.value):
+            return False
         means = [self.total / self.count, *(v / max(samples, 1) for v in (self.total, self.weighted, self.latest[-1]))]
         plain = [*self.latest, self.total, *means, *(a / b for a, b in pairwise(self.latest) if b)]
         results = [*plain, *(100 * value for value in plain), *(math.exp(min(value, 700)) for value in plain)]
@@ -253,10 +255,13 @@ class Figures:
                 continue
             theirs, rank = events[0].facts, events[0].rank
             values, digit = Pair(theirs.value, figure.value), 1.01 * max(figure.unit, theirs.unit)
+            if not any(map(math.isfinite, values)):
+                continue  # as for a class without samples, or a best loss that is yet to be set
             exits = [] if key in self._others else self._exits_behind(figure)
             if exits or self._is_named_result(figure):
                 feed.evidence.figures.add(key)
-                if abs(values.many - values.one) <= digit + tolerance * abs(values.one) + self._padding_effect(figure):
+                allowed = digit + tolerance * abs(values.one) + self._padding_effect(figure)
+                if abs(values.many - values.one) <= allowed < math.inf:
                     self._agreed.append(figure.value)
                     continue
                 if feed.evidence.enlarged and self._exits_behind(theirs):

@@ -28,6 +28,7 @@ from dpaudit.processes.folder import JOBS
 __tracebackhide__ = True
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+_MOST_LINKS = 40  # in a row, as on Linux
 _CACHES = ("XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "TORCH_HOME", guard.ERROR_LOG)
 
 
@@ -64,7 +65,7 @@ class _Busy(threading.local):
 
 class View:
     def __init__(self, folder: Path, shared: tuple[str, ...]) -> None:
-        self._copies, self._removed, self._shared = str(folder / "files"), str(folder / "removed"), shared
+        self._copies, self._removed, self._shared = os.path.realpath(folder / "files"), str(folder / "removed"), shared
         self._folders: dict[int, str] = {}  # by descriptor
         self._busy = _Busy()
         for path in (self._copies, self._removed):
@@ -85,10 +86,22 @@ class View:
             if dir_fd not in self._folders:
                 return None
             text = os.path.join(self._folders[dir_fd], text)
-        text = os.path.abspath(text)
-        if text.startswith(self._copies + os.sep):
-            return text[len(self._copies) :]
-        return None if (text + os.sep).startswith(self._shared) else text
+        viewed = self._viewed(os.path.abspath(text))
+        return viewed and os.path.join(self._followed(os.path.dirname(viewed)), os.path.basename(viewed))
+
+    def _viewed(self, path: str) -> str | None:
+        if path.startswith(self._copies + os.sep):
+            return path[len(self._copies) :]
+        return None if (path + os.sep).startswith(self._shared) else path
+
+    def _followed(self, folder: str) -> str:
+        """Past the links that the script has made, which would lead from the copies to the real files."""
+        for _ in range(_MOST_LINKS):
+            copy = os.path.normpath(self._copy(folder))
+            if (real := os.path.realpath(copy)) == copy or (target := self._viewed(real)) is None:
+                break
+            folder = target
+        return folder
 
     def _copy(self, path: str) -> str:
         return self._copies + os.path.splitdrive(path)[1]
@@ -123,6 +136,7 @@ class View:
         return copy
 
     def _entries(self, path: str) -> list[os.DirEntry[str]]:
+        path = self._followed(path)
         source, copy = self.seen(path), self._copy(path)
         found = {entry.name: entry for entry in os.scandir(source)}
         if source == path:
@@ -285,7 +299,9 @@ def _rows(view: View) -> Iterator[Row]:
     yield from (("os", name, view.rename) for name in ("rename", "replace"))
     yield from (("os", name, view.link) for name in ("link", "symlink"))
     # These open their files in compiled code.
-    yield from (("torch", "save", by(view.overwrite, "f", 1)), ("torch", "load", by(view.read, "f")))
+    for module in ("torch", "torch.serialization", "torch.export"):
+        yield from ((module, "save", by(view.overwrite, "f", 1)), (module, "load", by(view.read, "f")))
+    yield "torch.profiler", "profile.export_chrome_trace", by(view.overwrite, "path", 1)
     yield from (("torch.jit", "ScriptModule.save", by(view.change, "f", 1)), ("torch.jit", "load", by(view.read, "f")))
     yield "torch.jit", "RecursiveScriptModule.save", by(view.change, "f", 1)
     for module in ("safetensors", "safetensors.torch"):

@@ -23,6 +23,7 @@ from dpaudit.compare.folder import Way
 from dpaudit.core import frames
 from dpaudit.core.imports import Row, patched_on_import
 from dpaudit.core.patches import Patch, patched
+from dpaudit.core.torch_private.common import data_parallel_module
 from dpaudit.processes.plan import Plan
 from dpaudit.virtual.machine import Machine, active
 
@@ -44,6 +45,15 @@ def _data_parallel(original: Any) -> Any:
         original(self, module, device_ids and [0], None, *args, **kwargs)
 
     return initialise
+
+
+def _data_parallel_call(original: Any) -> Any:
+    def call(
+        module: Any, inputs: Any, device_ids: Any = None, output_device: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        return original(module, inputs, [0], None, *args, **kwargs)
+
+    return call
 
 
 def _alone(evidence: Evidence, original: Any) -> Any:
@@ -199,6 +209,7 @@ def _rows(evidence: Evidence, way: Way) -> Iterator[Row]:
 @contextmanager
 def collapsed(evidence: Evidence, way: Way, session: Session) -> Iterator[None]:
     patches = [Patch(Machine, "index_of", _first_gpu), Patch(nn.DataParallel, "__init__", _data_parallel)]
+    patches += [Patch(owner, "data_parallel", _data_parallel_call) for owner in (nn.parallel, data_parallel_module)]
     if way.batch_sizes:
         patches.append(Patch(ArgumentParser, "parse_known_args", partial(_with_global_batch, way.batch_sizes)))
     if way.ranks:

@@ -17,15 +17,17 @@ from dpaudit.virtual.tags import tag_carrier
 __tracebackhide__ = True
 
 _QUESTIONS = frozenset(["__get__", "size", "dim", "numel", "stride", "__len__", "__hash__", "is_floating_point"])
+_MOVES = ("_has_compatible_shallow_copy_type", "__set_data__", "__set_grad__")  # what a weight meets here is no batch
 _DIVISIONS = ("div", "div_", "__truediv__", "__idiv__", "__itruediv__")
 _NORMS = ("norm", "linalg_norm", "linalg_vector_norm", "_foreach_norm", "square", "pow", "__pow__")
+_READS = ("__int__", "__iter__", "__index__", "__invert__")
 _COLLECTIVES = ("all_reduce", "reduce", "broadcast")
 
 
 def writes(operation: str) -> bool:
     """Whether it changes its first operand."""
     if operation.startswith("__"):
-        return operation.startswith(("__i", "__set")) and operation not in ("__int__", "__iter__", "__index__")
+        return operation.startswith(("__i", "__set")) and operation not in _READS
     return operation.endswith("_") or operation in _COLLECTIVES
 
 
@@ -59,7 +61,7 @@ class Operations(TorchFunctionMode):
             return result
         if operation == "backward" and operands and not common.in_backward():
             return self._backward(func, args, kwargs, operands[0])
-        if len(operands) > 1 and not run.in_model and torch.is_grad_enabled():
+        if len(operands) > 1 and not run.in_model and torch.is_grad_enabled() and operation not in _MOVES:
             with run.working():
                 self._meet(operation, operands)
         result = func(*args, **kwargs)

@@ -29,14 +29,15 @@ def in_text(text: str) -> Iterator[Figure]:
     words: deque[str] = deque(maxlen=2)
     is_used = False
     for token in _WORD_OR_NUMBER.finditer(text[:4096]):
-        if token["word"] and token["word"] not in _FILLERS:
+        number = token["word"] if token["word"] in ("nan", "inf") else token["number"]
+        if not number and token["word"] and token["word"] not in _FILLERS:
             if is_used:
                 words.clear()
             words.append(token["word"])
             is_used = False
-        elif token["number"]:
+        elif number:
             power = int(token["power"] or 0) - len(token["decimals"] or "")
-            yield Figure("" if is_used else " ".join(words), float(token["number"]), 10.0 ** min(power, 300))
+            yield Figure("" if is_used else " ".join(words), float(number), 10.0 ** min(power, 300))
             is_used = True
 
 

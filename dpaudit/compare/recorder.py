@@ -2,8 +2,8 @@
 
 import os
 import zlib
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from itertools import chain
 from typing import Any
 from weakref import WeakSet
@@ -28,6 +28,7 @@ from dpaudit.core import guard, taps
 from dpaudit.core.patches import Patch, patched
 from dpaudit.core.torch_private import distributed as private
 from dpaudit.core.torch_private import sharding
+from dpaudit.core.torch_private.common import data_parallel_module
 from dpaudit.observe.loaders import LoaderPass
 
 __tracebackhide__ = True
@@ -180,10 +181,24 @@ class Recorder(Run):
         return self._devices.index(current) if current in self._devices else 0
 
     def _apply_replicas(self, method: Any, wrapper: Any, args: Any, kwargs: Any) -> Any:
-        self._devices = list(wrapper.device_ids)
+        with self._replicas_on(wrapper.device_ids):
+            return method(*args, **kwargs)
+
+    def _applying_replicas(self, original: Any) -> Any:
+        """For the function ``data_parallel``, which has no wrapper."""
+
+        def parallel_apply(modules: Any, inputs: Any, kwargs_tup: Any = None, devices: Any = None) -> Any:
+            with self._replicas_on(devices) if devices and not self._devices else nullcontext():
+                return original(modules, inputs, kwargs_tup, devices)
+
+        return parallel_apply
+
+    @contextmanager
+    def _replicas_on(self, devices: Iterable[int]) -> Iterator[None]:
+        self._devices = list(devices)
         self._tape.add("replicas", len(self._devices))
         try:
-            return method(*args, **kwargs)
+            yield
         finally:
             self._devices = []
 
@@ -231,6 +246,7 @@ class Recorder(Run):
         patches = [
             Patch(Join, "__enter__", self.after(joining)),
             Patch(*private.SHADOW_REDUCTION, self.after(self._shadowed)),
+            Patch(data_parallel_module, "parallel_apply", self._applying_replicas),
             # A hook may compress the gradients.
             Patch(
                 DistributedDataParallel, "register_comm_hook", self.after(lambda *_, **__: self.rounds_as(torch.half))

@@ -200,14 +200,16 @@ class _Case:
             )
         # The script reckons with its own batch size, and the reference was given a larger one.
         plans_otherwise = evidence.enlarged and evidence.outlasted == "one" and not self.ending.is_cut
-        for setting in list(evidence.settings.values())[:1]:
+        for setting in evidence.settings.values():
             if self._is_scaled_on_purpose(setting.first):
                 yield self.say.scaled_rate(setting.first)
-            elif plans_otherwise:
+                continue
+            if plans_otherwise:
                 self._doubts.append("the script plans its schedule by the batch size of one rank")
             elif not self._is_rounded_schedule(setting.first):
                 self.has_other_settings = True
                 yield self.say.setting(setting)
+            break  # one schedule may drive them all
         for update in evidence.updates.values():
             first = update.first
             found = finding(
@@ -272,6 +274,11 @@ class _Case:
             evidence.steps or evidence.figures or ending.is_cut or self.loud or evidence.outlasted or evidence.trained
         ):
             reason = "the script took no optimizer step and reported no result of an evaluation; let it do either"
+            yield NotChecked(COMPARISON, reason, "inconclusive")
+        elif evidence.gradients and not (
+            evidence.equal_steps or any(map(self._is_more_than_rounding, evidence.gradients.values()))
+        ):
+            reason = "no step is equal, and too few differ to tell a fault from rounding; let the script take more"
             yield NotChecked(COMPARISON, reason, "inconclusive")
         for reason, steps in evidence.unequal.items():
             what = f"{count(min(steps.times, evidence.steps), 'step')} from step {steps.first} on"

@@ -6,6 +6,7 @@ import re
 import shlex
 import shutil
 from collections.abc import Callable, Iterator
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,8 @@ from dpaudit.core.imports import Row
 __tracebackhide__ = True
 
 _SILENCING = re.compile(r"[12&]?>>?\s*(/dev/null|&[12])|\|\|\s*true\s*$")
-_DESTRUCTIVE = re.compile(r"(^|[\s;&|(`])(/bin/|/usr/bin/)?(rm|rmdir|mv|cp)\s")
+_DESTRUCTIVE = re.compile(r"""(^|[\s;&|(`'"])(/bin/|/usr/bin/)?(rm|rmdir|mv|cp)\s""")
+_SHELLS = ("sh", "bash", "dash", "zsh")
 
 
 def _remove(paths: list[str]) -> None:
@@ -84,6 +86,16 @@ def _status(command: Any, in_shell: bool, folder: str = "") -> int | None:
     return 0
 
 
+def _for_shell(args: Any, in_shell: bool) -> str | None:
+    """The text that a shell is to run, if Popen's arguments start one."""
+    words = list(map(os.fsdecode, [args] if isinstance(args, str | bytes | os.PathLike) else args))
+    if in_shell:
+        return next(iter(words), None)
+    if words and os.path.basename(words[0]) in _SHELLS:
+        return next((text for option, text in pairwise(words) if re.fullmatch(r"-[a-z]*c", option)), None)
+    return None
+
+
 def let_run(session: Session, command: str) -> bool:
     if _DESTRUCTIVE.search(command):
         session.skip(f"the command `{command:.80}`", "it was not run, as it would remove or overwrite real files")
@@ -107,9 +119,10 @@ def rows(on_other: Callable[[str], bool]) -> Iterator[Row]:
 
     def popen(original: Any) -> Any:
         def start(self: Any, args: Any, *rest: Any, **options: Any) -> None:
-            in_shell = bool(options.get("shell"))
-            status = _status(args, in_shell, os.fsdecode(options.get("cwd") or ""))
-            if status is None and in_shell and _DESTRUCTIVE.search(str(args)) and not on_other(str(args)):
+            args = list(args) if isinstance(args, Iterator) else args
+            text = _for_shell(args, bool(options.get("shell")))
+            status = _status(text or args, bool(text), os.fsdecode(options.get("cwd") or ""))
+            if status is None and text and _DESTRUCTIVE.search(text) and not on_other(text):
                 status = 0
             if status is not None:
                 args, options = f"exit {status}", options | {"shell": True, "cwd": None}

@@ -47,6 +47,19 @@ def edit(root):
     os.system(f"mkdir -p {root}/made && cp {root}/*.txt {root}/made; mv {root}/made/a.txt {root}/older/notes.txt")
     subprocess.run(["rm", "-rf", root / "spare"], check=True)
     subprocess.run("rm -f *.log 2>/dev/null || true", shell=True, cwd=root / "logs", check=True)
+    subprocess.run(["bash", "-ec", "rm inner.txt"], cwd=root, check=True)
+    subprocess.run(["rm listed.txt"], shell=True, cwd=root, check=True)
+    os.symlink("first", root / "latest")
+    (root / "latest/changed.txt").write_text("new")
+    (root / "latest/dropped.txt").unlink()
+    (root / "first/added.txt").touch()
+    assert sorted(os.listdir(root / "latest")) == ["added.txt", "changed.txt"]
+    (root / "latest").unlink()
+    torch.serialization.save(1, root / "saved.pt")
+    with torch.profiler.profile() as profile:
+        pass
+    profile.export_chrome_trace(str(root / "trace.json"))
+    (root / "trace.json").unlink()
     remove(root / "imported.txt")
     with tarfile.open(root / "archive.pt", "w") as archive:
         archive.add(root / "a.txt", "unpacked.txt")
@@ -74,6 +87,7 @@ def edit(root):
 def test_a_private_view_behaves_as_the_file_system_and_changes_nothing(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCH_HOME", ".")
     names = "a.txt log.txt gone.txt imported.txt logs/1.log spare/z old/model.pt old/notes.txt tree/x/y.txt"
+    names += " inner.txt listed.txt first/changed.txt first/dropped.txt"
     for root in (tmp_path / "real", tmp_path / "viewed"):
         for name in names.split():
             (root / name).parent.mkdir(parents=True, exist_ok=True)
@@ -84,14 +98,24 @@ def test_a_private_view_behaves_as_the_file_system_and_changes_nothing(tmp_path,
     assert contents(tmp_path / "viewed") == before
 
 
+def test_an_exported_program_is_saved_in_the_view(tmp_path):
+    program = torch.export.export(torch.nn.Tanh(), (torch.ones(1),))
+    with files.private_view(tmp_path / "view", files.shared_places(tmp_path / "view"), pytest.fail):
+        torch.export.save(program, "model.pt2")
+        assert torch.export.load("model.pt2").module()(torch.zeros(1)) == 0
+    assert not os.path.exists("model.pt2")
+
+
 def test_a_command_that_would_remove_real_files_is_not_run(tmp_path):
     (kept := tmp_path / "kept").touch()
     session = Session()
     with files.private_view(tmp_path / "view", files.shared_places(tmp_path / "view"), partial(shell.let_run, session)):
         os.system(f"cd {tmp_path} && rm kept")
         subprocess.run(f"ls {kept} | xargs rm -f", shell=True, check=True)
+        subprocess.run(["sh", "-c", f"cd {tmp_path}; rm kept"], check=True)
+        os.system(f"sh -c 'rm {kept}'")
     assert kept.exists()
-    assert ["was not run" in skip.reason for skip in session.report().not_checked] == [True, True]
+    assert ["was not run" in skip.reason for skip in session.report().not_checked] == [True] * 4
 
 
 def test_neither_run_finds_the_others_checkpoint_and_only_one_reaches_the_tracker(tmp_path):

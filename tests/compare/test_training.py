@@ -99,6 +99,7 @@ def test_a_rate_scaled_on_purpose_is_info():
         "stream",
         "time_major",
         "uneven_shards",
+        "moved_after_the_optimizer",
     ],
 )
 def test_correct_habits(name):
@@ -121,6 +122,9 @@ def test_correct_habits(name):
         ("noise_from_numpy", "shared-randomness", True),
         ("epoch_figures", "metric-mismatch", True),
         ("steps_by_rank", "update-mismatch", False),
+        ("figures_that_are_not_finite", "metric-mismatch", False),
+        ("inverted_mask", "metric-mismatch", True),
+        ("momentum_beside_a_scaled_rate", "update-mismatch", False),
     ],
 )
 def test_habits_and_their_faults(name, rule, is_located):
@@ -144,8 +148,14 @@ def test_a_loss_that_is_never_finite_proves_nothing():
     assert report.verdict == "inconclusive" and "not finite" in str(report.undecided)
 
 
-def test_fixed_device_ids():
-    assert_equal(habit("fixed_device_ids", ranks=None, gpus=2), steps=5)
+def test_one_step_that_differs_slightly_proves_nothing():
+    report = habit("one_slight_step")
+    assert report.verdict == "inconclusive" and "no step is equal" in str(report.undecided)
+
+
+@pytest.mark.parametrize("name", ["fixed_device_ids", "functional_data_parallel"])
+def test_fixed_device_ids(name):
+    assert_equal(habit(name, ranks=None, gpus=2), steps=5)
 
 
 def test_a_script_that_cannot_take_the_global_batch_needs_other_arguments():

@@ -3,6 +3,7 @@
 import argparse
 import copy
 import itertools
+import json
 import logging
 import os
 import sys
@@ -344,6 +345,56 @@ def _worker(rank, world_size, options):
 def spawned():
     options = argparse.Namespace(gpus=2, store=os.path.join(os.environ["TMPDIR"], "store"))
     mp.start_processes(_worker, (2, options), nprocs=2, start_method="fork")
+
+
+def moved_after_the_optimizer():
+    dist.init_process_group("gloo")
+    torch.manual_seed(dist.get_rank())
+    net = nn.Linear(6, 3)
+    optimizer = torch.optim.SGD(net.parameters(), 0.1)
+    model = DDP(net.double())
+    for x, y in loader():
+        step(optimizer, F.cross_entropy(model(x.double()), y))
+
+
+def figures_that_are_not_finite():
+    model, optimizer, _, world = begin()
+    for x, y in loader():
+        step(optimizer, F.cross_entropy(model(x), y))
+    with torch.no_grad():
+        dist.all_reduce(total := sum(F.cross_entropy(model(x), y, reduction="sum") for x, y in loader(40, 80)))
+    print(json.dumps({"rare_iou": np.nan, "best_val_loss": np.inf}))
+    print(f"val loss {np.nan if BUG and world > 1 else total.item() / 40:.4f}")
+
+
+def inverted_mask():
+    model, optimizer, _, world = begin()
+    for x, y in loader():
+        step(optimizer, F.cross_entropy(model(x), y))
+    with torch.no_grad():
+        wrong = sum((~model(x).argmax(1).eq(y)).sum() for x, y in loader(40, 80))
+    dist.all_reduce(wrong)  # inverted_mask
+    print(f"mistaken {wrong.item() / (40 // world if BUG else 40):.4f}")
+
+
+def momentum_beside_a_scaled_rate():
+    model, optimizer, _, world = begin()
+    optimizer.param_groups[0].update(lr=0.1 * world, momentum=0.5 / world**BUG)
+    for x, y in loader():
+        step(optimizer, F.cross_entropy(model(x), y))
+
+
+def one_slight_step():
+    model, optimizer, _, _ = begin()
+    x, y = next(iter(loader()))
+    step(optimizer, F.cross_entropy((scores := model(x)) - 0.003 * scores.mean(0), y))
+
+
+def functional_data_parallel():
+    net = nn.Sequential(nn.Linear(6, 8), nn.Dropout(0.3), nn.Linear(8, 3)).cuda()
+    optimizer = torch.optim.SGD(net.parameters(), 0.1)
+    for x, y in DataLoader(TensorDataset(X.cuda(), Y.cuda()), 16):
+        step(optimizer, F.cross_entropy(nn.parallel.data_parallel(net, x, range(2)), y))
 
 
 def fixed_device_ids():

@@ -37,7 +37,8 @@ def shared_places(folder: Path) -> tuple[str, ...]:
     caches = [os.path.expanduser("~/.cache"), *map(os.environ.get, _CACHES)]
     # With TORCH_HOME=. the project itself would pass for a cache.
     caches = [place for place in caches if place and not Path.cwd().is_relative_to(os.path.realpath(place))]
-    places = [str(folder), *os.environ.get(JOBS, "").split(os.pathsep), "/dev", "/proc", "/sys", *caches]
+    devices = [str(path) for path in Path("/dev").glob("*") if path.name != "shm"]  # people keep projects there
+    places = [str(folder), *os.environ.get(JOBS, "").split(os.pathsep), *devices, "/proc", "/sys", *caches]
     return tuple(os.path.join(os.path.abspath(place), "") for place in places if place)
 
 
@@ -239,6 +240,17 @@ class View:
 
         return link
 
+    def popen(self, call: Any) -> Any:
+        """A program may be started in a folder that only the view has."""
+
+        def start(*args: Any, cwd: Any = None, **kwargs: Any) -> None:
+            with self._working():
+                if path := self._absolute(cwd):
+                    cwd = self.seen(path)
+            call(*args, **kwargs, **({} if cwd is None else {"cwd": cwd}))
+
+        return start
+
     @contextmanager
     def _working(self) -> Iterator[None]:
         before, self._busy.now = self._busy.now, True
@@ -298,6 +310,7 @@ def _rows(view: View) -> Iterator[Row]:
     yield "os", "unlink", by(view.remove)
     yield from (("os", name, view.rename) for name in ("rename", "replace"))
     yield from (("os", name, view.link) for name in ("link", "symlink"))
+    yield "subprocess", "Popen.__init__", view.popen
     # These open their files in compiled code.
     for module in ("torch", "torch.serialization", "torch.export"):
         yield from ((module, "save", by(view.overwrite, "f", 1)), (module, "load", by(view.read, "f")))

@@ -4,7 +4,6 @@ A window is such a stretch, with the step that ends it. Its tensors lie in a fil
 passed it; as the ranks wait for the reference, the tape stays short.
 """
 
-import io
 import os
 import pickle
 import threading
@@ -82,13 +81,14 @@ class Writer:
             if value is not None:
                 if self._file is None:
                     self.window.values = f"values-{os.getpid()}-{self.window.number}"
-                    try:  # unbuffered, as a fork must inherit no buffer
-                        self._file = io.FileIO(self._folder.path / self.window.values, "w")
+                    try:  # buffered, as a raw write stops at 2 GiB
+                        self._file = open(self._folder.path / self.window.values, "wb")  # noqa: SIM115
                     except FileNotFoundError:  # the command is gone, which the step's end will find
                         return
                 offset = self._file.tell()
                 with ops.unobserved():
                     _Pickler(self._file, protocol=5).dump(value)
+                self._file.flush()  # a fork must inherit no buffer
             self.window.events[key].append(Event(facts, replica, offset, lasting))
             self.window.replicas[key] = max(self.window.replicas.get(key, 0), replica + 1)
 

@@ -49,6 +49,8 @@ def edit(root):
     subprocess.run("rm -f *.log 2>/dev/null || true", shell=True, cwd=root / "logs", check=True)
     subprocess.run(["bash", "-ec", "rm inner.txt"], cwd=root, check=True)
     subprocess.run(["rm listed.txt"], shell=True, cwd=root, check=True)
+    (root / "new").mkdir()
+    subprocess.run(["true"], cwd=root / "new", check=True)
     os.symlink("first", root / "latest")
     (root / "latest/changed.txt").write_text("new")
     (root / "latest/dropped.txt").unlink()
@@ -96,6 +98,14 @@ def test_a_private_view_behaves_as_the_file_system_and_changes_nothing(tmp_path,
     with files.private_view(tmp_path / "view", files.shared_places(tmp_path / "view"), pytest.fail):
         assert edit(tmp_path / "viewed") == expected
     assert contents(tmp_path / "viewed") == before
+
+
+@pytest.mark.skipif(not os.access("/dev/shm", os.W_OK), reason="needs /dev/shm")
+def test_files_in_shared_memory_are_no_devices(tmp_path):
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        with files.private_view(tmp_path / "view", files.shared_places(tmp_path / "view"), pytest.fail):
+            torch.save(1, f"{folder}/model.pt")
+        assert not os.listdir(folder)
 
 
 def test_an_exported_program_is_saved_in_the_view(tmp_path):

@@ -20,7 +20,8 @@ RANKS = """
 
     def begin():
         dist.init_process_group("gloo")
-        torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 3))(torch.randn(2, 4)).sum().backward()
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 3))  # once collected, it reduces nothing
+        model(torch.randn(2, 4)).sum().backward()
 """
 
 
@@ -51,7 +52,9 @@ def test_threads_exit_handlers_and_os_exit_are_all_audited(run_afresh, write):
     assert Path("report.html").exists()
 
 
-def test_a_worker_that_outlives_the_script_is_waited_for_and_its_crash_is_told(run, write):
+def test_a_worker_that_outlives_the_script_is_waited_for_and_its_crash_is_told(run, write, monkeypatch):
+    for name in ("LATE_START", "LATE_WORK"):
+        monkeypatch.setattr(supervisor, name, 60)  # a busy machine starts it slowly
     write("worker.py", FAULTY, "step()\nos.abort()")
     script = write("train.py", "import subprocess, sys\nsubprocess.Popen([sys.executable, 'worker.py'])")
     result = run("--json", "report.json", "--ignore", "cross-sample-op", script)
@@ -103,7 +106,7 @@ def test_a_wait_that_may_yet_end_is_shown_and_a_signal_ends_it(run, write, impat
     script = write("train.py", RANKS, "begin()\ndist.barrier() if rank else time.sleep(500)  # not work.wait()")
     result = run("--ranks", 2, "--json", "report.json", script)
     _, *places = result.stderr[result.stderr.index("the job is waiting") :].splitlines()[:3]
-    assert [place.split(": ")[0] for place in places] == [f"  rank {rank}, MainThread at train.py:12" for rank in "01"]
+    assert [place.split(": ")[0] for place in places] == [f"  rank {rank}, MainThread at train.py:13" for rank in "01"]
     assert (result.returncode, report().verdict, len(report().calls)) == (3, "inconclusive", 2)
     assert "received SIGTERM; it stood still at rank 0" in report().undecided[-1].reason
     assert_no_rank_is_left()

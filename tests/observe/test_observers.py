@@ -160,7 +160,8 @@ def test_collectives_of_every_origin_are_seen_until_the_block_ends(group):
         group.barrier().wait()
         functional.wait_tensor(functional.all_reduce(torch.ones(2), "sum", group))
         own, seen[:] = seen[:], []
-        nn.parallel.DistributedDataParallel(nn.Linear(2, 2))(torch.ones(1, 2)).sum().backward()
+        model = nn.parallel.DistributedDataParallel(nn.Linear(2, 2))
+        model(torch.ones(1, 2)).sum().backward()
     ddps = len(seen)
     dist.barrier()
     assert own == [("all_reduce", False, False), ("barrier", False, False), ("all_reduce", True, False)]

@@ -372,8 +372,7 @@ def inverted_mask():
     for x, y in loader():
         step(optimizer, F.cross_entropy(model(x), y))
     with torch.no_grad():
-        wrong = sum((~model(x).argmax(1).eq(y)).sum() for x, y in loader(40, 80))
-    dist.all_reduce(wrong)  # inverted_mask
+        dist.all_reduce(wrong := sum((~model(x).argmax(1).eq(y)).sum() for x, y in loader(40, 80)))  # inverted_mask
     print(f"mistaken {wrong.item() / (40 // world if BUG else 40):.4f}")
 
 

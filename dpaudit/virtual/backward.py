@@ -45,8 +45,7 @@ def _run_backward(machine: Machine, original: Any, roots: Any, grads: Any, *args
             machine.reject(error, rules.wrong_device("backward", str(wanted), str(given), given.location))
     tag = next((machine.tag_of(root) for root in tensors_in(roots)), HOST)
     # Old releases leave it on in `torch.autograd.backward`. A second would see the first one's devices as the host.
-    is_on = any(getattr(mode, "gpus", None) is machine for mode in private.function_modes())
-    mode = nullcontext() if is_on else machine.mode()
+    mode = nullcontext() if machine.is_mode_on() else machine.mode()
     with _in_backward(machine, tag, False), mode, torch.autograd.set_multithreading_enabled(False):
         return original(roots, grads, *args, **kwargs)
 

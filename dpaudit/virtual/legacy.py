@@ -80,7 +80,7 @@ def class_patches() -> Iterator[Patch]:
 
 def _made_from_data(tensor: Tensor) -> Tensor:
     machine = active()
-    if machine is not None and any(getattr(mode, "gpus", None) is machine for mode in private.function_modes()):
+    if machine is not None and machine.is_mode_on():
         # Outside any operation, or the mode would be off the stack.
         machine.converted[tensor.shape] = tag = DeviceTag(None, frames.current_site())
         adopt([tensor], tag)

@@ -101,6 +101,9 @@ class Machine:
         """The function mode. An inner one sees the parts of an operation, which subclasses do not observe."""
         raise NotImplementedError
 
+    def is_mode_on(self) -> bool:
+        return any(getattr(mode, "gpus", None) is self for mode in private.function_modes())
+
     def can_open(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
         is_unknown = operators.is_composite(func) and func not in operators.FACTS and func not in self.opened
         return is_unknown and all(map(private.is_plain, tensors_in((*args, *kwargs.values()))))

@@ -131,5 +131,6 @@ def entries() -> Iterator[Entry]:
     yield *private.LOCATION_RESTORER, _restorer
     yield UntypedStorage, "to", _storage_to
     yield UntypedStorage, "cuda", _storage_cuda
-    yield torch.jit, "load", _load_script
+    if hasattr(torch.jit, "load"):  # torch 2.16 removed TorchScript
+        yield torch.jit, "load", _load_script
     yield from ((owner, name, _save_script) for owner, name in private.SCRIPT_SAVES)

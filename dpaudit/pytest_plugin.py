@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -10,14 +11,16 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 import dpaudit
-from dpaudit.api import options
-from dpaudit.api.settings import project_settings
+from dpaudit.core import options
+from dpaudit.core.environment import VISIBLE
+from dpaudit.core.project_settings import project_settings
 from dpaudit.report import wording
+from dpaudit.report.ignoring import Ignore
 from dpaudit.report.records import Finding, NotChecked, Results
 
 if TYPE_CHECKING:
-    from dpaudit.api.session import Session
     from dpaudit.api.watch import Watcher
+    from dpaudit.core.session import Session
 
 _NAME = "dpaudit-suite"
 _MARKER_OPTIONS = ("gpus", "ignore", "fail_on", "check_ops")
@@ -116,7 +119,7 @@ class _Suite:
         self._remarks: dict[str, list[str]] = {}  # each with the tests that it concerns
         try:
             project = project_settings(config.rootpath)
-            options.Ignore(given.dpaudit_ignore)
+            Ignore(given.dpaudit_ignore)
             if given.dpaudit_gpus is not None:
                 options.device_count("--dpaudit-gpus", given.dpaudit_gpus)
         except ValueError as error:
@@ -126,12 +129,12 @@ class _Suite:
         lasting = ExitStack()
         config.add_cleanup(lasting.close)
         if self._gpus:
-            from dpaudit.api.session import Session
+            from dpaudit.core.session import Session
             from dpaudit.virtual.script_gpus import ScriptGpus
 
             self._refusals = Session()
             # A refusal needs no finding: it raises CUDA's own error, which the test may expect.
-            lasting.enter_context(ScriptGpus(self._gpus, self._refusals))
+            lasting.enter_context(ScriptGpus(self._gpus, self._refusals, os.environ.get(VISIBLE)))
         lasting.callback(self._end_audit)  # after an interrupt
 
     def audit_of(self, item: pytest.Item) -> _TestAudit:

@@ -1,1 +1,1 @@
-"""The public functions, and the session that collects their report."""
+"""The public functions. They check their arguments and call a feature; no feature imports them."""

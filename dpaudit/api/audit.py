@@ -5,15 +5,15 @@ from typing import Any
 
 from torch import nn
 
-from dpaudit.api import options
-from dpaudit.api.session import Session
-from dpaudit.core import axis_spec
-from dpaudit.core.batch import Axes, Batch
+from dpaudit.core import axis_spec, options
+from dpaudit.core.batch import Batch
+from dpaudit.core.session import Session
 from dpaudit.dp import sweep as sweeping
 from dpaudit.dp.audit import audit_call
+from dpaudit.dp.declared_axes import declared_axes
 from dpaudit.dp.layers import layer_table
 from dpaudit.dp.rules import diagnosis, settings
-from dpaudit.dp.wrappers import Target, target_of
+from dpaudit.dp.wrappers import target_of
 from dpaudit.report import wording
 from dpaudit.report.report import AuditError, Report
 
@@ -115,12 +115,6 @@ def run_audit(
         with job.session.guarded("the layer table"):
             job.session.layers = layer_table(job.target, job.batch)
     return job.session.report()
-
-
-def declared_axes(batch_dims: Any, target: Target, batch: Batch) -> Axes:
-    if batch_dims is None:
-        return {}
-    return axis_spec.resolve("batch_dims", batch_dims, target.module, batch, axis_spec.UNSET)
 
 
 class _Job:

@@ -9,10 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from dpaudit.api import options
-from dpaudit.api.session import Session
-from dpaudit.core import trees
+from dpaudit.core import options, trees
 from dpaudit.core.batch import tensor_records
+from dpaudit.core.session import Session
 from dpaudit.ops.replay.comparison import Comparison
 from dpaudit.ops.replay.model_call import ModelCall
 from dpaudit.ops.replay.op_call import Side

@@ -3,9 +3,10 @@
 import os
 from collections.abc import Iterable
 
-from dpaudit.api import options
 from dpaudit.compare.runs import Comparison
+from dpaudit.core import options
 from dpaudit.processes.plan import Plan, Script
+from dpaudit.report.ignoring import Ignore
 from dpaudit.report.report import Report
 
 
@@ -36,9 +37,7 @@ def compare_script(
         raise FileNotFoundError(f"there is no script {path!r}")
     gpus = None if gpus is None else options.device_count("gpus", gpus)
     ranks = None if ranks is None else options.device_count("ranks", ranks)
-    plan = Plan(
-        gpus, steps=None if steps is None else options.batch_size("steps", steps), ignore=options.Ignore(ignore)
-    )
+    plan = Plan(gpus, steps=None if steps is None else options.batch_size("steps", steps), ignore=Ignore(ignore))
     words, extra = _words("args", args), _words("one_device_args", one_device_args)
     outcome = Comparison(Script(path, words), plan, ranks, extra).run()
     if outcome.interrupted:

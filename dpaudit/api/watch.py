@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 
-from dpaudit.api import options
-from dpaudit.api.in_process import auditing
-from dpaudit.api.session import Session
+from dpaudit.core import options
+from dpaudit.core.session import Session
 from dpaudit.processes.following import following_children
+from dpaudit.processes.in_process import auditing
 from dpaudit.processes.plan import Plan
 from dpaudit.report.report import Report
 

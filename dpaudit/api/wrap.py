@@ -9,10 +9,9 @@ from typing import Any, TypeVar
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from dpaudit.api import options
-from dpaudit.api.session import Session
-from dpaudit.core import axis_spec, taps
+from dpaudit.core import axis_spec, options, taps
 from dpaudit.core.patches import Shared
+from dpaudit.core.session import Session
 from dpaudit.distributed import job
 from dpaudit.dp.live.misuse import WrapperUse
 from dpaudit.dp.live.monitor import Monitor, Settings

@@ -9,7 +9,7 @@ from typing import TextIO
 
 from rich.console import Console, Group
 
-from dpaudit.api import options
+from dpaudit.core import options
 from dpaudit.report import terminal
 from dpaudit.report.report import Report
 

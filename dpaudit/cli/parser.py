@@ -8,9 +8,10 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from dpaudit.api import options
-from dpaudit.api.settings import ProjectSettings, project_settings
 from dpaudit.cli import notation
+from dpaudit.core import options
+from dpaudit.core.project_settings import ProjectSettings, project_settings
+from dpaudit.report.ignoring import Ignore
 
 _STATUSES = "exit status: 0 passed; 1 failed; 2 inconclusive, or wrong usage; 3 your script failed"
 
@@ -170,7 +171,7 @@ _devices = _typed(lambda text: options.device_count("the count", _positive(text)
 
 
 def _ignored(text: str) -> str:
-    options.Ignore(text)
+    Ignore(text)
     return text
 
 

@@ -7,13 +7,13 @@ from contextlib import suppress
 from dataclasses import replace
 from importlib.util import find_spec
 
-from dpaudit.api.options import Ignore
 from dpaudit.cli import output
 from dpaudit.cli.output import ExitStatus, UsageError
 from dpaudit.cli.progress import Progress
 from dpaudit.processes.plan import Plan, Script
 from dpaudit.processes.script import search_first
 from dpaudit.processes.supervisor import run_job
+from dpaudit.report.ignoring import Ignore
 from dpaudit.report.records import Call, NotChecked
 from dpaudit.report.report import Report
 

@@ -4,10 +4,9 @@ import sys
 from argparse import Namespace
 from dataclasses import replace
 
-from dpaudit.api.ignoring import Ignored
-from dpaudit.api.options import Ignore
 from dpaudit.cli import output
 from dpaudit.cli.output import ExitStatus, UsageError
+from dpaudit.report.ignoring import Ignore, Ignored
 from dpaudit.report.report import Report
 
 

@@ -5,10 +5,10 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
-from dpaudit.api.session import Session
-from dpaudit.compare.files import private_view
 from dpaudit.compare.folder import Folder, Way
-from dpaudit.compare.shell import let_run
+from dpaudit.core.session import Session
+from dpaudit.processes.isolation.private_view import private_view
+from dpaudit.processes.isolation.shell import let_run
 
 __tracebackhide__ = True
 

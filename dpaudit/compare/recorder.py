@@ -16,7 +16,6 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from dpaudit.api.session import Session
 from dpaudit.compare import draws, entries, figures, reading, shards, steps, trace, weights
 from dpaudit.compare.feed import HostRandomness, Token, here
 from dpaudit.compare.folder import PIPELINED, Folder
@@ -26,6 +25,7 @@ from dpaudit.compare.tape import Writer
 from dpaudit.compare.watcher import watching
 from dpaudit.core import guard, taps
 from dpaudit.core.patches import Patch, patched
+from dpaudit.core.session import Session
 from dpaudit.core.torch_private import distributed as private
 from dpaudit.core.torch_private import sharding
 from dpaudit.core.torch_private.common import data_parallel_module

@@ -14,7 +14,6 @@ from torch.nn.modules.module import register_module_buffer_registration_hook
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from dpaudit.api.session import Session
 from dpaudit.compare import entries, figures, one_device, reading, shards, stamps, steps, trace, weights
 from dpaudit.compare.batches import Batches
 from dpaudit.compare.draws import Draws
@@ -32,6 +31,7 @@ from dpaudit.compare.starts import Starts
 from dpaudit.compare.tape import Ended
 from dpaudit.compare.watcher import watching
 from dpaudit.core import guard, naming, trees
+from dpaudit.core.session import Session
 from dpaudit.core.torch_private import ops
 from dpaudit.observe.loaders import LoaderPass
 

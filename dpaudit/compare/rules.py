@@ -4,13 +4,13 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from dpaudit.api.options import Ignore
-from dpaudit.api.session import Session
 from dpaudit.compare import advice, schedules
 from dpaudit.compare.evidence import Evidence, FigureGap, GradientGap, Recurring, SettingGap
 from dpaudit.compare.phrases import Phrases, named
-from dpaudit.processes import merging
+from dpaudit.core import merging
+from dpaudit.core.session import Session
 from dpaudit.report.catalog import finding
+from dpaudit.report.ignoring import Ignore
 from dpaudit.report.records import Finding, NotChecked, Results
 from dpaudit.report.report import Report
 from dpaudit.report.wording import count

@@ -19,17 +19,17 @@ from typing import Any
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from dpaudit.api.session import Session
 from dpaudit.core import frames, guard
+from dpaudit.core.merging import merge
 from dpaudit.core.patches import Patch, patched
+from dpaudit.core.session import Session
 from dpaudit.core.torch_private import distributed as private
 from dpaudit.distributed import bypasses
 from dpaudit.distributed.evidence import Rank, RankStatus
 from dpaudit.distributed.publisher import Ending, Publisher
 from dpaudit.distributed.recorder import Recorder
+from dpaudit.distributed.rules import HANGS
 from dpaudit.observe import creation
-from dpaudit.processes.deadlocks import HANGS
-from dpaudit.processes.merging import merge
 from dpaudit.report import wording
 from dpaudit.report.records import Finding, NotChecked, Results
 from dpaudit.report.terminal import finding_text

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from dpaudit.dp.emulator.fixed_draws import HIGH, LOW
 from dpaudit.dp.emulator.runs import Run, Setup
 from dpaudit.dp.experiment import Experiment
+from dpaudit.sandbox.fixed_draws import HIGH, LOW
 
 _EXTREMES = {LOW: "when a random draw is low", HIGH: "when a random draw is high"}
 _BETWEEN = [(eighth + 0.5) / 8 for eighth in range(8)]  # so that each of up to eight choices is made

@@ -3,10 +3,9 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from dpaudit.distributed.rules import HANGS
 from dpaudit.processes.folder import State
 from dpaudit.report.records import Results
-
-HANGS = ("uneven-steps", "collective-mismatch", "unused-parameter")  # the rules that explain a deadlock
 
 # In seconds of standing still.
 EXPLAINED, UNEXPLAINED = 3.0, 10.0

@@ -21,14 +21,14 @@ from typing import Any
 
 import torch.distributed as dist
 
-from dpaudit.api.in_process import auditing
-from dpaudit.api.session import Session
-from dpaudit.compare import files, shell
 from dpaudit.core import frames
 from dpaudit.core.patches import Patch, Shared, patched
+from dpaudit.core.session import Session
 from dpaudit.core.torch_private import distributed as private
 from dpaudit.processes import merging, vigil
 from dpaudit.processes.folder import JOBS, JobFolder, carrying
+from dpaudit.processes.in_process import auditing
+from dpaudit.processes.isolation import private_view, shell
 from dpaudit.processes.member import Member
 from dpaudit.processes.plan import Plan
 from dpaudit.processes.quick import ended_before_failing, shortened
@@ -80,7 +80,9 @@ def join(path: str, at_exit: Callable[[Callable[[], None]], object] = atexit.reg
     with session.guarded("a child process"):
         if plan.private_files:
             let_run = functools.partial(shell.let_run, session)
-            contexts.enter_context(files.private_view(folder.path, files.shared_places(folder.path), let_run))
+            contexts.enter_context(
+                private_view.private_view(folder.path, private_view.shared_places(folder.path), let_run)
+            )
         if plan.quick:
             contexts.enter_context(shortened(session, ends=not plan.is_paced))
         contexts.enter_context(auditing(session, plan))

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
-from dpaudit.api.session import Session
+from dpaudit.core.session import Session
 from dpaudit.distributed import job
 from dpaudit.processes import signals
 from dpaudit.processes.folder import JobFolder, State, Wait

@@ -1,25 +1,14 @@
 """Makes one report of those of several processes. Does not import torch."""
 
-from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from dpaudit.api.session import Session
+from dpaudit.core.merging import merge
+from dpaudit.core.session import Session
 from dpaudit.processes.folder import State
 from dpaudit.report.records import Finding, NotChecked, Results
 
 REST = "the rest of the script"
-
-
-def merge(session: Session, source: Hashable, results: Results) -> list[Finding]:
-    """Return the new findings. A source's later results replace its earlier counts."""
-    seen: Counter[Hashable] = Counter()
-    for call in results.calls:
-        seen[kind := (call.model, call.rank, call.training, call.inputs)] += 1
-        session.put_call((source, kind, seen[kind]), call)
-    session.note(*results.not_checked)
-    session.ignored.add(results.ignored)
-    return session.record(results.findings)
 
 
 def merge_states(session: Session, states: Sequence[State]) -> list[Finding]:

@@ -6,10 +6,9 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
-from dpaudit.api.options import Ignore
-from dpaudit.api.session import Session
-
-VISIBLE = "CUDA_VISIBLE_DEVICES"
+from dpaudit.core.environment import VISIBLE
+from dpaudit.core.session import Session
+from dpaudit.report.ignoring import Ignore
 
 # Must pickle. Entered in each process once it has imported torch, and left at its end unless a signal ends it.
 Extra = Callable[[Session], AbstractContextManager[Any]]

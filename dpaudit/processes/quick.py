@@ -14,9 +14,9 @@ import torch
 import torch.distributed as dist
 from torch.optim import Optimizer
 
-from dpaudit.api.session import Session
 from dpaudit.core import frames
 from dpaudit.core.imports import patched_on_import
+from dpaudit.core.session import Session
 from dpaudit.core.torch_private import distributed as private
 from dpaudit.distributed.evidence import line
 from dpaudit.distributed.job import StepLimit

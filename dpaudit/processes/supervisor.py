@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from dpaudit.api.session import Session
+from dpaudit.core.session import Session
 from dpaudit.processes import deadlocks, merging, signals
 from dpaudit.processes.folder import JobFolder, State, carrying
 from dpaudit.processes.merging import REST

@@ -17,10 +17,10 @@ import torch
 from torch.utils.data import get_worker_info
 
 from dpaudit.core import frames
+from dpaudit.core.environment import VISIBLE
 from dpaudit.core.patches import Patch, Shared, patched
 from dpaudit.core.torch_private import virtual as private
 from dpaudit.core.trees import tensors_in
-from dpaudit.processes.plan import VISIBLE, Plan
 from dpaudit.report.records import Finding, NotChecked
 from dpaudit.virtual import cuda_classes, legacy, refusals, rules, shortcuts, tracebacks, turns
 from dpaudit.virtual.gpus import VirtualGpus, patches_for
@@ -66,9 +66,10 @@ class _Process:
 class ScriptGpus(VirtualGpus):
     is_strict = True
 
-    def __init__(self, count: int, recorder: refusals.Recorder, plan: Plan | None = None) -> None:
+    def __init__(self, count: int, recorder: refusals.Recorder, inherited: str | None) -> None:
+        """``inherited`` is the value of CUDA_VISIBLE_DEVICES from before the script started."""
         self.recorder = recorder
-        self.process = _Process((plan or Plan()).visible)
+        self.process = _Process(inherited)
         super().__init__(count, _backing())
 
     @property

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import dpaudit
-from dpaudit.api.op_checks import checking_ops
-from dpaudit.api.session import Session
+from dpaudit.core.session import Session
+from dpaudit.ops.op_checks import checking_ops
 from scripts.benchmarks.common import bert, median_seconds, tokens
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from dpaudit.api.session import Session
+from dpaudit.core.session import Session
 from dpaudit.core.torch_private.virtual import FUNCTION_OWNERS
 from dpaudit.virtual.script_gpus import ScriptGpus
 from scripts.cuda_table import trials
@@ -32,7 +32,7 @@ def main() -> None:
     torch.set_num_threads(1)
     real = {(name, question): rows for name, question, rows in json.loads(given.answers.read_text())["answers"]}
     samples, tally = pickle.loads(given.samples.read_bytes()), Counter[str]()
-    with ScriptGpus(1, Session()):
+    with ScriptGpus(1, Session(), None):
         for name, calls in samples.items():
             owner, attribute = name.split(".")
             for question, ask in trials.questions(

@@ -17,8 +17,8 @@ import torch
 
 import dpaudit
 from dpaudit import Report
-from dpaudit.api.session import Session
-from dpaudit.compare import files, shell
+from dpaudit.core.session import Session
+from dpaudit.processes.isolation import private_view, shell
 from tests.compare import warm
 from tests.compare.conftest import SCRIPTS, assert_equal
 
@@ -95,7 +95,7 @@ def test_a_private_view_behaves_as_the_file_system_and_changes_nothing(tmp_path,
             (root / name).parent.mkdir(parents=True, exist_ok=True)
             (root / name).write_text(name)
     before, expected = contents(tmp_path / "viewed"), edit(tmp_path / "real")
-    with files.private_view(tmp_path / "view", files.shared_places(tmp_path / "view"), pytest.fail):
+    with private_view.private_view(tmp_path / "view", private_view.shared_places(tmp_path / "view"), pytest.fail):
         assert edit(tmp_path / "viewed") == expected
     assert contents(tmp_path / "viewed") == before
 
@@ -103,14 +103,14 @@ def test_a_private_view_behaves_as_the_file_system_and_changes_nothing(tmp_path,
 @pytest.mark.skipif(not os.access("/dev/shm", os.W_OK), reason="needs /dev/shm")
 def test_files_in_shared_memory_are_no_devices(tmp_path):
     with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
-        with files.private_view(tmp_path / "view", files.shared_places(tmp_path / "view"), pytest.fail):
+        with private_view.private_view(tmp_path / "view", private_view.shared_places(tmp_path / "view"), pytest.fail):
             torch.save(1, f"{folder}/model.pt")
         assert not os.listdir(folder)
 
 
 def test_an_exported_program_is_saved_in_the_view(tmp_path):
     program = torch.export.export(torch.nn.Tanh(), (torch.ones(1),))
-    with files.private_view(tmp_path / "view", files.shared_places(tmp_path / "view"), pytest.fail):
+    with private_view.private_view(tmp_path / "view", private_view.shared_places(tmp_path / "view"), pytest.fail):
         torch.export.save(program, "model.pt2")
         assert torch.export.load("model.pt2").module()(torch.zeros(1)) == 0
     assert not os.path.exists("model.pt2")
@@ -119,7 +119,9 @@ def test_an_exported_program_is_saved_in_the_view(tmp_path):
 def test_a_command_that_would_remove_real_files_is_not_run(tmp_path):
     (kept := tmp_path / "kept").touch()
     session = Session()
-    with files.private_view(tmp_path / "view", files.shared_places(tmp_path / "view"), partial(shell.let_run, session)):
+    with private_view.private_view(
+        tmp_path / "view", private_view.shared_places(tmp_path / "view"), partial(shell.let_run, session)
+    ):
         os.system(f"cd {tmp_path} && rm kept")
         subprocess.run(f"ls {kept} | xargs rm -f", shell=True, check=True)
         subprocess.run(["sh", "-c", f"cd {tmp_path}; rm kept"], check=True)

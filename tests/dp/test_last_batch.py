@@ -6,7 +6,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import dpaudit
-from dpaudit.api.session import Session
+from dpaudit.core.session import Session
 from dpaudit.dp.live.watching import watch_data_parallel
 from dpaudit.virtual.gpus import VirtualGpus
 from tests.dp.models import loud

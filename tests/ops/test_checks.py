@@ -11,9 +11,9 @@ from torch import nn, tensor
 from torch.utils.flop_counter import FlopCounterMode
 
 from dpaudit import AuditError, AuditWarning
-from dpaudit.api.op_checks import checking_ops
-from dpaudit.api.session import Session
+from dpaudit.core.session import Session
 from dpaudit.ops.checks.checker import MAX_FAULTS, OpChecks
+from dpaudit.ops.op_checks import checking_ops
 from tests.ops.helpers import checked, outcome, text_of, verdicts
 from tests.ops.models import MODELS
 

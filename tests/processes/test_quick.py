@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 import dpaudit
-from dpaudit.api.session import Session
+from dpaudit.core.session import Session
 from dpaudit.distributed.job import StepLimit
 from dpaudit.processes import quick
 from dpaudit.processes.quick import PASS_BUDGET, STEP_BUDGET, ended_before_failing, shortened

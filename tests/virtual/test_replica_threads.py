@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn.parallel._functions import Broadcast, ReduceAddCoalesced
 
 import dpaudit
-from dpaudit.api.session import Session
+from dpaudit.core.session import Session
 from dpaudit.virtual.script_gpus import ScriptGpus
 
 
@@ -110,7 +110,7 @@ def test_a_wait_that_nobody_can_end_raises(watcher):
 @pytest.fixture
 def gpus():
     """Without the audit, which would call forward too."""
-    with ScriptGpus(3, Session()):
+    with ScriptGpus(3, Session(), None):
         yield
 
 

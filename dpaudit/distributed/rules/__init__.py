@@ -7,6 +7,8 @@ from dpaudit.distributed.evidence import Job, Judgement, aligned, first, grouped
 from dpaudit.distributed.rules import drift, duplicates, gradients, lockstep, passes, sharded, sharing
 from dpaudit.report.records import Finding, NotChecked, Results
 
+HANGS = ("uneven-steps", "collective-mismatch", "unused-parameter")  # the rules that explain a deadlock
+
 
 def judge(job: Job, *, patient: bool = False, asked: bool = False) -> Results:
     """Root causes come first. A ``patient`` verdict is on a running job, and leaves out what may yet change.

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Iterable, Iterator
 
+from dpaudit.core.tolerances import ENOUGH_FOR_NORM
 from dpaudit.distributed.evidence import Job, Judgement, Loss, aligned, first, line, per_rank, replicas, who
 from dpaudit.distributed.rules import drift
-from dpaudit.dp.rules.replica import ENOUGH_FOR_NORM
 from dpaudit.report import wording
 from dpaudit.report.catalog import finding
 from dpaudit.report.records import Finding, NotChecked

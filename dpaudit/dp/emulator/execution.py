@@ -18,8 +18,6 @@ from dpaudit.core.torch_private import modules as private
 from dpaudit.core.torch_private import ops
 from dpaudit.core.torch_private.common import no_function_modes
 from dpaudit.dp import wrappers
-from dpaudit.dp.emulator.backward import backward
-from dpaudit.dp.emulator.fixed_draws import MIDDLE
 from dpaudit.dp.emulator.prepared import PreparedModel
 from dpaudit.dp.emulator.probe import Probe, module_name
 from dpaudit.dp.emulator.runs import Forward, Run, Setup
@@ -27,7 +25,9 @@ from dpaudit.dp.emulator.trace import Trace
 from dpaudit.dp.evidence import Failure, Spot
 from dpaudit.ops.checks.checker import OpChecks
 from dpaudit.report import wording
+from dpaudit.sandbox.backward import backward
 from dpaudit.sandbox.collectives import collectives_refused
+from dpaudit.sandbox.fixed_draws import MIDDLE
 from dpaudit.sandbox.writes import address
 from dpaudit.virtual import turns
 from dpaudit.virtual.tags import DeviceTag, set_tag, tag_carrier

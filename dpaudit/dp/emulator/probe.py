@@ -15,12 +15,13 @@ from torch.nn import functional as F
 from dpaudit.core import frames
 from dpaudit.core.torch_private import ops
 from dpaudit.core.trees import tensors_in
-from dpaudit.dp.emulator import fixed_draws, precision_changes
+from dpaudit.dp.emulator import precision_changes
 from dpaudit.dp.emulator.cuda_questions import answers_forgotten
 from dpaudit.dp.emulator.prepared import PreparedModel
 from dpaudit.dp.emulator.runs import Forward, NormCall, Setup
 from dpaudit.dp.emulator.weights import NAME, alias
 from dpaudit.dp.evidence import Misplaced, Spot
+from dpaudit.sandbox import fixed_draws
 from dpaudit.sandbox.writes import address
 from dpaudit.virtual import legacy, shortcuts
 from dpaudit.virtual.gpus import VirtualGpus

@@ -10,10 +10,10 @@ from torch import Tensor
 from dpaudit.core.batch import Batch
 from dpaudit.core.paths import KeyPath
 from dpaudit.dp.emulator.corrections import Correction, OperationKey
-from dpaudit.dp.emulator.fixed_draws import COINS, MIDDLE
 from dpaudit.dp.emulator.trace import Trace
 from dpaudit.dp.evidence import Failure, Misplaced, Spot
 from dpaudit.ops.checks.checker import OpChecks
+from dpaudit.sandbox.fixed_draws import COINS, MIDDLE
 from dpaudit.sandbox.objects import Change
 from dpaudit.sandbox.writes import Write
 

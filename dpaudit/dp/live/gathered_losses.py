@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dpaudit.api.session import Session
 from dpaudit.core import frames, trees
 from dpaudit.core.batch import Batch, chunk_rows
 from dpaudit.core.paths import OUTPUT, KeyPath
+from dpaudit.core.session import Session
 from dpaudit.dp.evidence import Evidence, Output, Relation
 from dpaudit.dp.live import backflow
 from dpaudit.dp.rules import gather, loss_use

@@ -4,8 +4,8 @@ import weakref
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from dpaudit.api.session import Session
 from dpaudit.core.batch import Axes, Batch
+from dpaudit.core.session import Session
 from dpaudit.dp import examples, sweep
 from dpaudit.dp.audit import FailsOnOneDevice, audit_call
 from dpaudit.dp.evidence import Evidence

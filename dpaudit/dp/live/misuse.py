@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from dpaudit.api.session import Session
 from dpaudit.core import frames, taps
+from dpaudit.core.session import Session
 from dpaudit.dp.live.wrapper_sets import WrapperSets
 from dpaudit.dp.rules import misuse
 from dpaudit.report.records import Finding, Location

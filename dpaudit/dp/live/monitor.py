@@ -10,13 +10,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from dpaudit.api.audit import declared_axes
-from dpaudit.api.op_checks import checking_ops
-from dpaudit.api.session import Session, logger
 from dpaudit.core import frames, guard
 from dpaudit.core.batch import Batch
+from dpaudit.core.session import Session, logger
 from dpaudit.dp import structure, wrappers
 from dpaudit.dp.audit import COMPARISON, FailsOnOneDevice, audit_call, blank_call
+from dpaudit.dp.declared_axes import declared_axes
 from dpaudit.dp.emulator.execution import OUT_OF_MEMORY
 from dpaudit.dp.evidence import Evidence
 from dpaudit.dp.live import call_kinds, last_batch, misuse, real_call, shapes
@@ -24,6 +23,7 @@ from dpaudit.dp.live.gathered_losses import Awaited, GatheredLosses
 from dpaudit.dp.live.rechecks import Rechecks
 from dpaudit.dp.live.stashes import Stashes
 from dpaudit.dp.rules import diagnosis, raised
+from dpaudit.ops.op_checks import checking_ops
 from dpaudit.report import wording
 from dpaudit.report.records import Call, Finding, Location, NotChecked
 from dpaudit.report.report import AuditError, AuditWarning

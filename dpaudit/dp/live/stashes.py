@@ -10,8 +10,8 @@ from types import FrameType
 
 from torch import nn
 
-from dpaudit.api.session import Session
 from dpaudit.core import frames
+from dpaudit.core.session import Session
 from dpaudit.dp.evidence import Evidence, StateWrite
 from dpaudit.dp.live import attributes
 from dpaudit.dp.rules import diagnosis

@@ -10,9 +10,9 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import nn
 
-from dpaudit.api.session import Session
 from dpaudit.core import frames, taps
 from dpaudit.core.patches import Patch, patched
+from dpaudit.core.session import Session
 from dpaudit.core.torch_private.common import data_parallel_module
 from dpaudit.dp import wrappers
 from dpaudit.dp.live import backflow, real_call

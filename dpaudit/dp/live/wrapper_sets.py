@@ -8,9 +8,9 @@ from typing import Any
 
 from torch import nn
 
-from dpaudit.api.session import Session
 from dpaudit.core import frames
 from dpaudit.core.numerics import same_values
+from dpaudit.core.session import Session
 from dpaudit.dp.live import attributes
 from dpaudit.dp.rules import misuse
 from dpaudit.report.records import Finding

@@ -2,6 +2,7 @@
 
 from functools import singledispatch
 
+from dpaudit.core.tolerances import ENOUGH_FOR_NORM
 from dpaudit.dp.evidence import (
     AutocastChange,
     ChunkNorm,
@@ -16,8 +17,6 @@ from dpaudit.dp.rules.phrases import at, operation, raised, with_fix
 from dpaudit.report import wording
 from dpaudit.report.catalog import finding
 from dpaudit.report.records import Finding, Location, Severity
-
-ENOUGH_FOR_NORM = 16  # samples on each device, from which batch norm trains about as well as on the whole batch
 
 
 @singledispatch

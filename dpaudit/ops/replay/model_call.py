@@ -8,7 +8,7 @@ from torch import nn
 
 from dpaudit.core import trees
 from dpaudit.core.paths import KeyPath, root
-from dpaudit.dp.emulator.backward import graph_nodes
+from dpaudit.sandbox.backward import graph_nodes
 from dpaudit.sandbox.sandbox import Sandbox
 from dpaudit.virtual import machine
 from dpaudit.virtual.gpus import VirtualGpus

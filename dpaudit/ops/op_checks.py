@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from torch import nn
 
-from dpaudit.api.session import Session
+from dpaudit.core.session import Session
 from dpaudit.ops.checks.checker import OpChecks
 from dpaudit.ops.evidence import Fault
 from dpaudit.ops.rules import operations

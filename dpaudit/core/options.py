@@ -2,10 +2,8 @@
 
 import operator
 from collections.abc import Callable, Iterable, Mapping
-from fnmatch import fnmatchcase
 from typing import Any
 
-from dpaudit.report.catalog import rule_named
 from dpaudit.report.records import Results
 
 MAX_REPLICAS = 256
@@ -69,28 +67,3 @@ def has_failing_finding(results: Results, fail_on: str) -> bool:
 def fails(results: Results, fail_on: str) -> bool:
     """Whether a gate stops here. What could not be decided may hide an error, so only "never" lets it through."""
     return has_failing_finding(results, fail_on) or (fail_on != "never" and bool(results.undecided))
-
-
-class Ignore:
-    """Rule names, each optionally narrowed to a path or module: ``scalar-gather:*loss*``."""
-
-    def __init__(self, entries: str | Iterable[str] | None = ()) -> None:
-        if entries is None or isinstance(entries, str):
-            entries = [entries] if entries else []
-        if not isinstance(entries, Iterable):
-            raise TypeError(f"ignore takes rule names, not {type(entries).__name__}")
-        self._entries = []
-        for entry in entries:
-            if not isinstance(entry, str):
-                raise TypeError(f"ignore takes rule names, not {type(entry).__name__}")
-            names, _, pattern = entry.partition(":")
-            # Brackets are part of paths such as args[0], so they are no character class here.
-            pattern = pattern.strip().replace("[", "[[]").replace('"', "'")
-            self._entries += [(rule_named(name.strip()).name, pattern) for name in names.split(",")]
-
-    def __contains__(self, finding: Any) -> bool:
-        places = [place for place in (finding.path, finding.module) if place]
-        return any(
-            rule == finding.rule and (not pattern or any(fnmatchcase(place, pattern) for place in places))
-            for rule, pattern in self._entries
-        )

@@ -3,14 +3,40 @@
 import re
 from collections.abc import Hashable, Iterable
 from dataclasses import replace
+from fnmatch import fnmatchcase
+from typing import Any
 
-from dpaudit.api.options import Ignore
 from dpaudit.report.catalog import rule_named
 from dpaudit.report.records import Finding
 
 # Any other comment that is addressed to dpaudit matches too, and names no rule.
 _COMMENT = re.compile(r"#\s*dpaudit(?::\s*ignore\s*\[([^\]]*)\]|\s*:|\W*ignore)", re.IGNORECASE)
 _MOST = 1000
+
+
+class Ignore:
+    """Rule names, each optionally narrowed to a path or module: ``scalar-gather:*loss*``."""
+
+    def __init__(self, entries: str | Iterable[str] | None = ()) -> None:
+        if entries is None or isinstance(entries, str):
+            entries = [entries] if entries else []
+        if not isinstance(entries, Iterable):
+            raise TypeError(f"ignore takes rule names, not {type(entries).__name__}")
+        self._entries = []
+        for entry in entries:
+            if not isinstance(entry, str):
+                raise TypeError(f"ignore takes rule names, not {type(entry).__name__}")
+            names, _, pattern = entry.partition(":")
+            # Brackets are part of paths such as args[0], so they are no character class here.
+            pattern = pattern.strip().replace("[", "[[]").replace('"', "'")
+            self._entries += [(rule_named(name.strip()).name, pattern) for name in names.split(",")]
+
+    def __contains__(self, finding: Any) -> bool:
+        places = [place for place in (finding.path, finding.module) if place]
+        return any(
+            rule == finding.rule and (not pattern or any(fnmatchcase(place, pattern) for place in places))
+            for rule, pattern in self._entries
+        )
 
 
 class Ignored:

@@ -11,9 +11,8 @@ from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from dpaudit.api import options
-from dpaudit.api.ignoring import Ignored, with_faulty_comment_noted
-from dpaudit.core import frames, guard
+from dpaudit.core import frames, guard, options
+from dpaudit.report.ignoring import Ignore, Ignored, with_faulty_comment_noted
 from dpaudit.report.records import SEVERITIES, Call, Finding, Layer, NotChecked, NotCheckedKind
 from dpaudit.report.report import AuditError, AuditWarning, Report
 from dpaudit.report.terminal import finding_text
@@ -33,7 +32,7 @@ class Session:
         on_finding: str = "record",
         fail_on: str = "warning",
     ) -> None:
-        self.ignored = Ignored(options.Ignore(ignore))
+        self.ignored = Ignored(Ignore(ignore))
         self.on_finding = options.choice("on_finding", on_finding, ("warn", "raise", "record"))
         self.fail_on = options.choice("fail_on", fail_on, options.FAIL_LEVELS)
         self.layers: tuple[Layer, ...] = ()
@@ -51,11 +50,11 @@ class Session:
         self._taken_names: set[str] = set()
 
     @property
-    def ignore(self) -> options.Ignore:
+    def ignore(self) -> Ignore:
         return self.ignored.ignore
 
     @ignore.setter
-    def ignore(self, ignore: options.Ignore) -> None:
+    def ignore(self, ignore: Ignore) -> None:
         self.ignored.ignore = ignore
 
     def take_options_of(self, other: "Session") -> None:

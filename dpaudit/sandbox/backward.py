@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from dpaudit.core import frames
+from dpaudit.core.frames import Spot
 from dpaudit.core.torch_private.modules import custom_function
-from dpaudit.dp.evidence import Spot
 from dpaudit.sandbox.writes import WriteLog
 
 

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from dpaudit.api import options
+from dpaudit.core import options
+from dpaudit.report.ignoring import Ignore
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -27,7 +28,7 @@ class ProjectSettings:
 def _rules(key: str, value: Any) -> tuple[str, ...]:
     if not isinstance(value, list):
         raise TypeError(f'{key} must be a list, such as ["idle-replica"], not {value!r:.40}')
-    options.Ignore(value)
+    Ignore(value)
     return tuple(value)
 
 

@@ -10,8 +10,8 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from dpaudit.api.session import Session
 from dpaudit.core.imports import Row
+from dpaudit.core.session import Session
 
 __tracebackhide__ = True
 

@@ -19,11 +19,11 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from dpaudit.compare import shell
 from dpaudit.core import guard
 from dpaudit.core.imports import Row, patched_on_import
 from dpaudit.core.patches import Patch, patched
 from dpaudit.processes.folder import JOBS
+from dpaudit.processes.isolation import shell
 
 __tracebackhide__ = True
 

@@ -5,10 +5,10 @@ from contextlib import ExitStack, contextmanager
 
 import torch.distributed as dist
 
-from dpaudit.api.op_checks import checking_ops
-from dpaudit.api.session import Session
+from dpaudit.core.session import Session
 from dpaudit.distributed.job import watch_ranks
 from dpaudit.dp.live.watching import watch_data_parallel
+from dpaudit.ops.op_checks import checking_ops
 from dpaudit.processes.plan import Plan
 from dpaudit.virtual.machine import active
 from dpaudit.virtual.nccl import nccl_on_gloo
@@ -21,7 +21,7 @@ __tracebackhide__ = True
 def auditing(session: Session, plan: Plan) -> Iterator[None]:
     with ExitStack() as stack:
         if plan.gpus is not None:
-            stack.enter_context(ScriptGpus(plan.gpus, session, plan))
+            stack.enter_context(ScriptGpus(plan.gpus, session, plan.visible))
         if dist.is_available() and (machine := active()):
             stack.enter_context(nccl_on_gloo(machine))
         if plan.audits:

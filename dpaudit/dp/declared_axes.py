@@ -1,0 +1,13 @@
+"""The batch axes that a user declares with ``batch_dims``."""
+
+from typing import Any
+
+from dpaudit.core import axis_spec
+from dpaudit.core.batch import Axes, Batch
+from dpaudit.dp.wrappers import Target
+
+
+def declared_axes(batch_dims: Any, target: Target, batch: Batch) -> Axes:
+    if batch_dims is None:
+        return {}
+    return axis_spec.resolve("batch_dims", batch_dims, target.module, batch, axis_spec.UNSET)

@@ -1,0 +1,1 @@
+"""Keeps a rehearsal from changing the user's files."""

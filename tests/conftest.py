@@ -7,7 +7,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from dpaudit.core.guard import ERROR_LOG
-from dpaudit.core.torch_private.virtual import function_modes
+from dpaudit.core.torch_private.modes import function_modes
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=50, suppress_health_check=list(HealthCheck)

@@ -17,7 +17,7 @@ from dpaudit.compare.passes import Datasets, PassFacts, listed
 from dpaudit.compare.rows import Rows
 from dpaudit.compare.tape import Event
 from dpaudit.core import numerics
-from dpaudit.core.torch_private import ops
+from dpaudit.core.torch_private import dispatcher as private_dispatcher
 from dpaudit.observe.loaders import LoaderPass, length_of, nested_samplers
 
 UNJOINABLE = "the ranks' batches have shapes that cannot be joined into one"
@@ -145,7 +145,7 @@ class Batches:
         replayed.batches += 1
         feed.is_shortened = events[0].facts.is_shortened
         pieces, indices = [event.value[0] for event in events], [event.facts.indices for event in events]
-        with ops.unobserved():
+        with private_dispatcher.unobserved():
             feed.groups = shards.groups_of(events, pieces)
             kept = [at for at, event in enumerate(events) if event.rank in feed.groups]
             pieces, indices = [pieces[at] for at in kept], [indices[at] for at in kept]
@@ -231,7 +231,7 @@ class Batches:
             )
             if replayed.repeatable:
                 return whole
-        with ops.unobserved():
+        with private_dispatcher.unobserved():
             with suppress(*_MISFITS):
                 return merged(pieces, whole, layout)
             self._feed.unequal = UNJOINABLE  # the step then counts only if it agrees

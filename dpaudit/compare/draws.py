@@ -13,8 +13,10 @@ from dpaudit.compare.evidence import CHANCE
 from dpaudit.compare.feed import Feed
 from dpaudit.compare.tape import Event, Writer
 from dpaudit.core import frames
-from dpaudit.core.torch_private import common, ops
-from dpaudit.core.torch_private import distributed as private
+from dpaudit.core.torch_private import autograd as private_autograd
+from dpaudit.core.torch_private import dispatcher as private_dispatcher
+from dpaudit.core.torch_private import modes as private_modes
+from dpaudit.core.torch_private import tensors as private_tensors
 
 _PASSING_ON = ("dpaudit.", "torch._", "torch.overrides", "torch.utils._")
 _NORM = "batch_norm"
@@ -29,12 +31,14 @@ def is_for_the_step(name: str, drawn: Tensor) -> bool:
     """Starting weights are passed on whole, and loaders' seeds do not matter as their batches are."""
     if name == "random_" and not drawn.ndim:
         return False
-    return private.is_plain(drawn) and all(frame.f_globals.get("__name__") != "torch.nn.init" for frame in _callers())
+    return private_tensors.has_readable_values(drawn) and all(
+        frame.f_globals.get("__name__") != "torch.nn.init" for frame in _callers()
+    )
 
 
 def generator_of(drawn: Tensor) -> torch.Generator:
     """The default one of the device that it is really on."""
-    with common.no_function_modes():
+    with private_modes.no_function_modes():
         return torch.cuda.default_generators[drawn.get_device()] if drawn.is_cuda else torch.default_generator
 
 
@@ -57,7 +61,7 @@ def _marks_near(drawn: Tensor) -> Tensor | None:
     """Those of the nearest argument with as many rows as the draw, such as dropout's input."""
     for frame in _callers() if drawn.ndim and drawn.numel() else ():
         arguments: list[Any] = list(map(frame.f_locals.get, frame.f_code.co_varnames[: frame.f_code.co_argcount]))
-        for value in filter(private.is_plain, arguments):
+        for value in filter(private_tensors.has_readable_values, arguments):
             if (
                 value is not drawn
                 and value.shape[:1] == drawn.shape[:1]
@@ -69,17 +73,17 @@ def _marks_near(drawn: Tensor) -> Tensor | None:
 
 
 def record_draw(tape: Writer, name: str, drawn: Tensor, replica: int) -> None:
-    if not common.in_backward():  # a checkpoint repeats its draws, and the reference its own
+    if not private_autograd.in_backward():  # a checkpoint repeats its draws, and the reference its own
         key = _key(name, drawn)
-        with ops.unobserved():
+        with private_dispatcher.unobserved():
             facts = _Facts(tuple(drawn.shape), _marks_near(drawn))
             tape.add(key, facts, drawn.bool() if name == "bernoulli_" else drawn, replica)
 
 
 def record_norm(tape: Writer, values: Tensor, replica: int) -> None:
-    if not common.in_backward():
+    if not private_autograd.in_backward():
         key = _key(_NORM, values)
-        with ops.unobserved():
+        with private_dispatcher.unobserved():
             tape.add(key, _Facts(tuple(values.shape), _marks(values)), replica=replica)
 
 
@@ -103,11 +107,11 @@ class Draws:
 
     def replace(self, name: str, drawn: Tensor, in_model: bool, is_evaluating: bool) -> None:
         feed, memo = self._feed, (name, generator_of(drawn).get_state().numpy().tobytes(), drawn.shape)
-        if common.in_backward():
+        if private_autograd.in_backward():
             value = self._made.get(memo)
         else:
             events = self._events(_key(name, drawn), drawn.shape)
-            with ops.unobserved():
+            with private_dispatcher.unobserved():
                 value, is_exact = self._joined(name, drawn, events, in_model) if events else (None, False)
             if is_evaluating:
                 feed.evaluates_by_chance |= not is_exact or (feed.reads_its_own and len(events) > 1)
@@ -117,7 +121,7 @@ class Draws:
                 if not is_exact and (in_model or feed.is_loaded or drawn.numel() == 1):
                     feed.unequal = CHANCE
         if value is not None:
-            with ops.unobserved():
+            with private_dispatcher.unobserved():
                 if value.shape != drawn.shape:
                     drawn.resize_(value.shape)
                 drawn.copy_(value)
@@ -147,16 +151,16 @@ class Draws:
 
     def chunks(self, values: Tensor) -> list[Tensor | None]:
         """The rows that each device normalised together. The first one's statistics are kept; None stands for a gap."""
-        with ops.unobserved():
+        with private_dispatcher.unobserved():
             own = _marks(values)
             memo = _NORM, own.numpy().tobytes()
-        if common.in_backward():
+        if private_autograd.in_backward():
             return self._made.get(memo, [])
         events = self._events(_key(_NORM, values), values.shape)
         lengths = [event.facts.shape[0] for event in events]
         chunks: list[Tensor | None] = []
         if events and sum(lengths) == len(values) and (len(events) > 1 or events[0].rank):
-            with ops.unobserved():
+            with private_dispatcher.unobserved():
                 places = rows.best_positions(lengths, self._feed.rows, [event.facts.marks for event in events], own)
                 if len(places) == len(values):
                     chunks = [None] * bool(events[0].rank) + list(places.argsort().split(lengths))

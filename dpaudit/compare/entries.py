@@ -11,8 +11,9 @@ from dpaudit.compare.evidence import UnreadSamples
 from dpaudit.compare.feed import Feed, HostRandomness, Token, here
 from dpaudit.compare.rows import Rows
 from dpaudit.compare.tape import Writer
-from dpaudit.core.torch_private import common, ops
-from dpaudit.core.torch_private import distributed as private
+from dpaudit.core.torch_private import dispatcher as private_dispatcher
+from dpaudit.core.torch_private import modes as private_modes
+from dpaudit.core.torch_private import tensors as private_tensors
 from dpaudit.observe import digests
 from dpaudit.report.records import Location
 
@@ -26,8 +27,12 @@ class _Facts(NamedTuple):
 
 
 def data_among(tensors: Sequence[Tensor]) -> list[Tensor]:
-    with common.no_function_modes():
-        return [t for t in tensors if type(t) is Tensor and private.is_plain(t) and t.ndim and not t.requires_grad]
+    with private_modes.no_function_modes():
+        return [
+            t
+            for t in tensors
+            if type(t) is Tensor and private_tensors.has_readable_values(t) and t.ndim and not t.requires_grad
+        ]
 
 
 def _key(operation: str, data: Sequence[Tensor]) -> Hashable:
@@ -35,7 +40,7 @@ def _key(operation: str, data: Sequence[Tensor]) -> Hashable:
 
 
 def record(tape: Writer, operation: str, data: Sequence[Tensor], token: Token | None) -> None:
-    with common.no_function_modes():
+    with private_modes.no_function_modes():
         tape.add(_key(operation, data), _Facts(tuple(tuple(t.shape) for t in data), token), list(data))
 
 
@@ -62,7 +67,7 @@ class Entries:
         feed = self._feed
         if not (events := feed.take(_key(operation, data))):
             return False
-        with ops.unobserved():
+        with private_dispatcher.unobserved():
             if not feed.is_loaded and self._replacing is None:
                 feed.groups = shards.groups_of(events, [event.value for event in events])
             if len(feed.groups) > 1:
@@ -149,6 +154,6 @@ class Entries:
 def _become(tensor: Tensor, value: Tensor) -> None:
     """The script's own object gets the value, so that all later uses see it; what it was a view of stays as it is."""
     fresh = tensor.new_empty(value.shape)  # in sight of virtual GPUs
-    with ops.unobserved():
+    with private_dispatcher.unobserved():
         fresh.copy_(value)
     tensor.data = fresh

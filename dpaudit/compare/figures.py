@@ -19,8 +19,9 @@ from dpaudit.compare.losses import Losses
 from dpaudit.compare.reading import MOST_FIGURES, Figure
 from dpaudit.compare.tape import Writer
 from dpaudit.core import frames
-from dpaudit.core.torch_private import distributed as private
-from dpaudit.core.torch_private import ops, sharding
+from dpaudit.core.torch_private import dispatcher as private_dispatcher
+from dpaudit.core.torch_private import dtensor as private_dtensor
+from dpaudit.core.torch_private import tensors as private_tensors
 from dpaudit.observe.loaders import LoaderPass
 from dpaudit.report.records import Location, NotChecked
 from dpaudit.virtual.tags import tag_carrier
@@ -61,7 +62,7 @@ def record(tape: Writer, figures: Iterator[Figure]) -> None:
 
 def record_evaluation(tape: Writer, data: Sequence[Tensor]) -> None:
     """With the first batch's samples: the reference may have drawn others."""
-    with ops.unobserved():
+    with private_dispatcher.unobserved():
         is_first = "evaluation" not in tape.window.events
         tape.add("evaluation", (len(data[0]), entries.samples(data[0]) if is_first else []))
 
@@ -164,27 +165,27 @@ class Figures:
         if latest is None or latest.loader_pass or latest.step != self._feed.step:
             self._evaluations.append(latest := _Evaluation(None, self._feed.step))
             self._evaluations_begun += 1
-        with ops.unobserved():
+        with private_dispatcher.unobserved():
             latest.batch = len(data[0]) if data else 1
             latest.samples += latest.batch
 
     def saw(self, data: Sequence[Tensor]) -> None:
         self._has_read_its_own |= self._feed.reads_its_own
         if data and len(self._samples) < MOST_SAMPLES:
-            with ops.unobserved():
+            with private_dispatcher.unobserved():
                 self._samples.update(entries.samples(data[0]))
 
     def returned(self, outputs: Sequence[Tensor]) -> None:
-        with ops.unobserved():
+        with private_dispatcher.unobserved():
             for output in outputs if self._evaluations else ():
-                if private.is_plain(output) and not output.ndim and output.is_floating_point():
+                if private_tensors.has_readable_values(output) and not output.ndim and output.is_floating_point():
                     return self._evaluations[-1].means.add([float(output)], self._evaluations[-1].batch)
 
     def taken_out(self, tensor: Tensor, is_formatted: bool = False) -> None:
         source = source_of([tensor])
-        with ops.unobserved():
-            tensor = sharding.local_part(tensor)
-            is_small = source and private.is_plain(tensor) and 0 < tensor.numel() <= 16
+        with private_dispatcher.unobserved():
+            tensor = private_dtensor.local_part(tensor)
+            is_small = source and private_tensors.has_readable_values(tensor) and 0 < tensor.numel() <= 16
             values = list(map(float, tensor.real.flatten().tolist())) if is_small else []
             self._measures_training |= source == TRAINING and not (tensor.requires_grad or self.losses.has(values))
         if values and source == TRAINING:

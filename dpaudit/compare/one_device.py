@@ -22,7 +22,7 @@ from dpaudit.core import frames
 from dpaudit.core.imports import Row, patched_on_import
 from dpaudit.core.patches import Patch, patched
 from dpaudit.core.session import Session
-from dpaudit.core.torch_private.common import data_parallel_module
+from dpaudit.core.torch_private.data_parallel import data_parallel_module
 from dpaudit.processes.in_process import auditing
 from dpaudit.processes.plan import Plan
 from dpaudit.virtual.machine import Machine, active

@@ -11,7 +11,10 @@ from dpaudit.compare.evidence import Origin
 from dpaudit.compare.feed import here
 from dpaudit.compare.run import Run
 from dpaudit.core import trees
-from dpaudit.core.torch_private import common, ops, sharding
+from dpaudit.core.torch_private import autograd as private_autograd
+from dpaudit.core.torch_private import dispatcher as private_dispatcher
+from dpaudit.core.torch_private import dtensor as private_dtensor
+from dpaudit.core.torch_private import modes as private_modes
 from dpaudit.virtual.tags import tag_carrier
 
 __tracebackhide__ = True
@@ -59,7 +62,7 @@ class Operations(TorchFunctionMode):
             with run.working():
                 run.computed(operation, operands, result)
             return result
-        if operation == "backward" and operands and not common.in_backward():
+        if operation == "backward" and operands and not private_autograd.in_backward():
             return self._backward(func, args, kwargs, operands[0])
         if len(operands) > 1 and not run.in_model and torch.is_grad_enabled() and operation not in _MOVES:
             with run.working():
@@ -74,7 +77,7 @@ class Operations(TorchFunctionMode):
         return result
 
     def _meet(self, operation: str, operands: list[Tensor]) -> None:
-        with common.no_function_modes():
+        with private_modes.no_function_modes():
             learning = next((operand for operand in operands if operand.requires_grad), None)
             is_weight = learning is not None and learning.is_leaf
         if learning is not None and (data := entries.data_among(operands[writes(operation) :])):
@@ -94,8 +97,8 @@ class Operations(TorchFunctionMode):
 
     def _backward(self, func: Any, args: Any, kwargs: Any, loss: Tensor) -> Any:
         run, facts = self._run, self._run.facts
-        with run.working(), ops.unobserved():
-            facts.loss += float(sharding.local_part(loss).detach().real.sum()) / self.scale
+        with run.working(), private_dispatcher.unobserved():
+            facts.loss += float(private_dtensor.local_part(loss).detach().real.sum()) / self.scale
             facts.backward_at, self.scale = here(), 1.0
         result = func(*args, **kwargs)
         with run.working():

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from dpaudit.core.torch_private import common
-from dpaudit.core.torch_private import distributed as private
+from dpaudit.core.torch_private import modes as private_modes
+from dpaudit.core.torch_private import tensors as private_tensors
 
 MOST_FIGURES = 64  # of one report
 
@@ -55,6 +55,8 @@ def _in_value(value: Any, label: str = "", depth: int = 2) -> Iterator[Figure]:
     elif label and isinstance(value, int | float | np.number) and not isinstance(value, bool | complex):
         yield Figure(label, float(value))
     elif label and isinstance(value, Tensor):
-        with common.no_function_modes():
-            number = float(value.detach().real) if private.is_plain(value) and not value.ndim else None
+        with private_modes.no_function_modes():
+            number = (
+                float(value.detach().real) if private_tensors.has_readable_values(value) and not value.ndim else None
+            )
         yield from () if number is None else [Figure(label, number)]

@@ -26,9 +26,9 @@ from dpaudit.compare.watcher import watching
 from dpaudit.core import guard, taps
 from dpaudit.core.patches import Patch, patched
 from dpaudit.core.session import Session
-from dpaudit.core.torch_private import distributed as private
-from dpaudit.core.torch_private import sharding
-from dpaudit.core.torch_private.common import data_parallel_module
+from dpaudit.core.torch_private import ddp as private_ddp
+from dpaudit.core.torch_private import dtensor as private_dtensor
+from dpaudit.core.torch_private.data_parallel import data_parallel_module
 from dpaudit.observe.loaders import LoaderPass
 
 __tracebackhide__ = True
@@ -81,7 +81,7 @@ class Recorder(Run):
 
     def _send_state(self, tensors: weights.Tensors) -> None:
         tensors = self.models.within(self._stages, tensors) if self._stages else tensors
-        whole = {name: tensor for name, tensor in tensors.items() if not sharding.is_sharded(tensor)}
+        whole = {name: tensor for name, tensor in tensors.items() if not private_dtensor.is_sharded(tensor)}
         norms, changed = self.models.changed(weights.read(whole)) if self._has_the_weights else ({}, [])
         # One rank cannot tell whether another's shard has changed.
         sent = {name: tensors[name] for name in (*changed, *tensors.keys() - whole.keys())}
@@ -103,7 +103,7 @@ class Recorder(Run):
         self._has_called = True
         self._called.add(model)
         self._identify()
-        if self.step == 1 and model not in self._stages and sharding.in_pipeline():
+        if self.step == 1 and model not in self._stages and private_dtensor.in_pipeline():
             self._stages.add(model)
             self._folder.claim(PIPELINED)
             self._send_weights("stage", self.models.within([model], self.models.tensors()))
@@ -138,14 +138,16 @@ class Recorder(Run):
         self._send_state(tensors)
         self._trained = self.models.trained(optimizer, tensors)
         facts = self.facts
-        facts.is_sharded = any(map(sharding.is_sharded, self._trained.values()))
+        facts.is_sharded = any(map(private_dtensor.is_sharded, self._trained.values()))
         facts.trained, facts.groups = tuple(self._trained), steps.groups_of(optimizer, self._trained)
         facts.settings, facts.token = steps.settings_of(optimizer), self._moved_token()
         facts.position = self._passes.position
         if self._identify()[1] > 1:
             used = self.models.within(self._called, tensors).items()
             whole = {
-                name: one for name, one in used if name not in self.models.statistics and not sharding.is_sharded(one)
+                name: one
+                for name, one in used
+                if name not in self.models.statistics and not private_dtensor.is_sharded(one)
             }
             facts.norms = weights.norms(weights.read(whole))
         self._called.clear()
@@ -245,7 +247,7 @@ class Recorder(Run):
 
         patches = [
             Patch(Join, "__enter__", self.after(joining)),
-            Patch(*private.SHADOW_REDUCTION, self.after(self._shadowed)),
+            Patch(*private_ddp.SHADOW_REDUCTION, self.after(self._shadowed)),
             Patch(data_parallel_module, "parallel_apply", self._applying_replicas),
             # A hook may compress the gradients.
             Patch(

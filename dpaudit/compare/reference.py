@@ -32,7 +32,7 @@ from dpaudit.compare.tape import Ended
 from dpaudit.compare.watcher import watching
 from dpaudit.core import guard, naming, trees
 from dpaudit.core.session import Session
-from dpaudit.core.torch_private import ops
+from dpaudit.core.torch_private import dispatcher as private_dispatcher
 from dpaudit.observe.loaders import LoaderPass
 
 __tracebackhide__ = True
@@ -234,7 +234,7 @@ class Reference(Run):
     def unscaling(self, gradients: weights.Tensors) -> None:
         """A rank's loss is a mean over fewer samples, so it overflows sooner; the scaler must skip the same steps."""
         if any(event.facts for event in self._feed.tape.take("overflow")):
-            with ops.unobserved():
+            with private_dispatcher.unobserved():
                 for gradient in list(gradients.values())[:1]:
                     gradient.mul_(math.nan)
 

@@ -27,7 +27,7 @@ from dpaudit.compare.steps import StepFacts
 from dpaudit.compare.trace import Trace
 from dpaudit.compare.weights import Models, Tensors
 from dpaudit.core import numerics
-from dpaudit.core.torch_private import ops
+from dpaudit.core.torch_private import dispatcher as private_dispatcher
 from dpaudit.report.records import Location, NotChecked, Step
 
 OTHER_ACCUMULATION = "one device accumulates another number of batches in a step than the ranks do"
@@ -127,7 +127,7 @@ class Rungs:
         rates = Pair(ranks[0].settings.get((0, "lr"), math.nan), settings.get((0, "lr"), math.nan))
         others = self._compare_settings(settings, own, ranks[0])
         self._settings.enter_context(steps.with_settings(optimizer, others))
-        with ops.unobserved():
+        with private_dispatcher.unobserved():
             self._before = {name: value.clone() for name, value in weights.read(self._trained).items()}
         evidence.steps += 1
         evidence.parameters.update(theirs)
@@ -281,7 +281,7 @@ class Rungs:
     def after_step(self) -> None:
         self._settings.close()
         theirs, own = shards.joined(self._feed.tape.take("weights"), self._trained), weights.read(self._trained)
-        with ops.unobserved():
+        with private_dispatcher.unobserved():
             moved = [
                 name
                 for name in own.keys() & theirs.keys()

@@ -12,7 +12,8 @@ from dpaudit.compare import rows, weights
 from dpaudit.compare.tape import Event
 from dpaudit.compare.weights import Tensors
 from dpaudit.core import numerics
-from dpaudit.core.torch_private import ops, sharding
+from dpaudit.core.torch_private import dispatcher as private_dispatcher
+from dpaudit.core.torch_private import dtensor as private_dtensor
 
 
 class Shard(NamedTuple):
@@ -24,14 +25,14 @@ class Shard(NamedTuple):
 def for_tape(tensors: Tensors, is_first: bool, *, gradients: bool = False) -> dict[str, Any]:
     """This rank's shards of the tensors or of their gradients, and on the first rank also what is not sharded."""
     found: dict[str, Any] = {}
-    with ops.unobserved():
+    with private_dispatcher.unobserved():
         for name, tensor in tensors.items():
             if (value := tensor.grad if gradients else tensor) is None:
                 continue
-            local = sharding.local_part(value).detach()
-            if sharding.is_dtensor(value):
-                found[name] = Shard(local, sharding.offsets(value), _weight(value))
-            elif sharding.is_flat(tensor):
+            local = private_dtensor.local_part(value).detach()
+            if private_dtensor.is_dtensor(value):
+                found[name] = Shard(local, private_dtensor.offsets(value), _weight(value))
+            elif private_dtensor.is_flat(tensor):
                 found[name] = Shard(local, None)
             elif is_first:
                 found[name] = local
@@ -57,7 +58,7 @@ def joined(events: Sequence[Event], own: Tensors) -> dict[str, Tensor]:
     for event in events:
         for name, value in event.value.items():
             parts.setdefault(name, []).append(value)
-    with ops.unobserved():
+    with private_dispatcher.unobserved():
         found = {name: shards[0] for name, shards in parts.items() if not isinstance(shards[0], Shard)}
         wholes = {name: _whole(parts[name], own[name].shape) for name in parts if name in own and name not in found}
     return found | {name: whole for name, whole in wholes.items() if whole is not None}
@@ -97,7 +98,7 @@ Squares = dict[str, tuple[float, int]]  # of each tensor's values: their sum, an
 
 
 def squares(tensors: Tensors) -> Squares:
-    with ops.unobserved():
+    with private_dispatcher.unobserved():
         return {name: (norm**2, tensors[name].numel()) for name, norm in weights.norms(tensors).items()}
 
 
@@ -113,7 +114,7 @@ def have_the_norms(own: Squares, ranks: Sequence[Squares], tolerance: float) -> 
 
 def are_cut_by_hand(theirs: Tensors, own: Tensors) -> bool:
     """Whether the first rank has a smaller tensor than one device, which nothing declares to be a shard."""
-    with ops.unobserved():
+    with private_dispatcher.unobserved():
         return any(
             isinstance(own[name], torch.nn.Parameter) and theirs[name].numel() < own[name].numel()
             for name in theirs.keys() & own.keys()

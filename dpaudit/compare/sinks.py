@@ -6,12 +6,12 @@ from typing import Any
 
 from torch import Tensor
 
-from dpaudit.core.torch_private import common
+from dpaudit.core.torch_private import modes as private_modes
 
 
 def _line(*values: Any, **options: Any) -> list[Any]:
     """As print joins them, so that a number keeps the word before it."""
-    with common.no_function_modes():
+    with private_modes.no_function_modes():
         small = [value for value in values if not isinstance(value, Tensor) or value.numel() == 1]
     return [" ".join(map(str, small))]
 

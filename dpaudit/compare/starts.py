@@ -7,7 +7,7 @@ from torch import Tensor
 
 from dpaudit.compare import stamps, steps, weights
 from dpaudit.compare.evidence import Pair, TensorGap
-from dpaudit.core.torch_private import ops
+from dpaudit.core.torch_private import dispatcher as private_dispatcher
 
 ENOUGH = 64  # elements, for a spread and a correlation to mean something
 
@@ -38,12 +38,12 @@ class Starts:
 
 
 def _is_comparable(theirs: Tensor, own: Tensor) -> bool:
-    with ops.unobserved():
+    with private_dispatcher.unobserved():
         return theirs.shape == own.shape and own.is_floating_point() and own.layout == torch.strided
 
 
 def _may_be_another_draw(theirs: Tensor, own: Tensor) -> bool:
-    with ops.unobserved():
+    with private_dispatcher.unobserved():
         both = torch.stack([weights.on_host(one).flatten().float() for one in (theirs, own)])
         if (size := both.shape[1]) < 2:
             return True

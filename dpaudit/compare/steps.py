@@ -16,7 +16,7 @@ from dpaudit.compare.evidence import Origin, Pair
 from dpaudit.compare.feed import Token
 from dpaudit.compare.weights import Tensors
 from dpaudit.core import numerics
-from dpaudit.core.torch_private import ops
+from dpaudit.core.torch_private import dispatcher as private_dispatcher
 from dpaudit.report.records import Location
 
 Settings = dict[tuple[int, str], float]  # by group and name
@@ -64,7 +64,7 @@ def settings_of(optimizer: Optimizer) -> Settings:
 
 
 def groups_of(optimizer: Optimizer, trained: Tensors) -> dict[str, int | None]:
-    with ops.unobserved():
+    with private_dispatcher.unobserved():
         numbers = {
             id(parameter): number if parameter.requires_grad or parameter.grad is not None else None
             for number, group in enumerate(optimizer.param_groups)
@@ -116,7 +116,7 @@ def _finite_norm(tensor: Tensor) -> float:
 
 def difference(many: Tensors, one: Tensors, rounding: float, peak: float = 0.0) -> Difference:
     """A tensor that one side lacks is zero. Next to the largest, or to an earlier ``peak``, small ones are noise."""
-    with ops.unobserved():
+    with private_dispatcher.unobserved():
         rows = {}
         for name, like in {**many, **one}.items():
             both = _flat(many, name, like), _flat(one, name, like)
@@ -161,7 +161,7 @@ def _factor(apart: float, theirs: float, ours: float, allowed: float) -> float |
 
 def is_reordered(theirs: Tensor, ours: Tensor, allowed: float) -> bool:
     """A queue of samples holds the same in another order."""
-    with ops.unobserved():
+    with private_dispatcher.unobserved():
         if theirs.shape != ours.shape or theirs.is_complex():
             return False
         left, right = (weights.on_host(one).to_dense().flatten().double().sort().values for one in (theirs, ours))
@@ -169,5 +169,5 @@ def is_reordered(theirs: Tensor, ours: Tensor, allowed: float) -> bool:
 
 
 def minus(after: Tensors, before: Mapping[str, Any]) -> dict[str, Tensor]:
-    with ops.unobserved():
+    with private_dispatcher.unobserved():
         return {name: _flat(after, name, like) - _flat(before, name, like) for name, like in before.items()}

@@ -18,7 +18,7 @@ import torch
 
 from dpaudit.compare import weights
 from dpaudit.compare.folder import FOLLOWED, LEAD, RANKS_ENDED, RECORDED, REFERENCE_ENDED, Folder
-from dpaudit.core.torch_private import ops
+from dpaudit.core.torch_private import dispatcher as private_dispatcher
 
 
 @dataclass(eq=False)
@@ -36,7 +36,7 @@ class Event:
         if self.file is None or self.offset is None:
             return self.held
         self.file.seek(self.offset)
-        with ops.unobserved():
+        with private_dispatcher.unobserved():
             return pickle.load(self.file)
 
 
@@ -86,7 +86,7 @@ class Writer:
                     except FileNotFoundError:  # the command is gone, which the step's end will find
                         return
                 offset = self._file.tell()
-                with ops.unobserved():
+                with private_dispatcher.unobserved():
                     _Pickler(self._file, protocol=5).dump(value)
                 self._file.flush()  # a fork must inherit no buffer
             self.window.events[key].append(Event(facts, replica, offset, lasting))

@@ -12,8 +12,9 @@ from dpaudit.compare.evidence import Origin
 from dpaudit.compare.feed import Feed, here
 from dpaudit.compare.tape import Writer
 from dpaudit.core import numerics
-from dpaudit.core.torch_private import distributed as private
-from dpaudit.core.torch_private import ops, sharding
+from dpaudit.core.torch_private import dispatcher as private_dispatcher
+from dpaudit.core.torch_private import dtensor as private_dtensor
+from dpaudit.core.torch_private import tensors as private_tensors
 from dpaudit.observe import digests
 from dpaudit.report.records import Location
 
@@ -31,13 +32,13 @@ class Summary(NamedTuple):
 
 
 def summary(result: Tensor, operands: Sequence[Tensor]) -> Summary | None:
-    with ops.unobserved():
-        if not (private.is_plain(result) and result.is_floating_point() and result.numel()):
+    with private_dispatcher.unobserved():
+        if not (private_tensors.has_readable_values(result) and result.is_floating_point() and result.numel()):
             return None
         total, gain = float(result.float().sum()), None
         sources = [one for one in operands if one.requires_grad and one is not result]
         if result.numel() == 1 and result.requires_grad:
-            mean = float(sharding.local_part(sources[0]).float().mean()) if len(sources) == 1 else 0.0
+            mean = float(private_dtensor.local_part(sources[0]).float().mean()) if len(sources) == 1 else 0.0
             gain = total / mean if mean else math.nan
         return Summary(result.numel(), total, numerics.norm([result]) ** 2, gain)
 
@@ -48,7 +49,7 @@ def record(tape: Writer, operation: str, found: Summary) -> None:
 
 def sketch(gradients: Sequence[Tensor]) -> list[float]:
     """Linear in the gradients, so that the ranks' can be averaged."""
-    with ops.unobserved():
+    with private_dispatcher.unobserved():
         return [projection for projection, _ in digests.sketches([one.to_dense() for one in gradients])]
 
 
@@ -105,8 +106,10 @@ class Trace:
     def is_sum(self, operation: str, number: Tensor) -> bool:
         """Whether the ranks' results of this operation add up to ours."""
         theirs = [event.facts.total for event in self._feed.tape.heads(("result", here(), operation))]
-        with ops.unobserved():
-            return len(theirs) > 1 and math.isclose(sum(theirs), float(sharding.local_part(number)), rel_tol=0.02)
+        with private_dispatcher.unobserved():
+            return len(theirs) > 1 and math.isclose(
+                sum(theirs), float(private_dtensor.local_part(number)), rel_tol=0.02
+            )
 
     def forget_departure(self) -> None:
         """The data has just been replaced, so what came before differed by right."""

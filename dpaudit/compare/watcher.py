@@ -23,7 +23,8 @@ from dpaudit.compare.steps import StepFacts
 from dpaudit.core import taps
 from dpaudit.core.imports import patched_on_import
 from dpaudit.core.patches import Patch, patched
-from dpaudit.core.torch_private import common
+from dpaudit.core.torch_private import autograd as private_autograd
+from dpaudit.core.torch_private import modes as private_modes
 from dpaudit.observe.draws import observing_draws
 from dpaudit.observe.loaders import observing_loaders
 from dpaudit.observe.optimizers import observing_optimizers
@@ -42,7 +43,13 @@ class _Watcher:
 
     def _call(self, method: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
         run = self._run
-        if run.in_model or run.is_idle or common.in_backward() or not weights.has_state(module) or not run.start():
+        if (
+            run.in_model
+            or run.is_idle
+            or private_autograd.in_backward()
+            or not weights.has_state(module)
+            or not run.start()
+        ):
             return method(*args, **kwargs)
         with run.working():
             run.discover()
@@ -68,7 +75,7 @@ class _Watcher:
         if run.start():
             with run.working():
                 run.discover()
-                with common.no_function_modes():
+                with private_modes.no_function_modes():
                     run.rounds_as(*{one.dtype for group in optimizer.param_groups for one in group["params"]})
                     run.on_gpu |= any(one.is_cuda for one in optimizer.param_groups[0]["params"][:1])
                 facts.rounding, facts.optimizer_at = run.rounding, self._optimizers.get(optimizer)

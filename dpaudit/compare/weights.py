@@ -11,9 +11,11 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from dpaudit.core.torch_private import compare as private
-from dpaudit.core.torch_private import distributed as private_distributed
-from dpaudit.core.torch_private import fsdp, ops, sharding
+from dpaudit.core.torch_private import dispatcher as private_dispatcher
+from dpaudit.core.torch_private import dtensor as private_dtensor
+from dpaudit.core.torch_private import fsdp as private_fsdp
+from dpaudit.core.torch_private import modules as private_modules
+from dpaudit.core.torch_private import operators as private_operators
 
 Tensors = Mapping[str, Tensor]
 
@@ -24,37 +26,37 @@ def on_host(tensor: Tensor) -> Tensor:
 
 def read(tensors: Tensors) -> dict[str, Tensor]:
     """This process's values, not copied."""
-    with ops.unobserved():
-        return {name: sharding.local_part(tensor).detach() for name, tensor in tensors.items()}
+    with private_dispatcher.unobserved():
+        return {name: private_dtensor.local_part(tensor).detach() for name, tensor in tensors.items()}
 
 
 def write(tensors: Tensors, values: Tensors) -> None:
-    with ops.unobserved():
+    with private_dispatcher.unobserved():
         for name, value in values.items():
             if name in tensors and tensors[name].shape == value.shape:
                 with torch.inference_mode(tensors[name].is_inference()):
-                    sharding.local_part(tensors[name]).data.copy_(value)
+                    private_dtensor.local_part(tensors[name]).data.copy_(value)
 
 
 def gradients(parameters: Tensors) -> dict[str, Tensor]:
-    with ops.unobserved():
+    with private_dispatcher.unobserved():
         return read({name: tensor.grad for name, tensor in parameters.items() if tensor.grad is not None})
 
 
 def write_gradients(parameters: Tensors, values: Tensors) -> None:
-    with ops.unobserved():
+    with private_dispatcher.unobserved():
         for name, parameter in parameters.items():
             value, own = values.get(name), parameter.grad
             if value is not None and own is not None and value.layout == own.layout == torch.strided:
-                sharding.local_part(own).data.copy_(value)
-            elif value is None or not sharding.is_sharded(parameter):
+                private_dtensor.local_part(own).data.copy_(value)
+            elif value is None or not private_dtensor.is_sharded(parameter):
                 parameter.grad = None if value is None else value.to(parameter.device)
 
 
 def norms(tensors: Tensors) -> dict[str, float]:
-    with ops.unobserved():
+    with private_dispatcher.unobserved():
         wide = [one if one.dtype in (torch.float32, torch.float64) else one.abs().float() for one in _dense(tensors)]
-        return dict(zip(tensors, map(float, private.foreach_norm(wide) if wide else ()), strict=True))
+        return dict(zip(tensors, map(float, private_operators.foreach_norm(wide) if wide else ()), strict=True))
 
 
 def _dense(tensors: Tensors) -> Iterator[Tensor]:
@@ -62,15 +64,15 @@ def _dense(tensors: Tensors) -> Iterator[Tensor]:
 
 
 def _with_values(tensors: Tensors) -> dict[str, Tensor]:
-    with ops.unobserved():
+    with private_dispatcher.unobserved():
         return {name: tensor for name, tensor in tensors.items() if not tensor.is_meta}
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
     while True:
-        module = sharding.unwrapped(module)
+        module = private_modules.unwrapped(module)
         is_parallel = isinstance(module, nn.DataParallel | DistributedDataParallel)
-        if not is_parallel or (inner := private.submodules(module).get("module")) is None:
+        if not is_parallel or (inner := private_modules.submodules(module).get("module")) is None:
             return module
         module = inner
 
@@ -84,7 +86,7 @@ def _modules(module: nn.Module, prefix: str, seen: set[int]) -> Iterator[tuple[s
 
 
 def has_state(module: nn.Module) -> bool:
-    return any(True for one in module.modules() for _ in private.own_tensors(one))
+    return any(True for one in module.modules() for _ in private_fsdp.own_tensors(one))
 
 
 class Models:
@@ -110,7 +112,9 @@ class Models:
     def discover(self) -> list[str]:
         """The names of the models that have appeared."""
         made = [module for ref in self._made if (module := ref()) is not None]
-        self._units.update(module for module in made if unwrapped(module) is not module and fsdp.is_unit(module))
+        self._units.update(
+            module for module in made if unwrapped(module) is not module and private_fsdp.is_unit(module)
+        )
         made = [module for module in made if unwrapped(module) is module]
         self._made = []
         if not (made := [module for module in made if has_state(module)]):
@@ -120,7 +124,7 @@ class Models:
         new = []
         for module in made:
             if id(module) not in parts and not any(module is known for known in self._models.values()):
-                kind = private.class_name(module)
+                kind = private_modules.original_class_name(module)
                 self._names[kind] += 1
                 new.append(kind if self._names[kind] == 1 else f"{kind}#{self._names[kind]}")
                 self._models[new[-1]] = module
@@ -130,15 +134,15 @@ class Models:
     def tensors(self, only: str | None = None, *, gathered: bool = False) -> dict[str, Tensor]:
         """FSDP's shards, or else whatever it has ``gathered`` from them for now."""
         found: dict[int, tuple[str, Tensor]] = {}
-        held = fsdp.held_by(chain(self._units, *(root.modules() for root in self._models.values())))
-        shards = None if gathered or not held else fsdp.by_layer(held)
+        held = private_fsdp.held_by(chain(self._units, *(root.modules() for root in self._models.values())))
+        shards = None if gathered or not held else private_fsdp.by_layer(held)
         for model, root in list(self._models.items()):
             for prefix, module in (
                 _modules(root, "" if model == self._first else f"{model}.", set()) if only in (None, model) else ()
             ):
-                for name, tensor in private.own_tensors(module, shards):
+                for name, tensor in private_fsdp.own_tensors(module, shards):
                     found.setdefault(id(tensor), (prefix + name, tensor))
-                    if isinstance(module, private_distributed.BatchNorm) and not isinstance(tensor, nn.Parameter):
+                    if isinstance(module, private_modules.BatchNorm) and not isinstance(tensor, nn.Parameter):
                         self.statistics.add(prefix + name)
         self._flat = {}
         for one in (one for one in held if one.trained_as is not one.shard and id(one.shard) in found):
@@ -148,8 +152,8 @@ class Models:
     def within(self, parts: Iterable[nn.Module], tensors: Tensors) -> dict[str, Tensor]:
         """Those of the tensors that belong to these modules."""
         layers = [layer for part in parts for layer in part.modules()]
-        shards = fsdp.by_layer(fsdp.held_by(layers))
-        own = {id(tensor) for layer in layers for _, tensor in private.own_tensors(layer, shards)}
+        shards = private_fsdp.by_layer(private_fsdp.held_by(layers))
+        own = {id(tensor) for layer in layers for _, tensor in private_fsdp.own_tensors(layer, shards)}
         return {name: tensor for name, tensor in tensors.items() if id(tensor) in own}
 
     def trained(self, optimizer: Optimizer, tensors: Tensors) -> dict[str, Tensor]:

@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from dpaudit.core import frames
-from dpaudit.core.torch_private import sharding
-from dpaudit.core.torch_private.modules import uncompiled
+from dpaudit.core.torch_private import modules as private_modules
+from dpaudit.core.torch_private.dynamo import uncompiled
 
 _CONTAINERS = (nn.Module, nn.Sequential, nn.ModuleList, nn.ModuleDict)
 _WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
@@ -20,7 +20,7 @@ MOST_NAMESAKES = 20  # further models of one class, as a loop makes them, share 
 def name_for(model: nn.Module, taken: Container[str], *, is_being_wrapped: bool = False) -> str:
     model = _inside(model)
     kind = getattr(model, "original_name", None) if isinstance(model, torch.jit.ScriptModule) else None
-    kind = kind or sharding.class_name(model)
+    kind = kind or private_modules.class_name(model)
     if kind not in taken and kind not in (container.__name__ for container in _CONTAINERS):
         return kind
     numbered = (f"{kind}#{number}" for number in range(2, MOST_NAMESAKES + 1))
@@ -40,7 +40,7 @@ def _inside(value: Any) -> Any:
     while issubclass(type(value), nn.Module):
         inner = value.module if isinstance(value, _WRAPPERS) else value
         if not isinstance(inner, torch.jit.ScriptModule):
-            inner = sharding.unwrapped(uncompiled(inner))
+            inner = private_modules.unwrapped(uncompiled(inner))
         if inner is value:
             break
         value = inner

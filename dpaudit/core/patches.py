@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from dpaudit.core.torch_private import common
+from dpaudit.core.torch_private import jit as private_jit
 
 __tracebackhide__ = True
 _INHERITED: Any = object()
@@ -61,7 +61,7 @@ class _Attribute:
         for patch in dict.fromkeys(patch for _, patch in self.open if not patch.is_class):
             call = patch.replace(call)
         self.call = call
-        common.script_as(self.installed, self.original if self.open else None)
+        private_jit.script_as(self.installed, self.original if self.open else None)
         if self.open and self.current is self.before:
             setattr(self.owner, self.name, self.installed)
         elif not self.open and self.current is self.installed:

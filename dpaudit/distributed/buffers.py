@@ -11,8 +11,8 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from dpaudit.core import frames
-from dpaudit.core.torch_private import distributed as private
-from dpaudit.core.torch_private import ops
+from dpaudit.core.torch_private import dispatcher as private_dispatcher
+from dpaudit.core.torch_private import tensors as private_tensors
 from dpaudit.distributed.evidence import Buffer, Sketch, line
 from dpaudit.observe import creation, digests
 from dpaudit.observe.uses import Follower, Guard, Use
@@ -52,9 +52,16 @@ class BufferLog:
         # torch's own running statistics have rules of their own.
         own = {id(layer): layer for layer in layers if not type(layer).__module__.startswith("torch.")}
         named = ((layer, *pair) for layer in own.values() for pair in layer.named_buffers(recurse=False))
-        with ops.unobserved():
+        with private_dispatcher.unobserved():
             buffers = list(
-                islice((one for one in named if private.is_plain(one[2]) and one[2].is_floating_point()), MOST_BUFFERS)
+                islice(
+                    (
+                        one
+                        for one in named
+                        if private_tensors.has_readable_values(one[2]) and one[2].is_floating_point()
+                    ),
+                    MOST_BUFFERS,
+                )
             )
             sketches = digests.sketches([tensor for *_, tensor in buffers])
         before, self._before = self._before, {}
@@ -88,7 +95,7 @@ class BufferLog:
             sources |= self._sources.get(tensor, {})
             if tensor in self._keys:
                 self._reads += 1
-                with ops.unobserved():
+                with private_dispatcher.unobserved():
                     (sources[self._keys[tensor]],) = digests.sketches([tensor])
         for tensor in results:
             if tensor.grad_fn is None:

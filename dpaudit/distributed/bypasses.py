@@ -7,7 +7,9 @@ from types import FrameType
 from torch import nn
 
 from dpaudit.core import frames, trees
-from dpaudit.core.torch_private import fsdp, sharding
+from dpaudit.core.torch_private import dtensor as private_dtensor
+from dpaudit.core.torch_private import fsdp as private_fsdp
+from dpaudit.core.torch_private import modules as private_modules
 from dpaudit.distributed.evidence import Bypass
 from dpaudit.observe import creation
 from dpaudit.report.records import Location
@@ -16,7 +18,7 @@ Stack = list[tuple[FrameType, int]]  # innermost first, each frame with its line
 
 
 def _units() -> list[nn.Module]:
-    return fsdp.units(creation.made(nn.Module))
+    return private_fsdp.units(creation.made(nn.Module))
 
 
 def model_around(module: nn.Module) -> nn.Module:
@@ -32,7 +34,7 @@ def skips_unit(part: nn.Module, model: nn.Module) -> bool:
     inside = set(map(id, part.modules()))
     return any(
         id(held.places[0][0]) in inside and not (held.is_in_use or id(held.unit) in inside)
-        for held in fsdp.held_by(model.modules())
+        for held in private_fsdp.held_by(model.modules())
     )
 
 
@@ -54,13 +56,13 @@ def cause_of(error: BaseException) -> Bypass | None:
         return None
     layer, frame = forwards[0]
     operands = set(map(id, _operands([frame for frame, _ in stack], frame)))
-    for held in fsdp.held_by(_units()):
+    for held in private_fsdp.held_by(_units()):
         if not held.is_gathered and (id(held.shard) in operands or any(layer is place for place, _ in held.places)):
-            return Bypass(sharding.class_name(held.unit), entry_into(held.unit, stack), by_fsdp=True)
+            return Bypass(private_modules.class_name(held.unit), entry_into(held.unit, stack), by_fsdp=True)
     caller = [frame for one, frame in forwards if one is layer][-1].f_back  # past any super().forward()
     was_called = caller is None or frames.code_owner(caller.f_code.co_filename) > frames.LIBRARY
-    if not was_called and sharding.converts_inputs(layer):
-        return Bypass(sharding.class_name(layer), entry_into(layer, stack), by_fsdp=False)
+    if not was_called and private_dtensor.converts_inputs(layer):
+        return Bypass(private_modules.class_name(layer), entry_into(layer, stack), by_fsdp=False)
     return None
 
 

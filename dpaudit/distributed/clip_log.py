@@ -5,8 +5,8 @@ from collections import Counter, deque
 import torch
 
 from dpaudit.core import frames
-from dpaudit.core.torch_private import distributed as private
-from dpaudit.core.torch_private import ops
+from dpaudit.core.torch_private import dispatcher as private_dispatcher
+from dpaudit.core.torch_private import tensors as private_tensors
 from dpaudit.distributed import weight_log
 from dpaudit.distributed.evidence import Clip
 
@@ -20,11 +20,11 @@ class ClipLog:
 
     def clipped(self, model: str, limit: float, norm: torch.Tensor) -> None:
         """A norm that is a DTensor is reduced over its mesh when it is used."""
-        if not private.is_plain(norm):
+        if not private_tensors.has_readable_values(norm):
             return
         self._calls[site := frames.current_site()] += 1
         if weight_log.is_due(self._calls[site]):
-            with ops.unobserved():
+            with private_dispatcher.unobserved():
                 value, most = weight_log.short(float(norm)), weight_log.short(float(limit))
             self._seen.append(Clip(model, frames.location(site), self._calls[site], value, 0 < most < value))
 

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from dpaudit.core import frames, trees
 from dpaudit.core.frames import Site
-from dpaudit.core.torch_private import fsdp
+from dpaudit.core.torch_private import fsdp as private_fsdp
 from dpaudit.distributed import source
 from dpaudit.distributed.evidence import Collective, CollectiveLog, Group, Maker, Operation, Position
 from dpaudit.observe.collectives import CollectiveCall
@@ -53,7 +53,7 @@ class CollectiveLogs:
         group = group_of(call.process_group)
         if call.operation not in ("send", "recv"):
             # Layers of one size would otherwise be mixed in silence.
-            unit = fsdp.communicating_unit() if call.operation in ("all_gather", "reduce_scatter") else ""
+            unit = private_fsdp.communicating_unit() if call.operation in ("all_gather", "reduce_scatter") else ""
             suffix = f" for FSDP's unit {unit}" * bool(unit)
             self.add(group, "call", call.operation, _terms(call) + suffix, describe(call) + suffix, stack, unit)
             return

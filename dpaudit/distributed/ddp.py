@@ -12,8 +12,10 @@ from torch.autograd.graph import get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
 
 from dpaudit.core import frames
-from dpaudit.core.torch_private import common, ops
-from dpaudit.core.torch_private import distributed as private
+from dpaudit.core.torch_private import autograd as private_autograd
+from dpaudit.core.torch_private import ddp as private_ddp
+from dpaudit.core.torch_private import dispatcher as private_dispatcher
+from dpaudit.core.torch_private import modes as private_modes
 from dpaudit.distributed import pass_log, source, weight_log
 from dpaudit.distributed.collective_log import CollectiveLogs, group_of
 from dpaudit.distributed.evidence import Maker, Model, Named, Unsynced, Unused
@@ -46,7 +48,7 @@ class DdpObserver(ModelObserver):
         self._suspect: int | None = None  # the id of the optimizer that is taking the first unsynchronised step
         self.no_sync_at: frames.Site | None = None
         # These are the nodes that the reducer listens to. Hooks there leave no mark on the parameters.
-        with torch.inference_mode(False), torch.enable_grad(), common.no_function_modes():
+        with torch.inference_mode(False), torch.enable_grad(), private_modes.no_function_modes():
             self._nodes = [get_gradient_edge(one.value).node for one in managed]
         self._first_gradient = guarded(self._reached_first)
         self._hooks = [node.register_prehook(partial(self._gradient, at)) for at, node in enumerate(self._nodes)]
@@ -77,7 +79,7 @@ class DdpObserver(ModelObserver):
         self._skipping = not wrapper.require_backward_grad_sync
         if self.syncs and self._rebuilds:
             self._rebuilds = False
-            if not private.is_joining(wrapper):
+            if not private_ddp.is_joining(wrapper):
                 self.note("step", "buckets", f"the forward of {self.name}, which shares the order of its gradients")
         if self.studied and not self._skipping and self.syncs > 1 and not self.weights.steps:
             self.sketch(self.syncs + 1, 0)  # the script updates the weights by hand
@@ -87,7 +89,7 @@ class DdpObserver(ModelObserver):
         if torch.is_grad_enabled():
             self._armed |= wrapper.require_backward_grad_sync
             self._reached = set()
-        if self.studied and private.averages_weights(wrapper):
+        if self.studied and private_ddp.averages_weights(wrapper):
             self.facts = replace(self.facts, averaged=True)
 
     def note(self, kind: Maker, name: str, text: str, values: int = 0) -> None:
@@ -131,7 +133,7 @@ class DdpObserver(ModelObserver):
         ddp, known = self._wrapper(), self.facts.unused
         if ddp is None or (known and known.certain):
             return
-        awaited, more = private.awaited_gradients(ddp)
+        awaited, more = private_ddp.awaited_gradients(ddp)
         if more and len(self._hooks) == len(self._names):
             awaited += [at for at in range(awaited[-1] + 1, len(self._names)) if at not in self._reached]
         if names := [self._names[at] for at in awaited]:
@@ -156,7 +158,7 @@ class DdpObserver(ModelObserver):
         return Named(".".join(parts[:-1]), creation.created_at(parameter) or self.facts.forward_at, detail)
 
     def before_step(self, optimizer: torch.optim.Optimizer) -> None:
-        if not common.in_backward():  # optimizers may be run from gradient hooks
+        if not private_autograd.in_backward():  # optimizers may be run from gradient hooks
             self.check_reduction(certain=True)
         if self._unsynced and self.facts.unsynced is None:
             self.facts, self._suspect = replace(self.facts, unsynced=self._unsynced), id(optimizer)
@@ -183,15 +185,15 @@ class DdpObserver(ModelObserver):
         self.facts = replace(self.facts, unsynced=Unsynced("bypass", location))
 
     def collective(self, call: CollectiveCall) -> None:
-        if common.in_backward():
+        if private_autograd.in_backward():
             return
         # A communication hook makes its collectives while the reducer's lock is held, which the check would wait for.
-        if threading.get_ident() == self._thread and (ddp := self._wrapper()) and not private.has_comm_hook(ddp):
+        if threading.get_ident() == self._thread and (ddp := self._wrapper()) and not private_ddp.has_comm_hook(ddp):
             self.check_reduction(certain=False)
         if self.facts.unsynced and not self.facts.averaged and call.operation == "all_reduce":
             # Weights that are being averaged: a parameter itself, or a copy of the first one, alone or flattened.
             first = next((one.value for one in self.trainable()), None)
-            with ops.unobserved():
+            with private_dispatcher.unobserved():
                 sent = call.inputs[0].flatten()
                 if first is not None and len(sent) >= first.numel() > 1 and sent.dtype == first.dtype:
                     own, copy = first.flatten()[:64], sent[: min(64, first.numel())].to(first.device)

@@ -5,8 +5,9 @@ from typing import NamedTuple
 import torch
 
 from dpaudit.core import frames
-from dpaudit.core.torch_private import common, ops
-from dpaudit.core.torch_private import distributed as private
+from dpaudit.core.torch_private import autograd as private_autograd
+from dpaudit.core.torch_private import dispatcher as private_dispatcher
+from dpaudit.core.torch_private import tensors as private_tensors
 from dpaudit.distributed.evidence import Draw
 from dpaudit.distributed.models import ModelObserver
 from dpaudit.distributed.pass_log import PassLog
@@ -38,19 +39,23 @@ class DrawLog:
         return self.steps >= STEPS or self._looked_at >= MOST_DRAWS
 
     def seeded(self) -> None:
-        if not common.in_backward():  # a checkpoint restores the state to repeat its draws
+        if not private_autograd.in_backward():  # a checkpoint restores the state to repeat its draws
             self._seeded_at = frames.here()
 
     def drew(self, name: str, drawn: torch.Tensor, in_forward: bool) -> None:
         """Only a line's first draw of a kind in a step is kept."""
-        if name == "randperm" or common.in_backward() or not (private.is_plain(drawn) and drawn.ndim):
+        if (
+            name == "randperm"
+            or private_autograd.in_backward()
+            or not (private_tensors.has_readable_values(drawn) and drawn.ndim)
+        ):
             return
         if (site := frames.current_site(), name) in self._pending or drawn.numel() < 2:
             return
         self._looked_at += 1
         # Stochastic depth may compare a number for each sample with a threshold.
         drops_paths = in_forward and name == "uniform_" and drawn.ndim > 1 and drawn.numel() == len(drawn)
-        with ops.unobserved():
+        with private_dispatcher.unobserved():
             self._pending[site, name] = _Drawn(
                 site, drawn.shape, digests.digest(drawn), name == "bernoulli_" or drops_paths
             )

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 
 from dpaudit.core import frames, numerics
-from dpaudit.core.torch_private import distributed as private
-from dpaudit.core.torch_private import ops
+from dpaudit.core.torch_private import autograd as private_autograd
+from dpaudit.core.torch_private import dispatcher as private_dispatcher
+from dpaudit.core.torch_private import tensors as private_tensors
 from dpaudit.distributed.collective_log import describe, group_of
 from dpaudit.distributed.evidence import Gather
 from dpaudit.observe.collectives import CollectiveCall
@@ -45,8 +46,10 @@ class _Trace:
 
     def _reached(self, gather: Gather, gradients: tuple[torch.Tensor | None, ...]) -> None:
         if gather.location not in self._found:
-            with ops.unobserved():
-                norm = numerics.norm([gradient for gradient in gradients if private.is_plain(gradient)])  # type: ignore[misc]
+            with private_dispatcher.unobserved():
+                norm = numerics.norm(
+                    [gradient for gradient in gradients if private_tensors.has_readable_values(gradient)]
+                )  # type: ignore[misc]
             if norm > 0:
                 self._found[gather.location] = replace(gather, gradient=norm)
 
@@ -63,12 +66,18 @@ class Gathers:
         if call.operation != "all_gather" or call.process_group.size() < 2 or call.is_functional:
             return
         sent = call.inputs[0]
-        if not (sent.requires_grad or (training and torch.is_grad_enabled() and private.is_plain(sent))):
+        if not (
+            sent.requires_grad or (training and torch.is_grad_enabled() and private_tensors.has_readable_values(sent))
+        ):
             return
         if not sent.is_floating_point():
             return
         site = frames.current_site()
-        if self._calls[site] >= FOLLOWED_CALLS or len(self._calls) >= MOST_LINES or private.in_autograd_function():
+        if (
+            self._calls[site] >= FOLLOWED_CALLS
+            or len(self._calls) >= MOST_LINES
+            or private_autograd.in_autograd_function()
+        ):
             return
         self._calls[site] += 1
         deliberate = not torch.is_grad_enabled()

@@ -23,7 +23,7 @@ from dpaudit.core import frames, guard
 from dpaudit.core.merging import merge
 from dpaudit.core.patches import Patch, patched
 from dpaudit.core.session import Session
-from dpaudit.core.torch_private import distributed as private
+from dpaudit.core.torch_private import c10d as private_c10d
 from dpaudit.distributed import bypasses
 from dpaudit.distributed.evidence import Rank, RankStatus
 from dpaudit.distributed.publisher import Ending, Publisher
@@ -99,7 +99,7 @@ class _JobAudit:
         with self._lock:
             self.clients.append(client)
             if len(self.clients) == 1:
-                self._undo.enter_context(patched([Patch(*private.SET_DEFAULT_GROUP, self._following_group)]))
+                self._undo.enter_context(patched([Patch(*private_c10d.SET_DEFAULT_GROUP, self._following_group)]))
                 atexit.register(self._at_exit)
                 self._undo.callback(atexit.unregister, self._at_exit)
             if "WORLD_SIZE" in os.environ:  # under a launcher, data and model may be made before the group

@@ -8,8 +8,8 @@ from dataclasses import replace
 import torch
 
 from dpaudit.core import frames
-from dpaudit.core.torch_private import distributed as private
-from dpaudit.core.torch_private import ops
+from dpaudit.core.torch_private import dispatcher as private_dispatcher
+from dpaudit.core.torch_private import tensors as private_tensors
 from dpaudit.distributed.evidence import Loss
 from dpaudit.distributed.models import ModelObserver
 from dpaudit.observe.losses import LossCall
@@ -37,7 +37,7 @@ class LossLog:
             return
         calls = self._calls
         calls[forward] += 1
-        with ops.unobserved():
+        with private_dispatcher.unobserved():
             sizes = call.term_sizes()
             count = float(call.args[0].numel() if sizes is None else sizes.sum())
         loss = Loss(
@@ -48,9 +48,9 @@ class LossLog:
 
         def weigh(gradients: tuple[torch.Tensor | None, ...]) -> None:
             hook.remove()
-            if (gradient := gradients[0]) is None or not private.is_plain(gradient):
+            if (gradient := gradients[0]) is None or not private_tensors.has_readable_values(gradient):
                 return
-            with ops.unobserved():
+            with private_dispatcher.unobserved():
                 terms, share = _weigh(gradient, reduction, sizes, count)
             # Calls in a loop, one for each sample perhaps, may be meant to count alike whatever their sizes.
             known = calls[forward] == 1 and share is not None and math.isfinite(share)

@@ -16,8 +16,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from dpaudit.core import frames, naming, taps
 from dpaudit.core.patches import MissingName, Patch, patched
-from dpaudit.core.torch_private import common, sharding
-from dpaudit.core.torch_private import distributed as private
+from dpaudit.core.torch_private import autograd as private_autograd
+from dpaudit.core.torch_private import ddp as private_ddp
+from dpaudit.core.torch_private import dtensor as private_dtensor
+from dpaudit.core.torch_private import dynamo as private_dynamo
 from dpaudit.distributed import bypasses, sharded, unwrapped
 from dpaudit.distributed.collective_log import CollectiveLogs, group_of
 from dpaudit.distributed.ddp import DdpObserver
@@ -88,7 +90,7 @@ class ModelHooks:
         return None if is_full else naming.name_for(module, taken, is_being_wrapped=is_being_wrapped)
 
     def _module_call(self, call: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
-        if self._in_model or common.in_backward() or torch.compiler.is_compiling():
+        if self._in_model or private_autograd.in_backward() or torch.compiler.is_compiling():
             return call(*args, **kwargs)
         self._enter(module, args, kwargs)
         observer, output = self._by_module.get(module), None
@@ -106,7 +108,7 @@ class ModelHooks:
     def _entering(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         known = self._by_module.get(module)
         is_untrained = known and not known.is_model and torch.is_grad_enabled()
-        if is_untrained and any(map(sharding.is_sharded, module.parameters())):
+        if is_untrained and any(map(private_dtensor.is_sharded, module.parameters())):
             self.observers.remove(self._by_module.pop(module))  # it was tried out before it was sharded
         if module not in self._by_module:
             self._by_module[module] = None  # also if the look at it fails
@@ -149,18 +151,18 @@ class ModelHooks:
         around, ddp = self._around, DistributedDataParallel
         yield Patch(ddp, "__init__", around(after=lambda _, wrapper, *args, **kwargs: self.observer_of(wrapper, True)))
         yield Patch(ddp, "no_sync", around(self._no_sync))
-        yield Patch(*private.VERIFY_PARAMETERS, around(self._verifying))
-        yield Patch(*private.BEFORE_FORWARD, around(self._before_forward))
-        yield Patch(*private.AFTER_FORWARD, self._ending_forward)
-        yield Patch(*private.BROADCAST_BUFFERS, around(self._broadcasting))
-        yield Patch(*private.SHADOW_REDUCTION, around(self._shadowing))
+        yield Patch(*private_ddp.VERIFY_PARAMETERS, around(self._verifying))
+        yield Patch(*private_ddp.BEFORE_FORWARD, around(self._before_forward))
+        yield Patch(*private_ddp.AFTER_FORWARD, self._ending_forward)
+        yield Patch(*private_ddp.BROADCAST_BUFFERS, around(self._broadcasting))
+        yield Patch(*private_ddp.SHADOW_REDUCTION, around(self._shadowing))
         yield Patch(nn.Module, "load_state_dict", around(self._loading_state))
 
     def _ending_forward(self, original: Any) -> Any:
         note = self._guarded(self._after_forward)
 
         @wraps(original)
-        @private.never_compiled
+        @private_dynamo.never_compiled
         def observed(ddp: DistributedDataParallel, output: Any) -> Any:
             result = original(ddp, output)
             note(ddp, result)

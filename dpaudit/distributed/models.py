@@ -13,8 +13,11 @@ from torch import nn
 
 from dpaudit.core import frames, trees
 from dpaudit.core.paths import OUTPUT, KeyPath
-from dpaudit.core.torch_private import common, ops, sharding
-from dpaudit.core.torch_private import distributed as private
+from dpaudit.core.torch_private import dispatcher as private_dispatcher
+from dpaudit.core.torch_private import dtensor as private_dtensor
+from dpaudit.core.torch_private import dynamo as private_dynamo
+from dpaudit.core.torch_private import modes as private_modes
+from dpaudit.core.torch_private import modules as private_modules
 from dpaudit.distributed import pass_log, shards, weight_log
 from dpaudit.distributed.evidence import Model, Named, Norm, pack
 from dpaudit.observe import creation, digests, loaders
@@ -94,7 +97,7 @@ class ModelObserver:
     def parameters(self) -> list[shards.Parameter]:
         module = self.module()
         named = module.named_parameters() if module is not None else ()
-        return [shards.Parameter(sharding.own_name(name), value, None) for name, value in named]
+        return [shards.Parameter(private_modules.own_name(name), value, None) for name, value in named]
 
     def trainable(self) -> list[shards.Parameter]:
         return [one for one in self.parameters() if one.trained_as.requires_grad]
@@ -113,8 +116,8 @@ class ModelObserver:
         self.in_forward, self.studied = True, False
         self._passes.model_ran()
         if self.facts.is_stage is None:
-            self.facts = replace(self.facts, is_stage=sharding.in_pipeline())
-        with common.no_function_modes():
+            self.facts = replace(self.facts, is_stage=private_dtensor.in_pipeline())
+        with private_modes.no_function_modes():
             tensors = trees.call_tensors(args, kwargs)
             self.calls.began(tensors, (wrapper if (module := self.module()) is None else module).training)
             shape = next((t.shape for t in tensors.values() if not t.is_nested and t.ndim), torch.Size())
@@ -132,7 +135,7 @@ class ModelObserver:
     def _digest_inputs(self, args: Any, kwargs: Any) -> None:
         if self.facts.forward_at is None:
             self.facts = replace(self.facts, forward_at=frames.here())
-        with ops.unobserved():
+        with private_dispatcher.unobserved():
             parts = loaders.columns((args, kwargs))
             self._inputs = digests.row_digests(parts, len(parts[0])) if parts else []
 
@@ -140,10 +143,12 @@ class ModelObserver:
         self.in_forward = False
         self.calls.returned(output)
         module = self.module()
-        if self.studied and not self._norms and module is not None and private.hides_kernels(module):
+        if self.studied and not self._norms and module is not None and private_dynamo.hides_kernels(module):
             for name, layer in module.named_modules():
-                if private.uses_batch(layer):
-                    self._norms[id(layer)] = Norm(sharding.own_name(name), creation.created_at(layer), self.samples)
+                if private_modules.uses_batch(layer):
+                    self._norms[id(layer)] = Norm(
+                        private_modules.own_name(name), creation.created_at(layer), self.samples
+                    )
 
     def backward_began(self) -> None:
         for (log, _), shape in self._feeds:
@@ -171,8 +176,8 @@ class ModelObserver:
         layer = next((layer for layer, _ in frames.methods(frames.outwards(), nn.Module)), None)
         if (known := self._norms.get(id(layer))) is None:
             name = next((name for name, _ in self._running_layers()), "")
-            made_at = creation.created_at(layer) if isinstance(layer, private.BatchNorm) else None
-            known = Norm(sharding.own_name(name), made_at or frames.here(), 0)
+            made_at = creation.created_at(layer) if isinstance(layer, private_modules.BatchNorm) else None
+            known = Norm(private_modules.own_name(name), made_at or frames.here(), 0)
         if shape[0] > known.samples:
             self._norms[id(layer)] = replace(known, samples=shape[0], shape=tuple(shape))
 

@@ -12,8 +12,8 @@ import torch
 from torch.utils import data
 
 from dpaudit.core import frames
-from dpaudit.core.torch_private import distributed as private
-from dpaudit.core.torch_private import ops
+from dpaudit.core.torch_private import dispatcher as private_dispatcher
+from dpaudit.core.torch_private import tensors as private_tensors
 from dpaudit.distributed import source
 from dpaudit.distributed.collective_log import describe
 from dpaudit.distributed.evidence import Pass, Pooling, Position, line, pack
@@ -147,7 +147,7 @@ class PassLog:
         studied = self.facts.number < STUDIED and self.batches <= MOST_DIGESTED_BATCHES and len(self._rows) < MOST_ROWS
         if not (studied or self.iterable or self.batches == 1):
             return
-        with ops.unobserved():
+        with private_dispatcher.unobserved():
             parts = columns(batch)
             lengths = [len(part) for part in parts]
             size = next((length for length in lengths if length in self._sizes), lengths[0] if lengths else 0)
@@ -179,7 +179,7 @@ class PassLog:
         if sums and call.inputs[0].numel() <= 16:
             in_loop = self.is_open and (self._pools_each_batch or not self.loader_pass.used_up)
             whole = self._sizes[-1] if in_loop else self._samples
-            with ops.unobserved():
+            with private_dispatcher.unobserved():
                 values = call.inputs[0].flatten().tolist()
             gaps = [int(whole - value) for value in values if value in range(whole - self._batch_size, whole + 1)]
             if self._pooling.shortfall is not None:
@@ -220,7 +220,7 @@ class PassLogs:
         self.overflowed = False
 
     def began(self, loader_pass: LoaderPass) -> None:
-        with ops.unobserved():
+        with private_dispatcher.unobserved():
             log = PassLog(loader_pass, frames.here())
         kind = log.kind
         lasts = (passes[-1] for passes in self._loaders.values())
@@ -253,7 +253,9 @@ class PassLogs:
         self.release()
         if (lengths := log.padded_lengths()) and Follower.is_harmless():
             log.trimming = self._trimming = Trimming(lengths)
-            self._follower.follow([part for part in columns(batch) if private.is_plain(part)], log.trimming.used)
+            self._follower.follow(
+                [part for part in columns(batch) if private_tensors.has_readable_values(part)], log.trimming.used
+            )
         self._unused = Counter({one: self._unused[one] + (one is log) for one in self._open})
         # Loaders that are zipped advance together, at one line.
         zipped = [one for one in self._open if self._unused[one] == self._unused[log] and (one.is_open or one is log)]

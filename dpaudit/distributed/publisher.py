@@ -14,7 +14,7 @@ from typing import Any
 import torch.distributed as dist
 
 from dpaudit.core import frames, guard
-from dpaudit.core.torch_private import distributed as private
+from dpaudit.core.torch_private import c10d as private_c10d
 from dpaudit.distributed.evidence import Bypass, Job, Rank, RankStatus, who
 from dpaudit.distributed.exchange import Exchange
 from dpaudit.distributed.recorder import Recorder
@@ -64,7 +64,7 @@ class Publisher:
 
     def start(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        threading.Thread(target=self._run, args=[private.base_store()], name="dpaudit-ranks", daemon=True).start()
+        threading.Thread(target=self._run, args=[private_c10d.base_store()], name="dpaudit-ranks", daemon=True).start()
 
     def publish_ahead(self, novel: bool) -> None:
         """Have the evidence in the store before going on, as far as the time set aside for that allows."""

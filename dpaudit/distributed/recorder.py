@@ -11,8 +11,9 @@ import torch.distributed as dist
 from torch.optim.optimizer import Optimizer
 
 from dpaudit.core import frames, guard
-from dpaudit.core.torch_private import common, sharding
-from dpaudit.core.torch_private import distributed as private
+from dpaudit.core.torch_private import autograd as private_autograd
+from dpaudit.core.torch_private import dtensor as private_dtensor
+from dpaudit.core.torch_private import dynamo as private_dynamo
 from dpaudit.distributed.buffers import BufferLog
 from dpaudit.distributed.clip_log import ClipLog
 from dpaudit.distributed.collective_log import CollectiveLogs
@@ -122,7 +123,7 @@ class Recorder:
                 except Exception as error:
                     self._failed(error)
 
-        return private.never_compiled(guarded)
+        return private_dynamo.never_compiled(guarded)
 
     def _collective(self, call: CollectiveCall) -> None:
         if call.by_ddp:
@@ -130,11 +131,13 @@ class Recorder:
         current = self._models.current
         for observer in self._models.observers:
             observer.collective(call)
-        if not (common.in_backward() or (current and current.in_forward)):
+        if not (private_autograd.in_backward() or (current and current.in_forward)):
             self._passes.pooled(call)
         self._buffers.exchanged(call.outputs)
         self._gathers.made(call, training=bool(current and current.awaits_backward))
-        self._logs.add_call(call, frames.stack_of(self.thread if common.in_backward() else threading.get_ident()))
+        self._logs.add_call(
+            call, frames.stack_of(self.thread if private_autograd.in_backward() else threading.get_ident())
+        )
 
     def _loss(self, call: LossCall) -> None:
         if (current := self._models.current) and current.studied and call.result.requires_grad:
@@ -157,10 +160,10 @@ class Recorder:
     def _clipping(self, parameters: list[torch.Tensor], limit: float, norm: Any) -> None:
         current = self._models.current
         if current and current.facts.is_stage:
-            if sharding.is_dtensor(norm) and norm.device_mesh.size() < self.world:
-                norm = sharding.local_part(norm)  # its mesh leaves the other stages out
+            if private_dtensor.is_dtensor(norm) and norm.device_mesh.size() < self.world:
+                norm = private_dtensor.local_part(norm)  # its mesh leaves the other stages out
             self._clips.clipped(current.name, limit, norm)
-        elif current and any(map(sharding.is_sharded, parameters[:1] + parameters[-1:])):
+        elif current and any(map(private_dtensor.is_sharded, parameters[:1] + parameters[-1:])):
             self._clips.clipped(current.name, limit, norm)
 
     def _before_step(self, optimizer: Optimizer) -> None:

@@ -15,8 +15,12 @@ from torch import nn
 from dpaudit.core import frames
 from dpaudit.core.imports import patched_on_import
 from dpaudit.core.patches import Patch, patched
-from dpaudit.core.torch_private import common, fsdp, ops, sharding
-from dpaudit.core.torch_private import distributed as private
+from dpaudit.core.torch_private import autograd as private_autograd
+from dpaudit.core.torch_private import dispatcher as private_dispatcher
+from dpaudit.core.torch_private import dtensor as private_dtensor
+from dpaudit.core.torch_private import fsdp as private_fsdp
+from dpaudit.core.torch_private import modules as private_modules
+from dpaudit.core.torch_private import tensors as private_tensors
 from dpaudit.distributed import bypasses, shards, weight_log
 from dpaudit.distributed.evidence import Buffer, Model, Named, Replicated, Unsynced
 from dpaudit.distributed.pass_log import PassLogs
@@ -43,21 +47,21 @@ def noting_sync_switches() -> AbstractContextManager[None]:
 
         return switch
 
-    return patched_on_import((*switch, replacement) for switch in fsdp.SYNC_SWITCHES)
+    return patched_on_import((*switch, replacement) for switch in private_fsdp.SYNC_SWITCHES)
 
 
 def facts_of(module: nn.Module) -> Model | None:
     """None for a module that is not sharded. The name is left empty."""
-    with ops.unobserved():
-        parameters, ranks = shards.parameters_of(module), fsdp.data_parallel_ranks(module)
+    with private_dispatcher.unobserved():
+        parameters, ranks = shards.parameters_of(module), private_fsdp.data_parallel_ranks(module)
         if (mesh := shards.mesh_of(parameters, ranks)) is None:
             return None
-        meshes = {one.value.device_mesh for one in parameters if sharding.is_dtensor(one.value)}
+        meshes = {one.value.device_mesh for one in parameters if private_dtensor.is_dtensor(one.value)}
         return Model(
             "",
             ranks or (dist.get_rank(),),
             "sharded",
-            tuple(sorted(set(ranks).union(*map(sharding.mesh_ranks, meshes)))),
+            tuple(sorted(set(ranks).union(*map(private_dtensor.mesh_ranks, meshes)))),
             mesh,
             shards.parameter_records(parameters),
             tuple(islice(_buffers(module), MOST_BUFFERS)) if len(ranks) > 1 else (),
@@ -69,22 +73,24 @@ def _buffers(model: nn.Module) -> Iterator[Buffer]:
     """DDP would copy the first rank's. FSDP does not."""
     for prefix, layer in model.named_modules():
         for name, value in layer.named_buffers(prefix, recurse=False):
-            if private.is_plain(value) and value.is_floating_point():
+            if private_tensors.has_readable_values(value) and value.is_floating_point():
                 sketch = weight_log.joined(digests.sketches([value]))
-                yield Buffer(name, sharding.own_name(name), creation.created_at(layer), 0, sketch)
+                yield Buffer(name, private_modules.own_name(name), creation.created_at(layer), 0, sketch)
 
 
 class ShardedObserver(UnwrappedObserver):
     def __init__(self, module: nn.Module, facts: Model, passes: PassLogs, guarded: Guard) -> None:
         super().__init__(module, facts, passes, guarded)
         self._declarations: list[Patch] = []
-        if (dtensor := next(filter(sharding.is_dtensor, (one.value for one in self.parameters())), None)) is not None:
+        if (
+            dtensor := next(filter(private_dtensor.is_dtensor, (one.value for one in self.parameters())), None)
+        ) is not None:
             self._declarations = [
-                Patch(*sharding.from_local(dtensor), self._noting(self._declared)),
-                Patch(*sharding.to_local(dtensor), self._noting(self._taken_out)),
+                Patch(*private_dtensor.from_local(dtensor), self._noting(self._declared)),
+                Patch(*private_dtensor.to_local(dtensor), self._noting(self._taken_out)),
             ]
         self._first_forwards = ExitStack()
-        is_wrapper = fsdp.is_unit(module) and sharding.unwrapped(module) is not module
+        is_wrapper = private_fsdp.is_unit(module) and private_modules.unwrapped(module) is not module
         self._wrapped_at = creation.created_at(module) if is_wrapper else None  # FSDP1 is told what to leave out
         self._calls = self._turn = 0
         self._local_at: dict[int, Location | None] = {}  # by the parameter's id
@@ -95,7 +101,7 @@ class ShardedObserver(UnwrappedObserver):
 
     def parameters(self) -> list[shards.Parameter]:
         module = self.module()
-        with ops.unobserved():
+        with private_dispatcher.unobserved():
             return [] if module is None else shards.parameters_of(module)
 
     def copies(self) -> list[tuple[str, shards.Parameter]]:
@@ -108,9 +114,9 @@ class ShardedObserver(UnwrappedObserver):
 
     def _named(self, one: shards.Parameter) -> Named:
         place = self._local_at.get(id(one.value)) or creation.created_at(one.value)
-        if not sharding.is_sharded(one.value):
+        if not private_dtensor.is_sharded(one.value):
             return Named(one.name, self._wrapped_at or place, "whole")
-        is_implied = sharding.is_dtensor(one.value) and one.value.device_mesh.size() < len(self.facts.holders)
+        is_implied = private_dtensor.is_dtensor(one.value) and one.value.device_mesh.size() < len(self.facts.holders)
         return Named(one.name, place, "implied" if is_implied else "declared")
 
     def before_forward(self, wrapper: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -128,7 +134,7 @@ class ShardedObserver(UnwrappedObserver):
 
     def before_step(self, optimizer: torch.optim.Optimizer) -> None:
         super().before_step(optimizer)
-        if weight_log.is_due(self.weights.steps) and not common.in_backward():
+        if weight_log.is_due(self.weights.steps) and not private_autograd.in_backward():
             self._stepping = optimizer
 
     def after_step(self, optimizer: torch.optim.Optimizer) -> None:
@@ -174,15 +180,15 @@ class ShardedObserver(UnwrappedObserver):
         self._turn += bool(axes)
         if is_checked or not axes or self._turn > CHECKED_TENSORS:
             return
-        with ops.unobserved():
-            if not private.is_plain(local := sharding.local_part(tensor)):
+        with private_dispatcher.unobserved():
+            if not private_tensors.has_readable_values(local := private_dtensor.local_part(tensor)):
                 return
             sketch = weight_log.joined(digests.sketches([local]))
         seen = Replicated(
             self._calls,
             self._turn,
             tuple(dist.get_process_group_ranks(mesh.get_group(axes[-1]))),
-            sharding.own_name(next((name for name, _ in self._running_layers()), "")),
+            private_modules.own_name(next((name for name, _ in self._running_layers()), "")),
             frames.here(),
             sketch,
             digests.digest(self._inputs),

@@ -10,7 +10,9 @@ from torch import nn
 from dpaudit.core import trees
 from dpaudit.core.batch import tensor_records
 from dpaudit.core.paths import KeyPath
-from dpaudit.core.torch_private import fsdp, sharding
+from dpaudit.core.torch_private import dtensor as private_dtensor
+from dpaudit.core.torch_private import fsdp as private_fsdp
+from dpaudit.core.torch_private import modules as private_modules
 from dpaudit.report.records import WHOLE, Mesh, TensorRecord
 
 MOST_TENSORS = 32  # listed for one call
@@ -20,7 +22,7 @@ MOST_PARAMETERS = 128  # kinds of them
 class Parameter(NamedTuple):
     name: str
     value: Any  # never what FSDP has gathered for a while
-    held: fsdp.Held | None
+    held: private_fsdp.Held | None
 
     @property
     def trained_as(self) -> torch.Tensor:
@@ -33,11 +35,11 @@ class Parameter(NamedTuple):
 
 
 def parameters_of(model: nn.Module) -> list[Parameter]:
-    held = {id(one.shard): one for one in fsdp.held_by(model.modules())}
-    shards, found = fsdp.by_layer(held.values()), dict[int, Parameter]()
+    held = {id(one.shard): one for one in private_fsdp.held_by(model.modules())}
+    shards, found = private_fsdp.by_layer(held.values()), dict[int, Parameter]()
     for prefix, layer in model.named_modules():
-        for name, value in fsdp.own_parameters(layer, shards).items():
-            path = sharding.own_name(f"{prefix}.{name}" if prefix else name)
+        for name, value in private_fsdp.own_parameters(layer, shards).items():
+            path = private_modules.own_name(f"{prefix}.{name}" if prefix else name)
             found.setdefault(id(value), Parameter(path, value, held.get(id(value))))
     return list(found.values())
 
@@ -45,8 +47,8 @@ def parameters_of(model: nn.Module) -> list[Parameter]:
 def records(tensors: Mapping[KeyPath, torch.Tensor]) -> tuple[TensorRecord, ...]:
     """A DTensor's shape is the whole one, and its one chunk is this rank's."""
     return tuple(
-        replace(record, placement=_placement(tensor), chunks=(tuple(sharding.local_part(tensor).shape),))
-        if sharding.is_dtensor(tensor)
+        replace(record, placement=_placement(tensor), chunks=(tuple(private_dtensor.local_part(tensor).shape),))
+        if private_dtensor.is_dtensor(tensor)
         else record
         for record, tensor in zip(tensor_records(tensors, MOST_TENSORS), tensors.values(), strict=False)
     )
@@ -65,9 +67,9 @@ def parameter_records(parameters: Iterable[Parameter]) -> tuple[TensorRecord, ..
 
 def _parameter_record(parameter: Parameter) -> TensorRecord:
     value, held = parameter.value, parameter.held
-    local, offset, placement = tuple(sharding.local_part(value).shape), (0,) * value.ndim, WHOLE
-    if sharding.is_dtensor(value):
-        offset, placement = sharding.offsets(value), _placement(value)
+    local, offset, placement = tuple(private_dtensor.local_part(value).shape), (0,) * value.ndim, WHOLE
+    if private_dtensor.is_dtensor(value):
+        offset, placement = private_dtensor.offsets(value), _placement(value)
     elif held and held.turn and held.turn[1] > 1:
         local, offset, placement = (value.numel(),), (held.start,), "flattened"
     return TensorRecord("", parameter.shape, trees.dtype_name(value), (local,), placement=placement, offsets=(offset,))
@@ -102,7 +104,7 @@ def _word(placement: Any) -> str:
 
 def mesh_of(parameters: list[Parameter], ranks: tuple[int, ...]) -> Mesh | None:
     """The largest that a parameter lies on, or else FSDP1's over those ``ranks``; None if nothing is sharded."""
-    meshes = {one.value.device_mesh for one in parameters if sharding.is_dtensor(one.value)}
+    meshes = {one.value.device_mesh for one in parameters if private_dtensor.is_dtensor(one.value)}
     if mesh := max(meshes, key=lambda mesh: (mesh.size(), mesh.ndim, str(mesh.mesh_dim_names)), default=None):
         return Mesh(tuple(mesh.mesh.flatten().tolist()), tuple(mesh.shape), tuple(mesh.mesh_dim_names or ()))
     parts = max((one.held.turn[1] for one in parameters if one.held and one.held.turn), default=len(ranks))
@@ -116,7 +118,7 @@ def copy_of(parameter: Parameter, holders: int) -> str | None:
     value, held = parameter.value, parameter.held
     if held and held.turn:
         return f"part {held.turn[0]}" if held.turn[1] < holders else None
-    if not sharding.is_dtensor(value):
+    if not private_dtensor.is_dtensor(value):
         return ""
     # A tensor is also the same along the axes that its own mesh leaves out.
     mesh = value.device_mesh

@@ -6,7 +6,7 @@ from dataclasses import replace
 from torch.optim.optimizer import Optimizer
 
 from dpaudit.core import frames
-from dpaudit.core.torch_private import sharding
+from dpaudit.core.torch_private import dtensor as private_dtensor
 from dpaudit.distributed import weight_log
 from dpaudit.distributed.evidence import Model, Named, line
 from dpaudit.distributed.models import MOST_NAMES, ModelObserver
@@ -28,7 +28,7 @@ class Trainee:
         self.trained = set(map(id, named.values()))
         owned = {observer: {id(one.trained_as) for one in observer.parameters()} for observer in observers}
         self.observers = [observer for observer, parameters in owned.items() if parameters & self.trained]
-        self.sharded = any(map(sharding.is_sharded, named.values()))
+        self.sharded = any(map(private_dtensor.is_sharded, named.values()))
         wrapped = set().union(*owned.values())
         self.loose = {name: value for name, value in named.items() if id(value) not in wrapped and value.requires_grad}
         self.name = f"the parameters outside DDP of the optimizer at {line(frames.here())}"

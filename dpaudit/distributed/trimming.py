@@ -4,8 +4,8 @@ from collections.abc import Collection
 
 import torch
 
-from dpaudit.core.torch_private import distributed as private
-from dpaudit.core.torch_private import ops
+from dpaudit.core.torch_private import dispatcher as private_dispatcher
+from dpaudit.core.torch_private import tensors as private_tensors
 from dpaudit.observe.uses import Use
 
 _EXPORTS = ("tolist", "numpy", "__array__", "__iter__", "unbind", "__reduce_ex__")
@@ -23,7 +23,7 @@ class Trimming:
         return [] if self.seen else use.results
 
     def _has_rows(self, tensor: torch.Tensor) -> bool:
-        return private.is_plain(tensor) and tensor.ndim > 0 and len(tensor) in self._lengths
+        return private_tensors.has_readable_values(tensor) and tensor.ndim > 0 and len(tensor) in self._lengths
 
     def _picks(self, use: Use, rows: torch.Tensor) -> bool:
         """Whether some of the rows are cut off, masked or overwritten, or all are taken out of torch's sight."""
@@ -31,12 +31,12 @@ class Trimming:
             return True
         if not use.results:  # a collective, say, whose other operand is no mask
             return False
-        for result in filter(private.is_plain, use.results):
+        for result in filter(private_tensors.has_readable_values, use.results):
             is_cut = result.ndim == rows.ndim and result.shape[1:] == rows.shape[1:] and len(result) < len(rows)
             if is_cut or (use.name == "__getitem__" and result.shape[:1] != rows.shape[:1]):
                 return True
         masks = [
             one for one in use.others if self._has_rows(one) and one.numel() == len(rows) and type(one) is torch.Tensor
         ]
-        with ops.unobserved():
+        with private_dispatcher.unobserved():
             return any(mask.dtype == torch.bool or not mask.all() for mask in masks)

@@ -9,8 +9,10 @@ from torch import nn
 
 from dpaudit.core import trees
 from dpaudit.core.paths import OUTPUT
-from dpaudit.core.torch_private import common, sharding
-from dpaudit.core.torch_private import distributed as private
+from dpaudit.core.torch_private import autograd as private_autograd
+from dpaudit.core.torch_private import dtensor as private_dtensor
+from dpaudit.core.torch_private import modes as private_modes
+from dpaudit.core.torch_private import tensors as private_tensors
 from dpaudit.distributed.evidence import Model
 from dpaudit.distributed.models import ModelObserver
 from dpaudit.distributed.pass_log import PassLogs
@@ -22,7 +24,7 @@ HOOKED_OUTPUTS = 8
 
 def facts_of(module: nn.Module) -> Model | None:
     """None for a module that is no parallel model. The name is left empty."""
-    if sharding.in_pipeline() and next(module.parameters(), None) is not None:  # a schedule calls the loss too
+    if private_dtensor.in_pipeline() and next(module.parameters(), None) is not None:  # a schedule calls the loss too
         return Model("", (dist.get_rank(),), "stage")
     if dist.get_world_size() > 1 and any(value.requires_grad for value in module.parameters()):
         return Model("", tuple(range(dist.get_world_size())), "plain")
@@ -36,11 +38,13 @@ class UnwrappedObserver(ModelObserver):
         super().__init__(module, facts, passes)
         self._guarded = guarded
         self._backward = guarded(self._output_reached)
-        self._largest = max((one.value.numel() for one in self.trainable() if private.is_plain(one.value)), default=0)
+        self._largest = max(
+            (one.value.numel() for one in self.trainable() if private_tensors.has_readable_values(one.value)), default=0
+        )
 
     def after_forward(self, wrapper: Any, output: Any) -> None:
         super().after_forward(wrapper, output)
-        with common.no_function_modes():
+        with private_modes.no_function_modes():
             nodes = list(filter(None, (tensor.grad_fn for tensor in trees.tensors(output, OUTPUT).values())))
         hook = partial(self._backward, [True])
         for node in nodes[:HOOKED_OUTPUTS]:
@@ -53,6 +57,6 @@ class UnwrappedObserver(ModelObserver):
 
     def collective(self, call: CollectiveCall) -> None:
         if self.facts.kind == "plain" and not self.facts.averaged:
-            inside = self.in_forward or common.in_backward() or call.operation in ("send", "recv")
+            inside = self.in_forward or private_autograd.in_backward() or call.operation in ("send", "recv")
             if inside or any(tensor.numel() >= self._largest for tensor in call.inputs):
                 self.facts = replace(self.facts, averaged=True)

@@ -9,8 +9,9 @@ from operator import itemgetter
 import torch
 
 from dpaudit.core import numerics
-from dpaudit.core.torch_private import distributed as private
-from dpaudit.core.torch_private import ops, sharding
+from dpaudit.core.torch_private import dispatcher as private_dispatcher
+from dpaudit.core.torch_private import dtensor as private_dtensor
+from dpaudit.core.torch_private import tensors as private_tensors
 from dpaudit.distributed.evidence import Sketch, Weights
 from dpaudit.observe import digests
 
@@ -59,13 +60,17 @@ class WeightLog:
         optimizer: torch.optim.Optimizer | None = None,
     ) -> None:
         """``copies`` are parameters, each after what its equals on other ranks have in common, and its name."""
-        with ops.unobserved():
+        with private_dispatcher.unobserved():
             parameters = [
-                one for one in sorted(copies, key=itemgetter(0)) if private.is_plain(sharding.local_part(one[2]))
+                one
+                for one in sorted(copies, key=itemgetter(0))
+                if private_tensors.has_readable_values(private_dtensor.local_part(one[2]))
             ]
-            pairs = digests.sketches([sharding.local_part(value) for *_, value in parameters])
-            gradients = [sharding.local_part(value.grad) for *_, value in parameters if value.grad is not None]
-            gradient = numerics.norm(list(filter(private.is_plain, gradients))) if optimizer else None
+            pairs = digests.sketches([private_dtensor.local_part(value) for *_, value in parameters])
+            gradients = [private_dtensor.local_part(value.grad) for *_, value in parameters if value.grad is not None]
+            gradient = (
+                numerics.norm(list(filter(private_tensors.has_readable_values, gradients))) if optimizer else None
+            )
             settings = _settings(optimizer) if optimizer else ""
         names, length, runs = [name for _, name, _ in parameters], len(parameters) // MOST_NAMES + 1, []
         for _, group in groupby(range(len(names)), key=lambda at: parameters[at][0]):

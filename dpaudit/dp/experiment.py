@@ -13,7 +13,7 @@ from dpaudit.core import axis_spec, numerics, trees
 from dpaudit.core.batch import Axes, Batch, chunk_rows, has_axis, is_array, is_list
 from dpaudit.core.numerics import Gap
 from dpaudit.core.paths import ARGS, OUTPUT, KeyPath, root
-from dpaudit.core.torch_private import ops
+from dpaudit.core.torch_private import tensors as private_tensors
 from dpaudit.dp import examples, structure
 from dpaudit.dp.divergence import Alignment
 from dpaudit.dp.emulator.emulator import Emulator
@@ -123,7 +123,7 @@ class Experiment:
                 if tensor.dtype != whole.dtype or tensor.dim() != whole.dim():
                     return True
                 if (
-                    ops.is_dense(tensor)
+                    private_tensors.is_dense(tensor)
                     and not tensor.is_complex()
                     and not torch.isin(tensor.double().nan_to_num(), whole.double().nan_to_num()).all()
                 ):

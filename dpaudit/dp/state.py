@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from dpaudit.core import trees
 from dpaudit.core.numerics import Precision, norm, same_values
 from dpaudit.core.paths import root
-from dpaudit.core.torch_private import ops
+from dpaudit.core.torch_private import dispatcher as private_dispatcher
 from dpaudit.dp import examples
 from dpaudit.dp.emulator.execution import Execution
 from dpaudit.dp.emulator.line_watch import LineWatch
@@ -90,7 +90,7 @@ def _other_step(own: Tensor, wanted: Tensor, before: Tensor, precision: Precisio
     """A slow moving average hardly changes in one call, so the steps are compared and not the results."""
     if not own.is_floating_point() or own.shape != before.shape:
         return False
-    with ops.unobserved():
+    with private_dispatcher.unobserved():
         apart, step, size = (norm([values]) for values in (own - wanted, wanted - before.detach(), wanted))
     return apart > max(10 * precision.gradient_tolerance * step, 8 * torch.finfo(own.dtype).eps * size)
 

@@ -13,7 +13,7 @@ from torch import nn
 
 from dpaudit.core.batch import Batch
 from dpaudit.core.patches import Patch
-from dpaudit.core.torch_private.modules import uncompiled
+from dpaudit.core.torch_private.dynamo import uncompiled
 
 DEFAULT_REPLICAS = 2
 

@@ -11,8 +11,8 @@ import torch.distributed as dist
 
 from dpaudit.core import taps, trees
 from dpaudit.core.patches import Shared
-from dpaudit.core.torch_private import collectives as private
-from dpaudit.core.torch_private import kernels
+from dpaudit.core.torch_private import c10d as private_c10d
+from dpaudit.core.torch_private import dispatcher as private_dispatcher
 
 __tracebackhide__ = True
 
@@ -26,16 +26,16 @@ class CollectiveCall:
 
     @property
     def process_group(self) -> Any:
-        return private.unboxed(self.arguments["process_group"])
+        return private_c10d.unboxed(self.arguments["process_group"])
 
     @property
     def inputs(self) -> list[torch.Tensor]:
-        return trees.tensors_in(self.arguments.get(name) for name in private.INPUTS if self.operation != "barrier")
+        return trees.tensors_in(self.arguments.get(name) for name in private_c10d.INPUTS if self.operation != "barrier")
 
     @property
     def outputs(self) -> list[torch.Tensor]:
         """What it fills in. They hold the result only once the script has waited for it."""
-        return trees.tensors_in(map(self.arguments.get, private.OUTPUTS))
+        return trees.tensors_in(map(self.arguments.get, private_c10d.OUTPUTS))
 
     @property
     def root(self) -> int | None:
@@ -49,21 +49,21 @@ class CollectiveCall:
     @property
     def reduction(self) -> str:
         """Such as ``SUM``; empty where there is none, or where torch is too old to tell."""
-        return private.reduction_name(self.arguments.get("reduce_op"))
+        return private_c10d.reduction_name(self.arguments.get("reduce_op"))
 
     @property
     def function(self) -> str:
         """Its operation, unless it carries a pickle for a function such as ``all_gather_object``."""
-        return private.object_function() or self.operation
+        return private_c10d.object_function() or self.operation
 
     @property
     def by_ddp(self) -> bool:
         """Whether DDP makes it, to average gradients or to copy rank 0's state."""
-        return private.is_made_by_ddp()
+        return private_c10d.is_made_by_ddp()
 
     @property
     def is_functional(self) -> bool:
-        return private.is_functional()
+        return private_c10d.is_functional()
 
 
 Listener = Callable[[CollectiveCall], object]
@@ -79,8 +79,8 @@ def _about_to_call(operation: str, arguments: dict[str, Any], make: Callable[[],
     return make()
 
 
-_HANDLERS = {name: partial(_about_to_call, operation) for name, operation in private.OPERATIONS.items()}
-_kernels = Shared(lambda: kernels.intercepted("c10d", _HANDLERS))
+_HANDLERS = {name: partial(_about_to_call, operation) for name, operation in private_c10d.OPERATIONS.items()}
+_kernels = Shared(lambda: private_dispatcher.intercepted("c10d", _HANDLERS))
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from dpaudit.core import frames
 from dpaudit.core.patches import Patch, patched
-from dpaudit.core.torch_private import sharding
+from dpaudit.core.torch_private import modules as private_modules
 from dpaudit.observe.draws import observing_seeds
 from dpaudit.report.records import Location
 
@@ -74,7 +74,7 @@ def noting_creation() -> Iterator[None]:
             _seeded.setdefault(layer, seeds[0])
 
     def has_part(owner: object, name: str, part: object) -> None:
-        note(part, owner if name in sharding.WRAPPED else None)
+        note(part, owner if name in private_modules.WRAPPED else None)
 
     def noted(initialise: Any) -> Any:
         @wraps(initialise)

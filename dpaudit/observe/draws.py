@@ -10,7 +10,8 @@ from torch import Tensor
 
 from dpaudit.core import taps
 from dpaudit.core.patches import Patch, Shared, patched
-from dpaudit.core.torch_private import kernels
+from dpaudit.core.torch_private import dispatcher as private_dispatcher
+from dpaudit.core.torch_private import operators as private_operators
 
 __tracebackhide__ = True
 
@@ -33,11 +34,11 @@ def _fused_draw(name: str, switch: str, arguments: dict[str, Any], call: Callabl
     return call()
 
 
-_HANDLERS: dict[str, kernels.Handler] = {
-    **{name: partial(_draw, name.partition(".")[0]) for name in kernels.DRAWS},
-    **{name: partial(_fused_draw, name, switch) for name, switch in kernels.FUSED_DRAWS.items()},
+_HANDLERS: dict[str, private_dispatcher.NamedHandler] = {
+    **{name: partial(_draw, name.partition(".")[0]) for name in private_operators.DRAWS},
+    **{name: partial(_fused_draw, name, switch) for name, switch in private_operators.FUSED_DRAWS.items()},
 }
-_kernels = Shared(lambda: kernels.intercepted("aten", _HANDLERS))
+_kernels = Shared(lambda: private_dispatcher.intercepted("aten", _HANDLERS))
 
 
 @contextmanager

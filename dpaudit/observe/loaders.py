@@ -15,7 +15,8 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset, get_work
 from dpaudit.core import taps, trees
 from dpaudit.core.patches import Patch, patched
 from dpaudit.core.paths import root
-from dpaudit.core.torch_private import distributed as private
+from dpaudit.core.torch_private import dataloader as private_dataloader
+from dpaudit.core.torch_private import tensors as private_tensors
 
 __tracebackhide__ = True
 
@@ -38,7 +39,7 @@ class LoaderPass:
     def __init__(self, iterator: Any, loader: DataLoader[Any] | None) -> None:
         self._iterator = weakref.ref(iterator)
         self._loader = weakref.ref(loader) if loader is not None else lambda: None
-        self.batches = 0 if loader is not None else private.loader_parts(iterator)[3]  # loaded so far
+        self.batches = 0 if loader is not None else private_dataloader.loader_parts(iterator)[3]  # loaded so far
         self.shuffled = False  # random numbers were drawn for its order; known from the first batch on
         self.stopped = False  # by StopIteration
         self.skipped = 0  # samples that a listener has passed over
@@ -52,16 +53,16 @@ class LoaderPass:
 
     @property
     def dataset(self) -> Any:
-        return private.loader_parts(self._iterator())[0]
+        return private_dataloader.loader_parts(self._iterator())[0]
 
     @property
     def sampler(self) -> Any:
         """The batch sampler, or the sampler of a loader that makes no batches."""
-        return private.loader_parts(self._iterator())[1]
+        return private_dataloader.loader_parts(self._iterator())[1]
 
     @property
     def workers(self) -> int:
-        return private.loader_parts(self._iterator())[2]
+        return private_dataloader.loader_parts(self._iterator())[2]
 
     @cached_property
     def length(self) -> int | None:
@@ -89,7 +90,7 @@ class LoaderPass:
     def skip(self, indices: Any, batches: int) -> Any:
         """In ``drew``: pass over these indices and more, without loading them, and return those ``batches`` later."""
         iterator, samples = self._iterator(), 0
-        for later in islice(private.undrawn_indices(iterator), batches):
+        for later in islice(private_dataloader.undrawn_indices(iterator), batches):
             samples += length_of(indices) or 1
             indices = later
         _skipped[iterator] = samples
@@ -181,10 +182,10 @@ class _Observer:
 def observing_loaders(listener: LoaderListener) -> Iterator[None]:
     observer = _Observer(listener)
     with (
-        taps.tap(*private.START_PASS, observer.start),
-        taps.tap(*private.RESTART_PASS, observer.start),
-        taps.tap(*private.NEXT_INDEX, observer.draw),
-        taps.tap(*private.NEXT_BATCH, observer.load),
+        taps.tap(*private_dataloader.START_PASS, observer.start),
+        taps.tap(*private_dataloader.RESTART_PASS, observer.start),
+        taps.tap(*private_dataloader.NEXT_INDEX, observer.draw),
+        taps.tap(*private_dataloader.NEXT_BATCH, observer.load),
     ):
         yield
 
@@ -209,7 +210,7 @@ def columns(batch: Any) -> list[Any]:
     return [
         node
         for _, node in islice(trees.walk(batch, root()), 4096)
-        if (private.is_plain(node) and node.ndim and node.numel())
+        if (private_tensors.has_readable_values(node) and node.ndim and node.numel())
         or (isinstance(node, np.ndarray) and node.ndim)
         or (isinstance(node, list | tuple) and node and isinstance(node[0], str))
     ]

@@ -8,8 +8,10 @@ import torch
 
 from dpaudit.core import taps
 from dpaudit.core.patches import Patch, patched
-from dpaudit.core.torch_private import common, sharding
-from dpaudit.core.torch_private import distributed as private
+from dpaudit.core.torch_private import autograd as private_autograd
+from dpaudit.core.torch_private import dtensor as private_dtensor
+from dpaudit.core.torch_private import operators as private_operators
+from dpaudit.core.torch_private import tensors as private_tensors
 
 
 class LossCall(NamedTuple):
@@ -22,7 +24,7 @@ class LossCall(NamedTuple):
         """What each term adds to the divisor of a mean. None where every element of the input adds one."""
         if self.function not in ("cross_entropy", "nll_loss"):
             return None
-        scores, target, class_weights, _, ignored = map(sharding.local_part, self.args[:5])
+        scores, target, class_weights, _, ignored = map(private_dtensor.local_part, self.args[:5])
         if target.is_floating_point():
             return torch.ones_like(scores.select(min(1, scores.ndim - 1), 0), dtype=torch.float32)
         kept = target != ignored
@@ -34,11 +36,11 @@ def observing_losses(listener: Callable[[LossCall], object]) -> patched:
 
     def computed(function: str, reduction_at: int, args: tuple[Any, ...], result: torch.Tensor) -> None:
         if len(args) > reduction_at:
-            listener(LossCall(function, private.REDUCTIONS[args[reduction_at]], args, result))
+            listener(LossCall(function, private_operators.REDUCTIONS[args[reduction_at]], args, result))
 
     return patched(
         Patch(owner, name, _after(partial(computed, function, reduction_at)))
-        for owner, name, function, reduction_at in private.LOSS_KERNELS
+        for owner, name, function, reduction_at in private_operators.LOSS_KERNELS
     )
 
 
@@ -53,9 +55,9 @@ def _after(observer: Callable[[tuple[Any, ...], torch.Tensor], object]) -> Calla
     def replace(original: Any) -> Any:
         def kernel(*args: Any, **kwargs: Any) -> Any:
             result = original(*args, **kwargs)
-            if not (torch.compiler.is_compiling() or taps.is_paused() or common.in_backward()) and private.is_plain(
-                result
-            ):
+            if not (
+                torch.compiler.is_compiling() or taps.is_paused() or private_autograd.in_backward()
+            ) and private_tensors.has_readable_values(result):
                 observer(args, result)
             return result
 

@@ -9,7 +9,8 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, 
 
 from dpaudit.core import taps
 from dpaudit.core.patches import Patch, patched
-from dpaudit.core.torch_private import distributed as private
+from dpaudit.core.torch_private import dynamo as private_dynamo
+from dpaudit.core.torch_private import optim as private_optim
 
 StepListener = Callable[[Optimizer], object]
 
@@ -22,9 +23,9 @@ def observing_optimizers(before: StepListener, after: StepListener, *, await_clo
     ``before`` is called when the closure first returns.
     """
 
-    @private.never_compiled
+    @private_dynamo.never_compiled
     def began(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
-        if taps.is_paused() or private.in_nested_step():
+        if taps.is_paused() or private_optim.in_nested_step():
             return None
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
         if not (await_closure and callable(closure)):
@@ -40,9 +41,9 @@ def observing_optimizers(before: StepListener, after: StepListener, *, await_clo
 
         return ((optimizer, evaluate, *args[2:]), kwargs) if len(args) > 1 else (args, {**kwargs, "closure": evaluate})
 
-    @private.never_compiled
+    @private_dynamo.never_compiled
     def ended(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        if not (taps.is_paused() or private.in_nested_step()):
+        if not (taps.is_paused() or private_optim.in_nested_step()):
             after(optimizer)
 
     with register_optimizer_step_pre_hook(began), register_optimizer_step_post_hook(ended):
@@ -60,4 +61,4 @@ def observing_clipping(listener: Callable[[list[Tensor], float, Tensor], object]
 
         return clip
 
-    return patched([Patch(*private.CLIP_GRADIENTS, clipping, optional=True)])
+    return patched([Patch(*private_optim.CLIP_GRADIENTS, clipping, optional=True)])

@@ -9,8 +9,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from dpaudit.core import taps, trees
-from dpaudit.core.torch_private import common
-from dpaudit.core.torch_private import distributed as private
+from dpaudit.core.torch_private import modes as private_modes
 from dpaudit.observe import creation
 
 __tracebackhide__ = True
@@ -56,12 +55,12 @@ class Follower(TorchFunctionMode):
         for tensor in tensors:
             self._listeners[tensor] = listener
         self._thread, self._calls = threading.get_ident(), 0
-        private.place_mode(self, present=True)
+        private_modes.place_mode(self, present=True)
 
     def release(self) -> None:
         self._listeners.clear()
         if self._thread == threading.get_ident():
-            private.place_mode(self, present=False)
+            private_modes.place_mode(self, present=False)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -77,6 +76,6 @@ class Follower(TorchFunctionMode):
         if followed := [tensor for tensor in operands if tensor in self._listeners]:
             listener, others = self._listeners[followed[0]], [one for one in operands if one not in self._listeners]
             results = trees.tensors_in([arguments[0] if name == "__setitem__" else result])
-            with common.no_function_modes():
+            with private_modes.no_function_modes():
                 for tensor in listener(Use(name, followed, others, results)):
                     self._listeners[tensor] = listener

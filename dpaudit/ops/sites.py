@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from dpaudit.core import frames
-from dpaudit.core.torch_private.modules import uncompiled
+from dpaudit.core.torch_private.dynamo import uncompiled
 from dpaudit.report.records import Location
 
 _WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)

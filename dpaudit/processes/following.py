@@ -24,7 +24,7 @@ import torch.distributed as dist
 from dpaudit.core import frames
 from dpaudit.core.patches import Patch, Shared, patched
 from dpaudit.core.session import Session
-from dpaudit.core.torch_private import distributed as private
+from dpaudit.core.torch_private import c10d as private_c10d
 from dpaudit.processes import merging, vigil
 from dpaudit.processes.folder import JOBS, JobFolder, carrying
 from dpaudit.processes.in_process import auditing
@@ -91,7 +91,7 @@ def join(path: str, at_exit: Callable[[Callable[[], None]], object] = atexit.reg
         if plan.quick:
             contexts.enter_context(ended_before_failing(session))
         if folder.is_supervised and dist.is_available():
-            contexts.enter_context(patched(Patch(kind, "wait", vigil.with_a_frame) for kind in private.AWAITED))
+            contexts.enter_context(patched(Patch(kind, "wait", vigil.with_a_frame) for kind in private_c10d.AWAITED))
     member = Member(folder, session, plan.steps, contexts)
     contexts.enter_context(_carried(_Watch(folder, session, member)))
     *_, program = frames.outwards(sys._current_frames().get(threading.main_thread().ident or 0))
@@ -274,8 +274,8 @@ def _all_patches() -> Iterator[Patch]:
     yield Patch(sys, "exit", _exiting)
     yield Patch(os, "_exit", _exiting_at_once)
     if dist.is_available():
-        yield Patch(*private.RENDEZVOUS, _meeting)
-        yield Patch(*private.SET_DEFAULT_GROUP, _grouping)
+        yield Patch(*private_c10d.RENDEZVOUS, _meeting)
+        yield Patch(*private_c10d.SET_DEFAULT_GROUP, _grouping)
 
 
 _patches = Shared(lambda: patched(_all_patches()))

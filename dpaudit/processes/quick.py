@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 from dpaudit.core import frames
 from dpaudit.core.imports import patched_on_import
 from dpaudit.core.session import Session
-from dpaudit.core.torch_private import distributed as private
+from dpaudit.core.torch_private import c10d as private_c10d
 from dpaudit.distributed.evidence import line
 from dpaudit.distributed.job import StepLimit
 from dpaudit.observe.loaders import LoaderListener, LoaderPass, observing_loaders
@@ -61,7 +61,7 @@ class _Lengths:
         loop = " ".join(map(line, _stack()))
         self._passes[loop] += 1
         keys = [f"dpaudit/quick/{loop}/{self._passes[loop]}/{rank}" for rank in range(dist.get_world_size())]
-        (store := private.base_store()).set(keys[dist.get_rank()], str(own))
+        (store := private_c10d.base_store()).set(keys[dist.get_rank()], str(own))
         deadline = time.monotonic() + MEETING
         while loop not in self._lonely and not store.check(keys):
             time.sleep(0.01)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from dpaudit.core import frames
 from dpaudit.core.frames import Spot
-from dpaudit.core.torch_private.modules import custom_function
+from dpaudit.core.torch_private.autograd import custom_function
 from dpaudit.sandbox.writes import WriteLog
 
 

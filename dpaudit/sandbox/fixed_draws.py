@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from dpaudit.core.torch_private.modules import sample_dirichlet, standard_gamma
+from dpaudit.core.torch_private.operators import sample_dirichlet, standard_gamma
 
 Launch = Callable[..., Any]
 FixedDraw = Callable[[Launch, Sequence[Any], dict[str, Any], float], Any]  # the last is the uniform draw

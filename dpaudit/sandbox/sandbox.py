@@ -11,8 +11,10 @@ from torch import nn
 
 from dpaudit.core import taps
 from dpaudit.core.patches import Shared
-from dpaudit.core.torch_private import common, ops
-from dpaudit.core.torch_private import modules as private
+from dpaudit.core.torch_private import dynamo as private_dynamo
+from dpaudit.core.torch_private import modes as private_modes
+from dpaudit.core.torch_private import modules as private_modules
+from dpaudit.core.torch_private import tensors as private_tensors
 from dpaudit.report import wording
 from dpaudit.report.records import NotChecked
 from dpaudit.sandbox.objects import Snapshot
@@ -21,7 +23,7 @@ from dpaudit.sandbox.writes import WriteLog, address
 
 Result = TypeVar("Result")
 _Self = TypeVar("_Self", bound="Sandbox")
-_eager = Shared(private.eager_functions)
+_eager = Shared(private_dynamo.eager_functions)
 
 
 class Sandbox:
@@ -50,7 +52,7 @@ class Sandbox:
         stack.enter_context(taps.paused())
         stack.enter_context(_eager)
         stack.callback(self._put_back)
-        with collector_paused(), common.no_function_modes():
+        with collector_paused(), private_modes.no_function_modes():
             self._save()
 
     def _save(self) -> None:
@@ -79,7 +81,9 @@ class Sandbox:
                 self._replace_what_cannot_be_restored(module, twins)
         # The write log knows a tensor by its memory, which a sparse or an empty one lacks.
         self._unguarded = {
-            name: (tensor, ops.version(tensor)) for name, tensor in self.users_tensors.items() if not address(tensor)
+            name: (tensor, private_tensors.version(tensor))
+            for name, tensor in self.users_tensors.items()
+            if not address(tensor)
         }
 
     def _replace_what_cannot_be_restored(self, module: nn.Module, twins: dict[int, Any]) -> None:
@@ -89,7 +93,7 @@ class Sandbox:
         if isinstance(module, nn.modules.lazy.LazyModuleMixin):  # it changes its class at the first call
             kind = type(module)
             self._undo.append(lambda: setattr(module, "__class__", kind))
-        for registry in private.registries(module):
+        for registry in private_modules.registries(module):
             for key, value in list(registry.items()):
                 if nn.parameter.is_lazy(value):
                     self.lazy = True
@@ -107,13 +111,15 @@ class Sandbox:
                 tensor.grad = gradient
 
     def _put_back(self) -> None:
-        with common.no_function_modes():
+        with private_modes.no_function_modes():
             for undo in reversed(self._undo):
                 undo()
 
     @property
     def unrestored(self) -> list[str]:
-        written = [name for name, (tensor, version) in self._unguarded.items() if ops.version(tensor) != version]
+        written = [
+            name for name, (tensor, version) in self._unguarded.items() if private_tensors.version(tensor) != version
+        ]
         return self.snapshot.unrestored + written
 
     def not_restored(self) -> Iterator[NotChecked]:

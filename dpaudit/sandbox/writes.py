@@ -12,8 +12,10 @@ from torch import Tensor
 
 from dpaudit.core import numerics
 from dpaudit.core.frames import Spot
-from dpaudit.core.torch_private import ops
-from dpaudit.core.torch_private.virtual import behind_functorch
+from dpaudit.core.torch_private import dispatcher as private_dispatcher
+from dpaudit.core.torch_private import operators as private_operators
+from dpaudit.core.torch_private import tensors as private_tensors
+from dpaudit.core.torch_private.tensors import behind_functorch
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,7 @@ class WriteLog:
         """See this thread's writes at the dispatcher, which scripted code and extensions' operators pass too."""
         if self._modules != len(sys.modules):  # listing the operators is slow, and a library brings new ones
             self._modules = len(sys.modules)
-            _writers.register(ops.writing_operators(), _before_operator)
+            _writers.register(private_operators.writing_operators(), _before_operator)
         before, _this_thread.log = _this_thread.log, self
         try:
             with _writers.on():
@@ -81,10 +83,10 @@ class WriteLog:
         for name in self._names.get(address(target), ()):
             tensor = self._tensors[name]
             if name not in self._saved:
-                with ops.unobserved():
+                with private_dispatcher.unobserved():
                     if memory is None or memory.nbytes() != tensor.untyped_storage().nbytes():
                         memory = tensor.untyped_storage().clone()
-                    version = ops.version_keeper(tensor)
+                    version = private_tensors.version_keeper(tensor)
                     self._saved[name] = _Saved(tensor.data, memory, tensor.requires_grad, version, self.spot())
             # The first replica shares a buffer's tensor with the model, but of a parameter only the memory.
             if new_data is not None and not isinstance(tensor, torch.nn.Parameter):
@@ -101,7 +103,7 @@ class WriteLog:
         """
         chosen = {address(saved.view) for name, saved in self._saved.items() if only(name)}
         entries = {name: saved for name, saved in self._saved.items() if address(saved.view) in chosen}
-        with ops.unobserved():
+        with private_dispatcher.unobserved():
             values = {
                 name: (self._tensors[name] if saved.assigned is None else saved.assigned).clone()
                 for name, saved in entries.items()
@@ -134,12 +136,12 @@ class _ThreadState(threading.local):
 
 
 _this_thread = _ThreadState()
-_writers = ops.Interceptor(ops.WRITES_KEY)
+_writers = private_dispatcher.Interceptor(private_dispatcher.WRITES_KEY)
 
 
-def _before_operator(op: ops.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _before_operator(op: private_operators.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if log := _this_thread.log:
-        for target in ops.written_tensors(op, args, kwargs):
+        for target in private_operators.written_tensors(op, args, kwargs):
             log.latest.append(target)
             log.before_write(target)
     return op(*args, **kwargs)

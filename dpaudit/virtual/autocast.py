@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dpaudit.core.torch_private import virtual as private
-from dpaudit.core.torch_private.common import no_function_modes
-from dpaudit.core.torch_private.modules import no_autocast
+from dpaudit.core.torch_private import pytree as private_pytree
+from dpaudit.core.torch_private import tensors as private_tensors
+from dpaudit.core.torch_private.modes import no_autocast, no_function_modes
 from dpaudit.core.trees import tensors_in
 from dpaudit.virtual import rules
 from dpaudit.virtual.machine import Machine
@@ -32,7 +32,7 @@ def cast(machine: Machine, value: Any, *dtypes: torch.dtype, among: Sequence[tor
     if type(value) is dict:
         return {name: one(item) for name, item in value.items()}
     if isinstance(value, tuple):  # the named results of a decomposition, say
-        return private.tree_map(one, value)
+        return private_pytree.tree_map(one, value)
     if not isinstance(value, Tensor) or value.dtype not in among or (tag := machine.tag_of(value)).index is None:
         return value
     result = value
@@ -48,7 +48,7 @@ def run_under(policy: Autocast, machine: Machine, func: Any, args: Sequence[Any]
     operands = tensors_in((*args, *kwargs.values()))
     if kwargs.get("out") is not None or any(isinstance(value, torch.dtype) for value in (*args, *kwargs.values())):
         return run(machine, func, args, kwargs)
-    if not all(map(private.is_plain, operands)):  # a wrapper computes on tensors of its own, out of sight
+    if not all(map(private_tensors.is_plain, operands)):  # a wrapper computes on tensors of its own, out of sight
         with on_the_cpu():
             return run(machine, func, args, kwargs)
     if policy == "refused":

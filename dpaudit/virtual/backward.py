@@ -11,8 +11,9 @@ from torch.utils.weak import TensorWeakRef
 
 from dpaudit.core import frames
 from dpaudit.core.patches import Patch
-from dpaudit.core.torch_private import virtual as private
-from dpaudit.core.torch_private.common import no_function_modes
+from dpaudit.core.torch_private import autograd as private_autograd
+from dpaudit.core.torch_private import modules as private_modules
+from dpaudit.core.torch_private.modes import no_function_modes
 from dpaudit.core.trees import tensors_in
 from dpaudit.virtual import rules
 from dpaudit.virtual.machine import Entry, Handler, Machine, active
@@ -78,7 +79,7 @@ def _check_returned(machine: Machine, source: Callable[..., Any], grad: Any, wan
 
 def _noting_devices(apply: Any) -> Any:
     # A compiled class method, as it is from torch 2.14 on, has no __func__.
-    unbound = getattr(apply, "__func__", None) or private.COMPILED_APPLY
+    unbound = getattr(apply, "__func__", None) or private_autograd.COMPILED_APPLY
 
     def noting(cls: Any, *args: Any, **kwargs: Any) -> Any:
         result = unbound(cls, *args, **kwargs)
@@ -86,7 +87,7 @@ def _noting_devices(apply: Any) -> Any:
             outputs = result if isinstance(result, tuple) else (result,)
             with no_function_modes():
                 context = next((output.grad_fn for output in tensors_in(outputs) if output.grad_fn), None)
-            if isinstance(context, private.FunctionContext):
+            if isinstance(context, private_autograd.FunctionContext):
                 tags = [
                     [machine.tag_of(v) if isinstance(v, Tensor) else None for v in side] for side in (args, outputs)
                 ]
@@ -104,7 +105,7 @@ def _custom_backward(machine: Machine, original: Any, context: Any, *grads: Any)
         result = original(context, *map(_received, grads, outputs))
         returned = result if isinstance(result, tuple) else (result,)
         for grad, tag, needed in zip(returned, inputs, context.needs_input_grad, strict=False):
-            _check_returned(machine, private.backward_of(context), grad, tag if needed else None)
+            _check_returned(machine, private_autograd.backward_of(context), grad, tag if needed else None)
     return result
 
 
@@ -153,10 +154,10 @@ HANDLERS: dict[Any, Handler] = {
 
 
 def entries() -> Iterator[Entry]:
-    yield *private.RUN_BACKWARD, _run_backward
-    yield private.FunctionContext, "apply", _custom_backward
-    yield *private.FULL_HOOK_GRADIENTS, _hook_arguments
-    yield *private.MODULE_HOOK_CALL, _hook_arguments
+    yield *private_autograd.RUN_BACKWARD, _run_backward
+    yield private_autograd.FunctionContext, "apply", _custom_backward
+    yield *private_modules.FULL_HOOK_GRADIENTS, _hook_arguments
+    yield *private_modules.MODULE_HOOK_CALL, _hook_arguments
 
 
 def class_patches() -> Iterator[Patch]:

@@ -12,7 +12,7 @@ import torch
 from torch import cuda
 
 from dpaudit.core import frames
-from dpaudit.core.torch_private import virtual as private
+from dpaudit.core.torch_private import cuda as private_cuda
 from dpaudit.virtual import cuda_classes, unseen_calls
 from dpaudit.virtual.machine import Entry, Machine, seen_by_this_thread
 
@@ -189,7 +189,7 @@ def entries() -> Iterator[Entry]:
     yield cuda.graph, "__init__", _refused("CUDA graphs")
     yield from ((cuda.nvtx, name, _ZERO) for name in ("range_push", "range_pop", "range_start", "range_end", "mark"))
     yield from ((cuda.profiler, name, _NOTHING) for name in ("start", "stop"))
-    yield from ((owner, name, _without_gpu(_refuse_caller)) for owner, name in private.START_CUDA)
+    yield from ((owner, name, _without_gpu(_refuse_caller)) for owner, name in private_cuda.START_CUDA)
     for owner in (torch, torch.random):
         yield from ((owner, name, _seed_everything) for name in ("manual_seed", "seed"))
     yield torch.autograd.profiler.profile, "__init__", _without_gpu(_host_profiler)

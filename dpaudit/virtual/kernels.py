@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from dpaudit.core.torch_private.modules import no_autocast
+from dpaudit.core.torch_private.modes import no_autocast
 from dpaudit.core.trees import tensors_in
 from dpaudit.virtual import autocast, meshes, operators, rules
 from dpaudit.virtual.machine import Handler, Machine

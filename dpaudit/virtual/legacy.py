@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dpaudit.core import frames
 from dpaudit.core.patches import Patch, Shared
-from dpaudit.core.torch_private import virtual as private
+from dpaudit.core.torch_private import dispatcher as private_dispatcher
 from dpaudit.core.trees import tensors_in
 from dpaudit.virtual import rules
 from dpaudit.virtual.machine import Machine, active
@@ -97,4 +97,4 @@ def _fill(machine: Machine, func: Any, args: Sequence[Any], kwargs: dict[str, An
 
 HANDLERS = dict.fromkeys(_FILLS, _fill)
 # For GPUs that do not take every tensor of unknown origin for the host's anyway.
-constructors_seen = Shared(lambda: private.tensors_from_data_shown_to(_made_from_data))
+constructors_seen = Shared(lambda: private_dispatcher.tensors_from_data_shown_to(_made_from_data))

@@ -8,8 +8,9 @@ from typing import Any, ClassVar
 import torch
 
 from dpaudit.core import frames
-from dpaudit.core.torch_private import virtual as private
-from dpaudit.core.torch_private.common import no_function_modes
+from dpaudit.core.torch_private import modes as private_modes
+from dpaudit.core.torch_private import tensors as private_tensors
+from dpaudit.core.torch_private.modes import no_function_modes
 from dpaudit.core.trees import tensors_in
 from dpaudit.report.records import Finding
 from dpaudit.virtual import operators
@@ -102,11 +103,11 @@ class Machine:
         raise NotImplementedError
 
     def is_mode_on(self) -> bool:
-        return any(getattr(mode, "gpus", None) is self for mode in private.function_modes())
+        return any(getattr(mode, "gpus", None) is self for mode in private_modes.function_modes())
 
     def can_open(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
         is_unknown = operators.is_composite(func) and func not in operators.FACTS and func not in self.opened
-        return is_unknown and all(map(private.is_plain, tensors_in((*args, *kwargs.values()))))
+        return is_unknown and all(map(private_tensors.is_plain, tensors_in((*args, *kwargs.values()))))
 
     def open(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Run one of torch's Python functions so that each of its parts is an operation on these GPUs."""
@@ -182,7 +183,7 @@ class Machine:
         with ExitStack() as stack:
             stack.enter_context(self.on(index))
             if not self.is_alone:
-                stack.enter_context(private.no_default_device())
+                stack.enter_context(private_modes.no_default_device())
                 stack.enter_context(torch.inference_mode(False))
                 stack.enter_context(torch.set_grad_enabled(grad))
                 if kinds:

@@ -10,7 +10,9 @@ from torch import default_generator
 
 from dpaudit.core import taps
 from dpaudit.core.imports import Row
-from dpaudit.core.torch_private import common, sharding
+from dpaudit.core.torch_private import dtensor as private_dtensor
+from dpaudit.core.torch_private import modes as private_modes
+from dpaudit.core.torch_private import pytree as private_pytree
 from dpaudit.virtual.machine import Machine, active
 
 __tracebackhide__ = True
@@ -62,7 +64,7 @@ def _distributing(original: Any) -> Any:
 def _drawing(turns: dict[int, int], spec: Any) -> Iterator[None]:
     """Copies get the same numbers whatever their ranks' seeds, shards get others, and a checkpoint the same again."""
     state = default_generator.get_state()
-    with common.no_function_modes():
+    with private_modes.no_function_modes():
         turn = turns.setdefault(zlib.crc32(state.numpy().tobytes()), len(turns))
     places = zip(spec.mesh.get_coordinate(), spec.placements, strict=True)
     shard = [at for at, placement in places if not placement.is_replicate()]
@@ -71,13 +73,13 @@ def _drawing(turns: dict[int, int], spec: Any) -> Iterator[None]:
         yield
     finally:
         default_generator.set_state(state)
-        with taps.paused(), common.no_function_modes():
+        with taps.paused(), private_modes.no_function_modes():
             torch.rand(1, device="cpu")
 
 
 def attends_by_head(args: Sequence[Any]) -> bool:
     """Whether query, key and value are DTensors whose shards hold whole heads, and the same ones."""
-    if len(args) < 3 or not all(map(sharding.is_dtensor, args[:3])):
+    if len(args) < 3 or not all(map(private_dtensor.is_dtensor, args[:3])):
         return False
     is_whole = all(one.is_replicate() or one.is_shard(0) or one.is_shard(1) for one in args[0].placements)
     return is_whole and args[0].ndim == 4 and all(one.placements == args[0].placements for one in args[1:3])
@@ -86,7 +88,9 @@ def attends_by_head(args: Sequence[Any]) -> bool:
 def by_shard(machine: Machine, attend: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """DTensor knows how to shard a GPU's kernels of attention, and not the CPU's."""
     query, shape = args[0], torch.Size((*args[0].shape[:-1], args[2].shape[-1]))
-    local = common.tree_map(lambda one: one.to_local() if sharding.is_dtensor(one) else one, (tuple(args), kwargs))
+    local = private_pytree.tree_map(
+        lambda one: one.to_local() if private_dtensor.is_dtensor(one) else one, (tuple(args), kwargs)
+    )
     strides = torch.empty(shape, device="meta").stride()
     result = attend(*local)
     with machine.mode(inner=True):
@@ -96,8 +100,8 @@ def by_shard(machine: Machine, attend: Callable[..., Any], args: Sequence[Any], 
 
 
 def rows() -> Iterator[Row]:
-    yield *sharding.FAKE_OPERAND, _faking
-    yield *sharding.WRAP_TARGET, _in_sight
-    for module in sharding.RANDOM_MODULES:
-        yield module, sharding.START_TRACKER, _starting
-        yield module, sharding.DRAW_SHARDS, _distributing
+    yield *private_dtensor.FAKE_OPERAND, _faking
+    yield *private_dtensor.WRAP_TARGET, _in_sight
+    for module in private_dtensor.RANDOM_MODULES:
+        yield module, private_dtensor.START_TRACKER, _starting
+        yield module, private_dtensor.DRAW_SHARDS, _distributing

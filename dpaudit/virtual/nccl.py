@@ -20,8 +20,12 @@ import torch.distributed as dist
 
 from dpaudit.core import frames
 from dpaudit.core.patches import Patch, Shared, patched
-from dpaudit.core.torch_private import common
-from dpaudit.core.torch_private import nccl as private
+from dpaudit.core.torch_private import autograd as private_autograd
+from dpaudit.core.torch_private import c10d as private_c10d
+from dpaudit.core.torch_private import cuda as private_cuda
+from dpaudit.core.torch_private import ddp as private_ddp
+from dpaudit.core.torch_private import modes as private_modes
+from dpaudit.core.torch_private import modules as private_modules
 from dpaudit.core.trees import tensors_in
 from dpaudit.virtual import nccl_rules as rules
 from dpaudit.virtual.machine import Machine, active
@@ -63,7 +67,9 @@ def nccl_on_gloo(machine: Machine) -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(_emulation)
         if machine.on_cpu:
-            stack.enter_context(patched([Patch(*private.SYNC_BATCH_NORM, lambda _: SyncBatchNorm, is_class=True)]))
+            stack.enter_context(
+                patched([Patch(*private_modules.SYNC_BATCH_NORM, lambda _: SyncBatchNorm, is_class=True)])
+            )
         yield
 
 
@@ -79,7 +85,7 @@ def _on_gloo(make_group: Any) -> Any:
         call = signature.bind(*args, **kwargs)
         backend = dist.Backend(call.arguments["backend"])
         is_default = backend == dist.Backend.UNDEFINED  # whether that includes gloo depends on torch's release
-        by_device = {"cpu": "gloo", "cuda": "nccl"} if is_default else private.backends_by_device(backend)
+        by_device = {"cpu": "gloo", "cuda": "nccl"} if is_default else private_c10d.backends_by_device(backend)
         device_id = call.arguments.pop("device_id", None)
         if "nccl" not in by_device.values():
             return make_group(*call.args, **call.kwargs)
@@ -88,7 +94,7 @@ def _on_gloo(make_group: Any) -> Any:
             call.arguments.pop(name, None)
         group, store = make_group(*call.args, **call.kwargs)
         if isinstance(group, dist.ProcessGroup):
-            private.rename_backend(group, backend)
+            private_c10d.rename_backend(group, backend)
             _groups[group] = _Group(store, "cpu" in by_device, device_id, call.arguments["timeout"])
         return group, store
 
@@ -149,8 +155,8 @@ def _collective(form: str, method: Any) -> Any:
     def call(group: Any, *args: Any, **kwargs: Any) -> Any:
         if (own := _groups.get(group)) is None or not args:
             return method(group, *args, **kwargs)
-        with common.no_function_modes():
-            trusts_host = not common.in_backward() and not private.is_torchs_own_call(frames.outwards())
+        with private_modes.no_function_modes():
+            trusts_host = not private_autograd.in_backward() and not private_c10d.is_torchs_own_call(frames.outwards())
             if not _check(operation, group, tensors_in(args[:2]), trusts_host=trusts_host):
                 if threading.current_thread() is threading.main_thread() or form not in _OBJECT_FORMS:
                     return method(group, *args, **kwargs)
@@ -247,16 +253,16 @@ class ProcessGroupNCCL:
 
 def _patches() -> Iterator[Patch]:
     group = dist.ProcessGroup
-    yield Patch(*private.MAKE_GROUP, _on_gloo)
-    yield Patch(*private.DEFAULT_TIMEOUT, lambda original: lambda _: original("gloo"))
-    yield Patch(*private.VERIFY_PARAMETERS, _verifying)
-    yield Patch(*private.ACCELERATOR, _accelerator, optional=True)
+    yield Patch(*private_c10d.MAKE_GROUP, _on_gloo)
+    yield Patch(*private_c10d.DEFAULT_TIMEOUT, lambda original: lambda _: original("gloo"))
+    yield Patch(*private_ddp.VERIFY_PARAMETERS, _verifying)
+    yield Patch(*private_cuda.ACCELERATOR, _accelerator, optional=True)
     yield Patch(group, "barrier", _on_host)
-    yield Patch(group, private.START_COALESCING, _start_batch)
-    yield Patch(group, private.END_COALESCING, _end_batch)
-    yield Patch(group, private.DEVICE_TYPES, _device_types, is_class=True)
+    yield Patch(group, private_c10d.START_COALESCING, _start_batch)
+    yield Patch(group, private_c10d.END_COALESCING, _end_batch)
+    yield Patch(group, private_c10d.DEVICE_TYPES, _device_types, is_class=True)
     yield Patch(group, "bound_device_id", _bound_device, is_class=True)
-    for name, form in private.METHODS.items():
+    for name, form in private_c10d.METHODS.items():
         yield Patch(group, name, functools.partial(_collective, form), optional=True)
     if not dist.is_nccl_available():
         yield Patch(dist, "is_nccl_available", lambda _: lambda: True)

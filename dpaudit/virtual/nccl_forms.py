@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from dpaudit.core.torch_private import nccl as private
-from dpaudit.core.torch_private.common import no_function_modes
+from dpaudit.core.torch_private import c10d as private_c10d
+from dpaudit.core.torch_private.modes import no_function_modes
 
 _GLOO_AVERAGES = torch.__version__ >= "2.13"
 
@@ -57,7 +57,7 @@ def _reducing(
     if op.op == dist.ReduceOp.SUM and inputs[0].dtype == torch.bool:  # a sum of bytes is no valid bool
         opts.reduceOp = dist.ReduceOp.MAX
     if op.op == dist.ReduceOp.PREMUL_SUM:
-        opts.reduceOp, factor = dist.ReduceOp.SUM, private.premul_factor(op)
+        opts.reduceOp, factor = dist.ReduceOp.SUM, private_c10d.premul_factor(op)
         return call([one.detach().mul_(factor) if inputs is outputs else one.detach() * factor for one in inputs])
     if not _averages_by_hand(opts, inputs):
         return call(inputs)
@@ -112,14 +112,14 @@ def reduce_scatter(method: Any, group: Any, outputs: list[Tensor], tensors: list
         return method(group, outputs, tensors, opts)
     size = max(part.numel() for part in parts)
     whole, result = torch.cat([_padded(part, size) for part in parts]), output.new_empty(size)
-    work = reduce_scatter_single(private.gloo_method("reduce_scatter_single"), group, result, whole, opts)
+    work = reduce_scatter_single(private_c10d.gloo_method("reduce_scatter_single"), group, result, whole, opts)
     return _fill(work, outputs, [result])
 
 
 def all_to_all(method: Any, group: Any, outputs: list[Tensor], tensors: list[Tensor], opts: Any) -> Any:
     sent, received = [tensor.numel() for tensor in tensors], [output.numel() for output in outputs]
     whole, result = torch.cat(list(map(_flat, tensors))), outputs[0].new_empty(sum(received))
-    work = private.gloo_method("all_to_all_single")(group, result, whole, received, sent, opts)
+    work = private_c10d.gloo_method("all_to_all_single")(group, result, whole, received, sent, opts)
     return _fill(work, outputs, result.split(received))
 
 

@@ -14,7 +14,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from dpaudit.core.torch_private import virtual as private
+from dpaudit.core.torch_private import operators as private_operators
 from dpaudit.core.trees import tensors_in
 
 # Where an operand may be. By default it is with the others, or is a 0-d tensor on the host.
@@ -44,7 +44,7 @@ def _load() -> tuple[str, dict[Any, Facts]]:
     found = {}
     for qualified, facts in table["functions"].items():
         owner, name = qualified.split(".")
-        if (func := getattr(private.FUNCTION_OWNERS[owner], name, None)) is not None:
+        if (func := getattr(private_operators.FUNCTION_OWNERS[owner], name, None)) is not None:
             found[func] = Facts(**facts)
     return table["recorded on"], found
 
@@ -70,7 +70,7 @@ def is_in_place(func: Any) -> bool:
 
 def is_operator(func: Any) -> bool:
     """Whether it is one of ``torch.ops``."""
-    return isinstance(func, private.OPERATORS)
+    return isinstance(func, private_operators.OPERATORS)
 
 
 def named(names: str, *owners: Any) -> set[Any]:
@@ -92,7 +92,7 @@ def dtypes_of(operands: Sequence[Tensor]) -> str:
 @cache
 def _parameters(name: str) -> tuple[dict[str, str], frozenset[str] | None]:
     """The slot of each keyword, and the slots that take a tensor in some overload, where there is a schema."""
-    overloads = private.schema_arguments(name)
+    overloads = private_operators.schema_arguments(name)
     slots, tensors = {"input": "0"}, set()
     for arguments in overloads:
         for position, argument in enumerate(arguments):

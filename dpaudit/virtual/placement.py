@@ -7,7 +7,10 @@ import torch
 from torch import Tensor
 
 from dpaudit.core import frames
-from dpaudit.core.torch_private import virtual as private
+from dpaudit.core.torch_private import modes as private_modes
+from dpaudit.core.torch_private import operators as private_operators
+from dpaudit.core.torch_private import pytree as private_pytree
+from dpaudit.core.torch_private import tensors as private_tensors
 from dpaudit.core.trees import tensors_in
 from dpaudit.virtual import operators, rules
 from dpaudit.virtual.machine import Machine
@@ -21,9 +24,9 @@ PINNED = "dpaudit_pinned"
 # For functions that torch has no samples of. The result lives with the first operand; the others may be anywhere.
 _FIRST_DECIDES = (
     named("backward new_tensor new_zeros new_ones new_empty new_full full_like split unflatten")
-    | named("atleast_1d atleast_2d atleast_3d", private.FUNCTION_OWNERS["aten"])
+    | named("atleast_1d atleast_2d atleast_3d", private_operators.FUNCTION_OWNERS["aten"])
     | {torch.autograd.backward}
-    | private.ANY_DEVICES
+    | private_operators.ANY_DEVICES
 )
 _INDEXERS = named("__getitem__ __setitem__")
 RECURRENT = named("lstm gru rnn_tanh rnn_relu")
@@ -37,13 +40,15 @@ _RANDOM = (
     | named("scaled_dot_product_attention multi_head_attention_forward fractional_max_pool2d fractional_max_pool3d")
     | named("uniform_ normal_ kaiming_uniform_", torch.nn.init)
     | RECURRENT
-    | private.RANDOM
+    | private_operators.RANDOM
 )
 
 
 def run(machine: Machine, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Operands share a device, and results appear there or on the ``device`` that was asked for."""
-    if func in private.CONSTRUCTORS or (kwargs and (kwargs.get("device") is not None or kwargs.get("pin_memory"))):
+    if func in private_modes.CONSTRUCTORS or (
+        kwargs and (kwargs.get("device") is not None or kwargs.get("pin_memory"))
+    ):
         return _create(machine, func, args, kwargs)
     operands = tensors_in((*args, *kwargs.values()) if kwargs else args)
     if not operands:
@@ -115,12 +120,12 @@ def placed(result: Any, tag: DeviceTag | None, operand_carriers: Sequence[Any]) 
             else:
                 setattr(held, TAG, tag or DeviceTag(None, frames.current_site()))
         if type(tensor) is not Tensor and tag:  # a wrapper computes its parts out of sight
-            adopt(private.wrapped_by(tensor), tag)
+            adopt(private_tensors.wrapped_by(tensor), tag)
     return result
 
 
 def _default_device(machine: Machine, sources: Sequence[Tensor]) -> Any:
-    return private.default_device() or ("cuda" if machine.default_type_is_cuda and not sources else None)
+    return private_modes.default_device() or ("cuda" if machine.default_type_is_cuda and not sources else None)
 
 
 def _create(machine: Machine, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -129,7 +134,7 @@ def _create(machine: Machine, func: Any, args: Sequence[Any], kwargs: dict[str, 
     if func in _CONVERTERS and not isinstance(args[0] if args else next(iter(kwargs.values()), None), Tensor):
         sources = []  # a list's tensors are read as numbers
     device = kwargs.get("device")
-    if device is None and func in private.CONSTRUCTORS:
+    if device is None and func in private_modes.CONSTRUCTORS:
         device = _default_device(machine, sources)
     source = settle(machine, func, list(map(machine.tag_of, sources))) if sources and device is None else None
     if device is None:
@@ -215,4 +220,4 @@ def _physically_together(machine: Machine, func: Any, args: Sequence[Any], kwarg
         is_steps = func in RECURRENT and isinstance(value, Tensor) and not value.is_floating_point()
         return value.to(machine.backing) if isinstance(value, Tensor) and not is_steps else value
 
-    return private.tree_map(along, (args, kwargs))
+    return private_pytree.tree_map(along, (args, kwargs))

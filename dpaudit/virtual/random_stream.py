@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import torch
 from torch import Generator, default_generator
 
-from dpaudit.core.torch_private.common import no_function_modes
+from dpaudit.core.torch_private.modes import no_function_modes
 
 
 class RandomStream:

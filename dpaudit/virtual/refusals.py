@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any, Protocol
 
 from dpaudit.core import frames
-from dpaudit.core.torch_private import virtual as private
+from dpaudit.core.torch_private import data_parallel as private_data_parallel
 from dpaudit.report.records import Finding, Location, NotChecked
 from dpaudit.virtual import tracebacks
 from dpaudit.virtual.machine import REFUSAL, Entry
@@ -110,5 +110,5 @@ def _is_the_users(finding: Finding) -> bool:
 
 
 def entries() -> Iterator[Entry]:
-    yield private.ExceptionWrapper, "__init__", _wrap
-    yield private.ExceptionWrapper, "reraise", _reraise
+    yield private_data_parallel.ExceptionWrapper, "__init__", _wrap
+    yield private_data_parallel.ExceptionWrapper, "reraise", _reraise

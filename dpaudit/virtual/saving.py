@@ -13,7 +13,9 @@ import torch
 from torch import UntypedStorage, serialization
 
 from dpaudit.core import frames
-from dpaudit.core.torch_private import virtual as private
+from dpaudit.core.torch_private import jit as private_jit
+from dpaudit.core.torch_private import serialization as private_serialization
+from dpaudit.core.torch_private import tensors as private_tensors
 from dpaudit.virtual.machine import Entry, Machine, seen_by_this_thread
 from dpaudit.virtual.tags import HOST, DeviceTag, set_tag, tag_on
 
@@ -49,14 +51,14 @@ def _save(machine: Machine, original: Any, obj: Any, f: Any, *args: Any, **kwarg
     """pickle saves each storage on its own, in torch's old format. That has no records, but ignores what follows it."""
     original(obj, f, *args, **kwargs)
     is_pickled = torch.is_storage(obj) and frames.caller().f_code.co_name == "__reduce__"
-    if is_pickled and (index := (tag_on(private.untyped(obj)) or HOST).index) is not None:
+    if is_pickled and (index := (tag_on(private_tensors.untyped(obj)) or HOST).index) is not None:
         f.write(_TRAILER + bytes([index]))
 
 
 def _unpickle(machine: Machine, original: Any, data: bytes) -> Any:
     storage = original(data)
     if data.endswith(_TRAILER, 0, -1):
-        set_tag(private.untyped(storage), DeviceTag(data[-1], frames.current_site()))
+        set_tag(private_tensors.untyped(storage), DeviceTag(data[-1], frames.current_site()))
     return storage
 
 
@@ -104,7 +106,7 @@ def _storage_cuda(machine: Machine, original: Any, storage: Any, device: Any = N
 
 
 def _save_script(machine: Machine, original: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
-    index = next((machine.tag_of(tensor).index for tensor in private.script_state(module)), None)
+    index = next((machine.tag_of(tensor).index for tensor in private_jit.script_state(module)), None)
     kwargs["_extra_files"] = {**kwargs.get("_extra_files", {}), _RECORD: json.dumps(index)}
     return original(module, *args, **kwargs)
 
@@ -124,13 +126,13 @@ def _load_script(
 
 def entries() -> Iterator[Entry]:
     yield torch, "save", _save
-    yield *private.UNPICKLE_STORAGE, _unpickle
-    yield *private.WRITE_CHECKPOINT, _write
+    yield *private_serialization.UNPICKLE_STORAGE, _unpickle
+    yield *private_serialization.WRITE_CHECKPOINT, _write
     yield serialization, "location_tag", _note_storage
-    yield *private.READ_CHECKPOINT, _read
-    yield *private.LOCATION_RESTORER, _restorer
+    yield *private_serialization.READ_CHECKPOINT, _read
+    yield *private_serialization.LOCATION_RESTORER, _restorer
     yield UntypedStorage, "to", _storage_to
     yield UntypedStorage, "cuda", _storage_cuda
     if hasattr(torch.jit, "load"):  # torch 2.16 removed TorchScript
         yield torch.jit, "load", _load_script
-    yield from ((owner, name, _save_script) for owner, name in private.SCRIPT_SAVES)
+    yield from ((owner, name, _save_script) for owner, name in private_jit.SCRIPT_SAVES)

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import comm
 
-from dpaudit.core.torch_private import virtual as private
-from dpaudit.core.torch_private.common import data_parallel_module, no_function_modes, scatter_gather_module
-from dpaudit.core.torch_private.modules import no_autocast
+from dpaudit.core.torch_private import data_parallel as private_data_parallel
+from dpaudit.core.torch_private.data_parallel import data_parallel_module, scatter_gather_module
+from dpaudit.core.torch_private.modes import no_autocast, no_function_modes
 from dpaudit.virtual.machine import Entry, Machine
 
 __tracebackhide__ = True
@@ -125,7 +125,7 @@ def _add_up_each(machine: Machine, original: Any, inputs: Any, destination: Any 
 def entries() -> Iterator[Entry]:
     yield scatter_gather_module.Scatter, "apply", _scatter
     yield scatter_gather_module.Gather, "apply", _gather
-    yield *private.BROADCAST, _broadcast
+    yield *private_data_parallel.BROADCAST, _broadcast
     for owner in (data_parallel_module, torch.nn.parallel, importlib.import_module("torch.nn.parallel.parallel_apply")):
         yield owner, "parallel_apply", _parallel_apply
     # For hand-written variants of DataParallel.

@@ -19,7 +19,8 @@ from torch.utils.data import get_worker_info
 from dpaudit.core import frames
 from dpaudit.core.environment import VISIBLE
 from dpaudit.core.patches import Patch, Shared, patched
-from dpaudit.core.torch_private import virtual as private
+from dpaudit.core.torch_private import dynamo as private_dynamo
+from dpaudit.core.torch_private import modes as private_modes
 from dpaudit.core.trees import tensors_in
 from dpaudit.report.records import Finding, NotChecked
 from dpaudit.virtual import cuda_classes, legacy, refusals, rules, shortcuts, tracebacks, turns
@@ -197,7 +198,7 @@ class ScriptGpus(VirtualGpus):
         lasting.enter_context(_patches)
         super().__enter__()
         lasting.callback(super().__exit__)
-        lasting.callback(_restore_default_device, private.lasting_default_device())
+        lasting.callback(_restore_default_device, private_modes.lasting_default_device())
         lasting.callback(_restore_default_type, Machine.default_type_is_cuda)
         for name in _ENVIRONMENT.keys() - os.environ.keys():
             os.environ[name] = _ENVIRONMENT[name]
@@ -228,7 +229,7 @@ def _backing() -> torch.device:
 
 def _restore_default_device(before: torch.device | None) -> None:
     """A default of cuda would make every later tensor fail."""
-    now = private.lasting_default_device()
+    now = private_modes.lasting_default_device()
     if now != before and now is not None and now.type == "cuda":
         torch.set_default_device(before)
 
@@ -272,7 +273,7 @@ def _start_thread(gpus: Machine, original: Any, thread: threading.Thread) -> Non
 def _compile(gpus: Machine, original: Any, model: Any = None, **options: Any) -> Any:
     if isinstance(gpus, ScriptGpus):
         gpus.recorder.note(NotChecked("torch.compile", "on virtual GPUs the code runs uncompiled"))
-        gpus.process.lasting.enter_context(private.eager_compilation())
+        gpus.process.lasting.enter_context(private_dynamo.eager_compilation())
     return original(model, backend="eager", disable=options.get("disable", False))
 
 

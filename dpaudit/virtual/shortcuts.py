@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dpaudit.core.torch_private import virtual as private
+from dpaudit.core.torch_private import tensors as private_tensors
 
 _LARGE = 2**14  # elements
 
@@ -20,7 +20,7 @@ def lazy_copy(tensor: Tensor) -> Tensor | None:
     """A copy of a large weight that shares its memory until one of the two is written to."""
     if _is_large_weight(tensor):
         with suppress(RuntimeError):  # shared and mapped memory cannot be lent
-            return private.lazy_clone(tensor.detach())
+            return private_tensors.lazy_clone(tensor.detach())
     return None
 
 

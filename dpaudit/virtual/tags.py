@@ -9,8 +9,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from dpaudit.core import frames
 from dpaudit.core.frames import Site
-from dpaudit.core.torch_private import virtual as private
-from dpaudit.core.torch_private.common import no_function_modes
+from dpaudit.core.torch_private import tensors as private_tensors
+from dpaudit.core.torch_private.modes import no_function_modes
 from dpaudit.core.trees import tensors_in
 from dpaudit.report.records import Location
 
@@ -41,12 +41,12 @@ HOST = DeviceTag(None)
 def tag_carrier(tensor: torch.Tensor) -> Any:
     """The object that carries a tensor's tag. A wrapper is where its first part is."""
     with no_function_modes():
-        if type(tensor) not in _PLAIN and (parts := private.wrapped_by(tensor)):
+        if type(tensor) not in _PLAIN and (parts := private_tensors.wrapped_by(tensor)):
             return tag_carrier(parts[0])
         try:
             return tensor.untyped_storage()
         except RuntimeError:  # sparse tensors and the wrappers of torch.func
-            inner = private.behind_functorch(tensor)
+            inner = private_tensors.behind_functorch(tensor)
             return _without_storage.setdefault(tensor, SimpleNamespace()) if inner is tensor else tag_carrier(inner)
 
 

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from dpaudit.core import frames
-from dpaudit.core.torch_private import virtual as private
+from dpaudit.core.torch_private import operators as private_operators
+from dpaudit.core.torch_private import pytree as private_pytree
+from dpaudit.core.torch_private import tensors as private_tensors
 from dpaudit.virtual import backward, cudnn, kernels, legacy, operators, rules
 from dpaudit.virtual.machine import Handler, Machine
 from dpaudit.virtual.operators import FACTS, function_name, getter, named
@@ -105,8 +107,10 @@ def _host_operand(slot: str, kind: type[Exception], problem: str) -> Handler:
             if tag.certain and not kwargs.get("force"):
                 machine.needs_host(function_name(func), kind(problem.format(tag)), tag)
             moved = machine.move(operand, None)
-            args, kwargs = private.tree_map(lambda value: moved if value is operand else value, (tuple(args), kwargs))
-        if func not in (private.pack_padded_sequence, private.pad_packed_sequence):
+            args, kwargs = private_pytree.tree_map(
+                lambda value: moved if value is operand else value, (tuple(args), kwargs)
+            )
+        if func not in (private_operators.pack_padded_sequence, private_operators.pad_packed_sequence):
             return run(machine, func, args, kwargs)
         result = func(*args, **kwargs)
         for output, given in zip(result, args, strict=False):
@@ -202,13 +206,13 @@ HANDLERS: dict[Any, Handler] = {
     Tensor.__repr__: _text,
     Tensor.__format__: _text,
     torch.device: _device,
-    private.parse_to: _device,
-    private.set_data: _set_data,
-    private.pack_padded_sequence: _host_operand(
+    private_tensors.parse_to: _device,
+    private_tensors.set_data: _set_data,
+    private_operators.pack_padded_sequence: _host_operand(
         "1", RuntimeError, "'lengths' argument should be a 1D CPU int64 tensor, but is on {}"
     ),
-    private.pad_packed_sequence: _host_operand(
+    private_operators.pad_packed_sequence: _host_operand(
         "1", RuntimeError, "a PackedSequence's batch_sizes must be on the CPU, but is on {}"
     ),
-    **dict.fromkeys(private.FOREACH, _foreach),
+    **dict.fromkeys(private_operators.FOREACH, _foreach),
 }

@@ -9,8 +9,12 @@ import torch
 
 from dpaudit.core import frames
 from dpaudit.core.patches import Patch
-from dpaudit.core.torch_private import virtual as private
-from dpaudit.core.torch_private.common import no_function_modes, tree_leaves, tree_map
+from dpaudit.core.torch_private import autograd as private_autograd
+from dpaudit.core.torch_private import jit as private_jit
+from dpaudit.core.torch_private import optim as private_optim
+from dpaudit.core.torch_private import tensors as private_tensors
+from dpaudit.core.torch_private.modes import no_function_modes
+from dpaudit.core.torch_private.pytree import tree_leaves, tree_map
 from dpaudit.core.trees import tensors_in
 from dpaudit.virtual import autocast, rules
 from dpaudit.virtual.machine import Entry, Machine, active, seen_by_this_thread
@@ -28,7 +32,7 @@ def _scripted(machine: Machine, original: Any, callee: Any, /, *args: Any, **kwa
     """Scripted code runs on the backing device, and its results are where its inputs are."""
     leaves = tree_leaves((args, kwargs))
     indices = [machine.index_of(leaf) for leaf in leaves if isinstance(leaf, torch.device)]
-    tags = [machine.tag_of(tensor) for tensor in tensors_in(leaves) or private.script_state(callee)]
+    tags = [machine.tag_of(tensor) for tensor in tensors_in(leaves) or private_jit.script_state(callee)]
     on_gpu = [tag for tag in tags if tag.index is not None]
 
     def physical(value: Any) -> Any:
@@ -109,15 +113,18 @@ def _set_rng_state(machine: Machine, original: Any, new_state: Any) -> None:
 
 
 def entries() -> Iterator[Entry]:
-    yield *private.GROUP_BY_DEVICE, _group_by_device
-    yield from ((owner, name, _scripted) for owner, name in private.SCRIPT_CALLS)
+    yield *private_optim.GROUP_BY_DEVICE, _group_by_device
+    yield from ((owner, name, _scripted) for owner, name in private_jit.SCRIPT_CALLS)
     # Checkpointing notes its tensors' devices inside an operation, so it must read them back the same way.
-    yield *private.CHECK_RECOMPUTED, _unobserved
-    yield *private.CHECKPOINT_DEVICE_MODULE, lambda machine, original, *args: private.Started(original(*args))
+    yield *private_autograd.CHECK_RECOMPUTED, _unobserved
+    yield (
+        *private_autograd.CHECKPOINT_DEVICE_MODULE,
+        lambda machine, original, *args: private_autograd.Started(original(*args)),
+    )
     yield from ((owner, "from_dlpack", _from_dlpack) for owner in (torch, torch.utils.dlpack))
     yield torch.nested, "nested_tensor", _nested_tensor
     yield from ((owner, "set_rng_state", _set_rng_state) for owner in (torch, torch.random))
 
 
 def class_patches() -> Iterator[Patch]:
-    yield Patch(*private.MAKE_WRAPPER, _on_the_backing, is_class=True)  # it stays a static method
+    yield Patch(*private_tensors.MAKE_WRAPPER, _on_the_backing, is_class=True)  # it stays a static method

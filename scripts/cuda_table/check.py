@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from dpaudit.core.session import Session
-from dpaudit.core.torch_private.virtual import FUNCTION_OWNERS
+from dpaudit.core.torch_private.operators import FUNCTION_OWNERS
 from dpaudit.virtual.script_gpus import ScriptGpus
 from scripts.cuda_table import trials
 from scripts.cuda_table.samples import Call

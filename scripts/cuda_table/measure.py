@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from dpaudit.core.torch_private.virtual import FUNCTION_OWNERS
+from dpaudit.core.torch_private.operators import FUNCTION_OWNERS
 from scripts.cuda_table import trials
 from scripts.cuda_table.samples import Call
 

@@ -17,7 +17,7 @@ from torch.nn.utils import rnn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from dpaudit.core.torch_private.virtual import FUNCTION_OWNERS
+from dpaudit.core.torch_private.operators import FUNCTION_OWNERS
 from dpaudit.virtual import operators
 
 SAMPLES_READ, SAMPLES_KEPT, MOST_ELEMENTS = 60, 10, 20_000

@@ -17,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.data import DataLoader, DistributedSampler
 
 import dpaudit
-from dpaudit.core.torch_private import distributed as private
+from dpaudit.core.torch_private import dataloader as private_dataloader
 from dpaudit.distributed import exchange, job
 from dpaudit.distributed.publisher import Publisher
 from tests.distributed.jobs import batches, dataset, net, run, sgd, step, train
@@ -150,7 +150,16 @@ def test_raise_ends_a_running_job():
 
 
 def state_of_torch():
-    owners = (torch, torch._C._nn, nn.Module, DDP, DataLoader, dist, dist.ProcessGroup, private.LoaderIterator)
+    owners = (
+        torch,
+        torch._C._nn,
+        nn.Module,
+        DDP,
+        DataLoader,
+        dist,
+        dist.ProcessGroup,
+        private_dataloader.LoaderIterator,
+    )
     names = [{name: value for name, value in vars(owner).items() if callable(value)} for owner in owners]
     return names, threading.active_count()
 

@@ -1,4 +1,4 @@
-"""Private torch names for what FSDP knows of its parameters, in one form for both of its versions."""
+"""Private names of FSDP: what it knows of its parameters, in one form for FSDP1 and FSDP2."""
 
 import math
 import sys
@@ -9,11 +9,27 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed._composable_state import _get_module_state, _module_state_mapping
+from torch.nn.parameter import is_lazy
 
 from dpaudit.core import frames
-from dpaudit.core.torch_private import ops, sharding
+from dpaudit.core.torch_private.dispatcher import unobserved
+from dpaudit.core.torch_private.dtensor import mesh_ranks
+from dpaudit.core.torch_private.modes import no_function_modes
+
+
+def own_tensors(module: nn.Module, shards: dict[int, dict[str, Tensor]] | None = None) -> Iterator[tuple[str, Tensor]]:
+    """The parameters and buffers that have values. FSDP's ``shards`` stand in for what it has put in their places."""
+    parameters = vars(module).get("_parameters", {}) if shards is None else own_parameters(module, shards)
+    for table in (parameters, vars(module).get("_buffers", {})):
+        for name, tensor in table.items():
+            if tensor is not None and not is_lazy(tensor):
+                with no_function_modes():
+                    has_values = not (tensor.is_meta or tensor.is_quantized)
+                if has_values:
+                    yield name, tensor
+
 
 # The methods that stop the reduction of gradients.
 SYNC_SWITCHES = [
@@ -46,7 +62,7 @@ def held_by(modules: Iterable[nn.Module]) -> list[Held]:
     if "torch.distributed.fsdp" not in sys.modules:
         return []
     units = {id(state): (module, state) for module in modules if (state := _state(module))}
-    with ops.unobserved():
+    with unobserved():
         return [held for unit in units.values() for held in (*_held_flat(*unit), *_held_singly(*unit))]
 
 
@@ -138,9 +154,9 @@ def data_parallel_ranks(model: nn.Module) -> tuple[int, ...]:
     groups: list[tuple[int, ...]] = []
     for state in map(_state, model.modules()):
         if (mesh := state.get("_device_mesh")) is not None and "process_group" in state:
-            groups.append(sharding.mesh_ranks(mesh))
+            groups.append(mesh_ranks(mesh))
         elif "process_group" in state:  # hybrid sharding without a mesh spans the job
             group = dist.group.WORLD if state.get("_inter_node_pg") else state["process_group"]
             groups.append(tuple(dist.get_process_group_ranks(group)))
-        groups += [sharding.mesh_ranks(shards.mesh_info.mesh) for shards in _groups(state)]
+        groups += [mesh_ranks(shards.mesh_info.mesh) for shards in _groups(state)]
     return max(groups, key=len, default=())

@@ -1,20 +1,40 @@
-"""The private state of modules, replicas and autograd graphs."""
+"""Private names of nn.Module: its registries and hooks, the wrappers around it, and batch norm."""
 
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
 from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
+from torch.utils import hooks
 
-no_autocast: Callable[[], Any] = torch._C._DisableAutocast
-standard_gamma, sample_dirichlet = torch._standard_gamma, torch._sample_dirichlet
+__all__ = ["BatchNorm"]
+
 
 # The dicts in which a module keeps what reads as its attributes. A replica has its own.
 REGISTRIES = ("_parameters", "_buffers", "_modules")
 HOOKS = attrgetter("_forward_hooks"), attrgetter("_forward_pre_hooks")
+SYNC_BATCH_NORM = (torch.nn.modules.batchnorm, "sync_batch_norm")
+
+# Where the wrappers of FSDP1, activation checkpointing and torch.compile keep their modules.
+WRAPPED = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod")
+FULL_HOOK_GRADIENTS = (hooks.BackwardHook, "_pack_with_none")
+MODULE_HOOK_CALL = (torch.nn.modules.module._WrappedHook, "__call__")
+
+
+def submodules(module: nn.Module) -> dict[str, Any]:
+    return vars(module).get("_modules", {})
+
+
+def original_class_name(module: nn.Module) -> str:
+    return getattr(module, "original_name", None) or class_name(module)
+
+
+def uses_batch(layer: torch.nn.Module) -> bool:
+    """Whether it is a batch norm that takes its statistics from this rank's batch alone."""
+    local = isinstance(layer, BatchNorm) and not isinstance(layer, torch.nn.SyncBatchNorm)
+    scripted = getattr(layer, "original_name", "").startswith("BatchNorm")
+    return (local or scripted) and (layer.training or layer.running_mean is None)
 
 
 def registries(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
@@ -26,64 +46,17 @@ def refresh_cached_weights(module: nn.Module) -> None:
         module._init_flat_weights()
 
 
-def uncompiled(module: nn.Module) -> nn.Module:
-    """The module inside a ``torch.compile`` wrapper."""
-    return module._orig_mod if "_orig_mod" in module._modules else module  # type: ignore[return-value]
+def unwrapped(model: nn.Module) -> nn.Module:
+    children = vars(model).get("_modules", {})
+    inner = next((children[name] for name in WRAPPED if name in children), None)
+    return model if inner is None else unwrapped(inner)
 
 
-def make_eager(module: nn.Module) -> bool:
-    """Take compilation off a module and its children, in place. True if there was any."""
-    found = vars(module).pop("_compiled_call_impl", None) is not None
-    for name, child in list(module._modules.items()):
-        if child is not None and uncompiled(child) is not child:
-            module._modules[name] = uncompiled(child)
-            found = True
-    return found
+def class_name(model: nn.Module) -> str:
+    """``fully_shard`` gives a module a class of its own making."""
+    kind = type(unwrapped(model))
+    return (kind.__bases__[-1] if kind.__bases__[0].__name__ == "FSDPModule" else kind).__name__
 
 
-def eager_functions() -> AbstractContextManager[Any]:
-    """Compiled functions run as plain Python. Dynamo is slow to import, and unless it was, nothing is compiled."""
-    if "torch._dynamo" not in sys.modules:
-        return nullcontext()
-    if hasattr(torch.compiler, "set_stance"):
-        return torch.compiler.set_stance("force_eager")
-    return torch._dynamo.config.patch(disable=True)
-
-
-class _NoParameters(dict[str, Any]):
-    """A replica's empty parameter registry, which tells when it is asked."""
-
-    on_read: Callable[[], None]
-
-    def items(self) -> Any:
-        self.on_read()
-        return super().items()
-
-    def values(self) -> Any:
-        self.on_read()
-        return super().values()
-
-    def __missing__(self, key: str) -> Any:
-        self.on_read()
-        raise KeyError(key)
-
-
-def _replicas_with_parameters(root: nn.Module) -> Iterator[dict[str, Any]]:
-    return (vars(module) for module in root.modules() if vars(module).get("_former_parameters"))
-
-
-def watch_parameters(replica: nn.Module, on_read: Callable[[], None]) -> None:
-    for attributes in _replicas_with_parameters(replica):
-        if isinstance(attributes.get("_parameters"), dict):
-            attributes["_parameters"] = registry = _NoParameters(attributes["_parameters"])
-            registry.on_read = on_read
-
-
-def give_back_parameters(replica: nn.Module) -> None:
-    for attributes in _replicas_with_parameters(replica):
-        attributes["_parameters"] = {**attributes["_parameters"], **attributes["_former_parameters"]}
-
-
-def custom_function(node: Any) -> Any:
-    """The ``autograd.Function`` class behind a graph node, if there is one."""
-    return getattr(node, "_forward_cls", None)
+def own_name(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in WRAPPED)

@@ -14,9 +14,9 @@ from dpaudit.core import frames, numerics, taps, trees
 from dpaudit.core.batch import Batch, shape_of
 from dpaudit.core.patches import patched
 from dpaudit.core.paths import OUTPUT, KeyPath
-from dpaudit.core.torch_private import modules as private
-from dpaudit.core.torch_private import ops
-from dpaudit.core.torch_private.common import no_function_modes
+from dpaudit.core.torch_private import data_parallel as private_data_parallel
+from dpaudit.core.torch_private import dispatcher as private_dispatcher
+from dpaudit.core.torch_private.modes import no_function_modes
 from dpaudit.dp import wrappers
 from dpaudit.dp.emulator.prepared import PreparedModel
 from dpaudit.dp.emulator.probe import Probe, module_name
@@ -146,9 +146,11 @@ class Execution:
         given = Batch(tuple(args), kwargs)
         forward = Forward(self.run.chunks[number] if number < len(self.run.chunks) else given, index, number)
         if self.setup.own_parameters:
-            private.give_back_parameters(module)
+            private_data_parallel.give_back_parameters(module)
         else:
-            private.watch_parameters(module, lambda: forward.parameter_reads.append(self.probe.spot("parameters")))
+            private_data_parallel.watch_parameters(
+                module, lambda: forward.parameter_reads.append(self.probe.spot("parameters"))
+            )
         with self.probe.replica(index):
             self._forward(forward, module, given)
         return forward
@@ -197,7 +199,7 @@ class Execution:
 
     def _note_left_in(self, batch: Batch, forward: Forward) -> None:
         """``batch`` is the copy of its inputs that the forward worked on."""
-        with ops.unobserved():
+        with private_dispatcher.unobserved():
             given = forward.inputs.tensors()
             for path, tensor in batch.scattered().items():
                 old = given.get(path)

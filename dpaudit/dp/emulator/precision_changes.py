@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dpaudit.core.torch_private import ops
-from dpaudit.core.torch_private.modules import no_autocast
+from dpaudit.core.torch_private import dispatcher as private_dispatcher
+from dpaudit.core.torch_private import tensors as private_tensors
+from dpaudit.core.torch_private.modes import no_autocast
 from dpaudit.dp.emulator.runs import HALF
 from dpaudit.sandbox.writes import WriteLog, address
 
@@ -38,8 +39,8 @@ def widened(
 
 def shake(tensor: Tensor, size: float, generator: torch.Generator) -> None:
     """Add relative noise in place. Whole numbers are left alone, as they may be labels, counts or a mask."""
-    if tensor.is_floating_point() and ops.is_dense(tensor) and 0 not in tensor.stride():
-        with ops.unobserved():
+    if tensor.is_floating_point() and private_tensors.is_dense(tensor) and 0 not in tensor.stride():
+        with private_dispatcher.unobserved():
             noise = torch.randn(4099, generator=generator, device="cpu").to(tensor.device)
             noise = noise.repeat(tensor.numel() // len(noise) + 1)[: tensor.numel()].view(tensor.shape)
             tensor.data.addcmul_(

@@ -11,7 +11,7 @@ from torch import nn
 
 from dpaudit.core.batch import Batch
 from dpaudit.core.patches import Shared
-from dpaudit.core.torch_private import modules as private
+from dpaudit.core.torch_private import dynamo as private_dynamo
 from dpaudit.dp import wrappers
 from dpaudit.dp.emulator import weights
 from dpaudit.ops.checks.checker import OpChecks, any_open
@@ -35,7 +35,7 @@ class FirstCallFailed(Exception):
 class PreparedModel(Sandbox):
     def __init__(self, target: wrappers.Target, batch: Batch, wake: bool) -> None:
         """``wake`` opens gates that are still at zero, so that what lies behind them shows."""
-        super().__init__(private.uncompiled(target.module), zip(Batch._fields, batch, strict=True))
+        super().__init__(private_dynamo.uncompiled(target.module), zip(Batch._fields, batch, strict=True))
         self.target = target
         self.compiled = self.module is not target.module
         self._batch, self._wake = batch, wake
@@ -77,7 +77,7 @@ class PreparedModel(Sandbox):
 
     def _prepare(self, stack: ExitStack) -> None:
         for module in list(self.module.modules()):
-            self.compiled |= private.make_eager(module)
+            self.compiled |= private_dynamo.make_eager(module)
             if isinstance(module, nn.DataParallel):
                 module.device_ids = []
         if self.lazy:

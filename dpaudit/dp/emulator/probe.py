@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from dpaudit.core import frames
-from dpaudit.core.torch_private import ops
+from dpaudit.core.torch_private import operators as private_operators
 from dpaudit.core.trees import tensors_in
 from dpaudit.dp.emulator import precision_changes
 from dpaudit.dp.emulator.cuda_questions import answers_forgotten
@@ -134,7 +134,7 @@ class Probe(VirtualGpus):
             forward.backward_suspects.append(self.spot(function_name(func)))
         operands = tensors_in((*args, *kwargs.values())) if forward.trace or self.setup.jitter else []
         try:
-            with self.writes.needed("out" in kwargs or not ops.writes_only_to_out(func)):
+            with self.writes.needed("out" in kwargs or not private_operators.writes_only_to_out(func)):
                 compute = self._corrected if self.setup.corrections else self._at_precision
                 result = compute(forward, func, args, kwargs)
         except Exception:

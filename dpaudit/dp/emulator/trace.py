@@ -12,7 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from dpaudit.core import frames, trees
 from dpaudit.core.numerics import HUGE
 from dpaudit.core.paths import KeyPath, root
-from dpaudit.core.torch_private.modules import no_autocast
+from dpaudit.core.torch_private.modes import no_autocast
 from dpaudit.dp.evidence import Spot
 from dpaudit.report.records import Shape
 from dpaudit.virtual.tags import tag_carrier

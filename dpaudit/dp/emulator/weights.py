@@ -5,7 +5,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor, nn
 
-from dpaudit.core.torch_private import modules as private
+from dpaudit.core.torch_private import modules as private_modules
 from dpaudit.virtual.tags import DeviceTag, set_tag, tag_carrier
 
 NAME = "dpaudit_name"  # an attribute during the audit, which replicas inherit
@@ -54,7 +54,7 @@ def install(model: nn.Module, wake: bool) -> dict[str, Tensor]:
     by_name = {}
     for prefix, module in model.named_modules():
         vars(module)[NAME] = prefix
-        parameters, buffers, _ = private.registries(module)
+        parameters, buffers, _ = private_modules.registries(module)
         for registry in (parameters, buffers):
             for key, tensor in list(registry.items()):
                 if tensor is None:
@@ -70,5 +70,5 @@ def install(model: nn.Module, wake: bool) -> dict[str, Tensor]:
                     set_tag(tag_carrier(twin), DeviceTag(0, name))
                     by_identity[tensor] = by_name[name] = twin
                 registry[key] = by_identity[tensor]
-        private.refresh_cached_weights(module)
+        private_modules.refresh_cached_weights(module)
     return by_name

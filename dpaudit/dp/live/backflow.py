@@ -16,8 +16,8 @@ from torch import Tensor
 
 from dpaudit.core import taps
 from dpaudit.core.patches import Patch, patched
-from dpaudit.core.torch_private import autograd as private
-from dpaudit.core.torch_private.common import in_backward
+from dpaudit.core.torch_private import autograd as private_autograd
+from dpaudit.core.torch_private.autograd import in_backward
 
 __tracebackhide__ = True
 
@@ -61,7 +61,9 @@ def mark(tensor: Tensor, wanted: Mark) -> None:
 
 
 def backward_tapped() -> patched:
-    return patched([Patch(*private.RUN_BACKWARD, _measuring), Patch(*private.FILL_GRADIENTS, _noting_refusal)])
+    return patched(
+        [Patch(*private_autograd.RUN_BACKWARD, _measuring), Patch(*private_autograd.FILL_GRADIENTS, _noting_refusal)]
+    )
 
 
 def _is_wanted() -> bool:

@@ -13,7 +13,7 @@ from torch import nn
 from dpaudit.core import frames, taps
 from dpaudit.core.patches import Patch, patched
 from dpaudit.core.session import Session
-from dpaudit.core.torch_private.common import data_parallel_module
+from dpaudit.core.torch_private.data_parallel import data_parallel_module
 from dpaudit.dp import wrappers
 from dpaudit.dp.live import backflow, real_call
 from dpaudit.dp.live.last_batch import LastBatches

@@ -9,7 +9,11 @@ from typing import Any
 import torch
 
 from dpaudit.core import trees
-from dpaudit.core.torch_private import common, ops
+from dpaudit.core.torch_private import autograd as private_autograd
+from dpaudit.core.torch_private import dispatcher as private_dispatcher
+from dpaudit.core.torch_private import operators as private_operators
+from dpaudit.core.torch_private import pytree as private_pytree
+from dpaudit.core.torch_private import tensors as private_tensors
 from dpaudit.core.trees import tensors_in
 from dpaudit.ops import sites
 from dpaudit.ops.checks import table
@@ -24,7 +28,7 @@ LARGE = 2**31
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 _open: list[tuple[int, "OpChecks"]] = []  # with the thread that entered each, innermost last
-_interceptor = ops.Interceptor(ops.CHECKS_KEY)
+_interceptor = private_dispatcher.Interceptor(private_dispatcher.CHECKS_KEY)
 
 
 class OpChecks:
@@ -52,7 +56,7 @@ class OpChecks:
 
     def __enter__(self) -> "OpChecks":
         with ExitStack() as stack:
-            _interceptor.register(ops.overloads_of(table.INTERCEPTED), _handle)
+            _interceptor.register(private_operators.overloads_of(table.INTERCEPTED), _handle)
             stack.enter_context(_interceptor.on())
             _open.append(entry := (threading.get_ident(), self))
             stack.callback(_open.remove, entry)
@@ -62,20 +66,20 @@ class OpChecks:
     def __exit__(self, *exception: object) -> None:
         self._exits.pop().close()
 
-    def launch(self, op: ops.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def launch(self, op: private_operators.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run an operation that has passed its checks."""
         return op(*args, **kwargs)
 
-    def check_size(self, op: ops.Op, values: Iterable[Any]) -> None:
+    def check_size(self, op: private_operators.Op, values: Iterable[Any]) -> None:
         if problem := _first_large(values):
             self._record(Fault(problem, self.op_site(op)))
 
-    def _run(self, op: ops.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        name = ops.op_name(op).removesuffix("_")
+    def _run(self, op: private_operators.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        name = private_operators.op_name(op).removesuffix("_")
         harmless = _plainly_harmless(name, args, kwargs)
         if name in table.FATAL and not harmless and (problem := _first_problem(table.FATAL[name], op, args, kwargs)):
             self._refuse(problem, op, args, kwargs)
-        if self._fatal_only or common.in_backward():  # backward would repeat what forward showed
+        if self._fatal_only or private_autograd.in_backward():  # backward would repeat what forward showed
             return self.launch(op, args, kwargs)
         if name in table.SILENT and not harmless and (problem := _first_problem(table.SILENT[name], op, args, kwargs)):
             self._record(Fault(problem, self.op_site(op)))
@@ -83,11 +87,13 @@ class OpChecks:
         self.check_size(op, (*args, result))
         return result
 
-    def _refuse(self, problem: Problem, op: ops.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _refuse(
+        self, problem: Problem, op: private_operators.Op, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
         """Raise, unless the CPU accepts the call after all: it has the last word on what is legal."""
         kind: type[Exception] = RuntimeError
         said = ""
-        if ops.op_name(op) not in table.UNGUARDED_ON_CPU:
+        if private_operators.op_name(op) not in table.UNGUARDED_ON_CPU:
             if (error := _error_on_cpu(op, args, kwargs)) is None:
                 return
             kind, said = type(error), wording.error(error)
@@ -96,9 +102,11 @@ class OpChecks:
         self.refusal = operations.exception_text(fault)
         raise kind(self.refusal)
 
-    def op_site(self, op: ops.Op) -> OpSite:
-        name = ops.op_name(op)
-        return OpSite(table.PUBLIC_NAMES.get(name, name), *sites.here(self._model), self._replica, common.in_backward())
+    def op_site(self, op: private_operators.Op) -> OpSite:
+        name = private_operators.op_name(op)
+        return OpSite(
+            table.PUBLIC_NAMES.get(name, name), *sites.here(self._model), self._replica, private_autograd.in_backward()
+        )
 
     def _record(self, fault: Fault) -> None:
         cause = operations.cause(fault)
@@ -118,16 +126,16 @@ def _plainly_harmless(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) 
 
 
 def _first_problem(
-    checks: Iterable[table.Check], op: ops.Op, args: tuple[Any, ...], kwargs: dict[str, Any]
+    checks: Iterable[table.Check], op: private_operators.Op, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Problem | None:
     tensors = tensors_in(args)
-    if not all(ops.is_dense(tensor) and not tensor.is_meta for tensor in tensors):
+    if not all(private_tensors.is_dense(tensor) and not tensor.is_meta for tensor in tensors):
         return None
     if any(tensor.is_cuda for tensor in tensors) and torch.cuda.is_current_stream_capturing():
         return None  # a CUDA graph under capture cannot be read
-    arguments = ops.named_arguments(op, args, kwargs)
+    arguments = private_operators.named_arguments(op, args, kwargs)
     try:
-        with ops.unobserved():
+        with private_dispatcher.unobserved():
             return next((problem for check in checks for problem in check(arguments)), None)
     except (RuntimeError, IndexError, ValueError, TypeError):
         # The call is malformed in some other way, which the operation itself reports better.
@@ -140,7 +148,9 @@ def _first_large(values: Iterable[Any]) -> LargeTensor | None:
         plain = type(tensor) in _PLAIN and tensor.layout is torch.strided
         if plain and tensor.numel() <= LARGE and tensor.is_contiguous():  # the usual case, told quickly
             continue
-        if not ops.is_dense(tensor) or (tensor.numel() <= LARGE and tensor.untyped_storage().nbytes() <= LARGE):
+        if not private_tensors.is_dense(tensor) or (
+            tensor.numel() <= LARGE and tensor.untyped_storage().nbytes() <= LARGE
+        ):
             continue
         shape, strides, width = tuple(tensor.shape), tensor.stride(), tensor.element_size()
         span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
@@ -149,16 +159,16 @@ def _first_large(values: Iterable[Any]) -> LargeTensor | None:
     return None
 
 
-def _error_on_cpu(op: ops.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Exception | None:
-    written = bool(ops.written_names(op))
+def _error_on_cpu(op: private_operators.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Exception | None:
+    written = bool(private_operators.written_names(op))
 
     def on_cpu(value: Any) -> Any:
         if isinstance(value, torch.Generator):
             return torch.Generator()
         return value.detach().to("cpu", copy=written) if isinstance(value, torch.Tensor) else value
 
-    with ops.unobserved(), torch.random.fork_rng(devices=[]):
-        args, kwargs = common.tree_map(on_cpu, (args, kwargs))
+    with private_dispatcher.unobserved(), torch.random.fork_rng(devices=[]):
+        args, kwargs = private_pytree.tree_map(on_cpu, (args, kwargs))
         try:
             op(*args, **kwargs)
         except Exception as error:
@@ -166,12 +176,12 @@ def _error_on_cpu(op: ops.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     return None
 
 
-def _handle(op: ops.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _handle(op: private_operators.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     thread, entries = threading.get_ident(), _open[::-1]
     for owner, checks in entries:
         if owner == thread:
             return checks._run(op, args, kwargs)
-    if entries and common.in_backward():  # autograd gives each GPU a thread of its own
+    if entries and private_autograd.in_backward():  # autograd gives each GPU a thread of its own
         return entries[0][1]._run(op, args, kwargs)
     return op(*args, **kwargs)
 

@@ -9,7 +9,9 @@ import torch
 
 from dpaudit.core import trees
 from dpaudit.core.paths import OUTPUT, KeyPath
-from dpaudit.core.torch_private import common, ops
+from dpaudit.core.torch_private import dispatcher as private_dispatcher
+from dpaudit.core.torch_private import modes as private_modes
+from dpaudit.core.torch_private import tensors as private_tensors
 from dpaudit.ops.evidence import Difference, Fault, OpSite
 from dpaudit.ops.replay import explanations, repro
 from dpaudit.ops.replay.gaps import coarsest_eps, first_gap, relative_tolerance
@@ -77,9 +79,11 @@ class Comparison:
             self.outputs = trees.tensors(output, OUTPUT)
             self._numbers = _numbers_in(output)
             self._note_host_draws()
-            starts = [tensor for tensor in self.outputs.values() if tensor.requires_grad and ops.is_dense(tensor)]
+            starts = [
+                tensor for tensor in self.outputs.values() if tensor.requires_grad and private_tensors.is_dense(tensor)
+            ]
             if not self._ran_backward and (leaves := graph_leaves(starts)):
-                with common.no_dispatch_modes():
+                with private_modes.no_dispatch_modes():
                     gradients = list(map(cotangent, starts))
                 # The graph is retained since part of it may be the caller's.
                 torch.autograd.grad(starts, leaves, gradients, allow_unused=True, retain_graph=True)
@@ -129,7 +133,11 @@ class Comparison:
         """Drawing from a CPU generator is how one gets equal noise on both devices, so it is only worth a remark
         where the numbers drawn are themselves the result."""
         for op_site, drawn in self._host_draws:
-            if any(drawn.data_ptr() == output.data_ptr() for output in self.outputs.values() if ops.is_dense(output)):
+            if any(
+                drawn.data_ptr() == output.data_ptr()
+                for output in self.outputs.values()
+                if private_tensors.is_dense(output)
+            ):
                 self._found["random", op_site] = Difference("random", op_site)
 
     def _add(self, found: Difference, op_call: OpCall) -> None:
@@ -176,11 +184,12 @@ class Comparison:
 
 
 def _numbers_in(output: Any) -> NamedTensors:
-    with ops.unobserved():
+    with private_dispatcher.unobserved():
         return {
             str(path): node.detach().to("cpu", copy=True) if torch.is_tensor(node) else torch.tensor(node, device="cpu")
             for path, node in trees.walk(output, OUTPUT)
-            if isinstance(node, int | float) or (torch.is_tensor(node) and ops.is_dense(node) and not node.is_meta)
+            if isinstance(node, int | float)
+            or (torch.is_tensor(node) and private_tensors.is_dense(node) and not node.is_meta)
         }
 
 

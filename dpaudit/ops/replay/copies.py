@@ -2,7 +2,7 @@
 
 import torch
 
-from dpaudit.core.torch_private import ops
+from dpaudit.core.torch_private import tensors as private_tensors
 
 WHOLE_STORAGE_BYTES = 2**24  # up to this size, what lies between a view's elements is copied too
 
@@ -28,7 +28,7 @@ class Copier:
                 self._storages[key].copy_(storage)
         twin = torch.empty(0, dtype=tensor.dtype, device=device)
         twin.set_(self._storages[key], tensor.storage_offset(), tensor.shape, tensor.stride())
-        twin = ops.with_flags_of(tensor, twin)
+        twin = private_tensors.with_flags_of(tensor, twin)
         if not whole:
             distinct_elements(twin).copy_(distinct_elements(tensor.detach()))
         return twin

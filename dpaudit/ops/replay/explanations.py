@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from dpaudit.core.numerics import distance, is_inexact, magnitude
-from dpaudit.core.torch_private import common
+from dpaudit.core.torch_private import pytree as private_pytree
 from dpaudit.ops import sites
 from dpaudit.ops.checks import table
 from dpaudit.ops.evidence import Difference, Discrepancy, Explanation
@@ -164,7 +164,7 @@ def _one_keeps_fewer_digits(
 
 
 def _equivalent(op_call: OpCall, cpu: NamedTensors, gpu: NamedTensors, relative: float) -> bool:
-    arguments = common.tree_map(
+    arguments = private_pytree.tree_map(
         lambda value: value.detach().cpu() if torch.is_tensor(value) else value, op_call.arguments
     )
     ours, theirs = (freedom.invariants(op_call, arguments, results) for results in (cpu, gpu))

@@ -10,7 +10,9 @@ import torch
 from dpaudit.core import trees
 from dpaudit.core.numerics import is_inexact, wide
 from dpaudit.core.paths import root
-from dpaudit.core.torch_private import common, ops
+from dpaudit.core.torch_private import dispatcher as private_dispatcher
+from dpaudit.core.torch_private import operators as private_operators
+from dpaudit.core.torch_private import pytree as private_pytree
 from dpaudit.core.trees import tensors_in
 from dpaudit.ops.evidence import Operand, OpSite
 from dpaudit.ops.replay.copies import Copier
@@ -19,7 +21,7 @@ NamedTensors = dict[str, torch.Tensor]  # by the name that a finding uses
 Outcome = NamedTensors | Exception
 
 
-def _launch(op: ops.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _launch(op: private_operators.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return op(*args, **kwargs)
 
 
@@ -28,7 +30,7 @@ class Side:
     """A device, and how an operation is started there."""
 
     device: torch.device
-    launch: ops.Handler = _launch
+    launch: private_dispatcher.Handler = _launch
 
 
 CPU = Side(torch.device("cpu"))
@@ -40,7 +42,7 @@ def cotangent(result: torch.Tensor) -> torch.Tensor:
     return noise.to(result.device, result.dtype)
 
 
-def results_of(op: ops.Op, arguments: dict[str, Any], returned: Any) -> NamedTensors:
+def results_of(op: private_operators.Op, arguments: dict[str, Any], returned: Any) -> NamedTensors:
     """What a call returned, and what it wrote into its arguments."""
     items = list(returned) if isinstance(returned, tuple | list) else [returned]
     results = {
@@ -48,7 +50,7 @@ def results_of(op: ops.Op, arguments: dict[str, Any], returned: Any) -> NamedTen
         for at, item in enumerate(items)
         if isinstance(item, torch.Tensor)
     }
-    for name in ops.written_names(op):
+    for name in private_operators.written_names(op):
         for path, tensor in trees.tensors(arguments[name], root(name)).items():
             if not any(tensor is item for item in items):
                 results[str(path)] = tensor
@@ -57,7 +59,7 @@ def results_of(op: ops.Op, arguments: dict[str, Any], returned: Any) -> NamedTen
 
 @dataclass(frozen=True)
 class OpCall:
-    op: ops.Op
+    op: private_operators.Op
     arguments: dict[str, Any]  # as they were before the call
     op_site: OpSite
     gpu: torch.device | None  # the one that the model ran it on, if any
@@ -65,7 +67,7 @@ class OpCall:
 
     @property
     def name(self) -> str:
-        return ops.op_name(self.op).removesuffix("_")
+        return private_operators.op_name(self.op).removesuffix("_")
 
     @property
     def tensors(self) -> dict[str, torch.Tensor]:
@@ -90,7 +92,7 @@ class OpCall:
         def keep(value: Any) -> Any:
             return copier(value, value.device).requires_grad_(value.requires_grad) if torch.is_tensor(value) else value
 
-        return replace(self, arguments=common.tree_map(keep, self.arguments))
+        return replace(self, arguments=private_pytree.tree_map(keep, self.arguments))
 
     def run(self, side: Side, widened: bool = False, noise: float = 0.0, seed: int = 0) -> Outcome:
         """Run it on copies, in their layout or else in double precision and with relative ``noise`` on each value."""
@@ -128,7 +130,9 @@ class OpCall:
 
     def _results(self, side: Side, arguments: dict[str, Any]) -> NamedTensors:
         with torch.set_grad_enabled(self.with_gradients):
-            results = results_of(self.op, arguments, side.launch(self.op, *ops.as_call(self.op, arguments)))
+            results = results_of(
+                self.op, arguments, side.launch(self.op, *private_operators.as_call(self.op, arguments))
+            )
         outputs = [result for result in results.values() if result.requires_grad]
         inputs = {path: tensor for path, tensor in _by_path(arguments).items() if tensor.requires_grad}
         if outputs and inputs:
@@ -153,9 +157,9 @@ def on_cpu(results: NamedTensors) -> NamedTensors:
     return {name: result.detach().cpu() for name, result in results.items()}
 
 
-def preserved(op: ops.Op, arguments: dict[str, Any]) -> dict[str, Any]:
+def preserved(op: private_operators.Op, arguments: dict[str, Any]) -> dict[str, Any]:
     """The arguments, with copies in place of those whose memory the operation will overwrite."""
-    written = {tensor.untyped_storage().data_ptr() for tensor in ops.written_tensors(op, (), arguments)}
+    written = {tensor.untyped_storage().data_ptr() for tensor in private_operators.written_tensors(op, (), arguments)}
     if not written:
         return arguments
     copier = Copier()
@@ -164,7 +168,7 @@ def preserved(op: ops.Op, arguments: dict[str, Any]) -> dict[str, Any]:
         at_risk = isinstance(value, torch.Tensor) and value.untyped_storage().data_ptr() in written
         return copier(value, value.device) if at_risk else value
 
-    return common.tree_map(keep, arguments)
+    return private_pytree.tree_map(keep, arguments)
 
 
 Observer = Callable[[OpCall, Outcome], None]  # gets the model's own outcome, whose tensors it may overwrite

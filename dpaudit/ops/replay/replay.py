@@ -10,7 +10,11 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from dpaudit.core import frames, guard
-from dpaudit.core.torch_private import common, ops
+from dpaudit.core.torch_private import autograd as private_autograd
+from dpaudit.core.torch_private import dispatcher as private_dispatcher
+from dpaudit.core.torch_private import modes as private_modes
+from dpaudit.core.torch_private import operators as private_operators
+from dpaudit.core.torch_private import tensors as private_tensors
 from dpaudit.core.trees import tensors_in
 from dpaudit.ops.checks import table
 from dpaudit.ops.checks.checker import OpChecks
@@ -50,33 +54,33 @@ class Replay(OpChecks):
             stack.enter_context(_EveryOperation(self))
             yield
 
-    def launch(self, op: ops.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def launch(self, op: private_operators.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         # Backward may repeat forward's operations, for checkpointing.
-        whole = ops.op_name(op) in table.COMPARED_WHOLE and not common.in_backward()
+        whole = private_operators.op_name(op) in table.COMPARED_WHOLE and not private_autograd.in_backward()
         if whole:
-            self._compare_whole(op, ops.named_arguments(op, args, kwargs))
-        first_node, self.launched = ops.next_node_number(), ops.op_name(op)
+            self._compare_whole(op, private_operators.named_arguments(op, args, kwargs))
+        first_node, self.launched = private_autograd.next_node_number(), private_operators.op_name(op)
         try:
             return op(*args, **kwargs)
         finally:
             self.launched = None
             if whole:
-                self._forward_sites |= dict.fromkeys(range(first_node, ops.next_node_number()))
+                self._forward_sites |= dict.fromkeys(range(first_node, private_autograd.next_node_number()))
 
-    def _compare_whole(self, op: ops.Op, arguments: dict[str, Any]) -> None:
+    def _compare_whole(self, op: private_operators.Op, arguments: dict[str, Any]) -> None:
         arguments |= {name: value for name, value in _WHOLE_SETTINGS.items() if name in arguments}
         with_gradients = torch.is_grad_enabled()
         own_graph = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor)
         op_site = self.op_site(op)
-        with common.no_dispatch_modes(), torch.inference_mode(False), own_graph, self._guarded(op_site):
+        with private_modes.no_dispatch_modes(), torch.inference_mode(False), own_graph, self._guarded(op_site):
             if op_call := self._op_call(op, arguments, op_site):
                 op_call = replace(op_call, with_gradients=with_gradients)
                 self._observe(op_call, op_call.run(Side(op_call.gpu) if op_call.gpu else CPU))
 
-    def dispatch(self, op: ops.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        arguments = ops.named_arguments(op, args, kwargs)
+    def dispatch(self, op: private_operators.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        arguments = private_operators.named_arguments(op, args, kwargs)
         read = tensors_in(arguments.values())
-        for target in ops.written_tensors(op, args, kwargs):
+        for target in private_operators.written_tensors(op, args, kwargs):
             if _storages([target]) - self._made:  # also one that only a library's global knows
                 if not self._writes.guards(target):
                     self._writes.guard(f"at {address(target)}", target)
@@ -93,40 +97,44 @@ class Replay(OpChecks):
                 self._show(op_call, error)
             raise
         self._made |= _storages(tensors_in([returned])) - _storages(read)
-        if op_call and not common.in_backward() and op_call.name not in table.INTERCEPTED:
+        if op_call and not private_autograd.in_backward() and op_call.name not in table.INTERCEPTED:
             self.check_size(op, (*args, returned))
         if op_call and self._are_plain(tensors_in([returned]), op_call.op_site):
             self._show(op_call, results_of(op, arguments, returned))
         return returned
 
     def _show(self, op_call: OpCall, outcome: Outcome) -> None:
-        with self._guarded(op_call.op_site), ops.unobserved():
+        with self._guarded(op_call.op_site), private_dispatcher.unobserved():
             self._observe(op_call, outcome)
 
-    def _site_to_compare(self, op: ops.Op) -> OpSite | None:
+    def _site_to_compare(self, op: private_operators.Op) -> OpSite | None:
         if self.launched in table.COMPARED_WHOLE or op.namespace in _NEVER_REPEATED:
             return None
         op_site = self.op_site(op)
         if not op_site.backward:
-            self._forward_sites.setdefault(ops.next_node_number() - 1, op_site)
-        elif (node := ops.running_node_number()) in self._forward_sites:
+            self._forward_sites.setdefault(private_autograd.next_node_number() - 1, op_site)
+        elif (node := private_autograd.running_node_number()) in self._forward_sites:
             if (forward := self._forward_sites[node]) is None:
                 return None
             if not _in_own_backward():
                 op_site = replace(op_site, location=forward.location, module=forward.module)
-        return op_site if ops.computes_tensors(op) and ops.op_name(op) not in _NOT_ARITHMETIC else None
+        return (
+            op_site
+            if private_operators.computes_tensors(op) and private_operators.op_name(op) not in _NOT_ARITHMETIC
+            else None
+        )
 
-    def _op_call(self, op: ops.Op, arguments: dict[str, Any], op_site: OpSite) -> OpCall | None:
+    def _op_call(self, op: private_operators.Op, arguments: dict[str, Any], op_site: OpSite) -> OpCall | None:
         tensors = tensors_in(arguments.values())
         devices = {tensor.device for tensor in tensors} | set(filter(None, [arguments.get("device")]))
         gpu = next((device for device in devices if device.type == "cuda"), None)
         self._uses_gpu |= gpu is not None
-        if (self._uses_gpu and gpu is None) or (len(devices) > 1 and ops.op_name(op) in _TRANSFERS):
+        if (self._uses_gpu and gpu is None) or (len(devices) > 1 and private_operators.op_name(op) in _TRANSFERS):
             return None  # what a model on the GPU does on the host, it always does there
         return OpCall(op, arguments, op_site, gpu) if self._are_plain(tensors, op_site) else None
 
     def _are_plain(self, tensors: list[torch.Tensor], op_site: OpSite) -> bool:
-        plain = all(ops.is_dense(tensor) and (tensor.is_cpu or tensor.is_cuda) for tensor in tensors)
+        plain = all(private_tensors.is_dense(tensor) and (tensor.is_cpu or tensor.is_cuda) for tensor in tensors)
         if not plain:
             self.skipped[NotChecked(op_site.op, "only plain dense tensors on a CPU or a CUDA GPU are compared")] = None
         return plain
@@ -138,17 +146,19 @@ class Replay(OpChecks):
 
 def _storages(tensors: list[torch.Tensor]) -> set[StorageWeakRef]:
     return {
-        StorageWeakRef(tensor.untyped_storage()) for tensor in tensors if ops.is_dense(tensor) and not tensor.is_meta
+        StorageWeakRef(tensor.untyped_storage())
+        for tensor in tensors
+        if private_tensors.is_dense(tensor) and not tensor.is_meta
     }
 
 
 def _in_own_backward() -> bool:
     """Whether the user's code is running this part of backward, as in a custom Function."""
-    frame = frames.user_frame(sys._getframe(), stop=ops.backward_caller())
+    frame = frames.user_frame(sys._getframe(), stop=private_autograd.backward_caller())
     return frames.code_owner(frame.f_code.co_filename) < frames.TORCH
 
 
-class _EveryOperation(common.TorchDispatchMode):
+class _EveryOperation(private_modes.TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, replay: Replay) -> None:
@@ -156,11 +166,13 @@ class _EveryOperation(common.TorchDispatchMode):
         self.replay = replay
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if ops.is_higher_order(op):
+        if private_operators.is_higher_order(op):
             self.replay.skipped[NotChecked(op.name(), "operations that take functions are not compared")] = None
             return op(*args, **(kwargs or {}))
-        with common.no_function_modes(), ops.lazy_flags_honoured():
-            if ops.is_composite(op) and all(map(ops.is_dense, tensors_in(args))):
+        with private_modes.no_function_modes(), private_dispatcher.lazy_flags_honoured():
+            if private_operators.is_composite(op) and all(map(private_tensors.is_dense, tensors_in(args))):
                 with self:
-                    return ops.run_composite(op, args, kwargs or {}, intercepted=self.replay.launched is None)
+                    return private_dispatcher.run_composite(
+                        op, args, kwargs or {}, intercepted=self.replay.launched is None
+                    )
             return self.replay.dispatch(op, args, kwargs or {})

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from dpaudit.core.torch_private import ops
+from dpaudit.core.torch_private import operators as private_operators
 from dpaudit.ops.evidence import Discrepancy
 from dpaudit.ops.replay.copies import distinct_elements
 from dpaudit.ops.replay.op_call import OpCall
@@ -87,7 +87,7 @@ def save(op_call: OpCall, gap: Discrepancy | None, folder: Path) -> Path:
         return "device" if name == "device" else _literal(value)
 
     lines = {name: source(name, value) for name, value in op_call.arguments.items()}
-    args, kwargs = ops.as_call(op_call.op, lines)
+    args, kwargs = private_operators.as_call(op_call.op, lines)
     comments = [f"{text},  # {name}" for name, text in zip(lines, args, strict=False)]
     script = _SCRIPT.format(
         operator=f"torch.ops.{op_call.op}",

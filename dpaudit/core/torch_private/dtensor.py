@@ -1,4 +1,7 @@
-"""Private torch names for wrappers, DTensor and pipelining. None of those is imported, which would take seconds."""
+"""Private names of DTensor, device meshes, tensor parallelism and pipelining.
+
+None of those is imported here, since that takes seconds.
+"""
 
 import sys
 from typing import Any
@@ -7,9 +10,6 @@ import torch
 from torch import nn
 
 from dpaudit.core import frames
-
-# Where the wrappers of FSDP1, activation checkpointing and torch.compile keep their modules.
-WRAPPED = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod")
 
 # Where DTensor's random numbers come from, under the names of two releases.
 RANDOM_MODULES = ("torch.distributed.tensor._random", "torch.distributed._tensor.random")
@@ -50,22 +50,6 @@ def offsets(dtensor: Any) -> tuple[int, ...]:
 
 def mesh_ranks(mesh: Any) -> tuple[int, ...]:
     return tuple(sorted(mesh.mesh.flatten().tolist()))
-
-
-def unwrapped(model: nn.Module) -> nn.Module:
-    children = vars(model).get("_modules", {})
-    inner = next((children[name] for name in WRAPPED if name in children), None)
-    return model if inner is None else unwrapped(inner)
-
-
-def class_name(model: nn.Module) -> str:
-    """``fully_shard`` gives a module a class of its own making."""
-    kind = type(unwrapped(model))
-    return (kind.__bases__[-1] if kind.__bases__[0].__name__ == "FSDPModule" else kind).__name__
-
-
-def own_name(name: str) -> str:
-    return ".".join(part for part in name.split(".") if part not in WRAPPED)
 
 
 def in_pipeline() -> bool:

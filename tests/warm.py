@@ -24,7 +24,12 @@ from unittest import mock
 
 from dpaudit.processes import supervisor
 
-PRELOADED = ("torch._dynamo", "dpaudit.processes.ranks", "dpaudit.compare.reference", "dpaudit.compare.extras")
+PRELOADED = (
+    "torch._dynamo",
+    "dpaudit.processes.ranks",
+    "dpaudit.compare.reference.replay",
+    "dpaudit.compare.entry_points",
+)
 _starting = threading.Lock()
 
 

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable
 
-from dpaudit.compare.runs import Comparison
+from dpaudit.compare.driver import Comparison
 from dpaudit.core import options
 from dpaudit.processes.plan import Plan, Script
 from dpaudit.report.ignoring import Ignore

@@ -6,7 +6,7 @@ from argparse import Namespace
 from dpaudit.cli.output import ExitStatus, UsageError
 from dpaudit.cli.progress import Progress
 from dpaudit.cli.run import plan_of, publish, python_flags, script_of
-from dpaudit.compare.runs import Comparison
+from dpaudit.compare.driver import Comparison
 
 
 def main(args: Namespace) -> ExitStatus:

@@ -47,9 +47,8 @@ class _Trace:
     def _reached(self, gather: Gather, gradients: tuple[torch.Tensor | None, ...]) -> None:
         if gather.location not in self._found:
             with private_dispatcher.unobserved():
-                norm = numerics.norm(
-                    [gradient for gradient in gradients if private_tensors.has_readable_values(gradient)]
-                )  # type: ignore[misc]
+                given = (gradient for gradient in gradients if gradient is not None)
+                norm = numerics.norm(list(filter(private_tensors.has_readable_values, given)))
             if norm > 0:
                 self._found[gather.location] = replace(gather, gradient=norm)
 

@@ -23,9 +23,9 @@ from dpaudit.distributed.file_log import FileLog
 from dpaudit.distributed.gathers import Gathers
 from dpaudit.distributed.loss_log import LossLog
 from dpaudit.distributed.model_hooks import ModelHooks
+from dpaudit.distributed.optimizer_params import Trainees
 from dpaudit.distributed.pass_log import PassLogs, Reader
 from dpaudit.distributed.sharded import noting_sync_switches
-from dpaudit.distributed.trainees import Trainees
 from dpaudit.observe.collectives import CollectiveCall, observing_collectives
 from dpaudit.observe.draws import observing_draws, observing_seeds
 from dpaudit.observe.files import observing_files

@@ -25,13 +25,13 @@ from dpaudit.core import frames
 from dpaudit.core.patches import Patch, Shared, patched
 from dpaudit.core.session import Session
 from dpaudit.core.torch_private import c10d as private_c10d
-from dpaudit.processes import merging, vigil
+from dpaudit.processes import merging, watchdog
 from dpaudit.processes.folder import JOBS, JobFolder, carrying
 from dpaudit.processes.in_process import auditing
 from dpaudit.processes.isolation import private_view, shell
-from dpaudit.processes.member import Member
 from dpaudit.processes.plan import Plan
 from dpaudit.processes.quick import ended_before_failing, shortened
+from dpaudit.processes.reporter import Member
 from dpaudit.report.records import Finding
 
 _POPEN = inspect.signature(subprocess.Popen.__init__)
@@ -91,7 +91,7 @@ def join(path: str, at_exit: Callable[[Callable[[], None]], object] = atexit.reg
         if plan.quick:
             contexts.enter_context(ended_before_failing(session))
         if folder.is_supervised and dist.is_available():
-            contexts.enter_context(patched(Patch(kind, "wait", vigil.with_a_frame) for kind in private_c10d.AWAITED))
+            contexts.enter_context(patched(Patch(kind, "wait", watchdog.with_a_frame) for kind in private_c10d.AWAITED))
     member = Member(folder, session, plan.steps, contexts)
     contexts.enter_context(_carried(_Watch(folder, session, member)))
     *_, program = frames.outwards(sys._current_frames().get(threading.main_thread().ident or 0))

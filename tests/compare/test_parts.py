@@ -8,8 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dpaudit import Report
-from dpaudit.compare import reading, rows, schedules, steps, unfused
+from dpaudit.compare.checks import optimizer_step
+from dpaudit.compare.events import reported_numbers, unfused_dropout
 from dpaudit.compare.evidence import MOST_POINTS, Evidence
+from dpaudit.compare.reference import rows
+from dpaudit.compare.rules import schedules
 from dpaudit.report.records import Step
 
 
@@ -38,18 +41,18 @@ def test_the_shape_of_a_difference_shows_through_rounding(rounding, factors, nam
         name: one[name] * by * (1 + rounding * torch.randn_like(one[name]))
         for name, by in zip(one, factors, strict=True)
     }
-    found = steps.difference(many, one, rounding)
+    found = optimizer_step.difference(many, one, rounding)
     assert (found.names, found.factor) == (names, factor and pytest.approx(factor, rel=0.01))
 
 
 def test_a_gradient_that_is_nan_on_one_side_differs():
     nan, number = {"a": torch.tensor([math.nan, 1.0])}, {"a": torch.ones(2)}
-    assert steps.difference(nan, number, 2**-23).names == ["a"]
-    assert steps.difference(nan, nan, 2**-23).names == []
+    assert optimizer_step.difference(nan, number, 2**-23).names == ["a"]
+    assert optimizer_step.difference(nan, nan, 2**-23).names == []
 
 
 def test_figures_in_a_line_keep_their_labels_and_precision():
-    found = list(reading.in_text("12:30:01 epoch 3 | val loss: tensor(0.250) Acc@1 7.5e-02"))
+    found = list(reported_numbers.in_text("12:30:01 epoch 3 | val loss: tensor(0.250) Acc@1 7.5e-02"))
     assert found == [("epoch", 3, 1), ("val loss", 0.25, 0.001), ("Acc@1", 0.075, 0.001)]
 
 
@@ -69,7 +72,7 @@ def test_unfused_dropout_is_the_fused_one(share):
     torch.manual_seed(0)
     expected = torch.native_dropout(values, share, True)
     torch.manual_seed(0)
-    torch.testing.assert_close(unfused.dropout(values, share), expected)
+    torch.testing.assert_close(unfused_dropout.dropout(values, share), expected)
 
 
 @pytest.mark.parametrize("batches", [7, 8, 21, 333])

@@ -15,13 +15,12 @@ MODULES = {
     ".".join(("dpaudit", *path.relative_to(ROOT).with_suffix("").parts)).removesuffix(".__init__"): path
     for path in ROOT.rglob("*.py")
 }
-# The shared folders, each with those that it may import. Features may import each other, short of a cycle.
-ALLOWED = {
-    "report": set(),
-    "core": {"report"},
-    "observe": {"core", "report"},
-    "sandbox": {"core", "observe", "report"},
-}
+# A folder imports only those that stand before it here.
+FOLDERS = [
+    *("report", "core", "observe", "sandbox"),
+    *("virtual", "ops", "dp", "distributed", "processes", "compare"),
+    *("api", "cli", "pytest_plugin", "run", "__main__"),
+]
 
 
 def imports(name):
@@ -42,10 +41,15 @@ def test_there_are_no_import_cycles():
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) >= len(graph)
 
 
-@pytest.mark.parametrize("own", ALLOWED)
-def test_folders_import_one_way(own):
-    used = {folder(found) for name in MODULES if folder(name) == own for found in imports(name)}
-    assert used - {None} <= {own, *ALLOWED[own]}
+def test_every_folder_has_its_place_in_the_order():
+    assert set(map(folder, MODULES)) - {None} == set(FOLDERS)
+
+
+@pytest.mark.parametrize("importer", FOLDERS)
+def test_folders_import_one_way(importer):
+    """Imports inside functions count too."""
+    used = {folder(imported) for name in MODULES if folder(name) == importer for imported in imports(name)}
+    assert used - {None} <= set(FOLDERS[: FOLDERS.index(importer) + 1])
 
 
 def test_rules_and_reports_do_not_import_torch():

@@ -17,7 +17,7 @@ from dpaudit.core.batch import Batch, chunk_rows
 from dpaudit.core.paths import OUTPUT, KeyPath
 from dpaudit.core.session import Session
 from dpaudit.dp.evidence import Evidence, Output, Relation
-from dpaudit.dp.live import backflow
+from dpaudit.dp.live import gradient_probe
 from dpaudit.dp.rules import gather, loss_use
 from dpaudit.dp.rules.loss_use import LossUse, Reduction
 from dpaudit.report.records import Finding, Location
@@ -119,7 +119,7 @@ class GatheredLosses:
         for path in tensors.keys() & paths:
             on_gradient = functools.partial(self._on_gradient, call, awaited.outputs[path])
             on_refusal = functools.partial(self._on_refusal, found, awaited.outputs[path])
-            backflow.mark(tensors[path], backflow.Mark(on_gradient, on_refusal, tensors[path].numel()))
+            gradient_probe.mark(tensors[path], gradient_probe.Mark(on_gradient, on_refusal, tensors[path].numel()))
 
     def _on_refusal(self, found: Evidence, output: Output) -> None:
         """Not announced: torch's own error follows."""
@@ -131,7 +131,7 @@ class GatheredLosses:
         self._session.withdraw(*self._unjudged.pop(output.path, ()))
         self._session.record([loss_use.refused(output, found, method, location)])
 
-    def _on_gradient(self, call: _GatheredCall, output: Output, flow: backflow.Backflow) -> None:
+    def _on_gradient(self, call: _GatheredCall, output: Output, flow: gradient_probe.Backflow) -> None:
         new: list[Finding] = []
         with self._session.guarded(f"the use of {output.path}"), torch.no_grad():
             if use := _measure(call, output, flow):
@@ -155,7 +155,7 @@ class GatheredLosses:
         return []
 
 
-def _measure(call: _GatheredCall, output: Output, flow: backflow.Backflow) -> LossUse | None:
+def _measure(call: _GatheredCall, output: Output, flow: gradient_probe.Backflow) -> LossUse | None:
     """None if this pass shows nothing: it overflowed, or the loss or its weight is zero."""
     found, ran = call.awaited.found, len(call.rows)
     gradients = [*(stage.gradient for stage in flow.stages), flow.gradient]

@@ -21,7 +21,7 @@ from dpaudit.dp.evidence import Evidence
 from dpaudit.dp.live import call_kinds, last_batch, misuse, real_call, shapes
 from dpaudit.dp.live.gathered_losses import Awaited, GatheredLosses
 from dpaudit.dp.live.rechecks import Rechecks
-from dpaudit.dp.live.stashes import Stashes
+from dpaudit.dp.live.saved_attributes import Stashes
 from dpaudit.dp.rules import diagnosis, raised
 from dpaudit.ops.op_checks import checking_ops
 from dpaudit.report import wording

@@ -15,7 +15,7 @@ from dpaudit.core.patches import Patch, patched
 from dpaudit.core.session import Session
 from dpaudit.core.torch_private.data_parallel import data_parallel_module
 from dpaudit.dp import wrappers
-from dpaudit.dp.live import backflow, real_call
+from dpaudit.dp.live import gradient_probe, real_call
 from dpaudit.dp.live.last_batch import LastBatches
 from dpaudit.dp.live.misuse import WrapperUse
 from dpaudit.dp.live.monitor import Monitor, Settings
@@ -50,7 +50,7 @@ def data_parallel_tapped(find: Finder) -> Iterator[None]:
         taps.tap(nn.DataParallel, "__call__", _on_data_parallel),
         taps.tap(nn.DataParallel, "forward", _on_data_parallel),
         real_call.replicas_tapped(nn.DataParallel),
-        backflow.backward_tapped(),
+        gradient_probe.backward_tapped(),
     ):
         _finders.append(find)
         try:

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from dpaudit.compare import weights
+from dpaudit.compare.events import weights
+from dpaudit.compare.events.weights import Tensors
 from dpaudit.compare.evidence import Origin, Pair
-from dpaudit.compare.feed import Token
-from dpaudit.compare.weights import Tensors
+from dpaudit.compare.reference.replay_state import Token
 from dpaudit.core import numerics
 from dpaudit.core.torch_private import dispatcher as private_dispatcher
 from dpaudit.report.records import Location

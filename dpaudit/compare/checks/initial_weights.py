@@ -5,8 +5,10 @@ import math
 import torch
 from torch import Tensor
 
-from dpaudit.compare import stamps, steps, weights
+from dpaudit.compare.checks import optimizer_step
+from dpaudit.compare.events import weights
 from dpaudit.compare.evidence import Pair, TensorGap
+from dpaudit.compare.reference import last_writer
 from dpaudit.core.torch_private import dispatcher as private_dispatcher
 
 ENOUGH = 64  # elements, for a spread and a correlation to mean something
@@ -19,10 +21,10 @@ class Starts:
     def compare(self, theirs: weights.Tensors, tensors: weights.Tensors, step: int) -> TensorGap | None:
         own, differing, small = weights.read(tensors), [], []
         for name in [name for name in own if name in theirs and _is_comparable(theirs[name], own[name])]:
-            if (stamp := stamps.of(tensors[name])) is None or "empty" in stamp.operation:
+            if (stamp := last_writer.of(tensors[name])) is None or "empty" in stamp.operation:
                 continue
             rounding = max(torch.finfo(own[name].dtype).eps, 2**-23)
-            if not steps.difference({name: theirs[name]}, {name: own[name]}, rounding).names:
+            if not optimizer_step.difference({name: theirs[name]}, {name: own[name]}, rounding).names:
                 if stamp.is_draw and self._seeded_alike is None:
                     self._seeded_alike = True
             elif not _may_be_another_draw(theirs[name], own[name]):
@@ -34,7 +36,7 @@ class Starts:
         if not (names := differing + (small if self._seeded_alike else [])):
             return None
         norms = weights.norms({"many": theirs[names[0]], "one": own[names[0]]})
-        return TensorGap(step, tuple(names), Pair(**norms), stamps.place(tensors[names[0]]))
+        return TensorGap(step, tuple(names), Pair(**norms), last_writer.place(tensors[names[0]]))
 
 
 def _is_comparable(theirs: Tensor, own: Tensor) -> bool:

@@ -14,10 +14,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from dpaudit.compare import extras
+from dpaudit.compare import entry_points
 from dpaudit.compare.evidence import CHANCE, Evidence
 from dpaudit.compare.folder import EVIDENCE, FOLLOWED, PIPELINED, RANKS_ENDED, RECORDED, REFERENCE_ENDED, Folder, Way
-from dpaudit.compare.rules import Ending, judge
+from dpaudit.compare.rules.verdict import Ending, judge
 from dpaudit.processes import signals
 from dpaudit.processes.isolation import private_view
 from dpaudit.processes.plan import Plan, Script
@@ -76,7 +76,7 @@ class Comparison:
             threads.submit(self._show_steps, folder, stop)
             try:
                 view, environment = _private(folder, "many")
-                extra = partial(extras.on_many, folder, view, private_view.shared_places(folder.path))
+                extra = partial(entry_points.on_many, folder, view, private_view.shared_places(folder.path))
                 if not self.ranks:
                     environment |= _hash_seed()
                 outcome = run_job(
@@ -111,7 +111,7 @@ class Comparison:
             for attempt, way in enumerate(ways):
                 folder.put(EVIDENCE, None)
                 view, environment = _private(folder, f"one-{attempt}")
-                extra = partial(extras.on_one, folder, view, private_view.shared_places(folder.path), way)
+                extra = partial(entry_points.on_one, folder, view, private_view.shared_places(folder.path), way)
                 environment |= _NO_TRACKERS | _hash_seed() | {"MLFLOW_TRACKING_URI": f"sqlite:///{view}/mlflow.db"}
                 with open(log := view / "errors", "wb") as errors:
                     outcome = run_job(

@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from dpaudit.compare import advice, schedules
 from dpaudit.compare.evidence import Evidence, FigureGap, GradientGap, Recurring, SettingGap
-from dpaudit.compare.phrases import Phrases, named
+from dpaudit.compare.rules import advice, schedules
+from dpaudit.compare.rules.messages import Phrases, named
 from dpaudit.core import merging
 from dpaudit.core.session import Session
 from dpaudit.report.catalog import finding

@@ -15,7 +15,7 @@ __tracebackhide__ = True
 
 @contextmanager
 def on_many(folder: Folder, view: Path, shared: tuple[str, ...], session: Session) -> Iterator[None]:
-    from dpaudit.compare.recorder import recording
+    from dpaudit.compare.record.recorder import recording
 
     with private_view(view, shared, partial(let_run, session)), recording(folder, session):
         yield
@@ -23,7 +23,7 @@ def on_many(folder: Folder, view: Path, shared: tuple[str, ...], session: Sessio
 
 @contextmanager
 def on_one(folder: Folder, view: Path, shared: tuple[str, ...], way: Way, session: Session) -> Iterator[None]:
-    from dpaudit.compare.reference import following
+    from dpaudit.compare.reference.replay import following
 
     with private_view(view, shared, lambda command: False), following(folder, way, session):
         yield

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from dpaudit.compare import rows, weights
-from dpaudit.compare.tape import Event
-from dpaudit.compare.weights import Tensors
+from dpaudit.compare.events import weights
+from dpaudit.compare.events.weights import Tensors
+from dpaudit.compare.record.tape import Event
+from dpaudit.compare.reference import rows
 from dpaudit.core import numerics
 from dpaudit.core.torch_private import dispatcher as private_dispatcher
 from dpaudit.core.torch_private import dtensor as private_dtensor

@@ -13,7 +13,7 @@ from dpaudit.distributed import job
 from dpaudit.processes import signals
 from dpaudit.processes.folder import JobFolder, State, Wait
 from dpaudit.processes.merging import REST
-from dpaudit.processes.vigil import Vigil
+from dpaudit.processes.watchdog import Vigil
 from dpaudit.report import wording
 from dpaudit.report.records import NotChecked, Results
 from dpaudit.virtual.machine import REFUSAL

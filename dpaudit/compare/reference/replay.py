@@ -14,22 +14,24 @@ from torch.nn.modules.module import register_module_buffer_registration_hook
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from dpaudit.compare import entries, figures, one_device, reading, shards, stamps, steps, trace, weights
-from dpaudit.compare.batches import Batches
-from dpaudit.compare.draws import Draws
+from dpaudit.compare.checks import metrics, optimizer_step, origin
+from dpaudit.compare.checks.initial_weights import Starts
+from dpaudit.compare.checks.metrics import EVALUATION, TRAINING
+from dpaudit.compare.checks.step_checks import Rungs
+from dpaudit.compare.events import reported_numbers, shards, weights
+from dpaudit.compare.events.callbacks import MODEL, Run
+from dpaudit.compare.events.hooks import watching
+from dpaudit.compare.events.operations import writes
 from dpaudit.compare.evidence import CHANCE, LoadGap, Pair
-from dpaudit.compare.feed import Feed, here
-from dpaudit.compare.figures import EVALUATION, TRAINING
 from dpaudit.compare.folder import EVIDENCE, Folder, Way
-from dpaudit.compare.joining import rows_in, tensors_of
-from dpaudit.compare.operations import writes
-from dpaudit.compare.recorder import seed_everything
-from dpaudit.compare.rows import Rows
-from dpaudit.compare.run import MODEL, Run
-from dpaudit.compare.rungs import Rungs
-from dpaudit.compare.starts import Starts
-from dpaudit.compare.tape import Ended
-from dpaudit.compare.watcher import watching
+from dpaudit.compare.record.recorder import seed_everything
+from dpaudit.compare.record.tape import Ended
+from dpaudit.compare.reference import last_writer, manual_batches, one_device
+from dpaudit.compare.reference.batches import Batches
+from dpaudit.compare.reference.draws import Draws
+from dpaudit.compare.reference.joining import rows_in, tensors_of
+from dpaudit.compare.reference.replay_state import Feed, here
+from dpaudit.compare.reference.rows import Rows
 from dpaudit.core import guard, naming, trees
 from dpaudit.core.session import Session
 from dpaudit.core.torch_private import dispatcher as private_dispatcher
@@ -49,8 +51,12 @@ class Reference(Run):
         self._folder = folder
         self._feed = feed = Feed(folder, deals)
         self.evidence = feed.evidence
-        self._batches, self._draws, self._entries = Batches(feed, self.datasets), Draws(feed), entries.Entries(feed)
-        self._figures, self._trace = figures.Figures(feed), trace.Trace(feed)
+        self._batches, self._draws, self._entries = (
+            Batches(feed, self.datasets),
+            Draws(feed),
+            manual_batches.Entries(feed),
+        )
+        self._figures, self._trace = metrics.Figures(feed), origin.Trace(feed)
         self._rungs, self._starts = Rungs(feed, self.models, self._figures.losses), Starts()
         self._evaluated: WeakSet[nn.Module] = WeakSet()  # in this window
         self._source = TRAINING  # of the running model's outputs
@@ -103,9 +109,9 @@ class Reference(Run):
         return self._source == EVALUATION if self.in_model else not (self._is_training or self._trained_at == self.step)
 
     def entering(self, model: nn.Module, inputs: list[Tensor]) -> None:
-        if (data := entries.data_among(inputs)) and self._is_training:
+        if (data := manual_batches.data_among(inputs)) and self._is_training:
             self.meeting(MODEL, data, None)
-        is_training = figures.source_of(inputs) == TRAINING or (self._is_training and model.training)
+        is_training = metrics.source_of(inputs) == TRAINING or (self._is_training and model.training)
         self._source = TRAINING if is_training else EVALUATION
         if not is_training and self._loaded_at != self.step:
             self._figures.evaluating(data)
@@ -116,7 +122,7 @@ class Reference(Run):
                 self._rungs.evaluating(model)
 
     def left(self, outputs: list[Tensor]) -> None:
-        figures.mark(outputs, self._source)
+        metrics.mark(outputs, self._source)
         if self._source == EVALUATION:
             self._figures.returned(outputs)
 
@@ -129,17 +135,19 @@ class Reference(Run):
         written = operands[:1] if writes(operation) else []
         if written:
             # Before the start, `.data` is set to move a model.
-            if operation != "__set_grad__" and (self.started or operation not in ("__set_data__", *stamps.FREEZES)):
-                stamps.written(written[0], operation, self._feed.moment)
-        elif isinstance(result, Tensor) and (not self.in_model or self.step <= trace.TRACED_STEPS):
-            stamps.made(result, operands, operation, self._feed.moment)
+            if operation != "__set_grad__" and (
+                self.started or operation not in ("__set_data__", *last_writer.FREEZES)
+            ):
+                last_writer.written(written[0], operation, self._feed.moment)
+        elif isinstance(result, Tensor) and (not self.in_model or self.step <= origin.TRACED_STEPS):
+            last_writer.made(result, operands, operation, self._feed.moment)
         if not self.started or (self.in_model and self._source == TRAINING):
             return
-        if operation in figures.EXITS and operands:
-            self._figures.taken_out(operands[0], operation in figures.FORMATS)
-        elif source := max(figures.source_of(operands), EVALUATION * self.in_model):
+        if operation in metrics.EXITS and operands:
+            self._figures.taken_out(operands[0], operation in metrics.FORMATS)
+        elif source := max(metrics.source_of(operands), EVALUATION * self.in_model):
             written = operands if "gather" in operation and operation != "gather" else written  # a collective's outputs
-            figures.mark(written or trees.tensors_in([result]), source)
+            metrics.mark(written or trees.tensors_in([result]), source)
 
     def divided(self, operation: str, result: Tensor, divisor: float) -> None:
         """A sum over the batch that is divided by one rank's batch size is a mean, and must stay one."""
@@ -153,9 +161,9 @@ class Reference(Run):
             self._means.add(place)
         result.div_(len(sizes))
 
-    def traced(self, operation: str, summary: trace.Summary, operands: list[Tensor], result: Tensor) -> None:
+    def traced(self, operation: str, summary: origin.Summary, operands: list[Tensor], result: Tensor) -> None:
         if self._is_training:
-            self._trace.compare(operation, summary, operands, result, steps.tolerance(self.rounding))
+            self._trace.compare(operation, summary, operands, result, optimizer_step.tolerance(self.rounding))
 
     def went_backward(self) -> None:
         feed = self._feed
@@ -178,7 +186,7 @@ class Reference(Run):
         self._rungs.after_step()
         self._close_window()
         self._feed.advance()
-        self._trace = trace.Trace(self._feed)
+        self._trace = origin.Trace(self._feed)
         if time.monotonic() > self._saved + SAVED_EVERY:
             self.save()
 
@@ -218,7 +226,7 @@ class Reference(Run):
             raise StopIteration
         with self.working():
             if replayed and replayed.trained:
-                figures.mark(tensors_of(batch), TRAINING)
+                metrics.mark(tensors_of(batch), TRAINING)
                 self._trained_at = self.step
             elif replayed:
                 self._loaded_at = self.step
@@ -247,7 +255,7 @@ class Reference(Run):
                 self._figures.taken_out(tensor)
         # Ranks that evaluate with BatchNorm statistics of their own differ by a little, which the audit tells of.
         is_exact = len({event.facts for event in self._feed.tape.heads("statistics")}) < 2
-        self._figures.reported(reading.in_values(values), max(3e-5, 3 * self.rounding) if is_exact else 0.1)
+        self._figures.reported(reported_numbers.in_values(values), max(3e-5, 3 * self.rounding) if is_exact else 0.1)
 
     def finish(self) -> None:
         with self.working():
@@ -260,7 +268,7 @@ class Reference(Run):
 
     def rebound(self, module: nn.Module, name: str, buffer: Tensor | None) -> None:
         if self.started and not self.is_idle and buffer is not None:
-            stamps.written(buffer, "__setattr__", self._feed.moment)
+            last_writer.written(buffer, "__setattr__", self._feed.moment)
 
 
 @contextmanager

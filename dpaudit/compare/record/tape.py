@@ -16,7 +16,7 @@ from typing import IO, Any
 import numpy as np
 import torch
 
-from dpaudit.compare import weights
+from dpaudit.compare.events import weights
 from dpaudit.compare.folder import FOLLOWED, LEAD, RANKS_ENDED, RECORDED, REFERENCE_ENDED, Folder
 from dpaudit.core.torch_private import dispatcher as private_dispatcher
 

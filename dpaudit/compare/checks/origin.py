@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from dpaudit.compare import stamps
 from dpaudit.compare.evidence import Origin
-from dpaudit.compare.feed import Feed, here
-from dpaudit.compare.tape import Writer
+from dpaudit.compare.record.tape import Writer
+from dpaudit.compare.reference import last_writer
+from dpaudit.compare.reference.replay_state import Feed, here
 from dpaudit.core import numerics
 from dpaudit.core.torch_private import dispatcher as private_dispatcher
 from dpaudit.core.torch_private import dtensor as private_dtensor
@@ -100,8 +100,8 @@ class Trace:
         suspects = [one for one in operands if one.numel() != size]
         if len(suspects) != 1 or suspects[0].requires_grad or not self._feed.is_loaded:
             return None
-        stamp = stamps.of(suspects[0])
-        return Origin("carried", stamps.place(suspects[0])) if stamp and stamp.moment < self._feed.moment else None
+        stamp = last_writer.of(suspects[0])
+        return Origin("carried", last_writer.place(suspects[0])) if stamp and stamp.moment < self._feed.moment else None
 
     def is_sum(self, operation: str, number: Tensor) -> bool:
         """Whether the ranks' results of this operation add up to ours."""

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dpaudit.compare import rows
-from dpaudit.compare.rows import Rows
+from dpaudit.compare.reference import rows
+from dpaudit.compare.reference.rows import Rows
 from dpaudit.core import trees
 from dpaudit.core.paths import KeyPath, root
 from dpaudit.observe.loaders import columns

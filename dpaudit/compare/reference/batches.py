@@ -9,13 +9,14 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
-from dpaudit.compare import rows, shards
+from dpaudit.compare.events import shards
 from dpaudit.compare.evidence import UnreadSamples
-from dpaudit.compare.feed import Feed, HostRandomness
-from dpaudit.compare.joining import merged, moved_to_gpu, rows_in, with_guessed_padding
-from dpaudit.compare.passes import Datasets, PassFacts, listed
-from dpaudit.compare.rows import Rows
-from dpaudit.compare.tape import Event
+from dpaudit.compare.record.passes import Datasets, PassFacts, listed
+from dpaudit.compare.record.tape import Event
+from dpaudit.compare.reference import rows
+from dpaudit.compare.reference.joining import merged, moved_to_gpu, rows_in, with_guessed_padding
+from dpaudit.compare.reference.replay_state import Feed, HostRandomness
+from dpaudit.compare.reference.rows import Rows
 from dpaudit.core import numerics
 from dpaudit.core.torch_private import dispatcher as private_dispatcher
 from dpaudit.observe.loaders import LoaderPass, length_of, nested_samplers

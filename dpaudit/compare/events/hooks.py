@@ -14,12 +14,13 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer, lr_scheduler
 from torch.utils.data import DataLoader, get_worker_info
 
-from dpaudit.compare import draws, sinks, unfused, weights
-from dpaudit.compare.feed import here
-from dpaudit.compare.joining import tensors_of
-from dpaudit.compare.operations import Operations
-from dpaudit.compare.run import Run
-from dpaudit.compare.steps import StepFacts
+from dpaudit.compare.checks.optimizer_step import StepFacts
+from dpaudit.compare.events import metric_sinks, unfused_dropout, weights
+from dpaudit.compare.events.callbacks import Run
+from dpaudit.compare.events.operations import Operations
+from dpaudit.compare.reference import draws
+from dpaudit.compare.reference.joining import tensors_of
+from dpaudit.compare.reference.replay_state import here
 from dpaudit.core import taps
 from dpaudit.core.imports import patched_on_import
 from dpaudit.core.patches import Patch, patched
@@ -119,7 +120,7 @@ class _Watcher:
 
     def _fused_draw(self, name: str, arguments: dict[str, Any]) -> Any:
         if name == "native_dropout" and arguments["train"] is not False:
-            return unfused.dropout(arguments["input"], arguments["p"])
+            return unfused_dropout.dropout(arguments["input"], arguments["p"])
         if name != "native_dropout" and not self._run.is_idle:
             self._run.unseen_draw()
         return None
@@ -165,9 +166,9 @@ class _Watcher:
 
     def blocks(self) -> Iterator[Any]:
         yield patched(self._patches())
-        yield patched_on_import((module, name, self._reporting(values)) for module, name, values in sinks.SINKS)
+        yield patched_on_import((module, name, self._reporting(values)) for module, name, values in metric_sinks.SINKS)
         deferring = self._run.after(lambda _, module, /, name, *args, **kwargs: self._run.deferred(name))
-        yield patched_on_import((module, name, deferring) for module, name in sinks.DEFERRED)
+        yield patched_on_import((module, name, deferring) for module, name in metric_sinks.DEFERRED)
         yield taps.tap(nn.Module, "__call__", self._call)
         yield taps.tap(DataLoader, "__len__", self._length)
         yield taps.tap(Optimizer, "__init__", self._optimizer_made)
@@ -175,7 +176,7 @@ class _Watcher:
         yield observing_loaders(self._run)
         yield observing_optimizers(self._before_step, self._after_step, await_closure=True)
         yield observing_draws(self._draw, self._fused_draw)
-        yield unfused.layers()
+        yield unfused_dropout.layers()
         yield self._operations
 
 

@@ -12,12 +12,12 @@ from typing import Any
 
 from torch import Tensor
 
-from dpaudit.compare import entries, stamps
+from dpaudit.compare.checks.losses import Losses
+from dpaudit.compare.events.reported_numbers import MOST_FIGURES, Figure
 from dpaudit.compare.evidence import FigureGap, Pair, note
-from dpaudit.compare.feed import Feed, here
-from dpaudit.compare.losses import Losses
-from dpaudit.compare.reading import MOST_FIGURES, Figure
-from dpaudit.compare.tape import Writer
+from dpaudit.compare.record.tape import Writer
+from dpaudit.compare.reference import last_writer, manual_batches
+from dpaudit.compare.reference.replay_state import Feed, here
 from dpaudit.core import frames
 from dpaudit.core.torch_private import dispatcher as private_dispatcher
 from dpaudit.core.torch_private import dtensor as private_dtensor
@@ -64,7 +64,7 @@ def record_evaluation(tape: Writer, data: Sequence[Tensor]) -> None:
     """With the first batch's samples: the reference may have drawn others."""
     with private_dispatcher.unobserved():
         is_first = "evaluation" not in tape.window.events
-        tape.add("evaluation", (len(data[0]), entries.samples(data[0]) if is_first else []))
+        tape.add("evaluation", (len(data[0]), manual_batches.samples(data[0]) if is_first else []))
 
 
 def source_of(tensors: Sequence[Tensor]) -> int:
@@ -173,7 +173,7 @@ class Figures:
         self._has_read_its_own |= self._feed.reads_its_own
         if data and len(self._samples) < MOST_SAMPLES:
             with private_dispatcher.unobserved():
-                self._samples.update(entries.samples(data[0]))
+                self._samples.update(manual_batches.samples(data[0]))
 
     def returned(self, outputs: Sequence[Tensor]) -> None:
         with private_dispatcher.unobserved():
@@ -196,7 +196,7 @@ class Figures:
         elif values and self._evaluations:
             numbers = self._evaluations[-1].exits.setdefault(here(), _Exit())
             numbers.add(values, self._evaluations[-1].batch)
-            numbers.made_at, numbers.is_formatted = stamps.place(tensor), is_formatted
+            numbers.made_at, numbers.is_formatted = last_writer.place(tensor), is_formatted
 
     @property
     def _recent(self) -> list[_Evaluation]:

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from dpaudit.compare import rows, shards
+from dpaudit.compare.events import shards
 from dpaudit.compare.evidence import CHANCE
-from dpaudit.compare.feed import Feed
-from dpaudit.compare.tape import Event, Writer
+from dpaudit.compare.record.tape import Event, Writer
+from dpaudit.compare.reference import rows
+from dpaudit.compare.reference.replay_state import Feed
 from dpaudit.core import frames
 from dpaudit.core.torch_private import autograd as private_autograd
 from dpaudit.core.torch_private import dispatcher as private_dispatcher

@@ -16,13 +16,15 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from dpaudit.compare import draws, entries, figures, reading, shards, steps, trace, weights
-from dpaudit.compare.feed import HostRandomness, Token, here
+from dpaudit.compare.checks import metrics, optimizer_step, origin
+from dpaudit.compare.events import reported_numbers, shards, weights
+from dpaudit.compare.events.callbacks import MODEL, Run
+from dpaudit.compare.events.hooks import watching
 from dpaudit.compare.folder import PIPELINED, Folder
-from dpaudit.compare.passes import RecordedPasses
-from dpaudit.compare.run import MODEL, Run
-from dpaudit.compare.tape import Writer
-from dpaudit.compare.watcher import watching
+from dpaudit.compare.record.passes import RecordedPasses
+from dpaudit.compare.record.tape import Writer
+from dpaudit.compare.reference import draws, manual_batches
+from dpaudit.compare.reference.replay_state import HostRandomness, Token, here
 from dpaudit.core import guard, taps
 from dpaudit.core.patches import Patch, patched
 from dpaudit.core.session import Session
@@ -107,12 +109,12 @@ class Recorder(Run):
             self._stages.add(model)
             self._folder.claim(PIPELINED)
             self._send_weights("stage", self.models.within([model], self.models.tensors()))
-        if data := entries.data_among(inputs):
+        if data := manual_batches.data_among(inputs):
             if torch.is_grad_enabled():
                 self.meeting(MODEL, data, None)
             if not (torch.is_grad_enabled() and model.training):
                 self._passes.evaluated()
-                figures.record_evaluation(self._tape, data)
+                metrics.record_evaluation(self._tape, data)
 
     def left(self, outputs: list[Tensor]) -> None:
         events = self._tape.window.events
@@ -121,10 +123,10 @@ class Recorder(Run):
             self._tape.add("statistics", sum(weights.norms(tensors).values()))
 
     def meeting(self, operation: str, data: list[Tensor], beside: Tensor | None) -> None:
-        entries.record(self._tape, operation, data, self._moved_token())
+        manual_batches.record(self._tape, operation, data, self._moved_token())
 
-    def traced(self, operation: str, summary: trace.Summary, operands: list[Tensor], result: Tensor) -> None:
-        trace.record(self._tape, operation, summary)
+    def traced(self, operation: str, summary: origin.Summary, operands: list[Tensor], result: Tensor) -> None:
+        origin.record(self._tape, operation, summary)
 
     def went_backward(self) -> None:
         self._tape.window.backwards += 1
@@ -139,8 +141,8 @@ class Recorder(Run):
         self._trained = self.models.trained(optimizer, tensors)
         facts = self.facts
         facts.is_sharded = any(map(private_dtensor.is_sharded, self._trained.values()))
-        facts.trained, facts.groups = tuple(self._trained), steps.groups_of(optimizer, self._trained)
-        facts.settings, facts.token = steps.settings_of(optimizer), self._moved_token()
+        facts.trained, facts.groups = tuple(self._trained), optimizer_step.groups_of(optimizer, self._trained)
+        facts.settings, facts.token = optimizer_step.settings_of(optimizer), self._moved_token()
         facts.position = self._passes.position
         if self._identify()[1] > 1:
             used = self.models.within(self._called, tensors).items()
@@ -238,7 +240,7 @@ class Recorder(Run):
 
     def reported(self, values: list[Any]) -> None:
         self._identify()
-        figures.record(self._tape, reading.in_values(values))
+        metrics.record(self._tape, reported_numbers.in_values(values))
 
     @contextmanager
     def recording(self) -> Iterator[None]:

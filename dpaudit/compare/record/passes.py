@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from dpaudit.compare.feed import HostRandomness, here
-from dpaudit.compare.joining import on_gpu
-from dpaudit.compare.tape import Writer
+from dpaudit.compare.record.tape import Writer
+from dpaudit.compare.reference.joining import on_gpu
+from dpaudit.compare.reference.replay_state import HostRandomness, here
 from dpaudit.core.paths import KeyPath
 from dpaudit.observe.loaders import LoaderPass, length_of
 

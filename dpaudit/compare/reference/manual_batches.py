@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from dpaudit.compare import rows, shards
+from dpaudit.compare.events import shards
 from dpaudit.compare.evidence import UnreadSamples
-from dpaudit.compare.feed import Feed, HostRandomness, Token, here
-from dpaudit.compare.rows import Rows
-from dpaudit.compare.tape import Writer
+from dpaudit.compare.record.tape import Writer
+from dpaudit.compare.reference import rows
+from dpaudit.compare.reference.replay_state import Feed, HostRandomness, Token, here
+from dpaudit.compare.reference.rows import Rows
 from dpaudit.core.torch_private import dispatcher as private_dispatcher
 from dpaudit.core.torch_private import modes as private_modes
 from dpaudit.core.torch_private import tensors as private_tensors

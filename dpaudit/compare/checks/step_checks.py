@@ -8,7 +8,12 @@ from statistics import fmean
 from torch import nn
 from torch.optim import Optimizer
 
-from dpaudit.compare import advice, shards, stamps, steps, weights
+from dpaudit.compare.checks import optimizer_step
+from dpaudit.compare.checks.losses import Losses
+from dpaudit.compare.checks.optimizer_step import StepFacts
+from dpaudit.compare.checks.origin import Trace
+from dpaudit.compare.events import shards, weights
+from dpaudit.compare.events.weights import Models, Tensors
 from dpaudit.compare.evidence import (
     CHANCE,
     NOT_FINITE,
@@ -21,11 +26,9 @@ from dpaudit.compare.evidence import (
     TrainedGap,
     note,
 )
-from dpaudit.compare.feed import Feed, HostRandomness, Token, here
-from dpaudit.compare.losses import Losses
-from dpaudit.compare.steps import StepFacts
-from dpaudit.compare.trace import Trace
-from dpaudit.compare.weights import Models, Tensors
+from dpaudit.compare.reference import last_writer
+from dpaudit.compare.reference.replay_state import Feed, HostRandomness, Token, here
+from dpaudit.compare.rules import advice
 from dpaudit.core import numerics
 from dpaudit.core.torch_private import dispatcher as private_dispatcher
 from dpaudit.report.records import Location, NotChecked, Step
@@ -55,7 +58,7 @@ class Rungs:
 
     def evaluating(self, model: nn.Module) -> None:
         for name, tensor in self._models.within([model], self._models.tensors()).items():
-            if (stamp := stamps.of(tensor)) and stamp.moment >= self._synchronised:
+            if (stamp := last_writer.of(tensor)) and stamp.moment >= self._synchronised:
                 self._evaluated.add(name)
 
     def has_evaluated_other_state(self) -> bool:
@@ -69,23 +72,23 @@ class Rungs:
             return
         sent, own = shards.joined(events, tensors), weights.read(tensors)
         their_norms = weights.norms(sent) | {name: norm for one in reversed(events) for name, norm in one.facts.items()}
-        allowed, own_norms = steps.tolerance(rounding), weights.norms(own)
+        allowed, own_norms = optimizer_step.tolerance(rounding), weights.norms(own)
         found: list[str] = []
         for name in [name for name in own if name in their_norms and name not in self._models.statistics]:
-            if (stamp := stamps.of(tensors[name])) and stamp.is_draw and stamp.moment >= self._synchronised > 0:
+            if (stamp := last_writer.of(tensors[name])) and stamp.is_draw and stamp.moment >= self._synchronised > 0:
                 continue  # it has been drawn anew, as for another fold
             if name not in sent:
                 norms = their_norms[name], own_norms[name]
                 if not math.isclose(*norms, rel_tol=allowed) and not any(map(math.isnan, norms)):
                     found.append(name)
                 continue
-            apart = steps.difference({name: sent[name]}, {name: own[name]}, rounding)
-            if apart.names and not steps.is_reordered(sent[name], own[name], allowed):
+            apart = optimizer_step.difference({name: sent[name]}, {name: own[name]}, rounding)
+            if apart.names and not optimizer_step.is_reordered(sent[name], own[name], allowed):
                 found.append(name)
         if found and self._feed.unequal:
             note(self._evidence.unequal, self._feed.unequal, self._feed.step)
         elif found:
-            place, norms = stamps.place(tensors[found[0]]), Pair(their_norms[found[0]], own_norms[found[0]])
+            place, norms = last_writer.place(tensors[found[0]]), Pair(their_norms[found[0]], own_norms[found[0]])
             note(self._evidence.states, place, TensorGap(self._feed.step, tuple(found), norms, place))
         weights.write(tensors, sent)
         self._synchronised = self._feed.moment + 1
@@ -116,17 +119,17 @@ class Rungs:
             return False
         if not self._train_the_same(trained, own):
             return False
-        self._compare_groups(steps.groups_of(optimizer, self._trained), ranks[0].groups, own)
+        self._compare_groups(optimizer_step.groups_of(optimizer, self._trained), ranks[0].groups, own)
         theirs = shards.joined(events, self._trained)
         loss = Pair(fmean(facts.loss for facts in ranks), own.loss)
         self._losses.add(own.loss, [facts.loss for facts in ranks], sum(feed.rows.sizes))
         norms, differs = self._compare_gradients(theirs, loss, own, ranks, trace)
         weights.write_gradients(self._trained, theirs)
 
-        settings = steps.settings_of(optimizer)
+        settings = optimizer_step.settings_of(optimizer)
         rates = Pair(ranks[0].settings.get((0, "lr"), math.nan), settings.get((0, "lr"), math.nan))
         others = self._compare_settings(settings, own, ranks[0])
-        self._settings.enter_context(steps.with_settings(optimizer, others))
+        self._settings.enter_context(optimizer_step.with_settings(optimizer, others))
         with private_dispatcher.unobserved():
             self._before = {name: value.clone() for name, value in weights.read(self._trained).items()}
         evidence.steps += 1
@@ -165,9 +168,9 @@ class Rungs:
         only = [tuple(name for name in others if side[name] is None) for side in (ours, theirs)]
         self._evidence.is_regrouped |= bool(others)
         if any(only) and not self._evidence.trained:
-            stamp = stamps.of(self._trained[only[0][0]]) if only[0] else None
-            froze = stamp and stamp.operation in stamps.FREEZES
-            place = stamps.place(self._trained[only[0][0]]) if froze else own.optimizer_at
+            stamp = last_writer.of(self._trained[only[0][0]]) if only[0] else None
+            froze = stamp and stamp.operation in last_writer.FREEZES
+            place = last_writer.place(self._trained[only[0][0]]) if froze else own.optimizer_at
             self._evidence.trained = TrainedGap(self._feed.step, only[0], only[1], place)
         self._frozen, self._optimizer_at = {*only[0], *only[1]}, own.optimizer_at
 
@@ -196,7 +199,7 @@ class Rungs:
             shared = [name for name in first if name in other and name in tensors]
             if names := [name for name in shared if abs(first[name] - other[name]) > 1e-6 * first[name]]:
                 has_stepped = names[0] in self._trained and self._feed.step > 1
-                place = here() if has_stepped else stamps.place(tensors[names[0]])
+                place = here() if has_stepped else last_writer.place(tensors[names[0]])
                 return TensorGap(self._feed.step, tuple(names), Pair(first[names[0]], other[names[0]]), place)
         return None
 
@@ -206,10 +209,12 @@ class Rungs:
         feed, evidence, key = self._feed, self._evidence, tuple(self._trained)
         compared = {name: tensor for name, tensor in self._trained.items() if name not in self._frozen}
         theirs = {name: value for name, value in theirs.items() if name in compared}
-        apart = steps.difference(theirs, weights.gradients(compared), self._rounding, self._peaks.get(key, 0.0))
+        apart = optimizer_step.difference(
+            theirs, weights.gradients(compared), self._rounding, self._peaks.get(key, 0.0)
+        )
         self._peaks[key] = max(self._peaks.get(key, 0.0) * 0.99, apart.totals.one)
         edits = self._edits(own, ranks, apart.factor)
-        is_slight = apart.factor is None and not edits and steps.is_slight(apart, self._rounding)
+        is_slight = apart.factor is None and not edits and optimizer_step.is_slight(apart, self._rounding)
         if not any(map(math.isfinite, loss)):
             note(evidence.unequal, NOT_FINITE, feed.step)
             return apart.totals, False
@@ -245,7 +250,9 @@ class Rungs:
         if not first.is_sharded:
             return first.edits if self._were_equal(own.sketch, [facts.sketch for facts in ranks]) else []
         is_by_world = factor and any(math.isclose(factor, one, rel_tol=0.01) for one in (world, 1 / world))
-        if not shards.have_the_norms(own.squares, [facts.squares for facts in ranks], steps.tolerance(self._rounding)):
+        if not shards.have_the_norms(
+            own.squares, [facts.squares for facts in ranks], optimizer_step.tolerance(self._rounding)
+        ):
             is_summed_by_hand = any(edit.operation == "all_reduce" for edit in first.edits)
             return first.edits if is_by_world and is_summed_by_hand else []
         return [Origin("norm", first.norm_at)] if first.edits and first.norm_at and not is_by_world else first.edits
@@ -254,11 +261,13 @@ class Rungs:
         """Whether the ranks' gradients averaged to ours when backward ended."""
         if not own or any(len(sketch) != len(own) for sketch in ranks):
             return False
-        return math.dist(own, list(map(fmean, zip(*ranks, strict=True)))) <= steps.tolerance(
+        return math.dist(own, list(map(fmean, zip(*ranks, strict=True)))) <= optimizer_step.tolerance(
             self._rounding
         ) * math.hypot(*own)
 
-    def _compare_settings(self, ours: steps.Settings, own: StepFacts, theirs: StepFacts) -> steps.Settings:
+    def _compare_settings(
+        self, ours: optimizer_step.Settings, own: StepFacts, theirs: StepFacts
+    ) -> optimizer_step.Settings:
         """The ranks' settings, where they are not ours."""
         evidence, others = self._evidence, {}
         for key, value in ours.items():
@@ -289,7 +298,9 @@ class Rungs:
                 and numerics.gap(theirs[name], own[name], 8 * self._rounding).outliers
             ]
         if moved:
-            apart = steps.difference(steps.minus(theirs, self._before), steps.minus(own, self._before), self._rounding)
+            apart = optimizer_step.difference(
+                optimizer_step.minus(theirs, self._before), optimizer_step.minus(own, self._before), self._rounding
+            )
             if apart.names:
                 place = self._optimizer_at if self._evidence.is_regrouped else here()
                 gap = TensorGap(self._feed.step, tuple(apart.names), apart.norms, place)

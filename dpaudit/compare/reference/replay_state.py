@@ -10,8 +10,8 @@ import numpy as np
 
 from dpaudit.compare.evidence import Evidence
 from dpaudit.compare.folder import PIPELINED, Folder
-from dpaudit.compare.rows import Rows
-from dpaudit.compare.tape import Event, Reader
+from dpaudit.compare.record.tape import Event, Reader
+from dpaudit.compare.reference.rows import Rows
 from dpaudit.core import frames
 from dpaudit.report.records import Location
 

@@ -6,7 +6,6 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from dpaudit.compare import advice
 from dpaudit.compare.evidence import (
     Evidence,
     FigureGap,
@@ -18,6 +17,7 @@ from dpaudit.compare.evidence import (
     TensorGap,
     UnreadSamples,
 )
+from dpaudit.compare.rules import advice
 from dpaudit.report.catalog import finding
 from dpaudit.report.records import Finding, Location, Results
 from dpaudit.report.wording import count, listing

@@ -1,0 +1,1 @@
+"""Compares what the reference computed with what the ranks recorded."""

@@ -1,0 +1,1 @@
+"""What both runs observe of the script: its models, optimizers, loaders, operations and metrics."""

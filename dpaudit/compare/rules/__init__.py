@@ -1,0 +1,1 @@
+"""Turns the evidence into findings. Does not import torch."""

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from dpaudit.report.records import Finding
     from dpaudit.report.report import AuditError, AuditWarning, Report
 
+__version__ = "0.2.0"  # pyproject.toml reads it from here
+
 __all__ = [
     "AuditError",
     "AuditWarning",
@@ -31,7 +33,7 @@ __all__ = [
 ]
 
 # Loaded on first use, so that `dpaudit --help` and the pytest plugin do not import torch.
-_HOMES = {
+_DEFINED_IN = {
     "AuditError": "report.report",
     "AuditWarning": "report.report",
     "DataParallel": "dp.data_parallel",
@@ -49,13 +51,13 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _DEFINED_IN:
         raise AttributeError(f"module 'dpaudit' has no attribute {name!r}")
-    seeded = random.getstate()  # rich draws a number as it is imported
+    rng_state = random.getstate()  # rich draws a number as it is imported
     try:
-        return getattr(import_module(f"dpaudit.{_HOMES[name]}"), name)
+        return getattr(import_module(f"dpaudit.{_DEFINED_IN[name]}"), name)
     finally:
-        random.setstate(seeded)
+        random.setstate(rng_state)
 
 
 def __dir__() -> list[str]:

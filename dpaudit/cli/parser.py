@@ -4,24 +4,16 @@ import argparse
 import os
 import shlex
 from collections.abc import Callable, Sequence
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from dpaudit import __version__
 from dpaudit.cli import notation
 from dpaudit.core import options
 from dpaudit.core.project_settings import ProjectSettings, project_settings
 from dpaudit.report.ignoring import Ignore
 
 _STATUSES = "exit status: 0 passed; 1 failed; 2 inconclusive, or wrong usage; 3 your script failed"
-
-
-class _Version(argparse.Action):
-    """Looks the version up only when asked: a checkout that is not installed has none."""
-
-    def __call__(self, parser: argparse.ArgumentParser, *unused: Any) -> None:
-        print(f"dpaudit {version('dpaudit')}")
-        parser.exit()
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
@@ -31,7 +23,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         epilog=_STATUSES,
         allow_abbrev=False,
     )
-    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    parser.add_argument("--version", action="version", version=f"dpaudit {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, title="commands")
     for name, summary, add_options in (
         ("run", "run a script and audit every DataParallel and DDP model that it calls", job_options),

@@ -35,4 +35,5 @@ def loads(text: str | bytes) -> Results:
         # An absent list of findings must not read as a pass.
         if name not in data:
             raise ValueError(f"damaged report: {name} is missing")
-    return decode(Results, data, "report")
+    # Releases before 0.2.0 stored no version, and their reports must not take the default, which is this release's.
+    return decode(Results, {"dpaudit_version": "", **data}, "report")

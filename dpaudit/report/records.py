@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from dpaudit import __version__
+
 Shape = tuple[int, ...]
 Severity = Literal["error", "warning", "info"]
 AxisSource = Literal["measured", "declared", "guessed", "absent", "unknown"]
@@ -139,6 +141,7 @@ class Results:
     compared: str = ""  # the line under the verdict, where the calls do not say all that was compared
     steps: tuple[Step, ...] = ()  # a sample, if there were many
     ignored: tuple[Finding, ...] = ()  # accepted by an option, a setting or a comment; they do not affect the verdict
+    dpaudit_version: str = __version__  # the release that made the report; empty if it was saved before 0.2.0
 
     @property
     def undecided(self) -> tuple[NotChecked, ...]:

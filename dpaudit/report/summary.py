@@ -49,6 +49,11 @@ def compared(results: Results) -> str:
     return "; ".join(clauses)
 
 
+def made_by(results: Results) -> str:
+    """Return the line that names the release which made the report, or "" if that is not known."""
+    return f"audited with dpaudit {results.dpaudit_version}" if results.dpaudit_version else ""
+
+
 def not_checked(results: Results) -> Iterator[tuple[str, Sequence[NotChecked]]]:
     """The skipped checks under their headings, those that decide the verdict first."""
     if results.undecided:

@@ -46,9 +46,16 @@ def renderables(results: Results, *, brief: bool = False) -> Iterator[Renderable
     yield _text(summary.headline(results), _COLOURS[summary.mood(results)])
     if compared := summary.compared(results):
         yield _text(compared)
-    if brief and results.ok:
-        yield from _remarks(results)
-        return
+    is_brief_pass = brief and results.ok
+    yield from _remarks(results) if is_brief_pass else _details(results, brief)
+    if made_by := summary.made_by(results):
+        if not is_brief_pass:
+            yield ""
+        yield _text(made_by, "dim")
+
+
+def _details(results: Results, brief: bool) -> Iterator[RenderableType]:
+    """Yield the findings, the skipped checks and the tables of shapes."""
     several_models = len({call.model for call in results.calls}) > 1
     for finding in results.findings:
         yield from ("", _finding(finding, several_models))

@@ -69,6 +69,14 @@ def test_a_saved_report_of_each_format_opens_whole(version):
     assert str(report) + "\n" == (SAVED / f"report_v{version}.txt").read_text()
 
 
+@pytest.mark.parametrize("form", [str, dpaudit.Report.to_json, dpaudit.Report.to_html])
+def test_a_report_names_the_release_that_made_it(form):
+    assert dpaudit.__version__ in form(dpaudit.Report())
+    unversioned = dpaudit.Report.from_json((SAVED / "report_v1.json").read_text())
+    assert dpaudit.__version__ not in form(dpaudit.Report.from_json(unversioned.to_json()))
+    assert "9.8.7" in form(dpaudit.Report.from_json(edited(lambda data: data.update(dpaudit_version="9.8.7"))))
+
+
 def edited(change):
     data = json.loads((SAVED / "report_v1.json").read_text())
     change(data)

@@ -47,6 +47,8 @@ def _sections(results: Results) -> Iterator[Markup]:
     yield from (mesh_picture.section(call) for call in results.calls if call.parameters)
     if results.layers:
         yield tag("section", tag("h2", "Layers, for one chunk"), _layers(results.layers))
+    if made_by := summary.made_by(results):
+        yield tag("footer", tag("p.aside", made_by))
 
 
 def _finding(finding: Finding, name_model: bool) -> Markup:

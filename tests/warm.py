@@ -27,7 +27,7 @@ from dpaudit.processes import supervisor
 PRELOADED = (
     "torch._dynamo",
     "dpaudit.processes.ranks",
-    "dpaudit.compare.reference.replay",
+    "dpaudit.compare.reference_run",
     "dpaudit.compare.entry_points",
 )
 _starting = threading.Lock()

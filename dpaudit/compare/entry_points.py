@@ -23,7 +23,7 @@ def on_many(folder: Folder, view: Path, shared: tuple[str, ...], session: Sessio
 
 @contextmanager
 def on_one(folder: Folder, view: Path, shared: tuple[str, ...], way: Way, session: Session) -> Iterator[None]:
-    from dpaudit.compare.reference.replay import following
+    from dpaudit.compare.reference_run import following
 
     with private_view(view, shared, lambda command: False), following(folder, way, session):
         yield

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from dpaudit.compare.checks.losses import Losses
 from dpaudit.compare.events.reported_numbers import MOST_FIGURES, Figure
+from dpaudit.compare.events.tape import Writer
 from dpaudit.compare.evidence import FigureGap, Pair, note
-from dpaudit.compare.record.tape import Writer
 from dpaudit.compare.reference import last_writer, manual_batches
 from dpaudit.compare.reference.replay_state import Feed, here
 from dpaudit.core import frames

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from dpaudit.compare.events.tape import Writer
 from dpaudit.compare.evidence import Origin
-from dpaudit.compare.record.tape import Writer
 from dpaudit.compare.reference import last_writer
 from dpaudit.compare.reference.replay_state import Feed, here
 from dpaudit.core import numerics

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from dpaudit.compare.events import weights
+from dpaudit.compare.events.tape import Event
 from dpaudit.compare.events.weights import Tensors
-from dpaudit.compare.record.tape import Event
 from dpaudit.compare.reference import rows
 from dpaudit.core import numerics
 from dpaudit.core.torch_private import dispatcher as private_dispatcher

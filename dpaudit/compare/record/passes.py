@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from dpaudit.compare.record.tape import Writer
+from dpaudit.compare.events.tape import Writer
 from dpaudit.compare.reference.joining import on_gpu
 from dpaudit.compare.reference.replay_state import HostRandomness, here
 from dpaudit.core.paths import KeyPath

@@ -20,9 +20,9 @@ from dpaudit.compare.checks import metrics, optimizer_step, origin
 from dpaudit.compare.events import reported_numbers, shards, weights
 from dpaudit.compare.events.callbacks import MODEL, Run
 from dpaudit.compare.events.hooks import watching
+from dpaudit.compare.events.tape import Writer
 from dpaudit.compare.folder import PIPELINED, Folder
 from dpaudit.compare.record.passes import RecordedPasses
-from dpaudit.compare.record.tape import Writer
 from dpaudit.compare.reference import draws, manual_batches
 from dpaudit.compare.reference.replay_state import HostRandomness, Token, here
 from dpaudit.core import guard, taps

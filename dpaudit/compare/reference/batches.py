@@ -10,9 +10,9 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from dpaudit.compare.events import shards
+from dpaudit.compare.events.tape import Event
 from dpaudit.compare.evidence import UnreadSamples
 from dpaudit.compare.record.passes import Datasets, PassFacts, listed
-from dpaudit.compare.record.tape import Event
 from dpaudit.compare.reference import rows
 from dpaudit.compare.reference.joining import merged, moved_to_gpu, rows_in, with_guessed_padding
 from dpaudit.compare.reference.replay_state import Feed, HostRandomness

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from dpaudit.compare.events import shards
+from dpaudit.compare.events.tape import Event, Writer
 from dpaudit.compare.evidence import CHANCE
-from dpaudit.compare.record.tape import Event, Writer
 from dpaudit.compare.reference import rows
 from dpaudit.compare.reference.replay_state import Feed
 from dpaudit.core import frames

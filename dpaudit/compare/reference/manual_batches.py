@@ -7,8 +7,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 from dpaudit.compare.events import shards
+from dpaudit.compare.events.tape import Writer
 from dpaudit.compare.evidence import UnreadSamples
-from dpaudit.compare.record.tape import Writer
 from dpaudit.compare.reference import rows
 from dpaudit.compare.reference.replay_state import Feed, HostRandomness, Token, here
 from dpaudit.compare.reference.rows import Rows

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dpaudit.compare.events.tape import Event, Reader
 from dpaudit.compare.evidence import Evidence
 from dpaudit.compare.folder import PIPELINED, Folder
-from dpaudit.compare.record.tape import Event, Reader
 from dpaudit.compare.reference.rows import Rows
 from dpaudit.core import frames
 from dpaudit.report.records import Location

@@ -22,10 +22,10 @@ from dpaudit.compare.events import reported_numbers, shards, weights
 from dpaudit.compare.events.callbacks import MODEL, Run
 from dpaudit.compare.events.hooks import watching
 from dpaudit.compare.events.operations import writes
+from dpaudit.compare.events.tape import Ended
 from dpaudit.compare.evidence import CHANCE, LoadGap, Pair
 from dpaudit.compare.folder import EVIDENCE, Folder, Way
 from dpaudit.compare.record.recorder import seed_everything
-from dpaudit.compare.record.tape import Ended
 from dpaudit.compare.reference import last_writer, manual_batches, one_device
 from dpaudit.compare.reference.batches import Batches
 from dpaudit.compare.reference.draws import Draws

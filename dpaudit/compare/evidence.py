@@ -154,6 +154,7 @@ class Evidence:
     stepped_at: Location | None = None
 
     unequal: dict[str, Recurring[int]] = field(default_factory=dict)  # why steps that differ prove nothing
+    is_split_by_hand: bool = False
     believed_ranks: int = 1  # the reference asked for a group of this size
     skips: dict[NotChecked, None] = field(default_factory=dict)
     must_deal: bool = False  # the reference accumulates more batches than a rank does, and has to start again

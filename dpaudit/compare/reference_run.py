@@ -18,19 +18,22 @@ from dpaudit.compare.checks import metrics, optimizer_step, origin
 from dpaudit.compare.checks.initial_weights import Starts
 from dpaudit.compare.checks.metrics import EVALUATION, TRAINING
 from dpaudit.compare.checks.step_checks import Rungs
-from dpaudit.compare.events import reported_numbers, shards, weights
+from dpaudit.compare.events import reported_numbers, shards, summaries, weights
+from dpaudit.compare.events.batch_data import data_among, tensors_of
 from dpaudit.compare.events.callbacks import MODEL, Run
 from dpaudit.compare.events.hooks import watching
+from dpaudit.compare.events.lines import here
 from dpaudit.compare.events.operations import writes
+from dpaudit.compare.events.rng import seed_everything
+from dpaudit.compare.events.summaries import Summary
 from dpaudit.compare.events.tape import Ended
 from dpaudit.compare.evidence import CHANCE, LoadGap, Pair
 from dpaudit.compare.folder import EVIDENCE, Folder, Way
-from dpaudit.compare.record.recorder import seed_everything
 from dpaudit.compare.reference import last_writer, manual_batches, one_device
 from dpaudit.compare.reference.batches import Batches
 from dpaudit.compare.reference.draws import Draws
-from dpaudit.compare.reference.joining import rows_in, tensors_of
-from dpaudit.compare.reference.replay_state import Feed, here
+from dpaudit.compare.reference.joining import rows_in
+from dpaudit.compare.reference.replay_state import Feed
 from dpaudit.compare.reference.rows import Rows
 from dpaudit.core import guard, naming, trees
 from dpaudit.core.session import Session
@@ -109,7 +112,7 @@ class Reference(Run):
         return self._source == EVALUATION if self.in_model else not (self._is_training or self._trained_at == self.step)
 
     def entering(self, model: nn.Module, inputs: list[Tensor]) -> None:
-        if (data := manual_batches.data_among(inputs)) and self._is_training:
+        if (data := data_among(inputs)) and self._is_training:
             self.meeting(MODEL, data, None)
         is_training = metrics.source_of(inputs) == TRAINING or (self._is_training and model.training)
         self._source = TRAINING if is_training else EVALUATION
@@ -139,7 +142,7 @@ class Reference(Run):
                 self.started or operation not in ("__set_data__", *last_writer.FREEZES)
             ):
                 last_writer.written(written[0], operation, self._feed.moment)
-        elif isinstance(result, Tensor) and (not self.in_model or self.step <= origin.TRACED_STEPS):
+        elif isinstance(result, Tensor) and (not self.in_model or self.step <= summaries.TRACED_STEPS):
             last_writer.made(result, operands, operation, self._feed.moment)
         if not self.started or (self.in_model and self._source == TRAINING):
             return
@@ -161,7 +164,7 @@ class Reference(Run):
             self._means.add(place)
         result.div_(len(sizes))
 
-    def traced(self, operation: str, summary: origin.Summary, operands: list[Tensor], result: Tensor) -> None:
+    def traced(self, operation: str, summary: Summary, operands: list[Tensor], result: Tensor) -> None:
         if self._is_training:
             self._trace.compare(operation, summary, operands, result, optimizer_step.tolerance(self.rounding))
 

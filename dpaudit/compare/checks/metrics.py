@@ -13,11 +13,12 @@ from typing import Any
 from torch import Tensor
 
 from dpaudit.compare.checks.losses import Losses
+from dpaudit.compare.events.batch_data import sample_digests
+from dpaudit.compare.events.lines import here
 from dpaudit.compare.events.reported_numbers import MOST_FIGURES, Figure
-from dpaudit.compare.events.tape import Writer
 from dpaudit.compare.evidence import FigureGap, Pair, note
-from dpaudit.compare.reference import last_writer, manual_batches
-from dpaudit.compare.reference.replay_state import Feed, here
+from dpaudit.compare.reference import last_writer
+from dpaudit.compare.reference.replay_state import Feed
 from dpaudit.core import frames
 from dpaudit.core.torch_private import dispatcher as private_dispatcher
 from dpaudit.core.torch_private import dtensor as private_dtensor
@@ -52,19 +53,6 @@ def _has_digits(figure: Figure) -> bool:
 
 def _is_named(label: str) -> bool:
     return bool(_METRIC.search(label) or _LOSS.search(label))
-
-
-def record(tape: Writer, figures: Iterator[Figure]) -> None:
-    place = here()
-    for figure in islice(figures, MOST_FIGURES):
-        tape.add(("figure", place, figure.label), figure)
-
-
-def record_evaluation(tape: Writer, data: Sequence[Tensor]) -> None:
-    """With the first batch's samples: the reference may have drawn others."""
-    with private_dispatcher.unobserved():
-        is_first = "evaluation" not in tape.window.events
-        tape.add("evaluation", (len(data[0]), manual_batches.samples(data[0]) if is_first else []))
 
 
 def source_of(tensors: Sequence[Tensor]) -> int:
@@ -173,7 +161,7 @@ class Figures:
         self._has_read_its_own |= self._feed.reads_its_own
         if data and len(self._samples) < MOST_SAMPLES:
             with private_dispatcher.unobserved():
-                self._samples.update(manual_batches.samples(data[0]))
+                self._samples.update(sample_digests(data[0]))
 
     def returned(self, outputs: Sequence[Tensor]) -> None:
         with private_dispatcher.unobserved():

@@ -10,9 +10,11 @@ from torch.optim import Optimizer
 
 from dpaudit.compare.checks import optimizer_step
 from dpaudit.compare.checks.losses import Losses
-from dpaudit.compare.checks.optimizer_step import StepFacts
 from dpaudit.compare.checks.origin import Trace
-from dpaudit.compare.events import shards, weights
+from dpaudit.compare.events import shards, step_facts, weights
+from dpaudit.compare.events.lines import here
+from dpaudit.compare.events.rng import HostRandomness, Token
+from dpaudit.compare.events.step_facts import Settings, StepFacts
 from dpaudit.compare.events.weights import Models, Tensors
 from dpaudit.compare.evidence import (
     CHANCE,
@@ -27,19 +29,13 @@ from dpaudit.compare.evidence import (
     note,
 )
 from dpaudit.compare.reference import last_writer
-from dpaudit.compare.reference.replay_state import Feed, HostRandomness, Token, here
-from dpaudit.compare.rules import advice
+from dpaudit.compare.reference.replay_state import Feed
 from dpaudit.core import numerics
 from dpaudit.core.torch_private import dispatcher as private_dispatcher
-from dpaudit.report.records import Location, NotChecked, Step
+from dpaudit.report.records import Location, Step
 
 OTHER_ACCUMULATION = "one device accumulates another number of batches in a step than the ranks do"
 OTHER_BATCHES = "one device passes over another number of batches than the ranks do"
-
-SPLIT_BY_HAND = (
-    "the script splits the model between the ranks by hand, and the parts do not match the whole by name and shape; "
-    f"shard with DTensor or FSDP, or {advice.FOR_PIPELINE}"
-)
 
 
 class Rungs:
@@ -119,14 +115,14 @@ class Rungs:
             return False
         if not self._train_the_same(trained, own):
             return False
-        self._compare_groups(optimizer_step.groups_of(optimizer, self._trained), ranks[0].groups, own)
+        self._compare_groups(step_facts.groups_of(optimizer, self._trained), ranks[0].groups, own)
         theirs = shards.joined(events, self._trained)
         loss = Pair(fmean(facts.loss for facts in ranks), own.loss)
         self._losses.add(own.loss, [facts.loss for facts in ranks], sum(feed.rows.sizes))
         norms, differs = self._compare_gradients(theirs, loss, own, ranks, trace)
         weights.write_gradients(self._trained, theirs)
 
-        settings = optimizer_step.settings_of(optimizer)
+        settings = step_facts.settings_of(optimizer)
         rates = Pair(ranks[0].settings.get((0, "lr"), math.nan), settings.get((0, "lr"), math.nan))
         others = self._compare_settings(settings, own, ranks[0])
         self._settings.enter_context(optimizer_step.with_settings(optimizer, others))
@@ -141,7 +137,7 @@ class Rungs:
         """Each rank has a part of the model, and the parts cannot be matched with the whole."""
         self._evidence.ranks = self._feed.tape.world
         self._evidence.states.clear()
-        self._evidence.skips[NotChecked("the comparison with one device", SPLIT_BY_HAND, "inconclusive")] = None
+        self._evidence.is_split_by_hand = True
 
     def _train_the_same(self, theirs: Sequence[str], own: StepFacts) -> bool:
         ours = self._trained
@@ -265,9 +261,7 @@ class Rungs:
             self._rounding
         ) * math.hypot(*own)
 
-    def _compare_settings(
-        self, ours: optimizer_step.Settings, own: StepFacts, theirs: StepFacts
-    ) -> optimizer_step.Settings:
+    def _compare_settings(self, ours: Settings, own: StepFacts, theirs: StepFacts) -> Settings:
         """The ranks' settings, where they are not ours."""
         evidence, others = self._evidence, {}
         for key, value in ours.items():

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, get_worker_info
 
-from dpaudit.compare.checks import origin
-from dpaudit.compare.checks.optimizer_step import StepFacts
 from dpaudit.compare.events import weights
-from dpaudit.compare.record.passes import Datasets
+from dpaudit.compare.events.loader_facts import Datasets
+from dpaudit.compare.events.step_facts import StepFacts
+from dpaudit.compare.events.summaries import Summary
 from dpaudit.core import taps
 from dpaudit.observe.loaders import LoaderListener
 
@@ -63,7 +63,7 @@ class Run(LoaderListener, ABC):
         """Outside the models, data meets a result that needs a gradient, or else a weight."""
 
     @abstractmethod
-    def traced(self, operation: str, summary: origin.Summary, operands: list[Tensor], result: Tensor) -> None: ...
+    def traced(self, operation: str, summary: Summary, operands: list[Tensor], result: Tensor) -> None: ...
 
     @abstractmethod
     def went_backward(self) -> None: ...

@@ -14,13 +14,12 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer, lr_scheduler
 from torch.utils.data import DataLoader, get_worker_info
 
-from dpaudit.compare.checks.optimizer_step import StepFacts
-from dpaudit.compare.events import metric_sinks, unfused_dropout, weights
+from dpaudit.compare.events import draw_facts, metric_sinks, unfused_dropout, weights
+from dpaudit.compare.events.batch_data import tensors_of
 from dpaudit.compare.events.callbacks import Run
+from dpaudit.compare.events.lines import here
 from dpaudit.compare.events.operations import Operations
-from dpaudit.compare.reference import draws
-from dpaudit.compare.reference.joining import tensors_of
-from dpaudit.compare.reference.replay_state import here
+from dpaudit.compare.events.step_facts import StepFacts
 from dpaudit.core import taps
 from dpaudit.core.imports import patched_on_import
 from dpaudit.core.patches import Patch, patched
@@ -113,7 +112,7 @@ class _Watcher:
             return draw()
         with run.unwatched():  # it may be made of other draws
             result = draw()
-        if draws.is_for_the_step(name, result):
+        if draw_facts.is_for_the_step(name, result):
             with run.working():
                 run.drawn(name, result, draw)
         return result
@@ -133,7 +132,7 @@ class _Watcher:
             if args[5:6] == (True,) and run.started and not run.is_idle:
                 with run.working():
                     chunks = run.normalising(args[0])
-            return draws.normalise_by_chunk(original, chunks, *args) if chunks else original(*args, **kwargs)
+            return draw_facts.normalise_by_chunk(original, chunks, *args) if chunks else original(*args, **kwargs)
 
         return batch_norm
 

@@ -6,12 +6,11 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from dpaudit.compare.checks import origin
-from dpaudit.compare.events import shards, weights
+from dpaudit.compare.events import shards, summaries, weights
+from dpaudit.compare.events.batch_data import data_among
 from dpaudit.compare.events.callbacks import Run
+from dpaudit.compare.events.lines import here
 from dpaudit.compare.evidence import Origin
-from dpaudit.compare.reference import manual_batches
-from dpaudit.compare.reference.replay_state import here
 from dpaudit.core import trees
 from dpaudit.core.torch_private import autograd as private_autograd
 from dpaudit.core.torch_private import dispatcher as private_dispatcher
@@ -49,7 +48,7 @@ class Operations(TorchFunctionMode):
 
     @property
     def _is_traced(self) -> bool:
-        return self._run.step <= origin.TRACED_STEPS and self._count < origin.MOST_OPERATIONS
+        return self._run.step <= summaries.TRACED_STEPS and self._count < summaries.MOST_OPERATIONS
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         run, operation, kwargs = self._run, getattr(func, "__name__", ""), kwargs or {}
@@ -82,7 +81,7 @@ class Operations(TorchFunctionMode):
         with private_modes.no_function_modes():
             learning = next((operand for operand in operands if operand.requires_grad), None)
             is_weight = learning is not None and learning.is_leaf
-        if learning is not None and (data := manual_batches.data_among(operands[writes(operation) :])):
+        if learning is not None and (data := data_among(operands[writes(operation) :])):
             self._run.meeting(operation, data, None if is_weight else learning)
 
     def _summarise(self, operation: str, operands: list[Tensor], result: Any) -> None:
@@ -93,7 +92,7 @@ class Operations(TorchFunctionMode):
             run.facts.norm_at = run.facts.norm_at or here()
         elif isinstance(result, Tensor) and torch.is_grad_enabled():
             self._count += 1
-            if found := origin.summary(result, operands):
+            if found := summaries.summary(result, operands):
                 run.rounds_as(result.dtype)
                 run.traced(operation, found, operands, result)
 
@@ -109,6 +108,6 @@ class Operations(TorchFunctionMode):
                 facts.earlier_edits += facts.edits
                 named = weights.gradients(run.models.tensors())
                 gradients = list(named.values())
-                facts.sketch, facts.squares, facts.edits = origin.sketch(gradients), shards.squares(named), []
+                facts.sketch, facts.squares, facts.edits = summaries.sketch(gradients), shards.squares(named), []
                 self._gradients = {id(storage): storage for storage in map(tag_carrier, gradients)}
         return result

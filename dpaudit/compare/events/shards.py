@@ -1,8 +1,7 @@
 """Whole tensors from sharded ones. Each rank puts its own shard on the tape, so no collective is needed."""
 
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,8 +10,6 @@ from torch import Tensor
 from dpaudit.compare.events import weights
 from dpaudit.compare.events.tape import Event
 from dpaudit.compare.events.weights import Tensors
-from dpaudit.compare.reference import rows
-from dpaudit.core import numerics
 from dpaudit.core.torch_private import dispatcher as private_dispatcher
 from dpaudit.core.torch_private import dtensor as private_dtensor
 
@@ -63,36 +60,6 @@ def joined(events: Sequence[Event], own: Tensors) -> dict[str, Tensor]:
         found = {name: shards[0] for name, shards in parts.items() if not isinstance(shards[0], Shard)}
         wholes = {name: _whole(parts[name], own[name].shape) for name in parts if name in own and name not in found}
     return found | {name: whole for name, whole in wholes.items() if whole is not None}
-
-
-def groups_of(events: Sequence[Event], batches: Sequence[Any]) -> dict[int, list[int]]:
-    """The ranks that got the same batch, by the first of them, if equally many got each: as in tensor parallelism."""
-    firsts: dict[int, Any] = {}
-    groups: dict[int, list[int]] = {}
-    for event, batch in zip(events, batches, strict=True):
-        first = next((rank for rank, other in firsts.items() if numerics.same_values(batch, other, 0)), event.rank)
-        firsts.setdefault(first, batch)
-        groups.setdefault(first, []).append(event.rank)
-    return groups if len(set(map(len, groups.values()))) == 1 else {event.rank: [event.rank] for event in events}
-
-
-def by_group(
-    events: Sequence[Event], groups: Iterable[list[int]], whole: Sequence[int], sizes: Sequence[int]
-) -> list[Event]:
-    """One draw for each group of ranks that share a batch, from their copies or parts of it; none if that fails."""
-    merged: list[Event] = []
-    for ranks, samples in zip(groups, sizes, strict=False):
-        members = [event for event in events if event.rank in ranks]
-        pieces = [event.value for event in members]
-        if len(pieces) < 2 or pieces[0].ndim != len(whole):
-            return []
-        short = [axis for axis, size in enumerate(whole) if pieces[0].shape[axis] < size]
-        short.sort(key=lambda axis: pieces[0].shape[axis] != samples)  # so that the batch's comes first
-        axis = next((at for at in short[1:] if sum(piece.shape[at] for piece in pieces) == whole[at]), None)
-        if axis is None and not rows.all_equal(pieces):
-            return []
-        merged.append(replace(members[0], file=None, held=pieces[0] if axis is None else torch.cat(pieces, axis)))
-    return merged
 
 
 Squares = dict[str, tuple[float, int]]  # of each tensor's values: their sum, and their number

@@ -1,65 +1,17 @@
 """Puts a rank's passes over its loaders on the tape, and notes which of them it trains on."""
 
 import weakref
-from collections import Counter, deque
-from collections.abc import Hashable
-from dataclasses import dataclass
+from collections import deque
 from itertools import count
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor
 from torch.utils.data import DataLoader
 
+from dpaudit.compare.events.loader_facts import BatchFacts, Datasets, PassFacts, listed, on_gpu
+from dpaudit.compare.events.rng import HostRandomness
 from dpaudit.compare.events.tape import Writer
-from dpaudit.compare.reference.joining import on_gpu
-from dpaudit.compare.reference.replay_state import HostRandomness, here
-from dpaudit.core.paths import KeyPath
 from dpaudit.observe.loaders import LoaderPass, length_of
-
-Name = tuple[Hashable, Hashable]  # of a dataset: by the line that first gave it a loader, and failing that by its class
-
-
-class Datasets:
-    """Frameworks replace the script's loaders on several devices, and keep its datasets."""
-
-    def __init__(self) -> None:
-        self._names: weakref.WeakKeyDictionary[DataLoader[Any], Name] = weakref.WeakKeyDictionary()
-        self._counts: Counter[Hashable] = Counter()
-
-    def name(self, loader: DataLoader[Any]) -> Name:
-        if loader not in self._names:
-            known = next((name for other, name in list(self._names.items()) if other.dataset is loader.dataset), None)
-            if known is None:
-                self._counts.update([place := here(), kind := type(loader.dataset).__name__])
-                known = (place, self._counts[place]), (kind, self._counts[kind])
-            self._names[loader] = known
-        return self._names[loader]
-
-
-@dataclass
-class PassFacts:
-    number: int
-    dataset: Name
-    length: int | None  # in batches
-    samples: int | None  # in the dataset
-    trained: bool = False
-
-
-class _BatchFacts(NamedTuple):
-    indices: list[Any] | None
-    randomness: HostRandomness
-    on_gpu: frozenset[KeyPath]  # the tape keeps all on the host
-    is_shortened: bool  # its pass, by --quick
-
-
-def listed(indices: Any) -> list[Any] | None:
-    indices = indices.tolist() if isinstance(indices, Tensor | np.ndarray) else indices
-    if not isinstance(indices, list):
-        return None
-    indices = [int(index) if hasattr(index, "__index__") else index for index in indices]
-    return indices if all(isinstance(index, Hashable) for index in indices) else None
 
 
 class RecordedPasses:
@@ -90,7 +42,7 @@ class RecordedPasses:
         if facts := self._facts_of(loader_pass):
             drawn = self._drawn.get(loader_pass)
             indices = drawn.popleft() if drawn else None
-            known = _BatchFacts(indices, randomness, on_gpu(batch), bool(loader_pass.skipped))
+            known = BatchFacts(indices, randomness, on_gpu(batch), bool(loader_pass.skipped))
             self._tape.add(("batch", facts.number), known, [batch], lasting=True)
             if torch.is_grad_enabled():
                 self._feeding.pop(loader_pass, None)

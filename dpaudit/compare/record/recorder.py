@@ -16,15 +16,18 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from dpaudit.compare.checks import metrics, optimizer_step, origin
-from dpaudit.compare.events import reported_numbers, shards, weights
+from dpaudit.compare.events import reported_numbers, shards, step_facts, weights
+from dpaudit.compare.events.batch_data import data_among
 from dpaudit.compare.events.callbacks import MODEL, Run
+from dpaudit.compare.events.draw_facts import generator_of
 from dpaudit.compare.events.hooks import watching
+from dpaudit.compare.events.lines import here
+from dpaudit.compare.events.rng import HostRandomness, Token, seed_everything
+from dpaudit.compare.events.summaries import Summary
 from dpaudit.compare.events.tape import Writer
 from dpaudit.compare.folder import PIPELINED, Folder
+from dpaudit.compare.record import writing
 from dpaudit.compare.record.passes import RecordedPasses
-from dpaudit.compare.reference import draws, manual_batches
-from dpaudit.compare.reference.replay_state import HostRandomness, Token, here
 from dpaudit.core import guard, taps
 from dpaudit.core.patches import Patch, patched
 from dpaudit.core.session import Session
@@ -34,11 +37,6 @@ from dpaudit.core.torch_private.data_parallel import data_parallel_module
 from dpaudit.observe.loaders import LoaderPass
 
 __tracebackhide__ = True
-
-
-def seed_everything(seed: int) -> None:
-    torch.default_generator.manual_seed(seed)
-    HostRandomness.seed(seed)
 
 
 class Recorder(Run):
@@ -109,12 +107,12 @@ class Recorder(Run):
             self._stages.add(model)
             self._folder.claim(PIPELINED)
             self._send_weights("stage", self.models.within([model], self.models.tensors()))
-        if data := manual_batches.data_among(inputs):
+        if data := data_among(inputs):
             if torch.is_grad_enabled():
                 self.meeting(MODEL, data, None)
             if not (torch.is_grad_enabled() and model.training):
                 self._passes.evaluated()
-                metrics.record_evaluation(self._tape, data)
+                writing.record_evaluation(self._tape, data)
 
     def left(self, outputs: list[Tensor]) -> None:
         events = self._tape.window.events
@@ -123,10 +121,10 @@ class Recorder(Run):
             self._tape.add("statistics", sum(weights.norms(tensors).values()))
 
     def meeting(self, operation: str, data: list[Tensor], beside: Tensor | None) -> None:
-        manual_batches.record(self._tape, operation, data, self._moved_token())
+        writing.record_data(self._tape, operation, data, self._moved_token())
 
-    def traced(self, operation: str, summary: origin.Summary, operands: list[Tensor], result: Tensor) -> None:
-        origin.record(self._tape, operation, summary)
+    def traced(self, operation: str, summary: Summary, operands: list[Tensor], result: Tensor) -> None:
+        writing.record_result(self._tape, operation, summary)
 
     def went_backward(self) -> None:
         self._tape.window.backwards += 1
@@ -141,8 +139,8 @@ class Recorder(Run):
         self._trained = self.models.trained(optimizer, tensors)
         facts = self.facts
         facts.is_sharded = any(map(private_dtensor.is_sharded, self._trained.values()))
-        facts.trained, facts.groups = tuple(self._trained), optimizer_step.groups_of(optimizer, self._trained)
-        facts.settings, facts.token = optimizer_step.settings_of(optimizer), self._moved_token()
+        facts.trained, facts.groups = tuple(self._trained), step_facts.groups_of(optimizer, self._trained)
+        facts.settings, facts.token = step_facts.settings_of(optimizer), self._moved_token()
         facts.position = self._passes.position
         if self._identify()[1] > 1:
             used = self.models.within(self._called, tensors).items()
@@ -170,14 +168,14 @@ class Recorder(Run):
 
     def drawn(self, name: str, result: Tensor, again: Callable[[], Tensor]) -> None:
         if self._folder.shares_chance and result.numel() == 1 and torch.is_grad_enabled():
-            state = (generator := draws.generator_of(result)).get_state()
+            state = (generator := generator_of(result)).get_state()
             generator.manual_seed(self._common_seed())
             result.copy_(again())
             generator.set_state(state)
-        draws.record_draw(self._tape, name, result, self._replica())
+        writing.record_draw(self._tape, name, result, self._replica())
 
     def normalising(self, values: Tensor) -> list[Tensor | None]:
-        draws.record_norm(self._tape, values, self._replica())
+        writing.record_norm(self._tape, values, self._replica())
         return []
 
     def _replica(self) -> int:
@@ -240,7 +238,7 @@ class Recorder(Run):
 
     def reported(self, values: list[Any]) -> None:
         self._identify()
-        metrics.record(self._tape, reported_numbers.in_values(values))
+        writing.record_figures(self._tape, reported_numbers.in_values(values))
 
     @contextmanager
     def recording(self) -> Iterator[None]:

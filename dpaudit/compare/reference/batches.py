@@ -9,13 +9,13 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
-from dpaudit.compare.events import shards
+from dpaudit.compare.events.loader_facts import Datasets, PassFacts, listed
+from dpaudit.compare.events.rng import HostRandomness
 from dpaudit.compare.events.tape import Event
 from dpaudit.compare.evidence import UnreadSamples
-from dpaudit.compare.record.passes import Datasets, PassFacts, listed
-from dpaudit.compare.reference import rows
+from dpaudit.compare.reference import rank_groups, rows
 from dpaudit.compare.reference.joining import merged, moved_to_gpu, rows_in, with_guessed_padding
-from dpaudit.compare.reference.replay_state import Feed, HostRandomness
+from dpaudit.compare.reference.replay_state import Feed
 from dpaudit.compare.reference.rows import Rows
 from dpaudit.core import numerics
 from dpaudit.core.torch_private import dispatcher as private_dispatcher
@@ -147,7 +147,7 @@ class Batches:
         feed.is_shortened = events[0].facts.is_shortened
         pieces, indices = [event.value[0] for event in events], [event.facts.indices for event in events]
         with private_dispatcher.unobserved():
-            feed.groups = shards.groups_of(events, pieces)
+            feed.groups = rank_groups.groups_of(events, pieces)
             kept = [at for at, event in enumerate(events) if event.rank in feed.groups]
             pieces, indices = [pieces[at] for at in kept], [indices[at] for at in kept]
             sizes = [len(own) if own else rows_in(piece) for own, piece in zip(indices, pieces, strict=True)]

@@ -1,91 +1,18 @@
 """Gives the reference the ranks' random draws, and makes its BatchNorm see their chunks of the batch."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from itertools import islice
-from types import FrameType
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from dpaudit.compare.events import shards
-from dpaudit.compare.events.tape import Event, Writer
+from dpaudit.compare.events.draw_facts import BATCH_NORM, draw_key, generator_of, row_sums, row_sums_near
+from dpaudit.compare.events.tape import Event
 from dpaudit.compare.evidence import CHANCE
-from dpaudit.compare.reference import rows
+from dpaudit.compare.reference import rank_groups, rows
 from dpaudit.compare.reference.replay_state import Feed
-from dpaudit.core import frames
 from dpaudit.core.torch_private import autograd as private_autograd
 from dpaudit.core.torch_private import dispatcher as private_dispatcher
-from dpaudit.core.torch_private import modes as private_modes
-from dpaudit.core.torch_private import tensors as private_tensors
-
-_PASSING_ON = ("dpaudit.", "torch._", "torch.overrides", "torch.utils._")
-_NORM = "batch_norm"
-
-
-class _Facts(NamedTuple):
-    shape: tuple[int, ...]
-    marks: Tensor | None
-
-
-def is_for_the_step(name: str, drawn: Tensor) -> bool:
-    """Starting weights are passed on whole, and loaders' seeds do not matter as their batches are."""
-    if name == "random_" and not drawn.ndim:
-        return False
-    return private_tensors.has_readable_values(drawn) and all(
-        frame.f_globals.get("__name__") != "torch.nn.init" for frame in _callers()
-    )
-
-
-def generator_of(drawn: Tensor) -> torch.Generator:
-    """The default one of the device that it is really on."""
-    with private_modes.no_function_modes():
-        return torch.cuda.default_generators[drawn.get_device()] if drawn.is_cuda else torch.default_generator
-
-
-def _callers() -> Iterator[FrameType]:
-    """The nearest few, which are the same in a replica's thread as in the script's."""
-    return islice((f for f in frames.outwards() if not f.f_globals.get("__name__", "").startswith(_PASSING_ON)), 3)
-
-
-def _key(name: str, drawn: Tensor) -> Hashable:
-    """No line is part of it: a replica's thread has none of the script's frames."""
-    return "draw", name, drawn.ndim, torch.is_grad_enabled()
-
-
-def _marks(tensor: Tensor) -> Tensor:
-    """A number for each row, by which it is known again in the other run."""
-    return tensor.detach().reshape(len(tensor), -1).sum(1, dtype=torch.float32).cpu()
-
-
-def _marks_near(drawn: Tensor) -> Tensor | None:
-    """Those of the nearest argument with as many rows as the draw, such as dropout's input."""
-    for frame in _callers() if drawn.ndim and drawn.numel() else ():
-        arguments: list[Any] = list(map(frame.f_locals.get, frame.f_code.co_varnames[: frame.f_code.co_argcount]))
-        for value in filter(private_tensors.has_readable_values, arguments):
-            if (
-                value is not drawn
-                and value.shape[:1] == drawn.shape[:1]
-                and value.is_floating_point()
-                and value.numel()
-            ):
-                return _marks(value)
-    return None
-
-
-def record_draw(tape: Writer, name: str, drawn: Tensor, replica: int) -> None:
-    if not private_autograd.in_backward():  # a checkpoint repeats its draws, and the reference its own
-        key = _key(name, drawn)
-        with private_dispatcher.unobserved():
-            facts = _Facts(tuple(drawn.shape), _marks_near(drawn))
-            tape.add(key, facts, drawn.bool() if name == "bernoulli_" else drawn, replica)
-
-
-def record_norm(tape: Writer, values: Tensor, replica: int) -> None:
-    if not private_autograd.in_backward():
-        key = _key(_NORM, values)
-        with private_dispatcher.unobserved():
-            tape.add(key, _Facts(tuple(values.shape), _marks(values)), replica=replica)
 
 
 class Draws:
@@ -111,7 +38,7 @@ class Draws:
         if private_autograd.in_backward():
             value = self._made.get(memo)
         else:
-            events = self._events(_key(name, drawn), drawn.shape)
+            events = self._events(draw_key(name, drawn), drawn.shape)
             with private_dispatcher.unobserved():
                 value, is_exact = self._joined(name, drawn, events, in_model) if events else (None, False)
             if is_evaluating:
@@ -139,10 +66,10 @@ class Draws:
                 return pieces[0], False
             shape = (len(feed.rows.order or range(sum(lengths))), *shape[1:])  # sized by the batch size of one rank
         if (axis := rows.batch_axis([piece.shape for piece in pieces], shape, feed.rows)) is None:
-            fewer = shards.by_group(events, feed.groups.values(), shape, feed.rows.sizes)
+            fewer = rank_groups.by_group(events, feed.groups.values(), shape, feed.rows.sizes)
             return self._joined(name, drawn, fewer, in_model) if fewer else (None, False)
         marks = [event.facts.marks for event in events]
-        own = _marks_near(drawn) if axis == 0 and shape == drawn.shape else None
+        own = row_sums_near(drawn) if axis == 0 and shape == drawn.shape else None
         places = rows.best_positions([piece.shape[axis] for piece in pieces], feed.rows, marks, own)
         if name == "randperm":
             starts = torch.tensor([0, *map(len, pieces)]).cumsum(0)
@@ -153,11 +80,11 @@ class Draws:
     def chunks(self, values: Tensor) -> list[Tensor | None]:
         """The rows that each device normalised together. The first one's statistics are kept; None stands for a gap."""
         with private_dispatcher.unobserved():
-            own = _marks(values)
-            memo = _NORM, own.numpy().tobytes()
+            own = row_sums(values)
+            memo = BATCH_NORM, own.numpy().tobytes()
         if private_autograd.in_backward():
             return self._made.get(memo, [])
-        events = self._events(_key(_NORM, values), values.shape)
+        events = self._events(draw_key(BATCH_NORM, values), values.shape)
         lengths = [event.facts.shape[0] for event in events]
         chunks: list[Tensor | None] = []
         if events and sum(lengths) == len(values) and (len(events) > 1 or events[0].rank):
@@ -167,14 +94,3 @@ class Draws:
                     chunks = [None] * bool(events[0].rank) + list(places.argsort().split(lengths))
         self._made[memo] = chunks
         return chunks
-
-
-def normalise_by_chunk(batch_norm: Callable[..., Tensor], chunks: list[Tensor | None], *args: Any) -> Tensor:
-    """``args`` are those of ``torch.batch_norm``."""
-    values, weight, bias, mean, variance, *rest = args
-    results = [
-        batch_norm(values[chunk], weight, bias, *((None, None) if at else (mean, variance)), *rest)
-        for at, chunk in enumerate(chunks)
-        if chunk is not None
-    ]
-    return torch.cat(results)[torch.cat([chunk for chunk in chunks if chunk is not None]).argsort()]

@@ -18,14 +18,6 @@ def rows_in(batch: Any) -> int:
     return next(map(len, columns(batch)), 0)
 
 
-def tensors_of(value: Any) -> list[Tensor]:
-    return list({id(node): node for _, node in trees.inside(value) if isinstance(node, Tensor)}.values())
-
-
-def on_gpu(batch: Any) -> frozenset[KeyPath]:
-    return frozenset(path for path, node in trees.inside(batch) if isinstance(node, Tensor) and node.is_cuda)
-
-
 def moved_to_gpu(batch: Any, paths: frozenset[KeyPath]) -> Any:
     return trees.mapped(batch, root(), lambda path, node: node.cuda() if path in paths else node) if paths else batch
 

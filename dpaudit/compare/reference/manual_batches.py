@@ -1,52 +1,22 @@
 """Batches that no loader gave: they are replaced where they meet the model, and so are their targets."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from itertools import compress
-from typing import NamedTuple
 
 from torch import Tensor
 
-from dpaudit.compare.events import shards
-from dpaudit.compare.events.tape import Writer
+from dpaudit.compare.events.batch_data import data_key, sample_digests
+from dpaudit.compare.events.lines import here
+from dpaudit.compare.events.rng import HostRandomness
 from dpaudit.compare.evidence import UnreadSamples
-from dpaudit.compare.reference import rows
-from dpaudit.compare.reference.replay_state import Feed, HostRandomness, Token, here
+from dpaudit.compare.reference import rank_groups, rows
+from dpaudit.compare.reference.replay_state import Feed
 from dpaudit.compare.reference.rows import Rows
 from dpaudit.core.torch_private import dispatcher as private_dispatcher
-from dpaudit.core.torch_private import modes as private_modes
-from dpaudit.core.torch_private import tensors as private_tensors
-from dpaudit.observe import digests
 from dpaudit.report.records import Location
 
 MOST_SAMPLES = 100_000  # that are remembered, to tell which of them no rank read
 OTHER_SAMPLES = "the ranks' samples could not be given to one device"
-
-
-class _Facts(NamedTuple):
-    shapes: tuple[tuple[int, ...], ...]
-    token: Token | None  # of the host's generators, if they have been drawn from since the batch came
-
-
-def data_among(tensors: Sequence[Tensor]) -> list[Tensor]:
-    with private_modes.no_function_modes():
-        return [
-            t
-            for t in tensors
-            if type(t) is Tensor and private_tensors.has_readable_values(t) and t.ndim and not t.requires_grad
-        ]
-
-
-def _key(operation: str, data: Sequence[Tensor]) -> Hashable:
-    return "entry", here(), operation, len(data)
-
-
-def record(tape: Writer, operation: str, data: Sequence[Tensor], token: Token | None) -> None:
-    with private_modes.no_function_modes():
-        tape.add(_key(operation, data), _Facts(tuple(tuple(t.shape) for t in data), token), list(data))
-
-
-def samples(tensor: Tensor, axis: int = 0) -> list[int]:
-    return digests.row_digests([tensor.movedim(axis, 0)], tensor.shape[axis]) if tensor.numel() else []
 
 
 class Entries:
@@ -66,11 +36,11 @@ class Entries:
     def replace(self, operation: str, data: Sequence[Tensor], beside: Tensor | None) -> bool:
         """Give ``data``, which meet ``beside`` or else enter a model, the ranks' values, unless our own will do."""
         feed = self._feed
-        if not (events := feed.take(_key(operation, data))):
+        if not (events := feed.take(data_key(operation, data))):
             return False
         with private_dispatcher.unobserved():
             if not feed.is_loaded and self._replacing is None:
-                feed.groups = shards.groups_of(events, [event.value for event in events])
+                feed.groups = rank_groups.groups_of(events, [event.value for event in events])
             if len(feed.groups) > 1:
                 copies = {rank for ranks in feed.groups.values() for rank in ranks[1:]}
                 events = [event for event in events if event.rank not in copies] or events
@@ -104,11 +74,14 @@ class Entries:
         feed.rows = Rows(tuple(map(len, pieces[0])))
         for tensor, parts in zip(data, pieces, strict=True):
             if rows.all_equal([tensor.cpu(), *parts]):
-                own = theirs = samples(tensor)
+                own = theirs = sample_digests(tensor)
                 orders.append(Rows())
             else:
                 axis = rows.batch_axis([part.shape for part in parts], tensor.shape, Rows()) or 0
-                own, theirs = samples(tensor, axis), [sample for part in parts for sample in samples(part, axis)]
+                own, theirs = (
+                    sample_digests(tensor, axis),
+                    [sample for part in parts for sample in sample_digests(part, axis)],
+                )
                 order = rows.order_of(own, theirs)
                 orders.append(None if order is None else Rows(tuple(part.shape[axis] for part in parts), order))
             if tensor is data[0]:

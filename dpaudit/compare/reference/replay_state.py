@@ -1,50 +1,12 @@
 """Where the reference stands on the tape, which all its parts share."""
 
-import functools
-import random
-import zlib
 from collections.abc import Hashable
-from typing import Any, NamedTuple
 
-import numpy as np
-
+from dpaudit.compare.events.rng import Token
 from dpaudit.compare.events.tape import Event, Reader
 from dpaudit.compare.evidence import Evidence
 from dpaudit.compare.folder import PIPELINED, Folder
 from dpaudit.compare.reference.rows import Rows
-from dpaudit.core import frames
-from dpaudit.report.records import Location
-
-_location = functools.lru_cache(4096)(frames.location)
-
-
-def here() -> Location | None:
-    return _location(frames.current_site())
-
-
-class Token(NamedTuple):
-    """Equal for equal states of the generators of these modules."""
-
-    random: int
-    numpy: int
-
-
-class HostRandomness:
-    """The state of Python's and NumPy's global generators, whose draws are not seen one by one."""
-
-    def __init__(self) -> None:
-        numpy: Any = np.random.get_state()
-        self._states = random.getstate(), numpy
-        self.token = Token(hash(self._states[0][1]), hash((numpy[2:4], zlib.crc32(numpy[1]))))
-
-    def restore(self) -> None:
-        random.setstate(self._states[0])
-        np.random.set_state(self._states[1])
-
-    @staticmethod
-    def seed(seed: int) -> None:
-        random.seed(seed)
-        np.random.seed(seed % 2**32)
 
 
 class Feed:

@@ -15,6 +15,10 @@ FOR_PIPELINE = (
     "let a pipeline's stages keep the parameter names of the whole model, and name with --one-device-args the "
     "arguments that train that model in one process"
 )
+SPLIT_BY_HAND = (
+    "the script splits the model between the ranks by hand, and the parts do not match the whole by name and shape; "
+    f"shard with DTensor or FSDP, or {FOR_PIPELINE}"
+)
 
 
 def _framework(evidence: Evidence) -> str:

@@ -57,7 +57,7 @@ def judge(audit: Results, evidence: Evidence, ending: Ending, ignore: Ignore) ->
     merging.merge(session, "audit", replace(audit, findings=(), not_checked=skips))
     causes = [found for found in own if found.rule == "missing-data" and case.loud]
     session.record([*causes, *case.audited, *own])
-    session.note(*evidence.skips, *case.skips())
+    session.note(*case.reference_skips, *case.skips())
     report = session.report()
     steps = tuple(evidence.curve)
     if parting := min((gap.first.step for gap in evidence.settings.values() if case.has_other_settings), default=None):
@@ -84,6 +84,9 @@ class _Case:
         self.devices, self.many = self.say.devices, self.say.many
         self.has_other_settings = self.has_consequences = self._has_parted = False
         self._doubts: list[str] = []
+        self.reference_skips = list(evidence.skips)
+        if evidence.is_split_by_hand:
+            self.reference_skips.append(NotChecked(COMPARISON, advice.SPLIT_BY_HAND, "inconclusive"))
 
     def findings(self) -> Iterator[Finding]:
         evidence = self.evidence
@@ -265,7 +268,7 @@ class _Case:
                 reason = f"on one device the script failed after {count(evidence.steps, 'step')}: {ending.failure}"
                 reason = reason if ending.failure else "on one device the script called no model"
                 yield NotChecked(COMPARISON, f"{reason}; {other_arguments}", "inconclusive")
-        elif any(skip.kind == "inconclusive" for skip in evidence.skips):
+        elif any(skip.kind == "inconclusive" for skip in self.reference_skips):
             return
         elif self.devices == 1 and not self.loud:
             reason = "the script used one device in both runs; give it several with --gpus or --ranks"
@@ -284,7 +287,9 @@ class _Case:
             what = f"{count(min(steps.times, evidence.steps), 'step')} from step {steps.first} on"
             is_most = steps.times > evidence.equal_steps
             yield NotChecked(what, f"{reason}; {advice.for_unequal(reason)}", "inconclusive" if is_most else "limit")
-        if evidence.has_evaluated and not (evidence.figures or evidence.reports or evidence.skips or ending.is_cut):
+        if evidence.has_evaluated and not (
+            evidence.figures or evidence.reports or self.reference_skips or ending.is_cut
+        ):
             yield NotChecked("the evaluation's results", "none was seen to be printed, logged or saved")
         for doubt in dict.fromkeys(self._doubts):
             yield NotChecked("a difference from one device", f"{doubt}; {other_arguments}", "inconclusive")

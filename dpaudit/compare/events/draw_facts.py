@@ -1,0 +1,78 @@
+"""Identifies random draws and BatchNorm calls, so that those of the two runs can be paired."""
+
+from collections.abc import Callable, Hashable, Iterator
+from itertools import islice
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from dpaudit.core import frames
+from dpaudit.core.torch_private import modes as private_modes
+from dpaudit.core.torch_private import tensors as private_tensors
+
+_PASSING_ON = ("dpaudit.", "torch._", "torch.overrides", "torch.utils._")
+
+BATCH_NORM = "batch_norm"
+
+
+class DrawFacts(NamedTuple):
+    shape: tuple[int, ...]
+    marks: Tensor | None
+
+
+def is_for_the_step(name: str, drawn: Tensor) -> bool:
+    """Starting weights are passed on whole, and loaders' seeds do not matter as their batches are."""
+    if name == "random_" and not drawn.ndim:
+        return False
+    return private_tensors.has_readable_values(drawn) and all(
+        frame.f_globals.get("__name__") != "torch.nn.init" for frame in _callers()
+    )
+
+
+def generator_of(drawn: Tensor) -> torch.Generator:
+    """The default one of the device that it is really on."""
+    with private_modes.no_function_modes():
+        return torch.cuda.default_generators[drawn.get_device()] if drawn.is_cuda else torch.default_generator
+
+
+def _callers() -> Iterator[FrameType]:
+    """The nearest few, which are the same in a replica's thread as in the script's."""
+    return islice((f for f in frames.outwards() if not f.f_globals.get("__name__", "").startswith(_PASSING_ON)), 3)
+
+
+def draw_key(name: str, drawn: Tensor) -> Hashable:
+    """No line is part of it: a replica's thread has none of the script's frames."""
+    return "draw", name, drawn.ndim, torch.is_grad_enabled()
+
+
+def row_sums(tensor: Tensor) -> Tensor:
+    """A number for each row, by which it is known again in the other run."""
+    return tensor.detach().reshape(len(tensor), -1).sum(1, dtype=torch.float32).cpu()
+
+
+def row_sums_near(drawn: Tensor) -> Tensor | None:
+    """Those of the nearest argument with as many rows as the draw, such as dropout's input."""
+    for frame in _callers() if drawn.ndim and drawn.numel() else ():
+        arguments: list[Any] = list(map(frame.f_locals.get, frame.f_code.co_varnames[: frame.f_code.co_argcount]))
+        for value in filter(private_tensors.has_readable_values, arguments):
+            if (
+                value is not drawn
+                and value.shape[:1] == drawn.shape[:1]
+                and value.is_floating_point()
+                and value.numel()
+            ):
+                return row_sums(value)
+    return None
+
+
+def normalise_by_chunk(batch_norm: Callable[..., Tensor], chunks: list[Tensor | None], *args: Any) -> Tensor:
+    """``args`` are those of ``torch.batch_norm``."""
+    values, weight, bias, mean, variance, *rest = args
+    results = [
+        batch_norm(values[chunk], weight, bias, *((None, None) if at else (mean, variance)), *rest)
+        for at, chunk in enumerate(chunks)
+        if chunk is not None
+    ]
+    return torch.cat(results)[torch.cat([chunk for chunk in chunks if chunk is not None]).argsort()]

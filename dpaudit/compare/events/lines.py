@@ -1,0 +1,12 @@
+"""Finds the line of the script that is running."""
+
+import functools
+
+from dpaudit.core import frames
+from dpaudit.report.records import Location
+
+_location = functools.lru_cache(4096)(frames.location)
+
+
+def here() -> Location | None:
+    return _location(frames.current_site())

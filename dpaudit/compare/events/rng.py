@@ -1,0 +1,38 @@
+"""The RNG state of Python and NumPy, which is passed on whole."""
+
+import random
+import zlib
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+
+class Token(NamedTuple):
+    """Equal for equal states of the generators of these modules."""
+
+    random: int
+    numpy: int
+
+
+class HostRandomness:
+    """The state of Python's and NumPy's global generators, whose draws are not seen one by one."""
+
+    def __init__(self) -> None:
+        numpy: Any = np.random.get_state()
+        self._states = random.getstate(), numpy
+        self.token = Token(hash(self._states[0][1]), hash((numpy[2:4], zlib.crc32(numpy[1]))))
+
+    def restore(self) -> None:
+        random.setstate(self._states[0])
+        np.random.set_state(self._states[1])
+
+    @staticmethod
+    def seed(seed: int) -> None:
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
+
+
+def seed_everything(seed: int) -> None:
+    torch.default_generator.manual_seed(seed)
+    HostRandomness.seed(seed)

@@ -1,0 +1,60 @@
+"""What a process notes about one optimizer step, besides its tensors."""
+
+from dataclasses import dataclass, field
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from dpaudit.compare.events.rng import Token
+from dpaudit.compare.events.weights import Tensors
+from dpaudit.compare.evidence import Origin
+from dpaudit.core.torch_private import dispatcher as private_dispatcher
+from dpaudit.report.records import Location
+
+Settings = dict[tuple[int, str], float]  # by group and name
+
+
+@dataclass
+class StepFacts:
+    """What one process knows of the step that it is working on."""
+
+    loss: float = 0.0
+    rounding: float = 0.0  # of the coarsest type that it has computed in
+    backward_at: Location | None = None
+    sketch: list[float] = field(default_factory=list)  # of the gradients before the script edited them
+    squares: dict[str, tuple[float, int]] = field(default_factory=dict)  # the same for shards: their sums and sizes
+    norm_at: Location | None = None  # the first line that took a norm of a gradient
+    edits: list[Origin] = field(default_factory=list)
+    earlier_edits: list[Origin] = field(default_factory=list)  # between two backward passes
+    token: Token | None = None  # of the host's generators, if they have been drawn from since the batch came
+    trained: tuple[str, ...] = ()
+    is_sharded: bool = False
+    groups: dict[str, int | None] = field(default_factory=dict)  # of the optimizer; None for what is frozen
+    norms: dict[str, float] = field(default_factory=dict)  # of the tensors of the models that it called
+    position: int | None = None  # in the loader that it trains from
+    settings: Settings = field(default_factory=dict)
+    scheduler_steps: int = 0
+    scheduled_at: Location | None = None
+    scheduler_at: Location | None = None  # its first step, which most take as they are made
+    seeded_at: dict[str, Location | None] = field(default_factory=dict)  # the host's generators
+    optimizer_at: Location | None = None
+
+
+def settings_of(optimizer: Optimizer) -> Settings:
+    found: Settings = {}
+    for number, group in enumerate(optimizer.param_groups):
+        for name, value in group.items():
+            for at, item in enumerate(value) if name == "betas" else [(None, value)]:
+                if name in ("lr", "weight_decay", "momentum", "betas") and isinstance(item, int | float | Tensor):
+                    found[number, name if at is None else f"betas[{at}]"] = float(item)
+    return found
+
+
+def groups_of(optimizer: Optimizer, trained: Tensors) -> dict[str, int | None]:
+    with private_dispatcher.unobserved():
+        numbers = {
+            id(parameter): number if parameter.requires_grad or parameter.grad is not None else None
+            for number, group in enumerate(optimizer.param_groups)
+            for parameter in group["params"]
+        }
+    return {name: numbers.get(id(tensor), 0) for name, tensor in trained.items()}

@@ -1,0 +1,54 @@
+"""Writes a rank's draws, data, results and reported numbers to the tape."""
+
+from collections.abc import Iterator, Sequence
+from itertools import islice
+
+from torch import Tensor
+
+from dpaudit.compare.events.batch_data import DataFacts, data_key, sample_digests
+from dpaudit.compare.events.draw_facts import BATCH_NORM, DrawFacts, draw_key, row_sums, row_sums_near
+from dpaudit.compare.events.lines import here
+from dpaudit.compare.events.reported_numbers import MOST_FIGURES, Figure
+from dpaudit.compare.events.rng import Token
+from dpaudit.compare.events.summaries import Summary
+from dpaudit.compare.events.tape import Writer
+from dpaudit.core.torch_private import autograd as private_autograd
+from dpaudit.core.torch_private import dispatcher as private_dispatcher
+from dpaudit.core.torch_private import modes as private_modes
+
+
+def record_draw(tape: Writer, name: str, drawn: Tensor, replica: int) -> None:
+    if not private_autograd.in_backward():  # a checkpoint repeats its draws, and the reference its own
+        key = draw_key(name, drawn)
+        with private_dispatcher.unobserved():
+            facts = DrawFacts(tuple(drawn.shape), row_sums_near(drawn))
+            tape.add(key, facts, drawn.bool() if name == "bernoulli_" else drawn, replica)
+
+
+def record_norm(tape: Writer, values: Tensor, replica: int) -> None:
+    if not private_autograd.in_backward():
+        key = draw_key(BATCH_NORM, values)
+        with private_dispatcher.unobserved():
+            tape.add(key, DrawFacts(tuple(values.shape), row_sums(values)), replica=replica)
+
+
+def record_data(tape: Writer, operation: str, data: Sequence[Tensor], token: Token | None) -> None:
+    with private_modes.no_function_modes():
+        tape.add(data_key(operation, data), DataFacts(tuple(tuple(t.shape) for t in data), token), list(data))
+
+
+def record_result(tape: Writer, operation: str, found: Summary) -> None:
+    tape.add(("result", here(), operation), found)
+
+
+def record_figures(tape: Writer, figures: Iterator[Figure]) -> None:
+    place = here()
+    for figure in islice(figures, MOST_FIGURES):
+        tape.add(("figure", place, figure.label), figure)
+
+
+def record_evaluation(tape: Writer, data: Sequence[Tensor]) -> None:
+    """With the first batch's samples: the reference may have drawn others."""
+    with private_dispatcher.unobserved():
+        is_first = "evaluation" not in tape.window.events
+        tape.add("evaluation", (len(data[0]), sample_digests(data[0]) if is_first else []))

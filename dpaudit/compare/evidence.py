@@ -157,8 +157,6 @@ class Evidence:
     is_split_by_hand: bool = False
     believed_ranks: int = 1  # the reference asked for a group of this size
     skips: dict[NotChecked, None] = field(default_factory=dict)
-    must_deal: bool = False  # the reference accumulates more batches than a rank does, and has to start again
-    finished: bool = False
 
     curve: list[Step] = field(default_factory=list)
     stride: int = 1

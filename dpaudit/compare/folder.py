@@ -1,60 +1,78 @@
 """The temporary folder through which the two runs and the command talk. Does not import torch."""
 
-import os
-import pickle
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from enum import Enum, auto
 from pathlib import Path
 from typing import Any
 
 from dpaudit.compare.evidence import Evidence
+from dpaudit.processes import pickles
 
-LEAD = 2  # steps that the ranks may have on tape and the reference not yet behind it
+LEAD = 2  # the number of steps by which the ranks may be ahead of the reference
+
+# Names of files in the folder.
+EVIDENCE = "evidence"  # what the reference has measured so far
+STATUS = "status"  # the reference's ``Status``
+FOLLOWED = "followed"  # the number of steps that the reference has taken
+RECORDED = "recorded"  # the number of steps that rank 0 has taken
+RANKS_ENDED, REFERENCE_ENDED = "ranks-ended", "reference-ended"
+PIPELINED = "pipelined"  # a rank has called a stage of a pipeline
+
+
+class Status(Enum):
+    """Why the reference stopped comparing. One that crashed, or is still running, has no status."""
+
+    FINISHED = auto()  # nothing more can be compared
+    NEEDS_ACCUMULATION = auto()  # it accumulates more batches in a step than a rank does, and has to start again
 
 
 @dataclass(frozen=True)
-class Way:
-    """How the reference takes the ranks' batches. Until its first step, it can start again in another way."""
+class Strategy:
+    """How the reference takes the ranks' batches. Until its first step, it can start again with another strategy."""
 
-    deals: bool = False  # one after another, as the script accumulates more of them on one device
-    batch_sizes: tuple[int, ...] = ()  # joined, with the script's option for one rank's batch size set to their sum
-    # For a script that refuses to run on one device: the numbers that its own code is told.
+    accumulates: bool = False  # feed them as gradient accumulation steps, instead of concatenating them
+    batch_sizes: tuple[int, ...] = ()  # set the script's option for one rank's batch size to the sum of these
+    # For a script that refuses to run on one device: the device count and world size that its own code is told.
     gpus: int = 0
     ranks: int = 0
 
 
 @dataclass(frozen=True)
 class Folder:
+    """One attempt at a comparison: its folder of named values, and the settings that both runs share."""
+
     path: Path
     seed: int  # for what the script leaves unseeded
-    shares_chance: bool = False  # draws that are made once per step are the same on every rank
+    shares_draws: bool = False  # draws that are made once per step are the same on every rank
 
     def put(self, name: str, value: Any = None) -> None:
-        draft = self.path / f"{name}.{os.getpid()}.tmp"
+        """Store a value under this name. Without a value, the name is a flag."""
         with suppress(FileNotFoundError):  # the command is gone, and its folder with it
-            draft.write_bytes(pickle.dumps(value))
-            draft.replace(self.path / name)
+            pickles.write(self.path / name, value)
 
     def get(self, name: str, default: Any = None) -> Any:
+        """Return the value that is stored under this name, or ``default``."""
         try:
-            return pickle.loads((self.path / name).read_bytes())
+            return pickles.read(self.path / name)
         except FileNotFoundError:
             return default
 
     def has(self, name: str) -> bool:
+        """Return whether anything is stored under this name."""
         return (self.path / name).exists()
 
     def claim(self, name: str) -> bool:
-        """True for the first process that asks."""
+        """Set this flag, and return True in the first process that does so."""
         with suppress(FileExistsError):
             (self.path / name).touch(exist_ok=False)
             return True
         return False
 
     def wait(self, is_ready: Callable[[], bool], unless: str) -> bool:
-        """False if the mark ``unless`` came instead, or the command is gone."""
+        """Wait for ``is_ready()``. Return False if the flag ``unless`` came instead, or the command is gone."""
         pause = 0.0005
         while not is_ready():
             if self.has(unless) or not self.path.exists():
@@ -63,12 +81,5 @@ class Folder:
         return True
 
     def evidence(self) -> Evidence:
+        """Return what the reference last saved."""
         return self.get(EVIDENCE) or Evidence()
-
-
-# Names in the folder.
-EVIDENCE = "evidence"
-FOLLOWED = "followed"  # the number of steps that the reference has behind it
-RECORDED = "recorded"  # and the first rank
-RANKS_ENDED, REFERENCE_ENDED = "ranks-ended", "reference-ended"
-PIPELINED = "pipelined"  # a rank has called a stage of a pipeline

@@ -28,7 +28,7 @@ from dpaudit.compare.events.rng import seed_everything
 from dpaudit.compare.events.summaries import Summary
 from dpaudit.compare.events.tape import Ended
 from dpaudit.compare.evidence import CHANCE, LoadGap, Pair
-from dpaudit.compare.folder import EVIDENCE, Folder, Way
+from dpaudit.compare.folder import EVIDENCE, STATUS, Folder, Status, Strategy
 from dpaudit.compare.reference import last_writer, manual_batches, one_device
 from dpaudit.compare.reference.batches import Batches
 from dpaudit.compare.reference.draws import Draws
@@ -79,10 +79,11 @@ class Reference(Run):
         self._folder.put(EVIDENCE, self.evidence)
         self._saved = time.monotonic()
 
-    def _stop(self) -> NoReturn:
+    def _stop(self, status: Status = Status.FINISHED) -> NoReturn:
         """Nothing that the script does from here on can be compared."""
-        self.is_over = self.evidence.finished = True
+        self.is_over = True
         self.save()
+        self._folder.put(STATUS, status)
         raise SystemExit
 
     def failed(self, error: Exception) -> None:
@@ -174,8 +175,7 @@ class Reference(Run):
         self._draws.forget()
         self._entries.backward()
         if self.step == 1 and not feed.deals and feed.tape.world > 1 and feed.backwards > feed.expected_backwards > 0:
-            self.evidence.must_deal = True
-            self._stop()
+            self._stop(Status.NEEDS_ACCUMULATION)
 
     def before_step(self, optimizer: Optimizer) -> None:
         self.evidence.stepped_at = here()
@@ -269,17 +269,20 @@ class Reference(Run):
             self._close_window()
         self._stop()
 
+    def asked_for_world_size(self, world_size: int) -> None:
+        self.evidence.believed_ranks = max(self.evidence.believed_ranks, world_size)
+
     def rebound(self, module: nn.Module, name: str, buffer: Tensor | None) -> None:
         if self.started and not self.is_idle and buffer is not None:
             last_writer.written(buffer, "__setattr__", self._feed.moment)
 
 
 @contextmanager
-def following(folder: Folder, way: Way, session: Session) -> Iterator[None]:
+def following(folder: Folder, strategy: Strategy, session: Session) -> Iterator[None]:
     seed_everything(folder.seed)
-    reference = Reference(folder, way.deals)
+    reference = Reference(folder, strategy.accumulates)
     with (
-        one_device.collapsed(reference.evidence, way, session),
+        one_device.collapsed(reference.asked_for_world_size, strategy, session),
         watching(reference),
         register_module_buffer_registration_hook(reference.rebound),
     ):
@@ -291,6 +294,6 @@ def following(folder: Folder, way: Way, session: Session) -> Iterator[None]:
             has_failed = bool(exit.code)
             raise
         finally:
-            if reference.started and not reference.is_idle and not folder.evidence().finished:
+            if reference.started and not reference.is_idle and folder.get(STATUS) is None:
                 with suppress(SystemExit):
                     reference.save() if has_failed else reference.finish()

@@ -167,7 +167,7 @@ class Recorder(Run):
         return zlib.crc32(repr((self._folder.seed, self.step, self._shared_draws)).encode())
 
     def drawn(self, name: str, result: Tensor, again: Callable[[], Tensor]) -> None:
-        if self._folder.shares_chance and result.numel() == 1 and torch.is_grad_enabled():
+        if self._folder.shares_draws and result.numel() == 1 and torch.is_grad_enabled():
             state = (generator := generator_of(result)).get_state()
             generator.manual_seed(self._common_seed())
             result.copy_(again())
@@ -223,7 +223,7 @@ class Recorder(Run):
                 self._passes.stopped(loader_pass)
             raise
         with self.working():
-            if self._folder.shares_chance and torch.is_grad_enabled():
+            if self._folder.shares_draws and torch.is_grad_enabled():
                 HostRandomness.seed(self._common_seed())
             self._token = self._passes.delivered(loader_pass, batch).token
         return batch

@@ -1,4 +1,7 @@
-"""Makes the reference run on one device, even where the script has fixed their number, and keeps it from trackers."""
+"""Patches torch and the launchers so that the reference runs on one device, and switches experiment trackers off.
+
+Each private function here takes the original callable, and returns its replacement.
+"""
 
 import copy
 import inspect
@@ -6,7 +9,7 @@ import os
 import re
 import socket
 from argparse import ArgumentParser
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import chain, repeat
@@ -16,8 +19,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from dpaudit.compare.evidence import Evidence
-from dpaudit.compare.folder import Way
+from dpaudit.compare.folder import Strategy
 from dpaudit.core import frames
 from dpaudit.core.imports import Row, patched_on_import
 from dpaudit.core.patches import Patch, patched
@@ -35,10 +37,13 @@ _BATCH_SIZE = re.compile(r"batch|^(bs|bsz|b)$", re.IGNORECASE)
 
 
 def _first_gpu(original: Any) -> Any:
+    """Map every GPU index to GPU 0."""
     return lambda machine, device: None if original(machine, device) is None else 0
 
 
 def _data_parallel(original: Any) -> Any:
+    """Build each DataParallel on GPU 0 alone."""
+
     def initialise(
         self: Any, module: Any, device_ids: Any = None, output_device: Any = None, *args: Any, **kwargs: Any
     ) -> None:
@@ -56,14 +61,14 @@ def _data_parallel_call(original: Any) -> Any:
     return call
 
 
-def _alone(evidence: Evidence, original: Any) -> Any:
-    """A store of its own also keeps it out of the ranks' rendezvous."""
+def _group_of_one(on_world_size: Callable[[int], None], original: Any) -> Any:
+    """Make a process group of world size 1. A store of its own also keeps it out of the ranks' rendezvous."""
     signature = inspect.signature(original)
 
     def init_process_group(*args: Any, **kwargs: Any) -> Any:
         given = signature.bind(*args, **kwargs).arguments
         asked = max(given.get("world_size", -1), int(os.environ.get("WORLD_SIZE", "1")))
-        evidence.believed_ranks = max(evidence.believed_ranks, asked)
+        on_world_size(asked)
         return original(**given | {"init_method": None, "store": dist.HashStore(), "rank": 0, "world_size": 1})
 
     return init_process_group
@@ -86,19 +91,19 @@ def _mesh_of_one_rank(original: Any) -> Any:
     return initialise
 
 
-def _told(count: int, original: Any) -> Any:
-    """torch and the libraries go on knowing that there is one device."""
+def _fake_count(count: int, original: Any) -> Any:
+    """Give ``count`` to the script's own code; torch and the libraries go on knowing that there is one device."""
 
     def counted(*args: Any, **kwargs: Any) -> int:
-        known: int = original(*args, **kwargs)
+        real_count: int = original(*args, **kwargs)
         is_script = frames.code_owner(frames.caller().f_code.co_filename) == frames.USER
-        return count if known and is_script and not (args or kwargs) else known
+        return count if real_count and is_script and not (args or kwargs) else real_count
 
     return counted
 
 
-class _Joined:
-    """For the context of processes that have ended."""
+class _EndedProcesses:
+    """Stands in for the ProcessContext that ``spawn(join=False)`` returns."""
 
     def join(self, *args: Any, **kwargs: Any) -> bool:
         return True
@@ -107,7 +112,8 @@ class _Joined:
         return []
 
 
-def _for_one(names: dict[str, Any], count: int) -> dict[str, Any]:
+def _counts_set_to_one(names: dict[str, Any], count: int) -> dict[str, Any]:
+    """Return ``{name: 1}`` for each of these variables that looks like the number of processes."""
     return {
         name: 1
         for name, value in names.items()
@@ -116,30 +122,30 @@ def _for_one(names: dict[str, Any], count: int) -> dict[str, Any]:
 
 
 def _one_process(original: Any) -> Any:
-    """The function runs here. Where it is told of the other processes, it is told of none."""
+    """Call the worker in this process, with arguments that look like a world size set to 1."""
 
     def start_processes(fn: Any, args: Any = (), nprocs: int = 1, join: bool = True, *rest: Any, **options: Any) -> Any:
         if getattr(fn, "__module__", "").startswith(("lightning", "pytorch_lightning", "torch.")):
             return original(fn, args, 1, join, *rest, **options)
         named = zip(chain(list(inspect.signature(fn).parameters)[1:], repeat("")), args, strict=False)
-        values: list[Any] = [1 if _for_one({name: value}, nprocs) else value for name, value in named]
-        for at, value in enumerate(values):
+        values: list[Any] = [1 if _counts_set_to_one({name: value}, nprocs) else value for name, value in named]
+        for position, value in enumerate(values):
             fields = value if isinstance(value, dict) else getattr(value, "__dict__", {})
-            if changes := _for_one(fields, nprocs):
-                values[at] = twin = copy.copy(value)
-                (twin if isinstance(twin, dict) else vars(twin)).update(changes)
+            if changes := _counts_set_to_one(fields, nprocs):
+                values[position] = edited = copy.copy(value)
+                (edited if isinstance(edited, dict) else vars(edited)).update(changes)
         scope = getattr(fn, "__globals__", {})
-        scope.update(_for_one(scope, nprocs))
+        scope.update(_counts_set_to_one(scope, nprocs))
         if "WORLD_SIZE" in os.environ:
             os.environ["WORLD_SIZE"] = "1"
         fn(0, *values)
-        return None if join else _Joined()
+        return None if join else _EndedProcesses()
 
     return start_processes
 
 
 def _one_worker(original: Any) -> Any:
-    """For torchrun, and for accelerate's launcher, which uses it."""
+    """Make torchrun start one worker, on a free port. accelerate's launcher uses torchrun too."""
 
     def initialise(self: Any, config: Any, *args: Any, **kwargs: Any) -> None:
         with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -151,6 +157,8 @@ def _one_worker(original: Any) -> Any:
 
 
 def _one_of_devices(original: Any) -> Any:
+    """Pass ``devices=1`` to Lightning's Trainer or Fabric."""
+
     def initialise(self: Any, *args: Any, **kwargs: Any) -> None:
         if "LT_DEVICES" in os.environ:  # set by `fabric run`, and must agree
             os.environ["LT_DEVICES"] = "1"
@@ -160,6 +168,8 @@ def _one_of_devices(original: Any) -> Any:
 
 
 def _with_global_batch(sizes: tuple[int, ...], original: Any) -> Any:
+    """Set the parsed option that looks like one rank's batch size to the global batch size."""
+
     def parse_known_args(*args: Any, **kwargs: Any) -> Any:
         options, rest = original(*args, **kwargs)
         for name, value in vars(options).items():
@@ -171,7 +181,7 @@ def _with_global_batch(sizes: tuple[int, ...], original: Any) -> Any:
 
 
 def _without_remainder(original: Any) -> Any:
-    """accelerate would cut the last batch to what is left over with its own batch size. That one has no padding."""
+    """Keep accelerate from trimming the last batch by its own batch size: the reference's has no padding."""
 
     def begin(loader: Any) -> None:
         original(loader)
@@ -180,15 +190,16 @@ def _without_remainder(original: Any) -> Any:
     return begin
 
 
-def _rows(evidence: Evidence, way: Way) -> Iterator[Row]:
-    for module in ("torch.cuda", "torch.accelerator") if way.gpus else ():
-        yield module, "device_count", partial(_told, way.gpus)
-    if way.ranks:
-        yield "torch.distributed", "get_world_size", partial(_told, way.ranks)
-    yield "torch.distributed.device_mesh", "init_process_group", partial(_alone, evidence)
+def _patches_on_import(on_world_size: Callable[[int], None], strategy: Strategy) -> Iterator[Row]:
+    """Yield (module, attribute, replacement) for the modules that are patched once they are imported."""
+    for module in ("torch.cuda", "torch.accelerator") if strategy.gpus else ():
+        yield module, "device_count", partial(_fake_count, strategy.gpus)
+    if strategy.ranks:
+        yield "torch.distributed", "get_world_size", partial(_fake_count, strategy.ranks)
+    yield "torch.distributed.device_mesh", "init_process_group", partial(_group_of_one, on_world_size)
     yield "torch.distributed.device_mesh", "DeviceMesh.__init__", _mesh_of_one_rank
     for module in ("torch.distributed", "torch.distributed.distributed_c10d"):
-        yield module, "init_process_group", partial(_alone, evidence)
+        yield module, "init_process_group", partial(_group_of_one, on_world_size)
         yield module, "new_group", _new_group
     for package in ("torch.distributed", "torch.distributed.tensor", "torch.distributed._tensor"):
         yield package, "init_device_mesh", _mesh_of_ones
@@ -207,16 +218,18 @@ def _rows(evidence: Evidence, way: Way) -> Iterator[Row]:
 
 
 @contextmanager
-def collapsed(evidence: Evidence, way: Way, session: Session) -> Iterator[None]:
+def collapsed(on_world_size: Callable[[int], None], strategy: Strategy, session: Session) -> Iterator[None]:
+    """Run the block on one device, whatever it asks for. ``on_world_size`` gets each world size that it asks for."""
     patches = [Patch(Machine, "index_of", _first_gpu), Patch(nn.DataParallel, "__init__", _data_parallel)]
     patches += [Patch(owner, "data_parallel", _data_parallel_call) for owner in (nn.parallel, data_parallel_module)]
-    if way.batch_sizes:
-        patches.append(Patch(ArgumentParser, "parse_known_args", partial(_with_global_batch, way.batch_sizes)))
-    if way.ranks:
-        os.environ["WORLD_SIZE"], evidence.believed_ranks = str(way.ranks), way.ranks
+    if strategy.batch_sizes:
+        patches.append(Patch(ArgumentParser, "parse_known_args", partial(_with_global_batch, strategy.batch_sizes)))
+    if strategy.ranks:
+        os.environ["WORLD_SIZE"] = str(strategy.ranks)
+        on_world_size(strategy.ranks)
     with ExitStack() as stack:
         if active() is None and torch.cuda.device_count() > 1:
             stack.enter_context(auditing(session, Plan(gpus=1, audits=False)))
         stack.enter_context(patched(patches))
-        stack.enter_context(patched_on_import(_rows(evidence, way)))
+        stack.enter_context(patched_on_import(_patches_on_import(on_world_size, strategy)))
         yield

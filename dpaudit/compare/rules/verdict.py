@@ -45,6 +45,7 @@ class Ending:
     was_recorded: bool
     gpus: int | None
     is_pipelined: bool = False
+    reference_finished: bool = True
 
 
 def judge(audit: Results, evidence: Evidence, ending: Ending, ignore: Ignore) -> Report:
@@ -263,7 +264,7 @@ class _Case:
             if not ending.is_cut:
                 yield NotChecked(COMPARISON, "the script called no model and took no optimizer step", "inconclusive")
             return
-        if not evidence.finished or evidence.must_deal:
+        if not ending.reference_finished:
             if ending.failure or not ending.is_cut:
                 reason = f"on one device the script failed after {count(evidence.steps, 'step')}: {ending.failure}"
                 reason = reason if ending.failure else "on one device the script called no model"

@@ -1,0 +1,18 @@
+"""Passes pickled values between processes through files. Does not import torch."""
+
+import os
+import pickle
+from pathlib import Path
+from typing import Any
+
+
+def write(file: Path, value: Any) -> None:
+    """Replace the file in one step, so that a reader never sees half of a value."""
+    draft = file.with_name(f"{file.name}.{os.getpid()}.draft")
+    draft.write_bytes(pickle.dumps(value))
+    draft.replace(file)
+
+
+def read(file: Path) -> Any:
+    """Return the value that was last written."""
+    return pickle.loads(file.read_bytes())

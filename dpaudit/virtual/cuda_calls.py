@@ -13,7 +13,7 @@ from torch import cuda
 
 from dpaudit.core import frames
 from dpaudit.core.torch_private import cuda as private_cuda
-from dpaudit.virtual import cuda_classes, unseen_calls
+from dpaudit.virtual import cuda_classes, outside_mode
 from dpaudit.virtual.machine import Entry, Machine, seen_by_this_thread
 
 __tracebackhide__ = True
@@ -116,7 +116,7 @@ def _set_memory_fraction(machine: Machine, original: Any, fraction: Any, device:
 
 
 def _set_rng_state(machine: Machine, original: Any, new_state: torch.Tensor, device: Any = None) -> None:
-    unseen_calls.check_random_state(machine, new_state)
+    outside_mode.check_random_state(machine, new_state)
     machine.random.restore(new_state)
 
 

@@ -14,14 +14,14 @@ from dpaudit.virtual import (
     backward,
     cuda_calls,
     cuda_classes,
+    dtensor,
     kernels,
     legacy,
-    meshes,
+    outside_mode,
     saving,
     scatter_gather,
     tensor_calls,
     tracebacks,
-    unseen_calls,
 )
 from dpaudit.virtual.machine import REFUSAL, Entry, Machine, seen_by_this_thread, this_thread
 
@@ -98,12 +98,12 @@ def patches_for(entries: Iterable[Entry]) -> list[Patch]:
 @functools.cache
 def _all_patches() -> list[Patch]:
     entries = [
-        entry for table in (cuda_calls, backward, scatter_gather, unseen_calls, saving) for entry in table.entries()
+        entry for table in (cuda_calls, backward, scatter_gather, outside_mode, saving) for entry in table.entries()
     ]
     return [
         *patches_for(entries),
         *backward.class_patches(),
-        *unseen_calls.class_patches(),
+        *outside_mode.class_patches(),
         *cuda_classes.class_patches(),
         *legacy.class_patches(),
     ]
@@ -111,7 +111,7 @@ def _all_patches() -> list[Patch]:
 
 @contextmanager
 def _patching() -> Iterator[None]:
-    with patched(_all_patches()), patched_on_import(meshes.rows()):
+    with patched(_all_patches()), patched_on_import(dtensor.rows()):
         yield
 
 

@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from dpaudit.core.torch_private.modes import no_autocast
 from dpaudit.core.trees import tensors_in
-from dpaudit.virtual import autocast, meshes, operators, rules
+from dpaudit.virtual import autocast, dtensor, operators, rules
 from dpaudit.virtual.machine import Handler, Machine
 from dpaudit.virtual.operators import FACTS, NO_FACTS, dtypes_of, function_name, named
 from dpaudit.virtual.placement import run
@@ -131,8 +131,8 @@ def _listed(value: Any) -> list[int]:
 
 def _attention(machine: Machine, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     enabled = torch.backends.cuda
-    if machine.on_cpu and meshes.attends_by_head(args) and _on_gpu(machine, args, kwargs):
-        return meshes.by_shard(machine, partial(_attention, machine, func), args, kwargs)
+    if machine.on_cpu and dtensor.attends_by_head(args) and _on_gpu(machine, args, kwargs):
+        return dtensor.by_shard(machine, partial(_attention, machine, func), args, kwargs)
     if enabled.math_sdp_enabled() or not (machine.on_cpu and _on_gpu(machine, args, kwargs)):
         return by_table(machine, func, args, kwargs)
     given = dict(operators.slots(func, args, kwargs))

@@ -14,7 +14,7 @@ from dpaudit.core.torch_private.modes import no_function_modes
 from dpaudit.core.trees import tensors_in
 from dpaudit.report.records import Finding
 from dpaudit.virtual import operators
-from dpaudit.virtual.random_stream import RandomStream
+from dpaudit.virtual.rng import RandomStream
 from dpaudit.virtual.tags import HOST, DeviceTag, set_tag, tag_carrier, tag_on
 
 __tracebackhide__ = True

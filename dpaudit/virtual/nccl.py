@@ -29,7 +29,7 @@ from dpaudit.core.torch_private import modules as private_modules
 from dpaudit.core.trees import tensors_in
 from dpaudit.virtual import nccl_rules as rules
 from dpaudit.virtual.machine import Machine, active
-from dpaudit.virtual.nccl_forms import FORMS
+from dpaudit.virtual.nccl_adapters import FORMS
 from dpaudit.virtual.sync_batch_norm import SyncBatchNorm
 
 __tracebackhide__ = True

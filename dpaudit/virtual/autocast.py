@@ -1,4 +1,7 @@
-"""CUDA's autocast on the CPU. torch keeps its flags, and the table says what it does to each function."""
+"""Emulates CUDA's autocast on the CPU.
+
+torch itself keeps the autocast flags. The recorded table gives each function's policy, and this module applies it.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -22,17 +25,17 @@ _CASTABLE = (torch.float32, torch.float16, torch.bfloat16)
 
 
 def cast(machine: Machine, value: Any, *dtypes: torch.dtype, among: Sequence[torch.dtype] = _CASTABLE) -> Any:
-    """Those of the tensors that are on a GPU, cast to each of the dtypes in turn."""
+    """Return ``value`` with each GPU tensor whose dtype is ``among`` these cast to each of ``dtypes`` in turn."""
 
-    def one(value: Any) -> Any:
+    def cast_item(value: Any) -> Any:
         return cast(machine, value, *dtypes, among=among)
 
     if type(value) in (tuple, list):
-        return type(value)(map(one, value))
+        return type(value)(map(cast_item, value))
     if type(value) is dict:
-        return {name: one(item) for name, item in value.items()}
+        return {name: cast_item(item) for name, item in value.items()}
     if isinstance(value, tuple):  # the named results of a decomposition, say
-        return private_pytree.tree_map(one, value)
+        return private_pytree.tree_map(cast_item, value)
     if not isinstance(value, Tensor) or value.dtype not in among or (tag := machine.tag_of(value)).index is None:
         return value
     result = value
@@ -44,7 +47,8 @@ def cast(machine: Machine, value: Any, *dtypes: torch.dtype, among: Sequence[tor
     return result
 
 
-def run_under(policy: Autocast, machine: Machine, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def run_with_policy(policy: Autocast, machine: Machine, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Run a function as CUDA's autocast would under this policy, and return its result."""
     operands = tensors_in((*args, *kwargs.values()))
     if kwargs.get("out") is not None or any(isinstance(value, torch.dtype) for value in (*args, *kwargs.values())):
         return run(machine, func, args, kwargs)
@@ -67,5 +71,5 @@ def run_under(policy: Autocast, machine: Machine, func: Any, args: Sequence[Any]
 
 
 def on_the_cpu() -> Any:
-    """For code that runs out of sight, the CPU's autocast stands in."""
+    """Return a CPU autocast context with CUDA's dtype, for code that the function mode does not see."""
     return torch.autocast("cpu", torch.get_autocast_dtype("cuda"))

@@ -14,7 +14,7 @@ from torch import cuda
 from dpaudit.core import frames
 from dpaudit.core.torch_private import cuda as private_cuda
 from dpaudit.virtual import cuda_classes, outside_mode
-from dpaudit.virtual.machine import Entry, Machine, seen_by_this_thread
+from dpaudit.virtual.machine import EmulatedCall, Machine, seen_by_this_thread
 
 __tracebackhide__ = True
 
@@ -24,11 +24,12 @@ _signature = cache(inspect.signature)
 
 
 def _constant(value: Any) -> Emulation:
+    """Return an emulation that always returns this value."""
     return lambda machine, original, *args, **kwargs: value
 
 
 def _index(machine: Machine, device: Any) -> int | None:
-    """The GPU that an argument of torch.cuda names. A negative number names none."""
+    """Return the index of the GPU that an argument of torch.cuda names, or None for a negative number."""
     index = machine.index_of(device.idx if isinstance(device, cuda.device) else device)
     if index is None and not isinstance(device, int | cuda.device):
         raise ValueError(f"Expected a cuda device, but got: {device}")
@@ -36,7 +37,10 @@ def _index(machine: Machine, device: Any) -> int | None:
 
 
 def _without_gpu(emulate: Emulation) -> Emulation:
-    """Emulated where the CPU is the backing. A real GPU answers for itself, whichever virtual one is named."""
+    """Return an emulation that uses ``emulate`` only where the CPU is the backing device.
+
+    A real GPU answers for itself, whichever virtual one is named.
+    """
 
     def call(machine: Machine, original: Any, *args: Any, **kwargs: Any) -> Any:
         bound = _signature(original).bind(*args, **kwargs)
@@ -52,6 +56,8 @@ def _without_gpu(emulate: Emulation) -> Emulation:
 
 
 def _refused(what: str) -> Emulation:
+    """Return an emulation that raises, because only a real GPU can do ``what``."""
+
     def call(machine: Machine, original: Any, *args: Any, **kwargs: Any) -> Any:
         raise machine.refuse(what)
 
@@ -59,7 +65,7 @@ def _refused(what: str) -> Emulation:
 
 
 def _refuse_caller(machine: Machine, original: Any) -> None:
-    """Whatever else needs CUDA starts it first, and is named here by its outermost frame inside torch."""
+    """Raise for a call that initializes CUDA and has no emulation, named by its outermost frame inside torch."""
     frame, name = sys._getframe(), ""
     while frame.f_back and (code_owner := frames.code_owner(frame.f_code.co_filename)) >= frames.TORCH:
         if code_owner == frames.TORCH:
@@ -74,13 +80,13 @@ def _set_device(machine: Machine, original: Any, device: Any) -> None:
     if isinstance(device, str | torch.device) and torch.device(device).index is None:
         raise ValueError(f"Expected a torch.device with a specified index or an integer, but got: {device}")
     if index is not None:
-        machine.current, machine.is_chosen = index, True
+        machine.current, machine.has_chosen_gpu = index, True
 
 
 def _is_initialized(machine: Machine, original: Any) -> bool:
-    """A DeviceMesh asks, and chooses the rank's GPU if the script has used none yet."""
+    """Return True, except to a DeviceMesh before the script has chosen a GPU: the mesh then picks the rank's."""
     is_for_mesh = frames.caller().f_globals.get("__name__") == "torch.distributed.device_mesh"
-    return machine.is_chosen or not is_for_mesh
+    return machine.has_chosen_gpu or not is_for_mesh
 
 
 def _enter_device(machine: Machine, original: Any, self: Any) -> None:
@@ -105,8 +111,17 @@ def _new_stream(machine: Machine, original: Any, cls: Any, device: Any = None, p
 
 
 def _memory_stats(machine: Machine, original: Any, device: Any = None) -> dict[str, int]:
-    kinds = ("allocation", "segment", "active", "allocated_bytes", "reserved_bytes", "active_bytes", "requested_bytes")
-    keys = itertools.product(kinds, ("all", "small_pool", "large_pool"), ("current", "peak", "allocated", "freed"))
+    """Return the keys of ``torch.cuda.memory_stats``, all with the value 0."""
+    statistics = (
+        "allocation",
+        "segment",
+        "active",
+        "allocated_bytes",
+        "reserved_bytes",
+        "active_bytes",
+        "requested_bytes",
+    )
+    keys = itertools.product(statistics, ("all", "small_pool", "large_pool"), ("current", "peak", "allocated", "freed"))
     return defaultdict(int, dict.fromkeys([*map(".".join, keys), "num_alloc_retries", "num_ooms"], 0))
 
 
@@ -116,18 +131,20 @@ def _set_memory_fraction(machine: Machine, original: Any, fraction: Any, device:
 
 
 def _set_rng_state(machine: Machine, original: Any, new_state: torch.Tensor, device: Any = None) -> None:
-    outside_mode.check_random_state(machine, new_state)
+    outside_mode.check_rng_state(machine, new_state)
     machine.random.restore(new_state)
 
 
 def _host_profiler(machine: Machine, original: Any, self: Any, *args: Any, **options: Any) -> None:
+    """Initialize the autograd profiler for the CPU only."""
     options.pop("use_cuda", None)
     original(self, *args, **options | {"use_cpu": True, "use_device": None})
 
 
 def _seed_everything(machine: Machine, original: Any, *args: Any, **kwargs: Any) -> Any:
+    """Run ``torch.manual_seed`` or ``torch.seed``, after which the GPUs share the host's RNG state again."""
     result = original(*args, **kwargs)
-    machine.random.own = None
+    machine.random.separate = None
     return result
 
 
@@ -177,7 +194,8 @@ _CALLS: dict[str, Emulation] = {
 }
 
 
-def entries() -> Iterator[Entry]:
+def emulated_calls() -> Iterator[EmulatedCall]:
+    """Yield the rows of the table, then the emulations of CUDA's classes and of related calls elsewhere in torch."""
     for names, emulate in _CALLS.items():
         yield from ((module, name, emulate) for name in names.split() for module in _MODULES if hasattr(module, name))
     for switch in filter(None, (cuda.device, getattr(_MODULES[-1], "device_index", None))):

@@ -1,4 +1,4 @@
-"""CUDA's classes, for a torch that has no GPU to make them on."""
+"""Stand-ins for CUDA's streams, events, generators and device properties, which torch cannot make without a GPU."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -19,6 +19,8 @@ _RealStream = torch.Stream
 
 @dataclass(frozen=True)
 class Properties:
+    """What ``torch.cuda.get_device_properties`` returns for a virtual GPU."""
+
     name: str = "dpaudit virtual GPU"
     major: int = 8
     minor: int = 0
@@ -45,7 +47,7 @@ class Properties:
 
 
 class _NeverBusy:
-    """The CPU has finished each operation by the time that it returns."""
+    """The methods of a stream or event that is always done, since the CPU's operations are synchronous."""
 
     def query(self) -> bool:
         return True
@@ -55,6 +57,8 @@ class _NeverBusy:
 
 
 class Event(_NeverBusy):
+    """A ``torch.cuda.Event`` that measures time on the host's clock."""
+
     __class__ = torch.cuda.Event  # type: ignore[assignment]
 
     def __init__(self, enable_timing: bool = False, *args: Any, **kwargs: Any) -> None:
@@ -78,7 +82,7 @@ class Event(_NeverBusy):
 
 
 class Stream(torch.Stream):
-    """A stream of the CPU's, which is what ``Tensor.record_stream`` insists on."""
+    """A ``torch.cuda.Stream``. Underneath it is a CPU stream, as ``Tensor.record_stream`` accepts only real ones."""
 
     __class__ = torch.cuda.Stream  # type: ignore[assignment]
     cuda_stream = priority = 0
@@ -89,12 +93,13 @@ class Stream(torch.Stream):
 
     @classmethod
     def on(cls, index: int, priority: int = 0) -> "Stream":
+        """Return a new stream on this virtual GPU."""
         stream = cls(device="cpu")
         stream.index, stream.priority, stream._outer = index, priority, []
         return stream
 
     def make_current(self) -> None:
-        """That selects its GPU too."""
+        """Make this the current stream, and its GPU the current device."""
         if (machine := active()) is not None:
             machine.current, machine.streams[self.index] = self.index, self
 
@@ -127,11 +132,12 @@ class Stream(torch.Stream):
 
 @cache
 def default_stream(index: int) -> Stream:
+    """Return a virtual GPU's default stream, the same object each time."""
     return Stream.on(index)
 
 
 def _passing_for(real: type) -> Any:
-    """The metaclass of a subclass that takes this class's place, so that instances of the real one are its own too."""
+    """Return a metaclass for a subclass that replaces ``real``, so that ``isinstance`` accepts real instances too."""
 
     class Meta(type(real)):  # type: ignore[misc]
         def __instancecheck__(cls, instance: Any) -> bool:
@@ -141,12 +147,13 @@ def _passing_for(real: type) -> Any:
 
 
 def _gpu_named(device: Any) -> tuple[Machine, int] | None:
+    """Return this thread's machine and the index of the virtual GPU that ``device`` names, or None if it names none."""
     machine = active()
     return None if machine is None or (index := machine.index_of(device)) is None else (machine, index)
 
 
 class Generator(_RealGenerator, metaclass=_passing_for(_RealGenerator)):  # type: ignore[metaclass]
-    """Takes the place of ``torch.Generator``, and makes real ones for anything but a virtual GPU."""
+    """The replacement of ``torch.Generator``. For anything but a virtual GPU it makes a real one."""
 
     __module__ = "torch"  # the name that pickles have
 
@@ -169,7 +176,7 @@ class Generator(_RealGenerator, metaclass=_passing_for(_RealGenerator)):  # type
 
 
 class _DefaultGenerator(Generator):
-    """Stands for the state that ``torch.cuda.manual_seed`` sets."""
+    """An item of ``torch.cuda.default_generators``: the RNG state that ``torch.cuda.manual_seed`` sets."""
 
     is_default = True
 
@@ -189,6 +196,8 @@ class _DefaultGenerator(Generator):
 
 
 class _DefaultGenerators(Sequence[Any]):
+    """The replacement of ``torch.cuda.default_generators``."""
+
     def __init__(self, real: Sequence[Any]) -> None:
         self._real = real
 
@@ -200,7 +209,7 @@ class _DefaultGenerators(Sequence[Any]):
 
 
 class AnyStream(_RealStream, metaclass=_passing_for(_RealStream)):  # type: ignore[metaclass]
-    """Takes the place of ``torch.Stream``, where no device means the accelerator."""
+    """The replacement of ``torch.Stream``, where no device means the accelerator."""
 
     __module__ = "torch"
 
@@ -214,7 +223,7 @@ class AnyStream(_RealStream, metaclass=_passing_for(_RealStream)):  # type: igno
 
 
 class CudaStream(torch.cuda.Stream, metaclass=_passing_for(torch.cuda.Stream)):  # type: ignore[metaclass]
-    """Takes the place of ``torch.cuda.Stream`` in a build without CUDA."""
+    """The replacement of ``torch.cuda.Stream`` in a build without CUDA."""
 
     __module__ = "torch.cuda"
 
@@ -224,7 +233,7 @@ class CudaStream(torch.cuda.Stream, metaclass=_passing_for(torch.cuda.Stream)): 
 
 
 def class_patches() -> Iterator[Patch]:
-    """Classes written in C, whose methods cannot be replaced one by one, and other attributes that are no functions."""
+    """Yield patches that replace whole classes, whose compiled methods cannot be patched one by one."""
     yield Patch(torch, "Generator", lambda real: Generator, is_class=True)
     yield Patch(torch, "Stream", lambda real: AnyStream, is_class=True)
     yield Patch(torch.cuda, "default_generators", _DefaultGenerators, is_class=True)

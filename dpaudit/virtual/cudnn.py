@@ -1,4 +1,4 @@
-"""The rules of cuDNN's recurrent layers, which the CPU's do not have."""
+"""Enforces the limits of cuDNN's recurrent layers, which the CPU's kernels do not have."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -24,7 +24,10 @@ _NO_DOUBLE_BACKWARD = (
 
 
 class _NoSecondDerivative(torch.autograd.Function):
-    """Put before the layer's backward, with the layer's inputs, so that each second derivative passes through it."""
+    """An identity whose backward refuses a double backward.
+
+    It is put before the layer's backward, with the layer's inputs, so that each second derivative passes through it.
+    """
 
     @staticmethod
     def forward(ctx: Any, refuse: Callable[[], None], grad: Tensor, *inputs: Tensor) -> Tensor:
@@ -38,21 +41,26 @@ class _NoSecondDerivative(torch.autograd.Function):
 
 
 def _recurrent(machine: Machine, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Run an RNN, LSTM or GRU and return its outputs.
+
+    It refuses a hidden state that is not contiguous, a backward in eval mode, and a double backward.
+    """
     emulated = machine.is_strict and machine.on_cpu and torch.backends.cudnn.enabled and not kwargs
     if not emulated or machine.tag_of(args[0]).index is None:
-        return kernels.by_table(machine, func, args, kwargs)
+        return kernels.run_by_table(machine, func, args, kwargs)
     is_packed = isinstance(args[1], Tensor) and not args[1].is_floating_point()
-    layer, training, site = function_name(func), args[6 + is_packed], frames.current_site()
-    for name, state in zip(("hx", "cx"), tensors_in([args[1 + is_packed]]), strict=False):
+    initial_state, training = (args[2], args[7]) if is_packed else (args[1], args[6])
+    layer, site = function_name(func), frames.current_site()
+    for name, state in zip(("hx", "cx"), tensors_in([initial_state]), strict=False):
         if not state.is_contiguous():
             machine.reject(RuntimeError(f"rnn: {name} is not contiguous"), rules.strided_state(layer))
-    outputs = kernels.by_table(machine, func, args, kwargs)
+    outputs = kernels.run_by_table(machine, func, args, kwargs)
     inputs = [tensor for tensor in tensors_in(args) if tensor.requires_grad]
 
     def reject(error: Exception, finding: Finding) -> None:
-        if (now := active()) is not None:
+        if (current_machine := active()) is not None:
             is_known = frames.code_owner(site[0].co_filename) < frames.TORCH
-            now.reject(error, replace(finding, location=frames.location(site)) if is_known else finding)
+            current_machine.reject(error, replace(finding, location=frames.location(site)) if is_known else finding)
 
     def refuse() -> None:
         reject(NotImplementedError(_NO_DOUBLE_BACKWARD), rules.double_backward(layer))

@@ -1,4 +1,4 @@
-"""What DTensor asks of a real GPU, out of the function mode's sight: offsets into its generator, and the like."""
+"""Emulates what DTensor needs from a real GPU: fake CUDA operands, RNG offsets for shards, and sharded attention."""
 
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -17,14 +17,19 @@ from dpaudit.virtual.machine import Machine, active
 
 __tracebackhide__ = True
 
-_TURNS = "dpaudit_turns"  # on an emulated tracker: for each state of the generator, when it was first drawn from
+_DRAW_NUMBERS = (
+    "dpaudit_draw_numbers"  # on an emulated tracker: for each state of the generator, when it was first drawn from
+)
 
 
 def _is_emulated(mesh: Any) -> bool:
+    """Return whether a DeviceMesh is on virtual GPUs that the CPU backs."""
     return (machine := active()) is not None and machine.on_cpu and mesh.device_type == "cuda"
 
 
-def _faking(original: Any) -> Any:
+def _fake_operand_on_cpu(original: Any) -> Any:
+    """Return a replacement that makes the fake operands of sharding propagation on the CPU."""
+
     def operand(spec: Any) -> Any:
         if not _is_emulated(spec.mesh) or (meta := spec.tensor_meta) is None:
             return original(spec)
@@ -33,7 +38,9 @@ def _faking(original: Any) -> Any:
     return operand
 
 
-def _in_sight(original: Any) -> Any:
+def _under_function_mode(original: Any) -> Any:
+    """Return a replacement that runs the original under the function mode, so that its tensors get tags."""
+
     def call(*args: Any, **kwargs: Any) -> Any:
         with machine.mode(inner=True) if (machine := active()) else nullcontext():
             return original(*args, **kwargs)
@@ -41,34 +48,44 @@ def _in_sight(original: Any) -> Any:
     return call
 
 
-def _starting(original: Any) -> Any:
+def _init_rng_tracker(original: Any) -> Any:
+    """Return an ``__init__`` for DTensor's RNG tracker that does not read CUDA's RNG state."""
+
     def initialise(tracker: Any, mesh: Any, *args: Any, **kwargs: Any) -> None:
         if not _is_emulated(mesh):
             original(tracker, mesh, *args, **kwargs)
         else:
             tracker.distribute_region_enabled = True
-            setattr(tracker, _TURNS, {})
+            setattr(tracker, _DRAW_NUMBERS, {})
 
     return initialise
 
 
-def _distributing(original: Any) -> Any:
+def _distribute_region(original: Any) -> Any:
+    """Return a replacement for the tracker's context in which a DTensor's random operation runs."""
+
     def region(tracker: Any, spec: Any, *args: Any, **kwargs: Any) -> AbstractContextManager[None]:
-        turns = getattr(tracker, _TURNS, None)
-        return original(tracker, spec, *args, **kwargs) if turns is None else _drawing(turns, spec)
+        draw_numbers = getattr(tracker, _DRAW_NUMBERS, None)
+        return (
+            original(tracker, spec, *args, **kwargs) if draw_numbers is None else _seeded_for_shard(draw_numbers, spec)
+        )
 
     return region
 
 
 @contextmanager
-def _drawing(turns: dict[int, int], spec: Any) -> Iterator[None]:
-    """Copies get the same numbers whatever their ranks' seeds, shards get others, and a checkpoint the same again."""
+def _seeded_for_shard(draw_numbers: dict[int, int], spec: Any) -> Iterator[None]:
+    """Seed the host's generator for this rank's shard in the block, then advance it by one draw.
+
+    Replicated tensors get the same numbers whatever their ranks' seeds, different shards get different ones, and an
+    activation checkpoint gets the same again.
+    """
     state = default_generator.get_state()
     with private_modes.no_function_modes():
-        turn = turns.setdefault(zlib.crc32(state.numpy().tobytes()), len(turns))
-    places = zip(spec.mesh.get_coordinate(), spec.placements, strict=True)
-    shard = [at for at, placement in places if not placement.is_replicate()]
-    default_generator.manual_seed(zlib.crc32(repr((turn, shard)).encode()))
+        draw_number = draw_numbers.setdefault(zlib.crc32(state.numpy().tobytes()), len(draw_numbers))
+    positions = zip(spec.mesh.get_coordinate(), spec.placements, strict=True)
+    shard = [coordinate for coordinate, placement in positions if not placement.is_replicate()]
+    default_generator.manual_seed(zlib.crc32(repr((draw_number, shard)).encode()))
     try:
         yield
     finally:
@@ -78,18 +95,20 @@ def _drawing(turns: dict[int, int], spec: Any) -> Iterator[None]:
 
 
 def attends_by_head(args: Sequence[Any]) -> bool:
-    """Whether query, key and value are DTensors whose shards hold whole heads, and the same ones."""
+    """Return whether query, key and value are DTensors whose shards hold the same whole heads."""
     if len(args) < 3 or not all(map(private_dtensor.is_dtensor, args[:3])):
         return False
-    is_whole = all(one.is_replicate() or one.is_shard(0) or one.is_shard(1) for one in args[0].placements)
-    return is_whole and args[0].ndim == 4 and all(one.placements == args[0].placements for one in args[1:3])
+    is_whole = all(
+        placement.is_replicate() or placement.is_shard(0) or placement.is_shard(1) for placement in args[0].placements
+    )
+    return is_whole and args[0].ndim == 4 and all(other.placements == args[0].placements for other in args[1:3])
 
 
 def by_shard(machine: Machine, attend: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """DTensor knows how to shard a GPU's kernels of attention, and not the CPU's."""
+    """Run attention on the local shards and return a DTensor. DTensor has no sharding rule for the CPU's kernel."""
     query, shape = args[0], torch.Size((*args[0].shape[:-1], args[2].shape[-1]))
     local = private_pytree.tree_map(
-        lambda one: one.to_local() if private_dtensor.is_dtensor(one) else one, (tuple(args), kwargs)
+        lambda value: value.to_local() if private_dtensor.is_dtensor(value) else value, (tuple(args), kwargs)
     )
     strides = torch.empty(shape, device="meta").stride()
     result = attend(*local)
@@ -100,8 +119,9 @@ def by_shard(machine: Machine, attend: Callable[..., Any], args: Sequence[Any], 
 
 
 def rows() -> Iterator[Row]:
-    yield *private_dtensor.FAKE_OPERAND, _faking
-    yield *private_dtensor.WRAP_TARGET, _in_sight
+    """Yield the patches to apply when DTensor's modules are imported."""
+    yield *private_dtensor.FAKE_OPERAND, _fake_operand_on_cpu
+    yield *private_dtensor.WRAP_TARGET, _under_function_mode
     for module in private_dtensor.RANDOM_MODULES:
-        yield module, private_dtensor.START_TRACKER, _starting
-        yield module, private_dtensor.DRAW_SHARDS, _distributing
+        yield module, private_dtensor.START_TRACKER, _init_rng_tracker
+        yield module, private_dtensor.DRAW_SHARDS, _distribute_region

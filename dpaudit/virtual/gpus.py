@@ -23,21 +23,21 @@ from dpaudit.virtual import (
     tensor_calls,
     tracebacks,
 )
-from dpaudit.virtual.machine import REFUSAL, Entry, Machine, seen_by_this_thread, this_thread
+from dpaudit.virtual.machine import REFUSAL, EmulatedCall, Machine, seen_by_this_thread, this_thread
 
 __tracebackhide__ = True
 
 
 class VirtualGpus(Machine):
-    """A context manager. Where several are nested, the innermost answers."""
+    """A context manager in which this thread sees ``count`` CUDA devices. If nested, the innermost one answers."""
 
     def dispatch(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """Run one torch function as it would run on these GPUs."""
+        """Run one torch function as it would run on these GPUs, and return its result. Subclasses observe here."""
         try:
             return tensor_calls.HANDLERS.get(func, tensor_calls.run)(self, func, args, kwargs)
         except RuntimeError as error:
-            is_the_cpus = self.on_cpu and not hasattr(error, REFUSAL)
-            if is_the_cpus and (retry := kernels.other_way(self, func, args, kwargs, error)):
+            is_cpu_kernel_error = self.on_cpu and not hasattr(error, REFUSAL)
+            if is_cpu_kernel_error and (retry := kernels.retry_handler(self, func, args, kwargs, error)):
                 return retry(self, func, args, kwargs)
             raise
 
@@ -46,6 +46,7 @@ class VirtualGpus(Machine):
 
     @contextmanager
     def serving_this_thread(self) -> Iterator[None]:
+        """Show these GPUs to the calling thread. The process-wide patches must be open already."""
         with seen_by_this_thread(self), self.mode():
             yield
 
@@ -63,12 +64,14 @@ class VirtualGpus(Machine):
 
 
 class _Mode(TorchFunctionMode):
+    """The ``TorchFunctionMode`` that hands each torch function to the virtual GPUs."""
+
     def __init__(self, gpus: VirtualGpus, dispatch: Callable[..., Any]) -> None:
         super().__init__()
         self.gpus, self.dispatch = gpus, dispatch
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        if func in tensor_calls.PLAIN or this_thread.machine is not self.gpus:
+        if func in tensor_calls.DEVICE_INDEPENDENT or this_thread.machine is not self.gpus:
             return func(*args, **(kwargs or {}))
         try:
             return self.dispatch(func, args, kwargs or {})
@@ -79,7 +82,7 @@ class _Mode(TorchFunctionMode):
 
 
 def _for_virtual_threads(emulate: Callable[..., Any]) -> Callable[[Any], Any]:
-    """How to replace a function by one that is emulated in threads with virtual GPUs, and itself in the others."""
+    """Return a patch's ``replace``: threads with virtual GPUs get ``emulate``, and others the original."""
 
     def replace(original: Any) -> Any:
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -91,17 +94,20 @@ def _for_virtual_threads(emulate: Callable[..., Any]) -> Callable[[Any], Any]:
     return replace
 
 
-def patches_for(entries: Iterable[Entry]) -> list[Patch]:
-    return [Patch(owner, name, _for_virtual_threads(emulate)) for owner, name, emulate in entries]
+def patches_for(emulated_calls: Iterable[EmulatedCall]) -> list[Patch]:
+    """Return a patch for each emulated call."""
+    return [Patch(owner, name, _for_virtual_threads(emulate)) for owner, name, emulate in emulated_calls]
 
 
 @functools.cache
 def _all_patches() -> list[Patch]:
-    entries = [
-        entry for table in (cuda_calls, backward, scatter_gather, outside_mode, saving) for entry in table.entries()
+    emulated_calls = [
+        entry
+        for table in (cuda_calls, backward, scatter_gather, outside_mode, saving)
+        for entry in table.emulated_calls()
     ]
     return [
-        *patches_for(entries),
+        *patches_for(emulated_calls),
         *backward.class_patches(),
         *outside_mode.class_patches(),
         *cuda_classes.class_patches(),

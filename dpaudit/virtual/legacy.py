@@ -1,4 +1,7 @@
-"""``torch.FloatTensor``, ``torch.cuda.FloatTensor`` and their kin, whose calls no function mode gets to see."""
+"""Emulates the legacy constructors: ``torch.FloatTensor``, ``torch.cuda.FloatTensor``, ``torch.Tensor(...)`` and so on.
+
+No function mode sees their calls, so the classes themselves are replaced.
+"""
 
 from collections.abc import Iterator, Sequence
 from functools import cache
@@ -15,18 +18,18 @@ from dpaudit.virtual import rules
 from dpaudit.virtual.machine import Machine, active
 from dpaudit.virtual.operators import named
 from dpaudit.virtual.placement import run
-from dpaudit.virtual.tags import DeviceTag, adopt, tag_carrier, tag_on
+from dpaudit.virtual.tags import DeviceTag, tag_carrier, tag_on, tag_untagged
 
 __tracebackhide__ = True
 
-_KINDS = ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Char", "Byte", "Bool")
+_TYPE_PREFIXES = ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Char", "Byte", "Bool")
 _FILLS = named("zero_ fill_ copy_ resize_ resize_as_ uniform_ normal_ bernoulli_ random_ exponential_", Tensor) | named(
     "uniform_ normal_ constant_ kaiming_uniform_", torch.nn.init
 )
 
 
 class TensorType(type):
-    """The class of the stand-ins."""
+    """The metaclass of the stand-ins. It tags the tensors that they make, and answers ``isinstance`` by the tag."""
 
     real: Any
 
@@ -42,7 +45,7 @@ class TensorType(type):
         if not real.is_cuda:
             parts = tensors_in(args) if real.is_sparse else []  # a sparse one is where they are
             tag = machine.tag_of(parts[-1]) if parts else DeviceTag(None, frames.current_site())
-            adopt([made := real(*args, **kwargs)], tag)
+            tag_untagged([made := real(*args, **kwargs)], tag)
             return made
         device = kwargs.pop("device", None)
         values = [value.cpu() if isinstance(value, Tensor) else value for value in args]
@@ -50,8 +53,8 @@ class TensorType(type):
 
     def __instancecheck__(cls, instance: Any) -> bool:
         real = cls.real
-        kind = real.is_cuda, real.dtype, real.layout
-        return isinstance(instance, Tensor) and (instance.is_cuda, instance.dtype, instance.layout) == kind
+        expected = real.is_cuda, real.dtype, real.layout
+        return isinstance(instance, Tensor) and (instance.is_cuda, instance.dtype, instance.layout) == expected
 
     def __getattr__(cls, name: str) -> Any:
         return getattr(cls.real, name)
@@ -65,33 +68,43 @@ class TensorType(type):
 
 @cache
 def _stand_in(real: Any) -> type:
+    """Return the class that replaces a legacy tensor type."""
     # Tensor.type reads a class's C-level name, which for a Python class is the one that it was made with.
     members = {"real": real, "__module__": real.__module__, "__qualname__": real.__name__}
     return TensorType(f"{real.__module__}.{real.__name__}", (), members)
 
 
 def class_patches() -> Iterator[Patch]:
+    """Yield a patch for each legacy tensor type."""
     for owner in (torch, torch.sparse, torch.cuda, torch.cuda.sparse):
-        yield from (Patch(owner, f"{kind}Tensor", _stand_in, optional=True, is_class=True) for kind in _KINDS)
+        yield from (
+            Patch(owner, f"{prefix}Tensor", _stand_in, optional=True, is_class=True) for prefix in _TYPE_PREFIXES
+        )
 
 
 # What follows finds the tensors of ``torch.Tensor(...)``, and of aliases that are older than the stand-ins.
 
 
 def _made_from_data(tensor: Tensor) -> Tensor:
+    """Tag a tensor that a legacy constructor made from a list or an array as the host's, and return it."""
     machine = active()
     if machine is not None and machine.is_mode_on():
         # Outside any operation, or the mode would be off the stack.
         machine.converted[tensor.shape] = tag = DeviceTag(None, frames.current_site())
-        adopt([tensor], tag)
+        tag_untagged([tensor], tag)
     return tensor
 
 
 def _fill(machine: Machine, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """A tensor that was made out of sight and is overwritten before any other use was made from its sizes alone."""
+    """Run an in-place fill, after giving the default device to an untagged target such as ``torch.Tensor(2, 3)``.
+
+    An untagged tensor that is overwritten before any other use was made from its sizes alone.
+    """
     target = args[0] if args else kwargs["tensor"]
     if tag_on(tag_carrier(target)) is None and not machine.in_backward and target.is_leaf and target.is_cpu:
-        adopt([target], DeviceTag(machine.current if machine.default_type_is_cuda else None, frames.current_site()))
+        tag_untagged(
+            [target], DeviceTag(machine.current if machine.default_type_is_cuda else None, frames.current_site())
+        )
     return run(machine, func, args, kwargs)
 
 

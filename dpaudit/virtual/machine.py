@@ -14,7 +14,7 @@ from dpaudit.core.torch_private.modes import no_function_modes
 from dpaudit.core.trees import tensors_in
 from dpaudit.report.records import Finding
 from dpaudit.virtual import operators
-from dpaudit.virtual.rng import RandomStream
+from dpaudit.virtual.rng import GpuRng
 from dpaudit.virtual.tags import HOST, DeviceTag, set_tag, tag_carrier, tag_on
 
 __tracebackhide__ = True
@@ -23,13 +23,13 @@ REFUSAL = "dpaudit_refusal"  # on an exception that the virtual GPUs raised: its
 
 # A row of a table of emulated calls: owner, attribute name, and a function of the machine, the original and its
 # arguments.
-Entry = tuple[Any, str, Callable[..., Any]]
+EmulatedCall = tuple[Any, str, Callable[..., Any]]
 # Runs a torch function: it is given the machine, the function, and the call's arguments and keywords.
 Handler = Callable[["Machine", Any, Sequence[Any], dict[str, Any]], Any]
 
 
 class CannotEmulate(NotImplementedError):
-    """Only a real GPU can do this. The script is not at fault."""
+    """The error for something that only a real GPU can do. The script is not at fault."""
 
 
 class _ThreadState(threading.local):
@@ -40,12 +40,13 @@ this_thread = _ThreadState()
 
 
 def active() -> "Machine | None":
-    """The virtual GPUs that this thread sees, if any."""
+    """Return the virtual GPUs that this thread sees, or None."""
     return this_thread.machine
 
 
 @contextmanager
 def seen_by_this_thread(machine: "Machine | None") -> Iterator[None]:
+    """Make ``active`` return this machine in the block. With None, the patched calls run torch's originals."""
     before, this_thread.machine = this_thread.machine, machine
     try:
         yield
@@ -54,7 +55,12 @@ def seen_by_this_thread(machine: "Machine | None") -> Iterator[None]:
 
 
 class Machine:
-    # Whether what one real GPU would refuse is refused. An audit compares several with one, and lets it pass.
+    """A set of virtual GPUs: their number, the current device, the RNG state, and what happens on a fault.
+
+    Subclasses decide the last by overriding ``misplaced``, ``needs_host``, ``reject`` and ``refuse``.
+    """
+
+    # Whether to raise for what even one real GPU would refuse. An audit only compares several GPUs with one.
     is_strict = False
     default_type_is_cuda: ClassVar[bool] = False  # unlike the default device, it holds in every thread
 
@@ -62,13 +68,13 @@ class Machine:
         self.count = count
         self.backing = torch.device(backing)  # where the numbers really are
         self.on_cpu = self.backing.type == "cpu"
-        self.random = RandomStream()
-        self.is_chosen = False  # a GPU has been made the current one, or a tensor moved to one
+        self.random = GpuRng()
+        self.has_chosen_gpu = False  # a GPU has been made the current one, or a tensor moved to one
         self.converted: dict[torch.Size, DeviceTag] = {}  # arrays that a legacy constructor may have cast out of sight
         self.start_thread()
 
     def start_thread(self) -> None:
-        """The state that each thread has for itself."""
+        """Reset the state that is separate in each thread, such as the current device."""
         self.current = 0
         self.streams: dict[int, Any] = {}  # each GPU's current one, unless that is its default
         self.in_backward = False
@@ -78,39 +84,42 @@ class Machine:
         self.is_alone = False  # a lone replica runs in the caller's thread
 
     def default_tag(self, tensor: torch.Tensor) -> DeviceTag:
+        """Return the device to assume for a tensor that has no tag."""
         with no_function_modes():
             if self.on_cpu:
                 return self.gradient_tag if self.in_backward else HOST
             return DeviceTag(self.gradient_tag.index or 0, certain=False) if tensor.device == self.backing else HOST
 
     def misplaced(self, operation: str, problem: str, tags: Sequence[DeviceTag]) -> None:
-        """Called where CUDA would refuse an operation for its operands' devices. Returning lets it go on."""
+        """Handle operands that CUDA would refuse for being on different devices. If this returns, the call goes on."""
         raise RuntimeError(problem)
 
     def needs_host(self, operation: str, error: Exception, tag: DeviceTag) -> None:
-        """The same for an operand that must be on the host."""
+        """Handle a GPU operand that must be on the host. If this returns, the operand is moved there."""
         raise error
 
     def reject(self, error: Exception, finding: Finding) -> None:
-        """Called where CUDA would refuse something for another reason. Only strict GPUs raise."""
+        """Handle anything else that CUDA would refuse. Only strict GPUs raise ``error``."""
 
     def refuse(self, what: str) -> Exception:
-        """The error for something that only a real GPU can do."""
+        """Return the error to raise for something that only a real GPU can do."""
         return CannotEmulate(f"dpaudit's virtual GPUs cannot emulate {what}")
 
     def mode(self, inner: bool = False) -> AbstractContextManager[Any]:
-        """The function mode. An inner one sees the parts of an operation, which subclasses do not observe."""
+        """Return the function mode. An ``inner`` one is for an operation's parts, which subclasses do not observe."""
         raise NotImplementedError
 
     def is_mode_on(self) -> bool:
+        """Return whether these GPUs' function mode is on this thread's stack. It is off inside an operation."""
         return any(getattr(mode, "gpus", None) is self for mode in private_modes.function_modes())
 
-    def can_open(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    def can_decompose(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+        """Return whether a call is to one of torch's Python functions that must be run part by part."""
         is_unknown = operators.is_composite(func) and func not in operators.FACTS and func not in self.opened
         return is_unknown and all(map(private_tensors.is_plain, tensors_in((*args, *kwargs.values()))))
 
-    def open(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """Run one of torch's Python functions so that each of its parts is an operation on these GPUs."""
+    def decompose(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Run one of torch's Python functions with each part as an operation on these GPUs, and return its result."""
         self.opened.append(func)
         try:
             with self.mode(inner=True):
@@ -119,10 +128,11 @@ class Machine:
             self.opened.pop()
 
     def name_of(self, func: Any) -> str:
-        """The name of the function that the user called."""
+        """Return the name of the function that the user called, of which ``func`` may be a part."""
         return operators.function_name(self.opened[0] if self.opened else func).removeprefix("linalg_")
 
     def tag_of(self, tensor: torch.Tensor) -> DeviceTag:
+        """Return a tensor's virtual device: its tag, or the default if it has none."""
         with no_function_modes():
             carrier = tag_carrier(tensor)
             if tag := tag_on(carrier):
@@ -132,7 +142,7 @@ class Machine:
             return tag or self.default_tag(tensor)
 
     def index_of(self, device: Any) -> int | None:
-        """The virtual GPU that a device argument names, or None for any other kind of device."""
+        """Return the index of the virtual GPU that a device argument names, or None for another type of device."""
         if isinstance(device, str):
             device = torch.device(device)
         if isinstance(device, torch.device):
@@ -144,7 +154,7 @@ class Machine:
         return int(device) if device >= 0 else None
 
     def move(self, tensor: torch.Tensor, index: int | None) -> torch.Tensor:
-        """The tensor on a virtual GPU, or on the host for None: a differentiable copy unless it is there already."""
+        """Return the tensor on a GPU, or on the host for None: a differentiable copy unless it is there already."""
         tag = self.tag_of(tensor)
         if tag.index == index and tag.certain:
             return tensor
@@ -154,21 +164,21 @@ class Machine:
         return moved
 
     def from_host(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Mark a tensor that was made out of the function mode's sight as the host's."""
+        """Tag a tensor that the function mode did not see being made as the host's, and return it."""
         set_tag(tag_carrier(tensor), DeviceTag(None, frames.current_site()))
         return tensor
 
     def replica_source(self, tensor: torch.Tensor) -> torch.Tensor:
-        """What all the replicas' copies of a parameter or buffer are made from."""
+        """Return the tensor from which the replicas' copies of a parameter or buffer are made."""
         return tensor
 
     def replica_copy(self, tensor: torch.Tensor, index: int) -> torch.Tensor:
-        """A parameter or buffer for one replica. As on real GPUs, the first replica shares the original's memory."""
+        """Return a parameter or buffer for one replica. As on real GPUs, the first shares the original's memory."""
         return self.move(tensor.detach(), index)
 
     @contextmanager
     def on(self, index: int) -> Iterator[None]:
-        """Make a GPU the current one."""
+        """Make a GPU the current device in the block."""
         before, self.current = self.current, index
         try:
             yield
@@ -177,33 +187,40 @@ class Machine:
 
     @contextmanager
     def replica(self, index: int) -> Iterator[None]:
-        """The state of a replica's new thread: it inherits grad mode and whether autocast is on, and no more."""
+        """Set the state of a replica's new thread in the block: it inherits only grad mode and the autocast flag."""
         grad, dtype = torch.is_grad_enabled(), self.replica_autocast_dtype()
-        kinds = [kind for kind in ("cuda", self.backing.type) if torch.is_autocast_enabled(kind)]
+        autocast_devices = [
+            device_type for device_type in ("cuda", self.backing.type) if torch.is_autocast_enabled(device_type)
+        ]
         with ExitStack() as stack:
             stack.enter_context(self.on(index))
             if not self.is_alone:
                 stack.enter_context(private_modes.no_default_device())
                 stack.enter_context(torch.inference_mode(False))
                 stack.enter_context(torch.set_grad_enabled(grad))
-                if kinds:
-                    stack.enter_context(torch.autocast(kinds[0], dtype=dtype))
+                if autocast_devices:
+                    stack.enter_context(torch.autocast(autocast_devices[0], dtype=dtype))
             yield
 
     def replica_autocast_dtype(self) -> torch.dtype:
+        """Return autocast's dtype in a replica. A new thread does not inherit the caller's."""
         return torch.float16
 
     def run_replica(self, index: int, module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Run one replica's forward, and return its output."""
         with self.replica(index):
             return module(*args, **kwargs)
 
     def apply_replicas(self, original: Any, modules: Sequence[Any], inputs: Any, kwargs_tup: Any, devices: Any) -> Any:
-        """``parallel_apply`` in this thread, one replica after another."""
-        outputs, errors, none = [], [], [None] * len(modules)
+        """Emulate ``parallel_apply`` in this thread, one replica after another, and return their outputs."""
+        outputs, errors = [], []
+        kwargs_tup = kwargs_tup or [None] * len(modules)
+        devices = devices or [None] * len(modules)
         before, self.is_alone = self.is_alone, len(modules) == 1
         try:
-            for module, args, kwargs, device in zip(modules, inputs, kwargs_tup or none, devices or none, strict=True):
-                index, args = self.index_of(device) or 0, args if isinstance(args, tuple | list) else (args,)
+            for module, args, kwargs, device in zip(modules, inputs, kwargs_tup, devices, strict=True):
+                index = self.index_of(device) or 0
+                args = args if isinstance(args, tuple | list) else (args,)
                 try:
                     outputs.append(self.run_replica(index, module, args, kwargs or {}))
                 except Exception as error:  # on real GPUs the other threads run to their end

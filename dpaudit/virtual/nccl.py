@@ -29,7 +29,7 @@ from dpaudit.core.torch_private import modules as private_modules
 from dpaudit.core.trees import tensors_in
 from dpaudit.virtual import nccl_rules as rules
 from dpaudit.virtual.machine import Machine, active
-from dpaudit.virtual.nccl_adapters import FORMS
+from dpaudit.virtual.nccl_adapters import ADAPTERS
 from dpaudit.virtual.sync_batch_norm import SyncBatchNorm
 
 __tracebackhide__ = True
@@ -48,15 +48,15 @@ _LAYOUTS = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d
 
 @dataclass
 class _Group:
-    """A gloo group that stands in for one of NCCL's."""
+    """The state of a gloo process group that stands in for one of NCCL's."""
 
     store: Any
     takes_host_tensors: bool
     device_id: torch.device | None
     timeout: Any
-    background: Any = None  # see _in_background
+    background: Any = None  # see _background_group
     gpus: set[int] = field(default_factory=set)  # that this rank has used in it
-    batch: list[Any] | None = None  # the works since coalescing began
+    coalesced: list[Any] | None = None  # the works since coalescing began
 
 
 _groups: WeakKeyDictionary[Any, _Group] = WeakKeyDictionary()
@@ -64,6 +64,7 @@ _groups: WeakKeyDictionary[Any, _Group] = WeakKeyDictionary()
 
 @contextmanager
 def nccl_on_gloo(machine: Machine) -> Iterator[None]:
+    """Run the process groups that ask for NCCL on gloo in the block, with NCCL's checks."""
     with ExitStack() as stack:
         stack.enter_context(_emulation)
         if machine.on_cpu:
@@ -79,6 +80,7 @@ def _refuse(refusal: rules.Refusal) -> None:
 
 
 def _on_gloo(make_group: Any) -> Any:
+    """Return a replacement for torch's maker of process groups, which makes a gloo group where NCCL is asked for."""
     signature = inspect.signature(make_group)
 
     def make(*args: Any, **kwargs: Any) -> Any:
@@ -101,8 +103,11 @@ def _on_gloo(make_group: Any) -> Any:
     return make
 
 
-def _check(operation: str, group: Any, tensors: list[torch.Tensor], *, trusts_host: bool = False) -> bool:
-    """Refuse a tensor's device. Returns whether the call is NCCL's, and not gloo's in a group with both."""
+def _check_devices(operation: str, group: Any, tensors: list[torch.Tensor], *, trusts_host: bool = False) -> bool:
+    """Check the devices of a collective's tensors. Return False if the call is gloo's, in a group with both backends.
+
+    ``trusts_host`` says that a tensor without a GPU tag really is on the host, and was not just made in C++.
+    """
     if (machine := active()) is None:  # one of gloo's own threads, in a hook's callback
         return True
     tags = [machine.tag_of(tensor) for tensor in tensors]
@@ -113,23 +118,27 @@ def _check(operation: str, group: Any, tensors: list[torch.Tensor], *, trusts_ho
             _refuse(rules.host_tensor(operation))
     for tag in tags:
         if tag.index is not None and tag.certain:
-            _claim(operation, group, tag.index)
+            _claim_gpu(operation, group, tag.index)
     return True
 
 
-def _claim(operation: str, group: Any, index: int) -> None:
-    """The second rank to use a GPU finds the first one's name in the store, and only that rank raises."""
-    if index not in (own := _groups[group]).gpus:
+def _claim_gpu(operation: str, group: Any, index: int) -> None:
+    """Record that this rank uses a GPU in a group, and refuse it if another rank on the node does.
+
+    The second rank to use a GPU finds the first one's name in the store, and only that rank raises.
+    """
+    if index not in (state := _groups[group]).gpus:
         rank, visible = dist.get_rank(), os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
         gpu = visible[index].strip() if index < len(visible) and visible[index] else index
         node = rank - int(os.environ.get("LOCAL_RANK", rank))  # tells apart launchers that share a host
-        first = int(own.store.compare_set(f"dpaudit/{socket.gethostname()}/{node}/{gpu}", "", str(rank)))
+        first = int(state.store.compare_set(f"dpaudit/{socket.gethostname()}/{node}/{gpu}", "", str(rank)))
         if first != rank:
             _refuse(rules.shared_gpu(operation, [first, rank], index))
-        own.gpus.add(index)
+        state.gpus.add(index)
 
 
 def _check_operands(form: str, operation: str, args: tuple[Any, ...]) -> None:
+    """Refuse the layouts, dtypes and reductions that gloo takes and NCCL does not."""
     if form == "recv_anysource":
         _refuse(rules.any_source())
     for tensor in tensors_in([args[position] for position in _CONTIGUOUS.get(form, ()) if position < len(args)]):
@@ -141,89 +150,98 @@ def _check_operands(form: str, operation: str, args: tuple[Any, ...]) -> None:
         _refuse(rules.bitwise(operation, op))
 
 
-def _in_background(group: Any) -> Any:
-    """A second gloo, since another thread's calls on the host, such as async_save's, do not queue with NCCL's."""
-    if (own := _groups[group]).background is None:
-        store = dist.PrefixStore("dpaudit/background", own.store)
-        own.background = dist.ProcessGroupGloo(store, group.rank(), group.size(), own.timeout)
-    return own.background
+def _background_group(group: Any) -> Any:
+    """Return a second gloo group, for the host collectives of another thread, such as ``async_save``'s.
+
+    On real GPUs those do not queue with NCCL's.
+    """
+    if (state := _groups[group]).background is None:
+        store = dist.PrefixStore("dpaudit/background", state.store)
+        state.background = dist.ProcessGroupGloo(store, group.rank(), group.size(), state.timeout)
+    return state.background
 
 
 def _collective(form: str, method: Any) -> Any:
+    """Return a replacement for a ProcessGroup method, which applies NCCL's checks and adapts the call to gloo."""
     operation = form.removesuffix("_anysource")
 
     def call(group: Any, *args: Any, **kwargs: Any) -> Any:
-        if (own := _groups.get(group)) is None or not args:
+        if (state := _groups.get(group)) is None or not args:
             return method(group, *args, **kwargs)
         with private_modes.no_function_modes():
             trusts_host = not private_autograd.in_backward() and not private_c10d.is_torchs_own_call(frames.outwards())
-            if not _check(operation, group, tensors_in(args[:2]), trusts_host=trusts_host):
+            if not _check_devices(operation, group, tensors_in(args[:2]), trusts_host=trusts_host):
                 if threading.current_thread() is threading.main_thread() or form not in _OBJECT_FORMS:
                     return method(group, *args, **kwargs)
-                return getattr(_in_background(group), method.__name__)(*args, **kwargs)
+                return getattr(_background_group(group), method.__name__)(*args, **kwargs)
             _check_operands(form, operation, args)
             # torch.distributed always passes options. The methods' other overloads are gloo's as they are.
-            is_adapted = form in FORMS and (
+            is_adapted = form in ADAPTERS and (
                 type(args[-1]).__name__.endswith("Options") or form in ("all_gather", "send", "recv")
             )
-            work = FORMS[form](method, group, *args) if is_adapted and not kwargs else method(group, *args, **kwargs)
-        if own.batch is not None:
-            own.batch.append(work)
+            work = ADAPTERS[form](method, group, *args) if is_adapted and not kwargs else method(group, *args, **kwargs)
+        if state.coalesced is not None:
+            state.coalesced.append(work)
         return work
 
     return call
 
 
-def _verifying(verify: Any) -> Any:
-    """The first of DDP's collectives, which are made from C++."""
+def _verify_ddp_parameters(verify: Any) -> Any:
+    """Return a replacement for DDP's check of parameter shapes, its first collective, which also checks devices."""
 
     def check(group: Any, parameters: list[torch.Tensor], *args: Any, **kwargs: Any) -> Any:
         if group in _groups:
-            _check("DistributedDataParallel", group, parameters[:1], trusts_host=True)
+            _check_devices("DistributedDataParallel", group, parameters[:1], trusts_host=True)
         return verify(group, parameters, *args, **kwargs)
 
     return check
 
 
 def _accelerator(original: Any) -> Any:
+    """Return a replacement that names CUDA as the accelerator, from which FSDP takes its default mesh and device."""
     return lambda *args: torch.device("cuda") if active() else original(*args)
 
 
-def _on_host(barrier: Any) -> Any:
+def _barrier_on_host(barrier: Any) -> Any:
+    """Return a ``barrier`` that claims the GPU in ``device_ids``, and then waits on the host."""
+
     def wait(group: Any, opts: Any = None, **kwargs: Any) -> Any:
         if not isinstance(opts, dist.BarrierOptions):
             return barrier(group, *filter(None, [opts]), **kwargs)
         for index in opts.device_ids[:1] if group in _groups else ():
-            _claim("barrier", group, index)
+            _claim_gpu("barrier", group, index)
         opts.device, opts.device_ids = torch.device("cpu"), []
         return barrier(group, opts)
 
     return wait
 
 
-def _start_batch(start: Any) -> Any:
-    """gloo cannot coalesce, so the calls are made one by one and waited for together."""
+def _start_coalescing(start: Any) -> Any:
+    """Return a replacement for the start of coalescing. gloo cannot coalesce, so the calls are made one by one."""
 
     def begin(group: Any, device: Any) -> None:
         if group not in _groups:
             return start(group, device)
-        _groups[group].batch = []
+        _groups[group].coalesced = []
 
     return begin
 
 
-def _end_batch(end: Any) -> Any:
+def _end_coalescing(end: Any) -> Any:
+    """Return a replacement for the end of coalescing, whose result waits for all the calls since the start."""
+
     def finish(group: Any, device: Any) -> Any:
         if group not in _groups:
             return end(group, device)
-        works, _groups[group].batch = _groups[group].batch or [], None
+        works, _groups[group].coalesced = _groups[group].coalesced or [], None
         return SimpleNamespace(wait=lambda *timeout: all(work.wait(*timeout) for work in works))
 
     return finish
 
 
 def _device_types(original: property) -> property:
-    """torch puts pickled objects on the current GPU where a group has no backend for the host."""
+    """Return a property that names only CUDA for an NCCL group, so that torch puts pickled objects on the GPU."""
 
     def device_types(group: Any) -> list[torch.device]:
         is_gpu_only = group in _groups and not _groups[group].takes_host_tensors and active()
@@ -233,7 +251,7 @@ def _device_types(original: property) -> property:
 
 
 def _bound_device(original: property) -> property:
-    """Hidden from torch, which would split NCCL's communicator for each new group."""
+    """Return a ``bound_device_id`` that is hidden from torch, which would split NCCL's communicator for new groups."""
 
     def device(group: Any) -> torch.device | None:
         is_shown = group in _groups and not frames.caller().f_globals["__name__"].startswith("torch.")
@@ -243,7 +261,7 @@ def _bound_device(original: property) -> property:
 
 
 class ProcessGroupNCCL:
-    """For scripts that tune NCCL, where torch is built without it."""
+    """A stand-in for scripts that set NCCL's options, where torch is built without NCCL."""
 
     class Options:
         def __init__(self, is_high_priority_stream: bool = False) -> None:
@@ -255,11 +273,11 @@ def _patches() -> Iterator[Patch]:
     group = dist.ProcessGroup
     yield Patch(*private_c10d.MAKE_GROUP, _on_gloo)
     yield Patch(*private_c10d.DEFAULT_TIMEOUT, lambda original: lambda _: original("gloo"))
-    yield Patch(*private_ddp.VERIFY_PARAMETERS, _verifying)
+    yield Patch(*private_ddp.VERIFY_PARAMETERS, _verify_ddp_parameters)
     yield Patch(*private_cuda.ACCELERATOR, _accelerator, optional=True)
-    yield Patch(group, "barrier", _on_host)
-    yield Patch(group, private_c10d.START_COALESCING, _start_batch)
-    yield Patch(group, private_c10d.END_COALESCING, _end_batch)
+    yield Patch(group, "barrier", _barrier_on_host)
+    yield Patch(group, private_c10d.START_COALESCING, _start_coalescing)
+    yield Patch(group, private_c10d.END_COALESCING, _end_coalescing)
     yield Patch(group, private_c10d.DEVICE_TYPES, _device_types, is_class=True)
     yield Patch(group, "bound_device_id", _bound_device, is_class=True)
     for name, form in private_c10d.METHODS.items():

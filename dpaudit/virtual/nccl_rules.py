@@ -1,4 +1,4 @@
-"""What NCCL refuses: for each, torch's error and the finding."""
+"""The calls that NCCL refuses. Each function returns torch's error for one, and dpaudit's finding."""
 
 from typing import NamedTuple
 
@@ -7,6 +7,8 @@ from dpaudit.report.records import Finding
 
 
 class Refusal(NamedTuple):
+    """The error that torch would raise on real GPUs, and the finding that explains it."""
+
     error: Exception
     finding: Finding
 
@@ -16,6 +18,7 @@ def _refusal(error: Exception, message: str, advice: str, note: str = "") -> Ref
 
 
 def shared_gpu(operation: str, ranks: list[int], index: int) -> Refusal:
+    """Return the refusal of two ranks on one GPU."""
     pair = f"rank {min(ranks)} and rank {max(ranks)}"
     return _refusal(
         RuntimeError(f"NCCL error: invalid usage. Duplicate GPU detected : {pair} both on CUDA device {index}"),
@@ -27,6 +30,7 @@ def shared_gpu(operation: str, ranks: list[int], index: int) -> Refusal:
 
 
 def host_tensor(operation: str) -> Refusal:
+    """Return the refusal of a CPU tensor."""
     return _refusal(
         RuntimeError("No backend type associated with device type cpu"),
         f"{operation} is given a tensor on the host, and NCCL takes only GPU tensors",
@@ -35,6 +39,7 @@ def host_tensor(operation: str) -> Refusal:
 
 
 def not_contiguous(operation: str, shape: tuple[int, ...], strides: tuple[int, ...]) -> Refusal:
+    """Return the refusal of a tensor that is not contiguous."""
     return _refusal(
         ValueError("Tensors must be contiguous"),
         f"{operation} is given a tensor that is not contiguous, which NCCL refuses",
@@ -44,6 +49,7 @@ def not_contiguous(operation: str, shape: tuple[int, ...], strides: tuple[int, .
 
 
 def short_integers(operation: str) -> Refusal:
+    """Return the refusal of an int16 tensor."""
     return _refusal(
         TypeError("Input tensor data type is not supported for NCCL process group: Short"),
         f"{operation} is given an int16 tensor, a type that NCCL lacks",
@@ -52,6 +58,7 @@ def short_integers(operation: str) -> Refusal:
 
 
 def bitwise(operation: str, op: str) -> Refusal:
+    """Return the refusal of a bitwise reduction."""
     return _refusal(
         ValueError(f"Cannot use ReduceOp.{op} with NCCL"),
         f"{operation} asks for ReduceOp.{op}, which NCCL lacks",
@@ -60,6 +67,7 @@ def bitwise(operation: str, op: str) -> Refusal:
 
 
 def any_source() -> Refusal:
+    """Return the refusal of a ``recv`` without ``src``."""
     return _refusal(
         NotImplementedError("ProcessGroupNCCL does not support recvAnysource"),
         "recv names no source, and NCCL cannot receive from any rank",

@@ -1,4 +1,4 @@
-"""Emulations for the places where torch makes or sorts tensors without the function mode seeing it."""
+"""Emulates the calls in which torch makes or groups tensors without the function mode seeing it."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -17,19 +17,20 @@ from dpaudit.core.torch_private.modes import no_function_modes
 from dpaudit.core.torch_private.pytree import tree_leaves, tree_map
 from dpaudit.core.trees import tensors_in
 from dpaudit.virtual import autocast, rules
-from dpaudit.virtual.machine import Entry, Machine, active, seen_by_this_thread
-from dpaudit.virtual.tags import DeviceTag, adopt
+from dpaudit.virtual.machine import EmulatedCall, Machine, active, seen_by_this_thread
+from dpaudit.virtual.tags import DeviceTag, tag_untagged
 
 __tracebackhide__ = True
 
 
 def _unobserved(machine: Machine, original: Any, *args: Any, **kwargs: Any) -> Any:
+    """Run the original with function modes off, and return its result."""
     with no_function_modes():
         return original(*args, **kwargs)
 
 
 def _scripted(machine: Machine, original: Any, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Scripted code runs on the backing device, and its results are where its inputs are."""
+    """Run TorchScript on the backing device, and return its results tagged with the device of its inputs."""
     leaves = tree_leaves((args, kwargs))
     indices = [machine.index_of(leaf) for leaf in leaves if isinstance(leaf, torch.device)]
     tags = [machine.tag_of(tensor) for tensor in tensors_in(leaves) or private_jit.script_state(callee)]
@@ -44,13 +45,13 @@ def _scripted(machine: Machine, original: Any, callee: Any, /, *args: Any, **kwa
     with seen_by_this_thread(None), autocast.on_the_cpu() if autocasts else nullcontext():
         result = original(callee, *args, **kwargs)
     # A guess, since the code may have moved them: such tensors go with any device.
-    for index in [*(index for index in indices if index is not None), *(tag.index for tag in on_gpu)][:1]:
-        adopt(tree_leaves(result), DeviceTag(index, frames.current_site(), certain=False))
+    if gpus := [index for index in indices if index is not None] or [tag.index for tag in on_gpu]:
+        tag_untagged(tree_leaves(result), DeviceTag(gpus[0], frames.current_site(), certain=False))
     return result
 
 
 def _group_by_device(machine: Machine, original: Any, lists: Sequence[Sequence[Any]], with_indices: bool) -> Any:
-    """How optimizers and gradient clipping sort tensors, by those of the first list."""
+    """Return tensors grouped by the virtual device and dtype of the first list, for optimizers and clipping."""
     positions = defaultdict(list)
     for position, tensor in enumerate(lists[0] if lists else ()):
         positions[None if tensor is None else machine.tag_of(tensor).index].append(position)
@@ -59,23 +60,28 @@ def _group_by_device(machine: Machine, original: Any, lists: Sequence[Sequence[A
     groups = {}
     for index, chosen in positions.items():
         part = [[tensors[position] for position in chosen] if tensors else [] for tensors in lists]
-        for (device, dtype), (grouped, found) in original(part, with_indices).items():
+        for (device, dtype), (grouped, indices) in original(part, with_indices).items():
             key = (device if index is None else torch.device("cuda", index), dtype)
-            groups[key] = (grouped, [chosen[position] for position in found])
+            groups[key] = (grouped, [chosen[position] for position in indices])
     return groups
 
 
 def _nested_tensor(machine: Machine, original: Any, tensors: Any, *, device: Any = None, **options: Any) -> Any:
-    sources = tensors_in(tensors)[:1]
-    index = machine.index_of(device) if device is not None else machine.tag_of(sources[0]).index if sources else None
+    """Return a nested tensor that is made on the backing device and tagged with the virtual one."""
+    if device is not None:
+        index = machine.index_of(device)
+    else:
+        index = next((machine.tag_of(source).index for source in tensors_in(tensors)), None)
     if index is None or options.get("layout") is torch.jagged:  # that one is made in Python, in sight
         return original(tensors, device=device, **options)
-    adopt([made := original(tensors, device=machine.backing, **options)], DeviceTag(index, frames.current_site()))
+    tag_untagged(
+        [made := original(tensors, device=machine.backing, **options)], DeviceTag(index, frames.current_site())
+    )
     return made
 
 
 def _on_the_backing(make_wrapper: Any) -> Any:
-    """A wrapper subclass is told the device that its parts claim to be on."""
+    """Return a maker of wrapper subclasses that uses the backing device where it is given a virtual one."""
 
     def make(*args: Any, **kwargs: Any) -> Any:
         machine = active()
@@ -84,35 +90,36 @@ def _on_the_backing(make_wrapper: Any) -> Any:
             return make_wrapper(*args, **kwargs)
         args = tuple(machine.backing if value is devices[0] else value for value in args)
         kwargs = {name: machine.backing if value is devices[0] else value for name, value in kwargs.items()}
-        adopt([wrapper := make_wrapper(*args, **kwargs)], DeviceTag(index, frames.current_site(), certain=False))
+        tag_untagged([wrapper := make_wrapper(*args, **kwargs)], DeviceTag(index, frames.current_site(), certain=False))
         return wrapper
 
     return staticmethod(make)
 
 
 def _from_dlpack(machine: Machine, original: Any, source: Any, *args: Any, **kwargs: Any) -> Any:
-    """A bare capsule does not say where it came from."""
+    """Return a tensor from DLPack with its source's tag. A bare capsule has none, so its device is a guess."""
     result = original(source, *args, **kwargs)
     if isinstance(source, torch.Tensor):
-        adopt([result], machine.tag_of(source))
+        tag_untagged([result], machine.tag_of(source))
     elif not hasattr(source, "__dlpack__"):
-        adopt([result], DeviceTag(machine.current, certain=False))
+        tag_untagged([result], DeviceTag(machine.current, certain=False))
     return result
 
 
-def check_random_state(machine: Machine, state: Any) -> None:
-    """A checkpoint that was loaded with ``map_location="cuda"`` has even this on the GPU."""
+def check_rng_state(machine: Machine, state: Any) -> None:
+    """Refuse an RNG state that is on a GPU, as it is in a checkpoint loaded with ``map_location="cuda"``."""
     if isinstance(state, torch.Tensor) and (tag := machine.tag_of(state)).index is not None and tag.certain:
         finding = rules.wrong_device("set_rng_state", "cpu", str(tag), tag.location)
         machine.reject(TypeError("RNG state must be a torch.ByteTensor"), finding)
 
 
 def _set_rng_state(machine: Machine, original: Any, new_state: Any) -> None:
-    check_random_state(machine, new_state)
+    check_rng_state(machine, new_state)
     original(new_state)
 
 
-def entries() -> Iterator[Entry]:
+def emulated_calls() -> Iterator[EmulatedCall]:
+    """Yield the emulations of this module's functions."""
     yield *private_optim.GROUP_BY_DEVICE, _group_by_device
     yield from ((owner, name, _scripted) for owner, name in private_jit.SCRIPT_CALLS)
     # Checkpointing notes its tensors' devices inside an operation, so it must read them back the same way.
@@ -127,4 +134,5 @@ def entries() -> Iterator[Entry]:
 
 
 def class_patches() -> Iterator[Patch]:
+    """Yield the patch that makes wrapper subclasses on the backing device."""
     yield Patch(*private_tensors.MAKE_WRAPPER, _on_the_backing, is_class=True)  # it stays a static method

@@ -1,4 +1,7 @@
-"""The general rule for an operation's devices. The recorded table and a few rules here give the departures from it."""
+"""Decides whether an operation's operands may be on the devices that they are on, and where its results are.
+
+The general rule is in ``run``. The recorded table and the sets of functions here give the departures from it.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +18,7 @@ from dpaudit.core.trees import tensors_in
 from dpaudit.virtual import operators, rules
 from dpaudit.virtual.machine import Machine
 from dpaudit.virtual.operators import FACTS, NO_FACTS, function_name, named
-from dpaudit.virtual.tags import TAG, DeviceTag, adopt, tag_carrier, tag_carriers
+from dpaudit.virtual.tags import TAG, DeviceTag, tag_carrier, tag_carriers, tag_untagged
 
 __tracebackhide__ = True
 
@@ -45,25 +48,28 @@ _RANDOM = (
 
 
 def run(machine: Machine, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Operands share a device, and results appear there or on the ``device`` that was asked for."""
+    """Run a function by the general rule, and return its tagged result.
+
+    Operands must share a device, and results appear there or on the ``device`` that was asked for.
+    """
     if func in private_modes.CONSTRUCTORS or (
         kwargs and (kwargs.get("device") is not None or kwargs.get("pin_memory"))
     ):
         return _create(machine, func, args, kwargs)
     operands = tensors_in((*args, *kwargs.values()) if kwargs else args)
     if not operands:
-        return placed(_call(machine, func, args, kwargs, None), None, ())
+        return tag_result(_call(machine, func, args, kwargs, None), None, ())
     carriers = tag_carriers(operands)
     tag = getattr(carriers[0], TAG, None)
-    for held in carriers:
-        other = getattr(held, TAG, None)
+    for carrier in carriers:
+        other = getattr(carrier, TAG, None)
         if tag is None or other is None or other.index != tag.index or not other.certain:
-            return _run_apart(machine, func, args, kwargs, operands, carriers)
+            return _run_on_mixed_devices(machine, func, args, kwargs, operands, carriers)
     assert tag is not None
-    return placed(_call(machine, func, args, kwargs, tag.index), tag, carriers)
+    return tag_result(_call(machine, func, args, kwargs, tag.index), tag, carriers)
 
 
-def _run_apart(
+def _run_on_mixed_devices(
     machine: Machine,
     func: Any,
     args: Sequence[Any],
@@ -71,24 +77,28 @@ def _run_apart(
     operands: list[Tensor],
     carriers: list[Any],
 ) -> Any:
-    """For operands that are not all known to be on one device."""
-    tags = [getattr(held, TAG, None) or machine.tag_of(tensor) for held, tensor in zip(carriers, operands, strict=True)]
+    """Run a function whose operands are not all known to be on one device, and return its tagged result."""
+    tags = [
+        getattr(carrier, TAG, None) or machine.tag_of(tensor)
+        for carrier, tensor in zip(carriers, operands, strict=True)
+    ]
     if len({tag.index for tag in tags}) == 1:
         tag = next((tag for tag in tags if tag.certain), tags[0])
-    elif machine.can_open(func, args, kwargs):
-        return machine.open(func, args, kwargs)
+    elif machine.can_decompose(func, args, kwargs):
+        return machine.decompose(func, args, kwargs)
     else:
         needed = _must_agree(func, args, kwargs, operands, tags)
-        tag = settle(machine, func, needed)
-        if not machine.on_cpu and tag.index is not None and any(one.index is None for one in needed):
-            args, kwargs = _physically_together(machine, func, args, kwargs)
-    return placed(_call(machine, func, args, kwargs, tag.index), tag, carriers)
+        tag = common_device(machine, func, needed)
+        if not machine.on_cpu and tag.index is not None and any(needed_tag.index is None for needed_tag in needed):
+            args, kwargs = _moved_to_backing(machine, func, args, kwargs)
+    return tag_result(_call(machine, func, args, kwargs, tag.index), tag, carriers)
 
 
 def _call(machine: Machine, func: Any, args: Sequence[Any], kwargs: dict[str, Any], index: int | None) -> Any:
+    """Call a function for the GPU of this index, or for the host, with that device's RNG state. Returns its result."""
     if kwargs and kwargs.get("generator") is not None:
         kwargs = _with_generator(machine, func, kwargs, index)
-    if machine.random.own is not None and index is not None and func in _RANDOM:
+    if machine.random.separate is not None and index is not None and func in _RANDOM:
         with machine.random.drawing():
             return func(*args, **kwargs)
     try:
@@ -100,6 +110,7 @@ def _call(machine: Machine, func: Any, args: Sequence[Any], kwargs: dict[str, An
 
 
 def _with_generator(machine: Machine, func: Any, kwargs: dict[str, Any], index: int | None) -> dict[str, Any]:
+    """Refuse a ``generator`` of the wrong device type, and return the keywords to call with."""
     generator = kwargs["generator"]
     has, wanted = generator.device.type, "cpu" if index is None else "cuda"
     if has != wanted and str(kwargs.get("device")) != "meta":
@@ -109,18 +120,18 @@ def _with_generator(machine: Machine, func: Any, kwargs: dict[str, Any], index: 
     return {**kwargs, "generator": None} if getattr(generator, "is_default", False) else kwargs
 
 
-def placed(result: Any, tag: DeviceTag | None, operand_carriers: Sequence[Any]) -> Any:
-    """Tag the new tensors in a result. None stands for the host, at the user's current line."""
+def tag_result(result: Any, tag: DeviceTag | None, operand_carriers: Sequence[Any]) -> Any:
+    """Tag the new tensors in a result, and return it. A ``tag`` of None means the host, at the user's current line."""
     tensors = [result] if isinstance(result, Tensor) else tensors_in((result,))
-    for tensor, held in zip(tensors, tag_carriers(tensors), strict=True):
-        if not hasattr(held, TAG):
+    for tensor, carrier in zip(tensors, tag_carriers(tensors), strict=True):
+        if not hasattr(carrier, TAG):
             for other in operand_carriers:
-                if held is other:
+                if carrier is other:
                     break
             else:
-                setattr(held, TAG, tag or DeviceTag(None, frames.current_site()))
+                setattr(carrier, TAG, tag or DeviceTag(None, frames.current_site()))
         if type(tensor) is not Tensor and tag:  # a wrapper computes its parts out of sight
-            adopt(private_tensors.wrapped_by(tensor), tag)
+            tag_untagged(private_tensors.wrapped_by(tensor), tag)
     return result
 
 
@@ -129,14 +140,14 @@ def _default_device(machine: Machine, sources: Sequence[Tensor]) -> Any:
 
 
 def _create(machine: Machine, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Operations that are told a device, or use the default one."""
+    """Run a function that is given a ``device``, or uses the default one, and return its tagged result."""
     sources = [] if func in _FACTORIES else tensors_in((*args, *kwargs.values()))
     if func in _CONVERTERS and not isinstance(args[0] if args else next(iter(kwargs.values()), None), Tensor):
         sources = []  # a list's tensors are read as numbers
     device = kwargs.get("device")
     if device is None and func in private_modes.CONSTRUCTORS:
         device = _default_device(machine, sources)
-    source = settle(machine, func, list(map(machine.tag_of, sources))) if sources and device is None else None
+    source = common_device(machine, func, list(map(machine.tag_of, sources))) if sources and device is None else None
     if device is None:
         index = source.index if source else None
     else:
@@ -148,20 +159,20 @@ def _create(machine: Machine, func: Any, args: Sequence[Any], kwargs: dict[str, 
     result = _call(machine, func, args, {**kwargs, "pin_memory": False} if pinned else kwargs, index)
     if not isinstance(result, Tensor) or result.is_meta:
         return result
-    held = tag_carrier(result)
+    carrier = tag_carrier(result)
     if pinned:
-        setattr(held, PINNED, True)
-    if any(held is tag_carrier(tensor) for tensor in sources):
+        setattr(carrier, PINNED, True)
+    if any(carrier is tag_carrier(tensor) for tensor in sources):
         return result if device is None else machine.move(result, index)
     if index is not None and machine.on_cpu and func in _CONVERTERS and func is not torch.tensor and not sources:
         result = result.detach().clone().requires_grad_(result.requires_grad)  # it may share a numpy array's memory
-    return placed(result, source or DeviceTag(index, frames.current_site()), ())
+    return tag_result(result, source or DeviceTag(index, frames.current_site()), ())
 
 
 def _must_agree(
     func: Any, args: Sequence[Any], kwargs: dict[str, Any], operands: list[Tensor], tags: list[DeviceTag]
 ) -> list[DeviceTag]:
-    """The devices of the operands that CUDA needs in one place."""
+    """Return the tags of the operands that CUDA needs on one device."""
     if func in _FIRST_DECIDES:
         return tags[:1]
     if func in _INDEXERS:
@@ -182,13 +193,17 @@ def _must_agree(
         elif tensor.dim():
             needed.append(tag)
         elif place != "anywhere if 0-d" and operators.takes_tensor(func, slot):
-            # Elementwise kernels take a 0-d host tensor as a number.
-            needed += [tag] if tag.index is not None or place == "with the others" else []
+            is_number = tag.index is None and place != "with the others"  # elementwise kernels take a 0-d host tensor
+            if not is_number:
+                needed.append(tag)
     return needed or tags[:1]
 
 
 def _indexed(args: Sequence[Any], operands: list[Tensor], tags: list[DeviceTag]) -> list[DeviceTag]:
-    """Indices may be on the host. An assignment to a slice is a plain copy, which may cross devices."""
+    """Return the tags that must agree in ``tensor[index]`` or ``tensor[index] = value``.
+
+    Indices may be on the host. An assignment to a slice is a plain copy, which may cross devices.
+    """
     pairs = list(zip(operands, tags, strict=True))[1:]
     value = pairs.pop() if len(args) > 2 and isinstance(args[2], Tensor) else None
     moves_indices = len(args) > 2 and tags[0].index is None
@@ -198,26 +213,29 @@ def _indexed(args: Sequence[Any], operands: list[Tensor], tags: list[DeviceTag])
     return [*needed, value[1]] if value and is_advanced and value[0].numel() > 1 else needed
 
 
-def settle(machine: Machine, func: Any, needed: list[DeviceTag]) -> DeviceTag:
-    """The device of the result, for operands that should be on one."""
+def common_device(machine: Machine, func: Any, needed: list[DeviceTag]) -> DeviceTag:
+    """Return the result's tag for operands that should share a device, after reporting it if they do not."""
     devices: dict[int | None, DeviceTag] = {}
     for tag in needed:
         if tag.certain:
             devices.setdefault(tag.index, tag)
     if len(devices) > 1 and not machine.unchecked:
-        found = list(devices.values())
-        names = " and ".join(map(str, found))
+        tags = list(devices.values())
+        names = " and ".join(map(str, tags))
         problem = f"Expected all tensors to be on the same device, but found at least two devices, {names}!"
-        machine.misplaced(machine.name_of(func), problem, found)
+        machine.misplaced(machine.name_of(func), problem, tags)
+    if machine.current in devices:
+        return devices[machine.current]
     on_gpu = [tag for tag in devices.values() if tag.index is not None]
-    return devices.get(machine.current) or (on_gpu or list(devices.values()) or needed)[0]
+    best_first = [*on_gpu, *devices.values(), *needed]
+    return best_first[0]
 
 
-def _physically_together(machine: Machine, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """On a real GPU, bring host operands along, so that a mix that was let through can go on."""
+def _moved_to_backing(machine: Machine, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Return the arguments with host operands moved to the real GPU, so that a tolerated mix can run."""
 
-    def along(value: Any) -> Any:
+    def to_backing(value: Any) -> Any:
         is_steps = func in RECURRENT and isinstance(value, Tensor) and not value.is_floating_point()
         return value.to(machine.backing) if isinstance(value, Tensor) and not is_steps else value
 
-    return private_pytree.tree_map(along, (args, kwargs))
+    return private_pytree.tree_map(to_backing, (args, kwargs))

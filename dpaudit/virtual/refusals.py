@@ -1,5 +1,6 @@
-"""What becomes of a refusal: it counts against the script, unless the script catches it and computes on."""
+"""Records the errors that virtual GPUs raise. One counts against the script unless it catches it and computes on."""
 
+import os
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
@@ -9,11 +10,13 @@ from dpaudit.core import frames
 from dpaudit.core.torch_private import data_parallel as private_data_parallel
 from dpaudit.report.records import Finding, Location, NotChecked
 from dpaudit.virtual import tracebacks
-from dpaudit.virtual.machine import REFUSAL, Entry
+from dpaudit.virtual.machine import REFUSAL, EmulatedCall
 
 __tracebackhide__ = True
 
 Refusal = Finding | NotChecked  # what CUDA refuses, or what the virtual GPUs cannot emulate
+
+_THIS_FOLDER = os.path.dirname(__file__) + os.sep
 
 
 class Recorder(Protocol):
@@ -23,29 +26,30 @@ class Recorder(Protocol):
 
     def note(self, *skips: NotChecked) -> None: ...
 
-    def withdraw(self, *entries: Refusal) -> None: ...
+    def withdraw(self, *emulated_calls: Refusal) -> None: ...
 
 
 class Refusals:
-    """One thread's. Each is recorded at once, as the process may not live to say more."""
+    """The refusals of one thread. Each is recorded at once, since the process may die, and downgraded if handled."""
 
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = recorder
-        self.open: list[Refusal] = []
+        self.pending: list[Refusal] = []
         self._handled_mixes: set[Location | None] = set()
 
     def raised(self, error: BaseException, refusal: Refusal, is_often_caught: bool = False) -> None:
+        """Attach a refusal to the error that is about to be raised. One that ``is_often_caught`` waits to escape."""
         setattr(error, REFUSAL, refusal)
         if not is_often_caught:
-            self.open.append(refusal)
+            self.pending.append(refusal)
             self._record(refusal)
 
-    def went_on(self) -> None:
-        """An operation has run. dpaudit's own say nothing about the script."""
-        modules = (frame.f_globals.get("__name__", "") for frame in frames.outwards())
-        caller = next((name for name in modules if not name.startswith(("dpaudit.virtual.", "torch."))), "")
-        while self.open and not caller.startswith("dpaudit."):
-            refusal = self.open.pop()
+    def script_continued(self) -> None:
+        """Downgrade the pending refusals, because the script has run another operation since."""
+        if _is_dpaudits_operation():
+            return
+        while self.pending:
+            refusal = self.pending.pop()
             if self._is_only_skipped(refusal):
                 self.recorder.withdraw(_as_handled(refusal))
             else:
@@ -53,7 +57,10 @@ class Refusals:
                 self._record(_as_handled(refusal))
 
     def _is_only_skipped(self, refusal: Refusal) -> bool:
-        """A loop that drops the batch on any RuntimeError mixes devices again, and its handler computes nothing."""
+        """Return whether the script only skips the work that was refused, which is no way of handling it.
+
+        A loop that drops the batch on any RuntimeError mixes devices again, and its handler computes nothing.
+        """
         if not isinstance(refusal, Finding) or refusal.rule != "foreign-tensor":
             return False
         is_repeated = refusal.location in self._handled_mixes
@@ -61,7 +68,7 @@ class Refusals:
         return is_repeated and not hasattr(sys.exc_info()[1], REFUSAL)
 
     def escaped(self, error: BaseException | None) -> None:
-        """It was not handled after all, though some cleaning up may have run on its way out."""
+        """Restore the refusal behind an error that was not handled after all, though cleanup code ran meanwhile."""
         if refusal := _behind(error):
             self.recorder.withdraw(_as_handled(refusal))
             self._record(refusal)
@@ -73,18 +80,34 @@ class Refusals:
             self.recorder.note(refusal)
 
 
+def _is_dpaudits_operation() -> bool:
+    """Return whether dpaudit's own code, such as a check, called the running operation, and not the script."""
+    for frame in frames.outwards():
+        is_passing_on = frame.f_code.co_filename.startswith(_THIS_FOLDER) or tracebacks.package_of(frame) == "torch"
+        if not is_passing_on:
+            return tracebacks.is_dpaudits(frame)
+    return False
+
+
 def _as_handled(refusal: Refusal) -> Refusal:
+    """Return the form that a refusal takes in the report if the script caught the error and went on."""
     if isinstance(refusal, NotChecked):
         return replace(refusal, reason="virtual GPUs cannot emulate it, and the script went on without", kind="limit")
     return replace(refusal, severity="info", notes=(*refusal.notes, "the script caught the error and went on"))
 
 
 def _behind(error: BaseException | None) -> Refusal | None:
-    return next((vars(one)[REFUSAL] for one in tracebacks.chain(error, context=False) if REFUSAL in vars(one)), None)
+    """Return the refusal that is attached to an error or to one of its causes, or None."""
+    return next(
+        (vars(cause)[REFUSAL] for cause in tracebacks.chain(error, context=False) if REFUSAL in vars(cause)), None
+    )
 
 
 def _wrap(gpus: Any, original: Any, wrapper: Any, *args: Any, **kwargs: Any) -> None:
-    """torch brings an exception out of a replica or a loader's worker as text."""
+    """Initialize an ``ExceptionWrapper`` and keep the refusal on it.
+
+    torch brings an exception out of a replica or a loader's worker as text.
+    """
     if (error := sys.exc_info()[1]) is not None and gpus.is_strict:
         setattr(wrapper, REFUSAL, _behind(error))
         if not args and "exc_info" not in kwargs:
@@ -93,6 +116,7 @@ def _wrap(gpus: Any, original: Any, wrapper: Any, *args: Any, **kwargs: Any) -> 
 
 
 def _reraise(gpus: Any, original: Any, wrapper: Any) -> None:
+    """Raise a wrapped exception again with its refusal attached, at the caller's line if it had none of the user's."""
     try:
         original(wrapper)
     except Exception as error:
@@ -105,10 +129,11 @@ def _reraise(gpus: Any, original: Any, wrapper: Any) -> None:
 
 
 def _is_the_users(finding: Finding) -> bool:
-    """A thread that runs only torch's own layers has no line of the user's."""
+    """Return whether a finding points outside torch. In a thread that runs only torch's layers it does not."""
     return finding.location is not None and frames.code_owner(finding.location.file) < frames.TORCH
 
 
-def entries() -> Iterator[Entry]:
+def emulated_calls() -> Iterator[EmulatedCall]:
+    """Yield the emulations that carry a refusal out of a replica or a DataLoader worker."""
     yield private_data_parallel.ExceptionWrapper, "__init__", _wrap
     yield private_data_parallel.ExceptionWrapper, "reraise", _reraise

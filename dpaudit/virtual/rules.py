@@ -1,4 +1,4 @@
-"""The findings for what CUDA refuses. The line is added where the refusal is raised."""
+"""The findings for what CUDA refuses. The user's line is added where the error is raised."""
 
 import os
 from collections.abc import Sequence
@@ -8,7 +8,10 @@ from dpaudit.report.records import Finding, Location
 
 
 def mixed_devices(operation: str, origins: Sequence[tuple[str, Location | None]]) -> Finding:
-    """``origins`` has each device, with the line that put an operand's data there."""
+    """Return the finding for operands on several devices.
+
+    ``origins`` has each device, with the line that put an operand's data there.
+    """
     devices = [device for device, _ in origins]
     target = next(device for device in devices if device != "cpu")
     return catalog.finding(
@@ -20,6 +23,7 @@ def mixed_devices(operation: str, origins: Sequence[tuple[str, Location | None]]
 
 
 def wrong_device(operation: str, wanted: str, device: str, origin: Location | None = None) -> Finding:
+    """Return the finding for an operand that is on ``device`` and must be on ``wanted``."""
     return catalog.finding(
         "foreign-tensor",
         f"{operation.strip('_')} needs a tensor on {wanted}, and gets one on {device}",
@@ -35,6 +39,7 @@ def _origin(device: str, origin: Location | None) -> str:
 
 
 def wrong_generator(operation: str, device: str, generator: str, by_default: bool) -> Finding:
+    """Return the finding for a generator of another device type than the tensor that is drawn."""
     return catalog.finding(
         "foreign-tensor",
         f"{operation.strip('_')} draws on {device} from a generator on {generator}",
@@ -44,6 +49,7 @@ def wrong_generator(operation: str, device: str, generator: str, by_default: boo
 
 
 def wrong_gradient(source: str, wanted: str, device: str) -> Finding:
+    """Return the finding for a hook or custom backward that returns a gradient on the wrong device."""
     return catalog.finding(
         "foreign-tensor",
         f"{source} returns a gradient on {device} for a tensor on {wanted}",
@@ -56,6 +62,7 @@ def _unsupported(message: str, fix: str, *notes: str) -> Finding:
 
 
 def no_kernel(operation: str, dtypes: str, takes_float32: bool, autocast: bool, recorded_on: str) -> Finding:
+    """Return the finding for dtypes that CUDA has no kernel for."""
     first, *others = dtypes.split("+")
     if others:
         fix = "give its tensors one dtype, or run it under torch.autocast"
@@ -72,6 +79,7 @@ def no_kernel(operation: str, dtypes: str, takes_float32: bool, autocast: bool, 
 
 
 def unsafe_to_autocast(operation: str) -> Finding:
+    """Return the finding for a function that CUDA's autocast refuses, such as ``binary_cross_entropy``."""
     return _unsupported(
         f"CUDA's autocast refuses {operation}",
         'give logits to binary_cross_entropy_with_logits, or call it inside torch.autocast("cuda", enabled=False)',
@@ -79,12 +87,14 @@ def unsafe_to_autocast(operation: str) -> Finding:
 
 
 def half_precision_fft(operation: str) -> Finding:
+    """Return the finding for a float16 FFT whose size is not a power of two."""
     return _unsupported(
         f"in float16, cuFFT computes {operation} only for sizes that are powers of two", "call .float() on its input"
     )
 
 
 def no_attention_kernel() -> Finding:
+    """Return the finding for attention that none of the enabled SDPA backends can compute."""
     return _unsupported(
         "none of the attention kernels that are enabled takes these inputs",
         "enable SDPBackend.EFFICIENT_ATTENTION or SDPBackend.MATH too",
@@ -93,6 +103,7 @@ def no_attention_kernel() -> Finding:
 
 
 def strided_state(layer: str) -> Finding:
+    """Return the finding for a recurrent layer's hidden state that is not contiguous."""
     return _unsupported(f"cuDNN's {layer} needs a contiguous initial state", "call .contiguous() on the state")
 
 
@@ -100,6 +111,7 @@ _WITHOUT_CUDNN = "run the layer inside torch.backends.cudnn.flags(enabled=False)
 
 
 def backward_in_eval(layer: str) -> Finding:
+    """Return the finding for a backward through a cuDNN recurrent layer that ran in eval mode."""
     return _unsupported(
         f"backward passes through cuDNN's {layer}, which ran in eval mode",
         f"leave the layer in train mode, with dropout=0 if it is to be deterministic, or {_WITHOUT_CUDNN}",
@@ -107,10 +119,12 @@ def backward_in_eval(layer: str) -> Finding:
 
 
 def double_backward(layer: str) -> Finding:
+    """Return the finding for a second derivative of a cuDNN recurrent layer."""
     return _unsupported(f"cuDNN's {layer} has no second derivative", _WITHOUT_CUDNN)
 
 
 def pinned_gpu_memory() -> Finding:
+    """Return the finding for pinning a tensor that is on a GPU."""
     return _unsupported(
         "only the host's memory can be pinned, and this tensor is on a GPU",
         "leave the data on the host until it has left the loader, or drop pin_memory",
@@ -118,6 +132,7 @@ def pinned_gpu_memory() -> Finding:
 
 
 def forked(operation: str, in_loader: bool) -> Finding:
+    """Return the finding for GPU work in a process that was forked after CUDA was initialized."""
     process, fix = "a process", 'start it with multiprocessing.get_context("spawn"), or before anything is on a GPU'
     if in_loader:
         process = "a DataLoader worker"
@@ -126,7 +141,11 @@ def forked(operation: str, in_loader: bool) -> Finding:
 
 
 def no_such_gpu(index: int, count: int, made: int, visible: str | None) -> Finding:
-    """``visible`` is the script's own value of CUDA_VISIBLE_DEVICES."""
+    """Return the finding for a device index out of range.
+
+    The process sees ``count`` of the ``made`` virtual GPUs. ``visible`` is the script's own value of
+    CUDA_VISIBLE_DEVICES.
+    """
     more = f"; if the real machine has that GPU, give dpaudit at least {index + 1}" if count == made else ""
     return _unsupported(
         f"cuda:{index} is asked for, and the process sees {wording.count(count, 'GPU')}",

@@ -1,6 +1,7 @@
-"""Saving and loading. A checkpoint names the backing device, so plain torch loads it.
+"""Keeps virtual devices through ``torch.save``, ``torch.load`` and pickle.
 
-One more record in its archive, which torch passes over, says which virtual GPU each storage was on.
+A checkpoint names the backing device, so plain torch loads it. One more record in its archive, which torch ignores,
+says which virtual GPU each storage was on.
 """
 
 import json
@@ -16,7 +17,7 @@ from dpaudit.core import frames
 from dpaudit.core.torch_private import jit as private_jit
 from dpaudit.core.torch_private import serialization as private_serialization
 from dpaudit.core.torch_private import tensors as private_tensors
-from dpaudit.virtual.machine import Entry, Machine, seen_by_this_thread
+from dpaudit.virtual.machine import EmulatedCall, Machine, seen_by_this_thread
 from dpaudit.virtual.tags import HOST, DeviceTag, set_tag, tag_on
 
 __tracebackhide__ = True
@@ -28,12 +29,13 @@ _written: ContextVar[dict[int, Any]] = ContextVar("written")  # storages, in the
 _to_read: ContextVar[dict[str, list[int | None]]] = ContextVar("to_read")
 
 
-def _kind(storage: Any) -> str:
-    """Some releases of torch restore an empty storage anew for each of its tensors, so those are counted apart."""
+def _storage_group(storage: Any) -> str:
+    """Return which list a storage is counted in. Some torch releases restore an empty one anew for each tensor."""
     return "filled" if storage.nbytes() else "empty"
 
 
 def _write(machine: Machine, original: Any, obj: Any, archive: Any, *args: Any, **kwargs: Any) -> None:
+    """Write a checkpoint's archive, and add the record of its storages' devices."""
     storages: dict[int, Any] = {}
     token = _written.set(storages)
     try:
@@ -42,13 +44,16 @@ def _write(machine: Machine, original: Any, obj: Any, archive: Any, *args: Any, 
         _written.reset(token)
     indices = defaultdict(list)
     for storage in storages.values():
-        indices[_kind(storage)].append((tag_on(storage) or HOST).index)
+        indices[_storage_group(storage)].append((tag_on(storage) or HOST).index)
     record = json.dumps(indices).encode()
     archive.write_record(_RECORD, record, len(record))
 
 
 def _save(machine: Machine, original: Any, obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
-    """pickle saves each storage on its own, in torch's old format. That has no records, but ignores what follows it."""
+    """Run ``torch.save``, and append the GPU's index if pickle is saving a single storage.
+
+    pickle uses torch's old format, which has no records but ignores what follows it.
+    """
     original(obj, f, *args, **kwargs)
     is_pickled = torch.is_storage(obj) and frames.caller().f_code.co_name == "__reduce__"
     if is_pickled and (index := (tag_on(private_tensors.untyped(obj)) or HOST).index) is not None:
@@ -56,6 +61,7 @@ def _save(machine: Machine, original: Any, obj: Any, f: Any, *args: Any, **kwarg
 
 
 def _unpickle(machine: Machine, original: Any, data: bytes) -> Any:
+    """Return an unpickled storage, tagged with the GPU whose index ``_save`` appended."""
     storage = original(data)
     if data.endswith(_TRAILER, 0, -1):
         set_tag(private_tensors.untyped(storage), DeviceTag(data[-1], frames.current_site()))
@@ -63,11 +69,13 @@ def _unpickle(machine: Machine, original: Any, data: bytes) -> Any:
 
 
 def _note_storage(machine: Machine, original: Any, storage: Any) -> str:
+    """Remember a storage that is being written, and return its real location."""
     _written.get({})[id(storage)] = storage
     return original(storage)
 
 
 def _read(machine: Machine, original: Any, archive: Any, *args: Any, **kwargs: Any) -> Any:
+    """Load a checkpoint's archive with its record of devices at hand, and return what was saved."""
     token = _to_read.set(json.loads(archive.get_record(_RECORD)) if archive.has_record(_RECORD) else {})
     try:
         return original(archive, *args, **kwargs)
@@ -76,11 +84,12 @@ def _read(machine: Machine, original: Any, archive: Any, *args: Any, **kwargs: A
 
 
 def _restorer(machine: Machine, original: Any, map_location: Any) -> Any:
+    """Return torch's function that applies ``map_location``, made to see each storage's virtual device."""
     restore = original(map_location)
-    indices = {kind: iter(saved) for kind, saved in _to_read.get({}).items()}
+    indices = {group: iter(saved) for group, saved in _to_read.get({}).items()}
 
     def restore_as_saved(storage: Any, location: str) -> Any:
-        index = next(indices.get(_kind(storage), iter(())), None)
+        index = next(indices.get(_storage_group(storage), iter(())), None)
         restored = restore(storage, location if index is None else f"cuda:{index}")
         if tag_on(restored) is None and restored.device.type == "cpu":
             set_tag(restored, DeviceTag(None, frames.current_site()))
@@ -90,6 +99,7 @@ def _restorer(machine: Machine, original: Any, map_location: Any) -> Any:
 
 
 def _storage_to(machine: Machine, original: Any, storage: Any, *, device: Any, non_blocking: bool = False) -> Any:
+    """Emulate ``UntypedStorage.to``, and return the storage on that device."""
     index = machine.index_of(device)
     if index is None:
         return original(storage, device=device, non_blocking=non_blocking)
@@ -106,6 +116,7 @@ def _storage_cuda(machine: Machine, original: Any, storage: Any, device: Any = N
 
 
 def _save_script(machine: Machine, original: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
+    """Save a TorchScript module, with its virtual GPU in an extra file."""
     index = next((machine.tag_of(tensor).index for tensor in private_jit.script_state(module)), None)
     kwargs["_extra_files"] = {**kwargs.get("_extra_files", {}), _RECORD: json.dumps(index)}
     return original(module, *args, **kwargs)
@@ -114,6 +125,7 @@ def _save_script(machine: Machine, original: Any, module: Any, *args: Any, **kwa
 def _load_script(
     machine: Machine, original: Any, f: Any, map_location: Any = None, _extra_files: Any = None, **kwargs: Any
 ) -> Any:
+    """Return a loaded TorchScript module, on ``map_location`` or on the virtual GPU that it was saved from."""
     if map_location is not None and machine.index_of(map_location) is None:
         return original(f, map_location, _extra_files, **kwargs)
     files = {**(_extra_files or {}), _RECORD: ""}
@@ -124,7 +136,8 @@ def _load_script(
     return module if device is None else module.to(device)
 
 
-def entries() -> Iterator[Entry]:
+def emulated_calls() -> Iterator[EmulatedCall]:
+    """Yield the emulations of saving and loading."""
     yield torch, "save", _save
     yield *private_serialization.UNPICKLE_STORAGE, _unpickle
     yield *private_serialization.WRITE_CHECKPOINT, _write

@@ -1,6 +1,6 @@
-"""The parts of nn.DataParallel that need real GPUs: its three copies between devices, and its threads.
+"""Emulates the parts of nn.DataParallel that need real GPUs: scatter, broadcast, gather and ``parallel_apply``.
 
-Everything else, the handling of containers above all, stays torch's own.
+Everything else, above all the handling of containers, stays torch's own.
 """
 
 import importlib
@@ -15,7 +15,7 @@ from torch.nn.parallel import comm
 from dpaudit.core.torch_private import data_parallel as private_data_parallel
 from dpaudit.core.torch_private.data_parallel import data_parallel_module, scatter_gather_module
 from dpaudit.core.torch_private.modes import no_autocast, no_function_modes
-from dpaudit.virtual.machine import Entry, Machine
+from dpaudit.virtual.machine import EmulatedCall, Machine
 
 __tracebackhide__ = True
 
@@ -27,12 +27,14 @@ _SCALARS_GATHERED = (
 
 
 def _scatter(machine: Machine, original: Any, devices: Sequence[Any], sizes: Any, dim: int, tensor: Tensor) -> Any:
+    """Emulate ``Scatter.apply``: return a tensor's chunks, each on its device."""
     with no_function_modes():
         chunks = tensor.chunk(len(devices), dim) if sizes is None else tensor.split(list(sizes), dim)
     return tuple(machine.move(chunk, machine.index_of(device)) for chunk, device in zip(chunks, devices, strict=False))
 
 
 def _gather(machine: Machine, original: Any, device: Any, dim: int, *pieces: Tensor) -> Tensor:
+    """Emulate ``Gather.apply``: return the replicas' outputs, concatenated on one device."""
     if not all(isinstance(piece, Tensor) for piece in pieces):
         raise AttributeError("gather expected a tensor from every replica")
     if any(machine.tag_of(piece).index is None for piece in pieces):
@@ -55,7 +57,7 @@ class Broadcast(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, machine: Machine, index: int, at_home: bool, *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.is_broadcast = True
-        copies = [(machine.replica_copy(t, index), t.requires_grad) for t in tensors]
+        copies = [(machine.replica_copy(tensor, index), tensor.requires_grad) for tensor in tensors]
         ctx.mark_non_differentiable(*(copy for copy, needs_grad in copies if not needs_grad))
         # On the weights' own GPU torch hands out views, which autograd refuses to use after an in-place write.
         return tuple(
@@ -71,13 +73,17 @@ class Broadcast(torch.autograd.Function):
 def _broadcast(
     machine: Machine, original: Any, tensors: Sequence[Tensor], devices: Sequence[int], detach: bool = False
 ) -> list[list[Tensor]]:
+    """Return, for each device, its replica's copies of the parameters or buffers."""
     if not tensors:
         return []
     with no_function_modes():
         home = machine.tag_of(tensors[0]).index
         if detach or not torch.is_grad_enabled():
             # The source device is handed the tensors themselves, so its replica has real parameters.
-            return [[t if detach and i == home else machine.replica_copy(t, i) for t in tensors] for i in devices]
+            return [
+                [tensor if detach and index == home else machine.replica_copy(tensor, index) for tensor in tensors]
+                for index in devices
+            ]
         sources = [machine.replica_source(tensor) for tensor in tensors]
         return [list(Broadcast.apply(machine, index, index == home, *sources)) for index in devices]
 
@@ -88,11 +94,11 @@ def _parallel_apply(
     return machine.apply_replicas(original, modules, inputs, kwargs_tup, devices)
 
 
-def _copies(machine: Machine, original: Any, tensor: Tensor, devices: Any) -> tuple[Tensor, ...]:
+def _comm_broadcast(machine: Machine, original: Any, tensor: Tensor, devices: Any) -> tuple[Tensor, ...]:
     return tuple(machine.move(tensor.detach(), machine.index_of(device)) for device in devices)
 
 
-def _chunks(
+def _comm_scatter(
     machine: Machine,
     original: Any,
     tensor: Tensor,
@@ -104,25 +110,30 @@ def _chunks(
     return _scatter(machine, None, devices, chunk_sizes, dim, tensor)
 
 
-def _joined(
+def _comm_gather(
     machine: Machine, original: Any, tensors: Sequence[Tensor], dim: int = 0, destination: Any = None
 ) -> Tensor:
     return _gather(machine, None, destination, dim, *tensors)
 
 
-def _spread(machine: Machine, original: Any, tensors: Sequence[Tensor], devices: Any, buffer_size: int = 0) -> Any:
+def _comm_broadcast_coalesced(
+    machine: Machine, original: Any, tensors: Sequence[Tensor], devices: Any, buffer_size: int = 0
+) -> Any:
     return [[machine.move(tensor.detach(), machine.index_of(device)) for tensor in tensors] for device in devices]
 
 
-def _add_up(machine: Machine, original: Any, inputs: Sequence[Tensor], destination: Any = None) -> Tensor:
+def _comm_reduce_add(machine: Machine, original: Any, inputs: Sequence[Tensor], destination: Any = None) -> Tensor:
     return torch.stack([machine.move(tensor, machine.index_of(destination)) for tensor in inputs]).sum(0)
 
 
-def _add_up_each(machine: Machine, original: Any, inputs: Any, destination: Any = None, buffer_size: int = 0) -> Any:
-    return tuple(_add_up(machine, None, tensors, destination) for tensors in zip(*inputs, strict=True))
+def _comm_reduce_add_coalesced(
+    machine: Machine, original: Any, inputs: Any, destination: Any = None, buffer_size: int = 0
+) -> Any:
+    return tuple(_comm_reduce_add(machine, None, tensors, destination) for tensors in zip(*inputs, strict=True))
 
 
-def entries() -> Iterator[Entry]:
+def emulated_calls() -> Iterator[EmulatedCall]:
+    """Yield the emulations of nn.DataParallel's parts and of ``torch.cuda.comm``."""
     yield scatter_gather_module.Scatter, "apply", _scatter
     yield scatter_gather_module.Gather, "apply", _gather
     yield *private_data_parallel.BROADCAST, _broadcast
@@ -130,9 +141,9 @@ def entries() -> Iterator[Entry]:
         yield owner, "parallel_apply", _parallel_apply
     # For hand-written variants of DataParallel.
     for owner in (comm, importlib.import_module("torch.cuda.comm")):
-        yield owner, "broadcast", _copies
-        yield owner, "broadcast_coalesced", _spread
-        yield owner, "scatter", _chunks
-        yield owner, "gather", _joined
-        yield owner, "reduce_add", _add_up
-        yield owner, "reduce_add_coalesced", _add_up_each
+        yield owner, "broadcast", _comm_broadcast
+        yield owner, "broadcast_coalesced", _comm_broadcast_coalesced
+        yield owner, "scatter", _comm_scatter
+        yield owner, "gather", _comm_gather
+        yield owner, "reduce_add", _comm_reduce_add
+        yield owner, "reduce_add_coalesced", _comm_reduce_add_coalesced

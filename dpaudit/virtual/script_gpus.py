@@ -1,4 +1,4 @@
-"""Virtual GPUs for a whole script: they reach its threads, say why they refuse things, and clean up after it."""
+"""Virtual GPUs for a whole script. They reach its threads, raise as CUDA does with a finding, and undo its defaults."""
 
 import copy
 import functools
@@ -25,14 +25,14 @@ from dpaudit.core.trees import tensors_in
 from dpaudit.report.records import Finding, NotChecked
 from dpaudit.virtual import cuda_classes, legacy, refusals, rules, shortcuts, tracebacks, turns
 from dpaudit.virtual.gpus import VirtualGpus, patches_for
-from dpaudit.virtual.machine import Entry, Machine, active, this_thread
+from dpaudit.virtual.machine import EmulatedCall, Machine, active, this_thread
 from dpaudit.virtual.operators import getter
-from dpaudit.virtual.tags import DeviceTag, adopt, set_tag, tag_carrier
+from dpaudit.virtual.tags import DeviceTag, set_tag, tag_carrier, tag_untagged
 
 __tracebackhide__ = True
 
 # Packages that build or launch CUDA kernels, and fail in ways of their own where the CPU is the backing.
-_KERNEL_MAKERS = {
+_KERNEL_PACKAGES = {
     "torch.utils.cpp_extension": "a compiled extension",
     "triton": "a Triton kernel",
     "cupy": "a CuPy kernel",
@@ -54,31 +54,36 @@ _GUESSED = DeviceTag(0, certain=False)
 
 @dataclass
 class _Process:
-    """What the threads of a script share."""
+    """The state that all the threads of a script share."""
 
     inherited: str | None  # the value of CUDA_VISIBLE_DEVICES that is about the real GPUs
     made: int = 0
-    in_use: int | None = None  # how many GPUs it saw when it first had a tensor on one
-    is_forked_late: bool = False  # after that
+    count_at_init: int | None = None  # how many GPUs it saw when it first had a tensor on one
+    is_bad_fork: bool = False  # it was forked after that
     threads: dict[int, dict[str, Any]] = field(default_factory=dict)  # the state of each that the script started
-    lasting: ExitStack = field(default_factory=ExitStack)  # undone when the script ends
+    cleanup: ExitStack = field(default_factory=ExitStack)  # undone when the script ends
 
 
 class ScriptGpus(VirtualGpus):
+    """Strict virtual GPUs, as ``dpaudit run`` and ``watch(gpus=...)`` use them. Each thread has a shallow copy."""
+
     is_strict = True
 
     def __init__(self, count: int, recorder: refusals.Recorder, inherited: str | None) -> None:
-        """``inherited`` is the value of CUDA_VISIBLE_DEVICES from before the script started."""
+        """Make ``count`` GPUs. ``inherited`` is the value of CUDA_VISIBLE_DEVICES before the script started."""
         self.recorder = recorder
         self.process = _Process(inherited)
         super().__init__(count, _backing())
 
     @property
     def count(self) -> int:
-        """A script may hide some of them, until it has started CUDA. Which ones it names does not matter."""
+        """The number of GPUs that the script sees.
+
+        It may hide some with CUDA_VISIBLE_DEVICES until it has initialized CUDA. Which ones it names does not matter.
+        """
         process = self.process
-        if process.in_use is not None:
-            return process.in_use
+        if process.count_at_init is not None:
+            return process.count_at_init
         if (visible := os.environ.get(VISIBLE)) is None or visible == process.inherited:
             return process.made
         named = len(list(itertools.takewhile(_GPU_NAME.match, visible.split(","))))
@@ -112,7 +117,7 @@ class ScriptGpus(VirtualGpus):
     def default_tag(self, tensor: torch.Tensor) -> DeviceTag:
         if self.on_cpu and not self.in_backward and not tensor.is_meta:
             if self.default_type_is_cuda:  # torch.Tensor(...) made it, unless it is older
-                adopt([tensor], tag := DeviceTag(self.current, certain=False))
+                tag_untagged([tensor], tag := DeviceTag(self.current, certain=False))
                 return tag
             # Computed out of sight, by an extension. Most other untagged tensors are older than the GPUs.
             if tensor.grad_fn is not None and tensor._base is None:
@@ -145,22 +150,26 @@ class ScriptGpus(VirtualGpus):
         if func is torch.nn.functional.embedding and self.in_replica:
             kwargs = shortcuts.sparse_lookup(args, kwargs)
         result = VirtualGpus.dispatch(self, func, args, kwargs)
-        if self.process.is_forked_late:
+        if self.process.is_bad_fork:
             self._refuse_gpu_work(func, args, result)
-        elif self.process.in_use is None and isinstance(result, torch.Tensor):
+        elif self.process.count_at_init is None and isinstance(result, torch.Tensor):
             self._note_first_use(self.tag_of(result))
-        if self.refusals.open and isinstance(result, torch.Tensor | float | tuple) and func != _GRAD:
-            self.refusals.went_on()
+        if self.refusals.pending and isinstance(result, torch.Tensor | float | tuple) and func != _GRAD:
+            self.refusals.script_continued()
         return result
 
     def _note_first_use(self, tag: DeviceTag) -> None:
+        """Fix the number of GPUs at the first GPU tensor, as the initialization of CUDA does."""
         if tag.index is not None and tag.certain:
             if not self.count:
                 self._refuse_missing(tag.index)
-            self.process.in_use = self.count
+            self.process.count_at_init = self.count
 
     def _refuse_gpu_work(self, func: Any, args: Sequence[Any], result: Any) -> None:
-        """A view needs no kernel, but whatever the process then does with it does."""
+        """Refuse an operation on GPU tensors in a process that was forked after CUDA was initialized.
+
+        A view needs no kernel, but whatever the process then does with it does.
+        """
         results = tensors_in((result,))
         if results and any(self.tag_of(tensor).index is not None for tensor in (*tensors_in(args), *results)):
             self.reject(RuntimeError(_FORKED), rules.forked(self.name_of(func), get_worker_info() is not None))
@@ -176,7 +185,7 @@ class ScriptGpus(VirtualGpus):
         return twin
 
     def apply_replicas(self, original: Any, modules: Sequence[Any], inputs: Any, kwargs_tup: Any, devices: Any) -> Any:
-        """torch's own ``parallel_apply``, whose threads take turns."""
+        """Run torch's own ``parallel_apply`` with its threads taking turns, and return the replicas' outputs."""
         replicas: list[Any] = [functools.partial(_as_replica, module) for module in modules]
         if len(replicas) > 1:
             order = turns.Turns(len(replicas))
@@ -185,7 +194,7 @@ class ScriptGpus(VirtualGpus):
             return original(replicas, inputs, kwargs_tup, devices)
 
     def ended_with(self, error: BaseException | None) -> None:
-        """An exception has left the script, or one of its threads."""
+        """Record the refusal behind an exception that left the script or a thread, and tidy its traceback."""
         if error is not None:
             if self.on_cpu and (what := _kernel_behind(error)):
                 vars(error).update(vars(self.refuse(what)))
@@ -194,25 +203,26 @@ class ScriptGpus(VirtualGpus):
 
     def __enter__(self) -> "ScriptGpus":
         _follow_forks()
-        lasting = self.process.lasting
-        lasting.enter_context(_patches)
+        cleanup = self.process.cleanup
+        cleanup.enter_context(_patches)
         super().__enter__()
-        lasting.callback(super().__exit__)
-        lasting.callback(_restore_default_device, private_modes.lasting_default_device())
-        lasting.callback(_restore_default_type, Machine.default_type_is_cuda)
+        cleanup.callback(super().__exit__)
+        cleanup.callback(_restore_default_device, private_modes.lasting_default_device())
+        cleanup.callback(_restore_default_type, Machine.default_type_is_cuda)
         for name in _ENVIRONMENT.keys() - os.environ.keys():
             os.environ[name] = _ENVIRONMENT[name]
-            lasting.callback(os.environ.pop, name, None)
+            cleanup.callback(os.environ.pop, name, None)
         return self
 
     def __exit__(self, *exception: Any) -> None:
         for state in list(self.process.threads.values()):
             state["machine"] = None
-        self.process.lasting.close()
+        self.process.cleanup.close()
         self.ended_with(exception[1] if exception else None)
 
 
 def _as_replica(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Run a replica's forward with ``in_replica`` set, and return its output."""
     gpus: Any = active()
     before, gpus.in_replica = gpus.in_replica, True
     try:
@@ -222,13 +232,14 @@ def _as_replica(module: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _backing() -> torch.device:
+    """Return the device that really computes: an outer machine's, the real GPU if there is one, or the CPU."""
     if (outer := active()) is not None:
         return outer.backing
     return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
 
 
 def _restore_default_device(before: torch.device | None) -> None:
-    """A default of cuda would make every later tensor fail."""
+    """Undo a default device of cuda, with which every later tensor would fail."""
     now = private_modes.lasting_default_device()
     if now != before and now is not None and now.type == "cuda":
         torch.set_default_device(before)
@@ -240,8 +251,9 @@ def _restore_default_type(was_cuda: bool) -> None:
 
 
 def _kernel_behind(error: BaseException) -> str | None:
+    """Return a description of the custom CUDA kernel whose package raised this error, or None."""
     modules = [f"{frame.f_globals.get('__name__')}." for frame, _ in traceback.walk_tb(error.__traceback__)]
-    for package, what in _KERNEL_MAKERS.items():
+    for package, what in _KERNEL_PACKAGES.items():
         if any(module.startswith(f"{package}.") for module in modules):
             where = frames.location(frames.error_site(error))
             return f"{what} (`{where.source}`)" if where else what
@@ -249,69 +261,73 @@ def _kernel_behind(error: BaseException) -> str | None:
 
 
 def _start_thread(gpus: Machine, original: Any, thread: threading.Thread) -> None:
-    """A new thread sees the same GPUs, with a current device of its own."""
+    """Start a thread that sees the same GPUs, with a current device of its own."""
     if isinstance(gpus, ScriptGpus):
-        own, run = copy.copy(gpus), thread.run
-        own.start_thread()
+        thread_gpus, run = copy.copy(gpus), thread.run
+        thread_gpus.start_thread()
 
         def run_with_gpus() -> None:
             vars(thread).pop("run", None)
-            with own.serving_this_thread():
-                own.process.threads[id(own)] = vars(this_thread)
+            with thread_gpus.serving_this_thread():
+                thread_gpus.process.threads[id(thread_gpus)] = vars(this_thread)
                 try:
                     run()
                 except Exception as error:
-                    own.ended_with(error)
+                    thread_gpus.ended_with(error)
                     raise
                 finally:
-                    del own.process.threads[id(own)]
+                    del thread_gpus.process.threads[id(thread_gpus)]
 
         vars(thread)["run"] = run_with_gpus
     original(thread)
 
 
 def _compile(gpus: Machine, original: Any, model: Any = None, **options: Any) -> Any:
+    """Emulate ``torch.compile``: return a model that runs eagerly, and note that compilation was not checked."""
     if isinstance(gpus, ScriptGpus):
         gpus.recorder.note(NotChecked("torch.compile", "on virtual GPUs the code runs uncompiled"))
-        gpus.process.lasting.enter_context(private_dynamo.eager_compilation())
+        gpus.process.cleanup.enter_context(private_dynamo.eager_compilation())
     return original(model, backend="eager", disable=options.get("disable", False))
 
 
 def _set_default_tensor_type(gpus: Machine, original: Any, t: Any) -> None:
-    kind: Any = functools.reduce(getattr, t.split(".")[1:], torch) if isinstance(t, str) else t
-    Machine.default_type_is_cuda = getattr(kind, "is_cuda", False) is True
+    """Emulate ``torch.set_default_tensor_type``, where a CUDA type also sets the default device."""
+    tensor_type: Any = functools.reduce(getattr, t.split(".")[1:], torch) if isinstance(t, str) else t
+    Machine.default_type_is_cuda = getattr(tensor_type, "is_cuda", False) is True
     if Machine.default_type_is_cuda:
-        torch.set_default_dtype(kind.dtype)
+        torch.set_default_dtype(tensor_type.dtype)
     if not (Machine.default_type_is_cuda and gpus.on_cpu):
-        original(kind.real if isinstance(kind, legacy.TensorType) else kind)
+        original(tensor_type.real if isinstance(tensor_type, legacy.TensorType) else tensor_type)
 
 
 @functools.cache
 def _follow_forks() -> None:
+    """Register, once, a hook that tells a forked child whether its parent had initialized CUDA."""
+
     def forked() -> None:
         if isinstance(gpus := active(), ScriptGpus):
-            gpus.process.is_forked_late = gpus.process.in_use is not None
+            gpus.process.is_bad_fork = gpus.process.count_at_init is not None
 
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=forked)
 
 
-def _excepthook(gpus: Machine, original: Any, kind: Any, error: BaseException, trace: Any) -> None:
+def _excepthook(gpus: Machine, original: Any, error_type: Any, error: BaseException, trace: Any) -> None:
     if isinstance(gpus, ScriptGpus):
         gpus.ended_with(error)
-    original(kind, error, error.__traceback__)
+    original(error_type, error, error.__traceback__)
 
 
-def _entries() -> Iterator[Entry]:
+def _emulated_calls() -> Iterator[EmulatedCall]:
     yield threading.Thread, "start", _start_thread
     yield sys, "excepthook", _excepthook
     yield torch, "compile", _compile
     yield torch, "set_default_tensor_type", _set_default_tensor_type
-    yield from refusals.entries()
+    yield from refusals.emulated_calls()
 
 
 def _as_a_cuda_build() -> Iterator[Patch]:
-    """Scripts print these and choose features by them."""
+    """Yield patches that make a CPU build report CUDA and cuDNN versions, by which scripts choose features."""
     if torch.version.cuda is None:
         yield Patch(torch.version, "cuda", lambda _: "12.8", is_class=True)
         yield Patch(torch.backends.cudnn, "version", lambda _: lambda: 90_000)
@@ -319,4 +335,4 @@ def _as_a_cuda_build() -> Iterator[Patch]:
         yield Patch(torch.cuda, "Stream", lambda _: cuda_classes.CudaStream, is_class=True)
 
 
-_patches = Shared(lambda: patched([*patches_for(_entries()), *_as_a_cuda_build(), *tracebacks.patches()]))
+_patches = Shared(lambda: patched([*patches_for(_emulated_calls()), *_as_a_cuda_build(), *tracebacks.patches()]))

@@ -1,4 +1,7 @@
-"""Real GPUs handle their copies of large weights side by side. These keep one CPU from doing so for each in turn."""
+"""Speeds up replicas with large weights, by copy-on-write copies and sparse gradients for embeddings.
+
+Real GPUs handle their copies side by side, where one CPU would copy and sum each in turn.
+"""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -17,7 +20,7 @@ def _is_large_weight(tensor: Tensor) -> bool:
 
 
 def lazy_copy(tensor: Tensor) -> Tensor | None:
-    """A copy of a large weight that shares its memory until one of the two is written to."""
+    """Return a copy-on-write copy of a large weight, or None if the tensor is small or cannot be copied so."""
     if _is_large_weight(tensor):
         with suppress(RuntimeError):  # shared and mapped memory cannot be lent
             return private_tensors.lazy_clone(tensor.detach())
@@ -25,7 +28,7 @@ def lazy_copy(tensor: Tensor) -> Tensor | None:
 
 
 class _Table(torch.autograd.Function):
-    """Where the replicas' gradients of an embedding table meet, to become one dense gradient."""
+    """An identity on an embedding table, whose backward makes the replicas' summed sparse gradients dense."""
 
     @staticmethod
     def forward(ctx: Any, weight: Tensor) -> Tensor:
@@ -38,17 +41,18 @@ class _Table(torch.autograd.Function):
 
 
 def as_table(tensor: Tensor) -> Tensor:
+    """Return a large matrix behind a ``_Table``, and any other tensor as it is."""
     return _Table.apply(tensor) if _is_large_weight(tensor) and tensor.dim() == 2 else tensor
 
 
 def sparse_for_replica(args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """The keywords for ``F.embedding``, asking for a sparse gradient if the table is a replica's own large weight."""
+    """Return the keywords for ``F.embedding``, with ``sparse=True`` if the table is a replica's large weight."""
     is_copy = hasattr(args[1].grad_fn, "is_broadcast") and _is_large_weight(args[1])
     return {**kwargs, "sparse": True} if is_copy and not kwargs["scale_grad_by_freq"] else kwargs
 
 
 def sparse_lookup(args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """The keywords for ``F.embedding``, asking for a sparse gradient if it is sure to pass through a ``_Table``."""
+    """Return the keywords for ``F.embedding``, with ``sparse=True`` if the gradient will pass through a ``_Table``."""
     weight = args[1]
     if kwargs["sparse"] or (sparse := sparse_for_replica(args, kwargs)) is kwargs:
         return kwargs

@@ -1,4 +1,4 @@
-"""What nn.SyncBatchNorm computes, for which torch has only GPU kernels."""
+"""Computes nn.SyncBatchNorm on the CPU, where torch has only GPU kernels for it."""
 
 import math
 from typing import Any
@@ -8,6 +8,8 @@ import torch.distributed as dist
 
 
 class _Sum(torch.autograd.Function):
+    """A differentiable ``all_reduce``."""
+
     @staticmethod
     def forward(ctx: Any, values: torch.Tensor, group: Any) -> torch.Tensor:
         ctx.group = group
@@ -20,7 +22,7 @@ class _Sum(torch.autograd.Function):
 
 
 class SyncBatchNorm:
-    """Stands in for torch's autograd function of that name."""
+    """A stand-in for torch's autograd function of that name."""
 
     @staticmethod
     def apply(
@@ -34,10 +36,11 @@ class SyncBatchNorm:
         group: Any,
         world_size: int,
     ) -> torch.Tensor:
+        """Return the values normalized by the statistics of all ranks, and update the running statistics."""
         rows = values.movedim(1, -1).double()
         axes = tuple(range(rows.ndim - 1))
-        own = rows.new_full(rows.shape[-1:], math.prod(rows.shape[:-1]))
-        count, total, squares = _Sum.apply(torch.stack([own, rows.sum(axes), rows.square().sum(axes)]), group)
+        local_count = rows.new_full(rows.shape[-1:], math.prod(rows.shape[:-1]))
+        count, total, squares = _Sum.apply(torch.stack([local_count, rows.sum(axes), rows.square().sum(axes)]), group)
         mean = total / count
         variance = squares / count - mean.square()
         if running_mean is not None and running_var is not None:

@@ -1,4 +1,4 @@
-"""Where a tensor pretends to live. The tag sits on its storage, so views share it."""
+"""Device tags, which say what virtual device a tensor is on. A tag sits on the storage, so views share it."""
 
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -23,6 +23,8 @@ _without_storage = WeakIdKeyDictionary()
 
 @dataclass(frozen=True)
 class DeviceTag:
+    """A tensor's virtual device, and how it got there. One that is not ``certain`` is a guess and is never refused."""
+
     index: int | None  # None: the host
     origin: Site | str | None = None  # the line that put the data there, or the name of the attribute that holds it
     certain: bool = True
@@ -39,7 +41,7 @@ HOST = DeviceTag(None)
 
 
 def tag_carrier(tensor: torch.Tensor) -> Any:
-    """The object that carries a tensor's tag. A wrapper is where its first part is."""
+    """Return the object that holds a tensor's tag, usually its storage. A wrapper subclass uses its first part's."""
     with no_function_modes():
         if type(tensor) not in _PLAIN and (parts := private_tensors.wrapped_by(tensor)):
             return tag_carrier(parts[0])
@@ -51,7 +53,7 @@ def tag_carrier(tensor: torch.Tensor) -> Any:
 
 
 def tag_carriers(tensors: list[torch.Tensor]) -> list[Any]:
-    """The same for an operation's tensors. This is the hot path."""
+    """Return ``tag_carrier`` of each tensor. This is the hot path of every operation."""
     try:
         with no_function_modes():
             return [tensor.untyped_storage() if type(tensor) in _PLAIN else tag_carrier(tensor) for tensor in tensors]
@@ -60,19 +62,22 @@ def tag_carriers(tensors: list[torch.Tensor]) -> list[Any]:
 
 
 def tag_on(carrier: Any) -> DeviceTag | None:
+    """Return the tag on a carrier, or None."""
     return getattr(carrier, TAG, None)
 
 
 def set_tag(carrier: Any, tag: DeviceTag) -> None:
+    """Put a tag on a carrier, in place of any that it has."""
     setattr(carrier, TAG, tag)
 
 
 def clear_tag(carrier: Any) -> None:
+    """Remove a carrier's tag, if it has one."""
     vars(carrier).pop(TAG, None)
 
 
-def adopt(values: Any, tag: DeviceTag) -> None:
-    """Give a place to those of these tensors that have none, because they were made out of sight."""
+def tag_untagged(values: Any, tag: DeviceTag) -> None:
+    """Tag those of these tensors that have no tag, because the function mode did not see them being made."""
     for tensor in tensors_in(values):
-        if tag_on(held := tag_carrier(tensor)) is None:
-            set_tag(held, tag)
+        if tag_on(carrier := tag_carrier(tensor)) is None:
+            set_tag(carrier, tag)

@@ -1,4 +1,4 @@
-"""The table of operations that ask for a tensor's device, change it, or have a rule of their own."""
+"""The table of handlers for torch functions, and the handlers of those that read or change a tensor's device."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -14,22 +14,26 @@ from dpaudit.core.torch_private import tensors as private_tensors
 from dpaudit.virtual import backward, cudnn, kernels, legacy, operators, rules
 from dpaudit.virtual.machine import Handler, Machine
 from dpaudit.virtual.operators import FACTS, function_name, getter, named
-from dpaudit.virtual.placement import PINNED, placed, run, settle
+from dpaudit.virtual.placement import PINNED, common_device, run, tag_result
 from dpaudit.virtual.tags import DeviceTag, set_tag, tag_carrier
 
 __tracebackhide__ = True
-__all__ = ["HANDLERS", "PLAIN", "function_name", "getter", "run"]
+__all__ = ["DEVICE_INDEPENDENT", "HANDLERS", "function_name", "getter", "run"]
 
 Args = Sequence[Any]
 Kwargs = dict[str, Any]
 
 # Questions about a tensor that have nothing to do with its device.
-PLAIN = named("size dim numel stride is_contiguous is_floating_point is_complex __len__ __hash__", Tensor) | {
+DEVICE_INDEPENDENT = named(
+    "size dim numel stride is_contiguous is_floating_point is_complex __len__ __hash__", Tensor
+) | {
     getter(name) for name in ("shape", "dtype", "ndim", "requires_grad", "is_nested", "is_sparse", "layout", "grad_fn")
 }
 
 
-def _answer(on_gpu: Callable[[int], Any]) -> Handler:
+def _device_query(on_gpu: Callable[[int], Any]) -> Handler:
+    """Return a handler that answers ``on_gpu(index)`` for a tensor on a GPU, and asks torch about any other."""
+
     def handler(machine: Machine, func: Any, args: Args, kwargs: Kwargs) -> Any:
         index = machine.tag_of(args[0]).index
         return func(*args, **kwargs) if index is None else on_gpu(index)
@@ -43,6 +47,7 @@ def _device_of(machine: Machine, tensor: Tensor) -> torch.device:
 
 
 def _to(machine: Machine, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Emulate ``Tensor.to``, and return the tensor on the target device."""
     tensor, *rest = args
     options = dict(kwargs)
     target = options.pop("device", None)
@@ -55,10 +60,10 @@ def _to(machine: Machine, func: Any, args: Args, kwargs: Kwargs) -> Any:
     index, tag = machine.index_of(target), machine.tag_of(tensor)
     if index is None and torch.device(target).type != "cpu":
         return func(tensor, target, *rest, **options)
-    machine.is_chosen |= index is not None
+    machine.has_chosen_gpu |= index is not None
     physical = "cpu" if index is None else machine.backing
     if tag.index == index and tag.certain:
-        return placed(func(tensor, physical, *rest, **options), tag, [tag_carrier(tensor)])
+        return tag_result(func(tensor, physical, *rest, **options), tag, [tag_carrier(tensor)])
     moved = func(tensor, physical, *rest[:2], **{**options, "copy": True})
     set_tag(tag_carrier(moved), DeviceTag(index, frames.current_site()))
     return moved
@@ -72,7 +77,7 @@ def _cuda(machine: Machine, func: Any, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _type(machine: Machine, func: Any, args: Args, kwargs: Kwargs) -> Any:
-    """``Tensor.type``, whose old-style type names carry a device."""
+    """Emulate ``Tensor.type``, whose legacy type names include a device."""
     tensor, wanted = args[0], args[1] if len(args) > 1 else kwargs.get("dtype")
     index = machine.tag_of(tensor).index
     if wanted is None:
@@ -81,13 +86,14 @@ def _type(machine: Machine, func: Any, args: Args, kwargs: Kwargs) -> Any:
     if isinstance(wanted, torch.dtype):
         return run(machine, func, args, kwargs)
     name = wanted if isinstance(wanted, str) else f"{wanted.__module__}.{wanted.__name__.rpartition('.')[2]}"
-    target = "cpu" if ".cuda." not in name else machine.current if index is None else index
+    gpu = machine.current if index is None else index
+    target = gpu if ".cuda." in name else "cpu"
     dtype = torch.empty(0, device="cpu").type(name.replace(".cuda.", ".")).dtype
     return _to(machine, Tensor.to, (tensor, target, dtype), {})
 
 
 def _device(machine: Machine, func: Any, args: Args, kwargs: Kwargs) -> Any:
-    """For calls that parse a device: a bare number means a GPU, and a tensor its own device."""
+    """Run a call that parses a device, where a bare number means a GPU and a tensor means its own device."""
 
     def spelled(value: Any) -> Any:
         return f"cuda:{value}" if type(value) is int and value >= 0 else value
@@ -98,14 +104,17 @@ def _device(machine: Machine, func: Any, args: Args, kwargs: Kwargs) -> Any:
     return func(*map(spelled, args[:1]), *args[1:], **kwargs)
 
 
-def _host_operand(slot: str, kind: type[Exception], problem: str) -> Handler:
-    """For operations that need one operand on the host. So are the steps and lengths of a packed sequence."""
+def _host_operand(slot: str, error_type: type[Exception], problem: str) -> Handler:
+    """Return a handler for an operation whose operand in ``slot`` must be on the host.
+
+    ``problem`` is the text of the error, with ``{}`` for the operand's device.
+    """
 
     def handler(machine: Machine, func: Any, args: Args, kwargs: Kwargs) -> Any:
         operand = dict(operators.slots(func, args, kwargs)).get(slot)
         if isinstance(operand, Tensor) and (tag := machine.tag_of(operand)).index is not None:
             if tag.certain and not kwargs.get("force"):
-                machine.needs_host(function_name(func), kind(problem.format(tag)), tag)
+                machine.needs_host(function_name(func), error_type(problem.format(tag)), tag)
             moved = machine.move(operand, None)
             args, kwargs = private_pytree.tree_map(
                 lambda value: moved if value is operand else value, (tuple(args), kwargs)
@@ -114,29 +123,30 @@ def _host_operand(slot: str, kind: type[Exception], problem: str) -> Handler:
             return run(machine, func, args, kwargs)
         result = func(*args, **kwargs)
         for output, given in zip(result, args, strict=False):
-            placed(output, machine.tag_of(given), [tag_carrier(given)])
+            tag_result(output, machine.tag_of(given), [tag_carrier(given)])
         return result
 
     return handler
 
 
 def _foreach(machine: Machine, func: Any, args: Args, kwargs: Kwargs) -> Any:
-    """Each position of the lists is an operation of its own, which may be on a device of its own."""
+    """Run a ``_foreach`` function. Each position of its lists is a separate operation, which has its own device."""
     lists = [value for value in args if isinstance(value, tuple | list) and value and isinstance(value[0], Tensor)]
     numbers = [value for value in args if isinstance(value, Tensor) and not value.dim()]
     tags = []
     for operands in zip(*lists, strict=False):
-        found = [(operand, machine.tag_of(operand)) for operand in (*operands, *numbers)]
-        needed = [tag for operand, tag in found if tag.index is not None or operand.dim()]
-        tags.append(settle(machine, func, needed or [found[0][1]]))
+        tagged = [(operand, machine.tag_of(operand)) for operand in (*operands, *numbers)]
+        needed = [tag for operand, tag in tagged if tag.index is not None or operand.dim()]
+        tags.append(common_device(machine, func, needed or [tagged[0][1]]))
     result = func(*args, **kwargs)
     if not function_name(func).endswith("_"):
         for tensor, tag in zip(result, tags, strict=False):
-            placed(tensor, tag, ())
+            tag_result(tensor, tag, ())
     return result
 
 
 def _set_data(machine: Machine, func: Any, args: Args, kwargs: Kwargs) -> None:
+    """Emulate assignment to ``Tensor.data``, which moves the tensor to the new data's device."""
     tag = machine.tag_of(args[1])
     func(*args)
     if args[0].layout is not torch.strided:  # it has no storage to bring the tag along
@@ -144,6 +154,7 @@ def _set_data(machine: Machine, func: Any, args: Args, kwargs: Kwargs) -> None:
 
 
 def _pin_memory(machine: Machine, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Return a tensor that is marked as pinned, and refuse one that is on a GPU."""
     tensor = args[0]
     if (tag := machine.tag_of(tensor)).index is not None and tag.certain:
         error = RuntimeError(f"cannot pin a tensor on {tag}: only dense CPU tensors can be pinned")
@@ -160,7 +171,8 @@ def _is_pinned(machine: Machine, func: Any, args: Args, kwargs: Kwargs) -> bool:
     return hasattr(tag_carrier(args[0]), PINNED) if machine.on_cpu else func(*args, **kwargs)
 
 
-def _text(machine: Machine, func: Any, args: Args, kwargs: Kwargs) -> str:
+def _repr(machine: Machine, func: Any, args: Args, kwargs: Kwargs) -> str:
+    """Return a tensor's ``repr`` with its virtual device."""
     text, tag = func(*args, **kwargs), machine.tag_of(args[0])
     if tag.index is None:
         return text
@@ -188,11 +200,11 @@ HANDLERS: dict[Any, Handler] = {
         for slot, place in facts.operands.items()
         if place == "on the host"
     },
-    getter("device"): _answer(lambda index: torch.device("cuda", index)),
-    getter("is_cuda"): _answer(lambda index: True),
-    getter("is_cpu"): _answer(lambda index: False),
-    Tensor.get_device: _answer(lambda index: index),
-    torch.get_device: _answer(lambda index: index),
+    getter("device"): _device_query(lambda index: torch.device("cuda", index)),
+    getter("is_cuda"): _device_query(lambda index: True),
+    getter("is_cpu"): _device_query(lambda index: False),
+    Tensor.get_device: _device_query(lambda index: index),
+    torch.get_device: _device_query(lambda index: index),
     Tensor.to: _to,
     Tensor.cuda: _cuda,
     Tensor.cpu: lambda machine, func, args, kwargs: _to(machine, Tensor.to, (args[0], "cpu"), kwargs),
@@ -203,8 +215,8 @@ HANDLERS: dict[Any, Handler] = {
     Tensor.pin_memory: _pin_memory,
     Tensor.is_pinned: _is_pinned,
     Tensor.record_stream: _record_stream,
-    Tensor.__repr__: _text,
-    Tensor.__format__: _text,
+    Tensor.__repr__: _repr,
+    Tensor.__format__: _repr,
     torch.device: _device,
     private_tensors.parse_to: _device,
     private_tensors.set_data: _set_data,

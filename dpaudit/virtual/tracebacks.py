@@ -1,4 +1,4 @@
-"""The function mode stands between the user's line and torch. This keeps it out of tracebacks and warnings."""
+"""Keeps dpaudit's frames out of tracebacks and warnings. The function mode stands between the user's line and torch."""
 
 import logging
 import sys
@@ -15,7 +15,7 @@ Error = TypeVar("Error", bound=BaseException)
 
 
 def chain(error: BaseException | None, context: bool = True) -> Iterator[BaseException]:
-    """An exception, then its causes, and with ``context`` those that were being handled meanwhile."""
+    """Yield an exception, then its causes, and with ``context`` those that were being handled meanwhile."""
     seen = set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))
@@ -27,15 +27,28 @@ def _module(frame: FrameType) -> str:
     return frame.f_globals.get("__name__", "")
 
 
+def package_of(frame: FrameType) -> str:
+    """Return the top-level package whose code a frame runs."""
+    return _module(frame).partition(".")[0]
+
+
+def is_dpaudits(frame: FrameType) -> bool:
+    """Return whether a frame runs dpaudit's code."""
+    return package_of(frame) == "dpaudit"
+
+
 def _is_detour(frame: FrameType) -> bool:
-    return _module(frame).startswith(("dpaudit.", "torch.overrides"))
+    """Return whether a frame is on the stack only because dpaudit intercepted the call."""
+    return is_dpaudits(frame) or _module(frame) == "torch.overrides"
 
 
 def hide_our_frames(error: Error) -> Error:
-    """They stay while dpaudit's logger is set to DEBUG."""
-    for one in () if logger.isEnabledFor(logging.DEBUG) else chain(error):
+    """Remove dpaudit's frames from an error's tracebacks, and return it. They stay if the logger is set to DEBUG."""
+    if logger.isEnabledFor(logging.DEBUG):
+        return error
+    for link in chain(error):
         kept: list[TracebackType] = []
-        trace = one.__traceback__
+        trace = link.__traceback__
         while trace is not None:
             if _module(trace.tb_frame) == "torch.overrides" and kept:
                 kept.pop()  # the function that handed itself to the mode, which then called it again
@@ -44,14 +57,18 @@ def hide_our_frames(error: Error) -> Error:
             trace = trace.tb_next
         for entry in reversed(kept):
             trace = TracebackType(trace, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
-        one.__traceback__ = trace
+        link.__traceback__ = trace
     return error
 
 
 def _at_the_users_line(show: Any) -> Any:
+    """Return a replacement for showing warnings, which moves one from dpaudit's line to the user's."""
+
     def show_warning(warning: Any) -> None:
         place = warning.filename, warning.lineno
-        blamed = next((one for one in frames.outwards() if (one.f_code.co_filename, one.f_lineno) == place), None)
+        blamed = next(
+            (frame for frame in frames.outwards() if (frame.f_code.co_filename, frame.f_lineno) == place), None
+        )
         if blamed is None or not _is_detour(blamed) or _is_detour(user := frames.user_frame(sys._getframe())):
             show(warning)
             return
@@ -65,4 +82,5 @@ def _at_the_users_line(show: Any) -> Any:
 
 
 def patches() -> Iterator[Patch]:
+    """Yield the patch that relocates warnings."""
     yield Patch(warnings, "_showwarnmsg", _at_the_users_line)  # both showing and recording go through it

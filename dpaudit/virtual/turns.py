@@ -1,4 +1,8 @@
-"""Replicas run in threads, as on real GPUs, but one at a time and in order. One that has to wait hands over."""
+"""Schedules the replica threads of nn.DataParallel, so that a run is deterministic.
+
+Replicas run in threads, as on real GPUs, but one at a time and in order. One that waits or sleeps hands its turn to the
+next. If all of them wait, and no other thread could wake them, they are deadlocked.
+"""
 
 import itertools
 import sys
@@ -12,6 +16,7 @@ from typing import Any
 
 from dpaudit.core import frames
 from dpaudit.core.patches import Patch, Shared, patched
+from dpaudit.virtual import tracebacks
 
 __tracebackhide__ = True
 
@@ -25,11 +30,11 @@ _sleep = time.sleep
 
 
 class ReplicasDeadlocked(RuntimeError):
-    """On real GPUs the call would never return."""
+    """The error for replicas that all wait. On real GPUs the call would never return."""
 
 
 class WouldWait(BaseException):
-    """Not an Exception, so that the model's own handlers let it through."""
+    """The signal that a forward waits for another replica. As a BaseException it passes the model's own handlers."""
 
 
 class _ThreadState(threading.local):
@@ -40,6 +45,8 @@ _this_thread = _ThreadState()
 
 
 class Turns:
+    """A round-robin scheduler for the replicas of one call."""
+
     def __init__(self, count: int) -> None:
         self._mutex = threading.Lock()
         self._gates = [threading.Lock() for _ in range(count)]  # each opens when its replica's turn comes
@@ -51,7 +58,7 @@ class Turns:
         self._blocked_since: dict[int, float | None] = dict.fromkeys(range(count))  # for the replicas that are left
 
     def run(self, index: int, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Call this in each replica's own thread."""
+        """Wait for this replica's turn, then return the result of ``call``. Use it in the replica's own thread."""
         self._threads[index] = threading.get_ident()
         self._await_turn(index)
         _this_thread.pause = lambda since: self._hand_over(index, since)
@@ -65,11 +72,13 @@ class Turns:
                     self._next()
 
     def _next(self) -> None:
+        """Give the turn to the replica at the head of the queue. The caller holds the mutex."""
         self._running = self._queue.popleft() if self._queue else None
         if self._running is not None:
             self._gates[self._running].release()
 
     def _hand_over(self, index: int, since: float | None) -> None:
+        """Let the other replicas run. ``since`` is when a wait without a timeout began, and otherwise None."""
         with self._mutex:
             self._blocked_since[index] = since
             waits = list(self._blocked_since.values())
@@ -82,15 +91,19 @@ class Turns:
         self._blocked_since[index] = None
 
     def _await_turn(self, index: int) -> None:
-        """A wait for a plain lock cannot be seen, so a replica that stays in one function loses its turn."""
+        """Block until it is this replica's turn.
+
+        A wait for a plain lock cannot be seen, so a replica that stays in one function loses its turn.
+        """
         last, polls = None, 0
         while not self._gates[index].acquire(timeout=_POLL):
             with self._mutex:
                 if self._running is None or not self._queue or self._queue[0] != index:
                     continue
                 frame = sys._current_frames().get(self._threads.get(self._running, 0))
-                computes = frame is None or frame.f_globals.get("__name__", "").startswith(("torch.", "dpaudit."))
-                last, polls = id(frame), polls + 1 if id(frame) == last and not computes else 0
+                computes = frame is None or tracebacks.package_of(frame) in ("torch", "dpaudit")
+                polls = polls + 1 if id(frame) == last and not computes else 0
+                last = id(frame)
                 del frame
                 if polls >= _POLLS_UNTIL_STUCK:
                     self._next()
@@ -98,7 +111,7 @@ class Turns:
 
 @contextmanager
 def alone(expects_others: bool) -> Iterator[None]:
-    """For a forward beside which no replica runs. If others are to follow, waiting for them raises ``WouldWait``."""
+    """Watch the waits of a forward beside which no replica runs. With ``expects_others`` they raise ``WouldWait``."""
     pauses = itertools.count()
 
     def pause(since: float | None) -> None:
@@ -115,6 +128,7 @@ def alone(expects_others: bool) -> Iterator[None]:
 
 
 def _nap_or_give_up(since: float, who: str) -> None:
+    """Sleep briefly, or raise ``ReplicasDeadlocked`` if the wait is long and no thread could end it."""
     if (waited := time.monotonic() - since) > _PATIENCE:
         busy = _busy_threads()
         if not busy or (waited > _PATIENCE_WITH_DAEMONS and all(thread.daemon for thread in busy)):
@@ -124,21 +138,29 @@ def _nap_or_give_up(since: float, who: str) -> None:
 
 
 def _busy_threads() -> list[threading.Thread]:
+    """Return the threads that may yet wake a replica."""
     stacks = sys._current_frames()
     tops = ((thread, stacks.get(thread.ident or 0)) for thread in threading.enumerate())
     return [thread for thread, top in tops if top and not _is_idle(top)]
 
 
 def _is_idle(top: FrameType) -> bool:
-    """dpaudit's own threads wake no replica, but the function mode runs the script's operations."""
+    """Return whether the thread with this innermost frame cannot wake a replica."""
+    if tracebacks.is_dpaudits(top):
+        waits_for_turn = top.f_globals is globals() and top.f_code.co_name != "sleep"
+        # A thread of the script's passes through dpaudit too, in the function mode. dpaudit's own run no other code.
+        owners = (frames.code_owner(frame.f_code.co_filename) for frame in frames.outwards(top))
+        return waits_for_turn or all(owner == frames.PLUMBING for owner in owners)
     module = top.f_globals.get("__name__", "")
-    is_ours = module.startswith("dpaudit.") and not module.startswith(("dpaudit.virtual.", "dpaudit.dp."))
-    is_waiting = module == "threading" and top.f_locals.get("timeout") in (None, -1)  # or it wakes by itself
-    return is_ours or is_waiting or module in ("concurrent.futures.thread", __name__)
+    waits_without_timeout = module == "threading" and top.f_locals.get("timeout") in (None, -1)
+    return waits_without_timeout or module == "concurrent.futures.thread"
 
 
 class _Waiter:
-    """The lock that ``Condition.wait`` sleeps on, and with it barriers, events, queues, semaphores and futures."""
+    """A lock that hands over the turn while it waits.
+
+    ``Condition.wait`` sleeps on it, and with it barriers, events, queues, semaphores and futures.
+    """
 
     def __init__(self, pause: Callable[[float | None], None]) -> None:
         self._lock, self._pause = threading.Lock(), pause

@@ -3,22 +3,20 @@
 import re
 import sys
 from collections.abc import Container, Iterator
-from typing import Any
 
 import torch
 from torch import nn
 
 from dpaudit.core import frames
 from dpaudit.core.torch_private import modules as private_modules
-from dpaudit.core.torch_private.dynamo import uncompiled
+from dpaudit.core.unwrapping import unwrap
 
 _CONTAINERS = (nn.Module, nn.Sequential, nn.ModuleList, nn.ModuleDict)
-_WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 MOST_NAMESAKES = 20  # further models of one class, as a loop makes them, share a name and so their findings
 
 
 def name_for(model: nn.Module, taken: Container[str], *, is_being_wrapped: bool = False) -> str:
-    model = _inside(model)
+    model = unwrap(model)
     kind = getattr(model, "original_name", None) if isinstance(model, torch.jit.ScriptModule) else None
     kind = kind or private_modules.class_name(model)
     if kind not in taken and kind not in (container.__name__ for container in _CONTAINERS):
@@ -36,17 +34,6 @@ def _assigned() -> list[str]:
     return re.findall(r"^(?:self\.)?([^\W_]\w*)\s*=[^=]", source)
 
 
-def _inside(value: Any) -> Any:
-    while issubclass(type(value), nn.Module):
-        inner = value.module if isinstance(value, _WRAPPERS) else value
-        if not isinstance(inner, torch.jit.ScriptModule):
-            inner = private_modules.unwrapped(uncompiled(inner))
-        if inner is value:
-            break
-        value = inner
-    return value
-
-
 def _variables(model: nn.Module) -> Iterator[str]:
     """Outermost first: a script calls it ``generator``, and the helper that runs it ``model``."""
     own = [frame for frame in frames.outwards() if frames.code_owner(frame.f_code.co_filename) == frames.USER]
@@ -54,5 +41,5 @@ def _variables(model: nn.Module) -> Iterator[str]:
         scope = dict(frame.f_locals)
         holder = scope.pop("self", None)
         scope |= dict(holder.named_children()) if isinstance(holder, nn.Module) else getattr(holder, "__dict__", {})
-        named = (name for name, value in scope.items() if _inside(value) is model)
+        named = (name for name, value in scope.items() if unwrap(value) is model)
         yield from (name for name in named if name.isidentifier() and not name.startswith("_"))

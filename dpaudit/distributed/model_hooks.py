@@ -14,17 +14,20 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakIdKeyDictionary
 
-from dpaudit.core import frames, naming, taps
+from dpaudit.core import frames, naming
+from dpaudit.core.listeners import notifying
 from dpaudit.core.patches import MissingName, Patch, patched
-from dpaudit.core.torch_private import autograd as private_autograd
 from dpaudit.core.torch_private import ddp as private_ddp
 from dpaudit.core.torch_private import dtensor as private_dtensor
 from dpaudit.core.torch_private import dynamo as private_dynamo
+from dpaudit.core.unwrapping import PARALLEL_WRAPPERS
 from dpaudit.distributed import bypasses, sharded, unwrapped
 from dpaudit.distributed.collective_log import CollectiveLogs, group_of
 from dpaudit.distributed.ddp import DdpObserver
 from dpaudit.distributed.models import ModelObserver
 from dpaudit.distributed.pass_log import PassLogs
+from dpaudit.observe.model_calls import observing_model_calls
+from dpaudit.observe.state_loads import StateLoad, observing_state_loads
 from dpaudit.observe.uses import Guard
 from dpaudit.report import wording
 
@@ -53,7 +56,6 @@ class ModelHooks:
         self._by_wrapper: weakref.WeakKeyDictionary[Any, DdpObserver | None] = weakref.WeakKeyDictionary()
         self._by_module: Any = WeakIdKeyDictionary()
         self._module_calls = ExitStack()
-        self._in_model = False
         self._enter, self._leave = guarded(self._entering), guarded(lambda one, *call: one.after_forward(*call))
 
     @property
@@ -62,9 +64,10 @@ class ModelHooks:
 
     @contextmanager
     def installed(self, on_missing: Callable[[MissingName], None]) -> Iterator[None]:
-        with patched(self._patches(), on_missing), self._module_calls:
+        loads = observing_state_loads(self._guarded(self._loaded_state))
+        with patched(self._patches(), on_missing), loads, self._module_calls:
             if self.wants_all:
-                self._module_calls.enter_context(taps.tap(nn.Module, "__call__", self._module_call))
+                self._module_calls.enter_context(observing_model_calls(self._enter_module, self._leave_module))
             yield
 
     def observer_of(self, ddp: DistributedDataParallel, is_new: bool = False) -> DdpObserver | None:
@@ -89,21 +92,16 @@ class ModelHooks:
         taken = {one.name for one in self.observers}
         return None if is_full else naming.name_for(module, taken, is_being_wrapped=is_being_wrapped)
 
-    def _module_call(self, call: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
-        if self._in_model or private_autograd.in_backward() or torch.compiler.is_compiling():
-            return call(*args, **kwargs)
+    def _enter_module(self, module: nn.Module, args: Any, kwargs: Any) -> bool:
+        """Start a call outside any model, and return whether this module is one. DDP's own hooks report its calls."""
         self._enter(module, args, kwargs)
-        observer, output = self._by_module.get(module), None
-        self._in_model = observer is not None or isinstance(module, DistributedDataParallel | nn.DataParallel)
-        try:
-            output = call(*args, **kwargs)
-        finally:
-            self._in_model = False
-            if observer:
-                self._leave(observer, module, output)
-        if observer and observer.is_model:
-            self._called(module)  # may end the run
-        return output
+        return self._by_module.get(module) is not None or isinstance(module, PARALLEL_WRAPPERS)
+
+    def _leave_module(self, module: nn.Module, output: Any, returned: bool) -> None:
+        if observer := self._by_module.get(module):
+            self._leave(observer, module, output)
+            if returned and observer.is_model:
+                self._called(module)  # may end the run
 
     def _entering(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         known = self._by_module.get(module)
@@ -120,7 +118,7 @@ class ModelHooks:
             observer.before_forward(module, args, kwargs)
 
     def _new_observer(self, model: nn.Module) -> ModelObserver | None:
-        if any(isinstance(one, DistributedDataParallel | nn.DataParallel) for one in model.modules()):
+        if any(isinstance(one, PARALLEL_WRAPPERS) for one in model.modules()):
             return None
         facts = sharded.facts_of(model) or unwrapped.facts_of(model)
         if facts is None or (name := self._name_for(model)) is None:
@@ -130,22 +128,8 @@ class ModelHooks:
         return observer
 
     def _around(self, before: Callable[..., Any] | None = None, after: Callable[..., Any] | None = None) -> Any:
-        """A replacement that passes a call's arguments to ``before``, and its result and arguments to ``after``."""
-        first, last = before and self._guarded(before), after and self._guarded(after)
-
-        def replacement(original: Any) -> Any:
-            @wraps(original)
-            def observed(*args: Any, **kwargs: Any) -> Any:
-                if first:
-                    first(*args, **kwargs)
-                result = original(*args, **kwargs)
-                if last:
-                    last(result, *args, **kwargs)
-                return result
-
-            return observed
-
-        return replacement
+        """Return ``notifying`` for listeners that must not fail the job."""
+        return notifying(before and self._guarded(before), after and self._guarded(after))
 
     def _patches(self) -> Iterator[Patch]:
         around, ddp = self._around, DistributedDataParallel
@@ -156,7 +140,6 @@ class ModelHooks:
         yield Patch(*private_ddp.AFTER_FORWARD, self._ending_forward)
         yield Patch(*private_ddp.BROADCAST_BUFFERS, around(self._broadcasting))
         yield Patch(*private_ddp.SHADOW_REDUCTION, around(self._shadowing))
-        yield Patch(nn.Module, "load_state_dict", around(self._loading_state))
 
     def _ending_forward(self, original: Any) -> Any:
         note = self._guarded(self._after_forward)
@@ -203,8 +186,8 @@ class ModelHooks:
             text = f"the forward of {observer.name}, which broadcasts its buffers ({wording.count(values, 'value')})"
             observer.note("step" if torch.is_grad_enabled() else "upkeep", "buffers", text, values)
 
-    def _loading_state(self, module: nn.Module, *_: Any, **__: Any) -> None:
-        loaded = set(map(id, module.parameters()))
+    def _loaded_state(self, load: StateLoad) -> None:
+        loaded = set(map(id, load.module.parameters()))
         for observer in self.observers:
             if any(id(one.trained_as) in loaded for one in observer.trainable()):
                 observer.facts = replace(observer.facts, loaded_at=frames.here())

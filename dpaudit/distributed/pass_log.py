@@ -21,6 +21,7 @@ from dpaudit.distributed.trimming import Trimming
 from dpaudit.observe import creation, digests
 from dpaudit.observe.collectives import CollectiveCall
 from dpaudit.observe.loaders import LoaderListener, LoaderPass, columns, length_of, nested_samplers
+from dpaudit.observe.training_passes import ForwardSources
 from dpaudit.observe.uses import Follower, Guard
 from dpaudit.report.records import Location
 
@@ -83,7 +84,6 @@ class PassLog:
         self._rows: list[int] = []
         self._numels: set[int] = set()
         self._fed: Counter[str] = Counter()
-        self.trained = False
         self._pooling: Pooling | None = None
         self.trimming: Trimming | None = None
         self._poolings = 0
@@ -92,6 +92,10 @@ class PassLog:
     @property
     def is_open(self) -> bool:
         return self.loader_pass.is_open
+
+    @property
+    def trained(self) -> bool:
+        return self.loader_pass.trained
 
     def follows(self, earlier: "PassLog") -> bool:
         """Whether both are over one loader, or this one's was made anew in place of the other's."""
@@ -159,7 +163,7 @@ class PassLog:
 
     def fed(self, model: str, shape: Sequence[int]) -> None:
         """A model was trained on an input of this shape, which may be only this rank's slice of the batch."""
-        self.trained = True
+        self.loader_pass.trained = True
         world = torch.distributed.get_world_size()
         numel, rows = math.prod(shape), shape[0] if shape else self._batch_size
         if numel in self._numels:
@@ -215,8 +219,7 @@ class PassLogs:
         self._alike: Counter[str] = Counter()
         self._open: list[PassLog] = []
         self._latest: PassLog | None = None  # of the last batch, until a model is trained
-        self._unused: Counter[PassLog] = Counter()  # batches delivered since a model last ran
-        self._sources: list[PassLog] = []
+        self._sources = ForwardSources()
         self.overflowed = False
 
     def began(self, loader_pass: LoaderPass) -> None:
@@ -256,10 +259,7 @@ class PassLogs:
             self._follower.follow(
                 [part for part in columns(batch) if private_tensors.has_readable_values(part)], log.trimming.used
             )
-        self._unused = Counter({one: self._unused[one] + (one is log) for one in self._open})
-        # Loaders that are zipped advance together, at one line.
-        zipped = [one for one in self._open if self._unused[one] == self._unused[log] and (one.is_open or one is log)]
-        self._sources = [one for one in zipped if one.facts.location == log.facts.location and torch.is_grad_enabled()]
+        self._sources.delivered(loader_pass, {recent.loader_pass: recent.facts.location for recent in self._open})
 
     def release(self) -> None:
         if self._trimming:
@@ -268,15 +268,14 @@ class PassLogs:
         self._follower.release()
 
     def model_ran(self) -> None:
-        self._unused.clear()
+        self._sources.model_ran()
 
     def feeding(self) -> list[PassLog]:
         """The passes that a forward made now is taken to feed on."""
-        return [log for log in self._sources if log.is_open or log.trained]
+        return [log for log in map(self._log, self._sources.feeding()) if log]
 
     def stepped(self) -> None:
-        for log in self.feeding():
-            log.trained = True
+        self._sources.stepped()
         self._latest = None
         self.release()
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
-from functools import wraps
 from itertools import islice
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -14,6 +13,7 @@ from torch import nn
 
 from dpaudit.core import frames
 from dpaudit.core.imports import patched_on_import
+from dpaudit.core.listeners import notifying
 from dpaudit.core.patches import Patch, patched
 from dpaudit.core.torch_private import autograd as private_autograd
 from dpaudit.core.torch_private import dispatcher as private_dispatcher
@@ -38,16 +38,11 @@ _switched_off_at: WeakKeyDictionary[nn.Module, frames.Site | None] = WeakKeyDict
 def noting_sync_switches() -> AbstractContextManager[None]:
     """From the start of the job, since a script may switch the reduction off before it first calls its model."""
 
-    def replacement(original: Any) -> Any:
-        @wraps(original)
-        def switch(unit: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            is_on = any(args) or any(value for name, value in kwargs.items() if name != "recurse")
-            _switched_off_at[unit] = None if is_on else frames.current_site()
-            return original(unit, *args, **kwargs)
+    def switching(unit: nn.Module, *args: Any, **kwargs: Any) -> None:
+        is_on = any(args) or any(value for name, value in kwargs.items() if name != "recurse")
+        _switched_off_at[unit] = None if is_on else frames.current_site()
 
-        return switch
-
-    return patched_on_import((*switch, replacement) for switch in private_fsdp.SYNC_SWITCHES)
+    return patched_on_import((*switch, notifying(switching)) for switch in private_fsdp.SYNC_SWITCHES)
 
 
 def facts_of(module: nn.Module) -> Model | None:
@@ -156,18 +151,14 @@ class ShardedObserver(UnwrappedObserver):
                 return
 
     def _noting(self, listener: Callable[..., None]) -> Callable[[Any], Any]:
+        """Return a replacement for an autograd function's forward that tells ``listener`` the arguments after ctx."""
         note = self._guarded(listener)
 
-        def replacement(original: Any) -> Any:
-            @wraps(original)
-            def noted(*args: Any, **kwargs: Any) -> Any:
-                if not torch.compiler.is_compiling():
-                    note(*args[1:], **kwargs)
-                return original(*args, **kwargs)
+        def before(*args: Any, **kwargs: Any) -> None:
+            if not torch.compiler.is_compiling():
+                note(*args[1:], **kwargs)
 
-            return noted
-
-        return replacement
+        return notifying(before)
 
     def _taken_out(self, dtensor: Any, gradient_placements: Any, *rest: Any) -> None:
         """Unless told otherwise, torch takes the gradient of a replicated tensor's local part to be replicated too."""

@@ -14,13 +14,12 @@ from dpaudit.core.torch_private import dtensor as private_dtensor
 from dpaudit.core.torch_private import tensors as private_tensors
 from dpaudit.distributed.evidence import Sketch, Weights
 from dpaudit.observe import digests
+from dpaudit.observe.optimizers import HYPERPARAMETERS, hyperparameters
 
 DENSE = 16  # the first steps, which are all looked at
 LONGEST_GAP = 128
 FIRSTS, LATEST = 8, 12  # sketches kept
 MOST_NAMES = 128  # more parameters than this are sketched in runs
-
-_SETTINGS = ("lr", "weight_decay", "momentum", "betas")
 
 
 def next_due(step: int) -> int:
@@ -102,16 +101,15 @@ def short(value: float) -> float:
 
 
 def _settings(optimizer: torch.optim.Optimizer) -> str:
-    groups = [
-        ", ".join(
-            f"{key}={_plain(group[key])}"
-            for key in _SETTINGS
-            if group.get(key) is not None and (key == "lr" or group[key])
+    """Describe the first parameter groups, as in ``(lr=0.1, betas=(0.9, 0.999))``. Of zeros, only lr is shown."""
+    groups: dict[int, dict[str, list[float]]] = {}
+    for (number, key), value in hyperparameters(optimizer).items():
+        groups.setdefault(number, {}).setdefault(key.partition("[")[0], []).append(value)
+
+    def describe(group: dict[str, list[float]]) -> str:
+        shown = [name for name in HYPERPARAMETERS if name in group and (name == "lr" or any(group[name]))]
+        return ", ".join(
+            f"{name}={tuple(group[name]) if name == 'betas' else f'{group[name][0]:.6g}'}" for name in shown
         )
-        for group in optimizer.param_groups[:4]
-    ]
-    return " ".join(f"({text})" for text in dict.fromkeys(groups))
 
-
-def _plain(value: object) -> object:
-    return f"{float(value):.6g}" if isinstance(value, float | torch.Tensor) else value
+    return " ".join(f"({text})" for text in dict.fromkeys(map(describe, list(groups.values())[:4])))

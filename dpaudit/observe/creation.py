@@ -3,7 +3,6 @@
 from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import wraps
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
@@ -13,6 +12,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 from torch.utils.weak import WeakIdKeyDictionary
 
 from dpaudit.core import frames
+from dpaudit.core.listeners import notifying
 from dpaudit.core.patches import Patch, patched
 from dpaudit.core.torch_private import modules as private_modules
 from dpaudit.observe.draws import observing_seeds
@@ -76,14 +76,9 @@ def noting_creation() -> Iterator[None]:
     def has_part(owner: object, name: str, part: object) -> None:
         note(part, owner if name in private_modules.WRAPPED else None)
 
-    def noted(initialise: Any) -> Any:
-        @wraps(initialise)
-        def init(self: object, *args: Any, **kwargs: Any) -> None:
-            initialise(self, *args, **kwargs)
-            # A loader's iterator does not know the loader, so its samplers stand for it.
-            note(*(vars(self).get(part) for part in ("sampler", "batch_sampler")), self)
-
-        return init
+    def initialised(result: None, instance: object, /, *args: Any, **kwargs: Any) -> None:
+        # A loader's iterator does not know the loader, so its samplers stand for it.
+        note(*(vars(instance).get(part) for part in ("sampler", "batch_sampler")), instance)
 
     with ExitStack() as stack:
         stack.enter_context(modules.register_module_parameter_registration_hook(has_parameter))
@@ -91,6 +86,9 @@ def noting_creation() -> Iterator[None]:
         stack.enter_context(modules.register_module_module_registration_hook(has_part))
         stack.enter_context(observing_seeds(lambda: seeds.append(frames.current_site())))
         stack.enter_context(
-            patched(Patch(kind, "__init__", noted) for kind in (DataLoader, DistributedSampler, torch.optim.Optimizer))
+            patched(
+                Patch(cls, "__init__", notifying(after=initialised))
+                for cls in (DataLoader, DistributedSampler, torch.optim.Optimizer)
+            )
         )
         yield

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from dpaudit.core import taps
+from dpaudit.core.listeners import notifying
 from dpaudit.core.patches import Patch, Shared, patched
 from dpaudit.core.torch_private import dispatcher as private_dispatcher
 from dpaudit.core.torch_private import operators as private_operators
@@ -59,12 +60,8 @@ def observing_draws(listener: Listener, on_fused: FusedListener = lambda *_: Non
 def observing_seeds(listener: Callable[[], object]) -> patched:
     """Tell ``listener`` whenever the state of torch's default generator is about to be set."""
 
-    def setting(original: Any) -> Any:
-        def set_state(*args: Any, **kwargs: Any) -> Any:
-            if not taps.is_paused():
-                listener()
-            return original(*args, **kwargs)
+    def setting(*args: Any, **kwargs: Any) -> None:
+        if not taps.is_paused():
+            listener()
 
-        return set_state
-
-    return patched(Patch(torch, name, setting) for name in ("manual_seed", "set_rng_state"))
+    return patched(Patch(torch, name, notifying(setting)) for name in ("manual_seed", "set_rng_state"))

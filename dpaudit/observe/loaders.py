@@ -13,6 +13,7 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, get_worker_info
 
 from dpaudit.core import taps, trees
+from dpaudit.core.listeners import notifying
 from dpaudit.core.patches import Patch, patched
 from dpaudit.core.paths import root
 from dpaudit.core.torch_private import dataloader as private_dataloader
@@ -43,6 +44,7 @@ class LoaderPass:
         self.shuffled = False  # random numbers were drawn for its order; known from the first batch on
         self.stopped = False  # by StopIteration
         self.skipped = 0  # samples that a listener has passed over
+        self.trained = False  # see training_passes.py
         self.began = self.replaced = False
         self.is_stream = isinstance(self.dataset if loader is None else loader.dataset, IterableDataset)
 
@@ -97,16 +99,12 @@ class LoaderPass:
         return indices
 
     def noting_shuffles(self) -> AbstractContextManager[None]:
-        def noting(original: Any) -> Any:
-            def draw(*args: Any, **kwargs: Any) -> Any:
-                self.shuffled = True
-                return original(*args, **kwargs)
-
-            return draw
-
+        """Return a block that sets ``shuffled`` if a random order is drawn in it, up to the first batch."""
         if self.shuffled or self.batches:
             return nullcontext()
-        return patched(Patch(owner, name, noting) for owner, name in _PERMUTING + _CHOOSING * (not self.is_stream))
+        noting = notifying(lambda *args, **kwargs: setattr(self, "shuffled", True))
+        functions = _PERMUTING if self.is_stream else _PERMUTING + _CHOOSING
+        return patched(Patch(owner, name, noting) for owner, name in functions)
 
 
 class LoaderListener:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from dpaudit.core import taps
+from dpaudit.core.listeners import notifying
 from dpaudit.core.patches import Patch, patched
 from dpaudit.core.torch_private import autograd as private_autograd
 from dpaudit.core.torch_private import dtensor as private_dtensor
@@ -52,15 +53,11 @@ def observing_batch_norm(listener: Callable[[torch.Size], object]) -> patched:
 
 
 def _after(observer: Callable[[tuple[Any, ...], torch.Tensor], object]) -> Callable[[Any], Any]:
-    def replace(original: Any) -> Any:
-        def kernel(*args: Any, **kwargs: Any) -> Any:
-            result = original(*args, **kwargs)
-            if not (
-                torch.compiler.is_compiling() or taps.is_paused() or private_autograd.in_backward()
-            ) and private_tensors.has_readable_values(result):
-                observer(args, result)
-            return result
+    """Return a replacement for a kernel that tells ``observer`` the arguments and result of the script's own calls."""
 
-        return kernel
+    def computed(result: Any, /, *args: Any, **kwargs: Any) -> None:
+        is_repetition = torch.compiler.is_compiling() or taps.is_paused() or private_autograd.in_backward()
+        if not is_repetition and private_tensors.has_readable_values(result):
+            observer(args, result)
 
-    return replace
+    return notifying(after=computed)

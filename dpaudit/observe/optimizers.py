@@ -2,17 +2,34 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from numbers import Real
 from typing import Any
 
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from dpaudit.core import taps
+from dpaudit.core.listeners import notifying
 from dpaudit.core.patches import Patch, patched
 from dpaudit.core.torch_private import dynamo as private_dynamo
 from dpaudit.core.torch_private import optim as private_optim
 
 StepListener = Callable[[Optimizer], object]
+Hyperparameters = dict[tuple[int, str], float]  # by parameter group and name, such as (0, "lr") or (0, "betas[1]")
+
+HYPERPARAMETERS = ("lr", "weight_decay", "momentum", "betas")  # those that schedulers change
+
+
+def hyperparameters(optimizer: Optimizer) -> Hyperparameters:
+    """Return the current values of ``HYPERPARAMETERS`` in each parameter group, as floats."""
+    values: Hyperparameters = {}
+    for number, group in enumerate(optimizer.param_groups):
+        for name, value in group.items():
+            if name not in HYPERPARAMETERS or value is None:
+                continue
+            parts = {f"betas[{index}]": beta for index, beta in enumerate(value)} if name == "betas" else {name: value}
+            values |= {(number, key): float(part) for key, part in parts.items() if isinstance(part, Real | Tensor)}
+    return values
 
 
 @contextmanager
@@ -53,12 +70,8 @@ def observing_optimizers(before: StepListener, after: StepListener, *, await_clo
 def observing_clipping(listener: Callable[[list[Tensor], float, Tensor], object]) -> patched:
     """Tell ``listener`` the parameters, the limit and the total norm of each ``clip_grad_norm_``."""
 
-    def clipping(original: Any) -> Any:
-        def clip(parameters: Any, max_norm: float, total_norm: Tensor, *args: Any, **kwargs: Any) -> Any:
-            if isinstance(parameters, list) and not taps.is_paused():
-                listener(parameters, max_norm, total_norm)
-            return original(parameters, max_norm, total_norm, *args, **kwargs)
+    def clipping(parameters: Any, max_norm: float, total_norm: Tensor, *args: Any, **kwargs: Any) -> None:
+        if isinstance(parameters, list) and not taps.is_paused():
+            listener(parameters, max_norm, total_norm)
 
-        return clip
-
-    return patched([Patch(*private_optim.CLIP_GRADIENTS, clipping, optional=True)])
+    return patched([Patch(*private_optim.CLIP_GRADIENTS, notifying(clipping), optional=True)])

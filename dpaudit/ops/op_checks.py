@@ -7,10 +7,10 @@ from dataclasses import dataclass, field, replace
 from torch import nn
 
 from dpaudit.core.session import Session
+from dpaudit.core.unwrapping import unwrap
 from dpaudit.ops.checks.checker import OpChecks
 from dpaudit.ops.evidence import Fault
 from dpaudit.ops.rules import operations
-from dpaudit.ops.sites import inner_module
 from dpaudit.report.records import Finding
 
 
@@ -38,7 +38,7 @@ def checking_ops(session: Session, *, model: object = None, replica: int | None 
         block = next((caller for caller in _callers[::-1] if caller.session is session), own)
 
     def on_fault(fault: Fault) -> None:
-        name = session.model_name(inner_module(block.model)) if isinstance(block.model, nn.Module) else None
+        name = session.model_name(unwrap(block.model, runnable=True)) if isinstance(block.model, nn.Module) else None
         new = session.record(replace(found, model=name) for found in operations.findings([fault]))
         if fault.fatal or block is not own:
             block.unannounced += new

@@ -4,33 +4,29 @@ import sys
 import threading
 from typing import Any
 
-import torch
 from torch import nn
 
 from dpaudit.core import frames
-from dpaudit.core.torch_private.dynamo import uncompiled
+from dpaudit.core.unwrapping import PARALLEL_WRAPPERS, unwrap
 from dpaudit.report.records import Location
-
-_WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 
 
 def inner_module(model: Any) -> Any:
-    """The module inside any DataParallel, DDP and ``torch.compile`` wrappers."""
-    if isinstance(model, nn.Module) and not isinstance(model, torch.jit.ScriptModule):
-        model = uncompiled(model)
-    return inner_module(model.module) if isinstance(model, _WRAPPERS) else model
+    return unwrap(model, runnable=True)
 
 
 def here(model: object = None) -> tuple[Location | None, str | None]:
     """The line, and the innermost running module's name within ``model``, or else within the outermost one."""
     start = sys._getframe(1)
     running = [
-        found for found in frames.methods(frames.outwards(start), nn.Module) if not isinstance(found[0], _WRAPPERS)
+        found
+        for found in frames.methods(frames.outwards(start), nn.Module)
+        if not isinstance(found[0], PARALLEL_WRAPPERS)
     ]
     roots = [model] if isinstance(model, nn.Module) else []
     roots += [module for module, _ in reversed(running)]
     for root in roots:
-        names = {id(module): name for name, module in inner_module(root).named_modules()}
+        names = {id(module): name for name, module in unwrap(root, runnable=True).named_modules()}
         if inside := [(names[id(module)], frame) for module, frame in running if id(module) in names]:
             break
     else:

@@ -16,8 +16,10 @@ from torch import nn
 
 from dpaudit.core import frames, taps
 from dpaudit.core.session import Session
+from dpaudit.core.unwrapping import module_inside
 from dpaudit.dp.live.wrapper_sets import WrapperSets
 from dpaudit.dp.rules import misuse
+from dpaudit.observe.state_loads import StateLoad, observing_state_loads
 from dpaudit.report.records import Finding, Location
 from dpaudit.report.terminal import finding_text
 
@@ -50,7 +52,7 @@ class WrapperUse:
             stack.enter_context(taps.tap(nn.DataParallel, "__init__", _on_init))
             stack.enter_context(taps.tap(nn.DataParallel, "__getattr__", _on_getattr))
             stack.enter_context(taps.tap(nn.DataParallel, "__setattr__", _on_setattr))
-            stack.enter_context(taps.tap(nn.Module, "load_state_dict", _on_load))
+            stack.enter_context(observing_state_loads(_on_load))
             _watching.append(self)
             stack.callback(_watching.remove, self)
             stack.push(self._end)
@@ -183,7 +185,7 @@ def add_notes(error: BaseException, findings: list[Finding]) -> None:
 
 
 def _inner(model: nn.Module) -> nn.Module:
-    return getattr(model, "module", model) if isinstance(model, nn.DataParallel) else model
+    return module_inside(model, (nn.DataParallel,))
 
 
 def _keys(model: nn.Module) -> list[str]:
@@ -239,20 +241,15 @@ def _on_setattr(run: Any, wrapper: Wrapper, args: tuple[Any, ...], kwargs: dict[
             use.sets.add(wrapper, name)
 
 
-def _on_load(run: Any, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    try:
-        result = run(*args, **kwargs)
-    except RuntimeError as error:
-        given = args[0] if args else kwargs["state_dict"]
-        for use in _concerned(model, or_its_twin=True):
-            with use.session.guarded(_WHAT):
-                own = _keys(model)
-                missing = [key for key in own if key not in given]
-                add_notes(error, use.loaded(model, missing, given.keys() - own, raised=True))
-        raise
-    for use in _concerned(model, or_its_twin=True):
+def _on_load(load: StateLoad) -> None:
+    for use in _concerned(load.module, or_its_twin=True):
         new = []
         with use.session.guarded(_WHAT):
-            new = use.loaded(model, result.missing_keys, result.unexpected_keys, raised=False)
-        use.session.announce(new)
-    return result
+            if load.error is None:
+                new = use.loaded(load.module, load.keys.missing_keys, load.keys.unexpected_keys, raised=False)
+            else:
+                expected = _keys(load.module)
+                missing = [key for key in expected if key not in load.state_dict]
+                add_notes(load.error, use.loaded(load.module, missing, load.state_dict.keys() - expected, raised=True))
+        if load.error is None:
+            use.session.announce(new)

@@ -105,7 +105,8 @@ def test_a_brief_pass_takes_a_few_lines():
     skips = tuple(NotChecked(f"check {number}", "it does not apply") for number in range(9))
     report = dpaudit.Report((Finding("idle-replica", "info", "one is idle", help="more"),), CALLS, skips)
     lines = printed(report, brief=True)
-    assert len(lines) == 6 and "info[idle-replica]" in lines[2] and "7 more; --verbose" in lines[-1]
+    assert len(lines) == 7 and "info[idle-replica]" in lines[2] and "7 more; --verbose" in lines[-2]
+    assert lines[-1] == f"audited with dpaudit {dpaudit.__version__}"
     assert sum("per replica" in line for line in printed(report, brief=False)) == 2
 
 

@@ -35,7 +35,7 @@ _starting = threading.Lock()
 
 @functools.cache
 def _server():
-    own, theirs = socket.socketpair()
+    ours, theirs = socket.socketpair()
     root = str(Path(__file__).parents[1])
     search = os.pathsep.join(filter(None, [root, os.environ.get("PYTHONPATH")]))
     environment = {"PATH": os.environ["PATH"], "PYTHONPATH": search, "PYTHONHASHSEED": "0", "OMP_NUM_THREADS": "1"}
@@ -44,8 +44,8 @@ def _server():
         streams = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
         process = subprocess.Popen(command, cwd=root, env=environment, pass_fds=[theirs.fileno()], **streams)
     maker = os.getpid()
-    atexit.register(lambda: os.getpid() == maker and (own.shutdown(socket.SHUT_RDWR), process.wait()))
-    return own
+    atexit.register(lambda: os.getpid() == maker and (ours.shutdown(socket.SHUT_RDWR), process.wait()))
+    return ours
 
 
 class Popen:
@@ -53,22 +53,22 @@ class Popen:
 
     def __init__(self, command, env=None, cwd=None, stdin=None, stdout=None, stderr=None, close_fds=None):
         self.returncode = None
-        self._line, theirs = socket.socketpair()
+        self._connection, theirs = socket.socketpair()
         with theirs, open(os.devnull, "r+b") as null, _starting:
-            streams = [null if one == subprocess.DEVNULL else one for one in (stdin, stdout, stderr)]
-            descriptors = [number if one is None else one.fileno() for number, one in enumerate(streams)]
+            streams = [null if stream == subprocess.DEVNULL else stream for stream in (stdin, stdout, stderr)]
+            descriptors = [number if stream is None else stream.fileno() for number, stream in enumerate(streams)]
             socket.send_fds(_server(), [b"."], [theirs.fileno(), *descriptors])
         words = [str(word) for word in command[1:]]
-        self._line.sendall(pickle.dumps((words, dict(os.environ if env is None else env), cwd or os.getcwd())))
+        self._connection.sendall(pickle.dumps((words, dict(os.environ if env is None else env), cwd or os.getcwd())))
         self.pid = self._number()
 
     def _number(self):
-        return int(self._line.recv(12, socket.MSG_WAITALL))
+        return int(self._connection.recv(12, socket.MSG_WAITALL))
 
     def poll(self, seconds=0):
-        if self.returncode is None and select.select([self._line], [], [], seconds)[0]:
+        if self.returncode is None and select.select([self._connection], [], [], seconds)[0]:
             self.returncode = self._number()
-            self._line.close()
+            self._connection.close()
         return self.returncode
 
     def __enter__(self):
@@ -154,7 +154,8 @@ def _be_python(words, environment, folder):
     for path in filter(None, environment.get(JOBS, "").split(os.pathsep)):
         following.join(path)
     is_module = words[0] == "-m"
-    run_as_main(Script(words[is_module], tuple(words[is_module + 1 :]), is_module))
+    name, *arguments = words[1:] if is_module else words
+    run_as_main(Script(name, tuple(arguments), is_module))
 
 
 if __name__ == "__main__":

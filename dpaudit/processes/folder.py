@@ -15,52 +15,60 @@ from dpaudit.processes.plan import Plan
 from dpaudit.report.records import Results
 
 JOBS = "DPAUDIT_JOBS"  # the variable that lists the folders of the jobs that a process belongs to, outermost first
-SLOWEST_IMPORT = 60.0  # seconds
+SLOWEST_IMPORT = 60.0  # seconds for which a process may be importing torch
 _STARTUP = str(Path(__file__).with_name("startup"))
 
 
 @dataclass(frozen=True)
-class Wait:
-    """A process that stands still."""
+class Stall:
+    """How long a process has made no progress, and where its threads are."""
 
     seconds: float
     in_collective: bool
-    threads: tuple[str, ...]  # each one's line
+    threads: tuple[str, ...]  # for each thread, its name and the user's line
 
 
 @dataclass(frozen=True)
-class State:
-    """What one process last wrote about itself."""
+class ProcessState:
+    """What one process last wrote about itself: its rank, its findings, and whether and how it ended."""
 
-    name: str
+    name: str  # unique in the job, and sorts by the time of joining
     pid: int
-    parent: int
+    parent_pid: int
     rank: int | None = None
-    world: int = 1
+    world_size: int = 1
     is_active: bool = False  # it has audited something or joined a process group
-    reports: bool = True  # False for a rank that leaves the job's report to another
+    is_reporter: bool = True  # False for a rank that leaves the job's report to another
     results: Results = field(default_factory=Results)
     has_ended: bool = False
     failure: str = ""  # why it did not reach its end
-    needs_real_gpu: bool = False  # that is why, and the script is not at fault
+    needs_real_gpu: bool = False  # it failed on something that virtual GPUs lack, so the script is not at fault
     was_signalled: bool = False
-    status: int = 0  # with which it exits, if that is known
-    wait: Wait | None = None
+    exit_status: int = 0  # 0 also if it is not known
+    stall: Stall | None = None
     is_alive: bool = False  # set by the reader
 
-    def exited(self, status: int) -> "State":
-        return replace(self, status=status, failure=f"it exited with status {status}" if status else "")
+    def with_exit_status(self, status: int) -> "ProcessState":
+        """Return a copy for a process that exited with this status, which is a failure unless it is 0."""
+        return replace(self, exit_status=status, failure=f"it exited with status {status}" if status else "")
 
 
 class JobFolder:
+    """The files through which a job's processes report.
+
+    It holds the pickled plan and, for each process, NAME.state, NAME.lock while it lives, and PID.joining while it
+    imports torch.
+    """
+
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
-        self._read: dict[str, tuple[object, State]] = {}
+        self._cache: dict[str, tuple[object, ProcessState]] = {}
 
     @classmethod
     @contextmanager
-    def made_for(cls, plan: Plan, *, supervised: bool = False, within: str | None = None) -> Iterator["JobFolder"]:
-        folder, maker = cls(tempfile.mkdtemp(prefix="dpaudit-", dir=within)), os.getpid()
+    def create(cls, plan: Plan, *, supervised: bool = False, within: str | None = None) -> Iterator["JobFolder"]:
+        """Yield a new folder that holds the plan, and remove it afterwards. ``within`` is its parent folder."""
+        folder, creator_pid = cls(tempfile.mkdtemp(prefix="dpaudit-", dir=within)), os.getpid()
         try:
             (folder.path / "plan").write_bytes(pickle.dumps(plan))
             with ExitStack() as stack:
@@ -68,7 +76,7 @@ class JobFolder:
                     _lock(stack.enter_context(open(folder.path / "supervisor.lock", "wb")).fileno())
                 yield folder
         finally:
-            if os.getpid() == maker:
+            if os.getpid() == creator_pid:  # not a forked child that leaves the block
                 folder.remove()
 
     def remove(self) -> None:
@@ -85,65 +93,76 @@ class JobFolder:
     def has_living_supervisor(self) -> bool:
         return _is_locked(self.path / "supervisor.lock")
 
-    def enrol(self, name: str) -> None:
+    def mark_alive(self, name: str) -> None:
         """Take a lock that the system drops however this process ends. A pid may be a zombie's, or be used again."""
         with suppress(OSError):
             _lock(os.open(self.path / f"{name}.lock", os.O_WRONLY | os.O_CREAT))
 
-    def write(self, state: State) -> None:
+    def write(self, state: ProcessState) -> None:
+        """Replace a process's state file in one step, so that a reader never sees half of it."""
         with suppress(OSError):  # the job's watch may be over
             draft = self.path / f"{state.name}.draft"
             draft.write_bytes(pickle.dumps(state))
             draft.replace(draft.with_suffix(".state"))
             (self.path / f"{state.pid}.joining").unlink(missing_ok=True)
 
-    def write_status(self, pid: int, status: int) -> None:
-        """A parent's word on a child that has ended."""
+    def write_exit_status(self, pid: int, status: int) -> None:
+        """Record a child's exit status, as its parent saw it."""
         with suppress(OSError):
             for file in sorted(self.path.glob(f"*-{pid}.state"))[-1:]:
                 file.with_suffix(f".{status}.status").touch()
 
-    def states(self) -> list[State]:
-        """In the order in which the processes joined."""
-        told = dict(file.name.split(".")[:2] for file in self.path.glob("*.status"))
-        states = [self._state(file) for file in sorted(self.path.glob("*.state"))]
-        return [s.exited(int(told[s.name])) if s.name in told and s.has_ended and not s.failure else s for s in states]
+    def states(self) -> list[ProcessState]:
+        """Return each process's latest state, in the order in which the processes joined."""
+        exit_statuses = dict(file.name.split(".")[:2] for file in self.path.glob("*.status"))
+        states = []
+        for file in sorted(self.path.glob("*.state")):
+            state = self._read_state(file)
+            if state.name in exit_statuses and state.has_ended and not state.failure:
+                state = state.with_exit_status(int(exit_statuses[state.name]))
+            states.append(state)
+        return states
 
-    def _state(self, file: Path) -> State:
-        known = self._read.get(file.stem)
-        if known and known[1].has_ended and not known[1].is_alive:
-            return known[1]
+    def _read_state(self, file: Path) -> ProcessState:
+        cached_stamp, state = self._cache.get(file.stem, (None, None))
+        if state and state.has_ended and not state.is_alive:
+            return state
         is_alive = _is_locked(file.with_suffix(".lock"))  # asked first, so that a dead process's state is its last
         status = file.stat()
         stamp = is_alive, status.st_mtime_ns, status.st_ino, status.st_size
-        if not known or known[0] != stamp:
-            known = self._read[file.stem] = stamp, replace(pickle.loads(file.read_bytes()), is_alive=is_alive)
-        return known[1]
+        if state is None or cached_stamp != stamp:
+            state = replace(pickle.loads(file.read_bytes()), is_alive=is_alive)
+            self._cache[file.stem] = stamp, state
+        return state
 
-    def refusals(self) -> list[str]:
-        """Why processes that imported torch could not join."""
-        return [reason for _, reason, _ in self._outsiders() if reason]
+    def join_errors(self) -> list[str]:
+        """Return the reasons why processes that imported torch could not join."""
+        return [reason for _, reason, _ in self._join_attempts() if reason]
 
-    def newcomers(self) -> list[int]:
-        """The processes that are still importing torch."""
-        return [pid for pid, reason, age in self._outsiders() if not reason and age < SLOWEST_IMPORT and _exists(pid)]
+    def still_importing(self) -> list[int]:
+        """Return the pids of the processes that are still importing torch."""
+        return [
+            pid for pid, reason, age in self._join_attempts() if not reason and age < SLOWEST_IMPORT and _exists(pid)
+        ]
 
-    def _outsiders(self) -> Iterator[tuple[int, str, float]]:
+    def _join_attempts(self) -> Iterator[tuple[int, str, float]]:
+        """Yield the pid, the error if any, and the age in seconds of each mark that sitecustomize.py left."""
         for file in self.path.glob("*.joining"):
             with suppress(FileNotFoundError):
                 yield int(file.stem), file.read_text(), time.time() - file.stat().st_mtime
 
 
-def carrying(environment: Mapping[str, str], folders: Iterable[JobFolder]) -> dict[str, str]:
-    """The variables to set so that a Python process with this environment joins these jobs too."""
+def variables_to_join(environment: Mapping[str, str], folders: Iterable[JobFolder]) -> dict[str, str]:
+    """Return the variables to set so that a Python process with this environment joins these jobs too."""
     jobs = [*environment.get(JOBS, "").split(os.pathsep), *(str(folder.path) for folder in folders)]
-    search = environment.get("PYTHONPATH", "")
-    if search.partition(os.pathsep)[0] != _STARTUP:
-        search = os.pathsep.join(filter(None, [_STARTUP, search]))
-    return {JOBS: os.pathsep.join(dict.fromkeys(filter(None, jobs))), "PYTHONPATH": search}
+    python_path = environment.get("PYTHONPATH", "")
+    if python_path.partition(os.pathsep)[0] != _STARTUP:
+        python_path = os.pathsep.join(filter(None, [_STARTUP, python_path]))
+    return {JOBS: os.pathsep.join(dict.fromkeys(filter(None, jobs))), "PYTHONPATH": python_path}
 
 
 def _is_locked(path: Path) -> bool:
+    """Return whether another process holds the lock on this file."""
     try:
         with open(path, "r+b") as file:
             _lock(file.fileno(), shared=True)

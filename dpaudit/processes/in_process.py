@@ -1,4 +1,4 @@
-"""All that a watch does inside one process."""
+"""Opens the virtual GPUs and the checks that a plan asks for, in one process."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -19,6 +19,7 @@ __tracebackhide__ = True
 
 @contextmanager
 def auditing(session: Session, plan: Plan) -> Iterator[None]:
+    """Audit what this process does inside the block, and record the findings in the session."""
     with ExitStack() as stack:
         if plan.gpus is not None:
             stack.enter_context(ScriptGpus(plan.gpus, session, plan.visible))

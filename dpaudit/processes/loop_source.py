@@ -1,4 +1,4 @@
-"""What the code around a loop says about how ``--quick`` may cut it. It decides no finding. Does not import torch."""
+"""Reads the source of a loop to choose how ``--quick`` cuts it. It decides no finding. Does not import torch."""
 
 import ast
 import linecache
@@ -13,7 +13,7 @@ _LEAVING = ast.Break | ast.Continue | ast.Return | ast.Yield
 
 
 def reads_to_the_end(place: Location | None) -> bool:
-    """Whether it is a ``for`` that shows no way to stop, or to idle, before its data has ended."""
+    """Return whether the line is a ``for`` that shows no way to stop, or to skip work, before its data has ended."""
     if place is None:
         return False
     loop = next((node for node in _around(place) if isinstance(node, ast.For) and node.lineno == place.line), None)
@@ -22,33 +22,37 @@ def reads_to_the_end(place: Location | None) -> bool:
     assignments = [node for node in _nodes(place.file) if isinstance(node, ast.Assign)]
     names = _names(loop.iter)
     for name in islice(names, 256):
-        given = (new for node in assignments if name in _names(node.targets[0]) for new in _names(node.value))
-        names += {*given} - {*names}
+        for assignment in assignments:  # the list grows by the names from which its own were assigned
+            if name in _names(assignment.targets[0]):
+                names += set(_names(assignment.value)) - set(names)
     return {"zip", "islice", "takewhile"}.isdisjoint(names)
 
 
 def expects_more(stack: Sequence[Location]) -> bool:
-    """Whether the innermost line is a bare ``next(...)``, whose StopIteration none of the lines would catch."""
+    """Return whether the innermost line is a bare ``next(...)``, whose StopIteration none of the lines would catch."""
     if not stack or any(place.function.endswith("__next__") for place in stack):
         return False
     calls = (node for node in _around(stack[0]) if isinstance(node, ast.Call) and len(node.args) < 2)
     tries = (node for place in stack for node in _around(place) if isinstance(node, ast.Try))
     caught = (ast.unparse(handler.type) if handler.type else "Exception" for node in tries for handler in node.handlers)
     is_next = any(name.strip("_") == "next" for call in calls for name in _names(call.func))
-    return is_next and not any(re.search(r"\b(StopIteration|(Base)?Exception)\b", kinds) for kinds in caught)
+    return is_next and not any(re.search(r"\b(StopIteration|(Base)?Exception)\b", types) for types in caught)
 
 
 def _names(tree: ast.AST) -> list[str]:
+    """Return the names of the variables and attributes in a syntax tree."""
     nodes = (node for node in ast.walk(tree) if isinstance(node, ast.Name | ast.Attribute))
     return [node.id if isinstance(node, ast.Name) else node.attr for node in nodes]
 
 
 def _around(place: Location) -> list[ast.stmt | ast.expr]:
+    """Return the statements and expressions that span this line."""
     return [node for node in _nodes(place.file) if node.lineno <= place.line <= (node.end_lineno or node.lineno)]
 
 
 @lru_cache(maxsize=8)
 def _nodes(file: str) -> list[ast.stmt | ast.expr]:
+    """Return all statements and expressions of a file."""
     try:
         tree = ast.parse("".join(linecache.getlines(file)))
     except SyntaxError:  # the file was edited while the job ran

@@ -1,4 +1,4 @@
-"""What each process of a job is to do. Does not import torch."""
+"""The settings of a job, and the script that it runs. Does not import torch."""
 
 import os
 from collections.abc import Callable
@@ -10,31 +10,37 @@ from dpaudit.core.environment import VISIBLE
 from dpaudit.core.session import Session
 from dpaudit.report.ignoring import Ignore
 
-# Must pickle. Entered in each process once it has imported torch, and left at its end unless a signal ends it.
+# Makes a context manager that each process enters once it has imported torch, and leaves at its end unless a signal
+# ends it. It must pickle.
 Extra = Callable[[Session], AbstractContextManager[Any]]
 
 
 @dataclass(frozen=True)
 class Plan:
-    gpus: int | None = None
+    """The settings that every process of a job reads as it joins."""
+
+    gpus: int | None = None  # the number of virtual GPUs
     check_ops: bool = False
     steps: int | None = None  # audited calls after which a process ends
     ignore: Ignore = field(default_factory=Ignore)
-    audits: bool = True  # False leaves the virtual GPUs and the extras
+    audits: bool = True  # False turns the checks off, and keeps only the virtual GPUs and the extras
     extras: tuple[Extra, ...] = ()
-    quick: bool = False  # two short epochs
-    is_paced: bool = False  # by another job, so `quick` shortens its passes but does not end it
+    quick: bool = False  # cut the script down to two short epochs
+    is_paced: bool = False  # another job decides when this one ends, so `quick` only shortens its epochs
     private_files: bool = False  # what the job writes goes to its temporary folder
-    visible: str | None = field(default_factory=lambda: os.environ.get(VISIBLE))  # any other value is the script's
+    # CUDA_VISIBLE_DEVICES as the job began. If a process sees another value, the script has set it.
+    visible: str | None = field(default_factory=lambda: os.environ.get(VISIBLE))
 
 
 @dataclass(frozen=True)
 class Script:
+    """A script's path or a module's name, with its command-line arguments."""
+
     name: str
     arguments: tuple[str, ...] = ()
     is_module: bool = False
 
     @property
-    def words(self) -> list[str]:
-        """What follows ``python``."""
+    def python_args(self) -> list[str]:
+        """The arguments that follow ``python`` on a command line that runs this script."""
         return [*(["-m"] if self.is_module else []), self.name, *self.arguments]

@@ -30,7 +30,7 @@ from dpaudit.report.records import Location
 __tracebackhide__ = True
 
 EPOCHS = 2
-HEAD, LONG_HEAD = 2, 32  # batches before the last; the longer head is for a script that accumulates over more
+HEAD, LONG_HEAD = 2, 32  # batches before the last; the larger number is for a script that accumulates over more
 # Without the end of an epoch: one optimizer's steps, or an evaluated stream's batches; and calls of a parallel model.
 STEP_BUDGET, CALL_BUDGET = 24, 2000
 PASS_BUDGET = 4  # of one loop, in a script that updates its weights by hand
@@ -39,113 +39,124 @@ _LIGHTNING = [f"{package}.loops.training_epoch_loop" for package in ("lightning.
 
 
 @dataclass
-class _Pass:
+class _ShortPass:
+    """One iteration over a DataLoader, cut down to its first batches and its last."""
+
     loop: Hashable  # the same in every epoch, even if the loader is made anew
-    where: str
-    head: int
-    steps_before: int
+    where: str  # the loop's file and line
+    head: int  # batches to load before skipping to the last
+    steps_before: int  # optimizer steps before the pass began
     last: int = 0  # the number of the batch that ends it
-    drawn: int = 0
+    drawn: int = 0  # batches taken from the sampler so far
 
 
-class _Lengths:
-    """The ranks tell each other their loaders' lengths, so that short passes differ where whole ones would."""
+class _LengthExchange:
+    """Exchanges DataLoader lengths through the store, so that the ranks' short passes differ where whole ones would."""
 
     def __init__(self) -> None:
         self._passes: Counter[str] = Counter()
-        self._lonely: set[str] = set()  # loops that some rank does not run
+        self._unshared_loops: set[str] = set()  # loops that some rank does not run
 
-    def of_all_ranks(self, own: int) -> set[int]:
+    def of_all_ranks(self, length: int) -> set[int]:
+        """Publish this rank's length, and return the lengths of the ranks that reach the same loop in time."""
         if not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):
-            return {own}
-        loop = " ".join(map(line, _stack()))
+            return {length}
+        loop = " ".join(map(line, _user_stack()))
         self._passes[loop] += 1
         keys = [f"dpaudit/quick/{loop}/{self._passes[loop]}/{rank}" for rank in range(dist.get_world_size())]
-        (store := private_c10d.base_store()).set(keys[dist.get_rank()], str(own))
+        (store := private_c10d.base_store()).set(keys[dist.get_rank()], str(length))
         deadline = time.monotonic() + MEETING
-        while loop not in self._lonely and not store.check(keys):
+        while loop not in self._unshared_loops and not store.check(keys):
             time.sleep(0.01)
             if time.monotonic() > deadline:
-                self._lonely.add(loop)
+                self._unshared_loops.add(loop)
         return {int(store.get(key)) for key in keys if store.check([key])}
 
 
 class _Shortener(LoaderListener):
+    """Skips the middle batches of each DataLoader pass, and ends the script after two epochs or a budget of steps."""
+
     def __init__(self, session: Session, ends: bool) -> None:
         self._session, self._ends = session, ends
-        self._passes: weakref.WeakKeyDictionary[LoaderPass, _Pass] = weakref.WeakKeyDictionary()
+        self._passes: weakref.WeakKeyDictionary[LoaderPass, _ShortPass] = weakref.WeakKeyDictionary()
         self._ended: Counter[Hashable] = Counter()
         self._epochs: Counter[Hashable] = Counter()  # the ended passes in which an optimizer stepped
-        self._lengths = _Lengths()
+        self._lengths = _LengthExchange()
         self._accumulating: set[Hashable] = set()  # loops whose short pass reached no step
-        self._steps = self._lightnings_epochs = 0
-        self._spent: Counter[Hashable] = Counter()  # of the budgets
+        self._steps = self._lightning_epochs = 0
+        self._spent: Counter[Hashable] = Counter()  # steps of each optimizer, and calls, since the last epoch ended
 
     def began(self, loader_pass: LoaderPass) -> None:
+        """Plan a new pass, or end the script if it has done enough."""
         place = frames.here()
         loop: Any = place, type(loader_pass.dataset), loader_pass.length
         if self._ended[loop] and not self._steps and torch.is_grad_enabled():
             self._accumulating.add(loop)
-        own = _Pass(loop, line(place), LONG_HEAD if loop in self._accumulating else HEAD, self._steps)
-        self._passes[loader_pass] = own
+        short_pass = _ShortPass(loop, line(place), LONG_HEAD if loop in self._accumulating else HEAD, self._steps)
+        self._passes[loader_pass] = short_pass
         if self._epochs[loop] >= EPOCHS:
             self._end(f"{EPOCHS} short epochs")
         if not self._steps and self._ended[loop] >= PASS_BUDGET and loop in self._accumulating:
             self._end(f"{PASS_BUDGET} passes without a step of one of torch's optimizers")
         if length := loader_pass.length:
-            own.last = length
+            short_pass.last = length
             with self._session.guarded("the lengths of the ranks' loaders"):
-                self._heed(self._lengths.of_all_ranks(length), own, place)
+                self._adapt_to_lengths(self._lengths.of_all_ranks(length), short_pass, place)
 
-    def _heed(self, lengths: set[int], own: _Pass, place: Location | None) -> None:
-        """A loop that stops at the shortest rank's count would never reach it, and hang only for being cut."""
+    def _adapt_to_lengths(self, lengths: set[int], short_pass: _ShortPass, place: Location | None) -> None:
+        """Give a rank with a longer DataLoader a longer pass, if its loop reads to the end.
+
+        A loop that stops at the shortest rank's count would never reach that count, and hang only for being cut.
+        """
         if len(lengths) == 1 or loop_source.reads_to_the_end(place):
-            own.head += sum(other < own.last for other in lengths)
+            short_pass.head += sum(length < short_pass.last for length in lengths)
             return
-        own.last = min(lengths)
+        short_pass.last = min(lengths)
         self._session.skip(
-            f"uneven-steps in the loop at {own.where}",
+            f"uneven-steps in the loop at {short_pass.where}",
             f"the ranks' loaders have {wording.listing(sorted(lengths))} batches; only a run without --quick shows "
             "whether the loop evens them out",
         )
 
     def drew(self, loader_pass: LoaderPass, indices: Any) -> Any:
-        own = self._passes[loader_pass]
-        own.drawn += 1
-        if own.drawn > min(own.last, own.head + 1) and own.last < (loader_pass.length or 0):
+        """Return the indices to load: the sampler's next batch, or its last once the first batches are done."""
+        short_pass = self._passes[loader_pass]
+        short_pass.drawn += 1
+        if short_pass.drawn > min(short_pass.last, short_pass.head + 1) and short_pass.last < (loader_pass.length or 0):
             raise StopIteration
-        if own.drawn != own.head + 1 or own.last <= own.drawn:
+        if short_pass.drawn != short_pass.head + 1 or short_pass.last <= short_pass.drawn:
             return indices
         self._session.skip(
-            f"{own.last - own.drawn} of the {own.last} batches in the loop at {own.where}",
-            f"--quick loaded the first {own.head} and the last",
+            f"{short_pass.last - short_pass.drawn} of the {short_pass.last} batches in the loop at {short_pass.where}",
+            f"--quick loaded the first {short_pass.head} and the last",
         )
-        return loader_pass.skip(indices, own.last - own.drawn)
+        return loader_pass.skip(indices, short_pass.last - short_pass.drawn)
 
     def next_batch(self, loader_pass: LoaderPass, load: Callable[[], Any]) -> Any:
-        own = self._passes[loader_pass]
+        """Return the next batch, and count the passes that end."""
+        short_pass = self._passes[loader_pass]
         try:
             # A stream that is trained on may be endless, and its loop unprepared for an end.
             if loader_pass.length is None and loader_pass.batches >= STEP_BUDGET and not torch.is_grad_enabled():
-                self._session.skip(f"the stream at {own.where}", f"--quick read its first {STEP_BUDGET} batches")
+                self._session.skip(f"the stream at {short_pass.where}", f"--quick read its first {STEP_BUDGET} batches")
                 raise StopIteration
             return load()
         except StopIteration:
             if not loader_pass.stopped:
-                self._ended[own.loop] += 1
-                if self._steps > own.steps_before and loader_pass.length:
-                    self._epochs[own.loop] += 1
+                self._ended[short_pass.loop] += 1
+                if self._steps > short_pass.steps_before and loader_pass.length:
+                    self._epochs[short_pass.loop] += 1
                     self._spent.clear()
             raise
 
-    def advancing(self, original: Any) -> Any:
-        """Lightning validates, and ends an accumulation, by a batch's number. So its counters jump with the loader."""
+    def wrap_lightning_advance(self, original: Any) -> Any:
+        """Make Lightning's counters skip with the DataLoader, as it validates and accumulates by a batch's number."""
 
         def advance(loop: Any, fetcher: Any) -> Any:
             progress, length = loop.batch_progress, loop.trainer.num_training_batches
             if progress.current.ready == 0 and not loop.restarting and math.isfinite(length):
-                self._lightnings_epochs += 1
-                if self._lightnings_epochs > EPOCHS:  # it never meets a loader's end
+                self._lightning_epochs += 1
+                if self._lightning_epochs > EPOCHS:  # it never meets a loader's end
                     self._end(f"{EPOCHS} short epochs")
                 self._spent.clear()
             if progress.current.ready == HEAD and HEAD + 1 < length < math.inf:
@@ -156,16 +167,17 @@ class _Shortener(LoaderListener):
 
         return advance
 
-    def stepping(self, optimizer: Optimizer) -> None:
+    def before_step(self, optimizer: Optimizer) -> None:
         self._spend(id(optimizer), STEP_BUDGET, "optimizer steps")
         self._steps += 1
 
-    def called(self) -> None:
+    def on_call(self) -> None:
         self._spend("calls", CALL_BUDGET, "calls")
 
-    def _spend(self, account: Hashable, budget: int, what: str) -> None:
-        self._spent[account] += 1
-        if self._spent[account] > budget:
+    def _spend(self, counter_key: Hashable, budget: int, what: str) -> None:
+        """Count one step or call, and end the script if that exceeds the budget."""
+        self._spent[counter_key] += 1
+        if self._spent[counter_key] > budget:
             self._end(f"{budget} {what}")
 
     def _end(self, after: str) -> None:
@@ -174,7 +186,9 @@ class _Shortener(LoaderListener):
             raise StepLimit
 
 
-class _Counted(LoaderListener):
+class _EarlyEndGuard(LoaderListener):
+    """Ends the script cleanly where a shortened pass would raise a StopIteration that nothing catches."""
+
     def __init__(self, session: Session) -> None:
         self._session = session
 
@@ -184,29 +198,37 @@ class _Counted(LoaderListener):
         except StopIteration:
             length, batches = loader_pass.length, loader_pass.batches
             is_cut = batches == STEP_BUDGET if length is None else batches < length
-            if is_cut and loop_source.expects_more(_stack()):
+            if is_cut and loop_source.expects_more(_user_stack()):
                 self._session.skip(REST, f"--quick ended it at {line(frames.here())}, which needs every batch")
                 raise StepLimit from None
             raise
 
 
-def _stack() -> tuple[Location, ...]:
+def _user_stack() -> tuple[Location, ...]:
     return frames.locations(frames.stack_of(threading.get_ident()))
 
 
 def ended_before_failing(session: Session) -> AbstractContextManager[None]:
-    """For a loop that calls ``next`` ``len(loader)`` times. Enter it after the other observers of loaders."""
-    return observing_loaders(_Counted(session))
+    """Return a block that ends a loop which calls ``next`` ``len(loader)`` times, where it would fail.
+
+    Enter it after the other observers of loaders.
+    """
+    return observing_loaders(_EarlyEndGuard(session))
 
 
 @contextmanager
 def shortened(session: Session, ends: bool = True) -> Iterator[None]:
-    """Enter it before the other observers of loaders, which then see only the batches that are kept."""
+    """Shorten every DataLoader pass inside the block and, if ``ends``, end the script after two epochs.
+
+    Enter it before the other observers of loaders, which then see only the batches that are kept.
+    """
     shortener = _Shortener(session, ends)
-    session.on_call.append(shortener.called)
+    session.on_call.append(shortener.on_call)
     with (
         observing_loaders(shortener),
-        observing_optimizers(shortener.stepping, lambda _: None),
-        patched_on_import((module, "_TrainingEpochLoop.advance", shortener.advancing) for module in _LIGHTNING),
+        observing_optimizers(shortener.before_step, lambda _: None),
+        patched_on_import(
+            (module, "_TrainingEpochLoop.advance", shortener.wrap_lightning_advance) for module in _LIGHTNING
+        ),
     ):
         yield

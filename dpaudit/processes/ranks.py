@@ -23,7 +23,7 @@ import torch
 import torch.distributed as dist
 
 from dpaudit.processes import following, signals
-from dpaudit.processes.folder import JobFolder, carrying
+from dpaudit.processes.folder import JobFolder, variables_to_join
 from dpaudit.processes.plan import Script
 from dpaudit.processes.script import print_traceback, run_as_main
 
@@ -33,26 +33,28 @@ _POLL = 0.05
 Poll = Callable[[], int | None]  # a process's exit status, once it has one
 
 
-def main(path: str, count: str, *words: str) -> None:
-    is_module = words[0] == "-m"
-    folder, script = JobFolder(path), Script(words[is_module], words[is_module + 1 :], is_module)
+def main(path: str, count: str, *python_args: str) -> None:
+    """Run ``python PYTHON_ARGS`` as ``count`` ranks of the job whose folder is ``path``, and exit with its status."""
+    is_module = python_args[0] == "-m"
+    name, *arguments = python_args[1:] if is_module else python_args
+    folder, script = JobFolder(path), Script(name, tuple(arguments), is_module)
     if count == "0":
-        return _be_rank(folder, script)
+        return _run_script(folder, script)
     listener = socket.create_server((_LOOPBACK, 0), backlog=socket.SOMAXCONN)
-    port, supervisor = listener.getsockname()[1], os.getppid()
+    port, supervisor_pid = listener.getsockname()[1], os.getppid()
     if forks := _may_fork(script):
         if not torch.cuda.device_count():  # or else importing it might start CUDA
             importlib.import_module("torch._dynamo")  # every optimizer does
         gc.freeze()
     ranks: dict[int, Poll] = {}
-    for variables in _environments(int(count), port):
+    for variables in _rank_variables(int(count), port):
         if not forks:
             # Seeds that differ, as those of real ranks do, yet repeat from run to run.
             environment = {"PYTHONHASHSEED": variables["RANK"], **os.environ, **variables}
             if folder.plan().private_files:
-                command = ["-m", "dpaudit.processes.ranks", path, "0", *words]
+                command = ["-m", "dpaudit.processes.ranks", path, "0", *python_args]
             else:
-                command, environment = list(words), environment | carrying(environment, [folder])
+                command, environment = list(python_args), environment | variables_to_join(environment, [folder])
             process = subprocess.Popen([sys.executable, "-u", *command], env=environment, close_fds=False)
             ranks[process.pid] = process.poll
         elif pid := os.fork():
@@ -60,17 +62,18 @@ def main(path: str, count: str, *words: str) -> None:
         else:
             listener.close()
             os.environ.update(variables)
-            return _be_rank(folder, script)
+            return _run_script(folder, script)
     # As under torchrun, the store outlives any rank. Older releases' libuv server cannot take over a socket.
     store = dist.TCPStore(
         _LOOPBACK, port, is_master=True, master_listen_fd=listener.detach(), use_libuv=torch.__version__ >= "2.8"
     )
-    status = _wait_for(ranks, supervisor)
+    status = _wait_for(ranks, supervisor_pid)
     del store
     os._exit(status)  # spares the second that torch takes to unload
 
 
-def _environments(count: int, port: int) -> Iterator[dict[str, str]]:
+def _rank_variables(count: int, port: int) -> Iterator[dict[str, str]]:
+    """Yield, for each rank, the environment variables that torchrun would set."""
     shared = {
         **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), str(count)),
         **dict.fromkeys(("GROUP_RANK", "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_MAX_RESTARTS"), "0"),
@@ -87,7 +90,10 @@ def _environments(count: int, port: int) -> Iterator[dict[str, str]]:
 
 
 def _may_fork(script: Script) -> bool:
-    """Forked ranks share one hash seed, which would hide that real ranks go through a set in different orders."""
+    """Return whether the ranks can be forked, which saves importing torch in each.
+
+    Forked ranks share one hash seed, which would hide that real ranks go through a set in different orders.
+    """
     if sys.platform != "linux" or os.environ.get("PYTHONHASHSEED") == "random":
         return False
     with suppress(OSError, SyntaxError, ValueError):
@@ -100,7 +106,8 @@ def _depends_on_hashes(node: ast.AST) -> bool:
     return isinstance(node, ast.Set | ast.SetComp) or getattr(node, "id", "") in ("set", "frozenset", "hash")
 
 
-def _be_rank(folder: JobFolder, script: Script) -> None:
+def _run_script(folder: JobFolder, script: Script) -> None:
+    """Join the job and run the script in this process."""
     # A new process would seed these from the system. Python's own generator does so after a fork.
     torch.default_generator.seed()
     numpy.random.seed()
@@ -115,6 +122,8 @@ def _be_rank(folder: JobFolder, script: Script) -> None:
 
 
 def _poll_of(pid: int) -> Poll:
+    """Return the equivalent of ``Popen.poll`` for a forked child."""
+
     def poll() -> int | None:
         done, status = os.waitpid(pid, os.WNOHANG)
         return os.waitstatus_to_exitcode(status) if done else None
@@ -122,8 +131,8 @@ def _poll_of(pid: int) -> Poll:
     return poll
 
 
-def _wait_for(ranks: dict[int, Poll], supervisor: int) -> int:
-    """The first failing status. After it, the other ranks are asked to end, and then killed."""
+def _wait_for(ranks: dict[int, Poll], supervisor_pid: int) -> int:
+    """Wait for the ranks, and return the first failing status or 0. After a failure the other ranks are ended."""
     failure, deadline = 0, float("inf")
     with signals.forwarded(lambda: list(ranks)) as received:
         while ranks:
@@ -134,8 +143,9 @@ def _wait_for(ranks: dict[int, Poll], supervisor: int) -> int:
                     failure = failure or (status if status >= 0 else 128 - status)
             if (failure or set(received) - {signal.SIGINT}) and deadline == float("inf"):
                 deadline = time.monotonic() + signals.GRACE
-                signals.send(() if received and received[-1] != signal.SIGINT else ranks, signal.SIGTERM)
-            if time.monotonic() > deadline or os.getppid() != supervisor:
+                if not received or received[-1] == signal.SIGINT:  # any other signal was forwarded to them
+                    signals.send(ranks, signal.SIGTERM)
+            if time.monotonic() > deadline or os.getppid() != supervisor_pid:
                 signals.send(ranks, signals.KILL)
     return failure
 

@@ -15,6 +15,7 @@ from dpaudit.processes.plan import Script
 
 
 def run_as_main(script: Script) -> None:
+    """Run the script as ``__main__``, with the ``sys.argv`` and ``sys.path`` that ``python`` would give it."""
     name = script.name
     sys.argv = [name, *script.arguments]
     if script.is_module:
@@ -40,13 +41,13 @@ def run_as_main(script: Script) -> None:
 
 
 def search_first(folder: str) -> None:
-    """Put a folder where Python put dpaudit's own, unless it was told to put none."""
+    """Make a folder ``sys.path[0]``, unless Python was told to put no folder there."""
     if not (sys.flags.isolated or getattr(sys.flags, "safe_path", False)):
         sys.path[0] = folder
 
 
 def users_frames(error: BaseException) -> types.TracebackType | None:
-    """An exception's traceback without the frames that led from dpaudit to the user's code."""
+    """Return an exception's traceback without the frames that led from dpaudit to the user's code."""
     trace = error.__traceback__
     while trace is not None and frames.code_owner(trace.tb_frame.f_code.co_filename) == frames.PLUMBING:
         trace = trace.tb_next
@@ -54,5 +55,6 @@ def users_frames(error: BaseException) -> types.TracebackType | None:
 
 
 def print_traceback(error: BaseException) -> None:
+    """Print an uncaught exception as Python would, without dpaudit's frames."""
     trace = users_frames(error)
     sys.excepthook(type(error), error.with_traceback(trace), trace)

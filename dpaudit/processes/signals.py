@@ -8,17 +8,19 @@ from contextlib import contextmanager, suppress
 
 
 def _named(*names: str) -> tuple[signal.Signals, ...]:
+    """Return those of the signals that this system has."""
     return tuple(getattr(signal, name) for name in names if hasattr(signal, name))
 
 
-ENDING = _named("SIGTERM", "SIGHUP")
+TERMINATING = _named("SIGTERM", "SIGHUP")
 KILL = _named("SIGKILL", "SIGTERM")[0]
-_NOTICES = _named("SIGUSR1", "SIGUSR2")  # by which schedulers ask for a checkpoint
+_CHECKPOINT_REQUESTS = _named("SIGUSR1", "SIGUSR2")  # by which schedulers ask for a checkpoint
 
 GRACE = 8.0  # seconds between asking a process to end and killing it
 
 
 def send(pids: Iterable[int], number: int) -> None:
+    """Send a signal to each of these processes that still exists."""
     for pid in pids:
         with suppress(OSError):
             os.kill(pid, number)
@@ -26,16 +28,20 @@ def send(pids: Iterable[int], number: int) -> None:
 
 @contextmanager
 def forwarded(children: Callable[[], Iterable[int]]) -> Iterator[list[signal.Signals]]:
-    """Yields a list that gains each signal that asks for the end."""
+    """Pass signals on to ``children()`` inside the block. Yields a list of those received that ask for the end."""
     received: list[signal.Signals] = []
 
     def forward(number: int, frame: object) -> None:
-        if number not in _NOTICES:
+        if number not in _CHECKPOINT_REQUESTS:
             received.append(signal.Signals(number))
         if number != signal.SIGINT or not _is_in_foreground():  # Ctrl-C has reached the children already
             send(children(), number)
 
-    numbers = (signal.SIGINT, *ENDING, *_NOTICES) if threading.current_thread() is threading.main_thread() else ()
+    numbers = (
+        (signal.SIGINT, *TERMINATING, *_CHECKPOINT_REQUESTS)
+        if threading.current_thread() is threading.main_thread()
+        else ()
+    )
     before = {n: signal.signal(n, forward) for n in numbers if signal.getsignal(n) not in (signal.SIG_IGN, None)}
     try:
         yield received
@@ -45,6 +51,7 @@ def forwarded(children: Callable[[], Iterable[int]]) -> Iterator[list[signal.Sig
 
 
 def _is_in_foreground() -> bool:
+    """Return whether a Ctrl-C in the terminal reaches this process's group."""
     if os.name != "posix":
         return True
     with suppress(OSError), open(os.ctermid(), "rb") as terminal:

@@ -14,7 +14,7 @@ from typing import Any
 
 from dpaudit.core.session import Session
 from dpaudit.processes import deadlocks, merging, signals
-from dpaudit.processes.folder import JobFolder, State, carrying
+from dpaudit.processes.folder import JobFolder, ProcessState, variables_to_join
 from dpaudit.processes.merging import REST
 from dpaudit.processes.plan import Plan, Script
 from dpaudit.report.records import NotChecked
@@ -27,8 +27,10 @@ LATE_START, LATE_WORK = 1.0, 3.0  # that a child gets, after the script's end, t
 
 @dataclass(frozen=True)
 class Outcome:
+    """A job's merged report, and how the job ended."""
+
     report: Report
-    failed: bool = False  # the script did, or a signal ended it
+    failed: bool = False  # the script failed, or a signal ended it
     interrupted: bool = False  # by a signal to this process
     reports: bool = True  # False where the reporting rank is another machine's or another launcher's
 
@@ -44,38 +46,43 @@ def run_job(
     stop: threading.Event | None = None,
     **options: Any,
 ) -> Outcome:
-    """``env`` adds to this process's environment, ``flags`` are Python's, and ``options`` go to ``Popen``.
+    """Run a script in a child process, or as ``ranks`` ranks, and return its outcome however it ends.
+
+    ``env`` adds to this process's environment, ``flags`` are Python's, and ``options`` go to ``Popen``. ``on_progress``
+    is called whenever the report changes.
 
     Signals are passed on to the job only from the main thread. From another, set ``stop`` to end it as SIGTERM would.
     """
     environment = {**os.environ, **(env or {})}
     is_rehearsal = bool(ranks or plan.gpus)
     if is_rehearsal and (ranks or "WORLD_SIZE" not in environment):
-        environment = {**_on_loopback(), **environment}
-    with JobFolder.made_for(plan, supervised=True, within=(env or {}).get("TMPDIR")) as folder:
+        environment = {**_gloo_on_loopback(), **environment}
+    with JobFolder.create(plan, supervised=True, within=(env or {}).get("TMPDIR")) as folder:
         if plan.private_files:  # temporary files stay real, as compiled code opens many of them
             (temporary := folder.path / "tmp").mkdir()
             environment["TMPDIR"] = str(temporary)
         if ranks:
             environment = {**({"OMP_NUM_THREADS": "1"} if ranks > 1 else {}), **environment}  # torchrun's default
-            words = ["-u", "-m", "dpaudit.processes.ranks", str(folder.path), str(ranks), *script.words]
+            python_args = ["-u", "-m", "dpaudit.processes.ranks", str(folder.path), str(ranks), *script.python_args]
         elif plan.private_files or plan.extras:  # the script may write before it imports torch
-            words = ["-m", "dpaudit.processes.ranks", str(folder.path), "0", *script.words]
+            python_args = ["-m", "dpaudit.processes.ranks", str(folder.path), "0", *script.python_args]
         else:
-            environment |= carrying(environment, [folder])
-            words = script.words
+            environment |= variables_to_join(environment, [folder])
+            python_args = script.python_args
         job = _Job(folder, plan, is_rehearsal, on_progress, stop or threading.Event())
         # The script may have been given a descriptor, as by the shell's <(command).
-        return job.run([sys.executable, *flags, *words], env=environment, close_fds=False, **options)
+        return job.run([sys.executable, *flags, *python_args], env=environment, close_fds=False, **options)
 
 
-def _on_loopback() -> dict[str, str]:
-    """Otherwise gloo listens on the address of the host's name."""
+def _gloo_on_loopback() -> dict[str, str]:
+    """Return the variable that keeps gloo on loopback. Otherwise it listens on the address of the host's name."""
     interface = next((name for _, name in socket.if_nameindex() if name.startswith("lo")), None)
     return {"GLOO_SOCKET_IFNAME": interface} if interface else {}
 
 
 class _Job:
+    """A running job, as its supervisor sees it. A deadlock ends it only if it is a rehearsal."""
+
     def __init__(
         self,
         folder: JobFolder,
@@ -84,28 +91,28 @@ class _Job:
         on_progress: Callable[[Outcome], None] | None,
         stop: threading.Event,
     ) -> None:
-        """Only a rehearsal, with virtual GPUs or our own ranks, is ever ended by us."""
         self._folder, self._plan, self._is_rehearsal = folder, plan, is_rehearsal
         self._on_progress, self._stop = on_progress, stop
-        self._states: list[State] = []
+        self._states: list[ProcessState] = []
         self._results: object = None
         self._report = Report()
-        self._received: list[signal.Signals] = []
-        self._reason: NotChecked | None = None  # for which we end the job
-        self._shown: list[str] = []
-        self._waited_at: list[str] = []  # as last seen, since a signal may end a rank before we look again
+        self._signals: list[signal.Signals] = []
+        self._end_reason: NotChecked | None = None  # why dpaudit ends the job, if it does
+        self._shown_places: list[str] = []
+        self._stalled_at: list[str] = []  # as last seen, since a signal may end a rank before we look again
 
     def run(self, command: list[str], **options: Any) -> Outcome:
-        self._look()  # so that a killed job never leaves an earlier run's report
+        """Start the command, wait for the job, end what remains of it, and return the outcome."""
+        self._refresh()  # so that a killed job never leaves an earlier run's report
         self._script = subprocess.Popen(command, **options)  # as a block, it would wait for ever
-        with signals.forwarded(self._script_if_running) as self._received:
+        with signals.forwarded(self._script_if_running) as self._signals:
             try:
                 self._follow_script()
-                if not (self._script.returncode or self._received or self._reason):
+                if not (self._script.returncode or self._signals or self._end_reason):
                     self._follow_children()
             finally:
-                if not self._waited_at and self._stands_still(deadlocks.EXPLAINED):
-                    self._waited_at = deadlocks.places(self._living)
+                if not self._stalled_at and self._is_stalled(deadlocks.EXPLAINED):
+                    self._stalled_at = deadlocks.places(self._living)
                 self._end_all()
         return self._outcome()
 
@@ -113,18 +120,19 @@ class _Job:
         return [self._script.pid] if self._script.poll() is None else []
 
     @property
-    def _living(self) -> list[State]:
+    def _living(self) -> list[ProcessState]:
         return [state for state in self._states if state.is_alive]
 
-    def _look(self) -> None:
+    def _refresh(self) -> None:
+        """Read the processes' states again, and call ``on_progress`` if the report has changed."""
         self._states = self._folder.states()
-        results = [(state.results, state.reports, state.has_ended) for state in self._states]
+        results = [(state.results, state.is_reporter, state.has_ended) for state in self._states]
         if results != self._results:
             self._results, self._report = results, self._merged().report()
             if self._on_progress:
                 running = NotChecked(REST, "it was still running when this was written", "inconclusive")
                 report = replace(self._report, not_checked=(*self._report.not_checked, running))
-                self._on_progress(Outcome(report, reports=self._reports()))
+                self._on_progress(Outcome(report, reports=self._is_reporter()))
 
     def _merged(self) -> Session:
         session = Session()
@@ -132,116 +140,124 @@ class _Job:
         merging.merge_states(session, self._states)
         return session
 
-    def _reports(self) -> bool:
-        active = [state.reports for state in self._states if state.is_active]
+    def _is_reporter(self) -> bool:
+        """Return whether the rank that prints the job's report is among this supervisor's processes."""
+        active = [state.is_reporter for state in self._states if state.is_active]
         return any(active) if active else "WORLD_SIZE" not in os.environ or os.environ.get("RANK", "0") == "0"
 
     def _follow_script(self) -> None:
         while self._script.poll() is None and not self._must_end():
             time.sleep(POLL)
-            self._look()
+            self._refresh()
 
     def _follow_children(self) -> None:
-        """A script may start its workers and leave."""
+        """Wait for the workers that the script started and did not wait for itself."""
         since = time.monotonic()
-        while not self._received and not self._must_end():
-            if self._folder.newcomers():
+        while not self._signals and not self._must_end():
+            if self._folder.still_importing():
                 since = time.monotonic()
-            self._look()
+            self._refresh()
             has_audited = any(state.is_active for state in self._states)
             patience = LATE_WORK if self._living else 0.0 if has_audited else LATE_START
-            if not self._taking_part() and time.monotonic() - since >= patience + POLL:
+            if not self._participants() and time.monotonic() - since >= patience + POLL:
                 return
             time.sleep(POLL)
 
-    def _taking_part(self) -> list[int]:
-        """A rank does from its start."""
+    def _participants(self) -> list[int]:
+        """Return the pids of the living processes that are active, or are ranks."""
         ranks = {state.pid for state in deadlocks.ranks_among(self._states)}
         return [state.pid for state in self._living if state.is_active or state.pid in ranks]
 
     def _must_end(self) -> bool:
+        """Return whether to end the job now, for a signal or a deadlock."""
         if self._stop.is_set():
-            self._received.append(signal.SIGTERM)
+            self._signals.append(signal.SIGTERM)
             signals.send(self._script_if_running(), signal.SIGTERM)
             return True
-        if any(skip.what == REST for skip in self._report.not_checked) and self._stands_still(deadlocks.UNEXPLAINED):
+        if any(skip.what == REST for skip in self._report.not_checked) and self._is_stalled(deadlocks.UNEXPLAINED):
             # As a pool does, whose worker has left in the middle of a task.
-            self._reason = NotChecked(REST, "it was waiting for a process that --steps or --quick had ended")
+            self._end_reason = NotChecked(REST, "it was waiting for a process that --steps or --quick had ended")
             return True
         if not self._is_rehearsal:
             return False
-        if set(self._received) - {signal.SIGINT}:
+        if set(self._signals) - {signal.SIGINT}:
             return True
-        if self._stands_still(deadlocks.EXPLAINED):
-            self._judge_standstill()
+        if self._is_stalled(deadlocks.EXPLAINED):
+            self._judge_stall()
         else:
-            self._waited_at = []
-        return self._reason is not None
+            self._stalled_at = []
+        return self._end_reason is not None
 
-    def _judge_standstill(self) -> None:
+    def _judge_stall(self) -> None:
+        """Set the reason for ending a stalled job if it cannot go on, or else show once where it waits."""
         living = self._living
-        self._waited_at = places = deadlocks.places(living)
+        self._stalled_at = places = deadlocks.places(living)
         # A rank in a collective does not notice Ctrl-C, nor the death of one that never joined it.
-        is_broken = self._received or any(state.failure and state.rank is not None for state in self._states)
+        is_broken = self._signals or any(state.failure and state.rank is not None for state in self._states)
         patience = deadlocks.EXPLAINED if is_broken else deadlocks.UNEXPLAINED
         if deadlocks.is_diagnosed(living, self._report):
-            self._reason = NotChecked(REST, "dpaudit ended the job, which was deadlocked", "inconclusive")
+            self._end_reason = NotChecked(REST, "dpaudit ended the job, which was deadlocked", "inconclusive")
         elif deadlocks.has_all_ranks(self._states) and deadlocks.is_hopeless(living, patience):
             reason = f"dpaudit ended the job, as no rank could go on; look at {'; '.join(places)}"
-            self._reason = NotChecked(REST, reason, "inconclusive")
-        elif deadlocks.stand_still(living, deadlocks.WORTH_SHOWING) and self._taking_part() and places != self._shown:
-            self._shown = places
+            self._end_reason = NotChecked(REST, reason, "inconclusive")
+        elif (
+            deadlocks.all_stalled(living, deadlocks.WORTH_SHOWING)
+            and self._participants()
+            and places != self._shown_places
+        ):
+            self._shown_places = places
             print("dpaudit: the job is waiting; Ctrl-C prints the report", *places, sep="\n  ", file=sys.stderr)
 
-    def _stands_still(self, seconds: float) -> bool:
-        return deadlocks.stand_still(self._living, seconds) and not self._folder.newcomers()
+    def _is_stalled(self, seconds: float) -> bool:
+        return deadlocks.all_stalled(self._living, seconds) and not self._folder.still_importing()
 
     def _end_all(self) -> None:
-        """A child that has taken no part in the job is left alone."""
-        asked = set(self._script_if_running() if set(self._received) - {signal.SIGINT} else ())
-        signals.send(set(self._folder.newcomers()) - {self._script.pid}, signal.SIGTERM)
+        """Send SIGTERM to the script and the participants, and later SIGKILL. Other children are left alone."""
+        terminated = set(self._script_if_running() if set(self._signals) - {signal.SIGINT} else ())
+        signals.send(set(self._folder.still_importing()) - {self._script.pid}, signal.SIGTERM)
         deadline = time.monotonic() + signals.GRACE
         # Some outlast a kill: another user's process, one in a hung driver, or one that a launcher keeps restarting.
         while time.monotonic() < deadline + signals.GRACE:
-            self._look()
-            if not (left := {*self._taking_part(), *self._script_if_running()}):
+            self._refresh()
+            if not (remaining := {*self._participants(), *self._script_if_running()}):
                 break
-            signals.send(left - asked, signal.SIGTERM)
-            asked |= left
+            signals.send(remaining - terminated, signal.SIGTERM)
+            terminated |= remaining
             if time.monotonic() > deadline:
-                signals.send(left, signals.KILL)
+                signals.send(remaining, signals.KILL)
             time.sleep(POLL)
-        self._look()
+        self._refresh()
 
     def _outcome(self) -> Outcome:
+        """Return the merged report, with an entry for the script and for each process that ended early."""
         session, pid = self._merged(), self._script.pid
         children = [state for state in self._states if state.pid != pid]
         if any(state.needs_real_gpu for state in self._states):  # that explains every early end
             children = []
-        elif self._reason or self._received:  # and this the signals
+        elif self._end_reason or self._signals:  # and these explain why the children got signals
             children = [state for state in children if state.failure and not state.was_signalled]
-        session.note(*merging.early_ends(children, self._folder.refusals(), session.report()))
+        session.note(*merging.early_ends(children, self._folder.join_errors(), session.report()))
         failure = next(self._failures(), "")
-        if failure and self._plan.quick and not self._received and session.report().verdict != "failed":
+        if failure and self._plan.quick and not self._signals and session.report().verdict != "failed":
             failure += "; if it needs every batch of a pass, leave out --quick"
-        if self._received and self._waited_at:
-            failure += f"; it stood still at {'; '.join(self._waited_at)}"
+        if self._signals and self._stalled_at:
+            failure += f"; it stood still at {'; '.join(self._stalled_at)}"
         if failure:
             session.skip(REST, failure, "inconclusive")
-        if self._reason:
-            session.note(self._reason)
-        return Outcome(session.report(), bool(failure), bool(self._received), self._reports())
+        if self._end_reason:
+            session.note(self._end_reason)
+        return Outcome(session.report(), bool(failure), bool(self._signals), self._is_reporter())
 
     def _failures(self) -> Iterator[str]:
-        """Why the script failed, the best explanation first."""
+        """Yield the reasons why the script failed, the best explanation first."""
         status = self._script.returncode
-        for number in self._received:
+        for number in self._signals:
             yield "it was interrupted" if number == signal.SIGINT else f"it received {number.name}"
         if any(state.needs_real_gpu for state in self._states):
             return
-        if self._reason:
-            own = (state for state in self._states if state.rank is not None and not state.was_signalled)
-            yield from (f"rank {state.rank} failed: {state.failure}" for state in own if state.failure)
+        if self._end_reason:
+            ranks = (state for state in self._states if state.rank is not None and not state.was_signalled)
+            yield from (f"rank {state.rank} failed: {state.failure}" for state in ranks if state.failure)
         elif status:
             yield from (state.failure for state in self._states if state.pid == self._script.pid and state.failure)
             with suppress(ValueError):

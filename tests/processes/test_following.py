@@ -61,7 +61,7 @@ def test_a_child_can_use_a_gpu_only_if_its_parent_had_not(has_started):
         torch.ones(torch.cuda.device_count(), device="cuda" if has_started else "cpu")
         assert in_child(FORK, target=lambda: torch.ones(1) + 1) == 0
         assert in_child(FORK, target=lambda: torch.ones(1).cuda()) == has_started
-    assert rules(watcher.report) == ["unsupported-on-cuda"] * has_started
+    assert rules(watcher.report) == (["unsupported-on-cuda"] if has_started else [])
 
 
 def test_a_fork_server_that_is_older_than_the_watch():
@@ -92,7 +92,7 @@ def test_however_a_child_ends_its_calls_count(ending, status, verdict, words):
         assert in_child(FORK, nn.Linear, ending) == status
     report = watcher.report
     assert (report.verdict, len(report.calls)) == (verdict, 1)
-    assert [words in skip.reason for skip in report.not_checked] == [True] * bool(words)
+    assert [words in skip.reason for skip in report.not_checked] == ([True] if words else [])
 
 
 def test_a_subprocess_with_an_environment_of_its_own_that_imports_dpaudit_first_and_fails_as_a_rank():

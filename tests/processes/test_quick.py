@@ -89,7 +89,7 @@ def trains_and_evaluates(rank, size, counts_padding):
 @pytest.mark.parametrize("counts_padding", [False, True])
 def test_padding_is_judged_as_in_a_whole_pass(size, counts_padding):
     outcome = jobs.run(trains_and_evaluates, size, counts_padding, watch=None)
-    assert outcome.values.get(0) == ["padded-eval"] * counts_padding, outcome.errors
+    assert outcome.values.get(0) == (["padded-eval"] if counts_padding else []), outcome.errors
 
 
 def test_a_script_that_updates_its_weights_by_hand_is_ended_too():

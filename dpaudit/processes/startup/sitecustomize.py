@@ -16,9 +16,11 @@ _COMPILE_WORKER = os.path.join("torch", "_inductor", "")
 
 
 class _JoinOnImport:
+    """An import hook that joins the jobs with these folders as soon as torch has been imported."""
+
     def __init__(self, folders: "list[str]") -> None:
         self.folders = folders
-        self.last_words: list[Any] = []
+        self.exit_handlers: list[Any] = []
         atexit.register(self.at_exit)  # the first to be registered runs last, after the script's own
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
@@ -33,6 +35,7 @@ class _JoinOnImport:
         return spec
 
     def load(self, execute: Any, module: Any) -> None:
+        """Execute the module, and join the jobs if this is the first of the two imports."""
         if self not in sys.meta_path:
             execute(module)
             return
@@ -41,34 +44,35 @@ class _JoinOnImport:
         execute(module)
         try:
             for folder in self.folders:
-                importlib.import_module("dpaudit.processes.following").join(folder, self.last_words.append)
+                importlib.import_module("dpaudit.processes.following").join(folder, self.exit_handlers.append)
         except Exception as error:
             self.mark(f"dpaudit could not start in {sys.executable} ({error!r:.200}); install it there")
 
     def mark(self, problem: str) -> None:
-        """Joining takes the mark away. See ``JobFolder.refusals`` and ``newcomers``."""
+        """Tell the jobs that this process is importing torch, or why it cannot join. Joining removes the mark."""
         for folder in self.folders:
             with contextlib.suppress(OSError), open(os.path.join(folder, f"{os.getpid()}.joining"), "w") as file:
                 file.write(problem)
 
     def at_exit(self) -> None:
-        for function in reversed(self.last_words):
+        for function in reversed(self.exit_handlers):
             function()
 
 
 def _start() -> None:
+    """Install the import hook, and run the sitecustomize module that this one hides."""
     if folders := list(filter(os.path.isdir, os.environ.get("DPAUDIT_JOBS", "").split(os.pathsep))):
         sys.meta_path.insert(0, _JoinOnImport(folders))
     # The installation's own sitecustomize, which this one hides, must run too.
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
-    own = sys.modules.pop(__name__)
+    this_module = sys.modules.pop(__name__)
     try:
         importlib.import_module(__name__)
     except ModuleNotFoundError as error:
         if error.name != __name__:
             raise
     finally:
-        sys.modules.setdefault(__name__, own)
+        sys.modules.setdefault(__name__, this_module)
 
 
 if __name__ == "sitecustomize":

@@ -60,7 +60,7 @@ def _examine(
         from dpaudit.api.compare_devices import compare_devices
 
         return compare_devices(model, inputs, named_inputs, ignore=args.ignore, save_repro=args.save_repro)
-    from dpaudit.api.audit import run_audit
+    from dpaudit.dp.example_audit import run_audit
 
     settings = {name: getattr(args, name) for name in ("replicas", "dim", "batch_dims", "ignore", "sweep", "layers")}
     return run_audit(model, inputs, named_inputs, **settings, progress=progress.swept)

@@ -4,7 +4,7 @@ import logging
 import threading
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -16,16 +16,17 @@ from dpaudit.core.session import Session, logger
 from dpaudit.dp import structure, wrappers
 from dpaudit.dp.audit import COMPARISON, FailsOnOneDevice, audit_call, blank_call
 from dpaudit.dp.declared_axes import declared_axes
-from dpaudit.dp.emulator.execution import OUT_OF_MEMORY
 from dpaudit.dp.evidence import Evidence
 from dpaudit.dp.live import call_kinds, last_batch, misuse, real_call, shapes
-from dpaudit.dp.live.gathered_losses import Awaited, GatheredLosses
+from dpaudit.dp.live.audited_call import AuditedCall, CallKind
+from dpaudit.dp.live.call_errors import CallErrors, evident_cause
+from dpaudit.dp.live.gathered_losses import GatheredLosses
 from dpaudit.dp.live.rechecks import Rechecks
 from dpaudit.dp.live.saved_attributes import Stashes
 from dpaudit.dp.rules import diagnosis, raised
 from dpaudit.ops.op_checks import checking_ops
 from dpaudit.report import wording
-from dpaudit.report.records import Call, Finding, Location, NotChecked
+from dpaudit.report.records import Call, Finding, Location
 from dpaudit.report.report import AuditError, AuditWarning
 from dpaudit.report.terminal import heading
 from dpaudit.virtual.machine import REFUSAL, active
@@ -45,32 +46,6 @@ class Settings:
     deep: bool = True
     check_ops: bool = False
     last_batches: last_batch.LastBatches | None = None  # if the run may be stopped before they come
-
-
-@dataclass
-class _Kind:
-    entry: object  # the report's entry for its first call
-    rechecks: Rechecks | None  # None if it is not compared
-    is_short: bool
-    measured: Call | None = None
-    findings: list[Finding] = field(default_factory=list)
-    awaited: Awaited | None = None
-    second_looks: int = 2  # comparisons of later calls whose data shows what that of the first did not
-    withheld: list[Finding] = field(default_factory=list)  # as long as it seems to be an epoch's short last batch
-
-
-@dataclass
-class _Visit:
-    """A call that gets more than counting."""
-
-    target: wrappers.Target
-    batch: Batch
-    call: Call
-    kind: _Kind
-    entry: object
-    is_listed: bool = False
-    outcome: Evidence | FailsOnOneDevice | None = None  # of comparing this very call
-    new: list[Finding] = field(default_factory=list)
 
 
 class _ThreadState(threading.local):
@@ -95,12 +70,12 @@ class Monitor:
     def reconfigure(self, settings: Settings) -> None:
         """Under new settings every kind of call is new again."""
         self.settings = settings
-        self._signatures: dict[object, tuple[_Kind, object]] = {}
-        self._kinds: dict[object, _Kind] = {}
+        self._signatures: dict[object, tuple[CallKind, object]] = {}
+        self._kinds: dict[object, CallKind] = {}
         self._listed: dict[object, object] = {}
-        self._errors: dict[object, list[Finding]] = {}  # those that were looked into, with their diagnoses
+        self._errors = CallErrors(self.session, MAX_COMPARISONS)
         self._usual_sizes: dict[object, int] = {}  # for each mode, as evaluation has a batch size of its own
-        self._streak: tuple[_Kind | None, int] = None, 0
+        self._streak: tuple[CallKind | None, int] = None, 0
 
     @property
     def is_running(self) -> bool:
@@ -153,7 +128,7 @@ class Monitor:
         session.call_done()
         return output
 
-    def _before(self, model: nn.Module, batch: Batch) -> tuple[tuple[_Kind, object], _Visit | None]:
+    def _before(self, model: nn.Module, batch: Batch) -> tuple[tuple[CallKind, object], AuditedCall | None]:
         """The call's kind and its entry in the report. Any comparison comes first, as forward changes the model."""
         args, kwargs = batch
         autocast = torch.is_autocast_enabled(), torch.is_autocast_enabled("cpu")
@@ -179,13 +154,13 @@ class Monitor:
 
     def _after(
         self,
-        visit: _Visit | None,
-        known: tuple[_Kind, object],
+        visit: AuditedCall | None,
+        known: tuple[CallKind, object],
         model: nn.Module,
         batch: Batch,
         seen: real_call.Seen,
         output: Any,
-    ) -> _Visit | None:
+    ) -> AuditedCall | None:
         kind, entry = known
         if kind.second_looks and (_disagree(seen.outputs) or (kind.awaited and kind.awaited.has_left_zero(output))):
             kind.second_looks -= 1
@@ -223,11 +198,11 @@ class Monitor:
         call = blank_call(target, self.session.model_name(target.module), batch)
         return target, replace(call, runner="virtual" if active() else "real") if is_parallel else call
 
-    def _visit(self, model: nn.Module, batch: Batch, kind: _Kind, entry: object) -> _Visit:
+    def _visit(self, model: nn.Module, batch: Batch, kind: CallKind, entry: object) -> AuditedCall:
         target, call = self._begin(model, batch)
-        return _Visit(target, batch, call, kind, entry)
+        return AuditedCall(target, batch, call, kind, entry)
 
-    def _first_of_its_shape(self, model: nn.Module, batch: Batch, modes: object, signature: object) -> _Visit:
+    def _first_of_its_shape(self, model: nn.Module, batch: Batch, modes: object, signature: object) -> AuditedCall:
         target, call = self._begin(model, batch)
         is_short = (size := batch.size(target.dim)) < self._usual_sizes.setdefault(modes, size)
         key = modes, call_kinds.kind(batch, target.replicas, target.dim), is_short
@@ -236,12 +211,12 @@ class Monitor:
         if is_listed:
             self._listed[signature] = object()
         if is_new:
-            self._kinds[key] = _Kind(self._listed[signature], self._rechecks_for_new_kind(call.model), is_short)
+            self._kinds[key] = CallKind(self._listed[signature], self._rechecks_for_new_kind(call.model), is_short)
         kind = self._kinds.get(key) or next(iter(self._kinds.values()))
         if len(self._signatures) >= _MAX_SIGNATURES:
             self._signatures.clear()
         self._signatures[signature] = kind, self._listed.get(signature, kind.entry)
-        return _Visit(target, batch, call, *self._signatures[signature], is_listed)
+        return AuditedCall(target, batch, call, *self._signatures[signature], is_listed)
 
     def _rechecks_for_new_kind(self, name: str) -> Rechecks | None:
         if not self.settings.deep:
@@ -253,7 +228,7 @@ class Monitor:
             return Rechecks()
         return None
 
-    def _compare(self, visit: _Visit) -> None:
+    def _compare(self, visit: AuditedCall) -> None:
         session, name = self.session, visit.call.model
         if not (self.settings.deep and self._may_rerun):
             return
@@ -277,7 +252,7 @@ class Monitor:
                 foreseen = last.foresee(session, visit.target, visit.batch, declared, found)
                 visit.new += session.record(map(self._with_a_line, foreseen))
 
-    def _record(self, visit: _Visit, found: Evidence) -> None:
+    def _record(self, visit: AuditedCall, found: Evidence) -> None:
         if self.settings.deep:
             as_it_runs = replace(found, call=replace(found.call, runner=visit.call.runner))
             found, visit.kind.awaited = self._losses.take_over(as_it_runs)
@@ -299,7 +274,9 @@ class Monitor:
         line = finding.location or self._lines.setdefault((finding.rule, finding.path), frames.here())
         return replace(finding, location=line)
 
-    def _conclude(self, visit: _Visit, seen: real_call.Seen, output: Any, error: Exception | None) -> Evidence | None:
+    def _conclude(
+        self, visit: AuditedCall, seen: real_call.Seen, output: Any, error: Exception | None
+    ) -> Evidence | None:
         """List or count the call. Returns what its shapes show, where they stand in for a comparison."""
         measured, found = visit.kind.measured, None
         if visit.is_listed or (measured is None and (seen.applied or output is structure.MISSING)):
@@ -317,37 +294,18 @@ class Monitor:
             self.session.repeat_call(visit.entry)
         return None if measured else found
 
-    def _explain(self, visit: _Visit, seen: real_call.Seen, error: Exception) -> None:
-        """Find the cause of an exception, or show that one device raises too, or say that neither was done."""
+    def _explain(self, visit: AuditedCall, seen: real_call.Seen, error: Exception) -> None:
+        """Gather the evidence on a call that raised, and have the exception explained from it."""
         if hasattr(error, REFUSAL):  # the virtual GPUs have given the cause
             self._conclude(visit, seen, structure.MISSING, None)
             return
-        session, name, text = self.session, visit.call.model, wording.error(error)
-        key = id(visit.kind), type(error), frames.error_site(error)
-        is_new, is_parallel = key not in self._errors, visit.call.runner != "emulated"
-        if is_new and is_parallel and visit.outcome is None and len(self._errors) < MAX_COMPARISONS:
+        if self._errors.needs_comparison(visit, error):
             self._compare(visit)
-        wrapper = visit.target.wrapper
-        cause: Finding | NotChecked | None = None
-        if isinstance(error, OUT_OF_MEMORY):
-            cause = raised.out_of_memory(text, name)
-        elif wrapper and wrapper.device_ids and not seen.applied:
-            cause = misuse.weights_elsewhere(wrapper)
-        if not cause and (not is_parallel or isinstance(visit.outcome, FailsOnOneDevice)):
-            cause = raised.on_one_device_too(text, name)
-        by_shapes = self._conclude(visit, seen, structure.MISSING, None if cause else error)
-        if is_new:
-            known = [found for found in (visit.outcome, by_shapes) if isinstance(found, Evidence)]
-            cause = cause or raised.unexplained(text, name, known, frames.location(key[-1]))
-            if isinstance(cause, NotChecked):
-                session.note(cause)
-            own = [cause] if isinstance(cause, Finding) else []
-            visit.new += session.record(own)
-            if len(self._errors) < 2 * MAX_COMPARISONS:
-                self._errors[key] = [*own, *visit.kind.findings]
-        findings = self._errors.get(key, [])
-        if not self._has_returned and not any(found.severity == "error" for found in findings):
-            session.note(raised.never_returned(name))
+        cause = evident_cause(visit, seen, error)
+        shape_evidence = self._conclude(visit, seen, structure.MISSING, None if cause else error)
+        findings = self._errors.diagnose(visit, error, cause, shape_evidence)
+        if not self._has_returned and not any(finding.severity == "error" for finding in findings):
+            self.session.note(raised.never_returned(visit.call.model))
         misuse.add_notes(error, findings)
 
 

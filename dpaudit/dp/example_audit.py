@@ -1,0 +1,110 @@
+"""Audits an example call that the user gives, sweeps other batch sizes and replica counts, and builds the report."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from torch import nn
+
+from dpaudit.core import axis_spec, options
+from dpaudit.core.batch import Batch
+from dpaudit.core.session import Session
+from dpaudit.dp import sweep as sweeping
+from dpaudit.dp.audit import audit_call
+from dpaudit.dp.declared_axes import declared_axes
+from dpaudit.dp.evidence import Evidence
+from dpaudit.dp.layers import layer_table
+from dpaudit.dp.rules import diagnosis, settings
+from dpaudit.dp.rules.settings import Setting
+from dpaudit.dp.wrappers import target_of
+from dpaudit.report import wording
+from dpaudit.report.report import Report
+
+Progress = Callable[[int, int], None]  # is given the number of settings done, and their total
+
+
+def _no_progress(done: int, total: int) -> None:
+    pass
+
+
+def run_audit(
+    model: nn.Module,
+    args: Any = (),
+    kwargs: dict[str, Any] | None = None,
+    *,
+    replicas: int | None = None,
+    dim: int | None = None,
+    batch_dims: Any = None,
+    ignore: str | Iterable[str] = (),
+    sweep: bool = False,
+    layers: bool = False,
+    progress: Progress = _no_progress,
+) -> Report:
+    """Do what ``dpaudit.audit`` does, and return the report. A sweep calls ``progress`` after each setting."""
+    count = None if replicas is None else options.device_count("replicas", replicas)
+    example = ExampleAudit(model, args, kwargs, count, dim, batch_dims, ignore)
+    if sweep:
+        example.record_sweep([count] if count else None, None, progress)
+    else:
+        example.record_example()
+    if layers:
+        with example.session.guarded("the layer table"):
+            example.session.layers = layer_table(example.target, example.batch)
+    return example.session.report()
+
+
+class ExampleAudit:
+    """The audit of one example call. The constructor measures it; a ``record_`` method adds findings to ``session``."""
+
+    def __init__(
+        self, model: nn.Module, args: Any, kwargs: Any, replicas: int | None, dim: Any, batch_dims: Any, ignore: Any
+    ) -> None:
+        self.session = Session(ignore=ignore)
+        self.target = target_of(model, replicas, None if dim is None else options.integer("dim", dim))
+        self.batch = Batch(*options.call_arguments(args, kwargs))
+        axis_spec.validate("batch_dims", batch_dims)
+        self.declared = declared_axes(batch_dims, self.target, self.batch)
+        self.evidence = audit_call(self.target, self.session.model_name(self.target.module), self.batch, self.declared)
+        self.session.put_call("example", self.evidence.full_call or self.evidence.call)
+        self.session.note(*diagnosis.not_checked(self.evidence))
+
+    def record_example(self) -> None:
+        """Record the findings of the example alone."""
+        self.session.record(diagnosis.findings(self.evidence, self.session.ignored))
+
+    def record_sweep(
+        self, counts: list[int] | None, sizes: list[int] | None, progress: Progress = _no_progress
+    ) -> None:
+        """Audit these replica counts and batch sizes, or the default ones for None, and record each finding once."""
+        session, layout = self.session, sweeping.batch_axes(self.evidence, self.batch)
+        if layout is None:
+            session.skip("other batch sizes and replica counts", "this example cannot be resized along its batch axes")
+            self.record_example()
+            return
+        example_setting = self.target.replicas, layout[1]
+        wanted = sweeping.settings(counts or [self.target.replicas, *sweeping.REPLICAS], layout[1], sizes)
+        results = {example_setting: self.evidence} if example_setting in wanted else {}
+        others = [setting for setting in wanted if setting != example_setting]
+        name = self.evidence.call.model
+        results |= sweeping.sweep(self.target, name, self.batch, self.declared, layout, others, progress)
+        if refused := sorted({size for _, size in wanted} - {size for _, size in results}):
+            what, reason = f"batches of {wording.listing(refused, 9)}", "the model fails on them on one device too"
+            session.skip(what, reason, "limit" if results else "inconclusive")
+        if results:
+            self._record_results(results, example_setting)
+        else:
+            self.record_example()
+
+    def _record_results(self, results: dict[Setting, Evidence], example_setting: Setting) -> None:
+        session = self.session
+        for evidence in results.values():
+            session.note_split(evidence.call)
+        replicas, samples = (sorted(set(numbers)) for numbers in zip(*results, strict=True))
+        session.compared = (
+            f"compared {self.evidence.call.model} on {wording.listing(replicas)} emulated replicas with one device, "
+            f"for batches of {wording.listing(samples, 16)}"
+        )
+        by_setting = {setting: diagnosis.findings(evidence, session.ignored) for setting, evidence in results.items()}
+        for setting, finding in settings.merged(by_setting, example_setting):
+            session.record([finding])
+            if setting != example_setting:
+                session.put_call(setting, results[setting].call)

@@ -1,4 +1,7 @@
-"""Sets up the audit of a call, and steps back where the model, the example or the device does not allow all of it."""
+"""``audit_call``, which compares one call on emulated replicas with one device.
+
+Where the model, the example or the device's memory does not allow the full audit, it retries with less.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -17,8 +20,8 @@ from dpaudit.dp.emulator.prepared import FirstCallFailed
 from dpaudit.dp.emulator.runs import Setup
 from dpaudit.dp.evidence import Evidence
 from dpaudit.dp.experiment import Experiment
+from dpaudit.dp.grad_outputs import GradOutputs
 from dpaudit.dp.other_draws import other_draws
-from dpaudit.dp.seeds import Seeds
 from dpaudit.dp.steps import run_steps
 from dpaudit.dp.wrappers import Target
 from dpaudit.ops.checks.checker import OpChecks
@@ -31,10 +34,11 @@ COMPARISON = "the comparison of split and whole"
 
 
 class FailsOnOneDevice(ValueError):
-    """There is nothing to compare the replicas with."""
+    """The model raises on the whole batch too, so there is nothing to compare the replicas with."""
 
 
 def blank_call(target: Target, name: str, batch: Batch) -> Call:
+    """Return the report's record of a call, with its inputs' shapes and nothing measured yet."""
     inputs = structure.input_records(batch, (), {})
     return Call(
         name,
@@ -47,6 +51,7 @@ def blank_call(target: Target, name: str, batch: Batch) -> Call:
 
 
 def time_major_layers(module: nn.Module) -> tuple[str, ...]:
+    """Return the names of the layers that have ``batch_first=False``."""
     return tuple(
         name or type(layer).__name__
         for name, layer in module.named_modules()
@@ -55,7 +60,11 @@ def time_major_layers(module: nn.Module) -> tuple[str, ...]:
 
 
 def audit_call(target: Target, name: str, batch: Batch, declared: Axes) -> Evidence:
-    """Everything that can be measured about one call."""
+    """Return the evidence on one call.
+
+    A batch that runs out of memory is halved until it fits. Raises ``FailsOnOneDevice`` if the model cannot run the
+    batch at all.
+    """
     for path, tensor in (
         *target.module.named_parameters(),
         *target.module.named_buffers(),
@@ -66,12 +75,12 @@ def audit_call(target: Target, name: str, batch: Batch, declared: Axes) -> Evide
     call, example = blank_call(target, name, batch), batch
     while True:
         try:
-            found = replace(
+            evidence = replace(
                 _audit_example(target, call, example, declared),
                 time_major_layers=time_major_layers(target.module),
                 called_at=frames.here(),
             )
-            return found if example is batch else _for_full_batch(found, target, batch, example)
+            return evidence if example is batch else _for_full_batch(evidence, target, batch, example)
         except CollectiveCalled:
             reason = (
                 "forward calls a collective, so running it again would put the ranks out of step; "
@@ -87,106 +96,129 @@ def audit_call(target: Target, name: str, batch: Batch, declared: Axes) -> Evide
         example = example.head(target.dim, size // 2 // target.replicas * target.replicas or max(size // 2, 2))
 
 
-def _for_full_batch(found: Evidence, target: Target, batch: Batch, example: Batch) -> Evidence:
-    records = zip(example.tensors(), found.call.inputs, strict=True)
+def _for_full_batch(evidence: Evidence, target: Target, batch: Batch, example: Batch) -> Evidence:
+    """Return the evidence on a shrunken example, with the shapes of the user's full batch added."""
+    records = zip(example.tensors(), evidence.call.inputs, strict=True)
     axes = {path: (record.batch_dim, record.batch_dim_source) for path, record in records}
-    chunks = [] if found.failure and found.failure.stage == "scatter" else scattered_shapes(target, batch)
-    full_call = replace(found.call, inputs=structure.input_records(batch, chunks, axes), outputs=())
+    chunks = [] if evidence.failure and evidence.failure.stage == "scatter" else scattered_shapes(target, batch)
+    full_call = replace(evidence.call, inputs=structure.input_records(batch, chunks, axes), outputs=())
     reason = f"it does not fit on one device, so {example.size(target.dim)} samples were compared"
-    return replace(found, full_call=full_call, not_checked=(NotChecked("the full batch", reason), *found.not_checked))
+    return replace(
+        evidence, full_call=full_call, not_checked=(NotChecked("the full batch", reason), *evidence.not_checked)
+    )
 
 
 def _audit_example(target: Target, call: Call, batch: Batch, declared: Axes) -> Evidence:
-    def tried(example: Batch, wake: bool, setup: Setup) -> _Try:
+    """Audit with distinct samples and with zero weights randomized. If the model fails on that, use both as given."""
+
+    def attempt(example: Batch, randomize_zero_weights: bool, setup: Setup) -> _Attempt:
         try:
-            return Emulator(target, example, wake).run(partial(_audit_in, call, example, declared, setup))
+            return Emulator(target, example, randomize_zero_weights).run(
+                partial(_audit_in, call, example, declared, setup)
+            )
         except FirstCallFailed as failure:
             is_explained = failure.faults and failure.faults[-1].fatal
-            return _Try(_stopped_by(failure.faults, call) if is_explained else None, failure.error)
+            return _Attempt(_stopped_by(failure.faults, call) if is_explained else None, failure.error)
 
-    example = examples.varied(batch, target.dim) or batch
-    woken = tried(example, True, Setup())
-    if woken.evidence and not woken.error:
-        if woken.needs_own_weights and (own := tried(example, False, Setup())).evidence and not own.error:
-            later = ("once training has moved the weights that are now zero", woken.evidence)
-            return replace(own.evidence, alternatives=(*own.evidence.alternatives, later))
-        return woken.evidence
+    example = examples.with_distinct_samples(batch, target.dim) or batch
+    randomized = attempt(example, True, Setup())
+    if randomized.evidence and not randomized.error:
+        if (
+            randomized.needs_original_weights
+            and (unchanged := attempt(example, False, Setup())).evidence
+            and not unchanged.error
+        ):
+            later = ("once training has moved the weights that are now zero", randomized.evidence)
+            return replace(unchanged.evidence, alternatives=(*unchanged.evidence.alternatives, later))
+        return randomized.evidence
     # Each further try gives up something that the audit itself brings, in case that is what the model cannot take.
-    as_given = tried(batch, False, Setup())
+    as_given = attempt(batch, False, Setup())
     if as_given.evidence:
         return as_given.evidence
     assert as_given.error
     for setup in (Setup(devices=False), Setup(fixed_draws=False), Setup(devices=False, fixed_draws=False)):
-        if found := tried(batch, False, setup).evidence:
+        if evidence := attempt(batch, False, setup).evidence:
             if setup.devices:
-                return found
+                return evidence
             limit = NotChecked(
                 "devices inside forward", f"it does not run on virtual GPUs ({wording.error(as_given.error)})"
             )
-            return replace(found, not_checked=(*found.not_checked, limit))
+            return replace(evidence, not_checked=(*evidence.not_checked, limit))
     raise FailsOnOneDevice(
         f"the model fails on one device too, with {wording.error(as_given.error)}"
     ) from as_given.error
 
 
-class _Try(NamedTuple):
+class _Attempt(NamedTuple):
+    """The outcome of one attempt to audit an example."""
+
     evidence: Evidence | None = None  # None: the whole batch fails, for no known reason
     error: Exception | None = None
-    needs_own_weights: bool = False  # with those, the outputs may have other shapes or be numbers
+    needs_original_weights: bool = False  # with those, the outputs may have other shapes or be numbers
 
 
-def _audit_in(call: Call, example: Batch, declared: Axes, setup: Setup, emulator: Emulator) -> _Try:
+def _audit_in(call: Call, example: Batch, declared: Axes, setup: Setup, emulator: Emulator) -> _Attempt:
+    """Run the audit's steps inside the sandbox, then again for other random draws that may matter."""
     checks = OpChecks(emulator.module)
-    experiment, seeds = _with_reference(emulator, example, setup, checks)
+    experiment, grad_outputs = _with_reference(emulator, example, setup, checks)
     whole = experiment.whole
     if whole.error is not None:
         is_explained = checks.faults and checks.faults[-1].fatal
-        return _Try(_stopped_by(checks.faults, call) if is_explained else None, whole.error)
+        return _Attempt(_stopped_by(checks.faults, call) if is_explained else None, whole.error)
     if emulator.target.replicas == 1:
-        return _Try(_unsplit(experiment, call))
-    found, alternatives = run_steps(experiment, seeds, declared, call), []
-    for words, drawn in () if found.unrestored else other_draws(experiment, setup):
-        alternatives.append((words, run_steps(*_with_reference(emulator, example, drawn, None), declared, call)))
+        return _Attempt(_unsplit(experiment, call))
+    evidence, alternatives = run_steps(experiment, grad_outputs, declared, call), []
+    for condition, draw_setup in () if evidence.unrestored else other_draws(experiment, setup):
+        alternatives.append(
+            (condition, run_steps(*_with_reference(emulator, example, draw_setup, None), declared, call))
+        )
     # Equal draws can themselves cause ties, empty masks and zero variances.
-    if whole.fixed_samplers and not found.unrestored and (checks.faults or experiment.nan_outputs()):
+    if whole.fixed_samplers and not evidence.unrestored and (checks.faults or experiment.nan_outputs()):
         real_checks = OpChecks(emulator.module)
-        real, seeds = _with_reference(emulator, example, replace(setup, fixed_draws=False), real_checks)
+        real, grad_outputs = _with_reference(emulator, example, replace(setup, fixed_draws=False), real_checks)
         if not real.whole.error:
-            checks, really_drawn = real_checks, run_steps(real, seeds, declared, call)
+            checks, really_drawn = real_checks, run_steps(real, grad_outputs, declared, call)
             if len(real.nan_outputs()) < len(experiment.nan_outputs()):
-                found, experiment = really_drawn, real
+                evidence, experiment = really_drawn, real
             else:
                 alternatives.append(("for some random draws", really_drawn))
-    found = replace(
-        found,
+    evidence = replace(
+        evidence,
         alternatives=tuple(alternatives),
         # A fatal fault in a forward that ran to its end was caught by the model itself.
         faults=tuple(fault for fault in checks.faults if not fault.fatal),
-        unrestored=(*found.unrestored, *emulator.unrestored),
-        not_checked=(*found.not_checked, *_limits(emulator), *emulator.not_restored()),
+        unrestored=(*evidence.unrestored, *emulator.unrestored),
+        not_checked=(*evidence.not_checked, *_limits(emulator), *emulator.not_restored()),
     )
-    return _Try(
-        found, None, emulator.woke and not found.unrestored and (whole.reads_values or bool(experiment.nan_outputs()))
+    return _Attempt(
+        evidence,
+        None,
+        emulator.randomized_zero_weights
+        and not evidence.unrestored
+        and (whole.reads_values or bool(experiment.nan_outputs())),
     )
 
 
 def _with_reference(
     emulator: Emulator, example: Batch, setup: Setup, checks: OpChecks | None
-) -> tuple[Experiment, Seeds | None]:
+) -> tuple[Experiment, GradOutputs | None]:
+    """Return an experiment whose whole batch has run, and the gradients that its backward was given."""
     experiment = Experiment(emulator, example, setup)
     is_trainable = emulator.grad and any(tensor.requires_grad for tensor in emulator.tensors.values())
-    seeds = Seeds(is_first=True) if is_trainable else None
-    experiment.establish_reference(seed_gradient=seeds and seeds.for_whole, checks=checks)
-    return experiment, seeds
+    grad_outputs = GradOutputs(is_first=True) if is_trainable else None
+    experiment.establish_reference(grad_output_for=grad_outputs and grad_outputs.for_whole, checks=checks)
+    return experiment, grad_outputs
 
 
 def _stopped_by(faults: Sequence[Fault], call: Call) -> Evidence:
+    """Return the evidence on a call that an operation check stopped on one device."""
     return Evidence(
         call, faults=tuple(faults), not_checked=(NotChecked(COMPARISON, "forward fails on one device too"),)
     )
 
 
 def _unsplit(experiment: Experiment, call: Call) -> Evidence:
+    """Return the evidence on a call with one replica: its shapes alone."""
     output = experiment.whole.output
     slots = structure.slots([output], [()], output, output)
     inputs = structure.input_records(experiment.inputs, [experiment.inputs.shapes()], {})
@@ -194,6 +226,7 @@ def _unsplit(experiment: Experiment, call: Call) -> Evidence:
 
 
 def _limits(emulator: Emulator) -> tuple[NotChecked, ...]:
+    """Return what the emulator could not look into: compiled, scripted and lazy modules."""
     limits = [
         (
             emulator.compiled,

@@ -18,26 +18,29 @@ from dpaudit.dp.evidence import CutKind, WrongCut
 from dpaudit.dp.experiment import Experiment
 from dpaudit.dp.splits import Fit, Layout, Split, even_rows
 
-_MOST_LAYOUTS = 40
-_MOST_OUTPUTS = 16  # that are traced, or that a first look at a layout goes by
+_MAX_LAYOUTS = 40
+_MAX_OUTPUTS = 16  # that are traced, or that a first look at a layout goes by
 
 
 def _options(node: Any, size: int, dim: int) -> tuple[Axis, ...]:
-    """Where an input could hold ``size`` samples, the likeliest first."""
+    """Return the axes on which an input could hold ``size`` samples, the likeliest first. None means no batch axis."""
     if not is_array(node):
         arrays = [part for _, part in trees.walk(node, root()) if is_array(part)]
         return (ITEMS, None) if any(size not in array.shape for array in arrays) else (None, ITEMS)
     if isinstance(node, Tensor) and (node.layout != torch.strided or node.is_nested):
         return (None,)
-    own = dim % node.ndim if has_axis(node, dim) else None
-    exact = sorted((axis for axis in range(node.ndim) if node.shape[axis] == size), key=lambda axis: axis != own)
-    several_rows_each = own is not None and node.shape[own] > size and node.shape[own] % size == 0
-    return (*exact, None, *([own] if several_rows_each else []))
+    split_axis = dim % node.ndim if has_axis(node, dim) else None
+    exact = sorted((axis for axis in range(node.ndim) if node.shape[axis] == size), key=lambda axis: axis != split_axis)
+    several_rows_each = split_axis is not None and node.shape[split_axis] > size and node.shape[split_axis] % size == 0
+    return (*exact, None, *([split_axis] if several_rows_each else []))
 
 
 def candidates(batch: Batch, dim: int, pinned: Axes) -> Iterator[Layout]:
-    """Possible layouts, starting with those that depart least from the likeliest choice for each input."""
-    nodes = {path: n for path, n in batch.nodes() if is_array(n) or is_list(n)}
+    """Yield the possible layouts, starting with those closest to the likeliest axis for each input.
+
+    The inputs in ``pinned`` keep the axis given there.
+    """
+    nodes = {path: value for path, value in batch.nodes() if is_array(value) or is_list(value)}
     lengths = []
     for path, node in nodes.items():
         if pinned.get(path) is not None:
@@ -59,9 +62,9 @@ def candidates(batch: Batch, dim: int, pinned: Axes) -> Iterator[Layout]:
 
     grouped = {size: groups_for(size) for size in sizes}
     seen = set()
-    for departures in range(5):
+    for deviations in range(5):
         for size, groups in grouped.items():
-            for choice in _choices([options for _, options in groups], departures):
+            for choice in _choices([options for _, options in groups], deviations):
                 chosen = {path: axis for axis, paths in zip(choice, groups.values(), strict=True) for path in paths}
                 lists = [path for path, axis in chosen.items() if axis == ITEMS]
                 axes = {
@@ -75,23 +78,24 @@ def candidates(batch: Batch, dim: int, pinned: Axes) -> Iterator[Layout]:
                     yield Layout(axes, size)
 
 
-def _choices(options: list[tuple[Axis, ...]], departures: int) -> Iterator[list[Axis]]:
-    if departures == 1:  # one axis for all counts as a single departure
+def _choices(options: list[tuple[Axis, ...]], deviations: int) -> Iterator[list[Axis]]:
+    """Yield each way to pick an axis per group in which this many groups do not get their likeliest one."""
+    if deviations == 1:  # the same axis for all groups counts as a single deviation
         for axis in range(5):
-            yield [axis if axis in own else own[0] for own in options]
-    free = [at for at, own in reversed(list(enumerate(options))) if len(own) > 1]
-    for places in combinations(free, departures):
-        for picks in product(*(options[at][1:] for at in places)):
+            yield [axis if axis in axes else axes[0] for axes in options]
+    free = [index for index, axes in reversed(list(enumerate(options))) if len(axes) > 1]
+    for places in combinations(free, deviations):
+        for picks in product(*(options[index][1:] for index in places)):
             picked = dict(zip(places, picks, strict=True))
-            yield [picked.get(at, own[0]) for at, own in enumerate(options)]
+            yield [picked.get(index, axes[0]) for index, axes in enumerate(options)]
 
 
 def search(experiment: Experiment, base: Split, declared: Axes) -> Layout | None:
-    """The layout that accounts for the outputs better than scatter's own cut does, if there is one."""
+    """Return the layout that accounts for the outputs better than scatter's cut does, or None."""
     best, best_rank = None, (*base.score, True)
     runners_up, is_vetoed = [], False
     pinned = {**_presumed(experiment, base), **declared, **dict.fromkeys(experiment.per_replica)}
-    for layout in islice(candidates(experiment.reference_inputs, experiment.dim, pinned), _MOST_LAYOUTS):
+    for layout in islice(candidates(experiment.reference_inputs, experiment.dim, pinned), _MAX_LAYOUTS):
         if base.fit > Fit.CRASHED and not wrong_cuts(experiment, layout):
             continue
         # Two samples to a chunk at least, so that a squeeze does not spoil the run.
@@ -122,18 +126,23 @@ def search(experiment: Experiment, base: Split, declared: Axes) -> Layout | None
     if declared:
         return next(candidates(experiment.reference_inputs, experiment.dim, pinned), None)
     # No cut works, but inputs of another length than the first cannot be in step with it.
-    by_size = Layout({path: experiment.natural.get(path) for path in experiment.scattered}, experiment.size, "guessed")
-    return by_size if experiment.natural and (base.fit is Fit.CRASHED or base.is_wrong) else None
+    by_size = Layout(
+        {path: experiment.scatter_axes.get(path) for path in experiment.scattered}, experiment.size, "guessed"
+    )
+    return by_size if experiment.scatter_axes and (base.fit is Fit.CRASHED or base.is_wrong) else None
 
 
 def _presumed(experiment: Experiment, base: Split) -> Axes:
-    """An operation on one tensor along the split axis leaves the others free, which does not make one the batch.
+    """Return the first input's split axis, to be pinned, if the fault looks like a statistic over the batch.
+
+    An operation on one tensor along the split axis leaves the other axes free, which does not make one of them the
+    batch.
 
     Where the outputs keep the split axis and no layer has a time axis, the user's axis is taken at its word.
     """
     keeps_axis = all(output.is_scalar or output.axis == experiment.dim for output in base.measured)
     if (
-        experiment.lead is None
+        experiment.lead_input is None
         or base.fit is not Fit.DIFFERENT
         or not keeps_axis
         or not (fault := first_fault(experiment, base))
@@ -141,24 +150,34 @@ def _presumed(experiment: Experiment, base: Split) -> Axes:
         return {}
     has_time_axis = any(_in_sequence_layer(experiment, node) for node in experiment.whole_trace().nodes)
     is_causal = bool(base.wrong) and (0 not in base.wrong or len(base.rows) - 1 not in base.wrong)
-    is_statistic = sum(map(bool, fault.operands)) == 1 and experiment.lead in fault.sources and not is_causal
-    return {experiment.lead: experiment.natural[experiment.lead]} if is_statistic and not has_time_axis else {}
+    is_statistic = sum(map(bool, fault.operands)) == 1 and experiment.lead_input in fault.sources and not is_causal
+    return (
+        {experiment.lead_input: experiment.scatter_axes[experiment.lead_input]}
+        if is_statistic and not has_time_axis
+        else {}
+    )
 
 
 def _in_sequence_layer(experiment: Experiment, node: Node) -> bool:
-    """Whether its module says which axis is time, as recurrent and attention layers do."""
+    """Return whether the operation's module says which axis is time, as recurrent and attention layers do."""
     return "batch_first" in vars(experiment.modules.get(node.module or "", experiment.emulator.module))
 
 
 def _batch_of_one(experiment: Experiment, base: Split) -> Layout | None:
-    """An axis of length 1 cannot be tried, but a sequence layer that was cut along time vouches for it."""
+    """Return the layout of a time-major batch of one sample, or None.
+
+    An axis of length 1 cannot be tried, but a sequence layer that was cut along time vouches for it.
+    """
     axes = {path: 1 for path, tensor in experiment.scattered.items() if tensor.shape[1:2] == (1,)}
-    fault = first_fault(experiment, base) if experiment.dim == 0 and experiment.lead in axes else None
+    fault = first_fault(experiment, base) if experiment.dim == 0 and experiment.lead_input in axes else None
     return Layout(axes, 1, "guessed") if fault and _in_sequence_layer(experiment, fault) else None
 
 
 def with_one_input_whole(experiment: Experiment, split: Split) -> Split | None:
-    """Code that pairs samples, or finds them by row number, works if every replica has all of one side."""
+    """Return a split that matches one device because one input is not cut, or None.
+
+    Code that pairs samples, or finds them by row number, works if every replica has all of one side.
+    """
     trace = experiment.whole_trace()
     # Only an input that meets another can be one side of a pair.
     meeting = {path for node in trace.outputs.values() if len(node.sources - {WEIGHTS}) > 1 for path in node.sources}
@@ -167,41 +186,50 @@ def with_one_input_whole(experiment: Experiment, split: Split) -> Split | None:
         axes = {**split.axes, path: None}
         last = experiment.cut(axes, split.size, split.rows[-1:])
         if not last.run.crashed and could_be_share(experiment, last, any):
-            found = experiment.cut(axes, split.size)
-            if found.settled and any(output.axis is not None for output in found.outputs):
-                return found
+            candidate = experiment.cut(axes, split.size)
+            if candidate.chunks_are_right and any(output.axis is not None for output in candidate.outputs):
+                return candidate
     return None
 
 
 def could_be_share(experiment: Experiment, split: Split, quantifier: Any) -> bool:
-    """For a run of one chunk: whether any, or all, of its outputs could be that chunk's share of the whole."""
+    """Return whether the outputs of a run of one chunk could be that chunk's share of the whole batch's.
+
+    ``quantifier`` is ``any`` or ``all``.
+    """
     grades = []
-    for slot in split.slots[:_MOST_OUTPUTS]:
+    for slot in split.slots[:_MAX_OUTPUTS]:
         if isinstance(slot.whole, Tensor) and isinstance(slot.pieces[0], Tensor):
-            own, whole = sketch(slot.pieces[0]), sketch(slot.whole)
-            if own and whole and own.shape != whole.shape:
-                grades.append(grade(own, whole, split.rows[0], split.size, experiment.trace_tolerance) <= Grade.UNKNOWN)
+            part, whole = sketch(slot.pieces[0]), sketch(slot.whole)
+            if part and whole and part.shape != whole.shape:
+                grades.append(
+                    grade(part, whole, split.rows[0], split.size, experiment.trace_tolerance) <= Grade.UNKNOWN
+                )
     return not grades or quantifier(grades)
 
 
 def first_fault(experiment: Experiment, split: Split) -> Node | None:
-    """The operation at which the failing replica first departs from the whole batch."""
+    """Return the operation at which the failing replica first departs from the whole batch, or None."""
     if not split.run.forwards:
         return None
     alignment = experiment.alignment(split)
     trace = alignment.trace
     if split.run.forwards[split.failing()].failure:
         return alignment.root(trace.failed) if trace.failed else None
-    wrong = [o.path for o in split.measured if o.relation not in ("equal", "joined") and o.path in trace.outputs]
+    wrong = [
+        output.path
+        for output in split.measured
+        if output.relation not in ("equal", "joined") and output.path in trace.outputs
+    ]
     return min(
-        (alignment.root(trace.outputs[path]) for path in wrong[:_MOST_OUTPUTS]),
+        (alignment.root(trace.outputs[path]) for path in wrong[:_MAX_OUTPUTS]),
         key=lambda node: node.number,
         default=None,
     )
 
 
 def _reduces_plainly(experiment: Experiment, split: Split) -> bool:
-    """Whether the outputs that no combination recovers are losses, taken of per-sample values that are right."""
+    """Return whether the outputs that no combination recovers are losses over correct per-sample values."""
     for output in split.outputs:
         if output.relation == "reduced":
             alignment = experiment.alignment(split)
@@ -212,7 +240,9 @@ def _reduces_plainly(experiment: Experiment, split: Split) -> bool:
 
 
 def _holds_back_samples(experiment: Experiment, base: Split, split: Split) -> bool:
-    """Giving every replica all of an input also mends code that pairs samples, or that finds them by row number.
+    """Return whether a split matches only because it leaves per-sample data uncut.
+
+    Giving every replica all of an input also mends code that pairs samples, or that finds them by row number.
 
     What tells such an input from a table or a mask is that the model's weights are applied to it alone, or that
     it is only summed up, as in ``lengths.max()``.
@@ -220,24 +250,26 @@ def _holds_back_samples(experiment: Experiment, base: Split, split: Split) -> bo
     held = [
         path
         for path, axis in split.axes.items()
-        if axis is None and path in experiment.natural and path in experiment.scattered
+        if axis is None and path in experiment.scatter_axes and path in experiment.scattered
     ]
     for path in held:
         uses = [node for node in experiment.whole_trace().nodes if path in node.sources and not node.parents]
         if (
             experiment.scattered[path].shape[:1] == (split.size,)
             and uses
-            and all(u.sketch and not u.sketch.shape for u in uses)
+            and all(use.sketch and not use.sketch.shape for use in uses)
         ):
             return True
     encoded = [path for path in held if any(node.sources == {path, WEIGHTS} for node in experiment.whole_trace().nodes)]
     if not encoded:
         return False
     if base.run.crashed and (fault := first_fault(experiment, base)) and fault.takes_indices:
-        return experiment.lead in encoded
+        return experiment.lead_input in encoded
     # Outputs that had a row for each of its rows must now be added up.
     had_rows = {output.path for output in base.outputs if output.axis is not None}
-    if experiment.lead in encoded and any(o.relation == "sum" and o.path in had_rows for o in split.outputs):
+    if experiment.lead_input in encoded and any(
+        output.relation == "sum" and output.path in had_rows for output in split.outputs
+    ):
         return True
     shapes = [output.whole.shape or () for output in base.outputs if output.whole and output.axis is None]
     is_pairwise = any(shape.count(split.size) > 1 for shape in shapes)
@@ -246,13 +278,15 @@ def _holds_back_samples(experiment: Experiment, base: Split, split: Split) -> bo
 
 
 def _helps(experiment: Experiment, base: Split, layout: Layout, rows: list[range]) -> bool:
-    """Whether a layout gets past the first fault, though a second one keeps the outputs from matching."""
+    """Return whether a layout gets past the first fault, though a second one keeps the outputs from matching."""
     if not wrong_cuts(experiment, layout):
         return False
-    if experiment.lead is None or layout.axes.get(experiment.lead) == experiment.natural.get(experiment.lead):
+    if experiment.lead_input is None or layout.axes.get(experiment.lead_input) == experiment.scatter_axes.get(
+        experiment.lead_input
+    ):
         fault = None
         misshapen = any(output.relation == "different" and output.axis is None for output in base.outputs)
-        if not (base.fit is Fit.CRASHED or misshapen or experiment.lead is None):
+        if not (base.fit is Fit.CRASHED or misshapen or experiment.lead_input is None):
             return False
     elif not (fault := first_fault(experiment, base)) or not _in_sequence_layer(experiment, fault):
         return False  # only a layer with a known time axis can vouch for another batch axis
@@ -264,28 +298,30 @@ def _helps(experiment: Experiment, base: Split, layout: Layout, rows: list[range
 
 
 def packed_inputs(batch: Batch) -> list[WrongCut]:
+    """Return a wrong cut for each PackedSequence among the inputs."""
     packed = [path for path, node in batch.nodes() if isinstance(node, PackedSequence)]
     return [WrongCut(path, "packed", "guessed", type_name="PackedSequence") for path in packed]
 
 
 def wrong_cuts(experiment: Experiment, layout: Layout) -> list[WrongCut]:
-    """Where a layout differs from what scatter does."""
+    """Return the inputs that scatter cuts otherwise than this layout does."""
     nodes = dict(experiment.inputs.nodes())
     cuts = {}
     for path, axis in layout.axes.items():
-        if kind := _difference(experiment, path, nodes[path], axis, layout.size):
+        if cut_kind := _difference(experiment, path, nodes[path], axis, layout.size):
             # Name the outermost object that scatter does not open.
-            closed = (p for p, node in nodes.items() if path.is_within(p) and not trees.is_container(node))
-            place = next(closed, path) if kind == "unsplit" else path
-            split_on = experiment.natural.get(place) if experiment.emulator.target.takes_axes else None
-            own_axis = axis if isinstance(axis, int) else None
-            cuts[place] = WrongCut(place, kind, layout.source, own_axis, type(nodes[place]).__name__, split_on)
+            closed = (outer for outer, node in nodes.items() if path.is_within(outer) and not trees.is_container(node))
+            place = next(closed, path) if cut_kind == "unsplit" else path
+            split_on = experiment.scatter_axes.get(place) if experiment.emulator.target.takes_axes else None
+            batch_axis = axis if isinstance(axis, int) else None
+            cuts[place] = WrongCut(place, cut_kind, layout.source, batch_axis, type(nodes[place]).__name__, split_on)
     return list(cuts.values())
 
 
 def _difference(experiment: Experiment, path: KeyPath, node: Any, axis: Axis, size: int) -> CutKind | None:
+    """Return how scatter's cut of one input differs from a cut along ``axis``, or None if it does not."""
     if experiment.emulator.target.takes_axes:
-        given = experiment.natural.get(path)
+        given = experiment.scatter_axes.get(path)
         return None if axis == given else "shared" if axis is None else "unsplit" if given is None else "axis"
     if axis == ITEMS:
         return "items" if any(other.is_within(path) for other in experiment.scattered) else "unsplit"

@@ -1,4 +1,4 @@
-"""The shapes that a scatter gives."""
+"""Computes the shapes of the chunks that scatter makes, without running the model."""
 
 from collections.abc import Mapping
 
@@ -12,7 +12,7 @@ from dpaudit.virtual.gpus import VirtualGpus
 
 
 def scattered_shapes(target: wrappers.Target, batch: Batch) -> list[Mapping[KeyPath, Shape]]:
-    """The chunks that the target's scatter would make, without running the model."""
-    twin = wrappers.on_devices(target.wrapper, target.module, target.replicas, target.dim)
+    """Return, for each replica, the shape of each tensor that the target's scatter would give it."""
+    twin = wrappers.copy_on_devices(target.wrapper, target.module, target.replicas, target.dim)
     with torch.no_grad(), VirtualGpus(target.replicas):
         return [chunk.shapes() for chunk in wrappers.chunks_of(*twin.scatter(*batch, twin.device_ids))]

@@ -12,12 +12,16 @@ from dpaudit.report.records import AxisSource, Call, NotChecked, NotCheckedKind
 
 
 def evidence_from(audit: AuditState, call: Call) -> Evidence:
+    """Return the evidence of a finished audit, with ``call`` completed by shapes and batch axes."""
     experiment, base, split = audit.experiment, audit.base, audit.split
     input_axes = {path: _input_axis(audit, path) for path in experiment.inputs.tensors()}
     output_axes = {output.path: _output_axis(output) for output in split.measured}
     inputs = structure.input_records(experiment.inputs, [chunk.shapes() for chunk in base.run.chunks], input_axes)
     _note_nan(audit)
-    by_path = {o.path: o for o in (*departures.with_spots(experiment, split, split.outputs), *audit.later_outputs)}
+    by_path = {
+        output.path: output
+        for output in (*departures.with_spots(experiment, split, split.outputs), *audit.later_outputs)
+    }
     return Evidence(
         replace(call, dim=experiment.dim, inputs=inputs, outputs=structure.output_records(base.slots, output_axes)),
         rows=tuple(map(len, split.rows)),
@@ -25,26 +29,31 @@ def evidence_from(audit: AuditState, call: Call) -> Evidence:
         failure=base.run.failure,
         cuts=tuple(audit.cuts),
         causes=tuple(audit.causes),
-        fix=fixes.tried(audit),
+        fix=fixes.verified_fix(audit),
         per_replica_inputs=tuple(experiment.per_replica),
-        own_scatter=experiment.emulator.target.own_scatter,
-        own_gather=experiment.emulator.target.own_gather,
+        custom_scatter=experiment.emulator.target.custom_scatter,
+        custom_gather=experiment.emulator.target.custom_gather,
         compared=True,
-        unrestored=("state that the audit cannot see",) * audit.unrepeatable,
+        unrestored=("state that the audit cannot see",) if audit.unrepeatable else (),
         not_checked=tuple(audit.skipped),
     )
 
 
 def _note_nan(audit: AuditState) -> None:
-    """NaN equals NaN, which shows nothing."""
+    """Report outputs that are all NaN on one device as not checked, since NaN matching NaN shows nothing."""
     if paths := audit.experiment.nan_outputs():
-        floats = [t for t in trees.tensors(audit.experiment.whole.output, OUTPUT).values() if t.is_floating_point()]
+        floats = [
+            tensor
+            for tensor in trees.tensors(audit.experiment.whole.output, OUTPUT).values()
+            if tensor.is_floating_point()
+        ]
         reason = "they are all NaN on one device too; give an example on which the model computes numbers"
-        kind: NotCheckedKind = "inconclusive" if len(paths) == len(floats) else "limit"
-        audit.skipped.append(NotChecked(f"the values of {wording.listing(paths, 3)}", reason, kind))
+        extent: NotCheckedKind = "inconclusive" if len(paths) == len(floats) else "limit"
+        audit.skipped.append(NotChecked(f"the values of {wording.listing(paths, 3)}", reason, extent))
 
 
 def _input_axis(audit: AuditState, path: KeyPath) -> tuple[int | None, AxisSource]:
+    """Return an input's batch axis, and how it is known."""
     if path in audit.declared:
         declared = audit.declared[path]
         return declared if isinstance(declared, int) else None, "declared"
@@ -57,6 +66,7 @@ def _input_axis(audit: AuditState, path: KeyPath) -> tuple[int | None, AxisSourc
 
 
 def _output_axis(output: Output) -> tuple[int | None, AxisSource]:
+    """Return an output's batch axis, and how it is known."""
     if output.relation == "different":
         return output.axis, "unknown" if output.axis is None else "guessed"
     return output.axis, "absent" if output.axis is None else "measured"

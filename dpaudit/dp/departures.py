@@ -1,4 +1,4 @@
-"""Names what goes wrong inside a replica that was given the right chunk, and the place of each output."""
+"""Classifies what goes wrong inside a replica that was given the right chunk, and finds the line of each output."""
 
 import dis
 import inspect
@@ -17,7 +17,7 @@ from dpaudit.dp.evidence import Departure, DepartureKind, Output, Spot
 from dpaudit.dp.experiment import Experiment
 from dpaudit.dp.splits import Split
 
-_MOST_OUTPUTS = 8
+_MAX_OUTPUTS = 8
 
 
 def _departure(split: Split, kind: DepartureKind, index: int, spot: Spot, **details: Any) -> Departure:
@@ -26,13 +26,14 @@ def _departure(split: Split, kind: DepartureKind, index: int, spot: Spot, **deta
 
 
 def fault_spot(experiment: Experiment, split: Split) -> Spot:
+    """Return the line at which the failing replica first goes wrong, or else the one that raised."""
     if fault := first_fault(experiment, split):
         return fault.spot
     return split.run.failure.spot if split.run.failure else Spot()
 
 
 def only_in_replica(experiment: Experiment, split: Split) -> Departure | None:
-    """If the model itself handles the failing chunk in another way than its replica did."""
+    """Return a departure if the model itself handles the failing chunk otherwise than its replica did."""
     index = split.failing()
     forward = split.run.forwards[index]
     plain = experiment.emulator.parts([forward.inputs], replace(experiment.setup, no_replicas=True)).forwards[0]
@@ -44,7 +45,7 @@ def only_in_replica(experiment: Experiment, split: Split) -> Departure | None:
 
 
 def squeezed(experiment: Experiment, split: Split) -> Departure | None:
-    """If only chunks of one sample go wrong, and a larger chunk with the same sample does not."""
+    """Return a departure if only chunks of one sample go wrong, and a larger chunk with that sample does not."""
     crashed = [index for index, forward in enumerate(split.run.forwards) if forward.failure]
     failing = crashed or split.wrong or [index for index, rows in enumerate(split.rows) if len(rows) == 1]
     if split.size < 2 or not split.axes or not failing or any(len(split.rows[i]) != 1 for i in failing):
@@ -66,87 +67,125 @@ def squeezed(experiment: Experiment, split: Split) -> Departure | None:
 
 
 def mark_mixed_reductions(experiment: Experiment, split: Split) -> None:
-    """A loss that no combination recovers is either a plain reduction, or the end of a forward that mixed samples."""
-    for at, output in enumerate(split.outputs):
+    """Mark as different each loss whose per-sample values were already wrong.
+
+    A loss that no combination recovers is either a plain reduction, or the end of a forward that mixed samples.
+    """
+    for index, output in enumerate(split.outputs):
         if output.relation == "reduced":
             alignment = experiment.alignment(split)
             if (node := alignment.trace.outputs.get(output.path)) and alignment.mixing(node):
-                split.outputs[at] = replace(output, relation="different")
+                split.outputs[index] = replace(output, relation="different")
 
 
 def mark_mixed_rows(experiment: Experiment, split: Split) -> None:
-    """Rows that come back in another order may each be made of several samples: then one sample changes too many."""
-    reordered = [at for at, output in enumerate(split.outputs) if output.relation == "reordered"]
+    """Mark as different each reordered output whose rows are made of several samples.
+
+    That shows when replacing one sample changes too many rows.
+    """
+    reordered = [index for index, output in enumerate(split.outputs) if output.relation == "reordered"]
     if not reordered or not split.axes:
         return
     inputs = experiment.reference_inputs.select(split.axes, split.size, [1, *range(1, split.size)])
     runs = experiment.whole.output, experiment.emulator.whole(inputs, experiment.setup).output
-    for at in reordered:
-        output = split.outputs[at]
-        before, after = ((t := trees.tensors(run, OUTPUT).get(output.path)) is not None and sketch(t) for run in runs)
+    for index in reordered:
+        output = split.outputs[index]
+        before, after = (
+            (tensor := trees.tensors(run, OUTPUT).get(output.path)) is not None and sketch(tensor) for run in runs
+        )
         if before and after and before.shape == after.shape and output.axis is not None:
             rows = before.profiles[output.axis], after.profiles[output.axis]
             kept = rows_among(*rows, experiment.tolerance * float(rows[0].abs().mean()))
             if (~kept).sum() > len(kept) / split.size:
-                split.outputs[at] = replace(output, relation="different")
+                split.outputs[index] = replace(output, relation="different")
 
 
 def mark_ragged(split: Split, dim: int) -> None:
-    """Where the replicas' outputs cannot even be joined, that comes before any difference in their values."""
-    for at, output in enumerate(split.outputs):
+    """Mark as padded each output whose shapes cannot be joined. That comes before any difference in its values."""
+    for index, output in enumerate(split.outputs):
         shapes = [part.shape for part in output.parts if part and part.shape]
         whole = output.whole.shape if output.whole else None
         if output.relation == "different" and whole and len(shapes) > 1 and {len(whole)} == set(map(len, shapes)):
             adds_up = [sum(sizes) == full for sizes, full in zip(zip(*shapes, strict=True), whole, strict=True)]
             uneven = [len(set(sizes)) > 1 for sizes in zip(*shapes, strict=True)]
             if -len(whole) <= dim < len(whole) and adds_up[dim] and any(map(operator.gt, uneven, adds_up)):
-                split.outputs[at] = replace(output, relation="padded", axis=dim % len(whole))
+                split.outputs[index] = replace(output, relation="padded", axis=dim % len(whole))
 
 
 def wrong_outputs(split: Split) -> list[Output]:
-    """Those that are looked into."""
-    return [output for output in split.outputs if output.relation == "different"][:_MOST_OUTPUTS]
+    """Return the first few outputs whose values differ, which are the ones that get traced."""
+    return [output for output in split.outputs if output.relation == "different"][:_MAX_OUTPUTS]
 
 
 def departures(experiment: Experiment, split: Split, independent: bool | None) -> list[Departure]:
+    """Return where and how the failing replica goes wrong, once for each line.
+
+    ``independent`` is the result of ``Experiment.samples_are_independent``.
+    """
     index = split.failing()
     alignment = experiment.alignment(split)
     if split.run.crashed:
         lost = alignment.lost_axis()
-        if lost and (both := alignment.shapes(lost)) and 1 not in both[0] and len(both[0]) < len(both[1]):
-            return [_departure(split, "squeeze", index, lost.spot, shapes=both)]
+        if (
+            lost
+            and (shape_pair := alignment.shapes(lost))
+            and 1 not in shape_pair[0]
+            and len(shape_pair[0]) < len(shape_pair[1])
+        ):
+            return [_departure(split, "squeeze", index, lost.spot, shapes=shape_pair)]
         filled = experiment.filled_with(split, split.rows[index])
         fault = first_fault(experiment, split)
         # A statistic over the chunk can be what brings a later line down.
-        mixed = independent is False and fault is not None and (s := alignment.shapes(fault)) and s[0] == s[1]
-        kind: DepartureKind = "data" if filled is None or filled.failure else "mixing" if mixed else "size"
+        mixed = (
+            independent is False
+            and fault is not None
+            and (fault_shapes := alignment.shapes(fault))
+            and fault_shapes[0] == fault_shapes[1]
+        )
+        kind: DepartureKind = "mixing" if mixed else "size"
+        if filled is None or filled.failure:
+            kind = "data"
         shapes = fault and alignment.shapes(fault)
         return [_departure(split, kind, index, fault_spot(experiment, split), shapes=shapes)]
-    found: dict[object, Departure] = {}
+    by_location: dict[object, Departure] = {}
     for output in wrong_outputs(split):
         node = alignment.trace.outputs.get(output.path)
         is_reduction = output.whole in output.parts
         root = node and ((is_reduction and alignment.mixing(node)) or alignment.root(node))
         spot = root.spot if root else returning_line(experiment.emulator.module)
-        is_counted = root and not root.is_float and (both := alignment.shapes(root)) and both[0] != both[1]
+        is_counted = (
+            root and not root.is_float and (shape_pair := alignment.shapes(root)) and shape_pair[0] != shape_pair[1]
+        )
         numbers_rows = root and ((is_counted and independent is None) or alignment.numbers_rows(root))
-        kind = "size" if independent or numbers_rows else "mixing" if root or independent is False else "data"
+        if independent or numbers_rows:
+            kind = "size"
+        elif root or independent is False:
+            kind = "mixing"
+        else:
+            kind = "data"
         details = {
             "gap": output.gap,
             "tolerance": experiment.tolerance,
             "shapes": root and alignment.shapes(root),
             "independent": bool(independent),
         }
-        found.setdefault(spot.location, _departure(split, kind, index, spot, path=output.path, **details))
-    return list(found.values())
+        by_location.setdefault(spot.location, _departure(split, kind, index, spot, path=output.path, **details))
+    return list(by_location.values())
 
 
 def with_spots(experiment: Experiment, split: Split, outputs: list[Output]) -> list[Output]:
-    return [_with_spot(experiment, split, o) if _may_be_reported(o, experiment.dim) else o for o in outputs]
+    """Return the outputs, with a line added to each that may get a finding."""
+    return [
+        _with_spot(experiment, split, output) if _may_be_reported(output, experiment.dim) else output
+        for output in outputs
+    ]
 
 
 def _may_be_reported(output: Output, dim: int) -> bool:
-    """Finding an output's line takes a traced run, which a correct model should not pay for."""
+    """Return whether an output may get a finding.
+
+    Finding an output's line takes a traced run, which a correct model should not pay for.
+    """
     if output.is_right or output.relation == "different" or output.joins_along(dim):
         return any(part and part.on_host for part in output.parts)
     is_uniform = set(output.parts) == {output.whole}
@@ -154,7 +193,7 @@ def _may_be_reported(output: Output, dim: int) -> bool:
 
 
 def _with_spot(experiment: Experiment, split: Split, output: Output) -> Output:
-    """The output with the line that made it, or that made it what it is."""
+    """Return the output with the line that computed it, or that gave it its layout or its wrong value."""
     tensors = [index for index, part in enumerate(output.parts) if part and part.kind == "tensor"]
     alignment = experiment.alignment(split, tensors[-1]) if tensors else None
     node = alignment.trace.outputs.get(output.path) if alignment else None
@@ -168,9 +207,12 @@ def _with_spot(experiment: Experiment, split: Split, output: Output) -> Output:
 
 
 def returning_line(module: nn.Module) -> Spot:
+    """Return the last return statement of a module's forward, or an empty spot if torch defines it."""
     code = getattr(inspect.unwrap(module.forward), "__code__", None)
     if code is None or frames.code_owner(code.co_filename) >= frames.TORCH:
         return Spot()
     returns = [step.offset for step in dis.get_instructions(code) if step.opname.startswith("RETURN_")]
-    lines = [line for start, stop, line in code.co_lines() if line and any(start <= at < stop for at in returns)]
+    lines = [
+        line for start, stop, line in code.co_lines() if line and any(start <= offset < stop for offset in returns)
+    ]
     return Spot(frames.location((code, max(lines, default=code.co_firstlineno))))

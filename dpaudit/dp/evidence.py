@@ -1,4 +1,7 @@
-"""What is known about one DataParallel call: the input of the rules. Real and emulated runs both yield it."""
+"""The records of what is known about one DataParallel call, from which the rules make findings.
+
+Real and emulated runs both yield them. They hold no tensors, and this module does not import torch.
+"""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -8,21 +11,37 @@ from dpaudit.core.paths import KeyPath
 from dpaudit.ops.evidence import Fault
 from dpaudit.report.records import AxisSource, Call, Location, NotChecked, Shape
 
-Kind = Literal["tensor", "none", "sequence", "dict", "text", "iterable", "object"]
-CutKind = Literal["axis", "shared", "unsplit", "items", "packed", "rows"]
-DepartureKind = Literal["mixing", "size", "squeeze", "data", "replica", "view", "weight-write"]
+# What a value in the output is, as far as gather cares.
+ValueKind = Literal["tensor", "none", "sequence", "dict", "text", "iterable", "object"]
+CutKind = Literal[
+    "axis",  # it is cut along another axis than its batch axis
+    "shared",  # it has no batch axis, and every replica needs all of it
+    "unsplit",  # it holds per-sample data that scatter does not cut
+    "items",  # a list with one entry per sample, and scatter cuts inside each entry
+    "packed",  # a PackedSequence
+    "rows",  # it has several rows per sample, and is cut in the middle of a sample
+]
+DepartureKind = Literal[
+    "mixing",  # it combines values of several samples
+    "size",  # it depends on the batch size, or on row numbers
+    "squeeze",  # it goes wrong where an axis of a chunk has length 1
+    "data",  # it needs samples that this chunk lacks
+    "replica",  # the model itself gets the same chunk right
+    "view",  # replica 0 fails because its chunk is a view of the input
+    "weight-write",  # it writes to a parameter in place
+]
 WriteEffect = Literal[
-    "carried",
-    "stashed",
-    "kept",
-    "scratch",
-    "first-only",
-    "clobbered",
-    "read-back",
-    "raced",
-    "in-input",
-    "input-cache",
-    "input-scratch",
+    "carried",  # a lost assignment that the next call depends on
+    "stashed",  # a lost assignment that forward itself never reads
+    "kept",  # a lost assignment that only the assigning function reads
+    "scratch",  # a lost assignment that hands a value to another part of forward
+    "first-only",  # an in-place update, of which only replica 0's is kept
+    "clobbered",  # a shared object ends up different from one device's
+    "read-back",  # a replica reads what another wrote to a shared object
+    "raced",  # all replicas store equal tensors, of their own devices, in a shared object
+    "in-input",  # a result is left in an argument
+    "input-cache",  # an argument, such as a key-value cache, is updated in place
+    "input-scratch",  # an argument is used as working memory
 ]
 Stage = Literal["scatter", "replica", "gather"]
 
@@ -47,6 +66,8 @@ Relation = Literal[
 
 @dataclass(frozen=True)
 class Failure:
+    """An exception in scatter, in a replica or in gather."""
+
     stage: Stage
     error: str
     spot: Spot = Spot()
@@ -55,9 +76,9 @@ class Failure:
 
 @dataclass(frozen=True)
 class Part:
-    """What one forward returned at one place of its output."""
+    """The type and shape of what one forward returned at one path of its output."""
 
-    kind: Kind
+    kind: ValueKind
     type_name: str
     shape: Shape | None = None
     length: int | None = None
@@ -67,7 +88,7 @@ class Part:
 
 @dataclass(frozen=True)
 class Output:
-    """One place in the output, across the replicas. None stands for a forward that had nothing there."""
+    """One path in the output, across the replicas and on one device. A part is None where a forward had nothing."""
 
     path: KeyPath
     parts: tuple[Part | None, ...] = ()
@@ -83,9 +104,11 @@ class Output:
 
     @property
     def is_scalar(self) -> bool:
+        """Whether the one-device value is a tensor with a single element."""
         return self.whole is not None and self.whole.shape is not None and set(self.whole.shape) <= {1}
 
     def joins_along(self, dim: int) -> bool:
+        """Return whether the replicas' values are right and gather, along ``dim``, joins them on their batch axis."""
         shape = self.whole.shape if self.whole else None
         axes = (dim, dim + len(shape or ())) if self.joined_on is None else (self.joined_on,)
         return self.relation == "joined" and self.axis in axes
@@ -124,6 +147,8 @@ class Departure:
 
 @dataclass(frozen=True)
 class ChunkNorm:
+    """Batch norm layers that take their statistics from a chunk and not from the whole batch."""
+
     spot: Spot  # of the call with the fewest values
     layers: int
     samples: int  # in the smallest chunk
@@ -134,6 +159,8 @@ class ChunkNorm:
 
 @dataclass(frozen=True)
 class StateWrite:
+    """A write in forward, to an attribute, buffer, argument or shared object, and what becomes of it."""
+
     name: str
     effect: WriteEffect
     spot: Spot = Spot()
@@ -153,6 +180,8 @@ class Misplaced:
 
 @dataclass(frozen=True)
 class ParametersRead:
+    """A call of ``parameters()`` that matters, in a replica, where it yields nothing."""
+
     spot: Spot
     failure: Failure | None
     gradients: tuple[str, ...] = ()  # those that change, if the outputs do not
@@ -160,12 +189,16 @@ class ParametersRead:
 
 @dataclass(frozen=True)
 class AutocastChange:
+    """The caller's autocast dtype, and the other one that the replicas compute in."""
+
     caller: str
     replicas: str
 
 
 @dataclass(frozen=True)
 class GradientGap:
+    """Parameters whose gradients differ from one device's although the outputs agree."""
+
     names: tuple[str, ...]
     gap: float | None  # None: zeros in place of no gradient
     tolerance: float = 0.0
@@ -186,6 +219,8 @@ class Fix:
 
 @dataclass(frozen=True)
 class Evidence:
+    """Everything that is known about one call: the input of ``rules/diagnosis.py``."""
+
     call: Call
     rows: tuple[int, ...] = ()  # of each replica that the outputs come from
     outputs: tuple[Output, ...] = ()
@@ -194,13 +229,13 @@ class Evidence:
     causes: tuple[Cause, ...] = ()
     fix: Fix | None = None
     per_replica_inputs: tuple[KeyPath, ...] = ()  # one equal row for each replica, as Trainer's num_items_in_batch
-    own_scatter: bool = False  # a subclass scatters or gathers in its own way
-    own_gather: bool = False
+    custom_scatter: bool = False  # a subclass scatters or gathers in its own way
+    custom_gather: bool = False
     time_major_layers: tuple[str, ...] = ()
     full_call: Call | None = None  # if `call` had to be shrunk to fit on one device
     compared: bool = False  # with the whole batch; if not, there are shapes only
     faults: tuple[Fault, ...] = ()  # from the operation checks
-    # The same call under other conditions, each with words for those.
+    # The same call under other conditions, each with a phrase such as "when a random draw is low".
     alternatives: tuple[tuple[str, "Evidence"], ...] = ()
     called_at: Location | None = None
     unrestored: tuple[str, ...] = ()  # state that the audit changed and could not put back

@@ -13,8 +13,8 @@ from dpaudit.dp.audit import audit_call
 from dpaudit.dp.declared_axes import declared_axes
 from dpaudit.dp.evidence import Evidence
 from dpaudit.dp.layers import layer_table
-from dpaudit.dp.rules import diagnosis, settings
-from dpaudit.dp.rules.settings import Setting
+from dpaudit.dp.rules import diagnosis, sweep_summary
+from dpaudit.dp.rules.sweep_summary import Setting
 from dpaudit.dp.wrappers import target_of
 from dpaudit.report import wording
 from dpaudit.report.report import Report
@@ -104,7 +104,7 @@ class ExampleAudit:
             f"for batches of {wording.listing(samples, 16)}"
         )
         by_setting = {setting: diagnosis.findings(evidence, session.ignored) for setting, evidence in results.items()}
-        for setting, finding in settings.merged(by_setting, example_setting):
+        for setting, finding in sweep_summary.merged(by_setting, example_setting):
             session.record([finding])
             if setting != example_setting:
                 session.put_call(setting, results[setting].call)

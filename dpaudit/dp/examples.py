@@ -1,4 +1,4 @@
-"""Other examples, made from the user's so that they stay valid."""
+"""Derives other example batches from the user's, in ways that keep them valid inputs."""
 
 import torch
 from torch import Tensor
@@ -8,13 +8,17 @@ from dpaudit.core.paths import KeyPath
 
 
 def is_uniform(tensor: Tensor, dim: int) -> bool:
+    """Return whether a tensor has at least two slices along ``dim``, and all are equal."""
     if tensor.layout != torch.strided or tensor.is_nested or not has_axis(tensor, dim) or tensor.shape[dim] < 2:
         return False
     return torch.equal(tensor, tensor.narrow(dim, 0, 1).expand_as(tensor))
 
 
-def varied(batch: Batch, dim: int) -> Batch | None:
-    """If the samples are all alike, as in ``torch.ones``, which would hide mixing: an example where they differ."""
+def with_distinct_samples(batch: Batch, dim: int) -> Batch | None:
+    """Return a batch whose samples differ, or None if they already do.
+
+    Equal samples, as in ``torch.ones``, would hide an operation that mixes them.
+    """
     tensors = batch.tensors()
     first = next(iter(tensors), None)
     if first is None or not is_uniform(tensors[first], dim):
@@ -34,19 +38,21 @@ def varied(batch: Batch, dim: int) -> Batch | None:
     return batch.with_tensors(vary)
 
 
-def another(batch: Batch, axes: Axes, size: int) -> Batch:
-    """Other data in the same shapes."""
+def with_other_values(batch: Batch, axes: Axes, size: int) -> Batch:
+    """Return a batch with other data in the same shapes."""
     changed = batch.select(axes, size, [row // 2 for row in range(size)])
     first = next(iter(changed.tensors()), None)
-    return changed.with_tensors(lambda path, t: t * 0.9 if path == first and t.is_floating_point() else t)
+    return changed.with_tensors(
+        lambda path, tensor: tensor * 0.9 if path == first and tensor.is_floating_point() else tensor
+    )
 
 
 def resized(batch: Batch, axes: Axes, size: int, new_size: int) -> Batch:
-    """A batch of another size, with samples left out or repeated."""
+    """Return a batch of another size, with samples left out or repeated."""
     return batch.select(axes, size, [row % size for row in range(new_size)])
 
 
 def per_replica_rows(batch: Batch, dim: int, replicas: int) -> list[KeyPath]:
-    """Inputs of one equal number for each replica: the usual way to get a scalar through scatter."""
+    """Return the inputs that hold one equal number per replica: the usual way to get a scalar through scatter."""
     later = list(batch.scattered().items())[1:]
     return [path for path, tensor in later if tensor.numel() == replicas and is_uniform(tensor, dim)]

@@ -1,4 +1,4 @@
-"""One example: its one-device reference, and the splits that try to reproduce that from chunks."""
+"""Runs one example batch whole and split in various ways, and measures each split against the whole."""
 
 import sys
 from collections.abc import Iterable, Sequence
@@ -28,26 +28,34 @@ _NOISIEST_TRACE = 0.02
 
 
 class Experiment:
+    """One example batch, its one-device reference run, and the means to run it again in chunks.
+
+    ``establish_reference`` comes first. It sets ``reference`` (the run), ``whole`` (its forward) and the tolerances.
+    ``scatter``, ``cut`` and ``again`` then each return a measured ``Split``.
+    """
+
     def __init__(self, emulator: Emulator, inputs: Batch, setup: Setup) -> None:
         self.emulator, self.dim, self.replicas = emulator, emulator.target.dim, emulator.target.replicas
         self.inputs = self.reference_inputs = inputs
         self.modules = dict(emulator.module.named_modules())
         self.scattered = inputs.scattered()
         sizes = {
-            path: t.shape[self.dim] for path, t in self.scattered.items() if not t.is_nested and has_axis(t, self.dim)
+            path: tensor.shape[self.dim]
+            for path, tensor in self.scattered.items()
+            if not tensor.is_nested and has_axis(tensor, self.dim)
         }
-        self.lead: KeyPath | None = next(iter(sizes), None)  # the input that the batch size is taken from
+        self.lead_input: KeyPath | None = next(iter(sizes), None)  # the input that the batch size is taken from
         self.size = next(iter(sizes.values()), 0)
         # The axes that scatter takes for granted, for the inputs whose length allows it.
-        self.natural: dict[KeyPath, Any] = {
+        self.scatter_axes: dict[KeyPath, Any] = {
             path: self.dim % self.scattered[path].dim()
             for path, size in sizes.items()
             if size == self.size or (self.size and size and size % self.size == 0)
         }
         if emulator.target.takes_axes:
             self._use_in_dims(vars(emulator.target.wrapper)["in_dims"])
-        self.per_replica: list[KeyPath] = []
-        self.noise: dict[KeyPath, Gap] = {}
+        self.per_replica: list[KeyPath] = []  # inputs with one equal row for each replica
+        self.noise: dict[KeyPath, Gap] = {}  # how far rounding alone moves each output, once that is measured
         self.setup = setup
         # Half precision would hide small faults, so it is held to float32's tolerance, and if need be run in float32.
         self.can_widen = True
@@ -59,22 +67,23 @@ class Experiment:
         )
 
     def _use_in_dims(self, in_dims: Any) -> None:
+        """Take the batch axes and the batch size from the ``in_dims`` of a ``dpaudit.DataParallel``."""
         axes = axis_spec.resolve("in_dims", in_dims, self.emulator.module, self.inputs, self.dim)
-        self.natural = {path: axis for path, axis in axes.items() if axis is not None}
-        self.lead, self.size = next(iter(axis_spec.lengths(self.inputs, axes).items()), (None, 0))
+        self.scatter_axes = {path: axis for path, axis in axes.items() if axis is not None}
+        self.lead_input, self.size = next(iter(axis_spec.lengths(self.inputs, axes).items()), (None, 0))
         self.dim = next((axis for axis in axes.values() if isinstance(axis, int)), self.dim)
 
     @property
-    def aligned(self) -> bool:
+    def cuts_by_sample(self) -> bool:
         """Whether, going by sizes, scatter cuts all per-sample data and nothing else."""
-        if self.emulator.target.own_scatter:
+        if self.emulator.target.custom_scatter:
             return True
-        in_step = bool(self.natural) and self.scattered.keys() <= {*self.natural, *self.per_replica}
-        lengths = (self.scattered[path].shape[self.dim] for path in self.natural)
+        in_step = bool(self.scatter_axes) and self.scattered.keys() <= {*self.scatter_axes, *self.per_replica}
+        lengths = (self.scattered[path].shape[self.dim] for path in self.scatter_axes)
         return in_step and not self._hides_samples and all(self.is_cut_in_step(n, self.size) for n in lengths)
 
     def is_cut_in_step(self, length: int, size: int) -> bool:
-        """Whether ``length`` rows, several to each of ``size`` samples, are cut between samples."""
+        """Return whether scatter cuts ``length`` rows, several to each of ``size`` samples, between samples."""
         wanted = [len(rows) * length // max(size, 1) for rows in chunk_rows(size, self.replicas)]
         return wanted == [len(rows) for rows in chunk_rows(length, self.replicas)]
 
@@ -85,13 +94,13 @@ class Experiment:
         self.precision = precision_of(self.whole, self.emulator.backing, self.can_widen)
         self.tolerance, self.jitter = self.precision.tolerance, 2 * self.precision.rounding
         if not self.setup.widened:
-            self.own_precision = precision_of(self.whole, self.emulator.backing, widened=False)
+            self.native_precision = precision_of(self.whole, self.emulator.backing, widened=False)
         self._whole_trace = None
         return self.reference
 
     def establish_reference(self, **changes: Any) -> None:
-        """The first run of the whole batch. An input with one equal row per replica gives it just one of them."""
-        if self.emulator.target.own_scatter and not self.emulator.target.takes_axes:
+        """Run the whole batch for the first time. An input with one equal row per replica gives it just one row."""
+        if self.emulator.target.custom_scatter and not self.emulator.target.takes_axes:
             self.setup = replace(self.setup, through_wrapper=self._subclass_changes_arguments())
         candidates = (
             [] if self.emulator.target.takes_axes else examples.per_replica_rows(self.inputs, self.dim, self.replicas)
@@ -113,7 +122,10 @@ class Experiment:
             self.run_reference(**changes)
 
     def _subclass_changes_arguments(self) -> bool:
-        """Whether the replicas get anything but rows of the arguments. If not, the module itself is the reference."""
+        """Return whether a subclass's scatter gives replicas anything but rows of the arguments.
+
+        If not, the module itself is the reference.
+        """
         chunks, given = self.emulator.split(self.inputs, self.setup).chunks, self.inputs.tensors()
         for chunk in chunks:
             if chunk.tensors().keys() != given.keys() or len(chunk.args) != len(self.inputs.args):
@@ -131,56 +143,73 @@ class Experiment:
         return False
 
     def subclass_drops_samples(self, split: Split) -> bool:
-        is_judged = self.emulator.target.own_scatter and not self.setup.through_wrapper and self.lead is not None
+        """Return whether a subclass's scatter hands out fewer samples than the batch has."""
+        is_judged = (
+            self.emulator.target.custom_scatter and not self.setup.through_wrapper and self.lead_input is not None
+        )
         return is_judged and 0 < sum(map(self.rows_in, split.run.chunks)) < self.size
 
     def nan_outputs(self) -> list[KeyPath]:
+        """Return the paths of the outputs that are all NaN on one device."""
         outputs = trees.tensors(self.whole.output, OUTPUT).items()
-        return [path for path, t in outputs if t.is_floating_point() and t.numel() and numerics.dense(t).isnan().all()]
+        return [
+            path
+            for path, tensor in outputs
+            if tensor.is_floating_point() and tensor.numel() and numerics.dense(tensor).isnan().all()
+        ]
 
     def _one_row_of(self, paths: list[KeyPath]) -> None:
+        """Treat these inputs as having one row per replica, so that the reference gets only their first."""
         self.per_replica = paths
-        self.natural = {path: axis for path, axis in self.natural.items() if path not in paths}
+        self.scatter_axes = {path: axis for path, axis in self.scatter_axes.items() if path not in paths}
         self.reference_inputs = self.inputs.with_tensors(
-            lambda path, t: t.narrow(self.dim, 0, 1) if path in paths else t
+            lambda path, tensor: tensor.narrow(self.dim, 0, 1) if path in paths else tensor
         )
 
     def rows_in(self, chunk: Batch) -> int:
-        lead = dict(chunk.nodes()).get(self.lead or root())
+        """Return the number of samples in a chunk."""
+        lead_input = dict(chunk.nodes()).get(self.lead_input or root())
         if self._is_repacked(chunk):
-            lead = next(iter(chunk.tensors().values()), None)
-        if isinstance(lead, Tensor):
-            return lead.shape[self.dim] if has_axis(lead, self.dim) else 1
-        return 0 if lead is None else len(lead)
+            lead_input = next(iter(chunk.tensors().values()), None)
+        if isinstance(lead_input, Tensor):
+            return lead_input.shape[self.dim] if has_axis(lead_input, self.dim) else 1
+        return 0 if lead_input is None else len(lead_input)
 
     def share_of(self, forward: Forward) -> float:
+        """Return the fraction of the batch's samples that a forward was given."""
         return self.rows_in(forward.inputs) / max(self.size, 1)
 
     def _is_repacked(self, chunk: Batch) -> bool:
-        """Whether a subclass's scatter makes other arguments than it is given."""
-        is_foreign = self.emulator.target.own_scatter and not self.emulator.target.takes_axes
+        """Return whether a subclass's scatter makes other arguments than it is given."""
+        is_foreign = self.emulator.target.custom_scatter and not self.emulator.target.takes_axes
         return is_foreign and chunk.tensors().keys() != self.inputs.tensors().keys()
 
     def scatter(self, **changes: Any) -> Split:
-        """What the DataParallel itself does."""
+        """Run the DataParallel itself, and return the measured split.
+
+        ``changes`` to the setup apply to this run only.
+        """
         run = self.emulator.split(self.inputs, replace(self.setup, **changes))
         if any(map(self._is_repacked, run.chunks)):
-            self.natural = {}
+            self.scatter_axes = {}
         bounds = accumulate(map(self.rows_in, run.chunks[: len(run.forwards)]), initial=0)
         rows: list[Sequence[int]] = [range(start, stop) for start, stop in pairwise(bounds)]
-        size = sum(map(len, rows)) if self.emulator.target.own_scatter else self.size
-        return self.measure(run, size, rows, self.natural, by_scatter=True)
+        size = sum(map(len, rows)) if self.emulator.target.custom_scatter else self.size
+        return self.measure(run, size, rows, self.scatter_axes, by_scatter=True)
 
     def cut(self, axes: Axes, size: int, rows: Sequence[Sequence[int]] | None = None, **changes: Any) -> Split:
-        """What the replicas do when given these samples along these axes."""
+        """Run replicas on chunks cut along these axes, and return the measured split.
+
+        ``rows`` lists each chunk's samples, and defaults to those of ``torch.chunk``.
+        """
         rows = list(chunk_rows(size, self.replicas) if rows is None else rows)
-        chunks = [self.reference_inputs.select(axes, size, own) for own in rows]
+        chunks = [self.reference_inputs.select(axes, size, chunk) for chunk in rows]
         return self.measure(
             self.emulator.parts(chunks, replace(self.setup, rows=rows, **changes)), size, rows, axes, by_scatter=False
         )
 
     def again(self, split: Split, **changes: Any) -> Split:
-        """The same chunks under the present setup."""
+        """Rerun a split's chunks under the current setup, and return the new split."""
         setup = replace(self.setup, **changes)
         if split.by_scatter and not setup.no_replicas:
             return self.scatter(**changes)
@@ -188,6 +217,7 @@ class Experiment:
         return self.measure(run, split.size, split.rows, split.axes, by_scatter=False)
 
     def measure(self, run: Run, size: int, rows: list[Sequence[int]], axes: Axes, by_scatter: bool) -> Split:
+        """Compare each output of a run with the reference, and return the result as a split."""
         returned = [forward for forward in run.forwards if not forward.failure]
         values, on_host = [forward.output for forward in returned], [forward.on_host for forward in returned]
         slots = list(
@@ -195,7 +225,7 @@ class Experiment:
         )
         split = Split(run, size, rows, axes, by_scatter, by_scatter and self._miscounted(run), slots)
         if not run.crashed:
-            counts, wrong = [len(own) for own in rows], set[int]()
+            counts, wrong = [len(chunk) for chunk in rows], set[int]()
             for slot in slots:
                 output = relate(slot, counts, self.dim, self.tolerance, self.noise.get(slot.output.path))
                 split.outputs.append(output)
@@ -205,16 +235,18 @@ class Experiment:
         return split
 
     def _miscounted(self, run: Run) -> bool:
-        if self.emulator.target.own_scatter or not run.chunks:
+        """Return whether the inputs made different numbers of chunks, so that rows were lost or a replica lacks one."""
+        if self.emulator.target.custom_scatter or not run.chunks:
             return False
         given = [chunk.tensors() for chunk in run.chunks]
         return any(
-            any(path not in found for found in given)
-            or (path not in self.per_replica and sum(found[path].numel() for found in given) < tensor.numel())
+            any(path not in tensors for tensors in given)
+            or (path not in self.per_replica and sum(tensors[path].numel() for tensors in given) < tensor.numel())
             for path, tensor in self.scattered.items()
         )
 
     def _wrong_shares(self, slot: structure.Slot, output: Output) -> list[int]:
+        """Return the replicas whose share of an output differs from the reference."""
         if output.relation != "different" or not isinstance(slot.whole, Tensor):
             return []
         if output.axis is None:
@@ -225,18 +257,20 @@ class Experiment:
 
     @property
     def trace_tolerance(self) -> float:
-        """For the values on the way to the outputs, where rounding was measured to grow as much."""
+        """The tolerance for intermediate values, raised to the rounding noise measured in the outputs."""
         return max([self.tolerance, *(min(noise.largest, _NOISIEST_TRACE) for noise in self.noise.values())])
 
     def traced_whole(self) -> Trace:
+        """Run the whole batch with tracing, and return the new trace."""
         self._whole_trace = _trace_of(self.emulator.whole(self.reference_inputs, replace(self.setup, traced=True)))
         return self._whole_trace
 
     def whole_trace(self) -> Trace:
+        """Return the whole batch's trace, running it if there is none yet."""
         return self._whole_trace or self.traced_whole()
 
     def alignment(self, split: Split, index: int | None = None) -> Alignment:
-        """Trace one replica again, by default the failing one."""
+        """Return one replica's trace matched with the whole batch's; by default the failing replica's."""
         index = split.failing() if index is None else index
         if index not in split.alignments:
             run = self.emulator.parts(
@@ -249,28 +283,33 @@ class Experiment:
     def same_outcome(
         self, first: Sequence[Forward], second: Sequence[Forward], devices: bool = False, exactly: bool = False
     ) -> bool:
-        """Whether two runs of the same chunks agree in errors, outputs and written weights; if asked, in devices."""
+        """Return whether two runs of the same chunks agree in errors, outputs and written weights.
+
+        With ``devices`` they must also have as many device faults, and with ``exactly`` no tolerance applies.
+        """
 
         def outcome(forwards: Sequence[Forward]) -> Any:
             return [
                 (
-                    p.failure and p.failure.error,
-                    p.output,
-                    p.writes.keys() & self.emulator.tensors,
-                    devices and len(p.misplaced),
+                    forward.failure and forward.failure.error,
+                    forward.output,
+                    forward.writes.keys() & self.emulator.tensors,
+                    devices and len(forward.misplaced),
                 )
-                for p in forwards
+                for forward in forwards
             ]
 
         return numerics.same_values(outcome(first), outcome(second), 0 if exactly else self.tolerance)
 
     def samples_are_independent(self, split: Split) -> bool | None:
-        """Whether a chunk's rows of the whole batch's output stay as they are when the other samples are replaced.
+        """Return whether a chunk's rows of the one-device output stay the same when the other samples are replaced.
 
         None if the outputs have no such rows. The replacements are the chunk's own samples, so they are valid.
         """
         size, tensors = split.size, trees.tensors(self.whole.output, OUTPUT)
-        suspects = {o.path: o.axis for o in split.outputs if o.relation == "different"} or dict.fromkeys(tensors)
+        suspects = {
+            output.path: output.axis for output in split.outputs if output.relation == "different"
+        } or dict.fromkeys(tensors)
         axes = {
             path: axis
             for path, known in suspects.items()
@@ -298,13 +337,13 @@ class Experiment:
                 if path not in changed or changed[path].shape != tensors[path].shape:
                     return False
                 pair = Batch((changed[path], tensors[path]), {})
-                own = pair.select({ARGS / 0: axis, ARGS / 1: axis}, size, rows).args
-                if numerics.gap(own[0], own[1], self.tolerance).outliers:
+                chunk_values = pair.select({ARGS / 0: axis, ARGS / 1: axis}, size, rows).args
+                if numerics.gap(chunk_values[0], chunk_values[1], self.tolerance).outliers:
                     return None if draws_shifted else False
         return True
 
     def filled_with(self, split: Split, rows: Sequence[int]) -> Run | None:
-        """One device on a batch of full size that holds only these samples, each also in its own place."""
+        """Run one device on a full-size batch that holds only these samples, each also in its own place."""
         if not rows or not split.axes:
             return None
         filled = [rows[(row - rows[0]) % len(rows)] for row in range(split.size)]

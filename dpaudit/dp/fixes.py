@@ -14,30 +14,38 @@ from dpaudit.dp.evidence import AutocastChange, Departure, Fix
 _MENDED_BY_AXES = ("equal", "joined", "items", "same")
 
 
-def tried(audit: AuditState) -> Fix | None:
+def verified_fix(audit: AuditState) -> Fix | None:
+    """Return a ``dpaudit.DataParallel`` call that was run and matched one device, or None if axes cannot help."""
     experiment, split = audit.experiment, audit.workaround or audit.split
-    outputs = [o for o in split.measured if o.whole and o.whole.kind in ("tensor", "sequence")]
+    outputs = [output for output in split.measured if output.whole and output.whole.kind in ("tensor", "sequence")]
     misjoined = any(
-        o.relation in _MENDED_BY_AXES[1:] and not (o.is_right or o.joins_along(experiment.dim)) for o in outputs
+        output.relation in _MENDED_BY_AXES[1:] and not (output.is_right or output.joins_along(experiment.dim))
+        for output in outputs
     )
     if not (audit.cuts or audit.workaround or audit.base.miscounted or misjoined or audit.has(AutocastChange)):
         return None
     # A loss comes back as a vector, as it does from nn.DataParallel; that stays a finding of its own.
-    losses = {o.path for o in outputs if o.relation not in _MENDED_BY_AXES}
-    if not outputs or split.is_wrong or any(o.path in losses and o.whole and o.whole.shape != () for o in outputs):
+    losses = {output.path for output in outputs if output.relation not in _MENDED_BY_AXES}
+    if (
+        not outputs
+        or split.is_wrong
+        or any(output.path in losses and output.whole and output.whole.shape != () for output in outputs)
+    ):
         return None
     in_axes = {path: None for path, node in experiment.inputs.nodes() if is_array(node)} | dict(split.axes)
-    out_axes: dict[KeyPath, Axis] = {o.path: ITEMS if o.relation == "items" else o.axis for o in outputs}
+    out_axes: dict[KeyPath, Axis] = {
+        output.path: ITEMS if output.relation == "items" else output.axis for output in outputs
+    }
     specs: dict[str, Any] = {
         "in_dims": axis_spec.in_dims_for(experiment.inputs, in_axes),
         "out_dims": axis_spec.spec_for(experiment.whole.output, OUTPUT, out_axes | dict.fromkeys(losses, 0)),
     }
     setup = replace(experiment.setup, callers_autocast=False)
-    run = experiment.emulator.split(experiment.inputs, setup, wrappers.blank(DataParallel, **specs))
+    run = experiment.emulator.split(experiment.inputs, setup, wrappers.without_init(DataParallel, **specs))
     if not run.gathered:
         return None
     result = experiment.measure(run, split.size, [range(1)] * len(run.forwards), split.axes, by_scatter=False)
-    if any(not o.is_right for o in result.outputs if o.path in out_axes.keys() - losses):
+    if any(not output.is_right for output in result.outputs if output.path in out_axes.keys() - losses):
         return None
     mended = (AutocastChange, Departure) if audit.workaround else AutocastChange
     has_other_faults = any(not isinstance(cause, mended) for cause in audit.causes)

@@ -9,8 +9,8 @@ from dpaudit.core.numerics import dense, norm
 from dpaudit.dp.audit_state import AuditState
 from dpaudit.dp.emulator.runs import Forward, Run
 from dpaudit.dp.evidence import GradientGap, Output, ParametersRead, Spot
+from dpaudit.dp.grad_outputs import GradOutputs
 from dpaudit.dp.relations import joining_axis
-from dpaudit.dp.seeds import Seeds
 from dpaudit.report import wording
 
 _NOISE_MARGIN = 8
@@ -18,10 +18,13 @@ _ZERO = 1e-2  # a gradient this far below the largest may be pure rounding, as t
 
 
 def compare(audit: AuditState) -> None:
-    """Where the guess of the seeds that were sent held, nothing runs again."""
-    if audit.sent is None:
+    """Add the gradients that differ from one device's to the audit's causes.
+
+    The backward passes of the first runs are reused if each replica was given the right share of the output gradients.
+    """
+    if audit.backward_runs is None:
         return
-    experiment, split, (first, reference, guessed) = audit.experiment, audit.split, audit.sent
+    experiment, split, (first, reference, guessed) = audit.experiment, audit.split, audit.backward_runs
     if not first.whole or audit.unrepeatable:
         return
     if experiment.emulator.replicas_wait and experiment.setup.norm_statistics is not None:
@@ -35,23 +38,23 @@ def compare(audit: AuditState) -> None:
         return
     if skipped:
         audit.skip(f"gradients through {wording.listing(sorted(map(str, skipped)), 3)}", "the values do not match")
-    replicas, seeds = split.run, first
+    replicas, grad_outputs = split.run, first
 
     def share_of(forward: Forward) -> float:
         return counts[forward.number] / max(sum(counts), 1)
 
-    was_sent = replicas is guessed and not first.put_off
+    was_sent = replicas is guessed and not first.deferred
     shares_were_right = not (skipped or summed) and experiment.size == split.size
     if not (was_sent and shares_were_right):
-        seeds = Seeds(skipped, summed)
+        grad_outputs = GradOutputs(skipped, summed)
         reference = experiment.emulator.whole(
-            experiment.reference_inputs, replace(experiment.setup, seed_gradient=seeds.for_whole)
+            experiment.reference_inputs, replace(experiment.setup, grad_output_for=grad_outputs.for_whole)
         )
-        replicas = experiment.again(split, seed_gradient=seeds.for_replicas(share_of)).run
+        replicas = experiment.again(split, grad_output_for=grad_outputs.for_replicas(share_of)).run
     if error := reference.forwards[0].backward_error:
         audit.skip("gradients", f"backward fails on one device too ({error})")
         return
-    tolerance = experiment.own_precision.gradient_tolerance
+    tolerance = experiment.native_precision.gradient_tolerance
     suspects = (spot for forward in (*replicas.forwards, *reference.forwards) for spot in forward.backward_suspects)
     spot = next((spot for spot in suspects if spot.location), Spot())
     if error := next((forward.backward_error for forward in replicas.forwards if forward.backward_error), None):
@@ -60,9 +63,9 @@ def compare(audit: AuditState) -> None:
     gaps, zeros = _gaps(reference, replicas, tolerance)
     if gaps:
         # In an ill-conditioned model, rounding alone moves the gradients.
-        shaken = replace(experiment.setup, jitter=experiment.jitter, seed_gradient=Seeds(skipped).for_whole)
+        jittered = replace(experiment.setup, jitter=experiment.jitter, grad_output_for=GradOutputs(skipped).for_whole)
         noise, _ = _gaps(
-            reference, experiment.emulator.whole(experiment.reference_inputs, shaken), tolerance / _NOISE_MARGIN
+            reference, experiment.emulator.whole(experiment.reference_inputs, jittered), tolerance / _NOISE_MARGIN
         )
         gaps = {name: gap for name, gap in gaps.items() if not gap <= _NOISE_MARGIN * noise.get(name, 0.0)}
         if gaps:
@@ -70,7 +73,9 @@ def compare(audit: AuditState) -> None:
         else:
             audit.skip("gradients", "rounding or chance alone changes them as much")
     elif audit.parameter_read and not audit.has(ParametersRead):
-        without = experiment.again(split, own_parameters=False, seed_gradient=seeds.for_replicas(share_of)).run
+        without = experiment.again(
+            split, restore_parameters=False, grad_output_for=grad_outputs.for_replicas(share_of)
+        ).run
         if names := tuple(_gaps(replicas, without, tolerance)[0]):
             audit.causes.append(ParametersRead(audit.parameter_read, None, names))
     if zeros and not skipped:  # otherwise the outputs that were left out may use them
@@ -78,7 +83,7 @@ def compare(audit: AuditState) -> None:
 
 
 def _has_shares(output: Output, rows: Sequence[int]) -> bool:
-    """Whether ``Seeds`` can give each replica its part of this output's gradient."""
+    """Return whether each replica can be given its part of this output's gradient."""
     if output.relation in ("equal", "joined"):
         shapes = [part.shape for part in output.parts if part and part.shape is not None]
         whole = output.whole.shape if output.whole else None
@@ -89,7 +94,7 @@ def _has_shares(output: Output, rows: Sequence[int]) -> bool:
 
 
 def _gaps(single: Run, replicas: Run, tolerance: float) -> tuple[dict[str, float], list[str]]:
-    """The relative differences beyond the tolerance, and the parameters that got zeros in place of no gradient."""
+    """Return the relative differences beyond the tolerance, and the parameters that got zeros for no gradient."""
     expected = {name: dense(grad) for name, grad in single.gradients.items() if grad is not None and grad.numel()}
     norms = {name: norm([grad]) for name, grad in expected.items()}
     typical = {name: size / expected[name].numel() ** 0.5 for name, size in norms.items() if size < torch.inf}

@@ -1,4 +1,4 @@
-"""The layer table, by torchinfo. No finding rests on it."""
+"""Builds the layer table with torchinfo. No finding rests on it."""
 
 from typing import Any
 
@@ -12,14 +12,14 @@ from dpaudit.report.records import Layer
 
 
 class _WithArguments(nn.Module):
-    """torchinfo inspects a model's arguments and raises on many kinds, so it is shown none of them."""
+    """A model with its arguments bound. torchinfo inspects arguments and raises on many kinds, so it is shown none."""
 
     def __init__(self, model: nn.Module, batch: Batch) -> None:
         super().__init__()
         self.model, self.call = model, lambda: model(*batch.args, **batch.kwargs)
 
     def train(self, mode: bool = True) -> "_WithArguments":
-        """torchinfo sets one mode throughout, and the table is to show each layer in its own."""
+        """Do nothing: torchinfo sets one mode throughout, and the table is to show each layer in its own."""
         return self
 
     def forward(self, placeholder: torch.Tensor) -> torch.Tensor:
@@ -28,6 +28,7 @@ class _WithArguments(nn.Module):
 
 
 def layer_table(target: Target, batch: Batch) -> tuple[Layer, ...]:
+    """Return a row for each layer, with the shapes that it has on the first chunk."""
     import torchinfo  # it imports slowly, and is seldom needed
 
     chunk = batch.head(target.dim, len(chunk_rows(batch.size(target.dim), target.replicas)[0]))
@@ -40,7 +41,7 @@ def layer_table(target: Target, batch: Batch) -> tuple[Layer, ...]:
         finally:
             torchinfo.torchinfo.clear_cached_forward_pass()
 
-    summary = Emulator(target, chunk, wake=False).run(summarise)
+    summary = Emulator(target, chunk, randomize_zero_weights=False).run(summarise)
     return tuple(
         Layer(
             str(layer.var_name),

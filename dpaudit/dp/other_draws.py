@@ -1,4 +1,4 @@
-"""The first audit of a call fixes every random draw at a typical value. This finds the draws worth another."""
+"""Finds the random draws that are worth another audit. The first audit fixes every draw at a typical value."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -9,11 +9,14 @@ from dpaudit.sandbox.fixed_draws import HIGH, LOW
 
 _EXTREMES = {LOW: "when a random draw is low", HIGH: "when a random draw is high"}
 _BETWEEN = [(eighth + 0.5) / 8 for eighth in range(8)]  # so that each of up to eight choices is made
-_MOST_BRANCHES = 6
+_MAX_BRANCHES = 6
 
 
 def other_draws(experiment: Experiment, setup: Setup) -> Iterator[tuple[str, Setup]]:
-    """Each with the words for it. The extremes count if they change the output; any draw, if it opens a branch."""
+    """Yield a description and a setup for each other draw to audit.
+
+    The extremes count if they change the output; any draw counts if it opens another branch.
+    """
     whole = experiment.whole
     decides = whole.drew_random or whole.drew_one_number
     if whole.rejects_draws or not (decides or whole.drew_masks):
@@ -25,10 +28,11 @@ def other_draws(experiment: Experiment, setup: Setup) -> Iterator[tuple[str, Set
         if run.failure or run.forwards[0].rejects_draws:
             continue
         is_other_output = draw in _EXTREMES and not experiment.same_outcome(first.forwards, run.forwards)
-        if len(seen) <= _MOST_BRANCHES and (is_other_output or _branch(run) not in seen):
+        if len(seen) <= _MAX_BRANCHES and (is_other_output or _branch(run) not in seen):
             seen.add(_branch(run))
             yield _EXTREMES.get(draw, "for some random draws"), other
 
 
 def _branch(run: Run) -> object:
+    """Return a value that tells runs apart by the operations that they ran and the objects that they changed."""
     return tuple(run.forwards[0].operations), frozenset(run.changes)

@@ -1,4 +1,4 @@
-"""The precision that a forward computed in, which sets its tolerances."""
+"""Determines the precision that a forward computed in, which sets its tolerances."""
 
 import torch
 
@@ -8,7 +8,7 @@ from dpaudit.virtual.tensor_calls import function_name
 
 
 def precision_of(forward: Forward, device: torch.device, widened: bool) -> Precision:
-    """That of the coarsest arithmetic in a forward; if ``widened``, with float32 in place of half precision."""
+    """Return the precision of a forward's coarsest arithmetic. If ``widened``, half precision counts as float32."""
     if torch.bfloat16 in forward.dtypes and not widened:
         return BFLOAT16
     if torch.float16 in forward.dtypes and not widened:
@@ -23,6 +23,9 @@ def precision_of(forward: Forward, device: torch.device, widened: bool) -> Preci
 
 
 def _multiplies_in_tf32(device: torch.device) -> bool:
-    """Measured, as torch has two sets of flags for it and refuses to read one after the other was set."""
+    """Return whether matmul uses TF32.
+
+    It is measured, as torch has two sets of flags for it and refuses to read one after the other was set.
+    """
     fine = torch.full((128, 128), 1 + 2**-20, device=device, dtype=torch.float32)
     return not torch.equal(fine @ torch.eye(128, device=device, dtype=torch.float32), fine)

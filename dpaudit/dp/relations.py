@@ -1,4 +1,4 @@
-"""How the replicas' values for an output stand to the one-device value."""
+"""Measures how the replicas' values for an output relate to the one-device value: joined, summed, averaged or not."""
 
 import math
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ from dpaudit.dp.structure import MISSING, Slot
 
 
 def relate(slot: Slot, rows: Sequence[int], dim: int, tolerance: float, noise: Gap | None) -> Output:
-    """The slot's description, with its relation measured."""
+    """Return the slot's output record, with its relation measured. ``rows`` has each replica's number of samples."""
     output = _relate(slot, rows, dim, tolerance, noise)
     return replace(output, is_right=True) if output.relation == "equal" else output
 
@@ -56,13 +56,14 @@ def _relate(slot: Slot, rows: Sequence[int], dim: int, tolerance: float, noise: 
 
 
 def _agree(actual: object, expected: Tensor, tolerance: float, noise: Gap | None) -> bool:
+    """Return whether a value is a tensor of the expected shape and, within tolerance and noise, the expected values."""
     if not isinstance(actual, Tensor) or shape_of(actual) != shape_of(expected):
         return False
     return gap(actual, expected, tolerance).within(noise)
 
 
 def joining_axis(pieces: Sequence[Sequence[int]], whole: Sequence[int]) -> int | None:
-    """The axis along which these shapes add up to the whole one."""
+    """Return the axis along which these shapes add up to the whole one, or None."""
     if any(len(piece) != len(whole) for piece in pieces):
         return None
     differing = {axis for piece in pieces for axis in range(len(whole)) if piece[axis] != whole[axis]}
@@ -81,6 +82,7 @@ def _relate_tensors(
     tolerance: float,
     noise: Gap | None,
 ) -> Output:
+    """Return the output with the first relation that fits: joined, reordered, same, a reduction, or padded."""
     pieces = [piece.to(whole.device) for piece in pieces]
     axis = joining_axis([piece.shape for piece in pieces], whole.shape)
     if axis is not None:
@@ -103,7 +105,10 @@ def _relate_tensors(
 def _relate_reductions(
     output: Output, pieces: list[Tensor], whole: Tensor, rows: Sequence[int], tolerance: float, noise: Gap | None
 ) -> Output:
-    stacked, whole = (t.abs() if t.is_complex() else t.double() for t in (torch.stack(pieces), whole))
+    """Return the output with the reduction over the replicas that gives the one-device value, if one does."""
+    stacked, whole = (
+        tensor.abs() if tensor.is_complex() else tensor.double() for tensor in (torch.stack(pieces), whole)
+    )
     shares = stacked.new_tensor(rows) / max(sum(rows), 1)
     candidates: dict[Relation, Tensor] = {
         "mean": stacked.mean(0),
@@ -123,27 +128,26 @@ def _relate_reductions(
 
 
 def _interleaved(pieces: list[Tensor], whole: Tensor, axis: int, rows: Sequence[int], tolerance: float) -> bool:
-    """Whether the rows are right and only their order is not, as when time and batch were flattened in that order."""
+    """Return whether the rows are right and only their order is not, as when (time, batch) was flattened."""
     size = sum(rows)
     if not size or any(
-        piece.shape[axis] * size != whole.shape[axis] * own for piece, own in zip(pieces, rows, strict=True)
+        piece.shape[axis] * size != whole.shape[axis] * samples for piece, samples in zip(pieces, rows, strict=True)
     ):
         return False
     joined = torch.cat(pieces, axis)
-    if whole.is_floating_point() and not math.isclose(
-        norm([joined]), norm([whole]), rel_tol=tolerance
-    ):  # quick, and it settles most
+    # Comparing the norms is quick, and settles most cases.
+    if whole.is_floating_point() and not math.isclose(norm([joined]), norm([whole]), rel_tol=tolerance):
         return False
     sketches = sketch(joined), sketch(whole)
     if sketches[0] is None or sketches[1] is None:
         return False
-    joined, single = (drawing.profiles[axis] for drawing in sketches if drawing)
+    joined, single = (summary.profiles[axis] for summary in sketches if summary)
     is_out_of_order = gap(joined, single, tolerance).largest > 0.1
     return is_out_of_order and not gap(joined.sort().values, single.sort().values, tolerance).outliers
 
 
 def _padded(pieces: list[Tensor], whole: Tensor, axis: int, tolerance: float) -> bool:
-    """Whether each piece is the start, or the end, of its samples' rows."""
+    """Return whether each replica's value is the start, or the end, of its samples' rows on one device."""
     if any(piece.dim() != whole.dim() for piece in pieces):
         return False
     sizes = [piece.shape[axis] for piece in pieces]

@@ -16,6 +16,7 @@ _OFF_IN_VALUE = (Fit.CRASHED, Fit.DIFFERENT, Fit.BY_SHAPE)  # after a crash, the
 
 
 def allow_for_rounding(audit: AuditState) -> None:
+    """If values differ, rerun half precision in float32, then allow for the rounding noise that is measured."""
     if audit.split.fit in _OFF_IN_VALUE and audit.experiment.whole.dtypes & HALF:
         _widen(audit)
     if audit.split.fit in _OFF_IN_VALUE:
@@ -23,7 +24,10 @@ def allow_for_rounding(audit: AuditState) -> None:
 
 
 def allow_for_synchronised_layers(audit: AuditState) -> None:
-    """In a replica they use a formula of their own, which may treat ``eps`` otherwise. That counts as rounding."""
+    """Count the difference that a synchronised batch norm's own formula makes as rounding.
+
+    In a replica such a layer may treat ``eps`` otherwise.
+    """
     experiment = audit.experiment
     if experiment.emulator.replicas_wait and audit.split.fit in _OFF_IN_VALUE:
         setup = replace(experiment.setup, jitter_in_replica=True)
@@ -34,7 +38,10 @@ def allow_for_synchronised_layers(audit: AuditState) -> None:
 
 
 def _widen(audit: AuditState) -> None:
-    """In half precision an argmax or a routing can tip over. In float32 it does not, and a real fault stays."""
+    """Compute half precision in float32 from now on, if the model allows it.
+
+    In half precision an argmax or a routing can tip over. In float32 it does not, and a real fault stays.
+    """
     experiment, crashed = audit.experiment, audit.split.run.crashed
     statistics, widened = (
         experiment.setup.norm_statistics,
@@ -49,13 +56,16 @@ def _widen(audit: AuditState) -> None:
 
 
 def _measure_noise(audit: AuditState) -> None:
+    """Measure how far noise of rounding's size moves each output, and judge the split again with that allowed."""
     experiment, split = audit.experiment, audit.split
-    shaken = experiment.emulator.whole(experiment.reference_inputs, replace(experiment.setup, jitter=experiment.jitter))
-    before, after = (trees.tensors(output, OUTPUT) for output in (experiment.whole.output, shaken.output))
+    jittered = experiment.emulator.whole(
+        experiment.reference_inputs, replace(experiment.setup, jitter=experiment.jitter)
+    )
+    before, after = (trees.tensors(output, OUTPUT) for output in (experiment.whole.output, jittered.output))
     for path in before.keys() & after.keys():
         if shape_of(before[path]) == shape_of(after[path]):
             experiment.noise[path] = gap(after[path], before[path], experiment.tolerance)
-    if experiment.same_outcome([experiment.whole], shaken.forwards) or not _is_repeatable(audit):
+    if experiment.same_outcome([experiment.whole], jittered.forwards) or not _is_repeatable(audit):
         return
     allowed = experiment.measure(split.run, split.size, split.rows, split.axes, split.by_scatter)
     drowned = [
@@ -77,7 +87,10 @@ def _measure_noise(audit: AuditState) -> None:
 
 
 def _is_repeatable(audit: AuditState) -> bool:
-    """Two equal runs that differ, with nothing drawn, are not rounding: something was not put back between them."""
+    """Return whether two equal runs agree, and leave the outputs undecided if not.
+
+    With nothing drawn, such a difference is not rounding: some state was not restored between them.
+    """
     experiment = audit.experiment
     again = experiment.emulator.whole(experiment.reference_inputs, experiment.setup)
     if experiment.same_outcome([experiment.whole], again.forwards):
@@ -86,6 +99,8 @@ def _is_repeatable(audit: AuditState) -> bool:
         "two equal runs on one device differ, so forward uses a clock, entropy or state that the audit cannot put "
         "back and may have changed; keep such state in attributes of the model, or switch it off for the audit"
     )
-    audit.leave_undecided([o for o in audit.split.outputs if o.relation in ("different", "reduced")], reason)
+    audit.leave_undecided(
+        [output for output in audit.split.outputs if output.relation in ("different", "reduced")], reason
+    )
     audit.unrepeatable, audit.gave_up = True, not audit.split.run.crashed
     return False

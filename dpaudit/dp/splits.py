@@ -1,4 +1,4 @@
-"""A split run, and how well it accounts for the one-device result."""
+"""The record of a split run, and the measure of how well it accounts for the one-device result."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -14,14 +14,14 @@ from dpaudit.report.records import AxisSource
 
 
 class Fit(IntEnum):
-    """How well a split accounts for an output."""
+    """How well a split accounts for an output, from worst to best. The values are averaged to rank splits."""
 
     CRASHED = -2
     DIFFERENT = 0
     REPEATED = 1  # every replica did all the work
-    BY_SHAPE = 2
+    BY_SHAPE = 2  # it has the one-device shape, but no combination gives the value
     BY_COMBINATION = 4  # a sum, a mean or the like
-    BY_SAMPLES = 6
+    BY_SAMPLES = 6  # each replica has its samples' rows
 
 
 _FIT = {
@@ -33,7 +33,7 @@ _FIT = {
 
 @dataclass(frozen=True)
 class Layout:
-    """Where the inputs hold their samples, and how many."""
+    """The batch axis of each input, and the batch size."""
 
     axes: Axes
     size: int
@@ -41,8 +41,9 @@ class Layout:
 
 
 def even_rows(size: int, count: int) -> list[range]:
-    rows = (range(size * at // count, size * (at + 1) // count) for at in range(count))
-    return [own for own in rows if own]
+    """Return ``size`` samples as at most ``count`` ranges whose lengths differ by one at most."""
+    rows = (range(size * index // count, size * (index + 1) // count) for index in range(count))
+    return [chunk for chunk in rows if chunk]
 
 
 @dataclass
@@ -62,6 +63,7 @@ class Split:
 
     @property
     def measured(self) -> list[Output]:
+        """The outputs whose relation to the one-device value is known."""
         return [output for output in self.outputs if output.relation != "unknown"]
 
     def _fits(self) -> list[Fit]:
@@ -74,16 +76,16 @@ class Split:
 
     @property
     def fit(self) -> Fit:
-        """That of the worst output."""
+        """The fit of the worst output."""
         return min(self._fits())
 
     @property
     def score(self) -> tuple[Fit, float]:
-        """Orders splits: by the worst output, then by the mean."""
+        """The key that ranks splits: the worst output's fit, then the mean fit."""
         return self.fit, fmean(self._fits())
 
     @property
-    def settled(self) -> bool:
+    def chunks_are_right(self) -> bool:
         """Whether the chunks were right, so that at most the gather is at fault."""
         reductions = [output for output in self.measured if output.relation in _FIT and output.relation != "same"]
         return self.fit >= Fit.BY_COMBINATION and all(output.is_scalar for output in reductions)
@@ -92,11 +94,13 @@ class Split:
     def is_wrong(self) -> bool:
         """Whether a replica crashed, or computed something that no gather could make right."""
         return any(forward.failure for forward in self.run.forwards) or any(
-            o.relation == "different" for o in self.outputs
+            output.relation == "different" for output in self.outputs
         )
 
     def failing(self) -> int:
-        """The replica to look into: the first that crashed, or the last whose values are wrong."""
+        """Return the replica to look into: the first that crashed, or else the last whose values are wrong."""
         forwards = self.run.forwards
         crashed = [index for index, forward in enumerate(forwards) if forward.failure]
-        return crashed[0] if crashed else self.wrong[-1] if self.wrong else len(forwards) - 1
+        if crashed:
+            return crashed[0]
+        return self.wrong[-1] if self.wrong else len(forwards) - 1

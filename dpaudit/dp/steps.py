@@ -7,12 +7,12 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from dpaudit.core.batch import Axes
-from dpaudit.dp import batch_axes, departures, gradients, later_faults, replica_effects, rounding, state
+from dpaudit.dp import batch_axes, departures, gradients, later_faults, replica_effects, rounding, state_writes
 from dpaudit.dp.audit_state import AuditState
 from dpaudit.dp.conclusions import evidence_from
 from dpaudit.dp.evidence import Departure, Evidence, WrongCut
 from dpaudit.dp.experiment import Experiment
-from dpaudit.dp.seeds import Seeds, Sent
+from dpaudit.dp.grad_outputs import BackwardRuns, GradOutputs
 from dpaudit.dp.splits import Fit, Layout, even_rows
 from dpaudit.report.records import Call
 
@@ -26,20 +26,23 @@ def _steps() -> list[Callable[[AuditState], None]]:
         replica_effects.undo_other_effects,
         _find_batch_axes,
         _name_departures,
-        later_faults.look_behind,
+        later_faults.find_later_faults,
     ]
 
 
-def run_steps(experiment: Experiment, seeds: Seeds | None, declared: Axes, call: Call) -> Evidence:
-    """``experiment`` has its reference, whose backward got ``seeds``."""
-    base = experiment.scatter(seed_gradient=seeds and seeds.for_replicas(experiment.share_of))
-    audit = AuditState(experiment, declared, base, base, Layout(experiment.natural, experiment.size))
-    audit.sent = Sent(seeds, experiment.reference, base.run) if seeds else None
+def run_steps(experiment: Experiment, grad_outputs: GradOutputs | None, declared: Axes, call: Call) -> Evidence:
+    """Run the DataParallel and every step, and return the evidence.
+
+    The experiment's reference has run already, and its backward got ``grad_outputs``.
+    """
+    base = experiment.scatter(grad_output_for=grad_outputs and grad_outputs.for_replicas(experiment.share_of))
+    audit = AuditState(experiment, declared, base, base, Layout(experiment.scatter_axes, experiment.size))
+    audit.backward_runs = BackwardRuns(grad_outputs, experiment.reference, base.run) if grad_outputs else None
     for step in _steps():
         if not audit.gave_up:
             step(audit)
     audit.keep_misplaced()
-    writes = state.lost_writes(experiment, audit.split)
+    writes = state_writes.lost_writes(experiment, audit.split)
     if any(isinstance(cause, Departure) and cause.kind == "weight-write" for cause in audit.causes):
         writes = [write for write in writes if write.name not in dict(experiment.emulator.module.named_parameters())]
     audit.causes += [*audit.misplaced, *writes]
@@ -48,6 +51,7 @@ def run_steps(experiment: Experiment, seeds: Seeds | None, declared: Axes, call:
 
 
 def _stop_at_unusable_chunks(audit: AuditState) -> None:
+    """Give up if scatter cuts a PackedSequence, or a subclass's scatter drops samples."""
     if packed := batch_axes.packed_inputs(audit.experiment.inputs):
         _add_cuts(audit, packed)
         audit.layout = Layout({}, 0, "unknown")
@@ -57,8 +61,11 @@ def _stop_at_unusable_chunks(audit: AuditState) -> None:
 
 
 def _find_batch_axes(audit: AuditState) -> None:
-    """Where the sizes suggest that scatter cut rightly, look inside the replicas first, and else for a better cut."""
-    looked_inside = audit.experiment.aligned
+    """Find the inputs' batch axes.
+
+    Where the sizes suggest that scatter cut rightly, look inside the replicas before searching for a better cut.
+    """
+    looked_inside = audit.experiment.cuts_by_sample
     if looked_inside:
         _look_inside(audit)
     else:
@@ -71,7 +78,10 @@ def _find_batch_axes(audit: AuditState) -> None:
 
 
 def _look_inside(audit: AuditState) -> None:
-    """Taking the chunks for right: undo a squeeze, and if something is still wrong, see whether samples interact."""
+    """Assuming that the chunks are right, undo a squeeze.
+
+    If something is still wrong, test whether samples interact.
+    """
     experiment, split = audit.experiment, audit.split
     if split.is_wrong and (squeeze := departures.squeezed(experiment, split)):
         audit.causes.append(squeeze)
@@ -84,24 +94,28 @@ def _look_inside(audit: AuditState) -> None:
 
 
 def _mark_mixing(audit: AuditState) -> None:
+    """Mark losses and reordered outputs that mix samples as different, unless forward draws random numbers."""
     if not audit.experiment.whole.drew_random:
         departures.mark_mixed_reductions(audit.experiment, audit.split)
         departures.mark_mixed_rows(audit.experiment, audit.split)
 
 
 def _may_be_miscut(audit: AuditState) -> bool:
+    """Return whether another cut of the inputs could explain what is wrong."""
     split = audit.split
     target = audit.experiment.emulator.target
-    if split.settled or (target.own_scatter and not target.takes_axes):
+    if split.chunks_are_right or (target.custom_scatter and not target.takes_axes):
         return False
     if audit.declared or split.miscounted:
         return True
-    has_plain_losses = split.fit is Fit.BY_SHAPE and all(o.is_scalar for o in split.measured if o.relation == "reduced")
+    has_plain_losses = split.fit is Fit.BY_SHAPE and all(
+        output.is_scalar for output in split.measured if output.relation == "reduced"
+    )
     return not audit.independent and not has_plain_losses
 
 
 def _find_layout(audit: AuditState) -> bool:
-    """Look for a better cut than scatter's, and go on with it. True if there is one."""
+    """Search for a better cut than scatter's and go on with it. Returns whether there is one."""
     experiment, before = audit.experiment, audit.split
     layout = batch_axes.search(experiment, before, audit.declared)
     cuts = batch_axes.wrong_cuts(experiment, layout) if layout else []
@@ -118,15 +132,17 @@ def _find_layout(audit: AuditState) -> bool:
 
 
 def _add_cuts(audit: AuditState, cuts: list[WrongCut]) -> None:
+    """Record wrong cuts, each with the line at which it first matters."""
     spot = departures.fault_spot(audit.experiment, audit.split)
     nodes = audit.experiment.whole_trace().nodes
     for cut in cuts:
         uses = (node.spot for node in nodes if any(source.is_within(cut.path) for source in node.sources))
-        own = next(uses, spot) if cut.kind in ("unsplit", "packed") or not spot.location else spot
-        audit.cuts.append(replace(cut, spot=own, source="declared" if cut.path in audit.declared else cut.source))
+        cut_spot = next(uses, spot) if cut.kind in ("unsplit", "packed") or not spot.location else spot
+        audit.cuts.append(replace(cut, spot=cut_spot, source="declared" if cut.path in audit.declared else cut.source))
 
 
 def _name_departures(audit: AuditState) -> None:
+    """Record where the replicas go wrong, or leave the outputs undecided if random draws may be the reason."""
     experiment, split, independent = audit.experiment, audit.split, audit.independent
     departures.mark_ragged(split, experiment.dim)
     if not split.is_wrong:

@@ -10,12 +10,12 @@ from torch.nn.utils.rnn import PackedSequence
 from dpaudit.core import trees
 from dpaudit.core.batch import Batch, shape_of
 from dpaudit.core.paths import OUTPUT, KeyPath
-from dpaudit.dp.evidence import Kind, Output, Part
+from dpaudit.dp.evidence import Output, Part, ValueKind
 from dpaudit.report.records import AxisSource, Shape, TensorRecord
 
 MISSING: Any = object()
 
-_KINDS: tuple[tuple[Any, Kind], ...] = (
+_KINDS: tuple[tuple[Any, ValueKind], ...] = (
     (Tensor, "tensor"),
     (type(None), "none"),
     (PackedSequence, "object"),  # a tuple, but its parts mean nothing once joined
@@ -29,7 +29,7 @@ _KINDS: tuple[tuple[Any, Kind], ...] = (
 
 @dataclass(frozen=True)
 class Slot:
-    """One place in the output: its description, and the values behind that."""
+    """One path in the output: its record, and the values of the replicas, of one device and of gather."""
 
     output: Output
     pieces: Sequence[Any]
@@ -38,6 +38,7 @@ class Slot:
 
 
 def part_of(value: Any, on_host: bool = False) -> Part | None:
+    """Return the type and shape of a value, or None if it is ``MISSING``."""
     if value is MISSING:
         return None
     kind = next(kind for types, kind in _KINDS if isinstance(value, types))
@@ -49,7 +50,7 @@ def part_of(value: Any, on_host: bool = False) -> Part | None:
 def slots(
     pieces: Sequence[Any], on_host: Sequence[Collection[KeyPath]], whole: Any, gathered: Any, path: KeyPath = OUTPUT
 ) -> Iterator[Slot]:
-    """The places of an output, parents first, down to where the replicas stop agreeing on its structure."""
+    """Yield a slot for each path in an output, parents first, down to where the replicas' structures disagree."""
     parts = tuple(part_of(piece, path in host) for piece, host in zip(pieces, on_host, strict=True))
     yield Slot(Output(path, parts, part_of(whole)), pieces, whole, gathered)
     known = [part for part in (*parts, part_of(whole)) if part]
@@ -58,19 +59,22 @@ def slots(
         return
     children: list[Mapping[KeyPath, Any]]
     if known[0].kind in ("dict", "sequence"):
-        children = [{path / key: child for key, child in trees.children(v)} for v in (whole, gathered, *pieces)]
+        children = [
+            {path / key: child for key, child in trees.children(container)} for container in (whole, gathered, *pieces)
+        ]
     elif known[0].kind in ("iterable", "object"):  # gather does not see its fields, so only tensors matter
         children = [trees.tensors(value, path) for value in (whole, gathered, *pieces)]
     else:
         return
-    for child in {child: None for found in (children[0], *children[2:]) for child in found}:
-        single, joined, *values = (found.get(child, MISSING) for found in children)
+    for child in {child: None for by_path in (children[0], *children[2:]) for child in by_path}:
+        single, joined, *values = (by_path.get(child, MISSING) for by_path in children)
         yield from slots(values, on_host, single, joined, child)
 
 
 def input_records(
     batch: Batch, chunks: Sequence[Mapping[KeyPath, Shape]], axes: Mapping[KeyPath, tuple[int | None, AxisSource]]
 ) -> tuple[TensorRecord, ...]:
+    """Return the report's record of each input tensor, with its chunks' shapes and its batch axis."""
     return tuple(
         TensorRecord(
             str(path),
@@ -84,10 +88,11 @@ def input_records(
 
 
 def output_records(
-    found: Iterable[Slot], axes: Mapping[KeyPath, tuple[int | None, AxisSource]]
+    output_slots: Iterable[Slot], axes: Mapping[KeyPath, tuple[int | None, AxisSource]]
 ) -> tuple[TensorRecord, ...]:
+    """Return the report's record of each output tensor."""
     records = []
-    for slot in found:
+    for slot in output_slots:
         output = slot.output
         if isinstance(slot.whole, list | tuple) and any(
             part and part.length != len(slot.whole) for part in output.parts

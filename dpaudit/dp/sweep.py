@@ -1,4 +1,4 @@
-"""The batches that have not come yet: other replica counts, and the batch sizes at which faults show."""
+"""Audits an example at other replica counts, and at the batch sizes at which faults show."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -7,25 +7,41 @@ from dpaudit.core.batch import Axes, Batch
 from dpaudit.dp import examples
 from dpaudit.dp.audit import FailsOnOneDevice, audit_call
 from dpaudit.dp.evidence import Evidence
-from dpaudit.dp.rules.settings import Setting
+from dpaudit.dp.rules.sweep_summary import Setting
 from dpaudit.dp.wrappers import Target
 
 REPLICAS = (2, 3, 4, 8)
 
 
 def settings(replicas: Sequence[int], size: int, sizes: Sequence[int] | None) -> list[Setting]:
-    def telling(count: int) -> list[int]:
+    """Return the pairs of replica count and batch size to try.
+
+    Without ``sizes`` each count gets those that often fail.
+    """
+
+    def revealing_sizes(count: int) -> list[int]:
         # Even chunks, uneven ones, a last chunk of one, idle replicas, and fewer samples than replicas.
         return [size, 2 * count, 3 * count - 1, 2 * count - 1, count + 1, count - 1, 1]
 
-    return list(dict.fromkeys((count, n) for count in replicas if count > 1 for n in sizes or telling(count)))
+    return list(
+        dict.fromkeys(
+            (count, samples) for count in replicas if count > 1 for samples in sizes or revealing_sizes(count)
+        )
+    )
 
 
-def batch_axes(found: Evidence, batch: Batch) -> tuple[Axes, int] | None:
-    """The inputs' batch axes and the number of samples, if the example can be resized along them."""
-    records = [record for record in found.call.inputs if record.batch_dim is not None and record.shape]
+def batch_axes(evidence: Evidence, batch: Batch) -> tuple[Axes, int] | None:
+    """Return the inputs' batch axes and the batch size, or None if the example cannot be resized along them."""
+    records = [record for record in evidence.call.inputs if record.batch_dim is not None and record.shape]
     sizes = [record.shape[record.batch_dim] for record in records if record.shape and record.batch_dim is not None]
-    if not found.compared or found.cuts or found.full_call or found.per_replica_inputs or not sizes or not min(sizes):
+    if (
+        not evidence.compared
+        or evidence.cuts
+        or evidence.full_call
+        or evidence.per_replica_inputs
+        or not sizes
+        or not min(sizes)
+    ):
         return None
     paths = {str(path): path for path in batch.tensors()}
     return {paths[record.path]: record.batch_dim for record in records}, min(sizes)
@@ -40,19 +56,19 @@ def sweep(
     todo: Sequence[Setting],
     progress: Callable[[int, int], None],
 ) -> dict[Setting, Evidence]:
-    """The evidence for each setting, except where the model does not take that batch size on one device either."""
+    """Return the evidence for each setting, except where the model fails on that batch size on one device too."""
     results, refused = {}, set()
     for done, (replicas, size) in enumerate(todo, 1):
         if size not in refused:
             try:
-                found = audit_call(
+                evidence = audit_call(
                     replace(target, replicas=replicas), name, examples.resized(batch, *layout, size), declared
                 )
             except FailsOnOneDevice:
-                found = None
-            if found is None or any(fault.fatal for fault in found.faults):
+                evidence = None
+            if evidence is None or any(fault.fatal for fault in evidence.faults):
                 refused.add(size)
             else:
-                results[replicas, size] = found
+                results[replicas, size] = evidence
         progress(done, len(todo))
     return results

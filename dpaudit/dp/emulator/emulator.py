@@ -1,4 +1,4 @@
-"""The three kinds of run: the whole batch, the DataParallel itself, and chunks of our own choosing."""
+"""Runs a model in three ways: on the whole batch, through its DataParallel, and on chunks of the audit's choosing."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -16,8 +16,10 @@ from dpaudit.virtual import turns
 
 
 class Emulator(PreparedModel):
+    """A sandboxed model that can be run again and again. Each run starts from the same state and returns a ``Run``."""
+
     def whole(self, batch: Batch, setup: Setup, before: Callable[[Execution], None] | None = None) -> Run:
-        """The one-device run. ``before`` may run the model first, to change the state that it starts from."""
+        """Run the batch on one device. ``before`` may run the model first, to change the state that it starts from."""
         with self._execution(setup, 1) as execution:
             if before:
                 before(execution)
@@ -27,9 +29,9 @@ class Emulator(PreparedModel):
         return execution.run
 
     def split(self, batch: Batch, setup: Setup, wrapper: nn.DataParallel[Any] | None = None) -> Run:
-        """The DataParallel's own forward, on virtual GPUs."""
+        """Run the DataParallel's own forward on virtual GPUs, or that of ``wrapper`` if one is given."""
         count = self.target.replicas
-        twin = wrappers.on_devices(wrapper or self.target.wrapper, self.module, count, self.target.dim)
+        twin = wrappers.copy_on_devices(wrapper or self.target.wrapper, self.module, count, self.target.dim)
         try:
             with self._execution(setup, count) as execution:
                 execution.through(twin, batch)
@@ -39,7 +41,7 @@ class Emulator(PreparedModel):
         return execution.run
 
     def parts(self, chunks: Sequence[Batch], setup: Setup, first: int = 0) -> Run:
-        """Each of these chunks in a replica, with no scatter and no gather."""
+        """Run each chunk in a replica, with no scatter and no gather. ``first`` is the first chunk's device index."""
         with self._execution(setup, max(self.target.replicas, first + len(chunks))) as execution:
             for index, chunk in enumerate(chunks, first):
                 execution.run.chunks.append(chunk)
@@ -52,6 +54,7 @@ class Emulator(PreparedModel):
 
     @contextmanager
     def _execution(self, setup: Setup, count: int) -> Iterator[Execution]:
+        """Yield a run in progress. Afterwards collect its writes and gradients, and restore the model."""
         execution = Execution(self, setup, count)
         self.writes.spot = execution.probe.spot
         try:

@@ -1,4 +1,4 @@
-"""One run in progress: its forwards, and what each leaves behind."""
+"""Carries out one run: calls each forward and its backward, and records what they leave behind."""
 
 import copy
 import traceback
@@ -36,7 +36,7 @@ OUT_OF_MEMORY = (torch.cuda.OutOfMemoryError, MemoryError)
 
 
 class Execution:
-    """One run in progress."""
+    """One run in progress, which fills in ``run``."""
 
     def __init__(self, sandbox: PreparedModel, setup: Setup, count: int) -> None:
         self.sandbox, self.setup, self.run = sandbox, setup, Run()
@@ -46,13 +46,13 @@ class Execution:
         self._leaves = [tensor for tensor in sandbox.tensors.values() if tensor.requires_grad]
 
     def fresh(self, batch: Batch, index: int | None) -> Batch:
-        """Copies of the inputs on a virtual GPU, or for None where the DataParallel would find them."""
+        """Return copies of the inputs on a virtual GPU or, for None, where the DataParallel would find them."""
 
         def copied(path: KeyPath, tensor: Tensor) -> Tensor:
             stays = path in self.sandbox.host_inputs if index is None else path[-1] == "batch_sizes" and tensor.is_cpu
             twin = tensor.detach().to(tensor.device if stays else self.sandbox.backing, copy=True)
             if self.setup.jitter:
-                self.probe.shake([twin])
+                self.probe.add_jitter([twin])
             if path in self.sandbox.differentiable_inputs:
                 self._leaves.append(twin.requires_grad_())
                 twin = twin.clone()
@@ -64,15 +64,17 @@ class Execution:
             return batch.with_tensors(copied)
 
     def on_one_device(self, batch: Batch) -> None:
+        """Run one forward on the whole batch."""
         target = self.sandbox.target
         module: Any = self.sandbox.module
         if self.setup.through_wrapper:
-            module = wrappers.forward_of(wrappers.on_devices(target.wrapper, module, 1, target.dim))
+            module = wrappers.forward_of(wrappers.copy_on_devices(target.wrapper, module, 1, target.dim))
         elif self.setup.jitter and self.setup.jitter_in_replica:
-            module = wrappers.on_devices(target.wrapper, module, 1, target.dim).replicate(module, [0])[0]
+            module = wrappers.copy_on_devices(target.wrapper, module, 1, target.dim).replicate(module, [0])[0]
         self._forward(Forward(batch), module, self.fresh(batch, 0))
 
     def through(self, twin: nn.DataParallel[Any], batch: Batch) -> None:
+        """Run a DataParallel's forward, keeping the chunks that its scatter makes and any failure."""
         run, self._is_split = self.run, True
         apply = self._run_together if self.sandbox.replicas_wait else self.probe.apply_replicas
 
@@ -94,31 +96,33 @@ class Execution:
             run.failure = Failure("gather" if run.forwards else "scatter", wording.error(error))
 
     def run_replica(self, index: int, module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Run one replica on its virtual GPU, and return its output."""
         forward = self._replica(index, module, args, kwargs)
         self._note_writes(forward)
         return forward.output
 
     def _run_together(self, original: Any, modules: Sequence[Any], inputs: Any, kwargs_tup: Any, devices: Any) -> Any:
-        """Replicas that wait for each other get a thread each, and one backward, as their graphs are joined."""
+        """Run replicas that wait for each other in a thread each, with one backward, as their graphs are joined."""
         sandbox, order = self.sandbox, turns.Turns(len(modules))
 
         def in_thread(index: int, module: Any, args: Any, kwargs: dict[str, Any]) -> Forward:
-            own = copy.copy(self)
-            own.probe = copy.copy(self.probe)
-            own.probe.start_thread()
+            execution = copy.copy(self)
+            execution.probe = copy.copy(self.probe)
+            execution.probe.start_thread()
             with ExitStack() as stack:
                 for manager in (taps.paused(), collectives_refused(), sandbox.writes.watching()):
                     stack.enter_context(manager)
-                if not own.probe.on_cpu:
+                if not execution.probe.on_cpu:
                     stack.enter_context(OpChecks(fatal_only=True))
-                stack.enter_context(own.probe.serving_this_thread())
-                stack.enter_context(own.as_the_caller())
-                return own._replica(index, module, args, kwargs)
+                stack.enter_context(execution.probe.serving_this_thread())
+                stack.enter_context(execution.as_the_caller())
+                return execution._replica(index, module, args, kwargs)
 
         with ThreadPoolExecutor(len(modules)) as threads:
             calls = zip(modules, wrappers.chunks_of(inputs, kwargs_tup), strict=True)
             started = [
-                threads.submit(order.run, at, in_thread, at, module, *chunk) for at, (module, chunk) in enumerate(calls)
+                threads.submit(order.run, position, in_thread, position, module, *chunk)
+                for position, (module, chunk) in enumerate(calls)
             ]
         forwards = [future.result() for future in started]
         stranded = [forward for forward in forwards if isinstance(forward.error, turns.ReplicasDeadlocked)]
@@ -133,7 +137,7 @@ class Execution:
 
     @contextmanager
     def as_the_caller(self) -> Iterator[None]:
-        """Whichever device the caller's autocast is for, it stands for the GPUs'."""
+        """Enter the caller's grad mode and autocast. Whichever device that autocast is for, it stands for the GPUs'."""
         dtype = self.sandbox.autocast
         with (
             torch.set_grad_enabled(self.sandbox.grad),
@@ -145,7 +149,7 @@ class Execution:
         number = len(self.run.forwards)
         given = Batch(tuple(args), kwargs)
         forward = Forward(self.run.chunks[number] if number < len(self.run.chunks) else given, index, number)
-        if self.setup.own_parameters:
+        if self.setup.restore_parameters:
             private_data_parallel.give_back_parameters(module)
         else:
             private_data_parallel.watch_parameters(
@@ -156,16 +160,18 @@ class Execution:
         return forward
 
     def _note_writes(self, forward: Forward) -> None:
+        """Record what a replica wrote, and undo what the next replica must not see."""
         sandbox = self.sandbox
         written = sandbox.writes.pending()
         forward.parameter_writes = [
             written[name] for name in written if isinstance(sandbox.tensors.get(name), nn.Parameter)
         ]
         with no_function_modes():
-            forward.writes = sandbox.writes.roll_back(lambda name: self.setup.own_state or name in sandbox.tensors)
-            forward.changes = sandbox.snapshot.restore() if self.setup.own_state else sandbox.snapshot.changes()
+            forward.writes = sandbox.writes.roll_back(lambda name: self.setup.isolate_state or name in sandbox.tensors)
+            forward.changes = sandbox.snapshot.restore() if self.setup.isolate_state else sandbox.snapshot.changes()
 
     def _forward(self, forward: Forward, module: Any, batch: Batch) -> None:
+        """Call the module, run its backward, and record the output or the exception in ``forward``."""
         sandbox, setup = self.sandbox, self.setup
         self.run.forwards.append(forward)
         if setup.traced:
@@ -198,7 +204,7 @@ class Execution:
                 forward.draws = sandbox.random.restore()
 
     def _note_left_in(self, batch: Batch, forward: Forward) -> None:
-        """``batch`` is the copy of its inputs that the forward worked on."""
+        """Record the arguments that forward changed. ``batch`` is the copy of its inputs that it worked on."""
         with private_dispatcher.unobserved():
             given = forward.inputs.tensors()
             for path, tensor in batch.scattered().items():
@@ -209,12 +215,15 @@ class Execution:
                         forward.trace.left_in_inputs[path] = node
 
     def _keep(self, forward: Forward, output: Any) -> None:
+        """Store a detached copy of the output in ``forward``, and queue its tensors for backward."""
         with no_function_modes():
             tensors = trees.tensors(output, OUTPUT)
-            forward.on_host = frozenset(path for path, t in tensors.items() if self.probe.tag_of(t).index is None)
+            forward.on_host = frozenset(
+                path for path, tensor in tensors.items() if self.probe.tag_of(tensor).index is None
+            )
             if forward.trace:
                 forward.trace.outputs = {
-                    path: node for path, t in tensors.items() if (node := forward.trace.node_of(t))
+                    path: node for path, tensor in tensors.items() if (node := forward.trace.node_of(tensor))
                 }
 
             def value(path: KeyPath, node: Any) -> Any:
@@ -230,10 +239,15 @@ class Execution:
         self._outputs.append((forward, tensors))
 
     def _backward(self) -> None:
-        seed, pairs = self.setup.seed_gradient, []
+        """Send the setup's output gradients back through the queued outputs."""
+        gradient_for, pairs = self.setup.grad_output_for, []
         with no_function_modes():
             for forward, tensors in sorted(self._outputs, key=lambda kept: kept[0].number):
-                wanted = [(t, seed(path, t, forward)) for path, t in tensors.items() if seed and t.requires_grad]
+                wanted = [
+                    (tensor, gradient_for(path, tensor, forward))
+                    for path, tensor in tensors.items()
+                    if gradient_for and tensor.requires_grad
+                ]
                 pairs += [(tensor, gradient) for tensor, gradient in wanted if gradient is not None]
         self._outputs.clear()
         if pairs:
@@ -248,5 +262,6 @@ class Execution:
 
 
 def _spot_of(error: BaseException) -> Spot:
+    """Return the line and the module at which an exception was raised."""
     stack = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     return Spot(frames.location(frames.error_site(error)), module_name(reversed(stack)))

@@ -38,7 +38,7 @@ class LineWatch:
         self._patch.__exit__()
 
     def readers(self, name: str, reaches_output: Callable[[Any], bool]) -> set[CodeType]:
-        """The functions that read an attribute after it was first written, for more than adding to it."""
+        """Return the functions that read an attribute after it was first written, for more than adding to it."""
         writers = self.writers.get(name, set())
         return {site[0] for site, value in self._reads[name] if site not in writers or reaches_output(value)}
 
@@ -53,11 +53,15 @@ class LineWatch:
         return getattribute
 
     def _on_event(self, frame: FrameType, event: str, value: Any) -> Any:
+        """Attribute any change of a watched object to the line that has just run.
+
+        This is the ``sys.settrace`` callback.
+        """
         if frames.code_owner(frame.f_code.co_filename) >= frames.TORCH:
             return None
-        for at, (holder, saved) in enumerate(self._watched):
+        for index, (holder, saved) in enumerate(self._watched):
             if self._last and (keys := holder.changed_keys(saved)):
-                self._watched[at] = holder, holder.read()
+                self._watched[index] = holder, holder.read()
                 for key in keys:
                     name = holder.slot_name(key)
                     self.written_at.setdefault(name, Spot(frames.location(self._last[0]), self._last[1]))

@@ -18,14 +18,15 @@ Compute = Callable[[Any, Sequence[Any], dict[str, Any]], Any]
 def widened(
     compute: Compute, cast: Compute, writes: WriteLog, func: Any, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Any:
-    twins = []
+    """Compute an operation with its half-precision operands cast to float32, and return the result."""
+    upcast = []
 
     def wide(value: Any) -> Any:
         if type(value) in (tuple, list):
             return type(value)(map(wide, value))
         if isinstance(value, Tensor) and value.dtype in HALF:
-            twins.append(cast(Tensor.float, (value,), {}))
-            return twins[-1]
+            upcast.append(cast(Tensor.float, (value,), {}))
+            return upcast[-1]
         return torch.float32 if isinstance(value, torch.dtype) and value in HALF else value
 
     func = Tensor.float if func in (Tensor.half, Tensor.bfloat16) else func
@@ -34,10 +35,10 @@ def widened(
         writes.latest.clear()
         result = compute(func, wide_args, wide_kwargs)
     # A write must reach the operand itself.
-    return compute(func, args, kwargs) if set(map(address, twins)) & set(map(address, writes.latest)) else result
+    return compute(func, args, kwargs) if set(map(address, upcast)) & set(map(address, writes.latest)) else result
 
 
-def shake(tensor: Tensor, size: float, generator: torch.Generator) -> None:
+def add_jitter(tensor: Tensor, size: float, generator: torch.Generator) -> None:
     """Add relative noise in place. Whole numbers are left alone, as they may be labels, counts or a mask."""
     if tensor.is_floating_point() and private_tensors.is_dense(tensor) and 0 not in tensor.stride():
         with private_dispatcher.unobserved():

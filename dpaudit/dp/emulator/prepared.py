@@ -1,4 +1,4 @@
-"""A model in a sandbox, made ready for emulated replicas: eager, initialised, and with stand-ins for its weights."""
+"""Prepares a sandboxed model for emulated replicas: eager, initialised, and with stand-ins for its weights."""
 
 import warnings
 from collections.abc import Iterator, Sequence
@@ -33,12 +33,18 @@ class FirstCallFailed(Exception):
 
 
 class PreparedModel(Sandbox):
-    def __init__(self, target: wrappers.Target, batch: Batch, wake: bool) -> None:
-        """``wake`` opens gates that are still at zero, so that what lies behind them shows."""
+    """A model in a sandbox that undoes all that the audit does to it.
+
+    Once it is open, ``tensors`` has the stand-ins for its parameters and buffers, and ``backing`` is the real device
+    that computes.
+    """
+
+    def __init__(self, target: wrappers.Target, batch: Batch, randomize_zero_weights: bool) -> None:
+        """``randomize_zero_weights`` is for weights that are still zero, which hide the layers behind them."""
         super().__init__(private_dynamo.uncompiled(target.module), zip(Batch._fields, batch, strict=True))
         self.target = target
         self.compiled = self.module is not target.module
-        self._batch, self._wake = batch, wake
+        self._batch, self._randomize_zero_weights = batch, randomize_zero_weights
         self.replicas_wait = False  # for each other, as those of a synchronised batch norm do
         self.differentiable_inputs = {path for path, tensor in batch.tensors().items() if tensor.requires_grad}
         # On a machine with no GPU, what scatter reaches is taken to be on the first one, as it is in most scripts.
@@ -51,31 +57,33 @@ class PreparedModel(Sandbox):
         }
 
     def open(self, stack: ExitStack) -> None:
+        """Note the caller's device, grad mode and autocast, and enter the contexts that last for the whole audit."""
         stack.enter_context(seen_by_this_thread(None))
         stack.enter_context(_quiet)
         tensors = chain(self.module.parameters(), self.module.buffers(), self._batch.tensors().values())
         self.backing = next((tensor.device for tensor in tensors), torch.device("cpu"))
-        kind = self.backing.type
+        backing_type = self.backing.type
         self.grad = torch.is_grad_enabled()
-        autocasts = [each for each in ("cuda", kind) if torch.is_autocast_enabled(each)]
+        autocasts = [device_type for device_type in ("cuda", backing_type) if torch.is_autocast_enabled(device_type)]
         self.autocast = torch.get_autocast_dtype(autocasts[0]) if autocasts else None
         for manager in (torch.inference_mode(False), collectives_refused()):
             stack.enter_context(manager)
         stack.enter_context(torch.no_grad())
-        stack.enter_context(_own_saved_tensors())
+        stack.enter_context(_private_saved_tensor_hooks())
         super().open(stack)
         # On a GPU, a bad index must be stopped before its kernel starts, or CUDA is lost to the process.
         # Checks that the caller opened must not report what our probes do.
-        if kind != "cpu" or any_open():
+        if backing_type != "cpu" or any_open():
             stack.enter_context(OpChecks(fatal_only=True))
-        for each in {kind, "cuda"}:
-            stack.enter_context(torch.autocast(each, enabled=False, cache_enabled=False))
+        for device_type in {backing_type, "cuda"}:
+            stack.enter_context(torch.autocast(device_type, enabled=False, cache_enabled=False))
         stack.enter_context(torch_patches)  # once for all runs
         stack.enter_context(unseeded_generators_fixed(self.random))
         with collector_paused():
             self._prepare(stack)
 
     def _prepare(self, stack: ExitStack) -> None:
+        """Make the model eager, initialise lazy modules, tag tensors with devices, and install the stand-ins."""
         for module in list(self.module.modules()):
             self.compiled |= private_dynamo.make_eager(module)
             if isinstance(module, nn.DataParallel):
@@ -86,15 +94,16 @@ class PreparedModel(Sandbox):
             if not nn.parameter.is_lazy(tensor) and tag_on(carrier := tag_carrier(tensor)) is None:
                 stack.callback(clear_tag, carrier)
                 set_tag(carrier, DeviceTag(None if tensor.is_cpu else 0, name))
-        self.tensors = weights.install(self.module, self._wake)
+        self.tensors = weights.install(self.module, self._randomize_zero_weights)
         parameters = ((name, tensor) for name, tensor in self.tensors.items() if isinstance(tensor, nn.Parameter))
-        self.woke = self._wake and any(
+        self.randomized_zero_weights = self._randomize_zero_weights and any(
             address(tensor) != address(self.users_tensors.get(name, tensor)) for name, tensor in parameters
         )
         self.addresses = {address(tensor) for tensor in self.tensors.values()} - {0}
         # The user's own weights come second, so that a write goes by its stand-in's name.
         originals = {
-            f"the original {name}" if name in self.tensors else name: t for name, t in self.users_tensors.items()
+            f"the original {name}" if name in self.tensors else name: tensor
+            for name, tensor in self.users_tensors.items()
         }
         self.writes = WriteLog(self.tensors | originals)
         self.snapshot.start_here()
@@ -117,7 +126,7 @@ class PreparedModel(Sandbox):
 
 @contextmanager
 def _warnings_ignored() -> Iterator[None]:
-    """The model's warnings belong to the user's own call, not to each repetition."""
+    """Ignore all warnings. The model's warnings belong to the user's own call, not to each repetition."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         yield
@@ -126,7 +135,7 @@ def _warnings_ignored() -> Iterator[None]:
 _quiet = Shared(_warnings_ignored)
 
 
-def _own_saved_tensors() -> AbstractContextManager[Any]:
+def _private_saved_tensor_hooks() -> AbstractContextManager[Any]:
     """Keep the audit's graphs from a caller's saved-tensor hooks, by which a checkpoint counts what it saves."""
     try:
         with torch.autograd.graph.disable_saved_tensors_hooks("refused while any are set"):

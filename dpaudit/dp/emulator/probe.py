@@ -1,4 +1,4 @@
-"""Virtual GPUs for an audit: they observe each operation, note device faults and carry on."""
+"""The virtual GPUs of an audit, which observe each operation, and note device faults in place of raising them."""
 
 import sys
 from collections import Counter
@@ -16,7 +16,7 @@ from dpaudit.core import frames
 from dpaudit.core.torch_private import operators as private_operators
 from dpaudit.core.trees import tensors_in
 from dpaudit.dp.emulator import precision_changes
-from dpaudit.dp.emulator.cuda_questions import answers_forgotten
+from dpaudit.dp.emulator.cuda_queries import cuda_queries_patched
 from dpaudit.dp.emulator.prepared import PreparedModel
 from dpaudit.dp.emulator.runs import Forward, NormCall, Setup
 from dpaudit.dp.emulator.weights import NAME, alias
@@ -42,7 +42,7 @@ _UNSEEN_WRITES = {
 }
 _TOUCH_GRADIENTS = {getter("grad"), Tensor.register_hook}
 # After this many draws at one line, a loop may be waiting for a different number.
-_MOST_FIXED_DRAWS = 256
+_MAX_FIXED_DRAWS = 256
 _TO_PYTHON = {
     Tensor.item,
     Tensor.tolist,
@@ -55,6 +55,8 @@ _TO_PYTHON = {
 
 
 class Probe(VirtualGpus):
+    """Virtual GPUs that apply a ``Setup`` to every torch function, and record what they see in the current forward."""
+
     def __init__(self, sandbox: PreparedModel, setup: Setup, count: int, run_replica: Any) -> None:
         super().__init__(count, sandbox.backing)
         self.writes, self.registered = sandbox.writes, sandbox.tensors
@@ -73,11 +75,12 @@ class Probe(VirtualGpus):
 
     def __enter__(self) -> "Probe":
         super().__enter__()
-        self._undo.enter_context(answers_forgotten(self, self._stack, truthful=not self.setup.devices))
+        self._undo.enter_context(cuda_queries_patched(self, self._stack, truthful=not self.setup.devices))
         self._undo.enter_context(legacy.constructors_seen)
         return self
 
     def begin(self, forward: Forward | None) -> None:
+        """Attribute the operations from now on to this forward, or to none."""
         self.forward, self.outer_frame = forward, sys._getframe(1) if forward else None
         self._visits.clear()
 
@@ -95,35 +98,39 @@ class Probe(VirtualGpus):
         return torch.get_autocast_dtype(self.kind) if self.setup.callers_autocast else torch.float16
 
     def misplaced(self, operation: str, problem: str, tags: Sequence[DeviceTag]) -> None:
+        """Record an operation that CUDA would refuse because of its operands' devices."""
         forward = self.forward
         if forward is None or forward.replica is None or len(forward.misplaced) >= 100:
             return
-        found = Misplaced(self.spot(operation), forward.replica, problem)
+        fault = Misplaced(self.spot(operation), forward.replica, problem)
         if stray := next((tag for tag in tags if tag.index != self.current), None):
             origin = stray.origin if isinstance(stray.origin, str) else frames.location(stray.origin)
-            found = replace(found, stray=str(stray), origin=origin, is_original=origin in self.registered)
-        forward.misplaced.append(found)
+            fault = replace(fault, stray=str(stray), origin=origin, is_original=origin in self.registered)
+        forward.misplaced.append(fault)
 
     def needs_host(self, operation: str, error: Exception, tag: DeviceTag) -> None:
         self.misplaced(operation, str(error), [tag])
 
     def _stack(self) -> Iterator[FrameType]:
-        """The frames of the forward in progress."""
+        """Return the frames of the forward in progress."""
         return frames.outwards(stop=self.outer_frame) if self.forward else iter(())
 
-    def shake(self, tensors: Iterable[Tensor]) -> None:
+    def add_jitter(self, tensors: Iterable[Tensor]) -> None:
+        """Add noise of rounding's size to these tensors, in place."""
         for tensor in tensors:
-            precision_changes.shake(tensor, self.setup.jitter, self._noise)
+            precision_changes.add_jitter(tensor, self.setup.jitter, self._noise)
 
     def where(self) -> tuple[frames.Site, str | None]:
-        """The line being run, and the innermost module."""
+        """Return the line being run, and the name of the innermost module."""
         return frames.current_site(self.outer_frame), module_name(frames.outwards(stop=self.outer_frame))
 
     def spot(self, operation: str = "") -> Spot:
+        """Return the line and the module being run, as a record for the evidence."""
         site, module = self.where()
         return Spot(frames.location(site), module, operation)
 
     def dispatch(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Run one torch function under the setup, add it to the trace, and return its result."""
         if func in _UNSEEN_WRITES:
             self.writes.before_write(args[0], args[1] if func == _SET_DATA else None)
         written = self.writes.latest = [args[0]] if func == _SET_DATA else []
@@ -143,7 +150,7 @@ class Probe(VirtualGpus):
             raise
         self._note_result(forward, func, args, result)
         if self.setup.jitter and (given := set(map(address, operands))) & self._weights:
-            self.shake(tensor for tensor in tensors_in((result,)) if address(tensor) not in given)
+            self.add_jitter(tensor for tensor in tensors_in((result,)) if address(tensor) not in given)
         if forward.trace:
             changed = set(map(address, written))  # kernels also write to their own results
             written = [operand for operand in operands if address(operand) in changed]
@@ -152,15 +159,19 @@ class Probe(VirtualGpus):
         return result
 
     def _note_result(self, forward: Forward, func: Any, args: Sequence[Any], result: Any) -> None:
+        """Record the operation, its dtype, and whether it turns computed values into indices or Python numbers."""
         forward.operations.append(func)
         if isinstance(result, Tensor):
             forward.dtypes.add(result.dtype)
             if result.is_floating_point():
                 return
         if args and isinstance(args[0], Tensor) and args[0].is_floating_point():
-            forward.reads_values |= func in _TO_PYTHON or not all(t.is_floating_point() for t in tensors_in((result,)))
+            forward.reads_values |= func in _TO_PYTHON or not all(
+                tensor.is_floating_point() for tensor in tensors_in((result,))
+            )
 
     def _corrected(self, forward: Forward, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Compute an operation, or return this replica's rows of the one-device result if it has a correction."""
         key = (name, *self.where()) if (name := function_name(func)) in self._corrected_names else None
         if key is None or (correction := self.setup.corrections.get(key)) is None:
             return self._at_precision(forward, func, args, kwargs)
@@ -175,6 +186,7 @@ class Probe(VirtualGpus):
         return result
 
     def _at_precision(self, forward: Forward, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Compute an operation, in float32 if the setup widens half precision."""
         if not self.setup.widened or func in _UNSEEN_WRITES:
             return self._compute(forward, func, args, kwargs)
         return precision_changes.widened(
@@ -182,6 +194,7 @@ class Probe(VirtualGpus):
         )
 
     def _compute(self, forward: Forward, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Compute an operation, with batch norm statistics and random draws fixed as the setup says."""
         dispatch = super().dispatch if self.setup.devices else self._on_real_device
         if func is torch.batch_norm and len(args) == 9:
             func, args, kwargs = (
@@ -197,7 +210,7 @@ class Probe(VirtualGpus):
             return fixed_draws.NOISY_LAYERS[func](partial(_launch, dispatch, func), args, kwargs, self.setup.draw)
         elif func in fixed_draws.SAMPLERS and self.setup.fixed_draws:
             self._visits[site := (func, self.where())] += 1
-            if self._visits[site] < _MOST_FIXED_DRAWS:
+            if self._visits[site] < _MAX_FIXED_DRAWS:
                 result = fixed_draws.SAMPLERS[func](partial(_launch, dispatch, func), args, kwargs, self.setup.draw)
                 forward.fixed_samplers.add(func)
                 forward.drew_one_number |= result.numel() == 1
@@ -239,6 +252,6 @@ def _launch(dispatch: Any, func: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def module_name(stack: Iterable[FrameType]) -> str | None:
-    """The name of the innermost audited module that has a method among these frames. None for the model itself."""
+    """Return the name of the innermost audited module with a method among these frames. None for the model itself."""
     modules = (vars(module) for module, _ in frames.methods(stack, torch.nn.Module))
     return next((attributes[NAME] for attributes in modules if NAME in attributes), None) or None

@@ -1,4 +1,4 @@
-"""The conditions of a run, and what a run leaves behind."""
+"""The settings of a run (``Setup``), and the records of what it did (``Run`` and ``Forward``)."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -23,16 +23,18 @@ NormKey = tuple[Spot, int]  # and how often it had been reached before
 
 
 class NormCall(NamedTuple):
+    """The size of one batch norm call's input."""
+
     channels: int
     values: int  # per channel
 
 
 @dataclass(frozen=True)
 class Setup:
-    """Each switch undoes one of DataParallel's effects, or helps to measure. An effect that matters is a fault."""
+    """The settings of a run. Each switch undoes one of DataParallel's effects, or helps to measure."""
 
-    own_parameters: bool = False  # parameters() works in replicas
-    own_state: bool = False  # a replica does not see what others wrote
+    restore_parameters: bool = False  # parameters() works in replicas
+    isolate_state: bool = False  # a replica does not see what others wrote
     callers_autocast: bool = False
     copied_chunks: bool = False  # replica 0 too gets a copy of its chunk, and not a view of the input
     no_replicas: bool = False  # the model itself runs each chunk
@@ -50,12 +52,12 @@ class Setup:
     traced: bool = False
     checks: OpChecks | None = None
     # Given an output's path and value, the gradient to send back through it. Without it there is no backward.
-    seed_gradient: Callable[[KeyPath, Tensor, "Forward"], Tensor | None] | None = None
+    grad_output_for: Callable[[KeyPath, Tensor, "Forward"], Tensor | None] | None = None
 
 
 @dataclass
 class Forward:
-    """One forward: on the whole batch, or in one replica."""
+    """The record of one forward: on the whole batch, or in one replica."""
 
     inputs: Batch
     replica: int | None = None  # its virtual GPU
@@ -84,16 +86,18 @@ class Forward:
 
     @property
     def drew_random(self) -> bool:
+        """Whether it drew random numbers that the audit could not fix."""
         return bool(self.draws)
 
     @property
     def drew_masks(self) -> bool:
+        """Whether it drew a random mask, as ``bernoulli`` does."""
         return bool(self.fixed_samplers & COINS)
 
 
 @dataclass
 class Run:
-    """The whole batch in one forward, or a forward for each replica."""
+    """The record of one run: a forward on the whole batch, or one for each replica."""
 
     forwards: list[Forward] = field(default_factory=list)
     chunks: list[Batch] = field(default_factory=list)  # what scatter made, also if no replica then ran

@@ -1,4 +1,4 @@
-"""A forward's operations as a graph, with a small sketch of each result in place of the result."""
+"""Records a forward's operations as a graph, with a small sketch of each result in place of the result."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ WEIGHTS = root("weights")  # among a node's sources, beside the paths of inputs
 
 @dataclass(frozen=True)
 class Sketch:
-    """For each axis, one number per slice: its dot product with a fixed random vector.
+    """A summary of a tensor. For each axis it has a profile: the dot product of each slice with a fixed random vector.
 
     Equal slices give equal numbers, so a chunk can be found in the whole batch without keeping either.
     """
@@ -35,12 +35,14 @@ class Sketch:
 
 @lru_cache(maxsize=64)
 def _weights(length: int, device: torch.device) -> Tensor:
+    """Return the fixed random vector of this length."""
     return torch.randn(length, generator=torch.Generator().manual_seed(length), device="cpu", dtype=torch.float32).to(
         device
     )
 
 
 def sketch(tensor: Tensor) -> Sketch | None:
+    """Return a tensor's sketch, or None if it is empty, sparse, nested or quantized."""
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized or not tensor.numel():
         return None
     with no_autocast():
@@ -81,6 +83,7 @@ class Node:
 
     @property
     def key(self) -> tuple[Any, ...]:
+        """The identity of the operation across runs: its name, line, module and result number."""
         return self.operation, self.site, self.module, self.position
 
     @property
@@ -97,22 +100,25 @@ def _kept(result: Tensor) -> Tensor | Sketch | None:
 
 
 class Trace:
-    def __init__(self, inputs: Mapping[KeyPath, Tensor], weight_addresses: Any) -> None:
+    """The graph of one forward's operations. Each node knows which inputs, and whether weights, flowed into it."""
+
+    def __init__(self, inputs: Mapping[KeyPath, Tensor], is_weight: Any) -> None:
         self.nodes: list[Node] = []
         self.outputs: dict[KeyPath, Node] = {}
         self.left_in_inputs: dict[KeyPath, Node] = {}
         self.failed: Node | None = None  # the last operation, if it raised
         self._inputs = WeakIdKeyDictionary({tensor: path for path, tensor in inputs.items()})
-        self._is_weight = weight_addresses
+        self._is_weight = is_weight
         self._made_by = WeakIdKeyDictionary()
         self._written_by = WeakIdKeyDictionary()  # by storage: a write through one view shows in the others
 
     def node_of(self, tensor: Tensor) -> Node | None:
+        """Return the latest operation that made or wrote to a tensor, or None."""
         nodes = [self._made_by.get(tensor), self._written_by.get(tag_carrier(tensor))]
         return max(filter(None, nodes), key=lambda node: node.number, default=None)
 
     def reaches_output(self, value: Any) -> bool:
-        """Whether an output was computed from a tensor in this value."""
+        """Return whether an output was computed from a tensor in this value."""
         wanted = {self.node_of(node) for _, node in trees.inside(value) if isinstance(node, Tensor)}
         reached = set(self.outputs.values())
         for node in reversed(self.nodes):
@@ -120,7 +126,8 @@ class Trace:
                 reached.update(node.parents)
         return not wanted.isdisjoint(reached)
 
-    def _own_source(self, tensor: Tensor) -> frozenset[KeyPath]:
+    def _leaf_source(self, tensor: Tensor) -> frozenset[KeyPath]:
+        """Return the source of a tensor that no operation made: an input's path, ``WEIGHTS``, or nothing."""
         source = self._inputs.get(tensor) or (self._is_weight(tensor) and WEIGHTS)
         return frozenset([source] if source else [])
 
@@ -135,7 +142,7 @@ class Trace:
         """Note an operation. ``results`` is None if it raised."""
         nodes = [self.node_of(operand) for operand in operands]
         origins = tuple(
-            node.sources if node else self._own_source(tensor) for node, tensor in zip(nodes, operands, strict=True)
+            node.sources if node else self._leaf_source(tensor) for node, tensor in zip(nodes, operands, strict=True)
         )
         parents, sources = tuple(filter(None, nodes)), frozenset[KeyPath]().union(*origins)
         takes_indices = any(operand.dtype in (torch.int64, torch.int32) for operand in operands)

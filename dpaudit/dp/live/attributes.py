@@ -16,6 +16,8 @@ __tracebackhide__ = True
 
 
 class Listener(Protocol):
+    """The callbacks for reads and assignments of an observed attribute."""
+
     def was_read(self, owner: nn.Module, name: str, reader: FrameType) -> None: ...
     def was_set(self, owner: nn.Module, name: str) -> None: ...
 
@@ -25,26 +27,32 @@ _listeners: list[tuple[Listener, str]] = []
 
 
 def is_plain(owner: nn.Module, name: str) -> bool:
-    """No method, parameter, buffer or submodule. It may be missing, or have a default in the class."""
+    """Return whether an attribute is no method, property, parameter, buffer or submodule.
+
+    It may be missing, or have a default in the class.
+    """
     if hasattr(type(owner), name):
         return not hasattr(type(default := getattr(type(owner), name)), "__get__") and not callable(default)
     return name in vars(owner) or not hasattr(owner, name)
 
 
 @contextmanager
-def observing_attribute(kind: type, name: str, listener: Listener) -> Iterator[None]:
-    """The listener may hear of other classes' attributes of that name too."""
+def observing_attribute(module_class: type, name: str, listener: Listener) -> Iterator[None]:
+    """Tell the listener of reads and assignments of this attribute on the class's instances.
+
+    It may hear of other classes' attributes of that name too.
+    """
     _listeners.append(entry := (listener, name))
     try:
-        noted = _Noted(name, getattr(kind, name, _MISSING))
-        with patched([Patch(kind, name, lambda _: noted, is_class=True, is_new=True)]):
+        descriptor = _ObservedAttribute(name, getattr(module_class, name, _MISSING))
+        with patched([Patch(module_class, name, lambda _: descriptor, is_class=True, is_new=True)]):
             yield
     finally:
         _listeners.remove(entry)
 
 
-class _Noted:
-    """Stands in the class for an attribute of its instances, which keep it in their dicts as before."""
+class _ObservedAttribute:
+    """A descriptor that reports reads and assignments. The instances keep the value in their dicts as before."""
 
     def __init__(self, name: str, default: Any) -> None:
         self._name, self._default = name, default
@@ -54,7 +62,7 @@ class _Noted:
             return set()
         return {listener for listener, name in _listeners if name == self._name}
 
-    def __get__(self, owner: Any, kind: type | None = None) -> Any:
+    def __get__(self, owner: Any, owner_class: type | None = None) -> Any:
         for listener in () if owner is None else self._listeners():
             # dpaudit and torch look at every attribute of a module.
             if frames.code_owner((reader := sys._getframe(1)).f_code.co_filename) < frames.TORCH:

@@ -6,22 +6,22 @@ from dpaudit.core.batch import Batch
 from dpaudit.dp import wrappers
 from dpaudit.dp.audit import FailsOnOneDevice
 from dpaudit.dp.evidence import Evidence
-from dpaudit.dp.live.gathered_losses import Awaited
+from dpaudit.dp.live.gathered_losses import PendingLosses
 from dpaudit.dp.live.rechecks import Rechecks
 from dpaudit.report.records import Call, Finding
 
 
 @dataclass
 class CallKind:
-    """What is known of all calls with the same ``call_kinds.kind``, modes and rough batch size."""
+    """What is known of all calls with the same ``call_kinds.kind_of``, modes and rough batch size."""
 
     entry: object  # the report's entry for its first call
     rechecks: Rechecks | None  # None if it is not compared
     is_short: bool  # it has fewer samples than the first call in its mode
     measured: Call | None = None
     findings: list[Finding] = field(default_factory=list)
-    awaited: Awaited | None = None
-    second_looks: int = 2  # comparisons of later calls whose data shows what that of the first did not
+    pending_losses: PendingLosses | None = None
+    extra_comparisons_left: int = 2  # comparisons of later calls whose data shows what that of the first did not
     withheld: list[Finding] = field(default_factory=list)  # as long as it seems to be an epoch's short last batch
 
 

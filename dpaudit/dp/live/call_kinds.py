@@ -11,7 +11,10 @@ from dpaudit.core.batch import Batch, chunk_rows, has_axis
 
 
 def signature(value: Any, shapes: bool = True, depth: int = 0) -> object:
-    """Structure, flags and dtypes, and if asked for, shapes. This runs on every call."""
+    """Return a hashable summary of a value's structure and dtypes, with its shapes and flags if ``shapes``.
+
+    This runs on every call.
+    """
     if isinstance(value, Tensor):
         return (value.shape if shapes and not value.is_nested else value.dim()), value.dtype
     if depth < trees.MAX_DEPTH // 8:
@@ -24,8 +27,11 @@ def signature(value: Any, shapes: bool = True, depth: int = 0) -> object:
     return value if shapes and isinstance(value, bool) else type(value)
 
 
-def kind(batch: Batch, replicas: int, dim: int) -> object:
-    """What decides whether a call can go wrong in a new way. Lengths along other axes do not."""
+def kind_of(batch: Batch, replicas: int, dim: int) -> object:
+    """Return a key of what decides whether a call can go wrong in a new way.
+
+    That is its structure, flags, dtypes, and how evenly it is cut. Lengths along other axes do not count.
+    """
 
     def cut(length: int) -> object:
         rows = chunk_rows(length, replicas)

@@ -30,26 +30,31 @@ _REDUCTIONS: dict[str, Reduction] = {"MeanBackward": "mean", "SumBackward": "sum
 
 
 @dataclass
-class Awaited:
-    """The outputs of one kind of call that are judged by their use. Each line that calls may reduce in its own way."""
+class PendingLosses:
+    """The outputs of one kind of call that are judged by their use in backward.
 
-    found: Evidence
+    Each line that calls the model may reduce them in its own way.
+    """
+
+    evidence: Evidence
     outputs: dict[KeyPath, Output]
     tries: Counter[tuple[frames.Site, KeyPath]] = field(default_factory=Counter)
-    looks: int = _TRIES
+    zero_checks_left: int = _TRIES
 
     def has_left_zero(self, result: Any) -> bool:
-        """Whether an output that was zero when compared, so that it could be a sum or a mean, is so no longer."""
+        """Return whether an output that was zero when compared, and so could be a sum or a mean, is no longer zero."""
         zeros = {path for path, output in self.outputs.items() if output.is_zero}
-        if not (zeros and self.looks):
+        if not (zeros and self.zero_checks_left):
             return False
-        self.looks -= 1
+        self.zero_checks_left -= 1
         return any(tensor.any() for path, tensor in trees.tensors(result, OUTPUT).items() if path in zeros)
 
 
 @dataclass(frozen=True)
 class _GatheredCall:
-    awaited: Awaited
+    """One call whose losses wait for their gradients."""
+
+    pending_losses: PendingLosses
     site: frames.Site
     rows: tuple[int, ...]
     values: dict[KeyPath, Tensor]  # detached
@@ -57,96 +62,107 @@ class _GatheredCall:
 
 
 class GatheredLosses:
-    """For one model."""
+    """Judges how a script reduces the per-replica losses of one model."""
 
     def __init__(self, session: Session, lifetime: ExitStack) -> None:
         self._session, self._lifetime = session, lifetime
-        self._latest: Awaited | None = None
+        self._latest: PendingLosses | None = None
         self._unjudged: dict[KeyPath, set[Finding]] = {}
         self._faulty: set[KeyPath] = set()
         self._usual: dict[KeyPath, tuple[Relation, Reduction]] = {}  # as last seen with several replicas
 
-    def take_over(self, found: Evidence) -> tuple[Evidence, Awaited]:
-        """The evidence without the outputs that are judged here."""
+    def take_over(self, evidence: Evidence) -> tuple[Evidence, PendingLosses]:
+        """Return the evidence without the outputs that are judged here, and those outputs, to pass to ``follow``."""
         # A random mask may have let nothing through under the usual draw.
         drawn = {
-            one.path: one for _, other in found.alternatives for one in loss_use.judged_by_use(other) if not one.is_zero
+            output.path: output
+            for _, other in evidence.alternatives
+            for output in loss_use.judged_by_use(other)
+            if not output.is_zero
         }
-        found = replace(found, outputs=tuple(drawn.get(one.path, one) if one.is_zero else one for one in found.outputs))
-        outputs = {output.path: output for output in loss_use.judged_by_use(found)}
+        evidence = replace(
+            evidence,
+            outputs=tuple(drawn.get(output.path, output) if output.is_zero else output for output in evidence.outputs),
+        )
+        outputs = {output.path: output for output in loss_use.judged_by_use(evidence)}
         for path, output in outputs.items():
             # A loop that reduces rightly in training is trusted to do so in evaluation.
             if path not in self._faulty and (path not in self._usual or gather.is_biased(output)):
-                self._suppose(path, loss_use.unjudged(output, found))
-        awaited = Awaited(found, outputs)
-        if outputs and found.call.runner != "emulated":
+                self._suppose(path, loss_use.unjudged(output, evidence))
+        pending_losses = PendingLosses(evidence, outputs)
+        if outputs and evidence.call.runner != "emulated":
             if self._latest is None:
-                self._lifetime.push(self._explain_the_end)
-            self._latest = awaited
-        return loss_use.without_stacked(found), awaited
+                self._lifetime.push(self._explain_final_error)
+            self._latest = pending_losses
+        return loss_use.without_stacked(evidence), pending_losses
 
-    def _explain_the_end(self, kind: object, error: BaseException | None, trace: object) -> None:
-        """Whether the script died of the very error that ``item`` raises for one number per replica."""
+    def _explain_final_error(self, error_type: object, error: BaseException | None, trace: object) -> None:
+        """Record a finding if the script died of the error that ``item`` raises for one number per replica."""
         if isinstance(error, Exception) and self._latest and self._latest.outputs:
-            found, output = self._latest.found, next(iter(self._latest.outputs.values()))
+            evidence, output = self._latest.evidence, next(iter(self._latest.outputs.values()))
             try:
-                torch.zeros(len(found.rows), device="cpu").item()
+                torch.zeros(len(evidence.rows), device="cpu").item()
             except Exception as refusal:
                 if repr(refusal) == repr(error):
-                    self._refuse(found, output, "item", frames.location(frames.error_site(error)))
+                    self._refuse(evidence, output, "item", frames.location(frames.error_site(error)))
 
     def _suppose(self, path: KeyPath, info: Finding | None) -> None:
+        """Add a provisional finding for an output, once per rule. It is withdrawn when backward shows the use."""
         known = self._unjudged.setdefault(path, set())
         if info and all(other.rule != info.rule for other in known):
             known.add(info)
             self._session.suppose(info)
 
-    def follow(self, awaited: Awaited, batch: Batch, result: Any) -> None:
-        found, site = awaited.found, frames.current_site()
-        known = (path for path, output in awaited.outputs.items() if found.compared and not output.is_zero)
-        paths = [path for path in known if awaited.tries[site, path] < _TRIES]
+    def follow(self, pending_losses: PendingLosses, batch: Batch, result: Any) -> None:
+        """Mark a call's gathered losses, so that they are judged when a backward pass reaches them."""
+        evidence, site = pending_losses.evidence, frames.current_site()
+        known = (path for path, output in pending_losses.outputs.items() if evidence.compared and not output.is_zero)
+        paths = [path for path in known if pending_losses.tries[site, path] < _TRIES]
         if not paths:
             return
-        awaited.tries.update((site, path) for path in paths)
+        pending_losses.tries.update((site, path) for path in paths)
         tensors = trees.tensors(result, OUTPUT)
-        size = batch.size(found.call.dim)
-        is_as_compared = size == sum(found.rows) or found.own_scatter
-        rows = found.rows if is_as_compared else tuple(map(len, chunk_rows(size, found.call.replicas)))
-        stacked = [output.path for output in loss_use.judged_by_use(found) if output.path in tensors]
+        size = batch.size(evidence.call.dim)
+        is_as_compared = size == sum(evidence.rows) or evidence.custom_scatter
+        rows = evidence.rows if is_as_compared else tuple(map(len, chunk_rows(size, evidence.call.replicas)))
+        stacked = [output.path for output in loss_use.judged_by_use(evidence) if output.path in tensors]
         stack = (frame for frame in frames.outwards() if frames.code_owner(frame.f_code.co_filename) < frames.TORCH)
         callers = [(frame.f_code, frame.f_lineno) for frame in stack][:_CALLERS]
-        call = _GatheredCall(awaited, site, rows, {path: tensors[path].detach().clone() for path in stacked}, callers)
+        call = _GatheredCall(
+            pending_losses, site, rows, {path: tensors[path].detach().clone() for path in stacked}, callers
+        )
         for path in tensors.keys() & paths:
-            on_gradient = functools.partial(self._on_gradient, call, awaited.outputs[path])
-            on_refusal = functools.partial(self._on_refusal, found, awaited.outputs[path])
+            on_gradient = functools.partial(self._on_gradient, call, pending_losses.outputs[path])
+            on_refusal = functools.partial(self._on_refusal, evidence, pending_losses.outputs[path])
             gradient_probe.mark(tensors[path], gradient_probe.Mark(on_gradient, on_refusal, tensors[path].numel()))
 
-    def _on_refusal(self, found: Evidence, output: Output) -> None:
-        """Not announced: torch's own error follows."""
+    def _on_refusal(self, evidence: Evidence, output: Output) -> None:
+        """Record that backward was called on an unreduced loss. It is not announced, as torch's own error follows."""
         with self._session.guarded(f"the use of {output.path}"):
-            if found.call.runner != "emulated":
-                self._refuse(found, output, "backward", frames.here())
+            if evidence.call.runner != "emulated":
+                self._refuse(evidence, output, "backward", frames.here())
 
-    def _refuse(self, found: Evidence, output: Output, method: str, location: Location | None) -> None:
+    def _refuse(self, evidence: Evidence, output: Output, method: str, location: Location | None) -> None:
         self._session.withdraw(*self._unjudged.pop(output.path, ()))
-        self._session.record([loss_use.refused(output, found, method, location)])
+        self._session.record([loss_use.refused(output, evidence, method, location)])
 
-    def _on_gradient(self, call: _GatheredCall, output: Output, flow: gradient_probe.Backflow) -> None:
+    def _on_gradient(self, call: _GatheredCall, output: Output, flow: gradient_probe.GradientFlow) -> None:
         new: list[Finding] = []
         with self._session.guarded(f"the use of {output.path}"), torch.no_grad():
             if use := _measure(call, output, flow):
-                call.awaited.tries[call.site, output.path] = _TRIES
-                new = self._judge(output, call.awaited.found, use)
+                call.pending_losses.tries[call.site, output.path] = _TRIES
+                new = self._judge(output, call.pending_losses.evidence, use)
         self._session.announce(new)
 
-    def _judge(self, output: Output, found: Evidence, use: LossUse) -> list[Finding]:
+    def _judge(self, output: Output, evidence: Evidence, use: LossUse) -> list[Finding]:
+        """Judge one measured use of a loss, and return the findings that are new."""
         path = output.path
         if len(use.rows) > 1:
             self._usual[path] = output.relation, use.reduction
         elif path in self._usual:  # one value is its own mean and sum, so the earlier calls must say which is meant
             relation, reduction = self._usual[path]
             output, use = replace(output, relation=relation), replace(use, reduction=reduction)
-        result = loss_use.judged(output, found, use)
+        result = loss_use.judged(output, evidence, use)
         self._session.withdraw(*self._unjudged.pop(path, ()))
         if result and result.severity != "info":
             self._faulty.add(path)
@@ -155,9 +171,12 @@ class GatheredLosses:
         return []
 
 
-def _measure(call: _GatheredCall, output: Output, flow: gradient_probe.Backflow) -> LossUse | None:
-    """None if this pass shows nothing: it overflowed, or the loss or its weight is zero."""
-    found, ran = call.awaited.found, len(call.rows)
+def _measure(call: _GatheredCall, output: Output, flow: gradient_probe.GradientFlow) -> LossUse | None:
+    """Return how a backward pass reduced and scaled a loss.
+
+    None if it shows nothing: it overflowed, or the loss or its weight is zero.
+    """
+    evidence, ran = call.pending_losses.evidence, len(call.rows)
     gradients = [*(stage.gradient for stage in flow.stages), flow.gradient]
     if any(gradient.is_complex() for gradient in gradients) or not call.values[output.path].any():
         return None
@@ -169,35 +188,37 @@ def _measure(call: _GatheredCall, output: Output, flow: gradient_probe.Backflow)
     sizes = [gradient.numel() for gradient in gradients]
     weights: tuple[float, ...] = ()
     reduction: Reduction
-    if found.call.runner == "emulated":
+    if evidence.call.runner == "emulated":
         operations = [stage.operation.rstrip("0123456789") for stage in flow.stages[1:]]
         reduction = next((_REDUCTIONS[name] for name in reversed(operations) if name in _REDUCTIONS), "other")
         factors = [gain for name, gain in zip(operations, gains, strict=False) if name not in _REDUCTIONS]
-    elif flow.gradient.dim() and flow.gradient.size(found.call.dim) == ran:
-        weights = tuple(flow.gradient.double().movedim(found.call.dim, 0).reshape(ran, -1).sum(1).tolist())
+    elif flow.gradient.dim() and flow.gradient.size(evidence.call.dim) == ran:
+        weights = tuple(flow.gradient.double().movedim(evidence.call.dim, 0).reshape(ran, -1).sum(1).tolist())
         # The root's own gradient is a step too, from the number 1.
         reduction, factors = _reduction([totals[0], *gains], [1, *sizes], ran, tolerance)
     else:
         return None
-    summed = (other.path for other in found.outputs if other.relation == "sum" and other.path != output.path)
+    summed = (other.path for other in evidence.outputs if other.relation == "sum" and other.path != output.path)
     counts = tuple(call.values[path].double().mean().item() for path in summed if path in call.values)
     lines = _lines_after(call.callers)
     return LossUse(call.rows, weights, reduction, tuple(factors), counts, flow.is_whole_loss, tolerance, lines)
 
 
 def _reduction(gains: list[float], sizes: list[int], ran: int, tolerance: float) -> tuple[Reduction, list[float]]:
-    """The last step that spreads the gradient over the replicas, and the gains of the other steps."""
+    """Return the reduction of the last step that spreads the gradient over the replicas, and the other steps' gains."""
     growths = [after / before for before, after in pairwise(sizes)]
-    at = next((at for at in reversed(range(len(gains))) if growths[at] > 1 and growths[at] % ran == 0), None)
-    if at is None or ran == 1:
+    spreading = [index for index in range(len(gains)) if growths[index] > 1 and growths[index] % ran == 0]
+    if not spreading or ran == 1:
         return "other", gains
-    others = gains[:at] + gains[at + 1 :]
-    if isclose(gains[at], 1, rel_tol=tolerance):
+    step = spreading[-1]
+    others = gains[:step] + gains[step + 1 :]
+    if isclose(gains[step], 1, rel_tol=tolerance):
         return "mean", others
-    return "sum" if isclose(gains[at], growths[at], rel_tol=tolerance) else "other", others
+    return "sum" if isclose(gains[step], growths[step], rel_tol=tolerance) else "other", others
 
 
 def _lines_after(callers: Sequence[frames.Site]) -> tuple[Location, ...]:
+    """Return the lines from each caller's line onwards, among which the reducing line is looked for."""
     sites = (
         (code, line)
         for code, start in callers

@@ -25,15 +25,21 @@ Node = Any
 Edge = tuple[Node, int]
 
 _MARKS = "dpaudit"  # the key in a node's metadata
-_PATIENCE = 4  # backward passes that may miss a marked tensor, as a GAN's first does, before it counts as unused
+_MAX_MISSED_PASSES = (
+    4  # backward passes that may miss a marked tensor, as a GAN's first does, before it counts as unused
+)
 
 
 class Stage(NamedTuple):
+    """The gradient on one edge between the root of a backward pass and the marked tensor."""
+
     operation: str  # the node that passed this gradient on; empty at the root
     gradient: Tensor
 
 
-class Backflow(NamedTuple):
+class GradientFlow(NamedTuple):
+    """The gradients that one backward pass sent towards a marked tensor."""
+
     stages: list[Stage]  # the edges that all of the gradient passes through, from the root
     gradient: Tensor  # of the marked tensor
     is_whole_loss: bool  # nothing else that has a gradient was mixed in
@@ -41,19 +47,25 @@ class Backflow(NamedTuple):
 
 @dataclass(eq=False)
 class Mark:
-    """It lives in the tensor's graph and dies with it. The callbacks run in the thread that calls backward."""
+    """A request to measure a tensor's gradient.
 
-    on_gradient: Callable[[Backflow], None]
+    It lives in the tensor's graph and dies with it. The callbacks run in the thread that calls backward.
+    """
+
+    on_gradient: Callable[[GradientFlow], None]
     on_refusal: Callable[[], None]  # backward was called on it although it is no scalar
     size: int  # of the tensor
-    patience: int = _PATIENCE
+    passes_left: int = _MAX_MISSED_PASSES
 
 
 _waiting: weakref.WeakSet[Mark] = weakref.WeakSet()
 
 
 def mark(tensor: Tensor, wanted: Mark) -> None:
-    """Needs ``backward_tapped``. Later in-place changes of the tensor count as steps on the way."""
+    """Have the next backward pass that reaches a tensor measured.
+
+    This needs ``backward_tapped``. Later in-place changes of the tensor count as steps on the way.
+    """
     if tensor.grad_fn is not None:
         metadata: Any = tensor.grad_fn.metadata
         metadata.setdefault(_MARKS, []).append((tensor.output_nr, wanted))
@@ -61,6 +73,7 @@ def mark(tensor: Tensor, wanted: Mark) -> None:
 
 
 def backward_tapped() -> patched:
+    """Return a context manager that patches autograd so that marked tensors are measured."""
     return patched(
         [Patch(*private_autograd.RUN_BACKWARD, _measuring), Patch(*private_autograd.FILL_GRADIENTS, _noting_refusal)]
     )
@@ -71,18 +84,20 @@ def _is_wanted() -> bool:
 
 
 def _measuring(original: Any) -> Any:
+    """Wrap the engine's backward so that it probes the marked tensors in its graph."""
+
     def run_backward(roots: Any, gradients: Any, *args: Any, **kwargs: Any) -> Any:
         # What torch.autograd.grad returns does not reach the optimizer as it is.
         if not (_is_wanted() and kwargs.get("accumulate_grad")):
             return original(roots, gradients, *args, **kwargs)
-        seeds = [(_edge(root), gradient) for root, gradient in zip(roots, gradients, strict=False)]
-        nodes = _leaves_first([node for (node, _), _ in seeds])
+        root_gradients = [(_edge(root), gradient) for root, gradient in zip(roots, gradients, strict=False)]
+        nodes = _leaves_first([node for (node, _), _ in root_gradients])
         with ExitStack() as hooks:
-            probes = [(wanted, _probe(seeds, nodes, edge, hooks)) for edge, wanted in _marks(nodes)]
+            probes = [(wanted, _probe(root_gradients, nodes, edge, hooks)) for edge, wanted in _marks(nodes)]
             result = original(roots, gradients, *args, **kwargs)
         for wanted in list(_waiting):
-            wanted.patience -= 1
-            if wanted.patience <= 0:
+            wanted.passes_left -= 1
+            if wanted.passes_left <= 0:
                 _waiting.discard(wanted)
         for wanted, read in probes:
             if flow := read():
@@ -94,6 +109,8 @@ def _measuring(original: Any) -> Any:
 
 
 def _noting_refusal(original: Any) -> Any:
+    """Wrap the function that makes implicit gradients, to notice when it refuses a marked non-scalar."""
+
     def fill_gradients(roots: Any, gradients: Any, *args: Any, **kwargs: Any) -> Any:
         try:
             return original(roots, gradients, *args, **kwargs)
@@ -113,12 +130,13 @@ def _edge(root: Any) -> Edge:
 
 
 def _marks(nodes: Sequence[Node]) -> list[tuple[Edge, Mark]]:
-    found = (((node, output), wanted) for node in nodes for output, wanted in node.metadata.get(_MARKS, ()))
-    return [(edge, wanted) for edge, wanted in found if wanted in _waiting]
+    """Return the marks on these nodes that still wait for a gradient, each with its edge."""
+    marks = (((node, output), wanted) for node in nodes for output, wanted in node.metadata.get(_MARKS, ()))
+    return [(edge, wanted) for edge, wanted in marks if wanted in _waiting]
 
 
 def _leaves_first(roots: Sequence[Node]) -> list[Node]:
-    """The graph down to the marked nodes. It can be deeper than Python's stack."""
+    """Return the graph's nodes down to the marked ones, children first. It can be deeper than Python's stack."""
     order, seen, stack = [], set(), [(root, False) for root in roots]
     while stack:
         node, is_done = stack.pop()
@@ -133,36 +151,38 @@ def _leaves_first(roots: Sequence[Node]) -> list[Node]:
 
 
 def _probe(
-    seeds: Sequence[tuple[Edge, Tensor]], nodes: Sequence[Node], target: Edge, hooks: ExitStack
-) -> Callable[[], Backflow | None]:
-    """Put hooks on the way to the target. Returns what reads them after the pass."""
+    root_gradients: Sequence[tuple[Edge, Tensor]], nodes: Sequence[Node], target: Edge, hooks: ExitStack
+) -> Callable[[], GradientFlow | None]:
+    """Put hooks on the way to the target, and return the function that reads them after the pass."""
     onward: dict[Node, list[int]] = {}  # the nodes above the target, each with its inputs that lead there
     for node in nodes:
-        if inputs := [at for at, edge in enumerate(node.next_functions) if edge == target or edge[0] in onward]:
+        if inputs := [
+            position for position, edge in enumerate(node.next_functions) if edge == target or edge[0] in onward
+        ]:
             onward[node] = inputs
-    starts = [(edge, gradient) for edge, gradient in seeds if edge == target or edge[0] in onward]
+    starts = [(edge, gradient) for edge, gradient in root_gradients if edge == target or edge[0] in onward]
     stages = [Stage("", gradient) for _, gradient in starts] if len(starts) == 1 else []
     arrived: list[Tensor | None] = []
 
-    def keep(name: str, at: int, gradients: Sequence[Tensor | None], _: object) -> None:
-        if (gradient := gradients[at]) is not None:
+    def keep(name: str, position: int, gradients: Sequence[Tensor | None], _: object) -> None:
+        if (gradient := gradients[position]) is not None:
             stages.append(Stage(name, gradient))
 
-    for node, at in _bottlenecks(onward, [edge for edge, _ in starts]):
-        hooks.callback(node.register_hook(functools.partial(keep, node.name(), at)).remove)
+    for node, position in _bottlenecks(onward, [edge for edge, _ in starts]):
+        hooks.callback(node.register_hook(functools.partial(keep, node.name(), position)).remove)
     hooks.callback(target[0].register_prehook(lambda gradients: arrived.append(gradients[target[1]])).remove)
-    is_whole = len(seeds) == 1 and all(
+    is_whole = len(root_gradients) == 1 and all(
         len(inputs) == sum(child is not None for child, _ in node.next_functions) for node, inputs in onward.items()
     )
-    return lambda: Backflow(stages, arrived[0], is_whole) if starts and arrived and arrived[0] is not None else None
+    return lambda: GradientFlow(stages, arrived[0], is_whole) if starts and arrived and arrived[0] is not None else None
 
 
 def _bottlenecks(onward: dict[Node, list[int]], starts: Sequence[Edge]) -> Iterator[Edge]:
-    """The inputs that every path to the target passes through, from the root."""
+    """Yield the edges that every path to the target passes through, starting from the root."""
     incoming = Counter(node for node, _ in starts)
     width = len(starts)
     for node, inputs in reversed(onward.items()):
         width += len(inputs) - incoming[node]
-        incoming.update(node.next_functions[at][0] for at in inputs)
+        incoming.update(node.next_functions[position][0] for position in inputs)
         if width == 1:
             yield node, inputs[0]

@@ -17,7 +17,7 @@ from torch import nn
 from dpaudit.core import frames, taps
 from dpaudit.core.session import Session
 from dpaudit.core.unwrapping import module_inside
-from dpaudit.dp.live.wrapper_sets import WrapperSets
+from dpaudit.dp.live.wrapper_attributes import WrapperAttributes
 from dpaudit.dp.rules import misuse
 from dpaudit.observe.state_loads import StateLoad, observing_state_loads
 from dpaudit.report.records import Finding, Location
@@ -27,12 +27,12 @@ __tracebackhide__ = True
 
 Wrapper = nn.DataParallel[Any]
 
-_WRAPPERS_OWN = {"module", "device_ids", "output_device", "src_device_obj", "dim", "training"}
+_WRAPPER_ATTRIBUTES = {"module", "device_ids", "output_device", "src_device_obj", "dim", "training"}
 _WHAT = "the use of a DataParallel"
 
 
 class WrapperUse:
-    """For one report. It holds no reference to a model."""
+    """Watches how a script uses its DataParallels, for one report. It holds no reference to a model."""
 
     def __init__(self, session: Session, model: nn.Module | None = None) -> None:
         """Given a model, it watches only the wrappers of that one."""
@@ -41,13 +41,14 @@ class WrapperUse:
         self.lifetime = ExitStack()  # ends with `watching`
         self._reads: dict[str, Finding] = {}
         self._refused_loads: list[Finding] = []
-        self.sets = WrapperSets(session, self.lifetime)
+        self.assignments = WrapperAttributes(session, self.lifetime)
         self._loads: weakref.WeakKeyDictionary[nn.Module, tuple[str, Finding]] = weakref.WeakKeyDictionary()
         self._called: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._uncalled: weakref.WeakKeyDictionary[nn.Module, _Bypass] = weakref.WeakKeyDictionary()
 
     @contextmanager
     def watching(self) -> Iterator[None]:
+        """Observe the construction of wrappers, their attributes and ``load_state_dict`` inside the block."""
         with self.lifetime as stack:
             stack.enter_context(taps.tap(nn.DataParallel, "__init__", _on_init))
             stack.enter_context(taps.tap(nn.DataParallel, "__getattr__", _on_getattr))
@@ -59,29 +60,34 @@ class WrapperUse:
             yield
 
     def concerns(self, model: nn.Module, *, or_its_twin: bool = False) -> bool:
-        """A checkpoint is usually loaded into a new model of the same kind."""
-        if self._only is None or (own := self._only()) is (other := _inner(model)):
-            return True
-        return or_its_twin and own is not None and type(own) is type(other) and _keys(own) == _keys(other)
+        """Return whether a model is watched.
 
-    def _end(self, kind: object, error: BaseException | None, trace: object) -> None:
+        ``or_its_twin`` also accepts one of the same class and keys, as a checkpoint is usually loaded into a new model.
+        """
+        if self._only is None or (watched := self._only()) is (other := _inner(model)):
+            return True
+        return or_its_twin and watched is not None and type(watched) is type(other) and _keys(watched) == _keys(other)
+
+    def _end(self, error_type: object, error: BaseException | None, trace: object) -> None:
+        """Settle the provisional findings when the watch ends. An exception that ended it may confirm one."""
         is_cut_short = error is not None and not (isinstance(error, SystemExit) and not error.code)
         for bypass in list(self._uncalled.values()):
             bypass.close(withdraw=is_cut_short)
         with self.session.guarded(_WHAT):
-            self.sets.settle()
+            self.assignments.settle()
             if not is_cut_short:
                 self._settle_errors()
             elif isinstance(error, AttributeError) and error.name not in self._reads:  # as from getattr(model, name)
                 self.missed(error.obj, error.name, frames.location(frames.error_site(error)))
 
     def built(self, wrapper: Wrapper) -> None:
+        """Start watching whether a new wrapper is bypassed."""
         module = wrapper.module
         if len(wrapper.device_ids) > 1 and module not in self._called and module not in self._uncalled:
             self._uncalled[module] = _Bypass(self.session, wrapper)
 
     def called(self, module: nn.Module) -> None:
-        """This runs on every call."""
+        """Note that a module was called through its wrapper. This runs on every call."""
         self._called.add(module)
         if self._reads or self._refused_loads:
             self._settle_errors()
@@ -91,76 +97,80 @@ class WrapperUse:
             bypass.close(withdraw=True)
 
     def missed(self, wrapper: Any, name: str | None, location: Location | None) -> Finding | None:
+        """Add and return a provisional finding if the attribute that a wrapper lacks belongs to its module."""
         module = getattr(wrapper, "module", None) if isinstance(wrapper, nn.DataParallel) else None
         if module is None or name is None or not hasattr(module, name):
             return None
-        found = self._reads[name] = misuse.read_on_wrapper(name, type(module).__name__, location)
-        self.session.suppose(found)
-        return found
+        finding = self._reads[name] = misuse.read_on_wrapper(name, type(module).__name__, location)
+        self.session.suppose(finding)
+        return finding
 
     def _settle_errors(self) -> None:
-        """The script has gone on, so it handled these errors."""
+        """Lower the provisional errors to info: the script has gone on, so it handled them."""
         errors = [*self._reads.values(), *self._refused_loads]
         self._reads, self._refused_loads = {}, []
         self.session.withdraw(*errors)
         self.session.suppose(*map(misuse.handled, errors))
 
     def fell_back(self, name: str | None) -> None:
+        """Withdraw the finding for an attribute that the script went on to read from ``.module``."""
         if name in self._reads:
             self.session.withdraw(self._reads.pop(name))
 
     def loaded(self, model: nn.Module, missing: list[str], unexpected: Collection[str], raised: bool) -> list[Finding]:
+        """Judge a ``load_state_dict`` by its missing and unexpected keys, and return the findings that are new."""
         inner = _inner(model)
         if pairs := misuse.keys_apart_by_wrapper(missing, unexpected):
-            found = misuse.unloaded(pairs, type(inner).__name__, raised, frames.here())
-            self._loads[inner] = misuse.bare(pairs[0][0]), found
-            self._refused_loads += [found] if raised else []
-            return self.session.suppose(found)
+            finding = misuse.unloaded(pairs, type(inner).__name__, raised, frames.here())
+            self._loads[inner] = misuse.bare(pairs[0][0]), finding
+            self._refused_loads += [finding] if raised else []
+            return self.session.suppose(finding)
         if not raised and inner in self._loads and self._loads[inner][0] not in map(misuse.bare, missing):
-            self.session.withdraw(found := self._loads.pop(inner)[1])
-            self._refused_loads = [other for other in self._refused_loads if other != found]
+            self.session.withdraw(finding := self._loads.pop(inner)[1])
+            self._refused_loads = [other for other in self._refused_loads if other != finding]
         if isinstance(model, nn.DataParallel) and inner in self._uncalled:
             self._uncalled[inner].was_loaded = True
         return []
 
 
 class _Bypass:
-    """Until a wrapper's first call: notices when the module inside it, or a part of that, runs without it."""
+    """Notices, until a wrapper's first call, when the module inside it or a child of that runs without the wrapper."""
 
     def __init__(self, session: Session, wrapper: Wrapper) -> None:
         module = wrapper.module
         self._session, self._built = session, frames.here()
         self._name, self._devices = type(module).__name__, len(wrapper.device_ids)
-        self._found: list[Finding] = []
+        self._findings: list[Finding] = []
         self._wrapper, self.was_loaded = weakref.ref(wrapper), False
         self.parts = weakref.WeakSet([module, *module.children()])
         self._taps = ExitStack()
         weakref.finalize(module, self._taps.close).atexit = False
-        for kind in {type(part) for part in self.parts}:
-            self._taps.enter_context(taps.tap(kind, "__call__", _on_direct_call))
+        for part_class in {type(part) for part in self.parts}:
+            self._taps.enter_context(taps.tap(part_class, "__call__", _on_direct_call))
         _bypasses.append(self)
         self._taps.callback(_bypasses.remove, self)
 
     def ran(self, part: nn.Module) -> None:
+        """Add a provisional finding for a direct call. One in training replaces one in evaluation."""
         if self.was_loaded and self._wrapper() is None:  # it was made only to read a checkpoint's keys
             return
         trains = part.training and torch.is_grad_enabled()
-        if self._found and not trains:
+        if self._findings and not trains:
             return
         # The line to mend is the one that reaches into the module, not one in its own methods.
         inside = [frame for owner, frame in frames.methods(frames.outwards(), nn.Module) if owner in self.parts]
         frame = frames.user_frame((inside[-1].f_back if inside else None) or sys._getframe())
         location = frames.location((frame.f_code, frame.f_lineno))
-        self._session.withdraw(*self._found)
-        self._found = [misuse.never_called(self._name, self._devices, trains, self._built, location)]
-        self._session.suppose(*self._found)
+        self._session.withdraw(*self._findings)
+        self._findings = [misuse.never_called(self._name, self._devices, trains, self._built, location)]
+        self._session.suppose(*self._findings)
         if trains:
             self._taps.close()
 
     def close(self, withdraw: bool) -> None:
         self._taps.close()
         if withdraw:
-            self._session.withdraw(*self._found)
+            self._session.withdraw(*self._findings)
 
 
 _watching: list[WrapperUse] = []
@@ -168,7 +178,7 @@ _bypasses: list[_Bypass] = []
 
 
 def weights_elsewhere(wrapper: Wrapper) -> Finding | None:
-    """The first thing that DataParallel's forward checks."""
+    """Return a finding if a weight is not on ``device_ids[0]``, which DataParallel's forward checks first."""
     index: Any = wrapper.device_ids[0]
     first = getattr(wrapper, "src_device_obj", None) or torch.device(f"cuda:{index}" if type(index) is int else index)
     for name, tensor in chain(wrapper.module.named_parameters(), wrapper.module.named_buffers()):
@@ -178,8 +188,8 @@ def weights_elsewhere(wrapper: Wrapper) -> Finding | None:
 
 
 def add_notes(error: BaseException, findings: list[Finding]) -> None:
-    """The exception stays the user's own; the diagnosis goes beside it."""
-    notes = [f"dpaudit: {finding_text(found)}" for found in findings if found.severity == "error"]
+    """Attach the errors among these findings to an exception as notes. The exception stays the user's own."""
+    notes = [f"dpaudit: {finding_text(finding)}" for finding in findings if finding.severity == "error"]
     if notes:
         vars(error)["__notes__"] = list(dict.fromkeys([*getattr(error, "__notes__", ()), *notes[:3]]))
 
@@ -189,7 +199,7 @@ def _inner(model: nn.Module) -> nn.Module:
 
 
 def _keys(model: nn.Module) -> list[str]:
-    """Those of its state_dict, without running its hooks."""
+    """Return the keys of a model's state_dict, without running its hooks."""
     return [name for name, _ in chain(model.named_parameters(), model.named_buffers())]
 
 
@@ -232,13 +242,18 @@ def _on_getattr(run: Any, wrapper: Wrapper, args: tuple[Any, ...], kwargs: dict[
 def _on_setattr(run: Any, wrapper: Wrapper, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     run(*args)
     name = args[0]
-    if name in _WRAPPERS_OWN or name.startswith("_") or hasattr(type(wrapper), name) or not hasattr(wrapper, "module"):
+    if (
+        name in _WRAPPER_ATTRIBUTES
+        or name.startswith("_")
+        or hasattr(type(wrapper), name)
+        or not hasattr(wrapper, "module")
+    ):
         return
     if frames.caller().f_locals.get("self") is wrapper:
         return  # a subclass may keep what it likes on itself
     for use in _concerned(wrapper):
         with use.session.guarded(_WHAT):
-            use.sets.add(wrapper, name)
+            use.assignments.add(wrapper, name)
 
 
 def _on_load(load: StateLoad) -> None:

@@ -18,8 +18,8 @@ AroundReplica = Callable[[Any, int], AbstractContextManager[Any]]
 
 
 @dataclass
-class Seen:
-    """What passed between scatter and gather. It stays empty if the call ran on one device."""
+class ObservedCall:
+    """The chunks and outputs that passed between scatter and gather. It stays empty if the call ran on one device."""
 
     wants_chunks: bool
     around_replica: AroundReplica | None = None
@@ -29,13 +29,14 @@ class Seen:
 
 
 class _ThreadState(threading.local):
-    waiting: tuple[Seen, ...] = ()
+    waiting: tuple[ObservedCall, ...] = ()
 
 
 _this_thread = _ThreadState()
 
 
-def observed(seen: Seen, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def observed(seen: ObservedCall, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Make a call and return its output, while ``seen`` is filled in by the next ``parallel_apply`` in this thread."""
     before = _this_thread.waiting
     _this_thread.waiting = (*before, seen)
     try:
@@ -45,7 +46,7 @@ def observed(seen: Seen, call: Callable[..., Any], args: tuple[Any, ...], kwargs
 
 
 def apply_replicas(apply: Callable[..., Any], replicas: Sequence[Any], inputs: Any, kwargs: Any, *more: Any) -> Any:
-    """Run ``parallel_apply`` for whoever is waiting to see it."""
+    """Run ``parallel_apply`` and return its outputs, recording it for each observer in this thread."""
     waiting = [seen for seen in _this_thread.waiting if not seen.applied]
     for seen in waiting:
         seen.applied = True
@@ -53,8 +54,8 @@ def apply_replicas(apply: Callable[..., Any], replicas: Sequence[Any], inputs: A
             seen.chunks = [chunk.shapes() for chunk in wrappers.chunks_of(inputs, kwargs)]
         if seen.around_replica:  # torch's modes do not reach the replicas' threads
             replicas = [
-                wrappers.Inside(replica, functools.partial(seen.around_replica, replica, at))
-                for at, replica in enumerate(replicas)
+                wrappers.ReplicaInContext(replica, functools.partial(seen.around_replica, replica, index))
+                for index, replica in enumerate(replicas)
             ]
     outputs = apply(replicas, inputs, kwargs, *more)
     for seen in waiting:
@@ -62,7 +63,8 @@ def apply_replicas(apply: Callable[..., Any], replicas: Sequence[Any], inputs: A
     return outputs
 
 
-def is_awaited() -> bool:
+def is_observed() -> bool:
+    """Return whether this thread is inside an observed call."""
     return bool(_this_thread.waiting)
 
 
@@ -76,5 +78,6 @@ def _on_parallel_apply(call: Any, wrapper: Any, args: tuple[Any, ...], kwargs: d
     return outputs
 
 
-def replicas_tapped(kind: type) -> AbstractContextManager[None]:
-    return taps.tap(kind, "parallel_apply", _on_parallel_apply)
+def replicas_tapped(wrapper_class: type) -> AbstractContextManager[None]:
+    """Return a context manager that observes ``parallel_apply`` of this DataParallel class."""
+    return taps.tap(wrapper_class, "parallel_apply", _on_parallel_apply)

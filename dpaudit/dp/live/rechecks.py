@@ -1,4 +1,4 @@
-"""Says when a known kind of call is to be compared again, because forward may now take another branch.
+"""Decides when a known kind of call is compared again, because forward may now take another branch.
 
 That is when a switch has a new value: a number or string among the arguments, a module's mode, an attribute of a module
 or of its configuration, a global that forward names, the hooks, which weights are frozen. What cannot be seen, such as
@@ -29,19 +29,19 @@ _TIME_SHARE = 0.002  # for rechecks, and as much for looking at the attributes
 _FEW_SWITCHES = 32
 _LONGEST_TUPLE = 4
 _EVERY_CALL_CHANGES, _OCCASIONAL_CHANGES = 8, 32  # of one switch, each compared; then only every 2**n-th is
-_MOST_CHANGES = 64  # compared for one kind of call
-_WIDEST = 256  # more entries than this are data, such as a vocabulary, and no settings
+_MAX_CHANGES = 64  # compared for one kind of call
+_MAX_CONFIG_ENTRIES = 256  # more entries than this are data, such as a vocabulary, and no settings
 
 _Change = tuple[str, object, object]  # a switch, its old value and its new one
 
 _ATTRIBUTES = "the number of attributes"
 _PLAIN = (bytes, str, Number, Enum, type(None))
-_MODULE_OWN = frozenset(vars(nn.Module())) | frozenset(vars(nn.Module))
+_MODULE_ATTRIBUTES = frozenset(vars(nn.Module())) | frozenset(vars(nn.Module))
 
 
 @dataclasses.dataclass
 class _History:
-    """Of one switch."""
+    """The values of one switch that were compared, and how often it has changed."""
 
     values: set[object]
     changes: int = 0
@@ -49,7 +49,7 @@ class _History:
 
 
 class Rechecks:
-    """For one kind of call. It holds no reference to the model."""
+    """The schedule of comparisons for one kind of call. It holds no reference to the model."""
 
     def __init__(self) -> None:
         self.skipped: str | None = None  # the first switch that changed too often for each value to be compared
@@ -61,7 +61,7 @@ class Rechecks:
         self._histories: dict[str, _History] = {}
 
     def is_due(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        """This runs on every call. The first is due."""
+        """Return whether this call is to be compared. The first always is. This runs on every call."""
         self._calls += 1
         before, self._arguments = self._arguments, {}
         _plain_arguments("args", enumerate(args), self._arguments)
@@ -82,7 +82,10 @@ class Rechecks:
         return True
 
     def _attribute_changes(self) -> list[_Change] | None:
-        """Once training is under way, a large model is looked over only as often as there is time for."""
+        """Return the model's switches that changed, or None if they must be collected anew.
+
+        Once training is under way, a large model is looked over only as often as there is time for.
+        """
         if self._attributes is None:
             return None
         if self._calls < FIRST_RECHECK or len(self._attributes) <= _FEW_SWITCHES:
@@ -95,17 +98,20 @@ class Rechecks:
 
     @contextmanager
     def comparing(self) -> Iterator[None]:
+        """Time a comparison, to work out when the next is affordable."""
         start = time.monotonic()
         yield
         self._affordable_at = _affordable_again(start)
 
     def _is_time(self) -> bool:
+        """Return whether a periodic recheck is due, and if so schedule the next."""
         if self._calls < self._next_recheck and time.monotonic() < self._affordable_at:
             return False
         self._next_recheck = 2 * self._calls
         return True
 
     def _is_worth_comparing(self, name: str, old: object, new: object) -> bool:
+        """Return whether a switch's new value gets a comparison. One that keeps changing gets fewer and fewer."""
         history = self._histories.get(name) or self._histories.setdefault(name, _History({old}))
         if new in history.values:
             return False
@@ -113,7 +119,7 @@ class Rechecks:
         allowed = _EVERY_CALL_CHANGES if history.changed_at == self._calls - 1 else _OCCASIONAL_CHANGES
         history.changed_at = self._calls
         is_due = history.changes <= allowed or (history.changes.bit_count() == 1 and history.changes < FIRST_RECHECK)
-        if is_due and self._compared_changes < _MOST_CHANGES:
+        if is_due and self._compared_changes < _MAX_CHANGES:
             history.values.add(new)
             return True
         self.skipped = self.skipped or name
@@ -121,66 +127,73 @@ class Rechecks:
 
 
 def _affordable_again(start: float) -> float:
-    """When work that began at ``start`` and has just ended may be repeated."""
+    """Return the time at which work that began at ``start``, and has just ended, may be repeated."""
     return start + (time.monotonic() - start) / _TIME_SHARE
 
 
 def _is_plain(value: Any) -> bool:
-    """Lists and long tuples are left out: they hold one entry per sample."""
+    """Return whether a value can be a switch. Lists and long tuples are left out: they hold one entry per sample."""
     if type(value) is tuple:
         return len(value) <= _LONGEST_TUPLE and all(isinstance(item, _PLAIN) for item in value)
     return isinstance(value, _PLAIN)
 
 
-def _plain_arguments(prefix: str, entries: Any, found: dict[str, object], depth: int = 0) -> None:
+def _plain_arguments(prefix: str, entries: Any, switches: dict[str, object], depth: int = 0) -> None:
+    """Add the arguments that can be switches to ``switches``, also those inside dicts and namespaces."""
     for key, value in entries:
         if hasattr(value, "__torch_function__"):
             continue
         if _is_plain(value):
-            found[f"{prefix}[{key!r}]"] = value
+            switches[f"{prefix}[{key!r}]"] = value
         elif depth < 2 and (settings := _settings(value)):
-            _plain_arguments(f"{prefix}[{key!r}]", settings.items(), found, depth + 1)
+            _plain_arguments(f"{prefix}[{key!r}]", settings.items(), switches, depth + 1)
 
 
 def _settings(value: Any) -> Mapping[Any, Any] | None:
+    """Return the entries of a small mapping, namespace or dataclass, or None for anything else."""
     if isinstance(value, Namespace | SimpleNamespace):
         value = vars(value)
     elif dataclasses.is_dataclass(value):
         value = dict(trees.children(value))
-    return value if isinstance(value, Mapping) and len(value) <= _WIDEST else None
+    return value if isinstance(value, Mapping) and len(value) <= _MAX_CONFIG_ENTRIES else None
 
 
 class _Attributes:
     """A model's switches in flat lists, so that looking at them all takes no Python loop."""
 
     def __init__(self, model: nn.Module) -> None:
-        own: list[tuple[str, Any, str]] = []  # each switch's name, its holder and its key
-        inner: dict[tuple[int, Any], tuple[str, Any, Any]] = {}  # the same for those in a dict, each once
+        on_modules: list[tuple[str, Any, str]] = []  # each switch's name, its holder and its key
+        in_dicts: dict[tuple[int, Any], tuple[str, Any, Any]] = {}  # the same for those in a dict, each once
 
         def add_config(name: str, value: Any) -> None:
             for key, item in (config := _config(value) or {}).items():
                 if _is_plain(item):
-                    inner.setdefault((id(config), key), (f"{name}.{key}", config, key))
+                    in_dicts.setdefault((id(config), key), (f"{name}.{key}", config, key))
 
         for path, module in model.named_modules():
             prefix, holder = f"{path}." if path else "", weakref.proxy(module)
-            own.append((f"{prefix}training", holder, "training"))
+            on_modules.append((f"{prefix}training", holder, "training"))
             for name, value in _declared(module).items():
                 if _is_plain(value):
-                    own.append((prefix + name, holder, name))
+                    on_modules.append((prefix + name, holder, name))
                 else:
                     add_config(prefix + name, value)
             for name, namespace in _globals_of(module):
                 if _is_plain(namespace[name]):
-                    inner.setdefault((id(namespace), name), (name, namespace, name))
+                    in_dicts.setdefault((id(namespace), name), (name, namespace, name))
                 else:
                     add_config(name, namespace[name])
-        self._names = [*(name for name, _, _ in (*own, *inner.values())), _ATTRIBUTES, "the hooks", "requires_grad"]
+        self._names = [
+            *(name for name, _, _ in (*on_modules, *in_dicts.values())),
+            _ATTRIBUTES,
+            "the hooks",
+            "requires_grad",
+        ]
         self._modules = list(map(weakref.proxy, model.modules()))
-        self._declaring = [weakref.proxy(module) for module in model.modules() if _own_classes(module)]
+        self._declaring = [weakref.proxy(module) for module in model.modules() if _user_classes(module)]
         self._weights = [weakref.proxy(weight) for weight in model.parameters()]
-        self._own, self._inner = (
-            [[switch[part] for switch in group] for part in (1, 2)] for group in (own, inner.values())
+        self._on_modules, self._in_dicts = (
+            [[switch[part] for switch in group] for part in (1, 2)] for group in (on_modules, in_dicts.values())
         )
         self._values = self._read()
 
@@ -191,38 +204,52 @@ class _Attributes:
         attributes = sum(map(len, map(vars, self._declaring)))
         hooks = sum(sum(map(len, map(read, self._modules))) for read in HOOKS)
         trained = bytes(map(operator.attrgetter("requires_grad"), self._weights))
-        return [*map(getattr, *self._own, repeat(None)), *map(dict.get, *self._inner), attributes, hooks, trained]
+        return [
+            *map(getattr, *self._on_modules, repeat(None)),
+            *map(dict.get, *self._in_dicts),
+            attributes,
+            hooks,
+            trained,
+        ]
 
     def changes(self) -> list[_Change] | None:
-        """None if a module or a weight was replaced."""
+        """Return the switches that changed since the last look, or None if a module or a weight was replaced."""
         try:
             values = self._read()
         except ReferenceError:
             return None
         changes = []
-        for at in compress(count(), map(operator.is_not, values, self._values)):
+        for index in compress(count(), map(operator.is_not, values, self._values)):
             # Holding a tensor that forward has left there would keep its graph alive.
-            new = values[at] if _is_plain(values[at]) else type(values[at])
-            if new != self._values[at]:
-                changes.append((self._names[at], self._values[at], new))
-            self._values[at] = new
+            new = values[index] if _is_plain(values[index]) else type(values[index])
+            if new != self._values[index]:
+                changes.append((self._names[index], self._values[index], new))
+            self._values[index] = new
         return changes
 
 
-def _own_classes(module: nn.Module) -> list[type]:
-    return [kind for kind in type(module).__mro__[:-1] if not kind.__module__.startswith("torch.")]
+def _user_classes(module: nn.Module) -> list[type]:
+    """Return the classes of a module that torch does not define."""
+    return [base for base in type(module).__mro__[:-1] if not base.__module__.startswith("torch.")]
 
 
 def _declared(module: nn.Module) -> dict[str, Any]:
-    """The attributes of a module and of its classes. Those of torch's own layers are sizes and rates."""
-    kinds = _own_classes(module)
-    holders = (*reversed(kinds), module) if kinds else ()
-    found = {name: value for holder in holders for name, value in vars(holder).items()}
-    return {name: value for name, value in found.items() if name not in _MODULE_OWN and not name.startswith("__")}
+    """Return the attributes of a module and of its classes.
+
+    Torch's own layers have none that count: only sizes and rates.
+    """
+    classes = _user_classes(module)
+    holders = (*reversed(classes), module) if classes else ()
+    attributes = {name: value for holder in holders for name, value in vars(holder).items()}
+    return {
+        name: value
+        for name, value in attributes.items()
+        if name not in _MODULE_ATTRIBUTES and not name.startswith("__")
+    }
 
 
 def _globals_of(module: nn.Module) -> list[tuple[str, dict[str, Any]]]:
-    """Those that a forward of the user's names, each with its namespace."""
+    """Return the globals that a user's forward names, each with its namespace."""
     forward = inspect.unwrap(inspect.getattr_static(type(module), "forward"))
     if not inspect.isfunction(forward) or frames.code_owner(forward.__code__.co_filename) != frames.USER:
         return []
@@ -230,10 +257,13 @@ def _globals_of(module: nn.Module) -> list[tuple[str, dict[str, Any]]]:
 
 
 def _config(value: Any) -> dict[Any, Any] | None:
-    """The entries of a dict or an object of settings. One with tensors or modules is not ours to keep alive."""
+    """Return the entries of a dict or a configuration object.
+
+    None if it has tensors or modules, which must not be kept alive.
+    """
     if callable(value) or hasattr(value, "__torch_function__"):
         return None
     entries = value if isinstance(value, dict) else getattr(value, "__dict__", None)
-    if not isinstance(entries, dict) or len(entries) > _WIDEST:
+    if not isinstance(entries, dict) or len(entries) > _MAX_CONFIG_ENTRIES:
         return None
     return None if any(callable(item) or hasattr(item, "__torch_function__") for item in entries.values()) else entries

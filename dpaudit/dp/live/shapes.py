@@ -1,4 +1,4 @@
-"""Evidence from a call that has already run: shapes and types, and what they suggest."""
+"""Collects evidence from the shapes and types of a call that has already run, with no comparison of values."""
 
 from dataclasses import replace
 from typing import Any
@@ -18,9 +18,18 @@ from dpaudit.report.records import AxisSource, Call
 
 
 def observe(
-    target: Target, call: Call, batch: Batch, declared: Axes, seen: real_call.Seen, output: Any, error: Exception | None
+    target: Target,
+    call: Call,
+    batch: Batch,
+    declared: Axes,
+    seen: real_call.ObservedCall,
+    output: Any,
+    error: Exception | None,
 ) -> Evidence:
-    """``output`` is MISSING if the call raised. ``call`` has the inputs' shapes from before the call."""
+    """Return the evidence in a call's shapes.
+
+    ``output`` is MISSING if the call raised, and ``call`` has the inputs' shapes from before the call.
+    """
     failure, chunks = None, seen.chunks
     if call.runner == "emulated":  # it ran on one device
         slots = list(structure.slots([], [], output, structure.MISSING))
@@ -30,20 +39,20 @@ def observe(
             failure = Failure("scatter", wording.error(refusal))
     else:
         pieces = seen.outputs or []
-        on_host = [[path for path, t in trees.tensors(piece, OUTPUT).items() if t.is_cpu] for piece in pieces]
+        on_host = [[path for path, tensor in trees.tensors(piece, OUTPUT).items() if tensor.is_cpu] for piece in pieces]
         slots = list(structure.slots(pieces, on_host, structure.MISSING, output))
         if error is not None:
             stage = "gather" if pieces else "replica" if seen.applied else "scatter"
             failure = Failure(stage, wording.error(error))  # type: ignore[arg-type]
     by_name = [{str(path): shape for path, shape in chunk.items()} for chunk in chunks or ()]
-    inputs = tuple(replace(r, chunks=tuple(chunk.get(r.path) for chunk in by_name)) for r in call.inputs)
+    inputs = tuple(replace(record, chunks=tuple(chunk.get(record.path) for chunk in by_name)) for record in call.inputs)
     call = replace(call, inputs=inputs, outputs=structure.output_records(slots, {}), shapes_only=True)
     outputs = tuple(slot.output for slot in slots)
     per_replica = examples.per_replica_rows(batch, target.dim, target.replicas)
     layers = time_major_layers(target.module)
     cuts = (
         []
-        if target.own_scatter
+        if target.custom_scatter
         else packed_inputs(batch) or _suggested_cuts(call, batch, declared, outputs, bool(layers))
     )
     axes: dict[str, tuple[int | None, AxisSource]] = {
@@ -54,21 +63,29 @@ def observe(
     axes |= {str(cut.path): (cut.axis, cut.source) for cut in cuts}
     axes |= {str(path): (axis, "declared") for path, axis in declared.items() if not isinstance(axis, str)}
     inputs = tuple(
-        replace(r, batch_dim=axes[r.path][0], batch_dim_source=axes[r.path][1]) if r.path in axes else r for r in inputs
+        replace(record, batch_dim=axes[record.path][0], batch_dim_source=axes[record.path][1])
+        if record.path in axes
+        else record
+        for record in inputs
     )
-    lead = next(
-        (r for r in inputs if r.shape and r.batch_dim is not None and -len(r.shape) <= target.dim < len(r.shape)), None
+    lead_input = next(
+        (
+            record
+            for record in inputs
+            if record.shape and record.batch_dim is not None and -len(record.shape) <= target.dim < len(record.shape)
+        ),
+        None,
     )
     return Evidence(
         replace(call, inputs=inputs),
-        rows=tuple(chunk[target.dim] for chunk in lead.chunks if chunk) if lead else (),
+        rows=tuple(chunk[target.dim] for chunk in lead_input.chunks if chunk) if lead_input else (),
         outputs=outputs,
         # An error inside a replica says nothing without a comparison: one device may raise it too.
         failure=None if failure and failure.stage == "replica" else failure,
         cuts=tuple(cuts),
         per_replica_inputs=tuple(per_replica),
-        own_scatter=target.own_scatter,
-        own_gather=target.own_gather,
+        custom_scatter=target.custom_scatter,
+        custom_gather=target.custom_gather,
         time_major_layers=layers,
     )
 
@@ -76,6 +93,7 @@ def observe(
 def _suggested_cuts(
     call: Call, batch: Batch, declared: Axes, outputs: tuple[Output, ...], time_major: bool
 ) -> list[WrongCut]:
+    """Return the wrong cuts that declared axes, missing axes or a time-major layer suggest."""
     cuts, scattered = [], batch.scattered()
     for path, tensor in scattered.items():
         axis = declared.get(path, call.dim % max(tensor.dim(), 1))
@@ -84,25 +102,35 @@ def _suggested_cuts(
         elif isinstance(axis, int) and (not has_axis(tensor, call.dim) or axis != call.dim % tensor.dim()):
             cuts.append(WrongCut(path, "axis", "declared" if path in declared else "guessed", axis))
     paths = {str(path): path for path in scattered}
-    lead = next((record for record in call.inputs if record.path in paths), None)
-    if cuts or declared or lead is None or not lead.shape or not lead.chunks or len(lead.shape) < 2 or call.dim != 0:
+    lead_input = next((record for record in call.inputs if record.path in paths), None)
+    if (
+        cuts
+        or declared
+        or lead_input is None
+        or not lead_input.shape
+        or not lead_input.chunks
+        or len(lead_input.shape) < 2
+        or call.dim != 0
+    ):
         return cuts
     # The first output's length stays that of the input's axis 1, however many rows there are on axis 0.
-    first = next((o for o in outputs if any(part and part.shape for part in (*o.parts, o.whole))), None)
+    first = next(
+        (output for output in outputs if any(part and part.shape for part in (*output.parts, output.whole))), None
+    )
     if first is None or not time_major:
         return []
-    rows = [chunk[0] for chunk in lead.chunks if chunk] if first.parts else [lead.shape[0]]
+    rows = [chunk[0] for chunk in lead_input.chunks if chunk] if first.parts else [lead_input.shape[0]]
     lengths = [part.shape[0] for part in first.parts or (first.whole,) if part and part.shape]
-    if set(lengths) == {lead.shape[1]} and lengths != rows and max(rows) > 1:
-        return [WrongCut(paths[lead.path], "axis", "guessed", 1)]
+    if set(lengths) == {lead_input.shape[1]} and lengths != rows and max(rows) > 1:
+        return [WrongCut(paths[lead_input.path], "axis", "guessed", 1)]
     return []
 
 
 def with_measurements(call: Call, measured: Call) -> Call:
-    """A call's own shapes, with the axes that were measured on a call of its kind."""
+    """Return a call's record with its own shapes, and the axes that were measured on a call of its kind."""
     is_same_call = [record.shape for record in call.inputs] == [record.shape for record in measured.inputs]
 
-    def merged(own: Any, known: Any) -> Any:
+    def merged(records: Any, known: Any) -> Any:
         by_path = {record.path: record for record in known}
         return tuple(
             replace(
@@ -113,14 +141,14 @@ def with_measurements(call: Call, measured: Call) -> Call:
             )
             if (other := by_path.get(record.path))
             else record
-            for record in own
+            for record in records
         )
 
     if is_same_call and call.runner == "emulated":
         return measured
     outputs = merged(call.outputs, measured.outputs)
     if is_same_call:  # add what one device returns and the replicas do not
-        missing = (record for record in measured.outputs if record.path not in {own.path for own in outputs})
+        missing = (record for record in measured.outputs if record.path not in {present.path for present in outputs})
         outputs += tuple(
             replace(record, shape=None, chunks=()) for record in missing if record.one_device_shape is not None
         )

@@ -1,4 +1,4 @@
-"""Hands DataParallel calls to the monitors that want them."""
+"""Intercepts DataParallel calls, and hands each to the monitors that want it."""
 
 import functools
 import inspect
@@ -92,7 +92,7 @@ def watch_data_parallel(session: Session, *, check_ops: bool = False, is_cut_sho
             if taps.is_paused():
                 return run()
             devices = list(range(torch.cuda.device_count()) if device_ids is None else device_ids)
-            wrapper = wrappers.blank(nn.DataParallel, dim=dim, device_ids=devices, training=module.training)
+            wrapper = wrappers.without_init(nn.DataParallel, dim=dim, device_ids=devices, training=module.training)
             wrapper.module = module
             args = inputs if isinstance(inputs, tuple) else () if inputs is None else (inputs,)
             return find(wrapper).call(run, wrapper, args, module_kwargs or {})
@@ -101,8 +101,8 @@ def watch_data_parallel(session: Session, *, check_ops: bool = False, is_cut_sho
 
     def seeing_replicas(original: Any) -> Any:
         def parallel_apply(*args: Any, **kwargs: Any) -> Any:
-            if not (real_call.is_awaited() or taps.is_paused()) and _FUNCTIONAL in (
-                f.f_code for f in frames.outwards()
+            if not (real_call.is_observed() or taps.is_paused()) and _FUNCTIONAL in (
+                frame.f_code for frame in frames.outwards()
             ):
                 reason = "it was imported by name before the watch began; call it as nn.parallel.data_parallel"
                 session.skip("calls of data_parallel", reason, "inconclusive")

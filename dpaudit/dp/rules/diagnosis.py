@@ -1,4 +1,4 @@
-"""All findings for one DataParallel call: one per cause, root causes first."""
+"""Turns the evidence on one DataParallel call into findings: one per cause, root causes first."""
 
 from collections.abc import Container, Iterator
 from dataclasses import replace
@@ -6,75 +6,89 @@ from dataclasses import replace
 from dpaudit.core.frames import TORCH, code_owner
 from dpaudit.dp.evidence import Evidence, Failure, Misplaced
 from dpaudit.dp.rules import gather, replica, scatter
-from dpaudit.dp.rules.phrases import at, raised
+from dpaudit.dp.rules.phrases import raised, spot_fields
 from dpaudit.ops.rules import operations
 from dpaudit.report import wording
 from dpaudit.report.catalog import finding
 from dpaudit.report.records import Finding, NotChecked
 
 
-def findings(found: Evidence, ignore: Container[Finding] = ()) -> list[Finding]:
-    results = _findings(found, ignore)
-    for condition, other in found.alternatives:
-        loud = [result for result in results if result.severity != "info"]
-        known = {result.rule for result in loud} | {result.location for result in loud if result.location}
+def findings(evidence: Evidence, ignore: Container[Finding] = ()) -> list[Finding]:
+    """Return the findings for a call, and those that show only under its alternative conditions."""
+    results = _findings(evidence, ignore)
+    for condition, other in evidence.alternatives:
+        serious = [result for result in results if result.severity != "info"]
+        known = {result.rule for result in serious} | {result.location for result in serious if result.location}
         results += [
             replace(result, notes=(*result.notes, f"this shows {condition}"))
             for result in findings(other, ignore)
             if result.severity != "info" and known.isdisjoint((result.rule, result.location))
         ]
     # Where only torch's own layers ran, the user's line is the call.
-    in_torch = [result.location and code_owner(result.location.file) >= TORCH for result in results]
-    return [replace(r, location=found.called_at) if hidden else r for r, hidden in zip(results, in_torch, strict=True)]
+    return [replace(result, location=evidence.called_at) if _is_in_torch(result) else result for result in results]
 
 
-def _findings(found: Evidence, ignore: Container[Finding]) -> list[Finding]:
+def _is_in_torch(result: Finding) -> bool:
+    return result.location is not None and code_owner(result.location.file) >= TORCH
+
+
+def _findings(evidence: Evidence, ignore: Container[Finding]) -> list[Finding]:
+    """Return the findings of scatter, the replicas, gather and the operation checks, merged by line."""
     everything = [
-        *scatter.findings(found),
-        *_in_replicas(found),
-        *gather.findings(found),
-        *operations.findings(found.faults),
+        *scatter.findings(evidence),
+        *_in_replicas(evidence),
+        *gather.findings(evidence),
+        *operations.findings(evidence.faults),
     ]
-    if found.failure and not any(result.severity == "error" for result in everything):
-        everything.append(_unexplained(found.failure))
+    if evidence.failure and not any(result.severity == "error" for result in everything):
+        everything.append(_unexplained(evidence.failure))
     groups: dict[object, list[Finding]] = {}
     for result in everything:
         if result not in ignore:
             key = (result.rule, result.severity, result.location or result.path)
-            groups.setdefault(key, []).append(replace(result, model=found.call.model))
+            groups.setdefault(key, []).append(replace(result, model=evidence.call.model))
     return [_merged(group) for group in groups.values()]
 
 
-def not_checked(found: Evidence) -> Iterator[NotChecked]:
-    yield from found.not_checked
-    unjoined = [o.path for o in found.outputs if o.whole and o.whole.kind == "tensor" and not o.is_right]
-    if found.own_gather and found.compared and unjoined:
+def not_checked(evidence: Evidence) -> Iterator[NotChecked]:
+    """Yield what the audit of a call left unchecked."""
+    yield from evidence.not_checked
+    unjoined = [
+        output.path
+        for output in evidence.outputs
+        if output.whole and output.whole.kind == "tensor" and not output.is_right
+    ]
+    if evidence.custom_gather and evidence.compared and unjoined:
         yield NotChecked(
             f"the gather of {wording.listing(unjoined, 3)}", "this DataParallel joins outputs in its own way"
         )
 
 
 def _unexplained(failure: Failure) -> Finding:
+    """Return the finding for an exception that no other error accounts for."""
     if failure.stage == "gather":
         advice = "return tensors in plain tuples, lists and dicts; gather rebuilds each container by calling its type"
         return finding("ungatherable-output", raised(failure), path="output", help=advice)
     advice = "run the model on one chunk of the batch to see the whole traceback"
-    return finding("output-mismatch", f"only the split call raises: {raised(failure)}", help=advice, **at(failure.spot))
+    return finding(
+        "output-mismatch", f"only the split call raises: {raised(failure)}", help=advice, **spot_fields(failure.spot)
+    )
 
 
-def _in_replicas(found: Evidence) -> Iterator[Finding]:
+def _in_replicas(evidence: Evidence) -> Iterator[Finding]:
+    """Yield a finding for each cause inside the replicas."""
     strays = set()
-    for cause in found.causes:
+    for cause in evidence.causes:
         if isinstance(cause, Misplaced):
             # One stray tensor is one cause, however many lines use it.
             if (stray := cause.origin or cause.spot) in strays:
                 continue
             strays.add(stray)
-        yield replica.finding_for(cause, found)
+        yield replica.finding_for(cause, evidence)
 
 
 def _merged(group: list[Finding]) -> Finding:
-    """One line that affects many tensors, or many layers, is one cause."""
+    """Return one finding for a group: a line that affects many tensors, or many layers, is one cause."""
     first = group[0]
     others = dict.fromkeys(other.path for other in group if other.path and other.path != first.path)
     return replace(first, notes=(*first.notes, f"the same goes for {wording.listing(others)}")) if others else first

@@ -1,10 +1,11 @@
 """Rules on how the replicas' outputs are joined."""
 
 from collections.abc import Iterator
+from math import isnan
 
 from dpaudit.core.paths import KeyPath
 from dpaudit.dp.evidence import Evidence, Output, Part
-from dpaudit.dp.rules.phrases import at, raised, with_fix
+from dpaudit.dp.rules.phrases import raised, spot_fields, with_fix
 from dpaudit.report import wording
 from dpaudit.report.catalog import finding
 from dpaudit.report.records import Finding, Severity
@@ -20,16 +21,17 @@ _RECOVERED_BY = {
 }
 
 
-def findings(found: Evidence) -> Iterator[Finding]:
+def findings(evidence: Evidence) -> Iterator[Finding]:
+    """Yield a finding for each output that gather gets wrong. One for a container covers all that is in it."""
     covered: list[KeyPath] = []
-    for output in found.outputs:
+    for output in evidence.outputs:
         if any(output.path.is_within(parent) for parent in covered):
             continue
-        if output.is_right and not (found.failure and any(part and part.on_host for part in output.parts)):
+        if output.is_right and not (evidence.failure and any(part and part.on_host for part in output.parts)):
             continue
         # Where only one device ran, its output stands for the replicas'.
         parts = output.parts or (output.whole,)
-        if result := _structure(output, parts, found) or _values(output, parts, found):
+        if result := _structure(output, parts, evidence) or _values(output, parts, evidence):
             covered.append(output.path)
             yield result
 
@@ -38,15 +40,20 @@ def _finding(
     rule: str,
     message: str,
     output: Output,
-    found: Evidence,
+    evidence: Evidence,
     notes: list[str],
     advice: str,
     severity: Severity | None = None,
 ) -> Finding:
-    failure = found.failure if found.failure and found.failure.stage == "gather" and not found.cuts else None
+    """Return a finding about an output, noting gather's exception if this output can be its cause."""
+    failure = (
+        evidence.failure if evidence.failure and evidence.failure.stage == "gather" and not evidence.cuts else None
+    )
     is_cause = rule in ("ragged-gather", "ungatherable-output") or output.whole in (None, *output.parts[:1])
     notes = [*notes, raised(failure) if is_cause else ""]
-    return finding(rule, message, path=str(output.path), notes=notes, help=advice, severity=severity, **at(output.spot))
+    return finding(
+        rule, message, path=str(output.path), notes=notes, help=advice, severity=severity, **spot_fields(output.spot)
+    )
 
 
 def _described(part: Part | None) -> str:
@@ -67,8 +74,8 @@ def _returned(parts: tuple[Part | None, ...]) -> str:
     return "the replicas return " + wording.listing(map(_described, parts), 9)
 
 
-def _structure(output: Output, parts: tuple[Part | None, ...], found: Evidence) -> Finding | None:
-    """Faults that show in types and lengths."""
+def _structure(output: Output, parts: tuple[Part | None, ...], evidence: Evidence) -> Finding | None:
+    """Return the finding for a fault that shows in types and lengths, or None."""
     path, first = output.path, parts[0]
     lengths = tuple(part and part.length for part in parts)
     if len({part and part.kind for part in parts}) > 1 or first is None:
@@ -77,66 +84,71 @@ def _structure(output: Output, parts: tuple[Part | None, ...], found: Evidence) 
         dropped = "gather follows replica 0, so the other replicas' values are dropped in silence"
         notes = [_returned(parts), dropped if first and first.kind == "none" else ""]
         advice = "return the same structure from every chunk, with zeros or an empty tensor where there is nothing"
-        return _finding("ragged-gather", f"the replicas disagree on what {path} is", output, found, notes, advice)
+        return _finding("ragged-gather", f"the replicas disagree on what {path} is", output, evidence, notes, advice)
     if first.kind == "sequence":
         whole = output.whole.length if output.whole else None
-        per_sample = lengths == found.rows and (whole != first.length if whole else len(set(lengths)) > 1)
+        per_sample = lengths == evidence.rows and (whole != first.length if whole else len(set(lengths)) > 1)
         if output.relation == "items" or per_sample:
             message = f"{path} is a {first.type_name} with one entry per sample, which gather zips instead of joining"
             notes = [_returned(parts) + ", and entry i of each is merged with entry i of the others"]
-            advice = with_fix("return one padded tensor with the batch on the joined axis", found)
-            return _finding("ungatherable-output", message, output, found, notes, advice)
+            advice = with_fix("return one padded tensor with the batch on the joined axis", evidence)
+            return _finding("ungatherable-output", message, output, evidence, notes, advice)
         if len(set(lengths)) > 1:
             advice = "make its length independent of the data, by padding or by a length passed in as a Python int"
             return _finding(
                 "ragged-gather",
                 f"the length of {path} differs between replicas",
                 output,
-                found,
+                evidence,
                 [_returned(parts)],
                 advice,
             )
-    if found.own_gather:
+    if evidence.custom_gather:
         return None
-    gather_failed = found.failure is not None and found.failure.stage == "gather"
+    gather_failed = evidence.failure is not None and evidence.failure.stage == "gather"
     is_garbled = (
         first.kind == "iterable"
         and output.relation != "equal"
-        and ((found.compared and not found.cuts) or gather_failed)
+        and ((evidence.compared and not evidence.cuts) or gather_failed)
     )
-    if first.kind in ("text", "object") or (is_garbled and not _fails_elsewhere(output, found)):
+    if first.kind in ("text", "object") or (is_garbled and not _fails_elsewhere(output, evidence)):
         effect = "turns into the text '<map object at 0x...>'" if first.kind == "text" else "cannot join"
         advice = (
             f"return a tensor with a batch axis in a tuple or dict, and build the {first.type_name} outside forward"
         )
         return _finding(
-            "ungatherable-output", f"{path} is a {first.type_name}, which gather {effect}", output, found, [], advice
+            "ungatherable-output", f"{path} is a {first.type_name}, which gather {effect}", output, evidence, [], advice
         )
     if output.parts and any(part and part.on_host for part in parts):
         advice = "move it to the replica's device before returning it: .to(x.device)"
         return _finding(
-            "ungatherable-output", f"{path} is on the CPU, and gather takes only GPU tensors", output, found, [], advice
+            "ungatherable-output",
+            f"{path} is on the CPU, and gather takes only GPU tensors",
+            output,
+            evidence,
+            [],
+            advice,
         )
     return None
 
 
-def _fails_elsewhere(output: Output, found: Evidence) -> bool:
-    """An iterable object may be fine, and unjoined only because gather stopped at another output."""
-    has_tensors = any(other is not output and other.path.is_within(output.path) for other in found.outputs)
+def _fails_elsewhere(output: Output, evidence: Evidence) -> bool:
+    """Return whether gather stopped at another output, so that this iterable object may be fine."""
+    has_tensors = any(other is not output and other.path.is_within(output.path) for other in evidence.outputs)
     return has_tensors and any(
-        part and (part.kind in ("text", "object") or part.on_host) for other in found.outputs for part in other.parts
+        part and (part.kind in ("text", "object") or part.on_host) for other in evidence.outputs for part in other.parts
     )
 
 
-def _values(output: Output, parts: tuple[Part | None, ...], found: Evidence) -> Finding | None:
-    """Faults in the joining of tensors."""
+def _values(output: Output, parts: tuple[Part | None, ...], evidence: Evidence) -> Finding | None:
+    """Return the finding for tensors that are joined wrongly, or None."""
     path, relation = output.path, output.relation
-    dim = found.call.dim if output.joined_on is None else output.joined_on
+    dim = evidence.call.dim if output.joined_on is None else output.joined_on
     shapes = [part.shape for part in parts if part and part.shape is not None]
-    if not shapes or relation in ("equal", "different") or (found.own_gather and not is_biased(output)):
+    if not shapes or relation in ("equal", "different") or (evidence.custom_gather and not is_biased(output)):
         return None
     if all(shape == () for shape in shapes) and (output.whole is None or output.whole.shape == ()):
-        return _scalar(output, found)
+        return _scalar(output, evidence)
     off_axis = {tuple(size for axis, size in enumerate(shape) if axis != dim % max(len(shape), 1)) for shape in shapes}
     if relation == "padded" or (relation == "unknown" and len(off_axis) > 1):
         advice = "pad to a length that all replicas share, such as the input's (total_length, in pad_packed_sequence)"
@@ -144,7 +156,7 @@ def _values(output: Output, parts: tuple[Part | None, ...], found: Evidence) -> 
             "ragged-gather",
             f"the replicas' shapes for {path} differ on an axis that is not joined",
             output,
-            found,
+            evidence,
             [_returned(parts)],
             advice,
         )
@@ -157,13 +169,13 @@ def _values(output: Output, parts: tuple[Part | None, ...], found: Evidence) -> 
             "unexpected-concat",
             message,
             output,
-            found,
+            evidence,
             notes,
             "put the batch first before flattening or sorting, or do that outside forward",
         )
-    if found.cuts and relation in ("joined", "same"):
+    if evidence.cuts and relation in ("joined", "same"):
         return None  # part of the same fix
-    record = next((record for record in found.call.outputs if record.path == str(path)), None)
+    record = next((record for record in evidence.call.outputs if record.path == str(path)), None)
     shown = (
         f"it is {record.shape}; on one device it is {record.one_device_shape}"
         if record and record.shape
@@ -172,68 +184,69 @@ def _values(output: Output, parts: tuple[Part | None, ...], found: Evidence) -> 
     if relation == "joined":
         if output.joins_along(dim):
             return None
-        advice = with_fix(f"return it with the batch on axis {dim}: .movedim({output.axis}, {dim})", found)
+        advice = with_fix(f"return it with the batch on axis {dim}: .movedim({output.axis}, {dim})", evidence)
         return _finding(
             "unexpected-concat",
             f"{path} is joined along axis {dim}, but its batch axis is {output.axis}",
             output,
-            found,
+            evidence,
             [shown],
             advice,
         )
     is_one_number = all(size == 1 for size in shapes[0])
-    if is_one_number and (is_biased(output) or found.per_replica_inputs):
-        return _scalar(output, found)
+    if is_one_number and (is_biased(output) or evidence.per_replica_inputs):
+        return _scalar(output, evidence)
     advice = (
-        with_fix("leave it out of the output and read it from the module", found)
+        with_fix("leave it out of the output and read it from the module", evidence)
         if relation == "same"
         else "return per-sample values and reduce them outside forward"
     )
     message = f"{path} has no batch axis, but is joined along axis {dim}"
     notes = [shown, _RECOVERED_BY.get(relation, "their mean, weighted by chunk size, gives the one-device value")]
     return _finding(
-        "unexpected-concat", message, output, found, notes, advice, severity="warning" if is_one_number else None
+        "unexpected-concat", message, output, evidence, notes, advice, severity="warning" if is_one_number else None
     )
 
 
 def is_biased(output: Output) -> bool:
+    """Return whether an output looks like a mean that the plain mean over the replicas gets wrong."""
     return output.relation == "weighted" or (output.relation == "reduced" and output.bracketed)
 
 
-def _scalar(output: Output, found: Evidence) -> Finding:
-    path, count = output.path, len(output.parts) or found.call.replicas
+def _scalar(output: Output, evidence: Evidence) -> Finding:
+    """Return the finding for a number, such as a loss, that comes back once per replica."""
+    path, count = output.path, len(output.parts) or evidence.call.replicas
     per_sample = 'return per-sample values (reduction="none") and reduce them outside forward'
     if is_biased(output):
         if output.relation == "weighted":
-            why = f"the chunks have {wording.listing(found.rows, 9)} samples, but each gets the same weight"
+            why = f"the chunks have {wording.listing(evidence.rows, 9)} samples, but each gets the same weight"
         else:
             why = "neither their mean nor their sum gives it: chunks count unequally, as with ignored labels"
-        size = (
-            ""
-            if output.gap is None
-            else "that mean is NaN"
-            if output.gap != output.gap
-            else f"that mean is off by {output.gap:.2%}"
-        )
+        if output.gap is None:
+            size = ""
+        elif isnan(output.gap):
+            size = "that mean is NaN"
+        else:
+            size = f"that mean is off by {output.gap:.2%}"
         message = f"{path} is one number per replica, and their mean is not the one-device value"
         return _finding(
-            "biased-mean", message, output, found, [why, size], f"{per_sample}, or return a sum and a count"
+            "biased-mean", message, output, evidence, [why, size], f"{per_sample}, or return a sum and a count"
         )
     notes = [_RECOVERED_BY[output.relation]]
     reduce = {"mean": "mean", "same": "mean", "sum": "sum", "max": "max", "min": "min"}.get(output.relation)
     advice = f'call .{reduce}() on it and pass ignore="scalar-gather"' if reduce else per_sample
     if output.relation == "same":
-        advice = with_fix(advice, found)
+        advice = with_fix(advice, evidence)
     elif reduce:
         advice += f", or {per_sample}"
-    if found.failure and found.call.dim != 0 and not found.cuts and not found.per_replica_inputs:
-        message = f"{path} is a 0-d tensor, which gather cannot join along axis {found.call.dim}"
-        return _finding("scalar-gather", message, output, found, notes, per_sample, severity="error")
+    if evidence.failure and evidence.call.dim != 0 and not evidence.cuts and not evidence.per_replica_inputs:
+        message = f"{path} is a 0-d tensor, which gather cannot join along axis {evidence.call.dim}"
+        return _finding("scalar-gather", message, output, evidence, notes, per_sample, severity="error")
     return _finding(
         "scalar-gather",
         f"{path} is one number on one device, and comes back as {count}, one per replica",
         output,
-        found,
+        evidence,
         notes,
         advice,
     )

@@ -22,7 +22,7 @@ Reduction = Literal["mean", "sum", "other"]
 
 _PER_REPLICA = ("same", "mean", "weighted", "sum", "max", "min", "reduced")
 # These only choose the line to show.
-_LOOKS = {
+_SOURCE_PATTERNS = {
     "mean": r"\bmean\(",
     "sum": r"\bsum\(|ones_like",
     "other": r"\[-?\d+\]|\b(mean|sum|max|min)\(",
@@ -32,7 +32,7 @@ _LOOKS = {
 
 @dataclass(frozen=True)
 class LossUse:
-    """How one backward pass reached a gathered value."""
+    """The measurements of how one backward pass reached a gathered value."""
 
     rows: tuple[int, ...]  # of each replica that ran
     weights: tuple[float, ...]  # the gradient of each replica's value; empty if the call ran on one device
@@ -47,45 +47,51 @@ class LossUse:
         return isclose(value, expected, rel_tol=self.tolerance)
 
     def is_weighted_as(self, shares: Sequence[float]) -> bool:
+        """Return whether the replicas' weights are proportional to these shares."""
         scale = sum(self.weights) / sum(shares)
         return all(self.equals(weight, share * scale) for weight, share in zip(self.weights, shares, strict=True))
 
-    def line(self, looks: str) -> Location | None:
-        likely = [line for line in self.lines if re.search(_LOOKS[looks], line.source.partition("#")[0])]
+    def line(self, pattern: str) -> Location | None:
+        """Return the line that most likely holds this sort of reduction, or else the call's line."""
+        likely = [line for line in self.lines if re.search(_SOURCE_PATTERNS[pattern], line.source.partition("#")[0])]
         return min(likely, key=lambda line: "loss" not in line.source.lower(), default=next(iter(self.lines), None))
 
 
-def judged_by_use(found: Evidence) -> list[Output]:
-    """The outputs that gather stacks, one for each replica, so that it is up to the script to reduce them."""
+def judged_by_use(evidence: Evidence) -> list[Output]:
+    """Return the outputs that gather stacks, one per replica, so that it is up to the script to reduce them."""
 
     def is_stacked(output: Output) -> bool:
         shapes = {part and part.shape for part in (*output.parts, *filter(None, [output.whole]))}
         if len(shapes) != 1 or (shape := shapes.pop()) is None:
             return False
         if output.relation in _PER_REPLICA:
-            return not shape or (-len(shape) <= found.call.dim < len(shape) and shape[found.call.dim] == 1)
+            return not shape or (-len(shape) <= evidence.call.dim < len(shape) and shape[evidence.call.dim] == 1)
         # A lone replica's loss equals one device's, but the script may still scale it by the number of devices.
         is_alone = output.relation == "equal" and len(output.parts) == 1 and output.is_scalar
         return is_alone or (output.relation == "unknown" and not shape)
 
-    return [] if found.failure or found.cuts or found.own_gather else list(filter(is_stacked, found.outputs))
-
-
-def without_stacked(found: Evidence) -> Evidence:
-    """The evidence that the other rules judge."""
-    stacked = judged_by_use(found)
-    return replace(
-        found,
-        outputs=tuple(output for output in found.outputs if output not in stacked),
-        alternatives=tuple((condition, without_stacked(other)) for condition, other in found.alternatives),
+    return (
+        []
+        if evidence.failure or evidence.cuts or evidence.custom_gather
+        else list(filter(is_stacked, evidence.outputs))
     )
 
 
-def unjudged(output: Output, found: Evidence) -> Finding | None:
-    """While no gradient has shown its use, as in evaluation or for a value that is only logged."""
-    if (base := _by_values(output, found)) is None:
+def without_stacked(evidence: Evidence) -> Evidence:
+    """Return the evidence without those outputs, for the other rules to judge."""
+    stacked = judged_by_use(evidence)
+    return replace(
+        evidence,
+        outputs=tuple(output for output in evidence.outputs if output not in stacked),
+        alternatives=tuple((condition, without_stacked(other)) for condition, other in evidence.alternatives),
+    )
+
+
+def unjudged(output: Output, evidence: Evidence) -> Finding | None:
+    """Return an info finding for an output whose use no gradient has shown, as in evaluation or in logging."""
+    if (base := _by_values(output, evidence)) is None:
         return None
-    if found.call.runner == "emulated":
+    if evidence.call.runner == "emulated":
         why = "the call ran on one device; `dpaudit run --gpus N` shows how the script reduces it on several"
     else:
         why = "no gradient has come back to it, so how the script reduces it was not seen"
@@ -94,8 +100,9 @@ def unjudged(output: Output, found: Evidence) -> Finding | None:
     return replace(base, severity="info", notes=(*notes, why), help=advice)
 
 
-def refused(output: Output, found: Evidence, method: str, location: Location | None) -> Finding:
-    base = _by_values(output, found)
+def refused(output: Output, evidence: Evidence, method: str, location: Location | None) -> Finding:
+    """Return the error for calling ``backward`` or ``item`` on a value that comes back once per replica."""
+    base = _by_values(output, evidence)
     return finding(
         "scalar-gather",
         f"{method} is called on {output.path}, which comes back once per replica and is no scalar",
@@ -104,34 +111,35 @@ def refused(output: Output, found: Evidence, method: str, location: Location | N
         location=location,
         notes=base.notes if base else (),
         help=f"call .{_right_reduction(output)}() on it first",
-        model=found.call.model,
+        model=evidence.call.model,
     )
 
 
-def judged(output: Output, found: Evidence, use: LossUse) -> Finding | None:
-    """None if the script's reduction gives the one-device gradient."""
+def judged(output: Output, evidence: Evidence, use: LossUse) -> Finding | None:
+    """Return the finding for the script's reduction, or None if that gives the one-device gradient."""
     if output.relation == "unknown":
-        return unjudged(output, found)
+        return unjudged(output, evidence)
     if not use.weights:
         if use.reduction == "other" or any(use.equals(factor, 1) for factor in use.factors):
             # The reduction may be behind `if n_gpu > 1`, and a factor of 1 may be the number of devices.
-            return _by_values(output, found) if gather.is_biased(output) else unjudged(output, found)
+            return _by_values(output, evidence) if gather.is_biased(output) else unjudged(output, evidence)
         use = replace(use, weights=(1.0,) * len(use.rows), is_whole_loss=False)
-    scaled = _wrong_scale(output, found, use) if output.relation not in ("max", "min", "reduced") else None
-    return scaled if scaled and scaled.severity != "info" else _wrong_weights(output, found, use) or scaled
+    scaled = _wrong_scale(output, evidence, use) if output.relation not in ("max", "min", "reduced") else None
+    return scaled if scaled and scaled.severity != "info" else _wrong_weights(output, evidence, use) or scaled
 
 
-def _by_values(output: Output, found: Evidence) -> Finding | None:
-    base = next(gather.findings(replace(found, outputs=(output,))), None)
-    return base and replace(base, model=found.call.model)
+def _by_values(output: Output, evidence: Evidence) -> Finding | None:
+    """Return the finding that the gather rules give an output, whatever its use."""
+    base = next(gather.findings(replace(evidence, outputs=(output,))), None)
+    return base and replace(base, model=evidence.call.model)
 
 
 def _right_reduction(output: Output) -> Reduction:
     return "sum" if output.relation == "sum" else "mean"
 
 
-def _wrong_weights(output: Output, found: Evidence, use: LossUse) -> Finding | None:
-    """Whether the replicas count as much as they should, relative to each other."""
+def _wrong_weights(output: Output, evidence: Evidence, use: LossUse) -> Finding | None:
+    """Return a finding if the replicas do not count as much as they should, relative to each other."""
     relation, counted = output.relation, sum(weight != 0 for weight in use.weights)
     is_even, is_by_rows = use.is_weighted_as([1] * len(use.rows)), use.is_weighted_as(use.rows)
     fits = {
@@ -143,7 +151,7 @@ def _wrong_weights(output: Output, found: Evidence, use: LossUse) -> Finding | N
         # No weights that we know of recover it, so weights of the script's own get the benefit of the doubt.
         "reduced": not (is_even or is_by_rows) and counted > 1,
     }
-    if fits.get(relation, True) or (base := _by_values(output, found)) is None:
+    if fits.get(relation, True) or (base := _by_values(output, evidence)) is None:
         return None
     shares = wording.listing((f"{weight / sum(use.weights):.3g}" for weight in use.weights), 9)
     weighted = f"in backward the replicas count {shares}"
@@ -157,15 +165,16 @@ def _wrong_weights(output: Output, found: Evidence, use: LossUse) -> Finding | N
         return replace(base, notes=tuple(filter(None, notes)), location=base.location or line, help=advice)
     message = f"the replicas' values of {output.path} are not weighted as on one device"
     advice = f"reduce it with .{_right_reduction(output)}() before anything else is done to it"
-    return _mismatch(message, output, found, use.line("other"), [weighted, *base.notes], advice)
+    return _mismatch(message, output, evidence, use.line("other"), [weighted, *base.notes], advice)
 
 
 def _pairs(use: LossUse) -> Iterable[tuple[float, int]]:
     return ((weight, rows) for weight, rows in zip(use.weights, use.rows, strict=True) if rows)
 
 
-def _wrong_scale(output: Output, found: Evidence, use: LossUse) -> Finding | None:
-    ran, devices, right = len(use.rows), found.call.replicas, _right_reduction(output)
+def _wrong_scale(output: Output, evidence: Evidence, use: LossUse) -> Finding | None:
+    """Return a finding if the gradient is too large or too small by a factor that depends on the replica count."""
+    ran, devices, right = len(use.rows), evidence.call.replicas, _right_reduction(output)
     factors = [factor for factor in use.factors if not use.equals(factor, 1)]
     # Multiplying by counts and dividing by their total is one factor.
     factors += [large * small for large in factors if large > 1 for small in factors if small < 1]
@@ -173,13 +182,13 @@ def _wrong_scale(output: Output, found: Evidence, use: LossUse) -> Finding | Non
     def scales_by(number: float) -> bool:
         return any(use.equals(factor, number) for factor in factors)
 
-    def off_by(factor: float, looks: str, *notes: str, severity: Severity | None = None) -> Finding:
+    def off_by(factor: float, pattern: str, *notes: str, severity: Severity | None = None) -> Finding:
         verb = "may be" if severity else "is"
         message = f"the gradient through {output.path} {verb} {_times(factor)} times the one-device gradient"
         advice = f"reduce it with .{right}(), and do not scale it by the number of GPUs"
         each = f"each replica returns {'its part of a sum' if right == 'sum' else 'the mean of its chunk'}"
         notes = (f"{each}, so their {right} gives the one-device value", *notes)
-        return _mismatch(message, output, found, use.line(looks), notes, advice, severity)
+        return _mismatch(message, output, evidence, use.line(pattern), notes, advice, severity)
 
     if use.reduction in (right, "other"):
         if use.is_whole_loss and scales_by(devices) and devices != sum(use.rows):
@@ -193,14 +202,14 @@ def _wrong_scale(output: Output, found: Evidence, use: LossUse) -> Finding | Non
     excess, taken = ran**power, f"the script takes their {use.reduction}"
     if scales_by(1 / excess) or any(scales_by(count**power) for count in use.counts if count):
         return None
-    is_prescaled = bool(found.per_replica_inputs) and power < 0
+    is_prescaled = bool(evidence.per_replica_inputs) and power < 0
     if ran < devices and (scales_by(devices**-power) or is_prescaled):
         why = f"{taken} and scales for {devices} GPUs, but a batch of {sum(use.rows)} makes only {ran} run"
         return off_by(excess * devices**-power, "devices", why)
     if ran == 1:
         return None
     if is_prescaled:
-        why = f"{taken}: right if {found.per_replica_inputs[0]} was divided by the number of GPUs, and else wrong"
+        why = f"{taken}: right if {evidence.per_replica_inputs[0]} was divided by the number of GPUs, and else wrong"
         return off_by(excess, use.reduction, why, severity="info")
     if scales_by((chunk := sum(use.rows) / ran) ** power):
         why = f"{taken} and scales by {chunk:g}: right if that is the batch size of one GPU, wrong if it is a constant"
@@ -214,17 +223,17 @@ def _wrong_scale(output: Output, found: Evidence, use: LossUse) -> Finding | Non
 def _mismatch(
     message: str,
     output: Output,
-    found: Evidence,
+    evidence: Evidence,
     line: Location | None,
     notes: Sequence[str],
     advice: str,
     severity: Severity | None = None,
 ) -> Finding:
-    where = {"path": str(output.path), "location": line, "model": found.call.model}
+    where = {"path": str(output.path), "location": line, "model": evidence.call.model}
     return finding("gradient-mismatch", message, severity=severity, notes=notes, help=advice, **where)
 
 
 def _times(factor: float) -> str:
-    """``4``, or ``4/3 (1.33)``."""
+    """Format a factor as ``4``, or as ``4/3 (1.33)``."""
     fraction = Fraction(factor).limit_denominator(256)
     return str(fraction) if fraction.denominator == 1 else f"{fraction} ({factor:.3g})"

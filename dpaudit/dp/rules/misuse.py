@@ -13,6 +13,7 @@ _UNWRAP = "model.module if isinstance(model, nn.DataParallel) else model"
 
 
 def read_on_wrapper(name: str, model: str, location: Location | None) -> Finding:
+    """Return the finding for reading the model's attribute on its DataParallel."""
     return finding(
         _RULE,
         f"{name} is read on the DataParallel, but belongs to the {model} inside it",
@@ -24,10 +25,12 @@ def read_on_wrapper(name: str, model: str, location: Location | None) -> Finding
 
 
 def handled(error: Finding) -> Finding:
+    """Return an error lowered to info, because the script caught the exception."""
     return replace(error, severity="info", notes=(*error.notes, "the script caught that and went on"))
 
 
 def set_on_wrapper(name: str, model: str, location: Location | None) -> Finding:
+    """Return the finding for setting the model's attribute on its DataParallel."""
     return finding(
         _RULE,
         f"{name} is set on the DataParallel, and the {model} inside it does not see that",
@@ -39,20 +42,21 @@ def set_on_wrapper(name: str, model: str, location: Location | None) -> Finding:
 
 
 def bare(key: str) -> str:
-    """A state_dict's key without the ``module.`` that wrappers add."""
+    """Return a state_dict key without the ``module.`` that wrappers add."""
     *owners, name = key.split(".")
     return ".".join([*(owner for owner in owners if owner != "module"), name])
 
 
 def keys_apart_by_wrapper(missing: Collection[str], unexpected: Collection[str]) -> list[tuple[str, str]]:
-    """Pairs of a model's key and a checkpoint's that differ only in that."""
+    """Return the pairs of a model's key and a checkpoint's that differ only in ``module.``."""
     given = {bare(key): key for key in unexpected if isinstance(key, str)}
     return [(key, given[bare(key)]) for key in missing if bare(key) in given]
 
 
 def unloaded(pairs: Sequence[tuple[str, str]], model: str, raised: bool, location: Location | None) -> Finding:
-    own, given = pairs[0]
-    if len(given) > len(own):
+    """Return the finding for a checkpoint whose keys differ from the model's by ``module.``."""
+    wanted, given = pairs[0]
+    if len(given) > len(wanted):
         advice = 'save .module.state_dict(), or strip the prefix: {k.removeprefix("module."): v for k, v in ...}'
     else:
         advice = "load the weights before wrapping the model, or call .module.load_state_dict"
@@ -61,7 +65,7 @@ def unloaded(pairs: Sequence[tuple[str, str]], model: str, raised: bool, locatio
         f'{wording.count(len(pairs), "key")} of {model} cannot be loaded, because of a wrapper\'s "module." prefix',
         location=location,
         notes=[
-            f"the checkpoint has {given!r}, and the model wants {own!r}",
+            f"the checkpoint has {given!r}, and the model wants {wanted!r}",
             "" if raised else "with strict=False nothing is raised, and those weights stay as they were",
         ],
         help=advice,
@@ -69,6 +73,7 @@ def unloaded(pairs: Sequence[tuple[str, str]], model: str, raised: bool, locatio
 
 
 def never_called(model: str, devices: int, trains: bool, built: Location | None, location: Location | None) -> Finding:
+    """Return the finding for a model that runs directly while its DataParallel is never called."""
     return finding(
         _RULE,
         f"the DataParallel around {model} is never called, so one of its {devices} GPUs does all the work",
@@ -80,6 +85,7 @@ def never_called(model: str, devices: int, trains: bool, built: Location | None,
 
 
 def weights_elsewhere(name: str, device: str, first: str, location: Location | None) -> Finding:
+    """Return the finding for a weight that is not on ``device_ids[0]``."""
     return finding(
         _RULE,
         f"{name} is on {device}, but DataParallel needs every weight on device_ids[0], which is {first}",

@@ -8,11 +8,13 @@ from dpaudit.report import wording
 _STAGES = {"scatter": "the scatter", "gather": "the gather"}
 
 
-def at(spot: Spot) -> dict[str, Any]:
+def spot_fields(spot: Spot) -> dict[str, Any]:
+    """Return a spot as the keyword arguments of ``finding``."""
     return {"location": spot.location, "module": spot.module}
 
 
 def operation(spot: Spot) -> str:
+    """Return the name of a spot's operation as a message shows it."""
     return (
         {"__getitem__": "indexing", "__setitem__": "an indexed assignment"}.get(spot.operation)
         or spot.operation.strip("_")
@@ -21,24 +23,26 @@ def operation(spot: Spot) -> str:
 
 
 def raised(failure: Failure | None) -> str:
+    """Return a sentence that says which stage raised what, or an empty string if none did."""
     if failure is None:
         return ""
     return f"{_STAGES.get(failure.stage) or f'replica {failure.replica}'} fails with {failure.error}"
 
 
-def consequence(found: Evidence) -> str:
-    """What the user would see of a wrong split."""
-    if found.failure:
-        return raised(found.failure)
-    for record in found.call.outputs:
+def consequence(evidence: Evidence) -> str:
+    """Return a sentence that says what the user would see of a wrong split."""
+    if evidence.failure:
+        return raised(evidence.failure)
+    for record in evidence.call.outputs:
         if record.shape is not None and record.one_device_shape not in (None, record.shape):
             name = "the output" if record.path == "output" else record.path
             return f"{name} is {record.shape}; on one device it is {wording.shape(record.one_device_shape)}"
-    return "nothing is raised and the shapes look right, but the values are not" if found.compared else ""
+    return "nothing is raised and the shapes look right, but the values are not" if evidence.compared else ""
 
 
-def with_fix(advice: str, found: Evidence) -> str:
-    if found.fix is None:
+def with_fix(advice: str, evidence: Evidence) -> str:
+    """Return the advice, followed by the ``dpaudit.DataParallel`` call that was tried if there is one."""
+    if evidence.fix is None:
         return advice
-    result = "matches one device" if found.fix.exact else "matches one device, apart from the other findings"
-    return f"{advice},\nor use {found.fix.call}\n(tried: {result})"
+    result = "matches one device" if evidence.fix.exact else "matches one device, apart from the other findings"
+    return f"{advice},\nor use {evidence.fix.call}\n(tried: {result})"

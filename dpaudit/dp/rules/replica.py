@@ -13,14 +13,15 @@ from dpaudit.dp.evidence import (
     ParametersRead,
     StateWrite,
 )
-from dpaudit.dp.rules.phrases import at, operation, raised, with_fix
+from dpaudit.dp.rules.phrases import operation, raised, spot_fields, with_fix
 from dpaudit.report import wording
 from dpaudit.report.catalog import finding
 from dpaudit.report.records import Finding, Location, Severity
 
 
 @singledispatch
-def finding_for(cause: object, found: Evidence) -> Finding:
+def finding_for(cause: object, evidence: Evidence) -> Finding:
+    """Return the finding for one cause. Each type of cause registers its rule below."""
     raise TypeError(f"no rule for {type(cause).__name__}")
 
 
@@ -65,7 +66,7 @@ _DEPARTURES = {
 
 
 @finding_for.register
-def _departure(cause: Departure, found: Evidence) -> Finding:
+def _departure(cause: Departure, evidence: Evidence) -> Finding:
     rule, message, advice = _DEPARTURES[cause.kind]
     name = operation(cause.spot)
     if cause.kind == "squeeze" and cause.rows > 1:
@@ -79,27 +80,29 @@ def _departure(cause: Departure, found: Evidence) -> Finding:
         notes.append(f"the result is {cause.shapes[0]} there, and {cause.shapes[1]} on one device")
     if cause.path and cause.gap is not None:
         notes.append(f"{cause.path} is off by {cause.gap:.2g} of its size (tolerance {cause.tolerance:.0e})")
-    if cause.kind == "mixing" and any(record.batch_dim_source == "guessed" for record in found.call.inputs):
-        notes.append(f"this takes axis {found.call.dim} for the batch; if it is another, declare that with batch_dims")
+    if cause.kind == "mixing" and any(record.batch_dim_source == "guessed" for record in evidence.call.inputs):
+        notes.append(
+            f"this takes axis {evidence.call.dim} for the batch; if it is another, declare that with batch_dims"
+        )
     if cause.independent:
         notes.append("the other samples' values do not affect it; only their number or order does")
     if cause.is_later:
         notes.append("this is so with the earlier fault set aside")
-    notes.append(raised(cause.failure or (None if found.cuts or cause.is_later else found.failure)))
+    notes.append(raised(cause.failure or (None if evidence.cuts or cause.is_later else evidence.failure)))
     return finding(
         rule,
         message.format(name),
         path=cause.path and str(cause.path),
         notes=notes,
-        help=with_fix(advice.format(name), found)
+        help=with_fix(advice.format(name), evidence)
         if cause.kind in ("mixing", "size") and not cause.is_later
         else advice.format(name),
-        **at(cause.spot),
+        **spot_fields(cause.spot),
     )
 
 
 @finding_for.register
-def _norm(cause: ChunkNorm, found: Evidence) -> Finding:
+def _norm(cause: ChunkNorm, evidence: Evidence) -> Finding:
     is_enough = cause.samples >= ENOUGH_FOR_NORM
     worst = (
         f"of {cause.layers} such layers, this one sees the fewest values per channel"
@@ -117,11 +120,12 @@ def _norm(cause: ChunkNorm, found: Evidence) -> Finding:
             "running statistics are kept from replica 0 alone",
         ],
         help=f"{'so many seldom harm training' if is_enough else advice}; for inference call model.eval()",
-        **at(cause.spot),
+        **spot_fields(cause.spot),
     )
 
 
 _RETURN_IT = "return the value from forward instead"
+# Rule, severity (None: the rule's own), message, note and help. The written name goes into the braces.
 _EFFECTS: dict[str, tuple[str, Severity | None, str, str, str]] = {
     "carried": (
         "lost-state",
@@ -204,7 +208,7 @@ _EFFECTS: dict[str, tuple[str, Severity | None, str, str, str]] = {
 
 
 @finding_for.register
-def _state(cause: StateWrite, found: Evidence) -> Finding:
+def _state(cause: StateWrite, evidence: Evidence) -> Finding:
     rule, severity, message, note, advice = _EFFECTS[cause.effect]
     return finding(
         rule,
@@ -213,12 +217,12 @@ def _state(cause: StateWrite, found: Evidence) -> Finding:
         path=cause.name,
         notes=[note],
         help=advice,
-        **at(cause.spot),
+        **spot_fields(cause.spot),
     )
 
 
 @finding_for.register
-def _misplaced(cause: Misplaced, found: Evidence) -> Finding:
+def _misplaced(cause: Misplaced, evidence: Evidence) -> Finding:
     device, origin = cause.stray, cause.origin
     if device is None:
         message, advice = (
@@ -244,12 +248,12 @@ def _misplaced(cause: Misplaced, found: Evidence) -> Finding:
         path=path,
         notes=[source, f"on GPUs this raises: {cause.problem}"],
         help=advice,
-        **at(cause.spot),
+        **spot_fields(cause.spot),
     )
 
 
 @finding_for.register
-def _parameters(cause: ParametersRead, found: Evidence) -> Finding:
+def _parameters(cause: ParametersRead, evidence: Evidence) -> Finding:
     return finding(
         "replica-parameters",
         "forward asks for the module's parameters, and in a replica there are none",
@@ -260,22 +264,22 @@ def _parameters(cause: ParametersRead, found: Evidence) -> Finding:
             or "the result, or the device that it is computed on, changes",
         ],
         help="name the weight, as in self.layer.weight, or take device and dtype from an input",
-        **at(cause.spot),
+        **spot_fields(cause.spot),
     )
 
 
 @finding_for.register
-def _autocast(cause: AutocastChange, found: Evidence) -> Finding:
+def _autocast(cause: AutocastChange, evidence: Evidence) -> Finding:
     return finding(
         "autocast-changed",
         f"the caller's autocast is {cause.caller}, but the replicas compute in {cause.replicas}",
         notes=["a replica's thread is told that autocast is on, but not its dtype; float16 overflows past 65504"],
-        help=with_fix(f'enter torch.autocast("cuda", dtype={cause.caller}) inside forward', found),
+        help=with_fix(f'enter torch.autocast("cuda", dtype={cause.caller}) inside forward', evidence),
     )
 
 
 @finding_for.register
-def _gradients(cause: GradientGap, found: Evidence) -> Finding:
+def _gradients(cause: GradientGap, evidence: Evidence) -> Finding:
     names, path = wording.listing(cause.names, 4), next(iter(cause.names), None)
     if cause.gap is None:
         return finding(
@@ -295,5 +299,5 @@ def _gradients(cause: GradientGap, found: Evidence) -> Finding:
         notes=[cause.error or f"they differ by up to {cause.gap:.2g} of their norm (tolerance {cause.tolerance:.0e})"],
         help="a hook or custom backward sees one chunk's gradient, and a replica's weights have no .grad: "
         "edit gradients after backward(), outside the model",
-        **at(cause.spot),
+        **spot_fields(cause.spot),
     )

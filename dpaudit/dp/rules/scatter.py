@@ -1,10 +1,10 @@
 """Rules on how the inputs are cut."""
 
 from collections.abc import Iterator, Sequence
-from math import prod
+from math import ceil, prod
 
 from dpaudit.dp.evidence import Evidence, Spot, WrongCut
-from dpaudit.dp.rules.phrases import at, consequence, with_fix
+from dpaudit.dp.rules.phrases import consequence, spot_fields, with_fix
 from dpaudit.report import wording
 from dpaudit.report.catalog import finding
 from dpaudit.report.records import Finding, TensorRecord
@@ -12,32 +12,38 @@ from dpaudit.report.records import Finding, TensorRecord
 _RULES = {"shared": "shared-input-split", "unsplit": "unsplit-input"}
 
 
-def findings(found: Evidence) -> Iterator[Finding]:
+def findings(evidence: Evidence) -> Iterator[Finding]:
+    """Yield the findings on scatter: lost rows, replicas without an input, wrong cuts and idle replicas."""
     by_kind: dict[str, list[WrongCut]] = {}
-    for cut in found.cuts:
+    for cut in evidence.cuts:
         by_kind.setdefault(cut.kind, []).append(cut)
-    lost = _lost_rows(found) or _empty_replica(found)
+    lost = _lost_rows(evidence) or _empty_replica(evidence)
     # An input of length 1 starves the others whatever it is meant to be. Otherwise the loss follows from a wrong cut.
-    single = [r.path for r in _scattered(found) if _length(r, found.call.dim) == 1]
-    if lost and (not found.cuts or any(str(cut.path) in single and cut.kind != "items" for cut in found.cuts)):
+    single = [record.path for record in _scattered(evidence) if _length(record, evidence.call.dim) == 1]
+    if lost and (not evidence.cuts or any(str(cut.path) in single and cut.kind != "items" for cut in evidence.cuts)):
         yield lost
         by_kind = {kind: cuts for kind, cuts in by_kind.items() if not any(str(cut.path) in single for cut in cuts)}
         lost = None
     for cuts in by_kind.values():
-        yield _wrong_cut(cuts, found, lost.message if lost else "")
+        yield _wrong_cut(cuts, evidence, lost.message if lost else "")
         lost = None
-    if found.own_scatter and found.compared and not found.outputs and not found.cuts:
-        yield from _dropped_by_subclass(found)
-    if not found.cuts and not found.own_scatter:
-        yield from _declared_otherwise(found)
-        yield from _idle(found)
+    if evidence.custom_scatter and evidence.compared and not evidence.outputs and not evidence.cuts:
+        yield from _dropped_by_subclass(evidence)
+    if not evidence.cuts and not evidence.custom_scatter:
+        yield from _declared_otherwise(evidence)
+        yield from _idle(evidence)
 
 
-def _scattered(found: Evidence) -> list[TensorRecord]:
+def _scattered(evidence: Evidence) -> list[TensorRecord]:
+    """Return the per-sample inputs that torch's own scatter has cut."""
     return (
         []
-        if found.own_scatter
-        else [r for r in found.call.inputs if r.chunks and r.path not in map(str, found.per_replica_inputs)]
+        if evidence.custom_scatter
+        else [
+            record
+            for record in evidence.call.inputs
+            if record.chunks and record.path not in map(str, evidence.per_replica_inputs)
+        ]
     )
 
 
@@ -46,71 +52,78 @@ def _length(record: TensorRecord, dim: int) -> int | None:
     return shape[dim] if -len(shape) <= dim < len(shape) else None
 
 
-def _pieces(record: TensorRecord, found: Evidence) -> int:
-    """How many chunks ``torch.chunk`` makes of it."""
-    length, replicas = _length(record, found.call.dim), found.call.replicas
-    return -(-length // -(-length // replicas)) if length else replicas
+def _pieces(record: TensorRecord, evidence: Evidence) -> int:
+    """Return how many chunks ``torch.chunk`` makes of an input."""
+    length, replicas = _length(record, evidence.call.dim), evidence.call.replicas
+    if not length:
+        return replicas
+    chunk_size = ceil(length / replicas)
+    return ceil(length / chunk_size)
 
 
-def _cause(found: Evidence, record: TensorRecord) -> tuple[str, Spot]:
-    for cut in found.cuts:
+def _cause(evidence: Evidence, record: TensorRecord) -> tuple[str, Spot]:
+    """Return a sentence on an input's wrong cut, and its line. Both are empty if it has none."""
+    for cut in evidence.cuts:
         if str(cut.path) == record.path and cut.kind in ("axis", "shared"):
             what = "has no batch axis" if cut.axis is None else f"has its batch on axis {cut.axis}"
             return f"{record.path} {what}", cut.spot
     return "", Spot()
 
 
-def _lost_rows(found: Evidence) -> Finding | None:
-    records = _scattered(found)
+def _lost_rows(evidence: Evidence) -> Finding | None:
+    """Return the finding for rows that reach no replica because another input makes fewer chunks, or None."""
+    records = _scattered(evidence)
     for record in records:
         kept = [chunk for chunk in record.chunks if chunk is not None]
         if record.shape and kept and sum(map(prod, kept)) < prod(record.shape):
-            shortest = min(records, key=lambda other: _pieces(other, found))
-            dim = found.call.dim
+            shortest = min(records, key=lambda other: _pieces(other, evidence))
+            dim = evidence.call.dim
             arrived = sum(chunk[dim] for chunk in kept)
-            cause, spot = _cause(found, shortest)
+            cause, spot = _cause(evidence, shortest)
             return finding(
                 "dropped-samples",
                 f"only {arrived} of the {record.shape[dim]} rows of {record.path} reach a replica",
                 path=record.path,
                 notes=[
-                    f"{shortest.path} {shortest.shape} makes {wording.count(_pieces(shortest, found), 'chunk')} "
-                    f"and {record.path} makes {_pieces(record, found)}; scatter stops at the shortest",
+                    f"{shortest.path} {shortest.shape} makes {wording.count(_pieces(shortest, evidence), 'chunk')} "
+                    f"and {record.path} makes {_pieces(record, evidence)}; scatter stops at the shortest",
                     cause,
-                    consequence(found),
+                    consequence(evidence),
                 ],
                 help=with_fix(
-                    f"give {shortest.path} one row per sample along axis {dim}, or keep it in a buffer", found
+                    f"give {shortest.path} one row per sample along axis {dim}, or keep it in a buffer", evidence
                 ),
-                **at(spot),
+                **spot_fields(spot),
             )
     return None
 
 
-def _dropped_by_subclass(found: Evidence) -> Iterator[Finding]:
-    for record in found.call.inputs[:1]:
+def _dropped_by_subclass(evidence: Evidence) -> Iterator[Finding]:
+    """Yield the finding for a subclass whose scatter leaves out rows of the first input."""
+    for record in evidence.call.inputs[:1]:
         kept = [chunk for chunk in record.chunks if chunk is not None]
         if record.shape and kept and sum(map(prod, kept)) < prod(record.shape):
             yield finding(
                 "dropped-samples",
                 f"this DataParallel's own scatter leaves out some rows of {record.path}",
                 path=record.path,
-                location=found.called_at,
+                location=evidence.called_at,
                 notes=[f"{record.shape} became {wording.chunks(record.chunks)}"],
                 help="make the chunks' sizes add up to the batch's, also where it does not divide evenly",
             )
 
 
-def _empty_replica(found: Evidence) -> Finding | None:
-    for record in _scattered(found):
+def _empty_replica(evidence: Evidence) -> Finding | None:
+    """Return the finding for a replica that would run without one of its arguments, or None."""
+    for record in _scattered(evidence):
         if None in record.chunks and any(record.chunks):
             empty = [index for index, chunk in enumerate(record.chunks) if chunk is None]
-            cause, spot = _cause(found, record)
+            cause, spot = _cause(evidence, record)
             made = len(record.chunks) - len(empty)
 
             advice = "pass all arguments by position, or all by keyword"
             if cause:
-                advice = f"give {record.path} one row per sample along axis {found.call.dim}, or build it in forward"
+                advice = f"give {record.path} one row per sample along axis {evidence.call.dim}, or build it in forward"
             return finding(
                 "empty-replica",
                 f"{'replicas' if empty[1:] else 'replica'} {wording.listing(empty)} would run without {record.path}",
@@ -119,18 +132,19 @@ def _empty_replica(found: Evidence) -> Finding | None:
                     f"{record.path} {record.shape} makes {wording.count(made, 'chunk')}, "
                     f"but other arguments make {len(record.chunks)}",
                     cause,
-                    consequence(found),
+                    consequence(evidence),
                 ],
-                help=with_fix(advice, found),
-                **at(spot),
+                help=with_fix(advice, evidence),
+                **spot_fields(spot),
             )
     return None
 
 
-def _wrong_cut(cuts: Sequence[WrongCut], found: Evidence, loss: str) -> Finding:
+def _wrong_cut(cuts: Sequence[WrongCut], evidence: Evidence, lost_rows: str) -> Finding:
+    """Return one finding for all wrong cuts of one kind. ``lost_rows`` says which rows they lose, if any."""
     cut = cuts[0]
-    dim = found.call.dim if cut.split_on is None else cut.split_on
-    record = next((record for record in found.call.inputs if record.path == str(cut.path)), None)
+    dim = evidence.call.dim if cut.split_on is None else cut.split_on
+    record = next((record for record in evidence.call.inputs if record.path == str(cut.path)), None)
     became = f"{record.shape} became {wording.chunks(record.chunks)}" if record and record.chunks else ""
     verb = "is split" if became else "cannot be split"
     guess = (
@@ -138,7 +152,7 @@ def _wrong_cut(cuts: Sequence[WrongCut], found: Evidence, loss: str) -> Finding:
     )
     if cut.kind == "axis":
         message = f"{cut.path} {verb} along axis {dim}, but its batch axis is {cut.axis}"
-        became, advice = _wrong_axis(cut, dim, record, became, found)
+        became, advice = _wrong_axis(cut, dim, record, became, evidence)
     elif cut.kind == "shared":
         message = f"{cut.path} has no batch axis, but {verb} along axis {dim}"
         became = became and f"{became}: each replica needs all of it"
@@ -163,23 +177,26 @@ def _wrong_cut(cuts: Sequence[WrongCut], found: Evidence, loss: str) -> Finding:
     return finding(
         _RULES.get(cut.kind, "non-batch-split"),
         message,
-        severity=None if found.compared else "warning",
+        severity=None if evidence.compared else "warning",
         path=str(cut.path),
-        notes=[became, others and f"the same goes for {others}", loss, consequence(found), guess],
-        help=with_fix(advice, found),
-        **at(cut.spot),
+        notes=[became, others and f"the same goes for {others}", lost_rows, consequence(evidence), guess],
+        help=with_fix(advice, evidence),
+        **spot_fields(cut.spot),
     )
 
 
-def _wrong_axis(cut: WrongCut, dim: int, record: TensorRecord | None, became: str, found: Evidence) -> tuple[str, str]:
+def _wrong_axis(
+    cut: WrongCut, dim: int, record: TensorRecord | None, became: str, evidence: Evidence
+) -> tuple[str, str]:
+    """Return the note and the help for an input that is cut along the wrong axis."""
     if record is None or record.shape is None or cut.axis is None or _length(record, dim) is None:
         return became, f"give it a batch axis at position {dim}, as unsqueeze does"
     shape = list(record.shape)
-    layers = [name for name in found.time_major_layers if name == cut.spot.module] or found.time_major_layers[
-        : not found.compared
-    ]
+    layers = [name for name in evidence.time_major_layers if name == cut.spot.module]
+    if not layers and not evidence.compared:  # shapes alone do not say which layer is at fault
+        layers = list(evidence.time_major_layers[:1])
     if chunk := next(iter(record.chunks), None):
-        slices = "steps" if layers and str(cut.path) == found.call.inputs[0].path else "slices"
+        slices = "steps" if layers and str(cut.path) == evidence.call.inputs[0].path else "slices"
         became += f": each replica sees {chunk[dim]} of the {shape[dim]} {slices} of all {shape[cut.axis]} samples"
     shape.insert(dim % len(shape), shape.pop(cut.axis))
     if layers and dim == 0:
@@ -187,28 +204,30 @@ def _wrong_axis(cut: WrongCut, dim: int, record: TensorRecord | None, became: st
     return became, f"pass it as {tuple(shape)}, with the batch on axis {dim}, and move the axis back inside forward"
 
 
-def _declared_otherwise(found: Evidence) -> Iterator[Finding]:
-    for record in _scattered(found):
+def _declared_otherwise(evidence: Evidence) -> Iterator[Finding]:
+    """Yield an info finding for each input that is harmlessly cut along another axis than the declared one."""
+    for record in _scattered(evidence):
         if (
             record.batch_dim_source == "declared"
             and record.shape
-            and record.batch_dim not in (None, found.call.dim % len(record.shape))
+            and record.batch_dim not in (None, evidence.call.dim % len(record.shape))
         ):
             yield finding(
                 "non-batch-split",
-                f"{record.path} is split along axis {found.call.dim}, but its batch axis is {record.batch_dim}",
+                f"{record.path} is split along axis {evidence.call.dim}, but its batch axis is {record.batch_dim}",
                 severity="info",
                 path=record.path,
                 notes=["the result is the same, since this model treats the slices of both axes separately"],
-                help=f"pass dim={record.batch_dim} before a layer works along axis {found.call.dim}",
+                help=f"pass dim={record.batch_dim} before a layer works along axis {evidence.call.dim}",
             )
 
 
-def _idle(found: Evidence) -> Iterator[Finding]:
-    records, replicas = _scattered(found), found.call.replicas
-    if not records or _lost_rows(found) or _empty_replica(found):
+def _idle(evidence: Evidence) -> Iterator[Finding]:
+    """Yield a finding if the batch makes fewer chunks than there are replicas."""
+    records, replicas = _scattered(evidence), evidence.call.replicas
+    if not records or _lost_rows(evidence) or _empty_replica(evidence):
         return
-    used, size = len(records[0].chunks), _length(records[0], found.call.dim)
+    used, size = len(records[0].chunks), _length(records[0], evidence.call.dim)
     if size and used < replicas:
         yield finding(
             "idle-replica",
@@ -218,5 +237,5 @@ def _idle(found: Evidence) -> Iterator[Finding]:
                 f"{records[0].shape} became {wording.chunks(records[0].chunks)}",
                 "the outputs are not affected, but code that scales by the number of GPUs is",
             ],
-            help=f"use a batch size that is a multiple of {replicas}, such as {-(-size // replicas) * replicas}",
+            help=f"use a batch size that is a multiple of {replicas}, such as {ceil(size / replicas) * replicas}",
         )

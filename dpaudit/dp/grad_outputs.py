@@ -1,4 +1,4 @@
-"""The gradients that an audit sends back through the outputs."""
+"""The gradients that an audit sends back through the outputs: ``grad_outputs``, in the words of autograd."""
 
 import zlib
 from collections import Counter
@@ -11,10 +11,10 @@ from torch import Tensor
 from dpaudit.core.paths import KeyPath
 from dpaudit.dp.emulator.runs import Forward, Run
 
-Seed = Callable[[KeyPath, Tensor, Forward], Tensor | None]
+GradOutputFunction = Callable[[KeyPath, Tensor, Forward], Tensor | None]
 
 
-class Seeds:
+class GradOutputs:
     """A random gradient for each output, and each replica's share of it.
 
     The shares must be known before the outputs are compared, so they follow from shapes: a slice, or for an output of
@@ -24,43 +24,46 @@ class Seeds:
     def __init__(
         self, skipped: Collection[KeyPath] = (), summed: Collection[KeyPath] = (), is_first: bool = False
     ) -> None:
+        """``skipped`` outputs get no gradient. Each replica gets the whole gradient of a ``summed`` one."""
         self.skipped, self.summed, self._is_first = skipped, summed, is_first
         # Nothing was sent: with batch norm, that is of use only once the statistics are held fixed.
-        self.put_off = False
+        self.deferred = False
         self.whole: dict[KeyPath, Tensor] = {}
 
     def for_whole(self, path: KeyPath, output: Tensor, forward: Forward) -> Tensor | None:
+        """Draw, keep and return the gradient for a one-device output. None if nothing is to be sent."""
         if path in self.skipped or output.layout != torch.strided or output.is_nested:
             return None
         generator = torch.Generator(output.device).manual_seed(zlib.crc32(str(path).encode()))
         self.whole[path] = (
             torch.empty_like(output).normal_(generator=generator) if output.dim() else torch.ones_like(output)
         )
-        self.put_off = self._is_first and bool(forward.norms)
-        return None if self.put_off else self.whole[path]
+        self.deferred = self._is_first and bool(forward.norms)
+        return None if self.deferred else self.whole[path]
 
-    def for_replicas(self, weights: Callable[[Forward], float]) -> Seed:
+    def for_replicas(self, weights: Callable[[Forward], float]) -> GradOutputFunction:
+        """Return a function that gives each replica its share of an output's gradient."""
         offsets: Counter[KeyPath] = Counter()
 
         def share(path: KeyPath, output: Tensor, forward: Forward) -> Tensor | None:
-            seed = self.whole.get(path)
-            if seed is None or self.put_off or seed.dim() != output.dim():
+            gradient = self.whole.get(path)
+            if gradient is None or self.deferred or gradient.dim() != output.dim():
                 return None
-            differing = [axis for axis in range(seed.dim()) if seed.shape[axis] != output.shape[axis]]
+            differing = [axis for axis in range(gradient.dim()) if gradient.shape[axis] != output.shape[axis]]
             if not differing:
-                return (seed * (1 if path in self.summed else weights(forward))).to(output)
+                return (gradient * (1 if path in self.summed else weights(forward))).to(output)
             axis, start = differing[0], offsets[path]
             offsets[path] += output.shape[axis]
-            if len(differing) > 1 or offsets[path] > seed.shape[axis]:
+            if len(differing) > 1 or offsets[path] > gradient.shape[axis]:
                 return None
-            return seed.narrow(axis, start, output.shape[axis]).to(output)
+            return gradient.narrow(axis, start, output.shape[axis]).to(output)
 
         return share
 
 
-class Sent(NamedTuple):
-    """Two runs whose backward passes got the same seeds."""
+class BackwardRuns(NamedTuple):
+    """The one-device run and the split run whose backward passes got the same output gradients."""
 
-    seeds: Seeds
+    grad_outputs: GradOutputs
     reference: Run
     replicas: Run

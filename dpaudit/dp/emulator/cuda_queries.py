@@ -1,4 +1,4 @@
-"""Code that asks during an audit whether there is a GPU must not go on believing it afterwards."""
+"""Keeps code that calls ``torch.cuda.is_available`` during an audit from remembering the virtual GPUs afterwards."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,10 +11,13 @@ from dpaudit.virtual.machine import Machine, active, seen_by_this_thread
 
 
 @contextmanager
-def answers_forgotten(
+def cuda_queries_patched(
     machine: Machine, asked_by_forward: Callable[[], Iterator[Any]], truthful: bool
 ) -> Iterator[None]:
-    """An import is told the truth, and a function that caches the answer has its cache emptied when the block ends."""
+    """Patch ``is_available`` and ``device_count`` so that their virtual answers do not outlive the block.
+
+    An import is told the truth, and a function that caches the answer has its cache emptied at the end.
+    """
     caches: list[Any] = []
 
     def answering(virtual: Any) -> Any:

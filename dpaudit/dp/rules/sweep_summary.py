@@ -10,14 +10,19 @@ Setting = tuple[int, int]  # replicas, samples
 
 
 def merged(by_setting: Mapping[Setting, Sequence[Finding]], example: Setting) -> Iterator[tuple[Setting, Finding]]:
-    """Each finding once, with the setting whose shapes it speaks of."""
+    """Yield each finding once, with the setting whose shapes it speaks of."""
     causes: dict[object, dict[Setting, Finding]] = {}
     for setting, findings in by_setting.items():
         for finding in findings:
             if finding.rule == "per-replica-norm" and setting[1] < example[1] and example in by_setting:
                 continue  # an epoch's one short batch does not decide how well batch norm trains
             causes.setdefault((finding.rule, finding.severity, finding.location or finding.path), {})[setting] = finding
-    errors = {f.location for findings in by_setting.values() for f in findings if f.severity == "error" and f.location}
+    errors = {
+        result.location
+        for findings in by_setting.values()
+        for result in findings
+        if result.severity == "error" and result.location
+    }
     for seen in causes.values():
         setting, first = next(iter(seen.items()))
         if first.severity == "info":
@@ -32,4 +37,6 @@ def _described(settings: Iterable[Setting]) -> str:
     sizes: dict[int, list[int]] = {}
     for replicas, size in sorted(settings):
         sizes.setdefault(replicas, []).append(size)
-    return "; ".join(f"{count} replicas with batches of {wording.listing(found, 9)}" for count, found in sizes.items())
+    return "; ".join(
+        f"{count} replicas with batches of {wording.listing(batch_sizes, 9)}" for count, batch_sizes in sizes.items()
+    )

@@ -6,6 +6,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from dpaudit.core.torch_private import lookup
 from dpaudit.report import wording
 from dpaudit.report.records import NotChecked
 
@@ -16,17 +17,20 @@ ERROR_LOG = "DPAUDIT_ERROR_LOG"  # the variable that names a file for their trac
 
 
 def failure(what: str, error: Exception) -> NotChecked:
-    """The report's entry for an error of ours. Call it directly where ``guarded`` is too slow."""
+    """Log an error of ours, and return the report's entry for it. Call it directly where ``guarded`` is too slow."""
     logger.debug("could not check %s", what, exc_info=error)
     if path := os.environ.get(ERROR_LOG):
         with open(path, "a", encoding="utf-8") as log:
             traceback.print_exception(error, file=log)
+    if missing_name := lookup.as_missing_name(error):
+        return NotChecked(what, str(missing_name), "inconclusive")
     advice = f"please report it, with the traceback that {ERROR_LOG}=FILE saves"
     return NotChecked(what, f"dpaudit itself failed with {wording.error(error)}; {advice}", "inconclusive")
 
 
 @contextmanager
 def guarded(what: str, note: Callable[[NotChecked], object]) -> Iterator[None]:
+    """Catch any error in this block, and give ``note`` an entry which says that ``what`` was not checked."""
     try:
         yield
     except Exception as error:

@@ -1,4 +1,4 @@
-"""Patches for libraries that the script may import later, or never."""
+"""Patches for modules that the script may import later, or never. An import hook applies them as each is loaded."""
 
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -8,34 +8,45 @@ from types import ModuleType
 from typing import Any
 
 from dpaudit.core.patches import Patch, patched
+from dpaudit.core.torch_private import lookup
 
-Row = tuple[str, str, Callable[[Any], Any]]  # a module, the dotted name of a function in it, and how to replace that
+# A module's name, the name of a "function" or a "Class.method" in it, and the `replace` of its Patch.
+Row = tuple[str, str, Callable[[Any], Any]]
 
 
 def _patches(module: ModuleType, rows: Iterable[Row]) -> Iterator[Patch]:
-    for _, dotted, replace in rows:
-        kind, _, name = dotted.rpartition(".")
-        yield Patch(getattr(module, kind, None) if kind else module, name, replace, optional=True)
+    """Yield the patches of a module that has been loaded, and report what is lost with the names that it lacks."""
+    for module_name, dotted_name, replace in rows:
+        *owner_names, name = dotted_name.split(".")
+        owner: Any = module
+        for owner_name in owner_names:
+            owner = getattr(owner, owner_name, None)
+        if owner is not None and hasattr(owner, name):
+            yield Patch(owner, name, replace)
+        elif feature := lookup.feature_lost_with(path := f"{module_name}.{dotted_name}"):
+            feature.note_lost(path)
 
 
-class _Finder:
-    def __init__(self, wanted: Mapping[str, list[Row]], stack: ExitStack) -> None:
-        self._wanted, self._stack = wanted, stack
+class _PatchingFinder:
+    """A finder for ``sys.meta_path`` that lets the other finders load a module, and then patches it."""
 
-    def patch(self, module: ModuleType) -> None:
-        self._stack.enter_context(patched(_patches(module, self._wanted[module.__name__])))
+    def __init__(self, rows_by_module: Mapping[str, list[Row]], undo: ExitStack) -> None:
+        self._rows_by_module, self._undo = rows_by_module, undo
+
+    def patch(self, name: str, module: ModuleType) -> None:
+        self._undo.enter_context(patched(_patches(module, self._rows_by_module[name])))
 
     def find_spec(self, name: str, *args: Any) -> ModuleSpec | None:
-        if name not in self._wanted:
+        if name not in self._rows_by_module:
             return None
-        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
-        spec = next(filter(None, (finder.find_spec(name, *args) for finder in later)), None)
+        later_finders = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        spec = next(filter(None, (finder.find_spec(name, *args) for finder in later_finders)), None)
         if spec and (execute := getattr(spec.loader, "exec_module", None)):
 
             def exec_module(module: ModuleType) -> None:
                 execute(module)
-                if module.__name__ == name:
-                    self.patch(module)
+                if module.__name__ == name:  # a loader may serve several modules
+                    self.patch(name, module)
 
             spec.loader.exec_module = exec_module  # type: ignore[union-attr,method-assign]
         return spec
@@ -43,13 +54,15 @@ class _Finder:
 
 @contextmanager
 def patched_on_import(rows: Iterable[Row]) -> Iterator[None]:
-    wanted: dict[str, list[Row]] = {}
+    """Patch the rows' modules inside this block: at once if they are loaded, and otherwise when they are imported."""
+    rows_by_module: dict[str, list[Row]] = {}
     for row in rows:
-        wanted.setdefault(row[0], []).append(row)
-    with ExitStack() as stack:
-        finder = _Finder(wanted, stack)
-        for name in wanted.keys() & sys.modules.keys():
-            stack.enter_context(patched(_patches(sys.modules[name], wanted[name])))
+        rows_by_module.setdefault(row[0], []).append(row)
+    with ExitStack() as undo:
+        finder = _PatchingFinder(rows_by_module, undo)
+        for name in rows_by_module:
+            if (module := sys.modules.get(name)) is not None:
+                finder.patch(name, module)
         sys.meta_path.insert(0, finder)
-        stack.callback(sys.meta_path.remove, finder)
+        undo.callback(sys.meta_path.remove, finder)
         yield

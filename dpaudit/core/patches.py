@@ -2,6 +2,8 @@
 
 A patched function is replaced once, by a dispatcher that runs whichever patches are open. If another library wraps
 the dispatcher meanwhile, its wrapper stays when we leave, and the dispatcher inside it just calls the original.
+
+A patch of a name that is missing is skipped. ``torch_private/lookup.py`` decides what the report says about it.
 """
 
 import functools
@@ -11,130 +13,159 @@ from contextlib import AbstractContextManager, ExitStack
 from types import ModuleType
 from typing import Any, NamedTuple
 
-import torch
-
 from dpaudit.core.torch_private import jit as private_jit
+from dpaudit.core.torch_private import lookup
 
 __tracebackhide__ = True
-_INHERITED: Any = object()
+_ABSENT: Any = object()  # the attribute is not in the owner's own __dict__
 
 
 class Patch(NamedTuple):
-    """Equal patches that are open together act once."""
+    """A replacement for the attribute ``name`` of a module or class. Equal patches that are open together act once."""
 
     owner: Any
     name: str
-    replace: Callable[[Any], Any]  # from what it lies over to its replacement; may be called several times
-    optional: bool = False  # some supported releases of torch lack the name, and nothing is lost by that
-    is_class: bool = False  # no dispatcher can stand in for a class, so the replacement itself is put there
+    replace: Callable[[Any], Any]  # takes the function underneath, returns its replacement; may be called several times
+    optional: bool = False  # nothing is lost if the name is missing, even though it is private
+    is_class: bool = False  # no dispatcher can stand in for a class or a value, so the replacement itself is put there
     is_new: bool = False  # with is_class: the owner does not have the name yet
 
 
-class MissingName(RuntimeError):
-    """The installed torch lacks something that a check rests on."""
+class _PatchedAttribute:
+    """One attribute of one owner, with the patches that are open on it."""
 
-
-class _Attribute:
     def __init__(self, patch: Patch) -> None:
         self.owner, self.name = owner, name = patch.owner, patch.name
-        self.before = vars(owner).get(name, _INHERITED)
-        self.original = getattr(owner, name, _INHERITED)
-        self.open: list[tuple[object, Patch]] = []  # each with the block that opened it
-        is_inherited = self.before is _INHERITED and isinstance(owner, type) and not patch.is_new
-        self.base = _inherited(owner, name) if is_inherited else self.original
-        self.call = self.base
+        self.unpatched_entry = vars(owner).get(name, _ABSENT)
+        self.original = getattr(owner, name, _ABSENT)
+        self.open_patches: list[tuple[patched, Patch]] = []  # each with the block that opened it
+        is_inherited = self.unpatched_entry is _ABSENT and isinstance(owner, type) and not patch.is_new
+        self.innermost = _inherited_method(owner, name) if is_inherited else self.original
+        self.outermost = self.innermost
 
         def dispatcher(*args: Any, **kwargs: Any) -> Any:
-            return self.call(*args, **kwargs)
+            return self.outermost(*args, **kwargs)
 
-        self.installed = (
+        self.replacement = (
             patch.replace(self.original) if patch.is_class else functools.update_wrapper(dispatcher, self.original)
         )
 
     @property
-    def current(self) -> Any:
-        return vars(self.owner).get(self.name, _INHERITED)
+    def current_entry(self) -> Any:
+        return vars(self.owner).get(self.name, _ABSENT)
+
+    @property
+    def is_stale(self) -> bool:
+        """Whether someone else has replaced the attribute, and no patch of ours is open under theirs."""
+        entry = self.current_entry
+        return not self.open_patches and entry is not self.unpatched_entry and entry is not self.replacement
 
     def update(self) -> None:
         """Make the attribute what the open patches ask for. Doing so twice does no harm."""
-        call = self.base
-        for patch in dict.fromkeys(patch for _, patch in self.open if not patch.is_class):
-            call = patch.replace(call)
-        self.call = call
-        private_jit.script_as(self.installed, self.original if self.open else None)
-        if self.open and self.current is self.before:
-            setattr(self.owner, self.name, self.installed)
-        elif not self.open and self.current is self.installed:
-            if self.before is _INHERITED:
+        function = self.innermost
+        for patch in dict.fromkeys(patch for _, patch in self.open_patches if not patch.is_class):
+            function = patch.replace(function)
+        self.outermost = function
+        private_jit.script_as(self.replacement, self.original if self.open_patches else None)
+        if self.open_patches and self.current_entry is self.unpatched_entry:
+            setattr(self.owner, self.name, self.replacement)
+        elif not self.open_patches and self.current_entry is self.replacement:
+            if self.unpatched_entry is _ABSENT:
                 delattr(self.owner, self.name)
             else:
-                setattr(self.owner, self.name, self.before)
+                setattr(self.owner, self.name, self.unpatched_entry)
 
 
-def _inherited(owner: type, name: str) -> Callable[..., Any]:
-    """Looked up at each call, as the base class may be patched or unpatched meanwhile."""
+def _inherited_method(owner: type, name: str) -> Callable[..., Any]:
+    """Return a method that calls the base class's. That is looked up at each call, as it may be patched meanwhile."""
 
     @functools.wraps(getattr(owner, name))
     def method(*args: Any, **kwargs: Any) -> Any:
-        kind = type(args[0]) if args and issubclass(type(args[0]), owner) else owner
-        return getattr(super(owner, kind), name)(*args, **kwargs)
+        subclass = type(args[0]) if args and issubclass(type(args[0]), owner) else owner
+        return getattr(super(owner, subclass), name)(*args, **kwargs)
 
     return method
 
 
+def _instead_of_missing(patch: Patch) -> list[Patch]:
+    """Report what is lost with a patch's name, and return patches that notice whether the script depends on it."""
+    if lookup.is_missing(patch.owner):
+        path, feature = patch.owner.missing_path, patch.owner.feature
+    elif patch.optional:
+        return []
+    else:
+        path = f"{_dotted_name(patch.owner)}.{patch.name}"
+        feature = lookup.feature_lost_with(path)
+    if feature is None:
+        return []
+    feature.note_lost(path)
+
+    def noting_use(original: Any) -> Any:
+        def entry_point(*args: Any, **kwargs: Any) -> Any:
+            feature.note_lost(path, script_depends=True)
+            return original(*args, **kwargs)
+
+        return entry_point
+
+    return [Patch(owner, name, noting_use) for owner, name in feature.entry_points]
+
+
+def _dotted_name(owner: Any) -> str:
+    """Return the name of a module or class. A class is named under its package, whichever file defines it."""
+    if isinstance(owner, ModuleType):
+        return owner.__name__
+    owner_class = owner if isinstance(owner, type) else type(owner)
+    return f"{owner_class.__module__.partition('.')[0]}.{owner_class.__qualname__}"
+
+
 _lock = threading.RLock()
-_attributes: dict[tuple[int, str], _Attribute] = {}
+_attributes: dict[tuple[int, str], _PatchedAttribute] = {}
 
 
 class patched:
-    """A block in which these patches are open.
+    """A context manager in which these patches are open."""
 
-    A required name that is missing raises ``MissingName``, or is given to ``on_missing`` if the rest is of use.
-    """
-
-    def __init__(self, patches: Iterable[Patch], on_missing: Callable[[MissingName], None] | None = None) -> None:
-        self._patches, self._on_missing = list(patches), on_missing
-        self._touched: list[_Attribute] = []
+    def __init__(self, patches: Iterable[Patch]) -> None:
+        self._patches = list(patches)
+        self._attributes: list[_PatchedAttribute] = []
 
     def __enter__(self) -> None:
-        with _lock, ExitStack() as unless_done:
-            unless_done.push(self)
+        with _lock, ExitStack() as undo_on_error:
+            undo_on_error.push(self)
             for patch in self._patches:
-                if patch.is_new or hasattr(patch.owner, patch.name):
+                if not lookup.is_missing(patch.owner) and (patch.is_new or hasattr(patch.owner, patch.name)):
                     self._open(patch)
-                elif not patch.optional:
-                    owner = getattr(patch.owner, "__name__", patch.owner)
-                    error = MissingName(f"torch {torch.__version__} has no {owner}.{patch.name}, which dpaudit needs")
-                    if self._on_missing is None:
-                        raise error
-                    self._on_missing(error)
-            unless_done.pop_all()
+                else:
+                    for substitute in _instead_of_missing(patch):
+                        self._open(substitute)
+            undo_on_error.pop_all()
 
     def _open(self, patch: Patch) -> None:
         attribute = _attributes.get(key := (id(patch.owner), patch.name))
-        if attribute is None or not (
-            attribute.open or attribute.current is attribute.before or attribute.current is attribute.installed
-        ):
-            attribute = _attributes[key] = _Attribute(patch)
-        self._touched.append(attribute)
-        attribute.open.append((self, patch))
+        if attribute is None or attribute.is_stale:
+            attribute = _attributes[key] = _PatchedAttribute(patch)
+        self._attributes.append(attribute)
+        attribute.open_patches.append((self, patch))
         attribute.update()
 
     def __exit__(self, *exception: object) -> None:
-        """After an interruption, a second call finishes the work."""
+        """Close the patches. After an interruption, a second call finishes the work."""
         with _lock:
-            while self._touched:
-                attribute = self._touched[-1]
-                attribute.open = [entry for entry in attribute.open if entry[0] is not self]
+            while self._attributes:
+                attribute = self._attributes[-1]
+                attribute.open_patches = [entry for entry in attribute.open_patches if entry[0] is not self]
                 attribute.update()
                 # A module's dispatcher is kept: `from module import name` may have taken it, and wants it next time.
-                if not attribute.open and not isinstance(attribute.owner, ModuleType):
+                if not attribute.open_patches and not isinstance(attribute.owner, ModuleType):
                     _attributes.pop((id(attribute.owner), attribute.name), None)
-                self._touched.pop()
+                self._attributes.pop()
 
 
 class Shared:
-    """A change to the whole process that stays in place while anyone, in any thread, is inside ``with``."""
+    """A reference-counted context manager, for a change to the whole process.
+
+    The context that ``make`` returns is entered by the first ``with``, in any thread, and left by the last.
+    """
 
     def __init__(self, make: Callable[[], AbstractContextManager[Any]]) -> None:
         self._make = make

@@ -3,6 +3,7 @@
 import logging
 import sys
 import threading
+import time
 import warnings
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
@@ -12,6 +13,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from dpaudit.core import frames, guard, options
+from dpaudit.core.torch_private import lookup
 from dpaudit.report.ignoring import Ignore, Ignored, with_faulty_comment_noted
 from dpaudit.report.records import SEVERITIES, Call, Finding, Layer, NotChecked, NotCheckedKind
 from dpaudit.report.report import AuditError, AuditWarning, Report
@@ -32,6 +34,8 @@ class Session:
         on_finding: str = "record",
         fail_on: str = "warning",
     ) -> None:
+        lookup.check_required()
+        self._began = time.monotonic()
         self.ignored = Ignored(Ignore(ignore))
         self.on_finding = options.choice("on_finding", on_finding, ("warn", "raise", "record"))
         self.fail_on = options.choice("fail_on", fail_on, options.FAIL_LEVELS)
@@ -172,7 +176,7 @@ class Session:
             counted = (replace(call, count=self._counts[key]) for key, call in self._calls.items())
             calls = tuple(sorted(counted, key=lambda call: call.rank or 0))  # ranks report in any order
             unsplit = (_never_split(model) for model, is_split in self._is_split.items() if not is_split)
-            skips = tuple(dict.fromkeys([*unsplit, *self._not_checked]))
+            skips = tuple(dict.fromkeys([*unsplit, *self._not_checked, *lookup.lost_checks(self._began)]))
             return Report(tuple(findings), calls, skips, self.layers, self.compared, ignored=self.ignored.findings)
 
 

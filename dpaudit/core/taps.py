@@ -1,4 +1,7 @@
-"""Observers put around methods of a class, so that its instances, their copies and their pickles stay as they are."""
+"""Taps: observers around the methods of a class.
+
+Unlike a hook on an instance, a tap leaves the instances, their copies and their pickles as they are.
+"""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -13,7 +16,7 @@ from dpaudit.core.patches import Patch, patched
 
 __tracebackhide__ = True
 
-# Given the original method, the instance and the call's arguments.
+# Takes the original bound method, the instance, args and kwargs. It calls the method, and returns the call's result.
 Observer = Callable[[Callable[..., Any], Any, tuple[Any, ...], dict[str, Any]], Any]
 
 
@@ -26,26 +29,30 @@ _this_thread = _ThreadState()
 
 @contextmanager
 def paused() -> Iterator[None]:
-    """This thread's calls are the audit's own repetitions, which no observer should take for the script's."""
-    before, _this_thread.paused = _this_thread.paused, True
+    """Switch the taps off in this thread, so that no observer takes the audit's own calls for the script's."""
+    was_paused, _this_thread.paused = _this_thread.paused, True
     try:
         yield
     finally:
-        _this_thread.paused = before
+        _this_thread.paused = was_paused
 
 
 def is_paused() -> bool:
+    """Return whether this thread is inside ``paused``."""
     return _this_thread.paused
 
 
-def tap(kind: type, name: str, observer: Observer) -> patched:
-    """Everyone who asks for the same tap shares it, and it goes when the last of them leaves."""
-    return patched([Patch(kind, name, _Through(observer))])
+def tap(owner: type, name: str, observer: Observer) -> patched:
+    """Return a context manager in which calls of the method ``owner.name`` go through ``observer``.
+
+    Everyone who asks for the same tap shares it, and it goes when the last of them leaves.
+    """
+    return patched([Patch(owner, name, _ObservedBy(observer))])
 
 
 @dataclass(frozen=True)
-class _Through:
-    """A record, so that patches for the same observer are equal."""
+class _ObservedBy:
+    """The ``replace`` of a tap's patch. It is a dataclass so that patches for the same observer are equal."""
 
     observer: Observer
 

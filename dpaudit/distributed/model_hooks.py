@@ -16,7 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from dpaudit.core import frames, naming
 from dpaudit.core.listeners import notifying
-from dpaudit.core.patches import MissingName, Patch, patched
+from dpaudit.core.patches import Patch, patched
 from dpaudit.core.torch_private import ddp as private_ddp
 from dpaudit.core.torch_private import dtensor as private_dtensor
 from dpaudit.core.torch_private import dynamo as private_dynamo
@@ -63,9 +63,9 @@ class ModelHooks:
         return self._wanted(self)
 
     @contextmanager
-    def installed(self, on_missing: Callable[[MissingName], None]) -> Iterator[None]:
+    def installed(self) -> Iterator[None]:
         loads = observing_state_loads(self._guarded(self._loaded_state))
-        with patched(self._patches(), on_missing), loads, self._module_calls:
+        with patched(self._patches()), loads, self._module_calls:
             if self.wants_all:
                 self._module_calls.enter_context(observing_model_calls(self._enter_module, self._leave_module))
             yield

@@ -56,7 +56,7 @@ class Recorder:
         self.observer_of = self._models.observer_of
         self._undo, self._first_steps = ExitStack(), ExitStack()
         for stack, observing in (
-            (self._undo, self._models.installed(self._failed)),
+            (self._undo, self._models.installed()),
             (self._undo, observing_loaders(self._reader)),
             (self._undo, observing_losses(guarded(self._loss))),
             (self._undo, observing_batch_norm(guarded(self._batch_norm))),

@@ -74,4 +74,4 @@ def observing_clipping(listener: Callable[[list[Tensor], float, Tensor], object]
         if isinstance(parameters, list) and not taps.is_paused():
             listener(parameters, max_norm, total_norm)
 
-    return patched([Patch(*private_optim.CLIP_GRADIENTS, notifying(clipping), optional=True)])
+    return patched([Patch(*private_optim.CLIP_GRADIENTS, notifying(clipping))])

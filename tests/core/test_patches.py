@@ -15,7 +15,7 @@ from torch._ops import OpOverloadPacket
 from torch.jit._builtins import _get_builtin_table
 
 import dpaudit
-from dpaudit.core.patches import MissingName, Patch, patched
+from dpaudit.core.patches import Patch, patched
 from tests.dp.models import Classifier
 
 
@@ -58,16 +58,6 @@ def test_a_name_imported_in_one_block_is_patched_in_the_next():
     assert device_count() == torch.cuda.device_count()
     with dpaudit.watch(gpus=5):
         assert device_count() == 5
-
-
-def test_a_missing_name_is_said_unless_it_is_optional():
-    save, missing = torch.save, []
-    patches = [Patch(torch, "save", adding(0)), Patch(torch, "gone", adding(0)), Patch(torch, "new", adding(0), True)]
-    with pytest.raises(MissingName, match=r"has no torch\.gone"), patched(patches):
-        pass
-    with patched(patches, missing.append):
-        assert len(missing) == 1 and torch.save is not save
-    assert torch.save is save
 
 
 def everything_patchable():

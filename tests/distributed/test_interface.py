@@ -17,7 +17,6 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.data import DataLoader, DistributedSampler
 
 import dpaudit
-from dpaudit.core.torch_private import dataloader as private_dataloader
 from dpaudit.distributed import exchange, job
 from dpaudit.distributed.publisher import Publisher
 from tests.distributed.jobs import batches, dataset, net, run, sgd, step, train
@@ -158,7 +157,7 @@ def state_of_torch():
         DataLoader,
         dist,
         dist.ProcessGroup,
-        private_dataloader.LoaderIterator,
+        torch.utils.data.dataloader._BaseDataLoaderIter,
     )
     names = [{name: value for name, value in vars(owner).items() if callable(value)} for owner in owners]
     return names, threading.active_count()

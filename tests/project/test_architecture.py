@@ -59,7 +59,9 @@ def test_rules_and_reports_do_not_import_torch():
     )
 
 
-def test_private_torch_names_stand_in_one_package():
+def test_no_private_torch_name_is_read_directly():
+    """They are declared in core/torch_private, whose lookups survive their removal."""
+
     def private_uses(name):
         dotted = [
             ast.unparse(node)
@@ -72,7 +74,7 @@ def test_private_torch_names_stand_in_one_package():
             if found.startswith(("torch.", "nn.", "dist.")) and "._" in found.partition("(")[0].replace(".__", "")
         ]
 
-    assert {name: uses for name in MODULES if "torch_private" not in name and (uses := private_uses(name))} == {}
+    assert {name: uses for name in MODULES if (uses := private_uses(name))} == {}
 
 
 def test_the_public_names():

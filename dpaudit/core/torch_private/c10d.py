@@ -1,6 +1,5 @@
 """Private names of torch.distributed: process groups, stores, backends and the operators of collectives."""
 
-import importlib
 import inspect
 from collections.abc import Iterable, Iterator
 from itertools import dropwhile, takewhile
@@ -12,9 +11,11 @@ import torch.distributed as dist
 
 from dpaudit.core import frames
 from dpaudit.core.torch_private.autograd import in_backward
+from dpaudit.core.torch_private.lookup import Feature, find
+from dpaudit.core.torch_private.operators import operator_names
 
 # The c10d operators, each with the operation that it performs. Functional collectives are made of these.
-OPERATIONS = {
+KNOWN_OPERATIONS = {
     "allreduce_": "all_reduce",
     "allreduce_coalesced_": "all_reduce",
     "reduce_": "reduce",
@@ -24,6 +25,7 @@ OPERATIONS = {
     "allgather_coalesced_": "all_gather",
     "allgather_into_tensor_coalesced_": "all_gather",
     "gather_": "gather",
+    "gather_into_tensor_": "gather",
     "scatter_": "scatter",
     "reduce_scatter_": "reduce_scatter",
     "_reduce_scatter_base_": "reduce_scatter",
@@ -36,53 +38,89 @@ OPERATIONS = {
     "recv_": "recv",
     "recv_any_source_": "recv",
 }
+
+
+def collective_operators() -> dict[str, str]:
+    """Return each of this torch's c10d operators that takes a process group, with the operation that it performs.
+
+    One that a later release adds goes by its own name, so the ranks are still compared on where they call it.
+    """
+    operations = {}
+    for qualified_name in operator_names():
+        namespace, _, name = qualified_name.partition("::")
+        if namespace == "c10d":
+            packet, _, overload = name.partition(".")
+            schema = getattr(getattr(torch.ops.c10d, packet), overload or "default")._schema
+            if any(argument.name == "process_group" for argument in schema.arguments):
+                operations[name] = KNOWN_OPERATIONS.get(packet, packet.strip("_"))
+    return operations
+
+
+OPERATIONS = collective_operators()
 # Their schemas' names for what is sent, and for what is filled in.
 INPUTS = ("tensors", "input", "inputs", "input_tensor", "input_tensors", "input_list")
 OUTPUTS = ("tensors", "output", "outputs", "output_tensor", "output_tensors", "output_lists")
 
-_DDP_CALLERS = ("torch.autograd.graph", "torch.nn.parallel.distributed", "torch.distributed.utils")
+_C10D = "torch.distributed.distributed_c10d"
+_INIT_PROCESS_GROUP = ["torch.distributed.init_process_group"]
 
-_c10d: Any = importlib.import_module("torch.distributed.distributed_c10d") if dist.is_available() else None
+_JOB = Feature("the ranks of a distributed job", used_by=_INIT_PROCESS_GROUP)
+RENDEZVOUS = _JOB.patch_point(f"{_C10D}.rendezvous")
+SET_DEFAULT_GROUP = _JOB.patch_point(f"{_C10D}._update_default_pg")
+_default_store = find(f"{_C10D}._get_default_store")
 
-RENDEZVOUS = (_c10d, "rendezvous")
-SET_DEFAULT_GROUP = (_c10d, "_update_default_pg")
-AWAITED = (getattr(dist, "Work", None), torch._C.Future)  # their `wait` is compiled
+# The classes whose `wait` is C++, so that a rank which is stuck in it shows no frame.
+_WAITS = Feature("ranks that are stuck in wait()")
+AWAITED = (find("torch.distributed.Work", _WAITS), find("torch._C.Future", _WAITS))
 
-MAKE_GROUP = (_c10d, "_new_process_group_helper")
-DEFAULT_TIMEOUT = (_c10d, "_get_default_timeout")
+_NCCL = Feature("NCCL's rules on virtual GPUs", used_by=_INIT_PROCESS_GROUP)
+MAKE_GROUP = _NCCL.patch_point(f"{_C10D}._new_process_group_helper")
+DEFAULT_TIMEOUT = _NCCL.patch_point(f"{_C10D}._get_default_timeout")
+_BackendConfig, _world = find(f"{_C10D}.BackendConfig"), find(f"{_C10D}._world")
 # Attributes of ProcessGroup.
 DEVICE_TYPES, START_COALESCING, END_COALESCING = "_device_types", "_start_coalescing", "_end_coalescing"
 
-# ProcessGroup's methods, each with its form. No torch version has them all.
+# ProcessGroup's methods, each with the collective that it performs. No release of torch has them all.
 METHODS = {
     **dict.fromkeys(("allreduce", "allreduce_coalesced"), "all_reduce"),
     **dict.fromkeys(("all_gather_single", "_allgather_base"), "all_gather_single"),
     **dict.fromkeys(("reduce_scatter_single", "_reduce_scatter_base"), "reduce_scatter_single"),
     **dict.fromkeys(("all_to_all_single", "alltoall_base"), "all_to_all_single"),
+    **dict.fromkeys(("gather_single", "gather_into_tensor"), "gather_single"),
+    **dict.fromkeys(
+        ("allgather_coalesced", "all_gather_single_coalesced", "allgather_into_tensor_coalesced"),
+        "all_gather_coalesced",
+    ),
+    **dict.fromkeys(("reduce_scatter_single_coalesced", "reduce_scatter_tensor_coalesced"), "reduce_scatter_coalesced"),
     "allgather": "all_gather",
     "alltoall": "all_to_all",
     **{name: name for name in ("reduce", "broadcast", "gather", "scatter", "reduce_scatter", "send", "recv")},
     "recv_anysource": "recv_anysource",
 }
 
+# The modules in which DDP's own collectives start.
+_DDP_CALLERS = ("torch.autograd.graph", "torch.nn.parallel.distributed", "torch.distributed.utils")
+# The modules that only pass a collective on from its real caller.
 _PASSING_ON = ("dpaudit.", "torch.overrides.", "torch.distributed.c10d_logger.", "torch.distributed.distributed_c10d.")
 
 
 def unboxed(process_group: Any) -> Any:
+    """Return the ProcessGroup inside the ScriptObject that a c10d operator is given."""
     return dist.ProcessGroup.unbox(process_group)
 
 
 def reduction_name(reduce_op: Any) -> str:
+    """Return the name of a c10d operator's reduction, such as ``SUM``, or "" if it has none."""
     return dist.ReduceOp.RedOpType(reduce_op.op()).name if hasattr(reduce_op, "op") else ""
 
 
 def _callers() -> Iterator[tuple[str, str]]:
-    """The module and the function of each frame that led to the running collective, innermost first."""
+    """Yield the module and the function of each frame that led to the running collective, innermost first."""
     return ((frame.f_globals.get("__name__", ""), frame.f_code.co_name) for frame in frames.outwards())
 
 
 def _distributed_callers() -> list[tuple[str, str]]:
-    """The innermost run of torch.distributed's own frames."""
+    """Return the innermost run of torch.distributed's own frames."""
 
     def is_distributed(caller: tuple[str, str]) -> bool:
         return caller[0].startswith("torch.distributed")
@@ -92,7 +130,7 @@ def _distributed_callers() -> list[tuple[str, str]]:
 
 
 def is_made_by_ddp() -> bool:
-    """Whether the running collective is one of DDP's reducer, which is C++, or of one of torch's hooks for it."""
+    """Return whether the running collective comes from DDP's C++ reducer, or from one of torch's hooks for it."""
     for module, function in _callers():
         if module in _DDP_CALLERS:
             return function not in ("forward", "_run_ddp_forward")
@@ -102,43 +140,49 @@ def is_made_by_ddp() -> bool:
 
 
 def is_functional() -> bool:
+    """Return whether the running collective is a functional one, as those of DTensor are."""
     return any(module == "torch.distributed._functional_collectives" for module, _ in _callers())
 
 
 def object_function() -> str | None:
-    """The name of the function, such as all_gather_object, that is sending a pickle with the running collective."""
+    """Return the function, such as ``all_gather_object``, whose pickle the running collective sends, or None."""
     return next((name for _, name in _distributed_callers() if name.endswith(("_object", "_object_list"))), None)
 
 
 def base_store() -> Any:
-    """The rendezvous store under the default group's prefixes."""
-    store = _c10d._get_default_store()
+    """Return the rendezvous store under the default group's prefixes."""
+    store = _default_store()
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
     return store
 
 
 def gloo_method(form: str) -> Any:
-    """A method of ProcessGroup, as it is without patches."""
+    """Return the unpatched method of ProcessGroup that performs a collective of ``METHODS``."""
     name = next(name for name, its_form in METHODS.items() if its_form == form and hasattr(dist.ProcessGroup, name))
     return inspect.unwrap(getattr(dist.ProcessGroup, name))
 
 
 def backends_by_device(backend: Any) -> dict[str, str]:
-    return dict(_c10d.BackendConfig(backend).get_device_backend_map())
+    """Return the backend for each device type, for the ``backend`` argument of ``init_process_group``."""
+    return dict(_BackendConfig(backend).get_device_backend_map())
 
 
 def rename_backend(group: Any, backend: Any) -> None:
     """Make ``get_backend`` and ``get_backend_config`` answer as if the group had been made with this backend."""
-    _c10d._world.pg_map[group] = backend, _c10d._world.pg_map[group][1]
-    _c10d._world.pg_backend_config[group] = str(_c10d.BackendConfig(backend))
+    _world.pg_map[group] = backend, _world.pg_map[group][1]
+    _world.pg_backend_config[group] = str(_BackendConfig(backend))
 
 
 def premul_factor(op: Any) -> Any:
+    """Return the factor of a ``PREMUL_SUM`` reduction."""
     return op.__getstate__()[1]
 
 
 def is_torchs_own_call(stack: Iterable[FrameType]) -> bool:
-    """Whether DDP, FSDP or the like makes the collective. Their tensors may come from C++, with no virtual device."""
+    """Return whether DDP, FSDP or the like makes the collective.
+
+    Their tensors may come from C++, with no virtual device.
+    """
     modules = (f"{frame.f_globals.get('__name__')}." for frame in stack)
     return next((module for module in modules if not module.startswith(_PASSING_ON)), "").startswith("torch.")

@@ -2,22 +2,22 @@
 
 from typing import Any
 
-from torch.utils.data.dataloader import _BaseDataLoaderIter as LoaderIterator
-from torch.utils.data.dataloader import _SingleProcessDataLoaderIter
+from dpaudit.core.torch_private.lookup import Feature
 
-__all__ = ["LoaderIterator"]
-
-START_PASS = (_SingleProcessDataLoaderIter, "__init__")
-RESTART_PASS = (LoaderIterator, "_reset")  # with workers, every pass starts here
-NEXT_BATCH = (LoaderIterator, "__next__")
-NEXT_INDEX = (LoaderIterator, "_next_index")
+_PASSES = Feature("the samples that DataLoaders deliver", used_by=["torch.utils.data.DataLoader.__iter__"])
+START_PASS, RESTART_PASS, NEXT_BATCH, NEXT_INDEX = _PASSES.patch_points(
+    "torch.utils.data.dataloader._SingleProcessDataLoaderIter.__init__",
+    "torch.utils.data.dataloader._BaseDataLoaderIter._reset",  # with workers, every pass starts here
+    "torch.utils.data.dataloader._BaseDataLoaderIter.__next__",
+    "torch.utils.data.dataloader._BaseDataLoaderIter._next_index",
+)
 
 
 def undrawn_indices(iterator: Any) -> Any:
-    """What the sampler has yet to give in this pass."""
+    """Return the iterator over the indices that the sampler has yet to give in this pass."""
     return iterator._sampler_iter
 
 
 def loader_parts(iterator: Any) -> tuple[Any, Any, int, int]:
-    """The dataset, the sampler or batch sampler, the number of workers and the number of batches delivered."""
+    """Return the dataset, the (batch) sampler, the number of workers and the number of batches delivered."""
     return iterator._dataset, iterator._index_sampler, iterator._num_workers, iterator._num_yielded

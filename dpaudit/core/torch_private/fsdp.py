@@ -1,4 +1,8 @@
-"""Private names of FSDP: what it knows of its parameters, in one form for FSDP1 and FSDP2."""
+"""Private names of FSDP: what it knows of its parameters, in one form for FSDP1 and FSDP2.
+
+A *unit* is a module that FSDP wraps, and whose call gathers its parameters. FSDP1 joins a unit's parameters in one flat
+parameter, and shards that. FSDP2 shards each parameter on its own, as a DTensor.
+"""
 
 import math
 import sys
@@ -10,26 +14,18 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed._composable_state import _get_module_state, _module_state_mapping
 from torch.nn.parameter import is_lazy
 
 from dpaudit.core import frames
 from dpaudit.core.torch_private.dispatcher import unobserved
 from dpaudit.core.torch_private.dtensor import mesh_ranks
+from dpaudit.core.torch_private.lookup import Feature, find
 from dpaudit.core.torch_private.modes import no_function_modes
 
-
-def own_tensors(module: nn.Module, shards: dict[int, dict[str, Tensor]] | None = None) -> Iterator[tuple[str, Tensor]]:
-    """The parameters and buffers that have values. FSDP's ``shards`` stand in for what it has put in their places."""
-    parameters = vars(module).get("_parameters", {}) if shards is None else own_parameters(module, shards)
-    for table in (parameters, vars(module).get("_buffers", {})):
-        for name, tensor in table.items():
-            if tensor is not None and not is_lazy(tensor):
-                with no_function_modes():
-                    has_values = not (tensor.is_meta or tensor.is_quantized)
-                if has_values:
-                    yield name, tensor
-
+# Where both FSDPs keep each unit's state. Only a script that has imported FSDP gets to them.
+_get_module_state = find("torch.distributed._composable_state._get_module_state")
+_module_state_mapping = find("torch.distributed._composable_state._module_state_mapping")
+_SHARDS = Feature("FSDP's shards")
 
 # The methods that stop the reduction of gradients.
 SYNC_SWITCHES = [
@@ -51,42 +47,51 @@ class Held:
     is_gathered: bool
     is_in_use: bool  # its unit is running
     is_unreduced: bool  # it has a gradient that has not reached the shard
-    # These two for FSDP1 only.
+    # These three are for FSDP1 only.
     start: int = 0  # of the shard, in the flattened parameter
-    turn: tuple[int, int] | None = None  # this rank's place among those that divide it, and their number
-    slot: tuple[int, int] | None = None  # its place in its flat parameter, and the length of that
+    turn: tuple[int, int] | None = None  # this rank's index in the sharding group, and that group's size
+    slot: tuple[int, int] | None = None  # its offset in the flat parameter, and that parameter's length
+
+
+def _may_have_units() -> bool:
+    """Return whether the script has imported FSDP, and its state can be read."""
+    return "torch.distributed.fsdp" in sys.modules and _SHARDS.has(_get_module_state, _module_state_mapping)
 
 
 def held_by(modules: Iterable[nn.Module]) -> list[Held]:
-    """Of those modules that are units of FSDP. Those that a unit contains must be listed too."""
-    if "torch.distributed.fsdp" not in sys.modules:
+    """Return the parameters of the units among ``modules``. Units inside a unit must be listed too."""
+    if not _may_have_units():
         return []
     units = {id(state): (module, state) for module in modules if (state := _state(module))}
     with unobserved():
-        return [held for unit in units.values() for held in (*_held_flat(*unit), *_held_singly(*unit))]
+        return [held for unit in units.values() for held in (*_fsdp1_parameters(*unit), *_fsdp2_parameters(*unit))]
 
 
 def _state(module: nn.Module) -> dict[str, Any]:
-    return getattr(_get_module_state(module), "__dict__", {})
+    """Return the attributes of FSDP's state for a unit, and none for any other module."""
+    return getattr(_get_module_state(module), "__dict__", {}) if _may_have_units() else {}
 
 
 def _groups(state: dict[str, Any]) -> list[Any]:
+    """Return the parameter groups of an FSDP2 unit. Older releases have at most one."""
     return list(filter(None, state.get("_fsdp_param_groups") or [state.get("_fsdp_param_group")]))
 
 
-def _held_singly(unit: nn.Module, state: dict[str, Any]) -> Iterator[Held]:
+def _fsdp2_parameters(unit: nn.Module, state: dict[str, Any]) -> Iterator[Held]:
     for group in _groups(state):
         is_in_use = group._training_state.name != "IDLE"
-        halfway = group._partial_reduce_output  # hybrid sharding has reduced it over the shards, and not the copies
-        for one in group.fsdp_params:
-            info, shard = one._module_info, one.sharded_param
+        # Hybrid sharding has reduced this gradient over the shards, and not yet over the replicas.
+        half_reduced = group._partial_reduce_output
+        for parameter in group.fsdp_params:
+            info, shard = parameter._module_info, parameter.sharded_param
             places = [(info.module, info.param_name), *zip(info.shared_modules, info.shared_param_names, strict=True)]
-            gradients = one.unsharded_accumulated_grad, getattr(getattr(one, "_unsharded_param", None), "grad", None)
-            is_unreduced = any(gradient is not None for gradient in (*gradients, halfway))
+            gathered = getattr(parameter, "_unsharded_param", None)
+            gradients = parameter.unsharded_accumulated_grad, getattr(gathered, "grad", None), half_reduced
+            is_unreduced = any(gradient is not None for gradient in gradients)
             yield Held(unit, places, shard, shard, tuple(shard.shape), group.is_unsharded, is_in_use, is_unreduced)
 
 
-def _held_flat(unit: nn.Module, state: dict[str, Any]) -> Iterator[Held]:
+def _fsdp1_parameters(unit: nn.Module, state: dict[str, Any]) -> Iterator[Held]:
     if (handle := state.get("_handle")) is None:
         return
     flat = handle.flat_param
@@ -95,22 +100,37 @@ def _held_flat(unit: nn.Module, state: dict[str, Any]) -> Iterator[Held]:
     turn = (handle.rank, handle.world_size) if handle.uses_sharded_strategy else (0, 1)
     is_in_use = handle._training_state.name != "IDLE"
     is_gathered = is_in_use or (turn[1] > 1 and flat.shape != local.shape)
-    for at, (info, shape, part) in enumerate(
-        zip(flat._param_infos, flat._shapes, flat._shard_param_infos, strict=True)
-    ):
-        tied = (one for one in flat._shared_param_infos if (one.prim_module, one.prim_param_name) == (info[1], info[0]))
-        places = [(one.module, one.param_name) for one in (info, *tied)]
-        if flat._params is not None:
-            shard = trained_as = flat._params[at]
+    layout = zip(flat._param_infos, flat._shapes, flat._shard_param_infos, strict=True)
+    for index, (info, shape, part) in enumerate(layout):
+        places = [(info.module, info.param_name)]
+        places += [
+            (tied.module, tied.param_name)
+            for tied in flat._shared_param_infos
+            if (tied.prim_module, tied.prim_param_name) == places[0]
+        ]
+        if flat._params is not None:  # use_orig_params
+            shard = trained_as = flat._params[index]
         else:
-            span = slice(part.offset_in_shard or 0, (part.offset_in_shard or 0) + (part.numel_in_shard or 0))
+            offset = part.offset_in_shard or 0
+            span = slice(offset, offset + (part.numel_in_shard or 0))
             shard, trained_as = _piece(local, None if is_unreduced else flat.grad, span, shape), flat
-        facts = is_gathered, is_in_use, is_unreduced, part.intra_param_start_idx or 0, turn
-        yield Held(unit, places, shard, trained_as, tuple(shape), *facts, (sum(flat._numels[:at]), sum(flat._numels)))
+        yield Held(
+            unit,
+            places,
+            shard,
+            trained_as,
+            tuple(shape),
+            is_gathered,
+            is_in_use,
+            is_unreduced,
+            start=part.intra_param_start_idx or 0,
+            turn=turn,
+            slot=(sum(flat._numels[:index]), sum(flat._numels)),
+        )
 
 
 def _piece(values: torch.Tensor, gradient: torch.Tensor | None, span: slice, whole: torch.Size) -> torch.Tensor:
-    """A view of a flat parameter that is like one of ``use_orig_params``."""
+    """Return a view of a flat parameter, with its gradient, like those that ``use_orig_params`` makes."""
     shape = whole if span.stop - span.start == math.prod(whole) else (-1,)
     piece: Any = values[span].view(shape).detach()
     piece.grad = None if gradient is None else gradient[span].view(shape).to(piece)
@@ -119,38 +139,57 @@ def _piece(values: torch.Tensor, gradient: torch.Tensor | None, span: slice, who
 
 
 def own_parameters(layer: nn.Module, shards: dict[int, dict[str, torch.Tensor]]) -> dict[str, Any]:
-    """By the names that the script gave them, and never gathered. ``shards`` comes from ``by_layer``."""
-    own = vars(layer).get("_parameters", {}) | shards.get(id(layer), {})
-    return {name: value for name, value in own.items() if value is not None and not hasattr(value, "_param_infos")}
+    """Return a layer's direct parameters by the script's names, with shards in place of gathered or flat parameters.
+
+    ``shards`` comes from ``by_layer``.
+    """
+    parameters = vars(layer).get("_parameters", {}) | shards.get(id(layer), {})
+    return {
+        name: value for name, value in parameters.items() if value is not None and not hasattr(value, "_param_infos")
+    }
+
+
+def own_tensors(module: nn.Module, shards: dict[int, dict[str, Tensor]] | None = None) -> Iterator[tuple[str, Tensor]]:
+    """Yield a module's direct parameters and buffers that have values, with their names. See ``own_parameters``."""
+    parameters = vars(module).get("_parameters", {}) if shards is None else own_parameters(module, shards)
+    for table in (parameters, vars(module).get("_buffers", {})):
+        for name, tensor in table.items():
+            if tensor is not None and not is_lazy(tensor):
+                with no_function_modes():
+                    has_values = not (tensor.is_meta or tensor.is_quantized)
+                if has_values:
+                    yield name, tensor
 
 
 def by_layer(held: Iterable[Held]) -> dict[int, dict[str, torch.Tensor]]:
+    """Return the shards by the id of each layer that has them, and by their names there."""
     shards: dict[int, dict[str, torch.Tensor]] = {}
-    for one in held:
-        for layer, name in one.places:
-            shards.setdefault(id(layer), {})[name] = one.shard
+    for parameter in held:
+        for layer, name in parameter.places:
+            shards.setdefault(id(layer), {})[name] = parameter.shard
     return shards
 
 
 def is_unit(module: nn.Module) -> bool:
+    """Return whether FSDP1 or FSDP2 wraps this very module."""
     return not {"_handle", "_fsdp_param_group", "_fsdp_param_groups"}.isdisjoint(_state(module))
 
 
 def units(known: Iterable[nn.Module]) -> list[nn.Module]:
-    """All those of FSDP2, and those of FSDP1 that are among the ``known`` modules."""
-    if "torch.distributed.fsdp" not in sys.modules:
+    """Return all the units of FSDP2, and those of FSDP1 that are among the ``known`` modules."""
+    if not _may_have_units():
         return []
     return list(filter(is_unit, [*_module_state_mapping, *known]))
 
 
 def communicating_unit() -> str:
-    """The name of the FSDP2 unit for which the running collective gathers weights or reduces gradients, if any."""
+    """Return the name of the FSDP2 unit whose weights or gradients the running collective carries, or else ""."""
     near = (frame for frame in islice(frames.outwards(), 40) if frame.f_code.co_name in ("unshard", "post_backward"))
     return next(filter(None, (getattr(frame.f_locals.get("self"), "_module_fqn", None) for frame in near)), "")
 
 
 def data_parallel_ranks(model: nn.Module) -> tuple[int, ...]:
-    """The ranks over which FSDP averages the model's gradients; none if it is not under FSDP."""
+    """Return the ranks over which FSDP averages the model's gradients, or none if it is not under FSDP."""
     groups: list[tuple[int, ...]] = []
     for state in map(_state, model.modules()):
         if (mesh := state.get("_device_mesh")) is not None and "process_group" in state:

@@ -1,5 +1,6 @@
-"""torch's private helpers for nested containers."""
+"""Private names of torch's pytree, which walks nested containers, including those that libraries register."""
 
-from torch.utils._pytree import tree_leaves, tree_map
+from dpaudit.core.torch_private.lookup import required
 
-__all__ = ["tree_leaves", "tree_map"]
+tree_leaves = required("torch.utils._pytree.tree_leaves")
+tree_map = required("torch.utils._pytree.tree_map")

@@ -14,7 +14,7 @@ from torch.nn.modules.module import register_module_buffer_registration_hook
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from dpaudit.compare.checks import metrics, optimizer_step, origin
+from dpaudit.compare.checks import differences, metrics, origin
 from dpaudit.compare.checks.initial_weights import Starts
 from dpaudit.compare.checks.metrics import EVALUATION, TRAINING
 from dpaudit.compare.checks.step_checks import Rungs
@@ -34,7 +34,7 @@ from dpaudit.compare.reference.batches import Batches
 from dpaudit.compare.reference.draws import Draws
 from dpaudit.compare.reference.joining import rows_in
 from dpaudit.compare.reference.replay_state import Feed
-from dpaudit.compare.reference.rows import Rows
+from dpaudit.compare.reference.row_order import Rows
 from dpaudit.core import guard, naming, trees
 from dpaudit.core.session import Session
 from dpaudit.core.torch_private import dispatcher as private_dispatcher
@@ -167,7 +167,7 @@ class Reference(Run):
 
     def traced(self, operation: str, summary: Summary, operands: list[Tensor], result: Tensor) -> None:
         if self._is_training:
-            self._trace.compare(operation, summary, operands, result, optimizer_step.tolerance(self.rounding))
+            self._trace.compare(operation, summary, operands, result, differences.tolerance(self.rounding))
 
     def went_backward(self) -> None:
         feed = self._feed

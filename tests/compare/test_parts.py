@@ -8,10 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dpaudit import Report
-from dpaudit.compare.checks import optimizer_step
+from dpaudit.compare.checks import differences
 from dpaudit.compare.events import reported_numbers, unfused_dropout
 from dpaudit.compare.evidence import MOST_POINTS, Evidence
-from dpaudit.compare.reference import rows
+from dpaudit.compare.reference import row_order
 from dpaudit.compare.rules import schedules
 from dpaudit.report.records import Step
 
@@ -26,8 +26,8 @@ def test_pieces_are_joined_as_one_device_lays_out_the_batch(sizes, views, heads,
         return torch.cat([(batch[:, None] * torch.arange(1, heads + 1)).flatten() + 9 * view for view in range(views)])
 
     pieces, whole = list(map(laid_out, samples.split(sizes))), laid_out(samples[order])
-    places = rows.best_positions(list(map(len, pieces)), rows.Rows(tuple(sizes), tuple(order)), pieces, whole)
-    assert torch.equal(rows.joined(pieces, 0, places), whole)
+    places = row_order.best_positions(list(map(len, pieces)), row_order.Rows(tuple(sizes), tuple(order)), pieces, whole)
+    assert torch.equal(row_order.joined(pieces, 0, places), whole)
 
 
 @pytest.mark.parametrize("rounding", [2**-23, 2**-8])
@@ -41,14 +41,14 @@ def test_the_shape_of_a_difference_shows_through_rounding(rounding, factors, nam
         name: one[name] * by * (1 + rounding * torch.randn_like(one[name]))
         for name, by in zip(one, factors, strict=True)
     }
-    found = optimizer_step.difference(many, one, rounding)
+    found = differences.difference(many, one, rounding)
     assert (found.names, found.factor) == (names, factor and pytest.approx(factor, rel=0.01))
 
 
 def test_a_gradient_that_is_nan_on_one_side_differs():
     nan, number = {"a": torch.tensor([math.nan, 1.0])}, {"a": torch.ones(2)}
-    assert optimizer_step.difference(nan, number, 2**-23).names == ["a"]
-    assert optimizer_step.difference(nan, nan, 2**-23).names == []
+    assert differences.difference(nan, number, 2**-23).names == ["a"]
+    assert differences.difference(nan, nan, 2**-23).names == []
 
 
 def test_figures_in_a_line_keep_their_labels_and_precision():

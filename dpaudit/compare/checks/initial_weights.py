@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from dpaudit.compare.checks import optimizer_step
+from dpaudit.compare.checks import differences
 from dpaudit.compare.events import weights
 from dpaudit.compare.evidence import Pair, TensorGap
 from dpaudit.compare.reference import last_writer
@@ -24,7 +24,7 @@ class Starts:
             if (stamp := last_writer.of(tensors[name])) is None or "empty" in stamp.operation:
                 continue
             rounding = max(torch.finfo(own[name].dtype).eps, 2**-23)
-            if not optimizer_step.difference({name: theirs[name]}, {name: own[name]}, rounding).names:
+            if not differences.difference({name: theirs[name]}, {name: own[name]}, rounding).names:
                 if stamp.is_draw and self._seeded_alike is None:
                     self._seeded_alike = True
             elif not _may_be_another_draw(theirs[name], own[name]):

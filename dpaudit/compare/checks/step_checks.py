@@ -8,7 +8,7 @@ from statistics import fmean
 from torch import nn
 from torch.optim import Optimizer
 
-from dpaudit.compare.checks import optimizer_step
+from dpaudit.compare.checks import differences
 from dpaudit.compare.checks.losses import Losses
 from dpaudit.compare.checks.origin import Trace
 from dpaudit.compare.events import shards, step_facts, weights
@@ -68,7 +68,7 @@ class Rungs:
             return
         sent, own = shards.joined(events, tensors), weights.read(tensors)
         their_norms = weights.norms(sent) | {name: norm for one in reversed(events) for name, norm in one.facts.items()}
-        allowed, own_norms = optimizer_step.tolerance(rounding), weights.norms(own)
+        allowed, own_norms = differences.tolerance(rounding), weights.norms(own)
         found: list[str] = []
         for name in [name for name in own if name in their_norms and name not in self._models.statistics]:
             if (stamp := last_writer.of(tensors[name])) and stamp.is_draw and stamp.moment >= self._synchronised > 0:
@@ -78,8 +78,8 @@ class Rungs:
                 if not math.isclose(*norms, rel_tol=allowed) and not any(map(math.isnan, norms)):
                     found.append(name)
                 continue
-            apart = optimizer_step.difference({name: sent[name]}, {name: own[name]}, rounding)
-            if apart.names and not optimizer_step.is_reordered(sent[name], own[name], allowed):
+            apart = differences.difference({name: sent[name]}, {name: own[name]}, rounding)
+            if apart.names and not differences.is_reordered(sent[name], own[name], allowed):
                 found.append(name)
         if found and self._feed.unequal:
             note(self._evidence.unequal, self._feed.unequal, self._feed.step)
@@ -125,7 +125,7 @@ class Rungs:
         settings = step_facts.settings_of(optimizer)
         rates = Pair(ranks[0].settings.get((0, "lr"), math.nan), settings.get((0, "lr"), math.nan))
         others = self._compare_settings(settings, own, ranks[0])
-        self._settings.enter_context(optimizer_step.with_settings(optimizer, others))
+        self._settings.enter_context(differences.with_settings(optimizer, others))
         with private_dispatcher.unobserved():
             self._before = {name: value.clone() for name, value in weights.read(self._trained).items()}
         evidence.steps += 1
@@ -205,12 +205,10 @@ class Rungs:
         feed, evidence, key = self._feed, self._evidence, tuple(self._trained)
         compared = {name: tensor for name, tensor in self._trained.items() if name not in self._frozen}
         theirs = {name: value for name, value in theirs.items() if name in compared}
-        apart = optimizer_step.difference(
-            theirs, weights.gradients(compared), self._rounding, self._peaks.get(key, 0.0)
-        )
+        apart = differences.difference(theirs, weights.gradients(compared), self._rounding, self._peaks.get(key, 0.0))
         self._peaks[key] = max(self._peaks.get(key, 0.0) * 0.99, apart.totals.one)
         edits = self._edits(own, ranks, apart.factor)
-        is_slight = apart.factor is None and not edits and optimizer_step.is_slight(apart, self._rounding)
+        is_slight = apart.factor is None and not edits and differences.is_slight(apart, self._rounding)
         if not any(map(math.isfinite, loss)):
             note(evidence.unequal, NOT_FINITE, feed.step)
             return apart.totals, False
@@ -247,7 +245,7 @@ class Rungs:
             return first.edits if self._were_equal(own.sketch, [facts.sketch for facts in ranks]) else []
         is_by_world = factor and any(math.isclose(factor, one, rel_tol=0.01) for one in (world, 1 / world))
         if not shards.have_the_norms(
-            own.squares, [facts.squares for facts in ranks], optimizer_step.tolerance(self._rounding)
+            own.squares, [facts.squares for facts in ranks], differences.tolerance(self._rounding)
         ):
             is_summed_by_hand = any(edit.operation == "all_reduce" for edit in first.edits)
             return first.edits if is_by_world and is_summed_by_hand else []
@@ -257,7 +255,7 @@ class Rungs:
         """Whether the ranks' gradients averaged to ours when backward ended."""
         if not own or any(len(sketch) != len(own) for sketch in ranks):
             return False
-        return math.dist(own, list(map(fmean, zip(*ranks, strict=True)))) <= optimizer_step.tolerance(
+        return math.dist(own, list(map(fmean, zip(*ranks, strict=True)))) <= differences.tolerance(
             self._rounding
         ) * math.hypot(*own)
 
@@ -292,8 +290,8 @@ class Rungs:
                 and numerics.gap(theirs[name], own[name], 8 * self._rounding).outliers
             ]
         if moved:
-            apart = optimizer_step.difference(
-                optimizer_step.minus(theirs, self._before), optimizer_step.minus(own, self._before), self._rounding
+            apart = differences.difference(
+                differences.minus(theirs, self._before), differences.minus(own, self._before), self._rounding
             )
             if apart.names:
                 place = self._optimizer_at if self._evidence.is_regrouped else here()

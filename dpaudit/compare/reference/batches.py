@@ -13,10 +13,10 @@ from dpaudit.compare.events.loader_facts import Datasets, PassFacts, listed
 from dpaudit.compare.events.rng import HostRandomness
 from dpaudit.compare.events.tape import Event
 from dpaudit.compare.evidence import UnreadSamples
-from dpaudit.compare.reference import rank_groups, rows
+from dpaudit.compare.reference import rank_groups, row_order
 from dpaudit.compare.reference.joining import merged, moved_to_gpu, rows_in, with_guessed_padding
 from dpaudit.compare.reference.replay_state import Feed
-from dpaudit.compare.reference.rows import Rows
+from dpaudit.compare.reference.row_order import Rows
 from dpaudit.core import numerics
 from dpaudit.core.torch_private import dispatcher as private_dispatcher
 from dpaudit.observe.loaders import LoaderPass, length_of, nested_samplers
@@ -155,7 +155,7 @@ class Batches:
         flat = [index for own in indices for index in own] if known else []
         order = None
         if known and replayed.trained:
-            order = rows.order_of(list(islice(replayed.own, len(flat))), flat) if len(pieces) > 1 else None
+            order = row_order.order_of(list(islice(replayed.own, len(flat))), flat) if len(pieces) > 1 else None
         elif known:
             own, order = self._to_evaluate(replayed, flat)
             if not own:

@@ -9,7 +9,7 @@ from torch import Tensor
 from dpaudit.compare.events.draw_facts import BATCH_NORM, draw_key, generator_of, row_sums, row_sums_near
 from dpaudit.compare.events.tape import Event
 from dpaudit.compare.evidence import CHANCE
-from dpaudit.compare.reference import rank_groups, rows
+from dpaudit.compare.reference import rank_groups, row_order
 from dpaudit.compare.reference.replay_state import Feed
 from dpaudit.core.torch_private import autograd as private_autograd
 from dpaudit.core.torch_private import dispatcher as private_dispatcher
@@ -60,22 +60,22 @@ class Draws:
         pieces, shape = [event.value for event in events], tuple(drawn.shape)
         if pieces[0].shape == shape and (len(pieces) == 1 or len(feed.rows.order or ()) not in shape[:1]):
             lengths = tuple(len(piece) for piece in pieces if piece.ndim)
-            if rows.all_equal(pieces):
+            if row_order.all_equal(pieces):
                 return pieces[0], True
             if in_model or not feed.is_loaded or lengths != feed.rows.sizes:  # not one for each sample
                 return pieces[0], False
             shape = (len(feed.rows.order or range(sum(lengths))), *shape[1:])  # sized by the batch size of one rank
-        if (axis := rows.batch_axis([piece.shape for piece in pieces], shape, feed.rows)) is None:
+        if (axis := row_order.batch_axis([piece.shape for piece in pieces], shape, feed.rows)) is None:
             fewer = rank_groups.by_group(events, feed.groups.values(), shape, feed.rows.sizes)
             return self._joined(name, drawn, fewer, in_model) if fewer else (None, False)
         marks = [event.facts.marks for event in events]
         own = row_sums_near(drawn) if axis == 0 and shape == drawn.shape else None
-        places = rows.best_positions([piece.shape[axis] for piece in pieces], feed.rows, marks, own)
+        places = row_order.best_positions([piece.shape[axis] for piece in pieces], feed.rows, marks, own)
         if name == "randperm":
             starts = torch.tensor([0, *map(len, pieces)]).cumsum(0)
             partners = torch.cat([piece + start for piece, start in zip(pieces, starts, strict=False)])
             return (places.argsort()[partners[places]], True) if len(places) == len(partners) else (None, False)
-        return rows.joined(pieces, axis, places, drawn if shape == drawn.shape else None), True
+        return row_order.joined(pieces, axis, places, drawn if shape == drawn.shape else None), True
 
     def chunks(self, values: Tensor) -> list[Tensor | None]:
         """The rows that each device normalised together. The first one's statistics are kept; None stands for a gap."""
@@ -89,7 +89,9 @@ class Draws:
         chunks: list[Tensor | None] = []
         if events and sum(lengths) == len(values) and (len(events) > 1 or events[0].rank):
             with private_dispatcher.unobserved():
-                places = rows.best_positions(lengths, self._feed.rows, [event.facts.marks for event in events], own)
+                places = row_order.best_positions(
+                    lengths, self._feed.rows, [event.facts.marks for event in events], own
+                )
                 if len(places) == len(values):
                     chunks = [None] * bool(events[0].rank) + list(places.argsort().split(lengths))
         self._made[memo] = chunks

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dpaudit.compare.reference import rows
-from dpaudit.compare.reference.rows import Rows
+from dpaudit.compare.reference import row_order
+from dpaudit.compare.reference.row_order import Rows
 from dpaudit.core import trees
 from dpaudit.core.paths import KeyPath, root
 from dpaudit.observe.loaders import columns
@@ -31,14 +31,14 @@ def merged(pieces: list[Any], whole: Any, layout: Rows) -> Any:
     if isinstance(first, Tensor) and first.ndim:
         shapes = [piece.shape for piece in pieces]
         if whole is not None:
-            axis = rows.batch_axis(shapes, whole.shape, layout)
+            axis = row_order.batch_axis(shapes, whole.shape, layout)
         else:
             axes = range(first.ndim)
             axis = next((at for at in axes if tuple(shape[at] for shape in shapes) == layout.sizes), None)
-        if axis is None and rows.all_equal(pieces):
+        if axis is None and row_order.all_equal(pieces):
             return first if whole is None else whole
-        places = rows.best_positions([shape[axis or 0] for shape in shapes], layout, (), None)
-        return rows.joined(pieces, axis or 0, places, None if axis is None else whole)
+        places = row_order.best_positions([shape[axis or 0] for shape in shapes], layout, (), None)
+        return row_order.joined(pieces, axis or 0, places, None if axis is None else whole)
     if isinstance(first, list | tuple | np.ndarray) and _has_samples(pieces, whole, layout):
         items = [item for piece in pieces for item in piece]
         items = [items[at] for at in layout.order or range(len(items))]

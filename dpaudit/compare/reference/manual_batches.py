@@ -9,9 +9,9 @@ from dpaudit.compare.events.batch_data import data_key, sample_digests
 from dpaudit.compare.events.lines import here
 from dpaudit.compare.events.rng import HostRandomness
 from dpaudit.compare.evidence import UnreadSamples
-from dpaudit.compare.reference import rank_groups, rows
+from dpaudit.compare.reference import rank_groups, row_order
 from dpaudit.compare.reference.replay_state import Feed
-from dpaudit.compare.reference.rows import Rows
+from dpaudit.compare.reference.row_order import Rows
 from dpaudit.core.torch_private import dispatcher as private_dispatcher
 from dpaudit.report.records import Location
 
@@ -73,16 +73,16 @@ class Entries:
         orders: list[Rows | None] = []
         feed.rows = Rows(tuple(map(len, pieces[0])))
         for tensor, parts in zip(data, pieces, strict=True):
-            if rows.all_equal([tensor.cpu(), *parts]):
+            if row_order.all_equal([tensor.cpu(), *parts]):
                 own = theirs = sample_digests(tensor)
                 orders.append(Rows())
             else:
-                axis = rows.batch_axis([part.shape for part in parts], tensor.shape, Rows()) or 0
+                axis = row_order.batch_axis([part.shape for part in parts], tensor.shape, Rows()) or 0
                 own, theirs = (
                     sample_digests(tensor, axis),
                     [sample for part in parts for sample in sample_digests(part, axis)],
                 )
-                order = rows.order_of(own, theirs)
+                order = row_order.order_of(own, theirs)
                 orders.append(None if order is None else Rows(tuple(part.shape[axis] for part in parts), order))
             if tensor is data[0]:
                 self._count(own, theirs, is_equal=orders[0] is not None)
@@ -112,17 +112,17 @@ class Entries:
         feed, shapes = self._feed, [part.shape for part in parts]
         if len(parts) == 1:
             return parts[0]
-        if (axis := rows.batch_axis(shapes, tensor.shape, feed.rows)) is None:
+        if (axis := row_order.batch_axis(shapes, tensor.shape, feed.rows)) is None:
             has_room = beside is None or beside.shape[:1] == (sum(map(len, parts)),)
             # Equal on all ranks, it is a target only if it could not be a weight for each class.
             is_table = beside is None or (tensor.is_floating_point() and tensor.shape == beside.shape[1:])
-            if not has_room or (is_table and rows.all_equal(parts)):
+            if not has_room or (is_table and row_order.all_equal(parts)):
                 return tensor
             if len({shape[1:] for shape in shapes}) > 1:
                 feed.unequal = OTHER_SAMPLES
                 return tensor
-        places = rows.best_positions([shape[axis or 0] for shape in shapes], feed.rows, (), None)
-        return rows.joined(parts, axis or 0, places, None if axis is None else tensor)
+        places = row_order.best_positions([shape[axis or 0] for shape in shapes], feed.rows, (), None)
+        return row_order.joined(parts, axis or 0, places, None if axis is None else tensor)
 
 
 def _become(tensor: Tensor, value: Tensor) -> None:

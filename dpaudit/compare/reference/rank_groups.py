@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from dpaudit.compare.events.tape import Event
-from dpaudit.compare.reference import rows
+from dpaudit.compare.reference import row_order
 from dpaudit.core import numerics
 
 
@@ -35,7 +35,7 @@ def by_group(
         short = [axis for axis, size in enumerate(whole) if pieces[0].shape[axis] < size]
         short.sort(key=lambda axis: pieces[0].shape[axis] != samples)  # so that the batch's comes first
         axis = next((at for at in short[1:] if sum(piece.shape[at] for piece in pieces) == whole[at]), None)
-        if axis is None and not rows.all_equal(pieces):
+        if axis is None and not row_order.all_equal(pieces):
             return []
         merged.append(replace(members[0], file=None, held=pieces[0] if axis is None else torch.cat(pieces, axis)))
     return merged

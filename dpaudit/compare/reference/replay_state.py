@@ -6,7 +6,7 @@ from dpaudit.compare.events.rng import Token
 from dpaudit.compare.events.tape import Event, Reader
 from dpaudit.compare.evidence import Evidence
 from dpaudit.compare.folder import PIPELINED, Folder
-from dpaudit.compare.reference.rows import Rows
+from dpaudit.compare.reference.row_order import Rows
 
 
 class Feed:

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from dpaudit.compare import entry_points
-from dpaudit.compare.evidence import CHANCE, Evidence
+from dpaudit.compare.evidence import Evidence, Unequal
 from dpaudit.compare.folder import (
     EVIDENCE,
     FOLLOWED,
@@ -73,7 +73,11 @@ class Comparison:
         """Run the script on several devices and on one, and return the outcome with the judged report."""
         seed = secrets.randbits(31)
         outcome, evidence, ending = self._attempt(seed, shares_draws=False)
-        if CHANCE in evidence.unequal and evidence.ranks > 1 and not (outcome.failed or outcome.interrupted):
+        if (
+            Unequal.RANDOM_DRAWS in evidence.unequal
+            and evidence.ranks > 1
+            and not (outcome.failed or outcome.interrupted)
+        ):
             # One device has one mixup ratio where each rank has its own. The first run has given the audit's findings.
             quiet = replace(self, plan=replace(self.plan, audits=bool(self.plan.steps)), on_progress=None)
             second_outcome, second_evidence, second_ending = quiet._attempt(seed, shares_draws=True, **_SILENT)

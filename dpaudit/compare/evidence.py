@@ -1,18 +1,35 @@
-"""What the reference measured. Does not import torch. "Many" is the run on several devices, "one" the reference."""
+"""The frozen records that the checks return, and ``Evidence``, which sums them up. Does not import torch.
 
+"Many" is the run on several devices, and "one" the reference. A gap is a measured difference between the two.
+"""
+
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Generic, Literal, NamedTuple, TypeVar
+from enum import Enum
+from typing import Generic, Literal, NamedTuple, TypeVar
 
 from dpaudit.report.records import Location, NotChecked, Step
 
-Value = TypeVar("Value")
+Gap = TypeVar("Gap")
 
-CHANCE = "the ranks drew random numbers that one device cannot repeat"
-NOT_FINITE = "the loss is not finite in either run"
-MOST_POINTS = 256  # of the curves
+
+class Unequal(Enum):
+    """Why the two runs did not do the same work in a step, so that a difference proves nothing.
+
+    If several hold, the first in this order is reported. The values are the sentences for the report.
+    """
+
+    NOT_FINITE = "the loss is not finite in either run"
+    ACCUMULATION = "one device accumulates another number of batches in a step than the ranks do"
+    SKIPPED_BATCHES = "one device passes over another number of batches than the ranks do"
+    RANDOM_DRAWS = "the ranks drew random numbers that one device cannot repeat"
+    SAMPLES = "the ranks' samples could not be given to one device"
+    SHAPES = "the ranks' batches have shapes that cannot be joined into one"
 
 
 class Pair(NamedTuple):
+    """One quantity in both runs."""
+
     many: float
     one: float
 
@@ -23,7 +40,7 @@ class Pair(NamedTuple):
 
 @dataclass(frozen=True)
 class Origin:
-    """The line at which a difference starts."""
+    """The line at which a difference in the gradient starts. ``rules/advice.py`` explains each kind."""
 
     kind: Literal["values", "carried", "scale", "edit", "norm", "accumulated", "backward"]
     location: Location | None
@@ -31,7 +48,36 @@ class Origin:
 
 
 @dataclass(frozen=True)
+class TensorGap:
+    """Tensors that differ. The norms and the line are those of the first."""
+
+    step: int
+    names: tuple[str, ...]
+    norms: Pair
+    location: Location | None
+
+
+@dataclass(frozen=True)
+class InitialWeightsGap(TensorGap):
+    """Weights that start otherwise than another random initialisation explains."""
+
+
+@dataclass(frozen=True)
+class StateGap(TensorGap):
+    """Buffers or weights that were changed otherwise outside the optimizer."""
+
+
+@dataclass(frozen=True)
+class UpdateGap(TensorGap):
+    """Parameters that the optimizer moved otherwise, from equal gradients and settings."""
+
+    trained: tuple[str, ...] = ()  # all of this optimizer's parameters
+
+
+@dataclass(frozen=True)
 class GradientGap:
+    """Gradients that differ, on the same samples and from the same weights."""
+
     step: int
     names: tuple[str, ...]  # of the parameters that differ, the worst first
     others: tuple[str, ...]  # of those that agree
@@ -42,14 +88,30 @@ class GradientGap:
     origin: Origin
     sizes: tuple[int, ...]  # of the ranks' batches
     is_short: bool  # the batch was smaller than the usual one
-    is_slight: bool  # a value that rounding put on the other side of a kink could do as much
-    apart: "TensorGap | None" = None  # what the ranks computed with, and have different values of
-    lead: int = 0  # the batches by which the ranks are further through their loader
+    is_slight: bool  # an activation that rounding put on the other side of a kink, such as ReLU's, could do as much
+    rank_drift: TensorGap | None = None  # weights that differ between the ranks; the norms are rank 0's and another's
+    lead: int = 0  # the number of batches by which the ranks are further through their loader
+    trained: tuple[str, ...] = ()  # all of this optimizer's parameters
+
+
+@dataclass(frozen=True)
+class EqualGradient:
+    """A step whose gradients agree."""
+
+    gap: float  # the relative difference of all together
+
+
+@dataclass(frozen=True)
+class UnequalStep:
+    """A step that differs, but in which the runs did not do the same work."""
+
+    step: int
+    reason: Unequal
 
 
 @dataclass(frozen=True)
 class SettingGap:
-    """An optimizer's setting, such as its learning rate."""
+    """An optimizer's setting that differs, such as its learning rate."""
 
     step: int
     name: str
@@ -59,17 +121,18 @@ class SettingGap:
 
 
 @dataclass(frozen=True)
-class TensorGap:
-    """An update, or state that no optimizer trains."""
+class RateRatios:
+    """The ranks' learning rate divided by one device's, over steps and parameter groups."""
 
-    step: int
-    names: tuple[str, ...]
-    norms: Pair
-    location: Location | None
+    first: float
+    least: float
+    largest: float
 
 
 @dataclass(frozen=True)
 class TrainedGap:
+    """Parameters that only one of the runs trains."""
+
     step: int
     only_many: tuple[str, ...]
     only_one: tuple[str, ...]
@@ -78,14 +141,18 @@ class TrainedGap:
 
 @dataclass(frozen=True)
 class LoadGap:
+    """A call of ``load_state_dict`` that misses another number of keys."""
+
     step: int
-    missing: Pair  # keys
-    is_prefixed: bool  # the keys would have matched but for the wrapper's name before them
+    missing: Pair
+    is_prefixed: bool  # the keys would have matched but for the wrapper's `module.`
     location: Location | None
 
 
 @dataclass(frozen=True)
-class FigureGap:
+class MetricGap:
+    """A reported number that differs."""
+
     step: int
     label: str
     values: Pair
@@ -93,84 +160,115 @@ class FigureGap:
     samples: Pair  # that this rank and the reference evaluated
     reported_at: Location | None
     computed_at: Location | None
-    of_training: bool = False
+    of_training: bool = False  # it is a training loss, not an evaluation's result
 
 
 @dataclass(frozen=True)
 class UnreadSamples:
+    """Samples that one device trains on, and no rank does."""
+
     step: int
     count: int
     total: int
     location: Location | None
-    of_loader: bool = False
+    of_loader: bool = False  # they come from a DataLoader
 
 
 @dataclass(frozen=True)
 class SharedDraws:
-    """From Python's or NumPy's generator."""
+    """All ranks draw the same numbers for their samples from Python's or NumPy's generator."""
 
     step: int
     generator: str
     seeded_at: Location | None
 
 
-@dataclass
-class Recurring(Generic[Value]):
-    first: Value
-    times: int = 0
+@dataclass(frozen=True)
+class ComparedStep:
+    """An optimizer step that went through all checks, whatever they found."""
+
+    point: Step  # for the report's curves
+    parameters: frozenset[str]
+    is_regrouped: bool = False  # a parameter is in another of the optimizer's groups
 
 
-@dataclass
+@dataclass(frozen=True)
+class Sharding:
+    """The ranks train a sharded model."""
+
+    is_tensor_parallel: bool  # several ranks take each batch
+
+
+@dataclass(frozen=True)
+class SplitByHand:
+    """Each rank has a part of the model, and the parts cannot be matched with the whole."""
+
+
+@dataclass(frozen=True)
+class Recurring(Generic[Gap]):
+    """The first gap of a kind, and how many there were."""
+
+    first: Gap
+    times: int = 1
+
+
+@dataclass(frozen=True)
+class MetricResults:
+    """What the comparison of the reported numbers has found. A key stands for a line and a label."""
+
+    compared: frozenset[Hashable] = frozenset()
+    gaps: Mapping[Hashable, Recurring[MetricGap]] = field(default_factory=dict)
+    skips: tuple[NotChecked, ...] = ()
+    has_evaluated: bool = False
+
+
+@dataclass(frozen=True)
 class Evidence:
+    """All that the reference has measured. The rules make the verdict from it; ``collecting.py`` builds it."""
+
+    # The shape of the job.
     ranks: int = 1
-    replicas: int = 1
+    replicas: int = 1  # of DataParallel
+    batch_sizes: tuple[int, ...] = ()  # the ranks' latest
+    is_sharded: bool = False
+    is_tensor_parallel: bool = False
+    variables: Mapping[str, str] = field(default_factory=dict)  # what the script calls its models, by their keys
+    libraries: frozenset[str] = frozenset()  # the training frameworks that it imported
+    stepped_at: Location | None = None  # the latest call of an optimizer's step
+
+    # What was compared.
     steps: int = 0
     equal_steps: int = 0
-    parameters: set[str] = field(default_factory=set)
-    figures: set[object] = field(default_factory=set)  # those that were compared
-    has_evaluated: bool = False
-    largest: float = 0.0  # relative difference between whole gradients that were taken for equal
-    enlarged: bool = False  # the reference was given larger batches than the script asked for
-    batch_sizes: tuple[int, ...] = ()  # the ranks' latest
-    loose_length: float = 0.0  # the share by which a loader's length was rounded up for that
-    is_sharded: bool = False
-    is_tensor_parallel: bool = False  # sharded, and several ranks take each batch
-    variables: dict[str, str] = field(default_factory=dict)  # what the script calls its models, by their keys
-    libraries: set[str] = field(default_factory=set)
+    parameters: frozenset[str] = frozenset()
+    largest_equal_gap: float = 0.0  # between whole gradients that were taken for equal
+    curve: tuple[Step, ...] = ()
+    stride: int = 1  # the curve has every stride-th step
 
-    gradients: dict[object, Recurring[GradientGap]] = field(default_factory=dict)
-    settings: dict[str, Recurring[SettingGap]] = field(default_factory=dict)
-    rate_ratios: list[float] = field(default_factory=list)  # the first, the least and the largest
-    updates: dict[object, Recurring[TensorGap]] = field(default_factory=dict)
-    states: dict[object, Recurring[TensorGap]] = field(default_factory=dict)
-    reports: dict[object, Recurring[FigureGap]] = field(default_factory=dict)
-    start: TensorGap | None = None
-    trained: TrainedGap | None = None
-    is_regrouped: bool = False  # a parameter is in another of the optimizer's groups
-    shared_draws: SharedDraws | None = None
+    # What differs. The keys tell kinds of gap apart, and mean nothing to the rules.
+    initial_weights: InitialWeightsGap | None = None
     load: LoadGap | None = None
     unread: UnreadSamples | None = None
+    shared_draws: SharedDraws | None = None
+    states: Mapping[Hashable, Recurring[StateGap]] = field(default_factory=dict)
+    trained: TrainedGap | None = None
+    is_regrouped: bool = False
+    gradients: Mapping[Hashable, Recurring[GradientGap]] = field(default_factory=dict)
+    settings: Mapping[Hashable, Recurring[SettingGap]] = field(default_factory=dict)
+    rate_ratios: RateRatios | None = None
+    updates: Mapping[Hashable, Recurring[UpdateGap]] = field(default_factory=dict)
+    metrics: MetricResults = field(default_factory=MetricResults)
     outlasted: Literal["many", "one", None] = None  # the run that would have taken more steps
-    stepped_at: Location | None = None
 
-    unequal: dict[str, Recurring[int]] = field(default_factory=dict)  # why steps that differ prove nothing
+    # How far the reference can be trusted.
+    unequal: Mapping[Unequal, Recurring[UnequalStep]] = field(default_factory=dict)
+    enlarged: bool = False  # it was given larger batches than the script asked for
+    loose_length: float = 0.0  # the share by which a loader's length was rounded up for that
+    believed_ranks: int = 1  # it asked for a process group of this size
     is_split_by_hand: bool = False
-    believed_ranks: int = 1  # the reference asked for a group of this size
-    skips: dict[NotChecked, None] = field(default_factory=dict)
-
-    curve: list[Step] = field(default_factory=list)
-    stride: int = 1
-
-    def plot(self, step: Step) -> None:
-        """The curves keep every ``stride``-th step, the latest, and the first that differs."""
-        parting = next((point.step for point in self.curve if point.differs), None)
-        if len(self.curve) >= MOST_POINTS:
-            self.stride *= 2
-        kept = (point for point in self.curve if (point.step - 1) % self.stride == 0 or point.step == parting)
-        self.curve = [*kept, step]
+    skips: tuple[NotChecked, ...] = ()  # dpaudit's own failures
 
 
-def note(found: dict[Any, Recurring[Value]], key: object, gap: Value, most: int = 16) -> None:
-    """Keep the first gap of each kind, and count them."""
-    if key in found or len(found) < most:
-        found.setdefault(key, Recurring(gap)).times += 1
+# What a check may return.
+Record = (InitialWeightsGap | LoadGap | SharedDraws | StateGap | TrainedGap | GradientGap | SettingGap | UpdateGap) | (
+    ComparedStep | EqualGradient | UnequalStep | RateRatios | Sharding | SplitByHand
+)

@@ -49,3 +49,52 @@ COLUMN_WRONG_SHARE = 1 / 2  # rounding spoils few elements of a column, and a fa
 # ---- distributed/: the ranks of a job against each other -------------------------------------------------------------
 
 # ---- compare/: a whole script on N devices against one ---------------------------------------------------------------
+
+
+def half_the_digits(rounding: float) -> float:
+    """Return the tolerance for tensors computed from equal weights, by sums whose terms come in another order."""
+    return rounding**0.5
+
+
+FEW_ROUNDINGS = 8  # times the rounding of one operation; what a short computation such as an optimizer's update adds up
+
+# A tensor much smaller than the rest is mostly what cancellation left, so a floor is added to its tolerance.
+NOISE_FLOOR_SHARE = 1 / 20  # of the tolerance, times the norm of all tensors together
+PEAK_SHARE = 1 / 10  # of the recent largest norm, if that is more: a gradient near a minimum keeps the noise of its terms
+PEAK_DECAY = 0.99  # for each step, so that an early spike is forgotten
+FACTOR_BELOW_FLOOR = 1 / 64  # of the floor; down to here a tensor that is a clean multiple of the other still differs
+FACTOR_HIDDEN_BY_FLOOR = 4  # times the floor; a tensor in which a factor changes less is no exception to that factor
+PARALLEL_SINE = 3e-3  # two gradients at no more than this angle are multiples of each other, even in float32
+SLIGHT_TENSOR_FACTOR = 5  # times the gradient tolerance; one activation that crosses a kink weighs more in one tensor
+SLIGHT_TENSOR_LIMIT = 0.5  # but does not change half of it
+SLIGHT_STEPS_SHARE = 1 / 4  # of the steps; rounding crosses a kink now and then, and a fault is there step after step
+
+SAME_LOSS = 2e-6  # a mean of means against one mean, in float32
+LOSS_OF_SAME_INPUTS = 1e-5  # losses further apart than this came from other samples, weights or state
+SAME_NORM = 1e-6  # of one tensor on two ranks, which run the same kernels on it
+SAME_SETTING = 1e-6  # a schedule is a few operations on Python floats
+EXACT_FACTOR = 0.01  # a factor against one that it should equal but for rounding
+DEVICE_COUNT_FACTOR = 0.02  # a factor against the number of devices, with room for half precision and printed digits
+NEVER_BELOW_RATE = 0.999  # a learning rate that is scaled on purpose never falls below one device's, but for rounding
+SCHEDULE_PEAK_MARGIN = 0.02  # of the largest learning rate; a schedule's peak may lie between two steps
+UNREAD_SHARE = 1 / 4  # of a dataset; dropped last batches and shards of equal length lose less than this
+
+# Initial weights that differ are as good if they could be another draw from the same distribution.
+ENOUGH_FOR_SPREAD = 64  # elements, for a standard deviation and a correlation to mean something
+SPREAD_ERRORS = 8  # the log ratio of two draws' standard deviations has a standard error of about 1 / sqrt(elements)
+LEAST_SPREAD_GAP = 0.2  # of that log ratio; heavy tails move it even in a large tensor
+SAME_DRAW_CORRELATION = 0.99  # above this it is the same draw, changed afterwards
+
+# A metric may also differ by one unit of its last printed digit.
+SAME_METRIC = 3e-5  # a float32 sum over an evaluation's batches, in another order
+METRIC_ROUNDINGS = 3  # times the rounding of a coarser format
+METRIC_WITH_LOCAL_STATISTICS = 0.1  # the ranks evaluate with BatchNorm statistics of their own, which `run` reports
+SAME_MEAN_LOSS = 2e-5  # a reported training loss against the mean of the losses that went into backward
+POOLED_METRIC = 1e-3  # a rank's own metric is excused if one that agrees has one device's value to this precision
+ENOUGH_DIGITS = 1000  # units of the last digit; a smaller number may equal another by chance
+MISCOUNT_RATIOS = 0.7, 1.4  # between these a ratio is nearer to 1 than to 2 or 1/2, the smallest factors of a world size
+
+# Rows of the two runs are paired by their sums.
+SAME_ROW_SUMS = 1e-3  # in the usual order; loose, as activations may be in half precision
+SAME_SORTED_ROW_SUMS = 1e-4  # tighter after sorting, which brings any two sets of numbers close
+BETTER_ROW_ORDER = 1 / 10  # of the usual order's error; another order must be clearly better

@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 
 from dpaudit import Report
 from dpaudit.compare.checks import differences
+from dpaudit.compare.collecting import MOST_POINTS, with_record
 from dpaudit.compare.events import reported_numbers, unfused_dropout
-from dpaudit.compare.evidence import MOST_POINTS, Evidence
+from dpaudit.compare.evidence import ComparedStep, Evidence
 from dpaudit.compare.reference import row_order
 from dpaudit.compare.rules import schedules
 from dpaudit.report.records import Step
@@ -26,7 +27,9 @@ def test_pieces_are_joined_as_one_device_lays_out_the_batch(sizes, views, heads,
         return torch.cat([(batch[:, None] * torch.arange(1, heads + 1)).flatten() + 9 * view for view in range(views)])
 
     pieces, whole = list(map(laid_out, samples.split(sizes))), laid_out(samples[order])
-    places = row_order.best_positions(list(map(len, pieces)), row_order.Rows(tuple(sizes), tuple(order)), pieces, whole)
+    places = row_order.best_positions(
+        list(map(len, pieces)), row_order.BatchLayout(tuple(sizes), tuple(order)), pieces, whole
+    )
     assert torch.equal(row_order.joined(pieces, 0, places), whole)
 
 
@@ -59,7 +62,8 @@ def test_figures_in_a_line_keep_their_labels_and_precision():
 def test_curves_stay_short_and_keep_where_the_runs_part():
     evidence = Evidence()
     for step in range(1, 3001):
-        evidence.plot(Step(step, (1 / step, None), (1.0, 1.0), (0.0, 0.0), differs=step >= 778))
+        point = Step(step, (1 / step, None), (1.0, 1.0), (0.0, 0.0), differs=step >= 778)
+        evidence = with_record(evidence, ComparedStep(point, frozenset()))
     assert MOST_POINTS / 4 < len(evidence.curve) <= MOST_POINTS + 2
     assert (evidence.curve[0].step, evidence.curve[-1].step) == (1, 3000)
     page = Report(steps=tuple(evidence.curve))._repr_html_()
@@ -87,5 +91,6 @@ def test_a_schedule_that_is_stepped_for_each_rank_keeps_pace_if_sized_before_sha
     warm_ups = (total // 2, total // 2) if fault == "warm-up" else (int(0.3 * theirs), int(0.3 * total))
     evidence = Evidence()
     for done in range(total):
-        evidence.plot(Step(done + 1, (), (), (rate(ranks * done, theirs, warm_ups[0]), rate(done, total, warm_ups[1]))))
+        rates = rate(ranks * done, theirs, warm_ups[0]), rate(done, total, warm_ups[1])
+        evidence = with_record(evidence, ComparedStep(Step(done + 1, (), (), rates), frozenset()))
     assert schedules.keeps_pace(evidence.curve, total * ranks / (4 * batches) - 1) == (fault is None)

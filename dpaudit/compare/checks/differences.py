@@ -2,43 +2,17 @@
 the same point."""
 
 import math
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
 
 from dpaudit.compare.events import weights
-from dpaudit.compare.events.step_facts import Settings
 from dpaudit.compare.events.weights import Tensors
 from dpaudit.compare.evidence import Pair
-from dpaudit.core import numerics
+from dpaudit.core import numerics, tolerances
 from dpaudit.core.torch_private import dispatcher as private_dispatcher
-
-
-def tolerance(rounding: float) -> float:
-    """Half the digits must agree."""
-    return math.sqrt(rounding)
-
-
-@contextmanager
-def with_settings(optimizer: Optimizer, settings: Settings) -> Iterator[None]:
-    """The schedule goes on from the reference's own values afterwards."""
-    before = [dict(group) for group in optimizer.param_groups]
-    changed = [(number, name.partition("[")[0]) for number, name in settings]
-    for (number, name), value in settings.items():
-        group = optimizer.param_groups[number]
-        if name.startswith("betas"):
-            group["betas"] = tuple(value if f"[{at}]" in name else beta for at, beta in enumerate(group["betas"]))
-        else:
-            group[name] = value
-    try:
-        yield
-    finally:
-        for number, name in changed:
-            optimizer.param_groups[number][name] = before[number][name]
 
 
 class Difference(NamedTuple):
@@ -72,13 +46,15 @@ def difference(many: Tensors, one: Tensors, rounding: float, peak: float = 0.0) 
             both = _flat(many, name, like), _flat(one, name, like)
             rows[name] = [numerics.norm([numerics.distance(*both)]), *map(_finite_norm, both)]
     apart_all, *totals = (math.hypot(*(row[at] for row in rows.values())) for at in range(3))
-    allowed = tolerance(rounding)
-    floor = max(allowed / 20, 8 * rounding) * max(totals[1], peak / 10)
+    allowed = tolerances.half_the_digits(rounding)
+    floor_share = max(allowed * tolerances.NOISE_FLOOR_SHARE, tolerances.FEW_ROUNDINGS * rounding)
+    floor = floor_share * max(totals[1], peak * tolerances.PEAK_SHARE)
 
     def differs(apart: float, theirs: float, ours: float) -> bool:
         if apart > allowed * ours + floor:
             return True
-        return apart > 2 * allowed * ours > floor / 64 and _factor(apart, theirs, ours, allowed) is not None
+        is_visible = apart > 2 * allowed * ours > floor * tolerances.FACTOR_BELOW_FLOOR
+        return is_visible and _factor(apart, theirs, ours, allowed) is not None
 
     names = sorted((name for name, row in rows.items() if differs(*row)), key=lambda name: -rows[name][0])
     whole = apart_all / totals[1] if totals[1] else float(apart_all > 0)
@@ -89,7 +65,8 @@ def difference(many: Tensors, one: Tensors, rounding: float, peak: float = 0.0) 
     factor = _factor(sides[0], sides[1], sides[2], allowed)
     if factor and math.isclose(_factor(apart_all, totals[0], totals[1], allowed) or 0, factor, rel_tol=allowed / 2):
         # Those that are too small for the factor to show are no exceptions.
-        names += [name for name in rows if name not in names and rows[name][2] * abs(1 - factor) <= 4 * floor]
+        hidden = tolerances.FACTOR_HIDDEN_BY_FLOOR * floor
+        names += [name for name in rows if name not in names and rows[name][2] * abs(1 - factor) <= hidden]
     return Difference(names, Pair(theirs, ours), apart / max(ours or theirs, 1e-300), whole, Pair(*totals), factor)
 
 
@@ -97,7 +74,8 @@ def is_slight(apart: Difference, rounding: float) -> bool:
     """Whether activations that rounding put on the other side of a kink could do as much."""
     kinds = (numerics.FLOAT32, numerics.TEN_BITS, numerics.BFLOAT16)
     allowed = next((kind for kind in kinds if rounding <= kind.rounding), kinds[-1]).gradient_tolerance
-    return apart.whole < allowed and apart.gap < min(5 * allowed, 0.5)
+    allowed_in_one_tensor = min(tolerances.SLIGHT_TENSOR_FACTOR * allowed, tolerances.SLIGHT_TENSOR_LIMIT)
+    return apart.whole < allowed and apart.gap < allowed_in_one_tensor
 
 
 def _factor(apart: float, theirs: float, ours: float, allowed: float) -> float | None:
@@ -105,7 +83,7 @@ def _factor(apart: float, theirs: float, ours: float, allowed: float) -> float |
     if not (ours and theirs and math.isfinite(apart)):
         return None
     cosine = (theirs**2 + ours**2 - apart**2) / (2 * theirs * ours)
-    most_sine = min(max(allowed, 3e-3), abs(theirs / ours - 1) / 2)
+    most_sine = min(max(allowed, tolerances.PARALLEL_SINE), abs(theirs / ours - 1) / 2)
     return theirs / ours if 1 - cosine**2 <= most_sine**2 and cosine > 0 else None
 
 

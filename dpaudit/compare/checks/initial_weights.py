@@ -7,36 +7,35 @@ from torch import Tensor
 
 from dpaudit.compare.checks import differences
 from dpaudit.compare.events import weights
-from dpaudit.compare.evidence import Pair, TensorGap
+from dpaudit.compare.evidence import InitialWeightsGap, Pair
 from dpaudit.compare.reference import last_writer
+from dpaudit.core import tolerances
 from dpaudit.core.torch_private import dispatcher as private_dispatcher
 
-ENOUGH = 64  # elements, for a spread and a correlation to mean something
 
-
-class Starts:
+class InitialWeightsCheck:
     def __init__(self) -> None:
         self._seeded_alike: bool | None = None
 
-    def compare(self, theirs: weights.Tensors, tensors: weights.Tensors, step: int) -> TensorGap | None:
+    def compare(self, theirs: weights.Tensors, tensors: weights.Tensors, step: int) -> InitialWeightsGap | None:
         own, differing, small = weights.read(tensors), [], []
         for name in [name for name in own if name in theirs and _is_comparable(theirs[name], own[name])]:
             if (stamp := last_writer.of(tensors[name])) is None or "empty" in stamp.operation:
                 continue
-            rounding = max(torch.finfo(own[name].dtype).eps, 2**-23)
+            rounding = max(torch.finfo(own[name].dtype).eps, tolerances.FLOAT32.rounding)
             if not differences.difference({name: theirs[name]}, {name: own[name]}, rounding).names:
                 if stamp.is_draw and self._seeded_alike is None:
                     self._seeded_alike = True
             elif not _may_be_another_draw(theirs[name], own[name]):
                 differing.append(name)
-            elif stamp.is_draw or own[name].numel() >= ENOUGH:
+            elif stamp.is_draw or own[name].numel() >= tolerances.ENOUGH_FOR_SPREAD:
                 self._seeded_alike = False
             else:
                 small.append(name)
         if not (names := differing + (small if self._seeded_alike else [])):
             return None
         norms = weights.norms({"many": theirs[names[0]], "one": own[names[0]]})
-        return TensorGap(step, tuple(names), Pair(**norms), last_writer.place(tensors[names[0]]))
+        return InitialWeightsGap(step, tuple(names), Pair(**norms), last_writer.place(tensors[names[0]]))
 
 
 def _is_comparable(theirs: Tensor, own: Tensor) -> bool:
@@ -52,7 +51,8 @@ def _may_be_another_draw(theirs: Tensor, own: Tensor) -> bool:
         many, one = both.std(1).tolist()
         if not (many and one):
             return False
-        if size < ENOUGH:
+        if size < tolerances.ENOUGH_FOR_SPREAD:
             return True
-        has_its_spread = abs(math.log(many / one)) < max(8 / math.sqrt(size), 0.2)
-        return has_its_spread and not float(both.corrcoef()[0, 1]) > 0.99
+        allowed = max(tolerances.SPREAD_ERRORS / math.sqrt(size), tolerances.LEAST_SPREAD_GAP)
+        has_its_spread = abs(math.log(many / one)) < allowed
+        return has_its_spread and not float(both.corrcoef()[0, 1]) > tolerances.SAME_DRAW_CORRELATION

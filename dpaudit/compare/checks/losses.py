@@ -6,6 +6,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from dpaudit.compare.evidence import Pair
+from dpaudit.core import tolerances
 
 MOST_STEPS = 4096
 
@@ -40,7 +41,7 @@ class Losses:
 
     def are_miscounted(self, figure: Pair, digit: float, rank: int, devices: int) -> bool:
         def gives(mean: float, value: float) -> bool:
-            return abs(mean - value) <= digit + 2e-5 * abs(value)
+            return abs(mean - value) <= digit + tolerances.SAME_MEAN_LOSS * abs(value)
 
         return any(
             gives(one, figure.one)

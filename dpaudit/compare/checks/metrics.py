@@ -5,7 +5,7 @@ import math
 import re
 import weakref
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice, pairwise
 from typing import Any
@@ -13,13 +13,14 @@ from typing import Any
 from torch import Tensor
 
 from dpaudit.compare.checks.losses import Losses
+from dpaudit.compare.collecting import counted
 from dpaudit.compare.events.batch_data import sample_digests
 from dpaudit.compare.events.lines import here
-from dpaudit.compare.events.reported_numbers import MOST_FIGURES, Figure
-from dpaudit.compare.evidence import FigureGap, Pair, note
+from dpaudit.compare.events.reported_numbers import MOST_NUMBERS, ReportedNumber
+from dpaudit.compare.evidence import MetricGap, MetricResults, Pair, Recurring
 from dpaudit.compare.reference import last_writer
-from dpaudit.compare.reference.replay_state import Feed
-from dpaudit.core import frames
+from dpaudit.compare.reference.replay_state import ReplayState
+from dpaudit.core import frames, tolerances
 from dpaudit.core.torch_private import dispatcher as private_dispatcher
 from dpaudit.core.torch_private import dtensor as private_dtensor
 from dpaudit.core.torch_private import tensors as private_tensors
@@ -29,7 +30,7 @@ from dpaudit.virtual.tags import tag_carrier
 
 MOST_SAMPLES = 100_000
 FORMATS = ("__format__", "__repr__")
-EXITS = frozenset(["item", "tolist", "numpy", "__array__", "__float__", "__int__", *FORMATS])
+CONVERSIONS = frozenset(["item", "tolist", "numpy", "__array__", "__float__", "__int__", *FORMATS])
 
 # Where a result was worked out beyond torch, in a way that is not followed, only its name can tell what it is.
 _METRIC = re.compile(
@@ -47,8 +48,8 @@ EVALUATION, TRAINING = 1, 2  # what a tensor was computed from; the larger wins
 Key = tuple[Location | None, str, int]  # a line, a label, and which of the figures with that label
 
 
-def _has_digits(figure: Figure) -> bool:
-    return abs(figure.value) >= 1000 * figure.unit
+def _has_digits(figure: ReportedNumber) -> bool:
+    return abs(figure.value) >= tolerances.ENOUGH_DIGITS * figure.unit
 
 
 def _is_named(label: str) -> bool:
@@ -65,7 +66,7 @@ def mark(tensors: Sequence[Tensor], source: int) -> None:
 
 
 @dataclass
-class _Exit:
+class _Extracted:
     """The numbers that one line took out of tensors."""
 
     latest: list[float] = field(default_factory=list)  # of the last tensor, or the last two single numbers
@@ -83,7 +84,7 @@ class _Exit:
         self.weighted += sum(values) * batch
         self.count, self.samples = self.count + len(values), self.samples + batch
 
-    def gives(self, figure: Figure, samples: int) -> bool:
+    def gives(self, figure: ReportedNumber, samples: int) -> bool:
         """Whether the figure is one of the things that scripts make of such numbers."""
         if not math.isfinite(figure.value):
             return False
@@ -102,8 +103,8 @@ class _Evaluation:
     batch: int = 0
     repeats: int = 0  # samples that the ranks read twice, to even out their shards
     is_at_last_batch: bool = False
-    exits: dict[Location | None, _Exit] = field(default_factory=dict)
-    means: _Exit = field(default_factory=_Exit)  # the single numbers that the model returned
+    exits: dict[Location | None, _Extracted] = field(default_factory=dict)
+    means: _Extracted = field(default_factory=_Extracted)  # the single numbers that the model returned
 
     @property
     def is_under_way(self) -> bool:
@@ -115,32 +116,44 @@ class _Evaluation:
         return any(frame.f_code is self.reader for frame in frames.outwards())
 
 
-class Figures:
+class MetricChecks:
     """The reference's own figures decide which are compared: those that it computed from an evaluation's outputs."""
 
-    def __init__(self, feed: Feed) -> None:
-        self._feed = feed
+    def __init__(self, state: ReplayState, losses: Losses) -> None:
+        self._state = state
         self._evaluations: deque[_Evaluation] = deque(maxlen=4)
         self._progress: set[object] = set()  # lines and labels that are reported while an evaluation runs
-        self._training: dict[Location | None, _Exit] = {}
+        self._training: dict[Location | None, _Extracted] = {}
         self._evaluations_begun = 0
         self._measures_training = False  # the script takes more than the loss out of the training's outputs
         self._others: set[object] = set()  # lines and labels whose figure has once not worked out
         self._samples: set[int] = set()
         self._has_read_its_own = False
-        self._gaps: list[tuple[Key, FigureGap]] = []
+        self._gaps: list[tuple[Key, MetricGap]] = []
         self._agreed: list[float] = []
-        self._suspects: list[tuple[Key, FigureGap, float]] = []  # training losses, maybe miscounted; with a digit
-        self.losses = Losses()
-        self.given_at: dict[str, Location | None] = {}  # by label, the lines that left the report to a framework
+        self._suspects: list[tuple[Key, MetricGap, float]] = []  # training losses, maybe miscounted; with a digit
+        self._compared: set[Key] = set()
+        self._confirmed: Mapping[Hashable, Recurring[MetricGap]] = {}  # the gaps of the windows that have closed
+        self._skips: dict[NotChecked, None] = {}
+        self._has_evaluated = False
+        self._losses = losses
+        self._logged_at: dict[str, Location | None] = {}  # by label, the lines that left the report to a framework
+
+    def results(self) -> MetricResults:
+        """Return what has been found so far. A later window can withdraw a gap."""
+        return MetricResults(frozenset(self._compared), self._confirmed, tuple(self._skips), self._has_evaluated)
+
+    def deferred(self, label: str) -> None:
+        """Note the line that gives this metric to a framework, which reports it later."""
+        self._logged_at[label] = here()
 
     def delivered(self, loader_pass: LoaderPass, length: int | None) -> None:
-        rows = self._feed.rows
+        rows = self._state.batch.layout
         size = len(rows.order or range(sum(rows.sizes)))
         if not loader_pass.batches or not self._evaluations:
             callers = (f for f in frames.outwards() if frames.code_owner(f.f_code.co_filename) < frames.TORCH)
             reader = next((f for f in callers if not f.f_code.co_flags & inspect.CO_GENERATOR), frames.caller())
-            self._evaluations.append(_Evaluation(weakref.ref(loader_pass), self._feed.step, reader.f_code))
+            self._evaluations.append(_Evaluation(weakref.ref(loader_pass), self._state.step, reader.f_code))
             self._evaluations_begun += 1
         evaluation = self._evaluations[-1]
         evaluation.samples += size
@@ -150,15 +163,15 @@ class Figures:
     def evaluating(self, data: Sequence[Tensor]) -> None:
         """A model is called on a batch that no loader gave."""
         latest = self._evaluations[-1] if self._evaluations else None
-        if latest is None or latest.loader_pass or latest.step != self._feed.step:
-            self._evaluations.append(latest := _Evaluation(None, self._feed.step))
+        if latest is None or latest.loader_pass or latest.step != self._state.step:
+            self._evaluations.append(latest := _Evaluation(None, self._state.step))
             self._evaluations_begun += 1
         with private_dispatcher.unobserved():
             latest.batch = len(data[0]) if data else 1
             latest.samples += latest.batch
 
     def saw(self, data: Sequence[Tensor]) -> None:
-        self._has_read_its_own |= self._feed.reads_its_own
+        self._has_read_its_own |= self._state.batch.reads_own_samples
         if data and len(self._samples) < MOST_SAMPLES:
             with private_dispatcher.unobserved():
                 self._samples.update(sample_digests(data[0]))
@@ -175,22 +188,22 @@ class Figures:
             tensor = private_dtensor.local_part(tensor)
             is_small = source and private_tensors.has_readable_values(tensor) and 0 < tensor.numel() <= 16
             values = list(map(float, tensor.real.flatten().tolist())) if is_small else []
-            self._measures_training |= source == TRAINING and not (tensor.requires_grad or self.losses.has(values))
+            self._measures_training |= source == TRAINING and not (tensor.requires_grad or self._losses.has(values))
         if values and source == TRAINING:
-            numbers = self._training.get(here(), _Exit())
-            if numbers.stretch != (stretch := (self._feed.epoch, self._evaluations_begun)):
-                numbers = self._training[here()] = _Exit(stretch=stretch)
-            numbers.add(values, sum(self._feed.rows.sizes))
+            numbers = self._training.get(here(), _Extracted())
+            if numbers.stretch != (stretch := (self._state.batch.epoch, self._evaluations_begun)):
+                numbers = self._training[here()] = _Extracted(stretch=stretch)
+            numbers.add(values, sum(self._state.batch.layout.sizes))
         elif values and self._evaluations:
-            numbers = self._evaluations[-1].exits.setdefault(here(), _Exit())
+            numbers = self._evaluations[-1].exits.setdefault(here(), _Extracted())
             numbers.add(values, self._evaluations[-1].batch)
             numbers.made_at, numbers.is_formatted = last_writer.place(tensor), is_formatted
 
     @property
     def _recent(self) -> list[_Evaluation]:
-        return [one for one in reversed(self._evaluations) if one.step >= self._feed.step - 1]
+        return [one for one in reversed(self._evaluations) if one.step >= self._state.step - 1]
 
-    def _exits_behind(self, figure: Figure) -> list[Location | None]:
+    def _exits_behind(self, figure: ReportedNumber) -> list[Location | None]:
         """The lines that took numbers out of an evaluation's tensors which work out to this figure."""
         # With few digits, a time or a training loss may equal such a number by chance.
         if not _has_digits(figure) and (
@@ -206,36 +219,36 @@ class Figures:
             if numbers.gives(figure, evaluation.samples)
         ]
 
-    def _is_of_training(self, figure: Figure) -> bool:
+    def _is_of_training(self, figure: ReportedNumber) -> bool:
         """If an evaluation's numbers give it too, its name decides."""
         is_given = any(
-            one.gives(figure, n) for one in self._training.values() for n in (one.samples, self._feed.samples)
+            one.gives(figure, n) for one in self._training.values() for n in (one.samples, self._state.batch.samples)
         )
         return is_given and not _HELD_OUT.search(figure.label)
 
-    def _is_named_result(self, figure: Figure) -> bool:
+    def _is_named_result(self, figure: ReportedNumber) -> bool:
         is_metric = bool(_METRIC.search(figure.label)) and "train" not in figure.label.lower()
         has_evaluated = any(evaluation.samples for evaluation in self._recent)
         may_be_of_training = self._measures_training or self._is_of_training(figure)
         is_held_out = bool(_HELD_OUT.search(figure.label)) or not may_be_of_training
         return is_metric and figure.unit < 1 and has_evaluated and is_held_out
 
-    def _padding_effect(self, figure: Figure) -> float:
+    def _padding_effect(self, figure: ReportedNumber) -> float:
         """A model that returns its batch's mean has counted the ranks' repeats, whatever the script then drops."""
         size = abs(figure.value)
         for one in (one for one in self._recent if one.repeats):
-            if self._feed.is_shortened:  # the script's cut to the dataset's length then keeps them too
+            if self._state.batch.is_shortened:  # the script's cut to the dataset's length then keeps them too
                 return one.repeats / one.samples * max(size, 1 if size <= 5 else 100)  # a share, or a percentage
             if one.means.count and one.means.gives(figure, one.samples):
                 return one.repeats / one.samples / 2 * size * math.log(max(size, math.e))  # for a perplexity
         return 0.0
 
-    def reported(self, figures: Iterator[Figure], tolerance: float) -> None:
-        feed, place = self._feed, here()
-        is_progress = any(one.step == feed.step and one.is_under_way for one in self._recent[:1])
+    def reported(self, figures: Iterator[ReportedNumber], tolerance: float) -> None:
+        state, place = self._state, here()
+        is_progress = any(one.step == state.step and one.is_under_way for one in self._recent[:1])
         repeats: Counter[str] = Counter()
-        for figure in islice(figures, MOST_FIGURES):
-            events = feed.tape.take(("figure", place, figure.label))
+        for figure in islice(figures, MOST_NUMBERS):
+            events = state.tape.take(("figure", place, figure.label))
             key = place, figure.label, repeats[figure.label]
             repeats[figure.label] += 1
             if is_progress:
@@ -248,61 +261,63 @@ class Figures:
                 continue  # as for a class without samples, or a best loss that is yet to be set
             exits = [] if key in self._others else self._exits_behind(figure)
             if exits or self._is_named_result(figure):
-                feed.evidence.figures.add(key)
+                self._compared.add(key)
                 allowed = digit + tolerance * abs(values.one) + self._padding_effect(figure)
                 if abs(values.many - values.one) <= allowed < math.inf:
                     self._agreed.append(figure.value)
                     continue
-                if feed.evidence.enlarged and self._exits_behind(theirs):
+                if state.batch.is_enlarged and self._exits_behind(theirs):
                     continue  # the ranks' figure is right, and ours reckons with one rank's batch size
-                window = next(window for window in feed.tape.windows if window.rank == rank)
+                window = next(window for window in state.tape.windows if window.rank == rank)
                 seen = sum(event.facts[0] for event in window.events.get("evaluation", ()))
-                total = sum(one.samples for one in self._evaluations if one.step == feed.step)
+                total = sum(one.samples for one in self._evaluations if one.step == state.step)
                 label = re.sub(r"(_epoch|_step)?(/dataloader_idx_\d+)?$", "", figure.label)  # as Lightning extends it
-                source = self.given_at.get(figure.label) or self.given_at.get(label) or next(iter(exits), None)
+                source = self._logged_at.get(figure.label) or self._logged_at.get(label) or next(iter(exits), None)
                 self._gaps.append(
-                    (key, FigureGap(feed.step, figure.label, values, rank, Pair(seen, total), place, source))
+                    (key, MetricGap(state.step, figure.label, values, rank, Pair(seen, total), place, source))
                 )
                 continue
             if self._may_be_miscounted(values, digit):
-                gap = FigureGap(feed.step, figure.label, values, rank, Pair(0, 0), place, None, True)
+                gap = MetricGap(state.step, figure.label, values, rank, Pair(0, 0), place, None, True)
                 self._suspects.append((key, gap, digit))
             if _has_digits(figure) and self._had_its_chance(key):
                 self._others.add(key)  # if it worked out before, that was by chance
-                feed.evidence.figures.discard(key)
-                if key in feed.evidence.reports and not feed.evidence.reports[key].first.of_training:
-                    del feed.evidence.reports[key]
+                self._compared.discard(key)
+                self._confirmed = {
+                    other: gap for other, gap in self._confirmed.items() if other != key or gap.first.of_training
+                }
 
     def _had_its_chance(self, key: Key) -> bool:
         """One line may report training and evaluation in turn, so a result must work out only after an evaluation."""
-        follows_evaluation = any(one.step == self._feed.step and one.exits for one in self._recent)
-        return follows_evaluation and (key in self._feed.evidence.reports or not _is_named(key[1]))
+        follows_evaluation = any(one.step == self._state.step and one.exits for one in self._recent)
+        return follows_evaluation and (key in self._confirmed or not _is_named(key[1]))
 
     def _may_be_miscounted(self, values: Pair, digit: float) -> bool:
-        if not values.one or values.one % 1 == 0 or abs(values.one) < 1000 * digit:
+        if not values.one or values.one % 1 == 0 or abs(values.one) < tolerances.ENOUGH_DIGITS * digit:
             return False
-        return not 0.7 < values.many / values.one < 1.4
+        low, high = tolerances.MISCOUNT_RATIOS
+        return not low < values.many / values.one < high
 
-    def conclude(self, follows_state: bool) -> None:
+    def conclude(self, follows_state: bool, devices: int) -> None:
         """At the end of a window. A rank may report its own share, if the figure for all samples follows."""
-        feed = self._feed
-        feed.evidence.has_evaluated |= any(one.loader_pass and one.samples for one in self._evaluations)
+        state = self._state
+        self._has_evaluated |= any(one.loader_pass and one.samples for one in self._evaluations)
         for key, gap, digit in self._suspects:
-            if self.losses.are_miscounted(gap.values, digit, gap.rank, feed.tape.world * feed.evidence.replicas):
-                note(feed.evidence.reports, key, gap)
+            if self._losses.are_miscounted(gap.values, digit, gap.rank, devices):
+                self._confirmed = counted(self._confirmed, key, gap)
         self._suspects = []
         gaps = [
             (key, gap)
             for key, gap in self._gaps
-            if not any(math.isclose(gap.values.one, v, rel_tol=1e-3) for v in self._agreed)
+            if not any(math.isclose(gap.values.one, v, rel_tol=tolerances.POOLED_METRIC) for v in self._agreed)
         ]
-        firsts = [events[0] for window in feed.tape.windows if (events := window.events.get("evaluation"))]
+        firsts = [events[0] for window in state.tape.windows if (events := window.events.get("evaluation"))]
         are_others = self._has_read_its_own and not all(self._samples.issuperset(event.facts[1]) for event in firsts)
-        if gaps and (are_others or feed.evaluates_by_chance):
+        if gaps and (are_others or state.is_evaluation_unequal):
             what = f"the figure `{gaps[0][1].label}`"
-            feed.evidence.skips[NotChecked(what, "one device draws other samples or numbers to evaluate")] = None
-            feed.evidence.figures -= {key for key, _ in gaps}
+            self._skips[NotChecked(what, "one device draws other samples or numbers to evaluate")] = None
+            self._compared -= {key for key, _ in gaps}
         elif not follows_state:
             for key, gap in gaps:
-                note(feed.evidence.reports, key, gap)
+                self._confirmed = counted(self._confirmed, key, gap)
         self._gaps, self._agreed, self._samples, self._has_read_its_own = [], [], set(), False

@@ -11,7 +11,8 @@ from dpaudit.compare.events.lines import here
 from dpaudit.compare.events.summaries import Summary
 from dpaudit.compare.evidence import Origin
 from dpaudit.compare.reference import last_writer
-from dpaudit.compare.reference.replay_state import Feed
+from dpaudit.compare.reference.replay_state import ReplayState
+from dpaudit.core import tolerances
 from dpaudit.core.torch_private import dispatcher as private_dispatcher
 from dpaudit.core.torch_private import dtensor as private_dtensor
 from dpaudit.report.records import Location
@@ -27,8 +28,8 @@ class _Number(NamedTuple):
 class Trace:
     """Of the current step."""
 
-    def __init__(self, feed: Feed) -> None:
-        self._feed = feed
+    def __init__(self, state: ReplayState) -> None:
+        self._state = state
         self._departure: Origin | None = None
         self._numbers: list[_Number] = []
         self._near = 1e-3  # for two of them to be the same
@@ -39,7 +40,7 @@ class Trace:
         self, operation: str, own: Summary, operands: Sequence[Tensor], result: Tensor, tolerance: float
     ) -> None:
         place, self._near = here(), min(tolerance / 10, 1e-3)
-        if not (theirs := [event.facts for event in self._feed.take(("result", place, operation))]):
+        if not (theirs := [event.facts for event in self._state.take(("result", place, operation))]):
             return
         if own.gain is not None:
             gains = [one.gain for one in theirs if one.gain is not None] or [math.nan]
@@ -62,14 +63,16 @@ class Trace:
     def _carried(self, operands: Sequence[Tensor], size: int) -> Origin | None:
         """The line behind the one operand that can differ, if that is older than the batch and no model's weight."""
         suspects = [one for one in operands if one.numel() != size]
-        if len(suspects) != 1 or suspects[0].requires_grad or not self._feed.is_loaded:
+        if len(suspects) != 1 or suspects[0].requires_grad or not self._state.batch.from_loader:
             return None
         stamp = last_writer.of(suspects[0])
-        return Origin("carried", last_writer.place(suspects[0])) if stamp and stamp.moment < self._feed.moment else None
+        return (
+            Origin("carried", last_writer.place(suspects[0])) if stamp and stamp.moment < self._state.moment else None
+        )
 
     def is_sum(self, operation: str, number: Tensor) -> bool:
         """Whether the ranks' results of this operation add up to ours."""
-        theirs = [event.facts.total for event in self._feed.tape.heads(("result", here(), operation))]
+        theirs = [event.facts.total for event in self._state.tape.heads(("result", here(), operation))]
         with private_dispatcher.unobserved():
             return len(theirs) > 1 and math.isclose(
                 sum(theirs), float(private_dtensor.local_part(number)), rel_tol=0.02
@@ -90,21 +93,25 @@ class Trace:
             return edits[-1] if factor is not None else edits[0]
         if factor is not None:
             # Where it deals, a rank's loss rightly becomes N times ours as it is divided by the accumulation count.
-            factors = factor, factor * (self._feed.tape.world if self._feed.deals else 1)
+            factors = factor, factor * (self._state.tape.world if self._state.accumulates else 1)
             scaled = None
             for number in reversed(self._numbers):
-                is_equal = math.isclose(number.value, 1, rel_tol=0.01)
+                is_equal = math.isclose(number.value, 1, rel_tol=tolerances.EXACT_FACTOR)
                 if (scaled and is_equal) or not any(math.isclose(number.value, one, rel_tol=0.05) for one in factors):
                     break
                 scaled = number
-            gains = (number for number in self._numbers if math.isclose(number.gain, factor, rel_tol=0.01))
+            gains = (
+                number for number in self._numbers if math.isclose(number.gain, factor, rel_tol=tolerances.EXACT_FACTOR)
+            )
             if found := scaled or next(gains, None):
                 return Origin("scale", found.location, found.operation)
         if self._departure:
             return self._departure
         if earlier:
             return Origin("accumulated", earlier[0].location)
-        if self._numbers and not (self._feed.deals or math.isclose(self._numbers[-1].value, 1, rel_tol=self._near)):
+        if self._numbers and not (
+            self._state.accumulates or math.isclose(self._numbers[-1].value, 1, rel_tol=self._near)
+        ):
             first = self._numbers[-1]
             for number in reversed(self._numbers):
                 if not math.isclose(number.value, first.value, rel_tol=self._near):

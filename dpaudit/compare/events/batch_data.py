@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from dpaudit.compare.events.lines import here
-from dpaudit.compare.events.rng import Token
+from dpaudit.compare.events.rng import RngDigest
 from dpaudit.core import trees
 from dpaudit.core.torch_private import modes as private_modes
 from dpaudit.core.torch_private import tensors as private_tensors
@@ -15,7 +15,7 @@ from dpaudit.observe import digests
 
 class DataFacts(NamedTuple):
     shapes: tuple[tuple[int, ...], ...]
-    token: Token | None  # of the host's generators, if they have been drawn from since the batch came
+    rng_digest: RngDigest | None  # of the host's generators, if they have been drawn from since the batch came
 
 
 def data_among(tensors: Sequence[Tensor]) -> list[Tensor]:

@@ -15,7 +15,7 @@ from dpaudit.compare.events import weights
 from dpaudit.compare.events.loader_facts import Datasets
 from dpaudit.compare.events.step_facts import StepFacts
 from dpaudit.compare.events.summaries import Summary
-from dpaudit.core import taps
+from dpaudit.core import taps, tolerances
 from dpaudit.observe.loaders import LoaderListener
 
 __tracebackhide__ = True
@@ -28,7 +28,7 @@ class _Thread(threading.local):
     is_stepping = False
 
 
-class Run(LoaderListener, ABC):
+class Callbacks(LoaderListener, ABC):
     watches_setup = False  # `computed` is called before it has started, too
 
     def __init__(self) -> None:
@@ -59,7 +59,7 @@ class Run(LoaderListener, ABC):
     def entering(self, model: nn.Module, inputs: list[Tensor]) -> None: ...
 
     @abstractmethod
-    def meeting(self, operation: str, data: list[Tensor], beside: Tensor | None) -> None:
+    def on_data_used(self, operation: str, data: list[Tensor], beside: Tensor | None) -> None:
         """Outside the models, data meets a result that needs a gradient, or else a weight."""
 
     @abstractmethod
@@ -105,7 +105,7 @@ class Run(LoaderListener, ABC):
     def unseen_draw(self) -> None:
         """A kernel has drawn numbers that cannot be passed on."""
 
-    def computed(self, operation: str, operands: list[Tensor], result: Any) -> None:
+    def computed(self, operation: str, operands: list[Tensor], written: list[Tensor], result: Any) -> None:
         """Any operation outside an optimizer's step."""
 
     @property
@@ -136,7 +136,7 @@ class Run(LoaderListener, ABC):
     def rounding(self) -> float:
         """Of the coarsest type that has been computed in. Scripts mix float32 into float64 unawares."""
         is_tf32 = self.on_gpu and (torch.backends.cudnn.allow_tf32 or torch.backends.cuda.matmul.allow_tf32)
-        return max(self._rounding, 2**-11 if is_tf32 else 2**-23)
+        return max(self._rounding, (tolerances.TEN_BITS if is_tf32 else tolerances.FLOAT32).rounding)
 
     def discover(self) -> None:
         for name in self.models.discover():
@@ -161,7 +161,7 @@ class Run(LoaderListener, ABC):
 class _Work:
     """Entered for every operation, which is too often for ``contextmanager``."""
 
-    def __init__(self, run: Run, is_ours: bool) -> None:
+    def __init__(self, run: Callbacks, is_ours: bool) -> None:
         self._run, self._is_ours = run, is_ours
 
     def __enter__(self) -> None:

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, get_worker_info
 
 from dpaudit.compare.events import draw_facts, metric_sinks, unfused_dropout, weights
 from dpaudit.compare.events.batch_data import tensors_of
-from dpaudit.compare.events.callbacks import Run
+from dpaudit.compare.events.callbacks import Callbacks
 from dpaudit.compare.events.lines import here
 from dpaudit.compare.events.operations import Operations
 from dpaudit.compare.events.step_facts import StepFacts
@@ -34,7 +34,7 @@ __tracebackhide__ = True
 
 
 class _Watcher:
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Callbacks) -> None:
         self._run, self._operations = run, Operations(run)
         self._scheduled: tuple[int, Location | None, Location | None] = 0, None, None
         self._schedulers: dict[int, Location | None] = {}  # by id, where each took its first step
@@ -180,7 +180,7 @@ class _Watcher:
 
 
 @contextmanager
-def watching(run: Run) -> Iterator[None]:
+def watching(run: Callbacks) -> Iterator[None]:
     with ExitStack() as stack:
         for block in _Watcher(run).blocks():
             stack.enter_context(block)

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from dpaudit.compare.events.lines import here
-from dpaudit.compare.events.rng import HostRandomness
+from dpaudit.compare.events.rng import HostRngState
 from dpaudit.core import trees
 from dpaudit.core.paths import KeyPath
 
@@ -46,7 +46,7 @@ class PassFacts:
 
 class BatchFacts(NamedTuple):
     indices: list[Any] | None
-    randomness: HostRandomness
+    rng_state: HostRngState
     on_gpu: frozenset[KeyPath]  # the tape keeps all on the host
     is_shortened: bool  # its pass, by --quick
 

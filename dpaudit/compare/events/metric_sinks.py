@@ -45,7 +45,7 @@ SINKS: list[tuple[str, str, Callable[..., list[Any]]]] = [
     ),
     ("transformers.trainer", "Trainer.log", _argument(1, "logs")),
     ("accelerate.accelerator", "Accelerator.log", _argument(1, "values")),
-    ("wandb.sdk.wandb_run", "Run.log", _argument(1, "data")),
+    ("wandb.sdk.wandb_run", "Callbacks.log", _argument(1, "data")),
     ("mlflow", "log_metrics", _argument(0, "metrics")),
     ("mlflow", "log_metric", lambda key, value, *args, **kwargs: [{key: value}]),
 ]

@@ -8,7 +8,7 @@ from torch.overrides import TorchFunctionMode
 
 from dpaudit.compare.events import shards, summaries, weights
 from dpaudit.compare.events.batch_data import data_among
-from dpaudit.compare.events.callbacks import Run
+from dpaudit.compare.events.callbacks import Callbacks
 from dpaudit.compare.events.lines import here
 from dpaudit.compare.evidence import Origin
 from dpaudit.core import trees
@@ -36,7 +36,7 @@ def writes(operation: str) -> bool:
 
 
 class Operations(TorchFunctionMode):
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Callbacks) -> None:
         super().__init__()
         self._run = run
         self.scale = 1.0  # of the next loss, by a GradScaler
@@ -58,10 +58,11 @@ class Operations(TorchFunctionMode):
         if operation == "__set__":
             operation = f"__set_{func.__self__.__name__}__"
         operands = trees.tensors_in((*args, *kwargs.values()))
+        written = operands[:1] if writes(operation) else []
         if not run.started:
             result = func(*args, **kwargs)
             with run.working():
-                run.computed(operation, operands, result)
+                run.computed(operation, operands, written, result)
             return result
         if operation == "backward" and operands and not private_autograd.in_backward():
             return self._backward(func, args, kwargs, operands[0])
@@ -74,7 +75,7 @@ class Operations(TorchFunctionMode):
                 run.divided(operation, result, args[1])
             if self._is_traced:
                 self._summarise(operation, operands, result)
-            run.computed(operation, operands, result)
+            run.computed(operation, operands, written, result)
         return result
 
     def _meet(self, operation: str, operands: list[Tensor]) -> None:
@@ -82,7 +83,7 @@ class Operations(TorchFunctionMode):
             learning = next((operand for operand in operands if operand.requires_grad), None)
             is_weight = learning is not None and learning.is_leaf
         if learning is not None and (data := data_among(operands[writes(operation) :])):
-            self._run.meeting(operation, data, None if is_weight else learning)
+            self._run.on_data_used(operation, data, None if is_weight else learning)
 
     def _summarise(self, operation: str, operands: list[Tensor], result: Any) -> None:
         run = self._run

@@ -11,7 +11,7 @@ from torch import Tensor
 from dpaudit.core.torch_private import modes as private_modes
 from dpaudit.core.torch_private import tensors as private_tensors
 
-MOST_FIGURES = 64  # of one report
+MOST_NUMBERS = 64  # of one report
 
 _WORD_OR_NUMBER = re.compile(
     r"(?P<clock>\d+(:\d\d)+(\.\d+)?)|(?P<word>[^\W\d][\w@/.-]*)|(?P<number>-?\d+(\.(?P<decimals>\d+))?(e(?P<power>[-+]?\d+))?)"
@@ -19,13 +19,13 @@ _WORD_OR_NUMBER = re.compile(
 _FILLERS = ("tensor", "np.float32", "np.float64", "is", "of")
 
 
-class Figure(NamedTuple):
+class ReportedNumber(NamedTuple):
     label: str
     value: float
     unit: float = 0.0  # of its last printed digit
 
 
-def in_text(text: str) -> Iterator[Figure]:
+def in_text(text: str) -> Iterator[ReportedNumber]:
     words: deque[str] = deque(maxlen=2)
     is_used = False
     for token in _WORD_OR_NUMBER.finditer(text[:4096]):
@@ -37,26 +37,26 @@ def in_text(text: str) -> Iterator[Figure]:
             is_used = False
         elif number:
             power = int(token["power"] or 0) - len(token["decimals"] or "")
-            yield Figure("" if is_used else " ".join(words), float(number), 10.0 ** min(power, 300))
+            yield ReportedNumber("" if is_used else " ".join(words), float(number), 10.0 ** min(power, 300))
             is_used = True
 
 
-def in_values(values: Sequence[Any]) -> Iterator[Figure]:
+def in_values(values: Sequence[Any]) -> Iterator[ReportedNumber]:
     return (figure for value in values for figure in _in_value(value))
 
 
-def _in_value(value: Any, label: str = "", depth: int = 2) -> Iterator[Figure]:
+def _in_value(value: Any, label: str = "", depth: int = 2) -> Iterator[ReportedNumber]:
     """A number, or those in a small dict such as a checkpoint's or a log line's."""
     if isinstance(value, str):
         yield from in_text(value) if not label else ()
     elif isinstance(value, Mapping):
-        for key, item in value.items() if depth and len(value) <= MOST_FIGURES else ():
+        for key, item in value.items() if depth and len(value) <= MOST_NUMBERS else ():
             yield from _in_value(item, str(key), depth - 1)
     elif label and isinstance(value, int | float | np.number) and not isinstance(value, bool | complex):
-        yield Figure(label, float(value))
+        yield ReportedNumber(label, float(value))
     elif label and isinstance(value, Tensor):
         with private_modes.no_function_modes():
             number = (
                 float(value.detach().real) if private_tensors.has_readable_values(value) and not value.ndim else None
             )
-        yield from () if number is None else [Figure(label, number)]
+        yield from () if number is None else [ReportedNumber(label, number)]

@@ -8,20 +8,20 @@ import numpy as np
 import torch
 
 
-class Token(NamedTuple):
+class RngDigest(NamedTuple):
     """Equal for equal states of the generators of these modules."""
 
     random: int
     numpy: int
 
 
-class HostRandomness:
+class HostRngState:
     """The state of Python's and NumPy's global generators, whose draws are not seen one by one."""
 
     def __init__(self) -> None:
         numpy: Any = np.random.get_state()
         self._states = random.getstate(), numpy
-        self.token = Token(hash(self._states[0][1]), hash((numpy[2:4], zlib.crc32(numpy[1]))))
+        self.digest = RngDigest(hash(self._states[0][1]), hash((numpy[2:4], zlib.crc32(numpy[1]))))
 
     def restore(self) -> None:
         random.setstate(self._states[0])
@@ -35,4 +35,4 @@ class HostRandomness:
 
 def seed_everything(seed: int) -> None:
     torch.default_generator.manual_seed(seed)
-    HostRandomness.seed(seed)
+    HostRngState.seed(seed)

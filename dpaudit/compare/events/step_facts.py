@@ -5,13 +5,16 @@ from dataclasses import dataclass, field
 from torch import Tensor
 from torch.optim import Optimizer
 
-from dpaudit.compare.events.rng import Token
+from dpaudit.compare.events.rng import RngDigest
 from dpaudit.compare.events.weights import Tensors
 from dpaudit.compare.evidence import Origin
 from dpaudit.core.torch_private import dispatcher as private_dispatcher
 from dpaudit.report.records import Location
 
 Settings = dict[tuple[int, str], float]  # by group and name
+
+
+ParameterGroups = dict[str, int | None]  # each parameter's group in the optimizer; None for a frozen one
 
 
 @dataclass
@@ -26,10 +29,10 @@ class StepFacts:
     norm_at: Location | None = None  # the first line that took a norm of a gradient
     edits: list[Origin] = field(default_factory=list)
     earlier_edits: list[Origin] = field(default_factory=list)  # between two backward passes
-    token: Token | None = None  # of the host's generators, if they have been drawn from since the batch came
+    rng_digest: RngDigest | None = None  # of the host's generators, if they have been drawn from since the batch came
     trained: tuple[str, ...] = ()
     is_sharded: bool = False
-    groups: dict[str, int | None] = field(default_factory=dict)  # of the optimizer; None for what is frozen
+    groups: ParameterGroups = field(default_factory=dict)
     norms: dict[str, float] = field(default_factory=dict)  # of the tensors of the models that it called
     position: int | None = None  # in the loader that it trains from
     settings: Settings = field(default_factory=dict)
@@ -50,7 +53,7 @@ def settings_of(optimizer: Optimizer) -> Settings:
     return found
 
 
-def groups_of(optimizer: Optimizer, trained: Tensors) -> dict[str, int | None]:
+def groups_of(optimizer: Optimizer, trained: Tensors) -> ParameterGroups:
     with private_dispatcher.unobserved():
         numbers = {
             id(parameter): number if parameter.requires_grad or parameter.grad is not None else None

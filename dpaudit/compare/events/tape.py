@@ -114,7 +114,7 @@ class Writer:
         return True
 
 
-class Ended(Exception):
+class TapeEnded(Exception):
     """The ranks did not get this far."""
 
 
@@ -132,7 +132,7 @@ class Reader:
     def windows(self) -> list[Window]:
         """The current one of each rank that has not ended."""
         if not (windows := self._load(self.number)):
-            raise Ended
+            raise TapeEnded
         return windows
 
     def _load(self, number: int) -> list[Window]:

@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from dpaudit.compare.events.loader_facts import BatchFacts, Datasets, PassFacts, listed, on_gpu
-from dpaudit.compare.events.rng import HostRandomness
+from dpaudit.compare.events.rng import HostRngState
 from dpaudit.compare.events.tape import Writer
 from dpaudit.observe.loaders import LoaderPass, length_of
 
@@ -37,8 +37,8 @@ class RecordedPasses:
             self._tape.add("pass", facts, lasting=True)
         return self._facts.get(loader_pass)
 
-    def delivered(self, loader_pass: LoaderPass, batch: Any) -> HostRandomness:
-        randomness = HostRandomness()
+    def delivered(self, loader_pass: LoaderPass, batch: Any) -> HostRngState:
+        randomness = HostRngState()
         if facts := self._facts_of(loader_pass):
             drawn = self._drawn.get(loader_pass)
             indices = drawn.popleft() if drawn else None

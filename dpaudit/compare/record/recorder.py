@@ -18,11 +18,11 @@ from torch.utils.data import DataLoader
 
 from dpaudit.compare.events import reported_numbers, shards, step_facts, weights
 from dpaudit.compare.events.batch_data import data_among
-from dpaudit.compare.events.callbacks import MODEL, Run
+from dpaudit.compare.events.callbacks import MODEL, Callbacks
 from dpaudit.compare.events.draw_facts import generator_of
 from dpaudit.compare.events.hooks import watching
 from dpaudit.compare.events.lines import here
-from dpaudit.compare.events.rng import HostRandomness, Token, seed_everything
+from dpaudit.compare.events.rng import HostRngState, RngDigest, seed_everything
 from dpaudit.compare.events.summaries import Summary
 from dpaudit.compare.events.tape import Writer
 from dpaudit.compare.folder import PIPELINED, Folder
@@ -39,7 +39,7 @@ from dpaudit.observe.loaders import LoaderPass
 __tracebackhide__ = True
 
 
-class Recorder(Run):
+class Recorder(Callbacks):
     def __init__(self, folder: Folder, session: Session) -> None:
         super().__init__()
         self._folder, self._session = folder, session
@@ -48,7 +48,7 @@ class Recorder(Run):
         self._member = 0, 1  # the rank, and how many there are
         self._may_shadow = False  # under join(), any rank may be the last that still steps
         self._devices: list[int] = []  # of the DataParallel whose replicas are running
-        self._token: Token | None = None  # of the host's generators when the latest batch came
+        self._token: RngDigest | None = None  # of the host's generators when the latest batch came
         self._has_called = False
         self._called: WeakSet[nn.Module] = WeakSet()  # in this step
         self._trained: weights.Tensors = {}
@@ -75,7 +75,7 @@ class Recorder(Run):
         self._folder.put(f"window-{self._identify()[0]}-{self._tape.window.number}", None)
 
     def _close_window(self, is_last: bool = False) -> None:
-        self._tape.add("randomness", HostRandomness())
+        self._tape.add("randomness", HostRngState())
         self.is_over |= not self._tape.close_window(*self._identify(), is_last)
         self._shared_draws = 0
 
@@ -95,8 +95,8 @@ class Recorder(Run):
     def found_model(self, name: str) -> None:
         self._send_weights(("model", name), self.models.tensors(name))
 
-    def _moved_token(self) -> Token | None:
-        token = None if self._token is None else HostRandomness().token
+    def _moved_token(self) -> RngDigest | None:
+        token = None if self._token is None else HostRngState().digest
         return None if token == self._token else token
 
     def entering(self, model: nn.Module, inputs: list[Tensor]) -> None:
@@ -109,7 +109,7 @@ class Recorder(Run):
             self._send_weights("stage", self.models.within([model], self.models.tensors()))
         if data := data_among(inputs):
             if torch.is_grad_enabled():
-                self.meeting(MODEL, data, None)
+                self.on_data_used(MODEL, data, None)
             if not (torch.is_grad_enabled() and model.training):
                 self._passes.evaluated()
                 writing.record_evaluation(self._tape, data)
@@ -120,7 +120,7 @@ class Recorder(Run):
             tensors = {name: one for name, one in self.models.tensors().items() if name in self.models.statistics}
             self._tape.add("statistics", sum(weights.norms(tensors).values()))
 
-    def meeting(self, operation: str, data: list[Tensor], beside: Tensor | None) -> None:
+    def on_data_used(self, operation: str, data: list[Tensor], beside: Tensor | None) -> None:
         writing.record_data(self._tape, operation, data, self._moved_token())
 
     def traced(self, operation: str, summary: Summary, operands: list[Tensor], result: Tensor) -> None:
@@ -140,7 +140,7 @@ class Recorder(Run):
         facts = self.facts
         facts.is_sharded = any(map(private_dtensor.is_sharded, self._trained.values()))
         facts.trained, facts.groups = tuple(self._trained), step_facts.groups_of(optimizer, self._trained)
-        facts.settings, facts.token = step_facts.settings_of(optimizer), self._moved_token()
+        facts.settings, facts.rng_digest = step_facts.settings_of(optimizer), self._moved_token()
         facts.position = self._passes.position
         if self._identify()[1] > 1:
             used = self.models.within(self._called, tensors).items()
@@ -224,8 +224,8 @@ class Recorder(Run):
             raise
         with self.working():
             if self._folder.shares_draws and torch.is_grad_enabled():
-                HostRandomness.seed(self._common_seed())
-            self._token = self._passes.delivered(loader_pass, batch).token
+                HostRngState.seed(self._common_seed())
+            self._token = self._passes.delivered(loader_pass, batch).digest
         return batch
 
     def loaded_state(self, keys: Any) -> None:

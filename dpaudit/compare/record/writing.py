@@ -8,8 +8,8 @@ from torch import Tensor
 from dpaudit.compare.events.batch_data import DataFacts, data_key, sample_digests
 from dpaudit.compare.events.draw_facts import BATCH_NORM, DrawFacts, draw_key, row_sums, row_sums_near
 from dpaudit.compare.events.lines import here
-from dpaudit.compare.events.reported_numbers import MOST_FIGURES, Figure
-from dpaudit.compare.events.rng import Token
+from dpaudit.compare.events.reported_numbers import MOST_NUMBERS, ReportedNumber
+from dpaudit.compare.events.rng import RngDigest
 from dpaudit.compare.events.summaries import Summary
 from dpaudit.compare.events.tape import Writer
 from dpaudit.core.torch_private import autograd as private_autograd
@@ -32,7 +32,7 @@ def record_norm(tape: Writer, values: Tensor, replica: int) -> None:
             tape.add(key, DrawFacts(tuple(values.shape), row_sums(values)), replica=replica)
 
 
-def record_data(tape: Writer, operation: str, data: Sequence[Tensor], token: Token | None) -> None:
+def record_data(tape: Writer, operation: str, data: Sequence[Tensor], token: RngDigest | None) -> None:
     with private_modes.no_function_modes():
         tape.add(data_key(operation, data), DataFacts(tuple(tuple(t.shape) for t in data), token), list(data))
 
@@ -41,9 +41,9 @@ def record_result(tape: Writer, operation: str, found: Summary) -> None:
     tape.add(("result", here(), operation), found)
 
 
-def record_figures(tape: Writer, figures: Iterator[Figure]) -> None:
+def record_figures(tape: Writer, figures: Iterator[ReportedNumber]) -> None:
     place = here()
-    for figure in islice(figures, MOST_FIGURES):
+    for figure in islice(figures, MOST_NUMBERS):
         tape.add(("figure", place, figure.label), figure)
 
 

@@ -8,16 +8,15 @@ from torch import Tensor
 
 from dpaudit.compare.events.draw_facts import BATCH_NORM, draw_key, generator_of, row_sums, row_sums_near
 from dpaudit.compare.events.tape import Event
-from dpaudit.compare.evidence import CHANCE
 from dpaudit.compare.reference import rank_groups, row_order
-from dpaudit.compare.reference.replay_state import Feed
+from dpaudit.compare.reference.replay_state import ReplayState
 from dpaudit.core.torch_private import autograd as private_autograd
 from dpaudit.core.torch_private import dispatcher as private_dispatcher
 
 
 class Draws:
-    def __init__(self, feed: Feed) -> None:
-        self._feed = feed
+    def __init__(self, state: ReplayState) -> None:
+        self._state = state
         self._made: dict[Hashable, Any] = {}  # since the last backward, for checkpoints to repeat
 
     @property
@@ -29,12 +28,14 @@ class Draws:
 
     def _events(self, key: Hashable, shape: Sequence[int]) -> list[Event]:
         """While it deals, a batch that is not for training is still joined."""
-        heads = self._feed.tape.heads(key)
+        heads = self._state.tape.heads(key)
         is_joined = len(heads) > 1 and all(event.facts.shape[:1] != tuple(shape[:1]) for event in heads)
-        return self._feed.tape.take(key) if is_joined and not torch.is_grad_enabled() else self._feed.take(key)
+        return self._state.tape.take(key) if is_joined and not torch.is_grad_enabled() else self._state.take(key)
 
-    def replace(self, name: str, drawn: Tensor, in_model: bool, is_evaluating: bool) -> None:
-        feed, memo = self._feed, (name, generator_of(drawn).get_state().numpy().tobytes(), drawn.shape)
+    def replace(self, name: str, drawn: Tensor, in_model: bool, is_evaluating: bool) -> bool:
+        """Overwrite ``drawn`` with what the ranks drew. Return False if the runs' work is unequal from here on."""
+        batch, memo = self._state.batch, (name, generator_of(drawn).get_state().numpy().tobytes(), drawn.shape)
+        is_equal = True
         if private_autograd.in_backward():
             value = self._made.get(memo)
         else:
@@ -42,35 +43,40 @@ class Draws:
             with private_dispatcher.unobserved():
                 value, is_exact = self._joined(name, drawn, events, in_model) if events else (None, False)
             if is_evaluating:
-                feed.evaluates_by_chance |= not is_exact or (feed.reads_its_own and len(events) > 1)
+                is_equal = is_exact and not (batch.reads_own_samples and len(events) > 1)
             else:
                 self._made[memo] = value
-                # Otherwise the draw makes the batch, which is replaced as it enters the model.
-                if not is_exact and (in_model or feed.is_loaded or drawn.numel() == 1):
-                    feed.unequal = CHANCE
+                # A draw that makes the batch does no harm, since the batch is replaced as it enters the model.
+                is_equal = is_exact or not (in_model or batch.from_loader or drawn.numel() == 1)
         if value is not None:
             with private_dispatcher.unobserved():
                 if value.shape != drawn.shape:
                     drawn.resize_(value.shape)
                 drawn.copy_(value)
+        return is_equal
 
     def _joined(self, name: str, drawn: Tensor, events: list[Event], in_model: bool) -> tuple[Tensor | None, bool]:
         """And whether the reference then has all that the ranks drew."""
-        feed = self._feed
+        state = self._state
         pieces, shape = [event.value for event in events], tuple(drawn.shape)
-        if pieces[0].shape == shape and (len(pieces) == 1 or len(feed.rows.order or ()) not in shape[:1]):
+        if pieces[0].shape == shape and (len(pieces) == 1 or len(state.batch.layout.order or ()) not in shape[:1]):
             lengths = tuple(len(piece) for piece in pieces if piece.ndim)
             if row_order.all_equal(pieces):
                 return pieces[0], True
-            if in_model or not feed.is_loaded or lengths != feed.rows.sizes:  # not one for each sample
+            if (
+                in_model or not state.batch.from_loader or lengths != state.batch.layout.sizes
+            ):  # not one for each sample
                 return pieces[0], False
-            shape = (len(feed.rows.order or range(sum(lengths))), *shape[1:])  # sized by the batch size of one rank
-        if (axis := row_order.batch_axis([piece.shape for piece in pieces], shape, feed.rows)) is None:
-            fewer = rank_groups.by_group(events, feed.groups.values(), shape, feed.rows.sizes)
+            shape = (
+                len(state.batch.layout.order or range(sum(lengths))),
+                *shape[1:],
+            )  # sized by the batch size of one rank
+        if (axis := row_order.batch_axis([piece.shape for piece in pieces], shape, state.batch.layout)) is None:
+            fewer = rank_groups.by_group(events, state.batch.groups.values(), shape, state.batch.layout.sizes)
             return self._joined(name, drawn, fewer, in_model) if fewer else (None, False)
         marks = [event.facts.marks for event in events]
         own = row_sums_near(drawn) if axis == 0 and shape == drawn.shape else None
-        places = row_order.best_positions([piece.shape[axis] for piece in pieces], feed.rows, marks, own)
+        places = row_order.best_positions([piece.shape[axis] for piece in pieces], state.batch.layout, marks, own)
         if name == "randperm":
             starts = torch.tensor([0, *map(len, pieces)]).cumsum(0)
             partners = torch.cat([piece + start for piece, start in zip(pieces, starts, strict=False)])
@@ -90,9 +96,10 @@ class Draws:
         if events and sum(lengths) == len(values) and (len(events) > 1 or events[0].rank):
             with private_dispatcher.unobserved():
                 places = row_order.best_positions(
-                    lengths, self._feed.rows, [event.facts.marks for event in events], own
+                    lengths, self._state.batch.layout, [event.facts.marks for event in events], own
                 )
                 if len(places) == len(values):
-                    chunks = [None] * bool(events[0].rank) + list(places.argsort().split(lengths))
+                    chunks = [None] if events[0].rank else []
+                    chunks += places.argsort().split(lengths)
         self._made[memo] = chunks
         return chunks

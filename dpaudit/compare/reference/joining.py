@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from dpaudit.compare.reference import row_order
-from dpaudit.compare.reference.row_order import Rows
+from dpaudit.compare.reference.row_order import BatchLayout
 from dpaudit.core import trees
 from dpaudit.core.paths import KeyPath, root
 from dpaudit.observe.loaders import columns
@@ -22,7 +22,7 @@ def moved_to_gpu(batch: Any, paths: frozenset[KeyPath]) -> Any:
     return trees.mapped(batch, root(), lambda path, node: node.cuda() if path in paths else node) if paths else batch
 
 
-def merged(pieces: list[Any], whole: Any, layout: Rows) -> Any:
+def merged(pieces: list[Any], whole: Any, layout: BatchLayout) -> Any:
     """One value from the ranks'. ``whole`` has its form, if that is known, but other random values."""
     first = pieces[0]
     if isinstance(first, np.ndarray) and first.dtype.kind in "biufc":
@@ -51,7 +51,7 @@ def merged(pieces: list[Any], whole: Any, layout: Rows) -> Any:
     )
 
 
-def _has_samples(pieces: list[Any], whole: Any, layout: Rows) -> bool:
+def _has_samples(pieces: list[Any], whole: Any, layout: BatchLayout) -> bool:
     """Whether these lists have an item for each sample, rather than for each field."""
     if tuple(map(len, pieces)) != layout.sizes or hasattr(pieces[0], "_fields"):
         return False

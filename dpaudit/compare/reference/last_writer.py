@@ -15,17 +15,17 @@ FREEZES = ("requires_grad_", "__set_requires_grad__")
 _DRAWS = ("rand", "uniform", "normal", "orthogonal")
 
 
-class Stamp(NamedTuple):
+class LastWrite(NamedTuple):
     site: frames.Site
     operation: str
-    moment: int  # of the feed
+    moment: int  # of the state
 
     @property
     def is_draw(self) -> bool:
         return any(word in self.operation for word in _DRAWS)
 
 
-def of(tensor: Tensor) -> Stamp | None:
+def of(tensor: Tensor) -> LastWrite | None:
     return getattr(tag_carrier(tensor), _STAMP, None)
 
 
@@ -34,11 +34,11 @@ def place(tensor: Tensor) -> Location | None:
 
 
 def written(tensor: Tensor, operation: str, moment: int) -> None:
-    setattr(tag_carrier(tensor), _STAMP, Stamp(frames.current_site(), operation, moment))
+    setattr(tag_carrier(tensor), _STAMP, LastWrite(frames.current_site(), operation, moment))
 
 
 def made(result: Tensor, operands: Sequence[Tensor], operation: str, moment: int) -> None:
     storage, *sources = tag_carriers([result, *operands])
     if not any(storage is source for source in sources):
         copied = getattr(sources[0], _STAMP, None) if sources and operation in _COPIES else None
-        setattr(storage, _STAMP, copied or Stamp(frames.current_site(), operation, moment))
+        setattr(storage, _STAMP, copied or LastWrite(frames.current_site(), operation, moment))

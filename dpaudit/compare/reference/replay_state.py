@@ -1,59 +1,87 @@
-"""Where the reference stands on the tape, which all its parts share."""
+"""Where the reference stands on the tape, and what it knows of its latest batch."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field, replace
 
-from dpaudit.compare.events.rng import Token
+from dpaudit.compare.events.rng import RngDigest
 from dpaudit.compare.events.tape import Event, Reader
-from dpaudit.compare.evidence import Evidence
+from dpaudit.compare.evidence import Unequal
 from dpaudit.compare.folder import PIPELINED, Folder
-from dpaudit.compare.reference.row_order import Rows
+from dpaudit.compare.reference.row_order import BatchLayout
 
 
-class Feed:
-    def __init__(self, folder: Folder, deals: bool) -> None:
-        """If it ``deals``, the script accumulates more batches on one device, and gets the ranks' one after another."""
-        self.tape = Reader(folder)
-        self.evidence = Evidence()
-        self.deals = deals
-        self.rows = Rows()  # of the latest batch
-        self.groups: dict[int, list[int]] = {}  # the ranks that share a part of it, by the first of them
-        self.is_loaded = False  # a loader gives the training batches
-        self.is_short = False
-        self.is_shortened = False  # the latest pass, by --quick
+@dataclass(frozen=True)
+class BatchState:
+    """What is known of the reference's latest batch. Whoever makes a batch returns the next state with it."""
+
+    layout: BatchLayout = field(default_factory=BatchLayout)
+    groups: Mapping[int, list[int]] = field(default_factory=dict)  # ranks with the same samples, by the first of them
+    rng_digest: RngDigest | None = None  # as the batch came
+    is_shortened: bool = False  # --quick has shortened its pass
+    reads_own_samples: bool = True  # what the reference evaluates may be other samples than the ranks'
+
+    # Of the batches for training.
+    from_loader: bool = False  # a DataLoader gives them
+    is_enlarged: bool = False  # some were larger than the script asked for
+    is_short: bool = False  # one in this window was smaller than usual
+    position: int | None = None  # the batches so far in this epoch
+    samples: int = 0  # the samples so far in this epoch
+    epoch: int = 0
+
+
+class ReplayState:
+    """The reference's place on the tape.
+
+    Only ``Reference`` changes it. The batch makers and the checks read it, take their events from the tape, and
+    return what they have learnt.
+    """
+
+    def __init__(self, folder: Folder, accumulates: bool) -> None:
         self._folder = folder
-        self.backwards = 0  # in this window
-        self.moment = 0  # goes on with each batch to train on, backward pass and step
-        self.position: int | None = None  # in the loader that it trains from
-        self.epoch = self.samples = 0  # the passes over that loader, and the samples so far in this one
-        self.token: Token | None = None  # as the latest batch came
-        self.reads_its_own = True  # the samples that it evaluates, which may then be others than the ranks'
-        self.evaluates_by_chance = False
-        self.unequal = ""  # why this window's step may differ by right
+        self.tape = Reader(folder)
+        self.accumulates = accumulates  # the ranks' batches are fed as accumulation steps, and not concatenated
+        self.batch = BatchState()
+        self.moment = 0  # a clock that ticks with each training batch, backward pass and optimizer step
+
+        # Of the current window.
+        self.backwards = 0
+        self.unequal: frozenset[Unequal] = frozenset()  # the ways in which its training is not the ranks' work
+        self.is_evaluation_unequal = False
 
     @property
     def step(self) -> int:
+        """The number of the coming optimizer step, from 1."""
         return self.tape.number + 1
 
     @property
     def is_pipelined(self) -> bool:
+        """Whether the ranks run the stages of a pipeline."""
         return self._folder.has(PIPELINED)
 
     @property
     def expected_backwards(self) -> int:
+        """The number of backward passes that the reference should make in this window."""
         counts = [window.backwards for window in self.tape.windows]
-        return sum(counts) if self.deals else max(counts)
+        return sum(counts) if self.accumulates else max(counts)
 
     @property
-    def dealt_rank(self) -> int | None:
-        """The rank whose batch the reference is working on, if it takes them in turn."""
-        is_training = self.deals and self.backwards < self.expected_backwards
-        return self.backwards % self.tape.world if is_training else None
+    def current_rank(self) -> int | None:
+        """The rank whose batch the reference is working on, or None if it works on those of all ranks at once."""
+        is_in_turn = self.accumulates and self.backwards < self.expected_backwards
+        return self.backwards % self.tape.world if is_in_turn else None
+
+    @property
+    def why_unequal(self) -> Unequal | None:
+        """The reason to report if this window's step differs, or None if the runs did the same work."""
+        return next((reason for reason in Unequal if reason in self.unequal), None)
 
     def take(self, key: Hashable) -> list[Event]:
-        return self.tape.take(key, self.dealt_rank)
+        """Use up and return the next event of this key, of each rank whose batch the reference is working on."""
+        return self.tape.take(key, self.current_rank)
 
     def advance(self) -> None:
-        self.backwards, self.unequal, self.is_short = 0, "", False
-        self.reads_its_own, self.evaluates_by_chance = True, False
+        """Go on to the next window."""
+        self.backwards, self.unequal, self.is_evaluation_unequal = 0, frozenset(), False
+        self.batch = replace(self.batch, is_short=False, reads_own_samples=True)
         self.moment += 1
         self.tape.advance()

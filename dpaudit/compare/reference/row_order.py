@@ -10,11 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dpaudit.core import tolerances
+
 MOST_BLOCKS = 16
 
 
 @dataclass(frozen=True)
-class Rows:
+class BatchLayout:
     """A global batch: each rank's number of samples, and which of all those, counted rank by rank, is in each row."""
 
     sizes: tuple[int, ...] = ()
@@ -30,7 +32,7 @@ def order_of(own: Sequence[Hashable], theirs: Sequence[Hashable]) -> tuple[int, 
     return order if len(order) == len(own) == len(theirs) else None
 
 
-def positions(lengths: Sequence[int], rows: Rows, blocks: int = 1) -> Tensor | None:
+def positions(lengths: Sequence[int], rows: BatchLayout, blocks: int = 1) -> Tensor | None:
     """For each place along the reference's axis, the place along the pieces laid end to end.
 
     The axis may have several places for each sample (heads, tokens), and several ``blocks`` of all samples (views).
@@ -46,7 +48,9 @@ def positions(lengths: Sequence[int], rows: Rows, blocks: int = 1) -> Tensor | N
     return whole[:, list(rows.order)].flatten()
 
 
-def best_positions(lengths: Sequence[int], rows: Rows, marks: Sequence[Tensor | None], own: Tensor | None) -> Tensor:
+def best_positions(
+    lengths: Sequence[int], rows: BatchLayout, marks: Sequence[Tensor | None], own: Tensor | None
+) -> Tensor:
     """As ``positions``, with the number of blocks that makes the pieces' marks, one for each place, match our own."""
     usual = positions(lengths, rows)
     assert usual is not None
@@ -58,17 +62,18 @@ def best_positions(lengths: Sequence[int], rows: Rows, marks: Sequence[Tensor | 
     def error(places: Tensor) -> float:
         return float((theirs[places] - own).abs().sum())
 
-    if (usual_error := error(usual)) <= 1e-3 * float(own.abs().sum()):
+    if (usual_error := error(usual)) <= tolerances.SAME_ROW_SUMS * float(own.abs().sum()):
         return usual
     others = [positions(lengths, rows, blocks) for blocks in range(2, MOST_BLOCKS + 1) if not common % blocks]
-    # Rows that were routed or sorted have no pattern, and are matched one by one.
+    # BatchLayout that were routed or sorted have no pattern, and are matched one by one.
     if len(theirs) == len(own):
         matched = theirs.argsort(stable=True)[own.argsort(stable=True).argsort()]
-        others += [matched] if error(matched) <= 1e-4 * float(own.abs().sum()) else []
-    return next((places for places in others if places is not None and error(places) < usual_error / 10), usual)
+        others += [matched] if error(matched) <= tolerances.SAME_SORTED_ROW_SUMS * float(own.abs().sum()) else []
+    good_enough = usual_error * tolerances.BETTER_ROW_ORDER
+    return next((places for places in others if places is not None and error(places) < good_enough), usual)
 
 
-def batch_axis(shapes: Sequence[Sequence[int]], whole: Sequence[int], rows: Rows) -> int | None:
+def batch_axis(shapes: Sequence[Sequence[int]], whole: Sequence[int], rows: BatchLayout) -> int | None:
     """The axis along which these pieces make up the whole. On the others they may be shorter, as padding is."""
     if any(len(shape) != len(whole) for shape in shapes):
         return None

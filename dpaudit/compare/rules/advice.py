@@ -1,6 +1,6 @@
 """Fixes, in the terms of the framework in use. Does not import torch."""
 
-from dpaudit.compare.evidence import CHANCE, NOT_FINITE, Evidence, GradientGap
+from dpaudit.compare.evidence import Evidence, GradientGap, Unequal
 
 ORIGINS = {
     "values": "this is the first line whose result is not what one device computes",
@@ -144,10 +144,10 @@ def for_figure(evidence: Evidence) -> str:
     }.get(_framework(evidence), "sum the totals and the counts with dist.all_reduce, and divide afterwards")
 
 
-def for_unequal(reason: str) -> str:
-    if reason == NOT_FINITE:
+def for_unequal(reason: Unequal) -> str:
+    if reason is Unequal.NOT_FINITE:
         return "look for weights that were never initialised, or lower the learning rate"
-    if reason == CHANCE:
+    if reason is Unequal.RANDOM_DRAWS:
         return "draw for each sample with torch's generators, or switch that randomness off for the comparison"
     return (
         "give one device the global batch size, or the same padding, with the script's arguments or --one-device-args"

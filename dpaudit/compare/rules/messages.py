@@ -8,22 +8,24 @@ from dataclasses import replace
 
 from dpaudit.compare.evidence import (
     Evidence,
-    FigureGap,
     GradientGap,
+    MetricGap,
     Pair,
     Recurring,
     SettingGap,
     SharedDraws,
+    StateGap,
     TensorGap,
     UnreadSamples,
 )
 from dpaudit.compare.rules import advice
+from dpaudit.core import tolerances
 from dpaudit.report.catalog import finding
 from dpaudit.report.records import Finding, Location, Results
 from dpaudit.report.wording import count, listing
 
 
-class Phrases:
+class Messages:
     def __init__(self, evidence: Evidence, gpus: int | None) -> None:
         self.evidence = evidence
         self.devices = evidence.ranks * evidence.replicas
@@ -99,7 +101,7 @@ class Phrases:
             help="broadcast them from rank 0 at the start, and change them alike on every rank",
         )
 
-    def state(self, gap: Recurring[TensorGap]) -> Finding:
+    def state(self, gap: Recurring[StateGap]) -> Finding:
         first = gap.first
         others = f"also {named(first.names[1:])}" if first.names[1:] else ""
         return finding(
@@ -145,12 +147,19 @@ class Phrases:
         if self.evidence.is_tensor_parallel and len(self.evidence.batch_sizes) > 1:
             size, devices = "the number of data-parallel ranks", len(self.evidence.batch_sizes)
         names = {devices: size, 1 / devices: f"1/{size.removeprefix('the ')}"}
-        return next((f", which is {name}" for v, name in names.items() if math.isclose(factor, v, rel_tol=0.02)), "")
+        return next(
+            (
+                f", which is {name}"
+                for v, name in names.items()
+                if math.isclose(factor, v, rel_tol=tolerances.DEVICE_COUNT_FACTOR)
+            ),
+            "",
+        )
 
-    def scaled_rate(self, gap: SettingGap) -> Finding:
+    def scaled_rate(self, gap: SettingGap, factor: float) -> Finding:
         return finding(
             "update-mismatch",
-            f"the learning rate is {self.evidence.rate_ratios[0]:.3g} times one device's, as if scaled on purpose",
+            f"the learning rate is {factor:.3g} times one device's, as if scaled on purpose",
             severity="info",
             path="lr",
             location=gap.location,
@@ -175,7 +184,7 @@ class Phrases:
             help=advice.for_schedule(self.evidence, has_other_pace),
         )
 
-    def figure(self, gaps: Sequence[Recurring[FigureGap]]) -> Finding:
+    def figure(self, gaps: Sequence[Recurring[MetricGap]]) -> Finding:
         first = gaps[0].first
         samples, place = first.samples, first.computed_at or first.reported_at
         factor = first.values.ratio
@@ -204,14 +213,14 @@ class Phrases:
 
     def sentence(self, report: Results) -> str:
         evidence = self.evidence
-        if self.devices == 1 or not (evidence.steps or evidence.figures):
+        if self.devices == 1 or not (evidence.steps or evidence.metrics.compared):
             return ""
         steps = evidence.equal_steps if report.ok else evidence.steps
         parts = [count(steps, "step"), count(len(evidence.parameters), "parameter")] if evidence.steps else []
-        parts += [count(len(evidence.figures), "reported figure")] if evidence.figures else []
+        parts += [count(len(evidence.metrics.compared), "reported figure")] if evidence.metrics.compared else []
         if not report.ok:
             return f"compared {listing(parts)} on {self.many} with one device's"
-        closeness = f", to {evidence.largest:.0e}".replace("e-0", "e-") if evidence.largest else ""
+        closeness = f", to {evidence.largest_equal_gap:.0e}".replace("e-0", "e-") if evidence.largest_equal_gap else ""
         return f"{listing(parts)} on {self.many} equal one device's{closeness}"
 
 

@@ -3,6 +3,7 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 
+from dpaudit.core import tolerances
 from dpaudit.report.records import Step
 
 
@@ -13,7 +14,7 @@ def keeps_pace(curve: Sequence[Step], stretch: float) -> bool:
         return True
     steps, many, one = map(list, zip(*rates, strict=True))
     reaches = [1 + round(step * stretch) for step in steps]
-    margin = 0.02 * max(one)  # a peak may lie between two steps
+    margin = tolerances.SCHEDULE_PEAK_MARGIN * max(one)
     # One device's schedule goes on as it ended.
     one.append(one[-1] + (one[-1] - one[-2]) / (steps[-1] - steps[-2]) * reaches[-1])
     steps.append(steps[-1] + reaches[-1])

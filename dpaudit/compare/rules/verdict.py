@@ -4,10 +4,10 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from dpaudit.compare.evidence import Evidence, FigureGap, GradientGap, Recurring, SettingGap
+from dpaudit.compare.evidence import Evidence, GradientGap, MetricGap, RateRatios, Recurring, SettingGap
 from dpaudit.compare.rules import advice, schedules
-from dpaudit.compare.rules.messages import Phrases, named
-from dpaudit.core import merging
+from dpaudit.compare.rules.messages import Messages, named
+from dpaudit.core import merging, tolerances
 from dpaudit.core.session import Session
 from dpaudit.report.catalog import finding
 from dpaudit.report.ignoring import Ignore
@@ -16,7 +16,7 @@ from dpaudit.report.report import Report
 from dpaudit.report.wording import count
 
 COMPARISON = "the comparison with one device"
-MOST_FIGURES = 3
+MOST_METRIC_FINDINGS = 3
 
 # The audit's findings that leave the computation on the given batches as it is, and so explain no difference.
 _HARMLESS_TO_STEPS = frozenset(
@@ -73,7 +73,7 @@ def judge(audit: Results, evidence: Evidence, ending: Ending, ignore: Ignore) ->
 def _is_settled(skip: NotChecked, evidence: Evidence) -> bool:
     """What the audit could not check, and the figures or the gradients have shown."""
     if skip.what.startswith("padded-eval"):
-        return bool(evidence.figures)
+        return bool(evidence.metrics.compared)
     return bool(evidence.steps) and (skip.what.startswith("biased-mean") or skip.reason.endswith("run dpaudit compare"))
 
 
@@ -81,11 +81,11 @@ class _Case:
     def __init__(self, audited: list[Finding], evidence: Evidence, ending: Ending) -> None:
         self.audited, self.evidence, self.ending = audited, evidence, ending
         self.loud = [found for found in audited if found.severity != "info"]
-        self.say = Phrases(evidence, ending.gpus)
+        self.say = Messages(evidence, ending.gpus)
         self.devices, self.many = self.say.devices, self.say.many
         self.has_other_settings = self.has_consequences = self._has_parted = False
         self._doubts: list[str] = []
-        self.reference_skips = list(evidence.skips)
+        self.reference_skips = [*evidence.metrics.skips, *evidence.skips]
         if evidence.is_split_by_hand:
             self.reference_skips.append(NotChecked(COMPARISON, advice.SPLIT_BY_HAND, "inconclusive"))
 
@@ -93,8 +93,8 @@ class _Case:
         evidence = self.evidence
         yield from self._samples()
         yield from self._load()
-        if evidence.start and not (evidence.load or self._has("wrapper-misuse")):
-            yield from self._unless_explained(self.say.start(evidence.start))
+        if evidence.initial_weights and not (evidence.load or self._has("wrapper-misuse")):
+            yield from self._unless_explained(self.say.start(evidence.initial_weights))
         if evidence.shared_draws and not self._has("shared-randomness"):
             yield self.say.shared_draws(evidence.shared_draws)
         loaded = evidence.load.step if evidence.load else math.inf
@@ -102,13 +102,13 @@ class _Case:
         yield from (found for found in states if not self._is_explained(found, _HARMLESS_TO_STEPS))
         yield from self._gradients(min((gap.first.step for gap in evidence.states.values()), default=math.inf))
         yield from self._updates()
-        places: dict[object, list[Recurring[FigureGap]]] = {}
-        for gap in evidence.reports.values():
+        places: dict[object, list[Recurring[MetricGap]]] = {}
+        for gap in evidence.metrics.gaps.values():
             # Where ranks share their batches, a forward that differs in training differs in evaluation too.
             follows_loss = (gap.first.of_training or evidence.is_tensor_parallel) and evidence.gradients
             if not (follows_loss or (evidence.load and gap.first.step >= evidence.load.step)):
                 places.setdefault(gap.first.computed_at or gap.first.reported_at, []).append(gap)
-        for gaps in list(places.values())[:MOST_FIGURES]:
+        for gaps in list(places.values())[:MOST_METRIC_FINDINGS]:
             found = self.say.figure(gaps)
             if not (self._is_in_doubt(gaps[0].first.values.ratio) or self._is_explained(found, _HARMLESS_TO_FIGURES)):
                 yield found
@@ -132,7 +132,11 @@ class _Case:
     def _is_in_doubt(self, factor: float | None) -> bool:
         """A script that was not told of its one process may divide by the number that it knows."""
         believed = self.evidence.believed_ranks
-        if believed > 1 and factor and any(math.isclose(factor, v, rel_tol=0.02) for v in (believed, 1 / believed)):
+        if (
+            believed > 1
+            and factor
+            and any(math.isclose(factor, v, rel_tol=tolerances.DEVICE_COUNT_FACTOR) for v in (believed, 1 / believed))
+        ):
             self._doubts.append(f"the script takes itself for one of {believed} processes even when it is alone")
             return True
         return False
@@ -173,8 +177,8 @@ class _Case:
             same = [other for other in gaps if set(other.first.names) & set(first.names)]
             if first.lead:
                 found, self._has_parted = self.say.lead(first), True
-            elif first.apart:
-                found = self.say.apart(first, first.apart)
+            elif first.rank_drift:
+                found = self.say.apart(first, first.rank_drift)
             else:
                 times, only_short = sum(other.times for other in same), all(other.first.is_short for other in same)
                 found = self.say.gradient(first, times, only_short)
@@ -182,14 +186,20 @@ class _Case:
                 first.others or first.is_short or self._has("gradient-mismatch")
             )
             # State that differs is given the ranks' values at each step, but may have changed the loss before that.
-            follows_state = first.step + 1 >= first_state and not math.isclose(*first.loss, rel_tol=1e-5)
+            follows_state = first.step + 1 >= first_state and not math.isclose(
+                *first.loss, rel_tol=tolerances.LOSS_OF_SAME_INPUTS
+            )
             if is_scale or not (follows_state or self._is_explained(found, _HARMLESS_TO_STEPS)):
                 yield found
 
     def _is_more_than_rounding(self, gap: Recurring[GradientGap]) -> bool:
         """Rounding crosses a kink now and then; a fault is there on step after step, or on each short batch."""
         first = gap.first
-        return not first.is_slight or first.is_short or gap.times > max(1, self.evidence.steps / 4)
+        return (
+            not first.is_slight
+            or first.is_short
+            or gap.times > max(1, self.evidence.steps * tolerances.SLIGHT_STEPS_SHARE)
+        )
 
     def _updates(self) -> Iterator[Finding]:
         evidence = self.evidence
@@ -205,8 +215,8 @@ class _Case:
         # The script reckons with its own batch size, and the reference was given a larger one.
         plans_otherwise = evidence.enlarged and evidence.outlasted == "one" and not self.ending.is_cut
         for setting in evidence.settings.values():
-            if self._is_scaled_on_purpose(setting.first):
-                yield self.say.scaled_rate(setting.first)
+            if (ratios := evidence.rate_ratios) and self._is_scaled_on_purpose(setting.first, ratios):
+                yield self.say.scaled_rate(setting.first, ratios.first)
                 continue
             if plans_otherwise:
                 self._doubts.append("the script plans its schedule by the batch size of one rank")
@@ -236,17 +246,21 @@ class _Case:
                 location=evidence.stepped_at,
                 help="count steps in global batches, and decide when to stop from figures that all ranks share",
             )
-            if not (evidence.reports or self._has_parted) and not self._is_explained(found, _HARMLESS_TO_STEPS):
+            if not (evidence.metrics.gaps or self._has_parted) and not self._is_explained(found, _HARMLESS_TO_STEPS):
                 yield found
 
-    def _is_scaled_on_purpose(self, gap: SettingGap) -> bool:
+    def _is_scaled_on_purpose(self, gap: SettingGap, ratios: RateRatios) -> bool:
         """By N or its root from the first step on. A schedule may then end at a floor that is not scaled."""
         if gap.name != "lr" or self.devices == 1:
             return False
-        first, least, largest = self.evidence.rate_ratios
+        first, least, largest = ratios.first, ratios.least, ratios.largest
         is_same_pace = gap.scheduler_steps is None or gap.scheduler_steps.many == gap.scheduler_steps.one
-        is_rule = any(math.isclose(first, factor, rel_tol=0.02) for factor in (self.devices, self.devices**0.5))
-        return is_same_pace and is_rule and least >= 0.999 and largest <= 1.02 * first
+        is_rule = any(
+            math.isclose(first, factor, rel_tol=tolerances.DEVICE_COUNT_FACTOR)
+            for factor in (self.devices, self.devices**0.5)
+        )
+        is_in_range = least >= tolerances.NEVER_BELOW_RATE and largest <= (1 + tolerances.DEVICE_COUNT_FACTOR) * first
+        return is_same_pace and is_rule and is_in_range
 
     def _is_rounded_schedule(self, gap: SettingGap) -> bool:
         """Sized before sharding and stepped for each rank, it is as long as one device's but for parts of batches."""
@@ -275,7 +289,12 @@ class _Case:
             reason = "the script used one device in both runs; give it several with --gpus or --ranks"
             yield NotChecked(COMPARISON, reason, "inconclusive")
         elif not (
-            evidence.steps or evidence.figures or ending.is_cut or self.loud or evidence.outlasted or evidence.trained
+            evidence.steps
+            or evidence.metrics.compared
+            or ending.is_cut
+            or self.loud
+            or evidence.outlasted
+            or evidence.trained
         ):
             reason = "the script took no optimizer step and reported no result of an evaluation; let it do either"
             yield NotChecked(COMPARISON, reason, "inconclusive")
@@ -284,12 +303,14 @@ class _Case:
         ):
             reason = "no step is equal, and too few differ to tell a fault from rounding; let the script take more"
             yield NotChecked(COMPARISON, reason, "inconclusive")
-        for reason, steps in evidence.unequal.items():
-            what = f"{count(min(steps.times, evidence.steps), 'step')} from step {steps.first} on"
+        for unequal, steps in evidence.unequal.items():
+            what = f"{count(min(steps.times, evidence.steps), 'step')} from step {steps.first.step} on"
             is_most = steps.times > evidence.equal_steps
-            yield NotChecked(what, f"{reason}; {advice.for_unequal(reason)}", "inconclusive" if is_most else "limit")
-        if evidence.has_evaluated and not (
-            evidence.figures or evidence.reports or self.reference_skips or ending.is_cut
+            yield NotChecked(
+                what, f"{unequal.value}; {advice.for_unequal(unequal)}", "inconclusive" if is_most else "limit"
+            )
+        if evidence.metrics.has_evaluated and not (
+            evidence.metrics.compared or evidence.metrics.gaps or self.reference_skips or ending.is_cut
         ):
             yield NotChecked("the evaluation's results", "none was seen to be printed, logged or saved")
         for doubt in dict.fromkeys(self._doubts):

@@ -1,0 +1,101 @@
+"""Compares the gradients at an optimizer step, and describes a difference: its factor, its parameters and its line."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from dpaudit.compare.checks import differences, unequal_work
+from dpaudit.compare.checks.differences import Difference
+from dpaudit.compare.checks.origin import Trace
+from dpaudit.compare.events import shards
+from dpaudit.compare.events.lines import here
+from dpaudit.compare.events.step_facts import StepFacts
+from dpaudit.compare.events.weights import Tensors
+from dpaudit.compare.evidence import EqualGradient, GradientGap, Origin, Pair, TensorGap, Unequal, UnequalStep
+from dpaudit.compare.reference import last_writer
+from dpaudit.compare.reference.replay_state import ReplayState
+from dpaudit.core import tolerances
+
+
+@dataclass(frozen=True)
+class GradientCheck:
+    """The comparison of one step's gradients, with all that it reads."""
+
+    state: ReplayState
+    reference: StepFacts
+    ranks: Sequence[StepFacts]
+    trace: Trace
+    tensors: Tensors  # all of the reference's weights and buffers
+    trained: tuple[str, ...]  # the names of this optimizer's parameters
+    rounding: float
+
+    @property
+    def loss(self) -> Pair:
+        """The mean of the ranks' losses, and the reference's."""
+        return Pair(fmean(facts.loss for facts in self.ranks), self.reference.loss)
+
+    def judge(self, difference: Difference, names: Iterable[str]) -> EqualGradient | UnequalStep | GradientGap:
+        """Return what this difference between the gradients of these parameters amounts to."""
+        state, loss, factor = self.state, self.loss, difference.factor
+        if not any(map(math.isfinite, loss)):
+            return UnequalStep(state.step, Unequal.NOT_FINITE)
+        edits = self._edits(factor)
+        is_slight = factor is None and not edits and differences.is_slight(difference, self.rounding)
+        is_same_loss = math.isclose(*loss, rel_tol=max(self.rounding / 2, tolerances.SAME_LOSS))
+        if not difference.names or (is_slight and is_same_loss):
+            return EqualGradient(difference.whole)
+        # Other samples or draws do not scale a gradient, but another number of accumulated batches may.
+        if (reason := state.why_unequal) and (factor is None or reason is Unequal.ACCUMULATION):
+            return UnequalStep(state.step, reason)
+        has_other_inputs = factor is None and not math.isclose(*loss, rel_tol=tolerances.LOSS_OF_SAME_INPUTS)
+        return GradientGap(
+            step=state.step,
+            names=tuple(difference.names),
+            others=tuple(name for name in names if name not in difference.names),
+            norms=difference.norms,
+            gap=difference.gap,
+            factor=factor,
+            loss=loss,
+            origin=self.trace.origin(factor, edits, self.reference.earlier_edits, self.reference.backward_at),
+            sizes=state.batch.layout.sizes,
+            is_short=state.batch.is_short,
+            is_slight=is_slight,
+            rank_drift=self._rank_drift() if has_other_inputs else None,
+            lead=unequal_work.lead(state, self.ranks) if has_other_inputs else 0,
+            trained=self.trained,
+        )
+
+    def _rank_drift(self) -> TensorGap | None:
+        """Return the weights and buffers that the ranks computed with, and have different values of."""
+        first, step = self.ranks[0].norms, self.state.step
+        for other in (facts.norms for facts in self.ranks[1:]):
+            shared = [name for name in first if name in other and name in self.tensors]
+            names = [name for name in shared if abs(first[name] - other[name]) > tolerances.SAME_NORM * first[name]]
+            if names:
+                has_stepped = names[0] in self.trained and step > 1
+                place = here() if has_stepped else last_writer.place(self.tensors[names[0]])
+                return TensorGap(step, tuple(names), Pair(first[names[0]], other[names[0]]), place)
+        return None
+
+    def _edits(self, factor: float | None) -> list[Origin]:
+        """Return the lines that changed the ranks' gradients, if those equalled the reference's when backward ended."""
+        first, world = self.ranks[0], len(self.ranks)
+        allowed = tolerances.half_the_digits(self.rounding)
+        if not first.is_sharded:
+            return first.edits if self._sketches_agree(allowed) else []
+        is_by_world = factor and any(
+            math.isclose(factor, expected, rel_tol=tolerances.EXACT_FACTOR) for expected in (world, 1 / world)
+        )
+        if not shards.have_the_norms(self.reference.squares, [facts.squares for facts in self.ranks], allowed):
+            is_summed_by_hand = any(edit.operation == "all_reduce" for edit in first.edits)
+            return first.edits if is_by_world and is_summed_by_hand else []
+        return [Origin("norm", first.norm_at)] if first.edits and first.norm_at and not is_by_world else first.edits
+
+    def _sketches_agree(self, allowed: float) -> bool:
+        """Return whether the ranks' gradients averaged to the reference's when backward ended."""
+        ours, theirs = self.reference.sketch, [facts.sketch for facts in self.ranks]
+        if not ours or any(len(sketch) != len(ours) for sketch in theirs):
+            return False
+        mean = [fmean(values) for values in zip(*theirs, strict=True)]
+        return math.dist(ours, mean) <= allowed * math.hypot(*ours)

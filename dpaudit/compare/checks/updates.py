@@ -1,0 +1,46 @@
+"""Compares the optimizers' settings before a step, and what the step did to the weights."""
+
+import math
+
+from dpaudit.compare.checks import differences
+from dpaudit.compare.checks.differences import Difference
+from dpaudit.compare.events.step_facts import Settings, StepFacts
+from dpaudit.compare.events.weights import Tensors
+from dpaudit.compare.evidence import Pair, RateRatios, SettingGap
+from dpaudit.core import numerics, tolerances
+from dpaudit.core.torch_private import dispatcher as private_dispatcher
+
+
+def compare_settings(theirs: StepFacts, ours: StepFacts, settings: Settings, step: int) -> list[SettingGap]:
+    """Return a gap for each of the reference's ``settings`` that differs, from the first group in which it does."""
+    # A scheduler takes its first step as it is made.
+    counts = Pair(theirs.scheduler_steps - 1, ours.scheduler_steps - 1) if theirs.scheduler_steps > 1 else None
+    has_other_pace = counts and counts.many != counts.one
+    place = (theirs.scheduled_at if has_other_pace else theirs.scheduler_at) or theirs.optimizer_at
+    gaps: dict[str, SettingGap] = {}
+    for (group, name), value in settings.items():
+        other = theirs.settings.get((group, name), value)
+        if other != value and not math.isclose(other, value, rel_tol=tolerances.SAME_SETTING):
+            gaps.setdefault(name, SettingGap(step, name, Pair(other, value), place, counts))
+    return list(gaps.values())
+
+
+def rate_ratios(theirs: Settings, ours: Settings) -> RateRatios | None:
+    """Return the range of the ranks' learning rates over the reference's, unless all are zero."""
+    rates = [(theirs.get((group, name), value), value) for (group, name), value in ours.items() if name == "lr"]
+    ratios = [many / one if one else math.inf for many, one in rates if many or one]
+    return RateRatios(ratios[0], min(ratios), max(ratios)) if ratios else None
+
+
+def compare_updates(theirs: Tensors, ours: Tensors, before: Tensors, rounding: float) -> Difference | None:
+    """Return how the two runs' updates from the weights ``before`` differ, if they do."""
+    with private_dispatcher.unobserved():
+        have_parted = any(
+            ours[name].shape == theirs[name].shape
+            and numerics.gap(theirs[name], ours[name], tolerances.FEW_ROUNDINGS * rounding).outliers
+            for name in ours.keys() & theirs.keys()
+        )
+    if not have_parted:
+        return None
+    difference = differences.difference(differences.minus(theirs, before), differences.minus(ours, before), rounding)
+    return difference if difference.names else None

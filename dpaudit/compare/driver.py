@@ -33,6 +33,7 @@ from dpaudit.processes import signals
 from dpaudit.processes.isolation import private_view
 from dpaudit.processes.plan import Plan, Script
 from dpaudit.processes.supervisor import Outcome, run_job
+from dpaudit.report import skip_codes
 
 POLL = 0.2  # seconds
 
@@ -43,6 +44,7 @@ for _ in range(30):  # a process that is still ending may make it again
     shutil.rmtree(sys.argv[1], ignore_errors=True)
     time.sleep(1)
 """
+_CUT_SHORT = skip_codes.SCRIPT_CUT_SHORT, skip_codes.PROCESS_CUT_SHORT
 _SILENT: Any = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
 # Compiled code draws its random numbers out of sight.
 _NO_COMPILE = {"TORCH_COMPILE_DISABLE": "1"}

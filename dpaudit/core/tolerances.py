@@ -60,7 +60,7 @@ FEW_ROUNDINGS = 8  # times the rounding of one operation; what a short computati
 
 # A tensor much smaller than the rest is mostly what cancellation left, so a floor is added to its tolerance.
 NOISE_FLOOR_SHARE = 1 / 20  # of the tolerance, times the norm of all tensors together
-PEAK_SHARE = 1 / 10  # of the recent largest norm, if that is more: a gradient near a minimum keeps the noise of its terms
+PEAK_SHARE = 1 / 10  # of the recent largest norm, if that is more: near a minimum the noise of the terms stays
 PEAK_DECAY = 0.99  # for each step, so that an early spike is forgotten
 FACTOR_BELOW_FLOOR = 1 / 64  # of the floor; down to here a tensor that is a clean multiple of the other still differs
 FACTOR_HIDDEN_BY_FLOOR = 4  # times the floor; a tensor in which a factor changes less is no exception to that factor
@@ -92,7 +92,7 @@ METRIC_WITH_LOCAL_STATISTICS = 0.1  # the ranks evaluate with BatchNorm statisti
 SAME_MEAN_LOSS = 2e-5  # a reported training loss against the mean of the losses that went into backward
 POOLED_METRIC = 1e-3  # a rank's own metric is excused if one that agrees has one device's value to this precision
 ENOUGH_DIGITS = 1000  # units of the last digit; a smaller number may equal another by chance
-MISCOUNT_RATIOS = 0.7, 1.4  # between these a ratio is nearer to 1 than to 2 or 1/2, the smallest factors of a world size
+MISCOUNT_RATIOS = 0.7, 1.4  # between these a ratio is nearer to 1 than to 2 or 1/2, the factors of two ranks
 
 # Rows of the two runs are paired by their sums.
 SAME_ROW_SUMS = 1e-3  # in the usual order; loose, as activations may be in half precision

@@ -19,6 +19,7 @@ from dpaudit.distributed.evidence import Bypass, Job, Rank, RankStatus, who
 from dpaudit.distributed.exchange import Exchange
 from dpaudit.distributed.recorder import Recorder
 from dpaudit.distributed.rules import judge, lockstep
+from dpaudit.report import skip_codes
 from dpaudit.report.records import Location, NotChecked, Results
 
 DEPUTIES = 8  # the lowest ranks, which read everyone's evidence at the end and may take over the report
@@ -210,7 +211,8 @@ class Publisher:
         if self._exchange.failure and self._peers:
             skips.append(NotChecked("the other ranks' last steps", f"the store failed with {self._exchange.failure}"))
         elif running := [rank for rank in job if job[rank].status == "running" and results.ok]:
-            skips.append(NotChecked(f"the rest of the job on {who(running)}", "this report was made before its end"))
+            what, reason = f"the rest of the job on {who(running)}", "this report was made before its end"
+            skips.append(NotChecked(what, reason, code=skip_codes.PROCESS_CUT_SHORT, ranks=tuple(running)))
         self._deliver(replace(results, not_checked=tuple(skips)), False)
         self._exchange.beat(leaving=True)
         self._linger()

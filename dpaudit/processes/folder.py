@@ -1,7 +1,6 @@
 """The temporary folder through which the processes of a job, on one machine, report. Does not import torch."""
 
 import os
-import pickle
 import shutil
 import sys
 import tempfile
@@ -11,6 +10,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from dpaudit.processes import pickles
 from dpaudit.processes.plan import Plan
 from dpaudit.report.records import Results
 
@@ -70,7 +70,7 @@ class JobFolder:
         """Yield a new folder that holds the plan, and remove it afterwards. ``within`` is its parent folder."""
         folder, creator_pid = cls(tempfile.mkdtemp(prefix="dpaudit-", dir=within)), os.getpid()
         try:
-            (folder.path / "plan").write_bytes(pickle.dumps(plan))
+            pickles.write(folder.path / "plan", plan)
             with ExitStack() as stack:
                 if supervised:
                     _lock(stack.enter_context(open(folder.path / "supervisor.lock", "wb")).fileno())
@@ -83,7 +83,7 @@ class JobFolder:
         shutil.rmtree(self.path, ignore_errors=True)
 
     def plan(self) -> Plan:
-        return pickle.loads((self.path / "plan").read_bytes())
+        return pickles.read(self.path / "plan")
 
     @property
     def is_supervised(self) -> bool:
@@ -101,9 +101,7 @@ class JobFolder:
     def write(self, state: ProcessState) -> None:
         """Replace a process's state file in one step, so that a reader never sees half of it."""
         with suppress(OSError):  # the job's watch may be over
-            draft = self.path / f"{state.name}.draft"
-            draft.write_bytes(pickle.dumps(state))
-            draft.replace(draft.with_suffix(".state"))
+            pickles.write(self.path / f"{state.name}.state", state)
             (self.path / f"{state.pid}.joining").unlink(missing_ok=True)
 
     def write_exit_status(self, pid: int, status: int) -> None:
@@ -131,7 +129,7 @@ class JobFolder:
         status = file.stat()
         stamp = is_alive, status.st_mtime_ns, status.st_ino, status.st_size
         if state is None or cached_stamp != stamp:
-            state = replace(pickle.loads(file.read_bytes()), is_alive=is_alive)
+            state = replace(pickles.read(file), is_alive=is_alive)
             self._cache[file.stem] = stamp, state
         return state
 

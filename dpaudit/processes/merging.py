@@ -2,13 +2,20 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 from dpaudit.core.merging import merge
 from dpaudit.core.session import Session
 from dpaudit.processes.folder import ProcessState
-from dpaudit.report.records import Finding, NotChecked, Results
+from dpaudit.report import skip_codes
+from dpaudit.report.records import Finding, NotChecked, NotCheckedKind, Results
 
 REST = "the rest of the script"
+
+
+def script_cut_short(reason: str, kind: NotCheckedKind = "limit") -> NotChecked:
+    """Return the report's entry for a script that did not reach its end."""
+    return NotChecked("the rest of the script", reason, kind, skip_codes.SCRIPT_CUT_SHORT)
 
 
 def merge_states(session: Session, states: Sequence[ProcessState]) -> list[Finding]:
@@ -25,16 +32,18 @@ def merge_states(session: Session, states: Sequence[ProcessState]) -> list[Findi
 def early_ends(states: Iterable[ProcessState], join_errors: Iterable[str], known: Results) -> Iterator[NotChecked]:
     """Yield an entry for each active process that did not reach its end, unless ``known`` has one already."""
     yield from (NotChecked("a child process", reason, "inconclusive") for reason in join_errors)
-    already_listed = {skip.what for skip in known.undecided}
+    already_listed = {skip.ranks for skip in known.undecided if skip.code == skip_codes.PROCESS_CUT_SHORT}
     for state in states:
         who = "a child process" if state.rank is None else f"the job on rank {state.rank}"
-        if not state.is_active or (what := f"the rest of {who}") in already_listed:
+        ranks = () if state.rank is None else (state.rank,)
+        if not state.is_active or ranks in already_listed:
             continue
+        cut_short = partial(NotChecked, f"the rest of {who}", code=skip_codes.PROCESS_CUT_SHORT, ranks=ranks)
         if state.failure:
             # A pool terminates its idle workers. Any status but an uncaught exception's is a message to the parent.
             is_deliberate = state.rank is None and (state.was_signalled or state.exit_status not in (0, 1))
-            yield NotChecked(what, state.failure, "limit" if is_deliberate else "inconclusive")
+            yield cut_short(state.failure, "limit" if is_deliberate else "inconclusive")
         elif not state.has_ended and not state.is_alive:
-            yield NotChecked(what, "it was killed or crashed, perhaps for lack of memory", "inconclusive")
+            yield cut_short("it was killed or crashed, perhaps for lack of memory", "inconclusive")
         elif not state.has_ended and state.is_reporter:
-            yield NotChecked(what, "it was still running; wait for it inside the watch", "inconclusive")
+            yield cut_short("it was still running; wait for it inside the watch", "inconclusive")

@@ -12,7 +12,7 @@ from dpaudit.core.session import Session
 from dpaudit.distributed import job
 from dpaudit.processes import signals
 from dpaudit.processes.folder import JobFolder, ProcessState, Stall
-from dpaudit.processes.merging import REST
+from dpaudit.processes.merging import script_cut_short
 from dpaudit.processes.watchdog import Watchdog
 from dpaudit.report import wording
 from dpaudit.report.records import NotChecked, Results
@@ -93,7 +93,7 @@ class ProcessReporter:
         if self._calls == 1:
             self.mark_active()
         if self._calls == self._steps:
-            self.session.skip(REST, f"--steps ended it after {wording.count(self._calls, 'audited call')}")
+            self.session.note(script_cut_short(f"--steps ended it after {wording.count(self._calls, 'audited call')}"))
             raise job.StepLimit
         if self._steps and self._calls > self._steps and not self._is_leaving:  # the script caught that and went on
             self.leave(None)

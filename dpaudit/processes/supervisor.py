@@ -15,7 +15,7 @@ from typing import Any
 from dpaudit.core.session import Session
 from dpaudit.processes import deadlocks, merging, signals
 from dpaudit.processes.folder import JobFolder, ProcessState, variables_to_join
-from dpaudit.processes.merging import REST
+from dpaudit.processes.merging import script_cut_short
 from dpaudit.processes.plan import Plan, Script
 from dpaudit.report.records import NotChecked
 from dpaudit.report.report import Report
@@ -130,7 +130,7 @@ class _Job:
         if results != self._results:
             self._results, self._report = results, self._merged().report()
             if self._on_progress:
-                running = NotChecked(REST, "it was still running when this was written", "inconclusive")
+                running = script_cut_short("it was still running when this was written", "inconclusive")
                 report = replace(self._report, not_checked=(*self._report.not_checked, running))
                 self._on_progress(Outcome(report, reports=self._is_reporter()))
 
@@ -174,9 +174,10 @@ class _Job:
             self._signals.append(signal.SIGTERM)
             signals.send(self._script_if_running(), signal.SIGTERM)
             return True
-        if any(skip.what == REST for skip in self._report.not_checked) and self._is_stalled(deadlocks.UNEXPLAINED):
+        is_cut_short = any(skip.what == merging.REST for skip in self._report.not_checked)
+        if is_cut_short and self._is_stalled(deadlocks.UNEXPLAINED):
             # As a pool does, whose worker has left in the middle of a task.
-            self._end_reason = NotChecked(REST, "it was waiting for a process that --steps or --quick had ended")
+            self._end_reason = script_cut_short("it was waiting for a process that --steps or --quick had ended")
             return True
         if not self._is_rehearsal:
             return False
@@ -196,10 +197,10 @@ class _Job:
         is_broken = self._signals or any(state.failure and state.rank is not None for state in self._states)
         patience = deadlocks.EXPLAINED if is_broken else deadlocks.UNEXPLAINED
         if deadlocks.is_diagnosed(living, self._report):
-            self._end_reason = NotChecked(REST, "dpaudit ended the job, which was deadlocked", "inconclusive")
+            self._end_reason = script_cut_short("dpaudit ended the job, which was deadlocked", "inconclusive")
         elif deadlocks.has_all_ranks(self._states) and deadlocks.is_hopeless(living, patience):
             reason = f"dpaudit ended the job, as no rank could go on; look at {'; '.join(places)}"
-            self._end_reason = NotChecked(REST, reason, "inconclusive")
+            self._end_reason = script_cut_short(reason, "inconclusive")
         elif (
             deadlocks.all_stalled(living, deadlocks.WORTH_SHOWING)
             and self._participants()
@@ -243,7 +244,7 @@ class _Job:
         if self._signals and self._stalled_at:
             failure += f"; it stood still at {'; '.join(self._stalled_at)}"
         if failure:
-            session.skip(REST, failure, "inconclusive")
+            session.note(script_cut_short(failure, "inconclusive"))
         if self._end_reason:
             session.note(self._end_reason)
         return Outcome(session.report(), bool(failure), bool(self._signals), self._is_reporter())

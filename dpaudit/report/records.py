@@ -97,11 +97,13 @@ class Call:
 
 @dataclass(frozen=True)
 class NotChecked:
-    """A check that was skipped, and why."""
+    """A check that was skipped, and why. ``what`` and ``reason`` are for people; logic reads only the other fields."""
 
     what: str
     reason: str
     kind: NotCheckedKind = "limit"
+    code: str = ""  # one of ``report/skip_codes.py``, where another part of dpaudit acts on this entry
+    ranks: tuple[int, ...] = ()  # those that did not reach their end, with the code PROCESS_CUT_SHORT
 
     def __str__(self) -> str:
         return f"{self.what}: {self.reason}"

@@ -9,6 +9,7 @@ from dpaudit.compare.rules import advice, schedules
 from dpaudit.compare.rules.messages import Messages, named
 from dpaudit.core import merging, tolerances
 from dpaudit.core.session import Session
+from dpaudit.report import skip_codes
 from dpaudit.report.catalog import finding
 from dpaudit.report.ignoring import Ignore
 from dpaudit.report.records import Finding, NotChecked, Results
@@ -72,9 +73,9 @@ def judge(audit: Results, evidence: Evidence, ending: Ending, ignore: Ignore) ->
 
 def _is_settled(skip: NotChecked, evidence: Evidence) -> bool:
     """What the audit could not check, and the figures or the gradients have shown."""
-    if skip.what.startswith("padded-eval"):
+    if skip.code == skip_codes.PADDED_EVAL:
         return bool(evidence.metrics.compared)
-    return bool(evidence.steps) and (skip.what.startswith("biased-mean") or skip.reason.endswith("run dpaudit compare"))
+    return bool(evidence.steps) and skip.code in (skip_codes.BIASED_MEAN, skip_codes.UNSYNCED_COPIES)
 
 
 class _Case:
@@ -115,10 +116,11 @@ class _Case:
 
     def _is_explained(self, found: Finding, harmless: frozenset[str]) -> bool:
         """If the audit has named a cause, what was measured becomes a note on that."""
-        causes = (cause for cause in self.loud if cause.rule not in harmless)
-        if (cause := next(causes, None)) is None:
+        causes = (
+            at for at, cause in enumerate(self.audited) if cause.severity != "info" and cause.rule not in harmless
+        )
+        if (at := next(causes, None)) is None:
             return False
-        at = next(at for at, known in enumerate(self.audited) if known.message == cause.message)
         self.audited[at] = replace(
             self.audited[at], notes=(*self.audited[at].notes, f"measured: {self.say.by_variables(found).message}")
         )

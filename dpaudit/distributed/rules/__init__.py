@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from dpaudit.distributed.evidence import Job, Judgement, aligned, first, grouped, line, who
 from dpaudit.distributed.rules import drift, duplicates, gradients, lockstep, passes, sharded, sharing
+from dpaudit.report import skip_codes
 from dpaudit.report.records import Finding, NotChecked, Results
 
 HANGS = ("uneven-steps", "collective-mismatch", "unused-parameter")  # the rules that explain a deadlock
@@ -69,7 +70,8 @@ def _cut_short(job: Job, patient: bool) -> Iterator[NotChecked]:
         elif rank.status == "lost":
             endings[number] = "died or stopped answering, so this report is partial; see its output for why"
     for ending, ranks in grouped(endings).items():
-        yield NotChecked(f"the rest of the job on {who(ranks)}", ending, "inconclusive")
+        what = f"the rest of the job on {who(ranks)}"
+        yield NotChecked(what, ending, "inconclusive", skip_codes.PROCESS_CUT_SHORT, tuple(ranks))
     if not patient and (absent := set(range(first(job).world)) - set(job)):
         yield NotChecked(
             who(absent),

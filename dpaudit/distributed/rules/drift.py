@@ -17,7 +17,7 @@ from dpaudit.distributed.evidence import (
     replicas,
     who,
 )
-from dpaudit.report import wording
+from dpaudit.report import skip_codes, wording
 from dpaudit.report.catalog import finding
 from dpaudit.report.records import Location, NotChecked, Severity
 
@@ -77,7 +77,7 @@ def drift(job: Job, patient: bool) -> Iterator[Judgement]:
         onset, latest = moments[apart[0]], moments[apart[-1]]
         if model.kind == "plain" and (apart[0] == 0 or any(copy.averaged for copy in models.values())):
             reason = "it is in no parallel wrapper and differs between the ranks; if it should not, run dpaudit compare"
-            yield NotChecked(model.name, reason, "inconclusive")
+            yield NotChecked(model.name, reason, "inconclusive", skip_codes.UNSYNCED_COPIES)
         elif any(copy.averaged for copy in models.values()):
             yield NotChecked(what, "the script averages the weights itself, so they differ in between")
         elif model.kind == "loose" and apart[0] == 0:

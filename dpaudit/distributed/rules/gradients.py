@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dpaudit.core.tolerances import ENOUGH_FOR_NORM
 from dpaudit.distributed.evidence import Job, Judgement, Loss, aligned, first, line, per_rank, replicas, who
 from dpaudit.distributed.rules import drift
-from dpaudit.report import wording
+from dpaudit.report import skip_codes, wording
 from dpaudit.report.catalog import finding
 from dpaudit.report.records import Finding, NotChecked
 
@@ -88,7 +88,8 @@ def biased_means(job: Job) -> Iterator[Judgement]:
         members = {rank: job[rank] for rank in models}
         calls = aligned(members, lambda rank: rank.losses, lambda x: (x.model, line(x.location), x.step, x.turn))
         if not calls:
-            yield NotChecked(f"biased-mean in {model.name}", "no call of one of torch's loss functions was seen")
+            reason = "no call of one of torch's loss functions was seen"
+            yield NotChecked(f"biased-mean in {model.name}", reason, code=skip_codes.BIASED_MEAN)
         for losses in sorted(calls, key=_imbalance, reverse=True):
             if first(losses).model == model.name and _imbalance(losses) > 1 + 2 * ROUNDING:
                 yield from _biased_mean(losses, any(copy.joined for copy in models.values()))
@@ -106,7 +107,7 @@ def _biased_mean(losses: dict[int, Loss], joined: bool) -> Iterator[Judgement]:
         return
     if len(shares) < 2 or not _alike(shares.values()):
         reason = "the ranks have different numbers of terms, which the script weights in a way of its own"
-        yield NotChecked(f"biased-mean of the loss at {line(one.location)}", reason)
+        yield NotChecked(f"biased-mean of the loss at {line(one.location)}", reason, code=skip_codes.BIASED_MEAN)
         return
     at_the_end = any(loss.short_batch for loss in losses.values())
     # Shards that differ by one sample end in batches of 2 and 1 at worst, and join() is made for uneven ends.

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterator
 
 from dpaudit.distributed.evidence import Job, Judgement, Pass, aligned, first, line, unpack
 from dpaudit.distributed.rules.overlap import Samples
-from dpaudit.report import wording
+from dpaudit.report import skip_codes, wording
 from dpaudit.report.catalog import finding
 from dpaudit.report.records import Finding, NotChecked
 
@@ -107,7 +107,8 @@ def padded_evaluations(job: Job, patient: bool) -> Iterator[Judgement]:
         poolings = [seen.pooling for seen in passes.values() if seen.pooling]
         if len(poolings) < len(passes):
             if one.number == 0:
-                yield NotChecked(what, f"{padded}, but no collective combined the ranks' results")
+                reason = f"{padded}, but no collective combined the ranks' results"
+                yield NotChecked(what, reason, code=skip_codes.PADDED_EVAL)
             continue
         shortfalls = [pooling.shortfall for pooling in poolings if pooling.shortfall is not None]
         counted = len(shortfalls) == len(passes)
@@ -116,7 +117,7 @@ def padded_evaluations(job: Job, patient: bool) -> Iterator[Judgement]:
         if any(pooling.may_trim for pooling in poolings) and not (counted and sum(shortfalls) == 0):
             if one.number == 0:
                 reason = f"{padded}; the script may drop the repeats from the results, and dpaudit compare can tell"
-                yield NotChecked(what, reason)
+                yield NotChecked(what, reason, code=skip_codes.PADDED_EVAL)
         elif (counted and sum(shortfalls) == 0) or not patient:  # a count may yet follow in another collective
             yield finding(
                 "padded-eval",

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from dpaudit.distributed.evidence import Job, Model, aligned, differ, first, line, per_rank, replicas, who
 from dpaudit.distributed.rules import drift
+from dpaudit.report import skip_codes
 from dpaudit.report.catalog import finding
 from dpaudit.report.records import Call, Finding, NotChecked, TensorRecord
 
@@ -95,6 +96,7 @@ def unjoined_copies(job: Job) -> Iterator[NotChecked]:
                 f"neither FSDP nor DDP joins them{', and they differ' * differs}; "
                 "if they are to train one model, run dpaudit compare",
                 "inconclusive" if differs else "limit",
+                skip_codes.UNSYNCED_COPIES,
             )
 
 

@@ -46,6 +46,29 @@ COLUMN_WRONG_SHARE = 1 / 2  # rounding spoils few elements of a column, and a fa
 
 # ---- dp/: a DataParallel call against one device ---------------------------------------------------------------------
 
+DP_ZERO_WEIGHT = 1e-4  # absolute; a weight this small, such as a zero-initialised gate, hides the layers behind it
+DP_REORDERED_GAP = 0.1  # rows count as reordered only if they are this far off in place; sorting can hide a small error
+DP_SYNC_NORM_TOLERANCE = 0.02  # in a replica a synchronised batch norm uses another formula, as for ``eps``
+DP_LOSS_WEIGHT_TOLERANCE = 1e-4  # at least, for the factors by which backward scales a loss, which are ratios of sums
+
+# Rounding is measured by a run with jitter: random noise on the inputs and on all that is computed from a weight.
+DP_JITTER_FACTOR = 2  # its size, in roundings of one operation, so that it is not itself rounded away
+DP_CHAOTIC_NOISE = 0.1  # an output that jitter moves by more than this can show no fault by its values,
+DP_CHAOTIC_SHARE = 1 / 2  # if jitter also takes more than this share of its elements beyond the tolerance
+
+# Intermediate values are compared through sketches, to find the line at fault.
+DP_SKETCH_TOLERANCE_FACTOR = 2  # a sketch weights the elements' errors at random, which can enlarge their sum
+DP_MAX_TRACE_NOISE = 0.02  # measured noise widens their tolerance up to this; with more, the wrong line would pass too
+
+DP_GRADIENT_NOISE_FACTOR = 8  # a gradient is wrong only if it is off by this many times what jitter does to it
+# A gradient far below the largest may be pure rounding, as that of an attention key's bias is.
+DP_NEGLIGIBLE_GRADIENT = 1e-2  # of the largest; at most this much is added to each gradient's scale
+DP_GRADIENT_FLOOR_FACTOR = 10  # times the tolerance, up to 1: the share of that which is added, less in finer formats
+
+# An in-place update of a buffer is compared by its step, since a slow moving average hardly changes in one call.
+DP_UPDATE_TOLERANCE_FACTOR = 10  # times the gradient tolerance; a step is a small difference of large values
+DP_UPDATE_ROUNDING_FACTOR = 8  # times the dtype's eps, of the buffer's size; storing the result rounds away as much
+
 # ---- distributed/: the ranks of a job against each other -------------------------------------------------------------
 
 # ---- compare/: a whole script on N devices against one ---------------------------------------------------------------

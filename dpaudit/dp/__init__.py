@@ -18,7 +18,7 @@ An example: ``dpaudit.audit(model, x)``, where forward returns ``x - x.mean(0)``
    that their values differ.
 4. ``replica_effects.py`` and ``rounding.py`` rule out replication and rounding, and ``batch_axes.py`` a wrong cut.
 5. ``departures.py`` has one replica traced, and ``divergence.py`` follows the wrong values back to this line.
-   ``later_faults.py`` corrects it, to see whether it hides another fault.
+   ``independence.py`` shows that samples affect each other, and ``later_faults.py`` looks for a fault behind this one.
 6. ``state_writes.py`` compares what forward wrote, and ``gradients.py`` the gradients.
 7. ``conclusions.py`` fills in the records of ``evidence.py``, and ``rules/diagnosis.py`` reports ``cross-sample-op``.
 

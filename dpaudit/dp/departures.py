@@ -10,6 +10,7 @@ from torch import nn
 
 from dpaudit.core import frames, trees
 from dpaudit.core.paths import OUTPUT
+from dpaudit.dp import independence
 from dpaudit.dp.batch_axes import could_be_share, first_fault
 from dpaudit.dp.divergence import rows_among
 from dpaudit.dp.emulator.trace import sketch
@@ -61,7 +62,11 @@ def squeezed(experiment: Experiment, split: Split) -> Departure | None:
     alignment = experiment.alignment(split, index)
     if (crashed or is_mended) and (node := alignment.lost_axis()):
         return _departure(split, "squeeze", index, node.spot, shapes=alignment.shapes(node))
-    if crashed and is_mended and not ((filled := experiment.filled_with(split, [row])) and filled.failure):
+    if (
+        crashed
+        and is_mended
+        and not ((filled := independence.filled_with(experiment, split, [row])) and filled.failure)
+    ):
         return _departure(split, "squeeze", index, fault_spot(experiment, split))
     return None
 
@@ -120,7 +125,7 @@ def wrong_outputs(split: Split) -> list[Output]:
 def departures(experiment: Experiment, split: Split, independent: bool | None) -> list[Departure]:
     """Return where and how the failing replica goes wrong, once for each line.
 
-    ``independent`` is the result of ``Experiment.samples_are_independent``.
+    ``independent`` is the result of ``independence.samples_are_independent``.
     """
     index = split.failing()
     alignment = experiment.alignment(split)
@@ -133,7 +138,7 @@ def departures(experiment: Experiment, split: Split, independent: bool | None) -
             and len(shape_pair[0]) < len(shape_pair[1])
         ):
             return [_departure(split, "squeeze", index, lost.spot, shapes=shape_pair)]
-        filled = experiment.filled_with(split, split.rows[index])
+        filled = independence.filled_with(experiment, split, split.rows[index])
         fault = first_fault(experiment, split)
         # A statistic over the chunk can be what brings a later line down.
         mixed = (

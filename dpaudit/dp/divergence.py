@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dpaudit.core import tolerances
 from dpaudit.dp.emulator.trace import WEIGHTS, Node, Sketch, Trace
 
 _MAX_CANDIDATES = 64
@@ -38,7 +39,7 @@ def grade(part: Sketch, whole: Sketch, rows: Sequence[int], size: int, tolerance
     axis = differing[0] if differing else 0
     profile, whole_profile = part.profiles[axis], whole.profiles[axis].to(part.profiles[axis].device)
     slice_length = torch.Size(whole.shape).numel() / len(whole_profile)
-    allowed = 2 * tolerance * whole.rms * slice_length**0.5
+    allowed = tolerances.DP_SKETCH_TOLERANCE_FACTOR * tolerance * whole.rms * slice_length**0.5
 
     def close(values: Tensor, expected: Tensor) -> bool:
         return bool(((values - expected).abs() <= allowed).all())
@@ -115,10 +116,16 @@ class Alignment:
         # Rows that were moved do no harm until they meet rows that were not, or are returned.
         parents = _from_inputs(node.parents)
         moved = [parent for parent in parents if self.grade(parent) == Grade.MOVED]
-        meets_unmoved = len(moved) < len(parents) or node.sources - {WEIGHTS}.union(*(p.sources for p in moved))
+        meets_unmoved = len(moved) < len(parents) or node.sources - {WEIGHTS}.union(
+            *(parent.sources for parent in moved)
+        )
         while moved and (meets_unmoved or self.grade(node) == Grade.MOVED):
             node, meets_unmoved = moved[0], True
-            moved = [p for p in _from_inputs(node.parents) if self.grade(p) not in (Grade.EXACT, Grade.UNKNOWN)]
+            moved = [
+                parent
+                for parent in _from_inputs(node.parents)
+                if self.grade(parent) not in (Grade.EXACT, Grade.UNKNOWN)
+            ]
         return node
 
     def mixing(self, start: Node) -> Node | None:

@@ -1,7 +1,7 @@
 """Runs one example batch whole and split in various ways, and measures each split against the whole."""
 
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import Any
@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dpaudit.core import axis_spec, numerics, trees
+from dpaudit.core import axis_spec, numerics, tolerances, trees
 from dpaudit.core.batch import Axes, Batch, chunk_rows, has_axis, is_array, is_list
 from dpaudit.core.numerics import Gap
-from dpaudit.core.paths import ARGS, OUTPUT, KeyPath, root
+from dpaudit.core.paths import OUTPUT, KeyPath, root
 from dpaudit.core.torch_private import tensors as private_tensors
 from dpaudit.dp import examples, structure
 from dpaudit.dp.divergence import Alignment
@@ -23,8 +23,6 @@ from dpaudit.dp.evidence import Output
 from dpaudit.dp.precision import precision_of
 from dpaudit.dp.relations import relate
 from dpaudit.dp.splits import Split
-
-_NOISIEST_TRACE = 0.02
 
 
 class Experiment:
@@ -92,7 +90,7 @@ class Experiment:
         self.reference = self.emulator.whole(self.reference_inputs, replace(self.setup, **changes))
         self.whole = self.reference.forwards[0]
         self.precision = precision_of(self.whole, self.emulator.backing, self.can_widen)
-        self.tolerance, self.jitter = self.precision.tolerance, 2 * self.precision.rounding
+        self.tolerance, self.jitter = self.precision.tolerance, tolerances.DP_JITTER_FACTOR * self.precision.rounding
         if not self.setup.widened:
             self.native_precision = precision_of(self.whole, self.emulator.backing, widened=False)
         self._whole_trace = None
@@ -258,7 +256,9 @@ class Experiment:
     @property
     def trace_tolerance(self) -> float:
         """The tolerance for intermediate values, raised to the rounding noise measured in the outputs."""
-        return max([self.tolerance, *(min(noise.largest, _NOISIEST_TRACE) for noise in self.noise.values())])
+        return max(
+            [self.tolerance, *(min(noise.largest, tolerances.DP_MAX_TRACE_NOISE) for noise in self.noise.values())]
+        )
 
     def traced_whole(self) -> Trace:
         """Run the whole batch with tracing, and return the new trace."""
@@ -300,56 +300,6 @@ class Experiment:
             ]
 
         return numerics.same_values(outcome(first), outcome(second), 0 if exactly else self.tolerance)
-
-    def samples_are_independent(self, split: Split) -> bool | None:
-        """Return whether a chunk's rows of the one-device output stay the same when the other samples are replaced.
-
-        None if the outputs have no such rows. The replacements are the chunk's own samples, so they are valid.
-        """
-        size, tensors = split.size, trees.tensors(self.whole.output, OUTPUT)
-        suspects = {
-            output.path: output.axis for output in split.outputs if output.relation == "different"
-        } or dict.fromkeys(tensors)
-        axes = {
-            path: axis
-            for path, known in suspects.items()
-            if path in tensors and has_axis(tensors[path], axis := self.dim if known is None else known)
-            if size and tensors[path].shape[axis] % size == 0
-        }
-        if not axes or not split.axes or len(split.rows) < 2:
-            return None
-        # Dependence may run one way only, as in a causal model, so both ends are tried.
-        failing = split.failing()
-        ends = split.rows[failing], split.rows[0 if failing else -1]
-        runs: Iterable[Run | None] = (self.filled_with(split, rows) for rows in ends)
-        # A sampler that takes more draws for some values shifts the draws of all the samples after them.
-        runs = list(runs) if self.whole.drew_random else runs
-        draws_shifted = self.whole.drew_random and any(
-            run and run.forwards[0].draws != self.whole.draws for run in runs
-        )
-        for rows, run in zip(ends, runs, strict=True):
-            if run is None or run.failure:
-                return None
-            if draws_shifted and rows[0]:
-                continue
-            changed = trees.tensors(run.output, OUTPUT)
-            for path, axis in axes.items():
-                if path not in changed or changed[path].shape != tensors[path].shape:
-                    return False
-                pair = Batch((changed[path], tensors[path]), {})
-                chunk_values = pair.select({ARGS / 0: axis, ARGS / 1: axis}, size, rows).args
-                if numerics.gap(chunk_values[0], chunk_values[1], self.tolerance).outliers:
-                    return None if draws_shifted else False
-        return True
-
-    def filled_with(self, split: Split, rows: Sequence[int]) -> Run | None:
-        """Run one device on a full-size batch that holds only these samples, each also in its own place."""
-        if not rows or not split.axes:
-            return None
-        filled = [rows[(row - rows[0]) % len(rows)] for row in range(split.size)]
-        return self.emulator.whole(
-            self.reference_inputs.select(split.axes, split.size, filled), replace(self.setup, rows=[filled])
-        )
 
 
 def _trace_of(run: Run) -> Trace:

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import torch
 
+from dpaudit.core import tolerances
 from dpaudit.core.numerics import dense, norm
 from dpaudit.dp.audit_state import AuditState
 from dpaudit.dp.emulator.runs import Forward, Run
@@ -12,9 +13,6 @@ from dpaudit.dp.evidence import GradientGap, Output, ParametersRead, Spot
 from dpaudit.dp.grad_outputs import GradOutputs
 from dpaudit.dp.relations import joining_axis
 from dpaudit.report import wording
-
-_NOISE_MARGIN = 8
-_ZERO = 1e-2  # a gradient this far below the largest may be pure rounding, as that of an attention key's bias is
 
 
 def compare(audit: AuditState) -> None:
@@ -65,9 +63,15 @@ def compare(audit: AuditState) -> None:
         # In an ill-conditioned model, rounding alone moves the gradients.
         jittered = replace(experiment.setup, jitter=experiment.jitter, grad_output_for=GradOutputs(skipped).for_whole)
         noise, _ = _gaps(
-            reference, experiment.emulator.whole(experiment.reference_inputs, jittered), tolerance / _NOISE_MARGIN
+            reference,
+            experiment.emulator.whole(experiment.reference_inputs, jittered),
+            tolerance / tolerances.DP_GRADIENT_NOISE_FACTOR,
         )
-        gaps = {name: gap for name, gap in gaps.items() if not gap <= _NOISE_MARGIN * noise.get(name, 0.0)}
+        gaps = {
+            name: gap
+            for name, gap in gaps.items()
+            if not gap <= tolerances.DP_GRADIENT_NOISE_FACTOR * noise.get(name, 0.0)
+        }
         if gaps:
             audit.causes.append(GradientGap(tuple(gaps), max(gaps.values()), tolerance, spot))
         else:
@@ -98,12 +102,14 @@ def _gaps(single: Run, replicas: Run, tolerance: float) -> tuple[dict[str, float
     expected = {name: dense(grad) for name, grad in single.gradients.items() if grad is not None and grad.numel()}
     norms = {name: norm([grad]) for name, grad in expected.items()}
     typical = {name: size / expected[name].numel() ** 0.5 for name, size in norms.items() if size < torch.inf}
-    floor = _ZERO * max(typical.values(), default=0.0)
+    floor = tolerances.DP_NEGLIGIBLE_GRADIENT * max(typical.values(), default=0.0)
     relative, zeros = {}, []
     for name, grad in replicas.gradients.items():
         if name in typical:
             difference = norms[name] if grad is None else norm([dense(grad) - expected[name]])
-            size = norms[name] + floor * expected[name].numel() ** 0.5 * min(tolerance * 10, 1)
+            size = norms[name] + floor * expected[name].numel() ** 0.5 * min(
+                tolerance * tolerances.DP_GRADIENT_FLOOR_FACTOR, 1
+            )
             if not difference <= tolerance * size:
                 relative[name] = difference / norms[name] if norms[name] else torch.inf
         elif name not in expected and grad is not None and grad.numel():

@@ -6,7 +6,7 @@ goes wrong, here the view, is a fault of its own.
 
 from dataclasses import replace
 
-from dpaudit.dp import departures, state_writes
+from dpaudit.dp import departures, independence, state_writes
 from dpaudit.dp.audit_state import AuditState
 from dpaudit.dp.emulator.corrections import Correction, OperationKey
 from dpaudit.dp.evidence import Departure
@@ -35,7 +35,9 @@ def find_later_faults(audit: AuditState) -> None:
         if not split.is_wrong:
             _keep_outcome(audit, split)
             break
-        for departure in departures.departures(experiment, split, experiment.samples_are_independent(split)):
+        for departure in departures.departures(
+            experiment, split, independence.samples_are_independent(experiment, split)
+        ):
             if departure.spot.location not in known:
                 known.add(departure.spot.location)
                 audit.causes.append(replace(departure, is_later=True))

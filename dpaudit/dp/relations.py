@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from dpaudit.core import trees
+from dpaudit.core import tolerances, trees
 from dpaudit.core.batch import has_axis, shape_of
 from dpaudit.core.numerics import Gap, dense, gap, norm, same_values
 from dpaudit.core.paths import root
@@ -142,7 +142,7 @@ def _interleaved(pieces: list[Tensor], whole: Tensor, axis: int, rows: Sequence[
     if sketches[0] is None or sketches[1] is None:
         return False
     joined, single = (summary.profiles[axis] for summary in sketches if summary)
-    is_out_of_order = gap(joined, single, tolerance).largest > 0.1
+    is_out_of_order = gap(joined, single, tolerance).largest > tolerances.DP_REORDERED_GAP
     return is_out_of_order and not gap(joined.sort().values, single.sort().values, tolerance).outliers
 
 

@@ -2,16 +2,15 @@
 
 from dataclasses import replace
 
-from dpaudit.core import trees
+from dpaudit.core import tolerances, trees
 from dpaudit.core.batch import shape_of
 from dpaudit.core.numerics import gap, same_values
 from dpaudit.core.paths import OUTPUT
+from dpaudit.dp import independence
 from dpaudit.dp.audit_state import AuditState
 from dpaudit.dp.emulator.runs import HALF
 from dpaudit.dp.splits import Fit
 
-_CHAOTIC = 0.1
-_ANOTHER_FORMULA = 0.02
 _OFF_IN_VALUE = (Fit.CRASHED, Fit.DIFFERENT, Fit.BY_SHAPE)  # after a crash, the other cuts that are tried may be
 
 
@@ -32,7 +31,7 @@ def allow_for_synchronised_layers(audit: AuditState) -> None:
     if experiment.emulator.replicas_wait and audit.split.fit in _OFF_IN_VALUE:
         setup = replace(experiment.setup, jitter_in_replica=True)
         lone = experiment.emulator.whole(experiment.reference_inputs, replace(setup, jitter=experiment.jitter))
-        if not lone.failure and same_values(lone.output, experiment.whole.output, _ANOTHER_FORMULA):
+        if not lone.failure and same_values(lone.output, experiment.whole.output, tolerances.DP_SYNC_NORM_TOLERANCE):
             experiment.setup = setup
             allow_for_rounding(audit)
 
@@ -72,10 +71,11 @@ def _measure_noise(audit: AuditState) -> None:
         new
         for old, new in zip(split.outputs, allowed.outputs, strict=True)
         if old.relation != new.relation and (noise := experiment.noise.get(new.path))
-        if noise.largest > _CHAOTIC and noise.outliers > before[new.path].numel() / 2
+        if noise.largest > tolerances.DP_CHAOTIC_NOISE
+        and noise.outliers > before[new.path].numel() * tolerances.DP_CHAOTIC_SHARE
     ]
     # Runs of one size round alike, so mixing shows even through this much noise.
-    independent = experiment.samples_are_independent(split) if drowned else True
+    independent = independence.samples_are_independent(experiment, split) if drowned else True
     if independent is False:
         experiment.noise.clear()
         return

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dpaudit.core import trees
+from dpaudit.core import tolerances, trees
 from dpaudit.core.numerics import Precision, norm, same_values
 from dpaudit.core.paths import root
 from dpaudit.core.torch_private import dispatcher as private_dispatcher
@@ -105,7 +105,9 @@ def _update_differs(actual: Tensor, wanted: Tensor, before: Tensor, precision: P
         return False
     with private_dispatcher.unobserved():
         apart, step, size = (norm([values]) for values in (actual - wanted, wanted - before.detach(), wanted))
-    return apart > max(10 * precision.gradient_tolerance * step, 8 * torch.finfo(actual.dtype).eps * size)
+    allowed = tolerances.DP_UPDATE_TOLERANCE_FACTOR * precision.gradient_tolerance * step
+    rounding = tolerances.DP_UPDATE_ROUNDING_FACTOR * torch.finfo(actual.dtype).eps * size
+    return apart > max(allowed, rounding)
 
 
 def _left_in_inputs(experiment: Experiment) -> list[StateWrite]:

@@ -7,7 +7,16 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from dpaudit.core.batch import Axes
-from dpaudit.dp import batch_axes, departures, gradients, later_faults, replica_effects, rounding, state_writes
+from dpaudit.dp import (
+    batch_axes,
+    departures,
+    gradients,
+    independence,
+    later_faults,
+    replica_effects,
+    rounding,
+    state_writes,
+)
 from dpaudit.dp.audit_state import AuditState
 from dpaudit.dp.conclusions import evidence_from
 from dpaudit.dp.evidence import Departure, Evidence, WrongCut
@@ -90,7 +99,7 @@ def _look_inside(audit: AuditState) -> None:
         audit.split = experiment.cut(split.axes, split.size, rows)
         replica_effects.undo_known_effects(audit)
     _mark_mixing(audit)
-    audit.independent = experiment.samples_are_independent(audit.split) if audit.split.is_wrong else None
+    audit.independent = independence.samples_are_independent(experiment, audit.split) if audit.split.is_wrong else None
 
 
 def _mark_mixing(audit: AuditState) -> None:

@@ -85,16 +85,19 @@ class Probe(VirtualGpus):
         self._visits.clear()
 
     def default_tag(self, tensor: Tensor) -> DeviceTag:
+        """Return the device of a tensor that has no tag: the current one, marked as uncertain."""
         # Everything that the model holds is tagged, so this came from a custom kernel or from autograd.
         return DeviceTag(self.current, certain=False)
 
     def replica_copy(self, tensor: Tensor, index: int) -> Tensor:
+        """Return a weight's copy for the replica on this virtual GPU."""
         # Replicas that run one after another can share the memory, as each one's writes are undone.
         copy = tensor.detach().clone() if index and self._are_together else alias(tensor)
         set_tag(tag_carrier(copy), DeviceTag(index))
         return copy
 
     def replica_autocast_dtype(self) -> torch.dtype:
+        """Return the replicas' autocast dtype: float16, as in torch, unless the setup passes on the caller's."""
         return torch.get_autocast_dtype(self.kind) if self.setup.callers_autocast else torch.float16
 
     def misplaced(self, operation: str, problem: str, tags: Sequence[DeviceTag]) -> None:
@@ -109,6 +112,7 @@ class Probe(VirtualGpus):
         forward.misplaced.append(fault)
 
     def needs_host(self, operation: str, error: Exception, tag: DeviceTag) -> None:
+        """Record an operation that was given a GPU tensor and needs one on the CPU."""
         self.misplaced(operation, str(error), [tag])
 
     def _stack(self) -> Iterator[FrameType]:

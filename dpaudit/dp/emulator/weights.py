@@ -5,11 +5,11 @@ from functools import lru_cache
 import torch
 from torch import Tensor, nn
 
+from dpaudit.core import tolerances
 from dpaudit.core.torch_private import modules as private_modules
 from dpaudit.virtual.tags import DeviceTag, set_tag, tag_carrier
 
 NAME = "dpaudit_name"  # an attribute during the audit, which replicas inherit
-_ASLEEP = 1e-4
 
 
 def alias(tensor: Tensor) -> Tensor:
@@ -34,8 +34,8 @@ def _is_zero_initialised(parameter: Tensor) -> bool:
         return False
     # One element settles it for nearly all. The last, as an embedding's first row is often zero.
     return (
-        abs(parameter[(-1,) * parameter.dim()].item()) <= _ASLEEP
-        and torch.linalg.vector_norm(parameter, torch.inf).item() <= _ASLEEP
+        abs(parameter[(-1,) * parameter.dim()].item()) <= tolerances.DP_ZERO_WEIGHT
+        and torch.linalg.vector_norm(parameter, torch.inf).item() <= tolerances.DP_ZERO_WEIGHT
     )
 
 

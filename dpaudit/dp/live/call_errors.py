@@ -51,7 +51,7 @@ class CallErrors:
         """
         key = _key(audited, error)
         if key not in self._diagnoses:
-            evidence = [each for each in (audited.outcome, shape_evidence) if isinstance(each, Evidence)]
+            evidence = [outcome for outcome in (audited.outcome, shape_evidence) if isinstance(outcome, Evidence)]
             location = frames.location(frames.error_site(error))
             cause = cause or raised.unexplained(wording.error(error), audited.call.model, evidence, location)
             if isinstance(cause, NotChecked):

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dpaudit.core import frames, trees
+from dpaudit.core import frames, tolerances, trees
 from dpaudit.core.batch import Batch, chunk_rows
 from dpaudit.core.paths import OUTPUT, KeyPath
 from dpaudit.core.session import Session
@@ -183,7 +183,9 @@ def _measure(call: _GatheredCall, output: Output, flow: gradient_probe.GradientF
     totals = [gradient.double().sum().item() for gradient in gradients]
     if not all(total and isfinite(total) for total in totals):
         return None
-    tolerance = max(1e-4, *(2 * torch.finfo(gradient.dtype).eps for gradient in gradients))
+    tolerance = max(
+        tolerances.DP_LOSS_WEIGHT_TOLERANCE, *(2 * torch.finfo(gradient.dtype).eps for gradient in gradients)
+    )
     gains = [after / before for before, after in pairwise(totals)]
     sizes = [gradient.numel() for gradient in gradients]
     weights: tuple[float, ...] = ()

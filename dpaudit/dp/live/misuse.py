@@ -168,6 +168,7 @@ class _Bypass:
             self._taps.close()
 
     def close(self, withdraw: bool) -> None:
+        """Stop watching, and withdraw the findings if ``withdraw``."""
         self._taps.close()
         if withdraw:
             self._session.withdraw(*self._findings)

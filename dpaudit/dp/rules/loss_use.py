@@ -186,8 +186,8 @@ def _wrong_scale(output: Output, evidence: Evidence, use: LossUse) -> Finding | 
         verb = "may be" if severity else "is"
         message = f"the gradient through {output.path} {verb} {_times(factor)} times the one-device gradient"
         advice = f"reduce it with .{right}(), and do not scale it by the number of GPUs"
-        each = f"each replica returns {'its part of a sum' if right == 'sum' else 'the mean of its chunk'}"
-        notes = (f"{each}, so their {right} gives the one-device value", *notes)
+        returned = f"each replica returns {'its part of a sum' if right == 'sum' else 'the mean of its chunk'}"
+        notes = (f"{returned}, so their {right} gives the one-device value", *notes)
         return _mismatch(message, output, evidence, use.line(pattern), notes, advice, severity)
 
     if use.reduction in (right, "other"):

@@ -120,8 +120,9 @@ def test_forked_children_print_no_report_and_can_be_terminated(run, write):
     ending = """
         import multiprocessing
         step()
-        child = multiprocessing.get_context("fork").Process(target=time.sleep, args=(100,))
-        child.start(); time.sleep(0.5); child.terminate(); child.join()
+        started = (fork := multiprocessing.get_context("fork")).Event()
+        child = fork.Process(target=lambda: (started.set(), time.sleep(100)))
+        child.start(); started.wait(); child.terminate(); child.join()
         print(child.exitcode, flush=True)
         if os.fork():
             os.wait()

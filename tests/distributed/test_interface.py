@@ -19,6 +19,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 import dpaudit
 from dpaudit.distributed import exchange, job
 from dpaudit.distributed.publisher import Publisher
+from tests.distributed.clock import idle_until_judged
 from tests.distributed.jobs import batches, dataset, net, run, sgd, step, train
 
 
@@ -96,7 +97,9 @@ def wraps_on_rank_zero(rank):
     train(batches(), model=dpaudit.wrap(model) if rank == 0 else model)
     refresh = Publisher.refresh
     # The audit's thread goes on judging the running job, and must not take back what it has just said.
-    with mock.patch.object(Publisher, "refresh", lambda self: (refresh(self), time.sleep(1.5))):
+    with mock.patch.object(
+        Publisher, "refresh", lambda self: (refresh(self), idle_until_judged(lambda ranks: ranks[0].idle))
+    ):
         report = dpaudit.get_report(model) if rank == 0 else None
     dist.barrier()
     return report and report.to_json()

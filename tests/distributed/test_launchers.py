@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import textwrap
+import threading
 import time
 from pathlib import Path
 
@@ -98,14 +99,19 @@ def test_a_hang_is_diagnosed_while_it_lasts(tmp_path):
         while not (tmp_path / "report.json").exists() or not report_in(tmp_path).findings:
             assert time.monotonic() < deadline
             time.sleep(0.2)
-        time.sleep(0.5)
+        (timeout := threading.Timer(60, processes[0].kill)).daemon = True
+        timeout.start()
+        assert any(line.endswith("the job is stuck\n") for line in processes[0].stdout)
+        diagnosis = processes[0].stdout.readline()
+        timeout.cancel()
         assert [process.poll() for process in processes] == [None, None]
     finally:
         for process in processes:
             process.kill()
-    outputs = [process.communicate()[0] for process in processes]
+    for process in processes:
+        process.communicate()
     assert report_in(tmp_path).findings[0].rule == "uneven-steps"
-    assert "the job is stuck\nerror[uneven-steps]" in outputs[0]
+    assert diagnosis.startswith("error[uneven-steps]")
 
 
 def test_a_rank_that_fails_and_leaves_its_group_at_exit_has_not_finished(tmp_path):

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import time
 from datetime import timedelta
 
 import pytest
@@ -14,6 +13,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.data import DataLoader, Subset
 
+from tests.distributed.clock import idle_until_judged
 from tests.distributed.jobs import batches, dataset, net, run, sgd, step, train
 
 
@@ -177,15 +177,19 @@ def test_collective_mismatch(script, args, words):
     run(script, *args, timeout=2).blames("collective-mismatch", words)
 
 
-def slow_rank(rank):
+def slow_rank(rank, is_too_slow):
     if rank == 0:
-        time.sleep(4)
+        idle_until_judged(
+            lambda ranks: (
+                1 in ranks and ranks[0].idle and (ranks[1].status != "running" if is_too_slow else ranks[1].idle)
+            )
+        )
     dist.barrier()  # culprit
 
 
 def test_a_slow_rank_is_a_finding_only_if_another_gives_up():
-    run(slow_rank, timeout=2).blames("collective-mismatch", "timed out", "rank 0: busy at")
-    assert run(slow_rank).is_quiet()
+    run(slow_rank, True, timeout=2).blames("collective-mismatch", "timed out", "rank 0: busy at")
+    assert run(slow_rank, False).is_quiet()
 
 
 def joins(rank, make, options, hook):
@@ -198,7 +202,7 @@ def joins(rank, make, options, hook):
             for x, y in uneven_loader(rank):
                 step(model, optimizer, x, y)
         dist.barrier()
-    time.sleep(1.7)  # a job that stands still is judged on DDP's own collectives too
+    idle_until_judged()  # a job that stands still is judged on DDP's own collectives too
 
 
 @pytest.mark.parametrize(
@@ -247,7 +251,7 @@ def takes_turns(rank):
     dist.scatter(torch.ones(2), [torch.ones(2), torch.ones(2)] if rank == 0 else None)
     dist.reduce(torch.ones(2), 1)
     dist.monitored_barrier()
-    time.sleep(1.7)
+    idle_until_judged()
 
 
 def test_ranks_may_do_different_things_between_collectives():

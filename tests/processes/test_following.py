@@ -140,7 +140,7 @@ def restarts(rank):
     if rank == 0:
         store = jobs.dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
         store.add("dpaudit/1/0/places/0", 1)
-        time.sleep(0.5)
+        store.wait(["dpaudit/1/0/places/1"])
     with dpaudit.watch(on_finding="record") as watcher:
         jobs.train(jobs.DataLoader(jobs.dataset(), 4))
     return rules(watcher.report), [call.rank for call in watcher.report.calls], watcher.report.undecided

@@ -1,6 +1,5 @@
 """The temporary folder through which the two runs and the command talk. Does not import torch."""
 
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -9,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from dpaudit.compare.evidence import Evidence
-from dpaudit.processes import pickles
+from dpaudit.processes import pacing, pickles
 
 LEAD = 2  # the number of steps by which the ranks may be ahead of the reference
 
@@ -77,7 +76,7 @@ class Folder:
         while not is_ready():
             if self.has(unless) or not self.path.exists():
                 return is_ready()
-            time.sleep(pause := min(pause * 1.5, 0.02))
+            pacing.sleep(pause := min(pause * 1.5, 0.02))
         return True
 
     def evidence(self) -> Evidence:

@@ -25,8 +25,8 @@ Owner = TypeVar("Owner")
 USER, LIBRARY, TORCH, PLUMBING = range(4)  # the lower, the better a place to point at
 
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_COMMANDS = sysconfig.get_path("scripts") + os.sep
-_STDLIB = sysconfig.get_path("stdlib") + os.sep
+_COMMANDS = os.path.realpath(sysconfig.get_path("scripts")) + os.sep
+_STDLIB = os.path.realpath(sysconfig.get_path("stdlib")) + os.sep  # Homebrew names it through a link
 
 
 @dataclass(frozen=True)
@@ -44,11 +44,19 @@ def code_owner(file: str) -> int:
     if torch_spec and torch_spec.origin and file.startswith(os.path.dirname(torch_spec.origin) + os.sep):
         # These lines only pass a call on to the function mode.
         return PLUMBING if os.path.basename(file) in ("overrides.py", "functional.py", "_tensor.py") else TORCH
-    if file.startswith((_OURS, _COMMANDS, "<frozen")):
+    if file.startswith((_OURS, "<frozen")):
+        return PLUMBING
+    real_path = os.path.realpath(file) if os.path.isabs(file) else file
+    if real_path.startswith(_COMMANDS):
         return PLUMBING
     if "site-packages" in file or "dist-packages" in file:
         return LIBRARY
-    return PLUMBING if file.startswith(_STDLIB) else USER
+    return PLUMBING if real_path.startswith(_STDLIB) else USER
+
+
+def is_dpaudit_code(file: str) -> bool:
+    """Return whether this is a source file of dpaudit itself."""
+    return file.startswith(_OURS)
 
 
 def user_frame(frame: FrameType, stop: FrameType | None = None) -> FrameType:

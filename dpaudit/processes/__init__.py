@@ -18,7 +18,9 @@ Terms:
 4. Each process's ``reporter`` keeps its findings in the folder up to date. Its ``watchdog`` thread adds whether the
    process is stalled, and delays SIGTERM until the findings are saved.
 5. ``supervisor`` reads the folder, asks ``deadlocks`` whether a stalled job can go on, passes ``signals`` on, and at
-   the end has ``merging`` make one report.
+   the end waits for ``leftovers`` and has ``merging`` make one report.
+
+``systems``, ``stores`` and ``start_methods`` hold what differs between Linux, macOS and Windows.
 
 Patches. Besides those of ``isolation/``, this folder changes the following, and undoes each when the audit ends:
 
@@ -27,6 +29,9 @@ Patches. Besides those of ``isolation/``, this folder changes the following, and
 - ``multiprocessing.spawn.get_preparation_data``: the children of an older fork server join the job.
 - ``sys.exit``, ``os._exit``: record why the process exits, and save its findings first.
 - ``torch.distributed``'s ``rendezvous`` and ``_update_default_pg``: record the rank and the world size.
+- ``multiprocessing``'s default start method, in a rehearsal: it is Linux's on every system that has it.
+- ``BaseProcess.start`` and ``reduction.dump``, in a rehearsal: explain a worker that cannot start without fork.
+- ``TCPStore.__init__``, in a rehearsal on a torch without libuv: passes ``use_libuv=False``.
 - The ``wait`` methods of ``Work`` and ``Future``, under a supervisor: a stack then shows that a thread is in one.
 - Lightning's ``_TrainingEpochLoop.advance``, under ``--quick``: its batch counters skip with the DataLoader.
 - The environment variables ``DPAUDIT_JOBS`` and ``PYTHONPATH``: new interpreters find the job.

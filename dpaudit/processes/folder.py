@@ -10,6 +10,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+import psutil
+
+from dpaudit.core import files
 from dpaudit.processes import pickles
 from dpaudit.processes.plan import Plan
 from dpaudit.report.records import Results
@@ -100,9 +103,9 @@ class JobFolder:
 
     def write(self, state: ProcessState) -> None:
         """Replace a process's state file in one step, so that a reader never sees half of it."""
-        with suppress(OSError):  # the job's watch may be over
+        with suppress(OSError):  # the job's watch may be over, and the mark is there only the first time
             pickles.write(self.path / f"{state.name}.state", state)
-            (self.path / f"{state.pid}.joining").unlink(missing_ok=True)
+            files.when_free((self.path / f"{state.pid}.joining").unlink)
 
     def write_exit_status(self, pid: int, status: int) -> None:
         """Record a child's exit status, as its parent saw it."""
@@ -139,15 +142,14 @@ class JobFolder:
 
     def still_importing(self) -> list[int]:
         """Return the pids of the processes that are still importing torch."""
-        return [
-            pid for pid, reason, age in self._join_attempts() if not reason and age < SLOWEST_IMPORT and _exists(pid)
-        ]
+        recent = (pid for pid, error, age in self._join_attempts() if not error and age < SLOWEST_IMPORT)
+        return [pid for pid in recent if psutil.pid_exists(pid)]
 
     def _join_attempts(self) -> Iterator[tuple[int, str, float]]:
         """Yield the pid, the error if any, and the age in seconds of each mark that sitecustomize.py left."""
         for file in self.path.glob("*.joining"):
             with suppress(FileNotFoundError):
-                yield int(file.stem), file.read_text(), time.time() - file.stat().st_mtime
+                yield int(file.stem), files.when_free(file.read_text), time.time() - file.stat().st_mtime
 
 
 def variables_to_join(environment: Mapping[str, str], folders: Iterable[JobFolder]) -> dict[str, str]:
@@ -175,19 +177,9 @@ if sys.platform == "win32":
     def _lock(descriptor: int, shared: bool = False) -> None:
         msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
 
-    def _exists(pid: int) -> bool:
-        return True  # os.kill would end it
-
 else:
     import fcntl
 
     def _lock(descriptor: int, shared: bool = False) -> None:
         """Unlike ``flock``'s, this lock is not inherited by a forked child."""
         fcntl.lockf(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
-
-    def _exists(pid: int) -> bool:
-        try:
-            os.kill(pid, 0)
-        except OSError:
-            return False
-        return True

@@ -14,7 +14,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from multiprocessing import spawn
 from types import FrameType
@@ -26,7 +26,7 @@ from dpaudit.core import frames
 from dpaudit.core.patches import Patch, Shared, patched
 from dpaudit.core.session import Session
 from dpaudit.core.torch_private import c10d as private_c10d
-from dpaudit.processes import merging, watchdog
+from dpaudit.processes import merging, start_methods, stores, systems, watchdog
 from dpaudit.processes.folder import JOBS, JobFolder, variables_to_join
 from dpaudit.processes.in_process import auditing
 from dpaudit.processes.isolation import private_view, shell
@@ -91,6 +91,10 @@ def join(path: str, at_exit: Callable[[Callable[[], None]], object] = atexit.reg
             contexts.enter_context(
                 private_view.private_view(folder.path, private_view.shared_places(folder.path), let_run)
             )
+        if plan.is_rehearsal:
+            contexts.enter_context(patched(stores.patches()))
+            contexts.enter_context(start_methods.default_as_on_linux())
+            contexts.enter_context(start_methods.explaining_failures(session))
         if plan.quick:
             contexts.enter_context(shortened(session, ends=not plan.is_paced))
         contexts.enter_context(auditing(session, plan))
@@ -201,7 +205,8 @@ def _recording_exit_status(original: Any) -> Any:
 
 def _command_args(command: Any) -> list[str]:
     if isinstance(command, str):
-        return command.split()
+        with suppress(ValueError):  # a quote is not closed
+            return systems.split_arguments(command)
     return list(map(os.fsdecode, command)) if isinstance(command, list | tuple) else []
 
 
@@ -273,6 +278,7 @@ def _rendezvous_that_registers(original: Any) -> Any:
 
     def rendezvous(url: str, rank: int = -1, world_size: int = -1, **kwargs: Any) -> Any:
         for reporter in _reporters():
+            start_methods.note_if_rerunning_main(reporter.session)
             reporter.register((rank, world_size) if min(rank, world_size) >= 0 else None)
         return original(url, rank, world_size, **kwargs)
 

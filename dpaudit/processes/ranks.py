@@ -20,14 +20,12 @@ from pathlib import Path
 
 import numpy
 import torch
-import torch.distributed as dist
 
-from dpaudit.processes import following, signals
+from dpaudit.processes import following, signals, stores, systems
 from dpaudit.processes.folder import JobFolder, variables_to_join
 from dpaudit.processes.plan import Script
 from dpaudit.processes.script import print_traceback, run_as_main
 
-_LOOPBACK = "127.0.0.1"
 _POLL = 0.05
 
 Poll = Callable[[], int | None]  # a process's exit status, once it has one
@@ -40,8 +38,8 @@ def main(path: str, count: str, *python_args: str) -> None:
     folder, script = JobFolder(path), Script(name, tuple(arguments), is_module)
     if count == "0":
         return _run_script(folder, script)
-    listener = socket.create_server((_LOOPBACK, 0), backlog=socket.SOMAXCONN)
-    port, supervisor_pid = listener.getsockname()[1], os.getppid()
+    listener = socket.create_server((systems.LOOPBACK, 0), backlog=socket.SOMAXCONN)
+    port = listener.getsockname()[1]
     if forks := _may_fork(script):
         if not torch.cuda.device_count():  # or else importing it might start CUDA
             importlib.import_module("torch._dynamo")  # every optimizer does
@@ -63,11 +61,8 @@ def main(path: str, count: str, *python_args: str) -> None:
             listener.close()
             os.environ.update(variables)
             return _run_script(folder, script)
-    # As under torchrun, the store outlives any rank. Older releases' libuv server cannot take over a socket.
-    store = dist.TCPStore(
-        _LOOPBACK, port, is_master=True, master_listen_fd=listener.detach(), use_libuv=torch.__version__ >= "2.8"
-    )
-    status = _wait_for(ranks, supervisor_pid)
+    store = stores.serve(listener)  # as under torchrun, it outlives any rank
+    status = _wait_for(ranks, folder)
     del store
     os._exit(status)  # spares the second that torch takes to unload
 
@@ -79,7 +74,7 @@ def _rank_variables(count: int, port: int) -> Iterator[dict[str, str]]:
         **dict.fromkeys(("GROUP_RANK", "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_MAX_RESTARTS"), "0"),
         "GROUP_WORLD_SIZE": "1",
         "ROLE_NAME": "default",
-        "MASTER_ADDR": _LOOPBACK,
+        "MASTER_ADDR": systems.LOOPBACK,
         "MASTER_PORT": str(port),
         "TORCHELASTIC_RUN_ID": str(uuid.uuid4()),
         "TORCHELASTIC_USE_AGENT_STORE": "True",
@@ -131,7 +126,7 @@ def _poll_of(pid: int) -> Poll:
     return poll
 
 
-def _wait_for(ranks: dict[int, Poll], supervisor_pid: int) -> int:
+def _wait_for(ranks: dict[int, Poll], folder: JobFolder) -> int:
     """Wait for the ranks, and return the first failing status or 0. After a failure the other ranks are ended."""
     failure, deadline = 0, float("inf")
     with signals.forwarded(lambda: list(ranks)) as received:
@@ -145,7 +140,7 @@ def _wait_for(ranks: dict[int, Poll], supervisor_pid: int) -> int:
                 deadline = time.monotonic() + signals.GRACE
                 if not received or received[-1] == signal.SIGINT:  # any other signal was forwarded to them
                     signals.send(ranks, signal.SIGTERM)
-            if time.monotonic() > deadline or os.getppid() != supervisor_pid:
+            if time.monotonic() > deadline or not folder.has_living_supervisor:
                 signals.send(ranks, signals.KILL)
     return failure
 

@@ -18,6 +18,7 @@ def run_as_main(script: Script) -> None:
     """Run the script as ``__main__``, with the ``sys.argv`` and ``sys.path`` that ``python`` would give it."""
     name = script.name
     sys.argv = [name, *script.arguments]
+    sys.modules["__mp_main__"] = _alias_of_main()
     if script.is_module:
         search_first(os.getcwd())
         runpy.run_module(name, run_name="__main__", alter_sys=True)
@@ -38,6 +39,17 @@ def run_as_main(script: Script) -> None:
     sys.modules["__main__"] = main
     vars(main)["__builtins__"] = builtins
     exec(code, vars(main))
+
+
+def _alias_of_main() -> types.ModuleType:
+    """Return a module that forwards to the current ``__main__``.
+
+    A spawned worker knows the script's classes under ``__mp_main__``, and pickles its results by that name.
+    multiprocessing has made it an alias of dpaudit's own program by now.
+    """
+    alias = types.ModuleType("__main__")
+    vars(alias)["__getattr__"] = lambda name: getattr(sys.modules["__main__"], name)
+    return alias
 
 
 def search_first(folder: str) -> None:

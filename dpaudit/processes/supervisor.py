@@ -2,27 +2,24 @@
 
 import os
 import signal
-import socket
 import subprocess
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 from dpaudit.core.session import Session
-from dpaudit.processes import deadlocks, merging, signals
+from dpaudit.processes import deadlocks, leftovers, merging, signals, systems
 from dpaudit.processes.folder import JobFolder, ProcessState, variables_to_join
 from dpaudit.processes.merging import script_cut_short
 from dpaudit.processes.plan import Plan, Script
 from dpaudit.report.records import NotChecked
 from dpaudit.report.report import Report
 
-# In seconds.
-POLL = 0.05
-LATE_START, LATE_WORK = 1.0, 3.0  # that a child gets, after the script's end, to import torch and then to use it
+POLL = 0.05  # seconds
 
 
 @dataclass(frozen=True)
@@ -54,13 +51,15 @@ def run_job(
     Signals are passed on to the job only from the main thread. From another, set ``stop`` to end it as SIGTERM would.
     """
     environment = {**os.environ, **(env or {})}
-    is_rehearsal = bool(ranks or plan.gpus)
-    if is_rehearsal and (ranks or "WORLD_SIZE" not in environment):
-        environment = {**_gloo_on_loopback(), **environment}
-    with JobFolder.create(plan, supervised=True, within=(env or {}).get("TMPDIR")) as folder:
+    plan = replace(plan, is_rehearsal=bool(ranks or plan.gpus))
+    if plan.is_rehearsal and (ranks or "WORLD_SIZE" not in environment):
+        environment = {**systems.gloo_on_loopback(), **environment}
+    with JobFolder.create(plan, supervised=True, within=(env or {}).get("TMPDIR")) as folder, ExitStack() as stack:
         if plan.private_files:  # temporary files stay real, as compiled code opens many of them
             (temporary := folder.path / "tmp").mkdir()
             environment["TMPDIR"] = str(temporary)
+        if environment.get("TMPDIR") != os.environ.get("TMPDIR"):  # ours, which is longer than the user's
+            environment["TMPDIR"] = stack.enter_context(systems.short_enough_for_sockets(environment["TMPDIR"]))
         if ranks:
             environment = {**({"OMP_NUM_THREADS": "1"} if ranks > 1 else {}), **environment}  # torchrun's default
             python_args = ["-u", "-m", "dpaudit.processes.ranks", str(folder.path), str(ranks), *script.python_args]
@@ -69,15 +68,9 @@ def run_job(
         else:
             environment |= variables_to_join(environment, [folder])
             python_args = script.python_args
-        job = _Job(folder, plan, is_rehearsal, on_progress, stop or threading.Event())
+        job = _Job(folder, plan, on_progress, stop or threading.Event())
         # The script may have been given a descriptor, as by the shell's <(command).
         return job.run([sys.executable, *flags, *python_args], env=environment, close_fds=False, **options)
-
-
-def _gloo_on_loopback() -> dict[str, str]:
-    """Return the variable that keeps gloo on loopback. Otherwise it listens on the address of the host's name."""
-    interface = next((name for _, name in socket.if_nameindex() if name.startswith("lo")), None)
-    return {"GLOO_SOCKET_IFNAME": interface} if interface else {}
 
 
 class _Job:
@@ -87,11 +80,10 @@ class _Job:
         self,
         folder: JobFolder,
         plan: Plan,
-        is_rehearsal: bool,
         on_progress: Callable[[Outcome], None] | None,
         stop: threading.Event,
     ) -> None:
-        self._folder, self._plan, self._is_rehearsal = folder, plan, is_rehearsal
+        self._folder, self._plan = folder, plan
         self._on_progress, self._stop = on_progress, stop
         self._states: list[ProcessState] = []
         self._results: object = None
@@ -152,15 +144,17 @@ class _Job:
 
     def _follow_children(self) -> None:
         """Wait for the workers that the script started and did not wait for itself."""
-        since = time.monotonic()
+        patience = leftovers.Patience()
         while not self._signals and not self._must_end():
-            if self._folder.still_importing():
-                since = time.monotonic()
+            importing = self._folder.still_importing()  # asked first, as a process leaves this list when it joins
             self._refresh()
-            has_audited = any(state.is_active for state in self._states)
-            patience = LATE_WORK if self._living else 0.0 if has_audited else LATE_START
-            if not self._participants() and time.monotonic() - since >= patience + POLL:
-                return
+            if self._participants():
+                patience = leftovers.Patience()
+            else:
+                with_torch = {*importing, *(state.pid for state in self._living)}
+                is_over = patience.is_over(leftovers.activities(self._folder.path, with_torch), with_torch)
+                if is_over and not importing:
+                    return
             time.sleep(POLL)
 
     def _participants(self) -> list[int]:
@@ -179,7 +173,7 @@ class _Job:
             # As a pool does, whose worker has left in the middle of a task.
             self._end_reason = script_cut_short("it was waiting for a process that --steps or --quick had ended")
             return True
-        if not self._is_rehearsal:
+        if not self._plan.is_rehearsal:
             return False
         if set(self._signals) - {signal.SIGINT}:
             return True

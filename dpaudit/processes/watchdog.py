@@ -14,6 +14,7 @@ from typing import Any
 
 from dpaudit.core import frames
 from dpaudit.distributed.evidence import line
+from dpaudit.processes import pacing
 from dpaudit.processes.folder import Stall
 from dpaudit.processes.signals import TERMINATING
 
@@ -87,13 +88,8 @@ class Watchdog:
         """Return the stall so far, or None after progress. Time is counted in ticks, as a job may be suspended."""
         stacks = sys._current_frames()
         main = stacks.get(threading.main_thread().ident or 0)
-        position, cpu_time = main and (main.f_code, main.f_lasti), time.process_time()
-        is_paced = main and main.f_globals.get("__name__", "").startswith("dpaudit.compare.")  # by the other run
-        if (
-            is_paced
-            or position != self._position
-            or cpu_time - self._cpu_time > IDLE_SLACK + IDLE_SHARE * TICK * self._ticks
-        ):
+        position, cpu_time = main and (main.f_code, main.f_lasti, pacing.sleeps), time.process_time()
+        if position != self._position or cpu_time - self._cpu_time > IDLE_SLACK + IDLE_SHARE * TICK * self._ticks:
             self._position, self._ticks, self._cpu_time = position, 0, cpu_time
             return None
         self._ticks += 1
@@ -123,6 +119,6 @@ def _is_in_collective(innermost: FrameType) -> bool:
         if frame.f_code is traceable_wait(None).__code__:
             return True
         module = f"{frame.f_globals.get('__name__')}."
-        if not module.startswith(("dpaudit.", "torch._")):
+        if not (frames.is_dpaudit_code(frame.f_code.co_filename) or module.startswith("torch._")):
             return module.startswith(_COLLECTIVES) and not module.startswith(_LAUNCHERS)
     return False

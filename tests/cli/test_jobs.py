@@ -52,14 +52,21 @@ def test_threads_exit_handlers_and_os_exit_are_all_audited(run_afresh, write):
     assert Path("report.html").exists()
 
 
-def test_a_worker_that_outlives_the_script_is_waited_for_and_its_crash_is_told(run, write, monkeypatch):
-    for name in ("LATE_START", "LATE_WORK"):
-        monkeypatch.setattr(supervisor, name, 60)  # a busy machine starts it slowly
+def test_a_worker_that_outlives_the_script_is_waited_for_and_its_crash_is_told(run, write):
     write("worker.py", FAULTY, "step()\nos.abort()")
     script = write("train.py", "import subprocess, sys\nsubprocess.Popen([sys.executable, 'worker.py'])")
     result = run("--json", "report.json", "--ignore", "cross-sample-op", script)
     assert (result.returncode, len(report().calls)) == (2, 1), result.stderr
     assert "killed or crashed" in report().undecided[0].reason
+
+
+def test_a_slow_worker_is_waited_for_even_if_the_script_has_been_audited_itself(run, write):
+    write("worker.py", "import time\nwhile time.process_time() < 1.5: pass\n", FAULTY, "step()")
+    script = write(
+        "train.py", FAULTY, "import subprocess, sys\nstep()\nsubprocess.Popen([sys.executable, 'worker.py'])"
+    )
+    result = run("--json", "report.json", "--ignore", "cross-sample-op", script)
+    assert (result.returncode, sum(call.count for call in report().calls)) == (0, 2), result.stderr
 
 
 def test_a_script_that_needs_a_real_gpu_is_not_blamed(run, write, monkeypatch):

@@ -16,7 +16,6 @@ from itertools import chain, repeat
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
 from dpaudit.compare.folder import Strategy
@@ -25,6 +24,7 @@ from dpaudit.core.imports import Row, patched_on_import
 from dpaudit.core.patches import Patch, patched
 from dpaudit.core.session import Session
 from dpaudit.core.torch_private.data_parallel import data_parallel_module
+from dpaudit.processes import stores
 from dpaudit.processes.in_process import auditing
 from dpaudit.processes.plan import Plan
 from dpaudit.virtual.machine import Machine, active
@@ -69,7 +69,7 @@ def _group_of_one(on_world_size: Callable[[int], None], original: Any) -> Any:
         given = signature.bind(*args, **kwargs).arguments
         asked = max(given.get("world_size", -1), int(os.environ.get("WORLD_SIZE", "1")))
         on_world_size(asked)
-        return original(**given | {"init_method": None, "store": dist.HashStore(), "rank": 0, "world_size": 1})
+        return original(**given | {"init_method": None, "store": stores.for_one_rank(), "rank": 0, "world_size": 1})
 
     return init_process_group
 

@@ -286,7 +286,9 @@ class PassLogs:
                 self._trimming.seen |= (
                     call.is_functional or call.function != call.operation
                 )  # the result is another object
-                self._follower.follow(call.outputs, self._trimming.used)
+                # The outputs may be views of the one tensor that the script goes on with.
+                bases = [output._base for output in call.outputs if output._base is not None]
+                self._follower.follow([*call.outputs, *bases], self._trimming.used)
 
     def positions(self) -> tuple[Position, ...]:
         return tuple(Position(one.facts.loader, one.facts.number, one.batches) for one in self._open if one.is_open)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dpaudit.core.storage_tags import tag_carrier
 from dpaudit.core.torch_private import pytree as private_pytree
 from dpaudit.core.torch_private import tensors as private_tensors
 from dpaudit.core.torch_private.modes import no_autocast, no_function_modes
@@ -17,7 +18,7 @@ from dpaudit.virtual import rules
 from dpaudit.virtual.machine import Machine
 from dpaudit.virtual.operators import Autocast, function_name
 from dpaudit.virtual.placement import run
-from dpaudit.virtual.tags import set_tag, tag_carrier
+from dpaudit.virtual.tags import set_tag
 
 __tracebackhide__ = True
 

@@ -15,6 +15,7 @@ from torch.utils.weak import TensorWeakRef
 
 from dpaudit.core import frames
 from dpaudit.core.patches import Patch
+from dpaudit.core.storage_tags import tag_carrier
 from dpaudit.core.torch_private import autograd as private_autograd
 from dpaudit.core.torch_private import modules as private_modules
 from dpaudit.core.torch_private.modes import no_function_modes
@@ -22,7 +23,7 @@ from dpaudit.core.trees import tensors_in
 from dpaudit.virtual import rules
 from dpaudit.virtual.machine import EmulatedCall, Handler, Machine, active
 from dpaudit.virtual.operators import getter
-from dpaudit.virtual.tags import HOST, DeviceTag, set_tag, tag_carrier, tag_on, tag_untagged
+from dpaudit.virtual.tags import HOST, DeviceTag, set_tag, tag_on, tag_untagged
 
 __tracebackhide__ = True
 

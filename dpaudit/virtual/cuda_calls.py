@@ -151,9 +151,11 @@ def _seed_everything(machine: Machine, original: Any, *args: Any, **kwargs: Any)
 _NOTHING = _without_gpu(_constant(None))
 _ZERO = _without_gpu(_constant(0))
 _MEMORY = cuda_classes.Properties.total_memory
+_ACCELERATOR = getattr(torch, "accelerator", None)
 
 # Each name is replaced in every one of these modules that has it.
-_MODULES = (cuda, cuda.memory, cuda.random, getattr(torch, "accelerator", None))
+_MODULES = [getattr(package, name, None) for package in (cuda, _ACCELERATOR) for name in ("memory", "random")]
+_MODULES += [cuda, _ACCELERATOR]
 _CALLS: dict[str, Emulation] = {
     # Devices
     "is_available": lambda machine, original: machine.count > 0,
@@ -176,17 +178,18 @@ _CALLS: dict[str, Emulation] = {
     "is_current_stream_capturing": _constant(False),
     # Memory
     "memory_allocated max_memory_allocated memory_reserved max_memory_reserved device_memory_used": _ZERO,
-    "memory_stats": _without_gpu(_memory_stats),
+    "memory_stats host_memory_stats": _without_gpu(_memory_stats),
     "set_per_process_memory_fraction": _without_gpu(_set_memory_fraction),
     "memory_summary list_gpu_processes": _without_gpu(_constant("virtual GPUs keep no memory statistics")),
     "memory_snapshot": _without_gpu(lambda machine, original, *args, **kwargs: []),
     "mem_get_info get_memory_info": _without_gpu(_constant((_MEMORY, _MEMORY))),
     "empty_cache reset_peak_memory_stats reset_accumulated_memory_stats": _NOTHING,
+    "empty_host_cache reset_peak_host_memory_stats reset_accumulated_host_memory_stats": _NOTHING,
     "reset_max_memory_allocated reset_max_memory_cached": _NOTHING,
     # Random numbers
     "manual_seed manual_seed_all": _without_gpu(lambda machine, original, seed: machine.random.seed(seed)),
     "seed seed_all": _without_gpu(lambda machine, original: machine.random.seed(torch.Generator().seed())),
-    "initial_seed": _without_gpu(lambda machine, original: machine.random.generator.initial_seed()),
+    "initial_seed": _without_gpu(lambda machine, original, device=None: machine.random.generator.initial_seed()),
     "get_rng_state": _without_gpu(lambda machine, original, device=None: machine.random.generator.get_state()),
     "set_rng_state": _without_gpu(_set_rng_state),
     # What only real GPUs can do
@@ -194,17 +197,29 @@ _CALLS: dict[str, Emulation] = {
 }
 
 
+def other_accelerators_hidden() -> Iterator[EmulatedCall]:
+    """Yield emulations that hide Apple's, Intel's and Meta's accelerators, which a CUDA server does not have.
+
+    Lightning and transformers would choose them before the virtual GPUs.
+    """
+    modules = (torch.backends.mps, *(getattr(torch, name, None) for name in ("mps", "xpu", "mtia")))
+    for name, answer in (("is_available", False), ("is_built", False), ("device_count", 0)):
+        yield from ((module, name, _constant(answer)) for module in modules if hasattr(module, name))
+
+
 def emulated_calls() -> Iterator[EmulatedCall]:
     """Yield the rows of the table, then the emulations of CUDA's classes and of related calls elsewhere in torch."""
     for names, emulate in _CALLS.items():
         yield from ((module, name, emulate) for name in names.split() for module in _MODULES if hasattr(module, name))
-    for switch in filter(None, (cuda.device, getattr(_MODULES[-1], "device_index", None))):
+    for switch in filter(None, (cuda.device, getattr(_ACCELERATOR, "device_index", None))):
         yield switch, "__enter__", _enter_device
         yield switch, "__exit__", _exit_device
     yield cuda.streams.Stream, "__new__", _without_gpu(_new_stream)
     yield cuda.Event, "__new__", _without_gpu(lambda machine, original, cls, *a, **k: cuda_classes.Event(*a, **k))
     yield cuda.CUDAGraph, "__new__", _refused("CUDA graphs")
     yield cuda.graph, "__init__", _refused("CUDA graphs")
+    if graph_class := getattr(_ACCELERATOR, "Graph", None):
+        yield graph_class, "__new__", _refused("CUDA graphs")
     yield from ((cuda.nvtx, name, _ZERO) for name in ("range_push", "range_pop", "range_start", "range_end", "mark"))
     yield from ((cuda.profiler, name, _NOTHING) for name in ("start", "stop"))
     yield from ((owner, name, _without_gpu(_refuse_caller)) for owner, name in private_cuda.START_CUDA)

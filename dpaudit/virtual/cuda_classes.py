@@ -223,7 +223,7 @@ class AnyStream(_RealStream, metaclass=_passing_for(_RealStream)):  # type: igno
 
 
 class CudaStream(torch.cuda.Stream, metaclass=_passing_for(torch.cuda.Stream)):  # type: ignore[metaclass]
-    """The replacement of ``torch.cuda.Stream`` in a build without CUDA."""
+    """The replacement of ``torch.cuda.Stream`` where there is no GPU."""
 
     __module__ = "torch.cuda"
 

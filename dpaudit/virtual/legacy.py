@@ -12,13 +12,14 @@ from torch import Tensor
 
 from dpaudit.core import frames
 from dpaudit.core.patches import Patch, Shared
+from dpaudit.core.storage_tags import tag_carrier
 from dpaudit.core.torch_private import dispatcher as private_dispatcher
 from dpaudit.core.trees import tensors_in
 from dpaudit.virtual import rules
 from dpaudit.virtual.machine import Machine, active
 from dpaudit.virtual.operators import named
 from dpaudit.virtual.placement import run
-from dpaudit.virtual.tags import DeviceTag, tag_carrier, tag_on, tag_untagged
+from dpaudit.virtual.tags import DeviceTag, tag_on, tag_untagged
 
 __tracebackhide__ = True
 

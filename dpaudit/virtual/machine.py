@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import torch
 
 from dpaudit.core import frames
+from dpaudit.core.storage_tags import tag_carrier
 from dpaudit.core.torch_private import modes as private_modes
 from dpaudit.core.torch_private import tensors as private_tensors
 from dpaudit.core.torch_private.modes import no_function_modes
@@ -15,7 +16,7 @@ from dpaudit.core.trees import tensors_in
 from dpaudit.report.records import Finding
 from dpaudit.virtual import operators
 from dpaudit.virtual.rng import GpuRng
-from dpaudit.virtual.tags import HOST, DeviceTag, set_tag, tag_carrier, tag_on
+from dpaudit.virtual.tags import HOST, DeviceTag, set_tag, tag_on
 
 __tracebackhide__ = True
 

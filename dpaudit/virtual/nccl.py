@@ -39,7 +39,7 @@ NCCL_VERSION = (2, 21, 5)  # what a torch that is built without NCCL answers
 # For each form, the positions of the arguments that NCCL reads or writes as one block of memory.
 _CONTIGUOUS = {
     **dict.fromkeys(("all_reduce", "reduce", "broadcast", "reduce_scatter"), (0,)),
-    **dict.fromkeys(("all_gather_single", "all_to_all_single", "all_to_all"), (0, 1)),
+    **dict.fromkeys(("all_gather_single", "gather_single", "all_to_all_single", "all_to_all"), (0, 1)),
     "all_gather": (1,),
 }
 _OBJECT_FORMS = ("all_gather", "gather", "scatter", "broadcast")  # which carry pickles
@@ -79,6 +79,11 @@ def _refuse(refusal: rules.Refusal) -> None:
         machine.reject(*refusal)
 
 
+def _is_nccl(backend: str) -> bool:
+    """Return whether a backend is one of this torch's bindings of NCCL, such as ``nccl2`` or ``nccl-lazy``."""
+    return backend.startswith("nccl") and backend in dist.Backend.backend_list
+
+
 def _on_gloo(make_group: Any) -> Any:
     """Return a replacement for torch's maker of process groups, which makes a gloo group where NCCL is asked for."""
     signature = inspect.signature(make_group)
@@ -89,7 +94,7 @@ def _on_gloo(make_group: Any) -> Any:
         is_default = backend == dist.Backend.UNDEFINED  # whether that includes gloo depends on torch's release
         by_device = {"cpu": "gloo", "cuda": "nccl"} if is_default else private_c10d.backends_by_device(backend)
         device_id = call.arguments.pop("device_id", None)
-        if "nccl" not in by_device.values():
+        if not any(map(_is_nccl, by_device.values())):
             return make_group(*call.args, **call.kwargs)
         call.arguments["backend"] = dist.Backend("gloo")
         for name in ("backend_options", "pg_options"):
@@ -170,11 +175,16 @@ def _collective(form: str, method: Any) -> Any:
             return method(group, *args, **kwargs)
         with private_modes.no_function_modes():
             trusts_host = not private_autograd.in_backward() and not private_c10d.is_torchs_own_call(frames.outwards())
-            if not _check_devices(operation, group, tensors_in(args[:2]), trusts_host=trusts_host):
+            tensors = tensors_in(args[:2])
+            if form == "gather_single" and not tensors[0].numel():  # torch's untagged placeholder, except on the root
+                del tensors[0]
+            if not _check_devices(operation, group, tensors, trusts_host=trusts_host):
                 if threading.current_thread() is threading.main_thread() or form not in _OBJECT_FORMS:
                     return method(group, *args, **kwargs)
                 return getattr(_background_group(group), method.__name__)(*args, **kwargs)
             _check_operands(form, operation, args)
+            if getattr(args[-1], "config", None) is not None:  # it only tunes NCCL, and gloo refuses it
+                args[-1].config = None
             # torch.distributed always passes options. The methods' other overloads are gloo's as they are.
             is_adapted = form in ADAPTERS and (
                 type(args[-1]).__name__.endswith("Options") or form in ("all_gather", "send", "recv")
@@ -196,6 +206,34 @@ def _verify_ddp_parameters(verify: Any) -> Any:
         return verify(group, parameters, *args, **kwargs)
 
     return check
+
+
+def _split(split_group: Any) -> Any:
+    """Return a ``ProcessGroup.split_group`` whose new groups stand in for NCCL's if their parent does."""
+
+    def split(parent: Any, *args: Any, **kwargs: Any) -> Any:
+        if (state := _groups.get(parent)) is None:
+            return split_group(parent, *args, **kwargs)
+        kwargs.pop("opts", None)  # NCCL's options
+        device_types = kwargs.pop("device_types", None)  # one gloo backend serves them all
+        keeps_host = device_types is None or torch.device("cpu") in device_types
+        if (group := split_group(parent, *args, **kwargs)) is not None:
+            takes_host_tensors = state.takes_host_tensors and keeps_host
+            _groups[group] = _Group(group.get_group_store(), takes_host_tensors, state.device_id, state.timeout)
+        return group
+
+    return split
+
+
+def _refuse_window(new_window: Any) -> Any:
+    """Return a ``ProcessGroup.new_window`` that says that it cannot be emulated: gloo has no one-sided operations."""
+
+    def refuse(group: Any, *args: Any, **kwargs: Any) -> Any:
+        if group in _groups and (machine := active()):
+            raise machine.refuse("NCCL's windows for one-sided communication")
+        return new_window(group, *args, **kwargs)
+
+    return refuse
 
 
 def _accelerator(original: Any) -> Any:
@@ -254,8 +292,10 @@ def _bound_device(original: property) -> property:
     """Return a ``bound_device_id`` that is hidden from torch, which would split NCCL's communicator for new groups."""
 
     def device(group: Any) -> torch.device | None:
-        is_shown = group in _groups and not frames.caller().f_globals["__name__"].startswith("torch.")
-        return _groups[group].device_id if is_shown else original.__get__(group)
+        caller = frames.caller()
+        # An explicit dist.split_group needs it on some releases.
+        is_shown = not caller.f_globals["__name__"].startswith("torch.") or caller.f_code.co_name == "split_group"
+        return _groups[group].device_id if is_shown and group in _groups else original.__get__(group)
 
     return property(device, original.fset)
 
@@ -276,6 +316,8 @@ def _patches() -> Iterator[Patch]:
     yield Patch(*private_ddp.VERIFY_PARAMETERS, _verify_ddp_parameters)
     yield Patch(*private_cuda.ACCELERATOR, _accelerator, optional=True)
     yield Patch(group, "barrier", _barrier_on_host)
+    yield Patch(group, "split_group", _split, optional=True)
+    yield Patch(group, "new_window", _refuse_window, optional=True)
     yield Patch(group, private_c10d.START_COALESCING, _start_coalescing)
     yield Patch(group, private_c10d.END_COALESCING, _end_coalescing)
     yield Patch(group, private_c10d.DEVICE_TYPES, _device_types, is_class=True)

@@ -92,6 +92,14 @@ def all_gather_single(method: Any, group: Any, output: Tensor, tensor: Tensor, *
     return method(group, output, tensor, *opts)
 
 
+def gather_single(method: Any, group: Any, output: Tensor, tensor: Tensor, opts: Any) -> Any:
+    """Adapt it as a ``gather`` into views of the root's output, since gloo has no such collective."""
+    is_root = group.rank() == opts.rootRank
+    with torch.no_grad():  # not detach(): an observer finds the script's tensor as the views' base
+        outputs = [list(output.view(group.size(), *tensor.shape))] if is_root else []
+    return private_c10d.gloo_method("gather")(group, outputs, [tensor], opts)
+
+
 def all_gather(method: Any, group: Any, outputs: list[list[Tensor]], tensors: list[Tensor], *opts: Any) -> Any:
     """Adapt outputs of another shape, and uneven sizes, which are padded to the largest."""
     (parts,), (tensor,) = outputs, tensors
@@ -170,6 +178,7 @@ ADAPTERS: dict[str, Callable[..., Any]] = {
         all_reduce,
         reduce,
         all_gather_single,
+        gather_single,
         all_gather,
         reduce_scatter_single,
         reduce_scatter,

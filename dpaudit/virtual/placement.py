@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from dpaudit.core import frames
+from dpaudit.core.storage_tags import tag_carrier, tag_carriers
 from dpaudit.core.torch_private import modes as private_modes
 from dpaudit.core.torch_private import operators as private_operators
 from dpaudit.core.torch_private import pytree as private_pytree
@@ -18,7 +19,7 @@ from dpaudit.core.trees import tensors_in
 from dpaudit.virtual import operators, rules
 from dpaudit.virtual.machine import Machine
 from dpaudit.virtual.operators import FACTS, NO_FACTS, function_name, named
-from dpaudit.virtual.tags import TAG, DeviceTag, tag_carrier, tag_carriers, tag_untagged
+from dpaudit.virtual.tags import TAG, DeviceTag, tag_untagged
 
 __tracebackhide__ = True
 

@@ -19,15 +19,16 @@ from torch.utils.data import get_worker_info
 from dpaudit.core import frames
 from dpaudit.core.environment import VISIBLE
 from dpaudit.core.patches import Patch, Shared, patched
+from dpaudit.core.storage_tags import tag_carrier
 from dpaudit.core.torch_private import dynamo as private_dynamo
 from dpaudit.core.torch_private import modes as private_modes
 from dpaudit.core.trees import tensors_in
 from dpaudit.report.records import Finding, NotChecked
-from dpaudit.virtual import cuda_classes, legacy, refusals, rules, shortcuts, tracebacks, turns
+from dpaudit.virtual import cuda_calls, cuda_classes, legacy, refusals, rules, shortcuts, tracebacks, turns
 from dpaudit.virtual.gpus import VirtualGpus, patches_for
-from dpaudit.virtual.machine import EmulatedCall, Machine, active, this_thread
+from dpaudit.virtual.machine import REFUSAL, EmulatedCall, Machine, active, this_thread
 from dpaudit.virtual.operators import getter
-from dpaudit.virtual.tags import DeviceTag, set_tag, tag_carrier, tag_untagged
+from dpaudit.virtual.tags import DeviceTag, set_tag, tag_untagged
 
 __tracebackhide__ = True
 
@@ -196,7 +197,7 @@ class ScriptGpus(VirtualGpus):
     def ended_with(self, error: BaseException | None) -> None:
         """Record the refusal behind an exception that left the script or a thread, and tidy its traceback."""
         if error is not None:
-            if self.on_cpu and (what := _kernel_behind(error)):
+            if self.on_cpu and (what := _kernel_behind(error) or _cuda_call_behind(error)):
                 vars(error).update(vars(self.refuse(what)))
             self.refusals.escaped(error)
             tracebacks.hide_our_frames(error)
@@ -258,6 +259,23 @@ def _kernel_behind(error: BaseException) -> str | None:
             where = frames.location(frames.error_site(error))
             return f"{what} (`{where.source}`)" if where else what
     return None
+
+
+def _cuda_call_behind(error: BaseException) -> str | None:
+    """Return the name of the function of torch.cuda or torch.accelerator that failed for lack of a GPU, or None.
+
+    Most that have no emulation initialize CUDA first, and are refused there. The others call compiled code directly.
+    """
+    is_lack_of_gpu = isinstance(error, RuntimeError | AttributeError | AssertionError | ImportError)
+    if not is_lack_of_gpu or hasattr(error, REFUSAL):
+        return None
+    name = None
+    for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
+        module = frame.f_globals.get("__name__", "")
+        if not f"{module}.".startswith(("torch.cuda.", "torch.accelerator.")):
+            break
+        name = f"{module}.{frame.f_code.co_name}"
+    return name
 
 
 def _start_thread(gpus: Machine, original: Any, thread: threading.Thread) -> None:
@@ -324,14 +342,16 @@ def _emulated_calls() -> Iterator[EmulatedCall]:
     yield torch, "compile", _compile
     yield torch, "set_default_tensor_type", _set_default_tensor_type
     yield from refusals.emulated_calls()
+    yield from cuda_calls.other_accelerators_hidden()
 
 
 def _as_a_cuda_build() -> Iterator[Patch]:
-    """Yield patches that make a CPU build report CUDA and cuDNN versions, by which scripts choose features."""
+    """Yield patches for what scripts choose features by: the versions of CUDA and cuDNN, and stream priorities."""
     if torch.version.cuda is None:
         yield Patch(torch.version, "cuda", lambda _: "12.8", is_class=True)
         yield Patch(torch.backends.cudnn, "version", lambda _: lambda: 90_000)
         yield Patch(torch.backends.cudnn, "is_available", lambda _: lambda: True)
+    if _backing().type == "cpu":
         yield Patch(torch.cuda, "Stream", lambda _: cuda_classes.CudaStream, is_class=True)
 
 

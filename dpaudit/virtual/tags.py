@@ -1,24 +1,16 @@
 """Device tags, which say what virtual device a tensor is on. A tag sits on the storage, so views share it."""
 
 from dataclasses import dataclass
-from types import SimpleNamespace
 from typing import Any
-
-import torch
-from torch.utils.weak import WeakIdKeyDictionary
 
 from dpaudit.core import frames
 from dpaudit.core.frames import Site
-from dpaudit.core.torch_private import tensors as private_tensors
-from dpaudit.core.torch_private.modes import no_function_modes
+from dpaudit.core.storage_tags import tag_carrier as tag_carrier
+from dpaudit.core.storage_tags import tag_carriers as tag_carriers
 from dpaudit.core.trees import tensors_in
 from dpaudit.report.records import Location
 
 TAG = "dpaudit_place"
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
-
-# A tag on such a tensor itself would be pickled with it.
-_without_storage = WeakIdKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -38,27 +30,6 @@ class DeviceTag:
 
 
 HOST = DeviceTag(None)
-
-
-def tag_carrier(tensor: torch.Tensor) -> Any:
-    """Return the object that holds a tensor's tag, usually its storage. A wrapper subclass uses its first part's."""
-    with no_function_modes():
-        if type(tensor) not in _PLAIN and (parts := private_tensors.wrapped_by(tensor)):
-            return tag_carrier(parts[0])
-        try:
-            return tensor.untyped_storage()
-        except RuntimeError:  # sparse tensors and the wrappers of torch.func
-            inner = private_tensors.behind_functorch(tensor)
-            return _without_storage.setdefault(tensor, SimpleNamespace()) if inner is tensor else tag_carrier(inner)
-
-
-def tag_carriers(tensors: list[torch.Tensor]) -> list[Any]:
-    """Return ``tag_carrier`` of each tensor. This is the hot path of every operation."""
-    try:
-        with no_function_modes():
-            return [tensor.untyped_storage() if type(tensor) in _PLAIN else tag_carrier(tensor) for tensor in tensors]
-    except RuntimeError:
-        return list(map(tag_carrier, tensors))
 
 
 def tag_on(carrier: Any) -> DeviceTag | None:

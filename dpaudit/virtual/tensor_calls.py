@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from dpaudit.core import frames
+from dpaudit.core.storage_tags import tag_carrier
 from dpaudit.core.torch_private import operators as private_operators
 from dpaudit.core.torch_private import pytree as private_pytree
 from dpaudit.core.torch_private import tensors as private_tensors
@@ -15,7 +16,7 @@ from dpaudit.virtual import backward, cudnn, kernels, legacy, operators, rules
 from dpaudit.virtual.machine import Handler, Machine
 from dpaudit.virtual.operators import FACTS, function_name, getter, named
 from dpaudit.virtual.placement import PINNED, common_device, run, tag_result
-from dpaudit.virtual.tags import DeviceTag, set_tag, tag_carrier
+from dpaudit.virtual.tags import DeviceTag, set_tag
 
 __tracebackhide__ = True
 __all__ = ["DEVICE_INDEPENDENT", "HANDLERS", "function_name", "getter", "run"]

@@ -39,6 +39,7 @@ class WouldWait(BaseException):
 
 class _ThreadState(threading.local):
     pause: Callable[[float | None], None] | None = None  # is given the start of a wait that has no timeout
+    hopeless_since: float | None = None  # when it first saw that no thread could end its wait
 
 
 _this_thread = _ThreadState()
@@ -129,12 +130,24 @@ def alone(expects_others: bool) -> Iterator[None]:
 
 def _nap_or_give_up(since: float, who: str) -> None:
     """Sleep briefly, or raise ``ReplicasDeadlocked`` if the wait is long and no thread could end it."""
-    if (waited := time.monotonic() - since) > _PATIENCE:
-        busy = _busy_threads()
-        if not busy or (waited > _PATIENCE_WITH_DAEMONS and all(thread.daemon for thread in busy)):
-            line = f" at {where.file}:{where.line}" if (where := frames.here()) else ""
-            raise ReplicasDeadlocked(f"{who} waits{line}, and no replica is left that could wake it")
+    now = time.monotonic()
+    if not _is_hopeless(now - since):
+        _this_thread.hopeless_since = None
+    elif _this_thread.hopeless_since is None:
+        _this_thread.hopeless_since = now
+    elif now - _this_thread.hopeless_since > _POLL:  # a thread that has just ended may have woken a replica first
+        _this_thread.hopeless_since = None
+        line = f" at {where.file}:{where.line}" if (where := frames.here()) else ""
+        raise ReplicasDeadlocked(f"{who} waits{line}, and no replica is left that could wake it")
     _sleep(_NAP)
+
+
+def _is_hopeless(seconds_waited: float) -> bool:
+    """Return whether a wait of this length has no thread left that could end it."""
+    if seconds_waited <= _PATIENCE:
+        return False
+    busy = _busy_threads()
+    return not busy or (seconds_waited > _PATIENCE_WITH_DAEMONS and all(thread.daemon for thread in busy))
 
 
 def _busy_threads() -> list[threading.Thread]:

@@ -366,6 +366,14 @@ def trims_gathered_hits(rank):
     return gathered(hits(train(batches()), loader))[: len(loader.dataset)].mean()
 
 
+def trims_the_tensor_whose_views_were_filled(rank):
+    loader = held_out()
+    local = hits(train(batches()), loader)
+    whole = local.new_empty(2 * len(local))
+    dist.all_gather(list(whole.chunk(2)), local)
+    return whole[: len(loader.dataset)].mean()
+
+
 def leaves_the_padding_out(rank):
     local = hits(train(batches()), held_out())[: len(range(rank, 11, 2))]
     dist.all_reduce(torch.tensor([local.sum(), len(local)]))
@@ -386,7 +394,7 @@ def test_padding_on_four_ranks():
 def test_padding_that_is_absent_or_dropped():
     assert run(sums_hits_and_count, 12).is_quiet()
     assert run(leaves_the_padding_out).is_quiet()
-    for script in (trims_gathered_hits, masks_the_padding, gathers_objects):
+    for script in (trims_gathered_hits, trims_the_tensor_whose_views_were_filled, masks_the_padding, gathers_objects):
         assert run(script).is_quiet(skipped="may drop the repeats")
 
 

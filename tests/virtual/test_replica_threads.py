@@ -166,3 +166,20 @@ def test_a_lone_replica_keeps_the_callers_autocast(watcher):
     with torch.autocast("cuda", torch.bfloat16):
         assert nn.DataParallel(nn.Linear(4, 4).cuda())(torch.randn(1, 4)).dtype == torch.bfloat16
     assert "autocast-changed" not in [finding.rule for finding in watcher.report.findings]
+
+
+def test_replicas_that_wait_for_a_sleeping_thread_are_not_deadlocked():
+    ready = threading.Event()
+
+    def prepare():
+        time.sleep(0.6)
+        ready.set()
+
+    def forward(x):
+        if x.device.index == 0:
+            threading.Thread(target=prepare).start()
+        ready.wait()
+        return x + 1
+
+    with ScriptGpus(2, Session(), None):
+        assert nn.DataParallel(Applying(forward))(torch.zeros(2).cuda()).tolist() == [1, 1]

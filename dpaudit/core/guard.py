@@ -1,5 +1,6 @@
 """Keeps dpaudit's own errors from ending the user's run, and from passing for a check. Does not import torch."""
 
+import errno
 import logging
 import os
 import traceback
@@ -14,10 +15,13 @@ __tracebackhide__ = True
 logger = logging.getLogger("dpaudit")
 
 ERROR_LOG = "DPAUDIT_ERROR_LOG"  # the variable that names a file for their tracebacks, from every process of a job
+NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def failure(what: str, error: Exception) -> NotChecked:
     """Log an error of ours, and return the report's entry for it. Call it directly where ``guarded`` is too slow."""
+    if isinstance(error, OSError) and error.errno in NO_SPACE:
+        return full_disk(what)
     logger.debug("could not check %s", what, exc_info=error)
     if path := os.environ.get(ERROR_LOG):
         with open(path, "a", encoding="utf-8") as log:
@@ -26,6 +30,13 @@ def failure(what: str, error: Exception) -> NotChecked:
         return NotChecked(what, str(missing_name), "inconclusive")
     advice = f"please report it, with the traceback that {ERROR_LOG}=FILE saves"
     return NotChecked(what, f"dpaudit itself failed with {wording.error(error)}; {advice}", "inconclusive")
+
+
+def full_disk(what: str) -> NotChecked:
+    """Return the report's entry for a lack of space in the temporary folder, the only place where dpaudit writes."""
+    return NotChecked(
+        what, "there is no space left in the temporary folder; set TMPDIR to a larger disk", "inconclusive"
+    )
 
 
 @contextmanager

@@ -132,6 +132,17 @@ class Step:
     differs: bool = False
 
 
+@dataclass(frozen=True)
+class Isolation:
+    """How a rehearsal was kept from the real machine, and what a real run would have done to the files."""
+
+    barrier: str  # "namespaces", "landlock", "sandbox-exec", or "none" with --no-isolation
+    network_allowed: bool = False
+    written: tuple[str, ...] = ()  # a long list is cut short, and ends with the number of the others
+    removed: tuple[str, ...] = ()
+    downloads: tuple[str, ...] = ()  # the files that were kept for real, with --allow-network
+
+
 @dataclass(frozen=True, repr=False)
 class Results:
     """A report's data, without its ways of showing itself."""
@@ -144,6 +155,7 @@ class Results:
     steps: tuple[Step, ...] = ()  # a sample, if there were many
     ignored: tuple[Finding, ...] = ()  # accepted by an option, a setting or a comment; they do not affect the verdict
     dpaudit_version: str = __version__  # the release that made the report; empty if it was saved before 0.2.0
+    isolation: Isolation | None = None  # None for a real run
 
     @property
     def undecided(self) -> tuple[NotChecked, ...]:

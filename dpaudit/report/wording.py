@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from itertools import groupby
 
 from dpaudit.report.records import Finding, Shape
+from dpaudit.report.redaction import redact
 
 
 def count(number: int, noun: str) -> str:
@@ -30,7 +31,7 @@ def chunks(shapes: Sequence[Shape | None]) -> str:
 
 def error(exception: BaseException) -> str:
     """An exception's type and first line."""
-    first = str(exception).strip().split("\n")[0]
+    first = redact(str(exception).strip().split("\n")[0])
     return f"{type(exception).__name__}: {first:.200}" if first else type(exception).__name__
 
 

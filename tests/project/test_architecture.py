@@ -17,7 +17,7 @@ MODULES = {
 }
 # A folder imports only those that stand before it here.
 FOLDERS = [
-    *("report", "core", "observe", "sandbox"),
+    *("report", "core", "observe", "sandbox", "isolation"),
     *("virtual", "ops", "dp", "distributed", "processes", "compare"),
     *("api", "cli", "pytest_plugin", "run", "__main__"),
 ]

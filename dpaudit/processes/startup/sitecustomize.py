@@ -9,9 +9,11 @@ import contextlib
 import importlib
 import os
 import sys
+import types
 from typing import Any
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
+_OLDEST_PYTHON = (3, 10)
 _COMPILE_WORKER = os.path.join("torch", "_inductor", "")
 
 
@@ -59,8 +61,25 @@ class _JoinOnImport:
             function()
 
 
+def _prepare_for_isolation() -> None:
+    """Run ``isolation/inside/startup.py`` from dpaudit's folder, whether or not this interpreter has dpaudit.
+
+    The modules are forgotten afterwards, so that the script's own ``import dpaudit`` is still the first.
+    """
+    package = sys.modules["dpaudit"] = types.ModuleType("dpaudit")
+    package.__path__ = [os.path.dirname(os.path.dirname(_HERE))]
+    try:
+        importlib.import_module("dpaudit.isolation.inside.startup").start()
+    finally:
+        for name in [name for name in sys.modules if name.partition(".")[0] == "dpaudit"]:
+            del sys.modules[name]
+
+
 def _start() -> None:
     """Install the import hook, and run the sitecustomize module that this one hides."""
+    # An older Python cannot read dpaudit's code. The barrier holds for it as for any other program.
+    if "DPAUDIT_ISOLATED" in os.environ and sys.version_info[:2] >= _OLDEST_PYTHON:
+        _prepare_for_isolation()
     if folders := list(filter(os.path.isdir, os.environ.get("DPAUDIT_JOBS", "").split(os.pathsep))):
         sys.meta_path.insert(0, _JoinOnImport(folders))
     # The installation's own sitecustomize, which this one hides, must run too.

@@ -1,0 +1,87 @@
+"""Picks the barrier for a run, by trying each one that the system might have."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from functools import cache
+
+from dpaudit.isolation import launcher, macos
+from dpaudit.isolation.cleanup import remove_tree
+from dpaudit.isolation.settings import BARRIER_ERROR, SUBFOLDERS, Barrier, Settings
+
+CHOSEN_BARRIER = "DPAUDIT_BARRIER"  # the variable by which a user picks one
+_BARRIERS: dict[str, tuple[Barrier, ...]] = {"linux": ("namespaces", "landlock"), "darwin": ("sandbox-exec",)}
+
+
+class IsolationError(RuntimeError):
+    """The system has no barrier that works, so the command was not started."""
+
+
+def barrier_prefix(settings: Settings, settings_file: str) -> list[str]:
+    """Return the words that, put before a command, run it behind the barrier."""
+    if settings.barrier == "none":
+        return []
+    if settings.barrier == "sandbox-exec":
+        return macos.sandbox_prefix(settings)
+    return [sys.executable, "-I", "-S", launcher.__file__, settings_file]
+
+
+def choose_barrier(parent_folder: str) -> Barrier:
+    """Return the best barrier that works here, for a run whose temporary folder will be in ``parent_folder``."""
+    candidates = _BARRIERS.get(sys.platform, ())
+    if chosen := os.environ.get(CHOSEN_BARRIER):
+        if chosen not in candidates:
+            raise IsolationError(f"{CHOSEN_BARRIER} is {chosen!r}; on this system it can be {' or '.join(candidates)}")
+        candidates = tuple(barrier for barrier in candidates if barrier == chosen)
+    elif sys.platform == "linux" and _works_in_foreign_folder():
+        candidates = candidates[::-1]
+    problems = []
+    for barrier in candidates:
+        if not (problem := why_unavailable(barrier, parent_folder, os.getcwd())):
+            return barrier
+        problems.append(f"{barrier}: {problem}")
+    raise IsolationError(
+        f"this system cannot keep the script from changing your files ({'; '.join(problems) or 'it has no barrier'}). "
+        "On Windows, run dpaudit in WSL. To let the script write and upload for real, add --no-isolation"
+    )
+
+
+def _works_in_foreign_folder() -> bool:
+    """Return whether an ordinary user works in a folder of another user or group, as on a shared project disk.
+
+    A user namespace knows only the user's own two ids, and its overlays cannot change files that have others.
+    """
+    status = os.stat(".")
+    is_foreign = (status.st_uid, status.st_gid) != (os.geteuid(), os.getegid())
+    return os.geteuid() != 0 and is_foreign and os.access(".", os.W_OK)
+
+
+@cache
+def why_unavailable(barrier: Barrier, parent_folder: str, working_folder: str) -> str:
+    """Enter the barrier in a process that does nothing else. Return the error, or "" if it works."""
+    settings = Settings(tempfile.mkdtemp(prefix="dpaudit-", dir=parent_folder), barrier)
+    try:
+        for name in SUBFOLDERS:
+            os.mkdir(settings.path(name))
+        command = barrier_prefix(settings, settings.save())
+        if barrier == "sandbox-exec":
+            command.append("/usr/bin/true")
+        trial = subprocess.run(
+            command, cwd=working_folder, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
+        )
+        if trial.returncode == 0:
+            return ""
+        return barrier_error(settings) or trial.stderr.strip().rpartition("\n")[2] or f"status {trial.returncode}"
+    except OSError as error:
+        return str(error)
+    finally:
+        remove_tree(settings.folder)
+
+
+def barrier_error(settings: Settings) -> str:
+    """Return why the launcher could not enter the barrier, or ""."""
+    if not settings.has_mark(BARRIER_ERROR):
+        return ""
+    with open(settings.path(BARRIER_ERROR), encoding="utf-8") as file:
+        return file.read() or "the temporary disk is full"

@@ -1,0 +1,93 @@
+"""Keeps secrets out of a report, which people publish as a CI artifact.
+
+Error messages, paths and lines of source can hold them. Text is redacted in the process that makes it, before it is
+cut short, as only that process knows its environment.
+"""
+
+import os
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import pairwise
+from typing import TypeVar
+
+from dpaudit.report.records import Finding, Results
+
+HIDDEN = "***"
+# A value under a name that suggests a secret is hidden from this length on, and any other value of the environment
+# from the second. Shorter ones, such as "1" or "disabled", would be found in ordinary words.
+_SHORTEST_SECRET, _SHORTEST_VALUE = 6, 12
+
+_SECRET_WORD = r"(?:key|token|secret|password|passwd|passphrase|credentials?|auth|signature|webhook)"
+_SECRET_NAME = re.compile(rf"{_SECRET_WORD}(?![a-z])", re.IGNORECASE)
+_RANDOM_TEXT = r"(?=[\w+/=-]*\d)[\w+/=-]{16,}"
+_CREDENTIALS = re.compile(
+    "|".join(
+        [
+            r"(?<=://)[^/\s@]+(?=@)",  # https://user:password@host
+            rf"(?<=[Bb]earer ){_RANDOM_TEXT}",
+            r"\b(?:hf_|gh[pousr]_|github_pat_|glpat-|sk-|xox[abp]-)(?=[\w-]*[A-Z\d])[\w-]{20,}",
+            r"\bAKIA[A-Z\d]{16}\b",
+            r"(?<=hooks\.slack\.com/)\S+",
+        ]
+    )
+)
+_ASSIGNMENT = re.compile(rf"""({_SECRET_WORD}["']?(?:\s*[=:,]\s*|\s+)["']?){_RANDOM_TEXT}""", re.IGNORECASE)
+
+AnyResults = TypeVar("AnyResults", bound=Results)
+
+
+def redact(text: str, arguments: Sequence[str] = ()) -> str:
+    """Return the text without the values of the environment, and without what looks like a credential.
+
+    ``arguments`` are those of a script that this process has started. Its own are always looked at.
+    """
+    values = dict(_hidden_values([*sys.argv, *arguments]))
+    for value in sorted(values, key=len, reverse=True):
+        text = text.replace(value, values[value])
+    return _ASSIGNMENT.sub(rf"\1{HIDDEN}", _CREDENTIALS.sub(HIDDEN, text))
+
+
+def redact_results(results: AnyResults, arguments: Sequence[str] = ()) -> AnyResults:
+    """Return a report whose messages, notes, reasons and lines of source are redacted."""
+
+    def clean(text: str) -> str:
+        return redact(text, arguments)
+
+    def clean_finding(finding: Finding) -> Finding:
+        location = finding.location and replace(finding.location, source=clean(finding.location.source))
+        notes = tuple(map(clean, finding.notes))
+        return replace(
+            finding, message=clean(finding.message), notes=notes, help=clean(finding.help), location=location
+        )
+
+    return replace(
+        results,
+        findings=tuple(map(clean_finding, results.findings)),
+        ignored=tuple(map(clean_finding, results.ignored)),
+        not_checked=tuple(
+            replace(skip, what=clean(skip.what), reason=clean(skip.reason)) for skip in results.not_checked
+        ),
+    )
+
+
+def _hidden_values(arguments: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """Yield each value to hide, with what stands in its place. Paths stay, as a report must name files."""
+    for name, value in os.environ.items():
+        is_secret = _SECRET_NAME.search(name) and len(value) >= _SHORTEST_SECRET and not os.path.exists(value)
+        if is_secret or (len(value) >= _SHORTEST_VALUE and not _is_path_or_word(value)):
+            yield value, f"${name}"
+    options = [(word.partition("=")[0], word.partition("=")[2]) for word in arguments]
+    options += [
+        (option, value) for option, value in pairwise(arguments) if option.startswith("-") and "=" not in option
+    ]
+    for option, value in options:
+        if _SECRET_NAME.search(option) and len(value) >= _SHORTEST_SECRET and not value.startswith("-"):
+            yield value, HIDDEN
+
+
+def _is_path_or_word(value: str) -> bool:
+    """Return whether a value is a path, or a plain word that our own messages may use too."""
+    is_path = os.path.isabs(value) and os.path.exists(os.path.dirname(value.partition(os.pathsep)[0]))
+    return is_path or os.path.exists(value) or re.fullmatch(r"[A-Z]?[a-z_-]+", value) is not None

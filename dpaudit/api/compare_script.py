@@ -1,4 +1,4 @@
-"""Compares a whole script on several devices with the same script on one. Does not import torch."""
+"""``dpaudit.compare_script``: a whole script on several devices against one. Does not import torch."""
 
 import os
 from collections.abc import Iterable
@@ -35,17 +35,19 @@ def compare_script(
     """
     if not os.path.isfile(path := os.fspath(script)):
         raise FileNotFoundError(f"there is no script {path!r}")
+    options.refuse_notebook(path)
     gpus = None if gpus is None else options.device_count("gpus", gpus)
     ranks = None if ranks is None else options.device_count("ranks", ranks)
     plan = Plan(gpus, steps=None if steps is None else options.batch_size("steps", steps), ignore=Ignore(ignore))
-    words, extra = _words("args", args), _words("one_device_args", one_device_args)
-    outcome = Comparison(Script(path, words), plan, ranks, extra).run()
+    arguments, one_device_arguments = _command_line("args", args), _command_line("one_device_args", one_device_args)
+    outcome = Comparison(Script(path, arguments), plan, ranks, one_device_arguments).run()
     if outcome.interrupted:
         raise KeyboardInterrupt
     return outcome.report
 
 
-def _words(name: str, values: Iterable[object]) -> tuple[str, ...]:
+def _command_line(name: str, values: Iterable[object]) -> tuple[str, ...]:
+    """Return command-line arguments as strings."""
     if isinstance(values, str | bytes) or not isinstance(values, Iterable):
         raise TypeError(f'{name} must be a list of words, such as ["--epochs", 1], not {type(values).__name__}')
     return tuple(map(str, values))

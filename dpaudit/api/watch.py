@@ -1,39 +1,11 @@
-"""Audits everything parallel that runs inside a block."""
+"""``dpaudit.watch``: the audit of every parallel model that runs inside a ``with`` block."""
 
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from collections.abc import Iterable
 
 from dpaudit.core import options
 from dpaudit.core.session import Session
-from dpaudit.processes.following import following_children
-from dpaudit.processes.in_process import auditing
 from dpaudit.processes.plan import Plan
-from dpaudit.report.report import Report
-
-
-class Watcher:
-    """What ``watch`` returns. Entering it again adds to the same report."""
-
-    def __init__(self, session: Session, plan: Plan) -> None:
-        self._session, self._plan = session, plan
-        self._open: list[tuple[ExitStack, Callable[[], None]]] = []
-
-    @property
-    def report(self) -> Report:
-        """What has been found so far, inside the block or after it. A child process counts once it has ended."""
-        for _, collect in self._open:
-            collect()
-        return self._session.report()
-
-    def __enter__(self) -> "Watcher":
-        with ExitStack() as stack:
-            collect = stack.enter_context(following_children(self._session, self._plan))
-            stack.enter_context(auditing(self._session, self._plan))
-            self._open.append((stack.pop_all(), collect))
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._open.pop()[0].__exit__(*exception)  # type: ignore[arg-type]
+from dpaudit.processes.watcher import Watcher
 
 
 def watch(
@@ -44,7 +16,7 @@ def watch(
     fail_on: str = "warning",
     check_ops: bool = False,
 ) -> Watcher:
-    """A context manager that audits every DataParallel and DistributedDataParallel called inside it.
+    """Return a context manager that audits every DataParallel and DistributedDataParallel called inside it.
 
     That includes the Python processes that the block starts.
 

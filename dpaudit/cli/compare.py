@@ -10,6 +10,7 @@ from dpaudit.compare.driver import Comparison
 
 
 def main(args: Namespace) -> ExitStatus:
+    """Run the comparison, print and save its report, and return the exit status."""
     if "TORCHELASTIC_RUN_ID" in os.environ:
         raise UsageError("it starts both runs itself: leave out torchrun, and give --ranks")
     script, plan = script_of(args), plan_of(args)

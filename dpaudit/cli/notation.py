@@ -1,10 +1,11 @@
-"""Reads the short forms of inputs, arguments and axes that ``check`` takes. Nothing typed here is ever executed."""
+"""Parsers for the inputs, arguments and axes that ``check`` takes. Nothing typed here is ever executed."""
 
 import ast
 import re
 from dataclasses import dataclass
 from typing import Any
 
+from dpaudit.core import options
 from dpaudit.report.records import Shape
 
 _NAMED = re.compile(r"\s*([^\W\d]\w*)\s*=(.*)", re.DOTALL)
@@ -13,6 +14,8 @@ _WORDS = {"true": True, "false": False, "none": None, "null": None}
 
 @dataclass(frozen=True)
 class InputSpec:
+    """One ``--input``: the random tensor to make, and its keyword if it is not positional."""
+
     name: str | None
     shape: Shape
     dtype: str = "float32"
@@ -20,7 +23,7 @@ class InputSpec:
 
 
 def input_spec(text: str) -> InputSpec:
-    """``[NAME=]SHAPE[:DTYPE[:HIGH | :LOW:HIGH]]``."""
+    """Parse ``[NAME=]SHAPE[:DTYPE[:HIGH | :LOW:HIGH]]``."""
     name, rest = _split_name(text)
     sizes, *details = (part.strip() for part in rest.split(":"))
     dtype = details[0].lower().removeprefix("torch.") if details else "float32"
@@ -41,14 +44,14 @@ def _shape(text: str) -> Shape:
 
 def _range(bounds: list[str]) -> tuple[float, float]:
     numbers = [literal(bound) for bound in bounds]
-    low, high = [0, *numbers][-2:]
+    low, high = numbers if len(numbers) == 2 else (0, numbers[0])
     if not all(type(number) in (int, float) for number in numbers) or low >= high:
         raise ValueError(f"cannot read the range {':'.join(bounds)!r}: write HIGH or LOW:HIGH, with LOW below HIGH")
     return low, high
 
 
 def argument(text: str) -> tuple[str | None, Any]:
-    """``[NAME=]VALUE``."""
+    """Parse ``[NAME=]VALUE`` into the name, or None, and the value."""
     name, value = _split_name(text)
     return name, literal(value)
 
@@ -59,7 +62,7 @@ def _split_name(text: str) -> tuple[str | None, str]:
 
 
 def literal(text: str) -> Any:
-    """A Python literal, or else the text itself: the shell has usually eaten a string's quotes."""
+    """Return a Python literal's value, or else the text itself: the shell has usually removed a string's quotes."""
     text = text.strip()
     try:
         return _WORDS[text.lower()] if text.lower() in _WORDS else ast.literal_eval(text)
@@ -70,7 +73,7 @@ def literal(text: str) -> Any:
 
 
 def axes(text: str) -> Any:
-    """``batch_dims`` as Python would spell it."""
+    """Parse ``--batch-dims`` into the value that ``audit`` takes as ``batch_dims``."""
     value = literal(re.sub(r"\bnone\b", "None", text))
     if isinstance(value, str | float | bool):
         raise ValueError(f"cannot read {text!r}: write one axis for all inputs, or one for each, as in 1,None")
@@ -78,15 +81,16 @@ def axes(text: str) -> Any:
 
 
 def target(text: str) -> tuple[str, str, list[tuple[str | None, Any]]]:
-    """``FILE:NAME`` or ``FILE:NAME(arguments)``, as the file or module, the name and the arguments."""
+    """Parse ``FILE:NAME`` or ``FILE:NAME(arguments)`` into the file or module, the name and the arguments."""
     match = re.fullmatch(r"(.+?)::?\s*([^\W\d][\w.]*)\s*(\(.*\))?", text.strip(), re.DOTALL)
     if not match:
         raise ValueError(f"cannot read {text!r}: name a file and a class or function in it, as in model.py:Net")
+    options.refuse_notebook(match[1])
     try:
         call = ast.parse(f"f{match[3] or '()'}", mode="eval").body
-        if not (isinstance(call, ast.Call) and isinstance(call.func, ast.Name)) or not all(
-            k.arg for k in call.keywords
-        ):
+        if not (isinstance(call, ast.Call) and isinstance(call.func, ast.Name)):
+            raise ValueError
+        if any(keyword.arg is None for keyword in call.keywords):  # **kwargs
             raise ValueError
         nodes = [*((None, node) for node in call.args), *((keyword.arg, keyword.value) for keyword in call.keywords)]
         return match[1], match[2], [(name, ast.literal_eval(node)) for name, node in nodes]

@@ -1,4 +1,4 @@
-"""The commands and their options."""
+"""The argparse definitions of all commands. Does not import torch."""
 
 import argparse
 import os
@@ -13,37 +13,40 @@ from dpaudit.core import options
 from dpaudit.core.project_settings import ProjectSettings, project_settings
 from dpaudit.report.ignoring import Ignore
 
-_STATUSES = "exit status: 0 passed; 1 failed; 2 inconclusive, or wrong usage; 3 your script failed"
+_EXIT_STATUSES = "exit status: 0 passed; 1 failed; 2 inconclusive, or wrong usage; 3 your script failed"
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
+    """Return the parsed arguments, with the project's settings as defaults. Exits with status 2 on wrong usage."""
     parser = argparse.ArgumentParser(
         prog="dpaudit",
         description="Will this PyTorch model compute on N GPUs what it computes on one?",
-        epilog=_STATUSES,
+        epilog=_EXIT_STATUSES,
         allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=f"dpaudit {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, title="commands")
     for name, summary, add_options in (
         ("run", "run a script and audit every DataParallel and DDP model that it calls", job_options),
-        ("compare", "run a script on several devices and on one, and compare the training", _compare),
-        ("check", "audit one model on random inputs of given shapes", _check),
-        ("show", "print a saved report", _show),
-        ("explain", "explain a rule, or list them all", _explain),
+        ("compare", "run a script on several devices and on one, and compare the training", _compare_options),
+        ("check", "audit one model on random inputs of given shapes", _check_options),
+        ("show", "print a saved report", _show_options),
+        ("explain", "explain a rule, or list them all", _explain_options),
     ):
-        add_options(commands.add_parser(name, help=summary, description=summary, epilog=_STATUSES, allow_abbrev=False))
+        add_options(
+            commands.add_parser(name, help=summary, description=summary, epilog=_EXIT_STATUSES, allow_abbrev=False)
+        )
     args = parser.parse_args(argv, argparse.Namespace(json=None))
     if args.command != "explain":
         try:
-            _fill_in(args, project_settings(Path.cwd()))
+            _apply_settings(args, project_settings(Path.cwd()))
         except ValueError as error:
             parser.exit(2, f"dpaudit {args.command}: error: {error}\n")
     return args
 
 
-def _fill_in(args: argparse.Namespace, project: ProjectSettings) -> None:
-    """An option replaces its setting, except that ignored rules add up."""
+def _apply_settings(args: argparse.Namespace, project: ProjectSettings) -> None:
+    """Fill in from ``[tool.dpaudit]`` the options that were not given. Ignored rules add up."""
     args.ignore, args.fail_on = [*project.ignore, *args.ignore], args.fail_on or project.fail_on
     if args.command in ("run", "compare"):
         args.gpus = args.gpus or project.gpus
@@ -54,12 +57,13 @@ def _fill_in(args: argparse.Namespace, project: ProjectSettings) -> None:
 
 
 def job_options(parser: argparse.ArgumentParser) -> None:
+    """Add the options that ``run`` and ``compare`` share."""
     parser.usage = "%(prog)s [options] (SCRIPT | -m MODULE) [ARGS ...]"
     add = parser.add_argument
     add("script", nargs=argparse.REMAINDER, metavar="SCRIPT ARGS", help="all that follows the script is the script's")
     add("-m", dest="module", action="store_true", help="SCRIPT is a module's name, as with python -m")
-    add("--gpus", type=_devices, metavar="N", help="give the script N virtual GPUs")
-    add("--ranks", type=_devices, metavar="N", help="start N processes on this machine, as torchrun would")
+    add("--gpus", type=_device_count, metavar="N", help="give the script N virtual GPUs")
+    add("--ranks", type=_device_count, metavar="N", help="start N processes on this machine, as torchrun would")
     add("--quick", action="store_true", help="two epochs of each loader's first two and last batches; writes no file")
     add("--steps", type=_positive, metavar="N", help="end the script after N audited calls")
     add("--check-ops", action="store_true", help="check indices and values before each risky operation")
@@ -67,18 +71,18 @@ def job_options(parser: argparse.ArgumentParser) -> None:
     _report_options(parser)
 
 
-def _compare(parser: argparse.ArgumentParser) -> None:
+def _compare_options(parser: argparse.ArgumentParser) -> None:
     job_options(parser)
     parser.add_argument(
         "--one-device-args",
-        type=_typed(lambda text: tuple(shlex.split(text))),
+        type=_argument_type(lambda text: tuple(shlex.split(text))),
         default=(),
         metavar="'ARGS'",
         help="further arguments for the run on one device: --one-device-args='--batch-size 64'",
     )
 
 
-def _check(parser: argparse.ArgumentParser) -> None:
+def _check_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
         "target",
@@ -87,7 +91,7 @@ def _check(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--input",
-        type=_typed(notation.input_spec),
+        type=_argument_type(notation.input_spec),
         action="append",
         required=True,
         metavar="[NAME=]SHAPE[:DTYPE[:RANGE]]",
@@ -95,15 +99,20 @@ def _check(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--arg",
-        type=_typed(notation.argument),
+        type=_argument_type(notation.argument),
         action="append",
         default=[],
         metavar="[NAME=]VALUE",
         help="one argument of the constructor, as a Python literal or a bare word; repeatable",
     )
-    add("--replicas", type=_devices, metavar="N", help="how many GPUs to emulate")
+    add("--replicas", type=_device_count, metavar="N", help="how many GPUs to emulate")
     add("--dim", type=int, help="the axis that DataParallel splits (default: 0)")
-    add("--batch-dims", type=_typed(notation.axes), metavar="AXES", help="the inputs' true batch axes: 1  or  1,None")
+    add(
+        "--batch-dims",
+        type=_argument_type(notation.axes),
+        metavar="AXES",
+        help="the inputs' true batch axes: 1  or  1,None",
+    )
     add("--eval", action="store_true", help="put the model in eval mode first")
     add("--sweep", action="store_true", help="also try other batch sizes and replica counts")
     add("--layers", action="store_true", help="add a table of the layers")
@@ -112,23 +121,23 @@ def _check(parser: argparse.ArgumentParser) -> None:
     _report_options(parser)
 
 
-def _show(parser: argparse.ArgumentParser) -> None:
+def _show_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("report", type=Path, metavar="REPORT.json", help="a file written by --json")
     _report_options(parser, json=False)
 
 
-def _explain(parser: argparse.ArgumentParser) -> None:
+def _explain_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("rule", nargs="?", metavar="RULE", help="the name in a finding's brackets")
 
 
 def _report_options(parser: argparse.ArgumentParser, json: bool = True) -> None:
     add = parser.add_argument_group("report").add_argument
     if json:
-        add("--json", type=_typed(_output_file), metavar="FILE", help="write the report as JSON")
-    add("--html", type=_typed(_output_file), metavar="FILE", help="write the report as one web page")
+        add("--json", type=_argument_type(_output_file), metavar="FILE", help="write the report as JSON")
+    add("--html", type=_argument_type(_output_file), metavar="FILE", help="write the report as one web page")
     add(
         "--ignore",
-        type=_typed(_ignored),
+        type=_argument_type(_ignore_entry),
         action="append",
         default=[],
         metavar="RULE[:PATTERN]",
@@ -141,8 +150,8 @@ def _report_options(parser: argparse.ArgumentParser, json: bool = True) -> None:
     )
 
 
-def _typed(convert: Callable[[str], Any]) -> Callable[[str], Any]:
-    """argparse drops the text of a ValueError."""
+def _argument_type(convert: Callable[[str], Any]) -> Callable[[str], Any]:
+    """Wrap a converter for ``type=``, so that argparse shows the text of its ValueError."""
 
     def converter(text: str) -> Any:
         try:
@@ -159,16 +168,16 @@ def _positive(text: str) -> int:
     return int(text)
 
 
-_devices = _typed(lambda text: options.device_count("the count", _positive(text)))
+_device_count = _argument_type(lambda text: options.device_count("the count", _positive(text)))
 
 
-def _ignored(text: str) -> str:
+def _ignore_entry(text: str) -> str:
     Ignore(text)
     return text
 
 
 def _output_file(text: str) -> Path:
-    """Checked before a long run starts, and absolute because the script may change directory."""
+    """Return a report's path, checked before a long run starts, and absolute as the script may change directory."""
     path = Path(os.path.expanduser(text)).absolute()
     if os.path.isdir(path):
         raise ValueError(f"{text!r} is a directory; name a file")

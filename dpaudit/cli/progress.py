@@ -1,4 +1,4 @@
-"""What a long job shows while it runs. The script writes to the same terminal, and may be drawing a bar there."""
+"""Progress lines of a long job. The script writes to the same terminal, and may be drawing a progress bar there."""
 
 import os
 import sys
@@ -17,28 +17,31 @@ FIRST, LONGEST = 2.0, 60.0  # before the first line, and between lines
 RECOUNT = 30.0  # counts of calls change all the time, and are not worth a write to the user's disk each
 
 # Make room below, insert a line above the cursor's, write there, and go back to the cursor's column.
-_ABOVE = "\x1bD\x1b[A\x1b7\x1b[L\r{}\x1b8\x1b[B"
+_INSERT_LINE_ABOVE = "\x1bD\x1b[A\x1b7\x1b[L\r{}\x1b8\x1b[B"
 
 
 def say(text: str) -> None:
-    """Put a line on the terminal, and leave the one that is being written as it is."""
+    """Print a line above the terminal's current one, which is left as it is."""
     with suppress(OSError):
         text = f"dpaudit: {text}"[: (os.get_terminal_size(sys.stderr.fileno()).columns or 80) - 1]
-        sys.stderr.write(f"{text}\n" if os.environ.get("TERM") == "dumb" else _ABOVE.format(text))
+        sys.stderr.write(f"{text}\n" if os.environ.get("TERM") == "dumb" else _INSERT_LINE_ABOVE.format(text))
         sys.stderr.flush()
 
 
 class Progress:
-    """Keeps the JSON file up to date. As a block, it also tells a terminal how far the job is, ever more rarely."""
+    """A callback for a job's interim outcomes, which keeps the ``--json`` file up to date.
+
+    As a context manager it also prints progress to a terminal, at growing intervals.
+    """
 
     def __init__(self, args: Namespace, stage: str = "the script has called no parallel model yet") -> None:
         self._path = args.json
         self._saved: object = None
-        self._reports = True
+        self._is_reporting = True
         self._stage, self._steps = stage, ""
-        self._found: set[str] = set()
+        self._rules_shown: set[str] = set()
         self._done = threading.Event()
-        self._ticker = threading.Thread(target=self._tick, daemon=True)
+        self._ticker = threading.Thread(target=self._print_periodically, daemon=True)
 
     def __enter__(self) -> "Progress":
         self._ticker.start()
@@ -49,31 +52,32 @@ class Progress:
         self._ticker.join()
 
     def __call__(self, outcome: Outcome) -> None:
-        report, self._reports = outcome.report, outcome.reports
+        report, self._is_reporting = outcome.report, outcome.reports
         if not outcome.reports:
             return
-        news = report.findings, report.not_checked, len(report.calls), time.monotonic() // RECOUNT
-        if self._path and news != self._saved and (self._path.is_file() or not self._path.exists()):
-            self._saved = news
+        snapshot = report.findings, report.not_checked, len(report.calls), time.monotonic() // RECOUNT
+        if self._path and snapshot != self._saved and (self._path.is_file() or not self._path.exists()):
+            self._saved = snapshot
             with suppress(UsageError):  # a full disk must not end the training; the last write tells
                 output.write(self._path, report.to_json() + "\n")
         if report.calls:
             self._stage = f"{wording.count(sum(call.count for call in report.calls), 'call')} audited"
-        found = {finding.rule for finding in report.findings if finding.severity != "info"}
-        if found - self._found and sys.stderr.isatty():
-            say(f"found {wording.listing(sorted(found))}; Ctrl-C prints the report")
-        self._found = found
+        rules = {finding.rule for finding in report.findings if finding.severity != "info"}
+        if rules - self._rules_shown and sys.stderr.isatty():
+            say(f"found {wording.listing(sorted(rules))}; Ctrl-C prints the report")
+        self._rules_shown = rules
 
     def stepped(self, on_many: int, on_one: int) -> None:
-        """How far the two runs of a comparison are."""
+        """Note the optimizer step that each run of a comparison has reached."""
         self._steps = f"step {on_many} on several devices, step {on_one} on one" if on_many else ""
 
     def swept(self, done: int, total: int) -> None:
+        """Note how many of a sweep's settings have been audited."""
         self._steps = f"{done} of {total} settings tried"
 
-    def _tick(self) -> None:
+    def _print_periodically(self) -> None:
         began, pause = time.monotonic(), FIRST
         while sys.stderr.isatty() and not self._done.wait(pause):
-            if self._reports:
+            if self._is_reporting:
                 say(f"{time.monotonic() - began:.0f} s, {self._steps or self._stage}")
             pause = min(1.5 * pause, LONGEST)

@@ -3,41 +3,40 @@
 import os
 import sys
 from argparse import Namespace
-from contextlib import suppress
 from dataclasses import replace
 from importlib.util import find_spec
 
 from dpaudit.cli import output
 from dpaudit.cli.output import ExitStatus, UsageError
 from dpaudit.cli.progress import Progress
+from dpaudit.core import options
+from dpaudit.processes.no_calls import explain_no_calls
 from dpaudit.processes.plan import Plan, Script
 from dpaudit.processes.script import search_first
 from dpaudit.processes.supervisor import run_job
 from dpaudit.report.ignoring import Ignore
-from dpaudit.report.records import Call, NotChecked
 from dpaudit.report.report import Report
 
 
 def main(args: Namespace) -> ExitStatus:
+    """Run the job, print and save its report, and return the exit status."""
     script, plan = script_of(args), replace(plan_of(args), private_files=args.quick)
     with Progress(args) as progress:
         outcome = run_job(script, plan, ranks=args.ranks, flags=python_flags(), on_progress=progress)
     status = ExitStatus.SCRIPT_FAILED if outcome.failed else ExitStatus.OK
     if not outcome.reports:
         return status
-    report = outcome.report
-    if not report.calls and not report.undecided:
-        report = _without_calls(report, args)
-    return max(status, publish(report, args))
+    return max(status, publish(explain_no_calls(outcome.report, plan), args))
 
 
 def script_of(args: Namespace) -> Script:
-    words = args.script[1:] if args.script[:1] == ["--"] else args.script
-    if not words:
+    """Return the script or module that the command names, with its arguments. Raises UsageError if it cannot run."""
+    command_line = args.script[1:] if args.script[:1] == ["--"] else args.script
+    if not command_line:
         raise UsageError(f"name a script, or a module after -m: dpaudit {args.command} --gpus 4 train.py")
     if args.ranks and "TORCHELASTIC_RUN_ID" in os.environ:
         raise UsageError("torchrun has started the ranks already; leave out --ranks")
-    name = words[0]
+    name = command_line[0]
     if args.module:
         search_first(os.getcwd())
         package = name.partition(".")[0]  # looking further would run the package
@@ -47,10 +46,16 @@ def script_of(args: Namespace) -> Script:
         raise UsageError(f"cannot open {name!r}: no such readable file{_hint_for(name)}")
     elif os.path.isdir(name) and not os.path.exists(os.path.join(name, "__main__.py")):
         raise UsageError(f"{name!r} is not a script, and has no __main__.py")
-    return Script(name, tuple(words[1:]), args.module)
+    else:
+        try:
+            options.refuse_notebook(name)
+        except ValueError as error:
+            raise UsageError(error) from None
+    return Script(name, tuple(command_line[1:]), args.module)
 
 
 def _hint_for(command: str) -> str:
+    """Return advice for a launcher that was typed in the script's place, or an empty string."""
     modules = {"torchrun": "torch.distributed.run", "accelerate": "accelerate.commands.accelerate_cli"}
     if command in modules:
         return f"; write -m {modules[command]} in its place"
@@ -58,33 +63,32 @@ def _hint_for(command: str) -> str:
 
 
 def plan_of(args: Namespace) -> Plan:
+    """Return the options that every process of the job needs."""
     return Plan(args.gpus, args.check_ops, args.steps, Ignore(args.ignore), quick=args.quick)
 
 
 def python_flags() -> list[str]:
-    """Those of ``python -u -m dpaudit``, but for the ones that would keep dpaudit out of the script's process."""
-    before = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv) + 1]
-    return [flag for flag in before[:-2] if flag not in ("-I", "-E")] if before[-2:] == ["-m", "dpaudit"] else []
+    """Return the interpreter's flags, such as the ``-u`` of ``python -u -m dpaudit``, for the script to inherit.
 
-
-def _without_calls(report: Report, args: Namespace) -> Report:
-    if args.check_ops:
-        return replace(report, calls=(Call("the script", runner="devices", training=True),))
-    hint = "" if args.gpus else "; if it wraps its model only when it sees several GPUs, add --gpus 2"
-    skip = NotChecked("the script", f"it called no DataParallel or DistributedDataParallel model{hint}", "inconclusive")
-    return replace(report, not_checked=(*report.not_checked, skip))
+    ``-I`` and ``-E`` are left out, as they would keep dpaudit out of the script's process.
+    """
+    python_arguments = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv) + 1]
+    return (
+        [flag for flag in python_arguments[:-2] if flag not in ("-I", "-E")]
+        if python_arguments[-2:] == ["-m", "dpaudit"]
+        else []
+    )
 
 
 def publish(report: Report, args: Namespace) -> ExitStatus:
-    """Write the report's files, and print it to stderr, as stdout is the script's."""
-    status, remarks = output.status_of(report, args.fail_on), []
+    """Save the report, print it to stderr (stdout is the script's), and return its exit status."""
+    status, save_error = output.status_of(report, args.fail_on), ""
     try:
         output.save(report, args)
     except UsageError as error:
-        remarks.append(f"dpaudit {args.command}: error: {error}")
+        save_error = f"dpaudit {args.command}: error: {error}\n"
         status = ExitStatus.UNUSABLE
-    with suppress(OSError):  # the terminal has hung up
-        print(file=sys.stderr)
-        output.show(report, sys.stderr, brief=not args.verbose)
-        sys.stderr.writelines(f"{remark}\n" for remark in remarks)
+    output.emit("\n", sys.stderr)
+    output.show(report, sys.stderr, brief=not args.verbose)
+    output.emit(save_error, sys.stderr)
     return status

@@ -2,7 +2,7 @@
 
 import difflib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,11 +18,21 @@ else:
 
 @dataclass(frozen=True)
 class ProjectSettings:
+    """The validated keys of ``[tool.dpaudit]``, with defaults for those that it leaves out."""
+
     ignore: tuple[str, ...] = ()
     fail_on: str = "warning"
     gpus: int | None = None
     ranks: int | None = None
     replicas: int | None = None
+
+
+class SettingsError(ValueError):
+    """A ``[tool.dpaudit]`` that cannot be used. ``keys`` are those that it sets, as far as it could be parsed."""
+
+    def __init__(self, message: str, keys: Iterable[str] = ()) -> None:
+        super().__init__(message)
+        self.keys = frozenset(keys)
 
 
 def _rules(key: str, value: Any) -> tuple[str, ...]:
@@ -32,7 +42,7 @@ def _rules(key: str, value: Any) -> tuple[str, ...]:
     return tuple(value)
 
 
-_KEYS: dict[str, Callable[[str, Any], Any]] = {
+_VALIDATORS: dict[str, Callable[[str, Any], Any]] = {
     "ignore": _rules,
     "fail-on": lambda key, value: options.choice(key, value, options.FAIL_LEVELS),
     "gpus": options.device_count,
@@ -42,18 +52,24 @@ _KEYS: dict[str, Callable[[str, Any], Any]] = {
 
 
 def project_settings(start: Path) -> ProjectSettings:
-    """Those of the nearest pyproject.toml that has the table, from ``start`` upwards. Raises ValueError if wrong."""
+    """Return the settings of the nearest pyproject.toml that has the table, from ``start`` upwards.
+
+    Raises SettingsError if they are wrong.
+    """
     for folder in (start, *start.parents):
-        file = folder / "pyproject.toml"
+        file, table = folder / "pyproject.toml", None
         try:
-            if (table := _table(file)) is not None:
-                return ProjectSettings(**{key.replace("-", "_"): _checked(key, value) for key, value in table.items()})
-        except (TypeError, ValueError) as error:
-            raise ValueError(f"{file}: [tool.dpaudit]: {error}") from None
+            if (table := _read_table(file)) is not None:
+                return ProjectSettings(
+                    **{key.replace("-", "_"): _validated(key, value) for key, value in table.items()}
+                )
+        except (TypeError, ValueError, RecursionError) as error:
+            raise SettingsError(f"{file}: [tool.dpaudit]: {error}", table or ()) from None
     return ProjectSettings()
 
 
-def _table(file: Path) -> dict[str, Any] | None:
+def _read_table(file: Path) -> dict[str, Any] | None:
+    """Return the file's ``[tool.dpaudit]``, or None if there is no such file or table."""
     try:
         content = file.read_bytes()
     except OSError:
@@ -67,9 +83,9 @@ def _table(file: Path) -> dict[str, Any] | None:
     return table
 
 
-def _checked(key: str, value: Any) -> Any:
-    if key in _KEYS:
-        return _KEYS[key](key, value)
-    close = difflib.get_close_matches(key, _KEYS, n=1)
-    hint = f"did you mean {close[0]!r}?" if close else f"the keys are {', '.join(_KEYS)}"
+def _validated(key: str, value: Any) -> Any:
+    if key in _VALIDATORS:
+        return _VALIDATORS[key](key, value)
+    close = difflib.get_close_matches(key, _VALIDATORS, n=1)
+    hint = f"did you mean {close[0]!r}?" if close else f"the keys are {', '.join(_VALIDATORS)}"
     raise ValueError(f"unknown key {key!r}; {hint}")

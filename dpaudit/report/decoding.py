@@ -1,40 +1,45 @@
 """Builds frozen records from parsed JSON. Their type annotations are the schema."""
 
+import reprlib
 from dataclasses import MISSING, fields, is_dataclass
 from functools import cache
 from types import NoneType
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
+_MAX_INTEGER_BITS = 64  # as torch's sizes; the renderers' arithmetic would overflow on much longer ones
+
 _field_types = cache(get_type_hints)
 
 
-def decode(kind: Any, value: Any, place: str) -> Any:
+def decode(annotation: Any, value: Any, path: str) -> Any:
     """Build a value of the annotated type from parsed JSON, or say where it does not fit."""
-    options = get_args(kind)
-    if NoneType in options:
-        return None if value is None else decode(options[0], value, place)
-    if get_origin(kind) is Literal:
-        if value in options:
+    type_arguments = get_args(annotation)
+    if NoneType in type_arguments:
+        return None if value is None else decode(type_arguments[0], value, path)
+    if get_origin(annotation) is Literal:
+        if value in type_arguments:
             return value
-        expected = f"one of {', '.join(options)}"
-    elif get_origin(kind) is tuple:
+        expected = f"one of {', '.join(type_arguments)}"
+    elif get_origin(annotation) is tuple:
         if isinstance(value, list):
-            return tuple(decode(options[0], item, f"{place}[{index}]") for index, item in enumerate(value))
+            return tuple(decode(type_arguments[0], item, f"{path}[{index}]") for index, item in enumerate(value))
         expected = "a list"
-    elif is_dataclass(kind):
+    elif is_dataclass(annotation):
         if isinstance(value, dict):
-            return _decode_record(kind, value, place)
+            return _decode_record(annotation, value, path)
         expected = "an object"
-    elif type(value) is kind:
+    elif annotation is int and type(value) is int and value.bit_length() > _MAX_INTEGER_BITS:
+        expected = f"an integer of at most {_MAX_INTEGER_BITS} bits"
+    elif type(value) is annotation:
         return value
     else:
-        expected = f"of type {kind.__name__}"
-    raise ValueError(f"damaged report: {place} should be {expected}, but is {value!r:.40}")
+        expected = f"of type {annotation.__name__}"
+    raise ValueError(f"damaged report: {path} should be {expected}, but is {reprlib.repr(value):.40}")
 
 
-def _decode_record(kind: Any, value: dict[str, Any], place: str) -> Any:
-    for field in fields(kind):
+def _decode_record(annotation: Any, value: dict[str, Any], path: str) -> Any:
+    for field in fields(annotation):
         if field.name not in value and field.default is MISSING:
-            raise ValueError(f"damaged report: {place}.{field.name} is missing")
-    types = _field_types(kind)
-    return kind(**{name: decode(types[name], value[name], f"{place}.{name}") for name in types if name in value})
+            raise ValueError(f"damaged report: {path}.{field.name} is missing")
+    types = _field_types(annotation)
+    return annotation(**{name: decode(types[name], value[name], f"{path}.{name}") for name in types if name in value})

@@ -4,10 +4,12 @@ import re
 from collections.abc import Hashable, Iterable
 from dataclasses import replace
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, TypeVar
 
 from dpaudit.report.catalog import rule_named
-from dpaudit.report.records import Finding
+from dpaudit.report.records import Finding, Results
+
+AnyResults = TypeVar("AnyResults", bound=Results)
 
 # Any other comment that is addressed to dpaudit matches too, and names no rule.
 _COMMENT = re.compile(r"#\s*dpaudit(?::\s*ignore\s*\[([^\]]*)\]|\s*:|\W*ignore)", re.IGNORECASE)
@@ -63,6 +65,14 @@ class Ignored:
     @property
     def findings(self) -> tuple[Finding, ...]:
         return tuple(self._found.values())
+
+
+def with_ignored(results: AnyResults, ignore: Ignore) -> AnyResults:
+    """Return the results with the findings that ``ignore`` or a comment accepts moved to ``ignored``."""
+    ignored = Ignored(ignore)
+    ignored.add(results.ignored)
+    kept = tuple(finding for finding in results.findings if finding not in ignored)
+    return replace(results, findings=kept, ignored=ignored.findings)
 
 
 def with_faulty_comment_noted(finding: Finding) -> Finding:

@@ -21,6 +21,7 @@ _COLOURS = {"error": "bold red", "warning": "bold yellow", "info": "bold cyan", 
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _MOST_SHARDS = 32
 _MOST_CALLS = 8
+_MOST_INDENTS = 32
 _MOST_TENSORS = 24
 _MOST_REMARKS = 4  # in a brief report of a pass
 _UNWRAPPED = 100_000
@@ -221,7 +222,7 @@ def _finding(finding: Finding, name_model: bool) -> RenderableType:
 def _layers(layers: Sequence[Layer]) -> RenderableType:
     rows = [
         (
-            f"{'  ' * layer.depth}{layer.name} ({layer.kind})",
+            f"{'  ' * min(layer.depth, _MOST_INDENTS)}{layer.name} ({layer.kind})",
             wording.shape(layer.input_shape),
             wording.shape(layer.output_shape),
             f"{layer.parameters:,}",

@@ -1,12 +1,18 @@
 """The commands that need no torch."""
 
+import json
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
+import dpaudit
 from dpaudit import Finding, Report
+from dpaudit.cli import show
 from dpaudit.report.catalog import all_rules
-from dpaudit.report.records import Call
+from dpaudit.report.records import Call, Layer
 
 REPORT = Report((Finding("scalar-gather", "warning", "[bold]loss[/bold] is a vector", path="output"),), (Call("Net"),))
 
@@ -57,6 +63,60 @@ def test_show_refuses_what_is_no_report(command, content, message):
     result = command("show", "other.json")
     assert result.returncode == 2
     assert message in result.stderr
+
+
+@pytest.mark.parametrize("value", ["9" * 400, "9" * 5000, "[" * 900 + "]" * 900, "[" * 200_000], ids=range(4))
+def test_show_refuses_huge_numbers_and_deep_nesting_in_a_line(command, value):
+    Path("report.json").write_text(REPORT.to_json().replace('"count": 1', f'"count": {value}'))
+    result = command("show", "report.json", "--html", "report.html")
+    assert result.returncode == 2 and "damaged" in result.stderr and len(result.stderr.splitlines()) == 1
+
+
+def test_show_refuses_an_oversized_file(command, monkeypatch):
+    monkeypatch.setattr(show, "MAX_REPORT_BYTES", 2**20)
+    Path("data.json").write_text(json.dumps(list(range(2**18))))
+    result = command("show", "data.json")
+    assert result.returncode == 2 and "larger than 1 MiB" in result.stderr
+
+
+def test_show_prints_a_layer_at_any_depth(command):
+    Path("deep.json").write_text(Report(layers=(Layer("inner", "Linear", 2**60, (1,), (1,), 2),)).to_json())
+    assert "inner (Linear)" in command("show", "deep.json").stdout
+
+
+@pytest.mark.parametrize(
+    ("words", "closed", "status"),
+    [
+        ("show report.json --html report.html", "stdout", 1),
+        ("show report.json --fail-on error", "stdout", 0),
+        ("show missing.json", "stderr", 2),
+        ("explain", "stdout", 0),
+        ("--help", "stdout", 0),
+    ],
+)
+def test_a_closed_pipe_changes_neither_the_status_nor_the_files(words, closed, status):
+    reader, writer = os.pipe()
+    os.close(reader)
+    streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, closed: writer}
+    result = subprocess.run([sys.executable, "-m", "dpaudit", *words.split()], **streams, timeout=120)
+    os.close(writer)
+    assert result.returncode == status and not result.stdout and not result.stderr
+    assert Path("report.html").exists() == ("--html" in words)
+
+
+def test_the_version_is_the_packages(command):
+    assert command("--version").stdout == f"dpaudit {dpaudit.__version__}\n"
+
+
+@pytest.mark.parametrize(
+    "words", ["run --gpus 2 train.ipynb", "compare train.ipynb", "check train.ipynb:Net --input 2"]
+)
+def test_a_notebook_gets_one_line_on_what_to_do(command, words):
+    Path("train.ipynb").write_text('{"cells": [], "nbformat": 4}')  # which is valid Python, and does nothing
+    result = command(*words.split())
+    assert result.returncode == 2 and "nbconvert" in result.stderr and len(result.stderr.splitlines()) == 1
+    with pytest.raises(ValueError, match="is a notebook"):
+        dpaudit.compare_script("train.ipynb")
 
 
 def test_explain_has_a_page_for_every_rule_that_it_lists(command):

@@ -7,11 +7,13 @@ import sys
 from dataclasses import dataclass
 from importlib.metadata import PackageNotFoundError, distribution
 from pathlib import Path
+from types import FunctionType
 from xml.etree import ElementTree
 
 import pytest
 
 import dpaudit
+from dpaudit import pytest_plugin
 from tests import warm
 
 SUITES = Path(__file__).parent / "suites"
@@ -139,9 +141,10 @@ def test_the_projects_settings_apply(tmp_path):
     assert run.problems == {"test_faulty": [], "test_warning": []} and "1 finding ignored" in run.output
 
 
-def test_a_wrong_setting_is_a_usage_error(tmp_path):
-    (tmp_path / "pyproject.toml").write_text('[tool.dpaudit]\nignore = ["lost-stat"]')
-    run = run_pytest(tmp_path, "existing.py")
+@pytest.mark.parametrize(("setting", "arguments"), [("gpus = 2", []), ("", ["--dpaudit-gpus=2"])])
+def test_a_wrong_setting_is_a_usage_error_of_an_audited_run(tmp_path, setting, arguments):
+    (tmp_path / "pyproject.toml").write_text(f'[tool.dpaudit]\nignore = ["lost-stat"]\n{setting}')
+    run = run_pytest(tmp_path, "existing.py", *arguments)
     assert run.status == 4 and "pyproject.toml" in run.output and "did you mean 'lost-state'" in run.output
 
 
@@ -193,6 +196,39 @@ def test_installing_the_package_registers_the_plugin():
     except PackageNotFoundError:
         pytest.skip("dpaudit is not installed")
     assert [entry.value for entry in entries if entry.group == "pytest11"] == ["dpaudit.pytest_plugin"]
+
+
+ONE_MARKED = "import pytest\ndef test_plain(): pass\n@pytest.mark.dpaudit(gpus=2)\ndef test_marked(): pass\n"
+
+
+@pytest.mark.parametrize(
+    "table", ['ignore = ["lost-stat"]', "gpu = 2", "ignore = [", "ignore = " + "[" * 5000], ids=range(4)
+)
+def test_a_wrong_setting_fails_only_the_tests_that_use_the_plugin(tmp_path, table):
+    (tmp_path / "pyproject.toml").write_text(f"[tool.dpaudit]\n{table}")
+    (tmp_path / "marked.py").write_text(ONE_MARKED)
+    run = run_pytest(tmp_path, "marked.py", "--noconftest", "-c", "pytest.ini", "-W", "error", afresh=True)
+    assert run.problems["test_plain"] == [] and "[tool.dpaudit]" in run.text("test_marked")
+    assert "dpaudit: nothing was audited" in run.output
+
+
+def test_without_torch_only_the_tests_that_use_the_plugin_fail(tmp_path):
+    (tmp_path / "no_torch.py").write_text("import sys\nsys.modules['torch'] = None")
+    (tmp_path / "marked.py").write_text(ONE_MARKED)
+    arguments = ["marked.py", "--noconftest", "-p", "no_torch"]
+    run = run_pytest(tmp_path, *arguments, afresh=True)
+    assert run.problems["test_plain"] == [] and "torch is not installed" in run.text("test_marked")
+    run = run_pytest(tmp_path, *arguments, "--dpaudit-gpus=2", afresh=True)
+    assert run.status == 4 and "torch is not installed" in run.output and "Traceback" not in run.output
+
+
+def test_its_hooks_use_only_options_that_pluggy_before_1_has():
+    classes = [value for value in vars(pytest_plugin).values() if isinstance(value, type)]
+    members = [value for owner in (pytest_plugin, *classes) for value in vars(owner).values()]
+    hooks = [
+        member.pytest_impl for member in members if isinstance(member, FunctionType) and hasattr(member, "pytest_impl")
+    ]
+    assert {name for hook in hooks for name, value in hook.items() if value} == {"hookwrapper", "tryfirst", "trylast"}
 
 
 def test_unused_it_imports_no_torch_and_prints_nothing(tmp_path):

@@ -71,6 +71,31 @@ DP_UPDATE_ROUNDING_FACTOR = 8  # times the dtype's eps, of the buffer's size; st
 
 # ---- distributed/: the ranks of a job against each other -------------------------------------------------------------
 
+# How far the ranks' copies of a tensor may differ, as a share of its norm.
+RANK_WEIGHT_TOLERANCE = 1e-5  # weights and reduced gradients; above the rounding of a sketch, on any mix of hardware
+RANK_BUFFER_TOLERANCE = 1e-3  # buffers and clipping norms, whose reductions may round differently on each rank
+RANK_ACTIVATION_TOLERANCE = 1e-2  # activations; covers bfloat16 kernels that round differently on each rank
+SAME_LOSS_GRADIENT_TOLERANCE = 1e-4  # ranks whose gradients at a gather agree this well compute the same loss
+DRIFT_GRACE_STEPS = 32  # a running job may average its weights itself within this many steps of their drifting apart
+
+# The weight that backward gives each term of a loss.
+TERM_WEIGHT_SPREAD = 1.001  # within one loss, terms weigh alike if the largest weight is this near the smallest
+RANK_TERM_WEIGHT_TOLERANCE = 0.01  # between ranks; covers bfloat16
+MATERIAL_BIAS = 1.1  # the ratio between two ranks' weights for a term, from which it is worth a warning
+LAST_BATCH_BIAS = 2  # shards that differ by one sample end in batches of 2 and 1 at worst
+
+# Samples that ranks share or repeat.
+SETTLED_BATCHES = 16  # a running pass is judged after this many, by when it shows whether it feeds a model
+BEYOND_CHANCE_BITS = 8  # repeats that all fall across two ranks, and none within one, do so once in 2**8 times
+CHANCE_OVERLAP_FACTOR = 4  # an overlap must also be this many times what each rank's own repeats predict
+SUSPECT_OVERLAP_SAMPLES = 4  # without repeats within a rank, this many shared samples are worth a warning
+SUSPECT_OVERLAP_ONE_IN = 10  # if they are also one in this many; fewer may be duplicates in the dataset itself
+SAME_SHUFFLE_ODDS = 5000  # the odds against two shuffles agreeing, from which they are taken to be the same one
+FED_SHARE = 0.7  # a model that saw more of a pass's samples was trained on it all; a rank's slice is half at most
+SHARDED_TWICE_SHARE = 0.6  # a rank whose share is divided again loads half of it at most, plus a rounded-up batch
+
+TIMEOUT_SHARE = 0.9  # a rank that fails this far into a collective's timeout timed out; async calls start it earlier
+
 # ---- compare/: a whole script on N devices against one ---------------------------------------------------------------
 
 

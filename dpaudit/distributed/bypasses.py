@@ -1,4 +1,4 @@
-"""Sharded layers that are entered past the hooks which gather their weights or convert their inputs."""
+"""Detects sharded layers that are entered past the hooks which gather their weights or convert their inputs."""
 
 import traceback
 from collections.abc import Iterator
@@ -18,11 +18,11 @@ Stack = list[tuple[FrameType, int]]  # innermost first, each frame with its line
 
 
 def _units() -> list[nn.Module]:
-    return private_fsdp.units(creation.made(nn.Module))
+    return private_fsdp.units(creation.instances_of(nn.Module))
 
 
 def model_around(module: nn.Module) -> nn.Module:
-    """The outermost unit of FSDP that it is a part of, or else itself."""
+    """Return the outermost FSDP unit that contains the module, or else the module."""
     if next(module.parameters(), None) is None:
         return module
     around = [unit for unit in _units() if any(part is module for part in unit.modules())]
@@ -30,7 +30,7 @@ def model_around(module: nn.Module) -> nn.Module:
 
 
 def skips_unit(part: nn.Module, model: nn.Module) -> bool:
-    """Whether a call of this part, made now, uses weights whose unit is not running and is not inside the part."""
+    """Return whether calling this part now would use weights whose FSDP unit is neither running nor inside it."""
     inside = set(map(id, part.modules()))
     return any(
         id(held.places[0][0]) in inside and not (held.is_in_use or id(held.unit) in inside)
@@ -39,19 +39,21 @@ def skips_unit(part: nn.Module, model: nn.Module) -> bool:
 
 
 def entry_into(module: nn.Module, stack: Stack | None = None) -> Location | None:
-    """The innermost line that is in no method of the module or of its parts."""
+    """Return the line that entered the module: the innermost in no method of the module or of its parts."""
     stack = stack or [(frame, frame.f_lineno) for frame in frames.outwards()]
     inside = set(map(id, module.modules()))
-    own = {frame for owner, frame in frames.methods((frame for frame, _ in stack), nn.Module) if id(owner) in inside}
-    sites = ((frame.f_code, line) for frame, line in stack if frame not in own)
+    method_frames = {
+        frame for owner, frame in frames.methods((frame for frame, _ in stack), nn.Module) if id(owner) in inside
+    }
+    sites = ((frame.f_code, line) for frame, line in stack if frame not in method_frames)
     return frames.location(min(sites, key=lambda site: frames.code_owner(site[0].co_filename), default=None))
 
 
 def cause_of(error: BaseException) -> Bypass | None:
-    """The layer that failed, if that was on weights which a hook should have dealt with."""
+    """Return the layer that raised ``error``, if it did so because its hooks had been bypassed."""
     stack = list(traceback.walk_tb(error.__traceback__))[::-1]
     methods = frames.methods((frame for frame, _ in stack), nn.Module)
-    forwards = [(one, frame) for one, frame in methods if frame.f_code.co_name == "forward"]
+    forwards = [(owner, frame) for owner, frame in methods if frame.f_code.co_name == "forward"]
     if not forwards:
         return None
     layer, frame = forwards[0]
@@ -59,7 +61,7 @@ def cause_of(error: BaseException) -> Bypass | None:
     for held in private_fsdp.held_by(_units()):
         if not held.is_gathered and (id(held.shard) in operands or any(layer is place for place, _ in held.places)):
             return Bypass(private_modules.class_name(held.unit), entry_into(held.unit, stack), by_fsdp=True)
-    caller = [frame for one, frame in forwards if one is layer][-1].f_back  # past any super().forward()
+    caller = [frame for owner, frame in forwards if owner is layer][-1].f_back  # past any super().forward()
     was_called = caller is None or frames.code_owner(caller.f_code.co_filename) > frames.LIBRARY
     if not was_called and private_dtensor.converts_inputs(layer):
         return Bypass(private_modules.class_name(layer), entry_into(layer, stack), by_fsdp=False)
@@ -67,7 +69,7 @@ def cause_of(error: BaseException) -> Bypass | None:
 
 
 def _operands(innermost_first: list[FrameType], forward: FrameType) -> Iterator[object]:
-    """The tensors in torch's own frames, where the operation failed."""
+    """Yield the tensors in torch's own frames, where the operation failed."""
     for frame in innermost_first[: innermost_first.index(forward)]:
         if frames.code_owner(frame.f_code.co_filename) == frames.TORCH:
             yield from trees.tensors_in(frame.f_locals.values())

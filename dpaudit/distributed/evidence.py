@@ -1,21 +1,21 @@
-"""What one rank tells the others. Its size is bounded, and it holds digests and counts, never data."""
+"""The records that one rank sends to the others, with ``Rank`` at the top. Does not import torch.
+
+Their size is bounded, and they hold digests and counts, never data.
+"""
 
 import base64
 import math
-import os
 from array import array
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Literal, TypeVar
+from typing import Literal
 
-from dpaudit.report import wording
 from dpaudit.report.records import Call, Finding, Location, Mesh, NotChecked, Shape, TensorRecord
 
-T = TypeVar("T")
-
-# "stopped": by a signal or a step limit. "lost" is set by the reader, for a rank that fell silent.
+# "stopped": by a signal or a step limit. "lost" is set by the rank that reads it, when the sender has fallen silent.
 RankStatus = Literal["running", "finished", "stopped", "failed", "lost"]
-Maker = Literal["call", "step", "upkeep"]  # of a collective: the script; DDP in a training step; DDP otherwise
+# Who makes a collective. "call": the script. "step": DDP, in a training step. "upkeep": DDP, at any other time.
+Initiator = Literal["call", "step", "upkeep"]
 # "sharded": by FSDP or DTensor. "stage": of a pipeline. "plain": in no wrapper. "loose": see Model.
 ModelKind = Literal["ddp", "sharded", "stage", "plain", "loose"]
 Sketch = tuple[float, float]  # of a tensor: see `digests.sketches`
@@ -24,19 +24,20 @@ Packed = str  # unsigned 32-bit numbers; see `pack`
 
 @dataclass(frozen=True)
 class Operation:
-    """A collective, as made from one place."""
+    """A collective as it is called from one place in the code."""
 
-    kind: Maker
+    initiator: Initiator
     name: str  # a torch collective's, or "gradients", "buckets", "buffers" or "construction"
-    terms: str  # what else all ranks must agree on; only ever compared
-    text: str
+    arguments: str  # the sizes, dtypes and options that all ranks must agree on; compared, and never shown
+    text: str  # for messages
     stack: tuple[Location, ...]  # the user's lines, innermost first
-    guards: tuple[str, ...] = ()  # the branches of `if` statements that led to it, for choosing a line
+    branches: tuple[str, ...] = ()  # the branches of `if` statements that led to it, for choosing a line
     unit: str = ""  # the layer for which FSDP makes it
 
     @property
-    def contract(self) -> tuple[str, str]:
-        return self.name, self.terms
+    def signature(self) -> tuple[str, str]:
+        """What must be equal on all ranks for their calls to match."""
+        return self.name, self.arguments
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,8 @@ class Position:
 
 @dataclass(frozen=True)
 class Collective:
+    """One call of a collective: its number in the group's sequence, and how far the open loaders were."""
+
     number: int
     operation: Operation
     positions: tuple[Position, ...] = ()
@@ -74,13 +77,13 @@ class CollectiveLog:
 
 
 @dataclass(frozen=True)
-class Pooling:
-    """How the results of an evaluation pass were brought together."""
+class Aggregation:
+    """The collective that combined the ranks' results of an evaluation pass."""
 
     text: str
     location: Location | None
     shortfall: int | None  # by how much a summed count fell short of the samples loaded; None if there was no count
-    may_trim: bool  # the last results were cut, masked or taken out of sight, or were not followed
+    may_drop_padding: bool  # the last results were cut, masked or taken out of sight, or were not followed
 
 
 @dataclass(frozen=True)
@@ -90,40 +93,40 @@ class Pass:
     loader: str  # the same on all ranks; only ever compared
     number: int  # among the passes over this loader
     location: Location | None = None
-    origin: Location | None = None  # where the sampler or the loader was made
-    division: Location | None = None  # where its data was divided by rank
-    shortcut: Location | None = None  # where its loop may skip a batch or end early
+    made_at: Location | None = None  # where the sampler or the loader was made
+    divided_at: Location | None = None  # where its data was divided by rank
+    skips_at: Location | None = None  # where its loop may skip a batch or end early
     sampler: str = ""  # empty for an iterable dataset
     sharding: str = ""  # a DistributedSampler's settings that ranks must share
-    shards: int | None = None
-    shard: int | None = None
+    shards: int | None = None  # the sampler's num_replicas
+    shard: int | None = None  # the sampler's rank
     share: int | None = None  # the samples that the sampler gives this rank
     epoch: int | None = None
     shuffles: bool = False
     replacement: bool = False
     workers: int = 0
-    table: str = ""  # a digest of the dataset's stored rows; empty if none were found
-    size: int | None = None
+    dataset_digest: str = ""  # a digest of the dataset's stored rows; empty if none were found
+    size: int | None = None  # the dataset's length
     batch_size: int = 0
     batches: int = 0
     samples: int = 0
-    ended: bool = False
+    ended: bool = False  # also by leaving the loop early
     complete: bool = False  # seen from its first batch to its last
     trained: bool = False
     fed: tuple[str, ...] = ()  # the models that were trained on all of what it loaded
-    indices: Packed = ""  # scrambled; only those below 2**32 >> thinning
-    thinning: int = 0
+    indices: Packed = ""  # hashed sampler indices; only those below 2**32 >> thinning
+    thinning: int = 0  # how often they were halved to stay few
     order: Packed = ""  # the latest indices
     rows: Packed = ""  # digests of the first samples
-    pooling: Pooling | None = None
+    aggregation: Aggregation | None = None
 
 
 @dataclass(frozen=True)
-class Weights:
+class WeightSketch:
     """A sketch of the parameters just before an optimizer step."""
 
     syncs: int  # gradient reductions so far
-    since: int  # optimizer steps since the last of them
+    steps_since_sync: int  # optimizer steps since the last of them
     steps: int
     names: tuple[str, ...]
     copies: tuple[str, ...]  # equal on the ranks that hold the same shard
@@ -133,16 +136,16 @@ class Weights:
 
 
 @dataclass(frozen=True)
-class Named:
-    """A module or parameter, and where it was made."""
+class NamedPart:
+    """A module or parameter, and the line that made it."""
 
     name: str
     location: Location | None = None
-    detail: str = ""
+    detail: str = ""  # what is special about it, as the record that holds it defines
 
 
 @dataclass(frozen=True)
-class Unsynced:
+class UnsyncedStep:
     """An optimizer step on gradients that had not been averaged."""
 
     how: Literal["no_sync", "bypass", "second backward"]
@@ -150,18 +153,20 @@ class Unsynced:
 
 
 @dataclass(frozen=True)
-class Unused:
+class UnusedParameters:
+    """Parameters whose gradients DDP's reducer still waits for after a backward."""
+
     names: tuple[str, ...]
     count: int
-    owner: Named
+    owner: NamedPart
     step: int
     certain: bool  # False while a further backward could still reach them
     static_graph: bool = False
 
 
 @dataclass(frozen=True)
-class Norm:
-    """A layer that takes statistics over this rank's batch."""
+class BatchNormLayer:
+    """A batch norm layer that takes its statistics over this rank's batch alone."""
 
     name: str
     location: Location | None
@@ -170,16 +175,16 @@ class Norm:
 
     @property
     def size(self) -> tuple[int, int]:
-        """The samples, and the values in each channel."""
+        """The number of samples, and the number of values in each channel."""
         return self.samples, self.samples * math.prod((self.shape or ())[2:])
 
 
 @dataclass(frozen=True)
-class Replicated:
+class ReplicatedInput:
     """A layer's input, which tensor parallelism takes to be the same on these ranks."""
 
     step: int
-    turn: int
+    turn: int  # among such tensors in this forward
     ranks: tuple[int, ...]
     layer: str
     location: Location | None
@@ -201,7 +206,7 @@ class Buffer:
 
 @dataclass(frozen=True)
 class Model:
-    """A model or, if it is "loose", an optimizer's parameters that belong to none."""
+    """A model on one rank or, if its kind is "loose", an optimizer's parameters that belong to no model."""
 
     name: str
     ranks: tuple[int, ...]  # those that divide its batches between them
@@ -211,21 +216,23 @@ class Model:
     parameters: tuple[TensorRecord, ...] = ()
     buffers: tuple[Buffer, ...] = ()  # before its first call
     seeded_at: Location | None = None  # before it was built
-    replicated: tuple[Replicated, ...] = ()
-    replaced: Named | None = None  # a parameter in whose place an optimizer holds the unsharded one, and that optimizer
+    replicated: tuple[ReplicatedInput, ...] = ()
+    replaced: NamedPart | None = (
+        None  # a parameter in whose place an optimizer holds the unsharded one, and that optimizer
+    )
     unreduced: str = ""  # a parameter whose gradient FSDP had not reduced at an optimizer step
     is_stage: bool | None = None  # whether a pipeline calls it, whatever its kind; None before its first call
-    syncs: int = 0
-    weights: tuple[Weights, ...] = ()
+    syncs: int = 0  # gradient reductions or, without DDP, backward passes
+    weights: tuple[WeightSketch, ...] = ()
     stepped_at: Location | None = None
     loaded_at: Location | None = None
-    unsynced: Unsynced | None = None
-    unmanaged: tuple[Named, ...] = ()  # trainable, and torch may not average their gradients
+    unsynced: UnsyncedStep | None = None
+    unmanaged: tuple[NamedPart, ...] = ()  # trainable, and torch may not average their gradients
     averaged: bool = False  # the script averages the weights itself or, if it is plain, exchanges anything that large
-    joined: bool = False
-    unused: Unused | None = None
-    norm: Norm | None = None  # the one that sees least
-    norms: int = 0
+    joined: bool = False  # it ran out of data under join()
+    unused: UnusedParameters | None = None
+    norm: BatchNormLayer | None = None  # the batch norm layer that sees the fewest values
+    norms: int = 0  # how many such layers there are
     forward_at: Location | None = None
     rows: Packed = ""  # digests of the first training inputs
     batches: int = 0  # how many distinct batches those came from
@@ -247,7 +254,7 @@ class Loss:
 
 @dataclass(frozen=True)
 class Gather:
-    """A gather of a tensor with a graph, whose graphless result was then trained on."""
+    """An all_gather of a tensor that needs a gradient, whose result, which has no ``grad_fn``, was trained on."""
 
     text: str
     location: Location | None
@@ -259,7 +266,7 @@ class Gather:
 
 
 @dataclass(frozen=True)
-class Draw:
+class RandomDraw:
     """Random numbers with a row for each sample of a training step."""
 
     model: str
@@ -279,7 +286,7 @@ class Clip:
     location: Location | None
     number: int  # among this line's calls
     norm: float
-    bites: bool
+    exceeds_limit: bool  # so the call changed the gradients
 
 
 @dataclass(frozen=True)
@@ -303,20 +310,23 @@ class File:
 
 @dataclass(frozen=True)
 class Rank:
+    """All that one rank has observed, and how its process is doing."""
+
     rank: int
-    world: int
+    world_size: int
     status: RankStatus = "running"
     error: str = ""
-    at: Location | None = None  # where it failed, or stands still
-    bypass: Bypass | None = None  # that it failed of
-    idle: bool = False
-    last_group: Group | None = None
+    location: Location | None = None  # where it failed, or makes no progress
+    bypass: Bypass | None = None  # if that is why it failed
+    idle: bool = False  # it has made no progress for a while
+    last_group: Group | None = None  # of its latest collective
+    past_timeout: bool = False  # that collective began longer ago than its timeout
     logs: tuple[CollectiveLog, ...] = ()
     passes: tuple[Pass, ...] = ()
     models: tuple[Model, ...] = ()
     losses: tuple[Loss, ...] = ()
     gathers: tuple[Gather, ...] = ()
-    draws: tuple[Draw, ...] = ()
+    draws: tuple[RandomDraw, ...] = ()
     buffers: tuple[Buffer, ...] = ()
     clips: tuple[Clip, ...] = ()
     files: tuple[File, ...] = ()
@@ -325,68 +335,20 @@ class Rank:
     not_checked: tuple[NotChecked, ...] = ()
 
     @property
-    def troubled(self) -> bool:
-        """Whether it stands still, or came to an early end."""
+    def is_stuck_or_ended_early(self) -> bool:
+        """Whether the rank makes no progress, or ended before its script did."""
         return self.idle if self.status == "running" else self.status != "finished"
 
 
 Job = Mapping[int, Rank]
-Judgement = Finding | NotChecked
+Outcome = Finding | NotChecked
 
 
 def pack(numbers: Iterable[int]) -> Packed:
+    """Encode unsigned 32-bit numbers as text, which is far smaller than a JSON list."""
     return base64.b64encode(array("I", numbers).tobytes()).decode()
 
 
 def unpack(packed: Packed) -> list[int]:
+    """Return the numbers that ``pack`` encoded."""
     return array("I", base64.b64decode(packed)).tolist()
-
-
-def aligned(job: Job, items: Callable[[Rank], Iterable[T]], key: Callable[[T], Hashable]) -> list[dict[int, T]]:
-    """The ranks' items that have the same key, each set by rank."""
-    sets: dict[Hashable, dict[int, T]] = {}
-    for rank in sorted(job):
-        for item in items(job[rank]):
-            sets.setdefault(key(item), {})[rank] = item
-    return list(sets.values())
-
-
-def replicas(job: Job, *, holders: bool = False) -> list[dict[int, Model]]:
-    """Each model on the ranks that divide its batches, or on all that hold a part of it."""
-    return aligned(
-        job, lambda rank: rank.models, lambda model: (model.name, (holders and model.holders) or model.ranks)
-    )
-
-
-def differ(sketches: Iterable[Sketch], tolerance: float) -> float:
-    """By what share of their norm the sketched tensors differ; 0 if that is within the tolerance."""
-    projections, norms = zip(*sketches, strict=True)
-    gap = max(max(projections) - min(projections), max(norms) - min(norms))
-    return gap / max(norms) if gap > tolerance * max(norms) else 0.0
-
-
-def first(by_rank: Mapping[int, T]) -> T:
-    return next(iter(by_rank.values()))
-
-
-def line(location: Location | None) -> str:
-    """Without the folder, which may differ between nodes."""
-    return f"{os.path.basename(location.file)}:{location.line}" if location else "an unknown line"
-
-
-def who(ranks: Iterable[int]) -> str:
-    numbers = sorted(ranks)
-    return f"{'rank' if len(numbers) == 1 else 'ranks'} {wording.listing(numbers)}"
-
-
-def grouped(values: Mapping[int, T]) -> dict[T, list[int]]:
-    """The ranks that have each value."""
-    groups: dict[T, list[int]] = {}
-    for rank, value in values.items():
-        groups.setdefault(value, []).append(rank)
-    return groups
-
-
-def per_rank(values: Mapping[int, object]) -> str:
-    """``5 on rank 0 and 3 on ranks 1 and 2``."""
-    return wording.listing(f"{value} on {who(ranks)}" for value, ranks in grouped(values).items())

@@ -1,6 +1,6 @@
 """Carries evidence between ranks through the rendezvous store, and never through a process group.
 
-Each rank overwrites two keys of its own: its evidence, and a pulse that says which version that is. No call here
+Each rank overwrites two keys of its own: its evidence, and a heartbeat that says which version that is. No call here
 waits for another rank. Only one thread of a process uses an Exchange.
 """
 
@@ -26,7 +26,9 @@ _jobs: Counter[object] = Counter()  # that this process has audited, by store an
 
 
 @dataclass(frozen=True)
-class Pulse:
+class Heartbeat:
+    """A small record that a rank rewrites often, to show that it is alive and which evidence it has published."""
+
     beat: int = 0
     version: int = 0
     answered: int = 0  # the latest request for fresh evidence that the rank has met
@@ -36,13 +38,16 @@ class Pulse:
 
 @dataclass
 class Peer:
+    """What this rank knows of another: its latest heartbeat, when that changed, and the evidence fetched."""
+
     heard: float = field(default_factory=time.monotonic)
-    pulse: Pulse = Pulse()
+    heartbeat: Heartbeat = Heartbeat()
     version: int = 0
     evidence: Rank | None = None
 
     def silence(self) -> float:
-        return 0.0 if self.pulse.ended else time.monotonic() - self.heard
+        """Return the seconds since the rank's heartbeat last changed; 0 once it has ended."""
+        return 0.0 if self.heartbeat.ended else time.monotonic() - self.heard
 
 
 def _encode(record: Any) -> bytes:
@@ -50,11 +55,15 @@ def _encode(record: Any) -> bytes:
 
 
 def packed(evidence: Rank) -> bytes:
+    """Return the evidence as compressed JSON."""
     return zlib.compress(_encode(evidence), 1)
 
 
 def _until_failure(method: Callable[..., None]) -> Callable[..., None]:
-    """The store goes when its host dies. The audit then carries on with the evidence at hand."""
+    """Make a method record the store's error in ``failure``, and do nothing after one.
+
+    The store goes when its host dies. The audit then carries on with the evidence at hand.
+    """
 
     @wraps(method)
     def call(self: "Exchange", *args: Any, **kwargs: Any) -> None:
@@ -68,9 +77,11 @@ def _until_failure(method: Callable[..., None]) -> Callable[..., None]:
 
 
 class Exchange:
-    def __init__(self, rank: int, world: int) -> None:
-        self.peers = {other: Peer() for other in range(world) if other != rank}
-        self.pulse = Pulse()
+    """One rank's connection to the store. Once the store has failed, its methods do nothing."""
+
+    def __init__(self, rank: int, world_size: int) -> None:
+        self.peers = {other: Peer() for other in range(world_size) if other != rank}
+        self.heartbeat = Heartbeat()
         self.requests = 0  # for fresh evidence, by all ranks so far
         self.failure = ""
         self._rank = rank
@@ -81,18 +92,22 @@ class Exchange:
 
     @_until_failure
     def connect(self, store: Any) -> None:
+        """Open this job's part of the store."""
         if isinstance(store, dist.TCPStore):
             # A client serves one call at a time, so the user's calls could hold up ours, or ours theirs.
-            store = dist.TCPStore(store.host, store.port, timeout=STORE_TIMEOUT, wait_for_workers=False)
+            store = dist.TCPStore(
+                store.host, store.port, timeout=STORE_TIMEOUT, wait_for_workers=False, use_libuv=store.libuvBackend
+            )
         place = getattr(store, "port", None) or getattr(store, "path", None), len(self.peers)
         _jobs[place] += 1
         self._attempts = dist.PrefixStore(f"dpaudit/{_jobs[place]}", store)
         self._enter_attempt()
 
     def _enter_attempt(self) -> None:
-        """A store outlives elastic restarts, which each node counts in its own way, so the ranks must agree.
+        """Agree with the other ranks on the number of this elastic restart, and use its keys.
 
-        One that finds its place taken opens the next attempt, and any that came before it follow at their next beat.
+        A store outlives restarts, which each node counts in its own way. A rank that finds its place taken opens the
+        next attempt, and any that came before it follow at their next beat.
         """
         while True:
             self._attempt = self._attempts.add("attempt", 0)
@@ -102,7 +117,7 @@ class Exchange:
         self._store = dist.PrefixStore(str(self._attempt), self._attempts)
         self._created.clear()
         self.peers.update({rank: Peer() for rank in self.peers})
-        self.pulse = replace(self.pulse, answered=0)
+        self.heartbeat = replace(self.heartbeat, answered=0)
         if self._evidence:
             self._store.set(f"evidence/{self._rank}", self._evidence)
 
@@ -111,35 +126,40 @@ class Exchange:
 
     @_until_failure
     def publish(self, evidence: Rank) -> None:
+        """Write this rank's evidence, and announce it in the heartbeat."""
         self._evidence = packed(evidence)
         self._store.set(f"evidence/{self._rank}", self._evidence)
-        self.beat(version=self.pulse.version + 1, answered=self.requests, ended=evidence.status != "running")
+        self.beat(version=self.heartbeat.version + 1, answered=self.requests, ended=evidence.status != "running")
 
     @_until_failure
     def beat(self, *, ask: bool = False, **news: Any) -> None:
-        """Show that this rank is alive, and learn of requests. On return, everything written before has landed."""
+        """Write the heartbeat with the fields in ``news``, and read the number of requests for fresh evidence.
+
+        With ``ask``, add a request. On return, everything written before has reached the store.
+        """
         if self._attempts.add("attempt", 0) != self._attempt:
             self._enter_attempt()
-        self.pulse = replace(self.pulse, beat=self.pulse.beat + 1, **news)
-        self._store.set(f"pulse/{self._rank}", _encode(self.pulse))
+        self.heartbeat = replace(self.heartbeat, beat=self.heartbeat.beat + 1, **news)
+        self._store.set(f"pulse/{self._rank}", _encode(self.heartbeat))
         self.requests = self._store.add("requests", int(ask))
 
     @_until_failure
     def listen(self, ranks: Iterable[int]) -> None:
+        """Read these ranks' heartbeats."""
         keys = {rank: f"pulse/{rank}" for rank in ranks}
         for rank in keys.keys() - self._created:  # reading a key that does not exist would wait for it
             self._store.compare_set(keys[rank], "", "{}")
             self._created.add(rank)
             self.peers[rank].heard = time.monotonic()
         for rank, text in zip(keys, self._store.multi_get(list(keys.values())) if keys else (), strict=True):
-            peer, pulse = self.peers[rank], Pulse(**json.loads(text))
-            if pulse != peer.pulse:
-                peer.pulse, peer.heard = pulse, time.monotonic()
+            peer, heartbeat = self.peers[rank], Heartbeat(**json.loads(text))
+            if heartbeat != peer.heartbeat:
+                peer.heartbeat, peer.heard = heartbeat, time.monotonic()
 
     @_until_failure
     def fetch(self) -> None:
-        """Read the evidence that the pulses have announced."""
+        """Read the evidence that the heartbeats have announced."""
         for rank, peer in self.peers.items():
-            if peer.version != peer.pulse.version:
+            if peer.version != peer.heartbeat.version:
                 text = zlib.decompress(self._store.get(f"evidence/{rank}"))
-                peer.version, peer.evidence = peer.pulse.version, decode(Rank, json.loads(text), f"rank {rank}")
+                peer.version, peer.evidence = peer.heartbeat.version, decode(Rank, json.loads(text), f"rank {rank}")

@@ -1,4 +1,4 @@
-"""The files that a rank writes."""
+"""Records the files that a rank writes, so that a rule can find those that several ranks write."""
 
 import hashlib
 import os
@@ -7,23 +7,25 @@ import socket
 from dpaudit.core import frames
 from dpaudit.distributed.evidence import File
 
-MOST_FILES = 32  # half of them the first, and half the latest
+MAX_FILES = 32  # half of them the first, and half the latest
 
 
 class FileLog:
+    """The first and the latest files written."""
+
     def __init__(self) -> None:
         self._files: dict[str, File] = {}
 
     def wrote(self, path: str, holds_results: bool) -> None:
-        """Libraries guard their caches with locks of their own."""
+        """Record a file, unless it is in the user's cache folder, which libraries guard with locks of their own."""
         path = os.path.realpath(path)
         caches = os.path.realpath(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
         if not os.path.isfile(path) or path.startswith(caches + os.sep):
             return
         identity = hashlib.sha256(os.fsencode(f"{socket.gethostname()}:{path}")).hexdigest()[:16]
         self._files[identity] = File(identity, os.path.basename(path), frames.here(), holds_results)
-        if len(self._files) > MOST_FILES:
-            del self._files[list(self._files)[MOST_FILES // 2]]
+        if len(self._files) > MAX_FILES:
+            del self._files[list(self._files)[MAX_FILES // 2]]
 
     def evidence(self) -> tuple[File, ...]:
         return tuple(self._files.values())

@@ -1,7 +1,7 @@
-"""Audits DistributedDataParallel into sessions.
+"""The entry points of the audit of a distributed job, and its life from ``init_process_group`` to the end.
 
-A process has one audit of its job, whatever the number of sessions. It runs while a default process group exists
-and some session wants it.
+A process has one audit of its job, whatever the number of sessions. It runs while a default process group exists and
+some session wants it.
 """
 
 import atexit
@@ -43,6 +43,8 @@ class StepLimit(SystemExit):
 
 @dataclass(eq=False)
 class _Client:
+    """A session that wants the job's results: for one DDP model (``wrap``), or for all (``watch``)."""
+
     session: Session
     ddp: weakref.ref[DistributedDataParallel] | None = None  # None: every model
     model: str | None = None  # that model's name in the job
@@ -56,9 +58,11 @@ class _Client:
 
     @property
     def is_orphaned(self) -> bool:
+        """Whether its model has been garbage-collected."""
         return self.ddp is not None and self.ddp() is None
 
     def take(self, results: Results, job: object, hangs: bool) -> None:
+        """Put a verdict into the session, in place of the earlier one on the same job."""
         if self.is_merged and not is_reporter():
             return
         session = self.session
@@ -80,36 +84,43 @@ class _Client:
                     logger.error("dpaudit: the job is stuck\n%s", finding_text(finding))
 
     def announce(self) -> None:
+        """Warn of or raise the new findings. Call it from the script's own thread."""
         if self.unannounced:
             new, self.unannounced = self.unannounced, []
             self.session.announce(new)
 
 
 class _JobAudit:
+    """Starts a Recorder and a Publisher when the default process group is made, and ends them with it."""
+
     def __init__(self) -> None:
         self.clients: list[_Client] = []
         self.reports: bool | None = None  # as the last job decided
         self._job: tuple[Recorder, Publisher] | None = None
         self._process = os.getpid()
         self._undo = ExitStack()
-        self._noting_creation = False
+        self._records_creation = False
         self._lock = threading.RLock()
 
     def add(self, client: _Client) -> None:
+        """Add a client, and start the audit if the process group exists already."""
         with self._lock:
             self.clients.append(client)
             if len(self.clients) == 1:
-                self._undo.enter_context(patched([Patch(*private_c10d.SET_DEFAULT_GROUP, self._following_group)]))
+                self._undo.enter_context(
+                    patched([Patch(*private_c10d.SET_DEFAULT_GROUP, self._tracking_default_group)])
+                )
                 atexit.register(self._at_exit)
                 self._undo.callback(atexit.unregister, self._at_exit)
             if "WORLD_SIZE" in os.environ:  # under a launcher, data and model may be made before the group
-                self._note_creation()
+                self._record_creation()
             if dist.is_initialized():
                 self._begin()
             if client.ddp and self._job and (observer := self._job[0].observer_of(client.ddp())):  # type: ignore[arg-type]
                 client.model = observer.name
 
     def remove(self, client: _Client, error: BaseException | None = None) -> None:
+        """Give a client its last verdict and drop it. The last client to leave ends the audit."""
         with self._lock:
             if client not in self.clients:
                 return
@@ -123,12 +134,15 @@ class _JobAudit:
                 self.clients.remove(client)
                 if not self.clients:
                     self._undo.close()
-                    self._noting_creation = False
+                    self._records_creation = False
         if error is None:
             client.announce()
 
     def release(self, client: _Client) -> None:
-        """A model that was merely collected, at a moment of the collector's choosing, is audited to the job's end."""
+        """Remove a wrapped model's client, unless the model was merely garbage-collected.
+
+        That happens at a moment of the collector's choosing, so such a model is audited to the job's end.
+        """
         if not (self._job and client.is_orphaned):
             self.remove(client)
 
@@ -138,7 +152,7 @@ class _JobAudit:
 
     @property
     def publisher(self) -> Publisher | None:
-        """None in a forked child, which has no part in its parent's job."""
+        """The running job's publisher; None in a forked child, which has no part in its parent's job."""
         job = self._job
         return job[1] if job and self._process == os.getpid() else None
 
@@ -149,12 +163,14 @@ class _JobAudit:
             return self.reports
         return "WORLD_SIZE" not in os.environ or os.environ.get("RANK", "0") == "0"
 
-    def _note_creation(self) -> None:
-        if not self._noting_creation:
-            self._noting_creation = True
-            self._undo.enter_context(creation.noting_creation())
+    def _record_creation(self) -> None:
+        if not self._records_creation:
+            self._records_creation = True
+            self._undo.enter_context(creation.recording_creation())
 
-    def _following_group(self, original: Any) -> Any:
+    def _tracking_default_group(self, original: Any) -> Any:
+        """Wrap torch's setter of the default process group, to begin and end the audit with the group."""
+
         @wraps(original)
         def set_default_group(group: Any) -> None:
             original(group)
@@ -169,7 +185,7 @@ class _JobAudit:
         if self._job and self._process == os.getpid():
             return
         self._process = os.getpid()
-        self._note_creation()
+        self._record_creation()
         job = object()
 
         def deliver(results: Results, hangs: bool) -> None:
@@ -182,13 +198,17 @@ class _JobAudit:
         self._job = recorder, publisher
 
     def _with_other_audits(self, evidence: Rank) -> Rank:
-        """What a watch found apart from DDP must reach the one report too."""
-        if evidence.world == 1:
+        """Add what this process's other audits found to its evidence, so that it reaches the one report."""
+        if evidence.world_size == 1:
             return evidence
         reports = [client.session.report() for client in list(self.clients) if client.ddp is None]
-        own = dict.fromkeys(finding for report in reports for finding in report.findings if not finding.ranks)
+        local_findings = dict.fromkeys(
+            finding for report in reports for finding in report.findings if not finding.ranks
+        )
         undecided = [] if self.is_reporter() else [skip for report in reports for skip in report.undecided]
-        return replace(evidence, findings=tuple(own)[:64], not_checked=(*evidence.not_checked, *undecided[:64]))
+        return replace(
+            evidence, findings=tuple(local_findings)[:64], not_checked=(*evidence.not_checked, *undecided[:64])
+        )
 
     def _wants(self, ddp: DistributedDataParallel) -> bool:
         return any(client.wants(ddp) for client in self.clients)
@@ -200,7 +220,10 @@ class _JobAudit:
                 client.session.call_done()
 
     def _end(self, error: BaseException | None, status: RankStatus = "finished") -> None:
-        """When one rank fails, the launcher's signal to the others tends to arrive in here. It is raised afterwards."""
+        """Stop recording, and wait for the last verdict.
+
+        When one rank fails, the launcher's signal to the others tends to arrive in here. It is raised afterwards.
+        """
         interruptions: list[BaseException] = []
         while self._job and self._process == os.getpid():
             recorder, publisher = self._job
@@ -216,7 +239,7 @@ class _JobAudit:
             raise interruptions[-1]
 
     def conclude(self, error: BaseException | None) -> None:
-        """A wrapped model has no end of a block at which its last findings could be announced."""
+        """End the job, and announce the last findings of wrapped models, which have no ``with`` block to end."""
         self._end(error)
         for client in [client for client in self.clients if client.ddp]:
             if client.is_orphaned:
@@ -230,11 +253,12 @@ class _JobAudit:
 
 
 def _current_error() -> BaseException | None:
-    """The one being handled or, in an exit handler, the one that ended the script."""
+    """Return the exception being handled or, in an exit handler, the one that ended the script."""
     return sys.exc_info()[1] or (None if threading.main_thread().is_alive() else getattr(sys, "last_value", None))
 
 
 def _ending(error: BaseException | None, status: RankStatus) -> Ending:
+    """Describe how the rank ended: with ``status`` if all went well, or else as stopped or failed."""
     if isinstance(error, StepLimit):
         return Ending("stopped")
     if error is None or (isinstance(error, SystemExit) and error.code in (0, None)):
@@ -246,7 +270,7 @@ def _ending(error: BaseException | None, status: RankStatus) -> Ending:
         with guard.guarded("the cause of a rank's failure", lambda skip: None):
             ending = replace(ending, bypass=bypasses.cause_of(cause))
         return ending
-    return Ending("stopped", at=frames.location(frames.error_site(error)))
+    return Ending("stopped", location=frames.location(frames.error_site(error)))
 
 
 _audit = _JobAudit()
@@ -277,28 +301,28 @@ def refresh(session: Session) -> None:
 
 
 def keep_to_reporter(session: Session) -> None:
-    """This session is merged with the other ranks', so only one of them may hold the job's results."""
+    """Give this session the job's results only on the reporting rank, as it is merged with the other ranks'."""
     for client in _audit.clients:
         client.is_merged |= client.session is session
 
 
 def conclude(error: BaseException | None) -> None:
-    """The process is ending: make the last verdict."""
+    """Make the last verdict, as the process is ending."""
     _audit.conclude(error)
 
 
 def cut_short() -> None:
-    """The same from any thread, while the script's own may be stuck."""
+    """Make the last verdict from any thread, while the script's own may be stuck."""
     if publisher := _audit.publisher:
         publisher.finish(Ending("stopped"))
 
 
 def hurry() -> None:
-    """This rank stands still. Have it say where, however usual pauses have been."""
+    """Have this rank publish where it is stuck soon, even if long pauses have been usual in this job."""
     if publisher := _audit.publisher:
         publisher.hurry()
 
 
 def is_reporter() -> bool:
-    """Whether this process prints and writes the job's one report: the lowest rank that is alive does."""
+    """Return whether this process prints and writes the job's one report: the lowest rank that is alive does."""
     return _audit.is_reporter()

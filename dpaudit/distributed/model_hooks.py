@@ -22,7 +22,7 @@ from dpaudit.core.torch_private import dtensor as private_dtensor
 from dpaudit.core.torch_private import dynamo as private_dynamo
 from dpaudit.core.unwrapping import PARALLEL_WRAPPERS
 from dpaudit.distributed import bypasses, sharded, unwrapped
-from dpaudit.distributed.collective_log import CollectiveLogs, group_of
+from dpaudit.distributed.collective_log import CollectiveLogs
 from dpaudit.distributed.ddp import DdpObserver
 from dpaudit.distributed.models import ModelObserver
 from dpaudit.distributed.pass_log import PassLogs
@@ -33,11 +33,14 @@ from dpaudit.report import wording
 
 __tracebackhide__ = True
 
-MOST_MODELS = 16
+MAX_MODELS = 16
 
 
 class ModelHooks:
-    """DDP has methods to hook. Without it, a model is the outermost module of a call, or FSDP's root around that."""
+    """Keeps a ModelObserver for each model, and calls it around each forward.
+
+    DDP has methods to patch. Without DDP, a model is the outermost module of a call, or FSDP's root around that.
+    """
 
     def __init__(
         self,
@@ -56,14 +59,16 @@ class ModelHooks:
         self._by_wrapper: weakref.WeakKeyDictionary[Any, DdpObserver | None] = weakref.WeakKeyDictionary()
         self._by_module: Any = WeakIdKeyDictionary()
         self._module_calls = ExitStack()
-        self._enter, self._leave = guarded(self._entering), guarded(lambda one, *call: one.after_forward(*call))
+        self._enter, self._leave = guarded(self._entering), guarded(lambda known, *call: known.after_forward(*call))
 
     @property
     def wants_all(self) -> bool:
+        """Whether some session wants every model, and not only the ones it wrapped."""
         return self._wanted(self)
 
     @contextmanager
     def installed(self) -> Iterator[None]:
+        """Patch DDP and nn.Module while the block lasts."""
         loads = observing_state_loads(self._guarded(self._loaded_state))
         with patched(self._patches()), loads, self._module_calls:
             if self.wants_all:
@@ -71,10 +76,11 @@ class ModelHooks:
             yield
 
     def observer_of(self, ddp: DistributedDataParallel, is_new: bool = False) -> DdpObserver | None:
+        """Return a DDP wrapper's observer, made at first sight; None if the model is not to be audited."""
         if ddp not in self._by_wrapper and self._wanted(ddp):
             self._by_wrapper[ddp] = None
-            self.observers[:] = [one for one in self.observers if one.is_model]
-            if all(one.facts.kind in ("ddp", "plain") for one in self.observers):
+            self.observers[:] = [known for known in self.observers if known.is_model]
+            if all(known.facts.kind in ("ddp", "plain") for known in self.observers):
                 self._module_calls.close()
             for earlier in self.observers:
                 if earlier.module() is ddp.module:  # wrapped anew
@@ -87,9 +93,9 @@ class ModelHooks:
         return self._by_wrapper.get(ddp)
 
     def _name_for(self, module: nn.Module, is_being_wrapped: bool = False) -> str | None:
-        """None if there is no room for another model."""
-        self.overflowed |= (is_full := len(self.observers) >= MOST_MODELS)
-        taken = {one.name for one in self.observers}
+        """Return a name that no other model has, or None if there is no room for another model."""
+        self.overflowed |= (is_full := len(self.observers) >= MAX_MODELS)
+        taken = {known.name for known in self.observers}
         return None if is_full else naming.name_for(module, taken, is_being_wrapped=is_being_wrapped)
 
     def _enter_module(self, module: nn.Module, args: Any, kwargs: Any) -> bool:
@@ -104,6 +110,7 @@ class ModelHooks:
                 self._called(module)  # may end the run
 
     def _entering(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        """Find or make the observer of a module outside DDP, and tell it that a forward begins."""
         known = self._by_module.get(module)
         is_untrained = known and not known.is_model and torch.is_grad_enabled()
         if is_untrained and any(map(private_dtensor.is_sharded, module.parameters())):
@@ -118,13 +125,14 @@ class ModelHooks:
             observer.before_forward(module, args, kwargs)
 
     def _new_observer(self, model: nn.Module) -> ModelObserver | None:
-        if any(isinstance(one, PARALLEL_WRAPPERS) for one in model.modules()):
+        """Return an observer for a sharded or unwrapped model, or None if the module is neither."""
+        if any(isinstance(part, PARALLEL_WRAPPERS) for part in model.modules()):
             return None
         facts = sharded.facts_of(model) or unwrapped.facts_of(model)
         if facts is None or (name := self._name_for(model)) is None:
             return None
-        kind = sharded.ShardedObserver if facts.kind == "sharded" else unwrapped.UnwrappedObserver
-        self.observers.append(observer := kind(model, replace(facts, name=name), self._passes, self._guarded))
+        observer_class = sharded.ShardedObserver if facts.kind == "sharded" else unwrapped.UnwrappedObserver
+        self.observers.append(observer := observer_class(model, replace(facts, name=name), self._passes, self._guarded))
         return observer
 
     def _around(self, before: Callable[..., Any] | None = None, after: Callable[..., Any] | None = None) -> Any:
@@ -142,6 +150,7 @@ class ModelHooks:
         yield Patch(*private_ddp.SHADOW_REDUCTION, around(self._shadowing))
 
     def _ending_forward(self, original: Any) -> Any:
+        """Wrap the end of DDP's forward. Unlike the other listeners, ``called`` may raise into the script."""
         note = self._guarded(self._after_forward)
 
         @wraps(original)
@@ -160,10 +169,11 @@ class ModelHooks:
             observer.no_sync_at = frames.current_site()
 
     def _verifying(self, process_group: Any, parameters: list[torch.Tensor], *_: Any, **__: Any) -> None:
+        """Log the collective by which DDP's constructor compares the ranks' parameter shapes."""
         shapes = [tuple(parameter.shape) for parameter in parameters]
         values = sum(parameter.numel() for parameter in parameters)
         text = f"the construction of DDP, with {wording.count(len(shapes), 'parameter')} of {values} values"
-        group = group_of(process_group)
+        group = self._logs.register(process_group)
         self._logs.add(group, "upkeep", "construction", str(hash(tuple(shapes))), text, frames.sites(sys._getframe()))
 
     def _before_forward(self, ddp: DistributedDataParallel, /, *args: Any, **kwargs: Any) -> None:
@@ -181,13 +191,15 @@ class ModelHooks:
             observer.shadowed()
 
     def _broadcasting(self, ddp: DistributedDataParallel, buffers: list[torch.Tensor], *_: Any, **__: Any) -> None:
+        """Log DDP's broadcast of rank 0's buffers."""
         if observer := self.observer_of(ddp):
             values = sum(buffer.numel() for buffer in buffers)
             text = f"the forward of {observer.name}, which broadcasts its buffers ({wording.count(values, 'value')})"
             observer.note("step" if torch.is_grad_enabled() else "upkeep", "buffers", text, values)
 
     def _loaded_state(self, load: StateLoad) -> None:
+        """Note the line that loaded a state dict into a model's parameters, as a possible cause of drift."""
         loaded = set(map(id, load.module.parameters()))
         for observer in self.observers:
-            if any(id(one.trained_as) in loaded for one in observer.trainable()):
+            if any(id(parameter.trained_as) in loaded for parameter in observer.trainable()):
                 observer.facts = replace(observer.facts, loaded_at=frames.here())

@@ -1,4 +1,4 @@
-"""What each pass over a DataLoader loaded, and what became of it."""
+"""Records what each pass over a DataLoader loaded, and whether it was trained on or its results were combined."""
 
 import math
 import weakref
@@ -11,27 +11,28 @@ import numpy as np
 import torch
 from torch.utils import data
 
-from dpaudit.core import frames
+from dpaudit.core import frames, tolerances
 from dpaudit.core.torch_private import dispatcher as private_dispatcher
 from dpaudit.core.torch_private import tensors as private_tensors
 from dpaudit.distributed import source
 from dpaudit.distributed.collective_log import describe
-from dpaudit.distributed.evidence import Pass, Pooling, Position, line, pack
-from dpaudit.distributed.trimming import Trimming
+from dpaudit.distributed.evidence import Aggregation, Pass, Position, pack
+from dpaudit.distributed.phrases import line
+from dpaudit.distributed.trimming import TrimDetector
 from dpaudit.observe import creation, digests
 from dpaudit.observe.collectives import CollectiveCall
 from dpaudit.observe.loaders import LoaderListener, LoaderPass, columns, length_of, nested_samplers
 from dpaudit.observe.training_passes import ForwardSources
-from dpaudit.observe.uses import Follower, Guard
+from dpaudit.observe.uses import Guard, UseTracker
 from dpaudit.report.records import Location
 
-MOST_INDICES = 1024
-MOST_ROWS, MOST_DIGESTED_BATCHES = 1024, 64
+MAX_INDICES = 1024
+MAX_ROWS, MAX_DIGESTED_BATCHES = 1024, 64
 ORDER = 64  # indices that stand for a pass's order
-STUDIED = 3  # the first passes over each loader, whose batches are looked into
+INSPECTED_PASSES = 3  # the first passes over each loader, whose batches are looked into
 LATEST = 3  # further passes kept of each loader
-MOST_LOADERS = 16
-MOST_POOLINGS = 16  # collectives looked at after an evaluation batch
+MAX_LOADERS = 16
+MAX_COLLECTIVES_AFTER_BATCH = 16  # collectives looked at after an evaluation batch
 
 _SHARDING = ("num_replicas", "shuffle", "seed")
 
@@ -41,7 +42,7 @@ def _number(value: Any) -> int | None:
 
 
 class PassLog:
-    """One pass, while it runs."""
+    """Gathers the ``Pass`` record of one pass, while it runs."""
 
     def __init__(self, loader_pass: LoaderPass, location: Location | None) -> None:
         self.loader_pass = loader_pass
@@ -52,16 +53,17 @@ class PassLog:
         while type(base) is data.Subset:
             self._subsets.append(base.indices)
             base = base.dataset
-        sharder = next((one for one in samplers if hasattr(one, "num_replicas")), None)
-        shuffler = dataset if self.iterable else sharder if sharder is not None else samplers[-1]
+        sharder = next((sampler for sampler in samplers if hasattr(sampler, "num_replicas")), None)
+        ordering_sampler = sharder if sharder is not None else samplers[-1]
+        shuffler = dataset if self.iterable else ordering_sampler
         sized = isinstance(dataset, Sized) and not self.iterable
         self.facts = Pass(
             "",
             0,
             location,
-            origin=next(filter(None, map(creation.created_at, [sharder, *reversed(samplers)])), None),
-            division=source.division_of(location),
-            shortcut=source.shortcut_in(location),
+            made_at=next(filter(None, map(creation.created_at, [sharder, *reversed(samplers)])), None),
+            divided_at=source.line_dividing_data(location),
+            skips_at=source.line_skipping_batches(location),
             sampler="" if self.iterable else type(shuffler).__name__,
             sharding=", ".join(f"{key}={getattr(sharder, key)}" for key in _SHARDING if hasattr(sharder, key)),
             shards=_number(getattr(sharder, "num_replicas", None)),
@@ -70,11 +72,11 @@ class PassLog:
             epoch=_number(getattr(shuffler, "epoch", None)),
             replacement=getattr(shuffler, "replacement", False) is True,
             workers=loader_pass.workers,
-            table=digests.table_digest(base) if sized else "",
+            dataset_digest=digests.table_digest(base) if sized else "",
             size=len(dataset) if sized else None,
         )
         # A rank may have loaders that the others lack, so they are numbered only among those made and read alike.
-        self.kind = f"{self.facts.sampler} from {line(self.facts.origin)} at {line(location)}"
+        self.kind = f"{self.facts.sampler} from {line(self.facts.made_at)} at {line(location)}"
         self._dataset = weakref.ref(dataset) if hasattr(dataset, "__weakref__") else lambda: None
         self.batches = self._skipped = loader_pass.batches
         self._samples = self._batch_size = self._short_batches = self._thinning = 0
@@ -84,10 +86,10 @@ class PassLog:
         self._rows: list[int] = []
         self._numels: set[int] = set()
         self._fed: Counter[str] = Counter()
-        self._pooling: Pooling | None = None
-        self.trimming: Trimming | None = None
-        self._poolings = 0
-        self._pools_each_batch = False
+        self._aggregation: Aggregation | None = None
+        self.trimming: TrimDetector | None = None
+        self._collectives_seen = 0
+        self._aggregates_each_batch = False
 
     @property
     def is_open(self) -> bool:
@@ -98,11 +100,11 @@ class PassLog:
         return self.loader_pass.trained
 
     def follows(self, earlier: "PassLog") -> bool:
-        """Whether both are over one loader, or this one's was made anew in place of the other's."""
+        """Return whether both passes are over one loader, or this one's was made anew in place of the other's."""
         loader = self.loader_pass.loader
         if loader is not None and loader is earlier.loader_pass.loader:
             return True
-        same_rows = self.facts.table and self.facts.table == earlier.facts.table
+        same_rows = self.facts.dataset_digest and self.facts.dataset_digest == earlier.facts.dataset_digest
         done = earlier.loader_pass.used_up or not earlier.is_open
         return done and bool(same_rows or earlier._dataset() is self.loader_pass.dataset)
 
@@ -116,25 +118,28 @@ class PassLog:
         return self._batch_size
 
     def padded_lengths(self) -> set[int]:
-        """At the last batch of what may be a padded evaluation: the rows of its results, before and after a gather."""
+        """Return the lengths that per-sample results may have, before and after a gather.
+
+        The set is empty unless this is the last batch of what may be a padded evaluation.
+        """
         size, shards = self.facts.size or 0, self.facts.shards or torch.distributed.get_world_size()
-        is_last = self.batches == self.loader_pass.length and self.facts.number < STUDIED
+        is_last = self.batches == self.loader_pass.length and self.facts.number < INSPECTED_PASSES
         if self.trained or not (is_last and self._samples < size < self._samples * shards):
             return set()
         return {rows * times for rows in (self._samples, self._sizes[-1]) for times in (1, shards)}
 
     def drew(self, batch: Any) -> None:
-        """The sampler has given the indices of a batch, or one index."""
+        """Record the indices of a batch, or one index, as the sampler gives them."""
         indices = batch.tolist() if isinstance(batch, torch.Tensor | np.ndarray) else batch
         indices = indices if isinstance(indices, list) else [indices]
         self._count(len(indices))
         for subset in self._subsets:
             indices = [subset[index] for index in indices]
-        keys = list(map(digests.scrambled, indices))
+        keys = list(map(digests.hash_index, indices))
         self._order.extend(keys)
         limit = 2**32 >> self._thinning
         self._indices += [key for key in keys if key < limit]
-        while len(self._indices) > MOST_INDICES:
+        while len(self._indices) > MAX_INDICES:
             self._thinning += 1
             self._indices = [key for key in self._indices if key < 2**32 >> self._thinning]
 
@@ -145,11 +150,14 @@ class PassLog:
         self._sizes.append(size)
 
     def delivered(self, batch: Any) -> None:
+        """Count a batch that the script has received and, early on, take digests of its samples."""
         self.batches += 1
-        self._pools_each_batch = self._pooling is not None
-        self._pooling, self._poolings = None, 0
-        studied = self.facts.number < STUDIED and self.batches <= MOST_DIGESTED_BATCHES and len(self._rows) < MOST_ROWS
-        if not (studied or self.iterable or self.batches == 1):
+        self._aggregates_each_batch = self._aggregation is not None
+        self._aggregation, self._collectives_seen = None, 0
+        is_inspected = (
+            self.facts.number < INSPECTED_PASSES and self.batches <= MAX_DIGESTED_BATCHES and len(self._rows) < MAX_ROWS
+        )
+        if not (is_inspected or self.iterable or self.batches == 1):
             return
         with private_dispatcher.unobserved():
             parts = columns(batch)
@@ -158,37 +166,39 @@ class PassLog:
             if self.iterable:
                 self._count(size := lengths[0] if lengths else 0)
             self._numels = {part.numel() for part in parts if isinstance(part, torch.Tensor)}
-            if studied:
+            if is_inspected:
                 self._rows += digests.row_digests(parts, size)
 
     def fed(self, model: str, shape: Sequence[int]) -> None:
-        """A model was trained on an input of this shape, which may be only this rank's slice of the batch."""
+        """Note that a model was trained on an input of this shape, which may be only this rank's slice of the batch."""
         self.loader_pass.trained = True
-        world = torch.distributed.get_world_size()
+        world_size = torch.distributed.get_world_size()
         numel, rows = math.prod(shape), shape[0] if shape else self._batch_size
         if numel in self._numels:
             rows = self._batch_size
         else:
-            parts = (part for part in range(2, world + 1) if not world % part and numel * part in self._numels)
+            parts = (
+                part for part in range(2, world_size + 1) if not world_size % part and numel * part in self._numels
+            )
             rows = next((self._batch_size // part for part in parts), rows)
         self._fed[model] += rows
 
-    def pooled(self, call: CollectiveCall) -> None:
-        """A collective follows this evaluation batch. A summed count shows whether the padding was left out."""
-        self._poolings += 1
-        if self.facts.number >= STUDIED or self._poolings > MOST_POOLINGS:
+    def aggregated(self, call: CollectiveCall) -> None:
+        """Note a collective after this evaluation batch. A summed count shows whether padding was left out."""
+        self._collectives_seen += 1
+        if self.facts.number >= INSPECTED_PASSES or self._collectives_seen > MAX_COLLECTIVES_AFTER_BATCH:
             return
         sums = call.operation in ("all_reduce", "reduce")
-        self._pooling = self._pooling or Pooling(describe(call), frames.here(), None, False)
+        self._aggregation = self._aggregation or Aggregation(describe(call), frames.here(), None, False)
         if sums and call.inputs[0].numel() <= 16:
-            in_loop = self.is_open and (self._pools_each_batch or not self.loader_pass.used_up)
+            in_loop = self.is_open and (self._aggregates_each_batch or not self.loader_pass.used_up)
             whole = self._sizes[-1] if in_loop else self._samples
             with private_dispatcher.unobserved():
                 values = call.inputs[0].flatten().tolist()
             gaps = [int(whole - value) for value in values if value in range(whole - self._batch_size, whole + 1)]
-            if self._pooling.shortfall is not None:
-                gaps.append(self._pooling.shortfall)
-            self._pooling = replace(self._pooling, shortfall=min(gaps, default=None))
+            if self._aggregation.shortfall is not None:
+                gaps.append(self._aggregation.shortfall)
+            self._aggregation = replace(self._aggregation, shortfall=min(gaps, default=None))
 
     def evidence(self) -> Pass:
         loaded = min(self._samples, (self.batches - self._skipped) * self._batch_size)
@@ -201,19 +211,22 @@ class PassLog:
             ended=self.loader_pass.used_up or not self.is_open,
             complete=self.loader_pass.used_up and not self._skipped,
             trained=self.trained,
-            fed=tuple(model for model, rows in list(self._fed.items()) if rows > 0.7 * loaded),
+            fed=tuple(model for model, rows in list(self._fed.items()) if rows > tolerances.FED_SHARE * loaded),
             thinning=self._thinning,
             indices=pack(self._indices),
             order=pack(list(self._order)),
             rows=pack(self._rows),
-            pooling=self._pooling and replace(self._pooling, may_trim=self.trimming is None or self.trimming.seen),
+            aggregation=self._aggregation
+            and replace(self._aggregation, may_drop_padding=self.trimming is None or self.trimming.seen),
         )
 
 
 class PassLogs:
+    """The first and the latest passes over each of this rank's loaders."""
+
     def __init__(self, guarded: Guard) -> None:
-        self._follower = Follower(guarded)
-        self._trimming: Trimming | None = None
+        self._tracker = UseTracker(guarded)
+        self._trimming: TrimDetector | None = None
         self._logs: weakref.WeakKeyDictionary[LoaderPass, weakref.ref[PassLog]] = weakref.WeakKeyDictionary()
         self._loaders: dict[str, list[PassLog]] = {}
         self._alike: Counter[str] = Counter()
@@ -223,22 +236,23 @@ class PassLogs:
         self.overflowed = False
 
     def began(self, loader_pass: LoaderPass) -> None:
+        """Start the log of a new pass, under a loader name that is the same on all ranks."""
         with private_dispatcher.unobserved():
             log = PassLog(loader_pass, frames.here())
-        kind = log.kind
+        description = log.kind
         lasts = (passes[-1] for passes in self._loaders.values())
-        name = next((last.facts.loader for last in lasts if last.kind == kind and log.follows(last)), None)
+        name = next((last.facts.loader for last in lasts if last.kind == description and log.follows(last)), None)
         if name is None:
-            name = f"{kind} #{self._alike[kind]}"
-            self._alike[kind] += 1
-            if len(self._loaders) >= MOST_LOADERS:
+            name = f"{description} #{self._alike[description]}"
+            self._alike[description] += 1
+            if len(self._loaders) >= MAX_LOADERS:
                 self.overflowed = True
-                del self._loaders[list(self._loaders)[MOST_LOADERS // 2]]
+                del self._loaders[list(self._loaders)[MAX_LOADERS // 2]]
         passes = self._loaders.setdefault(name, [])
         log.facts = replace(log.facts, loader=name, number=passes[-1].facts.number + 1 if passes else 0)
         passes.append(log)
-        del passes[STUDIED:-LATEST]
-        self._open = [one for one in self._open[-MOST_LOADERS:] if one.is_open] + [log]
+        del passes[INSPECTED_PASSES:-LATEST]
+        self._open = [recent for recent in self._open[-MAX_LOADERS:] if recent.is_open] + [log]
         self._logs[loader_pass] = weakref.ref(log)
 
     def _log(self, loader_pass: LoaderPass) -> PassLog | None:
@@ -249,55 +263,66 @@ class PassLogs:
             log.drew(indices)
 
     def delivered(self, loader_pass: LoaderPass, batch: Any) -> None:
+        """Record a batch, and follow its tensors if it is the last of a padded evaluation."""
         if (log := self._log(loader_pass)) is None:
             return
         log.delivered(batch)
         self._latest = log
         self.release()
-        if (lengths := log.padded_lengths()) and Follower.is_harmless():
-            log.trimming = self._trimming = Trimming(lengths)
-            self._follower.follow(
+        if (lengths := log.padded_lengths()) and UseTracker.is_harmless():
+            log.trimming = self._trimming = TrimDetector(lengths)
+            self._tracker.follow(
                 [part for part in columns(batch) if private_tensors.has_readable_values(part)], log.trimming.used
             )
         self._sources.delivered(loader_pass, {recent.loader_pass: recent.facts.location for recent in self._open})
 
     def release(self) -> None:
+        """Stop following an evaluation's last batch."""
         if self._trimming:
-            self._trimming.seen |= self._follower.gave_up
+            self._trimming.seen |= self._tracker.gave_up
             self._trimming = None
-        self._follower.release()
+        self._tracker.release()
 
     def model_ran(self) -> None:
+        """Note that a model has been called."""
         self._sources.model_ran()
 
     def feeding(self) -> list[PassLog]:
-        """The passes that a forward made now is taken to feed on."""
+        """Return the passes that a forward made now is taken to feed on."""
         return [log for log in map(self._log, self._sources.feeding()) if log]
 
     def stepped(self) -> None:
+        """Note an optimizer step, which shows that the latest batch was for training."""
         self._sources.stepped()
         self._latest = None
         self.release()
 
-    def pooled(self, call: CollectiveCall) -> None:
+    def aggregated(self, call: CollectiveCall) -> None:
+        """Note a collective outside forward and backward, which may combine an evaluation's results."""
         if self._latest and not self._latest.trained and call.inputs and call.operation != "broadcast":
-            self._latest.pooled(call)
+            self._latest.aggregated(call)
             if self._trimming and call.operation in ("all_gather", "gather"):
-                self._trimming.seen |= (
-                    call.is_functional or call.function != call.operation
-                )  # the result is another object
+                # These return another object than their outputs, which cannot be followed.
+                self._trimming.seen |= call.is_functional or call.function != call.operation
                 # The outputs may be views of the one tensor that the script goes on with.
                 bases = [output._base for output in call.outputs if output._base is not None]
-                self._follower.follow([*call.outputs, *bases], self._trimming.used)
+                self._tracker.follow([*call.outputs, *bases], self._trimming.used)
 
     def positions(self) -> tuple[Position, ...]:
-        return tuple(Position(one.facts.loader, one.facts.number, one.batches) for one in self._open if one.is_open)
+        """Return how far each open pass has come."""
+        return tuple(
+            Position(recent.facts.loader, recent.facts.number, recent.batches)
+            for recent in self._open
+            if recent.is_open
+        )
 
     def evidence(self) -> tuple[Pass, ...]:
         return tuple(log.evidence() for passes in list(self._loaders.values()) for log in list(passes))
 
 
-class Reader(LoaderListener):
+class PassListener(LoaderListener):
+    """Forwards the loaders' events to ``PassLogs``, guarded so that an error of ours cannot fail the job."""
+
     def __init__(self, passes: PassLogs, guarded: Guard) -> None:
         self._began, self._drew = guarded(passes.began), guarded(passes.drew)
         self._delivered = guarded(passes.delivered)

@@ -1,4 +1,4 @@
-"""A model under FSDP or tensor parallelism: which of its tensors must be equal on which ranks."""
+"""Observes a model under FSDP or tensor parallelism: which of its tensors must be equal on which ranks."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack
@@ -22,7 +22,7 @@ from dpaudit.core.torch_private import fsdp as private_fsdp
 from dpaudit.core.torch_private import modules as private_modules
 from dpaudit.core.torch_private import tensors as private_tensors
 from dpaudit.distributed import bypasses, shards, weight_log
-from dpaudit.distributed.evidence import Buffer, Model, Named, Replicated, Unsynced
+from dpaudit.distributed.evidence import Buffer, Model, NamedPart, ReplicatedInput, UnsyncedStep
 from dpaudit.distributed.pass_log import PassLogs
 from dpaudit.distributed.unwrapped import UnwrappedObserver
 from dpaudit.observe import creation, digests
@@ -30,13 +30,16 @@ from dpaudit.observe.uses import Guard
 from dpaudit.report.records import Location
 
 CHECKED_STEPS, CHECKED_TENSORS = 3, 4  # the first ones, of those that tensor parallelism takes to be replicated
-MOST_BUFFERS = 32
+MAX_BUFFERS = 32
 
 _switched_off_at: WeakKeyDictionary[nn.Module, frames.Site | None] = WeakKeyDictionary()
 
 
 def noting_sync_switches() -> AbstractContextManager[None]:
-    """From the start of the job, since a script may switch the reduction off before it first calls its model."""
+    """Return a block that records the lines which switch FSDP's gradient reduction off.
+
+    It lasts for the whole job, since a script may do so before it first calls its model.
+    """
 
     def switching(unit: nn.Module, *args: Any, **kwargs: Any) -> None:
         is_on = any(args) or any(value for name, value in kwargs.items() if name != "recurse")
@@ -46,12 +49,14 @@ def noting_sync_switches() -> AbstractContextManager[None]:
 
 
 def facts_of(module: nn.Module) -> Model | None:
-    """None for a module that is not sharded. The name is left empty."""
+    """Return the first record of a sharded model, with an empty name, or None if the module is not sharded."""
     with private_dispatcher.unobserved():
         parameters, ranks = shards.parameters_of(module), private_fsdp.data_parallel_ranks(module)
         if (mesh := shards.mesh_of(parameters, ranks)) is None:
             return None
-        meshes = {one.value.device_mesh for one in parameters if private_dtensor.is_dtensor(one.value)}
+        meshes = {
+            parameter.value.device_mesh for parameter in parameters if private_dtensor.is_dtensor(parameter.value)
+        }
         return Model(
             "",
             ranks or (dist.get_rank(),),
@@ -59,13 +64,13 @@ def facts_of(module: nn.Module) -> Model | None:
             tuple(sorted(set(ranks).union(*map(private_dtensor.mesh_ranks, meshes)))),
             mesh,
             shards.parameter_records(parameters),
-            tuple(islice(_buffers(module), MOST_BUFFERS)) if len(ranks) > 1 else (),
+            tuple(islice(_buffers(module), MAX_BUFFERS)) if len(ranks) > 1 else (),
             seeded_at=next(filter(None, map(creation.seeded_before, module.modules())), None),
         )
 
 
 def _buffers(model: nn.Module) -> Iterator[Buffer]:
-    """DDP would copy the first rank's. FSDP does not."""
+    """Yield a sketch of each floating-point buffer. DDP would copy rank 0's to the others, and FSDP does not."""
     for prefix, layer in model.named_modules():
         for name, value in layer.named_buffers(prefix, recurse=False):
             if private_tensors.has_readable_values(value) and value.is_floating_point():
@@ -74,11 +79,15 @@ def _buffers(model: nn.Module) -> Iterator[Buffer]:
 
 
 class ShardedObserver(UnwrappedObserver):
+    """Sketches the shards that have replicas, and notices unreduced gradients and inputs that are not replicated."""
+
     def __init__(self, module: nn.Module, facts: Model, passes: PassLogs, guarded: Guard) -> None:
         super().__init__(module, facts, passes, guarded)
         self._declarations: list[Patch] = []
         if (
-            dtensor := next(filter(private_dtensor.is_dtensor, (one.value for one in self.parameters())), None)
+            dtensor := next(
+                filter(private_dtensor.is_dtensor, (parameter.value for parameter in self.parameters())), None
+            )
         ) is not None:
             self._declarations = [
                 Patch(*private_dtensor.from_local(dtensor), self._noting(self._declared)),
@@ -100,28 +109,35 @@ class ShardedObserver(UnwrappedObserver):
             return [] if module is None else shards.parameters_of(module)
 
     def copies(self) -> list[tuple[str, shards.Parameter]]:
-        found = ((shards.copy_of(one, len(self.facts.holders)), one) for one in self.trainable())
-        return [(copy, one) for copy, one in found if copy is not None]
+        candidates = ((shards.copy_of(parameter, len(self.facts.holders)), parameter) for parameter in self.trainable())
+        return [(copy, parameter) for copy, parameter in candidates if copy is not None]
 
-    def unmanaged(self, copied: list[shards.Parameter]) -> list[Named]:
-        """The detail says whether torch knows of the copies: "declared", or else "whole" or "implied"."""
-        return [self._named(one) for one in copied[: weight_log.MOST_NAMES]]
+    def unmanaged(self, copied: list[shards.Parameter]) -> list[NamedPart]:
+        """Return all replicated parameters, each with a detail that says how it is replicated.
 
-    def _named(self, one: shards.Parameter) -> Named:
-        place = self._local_at.get(id(one.value)) or creation.created_at(one.value)
-        if not private_dtensor.is_sharded(one.value):
-            return Named(one.name, self._wrapped_at or place, "whole")
-        is_implied = private_dtensor.is_dtensor(one.value) and one.value.device_mesh.size() < len(self.facts.holders)
-        return Named(one.name, place, "implied" if is_implied else "declared")
+        "declared": by its placements. "implied": along an axis that its mesh leaves out. "whole": it is not sharded.
+        """
+        return [self._named(parameter) for parameter in copied[: weight_log.MAX_NAMES]]
+
+    def _named(self, parameter: shards.Parameter) -> NamedPart:
+        place = self._local_at.get(id(parameter.value)) or creation.created_at(parameter.value)
+        if not private_dtensor.is_sharded(parameter.value):
+            return NamedPart(parameter.name, self._wrapped_at or place, "whole")
+        is_implied = private_dtensor.is_dtensor(parameter.value) and parameter.value.device_mesh.size() < len(
+            self.facts.holders
+        )
+        return NamedPart(parameter.name, place, "implied" if is_implied else "declared")
 
     def before_forward(self, wrapper: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         super().before_forward(wrapper, args, kwargs)
-        self._calls, self._turn = self._calls + torch.is_grad_enabled(), 0
+        self._turn = 0
+        if torch.is_grad_enabled():
+            self._calls += 1
         if self._calls <= CHECKED_STEPS and torch.is_grad_enabled():
             self._first_forwards.enter_context(patched(self._declarations))
             model = self.module()
             if model not in (None, wrapper) and not self.facts.unsynced and bypasses.skips_unit(wrapper, model):
-                self.facts = replace(self.facts, unsynced=Unsynced("bypass", bypasses.entry_into(model)))
+                self.facts = replace(self.facts, unsynced=UnsyncedStep("bypass", bypasses.entry_into(model)))
 
     def after_forward(self, wrapper: Any, output: Any) -> None:
         self._first_forwards.close()
@@ -133,7 +149,7 @@ class ShardedObserver(UnwrappedObserver):
             self._stepping = optimizer
 
     def after_step(self, optimizer: torch.optim.Optimizer) -> None:
-        """Not before it, as the step may be given a closure that makes the last backward."""
+        """Check the reduction after the step, as a step may be given a closure that makes the last backward."""
         self.check_reduction(certain=True)
 
     def check_reduction(self, certain: bool) -> None:
@@ -141,13 +157,13 @@ class ShardedObserver(UnwrappedObserver):
         if optimizer is None or self.facts.unreduced:
             return
         trained = {id(value) for group in optimizer.param_groups for value in group["params"]}
-        for one in self.parameters():
-            if one.held and one.held.is_unreduced and id(one.trained_as) in trained:
-                units = one.held.unit, self.module()
+        for parameter in self.parameters():
+            if parameter.held and parameter.held.is_unreduced and id(parameter.trained_as) in trained:
+                units = parameter.held.unit, self.module()
                 sites = (_switched_off_at.get(unit) for unit in units if unit is not None)
                 switched_at = frames.location(next(filter(None, sites), None))
-                cause = Unsynced("no_sync", switched_at) if switched_at else self.facts.unsynced
-                self.facts = replace(self.facts, unreduced=one.name, unsynced=cause)
+                cause = UnsyncedStep("no_sync", switched_at) if switched_at else self.facts.unsynced
+                self.facts = replace(self.facts, unreduced=parameter.name, unsynced=cause)
                 return
 
     def _noting(self, listener: Callable[..., None]) -> Callable[[Any], Any]:
@@ -161,13 +177,13 @@ class ShardedObserver(UnwrappedObserver):
         return notifying(before)
 
     def _taken_out(self, dtensor: Any, gradient_placements: Any, *rest: Any) -> None:
-        """Unless told otherwise, torch takes the gradient of a replicated tensor's local part to be replicated too."""
+        """Note a parameter's ``to_local()`` without ``grad_placements``. torch assumes a replicated gradient."""
         if gradient_placements is None and isinstance(dtensor, nn.Parameter):
             self._local_at.setdefault(id(dtensor), frames.here())
 
     def _declared(self, tensor: torch.Tensor, mesh: Any, placements: Any, is_checked: bool, *rest: Any) -> None:
-        """torch takes the script's word that a tensor is the same along an axis of the mesh, or else broadcasts it."""
-        axes = [at for at, placement in enumerate(placements) if placement.is_replicate() and mesh.size(at) > 1]
+        """Sketch a tensor that ``from_local`` declares to be replicated, unless torch checks that itself."""
+        axes = [axis for axis, placement in enumerate(placements) if placement.is_replicate() and mesh.size(axis) > 1]
         self._turn += bool(axes)
         if is_checked or not axes or self._turn > CHECKED_TENSORS:
             return
@@ -175,7 +191,7 @@ class ShardedObserver(UnwrappedObserver):
             if not private_tensors.has_readable_values(local := private_dtensor.local_part(tensor)):
                 return
             sketch = weight_log.joined(digests.sketches([local]))
-        seen = Replicated(
+        seen = ReplicatedInput(
             self._calls,
             self._turn,
             tuple(dist.get_process_group_ranks(mesh.get_group(axes[-1]))),
@@ -183,6 +199,6 @@ class ShardedObserver(UnwrappedObserver):
             frames.here(),
             sketch,
             digests.digest(self._inputs),
-            next((log.facts.origin for log in self._passes.feeding()), None),
+            next((log.facts.made_at for log in self._passes.feeding()), None),
         )
         self.facts = replace(self.facts, replicated=(*self.facts.replicated, seen))

@@ -1,4 +1,4 @@
-"""How a sharded model's tensors lie on the ranks."""
+"""Describes how a sharded model's tensors lie on the ranks."""
 
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import replace
@@ -15,54 +15,63 @@ from dpaudit.core.torch_private import fsdp as private_fsdp
 from dpaudit.core.torch_private import modules as private_modules
 from dpaudit.report.records import WHOLE, Mesh, TensorRecord
 
-MOST_TENSORS = 32  # listed for one call
-MOST_PARAMETERS = 128  # kinds of them
+MAX_TENSORS = 32  # listed for one call
+MAX_PARAMETERS = 128  # kinds of them
 
 
 class Parameter(NamedTuple):
+    """A parameter as this rank holds it, with FSDP's facts about it (``held``) if FSDP manages it."""
+
     name: str
     value: Any  # never what FSDP has gathered for a while
     held: private_fsdp.Held | None
 
     @property
     def trained_as(self) -> torch.Tensor:
+        """The tensor that an optimizer is given for it, which under FSDP1 may be a flat parameter."""
         return self.held.trained_as if self.held else self.value
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """The whole one."""
+        """The shape of the whole parameter, not of this rank's shard."""
         return self.held.shape if self.held else tuple(self.value.shape)
 
 
 def parameters_of(model: nn.Module) -> list[Parameter]:
-    held = {id(one.shard): one for one in private_fsdp.held_by(model.modules())}
-    shards, found = private_fsdp.by_layer(held.values()), dict[int, Parameter]()
+    """Return a model's parameters, each once, with shards in place of what FSDP has gathered."""
+    held = {id(entry.shard): entry for entry in private_fsdp.held_by(model.modules())}
+    shards, parameters = private_fsdp.by_layer(held.values()), dict[int, Parameter]()
     for prefix, layer in model.named_modules():
         for name, value in private_fsdp.own_parameters(layer, shards).items():
             path = private_modules.own_name(f"{prefix}.{name}" if prefix else name)
-            found.setdefault(id(value), Parameter(path, value, held.get(id(value))))
-    return list(found.values())
+            parameters.setdefault(id(value), Parameter(path, value, held.get(id(value))))
+    return list(parameters.values())
 
 
 def records(tensors: Mapping[KeyPath, torch.Tensor]) -> tuple[TensorRecord, ...]:
-    """A DTensor's shape is the whole one, and its one chunk is this rank's."""
+    """Return the report's records of a call's tensors. A DTensor has its whole shape, and this rank's shard as its
+    chunk.
+    """
     return tuple(
         replace(record, placement=_placement(tensor), chunks=(tuple(private_dtensor.local_part(tensor).shape),))
         if private_dtensor.is_dtensor(tensor)
         else record
-        for record, tensor in zip(tensor_records(tensors, MOST_TENSORS), tensors.values(), strict=False)
+        for record, tensor in zip(tensor_records(tensors, MAX_TENSORS), tensors.values(), strict=False)
     )
 
 
 def parameter_records(parameters: Iterable[Parameter]) -> tuple[TensorRecord, ...]:
-    """Layers that differ only in their number share an entry, on all ranks or on none."""
+    """Return the report's records of the parameters.
+
+    Layers that differ only in their number share an entry, on all ranks or on none.
+    """
     groups: dict[Hashable, tuple[TensorRecord, list[list[str]]]] = {}
     for parameter in parameters:
         record, parts = _parameter_record(parameter), parameter.name.split(".")
         pattern = tuple("" if part.isdigit() else part for part in parts)
         key = pattern, record.shape, record.dtype, record.placement, parameter.held and parameter.held.slot
         groups.setdefault(key, (record, []))[1].append(parts)
-    return tuple(replace(record, path=_spanned(names)) for record, names in groups.values())[:MOST_PARAMETERS]
+    return tuple(replace(record, path=_spanned(names)) for record, names in groups.values())[:MAX_PARAMETERS]
 
 
 def _parameter_record(parameter: Parameter) -> TensorRecord:
@@ -76,7 +85,7 @@ def _parameter_record(parameter: Parameter) -> TensorRecord:
 
 
 def _spanned(names: list[list[str]]) -> str:
-    """``layers.{0-31}.weight``."""
+    """Join names that differ in their numbers into one, such as ``layers.{0-31}.weight``."""
 
     def span(parts: tuple[str, ...]) -> str:
         if len(set(parts)) == 1:
@@ -89,6 +98,7 @@ def _spanned(names: list[list[str]]) -> str:
 
 
 def _placement(dtensor: Any) -> str:
+    """Return a DTensor's placements as text, such as ``dp: replicated, tp: shard(0)``."""
     axes = dtensor.device_mesh.mesh_dim_names or [""] * len(dtensor.placements)
     return ", ".join(
         f"{axis}: {_word(placement)}".removeprefix(": ")
@@ -97,24 +107,30 @@ def _placement(dtensor: Any) -> str:
 
 
 def _word(placement: Any) -> str:
-    return (
-        "replicated" if placement.is_replicate() else "partial" if placement.is_partial() else f"shard({placement.dim})"
-    )
+    if placement.is_replicate():
+        return "replicated"
+    return "partial" if placement.is_partial() else f"shard({placement.dim})"
 
 
 def mesh_of(parameters: list[Parameter], ranks: tuple[int, ...]) -> Mesh | None:
-    """The largest that a parameter lies on, or else FSDP1's over those ``ranks``; None if nothing is sharded."""
-    meshes = {one.value.device_mesh for one in parameters if private_dtensor.is_dtensor(one.value)}
+    """Return the largest mesh that a parameter lies on, or else FSDP1's over ``ranks``; None if nothing is sharded."""
+    meshes = {parameter.value.device_mesh for parameter in parameters if private_dtensor.is_dtensor(parameter.value)}
     if mesh := max(meshes, key=lambda mesh: (mesh.size(), mesh.ndim, str(mesh.mesh_dim_names)), default=None):
         return Mesh(tuple(mesh.mesh.flatten().tolist()), tuple(mesh.shape), tuple(mesh.mesh_dim_names or ()))
-    parts = max((one.held.turn[1] for one in parameters if one.held and one.held.turn), default=len(ranks))
+    parts = max(
+        (parameter.held.turn[1] for parameter in parameters if parameter.held and parameter.held.turn),
+        default=len(ranks),
+    )
     if parts < len(ranks):
         return Mesh(ranks, (len(ranks) // parts, parts), ("replicate", "shard"))
     return Mesh(ranks, (parts,)) if ranks else None
 
 
 def copy_of(parameter: Parameter, holders: int) -> str | None:
-    """What those of the ``holders`` that must have the same values have in common; None if no other rank must."""
+    """Return the parameter's replica group: a label that is equal on the ranks whose shards must be equal.
+
+    It is None if no other of the model's ``holders`` ranks has this shard.
+    """
     value, held = parameter.value, parameter.held
     if held and held.turn:
         return f"part {held.turn[0]}" if held.turn[1] < holders else None
@@ -122,6 +138,6 @@ def copy_of(parameter: Parameter, holders: int) -> str | None:
         return ""
     # A tensor is also the same along the axes that its own mesh leaves out.
     mesh = value.device_mesh
-    axes = [at for at, placement in enumerate(value.placements) if not placement.is_replicate()]
-    parts = torch.Size(mesh.shape[at] for at in axes).numel()
-    return f"part {[mesh.get_coordinate()[at] for at in axes]}" if parts < holders else None
+    axes = [axis for axis, placement in enumerate(value.placements) if not placement.is_replicate()]
+    parts = torch.Size(mesh.shape[axis] for axis in axes).numel()
+    return f"part {[mesh.get_coordinate()[axis] for axis in axes]}" if parts < holders else None

@@ -1,4 +1,4 @@
-"""Questions about the code around a line, which choose a line or a hint, and never a rule. Does not import torch."""
+"""Reads the code around a line, to choose a better line or a hint, and never a verdict. Does not import torch."""
 
 import ast
 import linecache
@@ -12,32 +12,36 @@ from dpaudit.report.records import Location
 _SCOPES = (ast.Module, ast.FunctionDef, ast.AsyncFunctionDef)
 
 
-def guards(stack: Iterable[Location]) -> tuple[str, ...]:
-    """The branches that had to be taken to reach these lines, each as the line of its ``if``, and which side."""
-    found = []
+def branches(stack: Iterable[Location]) -> tuple[str, ...]:
+    """Return the branches that were taken to reach these lines, each as the line of its ``if`` and the side."""
+    taken = []
     for place in stack:
         for node in _nodes(_scope(place)):
             if isinstance(node, ast.If | ast.IfExp) and "__name__" not in ast.unparse(node.test):
                 body = node.body if isinstance(node.body, list) else [node.body]
                 if _spans(node, place.line) or (isinstance(body[-1], ast.Return) and node.lineno < place.line):
-                    found.append(f"{node.lineno} {any(_spans(part, place.line) for part in body)}")
-    return tuple(found)
+                    taken.append(f"{node.lineno} {any(_spans(part, place.line) for part in body)}")
+    return tuple(taken)
 
 
 @lru_cache(maxsize=32)
-def condition_of(place: Location | None) -> Location | None:
-    """The line that computes the flag which an ``if`` around ``place`` tests; failing that, ``place``."""
+def line_setting_condition(place: Location | None) -> Location | None:
+    """Return the line that computes the flag which an ``if`` around ``place`` tests, or else ``place``."""
     if place is None:
         return None
-    tests = [n.test for n in _nodes(_scope(place)) if isinstance(n, ast.If | ast.IfExp) and _spans(n, place.line)]
-    flag = tests[-1].operand if tests and isinstance(tests[-1], ast.UnaryOp) else tests[-1] if tests else None
+    tests = [
+        node.test for node in _nodes(_scope(place)) if isinstance(node, ast.If | ast.IfExp) and _spans(node, place.line)
+    ]
+    flag = tests[-1] if tests else None
+    if isinstance(flag, ast.UnaryOp):
+        flag = flag.operand
     assignment = _assignment(flag.id, place, place.line) if isinstance(flag, ast.Name) else None
     return _moved(place, assignment.lineno) if assignment else place
 
 
 @lru_cache(maxsize=32)
-def division_of(loop: Location | None) -> Location | None:
-    """The nearest line that the loop's data comes from and that mentions the rank."""
+def line_dividing_data(loop: Location | None) -> Location | None:
+    """Return the nearest line that the loop's data comes from and that mentions the rank."""
     if loop is None or (statement := _loop_at(loop)) is None:
         return None
     pending: list[ast.expr] = [statement.iter]
@@ -45,34 +49,36 @@ def division_of(loop: Location | None) -> Location | None:
         names = [node.id if isinstance(node, ast.Name) else getattr(node, "attr", "") for node in ast.walk(value)]
         if any("rank" in name.lower() for name in names):
             return _moved(loop, value.lineno)
-        pending += [found.value for name in names if (found := _assignment(name, loop, value.lineno))]
+        pending += [source.value for name in names if (source := _assignment(name, loop, value.lineno))]
     return None
 
 
 @lru_cache(maxsize=32)
-def shortcut_in(loop: Location | None) -> Location | None:
-    """The ``if`` that skips a batch or leaves the loop, where there is just one."""
+def line_skipping_batches(loop: Location | None) -> Location | None:
+    """Return the ``if`` that skips a batch or leaves the loop, where there is just one."""
     if loop is None:
         return None
     nodes = _nodes(_loop_at(loop))
-    exits = [n for n in nodes if isinstance(n, ast.If) and isinstance(n.body[-1], ast.Continue | ast.Break)]
+    exits = [node for node in nodes if isinstance(node, ast.If) and isinstance(node.body[-1], ast.Continue | ast.Break)]
     return _moved(loop, exits[0].lineno) if len(exits) == 1 else None
 
 
 def _loop_at(place: Location) -> ast.For | None:
-    return next((n for n in _nodes(_scope(place)) if isinstance(n, ast.For) and n.lineno == place.line), None)
+    return next(
+        (node for node in _nodes(_scope(place)) if isinstance(node, ast.For) and node.lineno == place.line), None
+    )
 
 
 def _assignment(name: str, place: Location, before: int) -> ast.Assign | None:
-    """The latest assignment to a name in the function around ``place``."""
-    found = [
+    """Return the latest assignment to a name above line ``before``, in the function around ``place``."""
+    assignments = [
         node
         for node in _nodes(_scope(place))
         if isinstance(node, ast.Assign)
         and node.lineno < before
         and any(isinstance(part, ast.Name) and part.id == name for part in ast.walk(node.targets[0]))
     ]
-    return found[-1] if found else None
+    return assignments[-1] if assignments else None
 
 
 def _moved(place: Location, line: int) -> Location:
@@ -84,7 +90,7 @@ def _spans(node: ast.stmt | ast.expr, line: int) -> bool:
 
 
 def _nodes(scope: ast.AST | None) -> Iterator[ast.AST]:
-    """What is in a function, but not in the functions it defines."""
+    """Yield the nodes in a function, but not those in the functions that it defines."""
     for child in ast.iter_child_nodes(scope) if scope else ():
         if not isinstance(child, _SCOPES):
             yield child
@@ -92,13 +98,14 @@ def _nodes(scope: ast.AST | None) -> Iterator[ast.AST]:
 
 
 def _scope(place: Location) -> ast.AST | None:
+    """Return the innermost function around the line, or else the module."""
     tree, functions = _parsed(place.file)
     return next((node for node in reversed(functions) if _spans(node, place.line)), tree)
 
 
 @lru_cache(maxsize=32)
 def _parsed(file: str) -> tuple[ast.Module | None, list[ast.FunctionDef]]:
-    """A file's tree, and its functions, outer ones first."""
+    """Return a file's tree and its functions, outer ones first."""
     source = "".join(linecache.getlines(file))
     try:
         tree = ast.parse(source)

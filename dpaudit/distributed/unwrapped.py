@@ -1,4 +1,6 @@
-"""A model that is not under DDP: a sharded one, a pipeline's stage, or one that the script keeps in step by hand."""
+"""Observes a model that is not under DDP: a sharded one, a pipeline's stage, or one that the script synchronises by
+hand.
+"""
 
 from dataclasses import replace
 from functools import partial
@@ -23,7 +25,7 @@ HOOKED_OUTPUTS = 8
 
 
 def facts_of(module: nn.Module) -> Model | None:
-    """None for a module that is no parallel model. The name is left empty."""
+    """Return the first record of a stage or a plain model, with an empty name, or None if the module is neither."""
     if private_dtensor.in_pipeline() and next(module.parameters(), None) is not None:  # a schedule calls the loss too
         return Model("", (dist.get_rank(),), "stage")
     if dist.get_world_size() > 1 and any(value.requires_grad for value in module.parameters()):
@@ -32,14 +34,19 @@ def facts_of(module: nn.Module) -> Model | None:
 
 
 class UnwrappedObserver(ModelObserver):
-    """No reducer tells of a backward here, so hooks on the outputs do."""
+    """Counts backward passes by hooks on the outputs, since no reducer tells of them here."""
 
     def __init__(self, module: nn.Module, facts: Model, passes: PassLogs, guarded: Guard) -> None:
         super().__init__(module, facts, passes)
         self._guarded = guarded
         self._backward = guarded(self._output_reached)
         self._largest = max(
-            (one.value.numel() for one in self.trainable() if private_tensors.has_readable_values(one.value)), default=0
+            (
+                parameter.value.numel()
+                for parameter in self.trainable()
+                if private_tensors.has_readable_values(parameter.value)
+            ),
+            default=0,
         )
 
     def after_forward(self, wrapper: Any, output: Any) -> None:
@@ -51,11 +58,13 @@ class UnwrappedObserver(ModelObserver):
             node.register_prehook(hook)
 
     def _output_reached(self, is_first: list[bool], gradients: Any) -> None:
+        """Count a backward at the first output that it reaches. ``is_first`` is shared by one call's outputs."""
         if is_first and is_first.pop():
             self.backward_began()
             self.syncs += 1
 
     def collective(self, call: CollectiveCall) -> None:
+        """Note a collective by which the script may be synchronising a plain model by hand."""
         if self.facts.kind == "plain" and not self.facts.averaged:
             inside = self.in_forward or private_autograd.in_backward() or call.operation in ("send", "recv")
             if inside or any(tensor.numel() >= self._largest for tensor in call.inputs):

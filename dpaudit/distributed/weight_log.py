@@ -1,4 +1,4 @@
-"""Sketches of the weights, taken at steps on which all ranks agree without asking each other."""
+"""Records sketches of the weights, at steps on which all ranks agree without asking each other."""
 
 import math
 from collections import deque
@@ -12,40 +12,47 @@ from dpaudit.core import numerics
 from dpaudit.core.torch_private import dispatcher as private_dispatcher
 from dpaudit.core.torch_private import dtensor as private_dtensor
 from dpaudit.core.torch_private import tensors as private_tensors
-from dpaudit.distributed.evidence import Sketch, Weights
+from dpaudit.distributed.evidence import Sketch, WeightSketch
 from dpaudit.observe import digests
 from dpaudit.observe.optimizers import HYPERPARAMETERS, hyperparameters
 
-DENSE = 16  # the first steps, which are all looked at
+FIRST_STEPS = 16  # the first steps, which are all looked at
 LONGEST_GAP = 128
 FIRSTS, LATEST = 8, 12  # sketches kept
-MOST_NAMES = 128  # more parameters than this are sketched in runs
+MAX_NAMES = 128  # more parameters than this are sketched in runs
 
 
 def next_due(step: int) -> int:
-    """The step after ``step`` that is looked at: each at first, then ever fewer, down to one in LONGEST_GAP."""
-    gap = 1 if step < DENSE else min(1 << (step.bit_length() - 2), LONGEST_GAP)
+    """Return the next inspected step after ``step``: each at first, then ever fewer, down to one in LONGEST_GAP."""
+    gap = 1 if step < FIRST_STEPS else min(1 << (step.bit_length() - 2), LONGEST_GAP)
     return (step // gap + 1) * gap
 
 
 def is_due(step: int) -> bool:
+    """Return whether this step is inspected."""
     return next_due(step - 1) == step
 
 
 class WeightLog:
+    """The first and the latest sketches of one model's weights."""
+
     def __init__(self) -> None:
         self.steps = 0
-        self._firsts: list[Weights] = []
-        self._latest: deque[Weights] = deque(maxlen=LATEST)
-        self._due = self._syncs = self.since = 0
+        self._firsts: list[WeightSketch] = []
+        self._latest: deque[WeightSketch] = deque(maxlen=LATEST)
+        self._due = self._syncs = self.steps_since_sync = 0
 
     def before_step(self, syncs: int) -> int | None:
         """Count an optimizer step. If a sketch is due, return the number of steps since the last reduction."""
-        self.since = self.since + 1 if syncs == self._syncs and self.steps else 0
+        self.steps_since_sync = self.steps_since_sync + 1 if syncs == self._syncs and self.steps else 0
         self._syncs = syncs
         self.steps += 1
-        if self.since:
-            return self.since if is_due(self.since) and (syncs < DENSE or self.since > 2) else None
+        if self.steps_since_sync:
+            return (
+                self.steps_since_sync
+                if is_due(self.steps_since_sync) and (syncs < FIRST_STEPS or self.steps_since_sync > 2)
+                else None
+            )
         if syncs < self._due:
             return None
         self._due = next_due(syncs)
@@ -55,15 +62,15 @@ class WeightLog:
         self,
         copies: Iterable[tuple[str, str, torch.Tensor]],
         syncs: int,
-        since: int,
+        steps_since_sync: int,
         optimizer: torch.optim.Optimizer | None = None,
     ) -> None:
-        """``copies`` are parameters, each after what its equals on other ranks have in common, and its name."""
+        """Sketch the weights now. ``copies`` has the replica group, the name and the value of each parameter."""
         with private_dispatcher.unobserved():
             parameters = [
-                one
-                for one in sorted(copies, key=itemgetter(0))
-                if private_tensors.has_readable_values(private_dtensor.local_part(one[2]))
+                (group, name, value)
+                for group, name, value in sorted(copies, key=itemgetter(0))
+                if private_tensors.has_readable_values(private_dtensor.local_part(value))
             ]
             pairs = digests.sketches([private_dtensor.local_part(value) for *_, value in parameters])
             gradients = [private_dtensor.local_part(value.grad) for *_, value in parameters if value.grad is not None]
@@ -71,14 +78,16 @@ class WeightLog:
                 numerics.norm(list(filter(private_tensors.has_readable_values, gradients))) if optimizer else None
             )
             settings = _settings(optimizer) if optimizer else ""
-        names, length, runs = [name for _, name, _ in parameters], len(parameters) // MOST_NAMES + 1, []
-        for _, group in groupby(range(len(names)), key=lambda at: parameters[at][0]):
-            places = list(group)
+        # Neighbours in one replica group share a sketch if there are too many parameters.
+        names, length = [name for _, name, _ in parameters], len(parameters) // MAX_NAMES + 1
+        runs = []
+        for _, indices in groupby(range(len(names)), key=lambda index: parameters[index][0]):
+            places = list(indices)
             runs += [slice(start, min(start + length, places[-1] + 1)) for start in places[::length]]
-        weights = Weights(
+        weights = WeightSketch(
             syncs,
-            since,
-            self.steps - bool(optimizer),
+            steps_since_sync,
+            self.steps - 1 if optimizer else self.steps,
             tuple(names[run][0] if len(names[run]) == 1 else f"{names[run][0]} to {names[run][-1]}" for run in runs),
             tuple(parameters[run.start][0] for run in runs),
             tuple(joined(pairs[run]) for run in runs),
@@ -87,16 +96,18 @@ class WeightLog:
         )
         (self._firsts if len(self._firsts) < FIRSTS else self._latest).append(weights)
 
-    def evidence(self) -> tuple[Weights, ...]:
+    def evidence(self) -> tuple[WeightSketch, ...]:
         return (*self._firsts, *list(self._latest))
 
 
 def joined(sketches: list[Sketch]) -> Sketch:
+    """Return one sketch for several tensors together."""
     projections, norms = zip(*sketches, strict=True)
     return short(sum(projections)), short(math.hypot(*norms))
 
 
 def short(value: float) -> float:
+    """Round to 8 digits, to keep the evidence small. NaN and infinity become 0."""
     return float(f"{value:.8g}") if math.isfinite(value) else 0.0
 
 

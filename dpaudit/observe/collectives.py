@@ -1,4 +1,6 @@
-"""Collectives, seen at the dispatcher, where the functional ones, DTensor's, FSDP's and compiled code's end up too."""
+"""Observes collectives at the dispatcher, which also sees the functional ones and those of DTensor, FSDP and compiled
+code.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -30,15 +32,17 @@ class CollectiveCall:
 
     @property
     def inputs(self) -> list[torch.Tensor]:
+        """The tensors that this rank sends."""
         return trees.tensors_in(self.arguments.get(name) for name in private_c10d.INPUTS if self.operation != "barrier")
 
     @property
     def outputs(self) -> list[torch.Tensor]:
-        """What it fills in. They hold the result only once the script has waited for it."""
+        """The tensors that the call fills in. They hold the result only once the script has waited for it."""
         return trees.tensors_in(map(self.arguments.get, private_c10d.OUTPUTS))
 
     @property
     def root(self) -> int | None:
+        """The source of a broadcast or scatter, or the destination of a reduce or gather, within the group."""
         return self.arguments.get("root_rank")
 
     @property
@@ -47,13 +51,19 @@ class CollectiveCall:
         return self.arguments.get("dst", self.arguments.get("src"))
 
     @property
+    def timeout(self) -> float | None:
+        """The call's own timeout in seconds, as ``monitored_barrier`` has one; None if the group's applies."""
+        milliseconds = self.arguments.get("timeout") or 0
+        return milliseconds / 1000 if milliseconds > 0 else None
+
+    @property
     def reduction(self) -> str:
-        """Such as ``SUM``; empty where there is none, or where torch is too old to tell."""
+        """The ReduceOp's name, such as ``SUM``; empty where there is none, or torch is too old to tell."""
         return private_c10d.reduction_name(self.arguments.get("reduce_op"))
 
     @property
     def function(self) -> str:
-        """Its operation, unless it carries a pickle for a function such as ``all_gather_object``."""
+        """The function that the script called, such as ``all_gather_object``; usually just ``operation``."""
         return private_c10d.object_function() or self.operation
 
     @property
@@ -63,6 +73,7 @@ class CollectiveCall:
 
     @property
     def is_functional(self) -> bool:
+        """Whether it comes from the functional collectives, which return a new tensor."""
         return private_c10d.is_functional()
 
 
@@ -87,7 +98,8 @@ _kernels = Shared(lambda: private_dispatcher.intercepted("c10d", _HANDLERS))
 def observing_collectives(listener: Listener, *, repetitions: bool = False) -> Iterator[None]:
     """Tell ``listener`` of each collective, in any thread, before it is made; if it raises, it is not made.
 
-    Those that the sandbox's ``repetitions`` come to are told only on request, and then to this listener first.
+    Collectives that dpaudit causes by running a model again in a sandbox are reported only with ``repetitions``, and
+    then to this listener first.
     """
     with _kernels if dist.is_available() else nullcontext():
         entry = listener, repetitions

@@ -1,4 +1,4 @@
-"""The line of the user's code that made each module, parameter, loader, sampler and optimizer."""
+"""Records the line of the user's code that made each module, parameter, loader, sampler and optimizer."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -27,39 +27,41 @@ _layers: WeakValueDictionary[int, torch.nn.Module] = WeakValueDictionary()  # by
 _parameters: Any = WeakIdKeyDictionary()  # for each layer, the sites by name
 
 
-def created_at(thing: object) -> Location | None:
-    if isinstance(thing, torch.Tensor):
-        return frames.location(_registered_at(thing))
-    return frames.location(_created.get(thing)) if hasattr(thing, "__weakref__") else None
+def created_at(instance: object) -> Location | None:
+    """Return the line that made this object, or None if that was not seen."""
+    if isinstance(instance, torch.Tensor):
+        return frames.location(_registered_at(instance))
+    return frames.location(_created.get(instance)) if hasattr(instance, "__weakref__") else None
 
 
 def _registered_at(parameter: object) -> frames.Site | None:
+    """Return where a parameter was first assigned to its layer."""
     if (layer := _layers.get(id(parameter))) is None:
         return None
-    names = (name for name, own in layer.named_parameters(recurse=False) if own is parameter)
+    names = (name for name, candidate in layer.named_parameters(recurse=False) if candidate is parameter)
     return _parameters[layer].get(next(names, None))
 
 
 def seeded_before(layer: object) -> Location | None:
-    """The line that last set torch's generator before the layer made its first parameter."""
+    """Return the line that last seeded torch's generator before the layer made its first parameter."""
     return frames.location(_seeded.get(layer))
 
 
-def made(kind: type[T]) -> list[T]:
-    """Those that are still alive, oldest first."""
-    return [thing for thing in list(_created) if issubclass(type(thing), kind)]
+def instances_of(cls: type[T]) -> list[T]:
+    """Return the recorded objects of this class that are still alive, oldest first."""
+    return [instance for instance in list(_created) if issubclass(type(instance), cls)]
 
 
 @contextmanager
-def noting_creation() -> Iterator[None]:
+def recording_creation() -> Iterator[None]:
     """Remember the line that makes each module, parameter, loader, distributed sampler and optimizer."""
 
-    def note(*things: object) -> None:
+    def note(*instances: object) -> None:
         if not torch.compiler.is_compiling():
             site = frames.current_site()
-            for thing in things:
-                if hasattr(thing, "__weakref__"):
-                    _created.setdefault(thing, site)
+            for instance in instances:
+                if hasattr(instance, "__weakref__"):
+                    _created.setdefault(instance, site)
 
     seeds: deque[frames.Site] = deque(maxlen=1)
 

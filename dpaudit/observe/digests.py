@@ -1,4 +1,6 @@
-"""Small stand-ins for weights, batches and datasets, which can be compared between ranks and reveal no data."""
+"""Checksums and sketches: small stand-ins for weights, batches and datasets that ranks can compare, and that reveal no
+data.
+"""
 
 import operator
 import zlib
@@ -17,7 +19,7 @@ _SIGNS = np.sqrt(2) * np.cos(np.arange(FOLD) ** 2)
 
 
 def sketches(tensors: Sequence[torch.Tensor]) -> list[tuple[float, float]]:
-    """Each tensor's projection on a fixed direction, and its norm.
+    """Return each tensor's sketch: its projection on a fixed direction, and its norm.
 
     The projections of two tensors differ by about the norm of their difference.
     """
@@ -27,6 +29,7 @@ def sketches(tensors: Sequence[torch.Tensor]) -> list[tuple[float, float]]:
 
 
 def _fold(tensor: torch.Tensor) -> torch.Tensor:
+    """Return the sums of every ``FOLD``-th element, followed by the norm, on the tensor's device."""
     flat = (torch.view_as_real(tensor) if tensor.is_complex() else tensor).detach().reshape(-1)
     dtype = torch.promote_types(flat.dtype, torch.float32)
     flat = flat if flat.is_floating_point() else flat.to(dtype)
@@ -36,8 +39,8 @@ def _fold(tensor: torch.Tensor) -> torch.Tensor:
     return torch.cat([folded, torch.linalg.vector_norm(flat, dtype=dtype)[None]]).float()
 
 
-def scrambled(index: Any) -> int:
-    """A 32-bit number for a sampler's index. Any range of these holds a fair sample of the indices."""
+def hash_index(index: Any) -> int:
+    """Return a 32-bit hash of a sampler's index. Any range of these hashes holds a fair sample of the indices."""
     try:
         return (operator.index(index) + 1) * 0x9E3779B1 & 0xFFFFFFFF
     except TypeError:
@@ -45,7 +48,7 @@ def scrambled(index: Any) -> int:
 
 
 def digest(value: Any, start: int = 0, depth: int = 3) -> int:
-    """A checksum of one sample. Objects of unknown types add nothing to it."""
+    """Return a checksum of one sample, continued from ``start``. Objects of unknown types add nothing to it."""
     if isinstance(value, torch.Tensor):
         value = _bytes_by_row(value[None])[0]
     if isinstance(value, np.ndarray) and value.dtype != object:
@@ -59,6 +62,7 @@ def digest(value: Any, start: int = 0, depth: int = 3) -> int:
 
 
 def _bytes_by_row(tensor: torch.Tensor) -> np.ndarray:
+    """Return the bytes of each row as a NumPy array, keeping about ``ROW_VALUES`` elements of a long row."""
     rows = tensor.detach().reshape(len(tensor), tensor.numel() // len(tensor))
     thinned = rows[:, :: rows.shape[1] // ROW_VALUES | 1]
     return (
@@ -71,7 +75,7 @@ def _bytes_by_row(tensor: torch.Tensor) -> np.ndarray:
 
 
 def row_digests(columns: Sequence[Any], size: int) -> list[int]:
-    """A checksum for each of a batch's ``size`` samples, over the columns that have a row for each."""
+    """Return a checksum for each of a batch's ``size`` samples, over the columns that have a row for each."""
     digests: list[int] = []
     for column in columns:
         if len(column) == size and size:
@@ -81,11 +85,11 @@ def row_digests(columns: Sequence[Any], size: int) -> list[int]:
 
 
 def table_digest(dataset: Any) -> str:
-    """A checksum of what a dataset stores for each sample, found without loading one; empty if there is nothing.
+    """Return a checksum of what a dataset stores for each sample, without loading one; empty if nothing is found.
 
     Labels alone do not identify a dataset, so one of its tables must have mostly distinct rows.
     """
-    tables = [[digest(table[at]) for at in _spread(len(table))] for table in _tables(dataset, len(dataset), 4)]
+    tables = [[digest(table[index]) for index in _spread(len(table))] for table in _tables(dataset, len(dataset), 4)]
     return f"{digest(tables):x}" if any(2 * len(set(rows)) > len(rows) for rows in tables) else ""
 
 
@@ -94,6 +98,7 @@ def _spread(length: int) -> Iterable[int]:
 
 
 def _tables(value: Any, length: int, depth: int) -> Iterator[Any]:
+    """Yield the tensors, arrays and lists within ``depth`` of ``value`` that have ``length`` rows."""
     if isinstance(value, torch.Tensor | np.ndarray):
         if value.ndim and len(value) == length and getattr(value, "layout", torch.strided) == torch.strided:
             yield value

@@ -1,4 +1,4 @@
-"""Draws of random numbers, seen at the dispatcher."""
+"""Observes draws of random numbers, at the dispatcher, and the seeding of torch's generator."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -44,10 +44,12 @@ _kernels = Shared(lambda: private_dispatcher.intercepted("aten", _HANDLERS))
 
 @contextmanager
 def observing_draws(listener: Listener, on_fused: FusedListener = lambda *_: None) -> Iterator[None]:
-    """``listener`` gets the operator's name, such as ``normal_``, and the call that draws, and returns the result.
+    """Pass each random operator through ``listener``, and use what that returns.
 
-    ``on_fused`` is told of a kernel that keeps its draws to itself, as a GPU's dropout does, with its arguments.
-    What it returns, if anything, stands for the kernel's result.
+    ``listener`` gets the operator's name, such as ``normal_``, and a function that makes the draw.
+
+    ``on_fused`` gets the name and arguments of a kernel that keeps its draws to itself, as a GPU's dropout does. What
+    it returns, if anything, stands for the kernel's result.
     """
     with _kernels:
         _listeners.append(entry := (listener, on_fused))

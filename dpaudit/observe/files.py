@@ -1,4 +1,4 @@
-"""Files that a script writes from their beginning."""
+"""Observes the files that a script creates or overwrites."""
 
 import builtins
 import io
@@ -15,12 +15,13 @@ __tracebackhide__ = True
 
 
 def _is_torchs_own() -> bool:
+    """Return whether torch itself, and not the script or a library, is opening the file."""
     owners = (frames.code_owner(frame.f_code.co_filename) for frame in frames.outwards())
     return next((owner for owner in owners if owner != frames.PLUMBING), None) == frames.TORCH
 
 
 def observing_files(listener: Callable[[str], object]) -> patched:
-    """Tell ``listener`` the path of each file that ``open`` or ``torch.save`` has emptied to write it anew."""
+    """Tell ``listener`` the path of each file that ``open(..., "w")`` or ``torch.save`` creates or overwrites."""
 
     def tell(file: Any) -> None:
         if isinstance(file, str | bytes | os.PathLike) and not torch.compiler.is_compiling():

@@ -1,4 +1,4 @@
-"""Passes over DataLoaders."""
+"""Observes passes over DataLoaders, and lets a listener change their indices or batches."""
 
 import random
 import weakref
@@ -35,7 +35,7 @@ _skipped: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # s
 
 
 class LoaderPass:
-    """One pass over a loader. It keeps neither the loader nor its iterator alive."""
+    """One iteration over a DataLoader, usually an epoch. It keeps neither the loader nor its iterator alive."""
 
     def __init__(self, iterator: Any, loader: DataLoader[Any] | None) -> None:
         self._iterator = weakref.ref(iterator)
@@ -50,7 +50,7 @@ class LoaderPass:
 
     @property
     def loader(self) -> DataLoader[Any] | None:
-        """None once it is gone, or if the pass is older than the observer."""
+        """The DataLoader; None once it is freed, or if the pass is older than the observer."""
         return self._loader()
 
     @property
@@ -68,12 +68,12 @@ class LoaderPass:
 
     @cached_property
     def length(self) -> int | None:
-        """In batches, if the sampler knows."""
+        """The number of batches, if the sampler knows it."""
         return length_of(self.sampler)
 
     @property
     def last_batch_size(self) -> int | None:
-        """Known in advance where torch's own batch sampler cuts the batches."""
+        """The size of the last batch, which is known in advance under torch's own BatchSampler."""
         sampler = self.sampler
         if not self.length or type(sampler).__iter__ is not BatchSampler.__iter__:
             return None
@@ -81,7 +81,7 @@ class LoaderPass:
 
     @property
     def used_up(self) -> bool:
-        """A loop that counts its batches never meets StopIteration."""
+        """Whether all batches were loaded. A loop that counts its batches never meets StopIteration."""
         return self.stopped or self.batches == self.length
 
     @property
@@ -90,7 +90,10 @@ class LoaderPass:
         return not (self.stopped or self.replaced) and self._iterator() is not None
 
     def skip(self, indices: Any, batches: int) -> Any:
-        """In ``drew``: pass over these indices and more, without loading them, and return those ``batches`` later."""
+        """Drop ``batches`` batches without loading them, starting with ``indices``, and return the next indices.
+
+        Call it from ``LoaderListener.drew``.
+        """
         iterator, samples = self._iterator(), 0
         for later in islice(private_dataloader.undrawn_indices(iterator), batches):
             samples += length_of(indices) or 1
@@ -108,10 +111,10 @@ class LoaderPass:
 
 
 class LoaderListener:
-    """Override what is needed."""
+    """Base class for the listeners of ``observing_loaders``. Its methods change nothing; override what is needed."""
 
     def began(self, loader_pass: LoaderPass) -> None:
-        """Before anything else is said of this pass."""
+        """Note a new pass. This is called before the other methods."""
 
     def drew(self, loader_pass: LoaderPass, indices: Any) -> Any:
         """Return the indices to load: a batch's, or one. With workers they are drawn some batches ahead."""
@@ -123,6 +126,8 @@ class LoaderListener:
 
 
 class _Observer:
+    """The taps on DataLoader's iterators for one listener."""
+
     def __init__(self, listener: LoaderListener) -> None:
         self._listener = listener
         self._passes: weakref.WeakKeyDictionary[Any, LoaderPass] = weakref.WeakKeyDictionary()
@@ -130,6 +135,7 @@ class _Observer:
         self._loaders: weakref.WeakKeyDictionary[Any, DataLoader[Any]] = weakref.WeakKeyDictionary()
 
     def _reading(self, iterator: Any) -> LoaderPass | None:
+        """Return the iterator's pass, and announce it the first time; None inside a DataLoader worker."""
         if get_worker_info() is not None:  # a worker's dataset has a loader of its own
             return None
         loader_pass = self._passes.get(iterator) or self._passes.setdefault(iterator, LoaderPass(iterator, None))
@@ -140,7 +146,7 @@ class _Observer:
         return loader_pass
 
     def start(self, method: Any, iterator: Any, args: Any, kwargs: Any) -> None:
-        """Persistent workers keep one iterator for every epoch, and reset it."""
+        """Begin a pass. Persistent workers keep one iterator for every epoch, and reset it."""
         if earlier := self._passes.get(iterator):
             earlier.replaced = True
         _skipped.pop(iterator, None)
@@ -152,6 +158,7 @@ class _Observer:
             method(*args, **kwargs)
 
     def draw(self, method: Any, iterator: Any, args: Any, kwargs: Any) -> Any:
+        """Take the next indices from the sampler, and let the listener replace them."""
         if (loader_pass := self._reading(iterator)) is None or loader_pass.is_stream:
             return method()
         with loader_pass.noting_shuffles():
@@ -160,6 +167,7 @@ class _Observer:
         return self._listener.drew(loader_pass, indices)
 
     def load(self, method: Any, iterator: Any, args: Any, kwargs: Any) -> Any:
+        """Let the listener load or replace the next batch, and count it."""
         if (loader_pass := self._reading(iterator)) is None:
             return method()
 
@@ -178,6 +186,7 @@ class _Observer:
 
 @contextmanager
 def observing_loaders(listener: LoaderListener) -> Iterator[None]:
+    """Tell ``listener`` of every pass over a DataLoader in this process, while the block lasts."""
     observer = _Observer(listener)
     with (
         taps.tap(*private_dataloader.START_PASS, observer.start),
@@ -189,22 +198,23 @@ def observing_loaders(listener: LoaderListener) -> Iterator[None]:
 
 
 def length_of(sampler: Any) -> int | None:
+    """Return the length of a sampler, loader or dataset, or None if it has none."""
     with suppress(TypeError, NotImplementedError):
         return len(sampler)
     return None
 
 
 def nested_samplers(sampler: Any) -> Iterator[Any]:
-    """A batch sampler and the samplers inside it."""
+    """Yield a batch sampler and the samplers inside it, outermost first."""
     for _ in range(8):
         yield sampler
         inner = [getattr(sampler, name, None) for name in ("batch_sampler", "sampler")]
-        if (sampler := next((one for one in inner if one is not None), None)) is None:
+        if (sampler := next((candidate for candidate in inner if candidate is not None), None)) is None:
             return
 
 
 def columns(batch: Any) -> list[Any]:
-    """The parts of a batch that may have a row for each sample."""
+    """Return the tensors, arrays and lists of strings in a batch, which may have a row for each sample."""
     return [
         node
         for _, node in islice(trees.walk(batch, root()), 4096)

@@ -1,4 +1,4 @@
-"""Calls of torch's loss functions, and of its batch norm."""
+"""Observes calls of torch's loss functions, and of its batch norm."""
 
 from collections.abc import Callable
 from functools import partial
@@ -16,13 +16,15 @@ from dpaudit.core.torch_private import tensors as private_tensors
 
 
 class LossCall(NamedTuple):
+    """A finished call of one of torch's loss functions."""
+
     function: str  # its name in torch.nn.functional
     reduction: str  # "none", "mean" or "sum"
     args: tuple[Any, ...]  # the input first, then the target
     result: torch.Tensor
 
     def term_sizes(self) -> torch.Tensor | None:
-        """What each term adds to the divisor of a mean. None where every element of the input adds one."""
+        """Return what each term adds to the divisor of a mean; None where every element of the input adds one."""
         if self.function not in ("cross_entropy", "nll_loss"):
             return None
         scores, target, class_weights, _, ignored = map(private_dtensor.local_part, self.args[:5])
@@ -35,13 +37,13 @@ class LossCall(NamedTuple):
 def observing_losses(listener: Callable[[LossCall], object]) -> patched:
     """Tell ``listener`` of each loss, once it is computed. Compiled code and recomputation in backward are left out."""
 
-    def computed(function: str, reduction_at: int, args: tuple[Any, ...], result: torch.Tensor) -> None:
-        if len(args) > reduction_at:
-            listener(LossCall(function, private_operators.REDUCTIONS[args[reduction_at]], args, result))
+    def computed(function: str, reduction_index: int, args: tuple[Any, ...], result: torch.Tensor) -> None:
+        if len(args) > reduction_index:
+            listener(LossCall(function, private_operators.REDUCTIONS[args[reduction_index]], args, result))
 
     return patched(
-        Patch(owner, name, _after(partial(computed, function, reduction_at)))
-        for owner, name, function, reduction_at in private_operators.LOSS_KERNELS
+        Patch(owner, name, _after(partial(computed, function, reduction_index)))
+        for owner, name, function, reduction_index in private_operators.LOSS_KERNELS
     )
 
 

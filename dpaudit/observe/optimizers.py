@@ -1,4 +1,4 @@
-"""Steps of optimizers, and the clipping of gradients before them."""
+"""Observes optimizer steps and gradient clipping, and reads an optimizer's hyperparameters."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

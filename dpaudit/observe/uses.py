@@ -1,4 +1,8 @@
-"""What a script does with some of its tensors, and with what it computes from them."""
+"""Follows chosen tensors, and what is computed from them, through the script's torch calls.
+
+It goes by the tensor object and not by storage, as ``core/storage_tags.py`` does, because a view is a result like any
+other here: ``detach()`` ends a trail.
+"""
 
 import threading
 from collections.abc import Callable, Iterable
@@ -14,10 +18,12 @@ from dpaudit.observe import creation
 
 __tracebackhide__ = True
 
-MOST_CALLS = 20_000  # after which the follower gives up, so that a script that never releases it is not slowed
+MAX_CALLS = 20_000  # after which the tracker gives up, so that a script that never releases it is not slowed
 
 
-class Use(NamedTuple):
+class TensorUse(NamedTuple):
+    """A finished torch call with a followed tensor among its operands."""
+
     name: str  # of the function
     followed: list[torch.Tensor]
     others: list[torch.Tensor]  # the rest of its operands
@@ -25,15 +31,19 @@ class Use(NamedTuple):
 
     @property
     def takes_only_shape(self) -> bool:
+        """Whether the call ignores the values, as ``zeros_like`` and ``new_ones`` do."""
         return self.name.endswith("_like") or self.name.startswith("new_")
 
 
 Guard = Callable[[Callable[..., Any]], Callable[..., None]]  # wraps a listener, so that it cannot fail the script
-UseListener = Callable[[Use], Iterable[torch.Tensor]]  # returns the results to follow further
+UseListener = Callable[[TensorUse], Iterable[torch.Tensor]]  # returns the results to follow further
 
 
-class Follower(TorchFunctionMode):
-    """Every torch call of the thread passes through here until ``release``, so follow for a short while only."""
+class UseTracker(TorchFunctionMode):
+    """A function mode that tells a listener of each use of the followed tensors.
+
+    Every torch call of the thread passes through it until ``release``, so follow for a short while only.
+    """
 
     def __init__(self, guarded: Guard) -> None:
         super().__init__()
@@ -44,20 +54,26 @@ class Follower(TorchFunctionMode):
 
     @staticmethod
     def is_harmless() -> bool:
-        """Under any function mode torch's attention layers leave their fast path, which changes their rounding."""
-        return all(layer.training for layer in creation.made(torch.nn.MultiheadAttention))
+        """Return whether following leaves the script's results as they are.
+
+        Under any function mode, attention layers in eval mode leave their fast path, which changes their rounding.
+        """
+        return all(layer.training for layer in creation.instances_of(torch.nn.MultiheadAttention))
 
     @property
     def gave_up(self) -> bool:
-        return self._calls > MOST_CALLS
+        """Whether it stopped following after ``MAX_CALLS`` calls."""
+        return self._calls > MAX_CALLS
 
     def follow(self, tensors: Iterable[torch.Tensor], listener: UseListener) -> None:
+        """Start to follow these tensors in this thread. ``listener`` returns the results to follow further."""
         for tensor in tensors:
             self._listeners[tensor] = listener
         self._thread, self._calls = threading.get_ident(), 0
         private_modes.place_mode(self, present=True)
 
     def release(self) -> None:
+        """Stop following, and leave the stack of function modes."""
         self._listeners.clear()
         if self._thread == threading.get_ident():
             private_modes.place_mode(self, present=False)
@@ -74,8 +90,11 @@ class Follower(TorchFunctionMode):
             self._listeners.clear()
         operands = trees.tensors_in(arguments)
         if followed := [tensor for tensor in operands if tensor in self._listeners]:
-            listener, others = self._listeners[followed[0]], [one for one in operands if one not in self._listeners]
+            listener, others = (
+                self._listeners[followed[0]],
+                [operand for operand in operands if operand not in self._listeners],
+            )
             results = trees.tensors_in([arguments[0] if name == "__setitem__" else result])
             with private_modes.no_function_modes():
-                for tensor in listener(Use(name, followed, others, results)):
+                for tensor in listener(TensorUse(name, followed, others, results)):
                     self._listeners[tensor] = listener

@@ -18,8 +18,8 @@ from dpaudit.core import frames
 from dpaudit.core.imports import patched_on_import
 from dpaudit.core.session import Session
 from dpaudit.core.torch_private import c10d as private_c10d
-from dpaudit.distributed.evidence import line
 from dpaudit.distributed.job import StepLimit
+from dpaudit.distributed.phrases import line
 from dpaudit.observe.loaders import LoaderListener, LoaderPass, observing_loaders
 from dpaudit.observe.optimizers import observing_optimizers
 from dpaudit.processes import loop_source

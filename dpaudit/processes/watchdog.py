@@ -13,7 +13,7 @@ from types import FrameType
 from typing import Any
 
 from dpaudit.core import frames
-from dpaudit.distributed.evidence import line
+from dpaudit.distributed.phrases import line
 from dpaudit.processes import pacing
 from dpaudit.processes.folder import Stall
 from dpaudit.processes.signals import TERMINATING

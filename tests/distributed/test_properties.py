@@ -8,11 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, TensorDataset
 
+from dpaudit.core.tolerances import RANK_WEIGHT_TOLERANCE
 from dpaudit.distributed import weight_log
-from dpaudit.distributed.evidence import Collective, CollectiveLog, Group, Model, Operation, Pooling, Rank
-from dpaudit.distributed.pass_log import MOST_INDICES, PassLogs, Reader
+from dpaudit.distributed.evidence import Aggregation, Collective, CollectiveLog, Group, Model, Operation, Rank
+from dpaudit.distributed.pass_log import MAX_INDICES, PassListener, PassLogs
 from dpaudit.distributed.rules import judge
-from dpaudit.distributed.rules.drift import TOLERANCE
 from dpaudit.observe import digests
 from dpaudit.observe.loaders import observing_loaders
 from dpaudit.report.json_format import decode
@@ -20,7 +20,7 @@ from dpaudit.report.json_format import decode
 
 def read(data, sampler, batch_size):
     passes = PassLogs(lambda listener: listener)
-    with observing_loaders(Reader(passes, lambda listener: listener)):
+    with observing_loaders(PassListener(passes, lambda listener: listener)):
         list(DataLoader(data, sampler=BatchSampler(sampler, batch_size, False), batch_size=None))
     passes.release()
     return passes.evidence()[0]
@@ -38,7 +38,7 @@ def rules(job):
     return [finding.rule for finding in judge(job).findings]
 
 
-sizes = st.integers(8, 60) | st.integers(4 * MOST_INDICES, 5 * MOST_INDICES)
+sizes = st.integers(8, 60) | st.integers(4 * MAX_INDICES, 5 * MAX_INDICES)
 
 
 @given(sizes, st.integers(2, 5), st.integers(1, 9), st.booleans(), st.booleans())
@@ -49,7 +49,7 @@ def test_torchs_sampler_never_duplicates_and_pads_when_it_must(size, world, batc
     assert rules(job_of(passes, trained=True, fed=("Net",))) == []
     extra = sum(map(len, samplers)) - size
     expected = ["padded-eval"] * (extra > 0) + ["missing-data"] * (extra < 0)
-    assert rules(job_of(passes, pooling=Pooling("all_reduce", None, None, False))) == expected
+    assert rules(job_of(passes, aggregation=Aggregation("all_reduce", None, None, False))) == expected
 
 
 @given(st.integers(4, 20), st.lists(st.integers(0, 2), min_size=2, max_size=4))
@@ -92,7 +92,7 @@ def test_a_sketch_ignores_layout_and_sees_one_changed_value(shape, dtype, at):
     relaid = tensor.transpose(0, -1).contiguous().transpose(0, -1)
     (sketch, norm), same, (other_sketch, other_norm) = digests.sketches([tensor, relaid, changed])
     assert same == (sketch, norm)
-    assert max(abs(other_sketch - sketch), abs(other_norm - norm)) > TOLERANCE * norm
+    assert max(abs(other_sketch - sketch), abs(other_norm - norm)) > RANK_WEIGHT_TOLERANCE * norm
 
 
 @given(st.integers(1, 6), st.lists(st.integers(1, 4), max_size=2), st.sampled_from([torch.float32, torch.bfloat16]))

@@ -20,7 +20,7 @@ from dpaudit.observe.draws import observing_draws
 from dpaudit.observe.loaders import LoaderListener, observing_loaders
 from dpaudit.observe.losses import observing_losses
 from dpaudit.observe.optimizers import observing_optimizers
-from dpaudit.observe.uses import Follower
+from dpaudit.observe.uses import UseTracker
 
 
 class Passes(LoaderListener):
@@ -134,7 +134,7 @@ def test_draws_are_seen_and_stay_the_same():
 
 
 def test_a_follower_need_not_nest_with_other_modes():
-    names, tensor, follower = [], torch.ones(2), Follower(lambda listener: listener)
+    names, tensor, follower = [], torch.ones(2), UseTracker(lambda listener: listener)
     with torch.device("cpu"):
         follower.follow([tensor], lambda use: names.append(use.name) or use.results)
     nn.Parameter(tensor)

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from itertools import dropwhile, takewhile
 from types import FrameType
 from typing import Any
@@ -186,3 +187,12 @@ def is_torchs_own_call(stack: Iterable[FrameType]) -> bool:
     """
     modules = (f"{frame.f_globals.get('__name__')}." for frame in stack)
     return next((module for module in modules if not module.startswith(_PASSING_ON)), "").startswith("torch.")
+
+
+def timeout_of(process_group: Any) -> float | None:
+    """Return the seconds after which the group's collectives give up, or None if its backends do not tell."""
+    timeouts = []
+    for device in {torch.device("cpu"), *process_group._device_types}:  # virtual GPUs hide the CPU's backend
+        with suppress(RuntimeError, AttributeError):  # no backend for the device, or one without options
+            timeouts.append(process_group._get_backend(device).options._timeout.total_seconds())
+    return min(timeouts, default=None)

@@ -1,9 +1,16 @@
-"""The rules for a distributed job: every rank's evidence in, one job's results out."""
+"""The rules for a distributed job: every rank's evidence in, one job's results out. None imports torch.
+
+``judge`` runs them all, and leaves out a finding whose cause is reported. ``lockstep`` checks the collectives,
+``drift`` the weights, ``duplicates`` (with ``overlap``) and ``passes`` the data, ``gradients`` the averaged gradient,
+``sharded`` FSDP and tensor parallelism, and ``sharing`` random numbers, files and buffers.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
 
-from dpaudit.distributed.evidence import Job, Judgement, aligned, first, grouped, line, who
+from dpaudit.distributed.alignment import aligned, first, grouped
+from dpaudit.distributed.evidence import Job, Outcome
+from dpaudit.distributed.phrases import line, who
 from dpaudit.distributed.rules import drift, duplicates, gradients, lockstep, passes, sharded, sharing
 from dpaudit.report import skip_codes
 from dpaudit.report.records import Finding, NotChecked, Results
@@ -11,21 +18,22 @@ from dpaudit.report.records import Finding, NotChecked, Results
 HANGS = ("uneven-steps", "collective-mismatch", "unused-parameter")  # the rules that explain a deadlock
 
 
-def judge(job: Job, *, patient: bool = False, asked: bool = False) -> Results:
-    """Root causes come first. A ``patient`` verdict is on a running job, and leaves out what may yet change.
+def judge(job: Job, *, provisional: bool = False, asked: bool = False) -> Results:
+    """Run all rules on the evidence, and return the results with root causes first.
 
-    Once the ranks were ``asked`` for their evidence, one that has sent none is missed all the same.
+    A ``provisional`` verdict is on a running job, and leaves out what may yet change. Once the ranks were ``asked`` for
+    their evidence, one that has sent none is reported as missing all the same.
     """
     unused = list(gradients.unused_parameters(job))
-    mixed = list(sharded.false_replicas(job, patient))
+    mixed = list(sharded.false_replicas(job, provisional))
     unreduced = list(sharded.unreduced_gradients(job))
-    drifts = [] if mixed or unreduced else list(drift.drift(job, patient))
+    drifts = [] if mixed or unreduced else list(drift.drift(job, provisional))
     # A reduction that never finishes leaves ranks out of step and their weights apart.
     consequences = [] if unused else [*lockstep.disagreements(job), *drifts]
-    repeated = list(duplicates.duplicates(job, patient))
+    repeated = list(duplicates.duplicates(job, provisional))
     # Ranks that read the same part leave another unread, and have little reason to draw other numbers.
-    is_divided = not any(isinstance(found, Finding) for found in repeated)
-    outcomes: list[Judgement] = [
+    is_divided = not any(isinstance(outcome, Finding) for outcome in repeated)
+    outcomes: list[Outcome] = [
         *unused,
         *sharded.replaced_parameters(job),
         *sharded.bypasses(job),
@@ -33,46 +41,47 @@ def judge(job: Job, *, patient: bool = False, asked: bool = False) -> Results:
         *unreduced,
         *repeated,
         *consequences,
-        *(passes.missing_samples(job, patient) if is_divided else ()),
-        *(sharing.shared_draws(job) if is_divided and not patient else ()),
+        *(passes.missing_samples(job, provisional) if is_divided else ()),
+        *(sharing.shared_draws(job) if is_divided and not provisional else ()),
         *sharded.unjoined_copies(job),
         *sharded.unequal_buffers(job),
-        *(() if mixed or any(isinstance(one, Finding) for one in drifts) else sharded.norms_of_shards(job)),
+        *(() if mixed or any(isinstance(outcome, Finding) for outcome in drifts) else sharded.norms_of_shards(job)),
         *sharing.diverged_buffers(job),
         *gradients.detached_gathers(job),
         *passes.stale_shuffles(job),
         *passes.replays(job),
-        *passes.padded_evaluations(job, patient),
+        *passes.padded_evaluations(job, provisional),
         *gradients.biased_means(job),
         *gradients.norms(job),
         *sharing.shared_files(job),
-        *(replace(found, ranks=(rank.rank,)) for rank in job.values() for found in rank.findings),
+        *(replace(outcome, ranks=(rank.rank,)) for rank in job.values() for outcome in rank.findings),
     ]
-    findings = [found for found in outcomes if isinstance(found, Finding)]
-    loud = {(found.rule, found.location) for found in findings if found.severity != "info"}
-    skips = [] if patient else [skip for skip in outcomes if isinstance(skip, NotChecked)]
+    findings = [outcome for outcome in outcomes if isinstance(outcome, Finding)]
+    loud = {(outcome.rule, outcome.location) for outcome in findings if outcome.severity != "info"}
+    skips = [] if provisional else [skip for skip in outcomes if isinstance(skip, NotChecked)]
     return Results(
         tuple(
-            found
-            for found in findings
-            if found.severity != "info" or not (patient or (found.rule, found.location) in loud)
+            outcome
+            for outcome in findings
+            if outcome.severity != "info" or not (provisional or (outcome.rule, outcome.location) in loud)
         ),
         tuple(sharded.calls(job)),
-        tuple(dict.fromkeys([*_cut_short(job, patient and not asked), *skips, *_skipped_by_ranks(job)])),
+        tuple(dict.fromkeys([*_cut_short(job, provisional and not asked), *skips, *_skipped_by_ranks(job)])),
     )
 
 
-def _cut_short(job: Job, patient: bool) -> Iterator[NotChecked]:
+def _cut_short(job: Job, provisional: bool) -> Iterator[NotChecked]:
+    """Yield an inconclusive entry for the ranks that failed, died or sent nothing."""
     endings = {}
     for number, rank in job.items():
         if rank.status == "failed":
-            endings[number] = f"failed at {line(rank.at)} with {rank.error}; mend that, and run again"
+            endings[number] = f"failed at {line(rank.location)} with {rank.error}; mend that, and run again"
         elif rank.status == "lost":
             endings[number] = "died or stopped answering, so this report is partial; see its output for why"
     for ending, ranks in grouped(endings).items():
         what = f"the rest of the job on {who(ranks)}"
         yield NotChecked(what, ending, "inconclusive", skip_codes.PROCESS_CUT_SHORT, tuple(ranks))
-    if not patient and (absent := set(range(first(job).world)) - set(job)):
+    if not provisional and (absent := set(range(first(job).world_size)) - set(job)):
         yield NotChecked(
             who(absent),
             "sent no evidence, so this report is partial; audit every rank, and see if one died",

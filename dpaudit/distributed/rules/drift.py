@@ -3,28 +3,16 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from dpaudit.distributed.evidence import (
-    Job,
-    Judgement,
-    Model,
-    Named,
-    Sketch,
-    Weights,
-    differ,
-    first,
-    line,
-    per_rank,
-    replicas,
-    who,
-)
+from dpaudit.core import tolerances
+from dpaudit.distributed.alignment import differ, first, replicas
+from dpaudit.distributed.evidence import Job, Model, NamedPart, Outcome, Sketch, WeightSketch
+from dpaudit.distributed.phrases import line, per_rank, who
 from dpaudit.report import skip_codes, wording
 from dpaudit.report.catalog import finding
 from dpaudit.report.records import Location, NotChecked, Severity
 
-Moment = dict[int, Weights]  # the ranks' weights at the same point of training
+Snapshot = dict[int, WeightSketch]  # the ranks' weights at the same point of training
 
-TOLERANCE = 1e-5  # of a parameter's norm: above the rounding of a sketch, on any mix of hardware
-PATIENCE = 32  # steps that a running job gets to average its weights itself
 
 _UNSYNCED = {
     "no_sync": (
@@ -55,26 +43,29 @@ UNREDUCED = {  # the same for FSDP
 
 @dataclass(frozen=True)
 class DriftCause:
+    """The likely reason why weights differ between ranks, with its line and its fix."""
+
     note: str
     help: str
     location: Location | None
     severity: Severity = "error"
 
 
-def drift(job: Job, patient: bool) -> Iterator[Judgement]:
+def drift(job: Job, provisional: bool) -> Iterator[Outcome]:
+    """Yield a finding for each model whose weights differ between ranks, or the reason why that cannot be judged."""
     for models in replicas(job, holders=True):
         model = first(models)
         if len(models) < 2:
             continue
-        moments = _moments(models)
-        gaps = [_gaps(moment) for moment in moments]
-        apart = [at for at, gap in enumerate(gaps) if gap]
+        snapshots = _snapshots(models)
+        gaps = [_gaps(snapshot) for snapshot in snapshots]
+        apart = [index for index, gap in enumerate(gaps) if gap]
         what = f"rank-drift in {model.name}"
         if not apart:
-            if model.kind != "loose" and len(moments) < 2 and any(copy.syncs for copy in models.values()):
+            if model.kind != "loose" and len(snapshots) < 2 and any(copy.syncs for copy in models.values()):
                 yield NotChecked(what, "the job took too few optimizer steps to compare the weights after one")
             continue
-        onset, latest = moments[apart[0]], moments[apart[-1]]
+        onset, latest = snapshots[apart[0]], snapshots[apart[-1]]
         if model.kind == "plain" and (apart[0] == 0 or any(copy.averaged for copy in models.values())):
             reason = "it is in no parallel wrapper and differs between the ranks; if it should not, run dpaudit compare"
             yield NotChecked(model.name, reason, "inconclusive", skip_codes.UNSYNCED_COPIES)
@@ -83,12 +74,12 @@ def drift(job: Job, patient: bool) -> Iterator[Judgement]:
         elif model.kind == "loose" and apart[0] == 0:
             yield NotChecked(what, "they differed from the start, as the shards of a parallel model do")
         elif gaps[-1] or len(apart) > 1:
-            if patient and _age(latest) - _age(onset) < PATIENCE:
+            if provisional and _age(latest) - _age(onset) < tolerances.DRIFT_GRACE_STEPS:
                 continue
             names = gaps[apart[0]]
-            cause = _cause(models, moments[: apart[0] + 1], list(names))
+            cause = _cause(models, snapshots[: apart[0] + 1], list(names))
             ranks, gap = _odd_ranks(latest), max(gaps[apart[-1]].values())
-            since = wording.count(first(onset).steps, "optimizer step")
+            first_seen = wording.count(first(onset).steps, "optimizer step")
             yield finding(
                 "rank-drift",
                 f"the weights on {who(ranks)} have drifted apart",
@@ -96,7 +87,7 @@ def drift(job: Job, patient: bool) -> Iterator[Judgement]:
                 location=cause.location,
                 notes=[
                     cause.note,
-                    f"first seen after {since}, in {wording.listing(names, 4)}",
+                    f"first seen after {first_seen}, in {wording.listing(names, 4)}",
                     f"after {first(latest).steps}, they differ by about {gap:.1e} of their norm",
                 ],
                 help=cause.help,
@@ -106,48 +97,56 @@ def drift(job: Job, patient: bool) -> Iterator[Judgement]:
 
 
 def stay_equal(models: dict[int, Model]) -> bool:
-    """Whether the ranks were seen to train one model, and not each its own or a part."""
-    moments = _moments(models)
-    return len(moments) > 1 and not any(map(_gaps, moments))
+    """Return whether the weights were equal at two or more steps and never differed, so the ranks train one model."""
+    snapshots = _snapshots(models)
+    return len(snapshots) > 1 and not any(map(_gaps, snapshots))
 
 
 def began_apart(models: dict[int, Model]) -> bool:
-    return any(_gaps(moment) for moment in _moments(models)[:1] if not first(moment).steps)
+    """Return whether the weights differed before the first optimizer step."""
+    return any(_gaps(snapshot) for snapshot in _snapshots(models)[:1] if not first(snapshot).steps)
 
 
 def end_apart(models: dict[int, Model]) -> bool:
-    return any(map(_gaps, _moments(models)[-1:]))
+    """Return whether the weights differed at the latest step compared."""
+    return any(map(_gaps, _snapshots(models)[-1:]))
 
 
-def _age(moment: Moment) -> int:
-    return first(moment).syncs + first(moment).since
+def _age(snapshot: Snapshot) -> int:
+    return first(snapshot).syncs + first(snapshot).steps_since_sync
 
 
-def _moments(models: dict[int, Model]) -> list[Moment]:
-    moments: dict[tuple[int, int], Moment] = {}
+def _snapshots(models: dict[int, Model]) -> list[Snapshot]:
+    """Return the ranks' sketches for each point of training at which two or more took one, oldest first."""
+    snapshots: dict[tuple[int, int], Snapshot] = {}
     for rank, model in models.items():
         for weights in model.weights:
-            moments.setdefault((weights.syncs, weights.since), {})[rank] = weights
-    return [moments[when] for when in sorted(moments) if len(moments[when]) > 1]
+            snapshots.setdefault((weights.syncs, weights.steps_since_sync), {})[rank] = weights
+    return [snapshots[when] for when in sorted(snapshots) if len(snapshots[when]) > 1]
 
 
-def _gaps(moment: Moment) -> dict[str, float]:
-    """The parameters that differ, each with the difference as a share of its norm."""
+def _gaps(snapshot: Snapshot) -> dict[str, float]:
+    """Return the parameters that differ, each with the difference as a share of its norm."""
     copies: dict[tuple[str, str], list[Sketch]] = {}
-    for weights in moment.values():
+    for weights in snapshot.values():
         for name, copy, sketch in zip(weights.names, weights.copies, weights.sketches, strict=True):
             copies.setdefault((name, copy), []).append(sketch)
-    return {name: gap for (name, _), sketches in copies.items() if (gap := differ(sketches, TOLERANCE))}
+    return {
+        name: gap
+        for (name, _), sketches in copies.items()
+        if (gap := differ(sketches, tolerances.RANK_WEIGHT_TOLERANCE))
+    }
 
 
-def _odd_ranks(moment: Moment) -> tuple[int, ...]:
-    """The lowest rank, and those that differ from it."""
-    lowest = min(moment)
-    odd = [rank for rank in moment if _gaps({lowest: moment[lowest], rank: moment[rank]})]
-    return (lowest, *odd) if odd else tuple(moment)
+def _odd_ranks(snapshot: Snapshot) -> tuple[int, ...]:
+    """Return the lowest rank and those that differ from it."""
+    lowest = min(snapshot)
+    odd = [rank for rank in snapshot if _gaps({lowest: snapshot[lowest], rank: snapshot[rank]})]
+    return (lowest, *odd) if odd else tuple(snapshot)
 
 
-def _cause(models: dict[int, Model], until_onset: list[Moment], names: list[str]) -> DriftCause:
+def _cause(models: dict[int, Model], until_onset: list[Snapshot], names: list[str]) -> DriftCause:
+    """Choose the likely cause of the drift in the parameters ``names``, from the sketches up to its onset."""
     model = first(models)
     stepped_at = next(filter(None, (copy.stepped_at for copy in models.values())), None)
     unmanaged = [named for copy in models.values() for named in copy.unmanaged]
@@ -187,8 +186,9 @@ def _cause(models: dict[int, Model], until_onset: list[Moment], names: list[str]
 
 
 def _cause_without_ddp(
-    model: Model, until_onset: list[Moment], names: list[str], stepped_at: Location | None
+    model: Model, until_onset: list[Snapshot], names: list[str], stepped_at: Location | None
 ) -> DriftCause | None:
+    """Return a cause that is particular to sharded and unwrapped models, if one fits."""
     if model.kind == "plain":
         return DriftCause(
             "they began equal, but the model is in no parallel wrapper and the ranks exchange no gradients",
@@ -197,13 +197,13 @@ def _cause_without_ddp(
             "warning",
         )
     starts = {name.partition(" to ")[0] for name in names}
-    odd = next((named for named in model.unmanaged if named.name in starts), Named(names[0], None, "declared"))
+    odd = next((named for named in model.unmanaged if named.name in starts), NamedPart(names[0], None, "declared"))
     if len(until_onset) == 1 and not first(until_onset[0]).steps:
         may_be_experts = odd.detail != "declared"
+        exception = ", unless each rank is to hold experts of its own here" if may_be_experts else ""
         return DriftCause(
             "they differed before the first step, and neither FSDP nor tensor parallelism copies them from rank 0",
-            "build the model from the same seed on every rank, or broadcast its weights"
-            + ", unless each rank is to hold experts of its own here" * may_be_experts,
+            f"build the model from the same seed on every rank, or broadcast its weights{exception}",
             model.seeded_at or odd.location or stepped_at,
             "warning" if may_be_experts else "error",
         )
@@ -228,16 +228,17 @@ def _cause_without_ddp(
     return None
 
 
-def _gradients_differ(moment: Moment) -> bool:
-    """Between ranks that hold the same shards."""
+def _gradients_differ(snapshot: Snapshot) -> bool:
+    """Return whether the gradients' norms differ between ranks that hold the same shards."""
     norms: dict[tuple[str, ...], list[Sketch]] = {}
-    for weights in moment.values():
+    for weights in snapshot.values():
         if weights.gradient is not None:
             norms.setdefault(weights.copies, []).append((0.0, weights.gradient))
-    return any(differ(sketches, TOLERANCE) for sketches in norms.values())
+    return any(differ(sketches, tolerances.RANK_WEIGHT_TOLERANCE) for sketches in norms.values())
 
 
-def _cause_in_update(until_onset: list[Moment], stepped_at: Location | None, joined: bool) -> DriftCause:
+def _cause_in_update(until_onset: list[Snapshot], stepped_at: Location | None, joined: bool) -> DriftCause:
+    """Choose among the causes around the optimizer: its step count, hyperparameters, gradients or state."""
     steps = {rank: weights.steps for rank, weights in until_onset[-1].items()}
     if len(set(steps.values())) > 1 and joined:
         return DriftCause(
@@ -252,8 +253,8 @@ def _cause_in_update(until_onset: list[Moment], stepped_at: Location | None, joi
             "step on every rank or on none: all_reduce the condition that decides it",
             stepped_at,
         )
-    for moment in until_onset[-2:]:
-        settings = {rank: weights.settings for rank, weights in moment.items()}
+    for snapshot in until_onset[-2:]:
+        settings = {rank: weights.settings for rank, weights in snapshot.items()}
         if len(set(settings.values())) > 1:
             return DriftCause(
                 f"the optimizer's settings are {per_rank(settings)}",

@@ -3,20 +3,23 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from dpaudit.distributed.evidence import Job, Judgement, Model, Pass, first, line, per_rank, replicas, unpack, who
+from dpaudit.core import tolerances
+from dpaudit.distributed.alignment import first, replicas
+from dpaudit.distributed.evidence import Job, Model, Outcome, Pass, unpack
+from dpaudit.distributed.phrases import line, per_rank, who
 from dpaudit.distributed.rules import drift
 from dpaudit.distributed.rules.overlap import Overlap, beyond_chance, overlap_of, repeats_within, row_overlap
 from dpaudit.distributed.rules.passes import indices_of, is_evaluation, padding, same_passes
 from dpaudit.report.catalog import finding
 from dpaudit.report.records import Finding, NotChecked
 
-SETTLED = 16  # batches, after which a running pass is judged
-SHARD = "give each rank its own part: DataLoader(data, sampler=DistributedSampler(data))"
+_USE_A_DISTRIBUTED_SAMPLER = "give each rank its own part: DataLoader(data, sampler=DistributedSampler(data))"
 
 
-def duplicates(job: Job, patient: bool) -> Iterator[Judgement]:
+def duplicates(job: Job, provisional: bool) -> Iterator[Outcome]:
+    """Yield the overlaps in training passes, in inputs that no loader gave, between workers, and in evaluations."""
     # Among some of the ranks padding looks like overlap, so a running job's passes wait until all have reported.
-    loops = [passes for passes in same_passes(job) if not patient or len(passes) == first(job).world]
+    loops = [passes for passes in same_passes(job) if not provisional or len(passes) == first(job).world_size]
     for models in replicas(job):
         model = first(models)
         if model.kind == "loose" or len(models) < 2 or (model.kind == "plain" and not drift.stay_equal(models)):
@@ -27,11 +30,13 @@ def duplicates(job: Job, patient: bool) -> Iterator[Judgement]:
         ]
         fed = [passes for passes in fed if len(passes) > 1]
         for passes in fed:
-            if not patient or all(seen.ended or seen.batches >= SETTLED for seen in passes.values()):
+            if not provisional or all(
+                seen.ended or seen.batches >= tolerances.SETTLED_BATCHES for seen in passes.values()
+            ):
                 yield from _duplicates_in_pass(passes)
         # A loader is better evidence than the inputs, and it takes a few steps to see whether one feeds the model.
         trained = [seen for rank in models for seen in job[rank].passes if seen.trained]
-        too_early = patient and trained and model.syncs < SETTLED
+        too_early = provisional and trained and model.syncs < tolerances.SETTLED_BATCHES
         if not too_early and not any(model.name in seen.fed for seen in trained):
             yield from _duplicates_in_inputs(models)
     for passes in loops:
@@ -39,41 +44,43 @@ def duplicates(job: Job, patient: bool) -> Iterator[Judgement]:
         if is_evaluation(passes) and _same_dataset(passes) and not padding(passes):
             overlap = _index_overlap(passes)
             # Every rank may evaluate the whole set. A share that overlaps another's counts some samples twice.
-            if overlap and overlap.shared < overlap.distinct and first(passes).pooling:
+            if overlap and overlap.shared < overlap.distinct and first(passes).aggregation:
                 yield _duplicate_finding(passes, overlap, "evaluate")
 
 
 def _same_dataset(passes: dict[int, Pass]) -> bool:
-    """Whether an index means the same sample on every rank."""
-    one = first(passes)
-    shared_out = (one.shards or 0) > 1
-    identities = {seen.table or seen.size for seen in passes.values()}
-    return bool(one.sampler and (one.table or shared_out)) and len(identities) == 1
+    """Return whether an index means the same sample on every rank."""
+    lead = first(passes)
+    shared_out = (lead.shards or 0) > 1
+    identities = {seen.dataset_digest or seen.size for seen in passes.values()}
+    return bool(lead.sampler and (lead.dataset_digest or shared_out)) and len(identities) == 1
 
 
-def _duplicates_in_pass(passes: dict[int, Pass]) -> Iterator[Judgement]:
-    one = first(passes)
+def _duplicates_in_pass(passes: dict[int, Pass]) -> Iterator[Outcome]:
+    """Compare a training pass by sampler indices where the datasets are the same, and else by values."""
+    lead = first(passes)
     if padding(passes):
         return
-    by_index = _index_overlap(passes) if one.sampler else None
+    by_index = _index_overlap(passes) if lead.sampler else None
     rows = {rank: unpack(seen.rows) for rank, seen in passes.items()}
-    unknown_rows = bool(one.sampler) and len({(seen.table, seen.size) for seen in passes.values()}) == 1
+    unknown_rows = bool(lead.sampler) and len({(seen.dataset_digest, seen.size) for seen in passes.values()}) == 1
     if _same_dataset(passes) or (unknown_rows and not by_index):
         # A dataset that stores no rows may be making them up, with the same seed everywhere.
-        made_up = None if one.table else overlap_of(rows)
+        made_up = None if lead.dataset_digest else overlap_of(rows)
         overlap = by_index or (made_up if made_up and made_up.identical else None)
     else:
-        overlap = row_overlap(rows, one.batch_size, all(seen.ended for seen in passes.values()))
-        what = f"duplicate-data in the loop at {line(one.location)}"
-        if not overlap and unknown_rows and one.number == 0:
+        overlap = row_overlap(rows, lead.batch_size, all(seen.ended for seen in passes.values()))
+        what = f"duplicate-data in the loop at {line(lead.location)}"
+        if not overlap and unknown_rows and lead.number == 0:
             yield NotChecked(what, "ranks load the same indices but get different values: other data, or augmentation")
-        elif not any(rows.values()) and one.number == 0:
+        elif not any(rows.values()) and lead.number == 0:
             yield NotChecked(what, "its batches hold no tensors, arrays or strings to compare")
     if overlap:
         yield _duplicate_finding(passes, overlap, "train on")
 
 
 def _index_overlap(passes: dict[int, Pass]) -> Overlap | None:
+    """Return the indices that ranks share, unless sampling with replacement or padding can explain them."""
     samples = indices_of(passes)
     overlap = overlap_of(samples)
     if overlap is None or overlap.identical:
@@ -86,16 +93,17 @@ def _index_overlap(passes: dict[int, Pass]) -> Overlap | None:
 
 
 def _duplicate_finding(passes: dict[int, Pass], overlap: Overlap, verb: str) -> Finding:
+    """Word an overlap, with the cause that the samplers' settings suggest."""
     involved = {rank: passes[rank] for rank in overlap.ranks}
-    one = first(involved)
-    cause, advice = "", SHARD
-    if not one.sampler:
+    lead = first(involved)
+    cause, advice = "", _USE_A_DISTRIBUTED_SAMPLER
+    if not lead.sampler:
         cause = "an iterable dataset is not divided by the DataLoader"
         advice = (
             "in __iter__, yield only this rank's part: islice(samples, dist.get_rank(), None, dist.get_world_size())"
         )
-    elif not one.sharding:
-        cause = f"the loader's {one.sampler} does not divide the samples between the ranks"
+    elif not lead.sharding:
+        cause = f"the loader's {lead.sampler} does not divide the samples between the ranks"
     elif len({seen.shard for seen in involved.values()}) < len(involved):
         cause = f"the sampler's rank is {per_rank({rank: seen.shard for rank, seen in involved.items()})}"
         advice = "leave out the sampler's rank and num_replicas, or pass the global rank and the world size"
@@ -110,8 +118,8 @@ def _duplicate_finding(passes: dict[int, Pass], overlap: Overlap, verb: str) -> 
         "duplicate-data",
         f"{who(overlap.ranks)} {verb} {'the very same batches' if overlap.identical else 'overlapping samples'}",
         severity=overlap.severity,
-        location=one.origin or one.location,
-        notes=[f"{_extent(overlap)} in pass {one.number + 1} of the loop at {line(one.location)}", cause],
+        location=lead.made_at or lead.location,
+        notes=[f"{_extent(overlap)} in pass {lead.number + 1} of the loop at {line(lead.location)}", cause],
         help=advice,
         ranks=overlap.ranks,
     )
@@ -121,12 +129,15 @@ def _extent(overlap: Overlap) -> str:
     return f"{overlap.shared} of the {overlap.distinct} samples compared went to more than one rank"
 
 
-def _duplicates_in_inputs(models: dict[int, Model]) -> Iterator[Judgement]:
-    """For batches that no DataLoader accounts for. Epochs are unknown, so compare up to a rank's first repeat."""
-    one = first(models)
+def _duplicates_in_inputs(models: dict[int, Model]) -> Iterator[Outcome]:
+    """Compare the model's inputs, for batches that no DataLoader accounts for.
+
+    Epochs are unknown, so each rank's samples count only up to its first repeat.
+    """
+    lead = first(models)
     if any(model.batches < 2 for model in models.values()):
-        if one.syncs:
-            yield NotChecked(f"duplicate-data in {one.name}", "no DataLoader fed it, and its inputs did not vary")
+        if lead.syncs:
+            yield NotChecked(f"duplicate-data in {lead.name}", "no DataLoader fed it, and its inputs did not vary")
         return
     samples = {rank: unpack(model.rows) for rank, model in models.items()}
     overlap = overlap_of(samples)
@@ -141,21 +152,25 @@ def _duplicates_in_inputs(models: dict[int, Model]) -> Iterator[Judgement]:
         yield finding(
             "duplicate-data",
             f"{who(overlap.ranks)} train on {'the very same batches' if overlap.identical else 'overlapping samples'}",
-            location=one.forward_at,
+            location=lead.forward_at,
             notes=[f"{_extent(overlap)}, judging by the model's inputs"],
             help="give each rank its own samples: slice the data by rank, or seed the draw of batches with the rank",
-            model=one.name,
+            model=lead.name,
             ranks=overlap.ranks,
         )
 
 
 def _until_repeat(rows: list[int]) -> int:
+    """Return the number of rows before the first that repeats an earlier one."""
     firsts: dict[int, int] = {}
-    return next((at for at, row in enumerate(rows) if firsts.setdefault(row, at) != at), len(rows))
+    return next((index for index, row in enumerate(rows) if firsts.setdefault(row, index) != index), len(rows))
 
 
 def _duplicates_by_workers(passes: dict[int, Pass]) -> Iterator[Finding]:
-    """Workers take turns, so those that all read the whole stream deliver each batch several times in a row."""
+    """Find DataLoader workers that each read the whole of an IterableDataset.
+
+    Workers take turns, so each batch then comes several times in a row.
+    """
     for rank, seen in passes.items():
         if seen.sampler or seen.workers < 2 or not seen.trained:
             continue
@@ -166,7 +181,7 @@ def _duplicates_by_workers(passes: dict[int, Pass]) -> Iterator[Finding]:
             yield finding(
                 "duplicate-data",
                 f"each of the loader's {seen.workers} workers yields the same samples",
-                location=seen.origin or seen.location,
+                location=seen.made_at or seen.location,
                 help="in __iter__, divide the samples by torch.utils.data.get_worker_info() as well as by rank",
                 ranks=(rank,),
             )

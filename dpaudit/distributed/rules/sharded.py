@@ -3,17 +3,18 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from dpaudit.distributed.evidence import Job, Model, aligned, differ, first, line, per_rank, replicas, who
+from dpaudit.core import tolerances
+from dpaudit.distributed.alignment import aligned, differ, first, replicas
+from dpaudit.distributed.evidence import Job, Model
+from dpaudit.distributed.phrases import line, per_rank, who
 from dpaudit.distributed.rules import drift
 from dpaudit.report import skip_codes
 from dpaudit.report.catalog import finding
 from dpaudit.report.records import Call, Finding, NotChecked, TensorRecord
 
-TOLERANCE = 1e-2  # of an activation's norm, which covers bfloat16 kernels that round differently on each rank
-ROUNDING = 1e-3  # of a buffer's or a gradient's norm
-
 
 def replaced_parameters(job: Job) -> Iterator[Finding]:
+    """Yield a finding where an optimizer was made before sharding replaced its parameters."""
     for rank in job.values():
         for model in rank.models:
             if model.replaced:
@@ -29,6 +30,7 @@ def replaced_parameters(job: Job) -> Iterator[Finding]:
 
 
 def bypasses(job: Job) -> Iterator[Finding]:
+    """Yield a finding for each rank that failed because it entered a sharded module past its hooks."""
     for number, rank in job.items():
         if bypass := rank.bypass:
             hooks = "gather its weights" if bypass.by_fsdp else "turn its inputs into DTensors"
@@ -36,7 +38,7 @@ def bypasses(job: Job) -> Iterator[Finding]:
                 "wrapper-misuse",
                 f"this enters the sharded {bypass.module} past the hooks that {hooks}",
                 location=bypass.location,
-                notes=[f"it then failed at {line(rank.at)} with {rank.error}"],
+                notes=[f"it then failed at {line(rank.location)} with {rank.error}"],
                 help=drift.CALL_THE_UNIT
                 if bypass.by_fsdp
                 else "call the layer itself, layer(...), and not its forward",
@@ -45,6 +47,7 @@ def bypasses(job: Job) -> Iterator[Finding]:
 
 
 def unreduced_gradients(job: Job) -> Iterator[Finding]:
+    """Yield a finding where the optimizer stepped before FSDP had reduced a gradient."""
     for models in replicas(job, holders=True):
         if late := {rank: model for rank, model in models.items() if model.unreduced}:
             model = first(late)
@@ -61,21 +64,28 @@ def unreduced_gradients(job: Job) -> Iterator[Finding]:
 
 
 def norms_of_shards(job: Job) -> Iterator[Finding]:
-    """One finding for each line, on a call that changed the gradients if there was one."""
+    """Yield a finding for each line that clips by the norm of one rank's shard.
+
+    It shows a call that changed the gradients, if there was one.
+    """
     calls = aligned(job, lambda rank: rank.clips, lambda clip: (line(clip.location), clip.number))
-    apart = [clips for clips in calls if differ(((0.0, clip.norm) for clip in clips.values()), ROUNDING)]
-    apart.sort(key=lambda clips: not any(clip.bites for clip in clips.values()))
+    apart = [
+        clips
+        for clips in calls
+        if differ(((0.0, clip.norm) for clip in clips.values()), tolerances.RANK_BUFFER_TOLERANCE)
+    ]
+    apart.sort(key=lambda clips: not any(clip.exceeds_limit for clip in clips.values()))
     for clips in {line(first(clips).location): clips for clips in reversed(apart)}.values():
-        bites = any(clip.bites for clip in clips.values())
+        exceeds_limit = any(clip.exceeds_limit for clip in clips.values())
         norms = {rank: f"{clip.norm:.4g}" for rank, clip in clips.items()}
         yield finding(
             "gradient-mismatch",
             "each rank clips by the norm of its own part of the gradient",
-            severity=None if bites else "info",
+            severity=None if exceeds_limit else "info",
             location=first(clips).location,
             notes=[
                 f"in call {first(clips).number} the norm of that part is {per_rank(norms)}",
-                "" if bites else "no rank's norm was seen to reach the limit",
+                "" if exceeds_limit else "no rank's norm was seen to reach the limit",
             ],
             help="under FullyShardedDataParallel call model.clip_grad_norm_(limit); otherwise all_reduce the square of "
             "get_total_norm, and pass its root to clip_grads_with_norm_; a DTensor's full_tensor() needs that "
@@ -86,14 +96,14 @@ def norms_of_shards(job: Job) -> Iterator[Finding]:
 
 
 def unjoined_copies(job: Job) -> Iterator[NotChecked]:
-    """Sharded on each of several meshes, with nothing in torch to keep those in step."""
+    """Yield an entry for a model that is sharded on each of several meshes, which nothing in torch keeps in step."""
     for models in aligned(job, lambda rank: filter(_is_whole_on_its_mesh, rank.models), lambda model: model.name):
         meshes = sorted({model.holders for model in models.values()})
         if len(meshes) > 1 and any(model.weights for model in models.values()):
             differs = drift.end_apart(models)
             yield NotChecked(
                 f"{first(models).name} between its copies on {' and on '.join(map(who, meshes[:2]))}",
-                f"neither FSDP nor DDP joins them{', and they differ' * differs}; "
+                f"neither FSDP nor DDP joins them{', and they differ' if differs else ''}; "
                 "if they are to train one model, run dpaudit compare",
                 "inconclusive" if differs else "limit",
                 skip_codes.UNSYNCED_COPIES,
@@ -105,10 +115,11 @@ def _is_whole_on_its_mesh(model: Model) -> bool:
 
 
 def unequal_buffers(job: Job) -> Iterator[Finding]:
+    """Yield a finding for the first buffer of each sharded model that differs between ranks before training."""
     for models in replicas(job):
         members = {rank: replace(job[rank], buffers=model.buffers) for rank, model in models.items()}
         for buffers in aligned(members, lambda rank: rank.buffers, lambda buffer: buffer.key):
-            if gap := differ((buffer.sketch for buffer in buffers.values()), ROUNDING):
+            if gap := differ((buffer.sketch for buffer in buffers.values()), tolerances.RANK_BUFFER_TOLERANCE):
                 yield finding(
                     "state-mismatch",
                     f"the buffer {first(buffers).name} differs between {who(buffers)} before the first step",
@@ -122,25 +133,27 @@ def unequal_buffers(job: Job) -> Iterator[Finding]:
                 break
 
 
-def false_replicas(job: Job, patient: bool) -> Iterator[Finding]:
-    """The first tensor of each model that tensor parallelism took to be the same on several ranks, and was not."""
+def false_replicas(job: Job, provisional: bool) -> Iterator[Finding]:
+    """Yield a finding for the first input of each model that tensor parallelism wrongly took to be replicated."""
     for models in replicas(job, holders=True):
-        model, members = first(models), {rank: replace(job[rank], models=(one,)) for rank, one in models.items()}
-        for seen in aligned(members, lambda rank: rank.models[0].replicated, lambda x: (x.step, x.turn, x.ranks)):
-            if not differ((one.sketch for one in seen.values()), TOLERANCE):
+        model, members = first(models), {rank: replace(job[rank], models=(copy,)) for rank, copy in models.items()}
+        for seen in aligned(
+            members, lambda rank: rank.models[0].replicated, lambda tensor: (tensor.step, tensor.turn, tensor.ranks)
+        ):
+            if not differ((tensor.sketch for tensor in seen.values()), tolerances.RANK_ACTIVATION_TOLERANCE):
                 continue
-            one = first(seen)
+            lead = first(seen)
             batches_differ = len({other.batch for other in seen.values()}) > 1
-            may_have_begun_apart = patient and not all(other.weights for other in models.values())
+            may_have_begun_apart = provisional and not all(other.weights for other in models.values())
             if not batches_differ and (may_have_begun_apart or drift.began_apart(models)):
                 break
             yield finding(
                 "output-mismatch",
                 f"{who(seen)} compute parts of one layer, but from different inputs",
-                module=one.layer or None,
-                location=(batches_differ and one.loader) or one.location,
+                module=lead.layer or None,
+                location=(batches_differ and lead.loader) or lead.location,
                 notes=[
-                    f"tensor parallelism takes the input to be replicated, in the call at {line(one.location)}",
+                    f"tensor parallelism takes the input to be replicated, in the call at {line(lead.location)}",
                     "the model's inputs differ too" if batches_differ else "the model's inputs are equal",
                 ],
                 help="give the ranks of a tensor-parallel group the same batch: divide the data by the rank along the "
@@ -154,7 +167,7 @@ def false_replicas(job: Job, patient: bool) -> Iterator[Finding]:
 
 
 def calls(job: Job) -> Iterator[Call]:
-    """Every rank's calls. The first call of a sharded model also lists its parameters, with each rank's shard."""
+    """Yield every rank's calls. The first call of a sharded model also lists its parameters, with each rank's shard."""
     tables = {(min(models), first(models).name): models for models in replicas(job, holders=True)}
     for rank in sorted(job):
         for call in job[rank].calls:
@@ -163,11 +176,12 @@ def calls(job: Job) -> Iterator[Call]:
 
 
 def _table(models: dict[int, Model]) -> tuple[TensorRecord, ...]:
+    """Return the model's parameters, each with the shape and offset of its shard on every rank."""
     known = {rank: {record.path: record for record in model.parameters} for rank, model in models.items()}
 
     def merged(record: TensorRecord) -> TensorRecord:
-        own = [known.get(rank, {}).get(record.path) for rank in first(models).holders]
-        chunks = tuple(one.chunks[0] if one else None for one in own)
-        return replace(record, chunks=chunks, offsets=tuple(one.offsets[0] if one else None for one in own))
+        shards = [known.get(rank, {}).get(record.path) for rank in first(models).holders]
+        chunks = tuple(shard.chunks[0] if shard else None for shard in shards)
+        return replace(record, chunks=chunks, offsets=tuple(shard.offsets[0] if shard else None for shard in shards))
 
     return tuple(map(merged, first(models).parameters))

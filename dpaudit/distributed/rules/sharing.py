@@ -2,49 +2,54 @@
 
 from collections.abc import Hashable, Iterator
 
-from dpaudit.distributed.evidence import Draw, Job, aligned, differ, first, grouped, line, replicas, who
+from dpaudit.core import tolerances
+from dpaudit.distributed.alignment import aligned, differ, first, grouped, replicas
+from dpaudit.distributed.evidence import Job, RandomDraw
+from dpaudit.distributed.phrases import line, who
 from dpaudit.report import wording
 from dpaudit.report.catalog import finding
 from dpaudit.report.records import Finding
 
-BUFFER_TOLERANCE = 1e-3  # of a buffer's norm; reductions may round differently on each rank
-
 
 def shared_draws(job: Job) -> Iterator[Finding]:
+    """Yield a finding for each model whose ranks draw the same random numbers for different samples."""
     for models in replicas(job):
         if len(models) < 2:
             continue
         members, name = {rank: job[rank] for rank in models}, first(models).name
-        by_line: dict[Hashable, list[dict[int, Draw]]] = {}
+        by_line: dict[Hashable, list[dict[int, RandomDraw]]] = {}
         for draws in aligned(
-            members, lambda rank: rank.draws, lambda x: (x.model, line(x.location), x.is_mask, x.step)
+            members, lambda rank: rank.draws, lambda draw: (draw.model, line(draw.location), draw.is_mask, draw.step)
         ):
-            if (one := first(draws)).model == name and len(draws) > 1:
-                by_line.setdefault((line(one.location), one.is_mask), []).append(draws)
+            if (lead := first(draws)).model == name and len(draws) > 1:
+                by_line.setdefault((line(lead.location), lead.is_mask), []).append(draws)
         shared = [(first(steps[0]), ranks) for steps in by_line.values() if (ranks := _always_alike(steps))]
         if not shared:
             continue
-        one, ranks = min(shared, key=lambda pair: pair[0].is_mask)
-        others = dict.fromkeys(line(draw.location) for draw, _ in shared if draw.location != one.location)
+        lead, ranks = min(shared, key=lambda pair: pair[0].is_mask)
+        others = dict.fromkeys(line(draw.location) for draw, _ in shared if draw.location != lead.location)
         yield finding(
             "shared-randomness",
-            f"{who(ranks)} draw the same {'dropout masks' if one.is_mask else 'random numbers'} for their samples",
-            severity="info" if one.is_mask else None,
-            location=one.seeded_at or one.location,
+            f"{who(ranks)} draw the same {'dropout masks' if lead.is_mask else 'random numbers'} for their samples",
+            severity="info" if lead.is_mask else None,
+            location=lead.seeded_at or lead.location,
             notes=[
-                f"the draw of shape {wording.shape(one.shape)} at {line(one.location)} was equal in each of the "
+                f"the draw of shape {wording.shape(lead.shape)} at {line(lead.location)} was equal in each of the "
                 "first steps; one device would draw anew for every sample",
                 f"so were the draws at {wording.listing(others)}" if others else "",
             ],
             help="once the model is built, and again after restoring a random state, call "
             "torch.manual_seed(seed + rank)",
-            model=one.model,
+            model=lead.model,
             ranks=ranks,
         )
 
 
-def _always_alike(steps: list[dict[int, Draw]]) -> tuple[int, ...]:
-    """The ranks that agree in every step. The same numbers each time would be a fixed noise, kept on purpose."""
+def _always_alike(steps: list[dict[int, RandomDraw]]) -> tuple[int, ...]:
+    """Return the ranks whose draws agree in every step.
+
+    The same numbers each time would be a fixed noise, kept on purpose.
+    """
     if len({first(draws).digest for draws in steps}) < 2:
         return ()
     histories = {rank: tuple(draws[rank].digest for draws in steps if rank in draws) for rank in steps[0]}
@@ -52,14 +57,15 @@ def _always_alike(steps: list[dict[int, Draw]]) -> tuple[int, ...]:
 
 
 def shared_files(job: Job) -> Iterator[Finding]:
+    """Yield a finding for each file that more than one rank writes."""
     for files in aligned(job, lambda rank: rank.files, lambda file: file.identity):
         if len(files) > 1:
-            one = first(files)
+            lead = first(files)
             yield finding(
                 "shared-file",
-                f"{who(files)} each write the file {one.name}",
+                f"{who(files)} each write the file {lead.name}",
                 severity=None if all(file.holds_results for file in files.values()) else "info",
-                location=one.location,
+                location=lead.location,
                 notes=["one rank's version replaces the others', and writes that overlap can leave it corrupt"],
                 help="write it on rank 0 alone, after gathering what the others have; or put the rank in its name",
                 ranks=tuple(files),
@@ -67,18 +73,19 @@ def shared_files(job: Job) -> Iterator[Finding]:
 
 
 def diverged_buffers(job: Job) -> Iterator[Finding]:
+    """Yield a finding for each buffer that enters the loss with different values on different ranks."""
     groups = {model.ranks for rank in job.values() for model in rank.models if model.kind in ("ddp", "sharded")}
     for ranks in groups:
         members = {rank: job[rank] for rank in ranks if rank in job}
         for buffers in aligned(members, lambda rank: rank.buffers, lambda buffer: (buffer.key, buffer.step)):
-            if gap := differ((buffer.sketch for buffer in buffers.values()), BUFFER_TOLERANCE):
-                one = first(buffers)
+            if gap := differ((buffer.sketch for buffer in buffers.values()), tolerances.RANK_BUFFER_TOLERANCE):
+                lead = first(buffers)
                 yield finding(
                     "state-mismatch",
-                    f"the loss depends on the buffer {one.name}, which differs between {who(buffers)}",
+                    f"the loss depends on the buffer {lead.name}, which differs between {who(buffers)}",
                     severity="warning",
-                    location=one.location,
-                    notes=[f"in step {one.step}, by about {gap:.1e} of its norm; each rank updates it on its own"],
+                    location=lead.location,
+                    notes=[f"in step {lead.step}, by about {gap:.1e} of its norm; each rank updates it on its own"],
                     help="all_reduce the batch's statistics before they go into the buffer",
                     ranks=tuple(buffers),
                 )

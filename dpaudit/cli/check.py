@@ -1,16 +1,9 @@
 """``dpaudit check``: one model, built from its source, on random inputs."""
 
-import difflib
-import importlib
-import os
 import sys
 from argparse import Namespace
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, redirect_stdout
-from importlib.machinery import SourceFileLoader
-from importlib.util import module_from_spec, spec_from_loader
-from pathlib import Path
-from types import ModuleType
+from collections.abc import Iterable
+from contextlib import redirect_stdout
 from typing import Any
 
 import torch
@@ -19,11 +12,13 @@ from dpaudit.cli import notation, output
 from dpaudit.cli.output import ExitStatus, UsageError
 from dpaudit.cli.progress import Progress
 from dpaudit.processes import script
+from dpaudit.processes.model_loading import build_model
 from dpaudit.report import wording
 from dpaudit.report.report import Report
 
 
 def main(args: Namespace) -> ExitStatus:
+    """Build and audit the model, print and save the report, and return the exit status."""
     _check_combination(args)
     torch.manual_seed(0)
     try:
@@ -31,7 +26,7 @@ def main(args: Namespace) -> ExitStatus:
         # stdout is the report's
         with redirect_stdout(sys.stderr), Progress(args, f"auditing {args.target}") as progress:
             model = _build(args)
-            report = _examine(model, inputs, named_inputs, args, progress)
+            report = _audit(model, inputs, named_inputs, args, progress)
     except (TypeError, ValueError) as error:
         raise UsageError(error) from None
     except SystemExit as error:
@@ -43,6 +38,7 @@ def main(args: Namespace) -> ExitStatus:
 
 
 def _check_combination(args: Namespace) -> None:
+    """Refuse options that do not go together."""
     if args.save_repro and not args.compare_devices:
         raise UsageError("--save-repro needs --compare-devices")
     given = {"--replicas": args.replicas, "--dim": args.dim, "--batch-dims": args.batch_dims}
@@ -51,7 +47,7 @@ def _check_combination(args: Namespace) -> None:
         raise UsageError(f"--compare-devices does not split the batch, so it takes no {wording.listing(unused)}")
 
 
-def _examine(
+def _audit(
     model: Any, inputs: tuple[Any, ...], named_inputs: dict[str, Any], args: Namespace, progress: Progress
 ) -> Report:
     if args.eval and isinstance(model, torch.nn.Module):
@@ -67,6 +63,7 @@ def _examine(
 
 
 def _as_call(what: str, values: Iterable[tuple[str | None, Any]]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Sort (name or None, value) pairs into positional and keyword arguments."""
     positional, named = [], {}
     for name, value in values:
         if name is None:
@@ -94,59 +91,5 @@ def _random_tensor(spec: notation.InputSpec) -> torch.Tensor:
 
 
 def _build(args: Namespace) -> Any:
-    source, name, inline = notation.target(args.target)
-    positional, named = _as_call("the constructor's argument", [*inline, *args.arg])
-    found = _attribute(_load(source), name, source)
-    if isinstance(found, torch.nn.Module):
-        if positional or named:
-            raise UsageError(f"{name} is a model already, so it takes no constructor arguments")
-        return found
-    if not callable(found):
-        raise UsageError(f"{name} is of type {type(found).__name__}, not a model or something that builds one")
-    with _users_code(f"building {name}", "; constructor arguments go in --arg VALUE or --arg NAME=VALUE"):
-        return found(*positional, **named)
-
-
-def _load(source: str) -> ModuleType:
-    path = Path(os.path.expanduser(source)).absolute()
-    sys.argv = [source]  # for a file that parses options as it is imported
-    sys.path.insert(0, os.getcwd())
-    if not path.is_file():
-        if source.endswith(".py") or not all(part.isidentifier() for part in source.split(".")):
-            raise UsageError(f"cannot open {source!r}: no such file")
-        with _users_code(f"importing {source}"):
-            return importlib.import_module(source)
-    # Inside a package the file gets its full name, so that its relative imports work.
-    root = next(folder for folder in path.parents if not (folder / "__init__.py").exists())
-    name = ".".join([*path.parent.relative_to(root).parts, path.stem])
-    sys.path[:0] = [str(root)]
-    sys.path.append(str(path.parent))
-    name = f"{name}_checked" if name in sys.modules else name
-    loader = SourceFileLoader(name, str(path))
-    module = sys.modules[name] = module_from_spec(spec_from_loader(name, loader))  # type: ignore[arg-type]
-    with _users_code(f"importing {source}"):
-        loader.exec_module(module)
-    return module
-
-
-def _attribute(module: ModuleType, name: str, source: str) -> Any:
-    found: Any = module
-    for part in name.split("."):
-        if not hasattr(found, part):
-            own = [key for key, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__]
-            close = difflib.get_close_matches(part, dir(found), n=1)
-            hint = f"; did you mean {close[0]}?" if close else f"; it defines {wording.listing(own)}" if own else ""
-            raise UsageError(f"{source} has no {name}{hint}")
-        found = getattr(found, part)
-    return found
-
-
-@contextmanager
-def _users_code(doing: str, type_error_hint: str = "") -> Iterator[None]:
-    try:
-        yield
-    except (Exception, SystemExit) as error:
-        if script.users_frames(error):
-            script.print_traceback(error)
-        hint = type_error_hint if isinstance(error, TypeError) else ""
-        raise UsageError(f"{doing} failed with {wording.error(error)}{hint}") from None
+    source, name, inline_arguments = notation.target(args.target)
+    return build_model(source, name, *_as_call("the constructor's argument", [*inline_arguments, *args.arg]))

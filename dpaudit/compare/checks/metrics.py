@@ -21,12 +21,12 @@ from dpaudit.compare.evidence import MetricGap, MetricResults, Pair, Recurring
 from dpaudit.compare.reference import last_writer
 from dpaudit.compare.reference.replay_state import ReplayState
 from dpaudit.core import frames, tolerances
+from dpaudit.core.storage_tags import StorageTag
 from dpaudit.core.torch_private import dispatcher as private_dispatcher
 from dpaudit.core.torch_private import dtensor as private_dtensor
 from dpaudit.core.torch_private import tensors as private_tensors
 from dpaudit.observe.loaders import LoaderPass
 from dpaudit.report.records import Location, NotChecked
-from dpaudit.virtual.tags import tag_carrier
 
 MOST_SAMPLES = 100_000
 FORMATS = ("__format__", "__repr__")
@@ -41,7 +41,7 @@ _METRIC = re.compile(
 _HELD_OUT = re.compile(r"(?<![a-z])(val|test|eval|dev)", re.IGNORECASE)
 _LOSS = re.compile(r"loss|acc|err", re.IGNORECASE)
 
-_SOURCE = "dpaudit_source"
+_SOURCE: StorageTag[int] = StorageTag("dpaudit_source")
 EVALUATION, TRAINING = 1, 2  # what a tensor was computed from; the larger wins
 
 
@@ -57,12 +57,12 @@ def _is_named(label: str) -> bool:
 
 
 def source_of(tensors: Sequence[Tensor]) -> int:
-    return max((getattr(tag_carrier(tensor), _SOURCE, 0) for tensor in tensors), default=0)
+    return max((_SOURCE.get(tensor) or 0 for tensor in tensors), default=0)
 
 
 def mark(tensors: Sequence[Tensor], source: int) -> None:
     for tensor in tensors:
-        setattr(tag_carrier(tensor), _SOURCE, source)
+        _SOURCE.set(tensor, source)
 
 
 @dataclass

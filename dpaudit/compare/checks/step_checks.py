@@ -39,6 +39,7 @@ from dpaudit.compare.reference.replay_state import ReplayState
 from dpaudit.compare.reference.settings import with_settings
 from dpaudit.core import tolerances
 from dpaudit.core.torch_private import dispatcher as private_dispatcher
+from dpaudit.observe.optimizers import hyperparameters
 from dpaudit.report.records import Location, Step
 
 
@@ -128,7 +129,7 @@ class StepChecks:
         weights.write_gradients(parameters, rank_gradients)
         self._losses.add(reference.loss, [facts.loss for facts in ranks], sum(state.batch.layout.sizes))
 
-        settings, rank_settings = step_facts.settings_of(optimizer), ranks[0].settings
+        settings, rank_settings = hyperparameters(optimizer), ranks[0].settings
         records += [outcome, updates.rate_ratios(rank_settings, settings)]
         records += updates.compare_settings(ranks[0], reference, settings, state.step)
         differing = {

@@ -4,14 +4,15 @@ import math
 
 from dpaudit.compare.checks import differences
 from dpaudit.compare.checks.differences import Difference
-from dpaudit.compare.events.step_facts import Settings, StepFacts
+from dpaudit.compare.events.step_facts import StepFacts
 from dpaudit.compare.events.weights import Tensors
 from dpaudit.compare.evidence import Pair, RateRatios, SettingGap
 from dpaudit.core import numerics, tolerances
 from dpaudit.core.torch_private import dispatcher as private_dispatcher
+from dpaudit.observe.optimizers import Hyperparameters
 
 
-def compare_settings(theirs: StepFacts, ours: StepFacts, settings: Settings, step: int) -> list[SettingGap]:
+def compare_settings(theirs: StepFacts, ours: StepFacts, settings: Hyperparameters, step: int) -> list[SettingGap]:
     """Return a gap for each of the reference's ``settings`` that differs, from the first group in which it does."""
     # A scheduler takes its first step as it is made.
     counts = Pair(theirs.scheduler_steps - 1, ours.scheduler_steps - 1) if theirs.scheduler_steps > 1 else None
@@ -25,7 +26,7 @@ def compare_settings(theirs: StepFacts, ours: StepFacts, settings: Settings, ste
     return list(gaps.values())
 
 
-def rate_ratios(theirs: Settings, ours: Settings) -> RateRatios | None:
+def rate_ratios(theirs: Hyperparameters, ours: Hyperparameters) -> RateRatios | None:
     """Return the range of the ranks' learning rates over the reference's, unless all are zero."""
     rates = [(theirs.get((group, name), value), value) for (group, name), value in ours.items() if name == "lr"]
     ratios = [many / one if one else math.inf for many, one in rates if many or one]

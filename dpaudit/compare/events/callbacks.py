@@ -16,6 +16,7 @@ from dpaudit.compare.events.loader_facts import Datasets
 from dpaudit.compare.events.step_facts import StepFacts
 from dpaudit.compare.events.summaries import Summary
 from dpaudit.core import taps, tolerances
+from dpaudit.core.listeners import notifying
 from dpaudit.observe.loaders import LoaderListener
 
 __tracebackhide__ = True
@@ -142,20 +143,19 @@ class Callbacks(LoaderListener, ABC):
         for name in self.models.discover():
             self.found_model(name)
 
+    def guarded(self, action: Callable[..., object]) -> Callable[..., None]:
+        """Return a listener that calls ``action`` inside ``working``, unless this process is idle."""
+
+        def listener(*args: Any, **kwargs: Any) -> None:
+            if not self.is_idle:
+                with self.working():
+                    action(*args, **kwargs)
+
+        return listener
+
     def after(self, action: Callable[..., object]) -> Callable[[Any], Any]:
-        """A replacement that gives ``action`` the call's result and arguments."""
-
-        def replace(original: Any) -> Any:
-            def observed(*args: Any, **kwargs: Any) -> Any:
-                result = original(*args, **kwargs)
-                if not self.is_idle:
-                    with self.working():
-                        action(result, *args, **kwargs)
-                return result
-
-            return observed
-
-        return replace
+        """Return a ``Patch.replace`` that gives ``action`` each call's result and arguments."""
+        return notifying(after=self.guarded(action))
 
 
 class _Work:

@@ -23,11 +23,12 @@ from dpaudit.compare.events.step_facts import StepFacts
 from dpaudit.core import taps
 from dpaudit.core.imports import patched_on_import
 from dpaudit.core.patches import Patch, patched
-from dpaudit.core.torch_private import autograd as private_autograd
 from dpaudit.core.torch_private import modes as private_modes
 from dpaudit.observe.draws import observing_draws
 from dpaudit.observe.loaders import observing_loaders
+from dpaudit.observe.model_calls import observing_model_calls
 from dpaudit.observe.optimizers import observing_optimizers
+from dpaudit.observe.state_loads import StateLoad, observing_state_loads
 from dpaudit.report.records import Location
 
 __tracebackhide__ = True
@@ -41,29 +42,28 @@ class _Watcher:
         self._seeded_at: dict[str, Location | None] = {}
         self._optimizers: WeakKeyDictionary[Optimizer, Location | None] = WeakKeyDictionary()
 
-    def _call(self, method: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
+    def _enter_model(self, module: nn.Module, args: Any, kwargs: Any) -> bool:
+        """Return whether this module counts as a model: it has parameters or buffers, and the script calls it."""
         run = self._run
-        if (
-            run.in_model
-            or run.is_idle
-            or private_autograd.in_backward()
-            or not weights.has_state(module)
-            or not run.start()
-        ):
-            return method(*args, **kwargs)
+        if run.is_idle or not weights.has_state(module) or not run.start():
+            return False
         with run.working():
             run.discover()
-            kinds = [kind for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)]
-            run.rounds_as(*map(torch.get_autocast_dtype, kinds))
+            device_types = filter(torch.is_autocast_enabled, ("cpu", "cuda"))
+            run.rounds_as(*map(torch.get_autocast_dtype, device_types))
             run.entering(module, tensors_of((args, kwargs)))
         run.in_model = True
-        try:
-            output = method(*args, **kwargs)
-        finally:
-            run.in_model = False
-        with run.working():
-            run.left(tensors_of(output))
-        return output
+        return True
+
+    def _leave_model(self, module: nn.Module, output: Any, returned: bool) -> None:
+        self._run.in_model = False
+        if returned:
+            with self._run.working():
+                self._run.left(tensors_of(output))
+
+    def _state_loaded(self, load: StateLoad) -> None:
+        if load.error is None:
+            self._run.loaded_state(load.keys)
 
     def _optimizer_made(self, method: Any, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         method(*args, **kwargs)
@@ -154,7 +154,6 @@ class _Watcher:
         run, after = self._run, self._run.after
         made = after(lambda _, module, /, *args, **kwargs: run.models.made(module))
         yield from (Patch(nn.Module, name, made) for name in ("__init__", "__setstate__"))
-        yield Patch(nn.Module, "load_state_dict", after(lambda keys, /, *_, **__: run.loaded_state(keys)))
         yield Patch(DataLoader, "__init__", after(lambda _, loader, /, *args, **__: run.datasets.name(loader)))
         for kind in (lr_scheduler.LRScheduler, lr_scheduler.ReduceLROnPlateau):
             yield Patch(kind, "step", after(self._schedule))
@@ -168,7 +167,8 @@ class _Watcher:
         yield patched_on_import((module, name, self._reporting(values)) for module, name, values in metric_sinks.SINKS)
         deferring = self._run.after(lambda _, module, /, name, *args, **kwargs: self._run.deferred(name))
         yield patched_on_import((module, name, deferring) for module, name in metric_sinks.DEFERRED)
-        yield taps.tap(nn.Module, "__call__", self._call)
+        yield observing_model_calls(self._enter_model, self._leave_model)
+        yield observing_state_loads(self._run.guarded(self._state_loaded))
         yield taps.tap(DataLoader, "__len__", self._length)
         yield taps.tap(Optimizer, "__init__", self._optimizer_made)
         yield taps.tap(GradScaler, "unscale_", self._unscale)

@@ -10,13 +10,14 @@ from dpaudit.compare.events import shards, summaries, weights
 from dpaudit.compare.events.batch_data import data_among
 from dpaudit.compare.events.callbacks import Callbacks
 from dpaudit.compare.events.lines import here
+from dpaudit.compare.events.writes import written_by
 from dpaudit.compare.evidence import Origin
 from dpaudit.core import trees
+from dpaudit.core.storage_tags import tag_carrier
 from dpaudit.core.torch_private import autograd as private_autograd
 from dpaudit.core.torch_private import dispatcher as private_dispatcher
 from dpaudit.core.torch_private import dtensor as private_dtensor
 from dpaudit.core.torch_private import modes as private_modes
-from dpaudit.virtual.tags import tag_carrier
 
 __tracebackhide__ = True
 
@@ -24,15 +25,6 @@ _QUESTIONS = frozenset(["__get__", "size", "dim", "numel", "stride", "__len__", 
 _MOVES = ("_has_compatible_shallow_copy_type", "__set_data__", "__set_grad__")  # what a weight meets here is no batch
 _DIVISIONS = ("div", "div_", "__truediv__", "__idiv__", "__itruediv__")
 _NORMS = ("norm", "linalg_norm", "linalg_vector_norm", "_foreach_norm", "square", "pow", "__pow__")
-_READS = ("__int__", "__iter__", "__index__", "__invert__")
-_COLLECTIVES = ("all_reduce", "reduce", "broadcast")
-
-
-def writes(operation: str) -> bool:
-    """Whether it changes its first operand."""
-    if operation.startswith("__"):
-        return operation.startswith(("__i", "__set")) and operation not in _READS
-    return operation.endswith("_") or operation in _COLLECTIVES
 
 
 class Operations(TorchFunctionMode):
@@ -58,7 +50,7 @@ class Operations(TorchFunctionMode):
         if operation == "__set__":
             operation = f"__set_{func.__self__.__name__}__"
         operands = trees.tensors_in((*args, *kwargs.values()))
-        written = operands[:1] if writes(operation) else []
+        written = written_by(operation, operands, kwargs)
         if not run.started:
             result = func(*args, **kwargs)
             with run.working():
@@ -68,34 +60,38 @@ class Operations(TorchFunctionMode):
             return self._backward(func, args, kwargs, operands[0])
         if len(operands) > 1 and not run.in_model and torch.is_grad_enabled() and operation not in _MOVES:
             with run.working():
-                self._meet(operation, operands)
+                self._meet(operation, operands, written)
         result = func(*args, **kwargs)
         with run.working():
             if operation in _DIVISIONS and len(args) == 2 and type(args[1]) in (int, float):
                 run.divided(operation, result, args[1])
             if self._is_traced:
-                self._summarise(operation, operands, result)
+                self._summarise(operation, operands, written, result)
             run.computed(operation, operands, written, result)
         return result
 
-    def _meet(self, operation: str, operands: list[Tensor]) -> None:
+    def _meet(self, operation: str, operands: list[Tensor], written: list[Tensor]) -> None:
         with private_modes.no_function_modes():
             learning = next((operand for operand in operands if operand.requires_grad), None)
             is_weight = learning is not None and learning.is_leaf
-        if learning is not None and (data := data_among(operands[writes(operation) :])):
+        read = [operand for operand in operands if not (written and operand is written[0])]
+        if learning is not None and (data := data_among(read)):
             self._run.on_data_used(operation, data, None if is_weight else learning)
 
-    def _summarise(self, operation: str, operands: list[Tensor], result: Any) -> None:
+    def _summarise(self, operation: str, operands: list[Tensor], written: list[Tensor], result: Any) -> None:
         run = self._run
-        if writes(operation) and any(id(tag_carrier(operand)) in self._gradients for operand in operands[:2]):
+        if written and self._has_gradient([*written, *operands[:2]]):
             run.facts.edits.append(Origin("edit", here(), operation))
-        elif operation in _NORMS and any(id(tag_carrier(operand)) in self._gradients for operand in operands[:1]):
+        elif operation in _NORMS and self._has_gradient(operands[:1]):
             run.facts.norm_at = run.facts.norm_at or here()
         elif isinstance(result, Tensor) and torch.is_grad_enabled():
             self._count += 1
             if found := summaries.summary(result, operands):
                 run.rounds_as(result.dtype)
                 run.traced(operation, found, operands, result)
+
+    def _has_gradient(self, tensors: list[Tensor]) -> bool:
+        return any(id(tag_carrier(tensor)) in self._gradients for tensor in tensors)
 
     def _backward(self, func: Any, args: Any, kwargs: Any, loss: Tensor) -> Any:
         run, facts = self._run, self._run.facts

@@ -2,17 +2,14 @@
 
 from dataclasses import dataclass, field
 
-from torch import Tensor
 from torch.optim import Optimizer
 
 from dpaudit.compare.events.rng import RngDigest
 from dpaudit.compare.events.weights import Tensors
 from dpaudit.compare.evidence import Origin
 from dpaudit.core.torch_private import dispatcher as private_dispatcher
+from dpaudit.observe.optimizers import Hyperparameters
 from dpaudit.report.records import Location
-
-Settings = dict[tuple[int, str], float]  # by group and name
-
 
 ParameterGroups = dict[str, int | None]  # each parameter's group in the optimizer; None for a frozen one
 
@@ -35,22 +32,12 @@ class StepFacts:
     groups: ParameterGroups = field(default_factory=dict)
     norms: dict[str, float] = field(default_factory=dict)  # of the tensors of the models that it called
     position: int | None = None  # in the loader that it trains from
-    settings: Settings = field(default_factory=dict)
+    settings: Hyperparameters = field(default_factory=dict)
     scheduler_steps: int = 0
     scheduled_at: Location | None = None
     scheduler_at: Location | None = None  # its first step, which most take as they are made
     seeded_at: dict[str, Location | None] = field(default_factory=dict)  # the host's generators
     optimizer_at: Location | None = None
-
-
-def settings_of(optimizer: Optimizer) -> Settings:
-    found: Settings = {}
-    for number, group in enumerate(optimizer.param_groups):
-        for name, value in group.items():
-            for at, item in enumerate(value) if name == "betas" else [(None, value)]:
-                if name in ("lr", "weight_decay", "momentum", "betas") and isinstance(item, int | float | Tensor):
-                    found[number, name if at is None else f"betas[{at}]"] = float(item)
-    return found
 
 
 def groups_of(optimizer: Optimizer, trained: Tensors) -> ParameterGroups:

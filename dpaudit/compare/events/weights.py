@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from dpaudit.core.torch_private import dispatcher as private_dispatcher
@@ -16,6 +15,7 @@ from dpaudit.core.torch_private import dtensor as private_dtensor
 from dpaudit.core.torch_private import fsdp as private_fsdp
 from dpaudit.core.torch_private import modules as private_modules
 from dpaudit.core.torch_private import operators as private_operators
+from dpaudit.core.unwrapping import unwrap
 
 Tensors = Mapping[str, Tensor]
 
@@ -68,17 +68,8 @@ def _with_values(tensors: Tensors) -> dict[str, Tensor]:
         return {name: tensor for name, tensor in tensors.items() if not tensor.is_meta}
 
 
-def unwrapped(module: nn.Module) -> nn.Module:
-    while True:
-        module = private_modules.unwrapped(module)
-        is_parallel = isinstance(module, nn.DataParallel | DistributedDataParallel)
-        if not is_parallel or (inner := private_modules.submodules(module).get("module")) is None:
-            return module
-        module = inner
-
-
 def _modules(module: nn.Module, prefix: str, seen: set[int]) -> Iterator[tuple[str, nn.Module]]:
-    if id(module := unwrapped(module)) not in seen:
+    if id(module := unwrap(module)) not in seen:
         seen.add(id(module))
         yield prefix, module
         for name, child in module.named_children():
@@ -112,10 +103,8 @@ class Models:
     def discover(self) -> list[str]:
         """The names of the models that have appeared."""
         made = [module for ref in self._made if (module := ref()) is not None]
-        self._units.update(
-            module for module in made if unwrapped(module) is not module and private_fsdp.is_unit(module)
-        )
-        made = [module for module in made if unwrapped(module) is module]
+        self._units.update(module for module in made if unwrap(module) is not module and private_fsdp.is_unit(module))
+        made = [module for module in made if unwrap(module) is module]
         self._made = []
         if not (made := [module for module in made if has_state(module)]):
             return []

@@ -5,13 +5,13 @@ from collections import deque
 from itertools import count
 from typing import Any
 
-import torch
 from torch.utils.data import DataLoader
 
 from dpaudit.compare.events.loader_facts import BatchFacts, Datasets, PassFacts, listed, on_gpu
 from dpaudit.compare.events.rng import HostRngState
 from dpaudit.compare.events.tape import Writer
 from dpaudit.observe.loaders import LoaderPass, length_of
+from dpaudit.observe.training_passes import BackwardSources
 
 
 class RecordedPasses:
@@ -20,8 +20,8 @@ class RecordedPasses:
         self._facts: weakref.WeakKeyDictionary[LoaderPass, PassFacts] = weakref.WeakKeyDictionary()
         self._drawn: weakref.WeakKeyDictionary[LoaderPass, deque[Any]] = weakref.WeakKeyDictionary()
         self._numbers = count()
-        self._feeding: dict[LoaderPass, None] = {}  # since the last backward
-        self.position: int | None = None  # in the pass that last fed one
+        self._sources = BackwardSources()
+        self.position: int | None = None  # in the pass that last fed a backward
 
     def drew(self, loader_pass: LoaderPass, indices: Any) -> None:
         self._drawn.setdefault(loader_pass, deque()).append(listed(indices))
@@ -44,9 +44,7 @@ class RecordedPasses:
             indices = drawn.popleft() if drawn else None
             known = BatchFacts(indices, randomness, on_gpu(batch), bool(loader_pass.skipped))
             self._tape.add(("batch", facts.number), known, [batch], lasting=True)
-            if torch.is_grad_enabled():
-                self._feeding.pop(loader_pass, None)
-                self._feeding[loader_pass] = None
+            self._sources.delivered(loader_pass)
         return randomness
 
     def stopped(self, loader_pass: LoaderPass) -> None:
@@ -54,13 +52,10 @@ class RecordedPasses:
             self._tape.add(("batch", facts.number), None, lasting=True)
 
     def evaluated(self) -> None:
-        """A pass that has ended, and whose batches a model was called on without a gradient, trained nothing."""
-        self._feeding = {one: None for one in self._feeding if one.is_open or one.batches == 1}
+        """Note that a model was called without gradients, or in eval mode."""
+        self._sources.evaluated()
 
     def backward(self) -> None:
-        feeding, self._feeding = list(self._feeding), {}
-        for loader_pass in feeding:
-            # A prefetcher meets the end of a short pass before the script has its first batch.
-            facts = self._facts[loader_pass]
-            if facts.trained or loader_pass.is_open or (loader_pass is feeding[-1] and loader_pass.batches <= 2):
-                facts.trained, self.position = True, loader_pass.batches
+        """Mark the passes that fed this backward as training passes."""
+        for loader_pass in self._sources.backward():
+            self._facts[loader_pass].trained, self.position = True, loader_pass.batches

@@ -35,6 +35,7 @@ from dpaudit.core.torch_private import ddp as private_ddp
 from dpaudit.core.torch_private import dtensor as private_dtensor
 from dpaudit.core.torch_private.data_parallel import data_parallel_module
 from dpaudit.observe.loaders import LoaderPass
+from dpaudit.observe.optimizers import hyperparameters
 
 __tracebackhide__ = True
 
@@ -140,7 +141,7 @@ class Recorder(Callbacks):
         facts = self.facts
         facts.is_sharded = any(map(private_dtensor.is_sharded, self._trained.values()))
         facts.trained, facts.groups = tuple(self._trained), step_facts.groups_of(optimizer, self._trained)
-        facts.settings, facts.rng_digest = step_facts.settings_of(optimizer), self._moved_token()
+        facts.settings, facts.rng_digest = hyperparameters(optimizer), self._moved_token()
         facts.position = self._passes.position
         if self._identify()[1] > 1:
             used = self.models.within(self._called, tensors).items()

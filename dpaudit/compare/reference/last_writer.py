@@ -6,10 +6,9 @@ from typing import NamedTuple
 from torch import Tensor
 
 from dpaudit.core import frames
+from dpaudit.core.storage_tags import StorageTag, tag_carriers
 from dpaudit.report.records import Location
-from dpaudit.virtual.tags import tag_carrier, tag_carriers
 
-_STAMP = "dpaudit_stamp"
 _COPIES = frozenset(["to", "cuda", "cpu", "float", "half", "bfloat16", "clone", "contiguous", "__deepcopy__"])
 FREEZES = ("requires_grad_", "__set_requires_grad__")
 _DRAWS = ("rand", "uniform", "normal", "orthogonal")
@@ -18,15 +17,18 @@ _DRAWS = ("rand", "uniform", "normal", "orthogonal")
 class LastWrite(NamedTuple):
     site: frames.Site
     operation: str
-    moment: int  # of the state
+    moment: int  # by ``ReplayState.moment``
 
     @property
     def is_draw(self) -> bool:
         return any(word in self.operation for word in _DRAWS)
 
 
+_LAST_WRITE: StorageTag[LastWrite] = StorageTag("dpaudit_last_write")
+
+
 def of(tensor: Tensor) -> LastWrite | None:
-    return getattr(tag_carrier(tensor), _STAMP, None)
+    return _LAST_WRITE.get(tensor)
 
 
 def place(tensor: Tensor) -> Location | None:
@@ -34,11 +36,11 @@ def place(tensor: Tensor) -> Location | None:
 
 
 def written(tensor: Tensor, operation: str, moment: int) -> None:
-    setattr(tag_carrier(tensor), _STAMP, LastWrite(frames.current_site(), operation, moment))
+    _LAST_WRITE.set(tensor, LastWrite(frames.current_site(), operation, moment))
 
 
 def made(result: Tensor, operands: Sequence[Tensor], operation: str, moment: int) -> None:
     storage, *sources = tag_carriers([result, *operands])
     if not any(storage is source for source in sources):
-        copied = getattr(sources[0], _STAMP, None) if sources and operation in _COPIES else None
-        setattr(storage, _STAMP, copied or LastWrite(frames.current_site(), operation, moment))
+        copied = of(operands[0]) if sources and operation in _COPIES else None
+        _LAST_WRITE.set(result, copied or LastWrite(frames.current_site(), operation, moment))

@@ -5,11 +5,11 @@ from contextlib import contextmanager
 
 from torch.optim import Optimizer
 
-from dpaudit.compare.events.step_facts import Settings
+from dpaudit.observe.optimizers import Hyperparameters
 
 
 @contextmanager
-def with_settings(optimizer: Optimizer, settings: Settings) -> Iterator[None]:
+def with_settings(optimizer: Optimizer, settings: Hyperparameters) -> Iterator[None]:
     """The schedule goes on from the reference's own values afterwards."""
     before = [dict(group) for group in optimizer.param_groups]
     changed = [(number, name.partition("[")[0]) for number, name in settings]

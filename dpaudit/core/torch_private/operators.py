@@ -135,6 +135,13 @@ def writes_only_to_out(function: Any) -> bool:
     return bool(schemas) and not any(map(_is_written, arguments))
 
 
+@lru_cache(maxsize=4096)
+def writes_first_argument(name: str) -> bool | None:
+    """Return whether each schema of this ATen operator changes its first argument, or None if there is no such one."""
+    firsts = [schema.arguments[0] for schema in _schemas_of(f"aten::{name}") if schema.arguments]
+    return all(map(_is_written, firsts)) if firsts else None
+
+
 def _is_written(argument: Any) -> bool:
     return bool(argument.alias_info and argument.alias_info.is_write) or argument.name in _STATISTICS
 

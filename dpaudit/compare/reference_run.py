@@ -122,7 +122,7 @@ class Reference(Callbacks):
         self._folder.put(STATUS, status)
         raise SystemExit
 
-    def failed(self, error: Exception) -> None:
+    def on_error(self, error: Exception) -> None:
         if not isinstance(error, TapeEnded):
             self._set(skips=(*self._evidence.skips, guard.failure("the comparison with one device", error)))
         self._stop()
@@ -143,7 +143,7 @@ class Reference(Callbacks):
         """Note that the script has asked for a process group of this size, though it gets one process."""
         self._set(believed_ranks=max(self._evidence.believed_ranks, world_size))
 
-    def found_model(self, name: str) -> None:
+    def on_model_found(self, name: str) -> None:
         tape, tensors, variables = self._state.tape, self.models.tensors(name), self._evidence.variables
         self._set(variables={**variables, name: naming.name_for(self.models[name], set(variables.values()))})
         theirs = shards.joined(tape.take(("model", name)), tensors)
@@ -158,7 +158,7 @@ class Reference(Callbacks):
         weights.write(tensors, theirs)
         weights.write(self.models.tensors(name, gathered=True), theirs)  # the script may have prefetched them
 
-    def loaded_state(self, keys: Any) -> None:
+    def on_state_loaded(self, keys: Any) -> None:
         for event in self._state.tape.take(("load", place := here()))[:1]:
             missing, is_prefixed = event.facts
             if missing != len(keys.missing_keys):
@@ -166,7 +166,7 @@ class Reference(Callbacks):
 
     # Batches and random draws.
 
-    def measured(self, loader: DataLoader[Any], length: int) -> int:
+    def on_loader_length(self, loader: DataLoader[Any], length: int) -> int:
         return self._batches.length(loader, length)
 
     def next_batch(self, loader_pass: LoaderPass, load: Callable[[], Any]) -> Any:
@@ -213,7 +213,7 @@ class Reference(Callbacks):
         if replacement.is_replaced:
             self._trace.forget_departure()
 
-    def drawn(self, name: str, result: Tensor, again: Callable[[], Tensor]) -> None:
+    def on_draw(self, name: str, result: Tensor, again: Callable[[], Tensor]) -> None:
         is_evaluating = self._is_evaluating
         if self._draws.replace(name, result, self.in_model, is_evaluating):
             return
@@ -222,15 +222,15 @@ class Reference(Callbacks):
         else:
             self._state.unequal |= {Unequal.RANDOM_DRAWS}
 
-    def unseen_draw(self) -> None:
+    def on_unseen_draw(self) -> None:
         self._state.unequal |= {Unequal.RANDOM_DRAWS}
 
-    def normalising(self, values: Tensor) -> list[Tensor | None]:
+    def on_batch_norm(self, values: Tensor) -> list[Tensor | None]:
         return self._draws.chunks(values)
 
     # The forward pass.
 
-    def entering(self, model: nn.Module, inputs: list[Tensor]) -> None:
+    def on_model_call(self, model: nn.Module, inputs: list[Tensor]) -> None:
         if (data := data_among(inputs)) and self._is_training:
             self.on_data_used(MODEL, data, None)
         if metrics.source_of(inputs) == metrics.TRAINING or (self._is_training and model.training):
@@ -238,18 +238,18 @@ class Reference(Callbacks):
             return
         self._source = metrics.EVALUATION
         if self._evaluation_batch_step != self.step:
-            self._metrics.evaluating(data)
-        self._metrics.saw(data)
+            self._metrics.on_manual_batch(data)
+        self._metrics.on_evaluation_input(data)
         if model not in self._evaluated:
             self._evaluated.add(model)
             self._step_checks.on_evaluation(model)
 
-    def left(self, outputs: list[Tensor]) -> None:
+    def on_model_return(self, outputs: list[Tensor]) -> None:
         metrics.mark(outputs, self._source)
         if self._source == metrics.EVALUATION:
-            self._metrics.returned(outputs)
+            self._metrics.on_evaluation_output(outputs)
 
-    def computed(self, operation: str, operands: list[Tensor], written: list[Tensor], result: Any) -> None:
+    def on_operation(self, operation: str, operands: list[Tensor], written: list[Tensor], result: Any) -> None:
         if written:
             # Before the start, `.data` is set to move a model.
             is_setup = not self.started and operation in ("__set_data__", *last_writer.FREEZES)
@@ -260,7 +260,7 @@ class Reference(Callbacks):
         if not self.started or (self.in_model and self._source == metrics.TRAINING):
             return
         if operation in metrics.CONVERSIONS and operands:
-            self._metrics.taken_out(operands[0], operation in metrics.FORMATS)
+            self._metrics.on_converted(operands[0], operation in metrics.FORMATS)
         elif source := metrics.source_of(operands) or (metrics.EVALUATION if self.in_model else None):
             is_gather_collective = "gather" in operation and operation != "gather"  # its outputs are among its operands
             metrics.mark((operands if is_gather_collective else written) or trees.tensors_in([result]), source)
@@ -270,7 +270,7 @@ class Reference(Callbacks):
         if self.started and not self.is_idle and buffer is not None:
             last_writer.written(buffer, "__setattr__", self._state.moment)
 
-    def divided(self, operation: str, result: Tensor, divisor: float) -> None:
+    def on_division(self, operation: str, result: Tensor, divisor: float) -> None:
         """Keep a mean a mean: divide a sum over the global batch by the global batch size, not by one rank's."""
         batch = self._state.batch
         if not (batch.is_enlarged and len(sizes := batch.layout.sizes) > 1 and result.requires_grad):
@@ -282,13 +282,13 @@ class Reference(Callbacks):
             self._means.add(place)
         result.div_(len(sizes))
 
-    def traced(self, operation: str, summary: Summary, operands: list[Tensor], result: Tensor) -> None:
+    def on_traced_result(self, operation: str, summary: Summary, operands: list[Tensor], result: Tensor) -> None:
         if self._is_training:
             self._trace.compare(operation, summary, operands, result, tolerances.half_the_digits(self.rounding))
 
     # Backward and the optimizer step.
 
-    def went_backward(self) -> None:
+    def after_backward(self) -> None:
         state = self._state
         state.backwards += 1
         state.moment += 1
@@ -298,7 +298,7 @@ class Reference(Callbacks):
         if can_start_again and state.backwards > state.expected_backwards > 0:
             self._stop(Status.NEEDS_ACCUMULATION)
 
-    def unscaling(self, gradients: weights.Tensors) -> None:
+    def before_unscale(self, gradients: weights.Tensors) -> None:
         """Make GradScaler skip the steps that the ranks skip: a mean over fewer samples overflows sooner."""
         if any(event.facts for event in self._state.tape.take("overflow")):
             with private_dispatcher.unobserved():
@@ -339,19 +339,19 @@ class Reference(Callbacks):
 
     # Metrics.
 
-    def deferred(self, label: str) -> None:
-        self._metrics.deferred(label)
+    def on_deferred_metric(self, label: str) -> None:
+        self._metrics.on_deferred_metric(label)
 
-    def reported(self, values: list[Any]) -> None:
+    def on_report(self, values: list[Any]) -> None:
         for item in (item for value in values if isinstance(value, dict) for item in value.values()):
             if isinstance(item, Tensor):
-                self._metrics.taken_out(item)
+                self._metrics.on_converted(item)
         has_same_statistics = len({event.facts for event in self._state.tape.heads("statistics")}) < 2
         if has_same_statistics:
             tolerance = max(tolerances.SAME_METRIC, tolerances.METRIC_ROUNDINGS * self.rounding)
         else:
             tolerance = tolerances.METRIC_WITH_LOCAL_STATISTICS
-        self._metrics.reported(reported_numbers.in_values(values), tolerance)
+        self._metrics.on_report(reported_numbers.in_values(values), tolerance)
 
 
 @contextmanager

@@ -4,13 +4,14 @@ import math
 
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dpaudit import Report
 from dpaudit.compare.checks import differences
 from dpaudit.compare.collecting import MOST_POINTS, with_record
-from dpaudit.compare.events import reported_numbers, unfused_dropout
+from dpaudit.compare.events import reported_numbers, unfused_dropout, writes
 from dpaudit.compare.evidence import ComparedStep, Evidence
 from dpaudit.compare.reference import row_order
 from dpaudit.compare.rules import schedules
@@ -68,6 +69,32 @@ def test_curves_stay_short_and_keep_where_the_runs_part():
     assert (evidence.curve[0].step, evidence.curve[-1].step) == (1, 3000)
     page = Report(steps=tuple(evidence.curve))._repr_html_()
     assert "they part at step 778" in page and page.count("<svg") == 3 and "nan" not in page
+
+
+@pytest.mark.parametrize(
+    "function, args, options",
+    [
+        *((getattr(torch.Tensor, name), (2,), {}) for name in ("mul", "mul_", "fill_", "__ipow__", "clamp_", "pow")),
+        *((getattr(torch.Tensor, name), (), {}) for name in ("sort", "zero_", "normal_", "retain_grad", "__iter__")),
+        *((F.relu, (), {"inplace": inplace}) for inplace in (False, True)),
+        (torch.Tensor.__setitem__, (0, 5), {}),
+        (torch.nn.init.uniform_, (), {}),
+        (torch.neg, (), {"out": torch.zeros(3)}),
+    ],
+)
+def test_a_call_writes_the_tensors_whose_values_it_changes(function, args, options):
+    tensor = torch.tensor([3.0, -1.0, 0.5], requires_grad=function is torch.Tensor.retain_grad)
+    operands = [tensor, *(value for value in options.values() if torch.is_tensor(value))]
+    before = [operand.clone() for operand in operands]
+    function(tensor, *args, **options)
+    changed = [id(operand) for operand, old in zip(operands, before, strict=True) if not torch.equal(operand, old)]
+    assert list(map(id, writes.written_by(function.__name__, operands, options))) == changed
+
+
+def test_every_in_place_method_counts_as_a_write():
+    names = [name for name in dir(torch.Tensor) if name.endswith("_") and not name.startswith("_")]
+    names += ["__iadd__", "__iand__", "__itruediv__", "_foreach_mul_", "all_reduce", "__set_data__"]
+    assert [name for name in names if not writes.written_by(name, [torch.ones(1)], {})] == []
 
 
 @pytest.mark.parametrize("share", [0.3, 1.0])

@@ -21,6 +21,11 @@ FOLDERS = [
     *("virtual", "ops", "dp", "distributed", "processes", "compare"),
     *("api", "cli", "pytest_plugin", "run", "__main__"),
 ]
+# The same within compare/.
+COMPARE_PARTS = [
+    *("evidence", "collecting", "folder", "events", "record", "reference", "checks"),
+    *("reference_run", "entry_points", "rules", "driver"),
+]
 
 
 def imports(name):
@@ -50,6 +55,16 @@ def test_folders_import_one_way(importer):
     """Imports inside functions count too."""
     used = {folder(imported) for name in MODULES if folder(name) == importer for imported in imports(name)}
     assert used - {None} <= set(FOLDERS[: FOLDERS.index(importer) + 1])
+
+
+@pytest.mark.parametrize("importer", COMPARE_PARTS)
+def test_the_parts_of_compare_import_one_way(importer):
+    def part(name):
+        return name.split(".")[2] if name.startswith("dpaudit.compare.") else None
+
+    assert set(map(part, MODULES)) - {None} == set(COMPARE_PARTS)
+    used = {part(imported) for name in MODULES if part(name) == importer for imported in imports(name)}
+    assert used - {None} <= set(COMPARE_PARTS[: COMPARE_PARTS.index(importer) + 1])
 
 
 def test_rules_and_reports_do_not_import_torch():

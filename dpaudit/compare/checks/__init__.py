@@ -1,1 +1,5 @@
-"""Compares what the reference computed with what the ranks recorded."""
+"""Compares what the reference computed with what the ranks recorded, and returns the records of ``evidence.py``.
+
+``step_checks.py`` runs the checks of an optimizer step, ``initial_weights.py`` that of a new model, and ``metrics.py``
+those of reported numbers. ``origin.py`` finds the line behind a difference in the gradient.
+"""

@@ -1,5 +1,4 @@
-"""Compares one optimizer step, and then gives the reference the ranks' gradients and weights, so that it goes on from
-the same point."""
+"""Measures how two sets of named tensors differ: in which tensors, by how much, and whether by a constant factor."""
 
 import math
 from collections.abc import Mapping
@@ -16,6 +15,8 @@ from dpaudit.core.torch_private import dispatcher as private_dispatcher
 
 
 class Difference(NamedTuple):
+    """How the ranks' tensors differ from the reference's. ``totals`` are the norms of all tensors together."""
+
     names: list[str]  # of the tensors that differ, the worst first
     norms: Pair  # of the worst
     gap: float  # of the worst
@@ -25,6 +26,7 @@ class Difference(NamedTuple):
 
 
 def _flat(values: Tensors, name: str, like: Tensor) -> Tensor:
+    """Return the named tensor as a real vector on the CPU, or zeros if it is missing or has another shape."""
     tensor = values.get(name)
     if tensor is None or tensor.shape != like.shape:
         tensor = torch.zeros_like(like)
@@ -39,63 +41,72 @@ def _finite_norm(tensor: Tensor) -> float:
 
 
 def difference(many: Tensors, one: Tensors, rounding: float, peak: float = 0.0) -> Difference:
-    """A tensor that one side lacks is zero. Next to the largest, or to an earlier ``peak``, small ones are noise."""
+    """Return how ``many`` differs from ``one`` beyond rounding.
+
+    A tensor that one side lacks is zero. Next to the largest tensors, or to an earlier ``peak`` norm, small ones are
+    noise.
+    """
     with private_dispatcher.unobserved():
-        rows = {}
+        sizes = {}  # for each tensor: the distance, the ranks' norm and the reference's
         for name, like in {**many, **one}.items():
             both = _flat(many, name, like), _flat(one, name, like)
-            rows[name] = [numerics.norm([numerics.distance(*both)]), *map(_finite_norm, both)]
-    apart_all, *totals = (math.hypot(*(row[at] for row in rows.values())) for at in range(3))
+            sizes[name] = [numerics.norm([numerics.distance(*both)]), *map(_finite_norm, both)]
+    total_distance, *totals = (math.hypot(*(triple[side] for triple in sizes.values())) for side in range(3))
     allowed = tolerances.half_the_digits(rounding)
     floor_share = max(allowed * tolerances.NOISE_FLOOR_SHARE, tolerances.FEW_ROUNDINGS * rounding)
     floor = floor_share * max(totals[1], peak * tolerances.PEAK_SHARE)
 
-    def differs(apart: float, theirs: float, ours: float) -> bool:
-        if apart > allowed * ours + floor:
+    def differs(distance: float, theirs: float, ours: float) -> bool:
+        if distance > allowed * ours + floor:
             return True
-        is_visible = apart > 2 * allowed * ours > floor * tolerances.FACTOR_BELOW_FLOOR
-        return is_visible and _factor(apart, theirs, ours, allowed) is not None
+        is_visible = distance > 2 * allowed * ours > floor * tolerances.FACTOR_BELOW_FLOOR
+        return is_visible and _factor(distance, theirs, ours, allowed) is not None
 
-    names = sorted((name for name, row in rows.items() if differs(*row)), key=lambda name: -rows[name][0])
-    whole = apart_all / totals[1] if totals[1] else float(apart_all > 0)
+    names = sorted((name for name, triple in sizes.items() if differs(*triple)), key=lambda name: -sizes[name][0])
+    whole = total_distance / totals[1] if totals[1] else float(total_distance > 0)
     if not names:
         return Difference([], Pair(0, 0), 0.0, whole, Pair(*totals), None)
-    apart, theirs, ours = rows[names[0]]
-    sides = [math.hypot(*(rows[name][at] for name in names)) for at in range(3)]
+    distance, theirs, ours = sizes[names[0]]
+    sides = [math.hypot(*(sizes[name][side] for name in names)) for side in range(3)]
     factor = _factor(sides[0], sides[1], sides[2], allowed)
-    if factor and math.isclose(_factor(apart_all, totals[0], totals[1], allowed) or 0, factor, rel_tol=allowed / 2):
+    if factor and math.isclose(
+        _factor(total_distance, totals[0], totals[1], allowed) or 0, factor, rel_tol=allowed / 2
+    ):
         # Those that are too small for the factor to show are no exceptions.
         hidden = tolerances.FACTOR_HIDDEN_BY_FLOOR * floor
-        names += [name for name in rows if name not in names and rows[name][2] * abs(1 - factor) <= hidden]
-    return Difference(names, Pair(theirs, ours), apart / max(ours or theirs, 1e-300), whole, Pair(*totals), factor)
+        names += [name for name in sizes if name not in names and sizes[name][2] * abs(1 - factor) <= hidden]
+    return Difference(names, Pair(theirs, ours), distance / max(ours or theirs, 1e-300), whole, Pair(*totals), factor)
 
 
-def is_slight(apart: Difference, rounding: float) -> bool:
-    """Whether activations that rounding put on the other side of a kink could do as much."""
-    kinds = (numerics.FLOAT32, numerics.TEN_BITS, numerics.BFLOAT16)
-    allowed = next((kind for kind in kinds if rounding <= kind.rounding), kinds[-1]).gradient_tolerance
+def is_slight(difference: Difference, rounding: float) -> bool:
+    """Return whether activations that rounding put on the other side of a kink, such as ReLU's, could do as much."""
+    precisions = (numerics.FLOAT32, numerics.TEN_BITS, numerics.BFLOAT16)
+    allowed = next(
+        (precision for precision in precisions if rounding <= precision.rounding), precisions[-1]
+    ).gradient_tolerance
     allowed_in_one_tensor = min(tolerances.SLIGHT_TENSOR_FACTOR * allowed, tolerances.SLIGHT_TENSOR_LIMIT)
-    return apart.whole < allowed and apart.gap < allowed_in_one_tensor
+    return difference.whole < allowed and difference.gap < allowed_in_one_tensor
 
 
-def _factor(apart: float, theirs: float, ours: float, allowed: float) -> float | None:
-    """If one vector is a multiple of the other, by the three sides of their triangle."""
-    if not (ours and theirs and math.isfinite(apart)):
+def _factor(distance: float, theirs: float, ours: float, allowed: float) -> float | None:
+    """Return the factor if one vector is a multiple of the other, or else None, from their distance and their norms."""
+    if not (ours and theirs and math.isfinite(distance)):
         return None
-    cosine = (theirs**2 + ours**2 - apart**2) / (2 * theirs * ours)
+    cosine = (theirs**2 + ours**2 - distance**2) / (2 * theirs * ours)
     most_sine = min(max(allowed, tolerances.PARALLEL_SINE), abs(theirs / ours - 1) / 2)
     return theirs / ours if 1 - cosine**2 <= most_sine**2 and cosine > 0 else None
 
 
 def is_reordered(theirs: Tensor, ours: Tensor, allowed: float) -> bool:
-    """A queue of samples holds the same in another order."""
+    """Return whether both tensors hold the same values in any order, as a queue of samples may."""
     with private_dispatcher.unobserved():
         if theirs.shape != ours.shape or theirs.is_complex():
             return False
-        left, right = (weights.on_host(one).to_dense().flatten().double().sort().values for one in (theirs, ours))
+        left, right = (weights.on_host(tensor).to_dense().flatten().double().sort().values for tensor in (theirs, ours))
         return not numerics.gap(left, right, allowed).outliers
 
 
 def minus(after: Tensors, before: Mapping[str, Any]) -> dict[str, Tensor]:
+    """Return ``after - before`` for each name, as flat vectors."""
     with private_dispatcher.unobserved():
         return {name: _flat(after, name, like) - _flat(before, name, like) for name, like in before.items()}

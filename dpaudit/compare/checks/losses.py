@@ -1,4 +1,4 @@
-"""A rank may report its own training loss, or all ranks' mean. N or 1/N times either was pooled wrongly."""
+"""Checks a reported training loss. A rank may report its own or all ranks' mean; N or 1/N times either is a fault."""
 
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -18,18 +18,24 @@ class _Loss(NamedTuple):
 
 
 class Losses:
+    """The losses that went into backward in the recent steps, in both runs."""
+
     def __init__(self) -> None:
         self._steps: deque[_Loss] = deque(maxlen=MOST_STEPS)
 
     def add(self, one: float, ranks: Sequence[float], samples: int) -> None:
+        """Note one step's losses."""
         self._steps.append(_Loss(one, ranks, samples))
 
     def has(self, values: Sequence[float]) -> bool:
-        """Whether this is the last step's loss alone."""
+        """Return whether these values are just the reference's loss of the last step."""
         return bool(self._steps) and list(values) == [self._steps[-1].one]
 
     def _means(self, rank: int) -> Iterator[list[float]]:
-        """One device's, the rank's and all ranks', over the latest steps, with or without the very last."""
+        """Yield one device's, the rank's and all ranks' mean loss over the last 1, 2, 3, ...
+
+        steps. Each is given with and without the very last step, and weighted by samples or not.
+        """
         for skipped, is_weighted in ((0, False), (1, False), (0, True), (1, True)):
             totals, weights = [0.0, 0.0, 0.0], 0
             for loss in list(reversed(self._steps))[skipped:]:
@@ -39,13 +45,15 @@ class Losses:
                 weights += weight
                 yield [total / weights for total in totals]
 
-    def are_miscounted(self, figure: Pair, digit: float, rank: int, devices: int) -> bool:
+    def are_miscounted(self, reported: Pair, digit: float, rank: int, devices: int) -> bool:
+        """Return whether the reference reports a mean loss, and the rank N or 1/N times that mean."""
+
         def gives(mean: float, value: float) -> bool:
             return abs(mean - value) <= digit + tolerances.SAME_MEAN_LOSS * abs(value)
 
         return any(
-            gives(one, figure.one)
-            and not any(gives(mean, figure.many) for mean in theirs)
-            and any(gives(mean * factor, figure.many) for mean in theirs for factor in (devices, 1 / devices))
+            gives(one, reported.one)
+            and not any(gives(mean, reported.many) for mean in theirs)
+            and any(gives(mean * factor, reported.many) for mean in theirs for factor in (devices, 1 / devices))
             for one, *theirs in self._means(rank)
         )

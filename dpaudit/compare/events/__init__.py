@@ -1,1 +1,1 @@
-"""What both runs observe of the script: its models, optimizers, loaders, operations and metrics."""
+"""What both runs share: the hooks on the script, the callbacks that they call, and the tape with its entries."""

@@ -1,4 +1,23 @@
-"""A process of either run: what it is told of the script. The recorder and the reference each say what to do."""
+"""Base class of ``Recorder`` and ``Reference``, with one callback for each training event.
+
+In one window of a usual script, the callbacks come in this order:
+
+    on_loader_length, on_state_loaded       whenever the script asks or loads, also before it has started
+    next_batch                              the script takes a batch from a DataLoader
+    on_model_found                          once for each model, just before the next model call or optimizer step
+    on_model_call                           an outermost forward begins; it calls on_data_used for the inputs
+        on_draw, on_unseen_draw, on_batch_norm, and the callbacks for each operation
+    on_model_return
+        the callbacks for each operation of the loss
+    after_backward                          with gradient accumulation, all from next_batch on is repeated
+    before_unscale                          only with a GradScaler
+    before_step                             after the closure, if the optimizer has one
+    after_step                              the window closes
+
+For each operation: on_data_used (outside models only), the operation itself, on_division, on_traced_result (in the
+first steps only), on_operation. None comes inside an optimizer's step. An evaluation and its on_report and
+on_deferred_metric belong to the window of the step that follows, or to a last window without a step.
+"""
 
 import os
 import threading
@@ -21,16 +40,18 @@ from dpaudit.observe.loaders import LoaderListener
 
 __tracebackhide__ = True
 
-MODEL = "a model"  # as the operation by which data enters
+MODEL = "a model"  # stands for the operation's name where data is used as a model's input
 
 
-class _Thread(threading.local):
+class _ThreadFlags(threading.local):
     is_busy = False  # with our own work, or loading a batch
     is_stepping = False
 
 
 class Callbacks(LoaderListener, ABC):
-    watches_setup = False  # `computed` is called before it has started, too
+    """What a process of either run does at each event of the script. ``hooks.py`` makes the calls."""
+
+    watches_setup = False  # whether `on_operation` is also called before the script has started training
 
     def __init__(self) -> None:
         self.models, self.datasets = weights.Models(), Datasets()
@@ -38,110 +59,134 @@ class Callbacks(LoaderListener, ABC):
         self.started = False  # before the first model call, batch or optimizer, a process may be a mere launcher
         self.is_over = False
         self.in_model = False
-        self.thread = _Thread()
+        self.thread = _ThreadFlags()
         self._process: int | None = None
         self._rounding = 0.0
-        self.on_gpu = False  # a real one
+        self.on_gpu = False  # a real GPU, where TF32 may be in use
 
     # What differs between the runs. These are called inside `working`.
 
     @property
     @abstractmethod
     def step(self) -> int:
-        """The number of the step that is being worked towards, from 1."""
+        """The number of the coming optimizer step, from 1."""
 
     @abstractmethod
-    def failed(self, error: Exception) -> None: ...
+    def on_error(self, error: Exception) -> None:
+        """Handle an error of dpaudit's own in a callback. No further callback follows."""
 
     @abstractmethod
-    def found_model(self, name: str) -> None: ...
+    def on_model_found(self, name: str) -> None:
+        """Handle a new model, which ``self.models`` has under this name."""
 
     @abstractmethod
-    def entering(self, model: nn.Module, inputs: list[Tensor]) -> None: ...
+    def on_model_call(self, model: nn.Module, inputs: list[Tensor]) -> None:
+        """Handle the start of an outermost forward."""
 
     @abstractmethod
     def on_data_used(self, operation: str, data: list[Tensor], beside: Tensor | None) -> None:
-        """Outside the models, data meets a result that needs a gradient, or else a weight."""
+        """Handle an operation outside the models that is about to combine data with a tensor that needs a gradient.
+
+        ``beside`` is that tensor, or None if it is a weight.
+        """
 
     @abstractmethod
-    def traced(self, operation: str, summary: Summary, operands: list[Tensor], result: Tensor) -> None: ...
+    def on_traced_result(self, operation: str, summary: Summary, operands: list[Tensor], result: Tensor) -> None:
+        """Handle the summary of an operation's result, in one of the first steps."""
 
     @abstractmethod
-    def went_backward(self) -> None: ...
+    def after_backward(self) -> None:
+        """Handle the end of a backward pass."""
 
     @abstractmethod
-    def before_step(self, optimizer: Optimizer) -> None: ...
+    def before_step(self, optimizer: Optimizer) -> None:
+        """Handle an optimizer that is about to step. The gradients and ``self.facts`` are complete."""
 
     @abstractmethod
-    def after_step(self, optimizer: Optimizer) -> None: ...
+    def after_step(self, optimizer: Optimizer) -> None:
+        """Handle the end of an optimizer step, which closes the window."""
 
     @abstractmethod
-    def drawn(self, name: str, result: Tensor, again: Callable[[], Tensor]) -> None: ...
+    def on_draw(self, name: str, result: Tensor, again: Callable[[], Tensor]) -> None:
+        """Handle a random tensor, which may be overwritten before the script sees it. ``again`` draws anew."""
 
     @abstractmethod
-    def normalising(self, values: Tensor) -> list[Tensor | None]:
-        """The chunks in which BatchNorm is to take these rows, if not all at once."""
+    def on_batch_norm(self, values: Tensor) -> list[Tensor | None]:
+        """Return the chunks of rows that a training BatchNorm is to normalise apart, or [] for all at once."""
 
     @abstractmethod
-    def measured(self, loader: DataLoader[Any], length: int) -> int: ...
+    def on_loader_length(self, loader: DataLoader[Any], length: int) -> int:
+        """Return what ``len(loader)`` is to give the script, in place of ``length``."""
 
     @abstractmethod
-    def loaded_state(self, keys: Any) -> None: ...
+    def on_state_loaded(self, keys: Any) -> None:
+        """Handle the missing and unexpected keys that ``load_state_dict`` has returned."""
 
     @abstractmethod
-    def unscaling(self, gradients: weights.Tensors) -> None: ...
+    def before_unscale(self, gradients: weights.Tensors) -> None:
+        """Handle the gradients that a GradScaler is about to unscale and test for overflow."""
 
     @abstractmethod
-    def reported(self, values: list[Any]) -> None: ...
+    def on_report(self, values: list[Any]) -> None:
+        """Handle the texts and dicts that the script has printed, logged or saved."""
 
-    def left(self, outputs: list[Tensor]) -> None:
-        """A model has returned."""
+    def on_model_return(self, outputs: list[Tensor]) -> None:
+        """Handle the outputs of an outermost forward."""
 
-    def divided(self, operation: str, result: Tensor, divisor: float) -> None:
-        """By a Python number."""
+    def on_division(self, operation: str, result: Tensor, divisor: float) -> None:
+        """Handle the result of a division by a Python number."""
 
-    def deferred(self, label: str) -> None:
-        """A framework has been given a figure to report later."""
+    def on_deferred_metric(self, label: str) -> None:
+        """Handle a metric that a framework has been given to report later."""
 
-    def unseen_draw(self) -> None:
-        """A kernel has drawn numbers that cannot be passed on."""
+    def on_unseen_draw(self) -> None:
+        """Handle a kernel that has drawn random numbers which cannot be passed to the other run."""
 
-    def computed(self, operation: str, operands: list[Tensor], written: list[Tensor], result: Any) -> None:
-        """Any operation outside an optimizer's step."""
+    def on_operation(self, operation: str, operands: list[Tensor], written: list[Tensor], result: Any) -> None:
+        """Handle any finished operation. ``written`` has the operand that it changed in place, if any."""
+
+    # What the runs have in common.
 
     @property
     def is_idle(self) -> bool:
+        """Whether events are to be ignored now: in our own work, after the end, or in a forked child."""
         is_elsewhere = self._process is not None and self._process != os.getpid()
         return self.thread.is_busy or self.is_over or is_elsewhere or taps.is_paused()
 
-    def unwatched(self) -> "_Work":
-        return _Work(self, is_ours=False)
+    def unwatched(self) -> "_BusyBlock":
+        """Return a block whose events are ignored, and whose errors reach the script."""
+        return _BusyBlock(self, is_ours=False)
 
-    def working(self) -> "_Work":
-        """An error in this block is ours: it ends the comparison, and not the script."""
-        return _Work(self, is_ours=True)
+    def working(self) -> "_BusyBlock":
+        """Return a block for our own work. An error in it ends the comparison, and goes to ``on_error``."""
+        return _BusyBlock(self, is_ours=True)
 
     def start(self) -> bool:
-        """False where this is not the script's own doing."""
+        """Note that this process trains. Return False if the event is our own, or a DataLoader worker's."""
         if self.is_idle or get_worker_info() is not None:
             return False
         self.started, self._process = True, os.getpid()
         return True
 
-    def rounds_as(self, *dtypes: torch.dtype) -> None:
+    def note_dtypes(self, *dtypes: torch.dtype) -> None:
+        """Note that the script computes in these dtypes, which may coarsen ``rounding``."""
         self._rounding = max(
-            self._rounding, 0.0, *(torch.finfo(one).eps / 2 for one in dtypes if one.is_floating_point)
+            self._rounding, 0.0, *(torch.finfo(dtype).eps / 2 for dtype in dtypes if dtype.is_floating_point)
         )
 
     @property
     def rounding(self) -> float:
-        """Of the coarsest type that has been computed in. Scripts mix float32 into float64 unawares."""
+        """The rounding error of the coarsest dtype so far.
+
+        It is at least float32's, which scripts mix into float64 unawares.
+        """
         is_tf32 = self.on_gpu and (torch.backends.cudnn.allow_tf32 or torch.backends.cuda.matmul.allow_tf32)
         return max(self._rounding, (tolerances.TEN_BITS if is_tf32 else tolerances.FLOAT32).rounding)
 
     def discover(self) -> None:
+        """Call ``on_model_found`` for each model that has been built since the last call."""
         for name in self.models.discover():
-            self.found_model(name)
+            self.on_model_found(name)
 
     def guarded(self, action: Callable[..., object]) -> Callable[..., None]:
         """Return a listener that calls ``action`` inside ``working``, unless this process is idle."""
@@ -158,19 +203,22 @@ class Callbacks(LoaderListener, ABC):
         return notifying(after=self.guarded(action))
 
 
-class _Work:
-    """Entered for every operation, which is too often for ``contextmanager``."""
+class _BusyBlock:
+    """A block in which this thread's events are ignored.
 
-    def __init__(self, run: Callbacks, is_ours: bool) -> None:
-        self._run, self._is_ours = run, is_ours
+    It is entered for every operation, which is too often for ``contextmanager``.
+    """
+
+    def __init__(self, callbacks: Callbacks, is_ours: bool) -> None:
+        self._callbacks, self._is_ours = callbacks, is_ours
 
     def __enter__(self) -> None:
-        self._before, self._run.thread.is_busy = self._run.thread.is_busy, True
+        self._before, self._callbacks.thread.is_busy = self._callbacks.thread.is_busy, True
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
-        self._run.thread.is_busy = self._before
+    def __exit__(self, error_type: object, error: BaseException | None, traceback: object) -> bool:
+        self._callbacks.thread.is_busy = self._before
         if not (self._is_ours and isinstance(error, Exception)):
             return False
-        self._run.is_over = True
-        self._run.failed(error)
+        self._callbacks.is_over = True
+        self._callbacks.on_error(error)
         return True

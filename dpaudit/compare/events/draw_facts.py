@@ -18,12 +18,17 @@ BATCH_NORM = "batch_norm"
 
 
 class DrawFacts(NamedTuple):
+    """The shape of a draw or of a BatchNorm's input, and the sums by which its rows are recognised."""
+
     shape: tuple[int, ...]
-    marks: Tensor | None
+    sums: Tensor | None
 
 
-def is_for_the_step(name: str, drawn: Tensor) -> bool:
-    """Starting weights are passed on whole, and loaders' seeds do not matter as their batches are."""
+def is_replayed(name: str, drawn: Tensor) -> bool:
+    """Return whether the reference needs the ranks' values of this draw.
+
+    It does not for initial weights, which are passed on whole, nor for a loader's seed, since the batches are.
+    """
     if name == "random_" and not drawn.ndim:
         return False
     return private_tensors.has_readable_values(drawn) and all(
@@ -32,28 +37,28 @@ def is_for_the_step(name: str, drawn: Tensor) -> bool:
 
 
 def generator_of(drawn: Tensor) -> torch.Generator:
-    """The default one of the device that it is really on."""
+    """Return the default generator of the device that the tensor is really on."""
     with private_modes.no_function_modes():
         return torch.cuda.default_generators[drawn.get_device()] if drawn.is_cuda else torch.default_generator
 
 
 def _callers() -> Iterator[FrameType]:
-    """The nearest few, which are the same in a replica's thread as in the script's."""
+    """Yield the nearest few calling frames, which are the same in a replica's thread as in the script's."""
     return islice((f for f in frames.outwards() if not f.f_globals.get("__name__", "").startswith(_PASSING_ON)), 3)
 
 
 def draw_key(name: str, drawn: Tensor) -> Hashable:
-    """No line is part of it: a replica's thread has none of the script's frames."""
+    """Return the tape's key for a draw. It has no line, since a replica's thread has none of the script's frames."""
     return "draw", name, drawn.ndim, torch.is_grad_enabled()
 
 
 def row_sums(tensor: Tensor) -> Tensor:
-    """A number for each row, by which it is known again in the other run."""
+    """Return the sum of each row, by which the row is recognised in the other run."""
     return tensor.detach().reshape(len(tensor), -1).sum(1, dtype=torch.float32).cpu()
 
 
 def row_sums_near(drawn: Tensor) -> Tensor | None:
-    """Those of the nearest argument with as many rows as the draw, such as dropout's input."""
+    """Return the row sums of the callers' nearest argument with as many rows as the draw, such as dropout's input."""
     for frame in _callers() if drawn.ndim and drawn.numel() else ():
         arguments: list[Any] = list(map(frame.f_locals.get, frame.f_code.co_varnames[: frame.f_code.co_argcount]))
         for value in filter(private_tensors.has_readable_values, arguments):
@@ -68,11 +73,14 @@ def row_sums_near(drawn: Tensor) -> Tensor | None:
 
 
 def normalise_by_chunk(batch_norm: Callable[..., Tensor], chunks: list[Tensor | None], *args: Any) -> Tensor:
-    """``args`` are those of ``torch.batch_norm``."""
+    """Return ``torch.batch_norm(*args)`` with each chunk of rows normalised apart, as on its own device.
+
+    Only the first chunk updates the running statistics, and none does if that is None.
+    """
     values, weight, bias, mean, variance, *rest = args
     results = [
-        batch_norm(values[chunk], weight, bias, *((None, None) if at else (mean, variance)), *rest)
-        for at, chunk in enumerate(chunks)
+        batch_norm(values[chunk], weight, bias, *((None, None) if device else (mean, variance)), *rest)
+        for device, chunk in enumerate(chunks)
         if chunk is not None
     ]
     return torch.cat(results)[torch.cat([chunk for chunk in chunks if chunk is not None]).argsort()]

@@ -1,4 +1,4 @@
-"""Tells a run of the script's models, optimizers, loaders, draws and reports."""
+"""Hooks the script's models, optimizers, schedulers, loaders, draws and reports, and calls the ``Callbacks``."""
 
 import random
 import threading
@@ -34,9 +34,12 @@ from dpaudit.report.records import Location
 __tracebackhide__ = True
 
 
-class _Watcher:
-    def __init__(self, run: Callbacks) -> None:
-        self._run, self._operations = run, Operations(run)
+class _Hooks:
+    """The patches and observers of one process, and what they remember from step to step."""
+
+    def __init__(self, callbacks: Callbacks) -> None:
+        self._callbacks, self._operations = callbacks, Operations(callbacks)
+        # The number of scheduler steps, the line of the latest, and the line of that scheduler's first.
         self._scheduled: tuple[int, Location | None, Location | None] = 0, None, None
         self._schedulers: dict[int, Location | None] = {}  # by id, where each took its first step
         self._seeded_at: dict[str, Location | None] = {}
@@ -44,54 +47,57 @@ class _Watcher:
 
     def _enter_model(self, module: nn.Module, args: Any, kwargs: Any) -> bool:
         """Return whether this module counts as a model: it has parameters or buffers, and the script calls it."""
-        run = self._run
-        if run.is_idle or not weights.has_state(module) or not run.start():
+        callbacks = self._callbacks
+        if callbacks.is_idle or not weights.has_state(module) or not callbacks.start():
             return False
-        with run.working():
-            run.discover()
+        with callbacks.working():
+            callbacks.discover()
             device_types = filter(torch.is_autocast_enabled, ("cpu", "cuda"))
-            run.rounds_as(*map(torch.get_autocast_dtype, device_types))
-            run.entering(module, tensors_of((args, kwargs)))
-        run.in_model = True
+            callbacks.note_dtypes(*map(torch.get_autocast_dtype, device_types))
+            callbacks.on_model_call(module, tensors_of((args, kwargs)))
+        callbacks.in_model = True
         return True
 
     def _leave_model(self, module: nn.Module, output: Any, returned: bool) -> None:
-        self._run.in_model = False
+        self._callbacks.in_model = False
         if returned:
-            with self._run.working():
-                self._run.left(tensors_of(output))
+            with self._callbacks.working():
+                self._callbacks.on_model_return(tensors_of(output))
 
     def _state_loaded(self, load: StateLoad) -> None:
         if load.error is None:
-            self._run.loaded_state(load.keys)
+            self._callbacks.on_state_loaded(load.keys)
 
     def _optimizer_made(self, method: Any, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         method(*args, **kwargs)
-        if self._run.start():
+        if self._callbacks.start():
             self._optimizers[optimizer] = here()
 
     def _before_step(self, optimizer: Optimizer) -> None:
-        run, facts = self._run, self._run.facts
-        if run.start():
-            with run.working():
-                run.discover()
+        """Complete this step's facts, and call ``before_step``."""
+        callbacks, facts = self._callbacks, self._callbacks.facts
+        if callbacks.start():
+            with callbacks.working():
+                callbacks.discover()
                 with private_modes.no_function_modes():
-                    run.rounds_as(*{one.dtype for group in optimizer.param_groups for one in group["params"]})
-                    run.on_gpu |= any(one.is_cuda for one in optimizer.param_groups[0]["params"][:1])
-                facts.rounding, facts.optimizer_at = run.rounding, self._optimizers.get(optimizer)
+                    callbacks.note_dtypes(
+                        *{parameter.dtype for group in optimizer.param_groups for parameter in group["params"]}
+                    )
+                    callbacks.on_gpu |= any(parameter.is_cuda for parameter in optimizer.param_groups[0]["params"][:1])
+                facts.rounding, facts.optimizer_at = callbacks.rounding, self._optimizers.get(optimizer)
                 facts.scheduler_steps, facts.scheduled_at, facts.scheduler_at = self._scheduled
                 facts.seeded_at = dict(self._seeded_at)
-                run.before_step(optimizer)
-            run.thread.is_stepping = True
+                callbacks.before_step(optimizer)
+            callbacks.thread.is_stepping = True
 
     def _after_step(self, optimizer: Optimizer) -> None:
-        run = self._run
-        if run.thread.is_stepping and not run.is_idle:
-            with run.working():
-                run.after_step(optimizer)
-            run.facts = StepFacts()
+        callbacks = self._callbacks
+        if callbacks.thread.is_stepping and not callbacks.is_idle:
+            with callbacks.working():
+                callbacks.after_step(optimizer)
+            callbacks.facts = StepFacts()
             self._operations.stepped()
-        run.thread.is_stepping = False
+        callbacks.thread.is_stepping = False
 
     def _schedule(self, result: Any, scheduler: Any, /, *args: Any, **kwargs: Any) -> None:
         self._scheduled = self._scheduled[0] + 1, here(), self._schedulers.setdefault(id(scheduler), here())
@@ -100,79 +106,85 @@ class _Watcher:
         self._operations.scale = scaler.get_scale()
 
     def _unscale(self, method: Any, scaler: GradScaler, args: Any, kwargs: Any) -> Any:
-        run, optimizer = self._run, args[0] if args else kwargs["optimizer"]
-        if scaler.is_enabled() and not run.is_idle:
-            with run.working():
-                run.unscaling(weights.gradients(run.models.trained(optimizer, {})))
+        callbacks, optimizer = self._callbacks, args[0] if args else kwargs["optimizer"]
+        if scaler.is_enabled() and not callbacks.is_idle:
+            with callbacks.working():
+                callbacks.before_unscale(weights.gradients(callbacks.models.trained(optimizer, {})))
         return method(*args, **kwargs)
 
     def _draw(self, name: str, draw: Callable[[], Tensor]) -> Tensor:
-        run = self._run
-        if run.is_idle or not run.started:
+        callbacks = self._callbacks
+        if callbacks.is_idle or not callbacks.started:
             return draw()
-        with run.unwatched():  # it may be made of other draws
+        with callbacks.unwatched():  # it may be made of other draws
             result = draw()
-        if draw_facts.is_for_the_step(name, result):
-            with run.working():
-                run.drawn(name, result, draw)
+        if draw_facts.is_replayed(name, result):
+            with callbacks.working():
+                callbacks.on_draw(name, result, draw)
         return result
 
     def _fused_draw(self, name: str, arguments: dict[str, Any]) -> Any:
+        """Return a replacement for fused dropout's result, or None to let the kernel run."""
         if name == "native_dropout" and arguments["train"] is not False:
             return unfused_dropout.dropout(arguments["input"], arguments["p"])
-        if name != "native_dropout" and not self._run.is_idle:
-            self._run.unseen_draw()
+        if name != "native_dropout" and not self._callbacks.is_idle:
+            self._callbacks.on_unseen_draw()
         return None
 
     def _batch_norm(self, original: Any) -> Any:
-        run = self._run
+        callbacks = self._callbacks
 
         def batch_norm(*args: Any, **kwargs: Any) -> Any:
             chunks: list[Tensor | None] = []
-            if args[5:6] == (True,) and run.started and not run.is_idle:
-                with run.working():
-                    chunks = run.normalising(args[0])
+            if args[5:6] == (True,) and callbacks.started and not callbacks.is_idle:
+                with callbacks.working():
+                    chunks = callbacks.on_batch_norm(args[0])
             return draw_facts.normalise_by_chunk(original, chunks, *args) if chunks else original(*args, **kwargs)
 
         return batch_norm
 
     def _length(self, method: Any, loader: DataLoader[Any], args: Any, kwargs: Any) -> int:
-        run, length = self._run, method()
-        if not run.is_idle and get_worker_info() is None:
-            with run.working():
-                return run.measured(loader, length)
+        callbacks, length = self._callbacks, method()
+        if not callbacks.is_idle and get_worker_info() is None:
+            with callbacks.working():
+                return callbacks.on_loader_length(loader, length)
         return length
 
     def _reporting(self, values: Callable[..., list[Any]]) -> Callable[[Any], Any]:
-        def report(result: Any, /, *args: Any, **kwargs: Any) -> None:
-            if self._run.started and threading.current_thread() is threading.main_thread():
-                self._run.reported(values(*args, **kwargs))
+        """Return the replacement for a metric sink, whose reported values ``values`` takes from its arguments."""
 
-        return self._run.after(report)
+        def report(result: Any, /, *args: Any, **kwargs: Any) -> None:
+            if self._callbacks.started and threading.current_thread() is threading.main_thread():
+                self._callbacks.on_report(values(*args, **kwargs))
+
+        return self._callbacks.after(report)
 
     def _patches(self) -> Iterator[Patch]:
-        run, after = self._run, self._run.after
-        made = after(lambda _, module, /, *args, **kwargs: run.models.made(module))
+        callbacks, after = self._callbacks, self._callbacks.after
+        made = after(lambda _, module, /, *args, **kwargs: callbacks.models.made(module))
         yield from (Patch(nn.Module, name, made) for name in ("__init__", "__setstate__"))
-        yield Patch(DataLoader, "__init__", after(lambda _, loader, /, *args, **__: run.datasets.name(loader)))
-        for kind in (lr_scheduler.LRScheduler, lr_scheduler.ReduceLROnPlateau):
-            yield Patch(kind, "step", after(self._schedule))
+        yield Patch(DataLoader, "__init__", after(lambda _, loader, /, *args, **__: callbacks.datasets.name(loader)))
+        for scheduler_class in (lr_scheduler.LRScheduler, lr_scheduler.ReduceLROnPlateau):
+            yield Patch(scheduler_class, "step", after(self._schedule))
         yield Patch(random, "seed", after(lambda *_, **__: self._seeded_at.update(random=here())))
         yield Patch(np.random, "seed", after(lambda *_, **__: self._seeded_at.update(numpy=here())))
         yield Patch(GradScaler, "scale", after(self._scaled))
         yield Patch(torch, "batch_norm", self._batch_norm)
 
     def blocks(self) -> Iterator[Any]:
+        """Yield the context managers that install the hooks, in the order in which to enter them."""
         yield patched(self._patches())
         yield patched_on_import((module, name, self._reporting(values)) for module, name, values in metric_sinks.SINKS)
-        deferring = self._run.after(lambda _, module, /, name, *args, **kwargs: self._run.deferred(name))
+        deferring = self._callbacks.after(
+            lambda _, module, /, name, *args, **kwargs: self._callbacks.on_deferred_metric(name)
+        )
         yield patched_on_import((module, name, deferring) for module, name in metric_sinks.DEFERRED)
         yield observing_model_calls(self._enter_model, self._leave_model)
-        yield observing_state_loads(self._run.guarded(self._state_loaded))
+        yield observing_state_loads(self._callbacks.guarded(self._state_loaded))
         yield taps.tap(DataLoader, "__len__", self._length)
         yield taps.tap(Optimizer, "__init__", self._optimizer_made)
         yield taps.tap(GradScaler, "unscale_", self._unscale)
-        yield observing_loaders(self._run)
+        yield observing_loaders(self._callbacks)
         yield observing_optimizers(self._before_step, self._after_step, await_closure=True)
         yield observing_draws(self._draw, self._fused_draw)
         yield unfused_dropout.layers()
@@ -180,8 +192,9 @@ class _Watcher:
 
 
 @contextmanager
-def watching(run: Callbacks) -> Iterator[None]:
+def watching(callbacks: Callbacks) -> Iterator[None]:
+    """Call these callbacks for all that the script does inside the block."""
     with ExitStack() as stack:
-        for block in _Watcher(run).blocks():
+        for block in _Hooks(callbacks).blocks():
             stack.enter_context(block)
         yield

@@ -9,4 +9,5 @@ _location = functools.lru_cache(4096)(frames.location)
 
 
 def here() -> Location | None:
+    """Return the innermost line of the user's code on the stack. It is cached, as it is asked for each operation."""
     return _location(frames.current_site())

@@ -15,43 +15,54 @@ from dpaudit.compare.events.rng import HostRngState
 from dpaudit.core import trees
 from dpaudit.core.paths import KeyPath
 
-Name = tuple[Hashable, Hashable]  # of a dataset: by the line that first gave it a loader, and failing that by its class
+DatasetKey = tuple[
+    Hashable, Hashable
+]  # of a dataset: by the line that first gave it a loader, and failing that by its class
 
 
 class Datasets:
-    """Frameworks replace the script's loaders on several devices, and keep its datasets."""
+    """Gives each loader's dataset a key that is the same in both runs.
+
+    Datasets are named and not loaders, because on several devices frameworks replace the script's loaders.
+    """
 
     def __init__(self) -> None:
-        self._names: weakref.WeakKeyDictionary[DataLoader[Any], Name] = weakref.WeakKeyDictionary()
+        self._names: weakref.WeakKeyDictionary[DataLoader[Any], DatasetKey] = weakref.WeakKeyDictionary()
         self._counts: Counter[Hashable] = Counter()
 
-    def name(self, loader: DataLoader[Any]) -> Name:
+    def name(self, loader: DataLoader[Any]) -> DatasetKey:
+        """Return the key of this loader's dataset."""
         if loader not in self._names:
             known = next((name for other, name in list(self._names.items()) if other.dataset is loader.dataset), None)
             if known is None:
-                self._counts.update([place := here(), kind := type(loader.dataset).__name__])
-                known = (place, self._counts[place]), (kind, self._counts[kind])
+                self._counts.update([place := here(), class_name := type(loader.dataset).__name__])
+                known = (place, self._counts[place]), (class_name, self._counts[class_name])
             self._names[loader] = known
         return self._names[loader]
 
 
 @dataclass
 class PassFacts:
+    """One rank's pass over a DataLoader. ``trained`` is set once one of its batches has fed a backward."""
+
     number: int
-    dataset: Name
+    dataset: DatasetKey
     length: int | None  # in batches
     samples: int | None  # in the dataset
     trained: bool = False
 
 
 class BatchFacts(NamedTuple):
+    """What goes on the tape with a loader's batch: the samples' indices, and the RNG state after loading."""
+
     indices: list[Any] | None
     rng_state: HostRngState
     on_gpu: frozenset[KeyPath]  # the tape keeps all on the host
     is_shortened: bool  # its pass, by --quick
 
 
-def listed(indices: Any) -> list[Any] | None:
+def index_list(indices: Any) -> list[Any] | None:
+    """Return a batch sampler's indices as a list of hashable values, or None if they are something else."""
     indices = indices.tolist() if isinstance(indices, Tensor | np.ndarray) else indices
     if not isinstance(indices, list):
         return None
@@ -60,4 +71,5 @@ def listed(indices: Any) -> list[Any] | None:
 
 
 def on_gpu(batch: Any) -> frozenset[KeyPath]:
+    """Return the paths of the batch's tensors that are on a GPU."""
     return frozenset(path for path, node in trees.inside(batch) if isinstance(node, Tensor) and node.is_cuda)

@@ -1,4 +1,4 @@
-"""The functions by which a script reports figures, each with how to get the texts, dicts and numbers from a call."""
+"""The functions by which a script reports metrics, each with how to get the texts and dicts from its arguments."""
 
 import logging
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from dpaudit.core.torch_private import modes as private_modes
 
 
 def _line(*values: Any, **options: Any) -> list[Any]:
-    """As print joins them, so that a number keeps the word before it."""
+    """Return the line as ``print`` joins it, so that a number keeps the word before it. Large tensors are left out."""
     with private_modes.no_function_modes():
         small = [value for value in values if not isinstance(value, Tensor) or value.numel() == 1]
     return [" ".join(map(str, small))]
@@ -49,5 +49,5 @@ SINKS: list[tuple[str, str, Callable[..., list[Any]]]] = [
     ("mlflow", "log_metrics", _argument(0, "metrics")),
     ("mlflow", "log_metric", lambda key, value, *args, **kwargs: [{key: value}]),
 ]
-# These take a figure's name and value, and report it later, when the script's line is off the stack.
+# These take a metric's name and value, and report it later, when the script's line is off the stack.
 DEFERRED = [(f"{package}.core.module", "LightningModule.log") for package in ("lightning.pytorch", "pytorch_lightning")]

@@ -1,4 +1,4 @@
-"""Tells a run of the script's operations on tensors, and of its backward passes."""
+"""Calls the ``Callbacks`` for the script's tensor operations and backward passes, and notes edits of the gradients."""
 
 from typing import Any
 
@@ -21,89 +21,95 @@ from dpaudit.core.torch_private import modes as private_modes
 
 __tracebackhide__ = True
 
-_QUESTIONS = frozenset(["__get__", "size", "dim", "numel", "stride", "__len__", "__hash__", "is_floating_point"])
+_METADATA_READS = frozenset(["__get__", "size", "dim", "numel", "stride", "__len__", "__hash__", "is_floating_point"])
 _MOVES = ("_has_compatible_shallow_copy_type", "__set_data__", "__set_grad__")  # what a weight meets here is no batch
 _DIVISIONS = ("div", "div_", "__truediv__", "__idiv__", "__itruediv__")
 _NORMS = ("norm", "linalg_norm", "linalg_vector_norm", "_foreach_norm", "square", "pow", "__pow__")
 
 
 class Operations(TorchFunctionMode):
-    def __init__(self, run: Callbacks) -> None:
+    """A torch function mode that sees every operation outside an optimizer's step."""
+
+    def __init__(self, callbacks: Callbacks) -> None:
         super().__init__()
-        self._run = run
+        self._callbacks = callbacks
         self.scale = 1.0  # of the next loss, by a GradScaler
         self._count = 0  # in this step
         self._gradients: dict[int, Any] = {}  # their storages, by id
 
     def stepped(self) -> None:
+        """Forget the last step's gradients, and start counting operations anew."""
         self._count, self._gradients = 0, {}
 
     @property
     def _is_traced(self) -> bool:
-        return self._run.step <= summaries.TRACED_STEPS and self._count < summaries.MOST_OPERATIONS
+        return self._callbacks.step <= summaries.TRACED_STEPS and self._count < summaries.MOST_OPERATIONS
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        run, operation, kwargs = self._run, getattr(func, "__name__", ""), kwargs or {}
-        is_wanted = run.started or run.watches_setup
-        if operation in _QUESTIONS or not is_wanted or run.thread.is_stepping or run.is_idle:
+        callbacks, operation, kwargs = self._callbacks, getattr(func, "__name__", ""), kwargs or {}
+        is_wanted = callbacks.started or callbacks.watches_setup
+        if operation in _METADATA_READS or not is_wanted or callbacks.thread.is_stepping or callbacks.is_idle:
             return func(*args, **kwargs)
         if operation == "__set__":
             operation = f"__set_{func.__self__.__name__}__"
         operands = trees.tensors_in((*args, *kwargs.values()))
         written = written_by(operation, operands, kwargs)
-        if not run.started:
+        if not callbacks.started:
             result = func(*args, **kwargs)
-            with run.working():
-                run.computed(operation, operands, written, result)
+            with callbacks.working():
+                callbacks.on_operation(operation, operands, written, result)
             return result
         if operation == "backward" and operands and not private_autograd.in_backward():
             return self._backward(func, args, kwargs, operands[0])
-        if len(operands) > 1 and not run.in_model and torch.is_grad_enabled() and operation not in _MOVES:
-            with run.working():
-                self._meet(operation, operands, written)
+        if len(operands) > 1 and not callbacks.in_model and torch.is_grad_enabled() and operation not in _MOVES:
+            with callbacks.working():
+                self._report_data_use(operation, operands, written)
         result = func(*args, **kwargs)
-        with run.working():
+        with callbacks.working():
             if operation in _DIVISIONS and len(args) == 2 and type(args[1]) in (int, float):
-                run.divided(operation, result, args[1])
+                callbacks.on_division(operation, result, args[1])
             if self._is_traced:
                 self._summarise(operation, operands, written, result)
-            run.computed(operation, operands, written, result)
+            callbacks.on_operation(operation, operands, written, result)
         return result
 
-    def _meet(self, operation: str, operands: list[Tensor], written: list[Tensor]) -> None:
+    def _report_data_use(self, operation: str, operands: list[Tensor], written: list[Tensor]) -> None:
+        """Call ``on_data_used`` if the operation combines data with a tensor that needs a gradient."""
         with private_modes.no_function_modes():
             learning = next((operand for operand in operands if operand.requires_grad), None)
             is_weight = learning is not None and learning.is_leaf
         read = [operand for operand in operands if not (written and operand is written[0])]
         if learning is not None and (data := data_among(read)):
-            self._run.on_data_used(operation, data, None if is_weight else learning)
+            self._callbacks.on_data_used(operation, data, None if is_weight else learning)
 
     def _summarise(self, operation: str, operands: list[Tensor], written: list[Tensor], result: Any) -> None:
-        run = self._run
+        """Note an operation that edits a gradient or takes its norm; of any other, pass on a summary of the result."""
+        callbacks = self._callbacks
         if written and self._has_gradient([*written, *operands[:2]]):
-            run.facts.edits.append(Origin("edit", here(), operation))
+            callbacks.facts.edits.append(Origin("edit", here(), operation))
         elif operation in _NORMS and self._has_gradient(operands[:1]):
-            run.facts.norm_at = run.facts.norm_at or here()
+            callbacks.facts.norm_at = callbacks.facts.norm_at or here()
         elif isinstance(result, Tensor) and torch.is_grad_enabled():
             self._count += 1
-            if found := summaries.summary(result, operands):
-                run.rounds_as(result.dtype)
-                run.traced(operation, found, operands, result)
+            if summary := summaries.summary(result, operands):
+                callbacks.note_dtypes(result.dtype)
+                callbacks.on_traced_result(operation, summary, operands, result)
 
     def _has_gradient(self, tensors: list[Tensor]) -> bool:
         return any(id(tag_carrier(tensor)) in self._gradients for tensor in tensors)
 
     def _backward(self, func: Any, args: Any, kwargs: Any, loss: Tensor) -> Any:
-        run, facts = self._run, self._run.facts
-        with run.working(), private_dispatcher.unobserved():
+        """Run backward. Note the loss before it, and a sketch of the gradients after it."""
+        callbacks, facts = self._callbacks, self._callbacks.facts
+        with callbacks.working(), private_dispatcher.unobserved():
             facts.loss += float(private_dtensor.local_part(loss).detach().real.sum()) / self.scale
             facts.backward_at, self.scale = here(), 1.0
         result = func(*args, **kwargs)
-        with run.working():
-            run.went_backward()
+        with callbacks.working():
+            callbacks.after_backward()
             if self._is_traced:
                 facts.earlier_edits += facts.edits
-                named = weights.gradients(run.models.tensors())
+                named = weights.gradients(callbacks.models.tensors())
                 gradients = list(named.values())
                 facts.sketch, facts.squares, facts.edits = summaries.sketch(gradients), shards.squares(named), []
                 self._gradients = {id(storage): storage for storage in map(tag_carrier, gradients)}

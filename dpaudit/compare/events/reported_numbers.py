@@ -20,12 +20,18 @@ _FILLERS = ("tensor", "np.float32", "np.float64", "is", "of")
 
 
 class ReportedNumber(NamedTuple):
+    """A number that the script has printed, logged or saved."""
+
     label: str
     value: float
     unit: float = 0.0  # of its last printed digit
 
 
 def in_text(text: str) -> Iterator[ReportedNumber]:
+    """Yield the numbers in a line of text, each labelled with the one or two words before it.
+
+    Clock times are left out.
+    """
     words: deque[str] = deque(maxlen=2)
     is_used = False
     for token in _WORD_OR_NUMBER.finditer(text[:4096]):
@@ -42,11 +48,12 @@ def in_text(text: str) -> Iterator[ReportedNumber]:
 
 
 def in_values(values: Sequence[Any]) -> Iterator[ReportedNumber]:
-    return (figure for value in values for figure in _in_value(value))
+    """Yield the numbers in these texts and dicts."""
+    return (number for value in values for number in _in_value(value))
 
 
 def _in_value(value: Any, label: str = "", depth: int = 2) -> Iterator[ReportedNumber]:
-    """A number, or those in a small dict such as a checkpoint's or a log line's."""
+    """Yield the numbers in a text, or in a small dict such as a checkpoint's or a log line's."""
     if isinstance(value, str):
         yield from in_text(value) if not label else ()
     elif isinstance(value, Mapping):

@@ -9,14 +9,14 @@ import torch
 
 
 class RngDigest(NamedTuple):
-    """Equal for equal states of the generators of these modules."""
+    """Hashes of the RNG states of ``random`` and ``numpy.random``, equal for equal states."""
 
     random: int
     numpy: int
 
 
 class HostRngState:
-    """The state of Python's and NumPy's global generators, whose draws are not seen one by one."""
+    """A snapshot of Python's and NumPy's global generators, whose draws are not seen one by one."""
 
     def __init__(self) -> None:
         numpy: Any = np.random.get_state()
@@ -24,15 +24,18 @@ class HostRngState:
         self.digest = RngDigest(hash(self._states[0][1]), hash((numpy[2:4], zlib.crc32(numpy[1]))))
 
     def restore(self) -> None:
+        """Set both generators to this snapshot."""
         random.setstate(self._states[0])
         np.random.set_state(self._states[1])
 
     @staticmethod
     def seed(seed: int) -> None:
+        """Seed both generators."""
         random.seed(seed)
         np.random.seed(seed % 2**32)
 
 
 def seed_everything(seed: int) -> None:
+    """Seed torch's CPU generator, Python's and NumPy's."""
     torch.default_generator.manual_seed(seed)
     HostRngState.seed(seed)

@@ -1,4 +1,4 @@
-"""Whole tensors from sharded ones. Each rank puts its own shard on the tape, so no collective is needed."""
+"""Puts sharded tensors together again. Each rank puts its own shard on the tape, so no collective is needed."""
 
 import math
 from collections.abc import Sequence
@@ -15,29 +15,32 @@ from dpaudit.core.torch_private import dtensor as private_dtensor
 
 
 class Shard(NamedTuple):
+    """One rank's part of a DTensor or of an FSDP1 flat parameter."""
+
     values: Tensor
     offsets: tuple[int, ...] | None  # None: the ranks' shards follow each other in the flattened tensor
     weight: float | None = None  # in the sum of the ranks' values, if each has only a part of every element
 
 
 def for_tape(tensors: Tensors, is_first: bool, *, gradients: bool = False) -> dict[str, Any]:
-    """This rank's shards of the tensors or of their gradients, and on the first rank also what is not sharded."""
-    found: dict[str, Any] = {}
+    """Return this rank's shards of the tensors or their gradients, and on the first rank also the unsharded ones."""
+    values: dict[str, Any] = {}
     with private_dispatcher.unobserved():
         for name, tensor in tensors.items():
             if (value := tensor.grad if gradients else tensor) is None:
                 continue
             local = private_dtensor.local_part(value).detach()
             if private_dtensor.is_dtensor(value):
-                found[name] = Shard(local, private_dtensor.offsets(value), _weight(value))
+                values[name] = Shard(local, private_dtensor.offsets(value), _weight(value))
             elif private_dtensor.is_flat(tensor):
-                found[name] = Shard(local, None)
+                values[name] = Shard(local, None)
             elif is_first:
-                found[name] = local
-    return found
+                values[name] = local
+    return values
 
 
 def _weight(dtensor: Any) -> float | None:
+    """Return the factor of this rank's values in the sum over the ranks, or None if no placement is Partial."""
     axes = list(zip(dtensor.placements, dtensor.device_mesh.shape, strict=True))
     if not any(placement.is_partial() for placement, _ in axes):
         return None
@@ -47,8 +50,8 @@ def _weight(dtensor: Any) -> float | None:
     return 1 / math.prod(averaged)
 
 
-def joined(events: Sequence[Event], own: Tensors) -> dict[str, Tensor]:
-    """The ranks' tensors, with the sharded ones in the shapes of the reference's ``own``.
+def joined(events: Sequence[Event], reference: Tensors) -> dict[str, Tensor]:
+    """Return the ranks' tensors by name, with the sharded ones put together in the shapes of the ``reference``.
 
     One is left out if a shard of it is missing: as a script ends, one rank may have let go of its model already.
     """
@@ -57,39 +60,48 @@ def joined(events: Sequence[Event], own: Tensors) -> dict[str, Tensor]:
         for name, value in event.value.items():
             parts.setdefault(name, []).append(value)
     with private_dispatcher.unobserved():
-        found = {name: shards[0] for name, shards in parts.items() if not isinstance(shards[0], Shard)}
-        wholes = {name: _whole(parts[name], own[name].shape) for name in parts if name in own and name not in found}
-    return found | {name: whole for name, whole in wholes.items() if whole is not None}
+        unsharded = {name: shards[0] for name, shards in parts.items() if not isinstance(shards[0], Shard)}
+        wholes = {
+            name: _whole(parts[name], reference[name].shape)
+            for name in parts
+            if name in reference and name not in unsharded
+        }
+    return unsharded | {name: whole for name, whole in wholes.items() if whole is not None}
 
 
-Squares = dict[str, tuple[float, int]]  # of each tensor's values: their sum, and their number
+Squares = dict[str, tuple[float, int]]  # for each tensor: the sum of its squares, and its number of elements
 
 
 def squares(tensors: Tensors) -> Squares:
+    """Return each tensor's sum of squares and number of elements."""
     with private_dispatcher.unobserved():
         return {name: (norm**2, tensors[name].numel()) for name, norm in weights.norms(tensors).items()}
 
 
-def have_the_norms(own: Squares, ranks: Sequence[Squares], tolerance: float) -> bool:
-    """Whether the ranks' shards together have our tensors' norms. Mean squares do not depend on who holds what."""
+def have_the_norms(reference: Squares, ranks: Sequence[Squares], tolerance: float) -> bool:
+    """Return whether the ranks' shards together have the reference's norms.
+
+    Mean squares are compared, since they do not depend on which rank holds what.
+    """
     theirs = []
-    for name, (_, size) in own.items():
+    for name, (_, size) in reference.items():
         parts = [rank[name] for rank in ranks if name in rank]
         theirs.append(math.sqrt(size * sum(part[0] for part in parts) / max(sum(part[1] for part in parts), 1)))
-    ours = [math.sqrt(total) for total, _ in own.values()]
-    return bool(own) and math.dist(ours, theirs) <= tolerance * math.hypot(*ours)
+    ours = [math.sqrt(total) for total, _ in reference.values()]
+    return bool(reference) and math.dist(ours, theirs) <= tolerance * math.hypot(*ours)
 
 
-def are_cut_by_hand(theirs: Tensors, own: Tensors) -> bool:
-    """Whether the first rank has a smaller tensor than one device, which nothing declares to be a shard."""
+def are_cut_by_hand(theirs: Tensors, reference: Tensors) -> bool:
+    """Return whether rank 0 has a smaller parameter than one device, which nothing declares to be a shard."""
     with private_dispatcher.unobserved():
         return any(
-            isinstance(own[name], torch.nn.Parameter) and theirs[name].numel() < own[name].numel()
-            for name in theirs.keys() & own.keys()
+            isinstance(reference[name], torch.nn.Parameter) and theirs[name].numel() < reference[name].numel()
+            for name in theirs.keys() & reference.keys()
         )
 
 
 def _whole(shards: list[Shard], shape: torch.Size) -> Tensor | None:
+    """Return the tensor that these shards make up, or None if one is missing."""
     if shards[0].offsets is None:  # padding and further copies come last
         flat = torch.cat([shard.values.flatten() for shard in shards])[: shape.numel()]
         return flat.view(shape) if len(flat) == shape.numel() else None
@@ -98,6 +110,11 @@ def _whole(shards: list[Shard], shape: torch.Size) -> Tensor | None:
         return None
     whole = shards[0].values.new_zeros(shape)
     for values, offsets, weight in reversed(shards):  # so that the first rank's copy counts
-        place = whole[tuple(slice(at, at + size) for at, size in zip(offsets or (), values.shape, strict=True))]
-        place.copy_(values) if weight is None else place.add_(values, alpha=weight)
+        place = whole[
+            tuple(slice(start, start + size) for start, size in zip(offsets or (), values.shape, strict=True))
+        ]
+        if weight is None:
+            place.copy_(values)
+        else:
+            place.add_(values, alpha=weight)
     return whole

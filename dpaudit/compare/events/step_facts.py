@@ -16,31 +16,32 @@ ParameterGroups = dict[str, int | None]  # each parameter's group in the optimiz
 
 @dataclass
 class StepFacts:
-    """What one process knows of the step that it is working on."""
+    """What one process notes during a window. The hooks fill it in, and a rank puts it on the tape."""
 
-    loss: float = 0.0
+    loss: float = 0.0  # the sum of what backward was called on, without a GradScaler's scale
     rounding: float = 0.0  # of the coarsest type that it has computed in
     backward_at: Location | None = None
     sketch: list[float] = field(default_factory=list)  # of the gradients before the script edited them
     squares: dict[str, tuple[float, int]] = field(default_factory=dict)  # the same for shards: their sums and sizes
     norm_at: Location | None = None  # the first line that took a norm of a gradient
-    edits: list[Origin] = field(default_factory=list)
+    edits: list[Origin] = field(default_factory=list)  # the lines that changed gradients after the last backward
     earlier_edits: list[Origin] = field(default_factory=list)  # between two backward passes
     rng_digest: RngDigest | None = None  # of the host's generators, if they have been drawn from since the batch came
-    trained: tuple[str, ...] = ()
+    trained: tuple[str, ...] = ()  # the names of the optimizer's parameters
     is_sharded: bool = False
     groups: ParameterGroups = field(default_factory=dict)
     norms: dict[str, float] = field(default_factory=dict)  # of the tensors of the models that it called
     position: int | None = None  # in the loader that it trains from
     settings: Hyperparameters = field(default_factory=dict)
     scheduler_steps: int = 0
-    scheduled_at: Location | None = None
+    scheduled_at: Location | None = None  # a scheduler's latest step
     scheduler_at: Location | None = None  # its first step, which most take as they are made
     seeded_at: dict[str, Location | None] = field(default_factory=dict)  # the host's generators
-    optimizer_at: Location | None = None
+    optimizer_at: Location | None = None  # where it was built
 
 
 def groups_of(optimizer: Optimizer, trained: Tensors) -> ParameterGroups:
+    """Return the number of each parameter's group in the optimizer, or None for a frozen one."""
     with private_dispatcher.unobserved():
         numbers = {
             id(parameter): number if parameter.requires_grad or parameter.grad is not None else None

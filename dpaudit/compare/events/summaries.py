@@ -18,7 +18,7 @@ MOST_OPERATIONS = 5000  # of one step
 
 
 class Summary(NamedTuple):
-    """The same however the samples are ordered."""
+    """A few numbers about an operation's result, which do not depend on the order of the samples."""
 
     size: int
     total: float
@@ -27,11 +27,12 @@ class Summary(NamedTuple):
 
 
 def summary(result: Tensor, operands: Sequence[Tensor]) -> Summary | None:
+    """Return the summary of a floating-point result, or None for any other."""
     with private_dispatcher.unobserved():
         if not (private_tensors.has_readable_values(result) and result.is_floating_point() and result.numel()):
             return None
         total, gain = float(result.float().sum()), None
-        sources = [one for one in operands if one.requires_grad and one is not result]
+        sources = [operand for operand in operands if operand.requires_grad and operand is not result]
         if result.numel() == 1 and result.requires_grad:
             mean = float(private_dtensor.local_part(sources[0]).float().mean()) if len(sources) == 1 else 0.0
             gain = total / mean if mean else math.nan
@@ -39,6 +40,6 @@ def summary(result: Tensor, operands: Sequence[Tensor]) -> Summary | None:
 
 
 def sketch(gradients: Sequence[Tensor]) -> list[float]:
-    """Linear in the gradients, so that the ranks' can be averaged."""
+    """Return one random projection of each gradient. It is linear, so the ranks' sketches can be averaged."""
     with private_dispatcher.unobserved():
-        return [projection for projection, _ in digests.sketches([one.to_dense() for one in gradients])]
+        return [projection for projection, _ in digests.sketches([gradient.to_dense() for gradient in gradients])]

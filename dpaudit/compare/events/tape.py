@@ -1,4 +1,4 @@
-"""What each rank did between two optimizer steps, as events that the reference looks up by key.
+"""The tape: what each rank did between two optimizer steps, as events that the reference looks up by key.
 
 A window is such a stretch, with the step that ends it. Its tensors lie in a file, which is gone once the reference has
 passed it; as the ranks wait for the reference, the tape stays short.
@@ -23,6 +23,8 @@ from dpaudit.core.torch_private import dispatcher as private_dispatcher
 
 @dataclass(eq=False)
 class Event:
+    """One entry on the tape: small ``facts``, and optionally a large value that stays in a file until it is read."""
+
     facts: Any
     replica: int = 0
     offset: int | None = None  # of its value
@@ -33,6 +35,7 @@ class Event:
 
     @property
     def value(self) -> Any:
+        """The large value, read anew at each use."""
         if self.file is None or self.offset is None:
             return self.held
         self.file.seek(self.offset)
@@ -42,13 +45,15 @@ class Event:
 
 @dataclass
 class Window:
+    """One rank's events from one optimizer step to the end of the next."""
+
     number: int
     rank: int = 0
     world: int = 1
     events: dict[Hashable, deque[Event]] = field(default_factory=lambda: defaultdict(deque))
     replicas: dict[Hashable, int] = field(default_factory=dict)  # how many have events of a key
     backwards: int = 0
-    is_last: bool = False  # the process ended, and no step
+    is_last: bool = False  # it ends with the process, and not with a step
     values: str = ""  # the name of their file
 
 
@@ -68,6 +73,8 @@ class _Pickler(pickle.Pickler):
 
 
 class Writer:
+    """One rank's end of the tape."""
+
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
         self._lock = threading.RLock()
@@ -75,7 +82,10 @@ class Writer:
         self.window = Window(0)
 
     def add(self, key: Hashable, facts: Any = None, value: Any = None, replica: int = 0, lasting: bool = False) -> None:
-        """``value`` is copied now. ``facts`` are small, and may be filled in until the window closes."""
+        """Append an event to the open window.
+
+        ``value`` is copied now. ``facts`` are small, and may be filled in until the window closes.
+        """
         with self._lock:
             offset = None
             if value is not None:
@@ -93,13 +103,16 @@ class Writer:
             self.window.replicas[key] = max(self.window.replicas.get(key, 0), replica + 1)
 
     def await_reference(self) -> bool:
-        """False once it has ended."""
+        """Wait until the reference is fewer than ``LEAD`` steps behind. Return False if it has ended."""
         folder, number = self._folder, self.window.number
         folder.wait(lambda: folder.get(FOLLOWED, 0) > number - LEAD, unless=REFERENCE_ENDED)
         return folder.path.exists() and not folder.has(REFERENCE_ENDED)
 
     def close_window(self, rank: int, world: int, is_last: bool = False) -> bool:
-        """False if another process has been this rank, as a launcher's child has been before the launcher."""
+        """Hand the window to the reference, and open the next.
+
+        Return False if another process has recorded as this rank, as a launcher's child has before the launcher.
+        """
         with self._lock:
             window, self.window = self.window, Window(self.window.number + 1)
             if self._file:
@@ -119,6 +132,8 @@ class TapeEnded(Exception):
 
 
 class Reader:
+    """The reference's end of the tape. It stands at one window, and waits for the ranks to close it."""
+
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
         self.number = 0
@@ -130,12 +145,13 @@ class Reader:
 
     @property
     def windows(self) -> list[Window]:
-        """The current one of each rank that has not ended."""
+        """The current window of each rank that has not ended."""
         if not (windows := self._load(self.number)):
             raise TapeEnded
         return windows
 
     def _load(self, number: int) -> list[Window]:
+        """Return all ranks' windows of this number, or [] if one of them will never come."""
         if number not in self._loaded:
             windows: list[Window] = []
             rank = 0
@@ -170,6 +186,7 @@ class Reader:
         return window
 
     def advance(self) -> None:
+        """Go on to the next window, keep only the lasting events, and delete the files that were read."""
         for window in self._loaded.get(self.number, ()):
             window.events = {key: events for key, events in window.events.items() if events and events[0].lasting}
             for events in window.events.values():
@@ -185,17 +202,17 @@ class Reader:
         self._folder.put(FOLLOWED, self.number)
 
     def heads(self, key: Hashable) -> list[Event]:
-        """The next event of this key on each rank and replica that has one."""
-        found: dict[tuple[int, int], Event] = {}
+        """Return the next event of this key on each rank and replica that has one, without using them up."""
+        heads: dict[tuple[int, int], Event] = {}
         for window in self.windows:
             for event in window.events.get(key, ()):
-                found.setdefault((event.rank, event.replica), event)
-                if all((event.rank, replica) in found for replica in range(window.replicas[key])):
+                heads.setdefault((event.rank, event.replica), event)
+                if all((event.rank, replica) in heads for replica in range(window.replicas[key])):
                     break  # an evaluation may have thousands
-        return [found[lane] for lane in sorted(found)]
+        return [heads[lane] for lane in sorted(heads)]
 
     def take(self, key: Hashable, rank: int | None = None) -> list[Event]:
-        """As ``heads``, of all ranks or of one, using them up."""
+        """Use up and return what ``heads`` gives, for all ranks or for one."""
         taken = [event for event in self.heads(key) if rank in (None, event.rank)]
         windows = {window.rank: window for window in self.windows}
         for event in taken:
@@ -203,20 +220,23 @@ class Reader:
         return taken
 
     def lasting(self, key: Hashable, rank: int, ahead: bool = False) -> Iterator[deque[Event]]:
-        """A rank's queues of a lasting key, the oldest first. ``ahead`` waits for its next step if need be."""
+        """Yield a rank's queues of a lasting key, the oldest first. ``ahead`` also waits for its next window."""
         numbers = sorted({*self._loaded, self.number, *([self.number + 1] if ahead else [])})
         for number in numbers:
-            yield from (w.events[key] for w in self._load(number) if w.rank == rank and w.events.get(key))
+            yield from (
+                window.events[key] for window in self._load(number) if window.rank == rank and window.events.get(key)
+            )
 
     def find(self, key: Hashable, rank: int, fits: Callable[[Any], bool], ahead: bool = False) -> Event | None:
-        """Use up the first lasting event whose facts fit."""
+        """Use up and return the first lasting event whose facts fit, or None."""
         for events in self.lasting(key, rank, ahead):
-            for at, event in enumerate(events):
+            for position, event in enumerate(events):
                 if fits(event.facts):
-                    del events[at]
+                    del events[position]
                     return event
         return None
 
     @property
     def world(self) -> int:
+        """The world size of the recorded run."""
         return self.windows[0].world

@@ -1,4 +1,7 @@
-"""A GPU's dropout draws inside its kernels. In both runs it takes the slower way, whose masks can be passed on."""
+"""Makes dropout draw its masks in a separate operation, so that they can be passed on.
+
+A GPU's fused kernels hide them.
+"""
 
 from contextlib import AbstractContextManager
 from typing import Any
@@ -14,7 +17,7 @@ __tracebackhide__ = True
 
 
 def dropout(values: Tensor, share: float) -> tuple[Tensor, Tensor]:
-    """As ``torch.native_dropout``."""
+    """Return the output and the mask, as ``torch.native_dropout`` does."""
     kept = torch.empty_like(values).bernoulli_(1 - share)
     return values * kept / (1 - share if share < 1 else 1), kept.bool()
 
@@ -42,6 +45,6 @@ def _recurrence(original: Any) -> Any:
 
 
 def layers() -> AbstractContextManager[None]:
-    """Attention and recurrent layers then call dropout."""
-    recurrent = (Patch(kind, "forward", _recurrence) for kind in (nn.RNN, nn.LSTM, nn.GRU))
+    """Return a block in which attention and recurrent layers apply dropout outside their fused kernels."""
+    recurrent = (Patch(layer_class, "forward", _recurrence) for layer_class in (nn.RNN, nn.LSTM, nn.GRU))
     return patched([Patch(F, "scaled_dot_product_attention", _attention), *recurrent])

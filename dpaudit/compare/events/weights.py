@@ -1,4 +1,4 @@
-"""The script's weights and buffers, by names that are the same in both runs. They are read and written only here."""
+"""Names the script's weights and buffers alike in both runs, and reads and writes them unseen by the hooks."""
 
 import weakref
 from collections import Counter
@@ -21,16 +21,18 @@ Tensors = Mapping[str, Tensor]
 
 
 def on_host(tensor: Tensor) -> Tensor:
+    """Return the values as a plain CPU tensor, copied only if need be."""
     return tensor.detach().cpu().resolve_conj().as_subclass(Tensor)
 
 
 def read(tensors: Tensors) -> dict[str, Tensor]:
-    """This process's values, not copied."""
+    """Return this process's values of the tensors, or of its shards of them. They are not copied."""
     with private_dispatcher.unobserved():
         return {name: private_dtensor.local_part(tensor).detach() for name, tensor in tensors.items()}
 
 
 def write(tensors: Tensors, values: Tensors) -> None:
+    """Copy the values into the tensors that have the same name and shape."""
     with private_dispatcher.unobserved():
         for name, value in values.items():
             if name in tensors and tensors[name].shape == value.shape:
@@ -39,28 +41,34 @@ def write(tensors: Tensors, values: Tensors) -> None:
 
 
 def gradients(parameters: Tensors) -> dict[str, Tensor]:
+    """Return this process's values of the gradients that are not None."""
     with private_dispatcher.unobserved():
         return read({name: tensor.grad for name, tensor in parameters.items() if tensor.grad is not None})
 
 
 def write_gradients(parameters: Tensors, values: Tensors) -> None:
+    """Give each parameter the gradient of its name, or None if there is none."""
     with private_dispatcher.unobserved():
         for name, parameter in parameters.items():
-            value, own = values.get(name), parameter.grad
-            if value is not None and own is not None and value.layout == own.layout == torch.strided:
-                private_dtensor.local_part(own).data.copy_(value)
+            value, gradient = values.get(name), parameter.grad
+            if value is not None and gradient is not None and value.layout == gradient.layout == torch.strided:
+                private_dtensor.local_part(gradient).data.copy_(value)
             elif value is None or not private_dtensor.is_sharded(parameter):
                 parameter.grad = None if value is None else value.to(parameter.device)
 
 
 def norms(tensors: Tensors) -> dict[str, float]:
+    """Return each tensor's Euclidean norm, computed in at least float32."""
     with private_dispatcher.unobserved():
-        wide = [one if one.dtype in (torch.float32, torch.float64) else one.abs().float() for one in _dense(tensors)]
+        wide = [
+            tensor if tensor.dtype in (torch.float32, torch.float64) else tensor.abs().float()
+            for tensor in _dense(tensors)
+        ]
         return dict(zip(tensors, map(float, private_operators.foreach_norm(wide) if wide else ()), strict=True))
 
 
 def _dense(tensors: Tensors) -> Iterator[Tensor]:
-    return (one.int() if one.dtype == torch.bool else one.to_dense() for one in tensors.values())
+    return (tensor.int() if tensor.dtype == torch.bool else tensor.to_dense() for tensor in tensors.values())
 
 
 def _with_values(tensors: Tensors) -> dict[str, Tensor]:
@@ -69,6 +77,7 @@ def _with_values(tensors: Tensors) -> dict[str, Tensor]:
 
 
 def _modules(module: nn.Module, prefix: str, seen: set[int]) -> Iterator[tuple[str, nn.Module]]:
+    """Yield each module once with its dotted prefix, as ``named_modules`` would if there were no wrappers."""
     if id(module := unwrap(module)) not in seen:
         seen.add(id(module))
         yield prefix, module
@@ -77,11 +86,15 @@ def _modules(module: nn.Module, prefix: str, seen: set[int]) -> Iterator[tuple[s
 
 
 def has_state(module: nn.Module) -> bool:
-    return any(True for one in module.modules() for _ in private_fsdp.own_tensors(one))
+    """Return whether the module has any parameter or buffer."""
+    return any(True for layer in module.modules() for _ in private_fsdp.own_tensors(layer))
 
 
 class Models:
-    """A model is a module that is part of no other. Which of its parts the script calls may depend on the devices."""
+    """The script's models by key: the class name, with ``#2`` and so on for later ones.
+
+    A model is a module that is part of no other. Which of its parts the script calls may depend on the devices.
+    """
 
     def __init__(self) -> None:
         self._made: list[weakref.ref[nn.Module]] = []  # since the last look
@@ -98,10 +111,11 @@ class Models:
         return self._models[name]
 
     def made(self, module: nn.Module) -> None:
+        """Note a module that has just been built, copied or unpickled."""
         self._made.append(weakref.ref(module))
 
     def discover(self) -> list[str]:
-        """The names of the models that have appeared."""
+        """Return the keys of the models that have appeared since the last call."""
         made = [module for ref in self._made if (module := ref()) is not None]
         self._units.update(module for module in made if unwrap(module) is not module and private_fsdp.is_unit(module))
         made = [module for module in made if unwrap(module) is module]
@@ -113,50 +127,54 @@ class Models:
         new = []
         for module in made:
             if id(module) not in parts and not any(module is known for known in self._models.values()):
-                kind = private_modules.original_class_name(module)
-                self._names[kind] += 1
-                new.append(kind if self._names[kind] == 1 else f"{kind}#{self._names[kind]}")
+                class_name = private_modules.original_class_name(module)
+                self._names[class_name] += 1
+                new.append(class_name if self._names[class_name] == 1 else f"{class_name}#{self._names[class_name]}")
                 self._models[new[-1]] = module
         self._first = self._first or next(iter(new), "")
         return new
 
     def tensors(self, only: str | None = None, *, gathered: bool = False) -> dict[str, Tensor]:
-        """FSDP's shards, or else whatever it has ``gathered`` from them for now."""
-        found: dict[int, tuple[str, Tensor]] = {}
+        """Return the weights and buffers of all models, or ``only`` of one, by name.
+
+        Under FSDP these are the shards, or with ``gathered`` whatever it has gathered from them for now.
+        """
+        by_id: dict[int, tuple[str, Tensor]] = {}
         held = private_fsdp.held_by(chain(self._units, *(root.modules() for root in self._models.values())))
         shards = None if gathered or not held else private_fsdp.by_layer(held)
         for model, root in list(self._models.items()):
-            for prefix, module in (
-                _modules(root, "" if model == self._first else f"{model}.", set()) if only in (None, model) else ()
-            ):
+            if only not in (None, model):
+                continue
+            for prefix, module in _modules(root, "" if model == self._first else f"{model}.", set()):
                 for name, tensor in private_fsdp.own_tensors(module, shards):
-                    found.setdefault(id(tensor), (prefix + name, tensor))
+                    by_id.setdefault(id(tensor), (prefix + name, tensor))
                     if isinstance(module, private_modules.BatchNorm) and not isinstance(tensor, nn.Parameter):
                         self.statistics.add(prefix + name)
         self._flat = {}
-        for one in (one for one in held if one.trained_as is not one.shard and id(one.shard) in found):
-            self._flat.setdefault(id(one.trained_as), []).append(found[id(one.shard)][0])
-        return _with_values(dict(found.values()))
+        for part in (part for part in held if part.trained_as is not part.shard and id(part.shard) in by_id):
+            self._flat.setdefault(id(part.trained_as), []).append(by_id[id(part.shard)][0])
+        return _with_values(dict(by_id.values()))
 
     def within(self, parts: Iterable[nn.Module], tensors: Tensors) -> dict[str, Tensor]:
-        """Those of the tensors that belong to these modules."""
+        """Return those of the tensors that belong to these modules."""
         layers = [layer for part in parts for layer in part.modules()]
         shards = private_fsdp.by_layer(private_fsdp.held_by(layers))
-        own = {id(tensor) for layer in layers for _, tensor in private_fsdp.own_tensors(layer, shards)}
-        return {name: tensor for name, tensor in tensors.items() if id(tensor) in own}
+        ids = {id(tensor) for layer in layers for _, tensor in private_fsdp.own_tensors(layer, shards)}
+        return {name: tensor for name, tensor in tensors.items() if id(tensor) in ids}
 
     def trained(self, optimizer: Optimizer, tensors: Tensors) -> dict[str, Tensor]:
+        """Return the optimizer's parameters, by their names in ``tensors``. A flat parameter gives its parts."""
         number = self._optimizers.setdefault(optimizer, len(self._optimizers))
         names = {id(tensor): name for name, tensor in tensors.items()}
         parameters: list[Any] = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        found: dict[str, Tensor] = {}
-        for at, parameter in enumerate(parameters):
+        trained: dict[str, Tensor] = {}
+        for position, parameter in enumerate(parameters):
             parts = {name: tensors[name] for name in self._flat.get(id(parameter), ()) if name in tensors}
-            found |= parts or {names.get(id(parameter), f"optimizer {number + 1}'s tensor {at}"): parameter}
-        return _with_values(found)
+            trained |= parts or {names.get(id(parameter), f"optimizer {number + 1}'s tensor {position}"): parameter}
+        return _with_values(trained)
 
     def changed(self, values: Tensors) -> tuple[dict[str, float], list[str]]:
-        """Their norms, and the names of those whose norm is not what it was at the last call."""
+        """Return the norms of these values, and the names of those whose norm has changed since the last call."""
         now = norms(values)
         names = [name for name, norm in now.items() if self._last.get(name) != norm]
         self._last |= now

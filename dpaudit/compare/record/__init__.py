@@ -1,1 +1,1 @@
-"""The run on N devices, which writes what it did to the tape."""
+"""The recorded run: ``recorder.py`` has its callbacks, which write to the tape by ``passes.py`` and ``writing.py``."""

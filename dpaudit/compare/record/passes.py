@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from dpaudit.compare.events.loader_facts import BatchFacts, Datasets, PassFacts, listed, on_gpu
+from dpaudit.compare.events.loader_facts import BatchFacts, Datasets, PassFacts, index_list, on_gpu
 from dpaudit.compare.events.rng import HostRngState
 from dpaudit.compare.events.tape import Writer
 from dpaudit.observe.loaders import LoaderPass, length_of
@@ -15,6 +15,8 @@ from dpaudit.observe.training_passes import BackwardSources
 
 
 class RecordedPasses:
+    """Writes each pass over a DataLoader, its batches and its end as lasting events."""
+
     def __init__(self, tape: Writer, datasets: Datasets) -> None:
         self._tape, self._datasets = tape, datasets
         self._facts: weakref.WeakKeyDictionary[LoaderPass, PassFacts] = weakref.WeakKeyDictionary()
@@ -24,12 +26,15 @@ class RecordedPasses:
         self.position: int | None = None  # in the pass that last fed a backward
 
     def drew(self, loader_pass: LoaderPass, indices: Any) -> None:
-        self._drawn.setdefault(loader_pass, deque()).append(listed(indices))
+        """Keep the indices that the sampler has drawn, until their batch is delivered."""
+        self._drawn.setdefault(loader_pass, deque()).append(index_list(indices))
 
-    def measured(self, loader: DataLoader[Any], length: int) -> None:
+    def on_loader_length(self, loader: DataLoader[Any], length: int) -> None:
+        """Write the length that the script was told."""
         self._tape.add("length", (self._datasets.name(loader), length), lasting=True)
 
     def _facts_of(self, loader_pass: LoaderPass) -> PassFacts | None:
+        """Return the facts of this pass, and write them at its first use. None if its loader is gone."""
         if loader_pass not in self._facts and (loader := loader_pass.loader) is not None:
             length = length_of(loader) if loader_pass.is_stream else loader_pass.length
             facts = PassFacts(next(self._numbers), self._datasets.name(loader), length, length_of(loader.dataset))
@@ -38,16 +43,18 @@ class RecordedPasses:
         return self._facts.get(loader_pass)
 
     def delivered(self, loader_pass: LoaderPass, batch: Any) -> HostRngState:
-        randomness = HostRngState()
+        """Write a batch, and return the RNG state that goes with it."""
+        rng_state = HostRngState()
         if facts := self._facts_of(loader_pass):
             drawn = self._drawn.get(loader_pass)
             indices = drawn.popleft() if drawn else None
-            known = BatchFacts(indices, randomness, on_gpu(batch), bool(loader_pass.skipped))
-            self._tape.add(("batch", facts.number), known, [batch], lasting=True)
+            batch_facts = BatchFacts(indices, rng_state, on_gpu(batch), bool(loader_pass.skipped))
+            self._tape.add(("batch", facts.number), batch_facts, [batch], lasting=True)
             self._sources.delivered(loader_pass)
-        return randomness
+        return rng_state
 
     def stopped(self, loader_pass: LoaderPass) -> None:
+        """Write that this pass has no more batches."""
         if facts := self._facts_of(loader_pass):
             self._tape.add(("batch", facts.number), None, lasting=True)
 

@@ -1,4 +1,4 @@
-"""In each process of the run on several devices: writes what the reference needs to the tape, and changes nothing."""
+"""The callbacks of the recorded run, which write what the reference needs to the tape."""
 
 import os
 import zlib
@@ -41,15 +41,17 @@ __tracebackhide__ = True
 
 
 class Recorder(Callbacks):
+    """The script's process on one rank. It changes no result, unless the folder asks the ranks to share draws."""
+
     def __init__(self, folder: Folder, session: Session) -> None:
         super().__init__()
         self._folder, self._session = folder, session
         self._tape = Writer(folder)
         self._passes = RecordedPasses(self._tape, self.datasets)
-        self._member = 0, 1  # the rank, and how many there are
-        self._may_shadow = False  # under join(), any rank may be the last that still steps
+        self._membership = 0, 1  # the rank and the world size
+        self._is_under_join = False  # under join(), any rank may be the last that still steps
         self._devices: list[int] = []  # of the DataParallel whose replicas are running
-        self._token: RngDigest | None = None  # of the host's generators when the latest batch came
+        self._rng_digest: RngDigest | None = None  # as the latest batch came
         self._has_called = False
         self._called: WeakSet[nn.Module] = WeakSet()  # in this step
         self._trained: weights.Tensors = {}
@@ -62,25 +64,28 @@ class Recorder(Callbacks):
 
     @property
     def _has_the_weights(self) -> bool:
-        return self._may_shadow or bool(self._stages) or not self._identify()[0]
+        """Whether this rank writes the tensors that are not sharded. Usually rank 0 does so for all."""
+        return self._is_under_join or bool(self._stages) or not self._rank_and_world_size()[0]
 
-    def _identify(self) -> tuple[int, int]:
+    def _rank_and_world_size(self) -> tuple[int, int]:
+        """Return both, also before the process group is made and after it is destroyed."""
         if dist.is_available() and dist.is_initialized():
-            self._member = dist.get_rank(), dist.get_world_size()
-        elif self._member == (0, 1) and "RANK" in os.environ:
+            self._membership = dist.get_rank(), dist.get_world_size()
+        elif self._membership == (0, 1) and "RANK" in os.environ:
             return int(os.environ["RANK"]), int(os.environ.get("WORLD_SIZE", "1"))
-        return self._member
+        return self._membership
 
-    def failed(self, error: Exception) -> None:
+    def on_error(self, error: Exception) -> None:
         self._session.note(guard.failure("the recording for the comparison", error))
-        self._folder.put(f"window-{self._identify()[0]}-{self._tape.window.number}", None)
+        self._folder.put(f"window-{self._rank_and_world_size()[0]}-{self._tape.window.number}", None)
 
     def _close_window(self, is_last: bool = False) -> None:
         self._tape.add("randomness", HostRngState())
-        self.is_over |= not self._tape.close_window(*self._identify(), is_last)
+        self.is_over |= not self._tape.close_window(*self._rank_and_world_size(), is_last)
         self._shared_draws = 0
 
     def _send_state(self, tensors: weights.Tensors) -> None:
+        """Write the norms of the weights and buffers, and the values of those that changed outside the optimizer."""
         tensors = self.models.within(self._stages, tensors) if self._stages else tensors
         whole = {name: tensor for name, tensor in tensors.items() if not private_dtensor.is_sharded(tensor)}
         norms, changed = self.models.changed(weights.read(whole)) if self._has_the_weights else ({}, [])
@@ -89,21 +94,23 @@ class Recorder(Callbacks):
         self._tape.add("state", norms, shards.for_tape(sent, self._has_the_weights))
 
     def _send_weights(self, key: Hashable, tensors: weights.Tensors) -> None:
+        """Write these tensors, and remember their norms so that they do not count as changed state."""
         if self._has_the_weights:
             self.models.changed(weights.read(tensors))
         self._tape.add(key, value=shards.for_tape(tensors, self._has_the_weights))
 
-    def found_model(self, name: str) -> None:
+    def on_model_found(self, name: str) -> None:
         self._send_weights(("model", name), self.models.tensors(name))
 
-    def _moved_token(self) -> RngDigest | None:
-        token = None if self._token is None else HostRngState().digest
-        return None if token == self._token else token
+    def _rng_digest_if_changed(self) -> RngDigest | None:
+        """Return the RNG digest if Python or NumPy has drawn since the latest batch came, or else None."""
+        digest = None if self._rng_digest is None else HostRngState().digest
+        return None if digest == self._rng_digest else digest
 
-    def entering(self, model: nn.Module, inputs: list[Tensor]) -> None:
+    def on_model_call(self, model: nn.Module, inputs: list[Tensor]) -> None:
         self._has_called = True
         self._called.add(model)
-        self._identify()
+        self._rank_and_world_size()
         if self.step == 1 and model not in self._stages and private_dtensor.in_pipeline():
             self._stages.add(model)
             self._folder.claim(PIPELINED)
@@ -115,19 +122,20 @@ class Recorder(Callbacks):
                 self._passes.evaluated()
                 writing.record_evaluation(self._tape, data)
 
-    def left(self, outputs: list[Tensor]) -> None:
+    def on_model_return(self, outputs: list[Tensor]) -> None:
+        """Write the size of the BatchNorm statistics, once in a window that has an evaluation."""
         events = self._tape.window.events
         if self.models.statistics and "evaluation" in events and "statistics" not in events:
-            tensors = {name: one for name, one in self.models.tensors().items() if name in self.models.statistics}
+            tensors = {name: tensor for name, tensor in self.models.tensors().items() if name in self.models.statistics}
             self._tape.add("statistics", sum(weights.norms(tensors).values()))
 
     def on_data_used(self, operation: str, data: list[Tensor], beside: Tensor | None) -> None:
-        writing.record_data(self._tape, operation, data, self._moved_token())
+        writing.record_data(self._tape, operation, data, self._rng_digest_if_changed())
 
-    def traced(self, operation: str, summary: Summary, operands: list[Tensor], result: Tensor) -> None:
+    def on_traced_result(self, operation: str, summary: Summary, operands: list[Tensor], result: Tensor) -> None:
         writing.record_result(self._tape, operation, summary)
 
-    def went_backward(self) -> None:
+    def after_backward(self) -> None:
         self._tape.window.backwards += 1
         self._passes.backward()
 
@@ -141,14 +149,14 @@ class Recorder(Callbacks):
         facts = self.facts
         facts.is_sharded = any(map(private_dtensor.is_sharded, self._trained.values()))
         facts.trained, facts.groups = tuple(self._trained), step_facts.groups_of(optimizer, self._trained)
-        facts.settings, facts.rng_digest = hyperparameters(optimizer), self._moved_token()
+        facts.settings, facts.rng_digest = hyperparameters(optimizer), self._rng_digest_if_changed()
         facts.position = self._passes.position
-        if self._identify()[1] > 1:
+        if self._rank_and_world_size()[1] > 1:
             used = self.models.within(self._called, tensors).items()
             whole = {
-                name: one
-                for name, one in used
-                if name not in self.models.statistics and not private_dtensor.is_sharded(one)
+                name: tensor
+                for name, tensor in used
+                if name not in self.models.statistics and not private_dtensor.is_sharded(tensor)
             }
             facts.norms = weights.norms(weights.read(whole))
         self._called.clear()
@@ -159,15 +167,17 @@ class Recorder(Callbacks):
         self._trained = {}
         self._close_window()
 
-    def _shadowed(self, *unused: Any) -> None:
+    def _skip_step_after_join(self, *unused: Any) -> None:
+        """Close an empty window: under ``join()`` this rank has run out of data, while the others step."""
         self.is_over = not self._tape.await_reference()
         self._close_window()
 
     def _common_seed(self) -> int:
+        """Return the next seed of a sequence that is the same on every rank."""
         self._shared_draws += 1
         return zlib.crc32(repr((self._folder.seed, self.step, self._shared_draws)).encode())
 
-    def drawn(self, name: str, result: Tensor, again: Callable[[], Tensor]) -> None:
+    def on_draw(self, name: str, result: Tensor, again: Callable[[], Tensor]) -> None:
         if self._folder.shares_draws and result.numel() == 1 and torch.is_grad_enabled():
             state = (generator := generator_of(result)).get_state()
             generator.manual_seed(self._common_seed())
@@ -175,11 +185,12 @@ class Recorder(Callbacks):
             generator.set_state(state)
         writing.record_draw(self._tape, name, result, self._replica())
 
-    def normalising(self, values: Tensor) -> list[Tensor | None]:
+    def on_batch_norm(self, values: Tensor) -> list[Tensor | None]:
         writing.record_norm(self._tape, values, self._replica())
         return []
 
     def _replica(self) -> int:
+        """Return the number of the DataParallel replica that this thread runs, or 0."""
         current = torch.cuda.current_device() if self._devices else None
         return self._devices.index(current) if current in self._devices else 0
 
@@ -188,7 +199,7 @@ class Recorder(Callbacks):
             return method(*args, **kwargs)
 
     def _applying_replicas(self, original: Any) -> Any:
-        """For the function ``data_parallel``, which has no wrapper."""
+        """Return ``parallel_apply`` for the function ``data_parallel``, which has no wrapper to ask for its devices."""
 
         def parallel_apply(modules: Any, inputs: Any, kwargs_tup: Any = None, devices: Any = None) -> Any:
             with self._replicas_on(devices) if devices and not self._devices else nullcontext():
@@ -205,8 +216,8 @@ class Recorder(Callbacks):
         finally:
             self._devices = []
 
-    def measured(self, loader: DataLoader[Any], length: int) -> int:
-        self._passes.measured(loader, length)
+    def on_loader_length(self, loader: DataLoader[Any], length: int) -> int:
+        self._passes.on_loader_length(loader, length)
         return length
 
     def drew(self, loader_pass: LoaderPass, indices: Any) -> Any:
@@ -214,6 +225,7 @@ class Recorder(Callbacks):
         return indices
 
     def next_batch(self, loader_pass: LoaderPass, load: Callable[[], Any]) -> Any:
+        """Load the script's batch, write it, and return it."""
         if not self.start():
             return load()
         try:
@@ -226,33 +238,35 @@ class Recorder(Callbacks):
         with self.working():
             if self._folder.shares_draws and torch.is_grad_enabled():
                 HostRngState.seed(self._common_seed())
-            self._token = self._passes.delivered(loader_pass, batch).digest
+            self._rng_digest = self._passes.delivered(loader_pass, batch).digest
         return batch
 
-    def loaded_state(self, keys: Any) -> None:
+    def on_state_loaded(self, keys: Any) -> None:
         prefixed = {key.replace("module.", "", 1) for key in chain(keys.missing_keys, keys.unexpected_keys)}
         is_prefixed = len(prefixed) < len(keys.missing_keys) + len(keys.unexpected_keys)
         self._tape.add(("load", here()), (len(keys.missing_keys), is_prefixed))
 
-    def unscaling(self, gradients: weights.Tensors) -> None:
+    def before_unscale(self, gradients: weights.Tensors) -> None:
         self._tape.add("overflow", not all(norm < float("inf") for norm in weights.norms(gradients).values()))
 
-    def reported(self, values: list[Any]) -> None:
-        self._identify()
-        writing.record_figures(self._tape, reported_numbers.in_values(values))
+    def on_report(self, values: list[Any]) -> None:
+        self._rank_and_world_size()
+        writing.record_numbers(self._tape, reported_numbers.in_values(values))
 
     @contextmanager
     def recording(self) -> Iterator[None]:
+        """Record the block, and write a last window with what follows the last optimizer step."""
+
         def joining(*unused: Any) -> None:
-            self._may_shadow = True
+            self._is_under_join = True
 
         patches = [
             Patch(Join, "__enter__", self.after(joining)),
-            Patch(*private_ddp.SHADOW_REDUCTION, self.after(self._shadowed)),
+            Patch(*private_ddp.SHADOW_REDUCTION, self.after(self._skip_step_after_join)),
             Patch(data_parallel_module, "parallel_apply", self._applying_replicas),
             # A hook may compress the gradients.
             Patch(
-                DistributedDataParallel, "register_comm_hook", self.after(lambda *_, **__: self.rounds_as(torch.half))
+                DistributedDataParallel, "register_comm_hook", self.after(lambda *_, **__: self.note_dtypes(torch.half))
             ),
         ]
         with watching(self), patched(patches), taps.tap(nn.DataParallel, "parallel_apply", self._apply_replicas):
@@ -269,6 +283,7 @@ class Recorder(Callbacks):
 
 @contextmanager
 def recording(folder: Folder, session: Session) -> Iterator[None]:
+    """Seed this rank's generators, and record the block on the tape."""
     # What the script leaves unseeded is then alike on the first rank and in the reference, and as arbitrary as ever.
     if (rank := os.environ.get("RANK", os.environ.get("LOCAL_RANK"))) or folder.claim("seeded"):
         seed_everything(folder.seed + int(rank or 0))

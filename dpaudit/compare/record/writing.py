@@ -18,6 +18,7 @@ from dpaudit.core.torch_private import modes as private_modes
 
 
 def record_draw(tape: Writer, name: str, drawn: Tensor, replica: int) -> None:
+    """Write a random tensor, with the row sums of the input that it is drawn for."""
     if not private_autograd.in_backward():  # a checkpoint repeats its draws, and the reference its own
         key = draw_key(name, drawn)
         with private_dispatcher.unobserved():
@@ -26,29 +27,38 @@ def record_draw(tape: Writer, name: str, drawn: Tensor, replica: int) -> None:
 
 
 def record_norm(tape: Writer, values: Tensor, replica: int) -> None:
+    """Write the shape and row sums of a training BatchNorm's input."""
     if not private_autograd.in_backward():
         key = draw_key(BATCH_NORM, values)
         with private_dispatcher.unobserved():
             tape.add(key, DrawFacts(tuple(values.shape), row_sums(values)), replica=replica)
 
 
-def record_data(tape: Writer, operation: str, data: Sequence[Tensor], token: RngDigest | None) -> None:
+def record_data(tape: Writer, operation: str, data: Sequence[Tensor], rng_digest: RngDigest | None) -> None:
+    """Write the data that an operation uses, for the case that no DataLoader gave it."""
     with private_modes.no_function_modes():
-        tape.add(data_key(operation, data), DataFacts(tuple(tuple(t.shape) for t in data), token), list(data))
+        tape.add(
+            data_key(operation, data), DataFacts(tuple(tuple(tensor.shape) for tensor in data), rng_digest), list(data)
+        )
 
 
-def record_result(tape: Writer, operation: str, found: Summary) -> None:
-    tape.add(("result", here(), operation), found)
+def record_result(tape: Writer, operation: str, summary: Summary) -> None:
+    """Write the summary of an operation's result."""
+    tape.add(("result", here(), operation), summary)
 
 
-def record_figures(tape: Writer, figures: Iterator[ReportedNumber]) -> None:
+def record_numbers(tape: Writer, numbers: Iterator[ReportedNumber]) -> None:
+    """Write the numbers that the current line reports."""
     place = here()
-    for figure in islice(figures, MOST_NUMBERS):
-        tape.add(("figure", place, figure.label), figure)
+    for number in islice(numbers, MOST_NUMBERS):
+        tape.add(("number", place, number.label), number)
 
 
 def record_evaluation(tape: Writer, data: Sequence[Tensor]) -> None:
-    """With the first batch's samples: the reference may have drawn others."""
+    """Write the size of a batch that is evaluated.
+
+    For the window's first, add its samples' hashes: the reference may have drawn others.
+    """
     with private_dispatcher.unobserved():
         is_first = "evaluation" not in tape.window.events
         tape.add("evaluation", (len(data[0]), sample_digests(data[0]) if is_first else []))

@@ -1,1 +1,5 @@
-"""The run on one device, which takes its batches, random draws and weights from the tape."""
+"""Makes the reference do the ranks' work on one device.
+
+``one_device.py`` collapses the job to one process. ``batches.py`` (from a DataLoader), ``manual_batches.py`` (from
+anywhere else) and ``draws.py`` feed it from the tape, in the row order that ``row_order.py`` works out.
+"""

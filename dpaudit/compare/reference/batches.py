@@ -4,12 +4,13 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
-from dpaudit.compare.events.loader_facts import BatchFacts, Datasets, PassFacts, listed
+from dpaudit.compare.events.loader_facts import BatchFacts, DatasetKey, Datasets, PassFacts, index_list
 from dpaudit.compare.events.rng import HostRngState
 from dpaudit.compare.events.tape import Event
 from dpaudit.compare.evidence import UnreadSamples
@@ -26,7 +27,7 @@ _SHAPE_ERRORS = RuntimeError, KeyError, IndexError, ValueError
 
 @dataclass
 class ReplayedPass:
-    """The ranks' passes that stand for one of the reference's."""
+    """One of the reference's passes over a DataLoader, with the ranks' passes that feed it."""
 
     loader: DataLoader[Any]
     sampler: Any
@@ -45,32 +46,43 @@ class ReplayedPass:
 
     @property
     def trained(self) -> bool:
+        """Whether a rank trains on this pass."""
         return any(facts.trained for facts in self.facts.values())
 
     @property
     def batch_sampler(self) -> Any:
-        """The sampler that cuts the batches, if one says to what size."""
-        return next((one for one in nested_samplers(self.sampler) if getattr(one, "batch_size", 0)), None)
+        """The sampler that cuts the batches, if one has a ``batch_size``."""
+        return next((sampler for sampler in nested_samplers(self.sampler) if getattr(sampler, "batch_size", 0)), None)
 
     @property
     def shares_dataset(self) -> bool:
-        own = length_of(self.loader.dataset)
-        return own is not None and all(facts.samples == own for facts in self.facts.values())
+        """Whether every rank's dataset is as long as the reference's, so that an index means the same sample."""
+        length = length_of(self.loader.dataset)
+        return length is not None and all(facts.samples == length for facts in self.facts.values())
 
     @property
     def is_left_alone(self) -> bool:
+        """Whether the reference reads this pass from its own loader."""
         return _is_left_alone(self.loader, list(self.facts.values()))
 
     def fetch(self, indices: list[Any]) -> Any:
+        """Load and collate these samples from the reference's dataset."""
         dataset: Any = self.loader.dataset
-        many = getattr(dataset, "__getitems__", None)
-        return self.loader.collate_fn(many(indices) if many else [dataset[index] for index in indices])
+        get_many = getattr(dataset, "__getitems__", None)
+        return self.loader.collate_fn(get_many(indices) if get_many else [dataset[index] for index in indices])
 
 
 def _is_left_alone(loader: DataLoader[Any], passes: Sequence[PassFacts]) -> bool:
-    """An evaluation for which each rank has a dataset of its own: only the script knows the order of the whole."""
-    own = length_of(loader.dataset)
-    return not any(facts.trained for facts in passes) and any(facts.samples != own for facts in passes)
+    """Return whether this is an evaluation for which each rank has a dataset of its own.
+
+    Only the script then knows the order of the whole.
+    """
+    length = length_of(loader.dataset)
+    return not any(facts.trained for facts in passes) and any(facts.samples != length for facts in passes)
+
+
+def _reads_dataset(name: DatasetKey, key_part: int, facts: PassFacts) -> bool:
+    return facts.dataset[key_part] == name[key_part]
 
 
 class GlobalBatch(NamedTuple):
@@ -82,6 +94,8 @@ class GlobalBatch(NamedTuple):
 
 
 class Batches:
+    """Makes the reference's DataLoader batches from the ranks'."""
+
     def __init__(self, state: ReplayState, datasets: Datasets) -> None:
         self._state, self._datasets = state, datasets
         self._has_counted = False
@@ -91,46 +105,51 @@ class Batches:
         self._lengths: weakref.WeakKeyDictionary[DataLoader[Any], int | None] = weakref.WeakKeyDictionary()
 
     def _total(self, passes: Sequence[PassFacts]) -> int | None:
+        """Return the number of batches that the reference gets from these passes, or None if it is not known."""
         lengths = [facts.length for facts in passes if facts.length is not None]
         is_in_turn = self._state.accumulates and any(facts.trained for facts in passes)
         return (sum if is_in_turn else max)(lengths) if lengths else None
 
-    def length(self, loader: DataLoader[Any], own: int) -> int:
-        """How many global batches the ranks make of this loader's dataset."""
+    def length(self, loader: DataLoader[Any], own_length: int) -> int:
+        """Return the number of global batches that the ranks make of this loader's dataset, or else ``own_length``."""
         state, name = self._state, self._datasets.name(loader)
         known = self._lengths.get(loader)
         ranks = range(state.tape.world)
         passes = [[event.facts for events in state.tape.lasting("pass", rank) for event in events] for rank in ranks]
         asked = [event.facts for events in state.tape.lasting("length", 0) for event in events]
-        for way in (0, 1):
-            firsts: list[Any] = [next((one for one in rank if one.dataset[way] == name[way]), None) for rank in passes]
+        for key_part in (0, 1):  # by the line, then by the class
+            firsts: list[Any] = [
+                next((facts for facts in rank if facts.dataset[key_part] == name[key_part]), None) for rank in passes
+            ]
             firsts = list(filter(None, firsts))
             if known is None and firsts and _is_left_alone(loader, firsts):
-                return own
+                return own_length
             if known is None and (total := self._total(firsts)) is not None:
-                if total < own and (share := total * round(own / total) / own - 1) > 0:
+                if total < own_length and (share := total * round(own_length / total) / own_length - 1) > 0:
                     self.loose_length = max(self.loose_length, share)
                 known = self._lengths[loader] = total
         if known is None:
-            return next((length for dataset, length in reversed(asked) if dataset[0] == name[0]), own)
+            return next((length for dataset, length in reversed(asked) if dataset[0] == name[0]), own_length)
         return known
 
     def replayed(self, loader_pass: LoaderPass) -> ReplayedPass | None:
-        """None where no rank made such a pass."""
+        """Return this pass paired with the ranks' passes over the same dataset, or None if no rank made one."""
         if loader_pass not in self._passes and (loader := loader_pass.loader) is not None:
             self._passes[loader_pass] = None
             tape, name = self._state.tape, self._datasets.name(loader)
-            for way in (0, 1):
-                found = [tape.find("pass", r, lambda p: p.dataset[way] == name[way]) for r in range(tape.world)]  # noqa: B023
-                if facts := {event.rank: event.facts for event in found if event}:
-                    own = (index for batch in loader_pass.sampler for index in listed(batch) or ())
-                    replayed = self._passes[loader_pass] = ReplayedPass(loader, loader_pass.sampler, facts, own)
+            for key_part in (0, 1):  # by the line, then by the class
+                fits = partial(_reads_dataset, name, key_part)
+                events = [tape.find("pass", rank, fits) for rank in range(tape.world)]
+                if facts := {event.rank: event.facts for event in events if event}:
+                    own_indices = (index for batch in loader_pass.sampler for index in index_list(batch) or ())
+                    replayed = self._passes[loader_pass] = ReplayedPass(loader, loader_pass.sampler, facts, own_indices)
                     own_length = loader_pass.length
                     self._lengths[loader] = own_length if replayed.is_left_alone else self._total(list(facts.values()))
                     break
         return self._passes.get(loader_pass)
 
     def _next_events(self, replayed: ReplayedPass) -> list[Event]:
+        """Take the next batch of each rank that has one; when accumulating, only of the rank whose turn it is."""
         ranks = sorted(replayed.facts)
         is_in_turn = self._state.accumulates and replayed.trained
         turn = replayed.batches % len(ranks) if is_in_turn else 0
@@ -184,28 +203,30 @@ class Batches:
         return joined._replace(value=value)
 
     def count_unread(self, replayed: ReplayedPass, load: Callable[[], Any]) -> None:
-        """After the first whole pass to train on: whether one device's own loader has many more samples."""
+        """Set ``unread`` if, after the first whole training pass, one device's loader has many more samples than the
+        ranks read.
+        """
         state, total = self._state, self._total(list(replayed.facts.values()))
         has_stopped = replayed.ended == replayed.facts.keys() and not replayed.is_cut
         is_whole = has_stopped if total is None else replayed.batches == total
         if self._has_counted or not (is_whole and replayed.trained and state.tape.world > 1):
             return
-        self._has_counted, own = True, length_of(getattr(replayed.batch_sampler, "sampler", None)) or 0
+        self._has_counted, available = True, length_of(getattr(replayed.batch_sampler, "sampler", None)) or 0
         if isinstance(replayed.loader.dataset, IterableDataset):
-            randomness = HostRngState()
+            rng_state = HostRngState()
             with suppress(Exception):  # the script would not have met it
-                while own < 2 * state.tape.world * replayed.samples and (size := rows_in(load())):
-                    own += size
-            randomness.restore()
+                while available < 2 * state.tape.world * replayed.samples and (size := rows_in(load())):
+                    available += size
+            rng_state.restore()
         # Whole batches, and equally many for each rank, cost a few.
-        if (unread := own - replayed.samples) >= max(replayed.usual_size, tolerances.UNREAD_SHARE * own):
+        if (unread := available - replayed.samples) >= max(replayed.usual_size, tolerances.UNREAD_SHARE * available):
             place: Any = self._datasets.name(replayed.loader)[0]
-            self.unread = UnreadSamples(state.step, unread, own, place[0], of_loader=True)
+            self.unread = UnreadSamples(state.step, unread, available, place[0], of_loader=True)
 
     def _to_evaluate(
-        self, replayed: ReplayedPass, flat: list[Any], is_shortened: bool
+        self, replayed: ReplayedPass, rank_indices: list[Any], is_shortened: bool
     ) -> tuple[list[Any], tuple[int, ...] | None]:
-        """The indices of the next batch, and their places in the ranks' if all are there.
+        """Return the indices of the next batch to evaluate, and their places among the ranks' if all are there.
 
         One device evaluates each sample once: without those that pad the shards, and with those that no rank read.
         """
@@ -214,9 +235,11 @@ class Batches:
             replayed.all_own_indices = list(islice(replayed.own_indices, samples + 1))
             replayed.is_in_order = replayed.all_own_indices == list(range(samples))
         new = (
-            flat if len(replayed.facts) == 1 else [at for at in dict.fromkeys(flat) if at not in replayed.read_by_ranks]
+            rank_indices
+            if len(replayed.facts) == 1
+            else [index for index in dict.fromkeys(rank_indices) if index not in replayed.read_by_ranks]
         )
-        replayed.read_by_ranks.update(flat)
+        replayed.read_by_ranks.update(rank_indices)
         if replayed.is_in_order and len(replayed.facts) > 1:  # the script may rely on that
             start = len(replayed.read_by_reference)
             new = sorted(new) if is_shortened else replayed.all_own_indices[start : start + len(new)]
@@ -227,8 +250,8 @@ class Batches:
             read = {*replayed.read_by_reference, *new}
             new = new + [index for index in replayed.all_own_indices if index not in read]
         replayed.read_by_reference.update(new)
-        places = {index: at for at, index in reversed(list(enumerate(flat)))}
-        return new, tuple(places[index] for index in new) if places.keys() >= set(new) else None
+        places = {index: place for place, index in reversed(list(enumerate(rank_indices)))}
+        return new, (tuple(places[index] for index in new) if places.keys() >= set(new) else None)
 
     def _joined(
         self, replayed: ReplayedPass, pieces: list[Any], indices: list[Any] | None, batch: BatchState

@@ -15,19 +15,26 @@ from dpaudit.core.torch_private import dispatcher as private_dispatcher
 
 
 class Draws:
+    """Replays the ranks' random draws and BatchNorm chunks in the reference."""
+
     def __init__(self, state: ReplayState) -> None:
         self._state = state
         self._made: dict[Hashable, Any] = {}  # since the last backward, for checkpoints to repeat
 
     @property
     def has_drawn(self) -> bool:
+        """Whether a training draw or a BatchNorm has been replayed since the last backward."""
         return bool(self._made)
 
     def forget(self) -> None:
+        """Drop what was kept for activation checkpointing to repeat, after a backward."""
         self._made.clear()
 
     def _events(self, key: Hashable, shape: Sequence[int]) -> list[Event]:
-        """While it deals, a batch that is not for training is still joined."""
+        """Take the ranks' events for a draw of this shape.
+
+        When accumulating, an evaluation's batch is still concatenated.
+        """
         heads = self._state.tape.heads(key)
         is_joined = len(heads) > 1 and all(event.facts.shape[:1] != tuple(shape[:1]) for event in heads)
         return self._state.tape.take(key) if is_joined and not torch.is_grad_enabled() else self._state.take(key)
@@ -56,7 +63,7 @@ class Draws:
         return is_equal
 
     def _joined(self, name: str, drawn: Tensor, events: list[Event], in_model: bool) -> tuple[Tensor | None, bool]:
-        """And whether the reference then has all that the ranks drew."""
+        """Return the ranks' draws as one tensor like ``drawn``, or None; and whether that holds all that they drew."""
         state = self._state
         pieces, shape = [event.value for event in events], tuple(drawn.shape)
         if pieces[0].shape == shape and (len(pieces) == 1 or len(state.batch.layout.order or ()) not in shape[:1]):
@@ -74,9 +81,9 @@ class Draws:
         if (axis := row_order.batch_axis([piece.shape for piece in pieces], shape, state.batch.layout)) is None:
             fewer = rank_groups.by_group(events, state.batch.groups.values(), shape, state.batch.layout.sizes)
             return self._joined(name, drawn, fewer, in_model) if fewer else (None, False)
-        marks = [event.facts.marks for event in events]
-        own = row_sums_near(drawn) if axis == 0 and shape == drawn.shape else None
-        places = row_order.best_positions([piece.shape[axis] for piece in pieces], state.batch.layout, marks, own)
+        sums = [event.facts.sums for event in events]
+        our_sums = row_sums_near(drawn) if axis == 0 and shape == drawn.shape else None
+        places = row_order.best_positions([piece.shape[axis] for piece in pieces], state.batch.layout, sums, our_sums)
         if name == "randperm":
             starts = torch.tensor([0, *map(len, pieces)]).cumsum(0)
             partners = torch.cat([piece + start for piece, start in zip(pieces, starts, strict=False)])
@@ -84,10 +91,13 @@ class Draws:
         return row_order.joined(pieces, axis, places, drawn if shape == drawn.shape else None), True
 
     def chunks(self, values: Tensor) -> list[Tensor | None]:
-        """The rows that each device normalised together. The first one's statistics are kept; None stands for a gap."""
+        """Return the rows that each device normalised together, or [] if one device had them all.
+
+        The first chunk's statistics are kept; None stands for rank 0 where it had no batch.
+        """
         with private_dispatcher.unobserved():
-            own = row_sums(values)
-            memo = BATCH_NORM, own.numpy().tobytes()
+            our_sums = row_sums(values)
+            memo = BATCH_NORM, our_sums.numpy().tobytes()
         if private_autograd.in_backward():
             return self._made.get(memo, [])
         events = self._events(draw_key(BATCH_NORM, values), values.shape)
@@ -96,7 +106,7 @@ class Draws:
         if events and sum(lengths) == len(values) and (len(events) > 1 or events[0].rank):
             with private_dispatcher.unobserved():
                 places = row_order.best_positions(
-                    lengths, self._state.batch.layout, [event.facts.marks for event in events], own
+                    lengths, self._state.batch.layout, [event.facts.sums for event in events], our_sums
                 )
                 if len(places) == len(values):
                     chunks = [None] if events[0].rank else []

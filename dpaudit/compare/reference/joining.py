@@ -1,4 +1,4 @@
-"""Makes one batch of the ranks', whatever its structure."""
+"""Concatenates the ranks' batches into one, whatever their nesting of tensors, arrays, lists and dicts."""
 
 from collections.abc import Sized
 from typing import Any
@@ -15,15 +15,20 @@ from dpaudit.observe.loaders import columns
 
 
 def rows_in(batch: Any) -> int:
+    """Return the number of samples in a batch, by its first column."""
     return next(map(len, columns(batch)), 0)
 
 
 def moved_to_gpu(batch: Any, paths: frozenset[KeyPath]) -> Any:
+    """Return the batch with the tensors at these paths on the GPU."""
     return trees.mapped(batch, root(), lambda path, node: node.cuda() if path in paths else node) if paths else batch
 
 
 def merged(pieces: list[Any], whole: Any, layout: BatchLayout) -> Any:
-    """One value from the ranks'. ``whole`` has its form, if that is known, but other random values."""
+    """Return the ranks' pieces as one batch.
+
+    ``whole`` is a batch of the right shapes and padding but with other random values, or None if there is none.
+    """
     first = pieces[0]
     if isinstance(first, np.ndarray) and first.dtype.kind in "biufc":
         form = None if whole is None else torch.as_tensor(whole)
@@ -34,14 +39,14 @@ def merged(pieces: list[Any], whole: Any, layout: BatchLayout) -> Any:
             axis = row_order.batch_axis(shapes, whole.shape, layout)
         else:
             axes = range(first.ndim)
-            axis = next((at for at in axes if tuple(shape[at] for shape in shapes) == layout.sizes), None)
+            axis = next((index for index in axes if tuple(shape[index] for shape in shapes) == layout.sizes), None)
         if axis is None and row_order.all_equal(pieces):
             return first if whole is None else whole
         places = row_order.best_positions([shape[axis or 0] for shape in shapes], layout, (), None)
         return row_order.joined(pieces, axis or 0, places, None if axis is None else whole)
     if isinstance(first, list | tuple | np.ndarray) and _has_samples(pieces, whole, layout):
         items = [item for piece in pieces for item in piece]
-        items = [items[at] for at in layout.order or range(len(items))]
+        items = [items[index] for index in layout.order or range(len(items))]
         return np.array(items) if isinstance(first, np.ndarray) else type(first)(items)
     parts, forms = [dict(trees.children(piece)) for piece in pieces], dict(trees.children(whole))
     if not parts[0]:
@@ -52,7 +57,7 @@ def merged(pieces: list[Any], whole: Any, layout: BatchLayout) -> Any:
 
 
 def _has_samples(pieces: list[Any], whole: Any, layout: BatchLayout) -> bool:
-    """Whether these lists have an item for each sample, rather than for each field."""
+    """Return whether these lists have an item for each sample, rather than for each field."""
     if tuple(map(len, pieces)) != layout.sizes or hasattr(pieces[0], "_fields"):
         return False
     if isinstance(whole, Sized):
@@ -61,7 +66,7 @@ def _has_samples(pieces: list[Any], whole: Any, layout: BatchLayout) -> bool:
 
 
 def with_guessed_padding(pieces: list[Any]) -> Any:
-    """The form of the global batch, filled with what seems to pad each tensor at its end."""
+    """Return a batch of the global shapes, filled with what seems to pad each tensor at its end."""
     first = pieces[0]
     if isinstance(first, Tensor) and first.ndim:
         shape = sum(map(len, pieces)), *map(max, zip(*(piece.shape[1:] for piece in pieces), strict=True))

@@ -1,4 +1,6 @@
-"""Batches that no loader gave: they are replaced where they meet the model, and so are their targets."""
+"""Gives the reference the ranks' batches where no DataLoader made them: as they enter a model, and their targets in the
+loss.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -30,17 +32,20 @@ class Replacement(NamedTuple):
 
 
 class ManualBatches:
+    """Overwrites the data that the script has drawn by hand, and counts the samples that no rank reads."""
+
     def __init__(self, state: ReplayState) -> None:
         self._state = state
         self._replacing: bool | None = None  # decided by the first use of each batch
         self._has_the_samples = False  # known, though what enters the model is not what enters the ranks'
         self._agreed = False  # the script drew the first batch alike in both runs
-        self._own: dict[int, int] = {}  # samples that the reference drew and no rank yet, each with its step
-        self._theirs: set[int] = set()
+        self._unread: dict[int, int] = {}  # samples that the reference drew and no rank yet, each with its step
+        self._read_by_ranks: set[int] = set()
         self._drawn = 0
         self._place: Location | None = None
 
     def backward(self) -> None:
+        """Note that the next data belongs to a new batch."""
         self._replacing = None
 
     def replace(self, operation: str, data: Sequence[Tensor], beside: Tensor | None) -> Replacement:
@@ -98,40 +103,46 @@ class ManualBatches:
         ]
 
     def _layout_if_same(self, data: Sequence[Tensor], pieces: Sequence[Sequence[Tensor]]) -> BatchLayout | None:
-        """Whether the script drew the ranks' samples by itself. It notes their order."""
+        """Return the order of the rows if the reference drew the ranks' samples by itself, or else None."""
         orders: list[BatchLayout | None] = []
         for tensor, parts in zip(data, pieces, strict=True):
             if row_order.all_equal([tensor.cpu(), *parts]):
-                own = theirs = sample_digests(tensor)
+                ours = theirs = sample_digests(tensor)
                 orders.append(BatchLayout())
             else:
                 axis = row_order.batch_axis([part.shape for part in parts], tensor.shape, BatchLayout()) or 0
-                own, theirs = (
+                ours, theirs = (
                     sample_digests(tensor, axis),
                     [sample for part in parts for sample in sample_digests(part, axis)],
                 )
-                order = row_order.order_of(own, theirs)
+                order = row_order.order_of(ours, theirs)
                 orders.append(None if order is None else BatchLayout(tuple(part.shape[axis] for part in parts), order))
             if tensor is data[0]:
-                self._count(own, theirs, is_equal=orders[0] is not None)
+                self._count(ours, theirs, is_equal=orders[0] is not None)
         if None in orders:
             return None
         return next((layout for layout in orders if layout and layout.sizes), _rank_by_rank(pieces))
 
-    def _count(self, own: list[int], theirs: list[int], is_equal: bool) -> None:
+    def _count(self, ours: list[int], theirs: list[int], is_equal: bool) -> None:
+        """Note which samples the reference and the ranks have read, as long as they began with the same ones."""
         if self._state.step == 1:
             self._agreed = is_equal and (self._agreed or not self._drawn)
         if self._drawn < MOST_SAMPLES and (self._agreed or self._state.step == 1):
-            self._drawn += len(own)
+            self._drawn += len(ours)
             self._place = self._place or here()
-            self._theirs.update(theirs)
+            self._read_by_ranks.update(theirs)
             for sample in theirs:
-                self._own.pop(sample, None)
-            self._own |= {s: self._state.step for s in own if s not in self._theirs and s not in self._own}
+                self._unread.pop(sample, None)
+            self._unread |= {
+                s: self._state.step for s in ours if s not in self._read_by_ranks and s not in self._unread
+            }
 
     def unread(self) -> UnreadSamples | None:
-        """Readers that started alike and then parted. The last steps' samples might still have come."""
-        steps = [step for step in self._own.values() if step < self._state.step - 2]
+        """Return the samples that only the reference read, if the runs began alike.
+
+        Those of the last two steps are left out, since a rank might still have read them.
+        """
+        steps = [step for step in self._unread.values() if step < self._state.step - 2]
         return UnreadSamples(min(steps), len(steps), self._drawn, self._place) if self._agreed and steps else None
 
 
@@ -157,7 +168,10 @@ def _joined(tensor: Tensor, parts: Sequence[Tensor], beside: Tensor | None, layo
 
 
 def _overwrite(tensor: Tensor, value: Tensor) -> None:
-    """The script's own object gets the value, so that all later uses see it; what it was a view of stays as it is."""
+    """Give the script's own tensor object this value, so that all later uses see it.
+
+    What it was a view of stays as it is.
+    """
     fresh = tensor.new_empty(value.shape)  # in sight of virtual GPUs
     with private_dispatcher.unobserved():
         fresh.copy_(value)

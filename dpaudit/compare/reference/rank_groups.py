@@ -12,7 +12,10 @@ from dpaudit.core import numerics
 
 
 def groups_of(events: Sequence[Event], batches: Sequence[Any]) -> dict[int, list[int]]:
-    """The ranks that got the same batch, by the first of them, if equally many got each: as in tensor parallelism."""
+    """Return the ranks that got the same batch, by the first of them.
+
+    If the groups differ in size, each rank is alone.
+    """
     firsts: dict[int, Any] = {}
     groups: dict[int, list[int]] = {}
     for event, batch in zip(events, batches, strict=True):
@@ -25,7 +28,7 @@ def groups_of(events: Sequence[Event], batches: Sequence[Any]) -> dict[int, list
 def by_group(
     events: Sequence[Event], groups: Iterable[list[int]], whole: Sequence[int], sizes: Sequence[int]
 ) -> list[Event]:
-    """One draw for each group of ranks that share a batch, from their copies or parts of it; none if that fails."""
+    """Return one draw for each group of ranks that share a batch, from their copies or parts; [] if that fails."""
     merged: list[Event] = []
     for ranks, samples in zip(groups, sizes, strict=False):
         members = [event for event in events if event.rank in ranks]
@@ -34,7 +37,7 @@ def by_group(
             return []
         short = [axis for axis, size in enumerate(whole) if pieces[0].shape[axis] < size]
         short.sort(key=lambda axis: pieces[0].shape[axis] != samples)  # so that the batch's comes first
-        axis = next((at for at in short[1:] if sum(piece.shape[at] for piece in pieces) == whole[at]), None)
+        axis = next((other for other in short[1:] if sum(piece.shape[other] for piece in pieces) == whole[other]), None)
         if axis is None and not row_order.all_equal(pieces):
             return []
         merged.append(replace(members[0], file=None, held=pieces[0] if axis is None else torch.cat(pieces, axis)))

@@ -10,13 +10,15 @@ from dpaudit.observe.optimizers import Hyperparameters
 
 @contextmanager
 def with_settings(optimizer: Optimizer, settings: Hyperparameters) -> Iterator[None]:
-    """The schedule goes on from the reference's own values afterwards."""
+    """Use these hyperparameters inside the block. The schedule goes on from the reference's own values afterwards."""
     before = [dict(group) for group in optimizer.param_groups]
     changed = [(number, name.partition("[")[0]) for number, name in settings]
     for (number, name), value in settings.items():
         group = optimizer.param_groups[number]
         if name.startswith("betas"):
-            group["betas"] = tuple(value if f"[{at}]" in name else beta for at, beta in enumerate(group["betas"]))
+            group["betas"] = tuple(
+                value if f"[{position}]" in name else beta for position, beta in enumerate(group["betas"])
+            )
         else:
             group[name] = value
     try:

@@ -1,4 +1,4 @@
-"""Fixes, in the terms of the framework in use. Does not import torch."""
+"""Chooses the fix to suggest for each kind of gap, in the terms of the framework in use. Does not import torch."""
 
 from dpaudit.compare.evidence import Evidence, GradientGap, Unequal
 
@@ -40,6 +40,7 @@ def _sum_over_ranks(evidence: Evidence) -> str:
 
 
 def for_gradient(gap: GradientGap, evidence: Evidence, only_short: bool) -> str:
+    """Return the fix for a gradient that differs."""
     if evidence.ranks == 1:
         if gap.factor and not only_short:
             return "DataParallel returns one value for each GPU: take the mean of means, and the sum of sums"
@@ -95,6 +96,7 @@ def _for_sharded_gradient(gap: GradientGap, evidence: Evidence) -> str | None:
 
 
 def for_update(evidence: Evidence) -> str:
+    """Return the fix for an update that differs although the gradients and settings are equal."""
     if evidence.is_regrouped:
         return for_trained(evidence)
     if evidence.is_sharded:
@@ -106,12 +108,14 @@ def for_update(evidence: Evidence) -> str:
 
 
 def for_trained(evidence: Evidence) -> str:
+    """Return the fix for parameters that only one run trains."""
     if evidence.is_sharded:
         return "sharding replaces parameters, and FSDP1 flattens them: tie weights afterwards, and choose them by name"
     return "choose and freeze parameters before the model is wrapped: a wrapper changes their names"
 
 
 def for_state(evidence: Evidence) -> str:
+    """Return the fix for state that is changed otherwise outside the optimizer."""
     if evidence.is_sharded:
         return (
             "compute it from the global batch and from whole tensors, not from this rank's: all_reduce statistics, use "
@@ -123,6 +127,7 @@ def for_state(evidence: Evidence) -> str:
 
 
 def for_schedule(evidence: Evidence, has_other_pace: bool) -> str:
+    """Return the fix for a schedule that differs; with ``has_other_pace``, it was stepped more or less often."""
     if has_other_pace and _framework(evidence) == "accelerate":
         return (
             "a prepared scheduler steps once for each process: multiply its warm-up and total steps by "
@@ -135,7 +140,8 @@ def for_schedule(evidence: Evidence, has_other_pace: bool) -> str:
     return "size the schedule by the sharded loader's length, and drive it only by figures that all ranks share"
 
 
-def for_figure(evidence: Evidence) -> str:
+def for_metric(evidence: Evidence) -> str:
+    """Return the fix for a metric that differs."""
     return {
         "lightning": "log it with self.log(..., sync_dist=True), or use a torchmetrics metric",
         "trainer": "compute it in compute_metrics, which is given all the ranks' predictions",
@@ -145,6 +151,7 @@ def for_figure(evidence: Evidence) -> str:
 
 
 def for_unequal(reason: Unequal) -> str:
+    """Return what would let the two runs do the same work."""
     if reason is Unequal.NOT_FINITE:
         return "look for weights that were never initialised, or lower the learning rate"
     if reason is Unequal.RANDOM_DRAWS:

@@ -1,4 +1,4 @@
-"""How each kind of difference is put to the user. Does not import torch."""
+"""Words each kind of gap as a finding. Does not import torch."""
 
 import math
 import os
@@ -26,6 +26,8 @@ from dpaudit.report.wording import count, listing
 
 
 class Messages:
+    """Makes the finding for each kind of gap. ``many`` is the phrase for the recorded run, such as "2 ranks"."""
+
     def __init__(self, evidence: Evidence, gpus: int | None) -> None:
         self.evidence = evidence
         self.devices = evidence.ranks * evidence.replicas
@@ -34,16 +36,22 @@ class Messages:
         else:
             self.many = count(max(evidence.replicas, gpus or 1), "GPU")
 
-    def by_variables(self, found: Finding) -> Finding:
-        """``teacher.weight`` for ``Net#2.weight``. The keys are the same in both runs, and the variables may not be."""
+    def by_variables(self, original: Finding) -> Finding:
+        """Return the finding with the script's variables for the models' keys: ``teacher.weight`` for ``Net#2.weight``.
+
+        The keys are the same in both runs, and the variables may not be.
+        """
 
         def renamed(text: str) -> str:
             return re.sub(r"(?:^|(?<=`))[\w#]+(?=\.)", lambda key: self.evidence.variables.get(key[0], key[0]), text)
 
-        path = found.path and renamed(found.path)
-        return replace(found, message=renamed(found.message), notes=tuple(map(renamed, found.notes)), path=path)
+        path = original.path and renamed(original.path)
+        return replace(
+            original, message=renamed(original.message), notes=tuple(map(renamed, original.notes)), path=path
+        )
 
     def unread(self, unread: UnreadSamples) -> Finding:
+        """Return the finding for samples that no rank trains on."""
         if unread.of_loader:
             note = f"in a whole pass the ranks' loaders give {unread.total - unread.count} samples between them"
             fix = "shard the data once: in the dataset or in the sampler, and not in both"
@@ -53,7 +61,8 @@ class Messages:
         message = f"{unread.count} of the {unread.total} samples that one device reads reach none of {self.many}"
         return finding("missing-data", message, location=unread.location, notes=[note], help=fix)
 
-    def lead(self, gap: GradientGap) -> Finding:
+    def skipped_batches(self, gap: GradientGap) -> Finding:
+        """Return the finding for ranks that are at another place in the data, as after a wrong resume."""
         where = "further in" if gap.lead > 0 else "less far in"
         return finding(
             "missing-data" if gap.lead > 0 else "duplicate-data",
@@ -66,6 +75,7 @@ class Messages:
         )
 
     def shared_draws(self, draws: SharedDraws) -> Finding:
+        """Return the finding for ranks that draw the same random numbers."""
         return finding(
             "shared-randomness",
             f"all {self.many} draw the same random numbers from {draws.generator} for their samples",
@@ -74,7 +84,8 @@ class Messages:
             help="add the rank to the seed",
         )
 
-    def start(self, gap: TensorGap) -> Finding:
+    def initial_weights(self, gap: TensorGap) -> Finding:
+        """Return the finding for weights that start otherwise."""
         return finding(
             "state-mismatch",
             f"`{gap.names[0]}` does not start as it does on one device",
@@ -87,7 +98,8 @@ class Messages:
             help="set starting values before the model is wrapped, and from all the data, not one rank's share",
         )
 
-    def apart(self, gradient: GradientGap, gap: TensorGap) -> Finding:
+    def rank_drift(self, gradient: GradientGap, gap: TensorGap) -> Finding:
+        """Return the finding for a gradient that differs because the ranks' weights do."""
         is_trained = gap.names[0] in (*gradient.names, *gradient.others)
         return finding(
             "rank-drift" if is_trained else "state-mismatch",
@@ -102,6 +114,7 @@ class Messages:
         )
 
     def state(self, gap: Recurring[StateGap]) -> Finding:
+        """Return the finding for a buffer or weight that is changed otherwise outside the optimizer."""
         first = gap.first
         others = f"also {named(first.names[1:])}" if first.names[1:] else ""
         return finding(
@@ -114,13 +127,17 @@ class Messages:
         )
 
     def gradient(self, gap: GradientGap, times: int, only_short: bool) -> Finding:
+        """Return the finding for a gradient that differs in ``times`` steps, perhaps only on short batches."""
         where = f"only in {named(gap.names, gap.others)}" if gap.others else "for every parameter"
         if gap.factor is None:
-            message = f"the gradient on {self.many} is not one device's" + f", {where}" * bool(gap.others)
+            message = f"the gradient on {self.many} is not one device's"
+            if gap.others:
+                message += f", {where}"
         else:
             message = f"the gradient on {self.many} is {gap.factor:.3f} times one device's {where}"
             message += self._in_terms_of_devices(gap.factor)
-        message += ", only on the short last batch" * only_short
+        if only_short:
+            message += ", only on the short last batch"
         is_loss_equal = math.isclose(*gap.loss, rel_tol=1e-3)
         return finding(
             "gradient-mismatch",
@@ -142,6 +159,7 @@ class Messages:
         )
 
     def _in_terms_of_devices(self, factor: float) -> str:
+        """Return a clause such as ", which is world size", or "" for any other factor."""
         size = "world size" if self.evidence.ranks > 1 else "the number of GPUs"
         devices = self.devices
         if self.evidence.is_tensor_parallel and len(self.evidence.batch_sizes) > 1:
@@ -150,13 +168,14 @@ class Messages:
         return next(
             (
                 f", which is {name}"
-                for v, name in names.items()
-                if math.isclose(factor, v, rel_tol=tolerances.DEVICE_COUNT_FACTOR)
+                for value, name in names.items()
+                if math.isclose(factor, value, rel_tol=tolerances.DEVICE_COUNT_FACTOR)
             ),
             "",
         )
 
     def scaled_rate(self, gap: SettingGap, factor: float) -> Finding:
+        """Return the info on a learning rate that seems to be scaled on purpose."""
         return finding(
             "update-mismatch",
             f"the learning rate is {factor:.3g} times one device's, as if scaled on purpose",
@@ -167,6 +186,7 @@ class Messages:
         )
 
     def setting(self, gap: Recurring[SettingGap]) -> Finding:
+        """Return the finding for a learning rate or another setting that differs."""
         first, steps = gap.first, gap.first.scheduler_steps
         name = "the learning rate" if first.name == "lr" else f"the optimizer's `{first.name}`"
         has_other_pace = steps is not None and steps.many != steps.one
@@ -184,7 +204,8 @@ class Messages:
             help=advice.for_schedule(self.evidence, has_other_pace),
         )
 
-    def figure(self, gaps: Sequence[Recurring[MetricGap]]) -> Finding:
+    def metric(self, gaps: Sequence[Recurring[MetricGap]]) -> Finding:
+        """Return one finding for the wrong metrics of one line."""
         first = gaps[0].first
         samples, place = first.samples, first.computed_at or first.reported_at
         factor = first.values.ratio
@@ -196,22 +217,27 @@ class Messages:
             notes=[
                 f"reported at {_place(first.reported_at)}, after {count(first.step - 1, 'step')} with the same weights",
                 f"rank {first.rank} evaluated {samples.many} of the {samples.one} samples"
-                * (0 < samples.many < samples.one),
+                if 0 < samples.many < samples.one
+                else "",
                 f"that is {factor:.3f} times as much{terms}"
                 if factor and (terms := self._in_terms_of_devices(factor))
                 else "",
                 f"also {listing(f'`{gap.first.label}`' for gap in gaps[1:])}" if gaps[1:] else "",
             ],
-            help=advice.for_figure(self.evidence),
+            help=advice.for_metric(self.evidence),
         )
 
     def both(self, values: Pair, unit: str = "") -> str:
+        """Return a phrase with the value in each run."""
         return f"{values.many:.6g} {unit}on {self.many} and {values.one:.6g} {unit}on one device"
 
     def recurrence(self, times: int) -> str:
-        return f"this is so in {min(times, self.evidence.steps)} of {count(self.evidence.steps, 'step')}" * (times > 1)
+        """Return a note on how often a gap came, or "" if it came once."""
+        steps = self.evidence.steps
+        return f"this is so in {min(times, steps)} of {count(steps, 'step')}" if times > 1 else ""
 
-    def sentence(self, report: Results) -> str:
+    def summary(self, report: Results) -> str:
+        """Return the line under the verdict, which says what was compared."""
         evidence = self.evidence
         if self.devices == 1 or not (evidence.steps or evidence.metrics.compared):
             return ""
@@ -229,7 +255,7 @@ def _place(location: Location | None) -> str:
 
 
 def named(names: Sequence[str], others: Sequence[str] = ()) -> str:
-    """``head.*`` where that is all of them and none of the others."""
+    """Return the names as a list, or as ``head.*`` where that covers all of them and none of the others."""
     prefix = ".".join(os.path.commonprefix([name.split(".")[:-1] for name in names]))  # noqa: RUF071
     if len(names) > 1 and prefix and others and not any(other.startswith(f"{prefix}.") for other in others):
         return f"`{prefix}.*`"

@@ -8,7 +8,10 @@ from dpaudit.report.records import Step
 
 
 def keeps_pace(curve: Sequence[Step], stretch: float) -> bool:
-    """Whether each of the ranks' rates is one that one device has within a step, and this share of the steps so far."""
+    """Return whether one device has each of the ranks' learning rates at about the same step.
+
+    It may be one step away, and further by the share ``stretch`` of the steps so far.
+    """
     rates = [(point.step, *point.learning_rate) for point in curve if None not in point.learning_rate]
     if len(rates) < 2:
         return True

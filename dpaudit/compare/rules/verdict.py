@@ -1,7 +1,7 @@
-"""From what the reference measured to findings: one for each cause, at the first rung that differs."""
+"""Turns the evidence into a report: one finding for each cause, from the first check that shows it."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from dpaudit.compare.evidence import Evidence, GradientGap, MetricGap, RateRatios, Recurring, SettingGap
@@ -12,7 +12,7 @@ from dpaudit.core.session import Session
 from dpaudit.report import skip_codes
 from dpaudit.report.catalog import finding
 from dpaudit.report.ignoring import Ignore
-from dpaudit.report.records import Finding, NotChecked, Results
+from dpaudit.report.records import Finding, NotChecked, Results, Step
 from dpaudit.report.report import Report
 from dpaudit.report.wording import count
 
@@ -34,75 +34,80 @@ _HARMLESS_TO_STEPS = frozenset(
         "shared-file",
     ]
 )
-_HARMLESS_TO_FIGURES = frozenset(
+_HARMLESS_TO_METRICS = frozenset(
     ["duplicate-data", "stale-shuffle", "shared-randomness", "per-replica-norm", "idle-replica", "shared-file"]
 )
 
 
 @dataclass(frozen=True)
 class Ending:
+    """How the two runs ended."""
+
     is_cut: bool  # the run on several devices did not reach the script's end
-    failure: str  # of the reference
-    was_recorded: bool
+    failure: str  # the error of the reference, or ""
+    was_recorded: bool  # a rank called a model or took a step
     gpus: int | None
     is_pipelined: bool = False
     reference_finished: bool = True
 
 
 def judge(audit: Results, evidence: Evidence, ending: Ending, ignore: Ignore) -> Report:
-    """``audit`` is what ``run`` makes of the run on several devices."""
-    case = _Case(list(audit.findings), evidence, ending)
-    own = list(map(case.say.by_variables, case.findings()))
+    """Return the report of the comparison. ``audit`` is what ``dpaudit run`` found in the recorded run."""
+    case = _Judge(list(audit.findings), evidence, ending)
+    measured = list(map(case.messages.by_variables, case.findings()))
     session = Session()
     session.ignore = ignore
     skips = tuple(skip for skip in audit.not_checked if not _is_settled(skip, evidence))
     merging.merge(session, "audit", replace(audit, findings=(), not_checked=skips))
-    causes = [found for found in own if found.rule == "missing-data" and case.loud]
-    session.record([*causes, *case.audited, *own])
+    causes = [candidate for candidate in measured if candidate.rule == "missing-data" and case.audit_faults]
+    session.record([*causes, *case.audit_findings, *measured])
     session.note(*case.reference_skips, *case.skips())
     report = session.report()
-    steps = tuple(evidence.curve)
-    if parting := min((gap.first.step for gap in evidence.settings.values() if case.has_other_settings), default=None):
-        steps = tuple(replace(step, differs=step.differs or step.step >= parting) for step in steps)
-    if not any(
-        found.rule.endswith(("-mismatch", "-drift", "-data")) or case.has_consequences for found in report.findings
-    ):
-        steps = tuple(replace(step, differs=False) for step in steps)
-    return replace(report, compared=case.say.sentence(report), steps=steps)
+    return replace(report, compared=case.messages.summary(report), steps=case.curve(report.findings))
 
 
 def _is_settled(skip: NotChecked, evidence: Evidence) -> bool:
-    """What the audit could not check, and the figures or the gradients have shown."""
+    """Return whether the comparison has answered a question that the audit had to leave open."""
     if skip.code == skip_codes.PADDED_EVAL:
         return bool(evidence.metrics.compared)
     return bool(evidence.steps) and skip.code in (skip_codes.BIASED_MEAN, skip_codes.UNSYNCED_COPIES)
 
 
-class _Case:
-    def __init__(self, audited: list[Finding], evidence: Evidence, ending: Ending) -> None:
-        self.audited, self.evidence, self.ending = audited, evidence, ending
-        self.loud = [found for found in audited if found.severity != "info"]
-        self.say = Messages(evidence, ending.gpus)
-        self.devices, self.many = self.say.devices, self.say.many
-        self.has_other_settings = self.has_consequences = self._has_parted = False
-        self._doubts: list[str] = []
+class _Judge:
+    """Decides which gaps are findings. Call ``findings`` first: ``skips`` and ``curve`` depend on what it decided."""
+
+    def __init__(self, audit_findings: list[Finding], evidence: Evidence, ending: Ending) -> None:
+        self.audit_findings, self.evidence, self.ending = audit_findings, evidence, ending
+        self.audit_faults = [known for known in audit_findings if known.severity != "info"]
+        self.messages = Messages(evidence, ending.gpus)
+        self.devices, self.many = self.messages.devices, self.messages.many
+        self.has_other_settings = False  # a setting's gap became a finding
+        self.has_consequences = False  # a gap became a note on a finding of the audit's
+        self._has_parted = False  # the runs are at different places in the data
+        self._doubts: list[str] = []  # why a gap may be the reference's fault
         self.reference_skips = [*evidence.metrics.skips, *evidence.skips]
         if evidence.is_split_by_hand:
             self.reference_skips.append(NotChecked(COMPARISON, advice.SPLIT_BY_HAND, "inconclusive"))
 
     def findings(self) -> Iterator[Finding]:
+        """Yield the findings, causes before their consequences: data, loading, state, gradients, updates, metrics."""
         evidence = self.evidence
         yield from self._samples()
         yield from self._load()
         if evidence.initial_weights and not (evidence.load or self._has("wrapper-misuse")):
-            yield from self._unless_explained(self.say.start(evidence.initial_weights))
+            yield from self._unless_explained(self.messages.initial_weights(evidence.initial_weights))
         if evidence.shared_draws and not self._has("shared-randomness"):
-            yield self.say.shared_draws(evidence.shared_draws)
+            yield self.messages.shared_draws(evidence.shared_draws)
         loaded = evidence.load.step if evidence.load else math.inf
-        states = [self.say.state(gap) for gap in evidence.states.values() if gap.first.step < loaded]
-        yield from (found for found in states if not self._is_explained(found, _HARMLESS_TO_STEPS))
+        states = [self.messages.state(gap) for gap in evidence.states.values() if gap.first.step < loaded]
+        yield from (candidate for candidate in states if not self._is_explained(candidate, _HARMLESS_TO_STEPS))
         yield from self._gradients(min((gap.first.step for gap in evidence.states.values()), default=math.inf))
         yield from self._updates()
+        yield from self._metrics()
+
+    def _metrics(self) -> Iterator[Finding]:
+        """Yield one finding for each line that computes wrong metrics, unless they follow from another gap."""
+        evidence = self.evidence
         places: dict[object, list[Recurring[MetricGap]]] = {}
         for gap in evidence.metrics.gaps.values():
             # Where ranks share their batches, a forward that differs in training differs in evaluation too.
@@ -110,34 +115,48 @@ class _Case:
             if not (follows_loss or (evidence.load and gap.first.step >= evidence.load.step)):
                 places.setdefault(gap.first.computed_at or gap.first.reported_at, []).append(gap)
         for gaps in list(places.values())[:MOST_METRIC_FINDINGS]:
-            found = self.say.figure(gaps)
-            if not (self._is_in_doubt(gaps[0].first.values.ratio) or self._is_explained(found, _HARMLESS_TO_FIGURES)):
-                yield found
+            candidate = self.messages.metric(gaps)
+            if not (
+                self._is_in_doubt(gaps[0].first.values.ratio) or self._is_explained(candidate, _HARMLESS_TO_METRICS)
+            ):
+                yield candidate
 
-    def _is_explained(self, found: Finding, harmless: frozenset[str]) -> bool:
-        """If the audit has named a cause, what was measured becomes a note on that."""
+    def _is_explained(self, candidate: Finding, harmless: frozenset[str]) -> bool:
+        """Return whether the audit has found a fault that is not ``harmless``.
+
+        If so, the candidate becomes a note on that.
+        """
         causes = (
-            at for at, cause in enumerate(self.audited) if cause.severity != "info" and cause.rule not in harmless
+            position
+            for position, cause in enumerate(self.audit_findings)
+            if cause.severity != "info" and cause.rule not in harmless
         )
-        if (at := next(causes, None)) is None:
+        if (position := next(causes, None)) is None:
             return False
-        self.audited[at] = replace(
-            self.audited[at], notes=(*self.audited[at].notes, f"measured: {self.say.by_variables(found).message}")
+        self.audit_findings[position] = replace(
+            self.audit_findings[position],
+            notes=(*self.audit_findings[position].notes, f"measured: {self.messages.by_variables(candidate).message}"),
         )
         self.has_consequences = True
         return True
 
-    def _unless_explained(self, found: Finding) -> Iterator[Finding]:
-        if not self._is_explained(found, _HARMLESS_TO_STEPS):
-            yield found
+    def _unless_explained(self, candidate: Finding) -> Iterator[Finding]:
+        if not self._is_explained(candidate, _HARMLESS_TO_STEPS):
+            yield candidate
 
     def _is_in_doubt(self, factor: float | None) -> bool:
-        """A script that was not told of its one process may divide by the number that it knows."""
+        """Return whether the reference itself may have caused this factor, and if so note the doubt.
+
+        A script that was not told of its one process may divide by the world size that it knows.
+        """
         believed = self.evidence.believed_ranks
         if (
             believed > 1
             and factor
-            and any(math.isclose(factor, v, rel_tol=tolerances.DEVICE_COUNT_FACTOR) for v in (believed, 1 / believed))
+            and any(
+                math.isclose(factor, suspect, rel_tol=tolerances.DEVICE_COUNT_FACTOR)
+                for suspect in (believed, 1 / believed)
+            )
         ):
             self._doubts.append(f"the script takes itself for one of {believed} processes even when it is alone")
             return True
@@ -147,43 +166,52 @@ class _Case:
         if not (unread := self.evidence.unread) or self._has("missing-data"):
             return
         if not (self._has("duplicate-data") if unread.of_loader else self.ending.is_cut):
-            yield self.say.unread(unread)
+            yield self.messages.unread(unread)
 
     def _has(self, rule: str) -> bool:
-        return any(found.rule == rule for found in self.loud)
+        """Return whether the audit has an error or a warning of this rule."""
+        return any(fault.rule == rule for fault in self.audit_faults)
 
     def _load(self) -> Iterator[Finding]:
         gap = self.evidence.load
-        if gap and gap.missing.many > gap.missing.one and not any(f.location == gap.location for f in self.loud):
+        if (
+            gap
+            and gap.missing.many > gap.missing.one
+            and not any(fault.location == gap.location for fault in self.audit_faults)
+        ):
             yield finding(
                 "wrapper-misuse" if gap.is_prefixed else "state-mismatch",
                 f"this leaves {count(int(gap.missing.many), 'tensor')} unloaded on {self.many}, "
                 f"and {gap.missing.one or 'none'} on one device",
                 severity="error",
                 location=gap.location,
-                notes=["the keys differ by the wrapper's `module.`" * gap.is_prefixed],
+                notes=["the keys differ by the wrapper's `module.`"] if gap.is_prefixed else [],
                 help="save and load the state of the model itself, not the wrapper's, and leave strict=True",
             )
 
     def _gradients(self, first_state: float) -> Iterator[Finding]:
+        """Yield a finding for each independent gap in the gradients.
+
+        ``first_state`` is the step at which state first differs.
+        """
         evidence = self.evidence
         gaps = [gap for gap in evidence.gradients.values() if self._is_more_than_rounding(gap)]
-        told: list[GradientGap] = []
+        reported: list[GradientGap] = []
         for gap in sorted(gaps, key=lambda gap: (gap.first.is_short, gap.first.step)):
             first = gap.first
-            related = [other for other in told if set(other.names) & set(first.names)]
+            related = [other for other in reported if set(other.names) & set(first.names)]
             is_new_kind = all(other.factor and not first.factor and not first.is_short for other in related)
             if (related and not (is_new_kind and first.origin.kind == "values")) or self._is_in_doubt(first.factor):
                 continue
-            told.append(first)
+            reported.append(first)
             same = [other for other in gaps if set(other.first.names) & set(first.names)]
             if first.lead:
-                found, self._has_parted = self.say.lead(first), True
+                candidate, self._has_parted = self.messages.skipped_batches(first), True
             elif first.rank_drift:
-                found = self.say.apart(first, first.rank_drift)
+                candidate = self.messages.rank_drift(first, first.rank_drift)
             else:
                 times, only_short = sum(other.times for other in same), all(other.first.is_short for other in same)
-                found = self.say.gradient(first, times, only_short)
+                candidate = self.messages.gradient(first, times, only_short)
             is_scale = first.factor is not None and not (
                 first.others or first.is_short or self._has("gradient-mismatch")
             )
@@ -191,11 +219,14 @@ class _Case:
             follows_state = first.step + 1 >= first_state and not math.isclose(
                 *first.loss, rel_tol=tolerances.LOSS_OF_SAME_INPUTS
             )
-            if is_scale or not (follows_state or self._is_explained(found, _HARMLESS_TO_STEPS)):
-                yield found
+            if is_scale or not (follows_state or self._is_explained(candidate, _HARMLESS_TO_STEPS)):
+                yield candidate
 
     def _is_more_than_rounding(self, gap: Recurring[GradientGap]) -> bool:
-        """Rounding crosses a kink now and then; a fault is there on step after step, or on each short batch."""
+        """Return whether a gap is a fault.
+
+        Rounding crosses a kink now and then; a fault is there on step after step, or on each short batch.
+        """
         first = gap.first
         return (
             not first.is_slight
@@ -204,6 +235,7 @@ class _Case:
         )
 
     def _updates(self) -> Iterator[Finding]:
+        """Yield the findings on trained parameters, settings, updates and the number of steps."""
         evidence = self.evidence
         if gap := evidence.trained:
             sides = (gap.only_one, "one device"), (gap.only_many, self.many)
@@ -218,41 +250,46 @@ class _Case:
         plans_otherwise = evidence.enlarged and evidence.outlasted == "one" and not self.ending.is_cut
         for setting in evidence.settings.values():
             if (ratios := evidence.rate_ratios) and self._is_scaled_on_purpose(setting.first, ratios):
-                yield self.say.scaled_rate(setting.first, ratios.first)
+                yield self.messages.scaled_rate(setting.first, ratios.first)
                 continue
             if plans_otherwise:
                 self._doubts.append("the script plans its schedule by the batch size of one rank")
             elif not self._is_rounded_schedule(setting.first):
                 self.has_other_settings = True
-                yield self.say.setting(setting)
+                yield self.messages.setting(setting)
             break  # one schedule may drive them all
         for update in evidence.updates.values():
             first = update.first
-            found = finding(
+            candidate = finding(
                 "update-mismatch",
                 f"equal gradients and settings move {named(first.names)} otherwise on {self.many} than on one device",
                 path=first.names[0],
                 location=first.location,
                 notes=[
-                    f"at step {first.step} the update has norm {self.say.both(first.norms)}",
-                    self.say.recurrence(update.times),
+                    f"at step {first.step} the update has norm {self.messages.both(first.norms)}",
+                    self.messages.recurrence(update.times),
                 ],
                 help=advice.for_update(evidence),
             )
-            yield from self._unless_explained(found)
+            yield from self._unless_explained(candidate)
         if evidence.outlasted and not (self.ending.is_cut or self.ending.failure or plans_otherwise):
             ended, other = (self.many, "one device") if evidence.outlasted == "one" else ("one device", self.many)
-            found = finding(
+            candidate = finding(
                 "update-mismatch",
                 f"training ends after {count(evidence.steps, 'step')} on {ended}, and goes on on {other}",
                 location=evidence.stepped_at,
                 help="count steps in global batches, and decide when to stop from figures that all ranks share",
             )
-            if not (evidence.metrics.gaps or self._has_parted) and not self._is_explained(found, _HARMLESS_TO_STEPS):
-                yield found
+            if not (evidence.metrics.gaps or self._has_parted) and not self._is_explained(
+                candidate, _HARMLESS_TO_STEPS
+            ):
+                yield candidate
 
     def _is_scaled_on_purpose(self, gap: SettingGap, ratios: RateRatios) -> bool:
-        """By N or its root from the first step on. A schedule may then end at a floor that is not scaled."""
+        """Return whether the learning rate is N or sqrt(N) times one device's from the first step on.
+
+        A schedule may then end at a floor that is not scaled.
+        """
         if gap.name != "lr" or self.devices == 1:
             return False
         first, least, largest = ratios.first, ratios.least, ratios.largest
@@ -265,13 +302,26 @@ class _Case:
         return is_same_pace and is_rule and is_in_range
 
     def _is_rounded_schedule(self, gap: SettingGap) -> bool:
-        """Sized before sharding and stepped for each rank, it is as long as one device's but for parts of batches."""
+        """Return whether this is accelerate's scheduler, which steps N times per step and differs only by rounding."""
         evidence, steps = self.evidence, gap.scheduler_steps
         if not (steps and steps.many == evidence.ranks * steps.one and evidence.ranks > 1):
             return False
         return schedules.keeps_pace(evidence.curve, evidence.loose_length)
 
+    def curve(self, findings: Sequence[Finding]) -> tuple[Step, ...]:
+        """Return the points of the report's curves. A step is marked as differing only if a finding accounts for it."""
+        points = self.evidence.curve
+        if not any(
+            known.rule.endswith(("-mismatch", "-drift", "-data")) or self.has_consequences for known in findings
+        ):
+            return tuple(replace(point, differs=False) for point in points)
+        if not self.has_other_settings:
+            return points
+        parting = min(gap.first.step for gap in self.evidence.settings.values())
+        return tuple(replace(point, differs=point.differs or point.step >= parting) for point in points)
+
     def skips(self) -> Iterator[NotChecked]:
+        """Yield what was not compared, and why. An inconclusive entry keeps the verdict from being "passed"."""
         evidence, ending = self.evidence, self.ending
         other_arguments = "give it arguments of its own with --one-device-args, such as the global batch size"
         if ending.is_pipelined:
@@ -287,14 +337,14 @@ class _Case:
                 yield NotChecked(COMPARISON, f"{reason}; {other_arguments}", "inconclusive")
         elif any(skip.kind == "inconclusive" for skip in self.reference_skips):
             return
-        elif self.devices == 1 and not self.loud:
+        elif self.devices == 1 and not self.audit_faults:
             reason = "the script used one device in both runs; give it several with --gpus or --ranks"
             yield NotChecked(COMPARISON, reason, "inconclusive")
         elif not (
             evidence.steps
             or evidence.metrics.compared
             or ending.is_cut
-            or self.loud
+            or self.audit_faults
             or evidence.outlasted
             or evidence.trained
         ):

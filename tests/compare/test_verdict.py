@@ -1,0 +1,184 @@
+"""From tables of records to the verdict. No job is started, and nothing here imports torch."""
+
+from dataclasses import replace
+from functools import reduce
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from dpaudit.compare.collecting import MOST_KINDS, with_record
+from dpaudit.compare.evidence import (
+    ComparedStep,
+    EqualGradient,
+    Evidence,
+    GradientGap,
+    InitialWeightsGap,
+    LoadGap,
+    MetricGap,
+    MetricResults,
+    Origin,
+    Pair,
+    RateRatios,
+    Recurring,
+    SettingGap,
+    SharedDraws,
+    SplitByHand,
+    StateGap,
+    TensorGap,
+    TrainedGap,
+    Unequal,
+    UnequalStep,
+    UnreadSamples,
+    UpdateGap,
+)
+from dpaudit.compare.rules.verdict import Ending, judge
+from dpaudit.core.session import Session
+from dpaudit.report import skip_codes
+from dpaudit.report.catalog import finding
+from dpaudit.report.records import Location, NotChecked, Results, Step
+
+LINE, OTHER_LINE = Location("train.py", 10), Location("train.py", 20)
+FINISHED = Ending(is_cut=False, failure="", was_recorded=True, gpus=None)
+STEPS = 8
+
+
+def gradient(**changes):
+    """By default the ranks compute something else, so that the loss differs too."""
+    gap = GradientGap(
+        1, ("w",), (), Pair(2, 1), 1.0, None, Pair(0.7, 0.5), Origin("values", LINE), (4, 4), False, False
+    )
+    return replace(gap, **changes)
+
+
+def evidence(*records, steps=STEPS, **fields):
+    """Of two ranks. Each step that none of the records is about has an equal gradient."""
+    differing = sum(isinstance(record, GradientGap | UnequalStep) for record in records)
+    points = (Step(step + 1, (1.0, 1.0), (1.0, 1.0), (0.1, 0.1), step < differing) for step in range(steps))
+    compared = [ComparedStep(point, frozenset("w")) for point in points]
+    equal = [EqualGradient(1e-7) for _ in range(steps - differing)]
+    return reduce(with_record, [*records, *compared, *equal], Evidence(**{"ranks": 2, **fields}))
+
+
+def metrics(*gaps):
+    return MetricResults(frozenset(["key"]), {gap.label: Recurring(gap) for gap in gaps}, has_evaluated=True)
+
+
+def report_of(measured, *audited, skips=(), **ending):
+    audit = Results(findings=tuple(finding(rule, "found by the audit") for rule in audited), not_checked=skips)
+    return judge(audit, measured, replace(FINISHED, **ending), Session().ignore)
+
+
+def faults(report):
+    return sorted(found.rule for found in report.findings if found.severity != "info")
+
+
+STATE = StateGap(1, ("ema",), Pair(2, 1), OTHER_LINE)
+RATE = SettingGap(1, "lr", Pair(0.2, 0.1), LINE, None)
+ACCURACY = MetricGap(STEPS + 1, "accuracy", Pair(0.45, 0.49), 0, Pair(40, 80), LINE, OTHER_LINE)
+TRAINING_LOSS = replace(ACCURACY, label="loss", of_training=True)
+SLIGHT = gradient(is_slight=True)
+UNEQUAL = UnequalStep(1, Unequal.RANDOM_DRAWS)
+
+PASSES = {
+    "equal steps": evidence(),
+    "metrics alone": evidence(steps=0, metrics=metrics()),
+    "rounding crosses a kink now and then": evidence(SLIGHT, SLIGHT),
+    "a few steps of unequal work": evidence(UNEQUAL),
+    "a rate scaled by the world size": evidence(RATE, RateRatios(2, 1, 2)),
+    "a rate scaled by its root": evidence(RATE, RateRatios(2**0.5, 2**0.5, 2**0.5)),
+    "an enlarged reference plans more steps": evidence(enlarged=True, outlasted="one"),
+}
+FAILURES = {
+    "gradient": (evidence(gradient()), ["gradient-mismatch"]),
+    "slight, but in most steps": (evidence(SLIGHT, SLIGHT, SLIGHT), ["gradient-mismatch"]),
+    "slight, but on the short batch": (evidence(replace(SLIGHT, is_short=True)), ["gradient-mismatch"]),
+    "drifted weights": (evidence(gradient(rank_drift=TensorGap(1, ("w",), Pair(1, 2), LINE))), ["rank-drift"]),
+    "ranks further in the data": (evidence(gradient(lead=3), outlasted="one"), ["missing-data"]),
+    "ranks less far in the data": (evidence(gradient(lead=-3)), ["duplicate-data"]),
+    "unread samples": (evidence(unread=UnreadSamples(4, 40, 80, LINE, True)), ["missing-data"]),
+    "shared draws": (evidence(SharedDraws(1, "numpy", LINE)), ["shared-randomness"]),
+    "initial weights": (evidence(InitialWeightsGap(1, ("w",), Pair(2, 1), LINE)), ["state-mismatch"]),
+    "state, and the loss that follows from it": (evidence(STATE, gradient(step=2)), ["state-mismatch"]),
+    "state, and a factor": (evidence(STATE, gradient(factor=2.0)), ["gradient-mismatch", "state-mismatch"]),
+    "unloaded keys, and all that follows": (
+        evidence(LoadGap(1, Pair(4, 0), True, LINE), STATE, metrics=metrics(ACCURACY)),
+        ["wrapper-misuse"],
+    ),
+    "a frozen parameter": (evidence(TrainedGap(1, (), ("w",), LINE)), ["update-mismatch"]),
+    "a rate scaled by another number": (evidence(RATE, RateRatios(3, 3, 3)), ["update-mismatch"]),
+    "a scaled rate that decays too fast": (evidence(RATE, RateRatios(2, 0.5, 2)), ["update-mismatch"]),
+    "update": (evidence(UpdateGap(1, ("w",), Pair(2, 1), LINE)), ["update-mismatch"]),
+    "more steps on the ranks": (evidence(outlasted="many"), ["update-mismatch"]),
+    "metric": (evidence(metrics=metrics(ACCURACY)), ["metric-mismatch"]),
+    "gradient and metric": (evidence(gradient(), metrics=metrics(ACCURACY)), ["gradient-mismatch", "metric-mismatch"]),
+    "gradient, and the loss that shows it": (
+        evidence(gradient(), metrics=metrics(TRAINING_LOSS)),
+        ["gradient-mismatch"],
+    ),
+}
+UNDECIDED = {
+    "nothing recorded": (Evidence(), {"was_recorded": False}),
+    "one device in both runs": (evidence(ranks=1), {}),
+    "no step and no metric": (evidence(steps=0), {}),
+    "the reference failed": (evidence(), {"reference_finished": False, "failure": "KeyError"}),
+    "split by hand": (evidence(STATE, SplitByHand(), steps=0), {}),
+    "one slight step is all there is": (evidence(SLIGHT, steps=1), {}),
+    "most steps of unequal work": (evidence(UNEQUAL, UNEQUAL, steps=3), {}),
+    "a factor that the reference may have caused": (evidence(gradient(factor=2.0), believed_ranks=2), {}),
+    "a schedule sized by one rank's batch": (evidence(RATE, RateRatios(3, 3, 3), enlarged=True, outlasted="one"), {}),
+    "an error of ours": (evidence(skips=(NotChecked("the comparison", "it failed", "inconclusive"),)), {}),
+}
+
+
+@pytest.mark.parametrize("name", PASSES)
+def test_passes(name):
+    report = report_of(PASSES[name])
+    assert report.verdict == "passed" and "equal one device's" in report.compared
+    assert not any(step.differs for step in report.steps)
+
+
+@pytest.mark.parametrize("name", FAILURES)
+def test_each_cause_is_one_finding(name):
+    measured, rules = FAILURES[name]
+    assert faults(report_of(measured)) == rules
+
+
+@pytest.mark.parametrize("name", UNDECIDED)
+def test_inconclusive(name):
+    measured, ending = UNDECIDED[name]
+    assert report_of(measured, **ending).verdict == "inconclusive"
+
+
+def test_a_gap_becomes_a_note_on_the_cause_that_the_audit_found():
+    (cause,) = report_of(evidence(gradient()), "biased-mean").findings
+    assert cause.rule == "biased-mean" and cause.notes[-1].startswith("measured: the gradient on 2 ranks")
+    assert faults(report_of(evidence(gradient()), "duplicate-data")) == ["duplicate-data", "gradient-mismatch"]
+
+
+@settings(max_examples=20, deadline=None, derandomize=True)
+@given(st.sampled_from(["padded-eval", "biased-mean", "it"]), st.sampled_from(["", "run dpaudit compare"]))
+@pytest.mark.parametrize(
+    "code, measured, verdict",
+    [
+        (skip_codes.UNSYNCED_COPIES, evidence(), "passed"),
+        (skip_codes.BIASED_MEAN, evidence(), "passed"),
+        (skip_codes.BIASED_MEAN, evidence(steps=0, metrics=metrics()), "inconclusive"),
+        (skip_codes.PADDED_EVAL, evidence(metrics=metrics()), "passed"),
+        (skip_codes.PADDED_EVAL, evidence(), "inconclusive"),
+        ("", evidence(metrics=metrics()), "inconclusive"),
+    ],
+)
+def test_an_open_question_is_settled_by_its_code_whatever_its_words(code, measured, verdict, what, reason):
+    assert report_of(measured, skips=(NotChecked(what, reason, "inconclusive", code),)).verdict == verdict
+
+
+@settings(max_examples=40, deadline=None, derandomize=True)
+@given(st.lists(st.integers(1, 2 * MOST_KINDS), max_size=80))
+def test_the_first_gap_of_each_kind_is_kept_and_the_others_are_counted(lines):
+    gaps = [replace(STATE, step=step, location=Location("train.py", line)) for step, line in enumerate(lines)]
+    empty = Evidence()
+    kept = list(reduce(with_record, gaps, empty).states.values())
+    kinds = list(dict.fromkeys(lines))[:MOST_KINDS]
+    assert kept == [Recurring(gaps[lines.index(line)], lines.count(line)) for line in kinds]
+    assert empty == Evidence()

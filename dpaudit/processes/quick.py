@@ -23,7 +23,7 @@ from dpaudit.distributed.phrases import line
 from dpaudit.observe.loaders import LoaderListener, LoaderPass, observing_loaders
 from dpaudit.observe.optimizers import observing_optimizers
 from dpaudit.processes import loop_source
-from dpaudit.processes.merging import REST
+from dpaudit.processes.merging import script_cut_short
 from dpaudit.report import wording
 from dpaudit.report.records import Location
 
@@ -182,7 +182,7 @@ class _Shortener(LoaderListener):
 
     def _end(self, after: str) -> None:
         if self._ends:
-            self._session.skip(REST, f"--quick ended it after {after}")
+            self._session.note(script_cut_short(f"--quick ended it after {after}"))
             raise StepLimit
 
 
@@ -199,7 +199,9 @@ class _EarlyEndGuard(LoaderListener):
             length, batches = loader_pass.length, loader_pass.batches
             is_cut = batches == STEP_BUDGET if length is None else batches < length
             if is_cut and loop_source.expects_more(_user_stack()):
-                self._session.skip(REST, f"--quick ended it at {line(frames.here())}, which needs every batch")
+                self._session.note(
+                    script_cut_short(f"--quick ended it at {line(frames.here())}, which needs every batch")
+                )
                 raise StepLimit from None
             raise
 

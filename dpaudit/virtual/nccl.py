@@ -225,6 +225,17 @@ def _split(split_group: Any) -> Any:
     return split
 
 
+def _refuse_split(split_group: Any) -> Any:
+    """Return a ``dist.split_group`` that says that it cannot be emulated, for releases in which it fails on gloo."""
+
+    def refuse(parent_pg: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if (parent_pg or dist.group.WORLD) in list(_groups) and (machine := active()):
+            raise machine.refuse("dist.split_group before torch 2.16")
+        return split_group(parent_pg, *args, **kwargs)
+
+    return refuse
+
+
 def _refuse_window(new_window: Any) -> Any:
     """Return a ``ProcessGroup.new_window`` that says that it cannot be emulated: gloo has no one-sided operations."""
 
@@ -292,10 +303,8 @@ def _bound_device(original: property) -> property:
     """Return a ``bound_device_id`` that is hidden from torch, which would split NCCL's communicator for new groups."""
 
     def device(group: Any) -> torch.device | None:
-        caller = frames.caller()
-        # An explicit dist.split_group needs it on some releases.
-        is_shown = not caller.f_globals["__name__"].startswith("torch.") or caller.f_code.co_name == "split_group"
-        return _groups[group].device_id if is_shown and group in _groups else original.__get__(group)
+        is_shown = group in _groups and not frames.caller().f_globals["__name__"].startswith("torch.")
+        return _groups[group].device_id if is_shown else original.__get__(group)
 
     return property(device, original.fset)
 
@@ -316,7 +325,10 @@ def _patches() -> Iterator[Patch]:
     yield Patch(*private_ddp.VERIFY_PARAMETERS, _verify_ddp_parameters)
     yield Patch(*private_cuda.ACCELERATOR, _accelerator, optional=True)
     yield Patch(group, "barrier", _barrier_on_host)
-    yield Patch(group, "split_group", _split, optional=True)
+    if torch.__version__ >= "2.16":
+        yield Patch(group, "split_group", _split)
+    else:
+        yield Patch(dist, "split_group", _refuse_split)
     yield Patch(group, "new_window", _refuse_window, optional=True)
     yield Patch(group, private_c10d.START_COALESCING, _start_coalescing)
     yield Patch(group, private_c10d.END_COALESCING, _end_coalescing)

@@ -45,7 +45,7 @@ def _scripted(machine: Machine, original: Any, callee: Any, /, *args: Any, **kwa
     with seen_by_this_thread(None), autocast.on_the_cpu() if autocasts else nullcontext():
         result = original(callee, *args, **kwargs)
     # A guess, since the code may have moved them: such tensors go with any device.
-    if gpus := [index for index in indices if index is not None] or [tag.index for tag in on_gpu]:
+    if gpus := [index for index in (*indices, *(tag.index for tag in on_gpu)) if index is not None]:
         tag_untagged(tree_leaves(result), DeviceTag(gpus[0], frames.current_site(), certain=False))
     return result
 

@@ -132,6 +132,13 @@ def splits(rank):
     dist.all_reduce(torch.ones(1), group=group)  # culprit
 
 
-@pytest.mark.skipif(torch.__version__ < "2.16", reason="older releases split only a group that has a device_id")
+@pytest.mark.skipif(torch.__version__ < "2.16", reason="it is not emulated on older releases")
 def test_a_group_that_is_split_off_keeps_nccls_rules():
     on_gpus(splits).blames("nccl-refusal", "all_reduce is given a tensor on the host")
+
+
+@pytest.mark.skipif(torch.__version__ >= "2.16" or not hasattr(dist, "split_group"), reason="emulated, or absent")
+def test_a_split_that_cannot_be_emulated_is_inconclusive():
+    report = on_gpus(splits).report
+    assert report.verdict == "inconclusive"
+    assert "dist.split_group before torch 2.16" in [skip.what for skip in report.not_checked]

@@ -16,7 +16,7 @@ from dpaudit.distributed.evidence import Sketch, WeightSketch
 from dpaudit.observe import digests
 from dpaudit.observe.optimizers import HYPERPARAMETERS, hyperparameters
 
-FIRST_STEPS = 16  # the first steps, which are all looked at
+FIRST_STEPS = 16  # which are all inspected
 LONGEST_GAP = 128
 FIRSTS, LATEST = 8, 12  # sketches kept
 MAX_NAMES = 128  # more parameters than this are sketched in runs
@@ -48,11 +48,9 @@ class WeightLog:
         self._syncs = syncs
         self.steps += 1
         if self.steps_since_sync:
-            return (
-                self.steps_since_sync
-                if is_due(self.steps_since_sync) and (syncs < FIRST_STEPS or self.steps_since_sync > 2)
-                else None
-            )
+            # Later in a job, a second or third optimizer for one reduction is routine.
+            is_unusual = syncs < FIRST_STEPS or self.steps_since_sync > 2
+            return self.steps_since_sync if is_unusual and is_due(self.steps_since_sync) else None
         if syncs < self._due:
             return None
         self._due = next_due(syncs)
@@ -117,10 +115,11 @@ def _settings(optimizer: torch.optim.Optimizer) -> str:
     for (number, key), value in hyperparameters(optimizer).items():
         groups.setdefault(number, {}).setdefault(key.partition("[")[0], []).append(value)
 
+    def setting(name: str, values: list[float]) -> str:
+        return f"betas={tuple(values)}" if name == "betas" else f"{name}={values[0]:.6g}"
+
     def describe(group: dict[str, list[float]]) -> str:
         shown = [name for name in HYPERPARAMETERS if name in group and (name == "lr" or any(group[name]))]
-        return ", ".join(
-            f"{name}={tuple(group[name]) if name == 'betas' else f'{group[name][0]:.6g}'}" for name in shown
-        )
+        return ", ".join(setting(name, group[name]) for name in shown)
 
     return " ".join(f"({text})" for text in dict.fromkeys(map(describe, list(groups.values())[:4])))

@@ -28,23 +28,23 @@ def disagreements(job: Job) -> Iterator[Finding]:
 def _first_disagreement(job: Job, logs: dict[int, CollectiveLog]) -> CallsByRank | None:
     """Return what each rank does at the first collective where they differ, or None if they agree."""
     members = [job[rank] for rank in first(logs).group.ranks if rank in job]
-    kept = {rank: {logged.number: logged for logged in log.kept} for rank, log in logs.items()}
+    kept = {rank: {call.number: call for call in log.kept} for rank, log in logs.items()}
     counts = {rank.rank: logs[rank.rank].count if rank.rank in logs else 0 for rank in members}
-    is_stuck_or_ended_early = any(rank.is_stuck_or_ended_early for rank in members)
+    is_in_trouble = any(rank.is_stuck_or_ended_early for rank in members)
 
     def calls(number: int) -> dict[int, Collective]:
-        return {rank: logged[number] for rank, logged in kept.items() if number in logged}
+        return {rank: by_number[number] for rank, by_number in kept.items() if number in by_number}
 
-    for number in sorted({number for logged in kept.values() for number in logged}):
+    for number in sorted({number for by_number in kept.values() for number in by_number}):
         present = calls(number)
         gone = [rank.rank for rank in members if rank.status == "finished" and counts[rank.rank] == number]
         if (
             gone
-            or len({logged.operation.signature for logged in present.values()}) > 1
+            or len({call.operation.signature for call in present.values()}) > 1
             or _crossed(present, calls(number + 1))
         ):
             # DDP's own collectives are inferred, so they count only once the job has visibly stuck or failed.
-            if is_stuck_or_ended_early or all(logged.operation.initiator == "call" for logged in present.values()):
+            if is_in_trouble or all(call.operation.initiator == "call" for call in present.values()):
                 return {**present, **dict.fromkeys(gone)}
             return None
     return None
@@ -179,9 +179,8 @@ def _mismatch(by_rank: CallsByRank) -> Finding:
         advice = "make every collective on all ranks of its group, in the same order"
         if odd.initiator != "call":
             advice = "build and call the DDP model on every rank; to run it on one rank, call model.module instead"
-        elif any(
-            call.initiator == "step" for call in callers
-        ):  # the ranks' batches did not tell which of the two it is
+        elif any(call.initiator == "step" for call in callers):
+            # The ranks' batches did not tell an extra step from an extra call.
             uneven = "if a rank left the training loop early, give all ranks the same number of steps"
             advice = f"{advice}; or, {uneven}" if odd in optional else f"{uneven}; otherwise {advice}"
     elif len({call.arguments for call in callers}) > 1:

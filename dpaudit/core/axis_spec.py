@@ -1,4 +1,7 @@
-"""Reads and writes ``in_dims``: an axis, or a nesting of axes that mirrors the arguments."""
+"""Converts between an axis *spec*, as users write ``in_dims`` and ``batch_dims``, and the batch axis of each input.
+
+A spec is one axis, or a nesting of axes that mirrors the arguments, such as ``(0, {"mask": None})``.
+"""
 
 import inspect
 from collections.abc import Iterator, Mapping
@@ -15,34 +18,36 @@ UNSET: Any = object()
 
 
 def is_axis(spec: Any) -> bool:
+    """Return whether the spec is a single entry, and not a nesting."""
     return spec is None or spec is UNSET or type(spec) is int or (isinstance(spec, str) and spec == ITEMS)
 
 
 def validate(option: str, spec: Any) -> None:
+    """Raise TypeError if the spec holds anything but axes, tuples, lists and dicts."""
     for path, node in trees.walk(spec, root(option)):
         if not is_axis(node) and not trees.is_container(node):
             raise TypeError(f"{path} must be an int, None or {ITEMS!r}, or a tuple, list or dict of them, not {node!r}")
 
 
 def child_specs(option: str, spec: Any, value: Any, path: KeyPath, default: Any) -> list[tuple[trees.Child, Any]]:
-    """Each child of ``value`` with its share of ``spec``."""
-    steps = trees.children(value)
+    """Return each child of ``value`` with its part of ``spec``."""
+    children = trees.children(value)
     if is_axis(spec):
-        return [(step, spec) for step in steps]
+        return [(child, spec) for child in children]
     if isinstance(spec, Mapping):
-        names = [key for key, _ in steps]
+        names = [key for key, _ in children]
         if not any(name in spec for name in names) and spec:
             raise ValueError(f"{option} names {list(spec)} for {path}, which has {names or 'no parts'}")
-        return [(step, spec.get(name, default)) for step, name in zip(steps, names, strict=True)]
-    if len(spec) != len(steps):
-        found = f"has {len(steps)} parts" if steps else f"is a {type(value).__name__}"
-        raise ValueError(f"{option} has {len(spec)} entries for {path}, which {found}")
-    return list(zip(steps, spec, strict=True))
+        return [(child, spec.get(name, default)) for child, name in zip(children, names, strict=True)]
+    if len(spec) != len(children):
+        actual = f"has {len(children)} parts" if children else f"is a {type(value).__name__}"
+        raise ValueError(f"{option} has {len(spec)} entries for {path}, which {actual}")
+    return list(zip(children, spec, strict=True))
 
 
 def resolve(option: str, spec: Any, module: torch.nn.Module, batch: Batch, default: Any) -> dict[KeyPath, Axis]:
-    """The axis of every array and per-sample list, by path. Those that ``spec`` leaves UNSET are left out."""
-    found: dict[KeyPath, Axis] = {}
+    """Return the axis of every array and per-sample list, by path. Those that ``spec`` leaves UNSET are left out."""
+    axes: dict[KeyPath, Axis] = {}
     lists: dict[KeyPath, tuple[list[Any], int]] = {}
 
     def visit(value: Any, path: KeyPath, part: Any) -> None:
@@ -53,16 +58,16 @@ def resolve(option: str, spec: Any, module: torch.nn.Module, batch: Batch, defau
         if is_array(value) and is_axis(part) and part != ITEMS:
             if part is not None and value.ndim and not has_axis(value, part):
                 raise ValueError(f"{option} gives {path} the axis {part}, but its shape is {tuple(value.shape)}")
-            found[path] = part % value.ndim if part is not None and value.ndim else None
+            axes[path] = part % value.ndim if part is not None and value.ndim else None
         elif isinstance(part, str):
             if not isinstance(value, list | tuple):
                 raise ValueError(f"{option} says {ITEMS!r} for {path}, which is a {type(value).__name__}, not a list")
-            found[path] = ITEMS
+            axes[path] = ITEMS
         else:
             if type(part) is int and type(value) is list and value:
                 lists[path] = value, part
             elif part is None and isinstance(value, list | tuple):
-                found[path] = None
+                axes[path] = None
             for (key, child), share in child_specs(option, part, value, path, default):
                 # A list's arrays wait until it is known whether the list itself is the batch.
                 if path not in lists:
@@ -72,17 +77,17 @@ def resolve(option: str, spec: Any, module: torch.nn.Module, batch: Batch, defau
         visit(value, path, part)
     while lists:
         path, (items, axis) = next(iter(lists.items()))
-        if _is_per_sample(items, axis, set(lengths(batch, found).values())):
-            found[path] = ITEMS
+        if _is_per_sample(items, axis, set(lengths(batch, axes).values())):
+            axes[path] = ITEMS
         else:
             for index, item in enumerate(items):
                 visit(item, path / index, axis)
         del lists[path]
-    return found
+    return axes
 
 
 def lengths(batch: Batch, axes: Axes) -> dict[KeyPath, int]:
-    """The number of samples that each input with a batch axis holds."""
+    """Return the number of samples in each input that has a batch axis."""
     return {
         path: len(node) if axis == ITEMS else node.shape[axis]
         for path, node in batch.nodes()
@@ -91,6 +96,7 @@ def lengths(batch: Batch, axes: Axes) -> dict[KeyPath, int]:
 
 
 def _is_per_sample(items: list[Any], axis: int, batch_sizes: set[int]) -> bool:
+    """Return whether a list has one entry for each sample, as opposed to holding several batched tensors."""
     arrays = [node for _, node in trees.walk(items, root()) if is_array(node)]
     sizes = {array.shape[axis] if has_axis(array, axis) else None for array in arrays}
     if batch_sizes:
@@ -99,8 +105,13 @@ def _is_per_sample(items: list[Any], axis: int, batch_sizes: set[int]) -> bool:
 
 
 def _by_argument(option: str, spec: Any, module: Any, batch: Batch, default: Any) -> Iterator[tuple[KeyPath, Any, Any]]:
+    """Yield the path, the value and the spec of each argument of the call."""
     parameters = inspect.signature(module.forward).parameters if not is_axis(spec) else {}
-    names = [name for name, p in parameters.items() if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    names = [
+        name
+        for name, parameter in parameters.items()
+        if parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD)
+    ]
     if is_axis(spec):
         positional, named, default = [spec] * len(batch.args), {}, spec
     elif isinstance(spec, Mapping):
@@ -114,7 +125,7 @@ def _by_argument(option: str, spec: Any, module: Any, batch: Batch, default: Any
                 f"{option} has {len(positional)} entries, but the call has {len(batch.args)} positional arguments"
             )
         named = dict(zip(names, positional, strict=False)) | named
-    takes_any = any(p.kind == p.VAR_KEYWORD for p in parameters.values())
+    takes_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values())
     if unknown := [name for name in named if name not in parameters and not takes_any]:
         raise ValueError(f"{option} names {unknown[0]!r}, but forward takes {', '.join(parameters) or 'nothing'}")
     positional += [named.get(name, default) for name in names[len(positional) :]] + [default] * len(batch.args)
@@ -125,7 +136,7 @@ def _by_argument(option: str, spec: Any, module: Any, batch: Batch, default: Any
 
 
 def spec_for(value: Any, path: KeyPath, axes: Axes) -> Any:
-    """The shortest nesting that gives ``value`` these axes; UNSET where any would do."""
+    """Return the shortest spec that gives ``value`` these axes, or UNSET where any would do."""
     if path in axes:
         return axes[path]
     parts = {key: spec_for(child, path / key, axes) for key, child in trees.children(value)}
@@ -140,6 +151,7 @@ def spec_for(value: Any, path: KeyPath, axes: Axes) -> Any:
 
 
 def in_dims_for(batch: Batch, axes: Axes) -> Any:
+    """Return the shortest ``in_dims`` that gives the batch these axes."""
     positional = [spec_for(value, ARGS / index, axes) for index, value in enumerate(batch.args)]
     named = {name: spec_for(value, KWARGS / name, axes) for name, value in batch.kwargs.items()}
     named = {name: part for name, part in named.items() if part is not UNSET}

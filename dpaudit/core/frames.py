@@ -31,7 +31,7 @@ _STDLIB = os.path.realpath(sysconfig.get_path("stdlib")) + os.sep  # Homebrew na
 
 @dataclass(frozen=True)
 class Spot:
-    """Where in a model something happened."""
+    """A place in a model: the source line, the module's name and the operation."""
 
     location: Location | None = None
     module: str | None = None
@@ -40,6 +40,7 @@ class Spot:
 
 @cache
 def code_owner(file: str) -> int:
+    """Return whose code a file holds: USER, LIBRARY, TORCH, or PLUMBING for ours and the standard library's."""
     torch_spec = find_spec("torch")
     if torch_spec and torch_spec.origin and file.startswith(os.path.dirname(torch_spec.origin) + os.sep):
         # These lines only pass a call on to the function mode.
@@ -60,23 +61,24 @@ def is_dpaudit_code(file: str) -> bool:
 
 
 def user_frame(frame: FrameType, stop: FrameType | None = None) -> FrameType:
-    """The innermost frame of the user's code below ``stop``; failing that a library's, then torch's."""
+    """Return the innermost frame of the user's code below ``stop``; failing that a library's, then torch's."""
     best, best_owner = frame, PLUMBING
     current: FrameType | None = frame
     while current is not None and current is not stop and best_owner != USER:
-        if (found := code_owner(current.f_code.co_filename)) < best_owner:
-            best, best_owner = current, found
+        if (owner := code_owner(current.f_code.co_filename)) < best_owner:
+            best, best_owner = current, owner
         current = current.f_back
     return best
 
 
 def current_site(stop: FrameType | None = None) -> Site:
+    """Return the code object and line number that the user's code is at."""
     frame = user_frame(sys._getframe(1), stop)
     return frame.f_code, frame.f_lineno
 
 
 def error_site(error: BaseException) -> Site | None:
-    """The innermost line of the user's code that an exception passed through."""
+    """Return the innermost line of the user's code that an exception passed through."""
     return _best_site((frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__))
 
 
@@ -85,6 +87,7 @@ def _best_site(outermost_first: Iterable[Site]) -> Site | None:
 
 
 def location(site: Site | None) -> Location | None:
+    """Return a site with its file name and source text, or None if it is only plumbing."""
     if site is None or code_owner(site[0].co_filename) == PLUMBING:
         return None
     code, line = site
@@ -93,11 +96,12 @@ def location(site: Site | None) -> Location | None:
 
 
 def here() -> Location | None:
+    """Return the line that the user's code is at."""
     return location(current_site())
 
 
 def outwards(start: FrameType | None = None, stop: FrameType | None = None) -> Iterator[FrameType]:
-    """The frames from ``start``, by default the caller's, up to but not including ``stop``."""
+    """Yield the frames from ``start``, by default the caller's, up to but not including ``stop``."""
     frame: FrameType | None = start or sys._getframe(1)
     while frame is not None and frame is not stop:
         yield frame
@@ -105,31 +109,37 @@ def outwards(start: FrameType | None = None, stop: FrameType | None = None) -> I
 
 
 def caller() -> FrameType:
-    """The frame that called into dpaudit."""
+    """Return the frame that called into dpaudit."""
     return next(frame for frame in outwards() if not frame.f_code.co_filename.startswith(_OURS))
 
 
-def methods(stack: Iterable[FrameType], kind: type[Owner]) -> Iterator[tuple[Owner, FrameType]]:
-    """The frames that run a method of a finished instance of ``kind``, each with that instance."""
+def methods(stack: Iterable[FrameType], cls: type[Owner]) -> Iterator[tuple[Owner, FrameType]]:
+    """Yield (instance, frame) for the frames that run a method, other than ``__init__``, of a ``cls``."""
     for frame in stack:
         code = frame.f_code
         if code.co_varnames[:1] == ("self",) and code.co_name != "__init__" and not code.co_filename.startswith(_OURS):
             owner: Any = frame.f_locals.get("self")
-            if issubclass(type(owner), kind):
+            if issubclass(type(owner), cls):
                 yield owner, frame
 
 
 def sites(frame: FrameType | None, worst: int = USER) -> tuple[Site, ...]:
-    """The user's lines in a stack, innermost first; failing any, a library's."""
+    """Return the user's lines in a stack, innermost first; failing any, a library's."""
     stack = outwards(frame) if frame else ()
-    found = tuple((one.f_code, one.f_lineno) for one in stack if code_owner(one.f_code.co_filename) <= worst)
-    return found if found or worst != USER else sites(frame, LIBRARY)
+    stack_sites = tuple(
+        (outer.f_code, outer.f_lineno) for outer in stack if code_owner(outer.f_code.co_filename) <= worst
+    )
+    return stack_sites if stack_sites or worst != USER else sites(frame, LIBRARY)
 
 
 def stack_of(thread: int) -> tuple[Site, ...]:
-    """Hooks run in autograd's own threads on a GPU, while the user's thread waits in backward."""
+    """Return the user's lines in a thread's stack.
+
+    On a GPU, hooks run in autograd's own threads while the user's thread waits in backward.
+    """
     return sites(sys._getframe(1) if thread == threading.get_ident() else sys._current_frames().get(thread))
 
 
 def locations(stack: tuple[Site, ...]) -> tuple[Location, ...]:
+    """Return the readable locations of a stack's sites."""
     return tuple(filter(None, map(location, stack)))

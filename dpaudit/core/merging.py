@@ -8,11 +8,11 @@ from dpaudit.report.records import Finding, Results
 
 
 def merge(session: Session, source: Hashable, results: Results) -> list[Finding]:
-    """Return the new findings. A source's later results replace its earlier counts."""
+    """Add the results to the session, and return the new findings. A source's later call counts replace its earlier."""
     seen: Counter[Hashable] = Counter()
     for call in results.calls:
-        seen[kind := (call.model, call.rank, call.training, call.inputs)] += 1
-        session.put_call((source, kind, seen[kind]), call)
+        seen[signature := (call.model, call.rank, call.training, call.inputs)] += 1
+        session.put_call((source, signature, seen[signature]), call)
     session.note(*results.not_checked)
     session.ignored.add(results.ignored)
     return session.record(results.findings)

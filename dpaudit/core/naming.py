@@ -1,4 +1,4 @@
-"""What a report calls a model: the user's class, or where that says nothing, the user's variable."""
+"""Chooses a model's name in the report: its class, or where that says nothing, the user's variable."""
 
 import re
 import sys
@@ -16,28 +16,32 @@ MOST_NAMESAKES = 20  # further models of one class, as a loop makes them, share 
 
 
 def name_for(model: nn.Module, taken: Container[str], *, is_being_wrapped: bool = False) -> str:
+    """Return a name for the model that is not yet ``taken``."""
     model = unwrap(model)
-    kind = getattr(model, "original_name", None) if isinstance(model, torch.jit.ScriptModule) else None
-    kind = kind or private_modules.class_name(model)
-    if kind not in taken and kind not in (container.__name__ for container in _CONTAINERS):
-        return kind
-    numbered = (f"{kind}#{number}" for number in range(2, MOST_NAMESAKES + 1))
+    class_name = getattr(model, "original_name", None) if isinstance(model, torch.jit.ScriptModule) else None
+    class_name = class_name or private_modules.class_name(model)
+    if class_name not in taken and class_name not in (container.__name__ for container in _CONTAINERS):
+        return class_name
+    numbered = (f"{class_name}#{number}" for number in range(2, MOST_NAMESAKES + 1))
     variables = (*_variables(model), *(_assigned() if is_being_wrapped else ()))
-    free = (name for name in (*variables, kind, *numbered) if name not in taken)
-    return next(free, f"{kind}#{MOST_NAMESAKES + 1}+")
+    free = (name for name in (*variables, class_name, *numbered) if name not in taken)
+    return next(free, f"{class_name}#{MOST_NAMESAKES + 1}+")
 
 
 def _assigned() -> list[str]:
-    """The variable of ``critic = DDP(Net())``, which does not hold the model yet."""
-    places = frames.locations(frames.sites(sys._getframe()))
-    source = next((place.source for place in places if not place.source.startswith("return ")), "")
+    """Return the variable that the running line assigns: ``critic`` in ``critic = DDP(Net())``."""
+    locations = frames.locations(frames.sites(sys._getframe()))
+    source = next((location.source for location in locations if not location.source.startswith("return ")), "")
     return re.findall(r"^(?:self\.)?([^\W_]\w*)\s*=[^=]", source)
 
 
 def _variables(model: nn.Module) -> Iterator[str]:
-    """Outermost first: a script calls it ``generator``, and the helper that runs it ``model``."""
-    own = [frame for frame in frames.outwards() if frames.code_owner(frame.f_code.co_filename) == frames.USER]
-    for frame in reversed(own):
+    """Yield the user's variables that hold the model.
+
+    The outermost come first: a script calls it ``generator``, and the helper that runs it ``model``.
+    """
+    user_frames = [frame for frame in frames.outwards() if frames.code_owner(frame.f_code.co_filename) == frames.USER]
+    for frame in reversed(user_frames):
         scope = dict(frame.f_locals)
         holder = scope.pop("self", None)
         scope |= dict(holder.named_children()) if isinstance(holder, nn.Module) else getattr(holder, "__dict__", {})

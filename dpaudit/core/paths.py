@@ -1,4 +1,4 @@
-"""The place of a value among nested arguments or outputs. Does not import torch."""
+"""Key paths, which name a value among nested arguments or outputs. Does not import torch."""
 
 from typing import Any
 
@@ -20,15 +20,17 @@ class KeyPath(tuple[Any, ...]):
         return f"{self[0] if self else ''}{''.join(steps)}".removeprefix(".")
 
     def is_within(self, parent: "KeyPath") -> bool:
+        """Return whether this is ``parent`` or a path below it."""
         return self[: len(parent)] == parent
 
     def without_positions(self) -> "KeyPath":
-        """The same for all entries of one list or tuple. Positional arguments stay apart."""
+        """Return a path that is equal for all entries of one list or tuple. Positional arguments stay apart."""
         kept = 2 if self.is_within(ARGS) else 1
         return KeyPath((*self[:kept], *(... if type(key) is int else key for key in self[kept:])))
 
 
 def root(name: str = "") -> KeyPath:
+    """Return the path of a top-level value with this name."""
     return KeyPath((name,))
 
 

@@ -27,6 +27,8 @@ MAX_ENTRIES = 1000  # of findings, of kinds of call and of skipped checks
 
 
 class Session:
+    """The growing report of one audit, with the options that say which findings to ignore, warn of or raise."""
+
     def __init__(
         self,
         *,
@@ -62,16 +64,18 @@ class Session:
         self.ignored.ignore = ignore
 
     def take_options_of(self, other: "Session") -> None:
+        """Copy ``ignore``, ``on_finding`` and ``fail_on`` from another session."""
         self.ignore, self.on_finding, self.fail_on = other.ignore, other.on_finding, other.fail_on
 
     def after_fork(self) -> None:
-        """A forked child reports only what happens in it. The thread that held the lock may not exist there."""
+        """Forget the parent's results in a forked child, and replace the lock, whose holder may not exist there."""
         self._lock = threading.RLock()
         self._findings, self._not_checked, self._is_split = {}, {}, {}
         self.ignored = Ignored(self.ignore)
         self._counts.clear()
 
     def model_name(self, model: Any) -> str:
+        """Return the model's name in the report, which stays the same once it is chosen."""
         from dpaudit.core.naming import name_for  # it imports torch
 
         with self._lock:
@@ -91,20 +95,23 @@ class Session:
             self._counts[key] = call.count
 
     def note_split(self, call: Call) -> None:
-        """Call it for a call that was audited but is not listed."""
+        """Note whether an audited call was split. A model that never is makes the verdict inconclusive."""
         with self._lock:
             self._is_split[call.model] = self._is_split.get(call.model, False) or not call.is_unsplit
 
     def repeat_call(self, key: Hashable) -> None:
+        """Count one more call of a kind that is already listed."""
         with self._lock:
             if key in self._calls:
                 self._counts[key] += 1
 
     def call_done(self) -> None:
+        """Run the ``on_call`` listeners, which may raise to end the run."""
         for listener in self.on_call:
             listener()
 
     def note(self, *skips: NotChecked) -> None:
+        """Add entries to ``not_checked``."""
         with self._lock:
             for skip in skips:
                 # Limits must not crowd out what decides the verdict.
@@ -112,10 +119,11 @@ class Session:
                     self._not_checked[skip] = None
 
     def skip(self, what: str, reason: str, kind: NotCheckedKind = "limit") -> None:
+        """Add one entry to ``not_checked``, from its fields."""
         self.note(NotChecked(what, reason, kind))
 
     def guarded(self, what: str) -> AbstractContextManager[None]:
-        """A failure of the auditor inside this block goes to ``not_checked`` and does not stop the user's run."""
+        """Return a context in which an error of dpaudit's goes to ``not_checked``, and does not stop the user's run."""
         return guard.guarded(what, self.note)
 
     def record(self, findings: Iterable[Finding]) -> list[Finding]:
@@ -125,7 +133,7 @@ class Session:
         return new
 
     def suppose(self, *findings: Finding) -> list[Finding]:
-        """As ``record``, but tell no listener: what the script does next may have them withdrawn."""
+        """Record provisional findings, which the script's next actions may have withdrawn. No listener is told."""
         new = []
         with self._lock:
             for finding in findings:
@@ -138,6 +146,7 @@ class Session:
         return new
 
     def withdraw(self, *entries: Finding | NotChecked) -> None:
+        """Remove findings or ``not_checked`` entries that no longer hold."""
         with self._lock:
             before = len(self._findings)
             for entry in entries:
@@ -171,6 +180,7 @@ class Session:
                 _warn(f"the audit is inconclusive so far; not checked: {report.undecided[0]}")
 
     def report(self) -> Report:
+        """Return the report so far, with its findings sorted by severity."""
         with self._lock:
             findings = sorted(self._findings.values(), key=lambda finding: SEVERITIES.index(finding.severity))
             counted = (replace(call, count=self._counts[key]) for key, call in self._calls.items())
@@ -181,6 +191,7 @@ class Session:
 
 
 def _cause(finding: Finding) -> Hashable:
+    """Return the key under which repeats of a finding merge."""
     return finding.model, finding.rule, finding.severity, finding.path, finding.module, finding.location
 
 
@@ -190,6 +201,7 @@ def _never_split(model: str) -> NotChecked:
 
 
 def _warn(text: str) -> None:
+    """Issue an AuditWarning that points at the user's line."""
     frame = frames.user_frame(sys._getframe())
     module = frame.f_globals.get("__name__", "<unknown>")
     warnings.warn_explicit(text, AuditWarning, frame.f_code.co_filename, frame.f_lineno, module)

@@ -1,4 +1,4 @@
-"""Walks nested arguments and outputs, naming each place as the user would index it."""
+"""Walks and rebuilds nested arguments and outputs, like a pytree that also looks inside plain objects."""
 
 import copy
 import dataclasses
@@ -25,7 +25,7 @@ _ATOMS = (torch.Tensor, str, bytes, int, float, type(None), Enum, ModuleType)
 
 
 def children(value: Any) -> list[Child]:
-    """The parts of a container, or the fields of a plain object."""
+    """Return (key, child) for the entries of a container, or the fields of a plain object."""
     if isinstance(value, _ATOMS):
         return []
     if isinstance(value, tuple) and hasattr(value, "_fields"):
@@ -45,79 +45,86 @@ def children(value: Any) -> list[Child]:
 
 
 def is_container(value: Any) -> bool:
-    """Whether torch's scatter looks inside it."""
+    """Return whether torch's scatter looks inside the value."""
     return isinstance(value, tuple | list | dict)
 
 
-def _descend(value: Any, above: tuple[int, ...], room: int | None) -> tuple[list[Child], int | None]:
-    """The children to visit. ``room`` is the number of levels left below an object, or None outside any."""
-    if room is None and not is_container(value):
-        room = _OBJECT_DEPTH
-    if room is None:
+def _descend(value: Any, ancestor_ids: tuple[int, ...], levels_left: int | None) -> tuple[list[Child], int | None]:
+    """Return the children to visit, and the levels left for them. Only below an object are levels limited."""
+    if levels_left is None and not is_container(value):
+        levels_left = _OBJECT_DEPTH
+    if levels_left is None:
         return children(value), None
     # Objects often link back to their owner, and torch never follows them.
-    steps = children(value) if room and id(value) not in above else []
-    return steps if len(steps) <= _OBJECT_WIDTH else [], room - 1
+    to_visit = children(value) if levels_left and id(value) not in ancestor_ids else []
+    return to_visit if len(to_visit) <= _OBJECT_WIDTH else [], levels_left - 1
 
 
-def _walk(value: Any, path: KeyPath, above: tuple[int, ...], room: int | None) -> Iterator[tuple[KeyPath, Any]]:
-    if room is None and id(value) in above:
+def _walk(
+    value: Any, path: KeyPath, ancestor_ids: tuple[int, ...], levels_left: int | None
+) -> Iterator[tuple[KeyPath, Any]]:
+    if levels_left is None and id(value) in ancestor_ids:
         raise ValueError(f"{path} contains itself, so it cannot be split or joined")
-    if room is None and len(above) > MAX_DEPTH:
+    if levels_left is None and len(ancestor_ids) > MAX_DEPTH:
         raise ValueError(f"{path!s:.60}... is nested more than {MAX_DEPTH} levels deep")
     yield path, value
-    steps, room = _descend(value, above, room)
-    for key, child in steps:
-        yield from _walk(child, path / key, (*above, id(value)), room)
+    to_visit, levels_left = _descend(value, ancestor_ids, levels_left)
+    for key, child in to_visit:
+        yield from _walk(child, path / key, (*ancestor_ids, id(value)), levels_left)
 
 
 def walk(value: Any, path: KeyPath) -> Iterator[tuple[KeyPath, Any]]:
-    """Every node of an argument or output with its path, parents first."""
-    for count, found in enumerate(_walk(value, path, (), None)):
+    """Yield every node with its path, parents first. Raises ValueError for a cyclic or huge nesting."""
+    for count, entry in enumerate(_walk(value, path, (), None)):
         if count > MAX_NODES:
             raise ValueError(f"{path} has more than {MAX_NODES:,} parts")
-        yield found
+        yield entry
 
 
 def inside(value: Any) -> Iterator[tuple[KeyPath, Any]]:
-    """As ``walk``, for a value that torch never sees: what is too deep or too large is left out."""
+    """Walk a value that torch never sees. What is too deep or too large is left out, and raises no error."""
     return islice(_walk(value, root(), (), 2 * _OBJECT_DEPTH), MAX_NODES)
 
 
 def tensors(value: Any, path: KeyPath) -> dict[KeyPath, torch.Tensor]:
-    return {place: node for place, node in walk(value, path) if isinstance(node, torch.Tensor)}
+    """Return the tensors in a value, by path."""
+    return {node_path: node for node_path, node in walk(value, path) if isinstance(node, torch.Tensor)}
 
 
 def call_tensors(args: Any, kwargs: Any) -> dict[KeyPath, torch.Tensor]:
+    """Return the tensors among a call's arguments, by path."""
     return tensors(args, ARGS) | tensors(kwargs, KWARGS)
 
 
 def rebuilt(value: Any, changes: dict[Any, Any]) -> Any:
-    """A shallow copy of ``value`` with some children replaced."""
+    """Return a shallow copy of ``value`` with some children replaced."""
     if isinstance(value, tuple):
         items = [changes.get(key, item) for key, item in children(value)]
         return tuple.__new__(type(value), items) if hasattr(value, "_fields") else type(value)(items)
     if isinstance(value, Mapping) and not hasattr(value, "__setitem__"):
         return {**value, **changes}
-    twin = copy.copy(value)
+    duplicate = copy.copy(value)
     if isinstance(value, UserDict | UserList):
-        twin.data = copy.copy(value.data)
+        duplicate.data = copy.copy(value.data)
     for key, item in changes.items():
         if isinstance(key, Attribute):
-            object.__setattr__(twin, key, item)
+            object.__setattr__(duplicate, key, item)
         else:
-            twin[key] = item
-    return twin
+            duplicate[key] = item
+    return duplicate
 
 
 def mapped(value: Any, path: KeyPath, change: Callable[[KeyPath, Any], Any]) -> Any:
-    """``value`` with ``change(path, node)`` applied from the top down. What is left unchanged is not copied."""
+    """Return ``value`` with ``change(path, node)`` applied from the top down. What is unchanged is not copied."""
 
-    def visit(node: Any, place: KeyPath, above: tuple[int, ...], room: int | None) -> Any:
-        if (changed := change(place, node)) is not node:
+    def visit(node: Any, node_path: KeyPath, ancestor_ids: tuple[int, ...], levels_left: int | None) -> Any:
+        if (changed := change(node_path, node)) is not node:
             return changed
-        steps, room = _descend(node, above, room)
-        parts = [(key, child, visit(child, place / key, (*above, id(node)), room)) for key, child in steps]
+        to_visit, levels_left = _descend(node, ancestor_ids, levels_left)
+        parts = [
+            (key, child, visit(child, node_path / key, (*ancestor_ids, id(node)), levels_left))
+            for key, child in to_visit
+        ]
         changes = {key: new for key, old, new in parts if new is not old}
         return rebuilt(node, changes) if changes else node
 
@@ -125,15 +132,16 @@ def mapped(value: Any, path: KeyPath, change: Callable[[KeyPath, Any], Any]) -> 
 
 
 def dtype_name(tensor: torch.Tensor) -> str:
+    """Return the dtype as the report shows it, such as ``float32``."""
     return str(tensor.dtype).removeprefix("torch.")
 
 
 def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
-    """The tensors among an operation's arguments or results. This is the hot path, so only sequences are opened."""
-    found = []
+    """Return the tensors among an operation's arguments or results. For speed, only sequences are opened."""
+    collected = []
     for value in values:
         if isinstance(value, torch.Tensor):
-            found.append(value)
+            collected.append(value)
         elif isinstance(value, (tuple, list)) and (len(value) <= _LONG or not isinstance(value[0], int | float)):
-            found += tensors_in(value)
-    return found
+            collected += tensors_in(value)
+    return collected

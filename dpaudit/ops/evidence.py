@@ -1,4 +1,4 @@
-"""What the operation checks observe. Positions and one offending index, never a tensor's other contents."""
+"""The records that checks and replays produce. They hold positions and one offending index, never other contents."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -8,7 +8,7 @@ from dpaudit.report.records import Location, Shape
 
 @dataclass(frozen=True)
 class OpSite:
-    """One call of an operation."""
+    """An operator's name, and where in the model it was called."""
 
     op: str
     location: Location | None = None
@@ -29,6 +29,8 @@ class Entries:
 
 @dataclass(frozen=True)
 class OutOfRange:
+    """An index outside ``lowest`` to ``size - 1``. ``counts`` says what it indexes."""
+
     entries: Entries
     value: int
     lowest: int
@@ -53,6 +55,8 @@ class IndexShape:
 
 @dataclass(frozen=True)
 class InvalidValue:
+    """A value outside the domain of its ``use``, such as a probability above 1."""
+
     entries: Entries
     use: Literal["probability", "label", "weight", "rate", "divisor", "repeats", "assertion", "cast"]
     found: str  # a class of values: "NaN", "negative"
@@ -62,6 +66,8 @@ class InvalidValue:
 
 @dataclass(frozen=True)
 class Unspecified:
+    """Arguments for which torch leaves the result to the device, such as ties in ``topk``."""
+
     kind: Literal["writes", "ties", "unsorted", "modes"]
     shape: Shape
     count: int = 0
@@ -69,6 +75,8 @@ class Unspecified:
 
 @dataclass(frozen=True)
 class LargeTensor:
+    """A tensor whose elements or bytes cannot be indexed with 32 bits."""
+
     shape: Shape
     strides: Shape
     dtype: str
@@ -81,6 +89,8 @@ Problem = OutOfRange | IndexShape | InvalidValue | Unspecified | LargeTensor
 
 @dataclass(frozen=True)
 class Fault:
+    """A problem, and the call of an operation that has it."""
+
     problem: Problem
     op_site: OpSite
     fatal: bool = False  # the operation was not launched, and an exception was raised in its stead

@@ -1,4 +1,4 @@
-"""Runs the operation checks into a session."""
+"""Turns the operation checks on, and records their findings in a session."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,6 +16,8 @@ from dpaudit.report.records import Finding
 
 @dataclass(eq=False)
 class _Block:
+    """One open ``checking_ops`` block."""
+
     session: Session
     model: object
     unannounced: list[Finding] = field(default_factory=list)
@@ -31,17 +33,21 @@ def checking_ops(session: Session, *, model: object = None, replica: int | None 
     One that comes with an exception is announced when the block ends, and never replaces that exception.
     A replica leaves announcing to the block round its call, since torch rebuilds a replica's exception from its text.
     """
-    own = block = _Block(session, model)
+    this_block = reporting_block = _Block(session, model)
     if replica is None:
-        _callers.append(own)
+        _callers.append(this_block)
     else:
-        block = next((caller for caller in _callers[::-1] if caller.session is session), own)
+        reporting_block = next((caller for caller in _callers[::-1] if caller.session is session), this_block)
 
     def on_fault(fault: Fault) -> None:
-        name = session.model_name(unwrap(block.model, runnable=True)) if isinstance(block.model, nn.Module) else None
-        new = session.record(replace(found, model=name) for found in operations.findings([fault]))
-        if fault.fatal or block is not own:
-            block.unannounced += new
+        name = (
+            session.model_name(unwrap(reporting_block.model, runnable=True))
+            if isinstance(reporting_block.model, nn.Module)
+            else None
+        )
+        new = session.record(replace(finding, model=name) for finding in operations.findings([fault]))
+        if fault.fatal or reporting_block is not this_block:
+            reporting_block.unannounced += new
         else:
             session.announce(new)
 
@@ -50,9 +56,9 @@ def checking_ops(session: Session, *, model: object = None, replica: int | None 
             yield
     except Exception:
         if session.on_finding == "raise":
-            own.unannounced.clear()
+            this_block.unannounced.clear()
         raise
     finally:
         if replica is None:
-            _callers.remove(own)
-        session.announce(own.unannounced)
+            _callers.remove(this_block)
+        session.announce(this_block.unannounced)

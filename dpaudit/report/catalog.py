@@ -14,6 +14,8 @@ STAGES = ("scatter", "replica", "gather", "any", "device", "ranks", "training")
 
 @dataclass(frozen=True)
 class Rule:
+    """A kind of fault, as its page describes it."""
+
     name: str
     severity: Severity  # the usual one; a finding may be milder
     stage: str
@@ -26,6 +28,7 @@ class Rule:
 
 @cache
 def all_rules() -> dict[str, Rule]:
+    """Return every rule by name, in the manual's order."""
     rules = {}
     for stage in STAGES:
         text = files("dpaudit.report").joinpath(f"pages/{stage}.md").read_text(encoding="utf-8")
@@ -36,6 +39,7 @@ def all_rules() -> dict[str, Rule]:
 
 
 def rule_named(name: str) -> Rule:
+    """Return a rule. Raises ValueError, with the nearest name, if there is none."""
     rules = all_rules()
     if name in rules:
         return rules[name]
@@ -45,13 +49,13 @@ def rule_named(name: str) -> Rule:
 
 
 def finding(rule: str, message: str, *, severity: Severity | None = None, **details: Any) -> Finding:
-    """A finding with its rule's usual severity, unless another is given. Empty notes are left out."""
+    """Return a finding with its rule's usual severity, unless another is given. Empty notes are left out."""
     details["notes"] = tuple(filter(None, details.get("notes", ())))
     return Finding(rule, severity or rule_named(rule).severity, message, **details)
 
 
 def manual() -> str:
-    """The text of docs/rules.md."""
+    """Return the text of docs/rules.md."""
     rules = all_rules().values()
     parts = [
         "# Rules",

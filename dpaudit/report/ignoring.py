@@ -13,11 +13,14 @@ AnyResults = TypeVar("AnyResults", bound=Results)
 
 # Any other comment that is addressed to dpaudit matches too, and names no rule.
 _COMMENT = re.compile(r"#\s*dpaudit(?::\s*ignore\s*\[([^\]]*)\]|\s*:|\W*ignore)", re.IGNORECASE)
-_MOST = 1000
+_MAX_IGNORED = 1000
 
 
 class Ignore:
-    """Rule names, each optionally narrowed to a path or module: ``scalar-gather:*loss*``."""
+    """The parsed ``ignore`` option: rule names, each optionally narrowed to a path or module.
+
+    ``finding in ignore`` tests it against entries such as ``scalar-gather:*loss*``.
+    """
 
     def __init__(self, entries: str | Iterable[str] | None = ()) -> None:
         if entries is None or isinstance(entries, str):
@@ -42,29 +45,34 @@ class Ignore:
 
 
 class Ignored:
-    """Asking whether a finding is ``in`` it also counts that finding, once for each line or path."""
+    """The findings that an option or a comment has accepted.
+
+    ``finding in ignored`` also keeps an accepted finding for the report, once for each line or path.
+    """
 
     def __init__(self, ignore: Ignore) -> None:
         self.ignore = ignore
-        self._found: dict[Hashable, Finding] = {}
+        self._findings: dict[Hashable, Finding] = {}
 
     def __contains__(self, finding: object) -> bool:
-        if not isinstance(finding, Finding) or not (finding in self.ignore or finding.rule in _commented(finding)):
+        if not isinstance(finding, Finding) or not (
+            finding in self.ignore or finding.rule in _rules_in_comment(finding)
+        ):
             return False
         self.add([finding])
         return True
 
     def add(self, findings: Iterable[Finding]) -> None:
         for finding in findings:
-            if len(self._found) < _MOST:
-                self._found.setdefault(_place(finding), finding)
+            if len(self._findings) < _MAX_IGNORED:
+                self._findings.setdefault(_key(finding), finding)
 
     def discard(self, finding: Finding) -> None:
-        self._found.pop(_place(finding), None)
+        self._findings.pop(_key(finding), None)
 
     @property
     def findings(self) -> tuple[Finding, ...]:
-        return tuple(self._found.values())
+        return tuple(self._findings.values())
 
 
 def with_ignored(results: AnyResults, ignore: Ignore) -> AnyResults:
@@ -76,9 +84,9 @@ def with_ignored(results: AnyResults, ignore: Ignore) -> AnyResults:
 
 
 def with_faulty_comment_noted(finding: Finding) -> Finding:
-    """A comment that was meant to accept the finding, and does not, must not go unexplained."""
+    """Return the finding, with a note if its line has a dpaudit comment that is malformed or names no known rule."""
     try:
-        for name in _commented(finding):
+        for name in _rules_in_comment(finding):
             rule_named(name)
     except ValueError as error:
         problem = error if name else f"write # dpaudit: ignore[{finding.rule}]"
@@ -87,10 +95,11 @@ def with_faulty_comment_noted(finding: Finding) -> Finding:
     return finding
 
 
-def _commented(finding: Finding) -> list[str]:
+def _rules_in_comment(finding: Finding) -> list[str]:
+    """Return the names in a ``# dpaudit: ignore[...]`` comment on the finding's line."""
     comment = _COMMENT.search(finding.location.source) if finding.location else None
     return [name.strip() for name in (comment[1] or "").rstrip(", ").split(",")] if comment else []
 
 
-def _place(finding: Finding) -> Hashable:
+def _key(finding: Finding) -> Hashable:
     return finding.rule, finding.severity, finding.location or finding.path

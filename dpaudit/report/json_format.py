@@ -1,4 +1,4 @@
-"""The stored form of a report."""
+"""Writes and reads a report's JSON, which every later release must be able to open."""
 
 import json
 from dataclasses import asdict
@@ -10,6 +10,7 @@ SCHEMA_VERSION = 1
 
 
 def dumps(results: Results) -> str:
+    """Return the JSON text, with the verdict and the first call's tensors added for other programs to read."""
     derived = {
         "inputs": [asdict(record) for record in results.inputs],
         "outputs": [asdict(record) for record in results.outputs],
@@ -19,6 +20,7 @@ def dumps(results: Results) -> str:
 
 
 def loads(text: str | bytes) -> Results:
+    """Return the results in a JSON text. Raises ValueError if it is damaged, or from a newer schema."""
     try:
         data = json.loads(text)
     except (ValueError, RecursionError) as error:

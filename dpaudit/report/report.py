@@ -13,7 +13,7 @@ class Report(Results):
     """The outcome of an audit. Print it, or read ``verdict``, ``findings``, ``calls`` and ``not_checked``."""
 
     def to_json(self) -> str:
-        """The whole report as JSON, which every later release can open."""
+        """Return the whole report as JSON, which every later release can open."""
         return json_format.dumps(self)
 
     @classmethod
@@ -22,7 +22,7 @@ class Report(Results):
         return cls(**vars(json_format.loads(text)))
 
     def to_html(self) -> str:
-        """One self-contained page that draws the split and lists the findings."""
+        """Return one self-contained page that draws the split and lists the findings."""
         return html.page(self)
 
     def __str__(self) -> str:

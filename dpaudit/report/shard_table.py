@@ -1,4 +1,4 @@
-"""What is said of a sharded model's parameters, in the terminal and on the page alike."""
+"""The table of a sharded model's parameters, for both the terminal and the page."""
 
 from dpaudit.report import wording
 from dpaudit.report.records import WHOLE, Call, Mesh, TensorRecord
@@ -7,6 +7,7 @@ HEADERS = ("parameter", "shape", "placement", "per rank")
 
 
 def title(call: Call) -> str:
+    """Return the table's title, which names the model and its mesh."""
     if (mesh := call.mesh) is None:
         return f"Shards of {call.model}, from rank {call.rank} on"
     return f"Shards of {call.model}, on {_extent(mesh)}"
@@ -21,15 +22,20 @@ def _extent(mesh: Mesh) -> str:
 
 
 def rows(call: Call) -> list[list[str]]:
-    return [[one.path, wording.shape(one.shape), one.placement, wording.chunks(one.chunks)] for one in call.parameters]
+    """Return the cells under ``HEADERS``, a row for each parameter."""
+    return [
+        [parameter.path, wording.shape(parameter.shape), parameter.placement, wording.chunks(parameter.chunks)]
+        for parameter in call.parameters
+    ]
 
 
 def remarks(call: Call) -> list[str]:
+    """Return lines that name the parameters which are not sharded, or are empty on some ranks."""
     is_spread = call.mesh is None or len(call.mesh.ranks) > 1
-    whole = [one.path for one in call.parameters if one.placement == WHOLE and is_spread]
-    empty = [one.path for one in call.parameters if _has_empty_shards(one)]
-    kinds = ("left whole on every rank", whole), ("empty on some ranks", empty)
-    return [f"{words}: {wording.listing(paths)}" for words, paths in kinds if paths]
+    whole = [parameter.path for parameter in call.parameters if parameter.placement == WHOLE and is_spread]
+    empty = [parameter.path for parameter in call.parameters if _has_empty_shards(parameter)]
+    groups = ("left whole on every rank", whole), ("empty on some ranks", empty)
+    return [f"{label}: {wording.listing(paths)}" for label, paths in groups if paths]
 
 
 def _has_empty_shards(record: TensorRecord) -> bool:

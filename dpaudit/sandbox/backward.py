@@ -1,4 +1,4 @@
-"""A backward pass that stays inside the audit's own tensors."""
+"""A backward pass that accumulates gradients only into the audit's own tensors."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -13,6 +13,7 @@ from dpaudit.sandbox.writes import WriteLog
 
 
 def graph_nodes(outputs: Sequence[Tensor]) -> Iterator[Any]:
+    """Yield each node of the autograd graph behind the outputs, once."""
     stack: list[Any] = [output.grad_fn for output in outputs]
     seen = {None}
     while stack:
@@ -22,20 +23,23 @@ def graph_nodes(outputs: Sequence[Tensor]) -> Iterator[Any]:
             stack += [parent for parent, _ in node.next_functions]
 
 
-def backward(seeded: Sequence[tuple[Tensor, Tensor]], ours: Sequence[Tensor], writes: WriteLog) -> list[Spot]:
-    """Fill ``.grad`` of our leaves alone. Returns where the user's own backward functions are defined."""
+def backward(seeded: Sequence[tuple[Tensor, Tensor]], leaves: Sequence[Tensor], writes: WriteLog) -> list[Spot]:
+    """Run backward from (output, gradient) pairs, and fill ``.grad`` of ``leaves`` alone.
+
+    Returns where the custom backward functions in the graph are defined.
+    """
     outputs, seeds = zip(*seeded, strict=True)
-    known = {id(leaf) for leaf in ours}
-    strangers = any(output.is_leaf and id(output) not in known for output in outputs)
-    custom, has_functions = [], False
+    leaf_ids = {id(leaf) for leaf in leaves}
+    reaches_other_leaves = any(output.is_leaf and id(output) not in leaf_ids for output in outputs)
+    custom_backwards, has_functions = [], False
     for node in graph_nodes(outputs):
         if hasattr(node, "variable"):
-            strangers = strangers or id(node.variable) not in known
+            reaches_other_leaves = reaches_other_leaves or id(node.variable) not in leaf_ids
         elif (function := custom_function(node)) and not hasattr(node, "is_broadcast"):
             has_functions, code = True, getattr(function.backward, "__code__", None)
             if code and frames.code_owner(code.co_filename) < frames.TORCH:
-                custom.append(Spot(frames.location((code, code.co_firstlineno)), operation="backward"))
+                custom_backwards.append(Spot(frames.location((code, code.co_firstlineno)), operation="backward"))
     # Reentrant checkpoints refuse `inputs`, so it is given only when needed.
-    with writes.needed(strangers or has_functions):
-        torch.autograd.backward(outputs, seeds, inputs=ours if strangers else None)
-    return custom
+    with writes.needed(reaches_other_leaves or has_functions):
+        torch.autograd.backward(outputs, seeds, inputs=leaves if reaches_other_leaves else None)
+    return custom_backwards

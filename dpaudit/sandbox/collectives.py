@@ -10,11 +10,12 @@ from dpaudit.observe.collectives import observing_collectives
 
 
 class CollectiveCalled(BaseException):
-    """Not an Exception, so that the model's own handlers let it through."""
+    """Raised in place of a collective. It is no Exception, so that the model's own handlers let it through."""
 
 
 @contextmanager
 def collectives_refused() -> Iterator[None]:
+    """Raise CollectiveCalled when this thread calls a collective within the block."""
     thread = threading.get_ident()
 
     def refuse(_: object) -> None:

@@ -1,4 +1,4 @@
-"""Each kind of mutable Python object, seen as a dict of slots that can be read and written back."""
+"""Adapters that show each kind of mutable Python object as a dict of slots, which can be read and written back."""
 
 import copy
 import operator
@@ -18,12 +18,13 @@ _SAMPLE = 2**16  # elements, of an array that is not copied
 
 
 def identical(now: Any, before: Any) -> bool:
+    """Return whether two collections hold the very same objects, in the same order."""
     return len(now) == len(before) and all(map(operator.is_, now, before))
 
 
 @dataclass(slots=True, eq=False)
 class Holder:
-    """A dict, or with ``only`` some of its keys."""
+    """A view of a dict, or with ``only`` of some of its keys. Subclasses adapt other kinds of object."""
 
     name: str
     target: Any
@@ -35,17 +36,20 @@ class Holder:
     unrestored: bool = False  # it changed, and could not be put back
 
     def read(self) -> Slots:
+        """Return a shallow copy of the slots."""
         if self.only is None:
             return dict(dict.items(self.target))
         return {key: self.target[key] for key in self.only if key in self.target}
 
     def changed_keys(self, saved: Slots) -> list[Any]:
+        """Return the keys that were added, removed or rebound since ``saved`` was read."""
         now = self.read()
         if now.keys() == saved.keys() and identical(now.values(), saved.values()):
             return []
         return [key for key in {**saved, **now} if now.get(key, _MISSING) is not saved.get(key, _MISSING)]
 
     def write(self, saved: Slots) -> None:
+        """Make the slots equal to ``saved``, in place."""
         # A subclass may forbid writes or, as Counter does, add. An OrderedDict must be told of new keys.
         plain: Any = OrderedDict if isinstance(self.target, OrderedDict) else dict
         for key in self.read().keys() - saved.keys():
@@ -57,10 +61,13 @@ class Holder:
             plain.__setitem__(self.target, key, value)
 
     def slot_name(self, key: Any) -> str:
+        """Return the slot's name as the user would write it."""
         return f"{self.name}.{key}".lstrip(".") if self.attributes else f"{self.name}[{key!r}]"
 
 
 class ClassHolder(Holder):
+    """The attributes of a class."""
+
     def read(self) -> Slots:
         return dict(vars(self.target))
 
@@ -76,13 +83,13 @@ class SlotsHolder(Holder):
     """The attributes in ``only``, of an object that does not keep them in a dict."""
 
     def read(self) -> Slots:
-        found = {}
+        slots = {}
         for key in self.only or ():
             try:
-                found[key] = object.__getattribute__(self.target, key)
+                slots[key] = object.__getattribute__(self.target, key)
             except (AttributeError, ValueError):  # it is not set; a closure's cell raises the latter
                 continue
-        return found
+        return slots
 
     def write(self, saved: Slots) -> None:
         for key in self.changed_keys(saved):
@@ -139,11 +146,9 @@ class ArrayHolder(ItemsHolder):
         return {None: np.array(self._kept())}
 
     def changed_keys(self, saved: Slots) -> list[Any]:
-        now = self._kept()
+        now, before = self._kept(), saved[None]
         # Bytes are slower, but also settle NaNs and objects.
-        is_same = (now.dtype.kind in "biuf" and np.array_equal(now, saved[None])) or now.tobytes() == saved[
-            None
-        ].tobytes()
+        is_same = (now.dtype.kind in "biuf" and np.array_equal(now, before)) or now.tobytes() == before.tobytes()
         return [] if is_same else [None]
 
     def write(self, saved: Slots) -> None:
@@ -154,7 +159,7 @@ class ArrayHolder(ItemsHolder):
 
 
 class Rewindable:
-    """Stands in for an iterator, which cannot go back, and gives every run the same items."""
+    """A replacement for an iterator, which caches its items so that every run gets the same ones."""
 
     def __init__(self, original: Iterator[Any]) -> None:
         self.position = 0

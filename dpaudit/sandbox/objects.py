@@ -1,4 +1,4 @@
-"""What a forward changed in the Python state that it can reach, and how to put that back."""
+"""Saves the Python state that a forward can reach, lists what a run changed in it, and restores it."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -15,30 +15,36 @@ from dpaudit.sandbox.reach import Reach
 
 @dataclass(frozen=True)
 class Change:
+    """A slot that a run changed, with its new value."""
+
     holder: Holder
     key: Any
     value: Any
 
     @property
     def is_bookkeeping(self) -> bool:
-        """Outside the model only stored tensors are its results. A count or a log matters only if forward reads it."""
+        """Whether the change is only a count or a log outside the model, or per thread. Stored tensors are results."""
         is_result = not self.holder.outside or any(is_array(node) for _, node in trees.inside(self.value))
         return self.holder.per_thread or not is_result
 
 
 class State(NamedTuple):
+    """The slots of all holders at one moment."""
+
     slots: list[Slots]  # for each holder
     contents: list[Any]
 
 
 class Snapshot:
+    """The saved Python state of a model, and of the named values in ``others``."""
+
     def __init__(self, model: nn.Module, others: Iterable[tuple[str, Any]]) -> None:
         self._modules = dict(model.named_modules())
         self.reach = Reach(self._modules, others)
         self._holders, self._empty = self.reach.holders, self.reach.empty
         is_whole_dict = [type(holder) is Holder and holder.only is None for holder in self._holders]
         self._dicts = [holder.target for holder, is_dict in zip(self._holders, is_whole_dict, strict=True) if is_dict]
-        self._others = [at for at, is_dict in enumerate(is_whole_dict) if not is_dict]
+        self._non_dicts = [index for index, is_dict in enumerate(is_whole_dict) if not is_dict]
         self._iterators: dict[int, Holder] = {}
         self._original = self._start = self._read()
 
@@ -46,16 +52,16 @@ class Snapshot:
         return State([holder.read() for holder in self._holders], self._contents())
 
     def _contents(self) -> list[Any]:
-        """All keys and values in one list, so that the usual case of no change is told without a loop in Python."""
+        """Return all dicts' keys and values in one list, so that finding no change needs no loop in Python."""
         return [*chain.from_iterable(self._dicts), *chain.from_iterable(map(dict.values, self._dicts))]
 
     def _hold(self, holder: Holder) -> Holder:
-        self._others.append(len(self._holders))
+        self._non_dicts.append(len(self._holders))
         self._holders.append(holder)
         return holder
 
     def start_here(self) -> None:
-        """The model is prepared: every run starts from the present state."""
+        """Make the present state the one that ``restore`` returns to, and make iterators rewindable."""
         for holder, key in self.reach.iterators:
             slots = holder.read()
             if id(iterator := slots[key]) not in self._iterators:
@@ -66,19 +72,22 @@ class Snapshot:
 
     @property
     def unrestored(self) -> list[str]:
+        """The names of the iterators and arrays that a run changed for good."""
         used = [holder.name for holder in self._iterators.values() if holder.target.used_original]
         return used + [holder.name for holder in self._holders if holder.unrestored]
 
     def _changed(self, since: State) -> Iterator[tuple[Holder, Slots, list[Any]]]:
+        """Yield each changed holder, with its saved slots and its changed keys."""
         if any(self._empty):
             self._hold_filled()
         dicts_are_intact = identical(self._contents(), since.contents)
-        for at in self._others if dicts_are_intact else range(len(self._holders)):
-            holder, saved = self._holders[at], since.slots[at] if at < len(since.slots) else {}
+        for index in self._non_dicts if dicts_are_intact else range(len(self._holders)):
+            holder, saved = self._holders[index], since.slots[index] if index < len(since.slots) else {}
             if keys := holder.changed_keys(saved):
                 yield holder, saved, keys
 
     def _hold_filled(self) -> None:
+        """Give a holder to each hook registry that was empty and no longer is."""
         filled = {id(registry) for registry in self._empty if registry}
         for name, module in self._modules.items():
             for key, value in vars(module).items():
@@ -87,6 +96,7 @@ class Snapshot:
         self._empty = [registry for registry in self._empty if not registry]
 
     def changes(self) -> dict[str, Change]:
+        """Return the changes since ``start_here``, by slot name."""
         return dict(chain.from_iterable(_described(holder, keys) for holder, _, keys in self._changed(self._start)))
 
     def restore(self, per_replica_only: bool = False) -> dict[str, Change]:
@@ -99,6 +109,7 @@ class Snapshot:
         return undone
 
     def restore_original(self) -> None:
+        """Undo all changes since the snapshot was made, the audit's own preparation included."""
         for holder, saved, _ in self._changed(self._original):
             holder.write(saved)
 

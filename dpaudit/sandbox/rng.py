@@ -1,4 +1,4 @@
-"""The state of the random number generators, saved and put back."""
+"""Saves and restores the RNG state of Python, NumPy and torch."""
 
 import pickle
 import random
@@ -16,27 +16,32 @@ from dpaudit.core.patches import Patch, patched
 
 
 class RandomState:
-    """The state of Python's, numpy's and torch's generators, and of any that the model holds."""
+    """The saved RNG state of Python's, NumPy's and torch's global generators, and of any that the model holds."""
 
     def __init__(self, generators: Sequence[Any] = ()) -> None:
         on_gpu = torch.cuda.default_generators  # none until CUDA has started
-        own = [
+        models_generators = [
             generator.bit_generator if isinstance(generator, np.random.Generator) else generator
             for generator in generators
             if not isinstance(generator, random.SystemRandom)
         ]
-        self._generators: list[Any] = [random, np.random, torch.default_generator, *on_gpu, *own]
+        self._generators: list[Any] = [random, np.random, torch.default_generator, *on_gpu, *models_generators]
         self._states = self._start = self._read()
         self.made_generator = False
 
     def _read(self) -> list[Any]:
         return [
-            g.state if isinstance(g, np.random.BitGenerator) else (getattr(g, "getstate", None) or g.get_state)()
-            for g in self._generators
+            generator.state
+            if isinstance(generator, np.random.BitGenerator)
+            else (getattr(generator, "getstate", None) or generator.get_state)()
+            for generator in self._generators
         ]
 
     def draw_constantly(self, value: float) -> None:
-        """Until ``restore``, Python's and numpy's generators give this share of their range, or start afresh."""
+        """Make Python's and NumPy's generators return ``value``, as a share of their range, until ``restore``.
+
+        One that cannot give a constant is seeded from it.
+        """
         words = [_untempered(int(value * 2**32))] * 624
         for generator in self._generators:
             if generator is random or isinstance(generator, random.Random):
@@ -48,8 +53,8 @@ class RandomState:
         self._start = self._read()
 
     def restore(self) -> int:
-        """Go back to the saved state. The result is 0 if nothing was drawn, and equal for equally many draws."""
-        ends: list[Any] = [True] * self.made_generator
+        """Restore the saved state. Returns 0 if nothing was drawn, and else a hash that is equal for equal draws."""
+        ends: list[Any] = [True] if self.made_generator else []
         self.made_generator = False
         for generator, before, start, now in zip(
             self._generators, self._states, self._start, self._read(), strict=True
@@ -67,7 +72,7 @@ class RandomState:
 
 
 def _untempered(output: int) -> int:
-    """The word of a Mersenne Twister's state that gives this output."""
+    """Return the word of a Mersenne Twister's state that gives this output."""
     for shift, mask in ((-18, 0xFFFFFFFF), (15, 0xEFC60000), (7, 0x9D2C5680), (-11, 0xFFFFFFFF)):
         word = output
         for _ in range(5):
@@ -91,16 +96,16 @@ def _imports_under_way() -> int:
 
 @contextmanager
 def unseeded_generators_fixed(state: RandomState) -> Iterator[None]:
-    """A generator that this thread makes without a seed gets the same one each time, and counts as a draw."""
+    """Give a fixed seed to each generator that this thread makes without one, and count that as a draw."""
     thread, outer = threading.get_ident(), _imports_under_way()
 
-    def is_forwards() -> bool:
-        """One that a module makes as it is imported outlives the audit."""
+    def is_made_by_forward() -> bool:
+        """Return False in other threads, and during an import, whose generators outlive the audit."""
         return threading.get_ident() == thread and _imports_under_way() == outer
 
     def fixed_entropy(original: Any) -> Any:
         def randbits(count: int) -> int:
-            if not is_forwards():
+            if not is_made_by_forward():
                 return original(count)
             state.made_generator = True
             return 0
@@ -109,7 +114,7 @@ def unseeded_generators_fixed(state: RandomState) -> Iterator[None]:
 
     def fixed_seed(original: Any) -> Any:
         def seed(generator: random.Random, a: Any = None, *args: Any, **kwargs: Any) -> None:
-            if is_forwards():
+            if is_made_by_forward():
                 state.made_generator, a = True, 0 if a is None else a
             original(generator, a, *args, **kwargs)
 

@@ -27,7 +27,10 @@ _eager = Shared(private_dynamo.eager_functions)
 
 
 class Sandbox:
-    """Saves the model's objects, gradients and random state. Whoever runs it tells ``writes`` what is written."""
+    """Saves a model's Python state, gradients and RNG state.
+
+    Whoever runs the model tells ``writes`` what is written.
+    """
 
     def __init__(self, module: nn.Module, others: Iterable[tuple[str, Any]]) -> None:
         """``others`` are the named values that a run is given beside the module."""
@@ -37,7 +40,10 @@ class Sandbox:
         self._undo: list[Callable[[], object]] = []  # each does no harm if repeated
 
     def run(self: _Self, work: Callable[[_Self], Result]) -> Result:
-        """Not a ``with`` block, which an interrupt can leave unclosed by arriving as it begins or ends."""
+        """Return ``work(self)``, and restore the model however that ends.
+
+        It is no ``with`` block, which an interrupt can leave unclosed by arriving as it begins or ends.
+        """
         stack = ExitStack()
         try:
             with stack:
@@ -49,6 +55,7 @@ class Sandbox:
             raise
 
     def open(self, stack: ExitStack) -> None:
+        """Save the state, and put its restoration on ``stack``. Subclasses add their own preparation."""
         stack.enter_context(taps.paused())
         stack.enter_context(_eager)
         stack.callback(self._put_back)
@@ -76,9 +83,9 @@ class Sandbox:
         self.writes = WriteLog({})
         self._undo += [self.restore_gradients, lambda: self.writes.roll_back()]
         if self.scripted or any(map(nn.parameter.is_lazy, tensors.values())):
-            twins: dict[int, Any] = {}
+            copies: dict[int, Any] = {}
             for module in (self.module, *self.snapshot.reach.other_modules):
-                self._replace_what_cannot_be_restored(module, twins)
+                self._replace_what_cannot_be_restored(module, copies)
         # The write log knows a tensor by its memory, which a sparse or an empty one lacks.
         self._unguarded = {
             name: (tensor, private_tensors.version(tensor))
@@ -86,26 +93,27 @@ class Sandbox:
             if not address(tensor)
         }
 
-    def _replace_what_cannot_be_restored(self, module: nn.Module, twins: dict[int, Any]) -> None:
-        """A scripted module keeps its state in C++, and a lazy tensor cannot become lazy again."""
+    def _replace_what_cannot_be_restored(self, module: nn.Module, copies: dict[int, Any]) -> None:
+        """Swap in copies of scripted modules, whose state is in C++, and of lazy tensors, which are lazy only once."""
         if isinstance(module, torch.jit.ScriptModule):
             return
         if isinstance(module, nn.modules.lazy.LazyModuleMixin):  # it changes its class at the first call
-            kind = type(module)
-            self._undo.append(lambda: setattr(module, "__class__", kind))
+            lazy_class = type(module)
+            self._undo.append(lambda: setattr(module, "__class__", lazy_class))
         for registry in private_modules.registries(module):
             for key, value in list(registry.items()):
                 if nn.parameter.is_lazy(value):
                     self.lazy = True
                     lazy_type: Any = type(value)
-                    twin = lazy_type(value.requires_grad, value.device, value.dtype)
-                    registry[key] = twins.setdefault(id(value), twin)
+                    copy_of_lazy = lazy_type(value.requires_grad, value.device, value.dtype)
+                    registry[key] = copies.setdefault(id(value), copy_of_lazy)
                 elif isinstance(value, torch.jit.ScriptModule):
-                    registry[key] = copy.deepcopy(value, twins)
+                    registry[key] = copy.deepcopy(value, copies)
                 elif isinstance(value, nn.Module):
-                    self._replace_what_cannot_be_restored(value, twins)
+                    self._replace_what_cannot_be_restored(value, copies)
 
     def restore_gradients(self) -> None:
+        """Give each leaf the ``.grad`` object that it had before."""
         for tensor, gradient in self._gradients:
             if tensor.grad is not gradient:
                 tensor.grad = gradient
@@ -117,12 +125,14 @@ class Sandbox:
 
     @property
     def unrestored(self) -> list[str]:
+        """The names of what a run changed for good."""
         written = [
             name for name, (tensor, version) in self._unguarded.items() if private_tensors.version(tensor) != version
         ]
         return self.snapshot.unrestored + written
 
     def not_restored(self) -> Iterator[NotChecked]:
+        """Yield the report's entries for state that could not be restored."""
         if names := self.unrestored:
             reason = (
                 "forward changed it during the audit, and it cannot be put back: audit a model that you then discard"
@@ -135,7 +145,10 @@ class Sandbox:
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """Replicas and snapshots are thousands of short-lived objects, which set off collections of the whole heap."""
+    """Pause the garbage collector.
+
+    Replicas and snapshots are thousands of short-lived objects, which set off collections of the whole heap.
+    """
     was_on = gc.isenabled()
     gc.disable()
     try:

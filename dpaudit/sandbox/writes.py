@@ -20,6 +20,8 @@ from dpaudit.core.torch_private.tensors import behind_functorch
 
 @dataclass(frozen=True)
 class Write:
+    """The value that a run left in a tensor, and where it first wrote to it."""
+
     value: Tensor
     spot: Spot
 
@@ -35,7 +37,7 @@ class _Saved:
 
 
 def address(tensor: Tensor) -> int:
-    """Of its storage. 0 for a sparse tensor or a wrapper subclass, which have no memory of their own."""
+    """Return the address of the tensor's storage, or 0 for a sparse tensor or a wrapper subclass, which have none."""
     try:
         return behind_functorch(tensor).untyped_storage().data_ptr()
     except RuntimeError:
@@ -43,6 +45,8 @@ def address(tensor: Tensor) -> int:
 
 
 class WriteLog:
+    """A copy-on-write undo log for named tensors, which it knows by their storage."""
+
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
         self.spot: Callable[[], Spot] = Spot  # says where the running code is
         self.latest: list[Tensor] = []  # all that were written since the reader last cleared it, guarded or not
@@ -54,16 +58,18 @@ class WriteLog:
             self.guard(name, tensor)
 
     def guard(self, name: str, tensor: Tensor) -> None:
-        if at := address(tensor):
+        """Save this tensor before any write to its storage."""
+        if storage_address := address(tensor):
             self._tensors[name] = tensor
-            self._names.setdefault(at, []).append(name)
+            self._names.setdefault(storage_address, []).append(name)
 
     def guards(self, tensor: Tensor) -> bool:
+        """Return whether the tensor shares its storage with a guarded one."""
         return address(tensor) in self._names
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """See this thread's writes at the dispatcher, which scripted code and extensions' operators pass too."""
+        """Intercept this thread's writes at the dispatcher, which scripted code and extensions' operators pass too."""
         if self._modules != len(sys.modules):  # listing the operators is slow, and a library brings new ones
             self._modules = len(sys.modules)
             _writers.register(private_operators.writing_operators(), _before_operator)
@@ -75,10 +81,14 @@ class WriteLog:
             _this_thread.log = before
 
     def needed(self, is_needed: bool) -> AbstractContextManager[Any]:
-        """For speed: kernels write to their own results all the time, and each such write comes through Python."""
+        """Return a context that pauses the interception unless ``is_needed``.
+
+        That is for speed: kernels write to their own results all the time, and each such write comes through Python.
+        """
         return _writers.paused(not is_needed)
 
     def before_write(self, target: Tensor, new_data: Tensor | None = None) -> None:
+        """Save the guarded tensors that share the target's storage. ``new_data`` is being assigned to its ``.data``."""
         memory = None
         for name in self._names.get(address(target), ()):
             tensor = self._tensors[name]
@@ -93,7 +103,7 @@ class WriteLog:
                 self._saved[name].assigned = new_data
 
     def pending(self) -> dict[str, Spot]:
-        """Where each tensor was first written to since it was last rolled back, whether or not that changed it."""
+        """Return where each tensor was first written to since its last rollback, even if its value stayed."""
         return {name: saved.spot for name, saved in self._saved.items()}
 
     def roll_back(self, only: Callable[[str], bool] = lambda name: True) -> dict[str, Write]:
@@ -127,8 +137,8 @@ class WriteLog:
         if tensor.is_leaf and tensor.requires_grad != saved.requires_grad:
             tensor.requires_grad_(saved.requires_grad)
         saved.reset_version()  # or a backward that is still to come would refuse the tensor
-        if at := address(tensor):  # resizing moves the memory
-            self._names.setdefault(at, [name])
+        if storage_address := address(tensor):  # resizing moves the memory
+            self._names.setdefault(storage_address, [name])
 
 
 class _ThreadState(threading.local):

@@ -9,7 +9,8 @@ from dpaudit.ops.checks.indices import Arguments, Problems, entries
 from dpaudit.ops.evidence import InvalidValue
 
 
-def _class_of(value: float) -> str:
+def _describe(value: float) -> str:
+    """Return what is wrong with a value, without giving the value away."""
     if value != value:
         return "NaN"
     if abs(value) == torch.inf:
@@ -17,44 +18,51 @@ def _class_of(value: float) -> str:
     return "zero" if value == 0 else "negative" if value < 0 else "above 1"
 
 
-def _all(argument: str, tensor: torch.Tensor, valid: torch.Tensor, use: Any) -> Problems:
+def _check_valid(argument: str, tensor: torch.Tensor, valid: torch.Tensor, use: Any) -> Problems:
+    """Yield a problem unless the mask ``valid`` is true everywhere."""
     if not valid.all():
-        found = entries(argument, ~valid)
-        yield InvalidValue(found, use, _class_of(float(tensor[found.position])))
+        offenders = entries(argument, ~valid)
+        yield InvalidValue(offenders, use, _describe(float(tensor[offenders.position])))
 
 
-def _fractions(argument: str, tensor: torch.Tensor, use: str) -> Problems:
-    return _all(argument, tensor, (tensor >= 0) & (tensor <= 1), use)
+def _check_between_0_and_1(argument: str, tensor: torch.Tensor, use: str) -> Problems:
+    return _check_valid(argument, tensor, (tensor >= 0) & (tensor <= 1), use)
 
 
-def binary_cross_entropy(a: Arguments) -> Problems:
-    yield from _fractions("input", a["self"], "probability")
-    yield from _fractions("target", a["target"], "label")
+def binary_cross_entropy(arguments: Arguments) -> Problems:
+    """Check that inputs and targets are probabilities."""
+    yield from _check_between_0_and_1("input", arguments["self"], "probability")
+    yield from _check_between_0_and_1("target", arguments["target"], "label")
 
 
-def bernoulli(a: Arguments) -> Problems:
-    if isinstance(chances := a.get("p", a["self"]), torch.Tensor):
-        yield from _fractions("input", chances, "probability")
+def bernoulli(arguments: Arguments) -> Problems:
+    """Check that the probabilities lie between 0 and 1."""
+    if isinstance(chances := arguments.get("p", arguments["self"]), torch.Tensor):
+        yield from _check_between_0_and_1("input", chances, "probability")
 
 
-def multinomial(a: Arguments) -> Problems:
-    weights = a["self"]
-    yield from _all("input", weights, (weights >= 0) & weights.isfinite(), "weight")
+def multinomial(arguments: Arguments) -> Problems:
+    """Check that the weights are finite, not negative, and not all zero in any row."""
+    weights = arguments["self"]
+    yield from _check_valid("input", weights, (weights >= 0) & weights.isfinite(), "weight")
     totals = weights.sum(-1)
-    yield from _all("input.sum(-1)", totals, totals > 0, "weight")
+    yield from _check_valid("input.sum(-1)", totals, totals > 0, "weight")
 
 
-def poisson(a: Arguments) -> Problems:
-    return _all("input", a["self"], a["self"] >= 0, "rate")
+def poisson(arguments: Arguments) -> Problems:
+    """Check that no rate is negative or NaN."""
+    return _check_valid("input", arguments["self"], arguments["self"] >= 0, "rate")
 
 
-def repeats(a: Arguments) -> Problems:
-    if isinstance(times := a["repeats"], torch.Tensor):
-        yield from _all("repeats", times, times >= 0, "repeats")
+def repeats(arguments: Arguments) -> Problems:
+    """Check that no count of ``repeat_interleave`` is negative."""
+    if isinstance(times := arguments["repeats"], torch.Tensor):
+        yield from _check_valid("repeats", times, times >= 0, "repeats")
 
 
-def assertion(a: Arguments) -> Problems:
-    return _all("condition", a["self"], a["self"] != 0, "assertion")
+def assertion(arguments: Arguments) -> Problems:
+    """Check the condition of an asynchronous assertion, which a GPU would report only later."""
+    return _check_valid("condition", arguments["self"], arguments["self"] != 0, "assertion")
 
 
 def _is_integral(operand: Any) -> bool:
@@ -63,14 +71,18 @@ def _is_integral(operand: Any) -> bool:
     return isinstance(operand, int)
 
 
-def integer_division(a: Arguments) -> Problems:
-    if a.get("rounding_mode", "floor") and _is_integral(a["self"]) and _is_integral(a["other"]):
-        divisor = torch.as_tensor(a["other"])
-        yield from _all("divisor", divisor, divisor != 0, "divisor")
+def integer_division(arguments: Arguments) -> Problems:
+    """Check that no integer is divided by zero."""
+    if arguments.get("rounding_mode", "floor") and _is_integral(arguments["self"]) and _is_integral(arguments["other"]):
+        divisor = torch.as_tensor(arguments["other"])
+        yield from _check_valid("divisor", divisor, divisor != 0, "divisor")
 
 
-def cast(a: Arguments) -> Problems:
-    source, dtype = (a["src"], a["self"].dtype) if "src" in a else (a["self"], a["dtype"])
+def cast(arguments: Arguments) -> Problems:
+    """Check that a cast from floats to integers meets no NaN, and no value beyond the integers' range."""
+    source, dtype = (
+        (arguments["src"], arguments["self"].dtype) if "src" in arguments else (arguments["self"], arguments["dtype"])
+    )
     if dtype is None or dtype.is_floating_point or dtype.is_complex or dtype is torch.bool:
         return
     if not isinstance(source, torch.Tensor) or not source.is_floating_point() or not source.numel():
@@ -83,7 +95,7 @@ def cast(a: Arguments) -> Problems:
     wide = source.double()
     # Below the range every device gives the smallest integer, and models such as T5 mask that result out.
     agree = most < limit
-    found = entries("input", wide < -limit if agree else ~(wide < limit))
-    value = wide[found.position]
-    kind = "out of range" if value.isfinite() else _class_of(float(value))
-    yield InvalidValue(found, "cast", kind, trees.dtype_name(torch.empty(0, dtype=dtype)), agree)
+    offenders = entries("input", wide < -limit if agree else ~(wide < limit))
+    value = wide[offenders.position]
+    description = "out of range" if value.isfinite() else _describe(float(value))
+    yield InvalidValue(offenders, "cast", description, trees.dtype_name(torch.empty(0, dtype=dtype)), agree)

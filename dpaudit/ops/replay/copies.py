@@ -8,13 +8,13 @@ WHOLE_STORAGE_BYTES = 2**24  # up to this size, what lies between a view's eleme
 
 
 def distinct_elements(tensor: torch.Tensor) -> torch.Tensor:
-    """The view without the repeats that ``expand`` made."""
+    """Return a view without the repeats that ``expand`` made."""
     sizes = [size if stride else min(size, 1) for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
     return tensor.as_strided(sizes, tensor.stride())
 
 
 class Copier:
-    """Tensors that share a storage do so in the copy too."""
+    """Copies tensors to a device with their layout. Tensors that share a storage do so in the copy too."""
 
     def __init__(self) -> None:
         self._storages: dict[tuple[int, torch.device], torch.UntypedStorage] = {}
@@ -26,9 +26,9 @@ class Copier:
             self._storages[key] = torch.empty(storage.nbytes(), dtype=torch.uint8, device=device).untyped_storage()
             if whole:
                 self._storages[key].copy_(storage)
-        twin = torch.empty(0, dtype=tensor.dtype, device=device)
-        twin.set_(self._storages[key], tensor.storage_offset(), tensor.shape, tensor.stride())
-        twin = private_tensors.with_flags_of(tensor, twin)
+        copy = torch.empty(0, dtype=tensor.dtype, device=device)
+        copy.set_(self._storages[key], tensor.storage_offset(), tensor.shape, tensor.stride())
+        copy = private_tensors.with_flags_of(tensor, copy)
         if not whole:
-            distinct_elements(twin).copy_(distinct_elements(tensor.detach()))
-        return twin
+            distinct_elements(copy).copy_(distinct_elements(tensor.detach()))
+        return copy

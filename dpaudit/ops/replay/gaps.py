@@ -1,4 +1,4 @@
-"""Whether two devices' results of one operation are further apart than rounding allows."""
+"""Measures whether two devices' results of one operation are further apart than rounding allows."""
 
 from collections.abc import Iterable, Mapping
 
@@ -13,40 +13,43 @@ _COMMON = (torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.bool
 
 
 def coarsest_eps(tensors: Iterable[torch.Tensor]) -> float:
+    """Return the machine epsilon of the least precise dtype, or 0 if all are integers."""
     return max((torch.finfo(tensor.dtype).eps for tensor in tensors if is_inexact(tensor)), default=0.0)
 
 
 def relative_tolerance(eps: float) -> float:
-    """Short types add up in float32 and round once. Longer ones round at each step of an algorithm."""
+    """Return the tolerance for one operation in a dtype with this machine epsilon."""
     return 4 * eps if eps >= TF32_EPS else 800 * eps
 
 
 def first_gap(
     cpu: NamedTensors, gpu: NamedTensors, relative: float, slack: Mapping[str, torch.Tensor] = {}
 ) -> Discrepancy | None:
-    """The first result that differs by more than ``relative`` to its scale, plus its ``slack``.
+    """Return the first result that differs by more than ``relative`` to its scale, plus its ``slack``.
 
-    Scale and slack are taken over the entries that differ, so that a mask's huge fill value hides nothing.
+    Scale and slack are taken over the elements that differ, so that a mask's huge fill value hides nothing.
     """
-    for name, ours in cpu.items():
-        theirs = gpu.get(name)
-        if theirs is None:
+    for name, on_cpu in cpu.items():
+        on_gpu = gpu.get(name)
+        if on_gpu is None:
             continue  # an optional result that was not asked for
-        if ours.shape != theirs.shape:
-            return Discrepancy(name, tuple(ours.shape), other_shape=tuple(theirs.shape))
-        if ours.dtype == theirs.dtype and ours.dtype in _COMMON and torch.equal(ours, theirs):
+        if on_cpu.shape != on_gpu.shape:
+            return Discrepancy(name, tuple(on_cpu.shape), other_shape=tuple(on_gpu.shape))
+        if on_cpu.dtype == on_gpu.dtype and on_cpu.dtype in _COMMON and torch.equal(on_cpu, on_gpu):
             continue
-        ours, theirs = ours.to(wide(ours.dtype)), theirs.to(wide(theirs.dtype))
-        apart = distance(ours, theirs)
-        if not (differing := apart > 0).any():
+        on_cpu, on_gpu = on_cpu.to(wide(on_cpu.dtype)), on_gpu.to(wide(on_gpu.dtype))
+        difference = distance(on_cpu, on_gpu)
+        if not (differing := difference > 0).any():
             continue
         tolerance = 0.0
-        if is_inexact(ours):
+        if is_inexact(on_cpu):
             smallest = torch.finfo(cpu[name].dtype).tiny  # GPUs may flush what is below it to zero
-            tolerance = max(relative * magnitude(ours[differing]), smallest)
+            tolerance = max(relative * magnitude(on_cpu[differing]), smallest)
             if name in slack:
                 tolerance += float(slack[name][differing].max())
-        if count := int((apart > tolerance).sum()):
-            position = tuple(map(int, torch.unravel_index(apart.argmax(), apart.shape))) if apart.ndim else ()
-            return Discrepancy(name, tuple(ours.shape), count, position, float(apart.max()), tolerance)
+        if count := int((difference > tolerance).sum()):
+            position = (
+                tuple(map(int, torch.unravel_index(difference.argmax(), difference.shape))) if difference.ndim else ()
+            )
+            return Discrepancy(name, tuple(on_cpu.shape), count, position, float(difference.max()), tolerance)
     return None

@@ -15,6 +15,8 @@ from dpaudit.virtual.gpus import VirtualGpus
 
 
 class ModelCall(Sandbox):
+    """A sandbox that calls a module or a function with fixed arguments, on a virtual GPU if there is no real one."""
+
     def __init__(self, model: Any, args: Any, kwargs: Any, has_gpu: bool) -> None:
         super().__init__(
             model if isinstance(model, nn.Module) else nn.Module(),
@@ -27,7 +29,7 @@ class ModelCall(Sandbox):
         self.snapshot.start_here()
         self._arguments = _with_aliases(self._arguments)
         if not self._has_gpu and machine.active() is None:
-            stack.enter_context(_StandIn(1))
+            stack.enter_context(_LenientGpu(1))
 
     def __call__(self) -> Any:
         args, kwargs = self._arguments
@@ -35,10 +37,11 @@ class ModelCall(Sandbox):
 
 
 def graph_leaves(outputs: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Return the leaf tensors that backward from the outputs would reach."""
     return [node.variable for node in graph_nodes(outputs) if node.name() == "torch::autograd::AccumulateGrad"]
 
 
-class _StandIn(VirtualGpus):
+class _LenientGpu(VirtualGpus):
     """Lets code that says "cuda" run without a GPU. Host and GPU count as one device."""
 
     def misplaced(self, *details: Any) -> None:
@@ -46,7 +49,7 @@ class _StandIn(VirtualGpus):
 
 
 class _Intermediate(torch.autograd.Function):
-    """The same memory as a result of the graph, which unlike a leaf may be changed in place."""
+    """Turns a leaf into a non-leaf over the same memory, which may then be changed in place."""
 
     @staticmethod
     def forward(context: Any, leaf: torch.Tensor) -> torch.Tensor:
@@ -58,7 +61,7 @@ class _Intermediate(torch.autograd.Function):
 
 
 def _with_aliases(inputs: Any) -> Any:
-    """New tensors over the same memory: the layout is kept, and the caller's graph stays out of reach."""
+    """Return the inputs as new tensors over the same memory: the layout is kept, and the caller's graph is cut off."""
     aliases: dict[int, torch.Tensor] = {}
 
     def alias(path: KeyPath, value: Any) -> Any:

@@ -83,7 +83,7 @@ def save(op_call: OpCall, gap: Discrepancy | None, folder: Path) -> Path:
             saved.append(_entry(name, value, op_call))
             return f"t[{len(saved) - 1}]"
         if isinstance(value, list | tuple):
-            return f"[{', '.join(source(f'{name}[{at}]', item) for at, item in enumerate(value))}]"
+            return f"[{', '.join(source(f'{name}[{index}]', item) for index, item in enumerate(value))}]"
         return "device" if name == "device" else _literal(value)
 
     lines = {name: source(name, value) for name, value in op_call.arguments.items()}
@@ -93,7 +93,9 @@ def save(op_call: OpCall, gap: Discrepancy | None, folder: Path) -> Path:
         operator=f"torch.ops.{op_call.op}",
         with_gradients=bool(gap and gap.result.startswith("gradient")),
         tolerances=f"{{{gap.result!r}: {_literal(gap.tolerance)}}}" if gap else "{}",
-        arguments="\n".join(" " * 8 + line for line in [*comments, *(f"{k}={text}," for k, text in kwargs.items())]),
+        arguments="\n".join(
+            " " * 8 + line for line in [*comments, *(f"{keyword}={text}," for keyword, text in kwargs.items())]
+        ),
     )
     folder.mkdir(parents=True, exist_ok=True)
     stems = (f"repro_{number}_{re.sub('[^a-zA-Z0-9]+', '_', op_call.name).strip('_')}" for number in itertools.count(1))

@@ -90,20 +90,23 @@ _RULES = {"order": "unspecified-order", "cast": "invalid-value"}
 
 
 def is_fault(difference: Difference) -> bool:
+    """Return whether the difference is a kernel's fault, and not rounding or a choice that torch leaves open."""
     return _MEANINGS[difference.explanation][0] != "info" and difference.explanation not in _RULES
 
 
 def findings(differences: Iterable[Difference], faults: Iterable[Fault]) -> list[Finding]:
-    """In the order of the run. One kernel that misbehaves in many places is one finding."""
+    """Return the findings in the order of the run. One kernel that misbehaves in many places is one finding."""
     checked = operations.findings(faults)
     groups: dict[object, list[Difference]] = {}
-    for found in differences:
-        groups.setdefault(_cause(found), []).append(found)
+    for difference in differences:
+        groups.setdefault(_cause(difference), []).append(difference)
     measured = []
     for first, *others in groups.values():
         result = _finding(first, len(others))
         # A check that foresaw the difference has the better description, and the measurement settles its severity.
-        if foreseen := [old for old in checked if (old.rule, old.location) == (result.rule, result.location)]:
+        if foreseen := [
+            candidate for candidate in checked if (candidate.rule, candidate.location) == (result.rule, result.location)
+        ]:
             checked.remove(foreseen[0])
             notes = (*foreseen[0].notes, *result.notes)
             result = replace(result, message=foreseen[0].message, help=foreseen[0].help, notes=notes)
@@ -111,35 +114,36 @@ def findings(differences: Iterable[Difference], faults: Iterable[Fault]) -> list
     return measured + checked
 
 
-def _cause(found: Difference) -> object:
-    if found.explanation in _RULES:
-        return found.explanation, found.op_site.op, found.op_site.location, found.reaches_output
+def _cause(difference: Difference) -> object:
+    """Return a key that is equal for differences that make one finding."""
+    if difference.explanation in _RULES:
+        return difference.explanation, difference.op_site.op, difference.op_site.location, difference.reaches_output
     # One call may need several kernels that a device lacks.
-    return found.explanation, found.op_site.location if found.error else found.op_site.op
+    return difference.explanation, difference.op_site.location if difference.error else difference.op_site.op
 
 
-def _finding(found: Difference, repeats: int) -> Finding:
-    severity, meaning, fix = _MEANINGS[found.explanation]
-    op_site = found.op_site
+def _finding(difference: Difference, repeats: int) -> Finding:
+    severity, meaning, fix = _MEANINGS[difference.explanation]
+    op_site = difference.op_site
     notes = [
-        _gap(found.gap) if found.gap else found.error,
-        *map(_operand, found.operands[:8]),
+        _gap(difference.gap) if difference.gap else difference.error,
+        *map(_operand, difference.operands[:8]),
         "this is in the backward pass of the line shown" if op_site.backward else "",
         f"the same happens in {wording.count(repeats, 'more call')}" if repeats else "",
-        "" if found.compared else "whether the GPU has it was not checked",
+        "" if difference.compared else "whether the GPU has it was not checked",
     ]
-    if found.explanation == "masked" and found.gap and found.gap.difference == math.inf:
+    if difference.explanation == "masked" and difference.gap and difference.gap.difference == math.inf:
         severity = "warning"
         notes.append("one device gives NaN there, which spreads to the gradients even from ignored positions")
-    if found.reaches_output:
+    if difference.reaches_output:
         notes.append("with the other device's result put in here, the model's output changes")
-    elif found.reaches_output is False:
+    elif difference.reaches_output is False:
         severity = "info"
         notes.append("with the other device's result put in here, the model's output stays the same")
-    if found.repro:
-        notes.append(f"{found.repro} reproduces it")
+    if difference.repro:
+        notes.append(f"{difference.repro} reproduces it")
     return finding(
-        _RULES.get(found.explanation, "device-mismatch"),
+        _RULES.get(difference.explanation, "device-mismatch"),
         f"{op_site.op} {meaning}",
         severity=severity,
         path=op_site.op,

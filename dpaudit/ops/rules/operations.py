@@ -9,8 +9,8 @@ from dpaudit.report.catalog import finding
 from dpaudit.report.records import Finding, Severity
 
 
-class Account(NamedTuple):
-    """A problem in words."""
+class Description(NamedTuple):
+    """A problem in words: the parts of its finding that do not depend on where it happened."""
 
     rule: str
     message: str
@@ -20,12 +20,13 @@ class Account(NamedTuple):
 
 
 def cause(fault: Fault) -> Hashable:
-    """Equal for repeats of a fault. A remark on a line that many layers share is made once."""
-    told, op_site = account(fault), fault.op_site
-    return told.rule, told.severity, op_site.location, op_site.module if fault.fatal else op_site.op
+    """Return a key that is equal for repeats of a fault, so that a line which many layers share is reported once."""
+    description, op_site = describe(fault), fault.op_site
+    return description.rule, description.severity, op_site.location, op_site.module if fault.fatal else op_site.op
 
 
 def findings(faults: Iterable[Fault]) -> list[Finding]:
+    """Return one finding for each cause."""
     groups: dict[Hashable, list[Fault]] = {}
     for fault in faults:
         groups.setdefault(cause(fault), []).append(fault)
@@ -33,16 +34,17 @@ def findings(faults: Iterable[Fault]) -> list[Finding]:
 
 
 def exception_text(fault: Fault) -> str:
-    found = _finding(fault)
-    headline = f"{found.message} (module {found.module})" if found.module else found.message
+    """Return the message of the exception that is raised in place of a refused operation."""
+    reported = _finding(fault)
+    headline = f"{reported.message} (module {reported.module})" if reported.module else reported.message
     return "\n  ".join(
-        [f"{headline} [{found.rule}]", *(f"note: {note}" for note in found.notes), f"help: {found.help}"]
+        [f"{headline} [{reported.rule}]", *(f"note: {note}" for note in reported.notes), f"help: {reported.help}"]
     )
 
 
 def _finding(fault: Fault, *repeats: Fault) -> Finding:
-    told, op_site = account(fault), fault.op_site
-    notes = [*told.notes, "this is in the backward pass" if op_site.backward else ""]
+    description, op_site = describe(fault), fault.op_site
+    notes = [*description.notes, "this is in the backward pass" if op_site.backward else ""]
     if op_site.replica is not None:
         others = sorted({other.op_site.replica for other in repeats} - {op_site.replica, None}, key=str)
         also = f"; it also happens in replica {wording.listing(others)}" if others else ""
@@ -50,18 +52,19 @@ def _finding(fault: Fault, *repeats: Fault) -> Finding:
     if fault.cpu_error:
         notes.append(f"the CPU raises {fault.cpu_error}")
     return finding(
-        told.rule,
-        told.message,
-        severity=told.severity,
+        description.rule,
+        description.message,
+        severity=description.severity,
         path=op_site.op,
         module=op_site.module,
         location=op_site.location,
         notes=notes,
-        help=told.help,
+        help=description.help,
     )
 
 
-def account(fault: Fault) -> Account:
+def describe(fault: Fault) -> Description:
+    """Return the rule, message, notes and help for the fault's problem."""
     problem, op = fault.problem, fault.op_site.op
     match problem:
         case OutOfRange():
@@ -87,7 +90,7 @@ def _how_many(entries: Entries) -> str:
     return f"{entries.argument} has shape {entries.shape}, and {entries.count} {verb} affected"
 
 
-def _out_of_range(problem: OutOfRange, op: str) -> Account:
+def _out_of_range(problem: OutOfRange, op: str) -> Description:
     value, size = problem.value, problem.size
     if size is None:
         valid = "classes start at 0"
@@ -116,10 +119,10 @@ def _out_of_range(problem: OutOfRange, op: str) -> Account:
     if problem.ignore_index is not None:
         notes.append(f"ignore_index is {problem.ignore_index}")
     notes.append("a GPU returns a wrong value, or fails later with a device-side assert that ends all use of CUDA")
-    return Account("index-out-of-range", f"{op}: {_entry(problem.entries)} is {value}, but {valid}", notes, fix)
+    return Description("index-out-of-range", f"{op}: {_entry(problem.entries)} is {value}, but {valid}", notes, fix)
 
 
-def _index_shape(problem: IndexShape, op: str) -> Account:
+def _index_shape(problem: IndexShape, op: str) -> Description:
     index, indexed, source, fitting, axis = (
         problem.index,
         problem.indexed,
@@ -136,7 +139,7 @@ def _index_shape(problem: IndexShape, op: str) -> Account:
                 fix = f"give the tensor the shape {grown}, or {fix}"
         case "too-long":
             message = f"the index {index} is larger than the tensor {indexed} on an axis other than {axis}"
-            grown = tuple(size if at == axis else max(size, index[at]) for at, size in enumerate(indexed))
+            grown = tuple(size if dim == axis else max(size, index[dim]) for dim, size in enumerate(indexed))
             fix = f"an index of shape {fitting} would fit, or a tensor of shape {grown}"
         case "source":
             message = f"the source {source} does not cover the index {index}"
@@ -156,7 +159,7 @@ def _index_shape(problem: IndexShape, op: str) -> Account:
         case "too-few":
             message = f"the mask {index} selects {fitting[0]} elements, more than the source {source} holds"
             fix = f"a source of shape {fitting} would fit, or a larger one"
-    return Account("index-shape", f"{op}: {message}", [], fix)
+    return Description("index-shape", f"{op}: {message}", [], fix)
 
 
 # For each use of a value: what it must be, and the help.
@@ -171,7 +174,7 @@ _DOMAINS = {
 }
 
 
-def _invalid_value(problem: InvalidValue, op: str) -> Account:
+def _invalid_value(problem: InvalidValue, op: str) -> Description:
     subject, notes = f"{_entry(problem.entries)} is {problem.found}", [_how_many(problem.entries)]
     if problem.use == "cast":
         agree = problem.devices_agree
@@ -182,16 +185,16 @@ def _invalid_value(problem: InvalidValue, op: str) -> Account:
         )
         fix = "replace such values before the cast, with nan_to_num and clamp"
         message = f"{op}: {subject} and is cast to {problem.dtype}"
-        return Account("invalid-value", message, notes, fix, "info" if agree else None)
+        return Description("invalid-value", message, notes, fix, "info" if agree else None)
     domain, fix = _DOMAINS[problem.use]
     if problem.found == "NaN":
         fix = "find the earlier operation that made the NaN, such as 0 / 0, an overflow or a fully masked softmax"
     silent = problem.use == "divisor"
     notes.append("a GPU returns some number" if silent else "a GPU fails with a device-side assert, at a later line")
-    return Account("invalid-value", f"{op}: {subject}, but {domain}", notes, fix)
+    return Description("invalid-value", f"{op}: {subject}, but {domain}", notes, fix)
 
 
-def _unspecified(problem: Unspecified, op: str) -> Account:
+def _unspecified(problem: Unspecified, op: str) -> Description:
     shape, count = problem.shape, problem.count
     match problem.kind:
         case "writes":
@@ -210,10 +213,10 @@ def _unspecified(problem: Unspecified, op: str) -> Account:
             message = f"several values of a tensor {shape} are equally frequent"
             note = f"in {wording.count(count, 'slice')} each device picks its own"
             fix = "count with unique or bincount and take the argmax, which picks the first"
-    return Account("unspecified-order", f"{op}: {message}", [note], fix, "info")
+    return Description("unspecified-order", f"{op}: {message}", [note], fix, "info")
 
 
-def _large(problem: LargeTensor, op: str) -> Account:
+def _large(problem: LargeTensor, op: str) -> Description:
     if problem.elements > 2**31:
         message = f"a tensor {problem.shape} has {problem.elements:,} elements, more than 2^31"
         fix = "check the result with dpaudit.compare_devices, or work on it in pieces"
@@ -221,4 +224,4 @@ def _large(problem: LargeTensor, op: str) -> Account:
         message = f"a view {problem.shape} spans {problem.span_bytes:,} bytes, more than 2^31"
         fix = "check the result with dpaudit.compare_devices, or call .contiguous() on the view"
     notes = [f"{problem.dtype}, strides {problem.strides}", "GPU kernels that count in 32 bits have gone wrong there"]
-    return Account("large-tensor", f"{op}: {message}", notes, fix)
+    return Description("large-tensor", f"{op}: {message}", notes, fix)

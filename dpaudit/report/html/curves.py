@@ -1,4 +1,4 @@
-"""Both runs' loss, gradient norm and learning rate by step, with a mark where they part."""
+"""Charts of both runs' loss, gradient norm and learning rate by step, with a mark at the first step that differs."""
 
 from collections.abc import Iterator, Sequence
 from itertools import groupby
@@ -15,12 +15,13 @@ _RUNS = ("many", "one")
 
 
 def section(steps: Sequence[Step]) -> Markup:
-    parting = next((step.step for step in steps if step.differs), None)
+    """Return the page's section with the three charts."""
+    first_differing = next((step.step for step in steps if step.differs), None)
     legend = [tag("span.key.many", "several devices"), tag("span.key.one", "one device")]
-    if parting is not None:
-        legend.append(tag("span.key.parting", f"they part at step {parting}"))
+    if first_differing is not None:
+        legend.append(tag("span.key.parting", f"they part at step {first_differing}"))
     charts = (
-        tag("figure", tag("figcaption", title), _chart(steps, field, title, parting))
+        tag("figure", tag("figcaption", title), _chart(steps, field, title, first_differing))
         for field, title in _CURVES.items()
     )
     remark = tag(
@@ -29,7 +30,7 @@ def section(steps: Sequence[Step]) -> Markup:
     return tag("section", tag("h2", "Training, step by step"), tag("p", legend), tag("div.curves", charts), remark)
 
 
-def _chart(steps: Sequence[Step], field: str, title: str, parting: int | None) -> Markup:
+def _chart(steps: Sequence[Step], field: str, title: str, first_differing: int | None) -> Markup:
     values = [value for step in steps for value in getattr(step, field) if value is not None]
     if not values:
         return tag("p.absent", "no finite value")
@@ -47,13 +48,16 @@ def _chart(steps: Sequence[Step], field: str, title: str, parting: int | None) -
         yield from (tag("text.end", f"{value:.3g}", x=_LEFT - 6, y=y(value) + 4) for value in sorted({low, high}))
         yield tag("text", f"step {first}", x=_LEFT, y=_BOTTOM + 16)
         yield tag("text.end", str(last), x=_RIGHT, y=_BOTTOM + 16)
-        if parting is not None:
-            yield tag("path.parting", d=f"M{x(parting):.1f} {_TOP}V{_BOTTOM}")
+        if first_differing is not None:
+            yield tag("path.parting", d=f"M{x(first_differing):.1f} {_TOP}V{_BOTTOM}")
         for run, name in enumerate(_RUNS):
             points = [(step.step, value) for step in steps for value in getattr(step, field)[run : run + 1]]
-            stretches = (list(group) for is_gap, group in groupby(points, lambda p: p[1] is None) if not is_gap)
+            stretches = (list(group) for is_gap, group in groupby(points, lambda point: point[1] is None) if not is_gap)
             # A stretch of one point shows as a dot, by its round ends.
-            lines = ("M" + "L".join(f"{x(at):.1f} {y(value):.1f}" for at, value in one) + "h0" for one in stretches)
+            lines = (
+                "M" + "L".join(f"{x(number):.1f} {y(value):.1f}" for number, value in stretch) + "h0"
+                for stretch in stretches
+            )
             yield tag(f"path.{name}", d="".join(lines))
 
     label = {"aria-label": f"{title} by step, on several devices and on one"}

@@ -10,11 +10,11 @@ Content = str | None | Iterable["Content"]
 
 
 class Markup(str):
-    """HTML that we wrote."""
+    """A string of HTML that we built, which is not escaped again."""
 
 
 def tag(selector: str, /, *content: Content, **attributes: str | float) -> Markup:
-    """An element, named as in CSS: ``tag("p.where", text)``."""
+    """Return an element, named as in CSS: ``tag("p.where", text)``."""
     name, *classes = selector.split(".")
     if classes:
         attributes["class"] = " ".join(classes)
@@ -24,6 +24,7 @@ def tag(selector: str, /, *content: Content, **attributes: str | float) -> Marku
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> Markup:
+    """Return a scrollable table, cut short if it has very many rows."""
     rows = iter(rows)
     body = [tag("tr", (tag("td", cell) for cell in row)) for row in islice(rows, _MOST_ROWS)]
     rest = sum(1 for _ in rows)

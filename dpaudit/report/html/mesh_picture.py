@@ -1,4 +1,4 @@
-"""A sharded model: its mesh, with a colour for each rank, and its parameters cut into the ranks' shards."""
+"""Draws a sharded model: its mesh, with a colour for each rank, and its parameters cut into the ranks' shards."""
 
 import math
 from collections.abc import Iterator
@@ -15,6 +15,7 @@ Box = tuple[float, float, float, float]  # top, left, height and width, as share
 
 
 def section(call: Call) -> Markup:
+    """Return the page's section for a sharded model, with its drawings and its table."""
     figures: list[Markup] = []
     if (mesh := call.mesh) and 0 < len(mesh.ranks) <= _MOST_RANKS and min(mesh.shape, default=0) > 0:
         ranks = sorted(mesh.ranks)
@@ -29,15 +30,16 @@ def section(call: Call) -> Markup:
 
 
 def _mesh(mesh: Mesh, ranks: list[int]) -> Markup:
-    """The last axis runs across, and the others down."""
+    """Draw the mesh, with its last axis across and the others down."""
     across = mesh.shape[-1]
     down = math.ceil(len(mesh.ranks) / across)
     cells = (
-        _tile((at // across * _CELL, at % across * _CELL, _CELL, _CELL), [rank], ranks)
-        for at, rank in enumerate(mesh.ranks)
+        _tile((index // across * _CELL, index % across * _CELL, _CELL, _CELL), [rank], ranks)
+        for index, rank in enumerate(mesh.ranks)
     )
-    ways = [f"{', '.join(mesh.axes[:-1])} down"] * (len(mesh.axes) > 1) + [f"{axis} across" for axis in mesh.axes[-1:]]
-    return tag("figure", _svg(cells, down * _CELL, across * _CELL), tag("figcaption", ", ".join(["mesh", *ways])))
+    directions = [f"{', '.join(mesh.axes[:-1])} down"] if len(mesh.axes) > 1 else []
+    directions += [f"{axis} across" for axis in mesh.axes[-1:]]
+    return tag("figure", _svg(cells, down * _CELL, across * _CELL), tag("figcaption", ", ".join(["mesh", *directions])))
 
 
 def _parameter(record: TensorRecord, ranks: list[int]) -> Markup:
@@ -55,23 +57,29 @@ def _parameter(record: TensorRecord, ranks: list[int]) -> Markup:
 
 
 def _box(whole: Shape, chunk: Shape | None, offset: Shape | None) -> Box | None:
-    """The first axis runs down, and across runs the next one that is cut. A flattened shard is a band of rows."""
+    """Return a shard's place in its parameter, or None if it is empty.
+
+    The first axis runs down, and across runs the next one that is cut. A flattened shard is a band of rows.
+    """
     if chunk is None or offset is None or len(offset) != len(chunk) or min(whole + chunk, default=1) < 1:
         return None
     if len(chunk) != len(whole):
         whole = (math.prod(whole),)
-    spans = [(min(start / size, 1), min(n / size, 1)) for start, n, size in zip(offset, chunk, whole, strict=False)]
-    (top, tall), (left, wide) = [*spans, (0, 1)][0], min([*spans[1:], (0, 1)], key=lambda span: span[1])
+    spans = [
+        (min(start / size, 1), min(length / size, 1)) for start, length, size in zip(offset, chunk, whole, strict=False)
+    ]
+    top, tall = spans[0] if spans else (0, 1)
+    left, wide = min([*spans[1:], (0, 1)], key=lambda span: span[1])
     return top, left, tall, wide
 
 
 def _tile(box: Box, owners: list[int], ranks: list[int]) -> Iterator[Markup]:
-    """Copies of one shard lie side by side in it."""
+    """Draw one shard, with the colours of the ranks that hold it side by side."""
     top, left, tall, wide = box
-    each = wide / len(owners)
-    for at, rank in enumerate(owners):
+    width_per_rank = wide / len(owners)
+    for index, rank in enumerate(owners):
         fill = colour(ranks.index(rank) / max(len(ranks) - 1, 1) * 0.7 + 0.2)
-        place = {"x": left + at * each, "y": top, "width": each, "height": tall}
+        place = {"x": left + index * width_per_rank, "y": top, "width": width_per_rank, "height": tall}
         yield tag("rect.blended", tag("title", f"rank {rank}"), fill=fill, **place)
     yield tag("rect.shard", x=left, y=top, width=wide, height=tall)
     label = "=".join(map(str, owners))

@@ -16,20 +16,22 @@ _UNSPLIT = ("ddp", "devices")
 
 
 def of_calls(results: Results) -> Iterator[Markup]:
-    """A picture for each kind of call, or for all the ranks of a model. Those that show a fault go first."""
+    """Yield a picture for each kind of call, or for all the ranks of a model. Those that show a fault go first."""
     groups: dict[Hashable, list[Call]] = {}
     for index, call in enumerate(results.calls):
         key = (call.runner, call.model, call.training) if call.runner in _UNSPLIT else index
         groups.setdefault(key, []).append(call)
-    faulty = {found.model for found in results.findings if found.severity != "info"}
+    faulty = {finding.model for finding in results.findings if finding.severity != "info"}
     order = sorted(
         groups.values(), key=lambda calls: (calls[0].model not in faulty, not any(map(differs, calls[0].outputs)))
     )
     for index, calls in enumerate(order[:_MOST_DRAWN]):
-        findings = [found for found in results.findings if found.model in (None, calls[0].model)]
+        findings = [finding for finding in results.findings if finding.model in (None, calls[0].model)]
         yield tag("details.call", _picture(calls, findings), **({"open": ""} if index < _MOST_OPEN else {}))
     if rest := [call for calls in order[_MOST_DRAWN:] for call in calls]:
-        rows = ((heading(call), wording.listing(wording.shape(r.shape) for r in call.inputs)) for call in rest)
+        rows = (
+            (heading(call), wording.listing(wording.shape(record.shape) for record in call.inputs)) for call in rest
+        )
         yield tag("details.call", tag("summary", f"More kinds of call: {len(rest)}"), table(["call", "inputs"], rows))
 
 

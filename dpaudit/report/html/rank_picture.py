@@ -1,4 +1,4 @@
-"""Calls that nothing splits: a model on each rank of a job, or on the one device of a comparison."""
+"""Draws calls that nothing splits: a model on each rank of a job, or on the one device of a comparison."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -13,7 +13,7 @@ from dpaudit.report.terminal import heading
 
 
 class RankPicture:
-    """Draws each rank's commonest call, and lists them all."""
+    """The picture of one model's calls. It draws each rank's commonest call, and lists them all."""
 
     def __init__(self, calls: Sequence[Call], findings: Sequence[Finding]) -> None:
         self._calls, self._findings = calls, findings
@@ -49,7 +49,7 @@ class RankPicture:
             yield tag("details", tag("summary", "All shapes"), table(["call", "tensor", "shape", "dtype"], cells))
 
     def _blamed_on(self, rank: int) -> list[Finding]:
-        return [found for found in self._findings if rank in found.ranks]
+        return [finding for finding in self._findings if rank in finding.ranks]
 
     def _count(self, rank: int) -> Content:
         count = self._counts.get(rank, 0)
@@ -75,6 +75,7 @@ class RankPicture:
 
 
 def title(calls: Sequence[Call]) -> str:
+    """Return the picture's title."""
     first = calls[0]
     if first.runner != "ddp":
         return heading(replace(first, count=sum(call.count for call in calls)))

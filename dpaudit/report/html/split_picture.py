@@ -1,4 +1,4 @@
-"""One DataParallel call: inputs cut into chunks, the replicas, and outputs joined beside the one-device result."""
+"""Draws a DataParallel call: inputs cut into chunks, the replicas, and outputs joined beside one device's."""
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import zip_longest
@@ -16,10 +16,13 @@ _KEY = "Colours tell the samples apart; grey has no known batch axis. Dashed lin
 
 
 def differs(output: TensorRecord) -> bool:
+    """Return whether the gathered output has another shape than on one device."""
     return output.one_device_shape not in (None, output.shape)
 
 
 class SplitPicture:
+    """The picture of one call, with the findings marked on the tensors that they name."""
+
     def __init__(self, call: Call, findings: Sequence[Finding]) -> None:
         self._call, self._findings = call, findings
         records = (*call.inputs, *call.outputs)
@@ -31,8 +34,9 @@ class SplitPicture:
         self._batch_size = next(filter(None, sizes), 0)
 
     def parts(self) -> Iterator[Markup]:
-        inputs, more_inputs = self._telling(self._call.inputs, lambda record: False)
-        outputs, more_outputs = self._telling(self._call.outputs, differs)
+        """Yield the picture, and tables of the tensors that it has no room for."""
+        inputs, more_inputs = self._choose_drawn(self._call.inputs, lambda record: False)
+        outputs, more_outputs = self._choose_drawn(self._call.outputs, differs)
         rows = [
             self._lanes.row("names", None, self._lanes.name),
             *map(self._input, inputs),
@@ -41,31 +45,40 @@ class SplitPicture:
         ]
         yield self._lanes.picture(rows, _KEY)
         if more_inputs:
-            cells = ((r.path, wording.shape(r.shape), _per_replica(r), batch_axis(r)) for r in more_inputs)
+            cells = (
+                (record.path, wording.shape(record.shape), _per_replica(record), batch_axis(record))
+                for record in more_inputs
+            )
             listed = table(["input", "shape", "per replica", "batch axis"], cells)
             yield tag("details", tag("summary", wording.count(len(more_inputs), "more input")), listed)
         if more_outputs:
             listed = table(
                 ["output", "per replica", "joined", "one device", "batch axis"],
                 (
-                    (r.path, _per_replica(r), wording.shape(r.shape), wording.shape(r.one_device_shape), batch_axis(r))
-                    for r in more_outputs
+                    (
+                        record.path,
+                        _per_replica(record),
+                        wording.shape(record.shape),
+                        wording.shape(record.one_device_shape),
+                        batch_axis(record),
+                    )
+                    for record in more_outputs
                 ),
             )
             yield tag("details", tag("summary", wording.count(len(more_outputs), "more output")), listed)
 
-    def _telling(
+    def _choose_drawn(
         self, records: Sequence[TensorRecord], is_odd: Callable[[TensorRecord], bool]
     ) -> tuple[list[TensorRecord], list[TensorRecord]]:
-        """Those to draw, and the rest. Faults go first, then one of each shape."""
+        """Return the tensors to draw, and the rest. Faults go first, then one of each shape."""
         first_of_shape = {record.shape: index for index, record in reversed(list(enumerate(records)))}
 
-        def dullness(index: int) -> tuple[bool, ...]:
+        def sort_key(index: int) -> tuple[bool, ...]:
             record = records[index]
             is_repeat = first_of_shape[record.shape] != index
             return not findings_on(record.path, self._findings), not is_odd(record), is_repeat
 
-        order = sorted(range(len(records)), key=dullness)
+        order = sorted(range(len(records)), key=sort_key)
         return [records[i] for i in sorted(order[:MOST_DRAWN])], [records[i] for i in sorted(order[MOST_DRAWN:])]
 
     def _is_idle(self, index: int) -> bool:
@@ -114,10 +127,10 @@ class SplitPicture:
                 return absence("idle")
             return absence("missing" if index < len(layout.chunks) else "-")
 
-        found = findings_on(record.path, self._findings)
+        findings = findings_on(record.path, self._findings)
         # An output of the wrong shape is often the consequence of a finding that names an input.
-        blame = found or (self._findings if differs(record) else ())
-        name = tag("p.path", tag("code", record.path, title=record.dtype), badges(found))
+        blame = findings or (self._findings if differs(record) else ())
+        name = tag("p.path", tag("code", record.path, title=record.dtype), badges(findings))
         return self._lanes.row(f"{side}.is-{blame[0].severity}" if blame else side, (name, left), chunk, right)
 
 

@@ -28,7 +28,7 @@ class Pen:
         self._column = min(_LARGEST_CELL, _WIDTH / max([1, *(block.columns for block in layout.blocks)]))
 
     def draw(self, stack: Stack, seam: str = "cut") -> Markup:
-        """``seam`` is the class of the lines between the blocks: "cut" or "join"."""
+        """Return the blocks as one SVG. ``seam`` is the CSS class of the lines between them: "cut" or "join"."""
         width = max(_LEAST_WIDTH, self._column * max(block.columns for block in stack))
         rows = sum(block.rows for block in stack)
         height = max(_LEAST_HEIGHT, self._row * rows)
@@ -48,8 +48,8 @@ class Pen:
 
     def _bands(self, block: Block, top: float, width: float, height: float) -> Iterator[Markup]:
         if not block.samples or not block.rows * block.columns:
-            kind = "plain" if block.rows * block.columns else "hollow"
-            yield tag(f"rect.{kind}", y=top, width=width, height=height)
+            css_class = "plain" if block.rows * block.columns else "hollow"
+            yield tag(f"rect.{css_class}", y=top, width=width, height=height)
             return
         across, first, size = self._layout.samples_run_across, block.samples.start, _length(block.samples)
         length = width if across else height
@@ -57,11 +57,11 @@ class Pen:
         rect = "rect" if bands == size else "rect.blended"  # outlined bands would be counted as samples
         for start, stop in pairwise(size * band // bands for band in range(bands + 1)):
             fill = colour((first + (start + stop - 1) / 2) / max(self._layout.batch_size - 1, 1))
-            at, extent = length * start / size, length * (stop - start) / size
+            offset, extent = length * start / size, length * (stop - start) / size
             if across:
-                yield tag(rect, x=at, y=top, width=extent, height=height, fill=fill)
+                yield tag(rect, x=offset, y=top, width=extent, height=height, fill=fill)
             else:
-                yield tag(rect, y=top + at, width=width, height=extent, fill=fill)
+                yield tag(rect, y=top + offset, width=width, height=extent, fill=fill)
 
 
 def _length(samples: range) -> int:
@@ -69,7 +69,7 @@ def _length(samples: range) -> int:
 
 
 def _coarse(stack: Stack) -> Iterator[Block]:
-    """Neighbours are drawn as one where there are too many to tell apart."""
+    """Yield the blocks, with neighbours merged where there are too many to tell apart."""
     kept = [block for block in stack if not block.dropped]
     step = len(kept) // (_MOST_PIECES + 1) + 1
     for run in (kept[start : start + step] for start in range(0, len(kept), step)):
@@ -80,7 +80,7 @@ def _coarse(stack: Stack) -> Iterator[Block]:
 
 
 def colour(position: float) -> str:
-    """The ramp's colour at a position from 0 to 1."""
+    """Return the ramp's colour at a position from 0 to 1."""
     index = min(int(position * (len(_RAMP) - 1)), len(_RAMP) - 2)
     part = position * (len(_RAMP) - 1) - index
     below, above = bytes.fromhex(_RAMP[index]), bytes.fromhex(_RAMP[index + 1])

@@ -10,12 +10,6 @@ from torch import Tensor
 
 from dpaudit.core import tolerances, trees
 from dpaudit.core.batch import shape_of
-from dpaudit.core.tolerances import BFLOAT16 as BFLOAT16
-from dpaudit.core.tolerances import FLOAT32 as FLOAT32
-from dpaudit.core.tolerances import FLOAT64 as FLOAT64
-from dpaudit.core.tolerances import HUGE as HUGE
-from dpaudit.core.tolerances import TEN_BITS as TEN_BITS
-from dpaudit.core.tolerances import Precision as Precision
 
 
 class Gap(NamedTuple):

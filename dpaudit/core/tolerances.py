@@ -40,8 +40,6 @@ COLUMN_SCALE_FLOOR = 1 / 1000  # of the tensor's typical size; a smaller column 
 COLUMN_TOLERANCE_FACTOR = 10  # small values are often differences of large ones, and carry their rounding
 COLUMN_WRONG_SHARE = 1 / 2  # rounding spoils few elements of a column, and a fault most of them
 
-# ---- virtual/: virtual GPUs ------------------------------------------------------------------------------------------
-
 # ---- ops/: one operation on the CPU and on the GPU -------------------------------------------------------------------
 
 # ---- dp/: a DataParallel call against one device ---------------------------------------------------------------------

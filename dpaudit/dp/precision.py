@@ -2,7 +2,7 @@
 
 import torch
 
-from dpaudit.core.numerics import BFLOAT16, FLOAT32, FLOAT64, TEN_BITS, Precision
+from dpaudit.core.tolerances import BFLOAT16, FLOAT32, FLOAT64, TEN_BITS, Precision
 from dpaudit.dp.emulator.runs import HALF, Forward
 from dpaudit.virtual.tensor_calls import function_name
 

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from dpaudit.core import tolerances, trees
-from dpaudit.core.numerics import Precision, norm, same_values
+from dpaudit.core.numerics import norm, same_values
 from dpaudit.core.paths import root
+from dpaudit.core.tolerances import Precision
 from dpaudit.core.torch_private import dispatcher as private_dispatcher
 from dpaudit.dp import examples
 from dpaudit.dp.emulator.execution import Execution

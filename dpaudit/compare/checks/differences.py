@@ -80,7 +80,7 @@ def difference(many: Tensors, one: Tensors, rounding: float, peak: float = 0.0) 
 
 def is_slight(difference: Difference, rounding: float) -> bool:
     """Return whether activations that rounding put on the other side of a kink, such as ReLU's, could do as much."""
-    precisions = (numerics.FLOAT32, numerics.TEN_BITS, numerics.BFLOAT16)
+    precisions = (tolerances.FLOAT32, tolerances.TEN_BITS, tolerances.BFLOAT16)
     allowed = next(
         (precision for precision in precisions if rounding <= precision.rounding), precisions[-1]
     ).gradient_tolerance

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from dpaudit.core import frames, trees
-from dpaudit.core.numerics import HUGE
 from dpaudit.core.paths import KeyPath, root
+from dpaudit.core.tolerances import HUGE
 from dpaudit.core.torch_private.modes import no_autocast
 from dpaudit.dp.evidence import Spot
 from dpaudit.report.records import Shape

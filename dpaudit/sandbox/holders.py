@@ -1,6 +1,8 @@
 """Adapters that show each kind of mutable Python object as a dict of slots, which can be read and written back."""
 
+import ast
 import copy
+import itertools
 import operator
 import warnings
 from array import array
@@ -158,6 +160,16 @@ class ArrayHolder(ItemsHolder):
             self.unrestored = True
 
 
+def _copy_of_iterator(iterator: Iterator[Any]) -> Iterator[Any]:
+    """Return an independent copy. Python 3.12 deprecates copies of itertools' iterators, and 3.14 refuses them."""
+    if type(iterator) is itertools.count:
+        # Only its repr, such as "count(5, 2)", tells its position without advancing it.
+        return itertools.count(*ast.literal_eval(f"[{repr(iterator).removeprefix('count(')[:-1]}]"))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return copy.deepcopy(iterator)
+
+
 class Rewindable:
     """A replacement for an iterator, which caches its items so that every run gets the same ones."""
 
@@ -174,9 +186,7 @@ class Rewindable:
     def __next__(self) -> Any:
         if self._source is None:
             try:
-                with warnings.catch_warnings():
-                    warnings.simplefilter("ignore")  # Python 3.12 deprecates copies of itertools' iterators
-                    self._source = copy.deepcopy(self._original)
+                self._source = _copy_of_iterator(self._original)
             except Exception:  # a generator or a loader's iterator, and each refuses in a way of its own
                 self._source, self.used_original = self._original, True
         if self.position == len(self._items):

@@ -56,6 +56,10 @@ def __getattr__(name: str) -> Any:
     rng_state = random.getstate()  # rich draws a number as it is imported
     try:
         return getattr(import_module(f"dpaudit.{_DEFINED_IN[name]}"), name)
+    except (ImportError, AttributeError) as error:  # one of torch's basic public names, such as nn.Module, is gone
+        if missing_name := import_module("dpaudit.core.torch_private.lookup").as_missing_name(error):
+            raise missing_name from None
+        raise
     finally:
         random.setstate(rng_state)
 

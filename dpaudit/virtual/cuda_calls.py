@@ -13,6 +13,7 @@ from torch import cuda
 
 from dpaudit.core import frames
 from dpaudit.core.torch_private import cuda as private_cuda
+from dpaudit.core.torch_private.lookup import find
 from dpaudit.virtual import cuda_classes, outside_mode
 from dpaudit.virtual.machine import EmulatedCall, Machine, seen_by_this_thread
 
@@ -211,22 +212,23 @@ def emulated_calls() -> Iterator[EmulatedCall]:
     """Yield the rows of the table, then the emulations of CUDA's classes and of related calls elsewhere in torch."""
     for names, emulate in _CALLS.items():
         yield from ((module, name, emulate) for name in names.split() for module in _MODULES if hasattr(module, name))
-    for switch in filter(None, (cuda.device, getattr(_ACCELERATOR, "device_index", None))):
+    for switch in (find("torch.cuda.device"), find("torch.accelerator.device_index")):
         yield switch, "__enter__", _enter_device
         yield switch, "__exit__", _exit_device
     yield cuda.streams.Stream, "__new__", _without_gpu(_new_stream)
     yield cuda.Event, "__new__", _without_gpu(lambda machine, original, cls, *a, **k: cuda_classes.Event(*a, **k))
-    yield cuda.CUDAGraph, "__new__", _refused("CUDA graphs")
-    yield cuda.graph, "__init__", _refused("CUDA graphs")
-    if graph_class := getattr(_ACCELERATOR, "Graph", None):
-        yield graph_class, "__new__", _refused("CUDA graphs")
-    yield from ((cuda.nvtx, name, _ZERO) for name in ("range_push", "range_pop", "range_start", "range_end", "mark"))
-    yield from ((cuda.profiler, name, _NOTHING) for name in ("start", "stop"))
+    yield find("torch.cuda.CUDAGraph"), "__new__", _refused("CUDA graphs")
+    yield find("torch.cuda.graph"), "__init__", _refused("CUDA graphs")
+    yield find("torch.accelerator.Graph"), "__new__", _refused("CUDA graphs")
+    for name in ("range_push", "range_pop", "range_start", "range_end", "mark"):
+        yield find("torch.cuda.nvtx"), name, _ZERO
+    yield from ((find("torch.cuda.profiler"), name, _NOTHING) for name in ("start", "stop"))
     yield from ((owner, name, _without_gpu(_refuse_caller)) for owner, name in private_cuda.START_CUDA)
     for owner in (torch, torch.random):
         yield from ((owner, name, _seed_everything) for name in ("manual_seed", "seed"))
-    yield torch.autograd.profiler.profile, "__init__", _without_gpu(_host_profiler)
-    yield torch.backends.cudnn, "is_acceptable", _constant(False)
-    yield torch.autograd.graph.save_on_cpu, "__init__", _without_gpu(lambda _, original, self, *a, **k: original(self))
+    yield find("torch.autograd.profiler.profile"), "__init__", _without_gpu(_host_profiler)
+    yield find("torch.backends.cudnn"), "is_acceptable", _constant(False)
+    save_on_cpu = find("torch.autograd.graph.save_on_cpu")
+    yield save_on_cpu, "__init__", _without_gpu(lambda _, original, self, *a, **k: original(self))
     yield torch, "get_device_module", lambda machine, original, device=None: original(device or "cuda")
     yield torch, "from_numpy", lambda machine, original, array: machine.from_host(original(array))

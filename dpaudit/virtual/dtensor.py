@@ -122,6 +122,5 @@ def rows() -> Iterator[Row]:
     """Yield the patches to apply when DTensor's modules are imported."""
     yield *private_dtensor.FAKE_OPERAND, _fake_operand_on_cpu
     yield *private_dtensor.WRAP_TARGET, _under_function_mode
-    for module in private_dtensor.RANDOM_MODULES:
-        yield module, private_dtensor.START_TRACKER, _init_rng_tracker
-        yield module, private_dtensor.DRAW_SHARDS, _distribute_region
+    yield from ((*name, _init_rng_tracker) for name in private_dtensor.INIT_RNG_TRACKER)
+    yield from ((*name, _distribute_region) for name in private_dtensor.DISTRIBUTE_REGION)

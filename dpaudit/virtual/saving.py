@@ -15,6 +15,7 @@ from torch import UntypedStorage, serialization
 
 from dpaudit.core import frames
 from dpaudit.core.torch_private import jit as private_jit
+from dpaudit.core.torch_private import lookup
 from dpaudit.core.torch_private import serialization as private_serialization
 from dpaudit.core.torch_private import tensors as private_tensors
 from dpaudit.virtual.machine import EmulatedCall, Machine, seen_by_this_thread
@@ -146,6 +147,5 @@ def emulated_calls() -> Iterator[EmulatedCall]:
     yield *private_serialization.LOCATION_RESTORER, _restorer
     yield UntypedStorage, "to", _storage_to
     yield UntypedStorage, "cuda", _storage_cuda
-    if hasattr(torch.jit, "load"):  # torch 2.16 removed TorchScript
-        yield torch.jit, "load", _load_script
+    yield lookup.find("torch.jit"), "load", _load_script
     yield from ((owner, name, _save_script) for owner, name in private_jit.SCRIPT_SAVES)

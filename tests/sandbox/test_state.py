@@ -244,6 +244,8 @@ UNCOPYABLE = {
 def test_models_that_cannot_be_copied_are_audited_and_still_work(name, entry):
     if (name, entry) == ("lazy norm", dpaudit.compare_devices) and torch.__version__ < "2.5":
         pytest.skip("this torch cannot initialise a lazy buffer under any dispatch mode")
+    if name in ("script beside weight_norm", "frozen") and not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no TorchScript")
     model = UNCOPYABLE[name]()
     before = [(module, type(module), str(module)) for module in model.modules()]
     assert entry(model, X).ok

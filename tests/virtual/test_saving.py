@@ -55,6 +55,7 @@ def test_pickling_keeps_the_device():
         assert [tensor.tolist() for tensor in pickle.loads(data)] == [[1, 1], [1, 1]]
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_a_scripted_module_comes_back_to_its_gpu(tmp_path):
     path, files = str(tmp_path / "model.pt"), {"note": ""}

@@ -12,16 +12,20 @@ from torch import nn
 from dpaudit.core import frames
 from dpaudit.core.torch_private.lookup import Feature, PatchPoint, find
 
-# Where DTensor's random numbers come from, in torch 2.5 and later and in torch 2.4.
-RANDOM_MODULES = ("torch.distributed.tensor._random", "torch.distributed._tensor.random")
-START_TRACKER, DRAW_SHARDS = "OffsetBasedRNGTracker.__init__", "OffsetBasedRNGTracker._distribute_region"
-
 # These are named from their public packages, so that it is noticed if a whole private module has gone.
 _ON_VIRTUAL_GPUS = Feature("DTensor on virtual GPUs", since="2.5")
 # Makes the fake tensors on which DTensor works out an operator's shapes.
 FAKE_OPERAND = _ON_VIRTUAL_GPUS.on_import("torch.distributed.tensor", "_op_schema._rebuild_tensor_from_dtensor_meta")
 # Makes DTensors of the targets under loss_parallel, from inside an operator.
 WRAP_TARGET = _ON_VIRTUAL_GPUS.on_import("torch.distributed.tensor.parallel", "loss._cast_to_dtensor")
+# Where DTensor's random numbers come from: in torch 2.5 and later, and in torch 2.4.
+INIT_RNG_TRACKER, DISTRIBUTE_REGION = (
+    [
+        _ON_VIRTUAL_GPUS.on_import("torch.distributed.tensor", f"_random.OffsetBasedRNGTracker.{method}"),
+        ("torch.distributed._tensor.random", f"OffsetBasedRNGTracker.{method}"),
+    ]
+    for method in ("__init__", "_distribute_region")
+)
 
 _CONVERSIONS = Feature("DTensor.from_local and to_local")
 

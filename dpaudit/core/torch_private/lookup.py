@@ -201,6 +201,8 @@ def as_missing_name(error: BaseException) -> MissingName | None:
     path = ""
     if isinstance(error, ModuleNotFoundError):
         path = error.name or ""
+    elif isinstance(error, ImportError) and error.name:
+        path = f"{error.name}.{getattr(error, 'name_from', None) or '...'}"  # Python 3.12 added name_from
     elif isinstance(error, AttributeError) and error.name:
         if isinstance(error.obj, type(sys)):
             path = f"{error.obj.__name__}.{error.name}"

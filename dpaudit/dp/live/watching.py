@@ -13,6 +13,7 @@ from torch import nn
 from dpaudit.core import frames, taps
 from dpaudit.core.patches import Patch, patched
 from dpaudit.core.session import Session
+from dpaudit.core.torch_private import lookup
 from dpaudit.core.torch_private.data_parallel import data_parallel_module
 from dpaudit.dp import wrappers
 from dpaudit.dp.live import gradient_probe, real_call
@@ -26,7 +27,7 @@ __tracebackhide__ = True
 Finder = Callable[[nn.DataParallel[Any]], Monitor | None]  # the monitor, if any, that wants a DataParallel's calls
 
 _finders: list[Finder] = []
-_FUNCTIONAL = inspect.unwrap(data_parallel_module.data_parallel).__code__
+_FUNCTIONAL = getattr(inspect.unwrap(lookup.find("torch.nn.parallel.data_parallel.data_parallel")), "__code__", None)
 
 
 def _on_data_parallel(run: Any, wrapper: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

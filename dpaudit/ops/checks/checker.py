@@ -11,6 +11,7 @@ import torch
 from dpaudit.core import trees
 from dpaudit.core.torch_private import autograd as private_autograd
 from dpaudit.core.torch_private import dispatcher as private_dispatcher
+from dpaudit.core.torch_private import operator_tables
 from dpaudit.core.torch_private import operators as private_operators
 from dpaudit.core.torch_private import pytree as private_pytree
 from dpaudit.core.torch_private import tensors as private_tensors
@@ -105,7 +106,10 @@ class OpChecks:
     def op_site(self, op: private_operators.Op) -> OpSite:
         name = private_operators.op_name(op)
         return OpSite(
-            table.PUBLIC_NAMES.get(name, name), *sites.here(self._model), self._replica, private_autograd.in_backward()
+            operator_tables.PUBLIC_NAMES.get(name, name),
+            *sites.here(self._model),
+            self._replica,
+            private_autograd.in_backward(),
         )
 
     def _record(self, fault: Fault) -> None:
@@ -120,7 +124,7 @@ class OpChecks:
 
 def _plainly_harmless(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """A shortcut for copies and divisions that end in floats, of which an optimiser makes several per parameter."""
-    if name == "_to_copy":
+    if name == operator_tables.TO_COPY:
         return (dtype := kwargs.get("dtype")) is None or dtype.is_floating_point
     return name in ("copy", "div") and isinstance(args[0], torch.Tensor) and args[0].dtype.is_floating_point
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
+from dpaudit.core.torch_private import operator_tables
 from dpaudit.ops.checks import indices, order, values
 from dpaudit.ops.checks.indices import Arguments, Problems
 
@@ -36,7 +37,7 @@ FATAL = _table(
     ("multinomial", values.multinomial),
     ("poisson", values.poisson),
     ("repeat_interleave", values.repeats),
-    ("_assert_async", values.assertion),
+    (operator_tables.ASSERT_ASYNC, values.assertion),
     ("div floor_divide remainder fmod", values.integer_division),
 )
 
@@ -75,16 +76,3 @@ _WHOLE = """
 COMPARED_WHOLE = set(_WHOLE.split())
 
 INTERCEPTED = frozenset({*FATAL, *SILENT, *_SIZED.split(), *COMPARED_WHOLE})
-
-# What the user calls them.
-PUBLIC_NAMES = {
-    "_to_copy": "to",
-    "cross_entropy_loss": "cross_entropy",
-    "nll_loss_nd": "nll_loss",
-    "embedding_renorm_": "embedding",
-    "_linalg_svd": "svd",
-    "_linalg_eigh": "eigh",
-    "native_dropout": "dropout",
-    "index": "indexing",
-    "index_put_": "index assignment",
-}

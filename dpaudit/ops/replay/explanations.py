@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from dpaudit.core.numerics import distance, is_inexact, magnitude
+from dpaudit.core.torch_private import operator_tables
 from dpaudit.core.torch_private import pytree as private_pytree
 from dpaudit.ops import sites
 from dpaudit.ops.checks import table
@@ -17,14 +18,6 @@ from dpaudit.ops.rules.differences import is_fault
 from dpaudit.report import wording
 
 _FLOAT32_EPS = torch.finfo(torch.float32).eps
-_CONVOLUTIONS = ("convolution", "_convolution", "convolution_backward")
-_RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
-_PRODUCTS = (
-    *("mm", "bmm", "addmm", "baddbmm", "addbmm", "mv", "addmv", "_addmm_activation", "_trilinear", "_euclidean_dist"),
-    *("_cdist_forward", "linalg_pinv", "linalg_matrix_exp", "lstm_cell", "gru_cell", "scaled_dot_product_attention"),
-    *("_native_multi_head_attention", "_transformer_encoder_layer_fwd", "affine_grid_generator", *_CONVOLUTIONS),
-    *_RECURRENT,
-)
 
 
 class Incomparable(Exception):
@@ -65,7 +58,9 @@ def judge(op_call: OpCall, own: Outcome, gpu: Side) -> Difference | None:
 def _replayed(op_call: OpCall, own: NamedTensors, side: Side) -> Outcome:
     """The CPU's kernels for short floats are patchy, and its products in them can take minutes. Autocast, too, does
     not follow a replay. In those cases the other device computes in double precision and rounds the result."""
-    too_slow = op_call.gpu and op_call.name in _PRODUCTS and coarsest_eps(own.values()) >= TF32_EPS
+    too_slow = (
+        op_call.gpu and op_call.name in operator_tables.MATRIX_PRODUCTS and coarsest_eps(own.values()) >= TF32_EPS
+    )
     plain = None if too_slow else op_call.run(side)
     if plain is not None and (isinstance(plain, dict) or not (op_call.gpu or op_call.name in table.COMPARED_WHOLE)):
         return plain
@@ -93,9 +88,7 @@ def _is_internal(op_call: OpCall) -> bool:
     """Whether torch chose this kernel for its device, and would take another route on the other."""
     if op_call.op.namespace != "aten":
         return False
-    if op_call.gpu:
-        return op_call.name.startswith(("_", "cudnn", "miopen", "conv_depthwise"))
-    return any(part in op_call.name for part in ("mkldnn", "slow_conv", "for_cpu", "_add_relu"))
+    return operator_tables.is_device_specific(op_call.name, on_gpu=bool(op_call.gpu))
 
 
 def _explain(
@@ -182,9 +175,9 @@ def _may_use_tf32(name: str) -> bool:
         products, convolutions = backends.cuda.matmul.allow_tf32, backends.cudnn.allow_tf32
         recurrent = convolutions
     return (
-        (products and name in _PRODUCTS)
-        or (convolutions and name in _CONVOLUTIONS)
-        or (recurrent and name in _RECURRENT)
+        (products and name in operator_tables.MATRIX_PRODUCTS)
+        or (convolutions and name in operator_tables.CONVOLUTIONS)
+        or (recurrent and name in operator_tables.RECURRENT)
     )
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from dpaudit.core.numerics import wide
+from dpaudit.core.torch_private import operator_tables
 from dpaudit.ops.evidence import Explanation
 from dpaudit.ops.replay.op_call import NamedTensors, OpCall
 
@@ -89,29 +90,22 @@ FREEDOMS: dict[str, tuple[Explanation, Invariants]] = {
     "scatter": ("order", _written_once(lambda a, zeros: zeros.scatter_add(a["dim"], a["index"], _ones(a["index"])))),
     "index_copy": ("order", _written_once(lambda a, zeros: zeros.index_add(a["dim"], a["index"], _ones(a["source"])))),
     "put": ("order", _written_once(lambda a, zeros: zeros.put(a["index"], _ones(a["index"]), accumulate=True))),
-    **dict.fromkeys(("index_put", "_index_put_impl"), ("order", _written_once(_assignments))),
-    **dict.fromkeys(("_to_copy", "copy"), ("cast", _representable)),
-    "_linalg_svd": ("sign", _svd),
-    "_linalg_eigh": ("sign", _eigh),
-    **dict.fromkeys(("linalg_eig", "_linalg_eigvals", "linalg_eigvals"), ("sign", _eig)),
+    **dict.fromkeys(operator_tables.INDEX_PUT, ("order", _written_once(_assignments))),
+    **dict.fromkeys((operator_tables.TO_COPY, "copy"), ("cast", _representable)),
+    operator_tables.SVD: ("sign", _svd),
+    operator_tables.EIGH: ("sign", _eigh),
+    **dict.fromkeys(operator_tables.EIG, ("sign", _eig)),
     "linalg_qr": ("sign", _qr),
 }
 
-# How many leading outputs mean something. The rest are workspace, or are filled on one device only.
-_MEANINGFUL = {
-    **dict.fromkeys(("embedding_bag", "linalg_lstsq", "_linalg_det", "_linalg_solve_ex"), 1),
-    **dict.fromkeys(("nll_loss_forward", "nll_loss2d_forward", "multilabel_margin_loss_forward"), 1),
-    **dict.fromkeys(("native_batch_norm", "_native_batch_norm_legit", "_native_batch_norm_legit_no_training"), 1),
-    "_linalg_slogdet": 2,
-}
 _ON_REQUEST = {"output 1": "return_inverse", "output 2": "return_counts"}  # of unique and its kin
 _MASKED_OUT = -9000  # masks are filled with -10000 or less, which bfloat16 rounds
 
 
 def meaningful(op_call: OpCall, results: NamedTensors) -> NamedTensors:
     idle = {name for name, flag in _ON_REQUEST.items() if op_call.arguments.get(flag) is False}
-    if op_call.name in _MEANINGFUL:
-        idle |= {f"output {at}" for at in range(_MEANINGFUL[op_call.name], len(results))}
+    if op_call.name in operator_tables.MEANINGFUL_OUTPUTS:
+        idle |= {f"output {at}" for at in range(operator_tables.MEANINGFUL_OUTPUTS[op_call.name], len(results))}
     return {name: result for name, result in results.items() if name not in idle}
 
 

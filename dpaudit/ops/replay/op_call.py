@@ -11,6 +11,7 @@ from dpaudit.core import trees
 from dpaudit.core.numerics import is_inexact, wide
 from dpaudit.core.paths import root
 from dpaudit.core.torch_private import dispatcher as private_dispatcher
+from dpaudit.core.torch_private import operator_tables
 from dpaudit.core.torch_private import operators as private_operators
 from dpaudit.core.torch_private import pytree as private_pytree
 from dpaudit.core.trees import tensors_in
@@ -77,7 +78,7 @@ class OpCall:
         """Whether an argument stays on the CPU when the operation runs on a GPU."""
         if self.gpu:
             return tensor.is_cpu
-        return name == "batch_sizes" or (self.name, name) == ("_pack_padded_sequence", "lengths")
+        return name == "batch_sizes" or (self.name, name) == (operator_tables.PACK_PADDED_SEQUENCE, "lengths")
 
     def operands(self) -> tuple[Operand, ...]:
         return tuple(

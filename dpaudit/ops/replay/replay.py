@@ -13,6 +13,7 @@ from dpaudit.core import frames, guard
 from dpaudit.core.torch_private import autograd as private_autograd
 from dpaudit.core.torch_private import dispatcher as private_dispatcher
 from dpaudit.core.torch_private import modes as private_modes
+from dpaudit.core.torch_private import operator_tables
 from dpaudit.core.torch_private import operators as private_operators
 from dpaudit.core.torch_private import tensors as private_tensors
 from dpaudit.core.trees import tensors_in
@@ -22,13 +23,6 @@ from dpaudit.ops.evidence import OpSite
 from dpaudit.ops.replay.op_call import CPU, Observer, OpCall, Outcome, Side, preserved, results_of
 from dpaudit.report.records import NotChecked
 from dpaudit.sandbox.writes import WriteLog, address
-
-_NOT_ARITHMETIC = {
-    *("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"),
-    *("_unsafe_view", "_pin_memory", "record_stream", "set_", "resize_", "_cudnn_rnn_flatten_weight"),
-}
-_NEVER_REPEATED = ("c10d", "_c10d_functional", "c10d_functional", "profiler")
-_TRANSFERS = ("_to_copy", "copy_")
 
 # An operation that is compared whole runs without its randomness, and with dense gradients.
 _WHOLE_SETTINGS = {"dropout": 0.0, "dropout_p": 0.0, "train": True, "sparse": False}
@@ -108,7 +102,7 @@ class Replay(OpChecks):
             self._observe(op_call, outcome)
 
     def _site_to_compare(self, op: private_operators.Op) -> OpSite | None:
-        if self.launched in table.COMPARED_WHOLE or op.namespace in _NEVER_REPEATED:
+        if self.launched in table.COMPARED_WHOLE or op.namespace in operator_tables.UNREPEATABLE_NAMESPACES:
             return None
         op_site = self.op_site(op)
         if not op_site.backward:
@@ -120,7 +114,8 @@ class Replay(OpChecks):
                 op_site = replace(op_site, location=forward.location, module=forward.module)
         return (
             op_site
-            if private_operators.computes_tensors(op) and private_operators.op_name(op) not in _NOT_ARITHMETIC
+            if private_operators.computes_tensors(op)
+            and private_operators.op_name(op) not in operator_tables.NOT_ARITHMETIC
             else None
         )
 
@@ -129,7 +124,9 @@ class Replay(OpChecks):
         devices = {tensor.device for tensor in tensors} | set(filter(None, [arguments.get("device")]))
         gpu = next((device for device in devices if device.type == "cuda"), None)
         self._uses_gpu |= gpu is not None
-        if (self._uses_gpu and gpu is None) or (len(devices) > 1 and private_operators.op_name(op) in _TRANSFERS):
+        if (self._uses_gpu and gpu is None) or (
+            len(devices) > 1 and private_operators.op_name(op) in operator_tables.TRANSFERS
+        ):
             return None  # what a model on the GPU does on the host, it always does there
         return OpCall(op, arguments, op_site, gpu) if self._are_plain(tensors, op_site) else None
 

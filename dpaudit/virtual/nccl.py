@@ -24,6 +24,7 @@ from dpaudit.core.torch_private import autograd as private_autograd
 from dpaudit.core.torch_private import c10d as private_c10d
 from dpaudit.core.torch_private import cuda as private_cuda
 from dpaudit.core.torch_private import ddp as private_ddp
+from dpaudit.core.torch_private import lookup
 from dpaudit.core.torch_private import modes as private_modes
 from dpaudit.core.torch_private import modules as private_modules
 from dpaudit.core.trees import tensors_in
@@ -336,7 +337,7 @@ def _patches() -> Iterator[Patch]:
     yield Patch(group, "bound_device_id", _bound_device, is_class=True)
     for name, form in private_c10d.METHODS.items():
         yield Patch(group, name, functools.partial(_collective, form), optional=True)
-    if not dist.is_nccl_available():
+    if (is_nccl_available := lookup.find("torch.distributed.is_nccl_available")) and not is_nccl_available():
         yield Patch(dist, "is_nccl_available", lambda _: lambda: True)
         yield Patch(torch.cuda.nccl, "version", lambda _: lambda: NCCL_VERSION)
 

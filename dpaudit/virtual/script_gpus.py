@@ -347,7 +347,7 @@ def _emulated_calls() -> Iterator[EmulatedCall]:
 
 def _as_a_cuda_build() -> Iterator[Patch]:
     """Yield patches for what scripts choose features by: the versions of CUDA and cuDNN, and stream priorities."""
-    if torch.version.cuda is None:
+    if getattr(torch.version, "cuda", None) is None:
         yield Patch(torch.version, "cuda", lambda _: "12.8", is_class=True)
         yield Patch(torch.backends.cudnn, "version", lambda _: lambda: 90_000)
         yield Patch(torch.backends.cudnn, "is_available", lambda _: lambda: True)

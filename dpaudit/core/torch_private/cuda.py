@@ -1,6 +1,8 @@
 """Private names of torch.cuda and torch.accelerator."""
 
-from dpaudit.core.torch_private.lookup import Feature
+from dpaudit.core.torch_private.lookup import Feature, required
+
+required("torch.cuda.is_available")  # it is public, but every audit has to ask it
 
 # Where FSDP's default mesh and device come from.
 ACCELERATOR = Feature("FSDP's default device on virtual GPUs").patch_point("torch._C._get_accelerator")

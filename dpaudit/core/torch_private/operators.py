@@ -89,7 +89,8 @@ FUSED_DRAWS = {
 }
 
 # Operations whose operands may be on different devices.
-ANY_DEVICES: set[Any] = {find("torch._has_compatible_shallow_copy_type"), find("torch._foreach_copy_"), set_data}
+ANY_DEVICES: set[Any] = {find("torch._foreach_copy_"), set_data}
+ANY_DEVICES |= {getattr(torch, name) for name in dir(torch) if "shallow_copy" in name}  # Module.to asks this
 ANY_DEVICES |= {getattr(torch, name) for name in dir(torch) if name.startswith("_nested_")}  # sizes stay on the host
 # Operations that take lists of tensors and work through them position by position.
 FOREACH = {getattr(torch, name) for name in dir(torch) if name.startswith("_foreach_")} - ANY_DEVICES

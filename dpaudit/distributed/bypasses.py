@@ -34,7 +34,7 @@ def skips_unit(part: nn.Module, model: nn.Module) -> bool:
     inside = set(map(id, part.modules()))
     return any(
         id(held.places[0][0]) in inside and not (held.is_in_use or id(held.unit) in inside)
-        for held in private_fsdp.held_by(model.modules())
+        for held in private_fsdp.sharded_parameters(model.modules())
     )
 
 
@@ -58,7 +58,7 @@ def cause_of(error: BaseException) -> Bypass | None:
         return None
     layer, frame = forwards[0]
     operands = set(map(id, _operands([frame for frame, _ in stack], frame)))
-    for held in private_fsdp.held_by(_units()):
+    for held in private_fsdp.sharded_parameters(_units()):
         if not held.is_gathered and (id(held.shard) in operands or any(layer is place for place, _ in held.places)):
             return Bypass(private_modules.class_name(held.unit), entry_into(held.unit, stack), by_fsdp=True)
     caller = [frame for owner, frame in forwards if owner is layer][-1].f_back  # past any super().forward()

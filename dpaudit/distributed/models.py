@@ -111,7 +111,7 @@ class ModelObserver:
         """Return the model's parameters, under the names that they have without wrappers."""
         module = self.module()
         named = module.named_parameters() if module is not None else ()
-        return [shards.Parameter(private_modules.own_name(name), value, None) for name, value in named]
+        return [shards.Parameter(private_modules.unwrapped_name(name), value, None) for name, value in named]
 
     def trainable(self) -> list[shards.Parameter]:
         """Return the parameters that need a gradient."""
@@ -169,9 +169,9 @@ class ModelObserver:
         module = self.module()
         if self.is_inspected and not self._norms and module is not None and private_dynamo.hides_kernels(module):
             for name, layer in module.named_modules():
-                if private_modules.uses_batch(layer):
+                if private_modules.uses_local_batch_statistics(layer):
                     self._norms[id(layer)] = BatchNormLayer(
-                        private_modules.own_name(name), creation.created_at(layer), self.samples
+                        private_modules.unwrapped_name(name), creation.created_at(layer), self.samples
                     )
 
     def backward_began(self) -> None:
@@ -203,7 +203,7 @@ class ModelObserver:
         if (known := self._norms.get(id(layer))) is None:
             name = next((name for name, _ in self._running_layers()), "")
             made_at = creation.created_at(layer) if isinstance(layer, private_modules.BatchNorm) else None
-            known = BatchNormLayer(private_modules.own_name(name), made_at or frames.here(), 0)
+            known = BatchNormLayer(private_modules.unwrapped_name(name), made_at or frames.here(), 0)
         if shape[0] > known.samples:
             self._norms[id(layer)] = replace(known, samples=shape[0], shape=tuple(shape))
 

@@ -75,7 +75,7 @@ def _buffers(model: nn.Module) -> Iterator[Buffer]:
         for name, value in layer.named_buffers(prefix, recurse=False):
             if private_tensors.has_readable_values(value) and value.is_floating_point():
                 sketch = weight_log.joined(digests.sketches([value]))
-                yield Buffer(name, private_modules.own_name(name), creation.created_at(layer), 0, sketch)
+                yield Buffer(name, private_modules.unwrapped_name(name), creation.created_at(layer), 0, sketch)
 
 
 class ShardedObserver(UnwrappedObserver):
@@ -195,7 +195,7 @@ class ShardedObserver(UnwrappedObserver):
             self._calls,
             self._turn,
             tuple(dist.get_process_group_ranks(mesh.get_group(axes[-1]))),
-            private_modules.own_name(next((name for name, _ in self._running_layers()), "")),
+            private_modules.unwrapped_name(next((name for name, _ in self._running_layers()), "")),
             frames.here(),
             sketch,
             digests.digest(self._inputs),

@@ -24,7 +24,7 @@ class Parameter(NamedTuple):
 
     name: str
     value: Any  # never what FSDP has gathered for a while
-    held: private_fsdp.Held | None
+    held: private_fsdp.ShardedParameter | None
 
     @property
     def trained_as(self) -> torch.Tensor:
@@ -39,11 +39,11 @@ class Parameter(NamedTuple):
 
 def parameters_of(model: nn.Module) -> list[Parameter]:
     """Return a model's parameters, each once, with shards in place of what FSDP has gathered."""
-    held = {id(entry.shard): entry for entry in private_fsdp.held_by(model.modules())}
+    held = {id(entry.shard): entry for entry in private_fsdp.sharded_parameters(model.modules())}
     shards, parameters = private_fsdp.by_layer(held.values()), dict[int, Parameter]()
     for prefix, layer in model.named_modules():
         for name, value in private_fsdp.own_parameters(layer, shards).items():
-            path = private_modules.own_name(f"{prefix}.{name}" if prefix else name)
+            path = private_modules.unwrapped_name(f"{prefix}.{name}" if prefix else name)
             parameters.setdefault(id(value), Parameter(path, value, held.get(id(value))))
     return list(parameters.values())
 
@@ -79,7 +79,7 @@ def _parameter_record(parameter: Parameter) -> TensorRecord:
     local, offset, placement = tuple(private_dtensor.local_part(value).shape), (0,) * value.ndim, WHOLE
     if private_dtensor.is_dtensor(value):
         offset, placement = private_dtensor.offsets(value), _placement(value)
-    elif held and held.turn and held.turn[1] > 1:
+    elif held and held.rank_and_size and held.rank_and_size[1] > 1:
         local, offset, placement = (value.numel(),), (held.start,), "flattened"
     return TensorRecord("", parameter.shape, trees.dtype_name(value), (local,), placement=placement, offsets=(offset,))
 
@@ -118,7 +118,11 @@ def mesh_of(parameters: list[Parameter], ranks: tuple[int, ...]) -> Mesh | None:
     if mesh := max(meshes, key=lambda mesh: (mesh.size(), mesh.ndim, str(mesh.mesh_dim_names)), default=None):
         return Mesh(tuple(mesh.mesh.flatten().tolist()), tuple(mesh.shape), tuple(mesh.mesh_dim_names or ()))
     parts = max(
-        (parameter.held.turn[1] for parameter in parameters if parameter.held and parameter.held.turn),
+        (
+            parameter.held.rank_and_size[1]
+            for parameter in parameters
+            if parameter.held and parameter.held.rank_and_size
+        ),
         default=len(ranks),
     )
     if parts < len(ranks):
@@ -132,8 +136,8 @@ def copy_of(parameter: Parameter, holders: int) -> str | None:
     It is None if no other of the model's ``holders`` ranks has this shard.
     """
     value, held = parameter.value, parameter.held
-    if held and held.turn:
-        return f"part {held.turn[0]}" if held.turn[1] < holders else None
+    if held and held.rank_and_size:
+        return f"part {held.rank_and_size[0]}" if held.rank_and_size[1] < holders else None
     if not private_dtensor.is_dtensor(value):
         return ""
     # A tensor is also the same along the axes that its own mesh leaves out.

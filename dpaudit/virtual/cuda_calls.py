@@ -223,7 +223,7 @@ def emulated_calls() -> Iterator[EmulatedCall]:
     for name in ("range_push", "range_pop", "range_start", "range_end", "mark"):
         yield find("torch.cuda.nvtx"), name, _ZERO
     yield from ((find("torch.cuda.profiler"), name, _NOTHING) for name in ("start", "stop"))
-    yield from ((owner, name, _without_gpu(_refuse_caller)) for owner, name in private_cuda.START_CUDA)
+    yield from ((owner, name, _without_gpu(_refuse_caller)) for owner, name in private_cuda.LAZY_INIT)
     for owner in (torch, torch.random):
         yield from ((owner, name, _seed_everything) for name in ("manual_seed", "seed"))
     yield find("torch.autograd.profiler.profile"), "__init__", _without_gpu(_host_profiler)

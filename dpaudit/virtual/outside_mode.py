@@ -126,7 +126,7 @@ def emulated_calls() -> Iterator[EmulatedCall]:
     yield *private_autograd.CHECK_RECOMPUTED, _unobserved
     yield (
         *private_autograd.CHECKPOINT_DEVICE_MODULE,
-        lambda machine, original, *args: private_autograd.Started(original(*args)),
+        lambda machine, original, *args: private_autograd.InitializedDeviceModule(original(*args)),
     )
     yield from ((owner, "from_dlpack", _from_dlpack) for owner in (torch, torch.utils.dlpack))
     yield torch.nested, "nested_tensor", _nested_tensor

@@ -140,7 +140,7 @@ class Models:
         Under FSDP these are the shards, or with ``gathered`` whatever it has gathered from them for now.
         """
         by_id: dict[int, tuple[str, Tensor]] = {}
-        held = private_fsdp.held_by(chain(self._units, *(root.modules() for root in self._models.values())))
+        held = private_fsdp.sharded_parameters(chain(self._units, *(root.modules() for root in self._models.values())))
         shards = None if gathered or not held else private_fsdp.by_layer(held)
         for model, root in list(self._models.items()):
             if only not in (None, model):
@@ -158,7 +158,7 @@ class Models:
     def within(self, parts: Iterable[nn.Module], tensors: Tensors) -> dict[str, Tensor]:
         """Return those of the tensors that belong to these modules."""
         layers = [layer for part in parts for layer in part.modules()]
-        shards = private_fsdp.by_layer(private_fsdp.held_by(layers))
+        shards = private_fsdp.by_layer(private_fsdp.sharded_parameters(layers))
         ids = {id(tensor) for layer in layers for _, tensor in private_fsdp.own_tensors(layer, shards)}
         return {name: tensor for name, tensor in tensors.items() if id(tensor) in ids}
 

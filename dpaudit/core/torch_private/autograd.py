@@ -73,7 +73,7 @@ def backward_of(context: Any) -> Callable[..., Any]:
     return context._forward_cls.backward
 
 
-class Started:
+class InitializedDeviceModule:
     """A proxy of ``torch.cuda`` that says it is initialized, so that activation checkpointing saves its RNG state."""
 
     _initialized = True

@@ -9,7 +9,7 @@ ACCELERATOR = Feature("FSDP's default device on virtual GPUs").patch_point("torc
 
 # Every function that needs a real GPU calls `_lazy_init` first. Two modules have imported it by name.
 _UNEMULATED_CALLS = Feature("calls of torch.cuda that virtual GPUs do not emulate")
-START_CUDA = [
+LAZY_INIT = [
     _UNEMULATED_CALLS.patch_point(f"{module}._lazy_init")
     for module in ("torch.cuda", "torch.cuda.memory", "torch.cuda.random")
 ]

@@ -36,7 +36,7 @@ SYNC_SWITCHES = [
 
 
 @dataclass(frozen=True, eq=False)
-class Held:
+class ShardedParameter:
     """A parameter that FSDP manages. Between a forward and its backward, the layer has a gathered copy in its place."""
 
     unit: nn.Module  # whose call gathers it
@@ -49,7 +49,7 @@ class Held:
     is_unreduced: bool  # it has a gradient that has not reached the shard
     # These three are for FSDP1 only.
     start: int = 0  # of the shard, in the flattened parameter
-    turn: tuple[int, int] | None = None  # this rank's index in the sharding group, and that group's size
+    rank_and_size: tuple[int, int] | None = None  # this rank's index in the sharding group, and that group's size
     slot: tuple[int, int] | None = None  # its offset in the flat parameter, and that parameter's length
 
 
@@ -58,7 +58,7 @@ def _may_have_units() -> bool:
     return "torch.distributed.fsdp" in sys.modules and _SHARDS.has(_get_module_state, _module_state_mapping)
 
 
-def held_by(modules: Iterable[nn.Module]) -> list[Held]:
+def sharded_parameters(modules: Iterable[nn.Module]) -> list[ShardedParameter]:
     """Return the parameters of the units among ``modules``. Units inside a unit must be listed too."""
     if not _may_have_units():
         return []
@@ -77,7 +77,7 @@ def _groups(state: dict[str, Any]) -> list[Any]:
     return list(filter(None, state.get("_fsdp_param_groups") or [state.get("_fsdp_param_group")]))
 
 
-def _fsdp2_parameters(unit: nn.Module, state: dict[str, Any]) -> Iterator[Held]:
+def _fsdp2_parameters(unit: nn.Module, state: dict[str, Any]) -> Iterator[ShardedParameter]:
     for group in _groups(state):
         is_in_use = group._training_state.name != "IDLE"
         # Hybrid sharding has reduced this gradient over the shards, and not yet over the replicas.
@@ -88,18 +88,20 @@ def _fsdp2_parameters(unit: nn.Module, state: dict[str, Any]) -> Iterator[Held]:
             gathered = getattr(parameter, "_unsharded_param", None)
             gradients = parameter.unsharded_accumulated_grad, getattr(gathered, "grad", None), half_reduced
             is_unreduced = any(gradient is not None for gradient in gradients)
-            yield Held(unit, places, shard, shard, tuple(shard.shape), group.is_unsharded, is_in_use, is_unreduced)
+            yield ShardedParameter(
+                unit, places, shard, shard, tuple(shard.shape), group.is_unsharded, is_in_use, is_unreduced
+            )
 
 
-def _fsdp1_parameters(unit: nn.Module, state: dict[str, Any]) -> Iterator[Held]:
+def _fsdp1_parameters(unit: nn.Module, state: dict[str, Any]) -> Iterator[ShardedParameter]:
     if (handle := state.get("_handle")) is None:
         return
     flat = handle.flat_param
     local = getattr(flat, "_local_shard", flat).detach()
     is_unreduced = flat.grad is not None and flat.grad.shape != local.shape
-    turn = (handle.rank, handle.world_size) if handle.uses_sharded_strategy else (0, 1)
+    rank_and_size = (handle.rank, handle.world_size) if handle.uses_sharded_strategy else (0, 1)
     is_in_use = handle._training_state.name != "IDLE"
-    is_gathered = is_in_use or (turn[1] > 1 and flat.shape != local.shape)
+    is_gathered = is_in_use or (rank_and_size[1] > 1 and flat.shape != local.shape)
     layout = zip(flat._param_infos, flat._shapes, flat._shard_param_infos, strict=True)
     for index, (info, shape, part) in enumerate(layout):
         places = [(info.module, info.param_name)]
@@ -114,7 +116,7 @@ def _fsdp1_parameters(unit: nn.Module, state: dict[str, Any]) -> Iterator[Held]:
             offset = part.offset_in_shard or 0
             span = slice(offset, offset + (part.numel_in_shard or 0))
             shard, trained_as = _piece(local, None if is_unreduced else flat.grad, span, shape), flat
-        yield Held(
+        yield ShardedParameter(
             unit,
             places,
             shard,
@@ -124,7 +126,7 @@ def _fsdp1_parameters(unit: nn.Module, state: dict[str, Any]) -> Iterator[Held]:
             is_in_use,
             is_unreduced,
             start=part.intra_param_start_idx or 0,
-            turn=turn,
+            rank_and_size=rank_and_size,
             slot=(sum(flat._numels[:index]), sum(flat._numels)),
         )
 
@@ -161,7 +163,7 @@ def own_tensors(module: nn.Module, shards: dict[int, dict[str, Tensor]] | None =
                     yield name, tensor
 
 
-def by_layer(held: Iterable[Held]) -> dict[int, dict[str, torch.Tensor]]:
+def by_layer(held: Iterable[ShardedParameter]) -> dict[int, dict[str, torch.Tensor]]:
     """Return the shards by the id of each layer that has them, and by their names there."""
     shards: dict[int, dict[str, torch.Tensor]] = {}
     for parameter in held:

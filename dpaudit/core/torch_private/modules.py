@@ -39,7 +39,7 @@ def original_class_name(module: nn.Module) -> str:
     return getattr(module, "original_name", None) or class_name(module)
 
 
-def uses_batch(layer: nn.Module) -> bool:
+def uses_local_batch_statistics(layer: nn.Module) -> bool:
     """Return whether it is a batch norm that takes its statistics from this rank's batch alone."""
     local = isinstance(layer, BatchNorm) and not isinstance(layer, nn.SyncBatchNorm)
     scripted = getattr(layer, "original_name", "").startswith("BatchNorm")
@@ -70,6 +70,6 @@ def class_name(model: nn.Module) -> str:
     return (model_class.__bases__[-1] if model_class.__bases__[0].__name__ == "FSDPModule" else model_class).__name__
 
 
-def own_name(name: str) -> str:
+def unwrapped_name(name: str) -> str:
     """Return a dotted parameter or module name without the parts that wrappers add."""
     return ".".join(part for part in name.split(".") if part not in WRAPPED)

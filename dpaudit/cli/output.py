@@ -12,7 +12,7 @@ from typing import TextIO
 
 from rich.console import Console, Group, RenderableType
 
-from dpaudit.core import options
+from dpaudit.core import files, options
 from dpaudit.report import terminal
 from dpaudit.report.report import Report
 
@@ -100,7 +100,7 @@ def write(path: Path, text: str) -> None:
         draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
         try:
             draft.write_text(text, encoding="utf-8")
-            draft.replace(path)
+            files.when_free(draft.replace, path)
         finally:
             draft.unlink(missing_ok=True)
     except OSError as error:

@@ -50,7 +50,19 @@ def is_hopeless(living: Sequence[ProcessState], seconds: float) -> bool:
         return not (state.is_active or state in ranks) and (state.pid in parents or state.parent_pid in active)
 
     others = [state for state in living if not _is_in_collective(state)]
+    if _has_duplicate_rank(living):  # the ranks wait for their workers, in no collective
+        others = [state for state in others if not state.is_active]
     return all_stalled(living, seconds) and len(others) < len(living) and all(map(is_bystander, others))
+
+
+def _has_duplicate_rank(living: Sequence[ProcessState]) -> bool:
+    """Return whether a process waits to join a process group as a rank that another has taken.
+
+    A DataLoader worker does that if it is not forked, and the script calls ``init_process_group`` at its top level.
+    """
+    taken = {(state.rank, state.world_size) for state in living if state.is_active and state.world_size > 1}
+    joining = (state for state in living if not state.is_active and _is_in_collective(state))
+    return any((state.rank, state.world_size) in taken for state in joining)
 
 
 def places(living: Sequence[ProcessState]) -> list[str]:

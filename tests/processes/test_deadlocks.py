@@ -28,6 +28,14 @@ def test_a_job_is_hopeless_only_if_every_rank_has_long_been_in_a_collective(wait
     assert is_hopeless([LAUNCHER, *ranks, *workers], 10) == (set(waits) == {STUCK})
 
 
+def test_a_worker_that_joins_the_group_as_its_parents_rank_can_never_go_on():
+    ranks = [ProcessState("", 10 + rank, 1, rank, 2, is_active=True, stall=ELSEWHERE) for rank in (0, 1)]
+    workers = [ProcessState("", 20 + rank, 10 + rank, rank, 2, stall=STUCK) for rank in (0, 1)]
+    assert is_hopeless([*ranks, *workers], 10)
+    late_rank_of_another_group = ProcessState("", 30, 1, 1, 2, stall=ELSEWHERE)
+    assert not is_hopeless([*ranks, workers[0], late_rank_of_another_group], 10)
+
+
 def test_a_launcher_alone_is_not_stuck():
     assert not is_hopeless([LAUNCHER], 10)
 

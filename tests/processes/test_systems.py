@@ -18,8 +18,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import dpaudit
+from dpaudit.cli import output
 from dpaudit.core import files
-from dpaudit.processes import following, pickles, start_methods, stores, systems
+from dpaudit.processes import deadlocks, following, pickles, start_methods, stores, systems
 from dpaudit.processes.folder import JobFolder, ProcessState
 from dpaudit.processes.plan import Plan, Script
 from dpaudit.processes.supervisor import run_job
@@ -76,6 +77,8 @@ def test_nothing_is_lost_while_another_process_has_the_file_open(files_are_open_
         assert folder.states() == [last]
     pickles.write(tmp_path / "value", 3)
     assert pickles.read(tmp_path / "value") == 3
+    output.write(tmp_path / "report.json", "{}")
+    assert (tmp_path / "report.json").read_text() == "{}"
 
 
 def test_a_lasting_refusal_is_raised(monkeypatch):
@@ -187,6 +190,23 @@ def test_a_script_that_relies_on_fork_is_told_what_to_change(tmp_path, monkeypat
     with warm.jobs(subprocess.DEVNULL):
         outcome = run_job(write_script(tmp_path, script), Plan(gpus=2))
     assert outcome.failed and advice in " ".join(skip.reason for skip in outcome.report.not_checked)
+
+
+def test_a_ddp_script_whose_workers_run_it_again_is_ended_and_told_what_to_change(tmp_path, monkeypatch):
+    script = """
+        import torch
+        torch.distributed.init_process_group("gloo")
+        if torch.distributed.get_rank() == 0:
+            list(torch.utils.data.DataLoader(range(4), num_workers=1, multiprocessing_context="spawn", timeout=100))
+        torch.distributed.barrier()
+    """
+    monkeypatch.setenv("PYTHONPATH", ROOT, prepend=os.pathsep)
+    monkeypatch.setattr(deadlocks, "UNEXPLAINED", deadlocks.EXPLAINED)
+    with warm.jobs():
+        report = run_job(write_script(tmp_path, script), Plan(), ranks=2).report
+    reasons = " ".join(skip.reason for skip in report.not_checked)
+    assert report.verdict == "inconclusive" and "dpaudit ended the job" in reasons
+    assert 'under if __name__ == "__main__"' in reasons
 
 
 def test_a_spawned_worker_can_return_an_instance_of_the_scripts_own_class(tmp_path):

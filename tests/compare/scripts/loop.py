@@ -61,7 +61,8 @@ labels = (inputs @ torch.randn(6, 3)).argmax(1)
 samples = 54 if has("short-batch") else 48
 train, held = TensorDataset(inputs[:samples], labels[:samples]), TensorDataset(inputs[72:], labels[72:])
 sampler = DistributedSampler(train, world, rank)
-loader = DataLoader(train, size, sampler=sampler, num_workers=int(has("workers")))
+workers = {"num_workers": 1, "multiprocessing_context": "fork"} if has("workers") else {}  # there is no main guard
+loader = DataLoader(train, size, sampler=sampler, **workers)
 mine = torch.arange(len(held)).chunk(world)[rank].tolist() if has("held-in-blocks") else range(rank, len(held), world)
 held_loader = DataLoader(Subset(held, mine), 5) if has("held-subset") else DataLoader(held, 5, sampler=mine)
 net, critic = Net(), nn.Linear(3, 1)

@@ -16,12 +16,12 @@ def inner_module(model: Any) -> Any:
 
 
 def here(model: object = None) -> tuple[Location | None, str | None]:
-    """The line, and the innermost running module's name within ``model``, or else within the outermost one."""
+    """Return the user's line, and the name of the innermost running module within ``model`` or the outermost one."""
     start = sys._getframe(1)
     running = [
-        found
-        for found in frames.methods(frames.outwards(start), nn.Module)
-        if not isinstance(found[0], PARALLEL_WRAPPERS)
+        method
+        for method in frames.methods(frames.outwards(start), nn.Module)
+        if not isinstance(method[0], PARALLEL_WRAPPERS)
     ]
     roots = [model] if isinstance(model, nn.Module) else []
     roots += [module for module, _ in reversed(running)]
@@ -42,6 +42,6 @@ def here(model: object = None) -> tuple[Location | None, str | None]:
 
 
 def called_by_library() -> bool:
-    """Whether an installed package made the running torch call, as opposed to the user's own code."""
+    """Return whether an installed package made the running torch call, and not the user's own code."""
     owners = (frames.code_owner(frame.f_code.co_filename) for frame in frames.outwards())
     return next((code_owner for code_owner in owners if code_owner < frames.TORCH), None) == frames.LIBRARY

@@ -45,13 +45,18 @@ class Sandbox:
         It is no ``with`` block, which an interrupt can leave unclosed by arriving as it begins or ends.
         """
         stack = ExitStack()
+        # Leaving this block again restores the state that it met, should an interrupt skip the end of one like it.
+        function_mode_state = private_modes.no_function_modes()
         try:
+            with function_mode_state:
+                pass
             with stack:
                 self.open(stack)
                 return work(self)
         except BaseException:
             stack.close()
             self._put_back()
+            function_mode_state.__exit__(None, None, None)
             raise
 
     def open(self, stack: ExitStack) -> None:

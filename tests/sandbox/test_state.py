@@ -308,3 +308,5 @@ def test_an_interrupt_at_any_point_leaves_the_weights_intact(share):
         interrupted_audit(model, int(share * lines_in_an_audit()))
     assert [(id(tensor), tensor.tolist()) for tensor in (*model.parameters(), *model.buffers())] == before[0]
     assert vars(model.layer) == before[1]
+    with torch.device("meta"):  # a function mode, which a left-over DisableTorchFunction would hide
+        assert torch.ones(1).is_meta

@@ -25,17 +25,18 @@ from dpaudit.report import wording
 logger = logging.getLogger("dpaudit")
 
 MAX_FAULTS = 100
-LARGE = 2**31
+INT32_LIMIT = 2**31
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
-_open: list[tuple[int, "OpChecks"]] = []  # with the thread that entered each, innermost last
+_active: list[tuple[int, "OpChecks"]] = []  # with the thread that entered each, innermost last
 _interceptor = private_dispatcher.Interceptor(private_dispatcher.CHECKS_KEY)
 
 
 class OpChecks:
-    """Checks the operations of this thread, and of the backward passes it starts. The innermost one reports.
+    """A context manager that checks the operations of this thread, and of the backward passes that it starts.
 
-    An operation that the CPU refuses is not launched: the CPU's type of exception is raised in its stead.
+    Of nested ones the innermost reports. An operation that the CPU refuses is not launched: the CPU's type of exception
+    is raised instead.
     """
 
     def __init__(
@@ -57,10 +58,10 @@ class OpChecks:
 
     def __enter__(self) -> "OpChecks":
         with ExitStack() as stack:
-            _interceptor.register(private_operators.overloads_of(table.INTERCEPTED), _handle)
+            _interceptor.register(private_operators.overloads_of(table.INTERCEPTED), _dispatch_to_checks)
             stack.enter_context(_interceptor.on())
-            _open.append(entry := (threading.get_ident(), self))
-            stack.callback(_open.remove, entry)
+            _active.append(entry := (threading.get_ident(), self))
+            stack.callback(_active.remove, entry)
             self._exits.append(stack.pop_all())
         return self
 
@@ -72,6 +73,7 @@ class OpChecks:
         return op(*args, **kwargs)
 
     def check_size(self, op: private_operators.Op, values: Iterable[Any]) -> None:
+        """Record a fault if a tensor among the values is too large for 32-bit indexing."""
         if problem := _first_large(values):
             self._record(Fault(problem, self.op_site(op)))
 
@@ -91,19 +93,20 @@ class OpChecks:
     def _refuse(
         self, problem: Problem, op: private_operators.Op, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> None:
-        """Raise, unless the CPU accepts the call after all: it has the last word on what is legal."""
-        kind: type[Exception] = RuntimeError
-        said = ""
+        """Record a fatal fault and raise, unless the CPU accepts the call after all: it decides what is legal."""
+        error_type: type[Exception] = RuntimeError
+        cpu_error = ""
         if private_operators.op_name(op) not in table.UNGUARDED_ON_CPU:
             if (error := _error_on_cpu(op, args, kwargs)) is None:
                 return
-            kind, said = type(error), wording.error(error)
-        fault = Fault(problem, self.op_site(op), fatal=True, cpu_error=said)
+            error_type, cpu_error = type(error), wording.error(error)
+        fault = Fault(problem, self.op_site(op), fatal=True, cpu_error=cpu_error)
         self._record(fault)
         self.refusal = operations.exception_text(fault)
-        raise kind(self.refusal)
+        raise error_type(self.refusal)
 
     def op_site(self, op: private_operators.Op) -> OpSite:
+        """Return the operator's public name, with the line and the module that are running it."""
         name = private_operators.op_name(op)
         return OpSite(
             operator_tables.PUBLIC_NAMES.get(name, name),
@@ -123,7 +126,7 @@ class OpChecks:
 
 
 def _plainly_harmless(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """A shortcut for copies and divisions that end in floats, of which an optimiser makes several per parameter."""
+    """Return whether this is a copy or division into floats. For speed: an optimizer makes several per parameter."""
     if name == operator_tables.TO_COPY:
         return (dtype := kwargs.get("dtype")) is None or dtype.is_floating_point
     return name in ("copy", "div") and isinstance(args[0], torch.Tensor) and args[0].dtype.is_floating_point
@@ -132,6 +135,7 @@ def _plainly_harmless(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) 
 def _first_problem(
     checks: Iterable[table.Check], op: private_operators.Op, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Problem | None:
+    """Return the first problem that the checks see, or None, also if the tensors cannot be read."""
     tensors = tensors_in(args)
     if not all(private_tensors.is_dense(tensor) and not tensor.is_meta for tensor in tensors):
         return None
@@ -150,20 +154,21 @@ def _first_problem(
 def _first_large(values: Iterable[Any]) -> LargeTensor | None:
     for tensor in tensors_in(values):
         plain = type(tensor) in _PLAIN and tensor.layout is torch.strided
-        if plain and tensor.numel() <= LARGE and tensor.is_contiguous():  # the usual case, told quickly
+        if plain and tensor.numel() <= INT32_LIMIT and tensor.is_contiguous():  # the usual case, told quickly
             continue
         if not private_tensors.is_dense(tensor) or (
-            tensor.numel() <= LARGE and tensor.untyped_storage().nbytes() <= LARGE
+            tensor.numel() <= INT32_LIMIT and tensor.untyped_storage().nbytes() <= INT32_LIMIT
         ):
             continue
         shape, strides, width = tuple(tensor.shape), tensor.stride(), tensor.element_size()
         span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-        if tensor.numel() > LARGE or (0 < tensor.numel() < span and span * width > LARGE):
+        if tensor.numel() > INT32_LIMIT or (0 < tensor.numel() < span and span * width > INT32_LIMIT):
             return LargeTensor(shape, strides, trees.dtype_name(tensor), tensor.numel(), span * width)
     return None
 
 
 def _error_on_cpu(op: private_operators.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Exception | None:
+    """Run the operation on the CPU without side effects, and return its exception, if any."""
     written = bool(private_operators.written_names(op))
 
     def on_cpu(value: Any) -> Any:
@@ -180,8 +185,9 @@ def _error_on_cpu(op: private_operators.Op, args: tuple[Any, ...], kwargs: dict[
     return None
 
 
-def _handle(op: private_operators.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    thread, entries = threading.get_ident(), _open[::-1]
+def _dispatch_to_checks(op: private_operators.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Hand an intercepted operation to the innermost OpChecks of its thread."""
+    thread, entries = threading.get_ident(), _active[::-1]
     for owner, checks in entries:
         if owner == thread:
             return checks._run(op, args, kwargs)
@@ -191,4 +197,5 @@ def _handle(op: private_operators.Op, args: tuple[Any, ...], kwargs: dict[str, A
 
 
 def any_open() -> bool:
-    return bool(_open)
+    """Return whether any thread has the operation checks on."""
+    return bool(_active)

@@ -2,6 +2,6 @@
 
 ``driver.py`` starts a ``comparison.py``, which calls the model in a sandbox (``model_call.py``). ``replay.py`` captures
 each operation as an ``OpCall`` (``op_call.py``). ``explanations.py`` runs it on the other device, on ``copies.py`` of
-its arguments. ``gaps.py`` measures the difference, and ``freedom.py`` knows where torch allows several results.
+its arguments. ``gaps.py`` measures the difference, and ``unspecified.py`` knows where torch allows several results.
 ``repro.py`` saves a script that reproduces a mismatch.
 """

@@ -11,7 +11,7 @@ from dpaudit.core.torch_private import pytree as private_pytree
 from dpaudit.ops import sites
 from dpaudit.ops.checks import table
 from dpaudit.ops.evidence import Difference, Discrepancy, Explanation
-from dpaudit.ops.replay import freedom
+from dpaudit.ops.replay import unspecified
 from dpaudit.ops.replay.gaps import TF32_EPS, coarsest_eps, first_gap, relative_tolerance
 from dpaudit.ops.replay.op_call import CPU, NamedTensors, OpCall, Outcome, Side, on_cpu
 from dpaudit.ops.rules.differences import is_fault
@@ -25,51 +25,58 @@ class Incomparable(Exception):
 
 
 def is_random(op_call: OpCall) -> bool:
+    """Return whether the call draws random numbers, so that two devices cannot agree."""
     switched_off = op_call.arguments.get("training", op_call.arguments.get("train")) is False
     seeded = torch.Tag.nondeterministic_seeded in op_call.op.tags
     return seeded and not switched_off and op_call.name not in table.COMPARED_WHOLE
 
 
 def lacks_kernel(error: Exception) -> bool:
+    """Return whether the error says that the device does not implement the operation for these arguments."""
     return isinstance(error, NotImplementedError) or "not implemented for" in str(error)  # before torch 2.8
 
 
 def other_side(op_call: OpCall, gpu: Side) -> Side:
+    """Return the device on which the model did not run the operation."""
     return CPU if op_call.gpu else gpu
 
 
-def judge(op_call: OpCall, own: Outcome, gpu: Side) -> Difference | None:
-    """``own`` is what the model's run got."""
-    if isinstance(own, Exception):
-        return _judge_failure(op_call, own, gpu)
-    other = _replayed(op_call, own, other_side(op_call, gpu))
+def judge(op_call: OpCall, outcome: Outcome, gpu: Side) -> Difference | None:
+    """Replay the call on the other device, and return how it differs from ``outcome``, the model's own, if it does."""
+    if isinstance(outcome, Exception):
+        return _judge_failure(op_call, outcome, gpu)
+    other = _replayed(op_call, outcome, other_side(op_call, gpu))
     if isinstance(other, Exception):
         if lacks_kernel(other) and _is_internal(op_call):
             raise Incomparable("torch chose a kernel that only this device has")
         refusal = _refusal(op_call, "cpu" if op_call.gpu else "gpu", other)
         by_library = refusal.explanation == "cpu-lacks" and sites.called_by_library()
         return replace(refusal, explanation="library") if by_library else refusal
-    own = on_cpu(own)
-    cpu_results, gpu_results = (other, own) if op_call.gpu else (own, other)
-    found = _explain(op_call, cpu_results, gpu_results, Side(op_call.gpu) if op_call.gpu else gpu)
-    return found and Difference(found[0], op_call.op_site, op_call.operands(), found[1])
+    outcome = on_cpu(outcome)
+    cpu_results, gpu_results = (other, outcome) if op_call.gpu else (outcome, other)
+    explained = _explain(op_call, cpu_results, gpu_results, Side(op_call.gpu) if op_call.gpu else gpu)
+    return explained and Difference(explained[0], op_call.op_site, op_call.operands(), explained[1])
 
 
-def _replayed(op_call: OpCall, own: NamedTensors, side: Side) -> Outcome:
-    """The CPU's kernels for short floats are patchy, and its products in them can take minutes. Autocast, too, does
-    not follow a replay. In those cases the other device computes in double precision and rounds the result."""
+def _replayed(op_call: OpCall, outcome: NamedTensors, side: Side) -> Outcome:
+    """Return the call's outcome on ``side``.
+
+    The CPU's half-precision kernels are patchy, and its matrix products in them can take minutes. Autocast, too, does
+    not follow a replay. In those cases the other device computes in double precision and rounds the result.
+    """
     too_slow = (
-        op_call.gpu and op_call.name in operator_tables.MATRIX_PRODUCTS and coarsest_eps(own.values()) >= TF32_EPS
+        op_call.gpu and op_call.name in operator_tables.MATRIX_PRODUCTS and coarsest_eps(outcome.values()) >= TF32_EPS
     )
     plain = None if too_slow else op_call.run(side)
     if plain is not None and (isinstance(plain, dict) or not (op_call.gpu or op_call.name in table.COMPARED_WHOLE)):
         return plain
     if isinstance(widened := op_call.run(side, widened=True), Exception):
         return plain or widened
-    return {name: result.to(own[name].dtype) for name, result in widened.items() if name in own}
+    return {name: result.to(outcome[name].dtype) for name, result in widened.items() if name in outcome}
 
 
 def _judge_failure(op_call: OpCall, error: Exception, gpu: Side) -> Difference | None:
+    """Return a difference if the call that raised in the model's run works on the other device."""
     if isinstance(error, torch.cuda.OutOfMemoryError):
         return None
     if not op_call.gpu and not lacks_kernel(error):
@@ -85,31 +92,32 @@ def _refusal(op_call: OpCall, device: str, error: Exception) -> Difference:
 
 
 def _is_internal(op_call: OpCall) -> bool:
-    """Whether torch chose this kernel for its device, and would take another route on the other."""
+    """Return whether torch chose this kernel for its device, and would take another route on the other."""
     if op_call.op.namespace != "aten":
         return False
     return operator_tables.is_device_specific(op_call.name, on_gpu=bool(op_call.gpu))
 
 
 def _explain(
-    op_call: OpCall, everything: NamedTensors, gpu: NamedTensors, gpu_side: Side
+    op_call: OpCall, cpu_results: NamedTensors, gpu: NamedTensors, gpu_side: Side
 ) -> tuple[Explanation, Discrepancy] | None:
-    eps = coarsest_eps([*op_call.tensors.values(), *everything.values(), *gpu.values()])
-    cpu = freedom.meaningful(op_call, everything)
+    """Return the explanation and the size of the difference between the results, or None if they agree."""
+    eps = coarsest_eps([*op_call.tensors.values(), *cpu_results.values(), *gpu.values()])
+    cpu = unspecified.meaningful(op_call, cpu_results)
     if (gap := first_gap(cpu, gpu, relative_tolerance(eps))) is None:
         return None
     if gap.other_shape is not None:
         return "none", gap
-    if op_call.name in freedom.FREEDOMS and _equivalent(op_call, cpu, gpu, relative_tolerance(eps)):
-        return freedom.FREEDOMS[op_call.name][0], gap
-    if op_call.name == "linalg_lstsq" and (everything["output 2"] < min(op_call.arguments["self"].shape[-2:])).any():
+    if op_call.name in unspecified.INVARIANTS and _equivalent(op_call, cpu, gpu, relative_tolerance(eps)):
+        return unspecified.INVARIANTS[op_call.name][0], gap
+    if op_call.name == "linalg_lstsq" and (cpu_results["output 2"] < min(op_call.arguments["self"].shape[-2:])).any():
         return "rank", gap
-    if opened := freedom.with_masked_rows_opened(op_call):
-        own = opened.run(Side(op_call.gpu) if op_call.gpu else CPU)
-        if isinstance(own, dict) and not ((rest := judge(opened, own, gpu_side)) and is_fault(rest)):
+    if opened := unspecified.with_masked_rows_opened(op_call):
+        outcome = opened.run(Side(op_call.gpu) if op_call.gpu else CPU)
+        if isinstance(outcome, dict) and not ((rest := judge(opened, outcome, gpu_side)) and is_fault(rest)):
             return "masked", gap
     adds_up = op_call.arguments.get("accumulate") or "reduce" in op_call.arguments
-    if not is_inexact(cpu[gap.result]) or (op_call.name in freedom.FREEDOMS and not adds_up):
+    if not is_inexact(cpu[gap.result]) or (op_call.name in unspecified.INVARIANTS and not adds_up):
         return "none", gap
     return _explain_by_rounding(op_call, cpu, gpu, gpu_side, eps, gap)
 
@@ -117,13 +125,14 @@ def _explain(
 def _explain_by_rounding(
     op_call: OpCall, cpu: NamedTensors, gpu: NamedTensors, gpu_side: Side, eps: float, gap: Discrepancy
 ) -> tuple[Explanation, Discrepancy] | None:
+    """Try TF32, conditioning and lower internal precision as explanations. Returns None for ordinary rounding."""
     relative = relative_tolerance(eps)
     tf32 = eps == _FLOAT32_EPS and _may_use_tf32(op_call.name)
     if tf32 and not first_gap(cpu, gpu, relative_tolerance(TF32_EPS)):
         return "tf32", gap
     if isinstance(exact := op_call.run(CPU, widened=True), Exception):
         return "none", gap
-    exact = freedom.meaningful(op_call, exact)
+    exact = unspecified.meaningful(op_call, exact)
     tiny_beside_inputs = gap.difference <= relative * _input_scale(op_call)
     if (beyond := first_gap(cpu, gpu, relative, _slack(op_call, cpu, exact, eps))) is None:
         amplified = "linalg" in op_call.name and not (tiny_beside_inputs or op_call.op_site.backward)
@@ -145,6 +154,7 @@ def _one_keeps_fewer_digits(
     eps: float,
     tiny_beside_inputs: bool,
 ) -> bool:
+    """Return whether one device's lower internal precision explains the difference."""
     relative = relative_tolerance(eps)
     if eps < _FLOAT32_EPS and not first_gap(cpu, gpu, 8 * _FLOAT32_EPS):
         return True  # a float32 constant in a float64 kernel
@@ -157,13 +167,17 @@ def _one_keeps_fewer_digits(
 
 
 def _equivalent(op_call: OpCall, cpu: NamedTensors, gpu: NamedTensors, relative: float) -> bool:
+    """Return whether both devices' results have the same invariants."""
     arguments = private_pytree.tree_map(
         lambda value: value.detach().cpu() if torch.is_tensor(value) else value, op_call.arguments
     )
-    ours, theirs = (freedom.invariants(op_call, arguments, results) for results in (cpu, gpu))
-    if ours is None or theirs is None:
+    cpu_invariants, gpu_invariants = (unspecified.invariants(op_call, arguments, results) for results in (cpu, gpu))
+    if cpu_invariants is None or gpu_invariants is None:
         return False
-    return first_gap(ours, theirs, relative if freedom.FREEDOMS[op_call.name][0] == "sign" else 0) is None
+    return (
+        first_gap(cpu_invariants, gpu_invariants, relative if unspecified.INVARIANTS[op_call.name][0] == "sign" else 0)
+        is None
+    )
 
 
 def _may_use_tf32(name: str) -> bool:
@@ -186,7 +200,7 @@ def _input_scale(op_call: OpCall) -> float:
 
 
 def _slack(op_call: OpCall, cpu: NamedTensors, exact: NamedTensors, eps: float) -> NamedTensors:
-    """How far rounding can move each entry, measured in double precision by nudging the inputs."""
+    """Return how far rounding can move each element, measured in double precision by perturbing the inputs."""
     names = [name for name in cpu if name in exact and is_inexact(cpu[name])]
     # Cancellation inside a formula, as in 1 + erf(x), shows in the CPU's own error and not in the nudges.
     ceiling = relative_tolerance(eps) * _input_scale(op_call)

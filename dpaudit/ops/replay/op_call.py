@@ -38,17 +38,17 @@ CPU = Side(torch.device("cpu"))
 
 
 def cotangent(result: torch.Tensor) -> torch.Tensor:
-    """A fixed, varied gradient to start backward from. Ones would vanish behind a softmax or a normalisation."""
+    """Return a fixed, varied gradient to start backward from. Ones would vanish behind a softmax or a norm."""
     noise = torch.randn(result.shape, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu")
     return noise.to(result.device, result.dtype)
 
 
 def results_of(op: private_operators.Op, arguments: dict[str, Any], returned: Any) -> NamedTensors:
-    """What a call returned, and what it wrote into its arguments."""
+    """Return by name what a call returned, and what it wrote into its arguments."""
     items = list(returned) if isinstance(returned, tuple | list) else [returned]
     results = {
-        f"output {at}" if len(items) > 1 else "output": item
-        for at, item in enumerate(items)
+        f"output {index}" if len(items) > 1 else "output": item
+        for index, item in enumerate(items)
         if isinstance(item, torch.Tensor)
     }
     for name in private_operators.written_names(op):
@@ -60,6 +60,8 @@ def results_of(op: private_operators.Op, arguments: dict[str, Any], returned: An
 
 @dataclass(frozen=True)
 class OpCall:
+    """An operator with its arguments, which can be run again on either device."""
+
     op: private_operators.Op
     arguments: dict[str, Any]  # as they were before the call
     op_site: OpSite
@@ -75,19 +77,20 @@ class OpCall:
         return _by_path(self.arguments)
 
     def needs_host(self, name: str, tensor: torch.Tensor) -> bool:
-        """Whether an argument stays on the CPU when the operation runs on a GPU."""
+        """Return whether an argument stays on the CPU when the operation runs on a GPU."""
         if self.gpu:
             return tensor.is_cpu
         return name == "batch_sizes" or (self.name, name) == (operator_tables.PACK_PADDED_SEQUENCE, "lengths")
 
     def operands(self) -> tuple[Operand, ...]:
+        """Return the layout and dtype of each tensor argument."""
         return tuple(
             Operand(path, tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()), trees.dtype_name(tensor))
             for path, tensor in self.tensors.items()
         )
 
     def frozen(self) -> "OpCall":
-        """With its own copies of the arguments, which later operations cannot overwrite."""
+        """Return the call with its own copies of the arguments, which later operations cannot overwrite."""
         copier = Copier()
 
         def keep(value: Any) -> Any:
@@ -96,7 +99,11 @@ class OpCall:
         return replace(self, arguments=private_pytree.tree_map(keep, self.arguments))
 
     def run(self, side: Side, widened: bool = False, noise: float = 0.0, seed: int = 0) -> Outcome:
-        """Run it on copies, in their layout or else in double precision and with relative ``noise`` on each value."""
+        """Run on copies of the arguments, and return the results on the CPU, or the exception.
+
+        The copies keep their layout. If ``widened``, they are in double precision instead, with relative ``noise`` on
+        each value.
+        """
         copier, generator = Copier(), torch.Generator().manual_seed(seed)
 
         def moved(name: str, value: Any) -> Any:
@@ -108,12 +115,12 @@ class OpCall:
                 return value
             device = CPU.device if self.needs_host(name, value) else side.device
             if widened and is_inexact(value):
-                twin = value.detach().to(device, wide(value.dtype), copy=True)
+                copy = value.detach().to(device, wide(value.dtype), copy=True)
                 if noise:
-                    twin *= 1 + noise * torch.randn(twin.shape, generator=generator, dtype=torch.float64, device="cpu")
+                    copy *= 1 + noise * torch.randn(copy.shape, generator=generator, dtype=torch.float64, device="cpu")
             else:
-                twin = copier(value, device)
-            return twin.requires_grad_(self.with_gradients and value.requires_grad)
+                copy = copier(value, device)
+            return copy.requires_grad_(self.with_gradients and value.requires_grad)
 
         arguments = {name: moved(name, value) for name, value in self.arguments.items()}
         settings = {"device": side.device, "pin_memory": False}
@@ -155,11 +162,12 @@ def _by_path(arguments: dict[str, Any]) -> dict[str, torch.Tensor]:
 
 
 def on_cpu(results: NamedTensors) -> NamedTensors:
+    """Return the results detached and on the CPU."""
     return {name: result.detach().cpu() for name, result in results.items()}
 
 
 def preserved(op: private_operators.Op, arguments: dict[str, Any]) -> dict[str, Any]:
-    """The arguments, with copies in place of those whose memory the operation will overwrite."""
+    """Return the arguments, with copies in place of those whose memory the operation will overwrite."""
     written = {tensor.untyped_storage().data_ptr() for tensor in private_operators.written_tensors(op, (), arguments)}
     if not written:
         return arguments

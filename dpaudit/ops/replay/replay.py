@@ -29,12 +29,12 @@ _WHOLE_SETTINGS = {"dropout": 0.0, "dropout_p": 0.0, "train": True, "sparse": Fa
 
 
 class Replay(OpChecks):
-    """The operation checks, and an observer of every operation. It logs the writes to older tensors."""
+    """Operation checks that also pass every operation to an observer, and log writes to tensors older than the run."""
 
     def __init__(self, model: object, observe: Observer, writes: WriteLog) -> None:
         super().__init__(model)
         self._writes = writes
-        self._made: set[StorageWeakRef] = set()  # by this run, so writes to them stay
+        self._new_storages: set[StorageWeakRef] = set()  # by this run, so writes to them stay
         self.skipped: dict[NotChecked, None] = {}
         self._uses_gpu = False
         self._observe = observe
@@ -43,6 +43,7 @@ class Replay(OpChecks):
 
     @contextmanager
     def running(self) -> Iterator[None]:
+        """Intercept this thread's operations within the block."""
         with ExitStack() as stack:
             stack.enter_context(self)
             stack.enter_context(_EveryOperation(self))
@@ -62,6 +63,7 @@ class Replay(OpChecks):
                 self._forward_sites |= dict.fromkeys(range(first_node, private_autograd.next_node_number()))
 
     def _compare_whole(self, op: private_operators.Op, arguments: dict[str, Any]) -> None:
+        """Show the observer a composite operation such as an LSTM as one call, with its gradients."""
         arguments |= {name: value for name, value in _WHOLE_SETTINGS.items() if name in arguments}
         with_gradients = torch.is_grad_enabled()
         own_graph = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor)
@@ -72,10 +74,11 @@ class Replay(OpChecks):
                 self._observe(op_call, op_call.run(Side(op_call.gpu) if op_call.gpu else CPU))
 
     def dispatch(self, op: private_operators.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run one primitive operation, show it to the observer, and return its result."""
         arguments = private_operators.named_arguments(op, args, kwargs)
         read = tensors_in(arguments.values())
         for target in private_operators.written_tensors(op, args, kwargs):
-            if _storages([target]) - self._made:  # also one that only a library's global knows
+            if _storages([target]) - self._new_storages:  # also one that only a library's global knows
                 if not self._writes.guards(target):
                     self._writes.guard(f"at {address(target)}", target)
                 self._writes.before_write(target)
@@ -88,20 +91,21 @@ class Replay(OpChecks):
             returned = op(*args, **kwargs)
         except Exception as error:
             if op_call:
-                self._show(op_call, error)
+                self._tell_observer(op_call, error)
             raise
-        self._made |= _storages(tensors_in([returned])) - _storages(read)
+        self._new_storages |= _storages(tensors_in([returned])) - _storages(read)
         if op_call and not private_autograd.in_backward() and op_call.name not in table.INTERCEPTED:
             self.check_size(op, (*args, returned))
         if op_call and self._are_plain(tensors_in([returned]), op_call.op_site):
-            self._show(op_call, results_of(op, arguments, returned))
+            self._tell_observer(op_call, results_of(op, arguments, returned))
         return returned
 
-    def _show(self, op_call: OpCall, outcome: Outcome) -> None:
+    def _tell_observer(self, op_call: OpCall, outcome: Outcome) -> None:
         with self._guarded(op_call.op_site), private_dispatcher.unobserved():
             self._observe(op_call, outcome)
 
     def _site_to_compare(self, op: private_operators.Op) -> OpSite | None:
+        """Return where the operation is called, or None if it is not compared. Backward gets its forward's line."""
         if self.launched in table.COMPARED_WHOLE or op.namespace in operator_tables.UNREPEATABLE_NAMESPACES:
             return None
         op_site = self.op_site(op)
@@ -110,7 +114,7 @@ class Replay(OpChecks):
         elif (node := private_autograd.running_node_number()) in self._forward_sites:
             if (forward := self._forward_sites[node]) is None:
                 return None
-            if not _in_own_backward():
+            if not _in_users_backward():
                 op_site = replace(op_site, location=forward.location, module=forward.module)
         return (
             op_site
@@ -137,7 +141,7 @@ class Replay(OpChecks):
         return plain
 
     def _guarded(self, op_site: OpSite) -> AbstractContextManager[None]:
-        """Failing to compare one operation, say for lack of memory, must not end the run."""
+        """Return a guard that makes a failure to compare, say for lack of memory, a skipped check."""
         return guard.guarded(op_site.op, self.skipped.setdefault)
 
 
@@ -149,13 +153,15 @@ def _storages(tensors: list[torch.Tensor]) -> set[StorageWeakRef]:
     }
 
 
-def _in_own_backward() -> bool:
-    """Whether the user's code is running this part of backward, as in a custom Function."""
+def _in_users_backward() -> bool:
+    """Return whether the user's code is running this part of backward, as in a custom Function."""
     frame = frames.user_frame(sys._getframe(), stop=private_autograd.backward_caller())
     return frames.code_owner(frame.f_code.co_filename) < frames.TORCH
 
 
 class _EveryOperation(private_modes.TorchDispatchMode):
+    """The dispatch mode that decomposes composite operators, and hands the primitive ones to the replay."""
+
     supports_higher_order_operators = True
 
     def __init__(self, replay: Replay) -> None:

@@ -192,6 +192,20 @@ def test_a_slow_rank_is_a_finding_only_if_another_gives_up():
     assert run(slow_rank, False).is_quiet()
 
 
+def fails_at_once(rank):
+    if rank == 0:
+        idle_until_judged(lambda ranks: 1 in ranks and ranks[0].idle and ranks[1].status != "running")
+        dist.barrier()
+    else:
+        dist.barrier(async_op=True).wait(timeout=None)  # a TypeError that mentions the timeout
+
+
+def test_an_error_that_mentions_a_timeout_is_no_timeout():
+    outcome = run(fails_at_once)
+    assert not outcome.loud
+    assert any("TypeError" in skip.reason for skip in outcome.report.undecided)
+
+
 def joins(rank, make, options, hook):
     model = DDP(make(), **options)
     if hook:

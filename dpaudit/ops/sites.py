@@ -2,17 +2,12 @@
 
 import sys
 import threading
-from typing import Any
 
 from torch import nn
 
 from dpaudit.core import frames
 from dpaudit.core.unwrapping import PARALLEL_WRAPPERS, unwrap
 from dpaudit.report.records import Location
-
-
-def inner_module(model: Any) -> Any:
-    return unwrap(model, runnable=True)
 
 
 def here(model: object = None) -> tuple[Location | None, str | None]:

@@ -10,11 +10,11 @@ import torch
 from dpaudit.core import trees
 from dpaudit.core.batch import tensor_records
 from dpaudit.core.session import Session
+from dpaudit.core.unwrapping import unwrap
 from dpaudit.ops.replay.comparison import Comparison
 from dpaudit.ops.replay.model_call import ModelCall
 from dpaudit.ops.replay.op_call import Side
 from dpaudit.ops.rules import differences
-from dpaudit.ops.sites import inner_module
 from dpaudit.report import wording
 from dpaudit.report.records import Call
 from dpaudit.report.report import Report
@@ -33,7 +33,7 @@ def compare_call(
     Raises ValueError if the model fails on these inputs and no finding explains why.
     """
     inputs = tensor_records(trees.call_tensors(args, kwargs))
-    model = inner_module(model)  # replicas' threads and compiled kernels do not show their operations
+    model = unwrap(model, runnable=True)  # replicas' threads and compiled kernels hide their operations
 
     gpu = second_device()
     comparison = Comparison(model, partial(ModelCall, model, args, kwargs, gpu is not None), gpu, repro_folder)

@@ -22,6 +22,9 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
+from dpaudit.isolation import launcher
+from dpaudit.isolation.inside import startup
+from dpaudit.isolation.settings import load_settings
 from dpaudit.processes import supervisor
 
 PRELOADED = (
@@ -143,6 +146,10 @@ def _be_python(words, environment, folder):
     os.environ.update({"PYTHONHASHSEED": "0", **environment})  # with one, ranks are forked even if the script has sets
     os.chdir(folder)
     tempfile.tempdir = None
+    if launcher.__file__ in words:  # a fork has a single thread, so it can enter the barrier itself
+        settings_file, _, *words = words[words.index(launcher.__file__) + 1 :]
+        launcher.enter_barrier(load_settings(settings_file))
+    startup.start()
     torch.default_generator.seed()
     numpy.random.seed()
     torch._dynamo.config.disable = environment.get("TORCH_COMPILE_DISABLE") == "1"

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from dpaudit.compare.driver import Comparison
 from dpaudit.core import options
+from dpaudit.isolation.run import IsolationOptions
 from dpaudit.processes.plan import Plan, Script
 from dpaudit.report.ignoring import Ignore
 from dpaudit.report.report import Report
@@ -19,10 +20,13 @@ def compare_script(
     one_device_args: Iterable[object] = (),
     steps: int | None = None,
     ignore: str | Iterable[str] = (),
+    allow_network: bool = False,
+    isolation: bool = True,
 ) -> Report:
     """Run a script on several devices and on one, in processes of their own, as ``dpaudit compare`` does.
 
-    If the script fails, the report is not ``ok``, and says why.
+    If the script fails, the report is not ``ok``, and says why. Both runs are isolated: they change no file and
+    send nothing. On a system that cannot enforce that, this raises RuntimeError.
 
     Args:
         script: the path of a Python file.
@@ -32,6 +36,8 @@ def compare_script(
         one_device_args: further arguments for the run on one device.
         steps: end the script after this many calls of a parallel model.
         ignore: rule names, each optionally narrowed to a path or module.
+        allow_network: let the run on several devices connect, and keep what it downloads.
+        isolation: False lets both runs change real files, and upload.
     """
     if not os.path.isfile(path := os.fspath(script)):
         raise FileNotFoundError(f"there is no script {path!r}")
@@ -40,7 +46,8 @@ def compare_script(
     ranks = None if ranks is None else options.device_count("ranks", ranks)
     plan = Plan(gpus, steps=None if steps is None else options.batch_size("steps", steps), ignore=Ignore(ignore))
     arguments, one_device_arguments = _command_line("args", args), _command_line("one_device_args", one_device_args)
-    outcome = Comparison(Script(path, arguments), plan, ranks, one_device_arguments).run()
+    isolation_options = IsolationOptions(isolation, allow_network)
+    outcome = Comparison(Script(path, arguments), plan, ranks, one_device_arguments, isolation=isolation_options).run()
     if outcome.interrupted:
         raise KeyboardInterrupt
     return outcome.report

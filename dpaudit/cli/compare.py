@@ -5,7 +5,7 @@ from argparse import Namespace
 
 from dpaudit.cli.output import ExitStatus, UsageError
 from dpaudit.cli.progress import Progress
-from dpaudit.cli.run import plan_of, publish, python_flags, script_of
+from dpaudit.cli.run import isolation_of, plan_of, publish, python_flags, script_of
 from dpaudit.compare.driver import Comparison
 
 
@@ -16,6 +16,13 @@ def main(args: Namespace) -> ExitStatus:
     script, plan = script_of(args), plan_of(args)
     with Progress(args) as progress:
         outcome = Comparison(
-            script, plan, args.ranks, args.one_device_args, python_flags(), progress, progress.stepped
+            script,
+            plan,
+            args.ranks,
+            args.one_device_args,
+            python_flags(),
+            progress,
+            progress.stepped,
+            isolation_of(args),
         ).run()
     return max(ExitStatus.SCRIPT_FAILED if outcome.failed else ExitStatus.OK, publish(outcome.report, args))

@@ -66,6 +66,8 @@ def job_options(parser: argparse.ArgumentParser) -> None:
     add("--ranks", type=_device_count, metavar="N", help="start N processes on this machine, as torchrun would")
     add("--quick", action="store_true", help="two epochs of each loader's first two and last batches; writes no file")
     add("--steps", type=_positive, metavar="N", help="end the script after N audited calls")
+    add("--allow-network", action="store_true", help="let compare or --quick download, and keep the downloads")
+    add("--no-isolation", action="store_true", help="let compare or --quick change real files, and upload")
     add("--check-ops", action="store_true", help="check indices and values before each risky operation")
     add("-v", "--verbose", action="store_true", help="print the whole report, with every table of shapes")
     _report_options(parser)

@@ -3,13 +3,14 @@
 import os
 import sys
 from argparse import Namespace
-from dataclasses import replace
+from contextlib import nullcontext
 from importlib.util import find_spec
 
 from dpaudit.cli import output
 from dpaudit.cli.output import ExitStatus, UsageError
 from dpaudit.cli.progress import Progress
 from dpaudit.core import options
+from dpaudit.isolation.run import IsolationOptions, isolated_run
 from dpaudit.processes.no_calls import explain_no_calls
 from dpaudit.processes.plan import Plan, Script
 from dpaudit.processes.script import search_first
@@ -20,9 +21,10 @@ from dpaudit.report.report import Report
 
 def main(args: Namespace) -> ExitStatus:
     """Run the job, print and save its report, and return the exit status."""
-    script, plan = script_of(args), replace(plan_of(args), private_files=args.quick)
-    with Progress(args) as progress:
-        outcome = run_job(script, plan, ranks=args.ranks, flags=python_flags(), on_progress=progress)
+    script, plan = script_of(args), plan_of(args)
+    isolation = isolated_run(isolation_of(args), may_be_rank=not args.ranks) if args.quick else nullcontext()
+    with isolation as isolated, Progress(args) as progress:
+        outcome = run_job(script, plan, ranks=args.ranks, isolated=isolated, flags=python_flags(), on_progress=progress)
     status = ExitStatus.SCRIPT_FAILED if outcome.failed else ExitStatus.OK
     if not outcome.reports:
         return status
@@ -65,6 +67,11 @@ def _hint_for(command: str) -> str:
 def plan_of(args: Namespace) -> Plan:
     """Return the options that every process of the job needs."""
     return Plan(args.gpus, args.check_ops, args.steps, Ignore(args.ignore), quick=args.quick)
+
+
+def isolation_of(args: Namespace) -> IsolationOptions:
+    """Return what the command's options say about isolation."""
+    return IsolationOptions(enabled=not args.no_isolation, allow_network=args.allow_network)
 
 
 def python_flags() -> list[str]:

@@ -3,13 +3,11 @@
 import os
 import secrets
 import subprocess
-import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -29,34 +27,20 @@ from dpaudit.compare.folder import (
     Strategy,
 )
 from dpaudit.compare.rules.verdict import Ending, judge
+from dpaudit.isolation.cleanup import removed_afterwards
+from dpaudit.isolation.run import IsolatedRun, IsolationOptions, isolated_run
 from dpaudit.processes import signals
-from dpaudit.processes.isolation import private_view
 from dpaudit.processes.plan import Plan, Script
 from dpaudit.processes.supervisor import Outcome, run_job
 from dpaudit.report import skip_codes
+from dpaudit.report.redaction import redact, redact_results
 
 POLL = 0.2  # seconds
 
-_CLEANER = """
-import shutil, sys, time
-sys.stdin.read()
-for _ in range(30):  # a process that is still ending may make it again
-    shutil.rmtree(sys.argv[1], ignore_errors=True)
-    time.sleep(1)
-"""
 _CUT_SHORT = skip_codes.SCRIPT_CUT_SHORT, skip_codes.PROCESS_CUT_SHORT
 _SILENT: Any = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
 # Compiled code draws its random numbers out of sight.
 _NO_COMPILE = {"TORCH_COMPILE_DISABLE": "1"}
-_NO_TRACKERS = {
-    "WANDB_MODE": "disabled",
-    "COMET_START_ONLINE": "0",
-    "COMET_MODE": "OFFLINE",
-    "NEPTUNE_MODE": "debug",
-    "CLEARML_OFFLINE_MODE": "1",
-    "SWANLAB_MODE": "disabled",
-    "HF_HUB_DISABLE_TELEMETRY": "1",
-}
 
 
 @dataclass(frozen=True)
@@ -70,41 +54,57 @@ class Comparison:
     flags: Sequence[str] = ()  # the interpreter's options
     on_progress: Callable[[Outcome], None] | None = None
     on_steps: Callable[[int, int], None] | None = None  # gets the step counts of the ranks and the reference
+    isolation: IsolationOptions = field(default_factory=IsolationOptions)
 
     def run(self) -> Outcome:
         """Run the script on several devices and on one, and return the outcome with the judged report."""
         seed = secrets.randbits(31)
         outcome, evidence, ending = self._attempt(seed, shares_draws=False)
+        if any(skip.code == skip_codes.FULL_DISK for skip in outcome.report.not_checked):
+            return outcome  # the tape has gaps, for which the rules would blame the script
         if (
             Unequal.RANDOM_DRAWS in evidence.unequal
             and evidence.ranks > 1
             and not (outcome.failed or outcome.interrupted)
         ):
             # One device has one mixup ratio where each rank has its own. The first run has given the audit's findings.
-            quiet = replace(self, plan=replace(self.plan, audits=bool(self.plan.steps)), on_progress=None)
+            plan = replace(self.plan, audits=bool(self.plan.steps))
+            quiet = replace(self, plan=plan, on_progress=None, isolation=self._offline)
             second_outcome, second_evidence, second_ending = quiet._attempt(seed, shares_draws=True, **_SILENT)
             if not second_outcome.failed:
                 evidence, ending = replace(second_evidence, shared_draws=evidence.shared_draws), second_ending
             outcome = replace(outcome, interrupted=second_outcome.interrupted, failed=second_outcome.interrupted)
-        return replace(outcome, report=judge(outcome.report, evidence, ending, self.plan.ignore))
+        report = replace(judge(outcome.report, evidence, ending, self.plan.ignore), isolation=outcome.report.isolation)
+        return replace(outcome, report=redact_results(report, self._all_arguments))
+
+    @property
+    def _offline(self) -> IsolationOptions:
+        """The isolation of every run but the first on several devices. So nothing is sent twice."""
+        return replace(self.isolation, allow_network=False)
+
+    @property
+    def _all_arguments(self) -> tuple[str, ...]:
+        return (*self.script.arguments, *self.one_device_arguments)
 
     def _attempt(self, seed: int, shares_draws: bool, **streams: Any) -> tuple[Outcome, Evidence, Ending]:
         """Start both runs once. Return the recorded run's outcome, the evidence, and how the runs ended."""
         stop = threading.Event()
-        with _temporary_folder() as path, ThreadPoolExecutor(2) as threads:
-            folder = Folder(Path(path), seed, shares_draws)
-            reference = threads.submit(self._run_reference, folder, stop)
+        with (
+            removed_afterwards(tempfile.mkdtemp(prefix="dpaudit-")) as path,
+            isolated_run(self.isolation, [path]) as recorded_run,
+            ThreadPoolExecutor(2) as threads,
+        ):
+            folder = Folder(Path(path).resolve(), seed, shares_draws)
+            reference = threads.submit(self._run_reference, folder, recorded_run, stop)
             threads.submit(self._show_steps, folder, stop)
             try:
-                view, environment = _private_folder(folder, "many")
-                extra = partial(entry_points.in_recorded_process, folder, view, private_view.shared_places(folder.path))
-                if not self.ranks:
-                    environment |= _hash_seed()
+                extra = partial(entry_points.in_recorded_process, folder)
                 outcome = run_job(
                     self.script,
                     replace(self.plan, extras=(extra,)),
                     ranks=self.ranks,
-                    env=environment,
+                    isolated=recorded_run,
+                    env=_NO_COMPILE if self.ranks else _NO_COMPILE | _hash_seed(),
                     flags=self.flags,
                     on_progress=self.on_progress,
                     **streams,
@@ -120,25 +120,24 @@ class Comparison:
             finally:
                 folder.put(RANKS_ENDED)
                 stop.set()
-            is_cut = outcome.failed or any(skip.what.startswith("the rest of") for skip in outcome.report.not_checked)
+            is_cut = outcome.failed or any(skip.code in _CUT_SHORT for skip in outcome.report.not_checked)
             has_finished = folder.get(STATUS) is Status.FINISHED
             ending = Ending(is_cut, failure, was_recorded, self.plan.gpus, folder.has(PIPELINED), has_finished)
             return outcome, folder.evidence(), ending
 
-    def _run_reference(self, folder: Folder, stop: threading.Event) -> str:
+    def _run_reference(self, folder: Folder, recorded_run: IsolatedRun, stop: threading.Event) -> str:
         """Run the script on one device, again with another strategy if need be. Return its error, or ""."""
-        script = replace(self.script, arguments=(*self.script.arguments, *self.one_device_arguments))
+        script = replace(self.script, arguments=self._all_arguments)
         try:
+            if self.isolation.allow_network:
+                _wait_for_downloads(recorded_run, folder)
             strategies = [Strategy()]
             for attempt, strategy in enumerate(strategies):
                 folder.put(EVIDENCE, None)
                 folder.put(STATUS, None)
-                view, environment = _private_folder(folder, f"one-{attempt}")
-                extra = partial(
-                    entry_points.in_reference_process, folder, view, private_view.shared_places(folder.path), strategy
-                )
-                environment |= _NO_TRACKERS | _hash_seed() | {"MLFLOW_TRACKING_URI": f"sqlite:///{view}/mlflow.db"}
-                with open(log := view / "errors", "wb") as errors:
+                extra = partial(entry_points.in_reference_process, folder, strategy)
+                log = folder.path / "reference-stderr"
+                with isolated_run(self._offline, [folder.path]) as reference_run, open(log, "wb") as errors:
                     outcome = run_job(
                         script,
                         Plan(
@@ -149,7 +148,8 @@ class Comparison:
                             is_paced=True,
                         ),
                         ranks=1 if self.ranks else None,
-                        env=environment,
+                        isolated=reference_run,
+                        env=_NO_COMPILE | _hash_seed(),
                         flags=self.flags,
                         stop=stop,
                         stdin=subprocess.DEVNULL,
@@ -157,6 +157,8 @@ class Comparison:
                         stderr=errors,
                     )
                 evidence, status = folder.evidence(), folder.get(STATUS)
+                if (refusal := outcome.fatal_refusal) and not (refusal.is_final and folder.get(FOLLOWED)):
+                    return refusal.reason
                 if stop.is_set() or folder.get(FOLLOWED):
                     break
                 if status is Status.NEEDS_ACCUMULATION:
@@ -167,7 +169,7 @@ class Comparison:
                     strategies.append(Strategy(batch_sizes=evidence.batch_sizes))
                 elif strategy == Strategy() and not (evidence.batch_sizes or folder.has(PIPELINED)):
                     strategies += self._fake_counts()
-            return (_last_error(log) or "it failed") if outcome.failed else ""
+            return (_last_error(log, self._all_arguments) or "it failed") if outcome.failed else ""
         finally:
             folder.put(REFERENCE_ENDED)
 
@@ -189,25 +191,10 @@ class Comparison:
             self.on_steps(folder.get(RECORDED, 0), folder.get(FOLLOWED, 0))
 
 
-@contextmanager
-def _temporary_folder() -> Iterator[str]:
-    """Make a folder that is removed even if this process is killed, since it holds the user's data.
-
-    A helper process sees its pipe close, and removes it.
-    """
-    with tempfile.TemporaryDirectory(prefix="dpaudit-", ignore_cleanup_errors=True) as path:
-        command = [sys.executable, "-I", "-S", "-c", _CLEANER, path]
-        with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True, **_SILENT) as cleaner:
-            try:
-                yield path
-            finally:
-                cleaner.kill()
-
-
-def _private_folder(folder: Folder, name: str) -> tuple[Path, dict[str, str]]:
-    """Make the folder that takes one run's writes. Return it, and that run's environment variables."""
-    (view := folder.path / name).mkdir()
-    return view, _NO_COMPILE | {"TMPDIR": str(view)}
+def _wait_for_downloads(recorded_run: IsolatedRun, folder: Folder) -> None:
+    """Wait until the recorded run trains, and keep its downloads. The reference has no network, and reads those."""
+    folder.wait(lambda: recorded_run.has_begun_training or folder.has(RECORDED), unless=RANKS_ENDED)
+    recorded_run.keep_downloads()
 
 
 def _hash_seed() -> dict[str, str]:
@@ -215,9 +202,10 @@ def _hash_seed() -> dict[str, str]:
     return {"PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED", "0")}
 
 
-def _last_error(log: Path) -> str:
+def _last_error(log: Path, script_arguments: Sequence[str]) -> str:
     """Return the exception at the end of the log's last traceback, with the user's line."""
-    lines = [line.removeprefix("[rank0]: ") for line in log.read_text(errors="replace").splitlines()]
+    text = redact(log.read_text(errors="replace"), script_arguments)
+    lines = [line.removeprefix("[rank0]: ") for line in text.splitlines()]
     starts = [index for index, line in enumerate(lines) if line.startswith("Traceback (most recent call last)")]
     if not starts:
         return next((line for line in reversed(lines) if line.strip()), "")[:300]

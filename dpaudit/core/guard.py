@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from dpaudit.core.torch_private import lookup
-from dpaudit.report import wording
+from dpaudit.report import skip_codes, wording
 from dpaudit.report.records import NotChecked
 
 __tracebackhide__ = True
@@ -34,9 +34,8 @@ def failure(what: str, error: Exception) -> NotChecked:
 
 def full_disk(what: str) -> NotChecked:
     """Return the report's entry for a lack of space in the temporary folder, the only place where dpaudit writes."""
-    return NotChecked(
-        what, "there is no space left in the temporary folder; set TMPDIR to a larger disk", "inconclusive"
-    )
+    reason = "there is no space left in the temporary folder; set TMPDIR to a larger disk"
+    return NotChecked(what, reason, "inconclusive", skip_codes.FULL_DISK)
 
 
 @contextmanager

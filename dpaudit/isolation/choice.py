@@ -8,14 +8,10 @@ from functools import cache
 
 from dpaudit.isolation import launcher, macos
 from dpaudit.isolation.cleanup import remove_tree
-from dpaudit.isolation.settings import BARRIER_ERROR, SUBFOLDERS, Barrier, Settings
+from dpaudit.isolation.settings import BARRIER_ERROR, SUBFOLDERS, Barrier, IsolationError, Settings
 
 CHOSEN_BARRIER = "DPAUDIT_BARRIER"  # the variable by which a user picks one
 _BARRIERS: dict[str, tuple[Barrier, ...]] = {"linux": ("namespaces", "landlock"), "darwin": ("sandbox-exec",)}
-
-
-class IsolationError(RuntimeError):
-    """The system has no barrier that works, so the command was not started."""
 
 
 def barrier_prefix(settings: Settings, settings_file: str) -> list[str]:

@@ -33,9 +33,13 @@ def current_stack() -> list[Frame]:
     return [(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(sys._getframe(1))]
 
 
+def count_refusals(settings: Settings) -> int:
+    return len(os.listdir(settings.path(REFUSALS)))
+
+
 def has_room(settings: Settings) -> bool:
     """Return whether a further refusal would be recorded."""
-    return len(os.listdir(settings.path(REFUSALS))) < MOST_REFUSALS
+    return count_refusals(settings) < MOST_REFUSALS
 
 
 def record_refusal(settings: Settings, refusal: Refusal) -> None:

@@ -13,7 +13,7 @@ from pathlib import Path
 from dpaudit.core import guard
 from dpaudit.isolation import keeping, messages, refusals
 from dpaudit.isolation.changes import Changes, list_changes
-from dpaudit.isolation.choice import IsolationError, barrier_error, barrier_prefix, choose_barrier
+from dpaudit.isolation.choice import barrier_error, barrier_prefix, choose_barrier
 from dpaudit.isolation.cleanup import removed_afterwards
 from dpaudit.isolation.environment import named_paths, outer_job, variables_for
 from dpaudit.isolation.settings import (
@@ -21,12 +21,12 @@ from dpaudit.isolation.settings import (
     SUBFOLDERS,
     TEMPORARY,
     TRAINING,
+    IsolationError,
     Settings,
     enclosing_runs,
     is_within,
 )
 from dpaudit.report.records import Isolation, NotChecked
-from dpaudit.report.redaction import redact
 
 MOST_LISTED = 200  # paths in each list of a report
 _NEARLY_FULL = 2**20  # free bytes
@@ -48,6 +48,7 @@ class IsolatedRun:
         self.settings = settings
         self._environment: Mapping[str, str] = os.environ
         self._downloads: list[str] = []
+        self._known_refusals: list[refusals.Refusal] = []
 
     @property
     def folder(self) -> Path:
@@ -75,6 +76,14 @@ class IsolatedRun:
     def refusals(self) -> list[NotChecked]:
         """Return the report's entries for the connections and writes that were refused so far."""
         return messages.describe(refusals.read_refusals(self.settings), self.settings)
+
+    def new_refusals(self) -> list[NotChecked]:
+        """Return the entries for the lines of the script that were first refused since the last call."""
+        if refusals.count_refusals(self.settings) == len(self._known_refusals):
+            return []
+        known_count = len(messages.describe(self._known_refusals, self.settings))
+        self._known_refusals = refusals.read_refusals(self.settings)
+        return messages.describe(self._known_refusals, self.settings)[known_count:]
 
     def explain_failure(self) -> messages.FatalRefusal | None:
         """For a command that failed: return how isolation caused that, or None if the fault is the script's."""
@@ -185,7 +194,7 @@ def _listed(paths: Iterable[str]) -> tuple[str, ...]:
     """Return the paths for a report: those in the working directory first, and relative to it."""
     here = os.getcwd()
     ordered = sorted(paths, key=lambda path: (not is_within(path, here), path))
-    shown = [redact(path.removeprefix(here + os.sep)) for path in ordered[:MOST_LISTED]]
+    shown = [path.removeprefix(here + os.sep) for path in ordered[:MOST_LISTED]]
     if len(ordered) > MOST_LISTED:
         shown.append(f"and {len(ordered) - MOST_LISTED} more")
     return tuple(shown)

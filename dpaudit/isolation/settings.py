@@ -27,6 +27,10 @@ CONNECTED, TRAINING = "connected", "training"
 BARRIER_ERROR = "barrier-error"  # why the launcher could not enter the barrier
 
 
+class IsolationError(RuntimeError):
+    """The system has no barrier that works, so the command was not started."""
+
+
 class Settings(NamedTuple):
     """What the launcher and the processes inside a run need to know about it."""
 

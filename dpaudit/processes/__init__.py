@@ -22,7 +22,7 @@ Terms:
 
 ``systems``, ``stores`` and ``start_methods`` hold what differs between Linux, macOS and Windows.
 
-Patches. Besides those of ``isolation/``, this folder changes the following, and undoes each when the audit ends:
+Patches. Besides those of ``isolation/inside/``, this folder changes these, and undoes each when the audit ends:
 
 - ``subprocess.Popen.__init__``: a Python child that is given its own ``env`` still joins the job.
 - ``subprocess.Popen.wait``, ``subprocess.Popen.poll``: record a child's exit status, which it cannot learn itself.

@@ -13,6 +13,7 @@ from pathlib import Path
 import psutil
 
 from dpaudit.core import files
+from dpaudit.isolation.settings import SETTINGS_FILES
 from dpaudit.processes import pickles
 from dpaudit.processes.plan import Plan
 from dpaudit.report.records import Results
@@ -158,7 +159,10 @@ def variables_to_join(environment: Mapping[str, str], folders: Iterable[JobFolde
     python_path = environment.get("PYTHONPATH", "")
     if python_path.partition(os.pathsep)[0] != _STARTUP:
         python_path = os.pathsep.join(filter(None, [_STARTUP, python_path]))
-    return {JOBS: os.pathsep.join(dict.fromkeys(filter(None, jobs))), "PYTHONPATH": python_path}
+    variables = {JOBS: os.pathsep.join(dict.fromkeys(filter(None, jobs))), "PYTHONPATH": python_path}
+    if SETTINGS_FILES in os.environ and SETTINGS_FILES not in environment:
+        variables[SETTINGS_FILES] = os.environ[SETTINGS_FILES]
+    return variables
 
 
 def _is_locked(path: Path) -> bool:

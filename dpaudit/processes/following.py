@@ -26,10 +26,9 @@ from dpaudit.core import frames
 from dpaudit.core.patches import Patch, Shared, patched
 from dpaudit.core.session import Session
 from dpaudit.core.torch_private import c10d as private_c10d
-from dpaudit.processes import merging, start_methods, stores, systems, watchdog
+from dpaudit.processes import merging, start_methods, systems, watchdog
 from dpaudit.processes.folder import JOBS, JobFolder, variables_to_join
 from dpaudit.processes.in_process import auditing
-from dpaudit.processes.isolation import private_view, shell
 from dpaudit.processes.plan import Plan
 from dpaudit.processes.quick import ended_before_failing, shortened
 from dpaudit.processes.reporter import ProcessReporter
@@ -86,15 +85,6 @@ def join(path: str, at_exit: Callable[[Callable[[], None]], object] = atexit.reg
     plan, session, contexts = folder.plan(), Session(), ExitStack()
     session.ignore = plan.ignore
     with session.guarded("a child process"):
-        if plan.private_files:
-            let_run = functools.partial(shell.let_run, session)
-            contexts.enter_context(
-                private_view.private_view(folder.path, private_view.shared_places(folder.path), let_run)
-            )
-        if plan.is_rehearsal:
-            contexts.enter_context(patched(stores.patches()))
-            contexts.enter_context(start_methods.default_as_on_linux())
-            contexts.enter_context(start_methods.explaining_failures(session))
         if plan.quick:
             contexts.enter_context(shortened(session, ends=not plan.is_paced))
         contexts.enter_context(auditing(session, plan))

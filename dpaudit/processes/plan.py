@@ -28,7 +28,6 @@ class Plan:
     quick: bool = False  # cut the script down to two short epochs
     is_paced: bool = False  # another job decides when this one ends, so `quick` only shortens its epochs
     is_rehearsal: bool = False  # it has virtual GPUs or dpaudit's own ranks; set by ``run_job``
-    private_files: bool = False  # what the job writes goes to its temporary folder
     # CUDA_VISIBLE_DEVICES as the job began. If a process sees another value, the script has set it.
     visible: str | None = field(default_factory=lambda: os.environ.get(VISIBLE))
 

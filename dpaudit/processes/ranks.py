@@ -49,11 +49,8 @@ def main(path: str, count: str, *python_args: str) -> None:
         if not forks:
             # Seeds that differ, as those of real ranks do, yet repeat from run to run.
             environment = {"PYTHONHASHSEED": variables["RANK"], **os.environ, **variables}
-            if folder.plan().private_files:
-                command = ["-m", "dpaudit.processes.ranks", path, "0", *python_args]
-            else:
-                command, environment = list(python_args), environment | variables_to_join(environment, [folder])
-            process = subprocess.Popen([sys.executable, "-u", *command], env=environment, close_fds=False)
+            environment |= variables_to_join(environment, [folder])
+            process = subprocess.Popen([sys.executable, "-u", *python_args], env=environment, close_fds=False)
             ranks[process.pid] = process.poll
         elif pid := os.fork():
             ranks[pid] = _poll_of(pid)

@@ -10,6 +10,7 @@ from typing import Any
 
 from dpaudit.core.session import Session
 from dpaudit.distributed import job
+from dpaudit.isolation.inside import milestones
 from dpaudit.processes import signals
 from dpaudit.processes.folder import JobFolder, ProcessState, Stall
 from dpaudit.processes.merging import script_cut_short
@@ -75,6 +76,8 @@ class ProcessReporter:
             error = job.StepLimit()
         if isinstance(error, SystemExit):
             self._state = self._state.with_exit_status((error.code or 0) if isinstance(error.code, int | None) else 1)
+        elif isinstance(error, Exception):
+            milestones.note_failure(error)
         self._save(failure=self._state.failure or _failure(error))
         try:
             with self.session.guarded("the end of a process"):
@@ -91,6 +94,7 @@ class ProcessReporter:
         """Count an audited call, and end the script at the limit of ``--steps``."""
         self._calls += 1
         if self._calls == 1:
+            milestones.note_training_began()
             self.mark_active()
         if self._calls == self._steps:
             self.session.note(script_cut_short(f"--steps ended it after {wording.count(self._calls, 'audited call')}"))

@@ -12,11 +12,15 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from dpaudit.core.session import Session
-from dpaudit.processes import deadlocks, leftovers, merging, signals, systems
+from dpaudit.isolation.messages import FatalRefusal
+from dpaudit.isolation.run import IsolatedRun
+from dpaudit.processes import deadlocks, isolated_job, leftovers, merging, signals, systems
 from dpaudit.processes.folder import JobFolder, ProcessState, variables_to_join
 from dpaudit.processes.merging import script_cut_short
 from dpaudit.processes.plan import Plan, Script
+from dpaudit.report import skip_codes
 from dpaudit.report.records import NotChecked
+from dpaudit.report.redaction import redact_results
 from dpaudit.report.report import Report
 
 POLL = 0.05  # seconds
@@ -30,6 +34,7 @@ class Outcome:
     failed: bool = False  # the script failed, or a signal ended it
     interrupted: bool = False  # by a signal to this process
     reports: bool = True  # False where the reporting rank is another machine's or another launcher's
+    fatal_refusal: FatalRefusal | None = None  # isolation ended the script, which then has not failed
 
 
 def run_job(
@@ -37,6 +42,7 @@ def run_job(
     plan: Plan,
     *,
     ranks: int | None = None,
+    isolated: IsolatedRun | None = None,
     env: Mapping[str, str] | None = None,
     flags: Sequence[str] = (),
     on_progress: Callable[[Outcome], None] | None = None,
@@ -45,8 +51,8 @@ def run_job(
 ) -> Outcome:
     """Run a script in a child process, or as ``ranks`` ranks, and return its outcome however it ends.
 
-    ``env`` adds to this process's environment, ``flags`` are Python's, and ``options`` go to ``Popen``. ``on_progress``
-    is called whenever the report changes.
+    With ``isolated``, the job runs inside that run. ``env`` adds to this process's environment, ``flags`` are Python's,
+    and ``options`` go to ``Popen``. ``on_progress`` is called whenever the report changes.
 
     Signals are passed on to the job only from the main thread. From another, set ``stop`` to end it as SIGTERM would.
     """
@@ -54,23 +60,25 @@ def run_job(
     plan = replace(plan, is_rehearsal=bool(ranks or plan.gpus))
     if plan.is_rehearsal and (ranks or "WORLD_SIZE" not in environment):
         environment = {**systems.gloo_on_loopback(), **environment}
-    with JobFolder.create(plan, supervised=True, within=(env or {}).get("TMPDIR")) as folder, ExitStack() as stack:
-        if plan.private_files:  # temporary files stay real, as compiled code opens many of them
-            (temporary := folder.path / "tmp").mkdir()
-            environment["TMPDIR"] = str(temporary)
-        if environment.get("TMPDIR") != os.environ.get("TMPDIR"):  # ours, which is longer than the user's
-            environment["TMPDIR"] = stack.enter_context(systems.short_enough_for_sockets(environment["TMPDIR"]))
+    within = str(isolated.folder) if isolated else None  # the one place that is the same inside and outside
+    with JobFolder.create(plan, supervised=True, within=within) as folder, ExitStack() as stack:
         if ranks:
             environment = {**({"OMP_NUM_THREADS": "1"} if ranks > 1 else {}), **environment}  # torchrun's default
             python_args = ["-u", "-m", "dpaudit.processes.ranks", str(folder.path), str(ranks), *script.python_args]
-        elif plan.private_files or plan.extras:  # the script may write before it imports torch
+        elif plan.extras:  # they begin before the script's first line, and not when it imports torch
             python_args = ["-m", "dpaudit.processes.ranks", str(folder.path), "0", *script.python_args]
         else:
             environment |= variables_to_join(environment, [folder])
             python_args = script.python_args
-        job = _Job(folder, plan, on_progress, stop or threading.Event())
+        command = [sys.executable, *flags, *python_args]
+        if isolated:
+            # Every Python process must run sitecustomize, also one that joins the job in another way.
+            command, environment = isolated.wrap(command, environment | variables_to_join(environment, []))
+            if environment.get("TMPDIR") != os.environ.get("TMPDIR"):  # ours, which is longer than the user's
+                environment["TMPDIR"] = stack.enter_context(systems.short_enough_for_sockets(environment["TMPDIR"]))
+        job = _Job(folder, plan, script.arguments, isolated, on_progress, stop or threading.Event())
         # The script may have been given a descriptor, as by the shell's <(command).
-        return job.run([sys.executable, *flags, *python_args], env=environment, close_fds=False, **options)
+        return job.run(command, env=environment, close_fds=False, **options)
 
 
 class _Job:
@@ -80,10 +88,13 @@ class _Job:
         self,
         folder: JobFolder,
         plan: Plan,
+        script_arguments: Sequence[str],
+        isolated: IsolatedRun | None,
         on_progress: Callable[[Outcome], None] | None,
         stop: threading.Event,
     ) -> None:
         self._folder, self._plan = folder, plan
+        self._script_arguments, self._isolated = script_arguments, isolated
         self._on_progress, self._stop = on_progress, stop
         self._states: list[ProcessState] = []
         self._results: object = None
@@ -117,6 +128,8 @@ class _Job:
 
     def _refresh(self) -> None:
         """Read the processes' states again, and call ``on_progress`` if the report has changed."""
+        if self._isolated and not self._plan.is_paced:  # the job that paces this one meets the same refusals
+            isolated_job.show_new_refusals(self._isolated, self._script_arguments)
         self._states = self._folder.states()
         results = [(state.results, state.is_reporter, state.has_ended) for state in self._states]
         if results != self._results:
@@ -124,7 +137,7 @@ class _Job:
             if self._on_progress:
                 running = script_cut_short("it was still running when this was written", "inconclusive")
                 report = replace(self._report, not_checked=(*self._report.not_checked, running))
-                self._on_progress(Outcome(report, reports=self._is_reporter()))
+                self._on_progress(Outcome(redact_results(report, self._script_arguments), reports=self._is_reporter()))
 
     def _merged(self) -> Session:
         session = Session()
@@ -168,7 +181,7 @@ class _Job:
             self._signals.append(signal.SIGTERM)
             signals.send(self._script_if_running(), signal.SIGTERM)
             return True
-        is_cut_short = any(skip.what == merging.REST for skip in self._report.not_checked)
+        is_cut_short = any(skip.code == skip_codes.SCRIPT_CUT_SHORT for skip in self._report.not_checked)
         if is_cut_short and self._is_stalled(deadlocks.UNEXPLAINED):
             # As a pool does, whose worker has left in the middle of a task.
             self._end_reason = script_cut_short("it was waiting for a process that --steps or --quick had ended")
@@ -241,7 +254,14 @@ class _Job:
             session.note(script_cut_short(failure, "inconclusive"))
         if self._end_reason:
             session.note(self._end_reason)
-        return Outcome(session.report(), bool(failure), bool(self._signals), self._is_reporter())
+        report, refusal = session.report(), None
+        if self._isolated:
+            if failure and not self._signals:
+                refusal = self._isolated.explain_failure()
+            self._isolated.keep_downloads()
+            report = isolated_job.with_isolation(report, self._isolated, refusal)
+        report = redact_results(report, self._script_arguments)
+        return Outcome(report, bool(failure) and not refusal, bool(self._signals), self._is_reporter(), refusal)
 
     def _failures(self) -> Iterator[str]:
         """Yield the reasons why the script failed, the best explanation first."""

@@ -50,7 +50,7 @@ def redact(text: str, arguments: Sequence[str] = ()) -> str:
 
 
 def redact_results(results: AnyResults, arguments: Sequence[str] = ()) -> AnyResults:
-    """Return a report whose messages, notes, reasons and lines of source are redacted."""
+    """Return a report whose messages, notes, reasons, lines of source and lists of files are redacted."""
 
     def clean(text: str) -> str:
         return redact(text, arguments)
@@ -62,8 +62,15 @@ def redact_results(results: AnyResults, arguments: Sequence[str] = ()) -> AnyRes
             finding, message=clean(finding.message), notes=notes, help=clean(finding.help), location=location
         )
 
+    isolation = results.isolation and replace(
+        results.isolation,
+        written=tuple(map(clean, results.isolation.written)),
+        removed=tuple(map(clean, results.isolation.removed)),
+        downloads=tuple(map(clean, results.isolation.downloads)),
+    )
     return replace(
         results,
+        isolation=isolation,
         findings=tuple(map(clean_finding, results.findings)),
         ignored=tuple(map(clean_finding, results.ignored)),
         not_checked=tuple(

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from dpaudit.report.records import Call, NotChecked, Results
+from dpaudit.report.records import Call, Isolation, NotChecked, Results
 from dpaudit.report.wording import count, listing
 
 REPLICA_NOUNS = {"emulated": "emulated replica", "real": "GPU replica", "virtual": "virtual GPU"}
@@ -11,6 +11,7 @@ _VERDICTS = {
     "failed": "your code failed the audit",
     "inconclusive": "the audit of your code is inconclusive",
 }
+_BARRIERS = {"namespaces": "Linux namespaces", "landlock": "Landlock"}
 _MOST_MODELS = 3
 
 
@@ -50,8 +51,30 @@ def compared(results: Results) -> str:
 
 
 def made_by(results: Results) -> str:
-    """Return the line that names the release which made the report, or "" if that is not known."""
-    return f"audited with dpaudit {results.dpaudit_version}" if results.dpaudit_version else ""
+    """Return the line that names the release which made the report, and how it isolated the script; or ""."""
+    if not results.dpaudit_version:
+        return ""
+    isolation = f"; {_how_isolated(results.isolation)}" if results.isolation else ""
+    return f"audited with dpaudit {results.dpaudit_version}{isolation}"
+
+
+def _how_isolated(isolation: Isolation) -> str:
+    if isolation.barrier == "none":
+        return "not isolated, so the script changed files and connected for real"
+    network = "network allowed" if isolation.network_allowed else "no network"
+    kept = ", downloads kept" if isolation.downloads else ""
+    return f"isolated by {_BARRIERS.get(isolation.barrier, isolation.barrier)}, {network}{kept}"
+
+
+def file_changes(results: Results) -> Iterator[tuple[str, Sequence[str]]]:
+    """Yield the lists of files that an isolated run touched, each under its heading."""
+    if isolation := results.isolation:
+        lists = {
+            "a real run would have written": isolation.written,
+            "a real run would have removed": isolation.removed,
+            "downloads that were kept": isolation.downloads,
+        }
+        yield from ((heading, paths) for heading, paths in lists.items() if paths)
 
 
 def not_checked(results: Results) -> Iterator[tuple[str, Sequence[NotChecked]]]:

@@ -49,6 +49,9 @@ def renderables(results: Results, *, brief: bool = False) -> Iterator[Renderable
         yield _text(compared)
     is_brief_pass = brief and results.ok
     yield from _remarks(results) if is_brief_pass else _details(results, brief)
+    if not brief:
+        for title, paths in summary.file_changes(results):
+            yield from ("", _text(title, "bold"), _labelled(("  -", path) for path in paths))
     if made_by := summary.made_by(results):
         if not is_brief_pass:
             yield ""

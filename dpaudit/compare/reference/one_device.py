@@ -212,9 +212,6 @@ def _patches_on_import(on_world_size: Callable[[int], None], strategy: Strategy)
     for package in ("lightning.fabric", "lightning_fabric"):
         yield f"{package}.fabric", "Fabric.__init__", _one_of_devices
     yield "accelerate.data_loader", "DataLoaderStateMixin.begin", _without_remainder
-    # An argument would overrule the environment.
-    yield "wandb", "init", lambda original: lambda *args, **kwargs: original(*args, **kwargs | {"mode": "disabled"})
-    yield "mlflow", "set_tracking_uri", lambda original: lambda uri: None
 
 
 @contextmanager

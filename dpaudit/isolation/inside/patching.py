@@ -4,6 +4,7 @@
 """
 
 import functools
+import os
 import sys
 from collections.abc import Callable, Iterable
 from importlib.machinery import ModuleSpec
@@ -62,6 +63,10 @@ def _apply(module: ModuleType, patch: FunctionPatch) -> dict[int, Any]:
         setattr(owner, name, replacement)
     except TypeError:  # a compiled class that cannot be changed
         return {}
+    # shutil looks here to learn what a function of os can do.
+    for able_functions in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks, os.supports_effective_ids):
+        if original in able_functions:
+            able_functions.add(replacement)
     return {id(original): replacement}
 
 

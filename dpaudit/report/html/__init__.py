@@ -47,6 +47,8 @@ def _sections(results: Results) -> Iterator[Markup]:
     yield from (mesh_picture.section(call) for call in results.calls if call.parameters)
     if results.layers:
         yield tag("section", tag("h2", "Layers, for one chunk"), _layers(results.layers))
+    for heading, paths in summary.file_changes(results):
+        yield tag("section", tag("h2", heading.capitalize()), tag("ul", (tag("li", path) for path in paths)))
     if made_by := summary.made_by(results):
         yield tag("footer", tag("p.aside", made_by))
 

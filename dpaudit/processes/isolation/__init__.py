@@ -1,1 +1,0 @@
-"""Keeps a rehearsal from changing the user's files."""

@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import shlex
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ from dpaudit import __version__
 from dpaudit.cli import notation
 from dpaudit.core import options
 from dpaudit.core.project_settings import ProjectSettings, project_settings
+from dpaudit.processes import systems
 from dpaudit.report.ignoring import Ignore
 
 _EXIT_STATUSES = "exit status: 0 passed; 1 failed; 2 inconclusive, or wrong usage; 3 your script failed"
@@ -77,7 +77,7 @@ def _compare_options(parser: argparse.ArgumentParser) -> None:
     job_options(parser)
     parser.add_argument(
         "--one-device-args",
-        type=_argument_type(lambda text: tuple(shlex.split(text))),
+        type=_argument_type(lambda text: tuple(systems.split_arguments(text))),
         default=(),
         metavar="'ARGS'",
         help="further arguments for the run on one device: --one-device-args='--batch-size 64'",

@@ -104,6 +104,7 @@ def _serve(control):
     for name in PRELOADED:
         importlib.import_module(name)
     gc.freeze()
+    atexit.register(gc.unfreeze)  # or else Triton reports its frozen objects as leaked
     while descriptors := socket.recv_fds(control, 1, 4)[1]:
         if not os.fork():
             control.close()

@@ -26,6 +26,7 @@ from dpaudit.core import frames
 from dpaudit.core.patches import Patch, Shared, patched
 from dpaudit.core.session import Session
 from dpaudit.core.torch_private import c10d as private_c10d
+from dpaudit.core.torch_private.lookup import MissingName
 from dpaudit.processes import merging, start_methods, systems, watchdog
 from dpaudit.processes.folder import JOBS, JobFolder, variables_to_join
 from dpaudit.processes.in_process import auditing
@@ -82,7 +83,10 @@ def join(path: str, at_exit: Callable[[Callable[[], None]], object] = atexit.reg
     folder = JobFolder(path)
     if any(watch.folder.path == folder.path for watch in _open_watches) or not folder.path.exists():
         return
-    plan, session, contexts = folder.plan(), Session(), ExitStack()
+    try:
+        plan, session, contexts = folder.plan(), Session(), ExitStack()
+    except MissingName as error:  # the script must not run on, neither audited nor isolated
+        raise SystemExit(f"dpaudit: {error}") from None
     session.ignore = plan.ignore
     with session.guarded("a child process"):
         if plan.quick:

@@ -5,6 +5,7 @@ With a count of 0 the script runs in this process, as no rank, but in the job fr
 """
 
 import ast
+import atexit
 import gc
 import importlib
 import os
@@ -44,6 +45,7 @@ def main(path: str, count: str, *python_args: str) -> None:
         if not torch.cuda.device_count():  # or else importing it might start CUDA
             importlib.import_module("torch._dynamo")  # every optimizer does
         gc.freeze()
+        atexit.register(gc.unfreeze)  # or else Triton reports its frozen objects as leaked when a rank exits
     ranks: dict[int, Poll] = {}
     for variables in _rank_variables(int(count), port):
         if not forks:

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+import torch
+
 from dpaudit.core.torch_private.lookup import Feature, find
 
 _BACKWARD = Feature("backward passes", used_by=["torch.autograd.backward", "torch.autograd.grad"])
@@ -23,8 +25,8 @@ _running_node = _NODE_LINES.function("torch._C._current_autograd_node", fallback
 
 # The class of a custom Function's `ctx`, and the C++ function behind `Function.apply`, which takes the class first.
 FunctionContext = find("torch.autograd.function.BackwardCFunction", Feature("devices in custom autograd Functions"))
-_function_base = find("torch._C._FunctionBase")
-COMPILED_APPLY = vars(_function_base).get("apply", _function_base)
+_BASES = reversed(torch.autograd.Function.__mro__)
+COMPILED_APPLY: Any = next((vars(base)["apply"] for base in _BASES if "apply" in vars(base)), None)
 
 _CHECKPOINTING = Feature("activation checkpointing on virtual GPUs", used_by=["torch.utils.checkpoint.checkpoint"])
 CHECK_RECOMPUTED = _CHECKPOINTING.patch_point("torch.utils.checkpoint._CheckpointFrame.check_recomputed_tensors_match")

@@ -7,6 +7,7 @@ not ask is never failed by it.
 from __future__ import annotations
 
 import os
+import re
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -65,6 +66,21 @@ def pytest_configure(config: pytest.Config) -> None:
     summary = "audit this test with dpaudit.watch, and fail it if there are findings"
     config.addinivalue_line("markers", f"dpaudit({', '.join(_MARKER_OPTIONS)}): {summary}")
     _start(config, config.option)  # a plugin that a conftest file loads has missed the earlier hook
+
+
+@pytest.hookimpl(hookwrapper=True)
+def pytest_runtest_makereport(call: pytest.CallInfo[None]) -> Iterator[None]:
+    """Print in full each report that a failed ``assert`` names and that did not pass. pytest shows one line of it."""
+    result: Any = yield
+    if call.excinfo is None or call.excinfo.type is not AssertionError:
+        return
+    failing_line = call.excinfo.traceback[-1]
+    variables = {**failing_line.frame.f_globals, **failing_line.locals}
+    reports = {name: value for name, value in variables.items() if issubclass(type(value), Results) and not value.ok}
+    names = re.findall(r"\w+", str(failing_line.statement)) if reports and failing_line.frame.code.fullsource else []
+    for name in dict.fromkeys(names):
+        if name in reports:
+            result.get_result().sections.append((f"dpaudit: {name}", str(reports[name])))
 
 
 @pytest.fixture

@@ -1,9 +1,9 @@
 """The entry points ``audit`` and ``assert_parallel_safe``, which audit one example call on emulated replicas."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from dpaudit.core import options
 from dpaudit.dp.example_audit import ExampleAudit, run_audit
@@ -21,6 +21,7 @@ def audit(
     ignore: str | Iterable[str] = (),
     sweep: bool = False,
     layers: bool = False,
+    loss_fn: Callable[[Any], Tensor] | None = None,
 ) -> Report:
     """Say whether ``nn.DataParallel`` would compute, for this call, what one device does. Needs no GPU.
 
@@ -34,6 +35,8 @@ def audit(
         ignore: rule names, each optionally narrowed to a path or module: ``"scalar-gather:*loss*"``.
         sweep: also try other batch sizes and, unless ``replicas`` is given, other replica counts.
         layers: add torchinfo's layer table for one chunk.
+        loss_fn: for a model that returns its loss: how the script turns the output into the scalar for backward, such
+            as ``lambda output: output.loss.mean()``. The loss is then judged by its gradient.
     """
     return run_audit(
         model,
@@ -45,6 +48,7 @@ def audit(
         ignore=ignore,
         sweep=sweep,
         layers=layers,
+        loss_fn=loss_fn,
     )
 
 
@@ -59,6 +63,7 @@ def assert_parallel_safe(
     batch_dims: Any = None,
     ignore: str | Iterable[str] = (),
     fail_on: str = "warning",
+    loss_fn: Callable[[Any], Tensor] | None = None,
 ) -> Report:
     """Raise ``AuditError`` unless the model is safe under ``nn.DataParallel``; otherwise return the report.
 
@@ -71,7 +76,7 @@ def assert_parallel_safe(
     sizes = None if batch_sizes is None else options.several("batch_sizes", batch_sizes, options.batch_size)
     # The example itself runs on the first count given; on two replicas if that is 1 and a later count is not.
     example_replicas = max(counts[0], min(max(counts), 2)) if counts else None
-    example = ExampleAudit(model, args, kwargs, example_replicas, dim, batch_dims, ignore)
+    example = ExampleAudit(model, args, kwargs, example_replicas, dim, batch_dims, ignore, loss_fn)
     example.record_sweep(counts, sizes)
     report = example.session.report()
     if options.fails(report, fail_on):

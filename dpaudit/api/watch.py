@@ -15,6 +15,7 @@ def watch(
     on_finding: str = "warn",
     fail_on: str = "warning",
     check_ops: bool = False,
+    log: str | bool | None = None,
 ) -> Watcher:
     """Return a context manager that audits every DataParallel and DistributedDataParallel called inside it.
 
@@ -26,7 +27,8 @@ def watch(
         on_finding: ``"warn"``, ``"raise"`` or ``"record"``.
         fail_on: the mildest severity that ``"raise"`` raises for.
         check_ops: also check indices and values before each operation that may fail only on a GPU.
+        log: print a line with a DataParallel call's chunks to stderr, as for ``wrap``: ``"new"`` or ``"all"``.
     """
     count = None if gpus is None else options.device_count("gpus", gpus)
     session = Session(ignore=ignore, on_finding=on_finding, fail_on=fail_on)
-    return Watcher(session, Plan(count, check_ops, ignore=session.ignore))
+    return Watcher(session, Plan(count, check_ops, ignore=session.ignore, log=options.log_mode("log", log)))

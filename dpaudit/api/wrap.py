@@ -29,6 +29,7 @@ def wrap(
     fail_on: str = "warning",
     deep: bool = True,
     check_ops: bool = False,
+    log: str | bool | None = None,
 ) -> Model:
     """Audit a model's calls from now on. Works in place and returns ``model``, which trains exactly as before.
 
@@ -40,13 +41,15 @@ def wrap(
         fail_on: the mildest severity that ``"raise"`` raises for.
         deep: False leaves only the shape checks, and never runs forward again.
         check_ops: also check indices and values before each operation that may fail only on a GPU.
+        log: print a line with a call's chunks to stderr: ``"new"`` for calls with new shapes, ``"all"`` for every call.
 
     Wrapping a model again keeps its report. Options, if any are given, replace the earlier ones.
     """
     require_module(model)
     axis_spec.validate("batch_dims", batch_dims)
     count = None if replicas is None else options.device_count("replicas", replicas)
-    settings = Settings(count, None if dim is None else options.integer("dim", dim), batch_dims, deep, check_ops)
+    dim = None if dim is None else options.integer("dim", dim)
+    settings = Settings(count, dim, batch_dims, deep, check_ops, options.log_mode("log", log))
     session = Session(ignore=ignore, on_finding=on_finding, fail_on=fail_on)
     if wrapped := wrapped_models.find(model):
         if settings != Settings() or ignore or (on_finding, fail_on) != ("warn", "warning"):

@@ -27,7 +27,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     parser.add_argument("--version", action="version", version=f"dpaudit {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, title="commands")
     for name, summary, add_options in (
-        ("run", "run a script and audit every DataParallel and DDP model that it calls", job_options),
+        ("run", "run a script and audit every DataParallel and DDP model that it calls", _run_options),
         ("compare", "run a script on several devices and on one, and compare the training", _compare_options),
         ("check", "audit one model on random inputs of given shapes", _check_options),
         ("show", "print a saved report", _show_options),
@@ -36,7 +36,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         add_options(
             commands.add_parser(name, help=summary, description=summary, epilog=_EXIT_STATUSES, allow_abbrev=False)
         )
-    args = parser.parse_args(argv, argparse.Namespace(json=None))
+    args = parser.parse_args(argv, argparse.Namespace(json=None, log=None))
     if args.command != "explain":
         try:
             _apply_settings(args, project_settings(Path.cwd()))
@@ -71,6 +71,15 @@ def job_options(parser: argparse.ArgumentParser) -> None:
     add("--check-ops", action="store_true", help="check indices and values before each risky operation")
     add("-v", "--verbose", action="store_true", help="print the whole report, with every table of shapes")
     _report_options(parser)
+
+
+def _run_options(parser: argparse.ArgumentParser) -> None:
+    job_options(parser)
+    parser.add_argument(
+        "--log",
+        choices=options.LOG_MODES,
+        help="print the chunks of each DataParallel call that has new shapes, or of all calls",
+    )
 
 
 def _compare_options(parser: argparse.ArgumentParser) -> None:

@@ -66,7 +66,7 @@ def _hint_for(command: str) -> str:
 
 def plan_of(args: Namespace) -> Plan:
     """Return the options that every process of the job needs."""
-    return Plan(args.gpus, args.check_ops, args.steps, Ignore(args.ignore), quick=args.quick)
+    return Plan(args.gpus, args.check_ops, args.steps, Ignore(args.ignore), quick=args.quick, log=args.log)
 
 
 def isolation_of(args: Namespace) -> IsolationOptions:

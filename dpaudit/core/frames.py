@@ -38,6 +38,12 @@ class Spot:
     operation: str = ""
 
 
+class _LibrarySite(tuple[CodeType, int]):
+    """A site in a library, which also knows the line of the model's forward that led there."""
+
+    reached_from: Site
+
+
 @cache
 def code_owner(file: str) -> int:
     """Return whose code a file holds: USER, LIBRARY, TORCH, or PLUMBING for ours and the standard library's."""
@@ -73,13 +79,34 @@ def user_frame(frame: FrameType, stop: FrameType | None = None) -> FrameType:
 
 def current_site(stop: FrameType | None = None) -> Site:
     """Return the code object and line number that the user's code is at."""
-    frame = user_frame(sys._getframe(1), stop)
-    return frame.f_code, frame.f_lineno
+    return site_of(user_frame(sys._getframe(1), stop), stop)
+
+
+def site_of(frame: FrameType, stop: FrameType | None = None) -> Site:
+    """Return a frame's site. The model's line that led to a library's is looked for below ``stop``."""
+    site = frame.f_code, frame.f_lineno
+    if code_owner(frame.f_code.co_filename) != LIBRARY:
+        return site
+    forwards = [(outer.f_code, outer.f_lineno) for outer in outwards(frame, stop) if outer.f_code.co_name == "forward"]
+    return _with_models_line(site, reversed(forwards))
+
+
+def _with_models_line(site: Site, outermost_first: Iterable[Site]) -> Site:
+    """Return a library's site together with the line of the outermost ``forward`` that is not torch's."""
+    forwards = (outer for outer in outermost_first if outer[0].co_name == "forward")
+    models_line = next((outer for outer in forwards if code_owner(outer[0].co_filename) < TORCH), site)
+    if models_line == site or code_owner(site[0].co_filename) != LIBRARY:
+        return site
+    library_site = _LibrarySite(site)
+    library_site.reached_from = models_line
+    return library_site  # type: ignore[return-value]
 
 
 def error_site(error: BaseException) -> Site | None:
     """Return the innermost line of the user's code that an exception passed through."""
-    return _best_site((frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__))
+    stack = [(frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+    site = _best_site(stack)
+    return site and _with_models_line(site, stack)
 
 
 def _best_site(outermost_first: Iterable[Site]) -> Site | None:
@@ -92,7 +119,9 @@ def location(site: Site | None) -> Location | None:
         return None
     code, line = site
     function = getattr(code, "co_qualname", code.co_name).rpartition("<locals>.")[2]
-    return Location(code.co_filename, line, function, linecache.getline(code.co_filename, line).strip())
+    outer = location(getattr(site, "reached_from", None))
+    reached_from = "" if outer is None else f"{outer}: {outer.source}".removesuffix(": ")
+    return Location(code.co_filename, line, function, linecache.getline(code.co_filename, line).strip(), reached_from)
 
 
 def here() -> Location | None:

@@ -6,12 +6,15 @@ Each validator takes the option's name, for its message, and raises TypeError or
 import operator
 import os
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, Literal
 
 from dpaudit.report.records import Results
 
 MAX_REPLICAS = 256
 FAIL_LEVELS = {"warning": ("error", "warning"), "error": ("error",), "never": ()}
+
+LogMode = Literal["new", "all"]  # log the calls that have new shapes, or every call
+LOG_MODES: tuple[LogMode, ...] = ("new", "all")
 
 
 def integer(name: str, value: Any) -> int:
@@ -50,6 +53,15 @@ def choice(name: str, value: Any, allowed: Iterable[str]) -> str:
     if value not in list(allowed):
         raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {value!r}")
     return value
+
+
+def log_mode(name: str, value: Any) -> LogMode | None:
+    """Return which calls to log, or None for none. True stands for "all"."""
+    if value is None or isinstance(value, bool):
+        return "all" if value else None
+    if value not in LOG_MODES:
+        raise ValueError(f"{name} must be 'new' (calls with new shapes), 'all' (every call) or None, not {value!r}")
+    return "all" if value == "all" else "new"
 
 
 def call_arguments(args: Any, kwargs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:

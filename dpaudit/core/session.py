@@ -52,6 +52,7 @@ class Session:
         self._not_checked: dict[NotChecked, None] = {}
         self._is_split: dict[str, bool] = {}  # for each model, whether any call of it was
         self._warned_undecided = False
+        self._awaited: set[NotChecked] = set()  # see `skip_for_now`
         self._names: WeakKeyDictionary[object, str] = WeakKeyDictionary()
         self._taken_names: set[str] = set()
 
@@ -122,6 +123,12 @@ class Session:
         """Add one entry to ``not_checked``, from its fields."""
         self.note(NotChecked(what, reason, kind))
 
+    def skip_for_now(self, skip: NotChecked) -> None:
+        """Add an entry that the script's next actions may have withdrawn. It is reported, but not warned of."""
+        with self._lock:
+            self._awaited.add(skip)
+            self.note(skip)
+
     def guarded(self, what: str) -> AbstractContextManager[None]:
         """Return a context in which an error of dpaudit's goes to ``not_checked``, and does not stop the user's run."""
         return guard.guarded(what, self.note)
@@ -176,8 +183,10 @@ class Session:
                 if finding.severity != "info":
                     _warn("\n" + finding_text(finding))
             if not self._warned_undecided and (report := self.report()).verdict == "inconclusive":
-                self._warned_undecided = True
-                _warn(f"the audit is inconclusive so far; not checked: {report.undecided[0]}")
+                undecided = [skip for skip in report.undecided if skip not in self._awaited]
+                self._warned_undecided = bool(undecided)
+                if undecided:
+                    _warn(f"the audit is inconclusive so far; not checked: {undecided[0]}")
 
     def report(self) -> Report:
         """Return the report so far, with its findings sorted by severity."""

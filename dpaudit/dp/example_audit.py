@@ -1,22 +1,26 @@
 """Audits an example call that the user gives, sweeps other batch sizes and replica counts, and builds the report."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
 
 from dpaudit.core import axis_spec, options
-from dpaudit.core.batch import Batch
+from dpaudit.core.batch import Axes, Batch
 from dpaudit.core.session import Session
+from dpaudit.dp import examples, loss_function
 from dpaudit.dp import sweep as sweeping
 from dpaudit.dp.audit import audit_call
 from dpaudit.dp.declared_axes import declared_axes
 from dpaudit.dp.evidence import Evidence
 from dpaudit.dp.layers import layer_table
-from dpaudit.dp.rules import diagnosis, sweep_summary
+from dpaudit.dp.loss_function import LossFn, UnusableLossFn
+from dpaudit.dp.rules import diagnosis, loss_use, sweep_summary
 from dpaudit.dp.rules.sweep_summary import Setting
-from dpaudit.dp.wrappers import target_of
+from dpaudit.dp.wrappers import Target, target_of
 from dpaudit.report import wording
+from dpaudit.report.records import Finding
 from dpaudit.report.report import Report
 
 Progress = Callable[[int, int], None]  # is given the number of settings done, and their total
@@ -37,11 +41,12 @@ def run_audit(
     ignore: str | Iterable[str] = (),
     sweep: bool = False,
     layers: bool = False,
+    loss_fn: LossFn | None = None,
     progress: Progress = _no_progress,
 ) -> Report:
     """Do what ``dpaudit.audit`` does, and return the report. A sweep calls ``progress`` after each setting."""
     count = None if replicas is None else options.device_count("replicas", replicas)
-    example = ExampleAudit(model, args, kwargs, count, dim, batch_dims, ignore)
+    example = ExampleAudit(model, args, kwargs, count, dim, batch_dims, ignore, loss_fn)
     if sweep:
         example.record_sweep([count] if count else None, None, progress)
     else:
@@ -56,8 +61,19 @@ class ExampleAudit:
     """The audit of one example call. The constructor measures it; a ``record_`` method adds findings to ``session``."""
 
     def __init__(
-        self, model: nn.Module, args: Any, kwargs: Any, replicas: int | None, dim: Any, batch_dims: Any, ignore: Any
+        self,
+        model: nn.Module,
+        args: Any,
+        kwargs: Any,
+        replicas: int | None,
+        dim: Any,
+        batch_dims: Any,
+        ignore: Any,
+        loss_fn: LossFn | None = None,
     ) -> None:
+        if loss_fn is not None and not callable(loss_fn):
+            raise TypeError(f"loss_fn must be a function of the model's output, not {type(loss_fn).__name__}")
+        self._loss_fn = loss_fn
         self.session = Session(ignore=ignore)
         self.target = target_of(model, replicas, None if dim is None else options.integer("dim", dim))
         self.batch = Batch(*options.call_arguments(args, kwargs))
@@ -69,7 +85,22 @@ class ExampleAudit:
 
     def record_example(self) -> None:
         """Record the findings of the example alone."""
-        self.session.record(diagnosis.findings(self.evidence, self.session.ignored))
+        self.session.record(self._findings(self.evidence, self.target, self.batch))
+
+    def _findings(self, evidence: Evidence, target: Target, batch: Batch) -> list[Finding]:
+        """Return the findings of one call. Its gathered losses are judged by ``loss_fn``, if there is one."""
+        session, on_losses = self.session, list[Finding]()
+        if self._loss_fn is not None:
+            try:
+                evidence, on_losses = loss_function.judge(self._loss_fn, target, batch, evidence, session)
+            except UnusableLossFn:
+                if batch is self.batch:
+                    raise
+                reason = "it fails on them; let it use only the output, or set batch_sizes to the example's size"
+                session.skip("loss_fn on other batch sizes", reason, "inconclusive")
+                evidence = loss_use.without_stacked(evidence)
+        kept = [finding for finding in on_losses if finding not in session.ignored]
+        return [*diagnosis.findings(evidence, session.ignored), *kept]
 
     def record_sweep(
         self, counts: list[int] | None, sizes: list[int] | None, progress: Progress = _no_progress
@@ -90,11 +121,13 @@ class ExampleAudit:
             what, reason = f"batches of {wording.listing(refused, 9)}", "the model fails on them on one device too"
             session.skip(what, reason, "limit" if results else "inconclusive")
         if results:
-            self._record_results(results, example_setting)
+            self._record_results(results, example_setting, layout)
         else:
             self.record_example()
 
-    def _record_results(self, results: dict[Setting, Evidence], example_setting: Setting) -> None:
+    def _record_results(
+        self, results: dict[Setting, Evidence], example_setting: Setting, layout: tuple[Axes, int]
+    ) -> None:
         session = self.session
         for evidence in results.values():
             session.note_split(evidence.call)
@@ -103,7 +136,10 @@ class ExampleAudit:
             f"compared {self.evidence.call.model} on {wording.listing(replicas)} emulated replicas with one device, "
             f"for batches of {wording.listing(samples, 16)}"
         )
-        by_setting = {setting: diagnosis.findings(evidence, session.ignored) for setting, evidence in results.items()}
+        by_setting = {}
+        for (count, size), evidence in results.items():
+            batch = self.batch if size == layout[1] else examples.resized(self.batch, *layout, size)
+            by_setting[count, size] = self._findings(evidence, replace(self.target, replicas=count), batch)
         for setting, finding in sweep_summary.merged(by_setting, example_setting):
             session.record([finding])
             if setting != example_setting:

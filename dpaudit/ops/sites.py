@@ -30,7 +30,7 @@ def here(model: object = None) -> tuple[Location | None, str | None]:
     frame = frames.user_frame(start, stop=inside[-1][1].f_back)
     if frames.code_owner(frame.f_code.co_filename) >= frames.TORCH:
         frame = frames.user_frame(start)
-    site = frame.f_code, frame.f_lineno
+    site = frames.site_of(frame, inside[-1][1].f_back)
     if frames.code_owner(frame.f_code.co_filename) >= frames.TORCH:  # in a replica's thread, while the script waits
         site = next(iter(frames.stack_of(threading.main_thread().ident or 0)), site)
     return frames.location(site), inside[0][0] or None

@@ -26,7 +26,9 @@ def auditing(session: Session, plan: Plan) -> Iterator[None]:
         if dist.is_available() and (machine := active()):
             stack.enter_context(nccl_on_gloo(machine))
         if plan.audits:
-            stack.enter_context(watch_data_parallel(session, check_ops=plan.check_ops, is_cut_short=bool(plan.steps)))
+            stack.enter_context(
+                watch_data_parallel(session, check_ops=plan.check_ops, log=plan.log, is_cut_short=bool(plan.steps))
+            )
             if dist.is_available():
                 stack.enter_context(watch_ranks(session))
             if plan.check_ops:

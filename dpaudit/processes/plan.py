@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from dpaudit.core.environment import VISIBLE
+from dpaudit.core.options import LogMode
 from dpaudit.core.session import Session
 from dpaudit.report.ignoring import Ignore
 
@@ -28,6 +29,7 @@ class Plan:
     quick: bool = False  # cut the script down to two short epochs
     is_paced: bool = False  # another job decides when this one ends, so `quick` only shortens its epochs
     is_rehearsal: bool = False  # it has virtual GPUs or dpaudit's own ranks; set by ``run_job``
+    log: LogMode | None = None  # which DataParallel calls get a line on stderr
     # CUDA_VISIBLE_DEVICES as the job began. If a process sees another value, the script has set it.
     visible: str | None = field(default_factory=lambda: os.environ.get(VISIBLE))
 

@@ -1,9 +1,12 @@
 """What a report is made of. The field names are those of the JSON format."""
 
-from dataclasses import dataclass
+import os
+from dataclasses import dataclass, field
+from math import prod
 from typing import Literal
 
 from dpaudit import __version__
+from dpaudit.report.words import listing, printable
 
 Shape = tuple[int, ...]
 Severity = Literal["error", "warning", "info"]
@@ -25,6 +28,13 @@ class Location:
     line: int
     function: str = ""
     source: str = ""
+    # For a line in a library: the place and the source of the line in the model's forward that led there.
+    reached_from: str = field(default="", compare=False)
+
+    def __str__(self) -> str:
+        """Return ``file:line in function``, with the file relative to the working directory or to site-packages."""
+        file = self.file.rpartition("site-packages" + os.sep)[2].removeprefix(os.getcwd() + os.sep)
+        return f"{file}:{self.line}" + (f" in {self.function}" if self.function else "")
 
 
 @dataclass(frozen=True)
@@ -41,6 +51,45 @@ class Finding:
     help: str = ""
     model: str | None = None
     ranks: tuple[int, ...] = ()
+
+    @property
+    def headline(self) -> str:
+        """The severity, the rule and the message, in one line."""
+        return f"{self.severity}[{self.rule}]: {self.message}"
+
+    @property
+    def context(self) -> str:
+        """The module and the ranks that it concerns, or an empty string."""
+        parts = [f"module {self.module}"] if self.module else []
+        if self.ranks:
+            parts.append(f"{'rank' if len(self.ranks) == 1 else 'ranks'} {listing(self.ranks, 9)}")
+        return ", ".join(parts)
+
+    @property
+    def all_notes(self) -> tuple[str, ...]:
+        """The notes, after one on the model's line that led to a library's."""
+        reached_from = self.location.reached_from if self.location else ""
+        return (f"reached from {reached_from}", *self.notes) if reached_from else self.notes
+
+    def details(self, name_model: bool = False) -> list[tuple[str, str]]:
+        """Return the lines under the headline, each as a label and a text."""
+        context = ", ".join(filter(None, [f"model {self.model}" if name_model and self.model else "", self.context]))
+        lines = []
+        if self.location:
+            lines.append(("    -->", f"{self.location} ({context})" if context else str(self.location)))
+            if self.location.source:
+                lines.append(("      |", f"  {self.location.source}"))
+        elif context:
+            lines.append(("    -->", context))
+        lines += [("  note:", note) for note in self.all_notes]
+        if self.help:
+            lines.append(("  help:", self.help))
+        return lines
+
+    def __str__(self) -> str:
+        """Return the finding as a report prints it."""
+        lines = (f"{label} {text}".replace("\n", "\n" + " " * (len(label) + 1)) for label, text in self.details())
+        return printable("\n".join([self.headline, *lines]))
 
 
 @dataclass(frozen=True)
@@ -92,7 +141,11 @@ class Call:
         """Whether DataParallel is known to leave this call's samples, if it has any, on one replica."""
         most_chunks = max((len(record.chunks) for record in (*self.inputs, *self.outputs)), default=0)
         is_empty = bool(self.inputs) and all(0 in (record.shape or ()) for record in self.inputs)
-        return self.runner != "ddp" and (most_chunks == 1 or (most_chunks > 1 and is_empty))
+        # A lone chunk that is smaller than its input was split off, and the other samples were dropped.
+        is_cut = any(
+            prod(chunk) < prod(record.shape or ()) for record in self.inputs for chunk in record.chunks[:1] if chunk
+        )
+        return self.runner != "ddp" and ((most_chunks == 1 and not is_cut) or (most_chunks > 1 and is_empty))
 
 
 @dataclass(frozen=True)

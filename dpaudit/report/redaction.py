@@ -56,7 +56,9 @@ def redact_results(results: AnyResults, arguments: Sequence[str] = ()) -> AnyRes
         return redact(text, arguments)
 
     def clean_finding(finding: Finding) -> Finding:
-        location = finding.location and replace(finding.location, source=clean(finding.location.source))
+        location = finding.location and replace(
+            finding.location, source=clean(finding.location.source), reached_from=clean(finding.location.reached_from)
+        )
         notes = tuple(map(clean, finding.notes))
         return replace(
             finding, message=clean(finding.message), notes=notes, help=clean(finding.help), location=location

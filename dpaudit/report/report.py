@@ -1,5 +1,6 @@
 """The report, and the warning and the exception that carry findings."""
 
+import textwrap
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,10 +8,16 @@ from rich.console import RenderableType
 
 from dpaudit.report import html, json_format, terminal
 from dpaudit.report.records import Results
+from dpaudit.report.words import printable
+
+_MAX_CAUSE_IN_REPR = 180  # pytest cuts the middle out of a repr of over 240 characters
 
 
 class Report(Results):
-    """The outcome of an audit. Print it, or read ``verdict``, ``findings``, ``calls`` and ``not_checked``."""
+    """The outcome of an audit. Print it, or read ``verdict``, ``findings``, ``calls`` and ``not_checked``.
+
+    It is true only if the audit passed.
+    """
 
     def to_json(self) -> str:
         """Return the whole report as JSON, which every later release can open."""
@@ -28,7 +35,24 @@ class Report(Results):
     def __str__(self) -> str:
         return terminal.plain_text(self)
 
-    __repr__ = __str__
+    def __repr__(self) -> str:
+        """Return the verdict and its first cause in one line, short enough for pytest to show all of it."""
+        causes = [
+            *(finding.headline for finding in self.findings if finding.severity != "info"),
+            *(f"not checked: {skip}" for skip in self.undecided),
+        ]
+        if not causes:
+            return f"<dpaudit.Report {self.verdict}>"
+        more = f"; print it for {len(causes) - 1} more" if causes[1:] else ""
+        first = textwrap.shorten(printable(causes[0]), _MAX_CAUSE_IN_REPR, placeholder=" ...")
+        return f"<dpaudit.Report {self.verdict}: {first}{more}>"
+
+    def __bool__(self) -> bool:
+        """Return ``ok``, so that ``assert dpaudit.audit(model, x)`` fails when the audit does not pass."""
+        return self.ok
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))  # for IPython's terminal
 
     def __rich_console__(self, console: Any, options: Any) -> Iterator[RenderableType]:
         yield from terminal.renderables(self)

@@ -1,8 +1,6 @@
 """A report for the terminal. Everything goes through ``Text``, so that users' names are never read as markup."""
 
 import io
-import os
-import re
 import shutil
 import sys
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,10 +13,10 @@ from rich.table import Table
 from rich.text import Text
 
 from dpaudit.report import shard_table, summary, wording
-from dpaudit.report.records import Call, Finding, Layer, Location, Results, TensorRecord
+from dpaudit.report.records import Call, Finding, Layer, Results, TensorRecord
+from dpaudit.report.words import printable
 
 _COLOURS = {"error": "bold red", "warning": "bold yellow", "info": "bold cyan", "ok": "bold green"}
-_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _MOST_SHARDS = 32
 _MOST_CALLS = 8
 _MOST_INDENTS = 32
@@ -80,8 +78,8 @@ def _remarks(results: Results) -> Iterator[RenderableType]:
 
 
 def _in_a_line(finding: Finding) -> str:
-    where = f" ({place(finding.location)})" if finding.location else ""
-    return f"{finding.severity}[{finding.rule}]: {finding.message}{where}"
+    where = f" ({finding.location})" if finding.location else ""
+    return finding.headline + where
 
 
 def _shapes(results: Results) -> Iterator[RenderableType]:
@@ -128,12 +126,6 @@ def heading(call: Call, *on_other_ranks: Call) -> str:
     return ", ".join(parts)
 
 
-def place(location: Location) -> str:
-    """``file:line in function``, with the file relative to the working directory or to site-packages."""
-    file = location.file.rpartition("site-packages" + os.sep)[2].removeprefix(os.getcwd() + os.sep)
-    return f"{file}:{location.line}" + (f" in {location.function}" if location.function else "")
-
-
 def _capture(parts: Iterable[RenderableType], width: int | None = None) -> str:
     buffer = io.StringIO()
     width = width or min(max(shutil.get_terminal_size().columns, 60), 120)
@@ -142,7 +134,7 @@ def _capture(parts: Iterable[RenderableType], width: int | None = None) -> str:
 
 
 def _text(words: str, style: str = "") -> Text:
-    return Text(_CONTROL.sub(lambda match: ascii(match[0])[1:-1], words), style=style, overflow="fold")
+    return Text(printable(words), style=style, overflow="fold")
 
 
 @dataclass
@@ -206,20 +198,10 @@ def _labelled(lines: Iterable[tuple[str, str]]) -> Table:
 
 def _finding(finding: Finding, name_model: bool) -> RenderableType:
     title = _text(f"{finding.severity}[{finding.rule}]", _COLOURS[finding.severity])
-    context = ", ".join(
-        filter(None, [f"model {finding.model}" if name_model and finding.model else "", wording.context(finding)])
+    return Group(
+        Text.assemble(title, _text(f": {finding.message}", "bold"), overflow="fold"),
+        _labelled(finding.details(name_model)),
     )
-    lines = []
-    if finding.location:
-        lines.append(("    -->", place(finding.location) + (f" ({context})" if context else "")))
-        if finding.location.source:
-            lines.append(("      |", f"  {finding.location.source}"))
-    elif context:
-        lines.append(("    -->", context))
-    lines += [("  note:", note) for note in finding.notes]
-    if finding.help:
-        lines.append(("  help:", finding.help))
-    return Group(Text.assemble(title, _text(f": {finding.message}", "bold"), overflow="fold"), _labelled(lines))
 
 
 def _layers(layers: Sequence[Layer]) -> RenderableType:

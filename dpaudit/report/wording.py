@@ -1,10 +1,11 @@
 """Phrases that rules and renderers share."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from itertools import groupby
 
-from dpaudit.report.records import Finding, Shape
+from dpaudit.report.records import Shape
 from dpaudit.report.redaction import redact
+from dpaudit.report.words import listing as listing
 
 
 def count(number: int, noun: str) -> str:
@@ -12,12 +13,16 @@ def count(number: int, noun: str) -> str:
     return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
 
 
-def listing(items: Iterable[object], most: int = 6) -> str:
-    """Return ``a, b and c``, cut short after ``most`` items."""
-    words = [str(item) for item in items]
-    if len(words) > most:
-        words = [*words[: most - 1], f"{len(words) - most + 1} more"]
-    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+def with_article(noun: str) -> str:
+    """Return ``a list`` or ``an int``."""
+    return f"an {noun}" if noun.lower().startswith(("a", "e", "i", "o")) else f"a {noun}"
+
+
+def percent(fraction: float) -> str:
+    """Return a relative difference as ``0.012%``, ``17%`` or ``900%``."""
+    if not fraction < 100:
+        return "more than 10,000%"
+    return f"{100 * fraction:.2g}%" if fraction < 0.1 else f"{fraction:,.0%}"
 
 
 def shape(sizes: Shape | None) -> str:
@@ -35,11 +40,3 @@ def error(exception: BaseException) -> str:
     """Return an exception's type and first line."""
     first = redact(str(exception).strip().split("\n")[0])
     return f"{type(exception).__name__}: {first:.200}" if first else type(exception).__name__
-
-
-def context(finding: Finding) -> str:
-    """Return the module and the ranks that a finding concerns, or an empty string."""
-    parts = [f"module {finding.module}"] if finding.module else []
-    if finding.ranks:
-        parts.append(f"{'rank' if len(finding.ranks) == 1 else 'ranks'} {listing(finding.ranks, 9)}")
-    return ", ".join(parts)

@@ -209,3 +209,11 @@ def test_wrong_usage_is_refused_before_the_script_runs(command, write, words, me
     assert result.returncode == 2
     assert message in result.stderr
     assert os.listdir() == ["train.py"]
+
+
+def test_log_prints_the_chunks_of_each_call(run, write):
+    write("train.py", FAULTY + "\n    model.cuda(), step(), step()\n")
+    lines = [line for line in run("--gpus", 2, "--log", "all", "train.py").stderr.splitlines() if " call " in line]
+    assert [line.partition(", batch axis")[0] for line in lines] == [
+        f"dpaudit: Centred call {number} on 2 virtual GPUs: args[0] (6, 4) -> 2 x (3, 4)" for number in (1, 2)
+    ]

@@ -102,7 +102,7 @@ def wraps_on_rank_zero(rank):
     ):
         report = dpaudit.get_report(model) if rank == 0 else None
     dist.barrier()
-    return report and report.to_json()
+    return None if report is None else report.to_json()
 
 
 def test_an_unaudited_rank_is_listed_and_not_waited_for():

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import warnings
 import weakref
 from fractions import Fraction
 
@@ -189,6 +190,7 @@ def test_evaluation_and_logging_do_not_fail_and_training_settles_them():
     "outside, expected",
     [
         (lambda loss: loss.mean(), []),
+        (lambda loss: (loss.mean() + 1) / 1, []),
         (lambda loss: loss, [("info", "scalar-gather")]),
         (lambda loss: loss.sum() / 1, [("info", "scalar-gather")]),
         (lambda loss: loss.sum(), [("error", "gradient-mismatch")]),
@@ -197,7 +199,31 @@ def test_evaluation_and_logging_do_not_fail_and_training_settles_them():
 def test_a_model_that_runs_on_one_device(outside, expected):
     model = dpaudit.wrap(Loss(torch.mean), replicas=2, on_finding="record")
     outside(model(torch.randn(6, 3))).backward()
-    assert verdicts(dpaudit.get_report(model)) == expected
+    assert verdicts(report := dpaudit.get_report(model)) == expected
+    assert report.ok == (not expected)
+    assert bool(report.undecided) == (expected == [("info", "scalar-gather")])
+    dpaudit.unwrap(model)
+
+
+def test_on_one_device_a_loss_is_undecided_until_backward_shows_its_reduction():
+    model, x = dpaudit.wrap(Loss(torch.mean), replicas=2), torch.randn(6, 3)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        loss = model(x)
+        assert dpaudit.get_report(model).verdict == "inconclusive"
+        loss.mean().backward()
+        model.eval()(x)
+    assert dpaudit.get_report(model).ok
+    with pytest.warns(dpaudit.AuditWarning, match=r"--gpus 2`, or call \.mean\(\)"):
+        model(x).backward()
+    assert dpaudit.get_report(model).verdict == "inconclusive"
+    dpaudit.unwrap(model)
+
+
+def test_an_ignored_loss_leaves_nothing_undecided():
+    model = dpaudit.wrap(Loss(torch.mean), replicas=2, ignore="scalar-gather")
+    model(torch.randn(6, 3)).backward()
+    assert dpaudit.get_report(model).ok
     dpaudit.unwrap(model)
 
 

@@ -144,7 +144,7 @@ def test_one_row_per_replica_as_trainer_passes_it_is_no_wrong_split(replicas):
     batch |= dict(labels=batch["input_ids"], num_items_in_batch=torch.full((replicas, 1), 48))
     report = dpaudit.audit(CORRECT["llama"][0]().train(), kwargs=batch, replicas=replicas)
     assert loud(report) == ["scalar-gather"], report
-    assert "their sum gives" in report.findings[0].notes[0]
+    assert "the sum of the replicas' values is" in report.findings[0].notes[0]
 
 
 def test_one_row_per_replica_on_a_last_batch_of_one():

@@ -168,8 +168,8 @@ def test_calls_are_logged(caplog):
     with caplog.at_level(logging.DEBUG, "dpaudit"):
         model(torch.randn(4, 2))
         model(torch.randn(4, 2))
-    assert [record.levelname for record in caplog.records] == ["INFO", "DEBUG", "DEBUG"]
-    assert "2 x (2, 2)" in caplog.text
+    assert [record.levelname for record in caplog.records] == ["INFO", "DEBUG"]
+    assert all("2 x (2, 2)" in record.getMessage() for record in caplog.records)
 
 
 def test_wrapped_inside_a_data_parallel_is_audited_once(three_gpus, comparisons):

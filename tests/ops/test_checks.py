@@ -135,7 +135,7 @@ def test_other_mistakes_get_torchs_own_error(function):
 
 
 SILENT = [
-    (lambda: tensor([1.0, NAN]).long(), "invalid-value", "error", "input[1] is NaN and is cast to int64"),
+    (lambda: tensor([1.0, NAN]).long(), "invalid-value", "error", "NaN is cast to int64, which cannot hold it"),
     (lambda: tensor([3e9]).int(), "invalid-value", "error", "out of range"),
     (lambda: assign(zeros(2), slice(None), tensor([1.0, INF])), "invalid-value", "error", "is inf"),
     (lambda: tensor([0.0, 2.0]).log().long(), "invalid-value", "info", "CPU and GPU agree"),

@@ -14,5 +14,6 @@ An example: ``model(x).sum().backward()``, where forward returns a mean loss.
 
 Between calls, ``misuse.py`` and ``wrapper_attributes.py`` watch for code that treats the wrapper as the model, and
 ``saved_attributes.py`` for reads of what forward assigned; ``attributes.py`` observes the reads. ``last_batch.py``
-handles the short batch that ends an epoch.
+handles the short batch that ends an epoch. ``call_log.py`` logs each call's chunks, with ``inferred_shapes.py`` where
+it ran on one device.
 """

@@ -18,7 +18,8 @@ class CallKind:
     entry: object  # the report's entry for its first call
     rechecks: Rechecks | None  # None if it is not compared
     is_short: bool  # it has fewer samples than the first call in its mode
-    measured: Call | None = None
+    measured: Call | None = None  # the latest that was compared
+    listed: Call | None = None  # the latest that the report lists
     findings: list[Finding] = field(default_factory=list)
     pending_losses: PendingLosses | None = None
     extra_comparisons_left: int = 2  # comparisons of later calls whose data shows what that of the first did not
@@ -35,5 +36,6 @@ class AuditedCall:
     kind: CallKind
     entry: object
     is_listed: bool = False
+    has_new_shapes: bool = False
     outcome: Evidence | FailsOnOneDevice | None = None  # of comparing this very call
     new: list[Finding] = field(default_factory=list)  # those that are still to be announced

@@ -20,7 +20,7 @@ from dpaudit.dp.evidence import Evidence, Output, Relation
 from dpaudit.dp.live import gradient_probe
 from dpaudit.dp.rules import gather, loss_use
 from dpaudit.dp.rules.loss_use import LossUse, Reduction
-from dpaudit.report.records import Finding, Location
+from dpaudit.report.records import Finding, Location, NotChecked
 
 __tracebackhide__ = True
 
@@ -68,6 +68,7 @@ class GatheredLosses:
         self._session, self._lifetime = session, lifetime
         self._latest: PendingLosses | None = None
         self._unjudged: dict[KeyPath, set[Finding]] = {}
+        self._unseen: dict[KeyPath, NotChecked] = {}  # on one device, until a backward pass reaches them
         self._faulty: set[KeyPath] = set()
         self._usual: dict[KeyPath, tuple[Relation, Reduction]] = {}  # as last seen with several replicas
 
@@ -88,13 +89,20 @@ class GatheredLosses:
         for path, output in outputs.items():
             # A loop that reduces rightly in training is trusted to do so in evaluation.
             if path not in self._faulty and (path not in self._usual or gather.is_biased(output)):
-                self._suppose(path, loss_use.unjudged(output, evidence))
+                self._suppose(path, info := loss_use.unjudged(output, evidence))
+                if self._is_undecided(info, evidence) and path not in self._usual and path not in self._unseen:
+                    self._unseen[path] = loss_use.reduction_unseen(output, evidence, has_gradient=False)
+                    self._session.skip_for_now(self._unseen[path])
         pending_losses = PendingLosses(evidence, outputs)
         if outputs and evidence.call.runner != "emulated":
             if self._latest is None:
                 self._lifetime.push(self._explain_final_error)
             self._latest = pending_losses
         return loss_use.without_stacked(evidence), pending_losses
+
+    def _is_undecided(self, info: Finding | None, evidence: Evidence) -> bool:
+        """Return whether an unjudged loss may hide an error: on one device, nothing raises if it is never reduced."""
+        return evidence.call.runner == "emulated" and info is not None and info not in self._session.ignored
 
     def _explain_final_error(self, error_type: object, error: BaseException | None, trace: object) -> None:
         """Record a finding if the script died of the error that ``item`` raises for one number per replica."""
@@ -113,8 +121,13 @@ class GatheredLosses:
             known.add(info)
             self._session.suppose(info)
 
-    def follow(self, pending_losses: PendingLosses, batch: Batch, result: Any) -> None:
-        """Mark a call's gathered losses, so that they are judged when a backward pass reaches them."""
+    def follow(
+        self, pending_losses: PendingLosses, batch: Batch, result: Any, callers: Sequence[frames.Site] = ()
+    ) -> None:
+        """Mark a call's gathered losses, so that they are judged when a backward pass reaches them.
+
+        The reducing line is looked for from ``callers`` onwards, by default from the lines that made this call.
+        """
         evidence, site = pending_losses.evidence, frames.current_site()
         known = (path for path, output in pending_losses.outputs.items() if evidence.compared and not output.is_zero)
         paths = [path for path in known if pending_losses.tries[site, path] < _TRIES]
@@ -127,7 +140,7 @@ class GatheredLosses:
         rows = evidence.rows if is_as_compared else tuple(map(len, chunk_rows(size, evidence.call.replicas)))
         stacked = [output.path for output in loss_use.judged_by_use(evidence) if output.path in tensors]
         stack = (frame for frame in frames.outwards() if frames.code_owner(frame.f_code.co_filename) < frames.TORCH)
-        callers = [(frame.f_code, frame.f_lineno) for frame in stack][:_CALLERS]
+        callers = callers or [(frame.f_code, frame.f_lineno) for frame in stack][:_CALLERS]
         call = _GatheredCall(
             pending_losses, site, rows, {path: tensors[path].detach().clone() for path in stacked}, callers
         )
@@ -164,6 +177,11 @@ class GatheredLosses:
             output, use = replace(output, relation=relation), replace(use, reduction=reduction)
         result = loss_use.judged(output, evidence, use)
         self._session.withdraw(*self._unjudged.pop(path, ()))
+        if path in self._unseen:
+            self._session.withdraw(self._unseen.pop(path))
+        is_unjudged = result is not None and result.severity == "info" and not loss_use.shows_reduction(output, use)
+        if is_unjudged and self._is_undecided(result, evidence):
+            self._session.note(loss_use.reduction_unseen(output, evidence, has_gradient=True))
         if result and result.severity != "info":
             self._faulty.add(path)
             return self._session.record([result])

@@ -3,7 +3,6 @@
 Each kind of call is compared with one device at first and now and then. All other calls are only counted.
 """
 
-import logging
 import threading
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
@@ -15,12 +14,13 @@ from torch import nn
 
 from dpaudit.core import frames, guard
 from dpaudit.core.batch import Batch
-from dpaudit.core.session import Session, logger
+from dpaudit.core.options import LogMode
+from dpaudit.core.session import Session
 from dpaudit.dp import structure, wrappers
 from dpaudit.dp.audit import COMPARISON, FailsOnOneDevice, audit_call, blank_call
 from dpaudit.dp.declared_axes import declared_axes
 from dpaudit.dp.evidence import Evidence
-from dpaudit.dp.live import call_kinds, last_batch, misuse, real_call, shapes
+from dpaudit.dp.live import call_kinds, call_log, last_batch, misuse, real_call, shapes
 from dpaudit.dp.live.audited_call import AuditedCall, CallKind
 from dpaudit.dp.live.call_errors import CallErrors, evident_cause
 from dpaudit.dp.live.gathered_losses import GatheredLosses
@@ -31,7 +31,6 @@ from dpaudit.ops.op_checks import checking_ops
 from dpaudit.report import wording
 from dpaudit.report.records import Call, Finding, Location
 from dpaudit.report.report import AuditError, AuditWarning
-from dpaudit.report.terminal import heading
 from dpaudit.virtual.machine import REFUSAL, active
 
 __tracebackhide__ = True
@@ -50,6 +49,7 @@ class Settings:
     batch_dims: Any = None
     deep: bool = True
     check_ops: bool = False
+    log: LogMode | None = None
     last_batches: last_batch.LastBatches | None = None  # if the run may be stopped before they come
 
 
@@ -67,6 +67,7 @@ class Monitor:
         self.session, self._use = session, use
         self._losses = GatheredLosses(session, use.lifetime)
         self._saved_attributes = SavedAttributes(session, use.lifetime)
+        self._log = call_log.CallLog()
         self._may_rerun = True  # until a comparison leaves a trace
         self._has_returned = False
         self._lines: dict[object, Location | None] = {}
@@ -103,13 +104,15 @@ class Monitor:
 
     def _run_and_audit(self, run: Callable[..., Any], model: nn.Module, batch: Batch) -> Any:
         """Run the call between ``_before`` and ``_after``. A failure of the audit itself never reaches the script."""
-        session, audited, known = self.session, None, None
+        session, audited, known, logged = self.session, None, None, None
         try:
             known, audited = self._before(model, batch)
+            if request := self._log.request(self.settings.log, audited):
+                logged = self._log.with_inputs(request, *self._begin(model, batch), batch)
         except Exception as error:
             session.note(guard.failure("a call", error))
         observed = real_call.ObservedCall(
-            audited is not None, self._around_replica if self.settings.check_ops else None
+            bool(audited or logged), self._around_replica if self.settings.check_ops else None
         )
         try:
             output = real_call.observed(observed, run, *batch)
@@ -120,6 +123,8 @@ class Monitor:
                 if known:
                     audited = audited or self._audited_call(model, batch, *known)
                     self._explain(audited, observed, error)
+                    if logged:
+                        call_log.write(logged, known[0], observed, structure.MISSING, error)
             if audited and audited.new and session.on_finding == "warn":
                 with suppress(AuditWarning):  # made an error by the user's filter, it must not replace this one
                     session.announce(audited.new)
@@ -127,12 +132,12 @@ class Monitor:
         try:
             if known:
                 audited = self._after(audited, known, model, batch, observed, output)
+                if logged:
+                    call_log.write(logged, known[0], observed, output, None)
         except Exception as error:
             session.note(guard.failure("a call", error))
         if audited or not known:
             session.announce(audited.new if audited else [])
-        if logger.isEnabledFor(logging.DEBUG):
-            logger.debug("%s called with %s", type(model).__name__, batch.shapes())
         session.call_done()
         return output
 
@@ -232,7 +237,7 @@ class Monitor:
         if len(self._signatures) >= _MAX_SIGNATURES:
             self._signatures.clear()
         self._signatures[signature] = kind, self._listed.get(signature, kind.entry)
-        return AuditedCall(target, batch, call, *self._signatures[signature], is_listed)
+        return AuditedCall(target, batch, call, *self._signatures[signature], is_listed, has_new_shapes=True)
 
     def _rechecks_for_new_kind(self, name: str) -> Rechecks | None:
         """Return the schedule of comparisons for a new kind of call, or None if only its shapes are checked."""
@@ -309,11 +314,7 @@ class Monitor:
         if evidence and audited.is_listed:
             call = shapes.with_measurements(evidence.call, measured) if measured else evidence.call
             self.session.put_call(audited.entry, call)
-            logger.info(
-                "%s: %s",
-                heading(call),
-                "; ".join(f"{record.path} -> {wording.chunks(record.chunks)}" for record in call.inputs),
-            )
+            audited.kind.listed = call
         else:
             self.session.repeat_call(audited.entry)
         return None if measured else evidence

@@ -18,7 +18,6 @@ from dpaudit.dp.evidence import Evidence, StateWrite
 from dpaudit.dp.live import attributes
 from dpaudit.dp.rules import diagnosis
 from dpaudit.report.records import Call, Finding, Location
-from dpaudit.report.terminal import place
 
 __tracebackhide__ = True
 
@@ -93,7 +92,7 @@ class SavedAttributes:
             self._read.add(finding.location)  # one finding for a line, however many layers run it
             self._session.withdraw(*(other for other in self._supposed if other.location == finding.location))
             self._supposed = [other for other in self._supposed if other.location != finding.location]
-            read = replace(finding, notes=(*finding.notes, f"it is read at {place(line)}")) if line else finding
+            read = replace(finding, notes=(*finding.notes, f"it is read at {line}")) if line else finding
             self._session.announce(self._session.record([read]))
 
 

@@ -11,13 +11,14 @@ from dpaudit.report.catalog import finding
 from dpaudit.report.records import Finding, Severity
 
 _RECOVERED_BY = {
-    "same": "every replica returns the one-device value, so their mean gives it and their sum does not",
-    "mean": "their mean gives the one-device value",
-    "sum": "their sum gives the one-device value; their mean does not",
-    "max": "neither their mean nor their sum gives the one-device value; their maximum does",
-    "min": "neither their mean nor their sum gives the one-device value; their minimum does",
-    "reduced": "neither their mean nor their sum gives the one-device value",
-    "unknown": "whether their mean or their sum gives the one-device value was not measured",
+    "same": "every replica returns the same value, which is the one-device value",
+    "mean": "the mean of the replicas' values is the one-device value",
+    "sum": "the sum of the replicas' values is the one-device value; their mean is not",
+    "weighted": "the mean of the replicas' values, weighted by chunk size, is the one-device value",
+    "max": "the maximum of the replicas' values is the one-device value; their mean and their sum are not",
+    "min": "the minimum of the replicas' values is the one-device value; their mean and their sum are not",
+    "reduced": "neither the mean nor the sum of the replicas' values is the one-device value",
+    "unknown": "it was not measured whether the mean or the sum of the replicas' values is the one-device value",
 }
 
 
@@ -60,18 +61,18 @@ def _described(part: Part | None) -> str:
     if part is None:
         return "nothing"
     if part.kind == "tensor":
-        return wording.shape(part.shape)
-    return (
-        "None"
-        if part.kind == "none"
-        else f"a {part.type_name}" + (f" of {part.length}" if part.length is not None else "")
-    )
+        return f"a tensor of shape {wording.shape(part.shape)}"
+    if part.kind == "none":
+        return "None"
+    return wording.with_article(part.type_name) + ("" if part.length is None else f" of length {part.length}")
 
 
 def _returned(parts: tuple[Part | None, ...]) -> str:
     if all(part and part.kind == "tensor" for part in parts):
-        return "the replicas return " + wording.chunks([part.shape for part in parts if part])
-    return "the replicas return " + wording.listing(map(_described, parts), 9)
+        return "the replicas return the shapes " + wording.chunks([part.shape for part in parts if part])
+    if len(descriptions := set(map(_described, parts))) == 1:
+        return f"every replica returns {descriptions.pop()}"
+    return "the replicas return, in order, " + wording.listing(map(_described, parts), 9)
 
 
 def _structure(output: Output, parts: tuple[Part | None, ...], evidence: Evidence) -> Finding | None:
@@ -81,16 +82,18 @@ def _structure(output: Output, parts: tuple[Part | None, ...], evidence: Evidenc
     if len({part and part.kind for part in parts}) > 1 or first is None:
         if not any(parts):
             return None
-        dropped = "gather follows replica 0, so the other replicas' values are dropped in silence"
+        dropped = "gather returns None if replica 0 does, and silently drops the other replicas' values"
         notes = [_returned(parts), dropped if first and first.kind == "none" else ""]
         advice = "return the same structure from every chunk, with zeros or an empty tensor where there is nothing"
-        return _finding("ragged-gather", f"the replicas disagree on what {path} is", output, evidence, notes, advice)
+        return _finding(
+            "ragged-gather", f"the type of {path} differs between replicas", output, evidence, notes, advice
+        )
     if first.kind == "sequence":
         whole = output.whole.length if output.whole else None
         per_sample = lengths == evidence.rows and (whole != first.length if whole else len(set(lengths)) > 1)
         if output.relation == "items" or per_sample:
             message = f"{path} is a {first.type_name} with one entry per sample, which gather zips instead of joining"
-            notes = [_returned(parts) + ", and entry i of each is merged with entry i of the others"]
+            notes = [_returned(parts), "gather merges all the first entries, then all the second ones, and so on"]
             advice = with_fix("return one padded tensor with the batch on the joined axis", evidence)
             return _finding("ungatherable-output", message, output, evidence, notes, advice)
         if len(set(lengths)) > 1:
@@ -113,11 +116,9 @@ def _structure(output: Output, parts: tuple[Part | None, ...], evidence: Evidenc
     )
     if first.kind in ("text", "object") or (is_garbled and not _fails_elsewhere(output, evidence)):
         effect = "turns into the text '<map object at 0x...>'" if first.kind == "text" else "cannot join"
-        advice = (
-            f"return a tensor with a batch axis in a tuple or dict, and build the {first.type_name} outside forward"
-        )
+        advice = f"return only tensors, in tuples or dicts, and build the {first.type_name} from them outside forward"
         return _finding(
-            "ungatherable-output", f"{path} is a {first.type_name}, which gather {effect}", output, evidence, [], advice
+            "ungatherable-output", f"{path} is {_described(first)}, which gather {effect}", output, evidence, [], advice
         )
     if output.parts and any(part and part.on_host for part in parts):
         advice = "move it to the replica's device before returning it: .to(x.device)"
@@ -151,7 +152,7 @@ def _values(output: Output, parts: tuple[Part | None, ...], evidence: Evidence) 
         return _scalar(output, evidence)
     off_axis = {tuple(size for axis, size in enumerate(shape) if axis != dim % max(len(shape), 1)) for shape in shapes}
     if relation == "padded" or (relation == "unknown" and len(off_axis) > 1):
-        advice = "pad to a length that all replicas share, such as the input's (total_length, in pad_packed_sequence)"
+        advice = "pad to a length that all replicas share, such as the input's; pad_packed_sequence takes total_length"
         return _finding(
             "ragged-gather",
             f"the replicas' shapes for {path} differ on an axis that is not joined",
@@ -177,8 +178,8 @@ def _values(output: Output, parts: tuple[Part | None, ...], evidence: Evidence) 
         return None  # part of the same fix
     record = next((record for record in evidence.call.outputs if record.path == str(path)), None)
     shown = (
-        f"it is {record.shape}; on one device it is {record.one_device_shape}"
-        if record and record.shape
+        f"its gathered shape is {record.shape}; on one device it is {record.one_device_shape}"
+        if record and record.shape and record.one_device_shape is not None
         else _returned(parts)
     )
     if relation == "joined":
@@ -202,7 +203,7 @@ def _values(output: Output, parts: tuple[Part | None, ...], evidence: Evidence) 
         else "return per-sample values and reduce them outside forward"
     )
     message = f"{path} has no batch axis, but is joined along axis {dim}"
-    notes = [shown, _RECOVERED_BY.get(relation, "their mean, weighted by chunk size, gives the one-device value")]
+    notes = [shown, _RECOVERED_BY.get(relation, "")]
     return _finding(
         "unexpected-concat", message, output, evidence, notes, advice, severity="warning" if is_one_number else None
     )
@@ -221,30 +222,34 @@ def _scalar(output: Output, evidence: Evidence) -> Finding:
         if output.relation == "weighted":
             why = f"the chunks have {wording.listing(evidence.rows, 9)} samples, but each gets the same weight"
         else:
-            why = "neither their mean nor their sum gives it: chunks count unequally, as with ignored labels"
+            why = "the chunks should have unequal weights, as when they differ in ignored labels or padded tokens"
         if output.gap is None:
             size = ""
         elif isnan(output.gap):
-            size = "that mean is NaN"
+            size = "the mean of the replicas' values is NaN"
         else:
-            size = f"that mean is off by {output.gap:.2%}"
-        message = f"{path} is one number per replica, and their mean is not the one-device value"
+            size = f"the mean of the replicas' values is off by {wording.percent(output.gap)}"
+        message = f"{path} has one value per replica, and their mean is not the one-device value"
         return _finding(
             "biased-mean", message, output, evidence, [why, size], f"{per_sample}, or return a sum and a count"
         )
     notes = [_RECOVERED_BY[output.relation]]
     reduce = {"mean": "mean", "same": "mean", "sum": "sum", "max": "max", "min": "min"}.get(output.relation)
-    advice = f'call .{reduce}() on it and pass ignore="scalar-gather"' if reduce else per_sample
+    advice = per_sample
+    if reduce:
+        advice = f"call .{reduce}() on it in the script, and give the audit loss_fn=lambda output: {path}.{reduce}()"
+    if output.relation == "same":
+        advice = f'call .mean() on it in the script, and give the audit ignore="scalar-gather:{path}"'
     if output.relation == "same":
         advice = with_fix(advice, evidence)
     elif reduce:
-        advice += f", or {per_sample}"
+        advice += f",\nor {per_sample}"
     if evidence.failure and evidence.call.dim != 0 and not evidence.cuts and not evidence.per_replica_inputs:
         message = f"{path} is a 0-d tensor, which gather cannot join along axis {evidence.call.dim}"
         return _finding("scalar-gather", message, output, evidence, notes, per_sample, severity="error")
     return _finding(
         "scalar-gather",
-        f"{path} is one number on one device, and comes back as {count}, one per replica",
+        f"{path} is a scalar on one device, but is gathered into a vector of {count}, with one value per replica",
         output,
         evidence,
         notes,

@@ -15,8 +15,7 @@ from dpaudit.dp.evidence import Evidence, Output
 from dpaudit.dp.rules import gather
 from dpaudit.report import wording
 from dpaudit.report.catalog import finding
-from dpaudit.report.records import Finding, Location, Severity
-from dpaudit.report.terminal import place
+from dpaudit.report.records import Finding, Location, NotChecked, Severity
 
 Reduction = Literal["mean", "sum", "other"]
 
@@ -92,12 +91,44 @@ def unjudged(output: Output, evidence: Evidence) -> Finding | None:
     if (base := _by_values(output, evidence)) is None:
         return None
     if evidence.call.runner == "emulated":
-        why = "the call ran on one device; `dpaudit run --gpus N` shows how the script reduces it on several"
+        why = "the call ran on one device, where it is a single value"
     else:
         why = "no gradient has come back to it, so how the script reduces it was not seen"
-    advice = base.help if gather.is_biased(output) else "check that the script reduces it as the first note says"
+    advice = base.help
+    if output.relation in ("same", "mean", "sum", "max", "min"):
+        method = "mean" if output.relation == "same" else output.relation
+        advice = f"check that the script calls .{method}() on it before backward() or item()"
+    elif not gather.is_biased(output):
+        advice = "check how the script reduces it, or return per-sample values and reduce them outside forward"
     notes = base.notes if base.rule != "unexpected-concat" else base.notes[::-1]
     return replace(base, severity="info", notes=(*notes, why), help=advice)
+
+
+def reduction_unseen(output: Output, evidence: Evidence, has_gradient: bool) -> NotChecked:
+    """Return the entry for an output whose reduction a call on one device does not show."""
+    count = evidence.call.replicas
+    seen = "backward did not show how the script reduces them" if has_gradient else "no backward has reached it yet"
+    reason = (
+        f"on {count} GPUs it has one value per replica, and on one device {seen}; "
+        f"run the script with `dpaudit run --gpus {count}`"
+    )
+    if has_gradient and not gather.is_biased(output) and output.relation in ("same", "mean", "sum"):
+        reason += f", or call .{_right_reduction(output)}() on it on one device too"
+    return NotChecked(f"the reduction of {evidence.call.model}'s {output.path}", reason, "inconclusive")
+
+
+def loss_fn_raised(output: Output, evidence: Evidence, error: str, location: Location | None) -> Finding:
+    """Return the error for a ``loss_fn`` that takes the one-device output, but not the gathered one."""
+    return finding(
+        "scalar-gather",
+        f"loss_fn fails on the gathered output, in which {output.path} has one value per replica",
+        severity="error",
+        path=str(output.path),
+        location=location,
+        notes=[f"it works on one device, and here raises {error}"],
+        help=f"call .{_right_reduction(output)}() on {output.path} first",
+        model=evidence.call.model,
+    )
 
 
 def refused(output: Output, evidence: Evidence, method: str, location: Location | None) -> Finding:
@@ -105,7 +136,7 @@ def refused(output: Output, evidence: Evidence, method: str, location: Location 
     base = _by_values(output, evidence)
     return finding(
         "scalar-gather",
-        f"{method} is called on {output.path}, which comes back once per replica and is no scalar",
+        f"{method} is called on {output.path}, which is not a scalar: it has one value per replica",
         severity="error",
         path=str(output.path),
         location=location,
@@ -120,12 +151,22 @@ def judged(output: Output, evidence: Evidence, use: LossUse) -> Finding | None:
     if output.relation == "unknown":
         return unjudged(output, evidence)
     if not use.weights:
-        if use.reduction == "other" or any(use.equals(factor, 1) for factor in use.factors):
-            # The reduction may be behind `if n_gpu > 1`, and a factor of 1 may be the number of devices.
+        if not shows_reduction(output, use):
             return _by_values(output, evidence) if gather.is_biased(output) else unjudged(output, evidence)
         use = replace(use, weights=(1.0,) * len(use.rows), is_whole_loss=False)
     scaled = _wrong_scale(output, evidence, use) if output.relation not in ("max", "min", "reduced") else None
     return scaled if scaled and scaled.severity != "info" else _wrong_weights(output, evidence, use) or scaled
+
+
+def shows_reduction(output: Output, use: LossUse) -> bool:
+    """Return whether a backward pass shows how the replicas' values would be reduced.
+
+    On one device the reduction may be behind ``if n_gpu > 1``, and a factor of 1 may be the number of devices that
+    makes up for a wrong one.
+    """
+    if use.weights or use.reduction == _right_reduction(output):
+        return True
+    return use.reduction != "other" and not any(use.equals(factor, 1) for factor in use.factors)
 
 
 def _by_values(output: Output, evidence: Evidence) -> Finding | None:
@@ -154,13 +195,13 @@ def _wrong_weights(output: Output, evidence: Evidence, use: LossUse) -> Finding 
     if fits.get(relation, True) or (base := _by_values(output, evidence)) is None:
         return None
     shares = wording.listing((f"{weight / sum(use.weights):.3g}" for weight in use.weights), 9)
-    weighted = f"in backward the replicas count {shares}"
+    weighted = f"in backward, the replicas' values have the weights {shares}"
     if relation == "weighted":
         worst = max(weight / sum(use.weights) * sum(use.rows) / rows for weight, rows in _pairs(use))
         weighted += f", which gives some samples {_times(worst)} times their one-device weight"
     if is_even or is_by_rows:
         line = use.line(use.reduction)
-        notes = (*base.notes, weighted, f"it is reduced at {place(line)}" if line and base.location else "")
+        notes = (*base.notes, weighted, f"it is reduced at {line}" if line and base.location else "")
         advice = base.help if gather.is_biased(output) else "return per-sample values and reduce them outside forward"
         return replace(base, notes=tuple(filter(None, notes)), location=base.location or line, help=advice)
     message = f"the replicas' values of {output.path} are not weighted as on one device"

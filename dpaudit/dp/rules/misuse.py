@@ -6,7 +6,6 @@ from dataclasses import replace
 from dpaudit.report import wording
 from dpaudit.report.catalog import finding
 from dpaudit.report.records import Finding, Location
-from dpaudit.report.terminal import place
 
 _RULE = "wrapper-misuse"
 _UNWRAP = "model.module if isinstance(model, nn.DataParallel) else model"
@@ -79,7 +78,7 @@ def never_called(model: str, devices: int, trains: bool, built: Location | None,
         f"the DataParallel around {model} is never called, so one of its {devices} GPUs does all the work",
         severity="warning" if trains else "info",
         location=location,
-        notes=[f"here the {model} inside it runs directly", built and f"it is made at {place(built)}"],
+        notes=[f"here the {model} inside it runs directly", built and f"it is made at {built}"],
         help="call the wrapper, which splits only what goes through forward: model = nn.DataParallel(model); model(x)",
     )
 

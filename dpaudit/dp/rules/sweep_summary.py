@@ -29,8 +29,8 @@ def merged(by_setting: Mapping[Setting, Sequence[Finding]], example: Setting) ->
             if example in seen:  # a sweep makes idle replicas on purpose
                 yield example, seen[example]
         elif first.severity == "error" or first.location not in errors:  # else a milder effect of the same line
-            tried = f"{len(seen)} of the {wording.count(len(by_setting), 'setting')} tried"
-            yield setting, replace(first, notes=(*first.notes, f"fails in {tried}: {_described(seen)}"))
+            tried = f"{len(seen)} of the {len(by_setting)} settings" if len(by_setting) > 1 else "the one setting"
+            yield setting, replace(first, notes=(*first.notes, f"fails in {tried} tried: {_described(seen)}"))
 
 
 def _described(settings: Iterable[Setting]) -> str:

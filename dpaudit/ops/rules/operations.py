@@ -184,7 +184,12 @@ def _invalid_value(problem: InvalidValue, op: str) -> Description:
             else "the result is undefined: nothing is raised, and CPU and GPU may give different integers"
         )
         fix = "replace such values before the cast, with nan_to_num and clamp"
-        message = f"{op}: {subject} and is cast to {problem.dtype}"
+        value = "a float that is out of range" if problem.found == "out of range" else problem.found
+        message = f"{value} is cast to {problem.dtype}, which cannot hold it"
+        if (entries := problem.entries).shape:
+            first = f"the first at {list(entries.position)}" if entries.count > 1 else f"at {list(entries.position)}"
+            how_many = wording.count(entries.count, "such value")
+            notes[0] = f"the tensor being cast has shape {entries.shape} and holds {how_many}, {first}"
         return Description("invalid-value", message, notes, fix, "info" if agree else None)
     domain, fix = _DOMAINS[problem.use]
     if problem.found == "NaN":

@@ -7,7 +7,6 @@ from dpaudit.report import summary, wording
 from dpaudit.report.html import curves, mesh_picture, pictures
 from dpaudit.report.html.markup import Markup, table, tag
 from dpaudit.report.records import Finding, Layer, Results
-from dpaudit.report.terminal import place
 
 _HEAD = Markup(
     '<meta charset="utf-8">'
@@ -56,8 +55,8 @@ def _sections(results: Results) -> Iterator[Markup]:
 def _finding(finding: Finding, name_model: bool) -> Markup:
     location = finding.location
     model = f"model {finding.model}" if name_model and finding.model else ""
-    where = ", ".join(filter(None, [place(location) if location else "", model, wording.context(finding)]))
-    remarks = [("note", note) for note in finding.notes] + ([("help", finding.help)] if finding.help else [])
+    where = ", ".join(filter(None, [str(location or ""), model, finding.context]))
+    remarks = [("note", note) for note in finding.all_notes] + ([("help", finding.help)] if finding.help else [])
     return tag(
         f"article.is-{finding.severity}",
         tag("h3", tag("span.rule", f"{finding.severity}[{finding.rule}]"), " ", finding.message),

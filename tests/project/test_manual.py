@@ -43,7 +43,9 @@ def test_links_lead_somewhere(page):
 
 def test_the_readme_shows_what_its_model_prints(tmp_path):
     (tmp_path / "model.py").write_text(python_in(README))
-    assert run("model.py", cwd=tmp_path).stdout in README.read_text()
+    script, shown = run("model.py", cwd=tmp_path), README.read_text()
+    assert script.stdout in shown and f"```text\n{script.stderr}```" in shown
+    assert re.search(r"^E  .*\n", shown, re.M)[0] in run("-m", "pytest", "model.py", cwd=tmp_path, status=1).stdout
 
 
 def test_the_readme_shows_what_its_comparison_prints():

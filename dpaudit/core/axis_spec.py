@@ -45,6 +45,15 @@ def child_specs(option: str, spec: Any, value: Any, path: KeyPath, default: Any)
     return list(zip(children, spec, strict=True))
 
 
+def without_axis(option: str, spec: Any, value: Any, path: KeyPath) -> Iterator[KeyPath]:
+    """Yield the paths in ``value`` for which ``spec`` says None."""
+    if spec is None:
+        yield path
+    elif not is_axis(spec):
+        for (key, child), share in child_specs(option, spec, value, path, UNSET):
+            yield from without_axis(option, share, child, path / key)
+
+
 def resolve(option: str, spec: Any, module: torch.nn.Module, batch: Batch, default: Any) -> dict[KeyPath, Axis]:
     """Return the axis of every array and per-sample list, by path. Those that ``spec`` leaves UNSET are left out."""
     axes: dict[KeyPath, Axis] = {}

@@ -48,6 +48,7 @@ DP_ZERO_WEIGHT = 1e-4  # absolute; a weight this small, such as a zero-initialis
 DP_REORDERED_GAP = 0.1  # rows count as reordered only if they are this far off in place; sorting can hide a small error
 DP_SYNC_NORM_TOLERANCE = 0.02  # in a replica a synchronised batch norm uses another formula, as for ``eps``
 DP_LOSS_WEIGHT_TOLERANCE = 1e-4  # at least, for the factors by which backward scales a loss, which are ratios of sums
+DP_TIE_SHARE = 1e-2  # of the tolerance; a mean this close is right but for rounding, even if a maximum is closer
 
 # Rounding is measured by a run with jitter: random noise on the inputs and on all that is computed from a weight.
 DP_JITTER_FACTOR = 2  # its size, in roundings of one operation, so that it is not itself rounded away

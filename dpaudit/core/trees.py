@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import inspect
 from collections import UserDict, UserList, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from enum import Enum
@@ -36,7 +37,7 @@ def children(value: Any) -> list[Child]:
         return list(value.items())
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         names = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
-    elif callable(value):
+    elif isinstance(value, torch.nn.Module | type) or inspect.isroutine(value):  # code, and no data
         names = []
     else:
         slots = [name for name in getattr(type(value), "__slots__", ()) if hasattr(value, name)]

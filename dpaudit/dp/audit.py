@@ -3,7 +3,8 @@
 Where the model, the example or the device's memory does not allow the full audit, it retries with less.
 """
 
-from collections.abc import Sequence
+import inspect
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -145,8 +146,16 @@ def _audit_example(target: Target, call: Call, batch: Batch, declared: Axes) -> 
             )
             return replace(evidence, not_checked=(*evidence.not_checked, limit))
     raise FailsOnOneDevice(
-        f"the model fails on one device too, with {wording.error(as_given.error)}"
+        f"the model fails on one device too, with {wording.error(as_given.error)}{_keyword_hint(target, batch)}"
     ) from as_given.error
+
+
+def _keyword_hint(target: Target, batch: Batch) -> str:
+    """Return a hint if the only argument is a dict with forward's parameters for keys, or else an empty string."""
+    given = batch.args[0] if len(batch.args) == 1 and not batch.kwargs else None
+    if isinstance(given, Mapping) and not given.keys().isdisjoint(inspect.signature(target.module.forward).parameters):
+        return "; args[0] has the names of forward's parameters for keys: to call model(**batch), pass it as kwargs"
+    return ""
 
 
 class _Attempt(NamedTuple):

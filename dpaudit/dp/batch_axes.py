@@ -26,7 +26,8 @@ def _options(node: Any, size: int, dim: int) -> tuple[Axis, ...]:
     """Return the axes on which an input could hold ``size`` samples, the likeliest first. None means no batch axis."""
     if not is_array(node):
         arrays = [part for _, part in trees.walk(node, root()) if is_array(part)]
-        return (ITEMS, None) if any(size not in array.shape for array in arrays) else (None, ITEMS)
+        is_ragged = type(node) is list and len({array.shape[:1] for array in arrays}) > 1
+        return (ITEMS, None) if is_ragged or any(size not in array.shape for array in arrays) else (None, ITEMS)
     if isinstance(node, Tensor) and (node.layout != torch.strided or node.is_nested):
         return (None,)
     split_axis = dim % node.ndim if has_axis(node, dim) else None
@@ -73,9 +74,21 @@ def candidates(batch: Batch, dim: int, pinned: Axes) -> Iterator[Layout]:
                     if not any(path != parent and path.is_within(parent) for parent in lists)
                     if axis is not None or is_array(nodes[path])
                 }
+                if _treats_entries_unequally(nodes, axes, size):
+                    continue
                 if size in axis_spec.lengths(batch, axes).values() and (key := (size, *axes.items())) not in seen:
                     seen.add(key)
                     yield Layout(axes, size)
+
+
+def _treats_entries_unequally(nodes: dict[KeyPath, Any], axes: Axes, size: int) -> bool:
+    """Return whether like entries of a list as long as the batch get different axes, as ragged ones may by chance."""
+    lists = [path for path, node in nodes.items() if type(node) is list and len(node) == size]
+    by_field: dict[object, set[Axis]] = {}
+    for path, axis in axes.items():
+        if is_array(node := nodes[path]) and any(map(path.is_within, lists)):
+            by_field.setdefault((path.without_positions(), node.ndim, node.dtype), set()).add(axis)
+    return size > 2 and any(len(chosen) > 1 for chosen in by_field.values())
 
 
 def _choices(options: list[tuple[Axis, ...]], deviations: int) -> Iterator[list[Axis]]:
@@ -114,7 +127,7 @@ def search(experiment: Experiment, base: Split, declared: Axes) -> Layout | None
             is_vetoed = True
         else:
             best, best_rank = layout, rank
-            if rank == (Fit.BY_SAMPLES, Fit.BY_SAMPLES, True):
+            if rank == (Fit.BY_SAMPLES, Fit.BY_SAMPLES, True) or _leaves_only_losses(split):
                 break
     if best or is_vetoed:
         return best
@@ -130,6 +143,18 @@ def search(experiment: Experiment, base: Split, declared: Axes) -> Layout | None
         {path: experiment.scatter_axes.get(path) for path in experiment.scattered}, experiment.size, "guessed"
     )
     return by_size if experiment.scatter_axes and (base.fit is Fit.CRASHED or base.is_wrong) else None
+
+
+def _leaves_only_losses(split: Split) -> bool:
+    """Return whether a split takes lists apart by entry, cuts every other input too, and has right per-sample outputs.
+
+    Another cut could then do better only by chance, as a fresh model has nearly the same loss on any data.
+    """
+    return (
+        ITEMS in split.axes.values()
+        and None not in split.axes.values()
+        and all(output.is_scalar or output.relation in ("equal", "joined", "items") for output in split.measured)
+    )
 
 
 def _presumed(experiment: Experiment, base: Split) -> Axes:

@@ -6,7 +6,7 @@ from dpaudit.core import trees
 from dpaudit.core.paths import OUTPUT, KeyPath
 from dpaudit.dp import departures, fixes, structure
 from dpaudit.dp.audit_state import AuditState
-from dpaudit.dp.evidence import Evidence, Output
+from dpaudit.dp.evidence import DroppedOutput, Evidence, Output
 from dpaudit.report import wording
 from dpaudit.report.records import AxisSource, Call, NotChecked, NotCheckedKind
 
@@ -16,11 +16,16 @@ def evidence_from(audit: AuditState, call: Call) -> Evidence:
     experiment, base, split = audit.experiment, audit.base, audit.split
     input_axes = {path: _input_axis(audit, path) for path in experiment.inputs.tensors()}
     output_axes = {output.path: _output_axis(output) for output in split.measured}
+    for slot, output in zip(split.slots, split.outputs, strict=False):
+        if output.relation == "items":  # each entry is one sample's
+            output_axes |= dict.fromkeys(trees.tensors(slot.whole, output.path), (None, "absent"))
     inputs = structure.input_records(experiment.inputs, [chunk.shapes() for chunk in base.run.chunks], input_axes)
     _note_nan(audit)
+    dropped = [cause.output.path for cause in audit.causes if isinstance(cause, DroppedOutput)]
     by_path = {
         output.path: output
         for output in (*departures.with_spots(experiment, split, split.outputs), *audit.later_outputs)
+        if not any(map(output.path.is_within, dropped))
     }
     return Evidence(
         replace(call, dim=experiment.dim, inputs=inputs, outputs=structure.output_records(base.slots, output_axes)),
@@ -33,6 +38,7 @@ def evidence_from(audit: AuditState, call: Call) -> Evidence:
         per_replica_inputs=tuple(experiment.per_replica),
         custom_scatter=experiment.emulator.target.custom_scatter,
         custom_gather=experiment.emulator.target.custom_gather,
+        replicas_assumed=experiment.emulator.target.replicas_assumed,
         compared=True,
         unrestored=("state that the audit cannot see",) if audit.unrepeatable else (),
         not_checked=tuple(audit.skipped),

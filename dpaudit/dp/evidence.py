@@ -98,6 +98,7 @@ class Output:
     is_right: bool = False  # the gathered value is the one-device value
     joined_on: int | None = None  # by gather, where its result shows it
     gap: float | None = None  # the largest difference, or for a scalar that of the replicas' mean; relative
+    is_garbled: bool = False  # a dict whose class, when gather calls it, does not keep the joined tensors
     is_zero: bool = False  # on both sides, which any relation would give
     bracketed: bool = False  # a scalar whose one-device value lies between the replicas' values
     spot: Spot = Spot()
@@ -206,12 +207,19 @@ class GradientGap:
     error: str | None = None
 
 
-Cause = Departure | ChunkNorm | StateWrite | Misplaced | ParametersRead | AutocastChange | GradientGap
+@dataclass(frozen=True)
+class DroppedOutput:
+    """An output that differs between the replicas, and of which ``out_dims=None`` keeps only replica 0's."""
+
+    output: Output
+
+
+Cause = Departure | ChunkNorm | StateWrite | Misplaced | ParametersRead | AutocastChange | GradientGap | DroppedOutput
 
 
 @dataclass(frozen=True)
 class Fix:
-    """A call of dpaudit.DataParallel that was run and matched one device."""
+    """A DataParallel call that was run and matched one device."""
 
     call: str
     exact: bool  # False: it matched with the other findings set aside
@@ -228,9 +236,10 @@ class Evidence:
     cuts: tuple[WrongCut, ...] = ()
     causes: tuple[Cause, ...] = ()
     fix: Fix | None = None
-    per_replica_inputs: tuple[KeyPath, ...] = ()  # one equal row for each replica, as Trainer's num_items_in_batch
+    per_replica_inputs: tuple[KeyPath, ...] = ()  # repeated for each replica, as Trainer's num_items_in_batch
     custom_scatter: bool = False  # a subclass scatters or gathers in its own way
     custom_gather: bool = False
+    replicas_assumed: bool = False  # neither the user nor the machine gave their number
     time_major_layers: tuple[str, ...] = ()
     full_call: Call | None = None  # if `call` had to be shrunk to fit on one device
     compared: bool = False  # with the whole batch; if not, there are shapes only

@@ -1,10 +1,15 @@
 """Derives other example batches from the user's, in ways that keep them valid inputs."""
 
+import math
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from dpaudit.core.batch import Axes, Batch, has_axis
+from dpaudit.core import trees
+from dpaudit.core.batch import Axes, Batch, has_axis, is_list
 from dpaudit.core.paths import KeyPath
+from dpaudit.core.torch_private.tensors import is_dense
 
 
 def is_uniform(tensor: Tensor, dim: int) -> bool:
@@ -40,11 +45,19 @@ def with_distinct_samples(batch: Batch, dim: int) -> Batch | None:
 
 def with_other_values(batch: Batch, axes: Axes, size: int) -> Batch:
     """Return a batch with other data in the same shapes."""
-    changed = batch.select(axes, size, [row // 2 for row in range(size)])
-    first = next(iter(changed.tensors()), None)
-    return changed.with_tensors(
+    return _rescaled(batch.select(axes, size, [row // 2 for row in range(size)]))
+
+
+def _rescaled(batch: Batch) -> Batch:
+    first = next(iter(batch.tensors()), None)
+    return batch.with_tensors(
         lambda path, tensor: tensor * 0.9 if path == first and tensor.is_floating_point() else tensor
     )
+
+
+def second_input(batch: Batch, axes: Axes, size: int, new_size: int) -> Batch:
+    """Return a batch of ``new_size`` samples, in another order and with other values where those stay valid."""
+    return _rescaled(batch.select(axes, size, [(size - 1 - row) % size for row in range(new_size)]))
 
 
 def resized(batch: Batch, axes: Axes, size: int, new_size: int) -> Batch:
@@ -54,5 +67,38 @@ def resized(batch: Batch, axes: Axes, size: int, new_size: int) -> Batch:
 
 def per_replica_rows(batch: Batch, dim: int, replicas: int) -> list[KeyPath]:
     """Return the inputs that hold one equal number per replica: the usual way to get a scalar through scatter."""
-    later = list(batch.scattered().items())[1:]
-    return [path for path, tensor in later if tensor.numel() == replicas and is_uniform(tensor, dim)]
+    return repeated_per_replica(batch, dim, replicas, most=replicas)
+
+
+def repeated_per_replica(batch: Batch, dim: int, replicas: int, most: float = math.inf) -> list[KeyPath]:
+    """Return the inputs after the first, of at most ``most`` elements, that scatter cuts into equal chunks."""
+    return [
+        path
+        for path, tensor in list(batch.scattered().items())[1:]
+        if is_dense(tensor) and has_axis(tensor, dim) and tensor.numel() <= most and tensor.shape[dim] % replicas == 0
+        if tensor.numel() and is_uniform(tensor.movedim(dim, 0).reshape(replicas, -1), 0)
+    ]
+
+
+def with_chunk_lists_joined(batch: Batch, dim: int, replicas: int) -> Batch | None:
+    """Return the batch with each argument that has an entry per replica gathered into one, or None if there is none."""
+
+    def joined(path: KeyPath, node: Any) -> Any:
+        if len(path) != 2 or not is_list(node) or len(node) > replicas:
+            return node
+        first, *others = chunks = [trees.tensors(entry, path) for entry in node]
+        if not first or any(other.keys() != first.keys() for other in others):
+            return node
+        try:
+            whole = {place: torch.cat([chunk[place].detach().cpu() for chunk in chunks], dim) for place in first}
+        except (RuntimeError, IndexError):
+            return node
+        return trees.mapped(node[0], path, lambda place, part: whole.get(place, part))
+
+    result = batch.mapped(joined)
+    return None if result.tensors().keys() == batch.tensors().keys() else result
+
+
+def is_table(tensor: Tensor, dim: int, size: int) -> bool:
+    """Return whether an input with equal chunks was repeated on purpose: it is no constant, and not per sample."""
+    return size > 0 and tensor.shape[dim] % size != 0 and not is_uniform(tensor.flatten(), 0)

@@ -21,7 +21,7 @@ from dpaudit.dp.emulator.runs import Forward, Run, Setup
 from dpaudit.dp.emulator.trace import Trace
 from dpaudit.dp.evidence import Output
 from dpaudit.dp.precision import precision_of
-from dpaudit.dp.relations import relate
+from dpaudit.dp.relations import as_mean_or_sum, relate
 from dpaudit.dp.splits import Split
 
 
@@ -52,7 +52,8 @@ class Experiment:
         }
         if emulator.target.takes_axes:
             self._use_in_dims(vars(emulator.target.wrapper)["in_dims"])
-        self.per_replica: list[KeyPath] = []  # inputs with one equal row for each replica
+        self.per_replica: list[KeyPath] = []  # inputs that are repeated for each replica
+        self._set_aside: dict[KeyPath, Any] = {}  # their entries of `scatter_axes`
         self.noise: dict[KeyPath, Gap] = {}  # how far rounding alone moves each output, once that is measured
         self.setup = setup
         # Half precision would hide small faults, so it is held to float32's tolerance, and if need be run in float32.
@@ -97,13 +98,17 @@ class Experiment:
         return self.reference
 
     def establish_reference(self, **changes: Any) -> None:
-        """Run the whole batch for the first time. An input with one equal row per replica gives it just one row."""
+        """Run the whole batch for the first time. Of an input that is repeated for each replica it gets one copy."""
         if self.emulator.target.custom_scatter and not self.emulator.target.takes_axes:
             self.setup = replace(self.setup, through_wrapper=self._subclass_changes_arguments())
-        candidates = (
-            [] if self.emulator.target.takes_axes else examples.per_replica_rows(self.inputs, self.dim, self.replicas)
+        repeated = (
+            []
+            if self.emulator.target.takes_axes
+            else examples.repeated_per_replica(self.inputs, self.dim, self.replicas)
         )
-        self._one_row_of([path for path in candidates if self.replicas != self.size])
+        candidates = [path for path in repeated if self.scattered[path].numel() == self.replicas]
+        tables = [path for path in repeated if examples.is_table(self.scattered[path], self.dim, self.size)]
+        self._one_copy_of([path for path in candidates if self.replicas != self.size] + tables)
         modules = len(sys.modules)
         self.run_reference(**changes)
         if self.whole.drew_random and len(sys.modules) > modules:  # it may have been a late import that drew
@@ -112,11 +117,20 @@ class Experiment:
         outputs = trees.tensors(self.whole.output, root()).values() if candidates else ()
         broadcast = [output.shape for output in outputs if examples.is_uniform(output, self.dim)]
         if late := [path for path in candidates if not self.per_replica and self.scattered[path].shape in broadcast]:
-            self._one_row_of(late)
+            self._one_copy_of(late)
             self.run_reference(**changes)
-        # It may also be a table that happens to look like that; then one row is not enough.
-        if self.whole.failure and self.per_replica:
-            self._one_row_of([])
+        # Sizes can mislead either way, and then one device raises.
+        for paths in (repeated, *([path] for path in repeated[:4] if repeated[1:]), []):
+            if self.whole.failure and self.per_replica != paths:
+                self._one_copy_of(paths)
+                self.run_reference(**changes)
+        if self.whole.failure and self.emulator.target.custom_scatter and not self.emulator.target.takes_axes:
+            self._join_chunk_lists(changes)
+
+    def _join_chunk_lists(self, changes: dict[str, Any]) -> None:
+        """Give one device, joined, each argument that is a list of chunks already, as a parallel criterion's is."""
+        if joined := examples.with_chunk_lists_joined(self.inputs, self.dim, self.replicas):
+            self.reference_inputs, self.setup = joined, replace(self.setup, through_wrapper=False)
             self.run_reference(**changes)
 
     def _subclass_changes_arguments(self) -> bool:
@@ -156,12 +170,17 @@ class Experiment:
             if tensor.is_floating_point() and tensor.numel() and numerics.dense(tensor).isnan().all()
         ]
 
-    def _one_row_of(self, paths: list[KeyPath]) -> None:
-        """Treat these inputs as having one row per replica, so that the reference gets only their first."""
-        self.per_replica = paths
-        self.scatter_axes = {path: axis for path, axis in self.scatter_axes.items() if path not in paths}
-        self.reference_inputs = self.inputs.with_tensors(
-            lambda path, tensor: tensor.narrow(self.dim, 0, 1) if path in paths else tensor
+    def _one_copy_of(self, paths: list[KeyPath]) -> None:
+        """Treat these inputs as repeated for each replica, so that the reference gets only their first chunk."""
+        axes = self.scatter_axes | self._set_aside
+        self.per_replica, self._set_aside = paths, {path: axes[path] for path in paths if path in axes}
+        self.scatter_axes = {path: axis for path, axis in axes.items() if path not in paths}
+        self.reference_inputs = self.for_one_device(self.inputs)
+
+    def for_one_device(self, inputs: Batch) -> Batch:
+        """Return the inputs with one copy of each that is repeated for each replica."""
+        return inputs.with_tensors(
+            lambda path, tensor: tensor.chunk(self.replicas, self.dim)[0] if path in self.per_replica else tensor
         )
 
     def rows_in(self, chunk: Batch) -> int:
@@ -225,12 +244,31 @@ class Experiment:
         if not run.crashed:
             counts, wrong = [len(chunk) for chunk in rows], set[int]()
             for slot in slots:
-                output = relate(slot, counts, self.dim, self.tolerance, self.noise.get(slot.output.path))
+                output = relate(slot, counts, self.dim, self.tolerance, self.noise)
+                if output.relation == "same" and len(rows) > 1 and self._varies_by_chunk(slot, axes):
+                    output = as_mean_or_sum(slot, output, counts, self.tolerance, self.noise.get(output.path))
                 split.outputs.append(output)
                 if len(wrong) < len(rows):
                     wrong.update(self._wrong_shares(slot, output))
             split.wrong = sorted(wrong)
         return split
+
+    def _varies_by_chunk(self, slot: structure.Slot, axes: Axes) -> bool:
+        """Return whether an output is computed from a chunk's samples, however alike the replicas' values are now.
+
+        A fresh classifier has nearly the same loss on every chunk, and may have exactly the same accuracy.
+        """
+        if self.whole.reads_values and not all(numerics.same_values(slot.pieces[0], rest, 0) for rest in slot.pieces):
+            return True  # by way of Python numbers, which no trace follows
+        cut = [path for path, axis in axes.items() if axis is not None]
+        if not cut and self.emulator.target.custom_scatter:
+            cut = list(self.inputs.tensors())
+        node = self.whole_trace().outputs.get(slot.output.path) if cut else None
+        return node is not None and any(source.is_within(path) for source in node.value_sources for path in cut)
+
+    def draws_match(self, run: Run) -> bool:
+        """Return whether each forward of a run drew the random numbers that one device drew, or none did."""
+        return all(forward.draws == self.whole.draws and not forward.made_generator for forward in run.forwards)
 
     def _miscounted(self, run: Run) -> bool:
         """Return whether the inputs made different numbers of chunks, so that rows were lost or a replica lacks one."""

@@ -1,16 +1,19 @@
 """Sends the same gradient back through the whole batch and through the replicas, and compares what arrives."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 import torch
 
 from dpaudit.core import tolerances
+from dpaudit.core.batch import Batch
 from dpaudit.core.numerics import dense, norm
+from dpaudit.core.paths import KeyPath
 from dpaudit.dp.audit_state import AuditState
-from dpaudit.dp.emulator.runs import Forward, Run
+from dpaudit.dp.emulator.runs import Run, Setup
 from dpaudit.dp.evidence import GradientGap, Output, ParametersRead, Spot
-from dpaudit.dp.grad_outputs import GradOutputs
+from dpaudit.dp.experiment import Experiment
+from dpaudit.dp.grad_outputs import BackwardRuns, GradOutputs
 from dpaudit.dp.relations import joining_axis
 from dpaudit.report import wording
 
@@ -37,18 +40,10 @@ def compare(audit: AuditState) -> None:
     if skipped:
         audit.skip(f"gradients through {wording.listing(sorted(map(str, skipped)), 3)}", "the values do not match")
     replicas, grad_outputs = split.run, first
-
-    def share_of(forward: Forward) -> float:
-        return counts[forward.number] / max(sum(counts), 1)
-
     was_sent = replicas is guessed and not first.deferred
     shares_were_right = not (skipped or summed) and experiment.size == split.size
     if not (was_sent and shares_were_right):
-        grad_outputs = GradOutputs(skipped, summed)
-        reference = experiment.emulator.whole(
-            experiment.reference_inputs, replace(experiment.setup, grad_output_for=grad_outputs.for_whole)
-        )
-        replicas = experiment.again(split, grad_output_for=grad_outputs.for_replicas(share_of)).run
+        grad_outputs, reference, replicas = _send_back(audit, skipped, summed)
     if error := reference.forwards[0].backward_error:
         audit.skip("gradients", f"backward fails on one device too ({error})")
         return
@@ -60,30 +55,67 @@ def compare(audit: AuditState) -> None:
         return
     gaps, zeros = _gaps(reference, replicas, tolerance)
     if gaps:
-        # In an ill-conditioned model, rounding alone moves the gradients.
-        jittered = replace(experiment.setup, jitter=experiment.jitter, grad_output_for=GradOutputs(skipped).for_whole)
-        noise, _ = _gaps(
-            reference,
-            experiment.emulator.whole(experiment.reference_inputs, jittered),
-            tolerance / tolerances.DP_GRADIENT_NOISE_FACTOR,
-        )
-        gaps = {
-            name: gap
-            for name, gap in gaps.items()
-            if not gap <= tolerances.DP_GRADIENT_NOISE_FACTOR * noise.get(name, 0.0)
-        }
-        if gaps:
-            audit.causes.append(GradientGap(tuple(gaps), max(gaps.values()), tolerance, spot))
-        else:
+        gaps = beyond_rounding(experiment, experiment.reference_inputs, experiment.setup, skipped, reference, replicas)
+        if not gaps or not experiment.draws_match(replicas):
             audit.skip("gradients", "rounding or chance alone changes them as much")
+        elif spot.location or not _blame_biased_means(audit, set(first.whole), skipped, summed):
+            audit.causes.append(GradientGap(tuple(gaps), max(gaps.values()), tolerance, spot))
     elif audit.parameter_read and not audit.has(ParametersRead):
         without = experiment.again(
-            split, restore_parameters=False, grad_output_for=grad_outputs.for_replicas(share_of)
+            split, restore_parameters=False, grad_output_for=grad_outputs.for_replicas(split.share_of)
         ).run
         if names := tuple(_gaps(replicas, without, tolerance)[0]):
             audit.causes.append(ParametersRead(audit.parameter_read, None, names))
-    if zeros and not skipped:  # otherwise the outputs that were left out may use them
+    if zeros and not skipped and experiment.draws_match(replicas):  # or other outputs or draws may use them
         audit.causes.append(GradientGap(tuple(zeros), None))
+
+
+def _send_back(audit: AuditState, skipped: set[KeyPath], summed: set[KeyPath]) -> BackwardRuns:
+    """Run both sides again, with the same gradients sent back through all outputs but the ``skipped`` ones."""
+    experiment, split, grad_outputs = audit.experiment, audit.split, GradOutputs(skipped, summed)
+    reference = experiment.emulator.whole(
+        experiment.reference_inputs, replace(experiment.setup, grad_output_for=grad_outputs.for_whole)
+    )
+    replicas = experiment.again(split, grad_output_for=grad_outputs.for_replicas(split.share_of)).run
+    return BackwardRuns(grad_outputs, reference, replicas)
+
+
+def _blame_biased_means(audit: AuditState, paths: set[KeyPath], skipped: set[KeyPath], summed: set[KeyPath]) -> bool:
+    """Mark as biased the losses that alone make the gradients differ. Returns whether there are such.
+
+    Chunks may count unequally and still have the right mean, because a fresh model has nearly the same loss on each.
+    """
+    experiment, outputs = audit.experiment, audit.split.outputs
+
+    def differ_through(sent: set[KeyPath]) -> bool:
+        _, *runs = _send_back(audit, paths - sent, summed)
+        return bool(beyond_rounding(experiment, experiment.reference_inputs, experiment.setup, paths - sent, *runs))
+
+    means = {output.path for output in outputs if output.is_scalar and output.relation in ("mean", "weighted")}
+    means &= paths - skipped
+    if not means or ((others := paths - skipped - means) and differ_through(others)):
+        return False
+    biased = {path for path in means if differ_through({path})}
+    outputs[:] = [
+        replace(output, relation="reduced", bracketed=True, gap=None) if output.path in biased else output
+        for output in outputs
+    ]
+    return bool(biased)
+
+
+def beyond_rounding(
+    experiment: Experiment, inputs: Batch, setup: Setup, skipped: Collection[KeyPath], reference: Run, replicas: Run
+) -> dict[str, float]:
+    """Return the relative differences in gradients that rounding cannot explain, as it can in an ill-conditioned model.
+
+    ``reference`` is the run of ``inputs`` under ``setup``, with no gradient sent through the ``skipped`` outputs.
+    """
+    tolerance, factor = experiment.native_precision.gradient_tolerance, tolerances.DP_GRADIENT_NOISE_FACTOR
+    if not (gaps := _gaps(reference, replicas, tolerance)[0]):
+        return {}
+    jittered = replace(setup, jitter=experiment.jitter, grad_output_for=GradOutputs(skipped).for_whole)
+    noise, _ = _gaps(reference, experiment.emulator.whole(inputs, jittered), tolerance / factor)
+    return {name: gap for name, gap in gaps.items() if not gap <= factor * noise.get(name, 0.0)}
 
 
 def _has_shares(output: Output, rows: Sequence[int]) -> bool:

@@ -37,6 +37,8 @@ def samples_are_independent(experiment: Experiment, split: Split) -> bool | None
     draws_shifted = experiment.whole.drew_random and any(
         run and run.forwards[0].draws != experiment.whole.draws for run in runs
     )
+    # Routing by value, as to experts, hands a sample other draws even if their number stays the same.
+    is_in_doubt = draws_shifted or (experiment.whole.drew_random and experiment.whole.reads_values)
     for rows, run in zip(ends, runs, strict=True):
         if run is None or run.failure:
             return None
@@ -45,11 +47,11 @@ def samples_are_independent(experiment: Experiment, split: Split) -> bool | None
         changed = trees.tensors(run.output, OUTPUT)
         for path, axis in axes.items():
             if path not in changed or changed[path].shape != tensors[path].shape:
-                return False
+                return None if is_in_doubt else False
             pair = Batch((changed[path], tensors[path]), {})
             chunk_values = pair.select({ARGS / 0: axis, ARGS / 1: axis}, size, rows).args
             if numerics.gap(chunk_values[0], chunk_values[1], experiment.tolerance).outliers:
-                return None if draws_shifted else False
+                return None if is_in_doubt else False
     return True
 
 

@@ -1,8 +1,9 @@
 """Measures how the replicas' values for an output relate to the one-device value: joined, summed, averaged or not."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
+from types import GeneratorType
 
 import torch
 from torch import Tensor
@@ -10,20 +11,29 @@ from torch import Tensor
 from dpaudit.core import tolerances, trees
 from dpaudit.core.batch import has_axis, shape_of
 from dpaudit.core.numerics import Gap, dense, gap, norm, same_values
-from dpaudit.core.paths import root
+from dpaudit.core.paths import KeyPath, root
 from dpaudit.dp.emulator.trace import sketch
 from dpaudit.dp.evidence import Output, Relation
 from dpaudit.dp.structure import MISSING, Slot
 
+Noise = Mapping[KeyPath, Gap]  # how far rounding alone moves each output
+EXTREMA: tuple[Relation, ...] = ("max", "min")
 
-def relate(slot: Slot, rows: Sequence[int], dim: int, tolerance: float, noise: Gap | None) -> Output:
+
+def relate(slot: Slot, rows: Sequence[int], dim: int, tolerance: float, noise: Noise) -> Output:
     """Return the slot's output record, with its relation measured. ``rows`` has each replica's number of samples."""
     output = _relate(slot, rows, dim, tolerance, noise)
     return replace(output, is_right=True) if output.relation == "equal" else output
 
 
-def _relate(slot: Slot, rows: Sequence[int], dim: int, tolerance: float, noise: Gap | None) -> Output:
-    output, whole = slot.output, slot.whole
+def as_mean_or_sum(slot: Slot, output: Output, rows: Sequence[int], tolerance: float, noise: Gap | None) -> Output:
+    """Return an output related anew, once "same", "max" or "min" has turned out to hold only by chance."""
+    pieces = [dense(piece).to(slot.whole.device) for piece in slot.pieces]
+    return _relate_reductions(output, pieces, dense(slot.whole), rows, tolerance, noise, excluded=EXTREMA)
+
+
+def _relate(slot: Slot, rows: Sequence[int], dim: int, tolerance: float, noise_by_path: Noise) -> Output:
+    output, whole, noise = slot.output, slot.whole, noise_by_path.get(slot.output.path)
     if isinstance(whole, Tensor):
         is_only_chunk = slot.gathered is MISSING and len(slot.pieces) == 1
         is_right = _agree(slot.pieces[0] if is_only_chunk else slot.gathered, whole, tolerance, noise)
@@ -44,8 +54,12 @@ def _relate(slot: Slot, rows: Sequence[int], dim: int, tolerance: float, noise: 
                 return replace(output, relation="equal")
             if sum(lengths) == len(whole):
                 items = [item for piece in slot.pieces for item in piece]
-                return replace(output, relation="items" if same_values(items, list(whole), tolerance) else "different")
+                is_right = same_output(items, list(whole), output.path, tolerance, noise_by_path)
+                return replace(output, relation="items" if is_right else "different")
             return replace(output, relation="different" if len(set(lengths)) == 1 else "unknown")
+    elif isinstance(slot.gathered, dict) and slot.pieces and isinstance(first := slot.pieces[0], dict):
+        kept = (type(slot.gathered.get(key)) is not GeneratorType and key in slot.gathered for key in first)
+        return replace(output, is_garbled=not all(kept))
     elif output.whole and output.whole.kind not in ("dict", "none") and slot.gathered is not MISSING:
         # An object that gather rebuilt is judged by its tensors, one by one.
         inside = trees.tensors(whole, root())
@@ -53,6 +67,22 @@ def _relate(slot: Slot, rows: Sequence[int], dim: int, tolerance: float, noise: 
         if rebuilt and (inside or same_values(slot.gathered, whole, tolerance)):
             return replace(output, relation="equal")
     return output
+
+
+def same_output(
+    actual: object, expected: object, path: KeyPath, tolerance: float, noise: Noise, ignored: Container[KeyPath] = ()
+) -> bool:
+    """Return whether two values at this path have one structure and, but for the ``ignored`` tensors, equal data."""
+    left, right = (trees.tensors(value, path) for value in (actual, expected))
+    skeletons = (
+        trees.mapped(value, path, lambda _, node: None if isinstance(node, Tensor) else node)
+        for value in (actual, expected)
+    )
+    return (
+        left.keys() == right.keys()
+        and same_values(next(skeletons), next(skeletons), tolerance)
+        and all(place in ignored or _agree(left[place], right[place], tolerance, noise.get(place)) for place in right)
+    )
 
 
 def _agree(actual: object, expected: Tensor, tolerance: float, noise: Gap | None) -> bool:
@@ -103,7 +133,13 @@ def _relate_tensors(
 
 
 def _relate_reductions(
-    output: Output, pieces: list[Tensor], whole: Tensor, rows: Sequence[int], tolerance: float, noise: Gap | None
+    output: Output,
+    pieces: list[Tensor],
+    whole: Tensor,
+    rows: Sequence[int],
+    tolerance: float,
+    noise: Gap | None,
+    excluded: Sequence[Relation] = (),
 ) -> Output:
     """Return the output with the reduction over the replicas that gives the one-device value, if one does."""
     stacked, whole = (
@@ -119,6 +155,10 @@ def _relate_reductions(
     if len(set(rows)) > 1:
         candidates["weighted"] = (stacked.movedim(0, -1) * shares).sum(-1)
     gaps = {relation: gap(value, whole, tolerance) for relation, value in candidates.items()}
+    # Among values that are nearly equal, rounding alone can put the largest closer than the mean.
+    if gaps["mean"].largest <= tolerance * tolerances.DP_TIE_SHARE:
+        excluded = EXTREMA
+    gaps = {relation: distance for relation, distance in gaps.items() if relation not in excluded}
     best = min(gaps, key=lambda relation: gaps[relation].largest)
     between = ~(whole < candidates["min"]) & ~(whole > candidates["max"])
     bias = float((candidates["mean"] - whole).abs().max() / whole.abs().max())

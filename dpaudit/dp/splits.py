@@ -8,7 +8,7 @@ from statistics import fmean
 from dpaudit.core.batch import Axes
 from dpaudit.dp import structure
 from dpaudit.dp.divergence import Alignment
-from dpaudit.dp.emulator.runs import Run
+from dpaudit.dp.emulator.runs import Forward, Run
 from dpaudit.dp.evidence import Output
 from dpaudit.report.records import AxisSource
 
@@ -96,6 +96,10 @@ class Split:
         return any(forward.failure for forward in self.run.forwards) or any(
             output.relation == "different" for output in self.outputs
         )
+
+    def share_of(self, forward: Forward) -> float:
+        """Return the fraction of the samples that one of the run's forwards was given."""
+        return len(self.rows[forward.number]) / max(sum(map(len, self.rows)), 1)
 
     def failing(self) -> int:
         """Return the replica to look into: the first that crashed, or else the last whose values are wrong."""

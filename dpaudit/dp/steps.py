@@ -6,16 +6,19 @@ The whole batch has been run, and so has the DataParallel. Few correct models ne
 from collections.abc import Callable
 from dataclasses import replace
 
-from dpaudit.core.batch import Axes
+from dpaudit.core.batch import ITEMS, Axes
 from dpaudit.dp import (
     batch_axes,
     departures,
     gradients,
     independence,
     later_faults,
+    reductions,
     replica_effects,
     rounding,
     state_writes,
+    uncut_inputs,
+    unmatched_draws,
 )
 from dpaudit.dp.audit_state import AuditState
 from dpaudit.dp.conclusions import evidence_from
@@ -34,7 +37,10 @@ def _steps() -> list[Callable[[AuditState], None]]:
         rounding.allow_for_rounding,
         replica_effects.undo_other_effects,
         _find_batch_axes,
+        unmatched_draws.leave_losses_undecided,
+        reductions.confirm_extrema,
         _name_departures,
+        reductions.find_dropped_outputs,
         later_faults.find_later_faults,
     ]
 
@@ -127,6 +133,8 @@ def _find_layout(audit: AuditState) -> bool:
     """Search for a better cut than scatter's and go on with it. Returns whether there is one."""
     experiment, before = audit.experiment, audit.split
     layout = batch_axes.search(experiment, before, audit.declared)
+    if not _is_convincing(experiment, layout) and _blame_uncut_inputs(audit):
+        return True
     cuts = batch_axes.wrong_cuts(experiment, layout) if layout else []
     if layout is None or not (cuts or before.miscounted):
         return False
@@ -138,6 +146,24 @@ def _find_layout(audit: AuditState) -> bool:
         audit.skip("the rest of forward", f"no way was found to split {cuts[0].path} that matches one device")
         audit.give_up()
     return True
+
+
+def _is_convincing(experiment: Experiment, layout: Layout | None) -> bool:
+    """Return whether a layout cuts every input, or was borne out by values. Almost any cut gives a loss its shape."""
+    if layout is None or layout.source == "guessed":
+        return False
+    return None not in layout.axes.values() or experiment.cut(layout.axes, layout.size).fit > Fit.BY_SHAPE
+
+
+def _blame_uncut_inputs(audit: AuditState) -> bool:
+    """Give up if an object or a list holds the samples and no cut of it works. Returns whether that is so."""
+    cuts = [] if audit.declared else uncut_inputs.suspected_cuts(audit.experiment, audit.split)
+    if cuts:
+        _add_cuts(audit, cuts)
+        audit.layout = Layout({cut.path: ITEMS for cut in cuts if cut.kind == "items"}, 0, "guessed")
+        audit.skip("the rest of forward", f"no way was found to split {cuts[0].path} that matches one device")
+        audit.give_up()
+    return bool(cuts)
 
 
 def _add_cuts(audit: AuditState, cuts: list[WrongCut]) -> None:
@@ -154,16 +180,7 @@ def _name_departures(audit: AuditState) -> None:
     """Record where the replicas go wrong, or leave the outputs undecided if random draws may be the reason."""
     experiment, split, independent = audit.experiment, audit.split, audit.independent
     departures.mark_ragged(split, experiment.dim)
-    if not split.is_wrong:
-        return
-    wrong = [output for output in split.outputs if output.relation == "different"]
-    only_values = wrong and all(output.axis is not None or output.whole in output.parts for output in wrong)
-    if experiment.whole.drew_random and only_values and independent is not False:
-        reason = "forward draws random numbers that cannot be matched across chunks"
-        if independent:
-            audit.leave_undecided(wrong, f"{reason}; samples were found not to affect each other", "limit")
-        else:
-            audit.leave_undecided(wrong, f"{reason}; draw them with torch, or audit the model with them switched off")
+    if not split.is_wrong or unmatched_draws.leave_values_undecided(audit):
         return
     audit.causes += departures.departures(experiment, split, independent)
     audit.workaround = batch_axes.with_one_input_whole(experiment, split)

@@ -61,9 +61,8 @@ def sweep(
     for done, (replicas, size) in enumerate(todo, 1):
         if size not in refused:
             try:
-                evidence = audit_call(
-                    replace(target, replicas=replicas), name, examples.resized(batch, *layout, size), declared
-                )
+                other = replace(target, replicas=replicas, replicas_assumed=False)
+                evidence = audit_call(other, name, examples.resized(batch, *layout, size), declared)
             except FailsOnOneDevice:
                 evidence = None
             if evidence is None or any(fault.fatal for fault in evidence.faults):

@@ -31,6 +31,7 @@ class Target:
     replicas: int
     dim: int
     dim_assumed: bool = False
+    replicas_assumed: bool = False
 
     def _overrides(self, *names: str) -> bool:
         """Return whether a subclass of ``nn.DataParallel`` defines one of these methods."""
@@ -68,15 +69,16 @@ def target_of(model: Any, replicas: int | None, dim: int | None) -> Target:
         raise TypeError("a DistributedDataParallel is audited while it trains: use wrap or watch, or pass its .module")
     wrapper = uncompiled(model)
     if not isinstance(wrapper, nn.DataParallel):
-        return Target(model, None, replicas or max(torch.cuda.device_count(), DEFAULT_REPLICAS), dim or 0)
+        count = replicas or max(gpus := torch.cuda.device_count(), DEFAULT_REPLICAS)
+        return Target(model, None, count, dim or 0, replicas_assumed=not replicas and count != gpus)
     wrapper_dim = vars(wrapper).get("dim")
-    replicas = replicas or max(len(wrapper.device_ids), DEFAULT_REPLICAS)
     return Target(
         wrapper.module,
         wrapper,
-        replicas,
+        replicas or max(len(wrapper.device_ids), DEFAULT_REPLICAS),
         (wrapper_dim or 0) if dim is None else dim,
         dim is None and wrapper_dim is None,
+        not replicas and len(wrapper.device_ids) < DEFAULT_REPLICAS,
     )
 
 

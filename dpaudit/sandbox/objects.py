@@ -117,4 +117,5 @@ class Snapshot:
 def _described(holder: Holder, keys: list[Any]) -> Iterator[tuple[str, Change]]:
     now = holder.read()
     for key in keys:
-        yield holder.slot_name(key), Change(holder, key, now.get(key))
+        if not (isinstance(key, str) and key == "__slotnames__"):  # copy and pickle cache this on a class
+            yield holder.slot_name(key), Change(holder, key, now.get(key))

@@ -54,5 +54,5 @@ VARIANTS = [(name, "faulty") for name in FAULTY_CASES] + [(name, "mended") for n
 
 def pasted_fix(report, model):
     """The model inside the call that the report's help offers, or None."""
-    calls = [call for finding in report.findings for call in re.findall(r"dpaudit\.DataParallel\(.*\)", finding.help)]
-    return eval(calls[0], {"dpaudit": dpaudit, "model": model}) if calls else None
+    calls = [call for finding in report.findings for call in re.findall(r"\w+\.DataParallel\(.*\)", finding.help)]
+    return eval(calls[0], {"dpaudit": dpaudit, "nn": nn, "model": model}) if calls else None

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -28,17 +29,40 @@ class Emulator(PreparedModel):
         execution.run.output = execution.run.forwards[0].output
         return execution.run
 
-    def split(self, batch: Batch, setup: Setup, wrapper: nn.DataParallel[Any] | None = None) -> Run:
-        """Run the DataParallel's own forward on virtual GPUs, or that of ``wrapper`` if one is given."""
-        count = self.target.replicas
-        twin = wrappers.copy_on_devices(wrapper or self.target.wrapper, self.module, count, self.target.dim)
+    def split(self, batch: Batch, setup: Setup, wrapper: nn.DataParallel[Any] | None = None, dim: int = 0) -> Run:
+        """Run the DataParallel's own forward on virtual GPUs, or that of another ``wrapper`` with this ``dim``."""
+        count, dim = self.target.replicas, dim if wrapper else self.target.dim
+        twin = wrappers.copy_on_devices(wrapper or self.target.wrapper, self.module, count, dim)
         try:
             with self._execution(setup, count) as execution:
                 execution.through(twin, batch)
         except turns.WouldWait:
             self.replicas_wait = True
-            return self.split(batch, setup, wrapper)
-        return execution.run
+            return self.split(batch, setup, wrapper, dim)
+        run = execution.run
+        if run.gathered and not run.forwards and (chunks := self._chunks_in_own_threads(twin, batch, setup)):
+            return replace(self.parts(chunks, setup), output=run.output, gathered=True)
+        return run
+
+    def _chunks_in_own_threads(self, twin: nn.DataParallel[Any], batch: Batch, setup: Setup) -> list[Batch]:
+        """Return the arguments of replicas that a subclass runs without ``parallel_apply``, where we cannot follow."""
+        replicas: list[nn.Module] = []
+        given: dict[nn.Module, Batch] = {}
+
+        def replicate(*args: Any, **kwargs: Any) -> list[nn.Module]:
+            replicas[:] = type(twin).replicate(twin, *args, **kwargs)
+            return list(replicas)
+
+        def keep(replica: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            given[replica] = Batch(args, kwargs).with_tensors(lambda _, tensor: tensor.detach().clone())
+
+        vars(twin)["replicate"] = replicate
+        with (
+            self._execution(setup, self.target.replicas) as execution,
+            self.module.register_forward_pre_hook(keep, prepend=True, with_kwargs=True),
+        ):
+            execution.through(twin, batch)
+        return [given[replica] for replica in replicas if replica in given]
 
     def parts(self, chunks: Sequence[Batch], setup: Setup, first: int = 0) -> Run:
         """Run each chunk in a replica, with no scatter and no gather. ``first`` is the first chunk's device index."""

@@ -201,6 +201,7 @@ class Execution:
         finally:
             self.probe.begin(None)
             with no_function_modes():
+                forward.made_generator = sandbox.random.made_generator
                 forward.draws = sandbox.random.restore()
 
     def _note_left_in(self, batch: Batch, forward: Forward) -> None:

@@ -73,6 +73,7 @@ class Forward:
     dtypes: set[torch.dtype] = field(default_factory=set)
     operations: list[Any] = field(default_factory=list)
     draws: int = 0  # stands for how many random numbers it drew
+    made_generator: bool = False  # one of its own, whose draws are not counted
     fixed_samplers: set[Any] = field(default_factory=set)  # whose results were replaced
     drew_one_number: bool = False  # from one of those, as a branch needs
     rejects_draws: bool = False  # a loop went on drawing until it got real numbers

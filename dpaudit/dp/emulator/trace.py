@@ -73,6 +73,7 @@ class Node:
     parents: tuple["Node", ...]
     operands: tuple[frozenset[KeyPath], ...]  # the sources of each
     sources: frozenset[KeyPath]
+    value_sources: frozenset[KeyPath]  # those whose values count, and not only their shape, dtype or device
     takes_indices: bool
     is_float: bool
     value: Tensor | Sketch | None  # a small result is kept as it is, since few are ever looked at
@@ -97,6 +98,13 @@ class Node:
 def _kept(result: Tensor) -> Tensor | Sketch | None:
     is_small = type(result) is Tensor and not result.is_nested and result.numel() <= _SMALL
     return result.detach().clone() if is_small else sketch(result)
+
+
+def _read_operands(operation: str) -> slice:
+    """Return the operands whose values an operation reads. By torch's naming, the others serve only as a pattern."""
+    if operation.startswith("new_") or operation.endswith("_like"):
+        return slice(1, None)
+    return slice(1) if operation == "to" or operation.endswith("_as") else slice(None)
 
 
 class Trace:
@@ -145,11 +153,17 @@ class Trace:
             node.sources if node else self._leaf_source(tensor) for node, tensor in zip(nodes, operands, strict=True)
         )
         parents, sources = tuple(filter(None, nodes)), frozenset[KeyPath]().union(*origins)
+        value_sources = frozenset[KeyPath]().union(
+            *[node.value_sources if node else origin for node, origin in zip(nodes, origins, strict=True)][
+                _read_operands(operation)
+            ]
+        )
         takes_indices = any(operand.dtype in (torch.int64, torch.int32) for operand in operands)
 
         def node(position: int, result: Tensor | None) -> Node:
             about = (True, None) if result is None else (result.is_floating_point(), _kept(result))
-            return Node(len(self.nodes), operation, *where, position, parents, origins, sources, takes_indices, *about)
+            lineage = parents, origins, sources, value_sources
+            return Node(len(self.nodes), operation, *where, position, *lineage, takes_indices, *about)
 
         self.failed = node(0, None) if results is None else None
         for position, result in enumerate(results or ()):

@@ -12,6 +12,10 @@ from dpaudit.report import wording
 from dpaudit.report.catalog import finding
 from dpaudit.report.records import Finding, NotChecked
 
+_CUT_BY_SIZES = {"shared-input-split", "dropped-samples", "empty-replica", "idle-replica", "squeezed-batch"}
+_DEPEND_ON_DIM = {*_CUT_BY_SIZES, "non-batch-split", "unexpected-concat", "cross-sample-op", "fixed-batch-size"}
+_DEPEND_ON_REPLICAS = {*_CUT_BY_SIZES, "biased-mean", "per-replica-norm", "fixed-batch-size"}
+
 
 def findings(evidence: Evidence, ignore: Container[Finding] = ()) -> list[Finding]:
     """Return the findings for a call, and those that show only under its alternative conditions."""
@@ -46,8 +50,21 @@ def _findings(evidence: Evidence, ignore: Container[Finding]) -> list[Finding]:
     for result in everything:
         if result not in ignore:
             key = (result.rule, result.severity, result.location or result.path)
-            groups.setdefault(key, []).append(replace(result, model=evidence.call.model))
+            notes = (*result.notes, *_assumptions(result, evidence))
+            groups.setdefault(key, []).append(replace(result, model=evidence.call.model, notes=notes))
     return [_merged(group) for group in groups.values()]
+
+
+def _assumptions(result: Finding, evidence: Evidence) -> Iterator[str]:
+    """Yield a note for each setting that dpaudit had to assume, and that may be the reason for this finding."""
+    call = evidence.call
+    if call.dim_assumed and result.rule in _DEPEND_ON_DIM:
+        axes = [cut.axis for cut in evidence.cuts if cut.kind == "axis"]
+        advice = f"if yours has dim={axes[0]}" if axes else "if yours has another"
+        reason = "as nn.DataParallel forgets its dim on a machine with no GPU"
+        yield f"dim={call.dim} was assumed, {reason}; {advice}, pass that to dpaudit too"
+    if evidence.replicas_assumed and result.rule in _DEPEND_ON_REPLICAS:
+        yield f"{call.replicas} replicas were assumed; if you will use another number of GPUs, pass it as replicas"
 
 
 def not_checked(evidence: Evidence) -> Iterator[NotChecked]:

@@ -41,8 +41,8 @@ def consequence(evidence: Evidence) -> str:
 
 
 def with_fix(advice: str, evidence: Evidence) -> str:
-    """Return the advice, followed by the ``dpaudit.DataParallel`` call that was tried if there is one."""
+    """Return the advice. If a DataParallel call was tried, that comes first, and the advice is marked as not tried."""
     if evidence.fix is None:
         return advice
     result = "matches one device" if evidence.fix.exact else "matches one device, apart from the other findings"
-    return f"{advice},\nor use {evidence.fix.call}\n(tried: {result})"
+    return f"use {evidence.fix.call}\n(tried: {result}),\nor {advice} (not tried)"

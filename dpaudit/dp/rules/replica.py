@@ -7,6 +7,7 @@ from dpaudit.dp.evidence import (
     AutocastChange,
     ChunkNorm,
     Departure,
+    DroppedOutput,
     Evidence,
     GradientGap,
     Misplaced,
@@ -275,6 +276,21 @@ def _autocast(cause: AutocastChange, evidence: Evidence) -> Finding:
         f"the caller's autocast is {cause.caller}, but the replicas compute in {cause.replicas}",
         notes=["a replica's thread is told that autocast is on, but not its dtype; float16 overflows past 65504"],
         help=with_fix(f'enter torch.autocast("cuda", dtype={cause.caller}) inside forward', evidence),
+    )
+
+
+@finding_for.register
+def _dropped_output(cause: DroppedOutput, evidence: Evidence) -> Finding:
+    output = cause.output
+    axis = '"items"' if output.relation == "items" else output.axis or 0
+    is_per_sample = output.axis is not None or output.relation == "items"
+    return finding(
+        "dropped-samples",
+        f"{output.path} differs between the replicas, but out_dims=None keeps only replica 0's",
+        path=str(output.path),
+        notes=["the other replicas' samples do not count in it, and get no gradient through it"],
+        help=f"give it {axis} in out_dims" + ("" if is_per_sample else ", and reduce the replicas' values yourself"),
+        **spot_fields(output.spot),
     )
 
 

@@ -200,8 +200,13 @@ def _wrong_axis(
         became += f": each replica sees {chunk[dim]} of the {shape[dim]} {slices} of all {shape[cut.axis]} samples"
     shape.insert(dim % len(shape), shape.pop(cut.axis))
     if layers and dim == 0:
-        return became, f"pass {tuple(shape)} and set batch_first=True on {layers[0]}"
+        return became, f"pass {tuple(shape)} and set batch_first=True on {_each_of(evidence.time_major_layers)}"
     return became, f"pass it as {tuple(shape)}, with the batch on axis {dim}, and move the axis back inside forward"
+
+
+def _each_of(layers: Sequence[str]) -> str:
+    """Return the layers' names. All must change at once, or the model computes something else."""
+    return layers[0] if len(layers) == 1 else f"all {len(layers)} time-major layers: {wording.listing(layers)}"
 
 
 def _declared_otherwise(evidence: Evidence) -> Iterator[Finding]:

@@ -92,8 +92,10 @@ def unjudged(output: Output, evidence: Evidence) -> Finding | None:
         return None
     if evidence.call.runner == "emulated":
         why = "the call ran on one device, where it is a single value"
+    elif output.is_zero:
+        why = "it was zero, which every reduction gets right, so the script's was not judged"
     else:
-        why = "no gradient has come back to it, so how the script reduces it was not seen"
+        why = "backward has not reached it, so it is not known how the script reduces it"
     advice = base.help
     if output.relation in ("same", "mean", "sum", "max", "min"):
         method = "mean" if output.relation == "same" else output.relation

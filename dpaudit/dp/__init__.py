@@ -23,5 +23,6 @@ An example: ``dpaudit.audit(model, x)``, where forward returns ``x - x.mean(0)``
 7. ``conclusions.py`` fills in the records of ``evidence.py``, and ``rules/diagnosis.py`` reports ``cross-sample-op``.
 
 ``sweep.py`` repeats this for other batch sizes and replica counts, and ``live/`` for the calls of a running script.
-``data_parallel.py`` is ``dpaudit.DataParallel``, which ``fixes.py`` tries as a remedy.
+``data_parallel.py`` is ``dpaudit.DataParallel``, which ``fixes.py`` tries as a remedy. ``unmatched_draws.py`` and
+``reductions.py`` keep chance from deciding, and ``uncut_inputs.py`` names a batch that no axis can cut.
 """

@@ -15,7 +15,7 @@ def evidence_from(audit: AuditState, call: Call) -> Evidence:
     """Return the evidence of a finished audit, with ``call`` completed by shapes and batch axes."""
     experiment, base, split = audit.experiment, audit.base, audit.split
     input_axes = {path: _input_axis(audit, path) for path in experiment.inputs.tensors()}
-    output_axes = {output.path: _output_axis(output) for output in split.measured}
+    output_axes = {output.path: _output_axis(output) for output in split.outputs}
     for slot, output in zip(split.slots, split.outputs, strict=False):
         if output.relation == "items":  # each entry is one sample's
             output_axes |= dict.fromkeys(trees.tensors(slot.whole, output.path), (None, "absent"))
@@ -73,6 +73,8 @@ def _input_axis(audit: AuditState, path: KeyPath) -> tuple[int | None, AxisSourc
 
 def _output_axis(output: Output) -> tuple[int | None, AxisSource]:
     """Return an output's batch axis, and how it is known."""
-    if output.relation == "different":
+    if output.relation == "unknown" and output.whole and output.whole.shape == ():
+        return None, "absent"
+    if output.relation in ("different", "unknown"):
         return output.axis, "unknown" if output.axis is None else "guessed"
     return output.axis, "absent" if output.axis is None else "measured"

@@ -1,6 +1,8 @@
 """Inputs as people pass them, and forwards that draw random numbers: the finding names the cause, or there is none."""
 
 import threading
+from collections import OrderedDict
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -9,7 +11,8 @@ from torch import nn
 from torch.nn import functional as F
 
 import dpaudit
-from tests.dp.models import Classifier, Net, loud
+from dpaudit.virtual.gpus import VirtualGpus
+from tests.dp.models import Classifier, Net, loud, pasted_fix
 
 
 def blamed(report):
@@ -108,6 +111,29 @@ def test_a_parallel_criterion_is_compared_with_the_loss_of_the_joined_outputs(wr
     args = list(torch.randn(size, 5).chunk(2)), torch.randint(5, (size,))
     report = dpaudit.audit(wrapper(nn.CrossEntropyLoss()), args, replicas=2)
     assert loud(report) == expected and report.verdict != "inconclusive", report
+
+
+@dataclass
+class Denoised(OrderedDict):
+    """A dataclass that is also a dict, as the outputs of diffusers are."""
+
+    sample: torch.Tensor = None
+
+    def __post_init__(self):
+        self["sample"] = self.sample
+
+    def __setitem__(self, key, value):
+        super().__setitem__(key, value)
+        self.sample = value
+
+
+def test_an_output_class_that_stores_gathers_generator_is_ungatherable():
+    model, x = Net(lambda self, x: Denoised(self.layer(x)), layer=nn.Linear(3, 3)), torch.randn(4, 3)
+    report = dpaudit.audit(model, x, replicas=2)
+    assert blamed(report) == [("ungatherable-output", "output")], report
+    with VirtualGpus(2):
+        assert not isinstance(nn.DataParallel(model.cuda())(x).sample, torch.Tensor)
+        assert pasted_fix(report, model)(x).sample.shape == (4, 3)
 
 
 def test_a_dict_of_keyword_arguments_given_as_args_gets_a_hint():

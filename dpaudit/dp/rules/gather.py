@@ -108,6 +108,11 @@ def _structure(output: Output, parts: tuple[Part | None, ...], evidence: Evidenc
             )
     if evidence.custom_gather:
         return None
+    if output.is_garbled:
+        message = f"{path} is a {first.type_name}, which comes back from gather without its tensors"
+        notes = [f"gather calls {first.type_name} with a generator of keys and values, which is stored as it is"]
+        advice = with_fix("return a tuple or a plain dict (in diffusers, pass return_dict=False)", evidence)
+        return _finding("ungatherable-output", message, output, evidence, notes, advice)
     gather_failed = evidence.failure is not None and evidence.failure.stage == "gather"
     is_garbled = (
         first.kind == "iterable"

@@ -42,6 +42,24 @@ COLUMN_WRONG_SHARE = 1 / 2  # rounding spoils few elements of a column, and a fa
 
 # ---- ops/: one operation on the CPU and on the GPU -------------------------------------------------------------------
 
+TF32_EPS = 2.0**-10  # also float16's; a dtype with this machine epsilon or more counts as half precision
+OP_HALF_ROUNDINGS = 4  # times eps; half-precision kernels accumulate in float32, and round once
+OP_FULL_ROUNDINGS = 800  # times eps; float32 and float64 kernels round at each step of an algorithm
+
+# Where an operation amplifies rounding, that is measured in float64, by noise on the inputs.
+OP_HALF_NOISE_SHARE = 1 / 4  # of the tolerance, which makes it one rounding
+OP_FULL_NOISE_SHARE = 1 / 25  # of the tolerance, which makes it the rounding of a few dozen steps
+OP_NOISE_FACTOR = 4  # times the largest effect of three draws of that noise, as another draw may be larger
+OP_CPU_ERROR_FACTOR = 8  # times the CPU's own error against float64; the GPU's formula may cancel somewhat worse
+
+# A larger difference is still only lower internal precision if the devices agree in float64.
+OP_FLOAT32_CONSTANT_ROUNDINGS = 8  # times float32's eps; what a float32 constant costs a float64 kernel
+OP_FEWER_DIGITS_FACTOR = 30  # times the tolerance; a shorter formula loses a digit or so, and no more
+OP_FEWER_DIGITS_LIMIT = 0.5  # and never half of the value
+OP_FLOAT64_AGREEMENT = 1 / 100  # of the tolerance; in float64 a sound kernel is far closer than in its own dtype
+
+MASKED_OUT = -9000  # absolute; attention masks are filled with -10000 or less, which bfloat16 rounds
+
 # ---- dp/: a DataParallel call against one device ---------------------------------------------------------------------
 
 DP_ZERO_WEIGHT = 1e-4  # absolute; a weight this small, such as a zero-initialised gate, hides the layers behind it

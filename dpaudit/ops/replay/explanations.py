@@ -5,14 +5,16 @@ from typing import Any
 
 import torch
 
+from dpaudit.core import tolerances
 from dpaudit.core.numerics import distance, is_inexact, magnitude
+from dpaudit.core.tolerances import TF32_EPS
 from dpaudit.core.torch_private import operator_tables
 from dpaudit.core.torch_private import pytree as private_pytree
 from dpaudit.ops import sites
 from dpaudit.ops.checks import table
 from dpaudit.ops.evidence import Difference, Discrepancy, Explanation
 from dpaudit.ops.replay import unspecified
-from dpaudit.ops.replay.gaps import TF32_EPS, coarsest_eps, first_gap, relative_tolerance
+from dpaudit.ops.replay.gaps import coarsest_eps, first_gap, relative_tolerance
 from dpaudit.ops.replay.op_call import CPU, NamedTensors, OpCall, Outcome, Side, on_cpu
 from dpaudit.ops.rules.differences import is_fault
 from dpaudit.report import wording
@@ -156,14 +158,15 @@ def _one_keeps_fewer_digits(
 ) -> bool:
     """Return whether one device's lower internal precision explains the difference."""
     relative = relative_tolerance(eps)
-    if eps < _FLOAT32_EPS and not first_gap(cpu, gpu, 8 * _FLOAT32_EPS):
+    if eps < _FLOAT32_EPS and not first_gap(cpu, gpu, tolerances.OP_FLOAT32_CONSTANT_ROUNDINGS * _FLOAT32_EPS):
         return True  # a float32 constant in a float64 kernel
     if eps >= TF32_EPS and not first_gap(exact, gpu, relative):
         return True  # the CPU keeps its intermediate results short
-    if not tiny_beside_inputs and first_gap(cpu, gpu, min(30 * relative, 0.5)):
+    widest = min(tolerances.OP_FEWER_DIGITS_FACTOR * relative, tolerances.OP_FEWER_DIGITS_LIMIT)
+    if not tiny_beside_inputs and first_gap(cpu, gpu, widest):
         return False
     wide_gpu = op_call.run(gpu_side, widened=True)
-    return isinstance(wide_gpu, dict) and not first_gap(exact, wide_gpu, relative / 100)
+    return isinstance(wide_gpu, dict) and not first_gap(exact, wide_gpu, relative * tolerances.OP_FLOAT64_AGREEMENT)
 
 
 def _equivalent(op_call: OpCall, cpu: NamedTensors, gpu: NamedTensors, relative: float) -> bool:
@@ -204,11 +207,12 @@ def _slack(op_call: OpCall, cpu: NamedTensors, exact: NamedTensors, eps: float) 
     names = [name for name in cpu if name in exact and is_inexact(cpu[name])]
     # Cancellation inside a formula, as in 1 + erf(x), shows in the CPU's own error and not in the nudges.
     ceiling = relative_tolerance(eps) * _input_scale(op_call)
-    slack = {name: (8 * distance(cpu[name].to(exact[name].dtype), exact[name])).clamp(max=ceiling) for name in names}
+    cpu_errors = {name: distance(cpu[name].to(exact[name].dtype), exact[name]) for name in names}
+    slack = {name: (tolerances.OP_CPU_ERROR_FACTOR * error).clamp(max=ceiling) for name, error in cpu_errors.items()}
+    noise_share = tolerances.OP_HALF_NOISE_SHARE if eps >= TF32_EPS else tolerances.OP_FULL_NOISE_SHARE
     for seed in range(3):
-        nudged = op_call.run(
-            CPU, widened=True, noise=relative_tolerance(eps) / (4 if eps >= TF32_EPS else 25), seed=seed
-        )
+        nudged = op_call.run(CPU, widened=True, noise=relative_tolerance(eps) * noise_share, seed=seed)
         if isinstance(nudged, dict):
-            slack = {name: slack[name].maximum(4 * distance(exact[name], nudged[name])) for name in names}
+            for name in names:
+                slack[name] = slack[name].maximum(tolerances.OP_NOISE_FACTOR * distance(exact[name], nudged[name]))
     return slack

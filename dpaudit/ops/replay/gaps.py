@@ -4,11 +4,11 @@ from collections.abc import Iterable, Mapping
 
 import torch
 
+from dpaudit.core import tolerances
 from dpaudit.core.numerics import distance, is_inexact, magnitude, wide
 from dpaudit.ops.evidence import Discrepancy
 from dpaudit.ops.replay.op_call import NamedTensors
 
-TF32_EPS = 2.0**-10
 _COMMON = (torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.bool)  # worth a quick test for equality
 
 
@@ -19,7 +19,7 @@ def coarsest_eps(tensors: Iterable[torch.Tensor]) -> float:
 
 def relative_tolerance(eps: float) -> float:
     """Return the tolerance for one operation in a dtype with this machine epsilon."""
-    return 4 * eps if eps >= TF32_EPS else 800 * eps
+    return eps * (tolerances.OP_HALF_ROUNDINGS if eps >= tolerances.TF32_EPS else tolerances.OP_FULL_ROUNDINGS)
 
 
 def first_gap(

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from dpaudit.core import tolerances
 from dpaudit.core.numerics import wide
 from dpaudit.core.torch_private import operator_tables
 from dpaudit.ops.evidence import Explanation
@@ -120,7 +121,6 @@ INVARIANTS: dict[str, tuple[Explanation, Invariants]] = {
 }
 
 _ON_REQUEST = {"output 1": "return_inverse", "output 2": "return_counts"}  # of unique and its kin
-_MASKED_OUT = -9000  # masks are filled with -10000 or less, which bfloat16 rounds
 
 
 def meaningful(op_call: OpCall, results: NamedTensors) -> NamedTensors:
@@ -136,7 +136,7 @@ def with_masked_rows_opened(op_call: OpCall) -> OpCall | None:
     if op_call.name != "scaled_dot_product_attention" or (mask := op_call.arguments["attn_mask"]) is None:
         return None
     mask = mask.detach()
-    fully_masked = ~(mask if mask.dtype is torch.bool else mask > _MASKED_OUT).any(-1, keepdim=True)
+    fully_masked = ~(mask if mask.dtype is torch.bool else mask > tolerances.MASKED_OUT).any(-1, keepdim=True)
     if not fully_masked.any():
         return None
     return replace(

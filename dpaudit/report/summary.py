@@ -1,4 +1,4 @@
-"""How a report opens: its verdict, and what was compared."""
+"""The sentences that open and close a report: its verdict, what was compared, and dpaudit's version."""
 
 from collections.abc import Iterator, Sequence
 
@@ -16,6 +16,7 @@ _MOST_MODELS = 3
 
 
 def headline(results: Results) -> str:
+    """Return the first line: the verdict, with counts of the findings and the skipped checks."""
     if results.ok and _is_empty(results):
         return "dpaudit: nothing was audited"
     severities = [finding.severity for finding in results.findings]
@@ -30,13 +31,14 @@ def headline(results: Results) -> str:
 
 
 def mood(results: Results) -> str:
-    """The headline's colour, named as severities are."""
+    """Return the headline's colour: "ok", "warning" or "error"."""
     if results.verdict == "failed":
         return "error"
     return "ok" if results.ok and not _is_empty(results) else "warning"
 
 
 def compared(results: Results) -> str:
+    """Return the line that says which models were compared, and on what."""
     if results.compared:
         return results.compared
     if not results.calls:
@@ -78,7 +80,7 @@ def file_changes(results: Results) -> Iterator[tuple[str, Sequence[str]]]:
 
 
 def not_checked(results: Results) -> Iterator[tuple[str, Sequence[NotChecked]]]:
-    """The skipped checks under their headings, those that decide the verdict first."""
+    """Yield the skipped checks under their headings, those that decide the verdict first."""
     if results.undecided:
         yield "could not be decided", results.undecided
     if limits := [skip for skip in results.not_checked if skip.kind == "limit"]:
@@ -90,6 +92,7 @@ def _is_empty(results: Results) -> bool:
 
 
 def _clause(calls: list[Call]) -> str:
+    """Return what was done with one model's calls."""
     first = calls[0]
     if first.runner == "devices":
         return f"checked {first.model} operation by operation"
@@ -109,5 +112,7 @@ def _clause(calls: list[Call]) -> str:
 
 
 def _ran_both_ways(call: Call) -> bool:
+    """Return whether the call also ran on one device, as opposed to having only its shapes checked."""
     has_reference = any(record.one_device_shape is not None for record in call.outputs)
-    return not call.shapes_only and (has_reference or any(one.batch_dim_source == "measured" for one in call.inputs))
+    has_measured_axis = any(record.batch_dim_source == "measured" for record in call.inputs)
+    return not call.shapes_only and (has_reference or has_measured_axis)

@@ -1,4 +1,4 @@
-"""A report for the terminal. Everything goes through ``Text``, so that users' names are never read as markup."""
+"""Renders a report as text. Everything goes through rich's ``Text``, so that users' names are never read as markup."""
 
 import io
 import shutil
@@ -26,22 +26,26 @@ _UNWRAPPED = 100_000
 
 
 def plain_text(results: Results) -> str:
+    """Return the whole report without colour, wrapped to the terminal's width."""
     return _capture(renderables(results))
 
 
 def log_text(results: Results, *, brief: bool = False) -> str:
-    """For a file or a pipe, which has no width: a line that is not wrapped can be searched for."""
+    """Return the report for a file or a pipe. Lines are not wrapped, so that they can be searched for."""
     return _capture(renderables(results, brief=brief), _UNWRAPPED)
 
 
 def finding_text(finding: Finding) -> str:
-    """For a warning or a log's message, which go to stderr."""
+    """Return one finding as the text of a warning, wrapped only if stderr is a terminal."""
     is_terminal = sys.stderr is not None and getattr(sys.stderr, "isatty", bool)()
     return _capture([_finding(finding, name_model=False)], None if is_terminal else _UNWRAPPED)
 
 
 def renderables(results: Results, *, brief: bool = False) -> Iterator[RenderableType]:
-    """A brief report gives a pass a few lines, and otherwise leaves out the shapes that no finding concerns."""
+    """Yield the report's parts for rich.
+
+    A brief report gives a pass a few lines, and otherwise leaves out the shapes that no finding concerns.
+    """
     yield _text(summary.headline(results), _COLOURS[summary.mood(results)])
     if compared := summary.compared(results):
         yield _text(compared)
@@ -70,6 +74,7 @@ def _details(results: Results, brief: bool) -> Iterator[RenderableType]:
 
 
 def _remarks(results: Results) -> Iterator[RenderableType]:
+    """Yield the info findings and skipped checks of a brief pass, a line for each."""
     remarks = [*map(_in_a_line, results.findings), *(f"not checked: {skip}" for skip in results.not_checked)]
     if len(remarks) > _MOST_REMARKS:
         remarks[_MOST_REMARKS - 1 :] = [f"{len(remarks) - _MOST_REMARKS + 1} more; --verbose shows them"]
@@ -83,6 +88,7 @@ def _in_a_line(finding: Finding) -> str:
 
 
 def _shapes(results: Results) -> Iterator[RenderableType]:
+    """Yield the tables of the calls' tensors, of shards and of layers."""
     alike: dict[Call, list[Call]] = {}  # ranks that make the same calls share a table
     for call in results.calls:
         alike.setdefault(replace(call, rank=None, parameters=(), mesh=None), []).append(call)
@@ -109,8 +115,9 @@ def _shapes(results: Results) -> Iterator[RenderableType]:
 
 
 def heading(call: Call, *on_other_ranks: Call) -> str:
+    """Return a call's title: the model, where it ran, its mode and its count."""
     if call.runner == "ddp":
-        ranks = dict.fromkeys(one.rank for one in (call, *on_other_ranks))
+        ranks = dict.fromkeys(ranks_call.rank for ranks_call in (call, *on_other_ranks))
         parts = [f"{call.model} on {'ranks' if len(ranks) > 1 else 'rank'} {wording.listing(ranks)} of {call.replicas}"]
     elif call.runner == "devices":
         parts = [f"{call.model}, operation by operation"]
@@ -133,8 +140,9 @@ def _capture(parts: Iterable[RenderableType], width: int | None = None) -> str:
     return "\n".join(line.rstrip() for line in buffer.getvalue().splitlines())
 
 
-def _text(words: str, style: str = "") -> Text:
-    return Text(printable(words), style=style, overflow="fold")
+def _text(text: str, style: str = "") -> Text:
+    """Return styled text, with control characters escaped."""
+    return Text(printable(text), style=style, overflow="fold")
 
 
 @dataclass
@@ -158,9 +166,9 @@ class _Table:
             yield _text(f"  {''.join(padded)}".rstrip(), "dim" if line is self.headers else "")
 
 
-def _tensors(kind: str, records: Sequence[TensorRecord], call: Call) -> RenderableType:
+def _tensors(side: str, records: Sequence[TensorRecord], call: Call) -> RenderableType:
     shown = records[:_MOST_TENSORS]
-    columns = {kind: [record.path for record in shown]}
+    columns = {side: [record.path for record in shown]}
     shapes = [wording.shape(record.shape) for record in shown]
     if call.runner not in summary.REPLICA_NOUNS:
         columns |= {"shape": shapes, "dtype": [record.dtype for record in shown]}
@@ -169,11 +177,11 @@ def _tensors(kind: str, records: Sequence[TensorRecord], call: Call) -> Renderab
             columns["on this rank"] = [wording.chunks(record.chunks) for record in shown]
     else:
         per_replica = [wording.chunks(record.chunks) for record in shown]
-        if kind == "input":
+        if side == "input":
             columns |= {"shape": shapes, "per replica": per_replica}
         else:
-            single = [wording.shape(record.one_device_shape) for record in shown]
-            columns |= {"per replica": per_replica, "gathered": shapes, "one device": single}
+            one_device = [wording.shape(record.one_device_shape) for record in shown]
+            columns |= {"per replica": per_replica, "gathered": shapes, "one device": one_device}
         columns["batch axis"] = [batch_axis(record) for record in shown]
     rows: list[Sequence[str]] = list(zip(*columns.values(), strict=True))
     if len(records) > len(shown):
@@ -182,6 +190,7 @@ def _tensors(kind: str, records: Sequence[TensorRecord], call: Call) -> Renderab
 
 
 def batch_axis(record: TensorRecord) -> str:
+    """Return a tensor's batch axis and how it is known, as a table cell."""
     if record.batch_dim is not None:
         return f"{record.batch_dim} ({record.batch_dim_source})"
     return "unknown" if record.batch_dim_source == "unknown" else "none"
@@ -191,8 +200,8 @@ def _labelled(lines: Iterable[tuple[str, str]]) -> Table:
     grid = Table.grid(padding=(0, 1))
     grid.add_column(no_wrap=True)
     grid.add_column(overflow="fold")
-    for label, words in lines:
-        grid.add_row(Text(label, style="bold blue"), _text(words))
+    for label, text in lines:
+        grid.add_row(Text(label, style="bold blue"), _text(text))
     return grid
 
 

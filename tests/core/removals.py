@@ -182,7 +182,7 @@ def without_each_patched(names):
     """One process serves for all of them, since patches look for their names whenever they are opened."""
     lookup, outcomes = sys.modules["dpaudit.core.torch_private.lookup"], {}
     for name in names:
-        with deleted(*name), mock.patch.object(lookup, "_lost_checks", {}):
+        with deleted(*name), mock.patch.multiple(lookup, _lost={}, _last_needed={}):
             outcomes[".".join(filter(None, name))] = outcome_of(idle)
     return outcomes
 

@@ -25,7 +25,8 @@ PASSED = {"verdict": "passed", "not_checked": [], "findings": []}
 
 @pytest.fixture(autouse=True)
 def nothing_is_lost_afterwards(monkeypatch):
-    monkeypatch.setattr(lookup, "_lost_checks", {})
+    monkeypatch.setattr(lookup, "_lost", {})
+    monkeypatch.setattr(lookup, "_last_needed", {})
 
 
 def unchanged(original):

@@ -92,6 +92,20 @@ def test_no_private_torch_name_is_read_directly():
     assert {name: uses for name in MODULES if (uses := private_uses(name))} == {}
 
 
+def test_no_logic_reads_the_text_of_findings_or_skips():
+    def reads_text(node):
+        if isinstance(node, ast.Compare) and not isinstance(node.ops[0], ast.Is | ast.IsNot):
+            operands = [node.left, *node.comparators]
+        elif isinstance(node, ast.Attribute) and node.attr in ("startswith", "endswith"):
+            operands = [node.value]
+        else:
+            return False
+        return any(getattr(operand, "attr", "") in ("what", "reason", "message") for operand in operands)
+
+    trees = {name: ast.parse(path.read_text()) for name, path in MODULES.items()}
+    assert [(name, node.lineno) for name in trees for node in ast.walk(trees[name]) if reads_text(node)] == []
+
+
 def test_the_public_names():
     functions = "assert_parallel_safe audit compare_devices compare_script get_report unwrap watch wrap"
     assert dir(dpaudit) == f"AuditError AuditWarning DataParallel Finding Report {functions}".split()

@@ -12,7 +12,6 @@ Without ``_pre_forward``, a report lists "DDP's forward passes" as not checked. 
 has called DDP's ``forward``. This module does not import torch until a name is looked up.
 """
 
-import math
 import pkgutil
 import sys
 import time
@@ -31,7 +30,9 @@ PatchPoint = tuple[Any, str]  # a module or class, and the name of the attribute
 
 _missing_required: list[str] = []
 _features_by_path: dict[str, "Feature"] = {}  # of the names in modules that are patched when they are imported
-_lost_checks: dict[NotChecked, float] = {}  # each with the time up to which a new session inherits it
+# By feature and missing name: the features that are lost, and when a script last depended on one of them.
+_lost: dict[tuple[str, str], None] = {}
+_last_needed: dict[tuple[str, str], float] = {}
 
 
 class MissingName(RuntimeError):
@@ -159,11 +160,10 @@ class Feature:
         """List the feature as not checked in this process's reports, for lack of the name ``path``."""
         if self.since and find("torch.__version__") < self.since:  # torch compares it as a version
             return
-        reason = str(MissingName(path))
         if script_depends:
-            _lost_checks[NotChecked(self.what, reason, "inconclusive")] = time.monotonic()
+            _last_needed[self.what, path] = time.monotonic()
         elif not self.used_by or self.entry_points:
-            _lost_checks[NotChecked(self.what, reason)] = math.inf
+            _lost[self.what, path] = None
 
 
 def feature_lost_with(path: str) -> Feature | None:
@@ -186,9 +186,12 @@ def lost_checks(since: float) -> list[NotChecked]:
 
     A script's use of a lost feature does not make later sessions inconclusive.
     """
-    entries = [entry for entry, until in list(_lost_checks.items()) if until >= since]
-    needed = {entry.what for entry in entries if entry.kind == "inconclusive"}
-    return [entry for entry in entries if entry.kind == "inconclusive" or entry.what not in needed]
+    needed = [key for key, when in list(_last_needed.items()) if when >= since]
+    unneeded = [(feature, path) for feature, path in list(_lost) if feature not in dict(needed)]
+    return [
+        *(NotChecked(feature, str(MissingName(path)), "inconclusive") for feature, path in needed),
+        *(NotChecked(feature, str(MissingName(path))) for feature, path in unneeded),
+    ]
 
 
 def as_missing_name(error: BaseException) -> MissingName | None:

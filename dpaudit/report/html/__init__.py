@@ -1,4 +1,9 @@
-"""A report as HTML: the findings, then a picture of each split. It needs no script and no network."""
+"""Renders a report as HTML: the findings, then a picture of each split. It needs no script and no network.
+
+``pictures.py`` chooses the calls to draw, each with ``split_picture.py`` or ``rank_picture.py``. Those lay tensors out
+as ``blocks.py`` in ``lanes.py``, and ``svg.py`` draws them. ``mesh_picture.py`` draws shards, and ``curves.py`` the
+steps of a comparison. All HTML is built by ``markup.py``.
+"""
 
 from collections.abc import Iterator, Sequence
 from importlib.resources import files
@@ -18,13 +23,13 @@ _HEAD = Markup(
 
 
 def page(results: Results) -> str:
-    """A whole document."""
+    """Return a whole HTML document."""
     head = tag("head", _HEAD, tag("title", summary.headline(results)))
     return f"<!doctype html>\n{tag('html', head, tag('body', Markup(fragment(results))), lang='en')}\n"
 
 
 def fragment(results: Results) -> str:
-    """One element for a notebook, whose styles reach nothing outside it."""
+    """Return one element for a notebook, whose styles reach nothing outside it."""
     style = Markup(files(__name__).joinpath("report.css").read_text(encoding="utf-8"))
     # Without the last two classes, a notebook would typeset a name between dollar signs as mathematics.
     return str(tag("div.dpaudit.tex2jax_ignore.mathjax_ignore", tag("style", style), _sections(results)))
@@ -36,7 +41,7 @@ def _sections(results: Results) -> Iterator[Markup]:
     yield tag(f"header.is-{summary.mood(results)}", title, tag("p", compared) if compared else None)
     if results.findings:
         several_models = len({call.model for call in results.calls}) > 1
-        yield tag("section", tag("h2", "Findings"), (_finding(found, several_models) for found in results.findings))
+        yield tag("section", tag("h2", "Findings"), (_finding(finding, several_models) for finding in results.findings))
     for heading, skips in summary.not_checked(results):
         items = (tag("li", tag("b", skip.what), f": {skip.reason}") for skip in skips)
         yield tag("section", tag("h2", heading.capitalize()), tag("ul", items))

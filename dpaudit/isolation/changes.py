@@ -27,10 +27,11 @@ def list_changes(settings: Settings) -> Changes:
             _add_tree(changes, layer / "upper", os.readlink(link))
     _add_tree(changes, Path(settings.path(COPIES)), os.sep)
     for mark in Path(settings.path(REMOVED)).iterdir():
-        path = os.fsdecode(mark.read_bytes())
+        if not (path := os.fsdecode(mark.read_bytes())):
+            continue
         if os.path.isdir(settings.path(COPIES) + path):
             changes.removed.update(_entries_without_copy(path, Path(settings.path(COPIES) + path)))
-        elif path and path not in changes.written:
+        elif path not in changes.written:
             changes.removed.add(path)
     inside_removed = {path for path in changes.removed if changes.removed.intersection(map(str, Path(path).parents))}
     changes.removed.difference_update(inside_removed)

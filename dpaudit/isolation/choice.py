@@ -11,6 +11,7 @@ from dpaudit.isolation.cleanup import remove_tree
 from dpaudit.isolation.settings import BARRIER_ERROR, SUBFOLDERS, Barrier, IsolationError, Settings
 
 CHOSEN_BARRIER = "DPAUDIT_BARRIER"  # the variable by which a user picks one
+_CAP_SYS_ADMIN = 1 << 21
 _BARRIERS: dict[str, tuple[Barrier, ...]] = {"linux": ("namespaces", "landlock"), "darwin": ("sandbox-exec",)}
 
 
@@ -23,8 +24,12 @@ def barrier_prefix(settings: Settings, settings_file: str) -> list[str]:
     return [sys.executable, "-I", "-S", launcher.__file__, settings_file]
 
 
-def choose_barrier(parent_folder: str) -> Barrier:
-    """Return the best barrier that works here, for a run whose temporary folder will be in ``parent_folder``."""
+def choose_barrier(temporary_folder: str) -> tuple[Barrier, str]:
+    """Return the best barrier that works here, and the folder in which to make the run's own.
+
+    That is ``temporary_folder``, unless the only way is to keep the run's files in memory: a container's /tmp is an
+    overlay itself, and cannot hold the writes of another.
+    """
     candidates = _BARRIERS.get(sys.platform, ())
     if chosen := os.environ.get(CHOSEN_BARRIER):
         if chosen not in candidates:
@@ -32,13 +37,17 @@ def choose_barrier(parent_folder: str) -> Barrier:
         candidates = tuple(barrier for barrier in candidates if barrier == chosen)
     elif sys.platform == "linux" and _works_in_foreign_folder():
         candidates = candidates[::-1]
-    problems = []
-    for barrier in candidates:
+    trials = [(barrier, temporary_folder) for barrier in candidates]
+    if "namespaces" in candidates and os.access("/dev/shm", os.W_OK):
+        trials.append(("namespaces", os.path.realpath("/dev/shm")))
+    problems: dict[Barrier, str] = {}
+    for barrier, parent_folder in trials:
         if not (problem := why_unavailable(barrier, parent_folder, os.getcwd())):
-            return barrier
-        problems.append(f"{barrier}: {problem}")
+            return barrier, parent_folder
+        problems.setdefault(barrier, f"{barrier}: {problem}")
+    reasons = "; ".join(problems.values()) or "it has no barrier"
     raise IsolationError(
-        f"this system cannot keep the script from changing your files ({'; '.join(problems) or 'it has no barrier'}). "
+        f"this system cannot keep the script from changing your files ({reasons}). "
         "On Windows, run dpaudit in WSL. To let the script write and upload for real, add --no-isolation"
     )
 
@@ -50,7 +59,14 @@ def _works_in_foreign_folder() -> bool:
     """
     status = os.stat(".")
     is_foreign = (status.st_uid, status.st_gid) != (os.geteuid(), os.getegid())
-    return os.geteuid() != 0 and is_foreign and os.access(".", os.W_OK)
+    return is_foreign and os.access(".", os.W_OK) and not _may_mount()
+
+
+def _may_mount() -> bool:
+    """Return whether this process needs no user namespace. Root does need one in most containers."""
+    with open("/proc/self/status", "rb") as status:
+        capabilities = next(int(line.split()[1], 16) for line in status if line.startswith(b"CapEff:"))
+    return bool(capabilities & _CAP_SYS_ADMIN)
 
 
 @cache

@@ -141,7 +141,7 @@ def isolated_run(
     outer_runs = [settings for settings in enclosing_runs() if settings.barrier != "none"]
     # Inside another run, the usual temporary folder is an overlay, which cannot hold the writes of a second one.
     parent_folder = os.path.realpath(outer_runs[-1].path(TEMPORARY) if outer_runs else tempfile.gettempdir())
-    barrier = choose_barrier(parent_folder) if options.enabled else "none"
+    barrier, parent_folder = choose_barrier(parent_folder) if options.enabled else ("none", parent_folder)
     job = outer_job(os.environ) if may_be_rank and options.enabled else None
     with ExitStack() as stack:
         if job is None:

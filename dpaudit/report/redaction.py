@@ -19,9 +19,12 @@ HIDDEN = "***"
 # from the second. Shorter ones, such as "1" or "disabled", would be found in ordinary words.
 _SHORTEST_SECRET, _SHORTEST_VALUE = 6, 12
 
-_SECRET_WORD = r"(?:key|token|secret|password|passwd|passphrase|credentials?|auth|signature|webhook)"
+_PASSWORD_WORD = r"(?:secret|password|passwd|passphrase)"
+_SECRET_WORD = rf"(?:{_PASSWORD_WORD}|key|token|credentials?|auth|signature|webhook)"
+_PASSWORD_NAME = re.compile(_PASSWORD_WORD + r"|api.?key", re.IGNORECASE)
 _SECRET_NAME = re.compile(rf"{_SECRET_WORD}(?![a-z])", re.IGNORECASE)
-_RANDOM_TEXT = r"(?=[\w+/=-]*\d)[\w+/=-]{16,}"
+# It has a long run of letters and digits, which a name such as blocks_0_attention_weight lacks.
+_RANDOM_TEXT = r"(?=[\w+/=-]{16})(?=[\w+/=-]*?(?=[A-Za-z]*\d)[A-Za-z\d]{12})[\w+/=-]+"
 _CREDENTIALS = re.compile(
     "|".join(
         [
@@ -84,19 +87,25 @@ def redact_results(results: AnyResults, arguments: Sequence[str] = ()) -> AnyRes
 def _hidden_values(arguments: Sequence[str]) -> Iterator[tuple[str, str]]:
     """Yield each value to hide, with what stands in its place. Paths stay, as a report must name files."""
     for name, value in os.environ.items():
-        is_secret = _SECRET_NAME.search(name) and len(value) >= _SHORTEST_SECRET and not os.path.exists(value)
-        if is_secret or (len(value) >= _SHORTEST_VALUE and not _is_path_or_word(value)):
+        if _is_secret(name, value) or (len(value) >= _SHORTEST_VALUE and not _is_path_or_word(value)):
             yield value, f"${name}"
     options = [(word.partition("=")[0], word.partition("=")[2]) for word in arguments]
     options += [
         (option, value) for option, value in pairwise(arguments) if option.startswith("-") and "=" not in option
     ]
     for option, value in options:
-        if _SECRET_NAME.search(option) and len(value) >= _SHORTEST_SECRET and not value.startswith("-"):
+        if _is_secret(option, value) and not value.startswith("-"):
             yield value, HIDDEN
 
 
+def _is_secret(name: str, value: str) -> bool:
+    """Return whether a variable or an option holds a secret. ``--metric-key accuracy`` does not."""
+    if len(value) < _SHORTEST_SECRET or os.path.exists(value):
+        return False
+    return bool(_PASSWORD_NAME.search(name) or (_SECRET_NAME.search(name) and not _is_path_or_word(value)))
+
+
 def _is_path_or_word(value: str) -> bool:
-    """Return whether a value is a path, or a plain word that our own messages may use too."""
+    """Return whether a value is a path, or plain words that our own messages may use too."""
     is_path = os.path.isabs(value) and os.path.exists(os.path.dirname(value.partition(os.pathsep)[0]))
-    return is_path or os.path.exists(value) or re.fullmatch(r"[A-Z]?[a-z_-]+", value) is not None
+    return is_path or os.path.exists(value) or re.fullmatch(r"[a-z_-]+|(?:[A-Z][a-z]{2,})+", value) is not None

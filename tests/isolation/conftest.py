@@ -6,19 +6,24 @@ import tempfile
 import textwrap
 from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
-from dpaudit.isolation.choice import CHOSEN_BARRIER, why_unavailable
+from dpaudit.isolation.choice import CHOSEN_BARRIER, choose_barrier
 from dpaudit.isolation.run import IsolationOptions, isolated_run
+from dpaudit.isolation.settings import IsolationError
 from dpaudit.processes.folder import variables_to_join
 
 BARRIERS = ["namespaces", "landlock"] if sys.platform == "linux" else ["sandbox-exec"]
 
 
 def require(barrier):
-    if problem := why_unavailable(barrier, tempfile.gettempdir(), tempfile.gettempdir()):
-        pytest.skip(f"this system lacks the barrier {barrier}: {problem}")
+    with mock.patch.dict(os.environ, {CHOSEN_BARRIER: barrier}):
+        try:
+            choose_barrier(os.path.realpath(tempfile.gettempdir()))
+        except IsolationError as error:
+            pytest.skip(str(error))
 
 
 @pytest.fixture(params=BARRIERS)

@@ -113,6 +113,26 @@ def test_a_fault_of_the_script_after_a_refusal_that_it_caught_is_its_own(server,
     assert command("run", "--quick", "--gpus", 2, script(DATA_PARALLEL, ending), server.address[1])[0] == 3
 
 
+def test_a_cached_file_of_the_hub_loads_and_a_missing_one_is_explained(barrier, server, command, monkeypatch, tmp_path):
+    pytest.importorskip("huggingface_hub")
+    repository = tmp_path / "cache/models--team--model"
+    for name, text in {"refs/main": "0" * 40, f"snapshots/{'0' * 40}/config.json": "{}"}.items():
+        (repository / name).parent.mkdir(parents=True)
+        (repository / name).write_text(text)
+    monkeypatch.setenv("HF_HUB_CACHE", str(repository.parent))
+    monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.address[1]}")
+    script(
+        "import torch\nfrom huggingface_hub import hf_hub_download\n"
+        "assert open(hf_hub_download('team/model', 'config.json')).read() == '{}'\n"
+        "hf_hub_download('team/model', 'weights.pt')\n"
+    )
+    status, report, _ = command("run", "--quick", "train.py")
+    assert (status, server.was_reached()) == (2, False)
+    assert [entry.what for entry in report.not_checked if "--allow-network" in entry.reason] == [
+        f"the connection to 127.0.0.1:{server.address[1]} (train.py:4)"
+    ]
+
+
 def test_trackers_ignore_the_server_that_the_script_names(barrier):
     Path("mlflow.py").write_text(
         "class MlflowClient:\n    def __init__(self, tracking_uri=None): assert tracking_uri.startswith('sqlite')\n"

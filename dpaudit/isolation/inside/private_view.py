@@ -24,39 +24,54 @@ class PrivateView:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._copies, self._marks = settings.path(COPIES), settings.path(REMOVED)
+        self._real_prefixes = tuple(folder + os.sep for folder in ("/proc", "/sys", *settings.writable_folders))
+        self._any_removed = settings.path(REMOVED, "any")  # an empty mark, which spares the search for others
+        self._lstat = os.lstat  # each open takes several of these calls, so they skip the patch that comes later
 
     def resolve(self, path: str, follow_last_link: bool = True) -> str:
         """Return an absolute path without links, following the real links and the script's alike."""
-        absolute = path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
+        absolute = path if path.startswith(os.sep) else os.path.join(os.getcwd(), path)
         remaining = self._outside_copies(absolute).split(os.sep)[::-1]
-        resolved, links = os.sep, 0
+        resolved, links = "", 0  # the root folder is "" here
+        may_have_copy = True  # False below a folder that has none
         while remaining:
-            resolved = os.path.normpath(os.path.join(resolved, remaining.pop()))
+            if (name := remaining.pop()) in ("", os.curdir):
+                continue
+            if name == os.pardir:
+                resolved, may_have_copy = resolved.rpartition(os.sep)[0], True
+                continue
+            parent, resolved = resolved, resolved + os.sep + name
             if self.stays_real(resolved):
                 return self._outside_copies(os.path.join(resolved, *remaining[::-1]))
-            if (remaining or follow_last_link) and (target := self._link_target(resolved)):
+            copy_mode = self._mode(self._copies + resolved) if may_have_copy else 0
+            may_have_copy = bool(copy_mode)
+            is_link = stat.S_ISLNK(copy_mode or self._mode(resolved))
+            if is_link and (remaining or follow_last_link) and (copy_mode or not self._is_removed(resolved)):
                 if (links := links + 1) > _MOST_LINKS:
                     raise OSError(errno.ELOOP, os.strerror(errno.ELOOP), path)
+                target = os.readlink(self._copies + resolved if copy_mode else resolved)
                 remaining += target.split(os.sep)[::-1]
-                resolved = os.sep if os.path.isabs(target) else os.path.dirname(resolved)
-        return resolved
+                resolved, may_have_copy = "" if os.path.isabs(target) else parent, True
+        return resolved or os.sep
+
+    def _mode(self, path: str) -> int:
+        """Return the type and permissions of a file or link, or 0 if there is none."""
+        try:
+            return self._lstat(path).st_mode
+        except OSError:
+            return 0
 
     def stays_real(self, path: str) -> bool:
         """Return whether a path is a device's, the kernel's or dpaudit's own. People keep projects in /dev/shm."""
-        is_device = is_within(os.path.dirname(path), "/dev") and not is_within(path, "/dev/shm")
-        return is_device or is_within(path, "/proc", "/sys", *self._settings.writable_folders)
+        is_device = path.startswith("/dev/") and not is_within(path, "/dev/shm")
+        return is_device or (path + os.sep).startswith(self._real_prefixes)
 
     def _outside_copies(self, path: str) -> str:
         """Return the path that a copy stands for. The script may have learnt a copy's path, as its working folder."""
         return (path.removeprefix(self._copies) or os.sep) if self.is_copy(path) else path
 
     def is_copy(self, path: str) -> bool:
-        return is_within(path, self._copies)
-
-    def _link_target(self, path: str) -> str | None:
-        if os.path.islink(copy := self.copy_of(path)):
-            return os.readlink(copy)
-        return os.readlink(path) if os.path.islink(path) and self.readable(path) == path else None
+        return (path + os.sep).startswith(self._copies + os.sep)
 
     def copy_of(self, path: str) -> str:
         return path if self.stays_real(path) else self._copies + path
@@ -66,14 +81,16 @@ class PrivateView:
 
     def _is_removed(self, path: str) -> bool:
         """Return whether the script has removed the real file at this path, or a folder above it."""
+        if not self._mode(self._any_removed):
+            return False
         while path != os.sep:
-            if os.access(self._mark_of(path), os.F_OK):
+            if self._mode(self._mark_of(path)):
                 return True
             path = os.path.dirname(path)
         return False
 
     def _shows_real(self, path: str) -> bool:
-        return os.path.lexists(path) and not self._is_removed(path)
+        return bool(self._mode(path)) and not self._is_removed(path)
 
     def differs(self, path: str) -> bool:
         """Return whether a program without the view would find something else at this path."""
@@ -82,8 +99,9 @@ class PrivateView:
     def readable(self, path: str) -> str:
         """Return where to read a path: at its copy, or at the real file. A folder that has both is the real one."""
         copy = self.copy_of(path)
-        is_replaced = os.path.lexists(copy) and not _is_folder(copy)
-        return path if not is_replaced and self._shows_real(path) else copy
+        if not (copy_mode := self._mode(copy)):
+            return path if self._shows_real(path) else copy
+        return path if stat.S_ISDIR(copy_mode) and self._shows_real(path) else copy
 
     def writable(self, path: str, keep_contents: bool = True) -> str:
         """Return where to write a path: at its copy, in a folder that exists if the script's does."""
@@ -108,7 +126,7 @@ class PrivateView:
         source, copy = self.readable(folder), self.copy_of(folder)
         entries = {entry.name: entry for entry in os.scandir(source)}
         if source != copy:
-            if os.listdir(self._marks):
+            if self._mode(self._any_removed):
                 entries = {name: entry for name, entry in entries.items() if not self._is_removed(entry.path)}
             with suppress(FileNotFoundError):
                 for entry in os.scandir(copy):
@@ -131,7 +149,10 @@ class PrivateView:
         self._hide_real(path)
 
     def rename(self, source: str, target: str) -> None:
-        if _is_folder(self.readable(target)) and source != target and self.entries(target):
+        target_mode = self._mode(self.readable(target))
+        if target_mode and not stat.S_ISDIR(target_mode) and _is_folder(self.readable(source)):
+            raise OSError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), target)
+        if stat.S_ISDIR(target_mode) and source != target and self.entries(target):
             raise OSError(errno.ENOTEMPTY, os.strerror(errno.ENOTEMPTY), target)
         os.replace(self._whole_copy(source), self.writable(target, keep_contents=False))
         if source != target:
@@ -146,6 +167,7 @@ class PrivateView:
 
     def _hide_real(self, path: str) -> None:
         if not self.stays_real(path) and self._shows_real(path):
+            self._settings.mark(self._any_removed)
             with open(self._mark_of(path), "wb") as mark:
                 mark.write(os.fsencode(path))  # for changes.py
 

@@ -99,7 +99,7 @@ def _with_models_line(site: Site, outermost_first: Iterable[Site]) -> Site:
         return site
     library_site = _LibrarySite(site)
     library_site.reached_from = models_line
-    return library_site  # type: ignore[return-value]
+    return library_site
 
 
 def error_site(error: BaseException) -> Site | None:

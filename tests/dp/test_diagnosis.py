@@ -131,7 +131,7 @@ def test_another_random_draw_adds_only_new_serious_findings():
     other = caused_by(departure("mixing", 2), departure("size", 1), departure("squeeze", 3), StateWrite("x", "scratch"))
     measured = evidence(causes=(departure("mixing", 1),), alternatives=(("when a random draw is low", other),))
     assert verdict(measured) == "error cross-sample-op, error squeezed-batch"
-    assert diagnosis.findings(measured)[1].notes[-1] == "this shows when a random draw is low"
+    assert diagnosis.findings(measured)[1].notes[-1] == "this happens only when a random draw is low"
 
 
 def test_an_ignored_cause_still_explains_its_crash():

@@ -137,7 +137,7 @@ def test_other_mistakes_get_torchs_own_error(function):
 SILENT = [
     (lambda: tensor([1.0, NAN]).long(), "invalid-value", "error", "NaN is cast to int64, which cannot hold it"),
     (lambda: tensor([3e9]).int(), "invalid-value", "error", "out of range"),
-    (lambda: assign(zeros(2), slice(None), tensor([1.0, INF])), "invalid-value", "error", "is inf"),
+    (lambda: assign(zeros(2), slice(None), tensor([1.0, INF])), "invalid-value", "error", "inf is cast"),
     (lambda: tensor([0.0, 2.0]).log().long(), "invalid-value", "info", "CPU and GPU agree"),
     (lambda: assign(grid(3, 2), tensor([2, -1]), grid(2, 2)), "unspecified-order", "info", "2 collisions"),
     (lambda: grid(3, 2).index_copy(0, zeros(2), grid(2, 2)), "unspecified-order", "info", "one place"),

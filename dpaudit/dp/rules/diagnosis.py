@@ -24,7 +24,7 @@ def findings(evidence: Evidence, ignore: Container[Finding] = ()) -> list[Findin
         serious = [result for result in results if result.severity != "info"]
         known = {result.rule for result in serious} | {result.location for result in serious if result.location}
         results += [
-            replace(result, notes=(*result.notes, f"this shows {condition}"))
+            replace(result, notes=(*result.notes, f"this happens only {condition}"))
             for result in findings(other, ignore)
             if result.severity != "info" and known.isdisjoint((result.rule, result.location))
         ]

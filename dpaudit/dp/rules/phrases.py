@@ -5,7 +5,12 @@ from typing import Any
 from dpaudit.dp.evidence import Evidence, Failure, Spot
 from dpaudit.report import wording
 
-_STAGES = {"scatter": "the scatter", "gather": "the gather"}
+_STAGES = {"scatter": "DataParallel's scatter", "gather": "DataParallel's gather"}
+# What the source line may show in place of the function's name.
+_OPERATORS = {
+    "add": "+", "sub": "-", "rsub": "-", "mul": "*", "div": "/", "matmul": "@", "pow": "**",
+    "eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">=", "and": "&", "or": "|",
+}  # fmt: skip
 
 
 def spot_fields(spot: Spot) -> dict[str, Any]:
@@ -15,11 +20,12 @@ def spot_fields(spot: Spot) -> dict[str, Any]:
 
 def operation(spot: Spot) -> str:
     """Return the name of a spot's operation as a message shows it."""
-    return (
-        {"__getitem__": "indexing", "__setitem__": "an indexed assignment"}.get(spot.operation)
-        or spot.operation.strip("_")
-        or "forward"
-    )
+    if indexing := {"__getitem__": "indexing", "__setitem__": "an indexed assignment"}.get(spot.operation):
+        return indexing
+    name = spot.operation.strip("_")
+    if name in _OPERATORS:
+        return f"{name} (a {_OPERATORS[name]} b)"
+    return f"{name}()" if name else "forward"
 
 
 def raised(failure: Failure | None) -> str:
@@ -36,8 +42,12 @@ def consequence(evidence: Evidence) -> str:
     for record in evidence.call.outputs:
         if record.shape is not None and record.one_device_shape not in (None, record.shape):
             name = "the output" if record.path == "output" else record.path
-            return f"{name} is {record.shape}; on one device it is {wording.shape(record.one_device_shape)}"
-    return "nothing is raised and the shapes look right, but the values are not" if evidence.compared else ""
+            return f"{name} has shape {record.shape}; on one device it has {wording.shape(record.one_device_shape)}"
+    return (
+        "nothing is raised and the shapes look right, but the values differ from one device's"
+        if evidence.compared
+        else ""
+    )
 
 
 def with_fix(advice: str, evidence: Evidence) -> str:

@@ -1,6 +1,7 @@
 """Rules on what happens inside a replica."""
 
 from functools import singledispatch
+from math import isfinite
 
 from dpaudit.core.tolerances import ENOUGH_FOR_NORM
 from dpaudit.dp.evidence import (
@@ -30,13 +31,13 @@ def finding_for(cause: object, evidence: Evidence) -> Finding:
 _DEPARTURES = {
     "mixing": (
         "cross-sample-op",
-        "{} mixes samples, and a replica has only its own",
+        "{} mixes samples, but each replica sees only its own chunk",
         "check the axis that {} works along; if it must span the batch, return its input and apply it outside forward",
     ),
     "size": (
         "fixed-batch-size",
-        "{} depends on the size of the whole batch, or on row numbers in it",
-        "take sizes from the input, as in x.size(0), and count rows from the start of the chunk",
+        "{} relies on the whole batch's size or sample indices, but each replica sees only its own chunk",
+        "take sizes from the input, as in x.size(0), and make sample indices relative to the chunk",
     ),
     "squeeze": (
         "squeezed-batch",
@@ -46,7 +47,7 @@ _DEPARTURES = {
     "data": (
         "output-mismatch",
         "{} works for the whole batch, but not for the samples of one chunk",
-        "make this line handle a chunk that has none of what it looks for",
+        "make this line handle a chunk in which no sample matches, such as an empty selection",
     ),
     "view": (
         "output-mismatch",
@@ -55,7 +56,7 @@ _DEPARTURES = {
     ),
     "weight-write": (
         "lost-state",
-        "forward writes to a parameter in place, and autograd then refuses replica 0's copy of it",
+        "forward writes to a parameter in place, which makes autograd raise in replica 0",
         "clip or renormalise weights outside forward, after the optimizer's step; for an Embedding, leave out max_norm",
     ),
     "replica": (
@@ -66,6 +67,11 @@ _DEPARTURES = {
 }
 
 
+def _by_up_to(gap: float) -> str:
+    """Return `` by up to 17%``, or nothing for a difference that has no size, as that from NaN or from zero."""
+    return f" by up to {wording.percent(gap)}" if isfinite(gap) else ""
+
+
 @finding_for.register
 def _departure(cause: Departure, evidence: Evidence) -> Finding:
     rule, message, advice = _DEPARTURES[cause.kind]
@@ -74,21 +80,19 @@ def _departure(cause: Departure, evidence: Evidence) -> Finding:
         message, advice = "{} removes an axis that has length 1 in one chunk only", "name the axes to squeeze"
     if cause.kind == "squeeze" and cause.spot.operation == "batch_norm":
         advice = "keep two samples in every chunk (drop_last=True), or use GroupNorm or LayerNorm"
-    notes = [
-        f"replica {cause.replica} has {cause.rows} of the {cause.size} samples, and first departs from one device here"
-    ]
+    first = "" if cause.is_later else " first"
+    share = f"which has {cause.rows} of the {cause.size} samples"
+    notes = [f"replica {cause.replica}, {share},{first} differs from one device at this line"]
     if cause.shapes and cause.shapes[0] != cause.shapes[1] and cause.kind != "mixing":
-        notes.append(f"the result is {cause.shapes[0]} there, and {cause.shapes[1]} on one device")
+        notes.append(f"the result has shape {cause.shapes[0]} in that replica, and {cause.shapes[1]} on one device")
     if cause.path and cause.gap is not None:
-        notes.append(f"{cause.path} is off by {cause.gap:.2g} of its size (tolerance {cause.tolerance:.0e})")
+        notes.append(f"{cause.path} differs from one device's{_by_up_to(cause.gap)}")
     if cause.kind == "mixing" and any(record.batch_dim_source == "guessed" for record in evidence.call.inputs):
-        notes.append(
-            f"this takes axis {evidence.call.dim} for the batch; if it is another, declare that with batch_dims"
-        )
+        notes.append(f"this assumes that axis {evidence.call.dim} is the batch axis; if it is not, pass batch_dims")
     if cause.independent:
-        notes.append("the other samples' values do not affect it; only their number or order does")
+        notes.append("a sample's result depends on the number or order of the samples, not on the others' values")
     if cause.is_later:
-        notes.append("this is so with the earlier fault set aside")
+        notes.append("this is a separate fault: it remains when the earlier one is corrected")
     notes.append(raised(cause.failure or (None if evidence.cuts or cause.is_later else evidence.failure)))
     return finding(
         rule,
@@ -105,22 +109,19 @@ def _departure(cause: Departure, evidence: Evidence) -> Finding:
 @finding_for.register
 def _norm(cause: ChunkNorm, evidence: Evidence) -> Finding:
     is_enough = cause.samples >= ENOUGH_FOR_NORM
-    worst = (
-        f"of {cause.layers} such layers, this one sees the fewest values per channel"
-        if cause.layers > 1
-        else "values per channel"
-    )
+    layer = f"of {cause.layers} such layers, this one has the least data: it" if cause.layers > 1 else "it"
     advice = f"give every replica at least {ENOUGH_FOR_NORM} samples, or use GroupNorm, or SyncBatchNorm under DDP"
     return finding(
         "per-replica-norm",
         f"batch norm takes its statistics from chunks of {wording.count(cause.samples, 'sample')}, not from the batch",
         severity="info" if is_enough else None,
         notes=[
-            f"{worst}: {cause.values}, where one device has {cause.whole_values}",
-            "" if cause.gap is None else f"the outputs change by up to {cause.gap:.2g} of their size",
+            f"{layer} averages {wording.count(cause.values, 'value')} per channel, "
+            f"where one device has {cause.whole_values}",
+            f"the outputs differ from one device's{_by_up_to(cause.gap)}" if cause.gap else "",
             "running statistics are kept from replica 0 alone",
         ],
-        help=f"{'so many seldom harm training' if is_enough else advice}; for inference call model.eval()",
+        help=f"{'chunks this large seldom harm training' if is_enough else advice}; for inference call model.eval()",
         **spot_fields(cause.spot),
     )
 
@@ -160,14 +161,14 @@ _EFFECTS: dict[str, tuple[str, Severity | None, str, str, str]] = {
         "lost-state",
         None,
         "forward updates {} in place, and only replica 0's update is kept",
-        "afterwards it differs from what one device leaves there",
+        "it then reflects only the first chunk, and differs from its value on one device",
         "return what the update needs, and apply it outside forward",
     ),
     "in-input": (
         "lost-state",
         None,
         "forward leaves a result in its argument {}, but replicas work on copies",
-        "the caller finds nothing there, or replica 0's rows alone",
+        "after the call, the caller's argument lacks the result, or has only replica 0's rows of it",
         _RETURN_IT,
     ),
     "input-cache": (
@@ -187,22 +188,22 @@ _EFFECTS: dict[str, tuple[str, Severity | None, str, str, str]] = {
     "clobbered": (
         "shared-state",
         None,
-        "all replicas write to the same {}",
-        "it ends up different from one device's, in an order that depends on the threads",
+        "all replicas share {}, and each writes to it",
+        "its final value differs from one device's, and depends on the order of the replicas' threads",
         _RETURN_IT + ", or keep one entry per device, keyed by x.device",
     ),
     "read-back": (
         "shared-state",
         None,
-        "all replicas write to the same {}, and one reads what another wrote",
+        "all replicas share {}, and one reads what another wrote to it",
         "replicas are shallow copies, so lists, dicts and plain objects are shared among them",
         "use a local variable, or keep one entry per device, keyed by x.device",
     ),
     "raced": (
         "shared-state",
         "info",
-        "all replicas store a tensor in the same {}",
-        "the values agree, but a thread may read it just after another has put its own device's there",
+        "all replicas share {}, and each stores a tensor in it",
+        "the values are equal, but a replica may read the tensor that another has just stored, on that one's GPU",
         "keep one entry per device, keyed by x.device",
     ),
 }
@@ -213,7 +214,7 @@ def _state(cause: StateWrite, evidence: Evidence) -> Finding:
     rule, severity, message, note, advice = _EFFECTS[cause.effect]
     return finding(
         rule,
-        message.format(cause.name),
+        message.format(f"`{cause.name}`"),
         severity=severity,
         path=cause.name,
         notes=[note],
@@ -235,12 +236,12 @@ def _misplaced(cause: Misplaced, evidence: Evidence) -> Finding:
         advice = "create it with device=x.device, or move it with .to(x.device), where x is an input"
     source = ""
     if isinstance(origin, Location):
-        source = f"that tensor was put there at line {origin.line} of {origin.function}: {origin.source}"
+        source = f"that tensor got its device at line {origin.line} of {origin.function}: {origin.source}"
     elif origin and cause.is_original:
-        source = f"it is the original model's {origin}, reached through a closure or a stored reference"
+        source = f"that tensor is the original model's `{origin}`, reached through a closure or a stored reference"
         advice = "reach it through self, so that each replica uses its own copy"
     elif origin:
-        source = f"it is {origin}, which is neither parameter nor buffer, so it is not copied to the replicas"
+        source = f"that tensor is `{origin}`, which is not a parameter or buffer, so the replicas get no copy of it"
         advice = "register it with register_buffer, or move it with .to(x.device) in forward"
     path = origin if isinstance(origin, str) else None
     return finding(
@@ -257,7 +258,7 @@ def _misplaced(cause: Misplaced, evidence: Evidence) -> Finding:
 def _parameters(cause: ParametersRead, evidence: Evidence) -> Finding:
     return finding(
         "replica-parameters",
-        "forward asks for the module's parameters, and in a replica there are none",
+        "forward reads parameters() or named_parameters(), which are empty in a replica",
         notes=[
             "a replica holds its weights as plain tensor attributes",
             raised(cause.failure)
@@ -300,7 +301,7 @@ def _gradients(cause: GradientGap, evidence: Evidence) -> Finding:
     if cause.gap is None:
         return finding(
             "gradient-mismatch",
-            f"unused parameters get zeros for a gradient, where one device leaves None: {names}",
+            f"unused parameters get a zero gradient, where on one device .grad stays None: {names}",
             severity="info",
             path=path,
             notes=["weight decay and momentum then move them, which they do not on one device"],
@@ -312,7 +313,7 @@ def _gradients(cause: GradientGap, evidence: Evidence) -> Finding:
         if cause.error
         else f"the outputs agree, but the gradients of {names} do not",
         path=path,
-        notes=[cause.error or f"they differ by up to {cause.gap:.2g} of their norm (tolerance {cause.tolerance:.0e})"],
+        notes=[cause.error or f"they differ from one device's{_by_up_to(cause.gap)}"],
         help="a hook or custom backward sees one chunk's gradient, and a replica's weights have no .grad: "
         "edit gradients after backward(), outside the model",
         **spot_fields(cause.spot),

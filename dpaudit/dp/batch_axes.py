@@ -224,6 +224,8 @@ def _helps(experiment: Experiment, base: Split, layout: Layout, rows: list[range
     """Return whether a layout gets past the first fault, though a second one keeps the outputs from matching."""
     if not wrong_cuts(experiment, layout):
         return False
+    if base.run.crashed and ITEMS in layout.axes.values() and None not in layout.axes.values():
+        return not experiment.cut(layout.axes, layout.size, rows).run.crashed
     if experiment.lead_input is None or layout.axes.get(experiment.lead_input) == experiment.scatter_axes.get(
         experiment.lead_input
     ):

@@ -3,8 +3,9 @@
 from dataclasses import replace
 
 from dpaudit.core import trees
+from dpaudit.core.batch import has_axis, shape_of
 from dpaudit.core.paths import OUTPUT, KeyPath
-from dpaudit.dp import departures, fixes, structure
+from dpaudit.dp import departures, fixes, structure, subclasses
 from dpaudit.dp.audit_state import AuditState
 from dpaudit.dp.evidence import DroppedOutput, Evidence, Output
 from dpaudit.report import wording
@@ -19,6 +20,12 @@ def evidence_from(audit: AuditState, call: Call) -> Evidence:
     for slot, output in zip(split.slots, split.outputs, strict=False):
         if output.relation == "items":  # each entry is one sample's
             output_axes |= dict.fromkeys(trees.tensors(slot.whole, output.path), (None, "absent"))
+    if audit.gave_up and audit.cuts:
+        for path, tensor in trees.tensors(experiment.whole.output, OUTPUT).items():
+            if not tensor.dim():
+                output_axes[path] = None, "absent"
+            elif has_axis(tensor, experiment.dim) and shape_of(tensor)[experiment.dim] == audit.layout.size:
+                output_axes[path] = experiment.dim % tensor.dim(), "guessed"
     inputs = structure.input_records(experiment.inputs, [chunk.shapes() for chunk in base.run.chunks], input_axes)
     _note_nan(audit)
     dropped = [cause.output.path for cause in audit.causes if isinstance(cause, DroppedOutput)]
@@ -37,7 +44,8 @@ def evidence_from(audit: AuditState, call: Call) -> Evidence:
         fix=fixes.verified_fix(audit),
         per_replica_inputs=tuple(experiment.per_replica),
         custom_scatter=experiment.emulator.target.custom_scatter,
-        custom_gather=experiment.emulator.target.custom_gather,
+        custom_gather=experiment.emulator.target.custom_gather
+        and not subclasses.gathers_as_torch_does(base.slots, experiment.dim),
         replicas_assumed=experiment.emulator.target.replicas_assumed,
         compared=True,
         unrestored=("state that the audit cannot see",) if audit.unrepeatable else (),
@@ -73,7 +81,7 @@ def _input_axis(audit: AuditState, path: KeyPath) -> tuple[int | None, AxisSourc
 
 def _output_axis(output: Output) -> tuple[int | None, AxisSource]:
     """Return an output's batch axis, and how it is known."""
-    if output.relation == "unknown" and output.whole and output.whole.shape == ():
+    if output.whole and output.whole.shape == ():
         return None, "absent"
     if output.relation in ("different", "unknown"):
         return output.axis, "unknown" if output.axis is None else "guessed"

@@ -6,15 +6,13 @@ from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from dpaudit.core import axis_spec, numerics, tolerances, trees
 from dpaudit.core.batch import Axes, Batch, chunk_rows, has_axis, is_array, is_list
 from dpaudit.core.numerics import Gap
 from dpaudit.core.paths import OUTPUT, KeyPath, root
-from dpaudit.core.torch_private import tensors as private_tensors
-from dpaudit.dp import examples, structure
+from dpaudit.dp import examples, structure, subclasses
 from dpaudit.dp.divergence import Alignment
 from dpaudit.dp.emulator.emulator import Emulator
 from dpaudit.dp.emulator.runs import Forward, Run, Setup
@@ -100,7 +98,8 @@ class Experiment:
     def establish_reference(self, **changes: Any) -> None:
         """Run the whole batch for the first time. Of an input that is repeated for each replica it gets one copy."""
         if self.emulator.target.custom_scatter and not self.emulator.target.takes_axes:
-            self.setup = replace(self.setup, through_wrapper=self._subclass_changes_arguments())
+            chunks = self.emulator.split(self.inputs, self.setup).chunks
+            self.setup = replace(self.setup, through_wrapper=subclasses.changes_arguments(self.inputs, chunks))
         repeated = (
             []
             if self.emulator.target.takes_axes
@@ -132,27 +131,6 @@ class Experiment:
         if joined := examples.with_chunk_lists_joined(self.inputs, self.dim, self.replicas):
             self.reference_inputs, self.setup = joined, replace(self.setup, through_wrapper=False)
             self.run_reference(**changes)
-
-    def _subclass_changes_arguments(self) -> bool:
-        """Return whether a subclass's scatter gives replicas anything but rows of the arguments.
-
-        If not, the module itself is the reference.
-        """
-        chunks, given = self.emulator.split(self.inputs, self.setup).chunks, self.inputs.tensors()
-        for chunk in chunks:
-            if chunk.tensors().keys() != given.keys() or len(chunk.args) != len(self.inputs.args):
-                return True
-            for path, tensor in chunk.tensors().items():
-                whole = given[path].detach().to(tensor.device)
-                if tensor.dtype != whole.dtype or tensor.dim() != whole.dim():
-                    return True
-                if (
-                    private_tensors.is_dense(tensor)
-                    and not tensor.is_complex()
-                    and not torch.isin(tensor.double().nan_to_num(), whole.double().nan_to_num()).all()
-                ):
-                    return True
-        return False
 
     def subclass_drops_samples(self, split: Split) -> bool:
         """Return whether a subclass's scatter hands out fewer samples than the batch has."""
@@ -209,7 +187,9 @@ class Experiment:
         run = self.emulator.split(self.inputs, replace(self.setup, **changes))
         if any(map(self._is_repacked, run.chunks)):
             self.scatter_axes = {}
-        bounds = accumulate(map(self.rows_in, run.chunks[: len(run.forwards)]), initial=0)
+        chunks = run.chunks[: len(run.forwards)]
+        collated = self.setup.through_wrapper and subclasses.collated_counts(self.inputs, chunks, self.dim)
+        bounds = accumulate(collated or map(self.rows_in, chunks), initial=0)
         rows: list[Sequence[int]] = [range(start, stop) for start, stop in pairwise(bounds)]
         size = sum(map(len, rows)) if self.emulator.target.custom_scatter else self.size
         return self.measure(run, size, rows, self.scatter_axes, by_scatter=True)

@@ -41,8 +41,9 @@ def compare(audit: AuditState) -> None:
         audit.skip(f"gradients through {wording.listing(sorted(map(str, skipped)), 3)}", "the values do not match")
     replicas, grad_outputs = split.run, first
     was_sent = replicas is guessed and not first.deferred
-    shares_were_right = not (skipped or summed) and experiment.size == split.size
-    if not (was_sent and shares_were_right):
+    shares = ((experiment.share_of(forward), split.share_of(forward)) for forward in guessed.forwards)
+    shares_were_right = was_sent and not (skipped or summed) and all(given == due for given, due in shares)
+    if not shares_were_right:
         grad_outputs, reference, replicas = _send_back(audit, skipped, summed)
     if error := reference.forwards[0].backward_error:
         audit.skip("gradients", f"backward fails on one device too ({error})")

@@ -78,6 +78,9 @@ def same_output(
         trees.mapped(value, path, lambda _, node: None if isinstance(node, Tensor) else node)
         for value in (actual, expected)
     )
+    # Which sample's entry rounding tips over, as in a detector's top boxes, is chance.
+    worst = {place.without_positions(): noise[place] for place in sorted(right.keys() & noise, key=noise.__getitem__)}
+    noise = {place: worst[key] for place in right if (key := place.without_positions()) in worst}
     return (
         left.keys() == right.keys()
         and same_values(next(skeletons), next(skeletons), tolerance)

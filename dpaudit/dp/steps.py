@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from dpaudit.core.batch import ITEMS, Axes
+from dpaudit.core.paths import ARGS
 from dpaudit.dp import (
     batch_axes,
     departures,
@@ -17,6 +18,7 @@ from dpaudit.dp import (
     replica_effects,
     rounding,
     state_writes,
+    subclasses,
     uncut_inputs,
     unmatched_draws,
 )
@@ -80,7 +82,10 @@ def _find_batch_axes(audit: AuditState) -> None:
 
     Where the sizes suggest that scatter cut rightly, look inside the replicas before searching for a better cut.
     """
-    looked_inside = audit.experiment.cuts_by_sample
+    experiment, run = audit.experiment, audit.base.run
+    if experiment.setup.through_wrapper and subclasses.collated_counts(experiment.inputs, run.chunks, experiment.dim):
+        audit.layout = Layout({ARGS / 0: ITEMS}, audit.base.size)
+    looked_inside = experiment.cuts_by_sample
     if looked_inside:
         _look_inside(audit)
     else:
@@ -121,7 +126,9 @@ def _may_be_miscut(audit: AuditState) -> bool:
     target = audit.experiment.emulator.target
     if split.chunks_are_right or (target.custom_scatter and not target.takes_axes):
         return False
-    if audit.declared or split.miscounted:
+    # The rows of a list's first entry may be no samples at all, as an image's channels are not.
+    starts_with_list = any(type(key) is int for key in (audit.experiment.lead_input or ())[2:])
+    if audit.declared or split.miscounted or (starts_with_list and split.run.crashed):
         return True
     has_plain_losses = split.fit is Fit.BY_SHAPE and all(
         output.is_scalar for output in split.measured if output.relation == "reduced"
@@ -160,7 +167,7 @@ def _blame_uncut_inputs(audit: AuditState) -> bool:
     cuts = [] if audit.declared else uncut_inputs.suspected_cuts(audit.experiment, audit.split)
     if cuts:
         _add_cuts(audit, cuts)
-        audit.layout = Layout({cut.path: ITEMS for cut in cuts if cut.kind == "items"}, 0, "guessed")
+        audit.layout = uncut_inputs.guessed_layout(audit.experiment, cuts)
         audit.skip("the rest of forward", f"no way was found to split {cuts[0].path} that matches one device")
         audit.give_up()
     return bool(cuts)

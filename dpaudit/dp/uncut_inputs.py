@@ -6,12 +6,12 @@ A batch of graphs cannot be cut along any axis, and a list cannot be shortened i
 from torch import Tensor
 
 from dpaudit.core import trees
-from dpaudit.core.batch import has_axis, is_list
-from dpaudit.core.paths import KeyPath
+from dpaudit.core.batch import ITEMS, Axis, has_axis, is_list, shape_of
+from dpaudit.core.paths import OUTPUT, KeyPath
 from dpaudit.dp.emulator.trace import WEIGHTS
 from dpaudit.dp.evidence import WrongCut
 from dpaudit.dp.experiment import Experiment
-from dpaudit.dp.splits import Split
+from dpaudit.dp.splits import Layout, Split
 
 
 def suspected_cuts(experiment: Experiment, split: Split) -> list[WrongCut]:
@@ -29,6 +29,24 @@ def suspected_cuts(experiment: Experiment, split: Split) -> list[WrongCut]:
         elif is_list(node) and _list_holds_samples(experiment, split, path, len(node)):
             cuts.append(WrongCut(path, "items", "guessed", type_name=type(node).__name__))
     return cuts
+
+
+def guessed_layout(experiment: Experiment, cuts: list[WrongCut]) -> Layout:
+    """Return the batch axes that sizes suggest, taking the batch size from the first output if no input gives it."""
+    dim, nodes = experiment.dim, dict(experiment.inputs.nodes())
+
+    def lengths(tensors: dict[KeyPath, Tensor]) -> dict[KeyPath, int]:
+        return {path: shape_of(tensor)[dim] for path, tensor in tensors.items() if has_axis(tensor, dim)}
+
+    lists: dict[KeyPath, Axis] = {cut.path: ITEMS for cut in cuts if cut.kind == "items"}
+    outputs = lengths(trees.tensors(experiment.whole.output, OUTPUT)).values()
+    size = next((len(nodes[path]) for path in lists), experiment.size or next(iter(outputs), 0))
+    axes = {
+        path: dim % nodes[path].dim()
+        for path, length in lengths(experiment.inputs.tensors()).items()
+        if size and length == size and not any(map(path.is_within, lists))
+    }
+    return Layout({**lists, **axes}, size, "guessed")
 
 
 def _open_paths(experiment: Experiment) -> set[tuple[object, ...]]:

@@ -99,7 +99,8 @@ def _noting_devices(apply: Any) -> Any:
 
     def noting(cls: Any, *args: Any, **kwargs: Any) -> Any:
         result = unbound(cls, *args, **kwargs)
-        if (machine := active()) is not None and not cls.__module__.startswith("dpaudit."):
+        # Inside an operator, as in one with torch.library's autograd, the results have no device yet.
+        if (machine := active()) is not None and machine.is_mode_on() and not cls.__module__.startswith("dpaudit."):
             outputs = result if isinstance(result, tuple) else (result,)
             with no_function_modes():
                 context = next((output.grad_fn for output in tensors_in(outputs) if output.grad_fn), None)

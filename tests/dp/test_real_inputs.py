@@ -70,12 +70,63 @@ def test_a_detectors_lists_of_images_and_targets_are_cut_by_entry():
     assert "in_dims='items', out_dims=0)" in report.findings[0].help
 
 
+def test_a_list_of_images_is_not_taken_for_a_batch_of_channels():
+    def forward(self, images):
+        return [{"scores": self.layer(image.mean((1, 2))).clamp(max=-9)} for image in images]
+
+    report = dpaudit.audit(Net(forward, layer=nn.Linear(3, 3)), (list(torch.rand(4, 3, 8, 8)),), replicas=2)
+    assert blamed(report) == [("non-batch-split", "args[0]"), ("ungatherable-output", "output")], report
+
+
 @pytest.mark.parametrize("size", [2, 6, 7])
 @pytest.mark.parametrize("repeat", [lambda table: table.expand(2, 7, 3), lambda table: table.repeat(2, 1)])
 def test_a_table_repeated_for_each_gpu_passes(repeat, size):
     model = Net(lambda self, x, table: self.layer(x) @ table.view(-1, 3), layer=nn.Linear(3, 7))
     report = dpaudit.audit(model, (torch.randn(size, 3), repeat(torch.randn(7, 3))), replicas=2)
     assert report.ok and not report.not_checked, report
+
+
+class CollatingParallel(nn.DataParallel):
+    """Takes a list of point clouds, and gives each replica the points of its clouds with their cloud's number."""
+
+    def forward(self, clouds):
+        chunks = []
+        for device, rows in zip(self.device_ids, torch.arange(len(clouds)).chunk(len(self.device_ids)), strict=True):
+            chosen = [clouds[row] for row in rows.tolist()]
+            numbers = torch.cat([torch.full((len(cloud),), number) for number, cloud in enumerate(chosen)])
+            chunks.append((torch.cat(chosen).to(device), numbers.to(device)))
+        if len(chunks) == 1:
+            return self.module(*chunks[0])
+        return self.gather(self.parallel_apply(self.replicate(self.module, self.device_ids), chunks, None), 0)
+
+
+@pytest.mark.parametrize("lengths, rule", [((3, 9, 4, 2), "scalar-gather"), ((3, 4, 7), "biased-mean")])
+def test_a_subclass_that_collates_a_list_has_its_loss_judged_by_samples(lengths, rule):
+    def forward(self, points, numbers):
+        return points.new_zeros(int(numbers[-1]) + 1, 2).index_add(0, numbers, self.layer(points)).square().mean()
+
+    torch.manual_seed(0)
+    clouds = [torch.randn(length, 3) for length in lengths]
+    report = dpaudit.audit(CollatingParallel(Net(forward, layer=nn.Linear(3, 2))), (clouds,), replicas=2)
+    assert loud(report) == [rule] and not report.not_checked, report
+    assert {record.batch_dim_source for record in report.inputs} == {"absent"}
+
+
+def test_an_operator_with_registered_autograd_trains_on_the_second_gpu():
+    """As torchvision's roi_align is, in every detector with two stages."""
+
+    @torch.library.custom_op("dpaudit_tests::scaled", mutates_args=())
+    def scaled(x: torch.Tensor, factor: torch.Tensor) -> torch.Tensor:
+        return x * factor
+
+    scaled.register_autograd(
+        lambda ctx, gradient: (gradient * ctx.saved_tensors[0], None),
+        setup_context=lambda ctx, inputs, output: ctx.save_for_backward(inputs[1]),
+    )
+    model, x = Net(lambda self, x: scaled(self.layer(x), x), layer=nn.Linear(3, 3)), torch.randn(4, 3)
+    with VirtualGpus(2):
+        nn.DataParallel(model.cuda())(x).sum().backward()
+        torch.testing.assert_close(model.layer.bias.grad.cpu(), x.sum(0))
 
 
 class ParallelCriterion(nn.DataParallel):

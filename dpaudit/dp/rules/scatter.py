@@ -163,6 +163,11 @@ def _wrong_cut(cuts: Sequence[WrongCut], evidence: Evidence, lost_rows: str) -> 
         message = f"{cut.path} holds per-sample data, but a {cut.type_name} like it is not split"
         became = "every replica gets all of it: scatter cuts only tensors, inside tuples, lists and dicts"
         advice = "pass that data as tensors, in a tuple or a plain dict"
+        if cut.source == "guessed" and evidence.fix is None:
+            advice = (
+                "pass tensors with one row per sample; for graphs, which have no such rows, "
+                "use torch_geometric.nn.DataParallel with a list of them, or DistributedDataParallel"
+            )
     elif cut.kind == "items":
         message = f"{cut.path} has one entry per sample, but scatter cuts inside each entry"
         became = f"every replica gets all the entries, each cut along its own axis {dim}"

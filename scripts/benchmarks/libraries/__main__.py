@@ -30,8 +30,10 @@ def _needs_a_look(result: dict[str, Any]) -> bool:
 
 
 def _print_table(results: dict[str, dict[str, Any]]) -> None:
-    columns = "Library|Models|Audits|Passed|Inconclusive|Findings|False|Not judged|Missed|Fixes|Wrong|Axes unknown"
-    print("| " + columns.replace("|", " | ") + " |\n|" + " --- |" * 12)
+    columns = (
+        "Library|Models|Audits|Passed|Inconclusive|Findings|False|Not judged|Missed|Fixes|Wrong|Axes|Guessed|Unknown"
+    )
+    print("| " + columns.replace("|", " | ") + " |\n|" + " --- |" * 14)
     for library in (*_LIBRARIES, "all"):
         rows = {
             name: result
@@ -40,12 +42,11 @@ def _print_table(results: dict[str, dict[str, Any]]) -> None:
         }
         totals = {
             key: sum(len(row[key]) if isinstance(row[key], list) else row[key] for row in rows.values())
-            for key in ("findings", "false", "unjudged", "missed", "fixes", "wrong_fixes", "unknown", "axes")
+            for key in ("findings", "false", "unjudged", "missed", "fixes", "wrong_fixes", "axes", "guessed", "unknown")
         }
-        *counts, unknown, axes = totals.values()
         verdicts = [row["verdict"] for row in rows.values()]
         cells = [library, len({name.split(":")[0] for name in rows}), len(rows), verdicts.count("passed")]
-        cells += [verdicts.count("inconclusive"), *counts, f"{unknown} of {axes}"]
+        cells += [verdicts.count("inconclusive"), *totals.values()]
         print("| " + " | ".join(map(str, cells)) + " |")
 
 

@@ -100,14 +100,17 @@ def torchvision_models() -> Builders:
             mask_predictor=detection.mask_rcnn.MaskRCNNPredictor(8, 8, 3),
         )
 
+    def ssd() -> nn.Module:
+        backbone: Any = _backbone()
+        backbone.out_channels, boxes = [8], detection.anchor_utils.DefaultBoxGenerator([[2]])
+        return detection.ssd.SSD(backbone, boxes, (32, 32), 3, detections_per_img=3)
+
     detectors: dict[str, Callable[[], nn.Module]] = {
         "faster_rcnn": partial(detector, detection.FasterRCNN),
         "mask_rcnn": mask_rcnn,
         "retinanet": partial(detector, detection.RetinaNet),
         "fcos": partial(detector, detection.FCOS),
-        "ssd": lambda: detection.ssd.SSD(
-            _backbone(), detection.anchor_utils.DefaultBoxGenerator([[2]]), (32, 32), 3, detections_per_img=3
-        ),
+        "ssd": ssd,
     }
     for name, build in detectors.items():
         yield from in_modes(f"torchvision/{name}", build, partial(_scenes, with_targets=True), "train")

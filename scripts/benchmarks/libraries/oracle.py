@@ -18,7 +18,7 @@ SIZE, REPLICAS = 4, 2
 _CUT_RULES = {"non-batch-split", "shared-input-split", "unsplit-input", "dropped-samples", "empty-replica"}
 _GATHER_RULES = {"unexpected-concat", "ragged-gather", "ungatherable-output"}
 _REPLICA_RULES = {"cross-sample-op", "fixed-batch-size", "squeezed-batch", "output-mismatch"}
-_SET_ASIDE = {"per-replica-norm", "scalar-gather", "biased-mean", "lost-state", "shared-state"}
+_SET_ASIDE = {"per-replica-norm", "scalar-gather", "biased-mean", "lost-state"}
 
 
 @dataclass
@@ -89,7 +89,7 @@ class Truth:
             return fails or any(other.startswith(path) for other in self.wrong)
         if rule in _REPLICA_RULES:
             is_off = path in self.wrong or (path in self.scalars and not fails and not self._mean_is_right(path))
-            return fails or is_off
+            return not self.miscut and (fails or is_off)
         norms = [module for module in self.example.model.modules() if hasattr(module, "running_mean")]
         return {
             "per-replica-norm": any(module.training for module in norms),
@@ -152,11 +152,14 @@ def fault_of_fix(example: Example, call: str, is_exact: bool) -> str:
             if actual.error:
                 return actual.error
             # A loss may come back once for each replica, which is a finding of its own.
-            paths = [
-                path
-                for path, tensor in expected.tensors.items()
-                if is_exact or tensor.dim() or actual.tensors.get(path, tensor).shape != (count,)
-            ]
+            shares = torch.tensor([len(chunk) / size for chunk in torch.arange(size).chunk(count)])
+            paths = []
+            for path, tensor in expected.tensors.items():
+                if not is_exact and not tensor.dim() and actual.tensors.get(path, tensor).shape == (count,):
+                    actual.tensors[path] = (actual.tensors[path].cpu() * shares).sum()
+                    if not torch.isclose(actual.tensors[path], tensor, 1e-6, 0):
+                        continue  # it is no mean over the samples
+                paths.append(path)
             if wrong := [path for path in paths if not is_close(actual.tensors.get(path), expected.tensors[path])]:
                 return f"{wrong[0]} differs"
             pasted = gradients(twin, [actual.tensors[path] for path in paths])
@@ -182,5 +185,6 @@ def judge(example: Example) -> tuple[dict[str, Any], Any]:
         "fixes": list(faults),
         "wrong_fixes": [f"{call}: {fault}" for call, fault in faults.items() if fault],
         "axes": len(records),
+        "guessed": sum(record.batch_dim_source == "guessed" for record in records),
         "unknown": [record.path for record in records if record.batch_dim_source == "unknown"],
     }, report

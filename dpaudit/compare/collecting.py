@@ -83,6 +83,7 @@ def _with_step(evidence: Evidence, step: ComparedStep) -> Evidence:
     return replace(
         evidence,
         steps=evidence.steps + 1,
+        nonzero_steps=evidence.nonzero_steps + any(norm != 0 for norm in step.point.gradient_norm),
         parameters=evidence.parameters | step.parameters,
         is_regrouped=evidence.is_regrouped or step.is_regrouped,
         curve=(*kept, step.point),

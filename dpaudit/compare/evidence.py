@@ -216,10 +216,11 @@ class Recurring(Generic[Gap]):
 class MetricResults:
     """What the comparison of the reported numbers has found. A key stands for a line and a label."""
 
-    compared: frozenset[Hashable] = frozenset()
+    compared: Mapping[Hashable, str] = field(default_factory=dict)  # the labels of the metrics
     gaps: Mapping[Hashable, Recurring[MetricGap]] = field(default_factory=dict)
     skips: tuple[NotChecked, ...] = ()
-    has_evaluated: bool = False
+    evaluations: int = 0
+    not_compared: tuple[str, ...] = ()  # phrases for the report
 
 
 @dataclass(frozen=True)
@@ -239,6 +240,11 @@ class Evidence:
     # What was compared.
     steps: int = 0
     equal_steps: int = 0
+    nonzero_steps: int = 0  # those with a gradient that is not zero
+    samples_per_step: int = 0  # the most, over all ranks and accumulated batches; 0 if they could not be counted
+    has_optimizer: bool = False
+    checkpoints_saved: int = 0
+    checkpoints_loaded: int = 0  # calls of load_state_dict that both runs made
     parameters: frozenset[str] = frozenset()
     largest_equal_gap: float = 0.0  # between whole gradients that were taken for equal
     curve: tuple[Step, ...] = ()

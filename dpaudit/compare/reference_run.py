@@ -76,6 +76,7 @@ class Reference(Callbacks):
         self._source = metrics.TRAINING  # of the running model's outputs
         self._training_batch_step = 0  # the latest step before which a loader gave a batch to train on
         self._evaluation_batch_step = 0  # the same for a batch to evaluate
+        self._trained_on: list[BatchLayout] = []  # the batches of this window's backward passes
         self._means: set[object] = set()  # the lines that divide by the batch size, each with its divisor
 
     @property
@@ -161,8 +162,15 @@ class Reference(Callbacks):
     def on_state_loaded(self, keys: Any) -> None:
         for event in self._state.tape.take(("load", place := here()))[:1]:
             missing, is_prefixed = event.facts
+            self._set(checkpoints_loaded=self._evidence.checkpoints_loaded + 1)
             if missing != len(keys.missing_keys):
                 self._add(LoadGap(self.step, Pair(missing, len(keys.missing_keys)), is_prefixed, place))
+
+    def on_optimizer_made(self) -> None:
+        self._set(has_optimizer=True)
+
+    def on_checkpoint_saved(self) -> None:
+        self._set(checkpoints_saved=self._evidence.checkpoints_saved + 1)
 
     # Batches and random draws.
 
@@ -292,6 +300,8 @@ class Reference(Callbacks):
         state = self._state
         state.backwards += 1
         state.moment += 1
+        if not any(layout is state.batch.layout for layout in self._trained_on[-1:]):
+            self._trained_on.append(state.batch.layout)
         self._draws.forget()
         self._manual_batches.backward()
         can_start_again = self.step == 1 and not state.accumulates and state.tape.world > 1
@@ -320,6 +330,8 @@ class Reference(Callbacks):
 
     def after_step(self, optimizer: Optimizer) -> None:
         self._add(self._step_checks.after_step(self._evidence))
+        samples, self._trained_on = sum(sum(layout.sizes) for layout in self._trained_on), []
+        self._set(samples_per_step=max(samples, self._evidence.samples_per_step))
         self._close_window()
         self._state.advance()
         self._trace = Trace(self._state)

@@ -186,6 +186,21 @@ class Step:
 
 
 @dataclass(frozen=True)
+class Coverage:
+    """What the comparison of a script has covered. A pass is computed from it, and proves no more than it lists."""
+
+    steps: int = 0  # of an optimizer
+    nonzero_steps: int = 0  # those with a gradient that is not zero
+    samples_per_step: int = 0  # the most, over all devices and accumulated batches; 0 if they could not be counted
+    parameters: int = 0
+    evaluations: int = 0
+    metrics: tuple[str, ...] = ()  # their labels; a number without one has an empty label
+    checkpoints_saved: int = 0
+    checkpoints_loaded: int = 0
+    not_compared: tuple[str, ...] = ()  # what was seen, but not compared
+
+
+@dataclass(frozen=True)
 class Isolation:
     """How a rehearsal was kept from the real machine, and what a real run would have done to the files."""
 
@@ -209,6 +224,7 @@ class Results:
     ignored: tuple[Finding, ...] = ()  # accepted by an option, a setting or a comment; they do not affect the verdict
     dpaudit_version: str = __version__  # the release that made the report; empty if it was saved before 0.2.0
     isolation: Isolation | None = None  # None for a real run
+    coverage: Coverage | None = None  # of a compared script
 
     @property
     def undecided(self) -> tuple[NotChecked, ...]:

@@ -73,9 +73,15 @@ def redact_results(results: AnyResults, arguments: Sequence[str] = ()) -> AnyRes
         removed=tuple(map(clean, results.isolation.removed)),
         downloads=tuple(map(clean, results.isolation.downloads)),
     )
+    coverage = results.coverage and replace(
+        results.coverage,
+        metrics=tuple(map(clean, results.coverage.metrics)),
+        not_compared=tuple(map(clean, results.coverage.not_compared)),
+    )
     return replace(
         results,
         isolation=isolation,
+        coverage=coverage,
         findings=tuple(map(clean_finding, results.findings)),
         ignored=tuple(map(clean_finding, results.ignored)),
         not_checked=tuple(

@@ -52,6 +52,25 @@ def compared(results: Results) -> str:
     return "; ".join(clauses)
 
 
+def coverage(results: Results) -> Iterator[str]:
+    """Yield the lines that say what the comparison of a script has covered, and what it saw but did not compare."""
+    if (covered := results.coverage) is None:
+        return
+    training = count(covered.steps, "step") if covered.steps else "no step"
+    if covered.steps:
+        training += f" of up to {count(covered.samples_per_step, 'sample')}" if covered.samples_per_step else ""
+        training += f", {covered.nonzero_steps} with a gradient that is not zero"
+    parts = [training, count(covered.evaluations, "evaluation") if covered.evaluations else "no evaluation"]
+    if covered.metrics:
+        labels = listing((f"`{label}`" for label in dict.fromkeys(covered.metrics) if label), 4)
+        parts[-1] += f" with {count(len(covered.metrics), 'metric')}" + (f" ({labels})" if labels else "")
+    if covered.checkpoints_saved or covered.checkpoints_loaded:
+        parts.append(f"{count(covered.checkpoints_saved, 'checkpoint')} saved, {covered.checkpoints_loaded} loaded")
+    yield f"covered: {'; '.join(parts)}"
+    if covered.not_compared:
+        yield f"seen, but not compared: {listing(covered.not_compared)}"
+
+
 def made_by(results: Results) -> str:
     """Return the line that names the release which made the report, and how it isolated the script; or ""."""
     if not results.dpaudit_version:

@@ -49,6 +49,7 @@ def renderables(results: Results, *, brief: bool = False) -> Iterator[Renderable
     yield _text(summary.headline(results), _COLOURS[summary.mood(results)])
     if compared := summary.compared(results):
         yield _text(compared)
+    yield from map(_text, summary.coverage(results))
     is_brief_pass = brief and results.ok
     yield from _remarks(results) if is_brief_pass else _details(results, brief)
     if not brief:

@@ -51,17 +51,17 @@ def gradient(**changes):
     return replace(gap, **changes)
 
 
-def evidence(*records, steps=STEPS, **fields):
+def evidence(*records, steps=STEPS, norm=1.0, **fields):
     """Of two ranks. Each step that none of the records is about has an equal gradient."""
     differing = sum(isinstance(record, GradientGap | UnequalStep) for record in records)
-    points = (Step(step + 1, (1.0, 1.0), (1.0, 1.0), (0.1, 0.1), step < differing) for step in range(steps))
+    points = (Step(step + 1, (1.0, 1.0), (norm, norm), (0.1, 0.1), step < differing) for step in range(steps))
     compared = [ComparedStep(point, frozenset("w")) for point in points]
     equal = [EqualGradient(1e-7) for _ in range(steps - differing)]
     return reduce(with_record, [*records, *compared, *equal], Evidence(**{"ranks": 2, **fields}))
 
 
 def metrics(*gaps):
-    return MetricResults(frozenset(["key"]), {gap.label: Recurring(gap) for gap in gaps}, has_evaluated=True)
+    return MetricResults({"key": "accuracy"}, {gap.label: Recurring(gap) for gap in gaps}, evaluations=1)
 
 
 def report_of(measured, *audited, skips=(), **ending):
@@ -121,6 +121,11 @@ UNDECIDED = {
     "nothing recorded": (Evidence(), {"was_recorded": False}),
     "one device in both runs": (evidence(ranks=1), {}),
     "no step and no metric": (evidence(steps=0), {}),
+    "only zero gradients": (evidence(norm=0.0, metrics=metrics()), {}),
+    "an optimizer that never steps": (evidence(steps=0, has_optimizer=True, metrics=metrics()), {}),
+    "ended before the first step": (evidence(steps=0), {"is_cut": True}),
+    "ended before anything was recorded": (Evidence(), {"is_cut": True, "was_recorded": False}),
+    "stopped before one device has caught up": (evidence(), {"is_cut": True, "reference_finished": False}),
     "the reference failed": (evidence(), {"reference_finished": False, "failure": "KeyError"}),
     "split by hand": (evidence(STATE, SplitByHand(), steps=0), {}),
     "one slight step is all there is": (evidence(SLIGHT, steps=1), {}),

@@ -150,7 +150,8 @@ class MetricChecks:
 
     def results(self) -> MetricResults:
         """Return what has been found so far. A later window can withdraw a gap."""
-        return MetricResults(frozenset(self._compared), self._confirmed, tuple(self._skips), self._has_evaluated)
+        labels: dict[Hashable, str] = {key: key[1] for key in self._compared}
+        return MetricResults(labels, self._confirmed, tuple(self._skips), self._evaluations_begun * self._has_evaluated)
 
     def on_deferred_metric(self, label: str) -> None:
         """Note the line that gives this metric to a framework, which reports it later."""

@@ -130,6 +130,12 @@ class Callbacks(LoaderListener, ABC):
     def on_report(self, values: list[Any]) -> None:
         """Handle the texts and dicts that the script has printed, logged or saved."""
 
+    def on_optimizer_made(self) -> None:
+        """Handle a new optimizer, which shows that the script means to train."""
+
+    def on_checkpoint_saved(self) -> None:
+        """Handle a checkpoint that has been written."""
+
     def on_model_return(self, outputs: list[Tensor]) -> None:
         """Handle the outputs of an outermost forward."""
 

@@ -72,6 +72,7 @@ class _Hooks:
         method(*args, **kwargs)
         if self._callbacks.start():
             self._optimizers[optimizer] = here()
+            self._callbacks.on_optimizer_made()
 
     def _before_step(self, optimizer: Optimizer) -> None:
         """Complete this step's facts, and call ``before_step``."""
@@ -179,6 +180,8 @@ class _Hooks:
             lambda _, module, /, name, *args, **kwargs: self._callbacks.on_deferred_metric(name)
         )
         yield patched_on_import((module, name, deferring) for module, name in metric_sinks.DEFERRED)
+        saving = self._callbacks.after(lambda *_, **__: self._callbacks.on_checkpoint_saved())
+        yield patched_on_import((module, name, saving) for module, name in metric_sinks.CHECKPOINTS)
         yield observing_model_calls(self._enter_model, self._leave_model)
         yield observing_state_loads(self._callbacks.guarded(self._state_loaded))
         yield taps.tap(DataLoader, "__len__", self._length)

@@ -51,3 +51,5 @@ SINKS: list[tuple[str, str, Callable[..., list[Any]]]] = [
 ]
 # These take a metric's name and value, and report it later, when the script's line is off the stack.
 DEFERRED = [(f"{package}.core.module", "LightningModule.log") for package in ("lightning.pytorch", "pytorch_lightning")]
+# These are only counted, for the record of what was covered.
+CHECKPOINTS = [("torch", "save"), ("safetensors.torch", "save_file"), ("torch.distributed.checkpoint", "save")]

@@ -2,105 +2,68 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from dpaudit.compare.evidence import Evidence, GradientGap, MetricGap, RateRatios, Recurring, SettingGap
-from dpaudit.compare.rules import advice, schedules
+from dpaudit.compare.rules import advice, coverage, schedules
+from dpaudit.compare.rules.causes import Causes, Check
+from dpaudit.compare.rules.coverage import Decisions
+from dpaudit.compare.rules.coverage import Ending as Ending
 from dpaudit.compare.rules.messages import Messages, named
 from dpaudit.core import merging, tolerances
 from dpaudit.core.session import Session
-from dpaudit.report import skip_codes
 from dpaudit.report.catalog import finding
 from dpaudit.report.ignoring import Ignore
-from dpaudit.report.records import Finding, NotChecked, Results, Step
+from dpaudit.report.records import Finding, Results, Step
 from dpaudit.report.report import Report
 from dpaudit.report.wording import count
-
-COMPARISON = "the comparison with one device"
-MOST_METRIC_FINDINGS = 3
-
-# The audit's findings that leave the computation on the given batches as it is, and so explain no difference.
-_HARMLESS_TO_STEPS = frozenset(
-    [
-        "duplicate-data",
-        "stale-shuffle",
-        "padded-eval",
-        "missing-data",
-        "shared-randomness",
-        "per-replica-norm",
-        "idle-replica",
-        "wrapper-misuse",
-        "metric-mismatch",
-        "shared-file",
-    ]
-)
-_HARMLESS_TO_METRICS = frozenset(
-    ["duplicate-data", "stale-shuffle", "shared-randomness", "per-replica-norm", "idle-replica", "shared-file"]
-)
-
-
-@dataclass(frozen=True)
-class Ending:
-    """How the two runs ended."""
-
-    is_cut: bool  # the run on several devices did not reach the script's end
-    failure: str  # the error of the reference, or ""
-    was_recorded: bool  # a rank called a model or took a step
-    gpus: int | None
-    is_pipelined: bool = False
-    reference_finished: bool = True
 
 
 def judge(audit: Results, evidence: Evidence, ending: Ending, ignore: Ignore) -> Report:
     """Return the report of the comparison. ``audit`` is what ``dpaudit run`` found in the recorded run."""
-    case = _Judge(list(audit.findings), evidence, ending)
+    causes = Causes(audit, has_replicas=evidence.replicas > 1)
+    case = _Judge(causes, evidence, ending)
     measured = list(map(case.messages.by_variables, case.findings()))
     session = Session()
     session.ignore = ignore
-    skips = tuple(skip for skip in audit.not_checked if not _is_settled(skip, evidence))
-    merging.merge(session, "audit", replace(audit, findings=(), not_checked=skips))
-    causes = [candidate for candidate in measured if candidate.rule == "missing-data" and case.audit_faults]
-    session.record([*causes, *case.audit_findings, *measured])
-    session.note(*case.reference_skips, *case.skips())
+    skips = tuple(skip for skip in audit.not_checked if not coverage.is_settled(skip, evidence))
+    merging.merge(session, "audit", replace(audit, findings=(), ignored=tuple(causes.ignored), not_checked=skips))
+    roots = [candidate for candidate in measured if candidate.rule == "missing-data" and causes.faults]
+    session.record([*roots, *causes.findings, *measured])
+    covered = coverage.record(evidence)
+    session.note(*coverage.skips(covered, evidence, ending, case.decisions(session.report().findings)))
     report = session.report()
-    return replace(report, compared=case.messages.summary(report), steps=case.curve(report.findings))
-
-
-def _is_settled(skip: NotChecked, evidence: Evidence) -> bool:
-    """Return whether the comparison has answered a question that the audit had to leave open."""
-    if skip.code == skip_codes.PADDED_EVAL:
-        return bool(evidence.metrics.compared)
-    return bool(evidence.steps) and skip.code in (skip_codes.BIASED_MEAN, skip_codes.UNSYNCED_COPIES)
+    return replace(
+        report,
+        compared=case.messages.summary(report),
+        coverage=covered if case.devices > 1 else None,
+        steps=case.curve(report.findings),
+    )
 
 
 class _Judge:
-    """Decides which gaps are findings. Call ``findings`` first: ``skips`` and ``curve`` depend on what it decided."""
+    """Decides which gaps are findings. Call ``findings`` first: ``decisions`` and ``curve`` depend on it."""
 
-    def __init__(self, audit_findings: list[Finding], evidence: Evidence, ending: Ending) -> None:
-        self.audit_findings, self.evidence, self.ending = audit_findings, evidence, ending
-        self.audit_faults = [known for known in audit_findings if known.severity != "info"]
+    def __init__(self, causes: Causes, evidence: Evidence, ending: Ending) -> None:
+        self.causes, self.evidence, self.ending = causes, evidence, ending
         self.messages = Messages(evidence, ending.gpus)
         self.devices, self.many = self.messages.devices, self.messages.many
         self.has_other_settings = False  # a setting's gap became a finding
-        self.has_consequences = False  # a gap became a note on a finding of the audit's
         self._has_parted = False  # the runs are at different places in the data
         self._doubts: list[str] = []  # why a gap may be the reference's fault
-        self.reference_skips = [*evidence.metrics.skips, *evidence.skips]
-        if evidence.is_split_by_hand:
-            self.reference_skips.append(NotChecked(COMPARISON, advice.SPLIT_BY_HAND, "inconclusive"))
 
     def findings(self) -> Iterator[Finding]:
         """Yield the findings, causes before their consequences: data, loading, state, gradients, updates, metrics."""
         evidence = self.evidence
         yield from self._samples()
         yield from self._load()
-        if evidence.initial_weights and not (evidence.load or self._has("wrapper-misuse")):
-            yield from self._unless_explained(self.messages.initial_weights(evidence.initial_weights))
-        if evidence.shared_draws and not self._has("shared-randomness"):
+        if evidence.initial_weights and not (evidence.load or self.causes.has("wrapper-misuse")):
+            yield from self._unless_explained(self.messages.initial_weights(evidence.initial_weights), Check.STATE)
+        if evidence.shared_draws and not self.causes.has("shared-randomness"):
             yield self.messages.shared_draws(evidence.shared_draws)
         loaded = evidence.load.step if evidence.load else math.inf
         states = [self.messages.state(gap) for gap in evidence.states.values() if gap.first.step < loaded]
-        yield from (candidate for candidate in states if not self._is_explained(candidate, _HARMLESS_TO_STEPS))
+        yield from (candidate for candidate in states if not self._is_explained(candidate, Check.STATE))
         yield from self._gradients(min((gap.first.step for gap in evidence.states.values()), default=math.inf))
         yield from self._updates()
         yield from self._metrics()
@@ -114,34 +77,17 @@ class _Judge:
             follows_loss = (gap.first.of_training or evidence.is_tensor_parallel) and evidence.gradients
             if not (follows_loss or (evidence.load and gap.first.step >= evidence.load.step)):
                 places.setdefault(gap.first.computed_at or gap.first.reported_at, []).append(gap)
-        for gaps in list(places.values())[:MOST_METRIC_FINDINGS]:
-            candidate = self.messages.metric(gaps)
-            if not (
-                self._is_in_doubt(gaps[0].first.values.ratio) or self._is_explained(candidate, _HARMLESS_TO_METRICS)
-            ):
+        for gaps in places.values():
+            candidate, first = self.messages.metric(gaps), gaps[0].first
+            if not (self._is_in_doubt(first.values.ratio) or self._is_explained(candidate, Check.METRIC, first)):
                 yield candidate
 
-    def _is_explained(self, candidate: Finding, harmless: frozenset[str]) -> bool:
-        """Return whether the audit has found a fault that is not ``harmless``.
+    def _is_explained(self, candidate: Finding, check: Check, gap: GradientGap | MetricGap | None = None) -> bool:
+        """Return whether a fault that the audit found explains the candidate, which then becomes a note on it."""
+        return self.causes.explain(self.messages.by_variables(candidate).message, check, gap)
 
-        If so, the candidate becomes a note on that.
-        """
-        causes = (
-            position
-            for position, cause in enumerate(self.audit_findings)
-            if cause.severity != "info" and cause.rule not in harmless
-        )
-        if (position := next(causes, None)) is None:
-            return False
-        self.audit_findings[position] = replace(
-            self.audit_findings[position],
-            notes=(*self.audit_findings[position].notes, f"measured: {self.messages.by_variables(candidate).message}"),
-        )
-        self.has_consequences = True
-        return True
-
-    def _unless_explained(self, candidate: Finding) -> Iterator[Finding]:
-        if not self._is_explained(candidate, _HARMLESS_TO_STEPS):
+    def _unless_explained(self, candidate: Finding, check: Check) -> Iterator[Finding]:
+        if not self._is_explained(candidate, check):
             yield candidate
 
     def _is_in_doubt(self, factor: float | None) -> bool:
@@ -163,21 +109,17 @@ class _Judge:
         return False
 
     def _samples(self) -> Iterator[Finding]:
-        if not (unread := self.evidence.unread) or self._has("missing-data"):
+        if not (unread := self.evidence.unread) or self.causes.has("missing-data"):
             return
-        if not (self._has("duplicate-data") if unread.of_loader else self.ending.is_cut):
+        if not (self.causes.has("duplicate-data") if unread.of_loader else self.ending.is_cut):
             yield self.messages.unread(unread)
-
-    def _has(self, rule: str) -> bool:
-        """Return whether the audit has an error or a warning of this rule."""
-        return any(fault.rule == rule for fault in self.audit_faults)
 
     def _load(self) -> Iterator[Finding]:
         gap = self.evidence.load
         if (
             gap
             and gap.missing.many > gap.missing.one
-            and not any(fault.location == gap.location for fault in self.audit_faults)
+            and not any(fault.location == gap.location for fault in self.causes.faults)
         ):
             yield finding(
                 "wrapper-misuse" if gap.is_prefixed else "state-mismatch",
@@ -213,13 +155,13 @@ class _Judge:
                 times, only_short = sum(other.times for other in same), all(other.first.is_short for other in same)
                 candidate = self.messages.gradient(first, times, only_short)
             is_scale = first.factor is not None and not (
-                first.others or first.is_short or self._has("gradient-mismatch")
+                first.others or first.is_short or self.causes.has("gradient-mismatch")
             )
             # State that differs is given the ranks' values at each step, but may have changed the loss before that.
             follows_state = first.step + 1 >= first_state and not math.isclose(
                 *first.loss, rel_tol=tolerances.LOSS_OF_SAME_INPUTS
             )
-            if is_scale or not (follows_state or self._is_explained(candidate, _HARMLESS_TO_STEPS)):
+            if is_scale or not (follows_state or self._is_explained(candidate, Check.GRADIENT, first)):
                 yield candidate
 
     def _is_more_than_rounding(self, gap: Recurring[GradientGap]) -> bool:
@@ -271,7 +213,7 @@ class _Judge:
                 ],
                 help=advice.for_update(evidence),
             )
-            yield from self._unless_explained(candidate)
+            yield from self._unless_explained(candidate, Check.UPDATE)
         if evidence.outlasted and not (self.ending.is_cut or self.ending.failure or plans_otherwise):
             ended, other = (self.many, "one device") if evidence.outlasted == "one" else ("one device", self.many)
             candidate = finding(
@@ -280,9 +222,7 @@ class _Judge:
                 location=evidence.stepped_at,
                 help="count steps in global batches, and decide when to stop from figures that all ranks share",
             )
-            if not (evidence.metrics.gaps or self._has_parted) and not self._is_explained(
-                candidate, _HARMLESS_TO_STEPS
-            ):
+            if not (evidence.metrics.gaps or self._has_parted) and not self._is_explained(candidate, Check.STEP_COUNT):
                 yield candidate
 
     def _is_scaled_on_purpose(self, gap: SettingGap, ratios: RateRatios) -> bool:
@@ -312,7 +252,7 @@ class _Judge:
         """Return the points of the report's curves. A step is marked as differing only if a finding accounts for it."""
         points = self.evidence.curve
         if not any(
-            known.rule.endswith(("-mismatch", "-drift", "-data")) or self.has_consequences for known in findings
+            known.rule.endswith(("-mismatch", "-drift", "-data")) or self.causes.has_consequences for known in findings
         ):
             return tuple(replace(point, differs=False) for point in points)
         if not self.has_other_settings:
@@ -320,52 +260,11 @@ class _Judge:
         parting = min(gap.first.step for gap in self.evidence.settings.values())
         return tuple(replace(point, differs=point.differs or point.step >= parting) for point in points)
 
-    def skips(self) -> Iterator[NotChecked]:
-        """Yield what was not compared, and why. An inconclusive entry keeps the verdict from being "passed"."""
-        evidence, ending = self.evidence, self.ending
-        other_arguments = "give it arguments of its own with --one-device-args, such as the global batch size"
-        if ending.is_pipelined:
-            other_arguments = advice.FOR_PIPELINE
-        if not ending.was_recorded:
-            if not ending.is_cut:
-                yield NotChecked(COMPARISON, "the script called no model and took no optimizer step", "inconclusive")
-            return
-        if not ending.reference_finished:
-            if ending.failure or not ending.is_cut:
-                reason = f"on one device the script failed after {count(evidence.steps, 'step')}: {ending.failure}"
-                reason = reason if ending.failure else "on one device the script called no model"
-                yield NotChecked(COMPARISON, f"{reason}; {other_arguments}", "inconclusive")
-        elif any(skip.kind == "inconclusive" for skip in self.reference_skips):
-            return
-        elif self.devices == 1 and not self.audit_faults:
-            reason = "the script used one device in both runs; give it several with --gpus or --ranks"
-            yield NotChecked(COMPARISON, reason, "inconclusive")
-        elif not (
-            evidence.steps
-            or evidence.metrics.compared
-            or ending.is_cut
-            or self.audit_faults
-            or evidence.outlasted
-            or evidence.trained
-        ):
-            reason = "the script took no optimizer step and reported no result of an evaluation; let it do either"
-            yield NotChecked(COMPARISON, reason, "inconclusive")
-        elif evidence.gradients and not (
-            evidence.equal_steps or any(map(self._is_more_than_rounding, evidence.gradients.values()))
-        ):
-            reason = "no step is equal, and too few differ to tell a fault from rounding; let the script take more"
-            yield NotChecked(COMPARISON, reason, "inconclusive")
-        for unequal, steps in evidence.unequal.items():
-            what = f"{count(min(steps.times, evidence.steps), 'step')} from step {steps.first.step} on"
-            is_most = steps.times > evidence.equal_steps
-            yield NotChecked(
-                what, f"{unequal.value}; {advice.for_unequal(unequal)}", "inconclusive" if is_most else "limit"
-            )
-        if evidence.metrics.has_evaluated and not (
-            evidence.metrics.compared or evidence.metrics.gaps or self.reference_skips or ending.is_cut
-        ):
-            yield NotChecked("the evaluation's results", "none was seen to be printed, logged or saved")
-        for doubt in dict.fromkeys(self._doubts):
-            yield NotChecked("a difference from one device", f"{doubt}; {other_arguments}", "inconclusive")
-        if evidence.outlasted == "one" and evidence.enlarged and not ending.is_cut and not self._doubts:
-            yield NotChecked("what follows the last step", "with one rank's batch size, one device plans more steps")
+    def decisions(self, findings: Sequence[Finding]) -> Decisions:
+        """Return what ``coverage.py`` has to know of these findings, and of the gaps that did not become one."""
+        gaps = self.evidence.gradients.values()
+        return Decisions(
+            has_error=any(known.severity == "error" for known in findings),
+            is_all_rounding=bool(gaps) and not any(map(self._is_more_than_rounding, gaps)),
+            doubts=self._doubts,
+        )

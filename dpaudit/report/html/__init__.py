@@ -36,9 +36,9 @@ def fragment(results: Results) -> str:
 
 
 def _sections(results: Results) -> Iterator[Markup]:
-    compared = summary.compared(results)
+    lines = filter(None, [summary.compared(results), *summary.coverage(results)])
     title = tag("h1", summary.headline(results))
-    yield tag(f"header.is-{summary.mood(results)}", title, tag("p", compared) if compared else None)
+    yield tag(f"header.is-{summary.mood(results)}", title, (tag("p", line) for line in lines))
     if results.findings:
         several_models = len({call.model for call in results.calls}) > 1
         yield tag("section", tag("h2", "Findings"), (_finding(finding, several_models) for finding in results.findings))

@@ -96,6 +96,13 @@ def test_the_machines_name_leads_to_the_private_loopback(monkeypatch):
         assert done.stdout == "127.0.0.1 (1, 'lo')\n"
 
 
+def test_the_address_of_a_stores_client_has_a_name(monkeypatch):
+    require("namespaces")
+    monkeypatch.setenv(choice.CHOSEN_BARRIER, "namespaces")
+    with python("import socket\nsocket.getnameinfo(('::ffff:127.0.0.1', 1), 0)") as (_, process):
+        assert process.returncode == 0, process.stderr
+
+
 def test_with_the_network_allowed_a_server_is_reached_and_files_stay_private(barrier, server, project):
     source = "import socket, sys\nsocket.create_connection(('127.0.0.1', int(sys.argv[1])))\nopen('new', 'w')"
     with python(source, server.address[1], allow_network=True) as (run, _):

@@ -23,6 +23,14 @@ Packed = str  # unsigned 32-bit numbers; see `pack`
 
 
 @dataclass(frozen=True)
+class Branch:
+    """An ``if`` on the way to a collective, and whether its condition held."""
+
+    location: Location
+    is_taken: bool
+
+
+@dataclass(frozen=True)
 class Operation:
     """A collective as it is called from one place in the code."""
 
@@ -31,7 +39,7 @@ class Operation:
     arguments: str  # the sizes, dtypes and options that all ranks must agree on; compared, and never shown
     text: str  # for messages
     stack: tuple[Location, ...]  # the user's lines, innermost first
-    branches: tuple[str, ...] = ()  # the branches of `if` statements that led to it, for choosing a line
+    branches: tuple[Branch, ...] = ()  # that led to it, for choosing a line
     unit: str = ""  # the layer for which FSDP makes it
 
     @property
@@ -87,6 +95,15 @@ class Aggregation:
 
 
 @dataclass(frozen=True)
+class WorkerStream:
+    """A generator from which a loader's first worker drew for its first batch."""
+
+    generator: str
+    digest: int  # of its state before that batch
+    seeded_at: Location | None  # by a worker_init_fn
+
+
+@dataclass(frozen=True)
 class Pass:
     """One pass over a DataLoader."""
 
@@ -105,6 +122,7 @@ class Pass:
     shuffles: bool = False
     replacement: bool = False
     workers: int = 0
+    streams: tuple[WorkerStream, ...] = ()
     dataset_digest: str = ""  # a digest of the dataset's stored rows; empty if none were found
     size: int | None = None  # the dataset's length
     batch_size: int = 0

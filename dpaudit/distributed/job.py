@@ -110,6 +110,8 @@ class _JobAudit:
                 self._undo.enter_context(
                     patched([Patch(*private_c10d.SET_DEFAULT_GROUP, self._tracking_default_group)])
                 )
+                # This process may yet start the other ranks and become rank 0, as under Lightning.
+                self._undo.enter_context(creation.recording_loaders())
                 atexit.register(self._at_exit)
                 self._undo.callback(atexit.unregister, self._at_exit)
             if "WORLD_SIZE" in os.environ:  # under a launcher, data and model may be made before the group

@@ -16,7 +16,7 @@ from dpaudit.core.torch_private import dispatcher as private_dispatcher
 from dpaudit.core.torch_private import tensors as private_tensors
 from dpaudit.distributed import source
 from dpaudit.distributed.collective_log import describe
-from dpaudit.distributed.evidence import Aggregation, Pass, Position, pack
+from dpaudit.distributed.evidence import Aggregation, Pass, Position, WorkerStream, pack
 from dpaudit.distributed.phrases import line
 from dpaudit.distributed.trimming import TrimDetector
 from dpaudit.observe import creation, digests
@@ -24,6 +24,7 @@ from dpaudit.observe.collectives import CollectiveCall
 from dpaudit.observe.loaders import LoaderListener, LoaderPass, columns, length_of, nested_samplers
 from dpaudit.observe.training_passes import ForwardSources
 from dpaudit.observe.uses import Guard, UseTracker
+from dpaudit.observe.workers import WorkerStreams
 from dpaudit.report.records import Location
 
 MAX_INDICES = 1024
@@ -233,6 +234,7 @@ class PassLogs:
         self._open: list[PassLog] = []
         self._latest: PassLog | None = None  # of the last batch, until a model is trained
         self._sources = ForwardSources()
+        self.workers = WorkerStreams()
         self.overflowed = False
 
     def began(self, loader_pass: LoaderPass) -> None:
@@ -267,6 +269,8 @@ class PassLogs:
         if (log := self._log(loader_pass)) is None:
             return
         log.delivered(batch)
+        if log.batches == 1 and (streams := self.workers.take(loader_pass.loader)):
+            log.facts = replace(log.facts, streams=tuple(WorkerStream(*stream) for stream in streams))
         self._latest = log
         self.release()
         if (lengths := log.padded_lengths()) and UseTracker.is_harmless():

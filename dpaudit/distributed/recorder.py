@@ -64,6 +64,7 @@ class Recorder:
         for stack, observing in (
             (self._undo, self._models.installed()),
             (self._undo, observing_loaders(self._pass_listener)),
+            (self._undo, self._passes.workers.observing()),
             (self._undo, observing_losses(guarded(self._loss))),
             (self._undo, observing_batch_norm(guarded(self._batch_norm))),
             (self._undo, observing_optimizers(guarded(self._before_step), guarded(self._after_step))),

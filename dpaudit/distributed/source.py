@@ -7,20 +7,21 @@ from dataclasses import replace
 from functools import lru_cache
 from itertools import islice
 
+from dpaudit.distributed.evidence import Branch
 from dpaudit.report.records import Location
 
 _SCOPES = (ast.Module, ast.FunctionDef, ast.AsyncFunctionDef)
 
 
-def branches(stack: Iterable[Location]) -> tuple[str, ...]:
-    """Return the branches that were taken to reach these lines, each as the line of its ``if`` and the side."""
+def branches(stack: Iterable[Location]) -> tuple[Branch, ...]:
+    """Return the branches that were taken to reach these lines: the innermost call's first, each from the top."""
     taken = []
     for place in stack:
         for node in _nodes(_scope(place)):
             if isinstance(node, ast.If | ast.IfExp) and "__name__" not in ast.unparse(node.test):
                 body = node.body if isinstance(node.body, list) else [node.body]
                 if _spans(node, place.line) or (isinstance(body[-1], ast.Return) and node.lineno < place.line):
-                    taken.append(f"{node.lineno} {any(_spans(part, place.line) for part in body)}")
+                    taken.append(Branch(_moved(place, node.lineno), any(_spans(part, place.line) for part in body)))
     return tuple(taken)
 
 
@@ -51,6 +52,26 @@ def line_dividing_data(loop: Location | None) -> Location | None:
             return _moved(loop, value.lineno)
         pending += [source.value for name in names if (source := _assignment(name, loop, value.lineno))]
     return None
+
+
+def line_taking_length(place: Location | None) -> Location | None:
+    """Return the nearest line that this line's values come from and that calls ``len``, or else ``place``."""
+    if place is None:
+        return None
+    nodes = list(_nodes(_scope(place)))
+    pending: list[ast.expr] = [node for node in nodes if isinstance(node, ast.Call) and _spans(node, place.line)][:1]
+    for value in islice(pending, 64):
+        names = [node for node in ast.walk(value) if isinstance(node, ast.Name)]
+        if call := next((name for name in names if name.id == "len"), None):
+            return _moved(place, call.lineno)
+        wanted = {name.id for name in names}
+        pending += [
+            node.value
+            for node in reversed(nodes)
+            if isinstance(node, ast.Assign) and node.lineno < value.lineno
+            if getattr(node.targets[0], "id", None) in wanted
+        ]
+    return place
 
 
 @lru_cache(maxsize=32)

@@ -11,6 +11,7 @@ In the order of one training step:
 
 - ``creation.py``: the lines that made modules, loaders and optimizers; ``state_loads.py``: ``load_state_dict``
 - ``loaders.py``: passes, indices and batches; ``training_passes.py``: which passes are training, and which evaluation
+- ``workers.py``: the random streams that a loader's workers draw from
 - ``model_calls.py``: the outermost call of a model; ``draws.py``: random numbers; ``losses.py``: losses and batch norm
 - ``collectives.py``: collectives, sends and receives
 - ``optimizers.py``: clipping, steps and hyperparameters

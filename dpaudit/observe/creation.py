@@ -52,23 +52,33 @@ def instances_of(cls: type[T]) -> list[T]:
     return [instance for instance in list(_created) if issubclass(type(instance), cls)]
 
 
+def _note(*instances: object) -> None:
+    if not torch.compiler.is_compiling():
+        site = frames.current_site()
+        for instance in instances:
+            if hasattr(instance, "__weakref__"):
+                _created.setdefault(instance, site)
+
+
+def _initialised(result: None, instance: object, /, *args: Any, **kwargs: Any) -> None:
+    # A loader's iterator does not know the loader, so its samplers stand for it.
+    _note(*(vars(instance).get(part) for part in ("sampler", "batch_sampler")), instance)
+
+
+def recording_loaders() -> patched:
+    """Return a block that remembers the line that makes each loader and distributed sampler."""
+    return patched(Patch(cls, "__init__", notifying(after=_initialised)) for cls in (DataLoader, DistributedSampler))
+
+
 @contextmanager
 def recording_creation() -> Iterator[None]:
     """Remember the line that makes each module, parameter, loader, distributed sampler and optimizer."""
-
-    def note(*instances: object) -> None:
-        if not torch.compiler.is_compiling():
-            site = frames.current_site()
-            for instance in instances:
-                if hasattr(instance, "__weakref__"):
-                    _created.setdefault(instance, site)
-
     seeds: deque[frames.Site] = deque(maxlen=1)
 
     def has_parameter(layer: torch.nn.Module, name: str, parameter: object) -> None:
         if torch.compiler.is_compiling():
             return
-        note(layer)
+        _note(layer)
         if _registered_at(parameter) is None:
             _parameters.setdefault(layer, {})[name] = frames.current_site()
             _layers[id(parameter)] = layer
@@ -76,21 +86,13 @@ def recording_creation() -> Iterator[None]:
             _seeded.setdefault(layer, seeds[0])
 
     def has_part(owner: object, name: str, part: object) -> None:
-        note(part, owner if name in private_modules.WRAPPED else None)
-
-    def initialised(result: None, instance: object, /, *args: Any, **kwargs: Any) -> None:
-        # A loader's iterator does not know the loader, so its samplers stand for it.
-        note(*(vars(instance).get(part) for part in ("sampler", "batch_sampler")), instance)
+        _note(part, owner if name in private_modules.WRAPPED else None)
 
     with ExitStack() as stack:
         stack.enter_context(modules.register_module_parameter_registration_hook(has_parameter))
-        stack.enter_context(modules.register_module_buffer_registration_hook(lambda owner, _, new: note(owner)))
+        stack.enter_context(modules.register_module_buffer_registration_hook(lambda owner, _, new: _note(owner)))
         stack.enter_context(modules.register_module_module_registration_hook(has_part))
         stack.enter_context(observing_seeds(lambda: seeds.append(frames.current_site())))
-        stack.enter_context(
-            patched(
-                Patch(cls, "__init__", notifying(after=initialised))
-                for cls in (DataLoader, DistributedSampler, torch.optim.Optimizer)
-            )
-        )
+        stack.enter_context(recording_loaders())
+        stack.enter_context(patched([Patch(torch.optim.Optimizer, "__init__", notifying(after=_initialised))]))
         yield

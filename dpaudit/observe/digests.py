@@ -25,7 +25,8 @@ def sketches(tensors: Sequence[torch.Tensor]) -> list[tuple[float, float]]:
     """
     folds = [_fold(tensor) for tensor in tensors]
     rows = torch.stack([fold.to(folds[0].device) for fold in folds]).cpu().double().numpy() if folds else ()
-    return [(float(row[:FOLD] @ _SIGNS), float(row[FOLD])) for row in rows]
+    with np.errstate(all="ignore"):  # a gradient may have overflowed, and a warning would point at the script
+        return [(float(row[:FOLD] @ _SIGNS), float(row[FOLD])) for row in rows]
 
 
 def _fold(tensor: torch.Tensor) -> torch.Tensor:

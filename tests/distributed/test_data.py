@@ -451,3 +451,15 @@ def evaluates_the_rest_apart(rank):
 def test_samples_that_are_dropped_by_right_or_read_later_are_not_missing():
     assert run(evaluates_the_rest_apart).is_quiet()
     assert run(drops_short_batches).is_quiet()
+
+
+def loaders_from_two_lines(rank, is_sharded):
+    rows = dataset()
+    sampler = data.DistributedSampler(rows) if is_sharded else None
+    first = data.DataLoader(rows, 4, sampler=sampler and data.DistributedSampler(rows))
+    train(first if rank == 0 else data.DataLoader(rows, 4, sampler=sampler))
+
+
+def test_loaders_that_cannot_be_paired_are_judged_by_the_inputs():
+    run(loaders_from_two_lines, False).only("duplicate-data", "the very same batches")
+    assert run(loaders_from_two_lines, True).is_quiet()

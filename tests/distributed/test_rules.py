@@ -6,6 +6,7 @@ import pytest
 
 from dpaudit.distributed.evidence import (
     BatchNormLayer,
+    Branch,
     Buffer,
     Clip,
     Collective,
@@ -200,3 +201,27 @@ def test_a_rank_that_did_not_finish_leaves_the_job_undecided(status, is_undecide
 )
 def test_a_rank_without_evidence_is_missed_once_it_is_due(options, is_undecided):
     assert bool(judge({0: Rank(0, 2, "finished")}, **options).undecided) == is_undecided
+
+
+def behind(name, *branches):
+    """A rank that came to its collective through these (line, source, is_taken)."""
+    path = tuple(Branch(Location("train.py", line, "", source), is_taken) for line, source, is_taken in branches)
+    return {"logs": (CollectiveLog(WORLD, 1, (Collective(0, Operation("call", name, "", name, (LINE,), path)),)),)}
+
+
+@pytest.mark.parametrize(
+    "zero, other, note",
+    [
+        (
+            [(3, "if log:", True), (5, "if best:", True)],
+            [(3, "if log:", True)],
+            "seem to part at train.py:5, `if best:`",
+        ),
+        ([(3, "if log:", True), (5, "if best:", True)], [(5, "if best:", False)], "ranks part at train.py:5"),
+        ([(3, "if log:", True), (5, "if rank:", False)], [], "`if rank:`: it is false on rank 0, and rank 1 went"),
+        ([(3, "if log:", True)], [(3, "if log:", True)], None),
+    ],
+)
+def test_a_hang_shows_the_branch_at_which_the_ranks_parted(zero, other, note):
+    (hang,) = judge(job(behind("all_reduce", *zero), behind("barrier", *other))).findings
+    assert note in hang.notes[-1] if note else len(hang.notes) == 2

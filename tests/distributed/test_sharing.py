@@ -1,12 +1,15 @@
 """shared-randomness, state-mismatch and shared-file in real jobs."""
 
+import random
+
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
 
-from tests.distributed.jobs import batches, net, run, sgd, step, train
+from tests.distributed.jobs import batches, dataset, net, run, sgd, step, train
 
 
 def perturbs(rank, how):
@@ -33,6 +36,49 @@ def test_the_same_noise_on_every_rank():
 def test_draws_that_may_be_equal(how):
     findings = run(perturbs, how).report.findings
     assert [(found.rule, found.severity) for found in findings] == [("shared-randomness", "info")] * (how == "dropout")
+
+
+class Augmented(torch.utils.data.Dataset):
+    def __init__(self, how):
+        self.data, self.how = dataset(), how
+
+    def __len__(self):
+        return len(self.data)
+
+    def __getitem__(self, index):
+        x, y = self.data[index]
+        if self.how == "seeded by sample":
+            np.random.seed(index)
+        if self.how == "no draws":
+            return x, y
+        draw = {"torch": lambda: torch.rand(()).item(), "random": random.random}.get(self.how, np.random.rand)
+        return x + sum(draw() for _ in range(1 + index % 3)), y
+
+
+def seed_worker(worker):
+    np.random.seed(worker)  # culprit
+
+
+def augments(rank, how):
+    model = DDP(net())
+    torch.manual_seed(rank if how in ("own seed", "worker_init_fn") else 0)
+    options = {"worker_init_fn": seed_worker} if how == "worker_init_fn" else {}
+    context = "forkserver" if how == "random" else "fork"
+    train(batches(Augmented(how), 1, num_workers=1, multiprocessing_context=context, **options), model=model)
+
+
+@pytest.mark.parametrize("generator", ["torch", "numpy", "random"])
+def test_workers_with_the_same_stream_on_every_rank(generator):
+    run(augments, generator).only("shared-randomness", f"RNG state of {generator},", "seed + rank")
+
+
+def test_workers_that_are_seeded_without_the_rank():
+    run(augments, "worker_init_fn").blames("shared-randomness", "worker_init_fn")
+
+
+@pytest.mark.parametrize("how", ["own seed", "no draws", "seeded by sample"])
+def test_workers_that_share_no_stream(how):
+    assert run(augments, how).is_quiet()
 
 
 class Centre(nn.Module):

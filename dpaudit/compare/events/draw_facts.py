@@ -1,8 +1,9 @@
 """Identifies random draws and BatchNorm calls, so that those of the two runs can be paired."""
 
+import inspect
 from collections.abc import Callable, Hashable, Iterator
 from itertools import islice
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -11,8 +12,6 @@ from torch import Tensor
 from dpaudit.core import frames
 from dpaudit.core.torch_private import modes as private_modes
 from dpaudit.core.torch_private import tensors as private_tensors
-
-_PASSING_ON = ("dpaudit.", "torch._", "torch.overrides", "torch.utils._")
 
 BATCH_NORM = "batch_norm"
 
@@ -32,7 +31,7 @@ def is_replayed(name: str, drawn: Tensor) -> bool:
     if name == "random_" and not drawn.ndim:
         return False
     return private_tensors.has_readable_values(drawn) and all(
-        frame.f_globals.get("__name__") != "torch.nn.init" for frame in _callers()
+        frame.f_globals is not vars(torch.nn.init) for frame in _callers()
     )
 
 
@@ -44,7 +43,13 @@ def generator_of(drawn: Tensor) -> torch.Generator:
 
 def _callers() -> Iterator[FrameType]:
     """Yield the nearest few calling frames, which are the same in a replica's thread as in the script's."""
-    return islice((f for f in frames.outwards() if not f.f_globals.get("__name__", "").startswith(_PASSING_ON)), 3)
+    return islice((frame for frame in frames.outwards() if not _only_passes_on(frame.f_code)), 3)
+
+
+def _only_passes_on(code: CodeType) -> bool:
+    """Return whether a function is ours, a function mode's, or a wrapper that takes ``*args``."""
+    is_wrapper = bool(code.co_flags & inspect.CO_VARARGS) or code.co_name == "__torch_function__"
+    return is_wrapper or frames.is_dpaudit_code(code.co_filename)
 
 
 def draw_key(name: str, drawn: Tensor) -> Hashable:

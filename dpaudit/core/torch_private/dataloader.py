@@ -12,6 +12,12 @@ START_PASS, RESTART_PASS, NEXT_BATCH, NEXT_INDEX = _PASSES.patch_points(
     "torch.utils.data.dataloader._BaseDataLoaderIter._next_index",
 )
 
+_WORKERS = Feature("the random streams of DataLoader workers")
+START_WORKERS, FETCH_BATCH = _WORKERS.patch_points(
+    "torch.utils.data.dataloader._MultiProcessingDataLoaderIter.__init__",
+    "torch.utils.data._utils.fetch._MapDatasetFetcher.fetch",
+)
+
 
 def undrawn_indices(iterator: Any) -> Any:
     """Return the iterator over the indices that the sampler has yet to give in this pass."""

@@ -43,6 +43,7 @@ def judge(job: Job, *, provisional: bool = False, asked: bool = False) -> Result
         *consequences,
         *(passes.missing_samples(job, provisional) if is_divided else ()),
         *(sharing.shared_draws(job) if is_divided and not provisional else ()),
+        *(sharing.shared_worker_streams(job) if is_divided and not provisional else ()),
         *sharded.unjoined_copies(job),
         *sharded.unequal_buffers(job),
         *(() if mixed or any(isinstance(outcome, Finding) for outcome in drifts) else sharded.norms_of_shards(job)),

@@ -37,7 +37,9 @@ def duplicates(job: Job, provisional: bool) -> Iterator[Outcome]:
         # A loader is better evidence than the inputs, and it takes a few steps to see whether one feeds the model.
         trained = [seen for rank in models for seen in job[rank].passes if seen.trained]
         too_early = provisional and trained and model.syncs < tolerances.SETTLED_BATCHES
-        if not too_early and not any(model.name in seen.fed for seen in trained):
+        # Passes are paired by the lines that make and read the loader, which may differ between the ranks.
+        has_loader = any(model.name in seen.fed for seen in trained) if provisional else bool(fed)
+        if not (too_early or has_loader):
             yield from _duplicates_in_inputs(models)
     for passes in loops:
         yield from _duplicates_by_workers(passes)

@@ -1,6 +1,7 @@
 """uneven-steps and collective-mismatch: the first collective on which the ranks of a group disagree."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import permutations
 
 from dpaudit.distributed.alignment import aligned, first, grouped, replicas
@@ -73,6 +74,26 @@ def _describe_calls(by_rank: CallsByRank) -> list[str]:
         for rank, collective in sorted(by_rank.items())
     }
     return [f"{who(ranks)}: {text}" for text, ranks in grouped(texts).items()][:8]
+
+
+def _parting(by_rank: CallsByRank) -> str:
+    """Return a note on the ``if`` at which the ranks parted, or "" if all came through the same branches.
+
+    One that they left by different sides is certain. Otherwise it is the one around some ranks' call that tests the
+    rank, or failing that the innermost.
+    """
+    paths = {rank: call.operation.branches if call else () for rank, call in sorted(by_rank.items())}
+    takers = {branch: [rank for rank in paths if branch in paths[rank]] for path in paths.values() for branch in path}
+    if not (partial := [branch for branch, ranks in takers.items() if len(ranks) < len(paths)]):
+        return ""
+    forks = [branch for branch in partial if replace(branch, is_taken=not branch.is_taken) in takers]
+    on_rank = [branch for branch in partial if "rank" in branch.location.source.lower()]
+    branch = (forks or on_rank or partial)[0]
+    others = who(rank for rank in paths if rank not in takers[branch])
+    return (
+        f"the ranks {'part' if forks else 'seem to part'} at {line(branch.location)}, `{branch.location.source}`: "
+        f"it is {'true' if branch.is_taken else 'false'} on {who(takers[branch])}, and {others} went another way"
+    )
 
 
 def _distinct_calls(by_rank: CallsByRank) -> dict[int, Collective | None]:
@@ -200,7 +221,7 @@ def _mismatch(by_rank: CallsByRank) -> Finding:
         "collective-mismatch",
         message,
         location=next(iter(odd.stack), None),
-        notes=_describe_calls(by_rank),
+        notes=[*_describe_calls(by_rank), _parting(by_rank)],
         help=advice,
         ranks=tuple(sorted(by_rank)),
     )
@@ -224,11 +245,12 @@ def _deadlock(job: Job, groups: list[dict[int, CollectiveLog]]) -> Iterator[Find
     while free := {rank for rank in stuck if not awaited[rank] & stuck}:
         stuck -= free
     if stuck:
+        calls: CallsByRank = {rank: waiting[rank] for rank in stuck}
         yield finding(
             "collective-mismatch",
             f"{who(stuck)} wait for each other in different collectives",
             location=_place(waiting[min(stuck)]),
-            notes=_describe_calls({rank: waiting[rank] for rank in stuck}),
+            notes=[*_describe_calls(calls), _parting(calls)],
             help="use the same process group on every rank, and order the calls alike across groups",
             ranks=tuple(sorted(stuck)),
         )
@@ -244,6 +266,7 @@ def _deadlock(job: Job, groups: list[dict[int, CollectiveLog]]) -> Iterator[Find
                 location=_place(collective),
                 notes=[
                     *_describe_calls({number: collective}),
+                    _parting({number: collective, **dict.fromkeys(busy)}),
                     *(f"{who(ranks)}: busy at {place}" for place, ranks in grouped(busy).items()),
                 ],
                 help="make the call on every rank; if one is only slow, raise init_process_group's timeout",

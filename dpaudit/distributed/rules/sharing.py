@@ -6,6 +6,7 @@ from dpaudit.core import tolerances
 from dpaudit.distributed.alignment import aligned, differ, first, grouped, replicas
 from dpaudit.distributed.evidence import Job, RandomDraw
 from dpaudit.distributed.phrases import line, who
+from dpaudit.distributed.rules.passes import same_passes
 from dpaudit.report import wording
 from dpaudit.report.catalog import finding
 from dpaudit.report.records import Finding
@@ -54,6 +55,39 @@ def _always_alike(steps: list[dict[int, RandomDraw]]) -> tuple[int, ...]:
         return ()
     histories = {rank: tuple(draws[rank].digest for draws in steps if rank in draws) for rank in steps[0]}
     return tuple(sorted(rank for ranks in grouped(histories).values() if len(ranks) > 1 for rank in ranks))
+
+
+def shared_worker_streams(job: Job) -> Iterator[Finding]:
+    """Yield a finding for each training loader whose workers draw from the same random stream on several ranks."""
+    for models in replicas(job):
+        name = first(models).name
+        for passes in same_passes(job):
+            fed = {rank: seen for rank, seen in passes.items() if rank in models and name in seen.fed}
+            holders: dict[tuple[str, int], list[int]] = {}
+            for rank, seen in fed.items():
+                for stream in seen.streams:
+                    holders.setdefault((stream.generator, stream.digest), []).append(rank)
+            shared = {generator: ranks for (generator, _), ranks in holders.items() if len(ranks) > 1}
+            if not shared:
+                continue
+            ranks = next(iter(shared.values()))
+            lead = fed[ranks[0]]
+            seeded_at = next((stream.seeded_at for stream in lead.streams if stream.generator in shared), None)
+            yield finding(
+                "shared-randomness",
+                f"the loader's workers on {who(ranks)} draw the same random numbers for their samples",
+                location=seeded_at or lead.made_at or lead.location,
+                notes=[
+                    f"in the loop at {line(lead.location)}, each rank's first worker starts with the same RNG state "
+                    f"of {wording.listing(shared)}, and draws from it; one device's workers all differ"
+                ],
+                help="add the rank to the seed that worker_init_fn sets"
+                if seeded_at
+                else "workers take their seed from the loader's generator, or else from torch's: seed it with "
+                "seed + rank once the model is built; with Lightning, call seed_everything(seed, workers=True)",
+                ranks=tuple(ranks),
+            )
+            break
 
 
 def shared_files(job: Job) -> Iterator[Finding]:

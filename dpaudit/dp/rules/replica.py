@@ -42,7 +42,7 @@ _DEPARTURES = {
     "squeeze": (
         "squeezed-batch",
         "{} goes wrong on a chunk of one sample",
-        "name the axes to squeeze so that the batch axis stays, or keep two samples in every chunk (drop_last=True)",
+        "say which axes to squeeze, as in squeeze(-1), or keep at least two samples in every chunk (drop_last=True)",
     ),
     "data": (
         "output-mismatch",
@@ -79,7 +79,7 @@ def _departure(cause: Departure, evidence: Evidence) -> Finding:
     if cause.kind == "squeeze" and cause.rows > 1:
         message, advice = "{} removes an axis that has length 1 in one chunk only", "name the axes to squeeze"
     if cause.kind == "squeeze" and cause.spot.operation == "batch_norm":
-        advice = "keep two samples in every chunk (drop_last=True), or use GroupNorm or LayerNorm"
+        advice = "keep at least two samples in every chunk (drop_last=True), or use GroupNorm or LayerNorm"
     first = "" if cause.is_later else " first"
     share = f"which has {cause.rows} of the {cause.size} samples"
     notes = [f"replica {cause.replica}, {share},{first} differs from one device at this line"]

@@ -61,6 +61,13 @@ def _pieces(record: TensorRecord, evidence: Evidence) -> int:
     return ceil(length / chunk_size)
 
 
+def _chunks_note(record: TensorRecord) -> str:
+    """Return a sentence on what scatter made of an input."""
+    if [chunk for chunk in record.chunks if chunk is not None] == [record.shape]:
+        return f"its shape {record.shape} makes a single chunk, for replica 0"
+    return f"its shape {record.shape} is cut into {wording.chunks(record.chunks)}"
+
+
 def _cause(evidence: Evidence, record: TensorRecord) -> tuple[str, Spot]:
     """Return a sentence on an input's wrong cut, and its line. Both are empty if it has none."""
     for cut in evidence.cuts:
@@ -80,19 +87,21 @@ def _lost_rows(evidence: Evidence) -> Finding | None:
             dim = evidence.call.dim
             arrived = sum(chunk[dim] for chunk in kept)
             cause, spot = _cause(evidence, shortest)
+            advice = f"give {shortest.path} one row per sample along axis {dim}, or keep it in a buffer"
+            if shortest.batch_dim not in (None, dim % len(shortest.shape or (1,))):
+                advice = f"pass {shortest.path}.movedim({shortest.batch_dim}, {dim}), and move the axis back in forward"
             return finding(
                 "dropped-samples",
                 f"only {arrived} of the {record.shape[dim]} rows of {record.path} reach a replica",
                 path=record.path,
                 notes=[
-                    f"{shortest.path} {shortest.shape} makes {wording.count(_pieces(shortest, evidence), 'chunk')} "
-                    f"and {record.path} makes {_pieces(record, evidence)}; scatter stops at the shortest",
+                    f"{record.path} is cut into {wording.count(_pieces(record, evidence), 'chunk')}, "
+                    f"but {shortest.path} of shape {shortest.shape} into {_pieces(shortest, evidence)}; "
+                    "scatter drops the chunks that have no partner",
                     cause,
                     consequence(evidence),
                 ],
-                help=with_fix(
-                    f"give {shortest.path} one row per sample along axis {dim}, or keep it in a buffer", evidence
-                ),
+                help=with_fix(advice, evidence),
                 **spot_fields(spot),
             )
     return None
@@ -108,7 +117,7 @@ def _dropped_by_subclass(evidence: Evidence) -> Iterator[Finding]:
                 f"this DataParallel's own scatter leaves out some rows of {record.path}",
                 path=record.path,
                 location=evidence.called_at,
-                notes=[f"{record.shape} became {wording.chunks(record.chunks)}"],
+                notes=[_chunks_note(record)],
                 help="make the chunks' sizes add up to the batch's, also where it does not divide evenly",
             )
 
@@ -129,8 +138,8 @@ def _empty_replica(evidence: Evidence) -> Finding | None:
                 f"{'replicas' if empty[1:] else 'replica'} {wording.listing(empty)} would run without {record.path}",
                 path=record.path,
                 notes=[
-                    f"{record.path} {record.shape} makes {wording.count(made, 'chunk')}, "
-                    f"but other arguments make {len(record.chunks)}",
+                    f"{record.path} of shape {record.shape} is cut into {wording.count(made, 'chunk')}, "
+                    f"but other arguments make {len(record.chunks)} replicas run",
                     cause,
                     consequence(evidence),
                 ],
@@ -145,7 +154,7 @@ def _wrong_cut(cuts: Sequence[WrongCut], evidence: Evidence, lost_rows: str) -> 
     cut = cuts[0]
     dim = evidence.call.dim if cut.split_on is None else cut.split_on
     record = next((record for record in evidence.call.inputs if record.path == str(cut.path)), None)
-    became = f"{record.shape} became {wording.chunks(record.chunks)}" if record and record.chunks else ""
+    became = _chunks_note(record) if record and record.chunks else ""
     verb = "is split" if became else "cannot be split"
     guess = (
         "this is a guess from sizes and layer conventions" if cut.source == "guessed" and cut.kind != "packed" else ""
@@ -155,13 +164,13 @@ def _wrong_cut(cuts: Sequence[WrongCut], evidence: Evidence, lost_rows: str) -> 
         became, advice = _wrong_axis(cut, dim, record, became, evidence)
     elif cut.kind == "shared":
         message = f"{cut.path} has no batch axis, but {verb} along axis {dim}"
-        became = became and f"{became}: each replica needs all of it"
+        became = became and f"{became}, but each replica needs all of it"
         advice = "keep it in a buffer, build it in forward, or expand it to one row per sample"
         if record and record.shape == ():
             advice = "pass it as a Python number"
     elif cut.kind == "unsplit":
-        message = f"{cut.path} holds per-sample data, but a {cut.type_name} like it is not split"
-        became = "every replica gets all of it: scatter cuts only tensors, inside tuples, lists and dicts"
+        message = f"{cut.path} holds per-sample data, but scatter does not split this {cut.type_name}"
+        became = "every replica gets all of it: scatter cuts only tensors, and looks only into tuples, lists and dicts"
         advice = "pass that data as tensors, in a tuple or a plain dict"
         if cut.source == "guessed" and evidence.fix is None:
             advice = (
@@ -200,13 +209,16 @@ def _wrong_axis(
     layers = [name for name in evidence.time_major_layers if name == cut.spot.module]
     if not layers and not evidence.compared:  # shapes alone do not say which layer is at fault
         layers = list(evidence.time_major_layers[:1])
-    if chunk := next(iter(record.chunks), None):
-        slices = "steps" if layers and str(cut.path) == evidence.call.inputs[0].path else "slices"
-        became += f": each replica sees {chunk[dim]} of the {shape[dim]} {slices} of all {shape[cut.axis]} samples"
+    if (chunk := next(iter(record.chunks), None)) and chunk != record.shape:
+        is_time = layers and str(cut.path) == evidence.call.inputs[0].path
+        slices = "steps" if is_time else f"entries of axis {dim}"
+        who = "each replica" if len(set(record.chunks)) == 1 else "replica 0"
+        became += f": {who} gets all {shape[cut.axis]} samples, but only {chunk[dim]} of the {shape[dim]} {slices}"
     shape.insert(dim % len(shape), shape.pop(cut.axis))
+    moved = f"pass it as {tuple(shape)}, with .movedim({cut.axis}, {dim}),"
     if layers and dim == 0:
-        return became, f"pass {tuple(shape)} and set batch_first=True on {_each_of(evidence.time_major_layers)}"
-    return became, f"pass it as {tuple(shape)}, with the batch on axis {dim}, and move the axis back inside forward"
+        return became, f"{moved} and set batch_first=True on {_each_of(evidence.time_major_layers)}"
+    return became, f"{moved} and move the axis back inside forward"
 
 
 def _each_of(layers: Sequence[str]) -> str:
@@ -228,7 +240,7 @@ def _declared_otherwise(evidence: Evidence) -> Iterator[Finding]:
                 severity="info",
                 path=record.path,
                 notes=["the result is the same, since this model treats the slices of both axes separately"],
-                help=f"pass dim={record.batch_dim} before a layer works along axis {evidence.call.dim}",
+                help=f"use dim={record.batch_dim}, or a layer that works along axis {evidence.call.dim} will go wrong",
             )
 
 
@@ -241,11 +253,11 @@ def _idle(evidence: Evidence) -> Iterator[Finding]:
     if size and used < replicas:
         yield finding(
             "idle-replica",
-            f"only {used} of the {replicas} replicas get a chunk",
+            f"only {used} of the {replicas} replicas {'gets' if used == 1 else 'get'} a chunk",
             path=records[0].path,
             notes=[
-                f"{records[0].shape} became {wording.chunks(records[0].chunks)}",
-                "the outputs are not affected, but code that scales by the number of GPUs is",
+                _chunks_note(records[0]),
+                "the outputs are right, but code that scales by the number of GPUs will be off",
             ],
             help=f"use a batch size that is a multiple of {replicas}, such as {ceil(size / replicas) * replicas}",
         )

@@ -145,6 +145,7 @@ def timm_models() -> Builders:
         **dict.fromkeys(("swin_tiny_patch4_window7_224", "swinv2_tiny_window8_256"), staged),
         **dict.fromkeys(("convnextv2_atto", "inception_next_atto"), four),
         "lcnet_035": {},
+        "test_convnext2": {},
     }
     for index, (name, sizes) in enumerate(options.items()):
         build = partial(timm.create_model, name, num_classes=5, drop_rate=0.1, drop_path_rate=0.2, **sizes)

@@ -138,34 +138,38 @@ def offered_fixes(report: Any) -> dict[str, bool]:
 
 def fault_of_fix(example: Example, call: str, is_exact: bool) -> str:
     """Paste a fix, run it on virtual GPUs with new and uneven batches, and return what is wrong with it, or ""."""
-    for size, count in ((5, 2), (8, 3)):
-        args, kwargs = example.inputs(size)
-        model = steady(example.model)
-        with torch.no_grad():  # as after some training: a fresh model gives every sample nearly the same loss
-            for weight in model.parameters():
-                weight.add_(torch.randn_like(weight), alpha=0.02)
-        twin = steady(model)
-        expected = outcome(lambda: model(*args, **kwargs))  # noqa: B023
-        with VirtualGpus(count):
-            fixed = eval(call, {"dpaudit": dpaudit, "nn": nn, "model": twin.cuda()})
-            actual = outcome(lambda: fixed(*args, **kwargs))  # noqa: B023
-            if actual.error:
-                return actual.error
-            # A loss may come back once for each replica, which is a finding of its own.
-            shares = torch.tensor([len(chunk) / size for chunk in torch.arange(size).chunk(count)])
-            paths = []
-            for path, tensor in expected.tensors.items():
-                if not is_exact and not tensor.dim() and actual.tensors.get(path, tensor).shape == (count,):
-                    actual.tensors[path] = (actual.tensors[path].cpu() * shares).sum()
-                    if not torch.isclose(actual.tensors[path], tensor, 1e-6, 0):
-                        continue  # it is no mean over the samples
-                paths.append(path)
-            if wrong := [path for path in paths if not is_close(actual.tensors.get(path), expected.tensors[path])]:
-                return f"{wrong[0]} differs"
-            pasted = gradients(twin, [actual.tensors[path] for path in paths])
-        if not same_gradients(pasted, gradients(model, [expected.tensors[path] for path in paths])):
-            return "the gradients differ"
-    return ""
+    return _fault_on(example, call, is_exact, 5, 2) or _fault_on(example, call, is_exact, 8, 3)
+
+
+def _fault_on(example: Example, call: str, is_exact: bool, size: int, count: int) -> str:
+    inputs, model = example.inputs(size), steady(example.model)
+    with torch.no_grad():  # as after some training: a fresh model gives every sample nearly the same loss
+        for weight in model.parameters():
+            weight.add_(torch.randn_like(weight), alpha=0.02)
+    twin = steady(model)
+
+    def run(module: Any, inputs: Inputs) -> plain_torch.Outcome:
+        return outcome(lambda: module(*inputs[0], **inputs[1]))
+
+    expected, larger = run(model, inputs).tensors, example.inputs(size + 1)
+    chunks = [
+        run(model, plain_torch.samples(inputs, larger, slice(int(rows[0]), int(rows[-1]) + 1))).tensors
+        for rows in torch.arange(size).chunk(count)
+    ]
+    with VirtualGpus(count):
+        actual, error = run(eval(call, {"dpaudit": dpaudit, "nn": nn, "model": twin.cuda()}), inputs)
+        if error or actual.keys() != expected.keys():
+            return error or "the outputs have another structure"
+        pasted = gradients(twin, list(actual.values()))
+        actual = {path: tensor.detach().cpu() for path, tensor in actual.items()}
+    # A loss may come back once for each replica, which is a finding of its own. Each must then be one device's loss
+    # for that replica's samples.
+    for path, tensor in expected.items():
+        if not is_exact and not tensor.dim() and actual[path].dim():
+            expected[path] = torch.stack([chunk[path] for chunk in chunks])
+        if not is_close(actual[path], expected[path]):
+            return f"{path} differs"
+    return "" if same_gradients(pasted, gradients(model, list(expected.values()))) else "the gradients differ"
 
 
 def judge(example: Example) -> tuple[dict[str, Any], Any]:

@@ -76,6 +76,20 @@ def scatter(value: Any, count: int) -> list[Any]:
     return [value] * count
 
 
+def samples(value: Any, larger: Any, rows: slice) -> Any:
+    """Return some samples of a batch. Its batch axes are those that are longer in a ``larger`` batch."""
+    if isinstance(value, Tensor):
+        axes = [axis for axis in range(value.dim()) if value.shape[axis] != larger.shape[axis]]
+        return value[(slice(None),) * axes[0] + (rows,)] if axes else value
+    if isinstance(value, dict):
+        return {key: samples(item, larger[key], rows) for key, item in value.items()}
+    if not isinstance(value, tuple | list):
+        return value
+    if len(value) != len(larger):
+        return value[rows]
+    return type(value)(samples(*pair, rows) for pair in zip(value, larger, strict=True))
+
+
 def replicate(module: nn.Module) -> nn.Module:
     """Return a shallow copy whose weights are plain attributes, as a replica's are."""
     replica: Any = module._replicate_for_data_parallel()

@@ -86,7 +86,7 @@ def _works(experiment: Experiment, split: Split, candidate: _Candidate, out_axes
     def matches(inputs: Batch) -> bool | None:
         return _matches(experiment, candidate, inputs, out_axes, losses)
 
-    if not matches(experiment.inputs):
+    if not split.size or not matches(experiment.inputs):  # an empty batch shows nothing
         return False
     # The last chunk is one sample short. A model that takes only one batch size gets other samples in that size.
     for size in (3 * experiment.replicas - 1, split.size):

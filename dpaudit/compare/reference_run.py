@@ -195,6 +195,8 @@ class Reference(Callbacks):
             )
         if batch is None:
             raise StopIteration
+        if not replayed and state.batch.from_loader and state.tape.world > 1 and torch.is_grad_enabled():
+            state.unequal |= {Unequal.SAMPLES}  # no rank read this loader
         state.batch = batch.state
         if not batch.is_exact:
             state.unequal |= {Unequal.SHAPES}

@@ -155,9 +155,11 @@ class Callbacks(LoaderListener, ABC):
 
     @property
     def is_idle(self) -> bool:
-        """Whether events are to be ignored now: in our own work, after the end, or in a forked child."""
+        """Whether events are to be ignored now: in our own work, after the end, in a forked child, or while
+        ``torch.jit.trace`` would record what we do.
+        """
         is_elsewhere = self._process is not None and self._process != os.getpid()
-        return self.thread.is_busy or self.is_over or is_elsewhere or taps.is_paused()
+        return self.thread.is_busy or self.is_over or is_elsewhere or taps.is_paused() or torch.jit.is_tracing()
 
     def unwatched(self) -> "_BusyBlock":
         """Return a block whose events are ignored, and whose errors reach the script."""

@@ -1,8 +1,8 @@
 """What the tape says of datasets, of passes over a DataLoader, and of batches."""
 
 import weakref
-from collections import Counter
-from collections.abc import Hashable
+from collections import Counter, deque
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -19,6 +19,8 @@ DatasetKey = tuple[
     Hashable, Hashable
 ]  # of a dataset: by the line that first gave it a loader, and failing that by its class
 
+MOST_HELD = 8  # datasets that take no weak reference, such as lists
+
 
 class Datasets:
     """Gives each loader's dataset a key that is the same in both runs.
@@ -29,16 +31,28 @@ class Datasets:
     def __init__(self) -> None:
         self._names: weakref.WeakKeyDictionary[DataLoader[Any], DatasetKey] = weakref.WeakKeyDictionary()
         self._counts: Counter[Hashable] = Counter()
+        # A dataset keeps its key when its loaders go, which the garbage collector decides otherwise in each run.
+        self._known: list[tuple[Callable[[], Any], DatasetKey]] = []
+        self._held: deque[tuple[Any, DatasetKey]] = deque(maxlen=MOST_HELD)
 
     def name(self, loader: DataLoader[Any]) -> DatasetKey:
         """Return the key of this loader's dataset."""
         if loader not in self._names:
-            known = next((name for other, name in list(self._names.items()) if other.dataset is loader.dataset), None)
-            if known is None:
-                self._counts.update([place := here(), class_name := type(loader.dataset).__name__])
-                known = (place, self._counts[place]), (class_name, self._counts[class_name])
-            self._names[loader] = known
+            self._names[loader] = self._key_of(loader.dataset)
         return self._names[loader]
+
+    def _key_of(self, dataset: Any) -> DatasetKey:
+        self._known = [(ref, key) for ref, key in self._known if ref() is not None]
+        for other, key in (*((ref(), key) for ref, key in self._known), *self._held):
+            if other is dataset:
+                return key
+        self._counts.update([place := here(), class_name := type(dataset).__name__])
+        key = (place, self._counts[place]), (class_name, self._counts[class_name])
+        try:
+            self._known.append((weakref.ref(dataset), key))
+        except TypeError:
+            self._held.append((dataset, key))
+        return key
 
 
 @dataclass

@@ -1,5 +1,7 @@
 """The RNG state of Python and NumPy, which is passed on whole."""
 
+import multiprocessing
+import os
 import random
 import zlib
 from typing import Any, NamedTuple
@@ -39,3 +41,14 @@ def seed_everything(seed: int) -> None:
     """Seed torch's CPU generator, Python's and NumPy's."""
     torch.default_generator.manual_seed(seed)
     HostRngState.seed(seed)
+
+
+def seed_process(seed: int) -> None:
+    """Seed this process by its place in the job.
+
+    What the script leaves unseeded is then alike on the first rank and in the reference, differs between the ranks,
+    and repeats from run to run.
+    """
+    rank = int(os.environ.get("RANK", os.environ.get("LOCAL_RANK")) or 0)
+    name = multiprocessing.current_process().name  # a spawned rank may not know its rank yet
+    seed_everything(seed + rank + (0 if name == "MainProcess" else zlib.crc32(name.encode())))

@@ -61,7 +61,7 @@ def _tensor(data: bytearray, dtype: torch.dtype, shape: tuple[int, ...]) -> torc
     return torch.frombuffer(data, dtype=dtype).view(shape) if data else torch.empty(shape, dtype=dtype, device="cpu")
 
 
-class _Pickler(pickle.Pickler):
+class TensorPickler(pickle.Pickler):
     """Writes a tensor's own values, and not the whole storage that it may be a view of."""
 
     def reducer_override(self, value: Any) -> Any:
@@ -97,7 +97,7 @@ class Writer:
                         return
                 offset = self._file.tell()
                 with private_dispatcher.unobserved():
-                    _Pickler(self._file, protocol=5).dump(value)
+                    TensorPickler(self._file, protocol=5).dump(value)
                 self._file.flush()  # a fork must inherit no buffer
             self.window.events[key].append(Event(facts, replica, offset, lasting))
             self.window.replicas[key] = max(self.window.replicas.get(key, 0), replica + 1)
@@ -134,8 +134,9 @@ class TapeEnded(Exception):
 class Reader:
     """The reference's end of the tape. It stands at one window, and waits for the ranks to close it."""
 
-    def __init__(self, folder: Folder) -> None:
+    def __init__(self, folder: Folder, keeps_files: bool = False) -> None:
         self._folder = folder
+        self._keeps_files = keeps_files  # for other readers
         self.number = 0
         self._loaded: dict[int, list[Window]] = {}
         self._ended: set[int] = set()
@@ -194,7 +195,9 @@ class Reader:
                     event.held, event.file = event.value, None
         for file in self._files.pop(self.number, ()):
             file.close()
-        while self._names:  # not before the first step, as until then the reference may start again
+        while (
+            self._names and not self._keeps_files
+        ):  # not before the first step, as until then the reference may start again
             with suppress(OSError):
                 (self._folder.path / self._names.pop()).unlink()
         self._loaded.pop(self.number - LEAD, None)

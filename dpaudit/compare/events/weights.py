@@ -1,5 +1,6 @@
 """Names the script's weights and buffers alike in both runs, and reads and writes them unseen by the hooks."""
 
+import gc
 import weakref
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
@@ -114,25 +115,30 @@ class Models:
         """Note a module that has just been built, copied or unpickled."""
         self._made.append(weakref.ref(module))
 
-    def discover(self) -> list[str]:
-        """Return the keys of the models that have appeared since the last call."""
-        made = [module for ref in self._made if (module := ref()) is not None]
+    def discover(self) -> Iterator[str]:
+        """Yield the keys of the models that have appeared since the last call. Each lives until the last is yielded."""
+        if any(True for model in self._new_models() for _ in model.parameters()):
+            gc.collect()  # or else one run would count a model that the script has let go of, and the other not
+        models, self._made = self._new_models(), []
+        keys = []
+        for model in models:
+            class_name = private_modules.original_class_name(model)
+            self._names[class_name] += 1
+            keys.append(class_name if self._names[class_name] == 1 else f"{class_name}#{self._names[class_name]}")
+            self._models[keys[-1]] = model
+        self._first = self._first or next(iter(keys), "")
+        yield from keys
+
+    def _new_models(self) -> list[nn.Module]:
+        """Return the living modules with state that were made since the last look, and are part of no other."""
+        made = list({id(module): module for ref in self._made if (module := ref()) is not None}.values())
         self._units.update(module for module in made if unwrap(module) is not module and private_fsdp.is_unit(module))
-        made = [module for module in made if unwrap(module) is module]
-        self._made = []
-        if not (made := [module for module in made if has_state(module)]):
+        if not (made := [module for module in made if unwrap(module) is module and has_state(module)]):
             return []
-        owners = [*made, *self._models.values()]
-        parts = {id(part) for owner in owners for path, part in _modules(owner, "", set()) if path}
-        new = []
-        for module in made:
-            if id(module) not in parts and not any(module is known for known in self._models.values()):
-                class_name = private_modules.original_class_name(module)
-                self._names[class_name] += 1
-                new.append(class_name if self._names[class_name] == 1 else f"{class_name}#{self._names[class_name]}")
-                self._models[new[-1]] = module
-        self._first = self._first or next(iter(new), "")
-        return new
+        known = list(self._models.values())
+        parts = {id(part) for owner in (*made, *known) for path, part in _modules(owner, "", set()) if path}
+        parts.update(map(id, known))
+        return [module for module in made if id(module) not in parts]
 
     def tensors(self, only: str | None = None, *, gathered: bool = False) -> dict[str, Tensor]:
         """Return the weights and buffers of all models, or ``only`` of one, by name.

@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader
 
 from dpaudit.compare.events.loader_facts import BatchFacts, Datasets, PassFacts, index_list, on_gpu
 from dpaudit.compare.events.rng import HostRngState
+from dpaudit.compare.events.samples import SampleKeeper
 from dpaudit.compare.events.tape import Writer
 from dpaudit.observe.loaders import LoaderPass, length_of
 from dpaudit.observe.training_passes import BackwardSources
@@ -23,6 +24,7 @@ class RecordedPasses:
         self._drawn: weakref.WeakKeyDictionary[LoaderPass, deque[Any]] = weakref.WeakKeyDictionary()
         self._numbers = count()
         self._sources = BackwardSources()
+        self.samples = SampleKeeper()
         self.position: int | None = None  # in the pass that last fed a backward
 
     def drew(self, loader_pass: LoaderPass, indices: Any) -> None:
@@ -43,13 +45,13 @@ class RecordedPasses:
         return self._facts.get(loader_pass)
 
     def delivered(self, loader_pass: LoaderPass, batch: Any) -> HostRngState:
-        """Write a batch, and return the RNG state that goes with it."""
+        """Write a batch with its samples, and return the RNG state that goes with it."""
         rng_state = HostRngState()
         if facts := self._facts_of(loader_pass):
             drawn = self._drawn.get(loader_pass)
             indices = drawn.popleft() if drawn else None
             batch_facts = BatchFacts(indices, rng_state, on_gpu(batch), bool(loader_pass.skipped))
-            self._tape.add(("batch", facts.number), batch_facts, [batch], lasting=True)
+            self._tape.add(("batch", facts.number), batch_facts, [batch, self.samples.take()], lasting=True)
             self._sources.delivered(loader_pass)
         return rng_state
 

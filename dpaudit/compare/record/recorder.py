@@ -1,6 +1,5 @@
 """The callbacks of the recorded run, which write what the reference needs to the tape."""
 
-import os
 import zlib
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -9,7 +8,6 @@ from typing import Any
 from weakref import WeakSet
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.algorithms import Join
 from torch.nn.parallel import DistributedDataParallel
@@ -22,7 +20,9 @@ from dpaudit.compare.events.callbacks import MODEL, Callbacks
 from dpaudit.compare.events.draw_facts import generator_of
 from dpaudit.compare.events.hooks import watching
 from dpaudit.compare.events.lines import here
-from dpaudit.compare.events.rng import HostRngState, RngDigest, seed_everything
+from dpaudit.compare.events.membership import Membership
+from dpaudit.compare.events.rng import HostRngState, RngDigest, seed_process
+from dpaudit.compare.events.samples import has_custom_collate
 from dpaudit.compare.events.summaries import Summary
 from dpaudit.compare.events.tape import Writer
 from dpaudit.compare.folder import PIPELINED, Folder
@@ -48,7 +48,7 @@ class Recorder(Callbacks):
         self._folder, self._session = folder, session
         self._tape = Writer(folder)
         self._passes = RecordedPasses(self._tape, self.datasets)
-        self._membership = 0, 1  # the rank and the world size
+        self._rank_and_world_size = Membership()
         self._is_under_join = False  # under join(), any rank may be the last that still steps
         self._devices: list[int] = []  # of the DataParallel whose replicas are running
         self._rng_digest: RngDigest | None = None  # as the latest batch came
@@ -66,14 +66,6 @@ class Recorder(Callbacks):
     def _has_the_weights(self) -> bool:
         """Whether this rank writes the tensors that are not sharded. Usually rank 0 does so for all."""
         return self._is_under_join or bool(self._stages) or not self._rank_and_world_size()[0]
-
-    def _rank_and_world_size(self) -> tuple[int, int]:
-        """Return both, also before the process group is made and after it is destroyed."""
-        if dist.is_available() and dist.is_initialized():
-            self._membership = dist.get_rank(), dist.get_world_size()
-        elif self._membership == (0, 1) and "RANK" in os.environ:
-            return int(os.environ["RANK"]), int(os.environ.get("WORLD_SIZE", "1"))
-        return self._membership
 
     def on_error(self, error: Exception) -> None:
         self._session.note(guard.failure("the recording for the comparison", error))
@@ -269,7 +261,12 @@ class Recorder(Callbacks):
                 DistributedDataParallel, "register_comm_hook", self.after(lambda *_, **__: self.note_dtypes(torch.half))
             ),
         ]
-        with watching(self), patched(patches), taps.tap(nn.DataParallel, "parallel_apply", self._apply_replicas):
+        with (
+            watching(self),
+            patched(patches),
+            taps.tap(nn.DataParallel, "parallel_apply", self._apply_replicas),
+            self._passes.samples.keeping(has_custom_collate),
+        ):
             try:
                 yield
             finally:
@@ -284,8 +281,6 @@ class Recorder(Callbacks):
 @contextmanager
 def recording(folder: Folder, session: Session) -> Iterator[None]:
     """Seed this rank's generators, and record the block on the tape."""
-    # What the script leaves unseeded is then alike on the first rank and in the reference, and as arbitrary as ever.
-    if (rank := os.environ.get("RANK", os.environ.get("LOCAL_RANK"))) or folder.claim("seeded"):
-        seed_everything(folder.seed + int(rank or 0))
+    seed_process(folder.seed)
     with Recorder(folder, session).recording():
         yield

@@ -8,21 +8,22 @@ from functools import partial
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
-from torch.utils.data import DataLoader, IterableDataset, default_collate
+from torch.utils.data import DataLoader, IterableDataset
 
 from dpaudit.compare.events.loader_facts import BatchFacts, DatasetKey, Datasets, PassFacts, index_list
 from dpaudit.compare.events.rng import HostRngState
+from dpaudit.compare.events.samples import Samples, has_custom_collate
 from dpaudit.compare.events.tape import Event
 from dpaudit.compare.evidence import UnreadSamples
-from dpaudit.compare.reference import rank_groups, row_order
-from dpaudit.compare.reference.joining import merged, moved_to_gpu, rows_in, with_guessed_padding
+from dpaudit.compare.reference import collating, rank_groups, row_order
+from dpaudit.compare.reference.joining import Joined, concatenated, moved_to_gpu, rows_in
 from dpaudit.compare.reference.replay_state import BatchState, ReplayState
 from dpaudit.compare.reference.row_order import BatchLayout
-from dpaudit.core import numerics, tolerances
+from dpaudit.core import tolerances
 from dpaudit.core.torch_private import dispatcher as private_dispatcher
 from dpaudit.observe.loaders import LoaderPass, length_of, nested_samplers
 
-_SHAPE_ERRORS = RuntimeError, KeyError, IndexError, ValueError
+_SHAPE_ERRORS = RuntimeError, LookupError, ValueError
 
 
 @dataclass
@@ -42,7 +43,6 @@ class ReplayedPass:
     read_by_reference: set[Any] = field(default_factory=set)
     batches: int = 0
     usual_size: int = 0  # of a global batch
-    repeatable: bool = True  # loading the same indices again gives the same batch
 
     @property
     def trained(self) -> bool:
@@ -68,6 +68,8 @@ class ReplayedPass:
     def fetch(self, indices: list[Any]) -> Any:
         """Load and collate these samples from the reference's dataset."""
         dataset: Any = self.loader.dataset
+        if self.loader.batch_sampler is None:  # the dataset makes whole batches
+            return self.loader.collate_fn(dataset[indices])
         get_many = getattr(dataset, "__getitems__", None)
         return self.loader.collate_fn(get_many(indices) if get_many else [dataset[index] for index in indices])
 
@@ -90,7 +92,7 @@ class GlobalBatch(NamedTuple):
 
     value: Any
     state: BatchState
-    is_exact: bool = True  # False if the ranks' shapes did not fit together
+    is_exact: bool = True  # False if it is not provably the ranks' work
 
 
 class Batches:
@@ -171,12 +173,13 @@ class Batches:
             return None
         replayed.batches += 1
         first_facts: BatchFacts = events[0].facts
-        pieces, indices = [event.value[0] for event in events], [event.facts.indices for event in events]
+        pieces, samples = map(list, zip(*(event.value for event in events), strict=True))
+        indices = [event.facts.indices for event in events]
         with private_dispatcher.unobserved():
             groups = rank_groups.groups_of(events, pieces)
             distinct = [position for position, event in enumerate(events) if event.rank in groups]
-            pieces, indices = [pieces[i] for i in distinct], [indices[i] for i in distinct]
-            sizes = [len(read) if read else rows_in(piece) for read, piece in zip(indices, pieces, strict=True)]
+            pieces, indices, samples = ([values[i] for i in distinct] for values in (pieces, indices, samples))
+            sizes = list(map(_size, pieces, indices, samples))
         batch = replace(self._state.batch, groups=groups, is_shortened=first_facts.is_shortened)
 
         has_indices = replayed.shares_dataset and all(indices) and (len(pieces) == 1 or indices[0] != indices[1])
@@ -197,10 +200,11 @@ class Batches:
 
         batch = replace(batch, layout=BatchLayout(tuple(sizes), order), rng_digest=first_facts.rng_state.digest)
         batch = _counted_for_training(replayed, batch) if replayed.trained else replace(batch, reads_own_samples=False)
-        joined = self._joined(replayed, pieces, indices if has_indices else None, batch)
+        if (joined := _joined(replayed, pieces, samples, all_indices, batch.layout)) is None:
+            joined, batch = Joined(pieces[0], is_exact=False), replace(batch, layout=BatchLayout())
         value = moved_to_gpu(joined.value, first_facts.on_gpu)
         first_facts.rng_state.restore()
-        return joined._replace(value=value)
+        return GlobalBatch(value, batch, joined.is_exact)
 
     def count_unread(self, replayed: ReplayedPass, load: Callable[[], Any]) -> None:
         """Set ``unread`` if, after the first whole training pass, one device's loader has many more samples than the
@@ -253,31 +257,32 @@ class Batches:
         places = {index: place for place, index in reversed(list(enumerate(rank_indices)))}
         return new, (tuple(places[index] for index in new) if places.keys() >= set(new) else None)
 
-    def _joined(
-        self, replayed: ReplayedPass, pieces: list[Any], indices: list[Any] | None, batch: BatchState
-    ) -> GlobalBatch:
-        """Make one batch of the ranks': collate their samples again if that is repeatable, and else concatenate."""
-        layout = batch.layout
-        if len(pieces) == 1 and layout.order is None:
-            return GlobalBatch(pieces[0], batch)
-        collated = None
-        if indices and replayed.loader.collate_fn is not default_collate:
-            # Only the script's own function knows how to pad and to number the samples of a larger batch.
-            all_indices = list(chain.from_iterable(indices))
-            collated = replayed.fetch([all_indices[row] for row in layout.order or range(len(all_indices))])
-            replayed.repeatable = replayed.repeatable and all(
-                numerics.same_values(replayed.fetch(read), piece, 0)
-                for read, piece in zip(indices, pieces, strict=True)
-            )
-            if replayed.repeatable:
-                return GlobalBatch(collated, batch)
-        with private_dispatcher.unobserved():
-            with suppress(*_SHAPE_ERRORS):
-                return GlobalBatch(merged(pieces, collated, layout), batch)
-            with suppress(*_SHAPE_ERRORS):  # the step then counts only if it agrees
-                return GlobalBatch(merged(pieces, with_guessed_padding(pieces), layout), batch, is_exact=False)
-        value = pieces[0] if collated is None else collated
-        return GlobalBatch(value, replace(batch, layout=BatchLayout()), is_exact=False)
+
+def _size(piece: Any, indices: list[Any] | None, samples: Samples | None) -> int:
+    """Return the number of samples in a rank's batch."""
+    return samples.size if samples else len(indices) if indices else rows_in(piece)
+
+
+def _joined(
+    replayed: ReplayedPass, pieces: list[Any], samples: list[Any], indices: list[Any], layout: BatchLayout
+) -> Joined | None:
+    """Return one batch of the ranks', or None if their shapes do not fit together.
+
+    It is collated from their ``samples``, or failing those from the samples at their ``indices``. What torch has
+    stacked is concatenated.
+    """
+    if len(pieces) == 1 and layout.order is None:
+        return Joined(pieces[0])
+    is_custom = has_custom_collate(replayed.loader)
+    with suppress(Exception):  # of the script's function, which may insist on a batch size
+        if is_custom and all(samples):
+            return collating.collated(collating.from_samples(replayed.loader.collate_fn, samples), pieces, layout)
+        if is_custom and indices:
+            return collating.collated(lambda rows: replayed.fetch([indices[row] for row in rows]), pieces, layout)
+    with suppress(*_SHAPE_ERRORS), private_dispatcher.unobserved():
+        whole = concatenated(pieces, layout)
+        return whole._replace(is_exact=False) if is_custom and replayed.loader.batch_sampler is not None else whole
+    return None
 
 
 def _counted_for_training(replayed: ReplayedPass, batch: BatchState) -> BatchState:

@@ -1,7 +1,7 @@
 """Concatenates the ranks' batches into one, whatever their nesting of tensors, arrays, lists and dicts."""
 
-from collections.abc import Sized
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -9,9 +9,16 @@ from torch import Tensor
 
 from dpaudit.compare.reference import row_order
 from dpaudit.compare.reference.row_order import BatchLayout
-from dpaudit.core import trees
+from dpaudit.core import numerics, trees
 from dpaudit.core.paths import KeyPath, root
 from dpaudit.observe.loaders import columns
+
+
+class Joined(NamedTuple):
+    """A global batch. Unless it ``is_exact``, a step that differs on it proves nothing."""
+
+    value: Any
+    is_exact: bool = True
 
 
 def rows_in(batch: Any) -> int:
@@ -24,56 +31,45 @@ def moved_to_gpu(batch: Any, paths: frozenset[KeyPath]) -> Any:
     return trees.mapped(batch, root(), lambda path, node: node.cuda() if path in paths else node) if paths else batch
 
 
-def merged(pieces: list[Any], whole: Any, layout: BatchLayout) -> Any:
-    """Return the ranks' pieces as one batch.
+def is_numeric(value: Any) -> bool:
+    """Return whether this is a tensor or an array of numbers, with at least one axis."""
+    is_array = isinstance(value, np.ndarray) and value.dtype.kind in "biufc"
+    return (is_array or isinstance(value, Tensor)) and value.ndim > 0
 
-    ``whole`` is a batch of the right shapes and padding but with other random values, or None if there is none.
+
+def in_order(pieces: Sequence[Sequence[Any]], layout: BatchLayout) -> list[Any]:
+    """Return the items of the ranks' lists in the order of the global batch."""
+    items = [item for piece in pieces for item in piece]
+    return [items[index] for index in layout.order or range(len(items))]
+
+
+def concatenated(pieces: Sequence[Any], layout: BatchLayout) -> Joined:
+    """Return the ranks' batches as one. It is exact if each part has a row for each sample, or is the same on all.
+
+    Raises RuntimeError, ValueError or a LookupError if their shapes or fields do not fit together.
     """
     first = pieces[0]
-    if isinstance(first, np.ndarray) and first.dtype.kind in "biufc":
-        form = None if whole is None else torch.as_tensor(whole)
-        return merged([torch.as_tensor(piece) for piece in pieces], form, layout).numpy()
-    if isinstance(first, Tensor) and first.ndim:
-        shapes = [piece.shape for piece in pieces]
-        if whole is not None:
-            axis = row_order.batch_axis(shapes, whole.shape, layout)
-        else:
-            axes = range(first.ndim)
-            axis = next((index for index in axes if tuple(shape[index] for shape in shapes) == layout.sizes), None)
-        if axis is None and row_order.all_equal(pieces):
-            return first if whole is None else whole
-        places = row_order.best_positions([shape[axis or 0] for shape in shapes], layout, (), None)
-        return row_order.joined(pieces, axis or 0, places, None if axis is None else whole)
-    if isinstance(first, list | tuple | np.ndarray) and _has_samples(pieces, whole, layout):
-        items = [item for piece in pieces for item in piece]
-        items = [items[index] for index in layout.order or range(len(items))]
-        return np.array(items) if isinstance(first, np.ndarray) else type(first)(items)
-    parts, forms = [dict(trees.children(piece)) for piece in pieces], dict(trees.children(whole))
-    if not parts[0]:
-        return first if whole is None else whole
-    return trees.rebuilt(
-        first, {key: merged([part[key] for part in parts], forms.get(key), layout) for key in parts[0]}
-    )
-
-
-def _has_samples(pieces: list[Any], whole: Any, layout: BatchLayout) -> bool:
-    """Return whether these lists have an item for each sample, rather than for each field."""
-    if tuple(map(len, pieces)) != layout.sizes or hasattr(pieces[0], "_fields"):
-        return False
-    if isinstance(whole, Sized):
-        return len(whole) != len(pieces[0]) or len(layout.order or ()) == len(whole)
-    return all(len(column) != layout.sizes[0] or column is pieces[0] for column in columns(pieces[0]))
-
-
-def with_guessed_padding(pieces: list[Any]) -> Any:
-    """Return a batch of the global shapes, filled with what seems to pad each tensor at its end."""
-    first = pieces[0]
-    if isinstance(first, Tensor) and first.ndim:
-        shape = sum(map(len, pieces)), *map(max, zip(*(piece.shape[1:] for piece in pieces), strict=True))
-        tails = torch.cat([piece.reshape(len(piece), -1)[:, -3:].flatten() for piece in pieces])
-        # Padding is seldom larger than the data: 0, -100, or one of the first tokens.
-        return first.new_full(shape, tails.min().item() if not first.is_floating_point() else 0)
+    if is_numeric(first):
+        tensors = [torch.as_tensor(piece) for piece in pieces]
+        lengths = [tuple(tensor.shape[axis] for tensor in tensors) for axis in range(first.ndim)]
+        if not (is_by_sample := layout.sizes in lengths) and row_order.all_equal(tensors):
+            return Joined(first)
+        axis = lengths.index(layout.sizes) if is_by_sample else 0
+        whole = row_order.joined(tensors, axis, row_order.best_positions(lengths[axis], layout, (), None))
+        return Joined(whole.numpy() if isinstance(first, np.ndarray) else whole, is_by_sample)
+    if isinstance(first, list | tuple | np.ndarray) and _has_samples(pieces, layout):
+        items = in_order(pieces, layout)
+        return Joined(np.array(items) if isinstance(first, np.ndarray) else type(first)(items))
     parts = [dict(trees.children(piece)) for piece in pieces]
-    if not parts[0] or not columns(first):
-        return first
-    return trees.rebuilt(first, {key: with_guessed_padding([part[key] for part in parts]) for key in parts[0]})
+    if not parts[0]:
+        return Joined(first, all(numerics.same_values(piece, first, 0) for piece in pieces))
+    fields = {key: concatenated([part[key] for part in parts], layout) for key in parts[0]}
+    whole = trees.rebuilt(first, {key: field.value for key, field in fields.items()})
+    return Joined(whole, all(field.is_exact for field in fields.values()))
+
+
+def _has_samples(pieces: Sequence[Any], layout: BatchLayout) -> bool:
+    """Return whether these lists have an item for each sample, rather than for each field."""
+    if getattr(pieces[0], "ndim", 1) == 0 or tuple(map(len, pieces)) != layout.sizes or hasattr(pieces[0], "_fields"):
+        return False
+    return all(len(column) != layout.sizes[0] or column is pieces[0] for column in columns(pieces[0]))

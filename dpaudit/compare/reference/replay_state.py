@@ -47,6 +47,7 @@ class ReplayState:
         self.backwards = 0
         self.unequal: frozenset[Unequal] = frozenset()  # the ways in which its training is not the ranks' work
         self.is_evaluation_unequal = False
+        self._inherited: frozenset[Unequal] = frozenset()  # from the window before
 
     @property
     def step(self) -> int:
@@ -73,7 +74,7 @@ class ReplayState:
     @property
     def why_unequal(self) -> Unequal | None:
         """The reason to report if this window's step differs, or None if the runs did the same work."""
-        return next((reason for reason in Unequal if reason in self.unequal), None)
+        return next((reason for reason in Unequal if reason in self.unequal | self._inherited), None)
 
     def take(self, key: Hashable) -> list[Event]:
         """Use up and return the next event of this key, of each rank whose batch the reference is working on."""
@@ -81,6 +82,8 @@ class ReplayState:
 
     def advance(self) -> None:
         """Go on to the next window."""
+        # A batch may be loaded a step before its use, and state be written from it after the step.
+        self._inherited = self.unequal & {Unequal.SHAPES, Unequal.SAMPLES}
         self.backwards, self.unequal, self.is_evaluation_unequal = 0, frozenset(), False
         self.batch = replace(self.batch, is_short=False, reads_own_samples=True)
         self.moment += 1

@@ -121,7 +121,8 @@ def location(site: Site | None) -> Location | None:
     function = getattr(code, "co_qualname", code.co_name).rpartition("<locals>.")[2]
     outer = location(getattr(site, "reached_from", None))
     reached_from = "" if outer is None else f"{outer}: {outer.source}".removesuffix(": ")
-    return Location(code.co_filename, line, function, linecache.getline(code.co_filename, line).strip(), reached_from)
+    file = os.path.normpath(code.co_filename)  # Python keeps the dots of `python ./train.py`
+    return Location(file, line, function, linecache.getline(code.co_filename, line).strip(), reached_from)
 
 
 def here() -> Location | None:

@@ -124,6 +124,7 @@ class Pass:
     workers: int = 0
     streams: tuple[WorkerStream, ...] = ()
     dataset_digest: str = ""  # a digest of the dataset's stored rows; empty if none were found
+    positions_digest: int = 0  # of the integers that the dataset holds, by which it may map an index to its own shard
     size: int | None = None  # the dataset's length
     batch_size: int = 0
     batches: int = 0

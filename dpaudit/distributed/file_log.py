@@ -10,6 +10,10 @@ from dpaudit.distributed.evidence import File
 MAX_FILES = 32  # half of them the first, and half the latest
 
 
+def _identity(real_path: str) -> str:
+    return hashlib.sha256(os.fsencode(f"{socket.gethostname()}:{real_path}")).hexdigest()[:16]
+
+
 class FileLog:
     """The first and the latest files written."""
 
@@ -22,10 +26,14 @@ class FileLog:
         caches = os.path.realpath(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
         if not os.path.isfile(path) or path.startswith(caches + os.sep):
             return
-        identity = hashlib.sha256(os.fsencode(f"{socket.gethostname()}:{path}")).hexdigest()[:16]
+        identity = _identity(path)
         self._files[identity] = File(identity, os.path.basename(path), frames.here(), holds_results)
         if len(self._files) > MAX_FILES:
             del self._files[list(self._files)[MAX_FILES // 2]]
+
+    def removed_under_lock(self, path: str) -> None:
+        """Forget a scratch file. The ranks take turns with it, and none leaves anything in it."""
+        self._files.pop(_identity(os.path.realpath(path)), None)
 
     def evidence(self) -> tuple[File, ...]:
         return tuple(self._files.values())

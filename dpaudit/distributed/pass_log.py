@@ -74,6 +74,7 @@ class PassLog:
             replacement=getattr(shuffler, "replacement", False) is True,
             workers=loader_pass.workers,
             dataset_digest=digests.table_digest(base) if sized else "",
+            positions_digest=digests.positions_digest(base) if sized else 0,
             size=len(dataset) if sized else None,
         )
         # A rank may have loaders that the others lack, so they are numbered only among those made and read alike.

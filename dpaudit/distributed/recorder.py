@@ -29,7 +29,7 @@ from dpaudit.distributed.phrases import line
 from dpaudit.distributed.sharded import noting_sync_switches
 from dpaudit.observe.collectives import CollectiveCall, observing_collectives
 from dpaudit.observe.draws import observing_draws, observing_seeds
-from dpaudit.observe.files import observing_files
+from dpaudit.observe.files import observing_files, observing_locked_removals
 from dpaudit.observe.loaders import observing_loaders
 from dpaudit.observe.losses import LossCall, observing_batch_norm, observing_losses
 from dpaudit.observe.optimizers import observing_clipping, observing_optimizers
@@ -71,6 +71,7 @@ class Recorder:
             (self._undo, observing_clipping(guarded(self._clipping))),
             (self._undo, observing_collectives(guarded(self._collective))),
             (self._undo, observing_files(self._file)),
+            (self._undo, observing_locked_removals(guarded(self._files.removed_under_lock))),
             (self._undo, noting_sync_switches()),
             (self._first_steps, observing_draws(self._draw)),
             (self._first_steps, observing_seeds(guarded(self._draws.seeded))),

@@ -94,6 +94,21 @@ def table_digest(dataset: Any) -> str:
     return f"{digest(tables):x}" if any(2 * len(set(rows)) > len(rows) for rows in tables) else ""
 
 
+def positions_digest(dataset: Any) -> int:
+    """Return a checksum of a dataset's attributes that are integers or sequences of them, such as its rank's rows."""
+    checksum = 0
+    for value in getattr(dataset, "__dict__", {}).values():
+        if isinstance(value, list | tuple | range) or (
+            isinstance(value, torch.Tensor | np.ndarray) and value.ndim == 1
+        ):
+            head = value[:TABLE_ROWS]
+            numbers = head.tolist() if isinstance(head, torch.Tensor | np.ndarray) else list(head)
+        else:
+            numbers = [value]
+        checksum = digest([number for number in numbers if isinstance(number, int | np.integer)], checksum)
+    return checksum
+
+
 def _spread(length: int) -> Iterable[int]:
     return range(0, length, length // TABLE_ROWS + 1)
 

@@ -3,12 +3,15 @@
 import builtins
 import io
 import os
+import sys
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
 
 from dpaudit.core import frames
+from dpaudit.core.listeners import notifying
 from dpaudit.core.patches import Patch, patched
 
 __tracebackhide__ = True
@@ -44,3 +47,30 @@ def observing_files(listener: Callable[[str], object]) -> patched:
         return save
 
     return patched([Patch(builtins, "open", opening), Patch(io, "open", opening), Patch(torch, "save", saving)])
+
+
+def observing_locked_removals(listener: Callable[[str], object]) -> patched:
+    """Tell ``listener`` the path of each file that this process removes while it holds an exclusive file lock."""
+    if sys.platform == "win32":
+        return patched([])
+    import fcntl
+
+    locks: dict[int, os.stat_result] = {}  # by descriptor
+
+    def locked(result: Any, file: Any, operation: int, *unused: Any) -> None:
+        descriptor = file if isinstance(file, int) else file.fileno()
+        locks.pop(descriptor, None)
+        if operation & fcntl.LOCK_EX:
+            locks[descriptor] = os.fstat(descriptor)
+
+    def is_held(descriptor: int, status: os.stat_result) -> bool:
+        with suppress(OSError):  # closing the descriptor gives up the lock
+            return os.path.samestat(os.fstat(descriptor), status)
+        return False
+
+    def removed(result: Any, path: Any, **options: Any) -> None:
+        if options.get("dir_fd") is None and any(is_held(*lock) for lock in list(locks.items())):
+            listener(os.fsdecode(path))
+
+    patches = [Patch(fcntl, name, notifying(after=locked)) for name in ("flock", "lockf")]
+    return patched([*patches, *(Patch(os, name, notifying(after=removed)) for name in ("remove", "unlink"))])

@@ -1,10 +1,9 @@
-"""``--ranks N``: what torchrun does on one machine, on loopback, with torch imported once for all ranks.
+"""``--ranks N``: what torchrun does on one machine, on loopback.
 
 This is a program of its own, so that a forked rank runs the script at the top of its stack and ends as Python does.
 With a count of 0 the script runs in this process, as no rank, but in the job from its first line.
 """
 
-import ast
 import atexit
 import gc
 import importlib
@@ -16,8 +15,6 @@ import sys
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import suppress
-from pathlib import Path
 
 import numpy
 import torch
@@ -41,7 +38,7 @@ def main(path: str, count: str, *python_args: str) -> None:
         return _run_script(folder, script)
     listener = socket.create_server((systems.LOOPBACK, 0), backlog=socket.SOMAXCONN)
     port = listener.getsockname()[1]
-    if forks := _may_fork(script):
+    if forks := _may_fork():
         if not torch.cuda.device_count():  # or else importing it might start CUDA
             importlib.import_module("torch._dynamo")  # every optimizer does
         gc.freeze()
@@ -83,21 +80,13 @@ def _rank_variables(count: int, port: int) -> Iterator[dict[str, str]]:
         yield shared | dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(rank))
 
 
-def _may_fork(script: Script) -> bool:
+def _may_fork() -> bool:
     """Return whether the ranks can be forked, which saves importing torch in each.
 
-    Forked ranks share one hash seed, which would hide that real ranks go through a set in different orders.
+    Forked ranks share one hash seed. Real ranks do so only if PYTHONHASHSEED fixes it, and otherwise go through a set
+    in different orders.
     """
-    if sys.platform != "linux" or os.environ.get("PYTHONHASHSEED") == "random":
-        return False
-    with suppress(OSError, SyntaxError, ValueError):
-        tree = ast.parse(Path(script.name).read_bytes())
-        return "PYTHONHASHSEED" in os.environ or not any(map(_depends_on_hashes, ast.walk(tree)))
-    return True
-
-
-def _depends_on_hashes(node: ast.AST) -> bool:
-    return isinstance(node, ast.Set | ast.SetComp) or getattr(node, "id", "") in ("set", "frozenset", "hash")
+    return sys.platform == "linux" and os.environ.get("PYTHONHASHSEED", "").isdigit()
 
 
 def _run_script(folder: JobFolder, script: Script) -> None:

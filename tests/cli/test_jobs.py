@@ -150,7 +150,8 @@ def test_forked_ranks_are_seeded_apart_and_end_as_python_does(run, write):
 
 def test_ranks_that_use_a_set_go_through_it_in_different_orders(run_afresh, write, monkeypatch):
     monkeypatch.delenv("PYTHONHASHSEED", raising=False)
-    result = run_afresh("--ranks", 2, write("train.py", "print(''.join(set('abcdefghijkl')) + '\\n', end='')"))
+    script = "names = dict.fromkeys('abcdefghijkl').keys()\nprint(''.join(names & names) + '\\n', end='')"
+    result = run_afresh("--ranks", 2, write("train.py", script))
     assert len(set(result.stdout.split())) == 2, result.stderr
 
 

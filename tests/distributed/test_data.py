@@ -463,3 +463,32 @@ def loaders_from_two_lines(rank, is_sharded):
 def test_loaders_that_cannot_be_paired_are_judged_by_the_inputs():
     run(loaders_from_two_lines, False).only("duplicate-data", "the very same batches")
     assert run(loaders_from_two_lines, True).is_quiet()
+
+
+class OwnShard(data.Dataset):
+    """Lists all samples, and maps a position to one of this rank's."""
+
+    def __init__(self, first):
+        self.x, self.y = dataset().tensors
+        self.rows = range(first, len(self.x), 2)
+
+    def __len__(self):
+        return len(self.x)
+
+    def __getitem__(self, position):
+        return self.x[self.rows[position]], self.y[self.rows[position]]
+
+
+class Positions(DistributedSampler):
+    def __iter__(self):
+        return iter(range(self.num_samples))
+
+
+def shards_in_the_dataset(rank, is_sharded):
+    rows = OwnShard(rank if is_sharded else 0)
+    train(DataLoader(rows, 4, sampler=Positions(rows)))
+
+
+def test_equal_indices_are_no_duplicates_if_each_ranks_dataset_maps_them_to_its_own_samples():
+    assert run(shards_in_the_dataset, True).is_quiet()
+    run(shards_in_the_dataset, False).only("duplicate-data", "the very same batches")

@@ -138,6 +138,23 @@ def test_ranks_that_write_one_file(tmp_path, how):
     run(writes, tmp_path, how).blames("shared-file", "ranks 0 and 1")
 
 
+def uses_a_scratch_file(rank, folder, is_removed):
+    import fcntl
+
+    train(batches(epochs=1))
+    with open(folder / "lock", "a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        (folder / "scores").write_text(str(rank))
+        if is_removed:
+            (folder / "scores").unlink()
+
+
+def test_a_scratch_file_that_is_removed_under_a_lock_is_no_fault(tmp_path):
+    pytest.importorskip("fcntl")
+    assert run(uses_a_scratch_file, tmp_path, True).is_quiet()
+    run(uses_a_scratch_file, tmp_path, False).only("shared-file")
+
+
 def test_own_files_logs_and_settings_are_no_fault(tmp_path):
     (found,) = run(writes, tmp_path, "own").report.findings
     assert (found.severity, found.message) == ("info", "ranks 0 and 1 each write the file settings")

@@ -58,6 +58,13 @@ def _same_dataset(passes: dict[int, Pass]) -> bool:
     return bool(lead.sampler and (lead.dataset_digest or shared_out)) and len(identities) == 1
 
 
+def _datasets_hold_shards(passes: dict[int, Pass]) -> bool:
+    """Return whether each rank's dataset may map the same index to another sample, under samplers that are in order."""
+    samplers = {(seen.sharding, seen.epoch) for seen in passes.values()}
+    shards, positions = {seen.shard for seen in passes.values()}, {seen.positions_digest for seen in passes.values()}
+    return len(samplers) == 1 and len(shards) == len(positions) == len(passes)
+
+
 def _duplicates_in_pass(passes: dict[int, Pass]) -> Iterator[Outcome]:
     """Compare a training pass by sampler indices where the datasets are the same, and else by values."""
     lead = first(passes)
@@ -66,7 +73,9 @@ def _duplicates_in_pass(passes: dict[int, Pass]) -> Iterator[Outcome]:
     by_index = _index_overlap(passes) if lead.sampler else None
     rows = {rank: unpack(seen.rows) for rank, seen in passes.items()}
     unknown_rows = bool(lead.sampler) and len({(seen.dataset_digest, seen.size) for seen in passes.values()}) == 1
-    if _same_dataset(passes) or (unknown_rows and not by_index):
+    if by_index and _datasets_hold_shards(passes) and any(rows.values()):
+        overlap = row_overlap(rows, lead.batch_size, all(seen.ended for seen in passes.values()))
+    elif _same_dataset(passes) or (unknown_rows and not by_index):
         # A dataset that stores no rows may be making them up, with the same seed everywhere.
         made_up = None if lead.dataset_digest else overlap_of(rows)
         overlap = by_index or (made_up if made_up and made_up.identical else None)

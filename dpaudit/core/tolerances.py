@@ -134,6 +134,8 @@ SLIGHT_TENSOR_FACTOR = 5  # times the gradient tolerance; one activation that cr
 SLIGHT_TENSOR_LIMIT = 0.5  # but does not change half of it
 SLIGHT_STEPS_SHARE = 1 / 4  # of the steps; rounding crosses a kink now and then, and a fault is there step after step
 
+CONTROL_SHARE = 1 / 50  # of a reshuffle's gap; a control that only moves two rows has at least this much of it
+
 SAME_LOSS = 2e-6  # a mean of means against one mean, in float32
 LOSS_OF_SAME_INPUTS = 1e-5  # losses further apart than this came from other samples, weights or state
 SAME_NORM = 1e-6  # of one tensor on two ranks, which run the same kernels on it

@@ -35,6 +35,7 @@ class Outcome:
     interrupted: bool = False  # by a signal to this process
     reports: bool = True  # False where the reporting rank is another machine's or another launcher's
     fatal_refusal: FatalRefusal | None = None  # isolation ended the script, which then has not failed
+    status: int = 0  # the script's exit status; minus the signal's number if one ended it
 
 
 def run_job(
@@ -261,7 +262,14 @@ class _Job:
             self._isolated.keep_downloads()
             report = isolated_job.with_isolation(report, self._isolated, refusal)
         report = redact_results(report, self._script_arguments)
-        return Outcome(report, bool(failure) and not refusal, bool(self._signals), self._is_reporter(), refusal)
+        return Outcome(
+            report,
+            bool(failure) and not refusal,
+            bool(self._signals),
+            self._is_reporter(),
+            refusal,
+            self._script.returncode or 0,
+        )
 
     def _failures(self) -> Iterator[str]:
         """Yield the reasons why the script failed, the best explanation first."""

@@ -198,6 +198,8 @@ class Coverage:
     checkpoints_saved: int = 0
     checkpoints_loaded: int = 0
     not_compared: tuple[str, ...] = ()  # what was seen, but not compared
+    comparisons: tuple[str, ...] = ()  # those that were made: "one device", "reshuffle" and "same batch"
+    seed: int | None = None  # of what the script left unseeded
 
 
 @dataclass(frozen=True)

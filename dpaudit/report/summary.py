@@ -67,6 +67,8 @@ def coverage(results: Results) -> Iterator[str]:
     if covered.checkpoints_saved or covered.checkpoints_loaded:
         parts.append(f"{count(covered.checkpoints_saved, 'checkpoint')} saved, {covered.checkpoints_loaded} loaded")
     yield f"covered: {'; '.join(parts)}"
+    if covered.comparisons:
+        yield f"comparisons: {listing(covered.comparisons)}; seed {covered.seed}"
     if covered.not_compared:
         yield f"seen, but not compared: {listing(covered.not_compared)}"
 

@@ -75,8 +75,8 @@ def run_job(
         if isolated:
             # Every Python process must run sitecustomize, also one that joins the job in another way.
             command, environment = isolated.wrap(command, environment | variables_to_join(environment, []))
-            if environment.get("TMPDIR") != os.environ.get("TMPDIR"):  # ours, which is longer than the user's
-                environment["TMPDIR"] = stack.enter_context(systems.short_enough_for_sockets(environment["TMPDIR"]))
+        if environment.get("TMPDIR") != os.environ.get("TMPDIR"):  # ours, which is longer than the user's
+            environment["TMPDIR"] = stack.enter_context(systems.short_enough_for_sockets(environment["TMPDIR"]))
         job = _Job(folder, plan, script.arguments, isolated, on_progress, stop or threading.Event())
         # The script may have been given a descriptor, as by the shell's <(command).
         return job.run(command, env=environment, close_fds=False, **options)

@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from dpaudit.api.audit import assert_parallel_safe, audit
     from dpaudit.api.compare_devices import compare_devices
     from dpaudit.api.compare_script import compare_script
+    from dpaudit.api.fit_script import fit_script
     from dpaudit.api.watch import watch
     from dpaudit.api.wrap import get_report, unwrap, wrap
     from dpaudit.dp.data_parallel import DataParallel
@@ -26,6 +27,7 @@ __all__ = [
     "audit",
     "compare_devices",
     "compare_script",
+    "fit_script",
     "get_report",
     "unwrap",
     "watch",
@@ -43,6 +45,7 @@ _DEFINED_IN = {
     "audit": "api.audit",
     "compare_devices": "api.compare_devices",
     "compare_script": "api.compare_script",
+    "fit_script": "api.fit_script",
     "get_report": "api.wrap",
     "unwrap": "api.wrap",
     "watch": "api.watch",

@@ -39,13 +39,11 @@ def compare_script(
         allow_network: let the run on several devices connect, and keep what it downloads.
         isolation: False lets both runs change real files, and upload.
     """
-    if not os.path.isfile(path := os.fspath(script)):
-        raise FileNotFoundError(f"there is no script {path!r}")
-    options.refuse_notebook(path)
+    path = existing_script(script)
     gpus = None if gpus is None else options.device_count("gpus", gpus)
     ranks = None if ranks is None else options.device_count("ranks", ranks)
     plan = Plan(gpus, steps=None if steps is None else options.batch_size("steps", steps), ignore=Ignore(ignore))
-    arguments, one_device_arguments = _command_line("args", args), _command_line("one_device_args", one_device_args)
+    arguments, one_device_arguments = command_line("args", args), command_line("one_device_args", one_device_args)
     isolation_options = IsolationOptions(isolation, allow_network)
     outcome = Comparison(Script(path, arguments), plan, ranks, one_device_arguments, isolation=isolation_options).run()
     if outcome.interrupted:
@@ -53,7 +51,15 @@ def compare_script(
     return outcome.report
 
 
-def _command_line(name: str, values: Iterable[object]) -> tuple[str, ...]:
+def existing_script(script: str | os.PathLike[str]) -> str:
+    """Return a script's path, after checking that it can be run."""
+    if not os.path.isfile(path := os.fspath(script)):
+        raise FileNotFoundError(f"there is no script {path!r}")
+    options.refuse_notebook(path)
+    return path
+
+
+def command_line(name: str, values: Iterable[object]) -> tuple[str, ...]:
     """Return command-line arguments as strings."""
     if isinstance(values, str | bytes) or not isinstance(values, Iterable):
         raise TypeError(f'{name} must be a list of words, such as ["--epochs", 1], not {type(values).__name__}')

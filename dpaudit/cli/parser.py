@@ -10,6 +10,7 @@ from dpaudit import __version__
 from dpaudit.cli import notation
 from dpaudit.core import options
 from dpaudit.core.project_settings import ProjectSettings, project_settings
+from dpaudit.fit import cards
 from dpaudit.processes import systems
 from dpaudit.report.ignoring import Ignore
 
@@ -29,6 +30,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     for name, summary, add_options in (
         ("run", "run a script and audit every DataParallel and DDP model that it calls", _run_options),
         ("compare", "run a script on several devices and on one, and compare the training", _compare_options),
+        ("fit", "forecast each GPU's peak memory for a script at its real size, without a GPU", _fit_options),
         ("check", "audit one model on random inputs of given shapes", _check_options),
         ("show", "print a saved report", _show_options),
         ("explain", "explain a rule, or list them all", _explain_options),
@@ -48,7 +50,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
 def _apply_settings(args: argparse.Namespace, project: ProjectSettings) -> None:
     """Fill in from ``[tool.dpaudit]`` the options that were not given. Ignored rules add up."""
     args.ignore, args.fail_on = [*project.ignore, *args.ignore], args.fail_on or project.fail_on
-    if args.command in ("run", "compare"):
+    if args.command in ("run", "compare", "fit"):
         args.gpus = args.gpus or project.gpus
         if "TORCHELASTIC_RUN_ID" not in os.environ:
             args.ranks = args.ranks or project.ranks
@@ -56,14 +58,20 @@ def _apply_settings(args: argparse.Namespace, project: ProjectSettings) -> None:
         args.replicas = args.replicas or project.replicas or project.gpus
 
 
-def job_options(parser: argparse.ArgumentParser) -> None:
-    """Add the options that ``run`` and ``compare`` share."""
+def _script_options(parser: argparse.ArgumentParser) -> None:
+    """Add the options that say which script to run, and on what."""
     parser.usage = "%(prog)s [options] (SCRIPT | -m MODULE) [ARGS ...]"
     add = parser.add_argument
     add("script", nargs=argparse.REMAINDER, metavar="SCRIPT ARGS", help="all that follows the script is the script's")
     add("-m", dest="module", action="store_true", help="SCRIPT is a module's name, as with python -m")
     add("--gpus", type=_device_count, metavar="N", help="give the script N virtual GPUs")
     add("--ranks", type=_device_count, metavar="N", help="start N processes on this machine, as torchrun would")
+
+
+def job_options(parser: argparse.ArgumentParser) -> None:
+    """Add the options that ``run`` and ``compare`` share."""
+    _script_options(parser)
+    add = parser.add_argument
     add("--quick", action="store_true", help="two epochs of each loader's first two and last batches; writes no file")
     add("--steps", type=_positive, metavar="N", help="end the script after N audited calls")
     add("--allow-network", action="store_true", help="let compare or --quick download, and keep the downloads")
@@ -91,6 +99,19 @@ def _compare_options(parser: argparse.ArgumentParser) -> None:
         metavar="'ARGS'",
         help="further arguments for the run on one device: --one-device-args='--batch-size 64'",
     )
+
+
+def _fit_options(parser: argparse.ArgumentParser) -> None:
+    _script_options(parser)
+    parser.description = f"{parser.description}; a {{}} among ARGS finds the largest value that fits"
+    add = parser.add_argument
+    add("--card", type=_argument_type(cards.card_named), metavar="NAME", help=f"the GPU: {', '.join(cards.CARDS)}")
+    add("--memory", type=_argument_type(cards.size_in_bytes), metavar="SIZE", help="each GPU's memory, such as 24GB")
+    add("--longest", action="store_true", help="read each dataset, and measure a batch of its largest samples")
+    add("--allow-network", action="store_true", help="let the script download, and keep the downloads")
+    add("--no-isolation", action="store_true", help="let the script write made-up weights to real files, and upload")
+    add("-v", "--verbose", action="store_true", help="print the whole report, with every table of shapes")
+    _report_options(parser)
 
 
 def _check_options(parser: argparse.ArgumentParser) -> None:

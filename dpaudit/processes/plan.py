@@ -28,7 +28,8 @@ class Plan:
     extras: tuple[Extra, ...] = ()
     quick: bool = False  # cut the script down to two short epochs
     is_paced: bool = False  # another job decides when this one ends, so `quick` only shortens its epochs
-    is_rehearsal: bool = False  # it has virtual GPUs or dpaudit's own ranks; set by ``run_job``
+    is_rehearsal: bool = False  # it has virtual GPUs or dpaudit's own ranks; ``run_job`` also sets it
+    running_ranks: tuple[int, ...] = ()  # if any, only these of dpaudit's own ranks are started
     log: LogMode | None = None  # which DataParallel calls get a line on stderr
     # CUDA_VISIBLE_DEVICES as the job began. If a process sees another value, the script has set it.
     visible: str | None = field(default_factory=lambda: os.environ.get(VISIBLE))

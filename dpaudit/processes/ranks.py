@@ -44,7 +44,7 @@ def main(path: str, count: str, *python_args: str) -> None:
         gc.freeze()
         atexit.register(gc.unfreeze)  # or else Triton reports its frozen objects as leaked when a rank exits
     ranks: dict[int, Poll] = {}
-    for variables in _rank_variables(int(count), port):
+    for variables in _rank_variables(int(count), port, folder.plan().running_ranks):
         if not forks:
             # Seeds that differ, as those of real ranks do, yet repeat from run to run.
             environment = {"PYTHONHASHSEED": variables["RANK"], **os.environ, **variables}
@@ -63,8 +63,8 @@ def main(path: str, count: str, *python_args: str) -> None:
     os._exit(status)  # spares the second that torch takes to unload
 
 
-def _rank_variables(count: int, port: int) -> Iterator[dict[str, str]]:
-    """Yield, for each rank, the environment variables that torchrun would set."""
+def _rank_variables(count: int, port: int, only: tuple[int, ...] = ()) -> Iterator[dict[str, str]]:
+    """Yield, for each rank or for ``only`` those, the environment variables that torchrun would set."""
     shared = {
         **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), str(count)),
         **dict.fromkeys(("GROUP_RANK", "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_MAX_RESTARTS"), "0"),
@@ -76,7 +76,7 @@ def _rank_variables(count: int, port: int) -> Iterator[dict[str, str]]:
         "TORCHELASTIC_USE_AGENT_STORE": "True",
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1"),
     }
-    for rank in range(count):
+    for rank in only or range(count):
         yield shared | dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(rank))
 
 

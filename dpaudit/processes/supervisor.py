@@ -58,7 +58,7 @@ def run_job(
     Signals are passed on to the job only from the main thread. From another, set ``stop`` to end it as SIGTERM would.
     """
     environment = {**os.environ, **(env or {})}
-    plan = replace(plan, is_rehearsal=bool(ranks or plan.gpus))
+    plan = replace(plan, is_rehearsal=bool(plan.is_rehearsal or ranks or plan.gpus))
     if plan.is_rehearsal and (ranks or "WORLD_SIZE" not in environment):
         environment = {**systems.gloo_on_loopback(), **environment}
     within = str(isolated.folder) if isolated else None  # the one place that is the same inside and outside
@@ -247,7 +247,8 @@ class _Job:
             children = [state for state in children if state.failure and not state.was_signalled]
         session.note(*merging.early_ends(children, self._folder.join_errors(), session.report()))
         failure = next(self._failures(), "")
-        if failure and self._plan.quick and not self._signals and session.report().verdict != "failed":
+        may_leave_out = self._plan.quick and self._plan.audits  # `fit` has no such option
+        if failure and may_leave_out and not self._signals and session.report().verdict != "failed":
             failure += "; if it needs every batch of a pass, leave out --quick"
         if self._signals and self._stalled_at:
             failure += f"; it stood still at {'; '.join(self._stalled_at)}"

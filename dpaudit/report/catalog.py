@@ -9,7 +9,7 @@ from typing import Any, cast
 
 from dpaudit.report.records import Finding, Severity
 
-STAGES = ("scatter", "replica", "gather", "any", "device", "ranks", "training")
+STAGES = ("scatter", "replica", "gather", "any", "device", "ranks", "training", "memory")
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,8 @@ AxisSource = Literal["measured", "declared", "guessed", "absent", "unknown"]
 # "inconclusive": a comparison that the user asked for was not made. "limit": a side check, or a cut they asked for.
 NotCheckedKind = Literal["limit", "inconclusive"]
 Verdict = Literal["passed", "failed", "inconclusive"]
+# "unknown": a part of the job could not be forecast. "": no card or size was given.
+MemoryVerdict = Literal["fits", "does not fit", "too close to call", "unknown", ""]
 Runner = Literal["emulated", "real", "virtual", "ddp", "devices"]
 
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "info")
@@ -213,6 +215,65 @@ class Isolation:
     downloads: tuple[str, ...] = ()  # the files that were kept for real, with --allow-network
 
 
+@dataclass(frozen=True)
+class MemoryPart:
+    """The bytes that one kind of thing, such as the gradients, takes on a GPU."""
+
+    name: str
+    size: int
+
+
+@dataclass(frozen=True)
+class MemoryPoint:
+    """What is allocated on a GPU at one moment."""
+
+    phase: str
+    parts: tuple[MemoryPart, ...]
+
+
+@dataclass(frozen=True)
+class TensorGroup:
+    """Tensors of one shape that the same line and kind of module made. ``size`` is the bytes of all of them."""
+
+    part: str
+    module: str
+    shape: Shape
+    dtype: str
+    count: int
+    size: int
+    location: Location | None = None
+
+
+@dataclass(frozen=True)
+class Saving:
+    """A change to the job, and the most bytes by which it could lower a GPU's peak."""
+
+    change: str
+    size: int
+
+
+@dataclass(frozen=True)
+class GpuMemory:
+    """The forecast for one GPU, in bytes."""
+
+    rank: int
+    device: int
+    allocated: int  # the peak, as torch.cuda.max_memory_allocated() gives it
+    reserved: int  # the peak, on a card with room to spare
+    overhead: int  # outside the allocator: CUDA's context and libraries
+    needed: int  # the least memory in which the job runs, overhead included
+    capacity: int | None = None
+    least: int = 0  # the error band of ``needed``
+    most: int = 0
+    verdict: MemoryVerdict = ""
+    phase: str = ""  # of the peak
+    location: Location | None = None  # of the peak
+    parts: tuple[MemoryPart, ...] = ()  # they add up to ``needed``
+    tensors: tuple[TensorGroup, ...] = ()  # the largest activations and temporaries at the peak
+    savings: tuple[Saving, ...] = ()
+    timeline: tuple[MemoryPoint, ...] = ()  # over the step with the peak; empty for a rank that another stood in for
+
+
 @dataclass(frozen=True, repr=False)
 class Results:
     """A report's data, without its ways of showing itself."""
@@ -227,6 +288,8 @@ class Results:
     dpaudit_version: str = __version__  # the release that made the report; empty if it was saved before 0.2.0
     isolation: Isolation | None = None  # None for a real run
     coverage: Coverage | None = None  # of a compared script
+    memory: tuple[GpuMemory, ...] = ()  # of ``dpaudit fit``, an entry for each GPU
+    largest_value: int | None = None  # that fits, for a ``{}`` in the arguments of ``dpaudit fit``
 
     @property
     def undecided(self) -> tuple[NotChecked, ...]:

@@ -12,8 +12,8 @@ from rich.console import Console, ConsoleOptions, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from dpaudit.report import shard_table, summary, wording
-from dpaudit.report.records import Call, Finding, Layer, Results, TensorRecord
+from dpaudit.report import memory, shard_table, summary, wording
+from dpaudit.report.records import Call, Finding, GpuMemory, Layer, Results, TensorRecord
 from dpaudit.report.words import printable
 
 _COLOURS = {"error": "bold red", "warning": "bold yellow", "info": "bold cyan", "ok": "bold green"}
@@ -52,11 +52,13 @@ def renderables(results: Results, *, brief: bool = False) -> Iterator[Renderable
     yield from map(_text, summary.coverage(results))
     is_brief_pass = brief and results.ok
     yield from _remarks(results) if is_brief_pass else _details(results, brief)
+    if results.memory:
+        yield from _memory(results.memory)
     if not brief:
         for title, paths in summary.file_changes(results):
             yield from ("", _text(title, "bold"), _labelled(("  -", path) for path in paths))
     if made_by := summary.made_by(results):
-        if not is_brief_pass:
+        if results.memory or not is_brief_pass:
             yield ""
         yield _text(made_by, "dim")
 
@@ -72,6 +74,18 @@ def _details(results: Results, brief: bool) -> Iterator[RenderableType]:
         faulty = {finding.model for finding in results.findings if finding.severity != "info" and finding.path}
         results = replace(results, calls=tuple(call for call in results.calls if call.model in faulty))
     yield from _shapes(results)
+
+
+def _memory(gpus: Sequence[GpuMemory]) -> Iterator[RenderableType]:
+    """Yield the table of GPUs, and the breakdown of the one that needs the most."""
+    label, gpu = memory.fullest(gpus)
+    yield from ("", _Table(memory.HEADERS, list(memory.rows(gpus))))
+    yield from ("", _text(memory.peak_title(label, gpu), "bold"))
+    yield _Table(memory.PART_HEADERS, list(memory.part_rows(gpu)))
+    if gpu.tensors:
+        yield from ("", _Table(memory.TENSOR_HEADERS, list(memory.tensor_rows(gpu))))
+    if gpu.savings:
+        yield from ("", _text("what to change", "bold"), _labelled(("  -", line) for line in memory.savings(gpu)))
 
 
 def _remarks(results: Results) -> Iterator[RenderableType]:

@@ -25,6 +25,13 @@ def percent(fraction: float) -> str:
     return f"{100 * fraction:.2g}%" if fraction < 0.1 else f"{fraction:,.0%}"
 
 
+def size(number_of_bytes: int) -> str:
+    """``1.25 GiB``, or ``770 MiB``."""
+    if number_of_bytes >= 2**30:
+        return f"{number_of_bytes / 2**30:,.2f} GiB"
+    return f"{number_of_bytes / 2**20:.0f} MiB" if number_of_bytes >= 2**20 else f"{number_of_bytes / 2**10:.0f} KiB"
+
+
 def shape(sizes: Shape | None) -> str:
     """Return ``(3, 5)``, or a dash for None."""
     return "-" if sizes is None else str(tuple(sizes))

@@ -61,10 +61,12 @@ def run_with_policy(policy: Autocast, machine: Machine, func: Any, args: Sequenc
         machine.reject(RuntimeError(f"{name} is unsafe to autocast"), rules.unsafe_to_autocast(name))
     if policy == "promote" and len({operand.dtype for operand in operands if operand.is_floating_point()}) < 2:
         return run(machine, func, args, kwargs)
-    # Most CPUs take ten times as long in half precision. Rounding the operands, computing in float32 and rounding the
-    # result is also what tensor cores do.
     lower = torch.float16 if policy == "float16" and torch.backends.cudnn.enabled else torch.get_autocast_dtype("cuda")
     rounding = [lower] if policy in ("lower", "float16") else []
+    if machine.half_precision:
+        return machine.half_precision(machine, lower if rounding else None, func, args, kwargs)
+    # Most CPUs take ten times as long in half precision. Rounding the operands, computing in float32 and rounding the
+    # result is also what tensor cores do.
     args, kwargs = cast(machine, (tuple(args), kwargs), *rounding, torch.float32)
     with no_autocast():
         result = run(machine, func, args, kwargs)

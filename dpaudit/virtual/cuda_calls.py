@@ -208,10 +208,15 @@ def other_accelerators_hidden() -> Iterator[EmulatedCall]:
         yield from ((module, name, _constant(answer)) for module in modules if hasattr(module, name))
 
 
+def rows_of(calls: dict[str, Emulation]) -> Iterator[EmulatedCall]:
+    """Yield the emulation of each of these space-separated names, for every module that has it."""
+    for names, emulate in calls.items():
+        yield from ((module, name, emulate) for name in names.split() for module in _MODULES if hasattr(module, name))
+
+
 def emulated_calls() -> Iterator[EmulatedCall]:
     """Yield the rows of the table, then the emulations of CUDA's classes and of related calls elsewhere in torch."""
-    for names, emulate in _CALLS.items():
-        yield from ((module, name, emulate) for name in names.split() for module in _MODULES if hasattr(module, name))
+    yield from rows_of(_CALLS)
     for switch in (find("torch.cuda.device"), find("torch.accelerator.device_index")):
         yield switch, "__enter__", _enter_device
         yield switch, "__exit__", _exit_device

@@ -64,6 +64,8 @@ class Machine:
     # Whether to raise for what even one real GPU would refuse. An audit only compares several GPUs with one.
     is_strict = False
     default_type_is_cuda: ClassVar[bool] = False  # unlike the default device, it holds in every thread
+    # If set, it runs each function under autocast with real casts. It is also given the dtype, or None for float32.
+    half_precision: Callable[..., Any] | None = None
 
     def __init__(self, count: int, backing: torch.device | str = "cpu") -> None:
         self.count = count

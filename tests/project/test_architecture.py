@@ -18,7 +18,7 @@ MODULES = {
 # A folder imports only those that stand before it here.
 FOLDERS = [
     *("report", "core", "observe", "sandbox", "isolation"),
-    *("virtual", "ops", "dp", "distributed", "processes", "compare"),
+    *("virtual", "ops", "dp", "distributed", "processes", "compare", "fit"),
     *("api", "cli", "pytest_plugin", "run", "__main__"),
 ]
 # The same within compare/.
@@ -107,6 +107,6 @@ def test_no_logic_reads_the_text_of_findings_or_skips():
 
 
 def test_the_public_names():
-    functions = "assert_parallel_safe audit compare_devices compare_script get_report unwrap watch wrap"
+    functions = "assert_parallel_safe audit compare_devices compare_script fit_script get_report unwrap watch wrap"
     assert dir(dpaudit) == f"AuditError AuditWarning DataParallel Finding Report {functions}".split()
     assert all(getattr(dpaudit, name).__doc__ for name in dir(dpaudit))

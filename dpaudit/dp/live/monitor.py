@@ -29,7 +29,7 @@ from dpaudit.dp.live.saved_attributes import SavedAttributes
 from dpaudit.dp.rules import diagnosis, raised
 from dpaudit.ops.op_checks import checking_ops
 from dpaudit.report import wording
-from dpaudit.report.records import Call, Finding, Location
+from dpaudit.report.records import Call, Finding, Location, NotChecked
 from dpaudit.report.report import AuditError, AuditWarning
 from dpaudit.virtual.machine import REFUSAL, active
 
@@ -38,6 +38,7 @@ __tracebackhide__ = True
 MAX_COMPARISONS = 16  # kinds of call to one model, and as many different errors
 MAX_LISTED_SHAPES = 32  # further shapes are counted with the first call of their kind
 _MAX_KINDS, _MAX_SIGNATURES = 256, 1024
+SHAPES_ONLY = NotChecked(COMPARISON, "deep=False leaves only the shape checks")
 
 
 @dataclass(frozen=True)
@@ -242,7 +243,7 @@ class Monitor:
     def _rechecks_for_new_kind(self, name: str) -> Rechecks | None:
         """Return the schedule of comparisons for a new kind of call, or None if only its shapes are checked."""
         if not self.settings.deep:
-            self.session.skip(COMPARISON, "deep=False leaves only the shape checks")
+            self.session.note(SHAPES_ONLY)
         elif len(self._kinds) >= MAX_COMPARISONS:
             reason = f"only shapes are checked after {MAX_COMPARISONS} kinds"
             self.session.skip(f"further kinds of call to {name}", reason)

@@ -63,13 +63,18 @@ def data_parallel_tapped(find: Finder) -> Iterator[None]:
 
 @contextmanager
 def watch_data_parallel(
-    session: Session, *, check_ops: bool = False, log: LogMode | None = None, is_cut_short: bool = False
+    session: Session,
+    *,
+    deep: bool = True,
+    check_ops: bool = False,
+    log: LogMode | None = None,
+    is_cut_short: bool = False,
 ) -> Iterator[None]:
     """Audit every DataParallel call in the block, the functional form too.
 
     If the block may be cut short, the last batch of each epoch is audited in advance.
     """
-    settings = Settings(check_ops=check_ops, log=log, last_batches=LastBatches() if is_cut_short else None)
+    settings = Settings(deep=deep, check_ops=check_ops, log=log, last_batches=LastBatches() if is_cut_short else None)
     monitors: WeakKeyDictionary[nn.Module, Monitor] = WeakKeyDictionary()
     use = WrapperUse(session)
 

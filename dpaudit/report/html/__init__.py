@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from importlib.resources import files
 
 from dpaudit.report import summary, wording
-from dpaudit.report.html import curves, mesh_picture, pictures
+from dpaudit.report.html import curves, memory_picture, mesh_picture, pictures
 from dpaudit.report.html.markup import Markup, table, tag
 from dpaudit.report.records import Finding, Layer, Results
 
@@ -45,6 +45,8 @@ def _sections(results: Results) -> Iterator[Markup]:
     for heading, skips in summary.not_checked(results):
         items = (tag("li", tag("b", skip.what), f": {skip.reason}") for skip in skips)
         yield tag("section", tag("h2", heading.capitalize()), tag("ul", items))
+    if results.memory:
+        yield from memory_picture.sections(results.memory)
     if results.steps:
         yield curves.section(results.steps)
     yield from pictures.of_calls(results)

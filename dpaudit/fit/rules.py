@@ -1,0 +1,119 @@
+"""Words what a forecast found. Does not import torch."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from dpaudit.fit import cards
+from dpaudit.fit.breakdown import Moment
+from dpaudit.fit.evidence import Trace
+from dpaudit.fit.forecast import Forecast
+from dpaudit.fit.growth import Growth
+from dpaudit.report import memory, wording
+from dpaudit.report.catalog import finding
+from dpaudit.report.records import Finding, GpuMemory, NotChecked
+from dpaudit.report.wording import size
+
+_MOST_PARTS, _MOST_SAVINGS = 4, 3
+
+
+def out_of_memory(label: str, gpu: GpuMemory, forecast: Forecast, ranks: tuple[int, ...]) -> Finding | None:
+    """Return the finding for a GPU on which the job does not fit, at the request that would raise."""
+    if gpu.capacity is None or (shortage := forecast.shortage(gpu.capacity)) is None:
+        return None
+    block, moment = shortage.block, Moment.at(forecast.events, shortage.position - 1)
+    tensor = f" for a {block.dtype} tensor of shape {wording.shape(block.shape)}" if block.shape else ""
+    held = [f"{size(held)} of {role.value}" for role, held in moment.sizes.most_common(_MOST_PARTS)]
+    return finding(
+        "out-of-memory",
+        f"{label} would run out of memory in {moment.phase}: the job needs {size(gpu.needed)}, and has "
+        f"{size(forecast.usable(gpu.capacity))}",
+        location=block.location,
+        module=block.module or None,
+        notes=[f"it asks for {size(block.size)}{tensor}" + (f", and holds {wording.listing(held)}" if held else "")],
+        help="; ".join(memory.savings(gpu)[:_MOST_SAVINGS]),
+        ranks=ranks,
+    )
+
+
+def memory_growth(
+    label: str, gpu: GpuMemory, forecast: Forecast, growth: Growth, ranks: tuple[int, ...]
+) -> Finding | None:
+    """Return the finding for a leak, or for a pile that fills the card before its loop ends."""
+    room = None if gpu.capacity is None else forecast.usable(gpu.capacity) - forecast.overhead
+    if growth.loop is None:
+        message = f"the memory held on {label} grows by {size(growth.size)} with every optimizer step"
+        steps = 0 if room is None else (room - forecast.measured_limit) // growth.size
+        note = f"at that rate it is full after about {steps:,} more steps" if steps > 0 else ""
+    elif room is not None and growth.final_peak > room > forecast.measured_limit:
+        message = f"the memory held on {label} grows by {size(growth.size)} with every batch, until it runs out"
+        where = f" at {growth.loop.location}" if growth.loop.location else ""
+        note = f"after the {growth.loop.length:,} batches of the loop{where} it would need {size(gpu.needed)}"
+    else:
+        return None
+    return finding(
+        "memory-growth",
+        message,
+        location=growth.location,
+        notes=["tensors from this line stay alive", note],
+        help="keep `.item()` or `.detach().cpu()` of a result, and not the tensor itself or its graph",
+        ranks=ranks,
+    )
+
+
+def too_close(label: str, gpu: GpuMemory) -> NotChecked:
+    """Return the entry for a GPU whose capacity is inside the band, or just above it."""
+    reason = (
+        f"too close to call: the job needs {size(gpu.needed)} ({size(gpu.least)} to {size(gpu.most)}), and has "
+        f"{size(gpu.capacity or 0)}; make it smaller, or try it on the card"
+    )
+    return NotChecked(f"whether the job fits on {label}", reason, "inconclusive")
+
+
+def varying_lengths(traces: Sequence[Trace], longest: bool, has_verdict: bool) -> Iterator[NotChecked]:
+    """Yield an entry for each loop whose batches differ in more than their number of samples."""
+    shapes_by_line: dict[object, list[tuple[int, ...]]] = {}
+    for trace in traces:
+        for loop, shapes in trace.batches.items():
+            is_cut = loop.length is None or len(shapes) < loop.length
+            if is_cut and _vary(shapes):
+                shapes_by_line.setdefault(loop.location, []).extend(shapes)
+    for location, shapes in shapes_by_line.items():
+        largest = wording.shape(max(shapes, key=math.prod))
+        what = f"other batches of the loop at {location}" if location else "other batches"
+        if longest:
+            yield NotChecked(what, f"--longest measured a batch of the largest samples, with shape {largest}")
+        else:
+            reason = f"their shapes vary, and the largest that was measured is {largest}; --longest finds the longest"
+            yield NotChecked(what, reason, "inconclusive" if has_verdict else "limit")
+
+
+def _vary(shapes: Sequence[tuple[int, ...]]) -> bool:
+    """Return whether batches differ in more than a last one that is shorter on one axis."""
+    changed = [(usual, length) for usual, length in zip(shapes[0], shapes[-1], strict=False) if usual != length]
+    return len(set(shapes[:-1])) > 1 or len(changed) > 1 or any(length > usual for usual, length in changed)
+
+
+def conclusion(gpus: Sequence[GpuMemory], forecasts: Sequence[Forecast], card_name: str, is_complete: bool) -> str:
+    """Return the line under the verdict."""
+    label, gpu = memory.fullest(gpus)
+    on = "" if len(gpus) == 1 else " on each GPU" if len(memory.alike(gpus)) == 1 else f" on {label}"
+    needs = f"the job needs {'' if is_complete else 'at least '}{size(gpu.needed)}{on}"
+    if gpu.capacity is None:
+        return f"{needs}; {_suitable_cards(forecasts)}" if is_complete else needs
+    verdicts = {gpu.verdict for gpu in gpus}
+    verdict = next(word for word in ("does not fit", "unknown", "too close to call", "fits") if word in verdicts)
+    has = f"{card_name or 'each GPU'} has {size(gpu.capacity)}"
+    return f"{needs}, and {has}" if verdict == "unknown" else f"{verdict}: {needs}, and {has}"
+
+
+def _suitable_cards(forecasts: Sequence[Forecast]) -> str:
+    most = max(forecast.most for forecast in forecasts)
+    oldest = (8, 0) if any(forecast.trace.uses_flash_attention for forecast in forecasts) else (0, 0)
+    names = [
+        card.name
+        for card in cards.CARDS.values()
+        if card.memory >= most
+        and card.capability >= oldest
+        and all(forecast.verdict(card.memory) == "fits" for forecast in forecasts)
+    ]
+    return f"it fits on {wording.listing(names, len(names))}" if names else "no card that dpaudit knows has room for it"

@@ -1,0 +1,232 @@
+"""Whole scripts, held to the arithmetic of their tensors."""
+
+import importlib.util
+import json
+
+import pytest
+import torch
+
+import dpaudit
+
+MIB, GIB = 2**20, 2**30
+
+TRAINING = """
+    model = nn.Sequential(*(nn.Linear(2**15, 2**15, bias=False) for _ in range(8))).cuda()  # 32 GiB
+    optimizer = torch.optim.AdamW(model.parameters())
+    for step in range(3):
+        loss = model(torch.randn(int(sys.argv[1]), 2**15, device="cuda")).mean()
+        assert torch.isfinite(loss)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    torch.save(model.state_dict(), "model.pt") if torch.__version__ >= "2.5" else None
+    print("peak", torch.cuda.max_memory_allocated(), torch.cuda.get_device_properties(0).total_memory)
+"""
+
+
+def parts(gpu):
+    return {part.name: part.size for part in gpu.parts}
+
+
+def rules(report):
+    return [finding.rule for finding in report.findings]
+
+
+def test_a_job_far_larger_than_this_machine(fit, capfd, tmp_path):
+    report = fit(TRAINING, 4, card="h100")
+    (gpu,) = report.memory
+    assert gpu.allocated == pytest.approx(5 * 32 * GIB, rel=0.001)  # weights, gradients, two moments and a temporary
+    assert parts(gpu)["optimizer state"] == 64 * GIB and sum(parts(gpu).values()) == gpu.needed
+    assert gpu.verdict == "does not fit" and rules(report) == ["out-of-memory"]
+    assert report.findings[0].location.source == "optimizer.step()"
+    assert "the optimizer's step 1" in report.findings[0].message
+    assert {saving.change: saving.size for saving in gpu.savings}[
+        "an optimizer with fused=True or foreach=False"
+    ] == pytest.approx(32 * GIB, rel=0.001)
+    assert f"peak {gpu.allocated} {gpu.capacity}" in capfd.readouterr().out
+    assert not (tmp_path / "model.pt").exists()
+
+    saved = json.loads(report.to_json())["memory"][0]
+    assert [saved[name] for name in ("rank", "device", "needed", "capacity")] == [0, 0, gpu.needed, gpu.capacity]
+    assert dpaudit.Report.from_json(report.to_json()).memory == report.memory
+    assert "memory of GPU 0 over the step" in report.to_html() and "optimizer state" in str(report)
+
+
+def test_the_three_verdicts_and_the_list_of_cards(fit):
+    script = "table = torch.zeros(30 * 2**28, device='cuda')"
+    report = fit(script)
+    assert report.ok and "a100-40gb" in report.compared and "rtx-4090" not in report.compared
+    assert fit(script, memory="40GB").ok
+    assert fit(script, memory=report.memory[0].needed).verdict == "inconclusive"
+    assert fit(script, memory="24g").verdict == "failed"
+
+
+def test_the_search_confirms_its_answer(fit):
+    script = "table = torch.zeros(int(sys.argv[1][5:]), 2**28, device='cuda')"
+    report = fit(script, "--gib={}", memory="80GiB")
+    assert report.ok and report.memory[0].allocated == report.largest_value * GIB
+    assert not fit(script, f"--gib={report.largest_value + 1}", memory="80GiB").ok and report.largest_value > 70
+
+
+def test_cudas_kernels_keep_less_than_the_cpus(fit, capfd):
+    report = fit("""
+        def kept(run):
+            before = torch.cuda.memory_allocated()
+            result = run()
+            return (torch.cuda.memory_allocated() - before) // 2**20
+
+        x = torch.randn(4, 8, 4096, 128, device="cuda", requires_grad=True)  # 64 MiB
+        layer = nn.Linear(128, 128).cuda()
+        layer(x)
+        assert kept(lambda: F.dropout(x)) == 64 + 16
+        assert kept(lambda: F.scaled_dot_product_attention(x, x, x, dropout_p=0.1)) == 64
+        with torch.autocast("cuda", torch.bfloat16):
+            assert kept(lambda: layer(x * 2)) == 32 + 32
+        with torch.inference_mode():
+            torch.cuda.reset_peak_memory_stats()
+            assert kept(lambda: F.scaled_dot_product_attention(x, x, x)) == 64
+            assert torch.cuda.max_memory_allocated() < 2**28
+    """)
+    assert report.ok, capfd.readouterr().err
+
+
+@pytest.mark.parametrize("layer", ["LSTM", "GRU", "RNN"])
+def test_recurrent_layers_run_padded_and_packed(fit, layer):
+    report = fit(f"""
+        layer = nn.{layer}(256, 1024, 2, batch_first=True, bidirectional=True).cuda()
+        x = torch.randn(64, 256, 256, device="cuda")
+        assert layer(x)[0].shape == (64, 256, 2048)
+        packed = nn.utils.rnn.pack_padded_sequence(x.requires_grad_(), [256] * 32 + [100] * 32, batch_first=True)
+        nn.utils.rnn.pad_packed_sequence(layer(packed)[0])[0].sum().backward()
+        assert x.grad.shape == x.shape and all(weight.grad.shape == weight.shape for weight in layer.parameters())
+    """)
+    assert report.ok and report.memory[0].allocated > 4 * 128 * MIB
+
+
+def test_host_data_stays_real_and_a_made_up_mask_is_bounded(fit):
+    report = fit(
+        """
+        data = torch.arange(2**20, dtype=torch.float32)
+        assert len(data[data < 1000]) == 1000
+        labels = torch.arange(2**16).cuda()
+        x = torch.randn(2**16, 2**16, device="cuda")  # 16 GiB
+        assert len(x[labels < 10]) == 10
+        chosen = x[x[:, 0] > 3]
+        """,
+        memory="24GB",
+    )
+    assert report.memory[0].allocated > 32 * GIB and report.memory[0].verdict == "too close to call"
+    assert [skip for skip in report.not_checked if "train.py:13" in skip.what]
+
+
+def test_data_parallel_fills_gpu_0(fit):
+    report = fit(
+        """
+        model = nn.DataParallel(nn.Linear(64, 2**18)).cuda()
+        for _ in range(2):
+            F.cross_entropy(model(torch.randn(4096, 64)), torch.zeros(4096, dtype=torch.long).cuda()).backward()
+        """,
+        gpus=4,
+        memory="8GB",
+    )
+    assert [(gpu.device, gpu.verdict) for gpu in report.memory] == [
+        (0, "does not fit"),
+        *((i, "fits") for i in (1, 2, 3)),
+    ]
+    assert GIB < report.memory[1].allocated < 1.5 * GIB and report.memory[0].allocated > 3 * 4 * GIB  # the logits
+    assert "DataParallel" in report.memory[0].savings[0].change
+    assert report.calls[0].outputs[0].chunks == ((1024, 2**18),) * 4
+
+
+EVALUATION = """
+    model = nn.Sequential(nn.Linear(16, 2**18), nn.Tanh(), nn.Linear(2**18, 2**10)).cuda().eval()
+    kept = []
+    with torch.set_grad_enabled(sys.argv[1] == "graph"):
+        for (x,) in DataLoader(TensorDataset(torch.randn(2**16, 16)), 256):
+            output = model(x.cuda())
+            kept.append(output.cpu() if sys.argv[1] == "host" else output)
+"""
+
+
+def test_what_an_evaluation_keeps_is_counted_for_all_its_batches(fit):
+    on_host, on_gpu, with_graph = (fit(EVALUATION, way, memory="16GB") for way in ("host", "gpu", "graph"))
+    assert on_host.ok and on_gpu.ok
+    assert on_gpu.memory[0].needed - on_host.memory[0].needed == pytest.approx(256 * MIB, rel=0.1)
+    assert rules(with_graph) == ["memory-growth"] and with_graph.memory[0].needed > 64 * GIB
+    assert any("torch.no_grad()" in saving.change for saving in with_graph.memory[0].savings)
+
+
+@pytest.mark.parametrize("kept, expected", [("output", ["memory-growth"]), ("output.mean().detach()", [])])
+def test_growth_with_every_step(fit, kept, expected):
+    report = fit(f"""
+        model, history = nn.Linear(16, 2**16).cuda(), []
+        optimizer = torch.optim.Adam(model.parameters())
+        for step in range(6):
+            output = model(torch.randn(64 + step, 16).cuda())
+            output.mean().backward()
+            optimizer.step()
+            history.append({kept})
+    """)
+    assert rules(report) == expected
+
+
+def test_lengths_that_vary_need_longest(fit):
+    script = """
+        samples = [torch.ones(5000 if index == 150 else 10 + index, dtype=torch.long) for index in range(400)]
+        model = nn.Embedding(2, 2**16).cuda()
+        for tokens in DataLoader(samples, 4, collate_fn=nn.utils.rnn.pad_sequence):
+            model(tokens.cuda())
+    """
+    report = fit(script, memory="4GB")
+    assert report.verdict == "inconclusive" and "(409, 4)" in report.undecided[0].reason
+    assert rules(fit(script, memory="4GB", longest=True)) == ["out-of-memory"]
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "torch.ones(2)",
+        "torch.ones(2).cuda()\nraise ValueError",
+        "nn.Embedding(9, 9, sparse=True).cuda()(torch.tensor([1]).cuda()).sum().backward()",
+    ],
+)
+def test_what_was_not_forecast_is_never_said_to_fit(fit, script):
+    report = fit(script, card="h100")
+    assert report.verdict == "inconclusive" and all(gpu.verdict == "unknown" for gpu in report.memory)
+
+
+@pytest.mark.parametrize(
+    "way, ranks, weights, state",
+    [("ddp", 64, 1, 1), ("zero", 8, 1, 8), ("fsdp1", 8, 8, 8), ("fsdp2", 64, 64, 64), ("tensor", 8, 8, 8)],
+)
+def test_each_rank_holds_its_share(fit, way, ranks, weights, state):
+    report = fit("sharded.py", way, ranks=ranks, gpus=8, card="h100")
+    assert report.ok and [(gpu.rank, gpu.device) for gpu in report.memory] == [(r, r % 8) for r in range(ranks)]
+    held = {part.name: part.size for part in report.memory[0].timeline[-1].parts}
+    assert held["weights"] == 2 * GIB // weights
+    assert max(part.size for point in report.memory[0].timeline for part in point.parts if "state" in part.name) == (
+        4 * GIB // state
+    )
+    if way == "fsdp2":
+        assert report.calls[0].parameters[0].chunks == ((256, 4096),) * 64
+
+
+def test_a_rank_that_differs_keeps_its_own_figure(fit):
+    allocated = [gpu.allocated for gpu in fit("sharded.py", "uneven", ranks=8).memory]
+    assert len(set(allocated[1:])) == 1 and allocated[0] - allocated[1] == pytest.approx(4 * GIB, rel=0.01)
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("transformers") or torch.__version__ < "2.5", reason="too old")
+def test_a_pretrained_model_costs_no_memory_and_generates_to_the_end(fit, capfd):
+    report = fit("""
+        import resource
+        from transformers import GPTNeoXConfig, GPTNeoXForCausalLM
+
+        config = GPTNeoXConfig(num_hidden_layers=2, eos_token_id=0)  # 6 GB
+        GPTNeoXForCausalLM(config).save_pretrained("model")
+        model = GPTNeoXForCausalLM.from_pretrained("model", dtype=torch.bfloat16).cuda()
+        assert model.generate(torch.ones(2, 8, dtype=torch.long).cuda(), max_new_tokens=5).shape == (2, 13)
+        assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss < 2**20 * (1024 if sys.platform == "darwin" else 1)
+    """)
+    assert report.ok, capfd.readouterr().err
+    assert parts(report.memory[0])["weights"] == pytest.approx(2 * 1.526e9, rel=0.01)

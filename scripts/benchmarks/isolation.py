@@ -15,8 +15,8 @@ from dpaudit.isolation.settings import IsolationError
 from dpaudit.processes.folder import variables_to_join
 
 BARRIERS = ("namespaces", "landlock") if sys.platform == "linux" else ("sandbox-exec",)
-FILES, FOLDERS, ROUNDS = 20_000, 100, 7
-SIZES = (4_000, 110_000)  # bytes: a thumbnail, and the mean of ImageNet's pictures
+FILES, FOLDERS, ROUNDS = 20_000, 100, 3
+SIZES = (4_000,)  # bytes; the smaller the files, the more the cost of opening them shows
 READ = """
 import os, time
 began = time.process_time()

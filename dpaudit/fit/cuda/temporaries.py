@@ -34,6 +34,7 @@ _IN_PLACE = _names(
     embedding max min amax amin argmax argmin aminmax all any prod var std var_mean std_mean linalg_vector_norm norm
     local_scalar_dense is_all_true is_any_true equal lift_fresh unsafe_view unsafe_split unsafe_split_with_sizes
     split_with_sizes_copy chunk_cat fused_adam fused_adamw fused_sgd fused_adagrad amp_update_scale nonzero
+    all_gather_copy_in
     pack_padded_sequence unsafe_index floor_divide complex polar dot mv addmv addr mse_loss_backward huber_loss_backward
     smooth_l1_loss_backward binary_cross_entropy_backward log_sigmoid_forward log_sigmoid_backward prelu_kernel
     prelu_kernel_backward repeat_interleave bucketize searchsorted bincount histc isin weight_norm_interface

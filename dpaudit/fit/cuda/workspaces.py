@@ -22,7 +22,7 @@ _LEAST_LISTED = 16 * MIB  # allowance for an unknown kernel
 
 @cache
 def _name_if_it_has_any(op: Op) -> str | None:
-    name = op_name(op).strip("_")
+    name = op_name(op).removeprefix("fsdp::").strip("_")
     is_plain = torch.Tag.pointwise in op.tags or op.namespace in private_memory.FUNCTIONAL_COLLECTIVES
     return None if is_plain or temporaries.has_none(name) else name
 
@@ -57,6 +57,8 @@ class Workspaces:
         if name.startswith("convolution"):
             for size in convolutions.workspaces(arguments, results):
                 ledger.release(ledger.hold(size, gpu, "optional"))
+            # cuDNN's heuristics may choose otherwise for this shape, or on another card.
+            ledger.release(ledger.hold(sum(tensor.nbytes for tensor in (*operands[:2], *results[:1])), gpu, "possible"))
         for block in reversed(blocks):
             ledger.release(block)
 

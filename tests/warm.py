@@ -32,6 +32,10 @@ PRELOADED = (
     "dpaudit.processes.ranks",
     "dpaudit.compare.reference_run",
     "dpaudit.compare.entry_points",
+    "dpaudit.compare.reruns.original",
+    "dpaudit.compare.reruns.reshuffled",
+    "dpaudit.compare.reruns.same_batch",
+    "dpaudit.distributed.recorder",
 )
 _starting = threading.Lock()
 

@@ -22,6 +22,7 @@ def compare_script(
     ignore: str | Iterable[str] = (),
     allow_network: bool = False,
     isolation: bool = True,
+    seed: int = 0,
 ) -> Report:
     """Run a script on several devices and on one, in processes of their own, as ``dpaudit compare`` does.
 
@@ -38,6 +39,7 @@ def compare_script(
         ignore: rule names, each optionally narrowed to a path or module.
         allow_network: let the run on several devices connect, and keep what it downloads.
         isolation: False lets both runs change real files, and upload.
+        seed: for the generators that the script leaves unseeded.
     """
     path = existing_script(script)
     gpus = None if gpus is None else options.device_count("gpus", gpus)
@@ -45,7 +47,10 @@ def compare_script(
     plan = Plan(gpus, steps=None if steps is None else options.batch_size("steps", steps), ignore=Ignore(ignore))
     arguments, one_device_arguments = command_line("args", args), command_line("one_device_args", one_device_args)
     isolation_options = IsolationOptions(isolation, allow_network)
-    outcome = Comparison(Script(path, arguments), plan, ranks, one_device_arguments, isolation=isolation_options).run()
+    seed = options.integer("seed", seed)
+    outcome = Comparison(
+        Script(path, arguments), plan, ranks, one_device_arguments, isolation=isolation_options, seed=seed
+    ).run()
     if outcome.interrupted:
         raise KeyboardInterrupt
     return outcome.report

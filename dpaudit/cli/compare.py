@@ -24,5 +24,6 @@ def main(args: Namespace) -> ExitStatus:
             progress,
             progress.stepped,
             isolation_of(args),
+            args.seed,
         ).run()
     return max(ExitStatus.SCRIPT_FAILED if outcome.failed else ExitStatus.OK, publish(outcome.report, args))

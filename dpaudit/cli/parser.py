@@ -99,6 +99,9 @@ def _compare_options(parser: argparse.ArgumentParser) -> None:
         metavar="'ARGS'",
         help="further arguments for the run on one device: --one-device-args='--batch-size 64'",
     )
+    parser.add_argument(
+        "--seed", type=int, default=0, metavar="N", help="the seed for what the script leaves unseeded (default: 0)"
+    )
 
 
 def _fit_options(parser: argparse.ArgumentParser) -> None:

@@ -24,7 +24,10 @@ The life of one step, for ``dpaudit compare --ranks 2 train.py`` with 32 samples
        ``checks/metrics.py`` compares the numbers that the script prints or logs.
     5. The checks return the frozen records of ``evidence.py``, which ``collecting.py`` adds up to the ``Evidence``.
     6. When both runs have ended, ``rules/verdict.py`` makes findings of the evidence, in the command's process.
+    7. If the reference could not decide (``rules/doubts.py``), the comparisons of ``reruns/`` are made, and
+       ``rules/reruns.py`` puts all three together.
 
-Imports go one way. Each of these uses only those before it: evidence, collecting, folder, events/, record/,
-reference/, checks/, reference_run, entry_points, rules/, driver. The tolerances are in ``core/tolerances.py``.
+Imports go one way. Each of these uses only those before it: evidence, rerun_evidence, collecting, folder, events/,
+record/, reference/, checks/, reruns/, reference_run, entry_points, rules/, rerun_driver, driver. The tolerances are in
+``core/tolerances.py``.
 """

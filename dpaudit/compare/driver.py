@@ -1,22 +1,23 @@
 """Starts the recorded run and the reference side by side, and makes one report of them. Does not import torch."""
 
 import os
-import secrets
 import subprocess
 import tempfile
 import threading
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from dpaudit.compare import entry_points
+from dpaudit.compare import entry_points, rerun_driver
 from dpaudit.compare.evidence import Evidence, Unequal
 from dpaudit.compare.folder import (
     EVIDENCE,
     FOLLOWED,
+    OTHER_RANKS,
     PIPELINED,
     RANKS_ENDED,
     RECORDED,
@@ -24,18 +25,21 @@ from dpaudit.compare.folder import (
     STATUS,
     Folder,
     Status,
-    Strategy,
 )
-from dpaudit.compare.rules.verdict import Ending, judge
+from dpaudit.compare.rules import doubts
+from dpaudit.compare.rules.coverage import Ending
+from dpaudit.compare.rules.reruns import Reruns, judge_all
 from dpaudit.isolation.cleanup import removed_afterwards
 from dpaudit.isolation.run import IsolatedRun, IsolationOptions, isolated_run
 from dpaudit.processes import signals
-from dpaudit.processes.plan import Plan, Script
+from dpaudit.processes.plan import Extra, Plan, Script
 from dpaudit.processes.supervisor import Outcome, run_job
 from dpaudit.report import skip_codes
 from dpaudit.report.redaction import redact, redact_results
 
 POLL = 0.2  # seconds
+# Seconds for which a reference that was to have other ranks may stand still: in training, and after its last step.
+STALLED, STALLED_AT_END = 60.0, 2.0
 
 _CUT_SHORT = skip_codes.SCRIPT_CUT_SHORT, skip_codes.PROCESS_CUT_SHORT
 _SILENT: Any = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
@@ -55,11 +59,11 @@ class Comparison:
     on_progress: Callable[[Outcome], None] | None = None
     on_steps: Callable[[int, int], None] | None = None  # gets the step counts of the ranks and the reference
     isolation: IsolationOptions = field(default_factory=IsolationOptions)
+    seed: int = 0  # for what the script leaves unseeded
 
     def run(self) -> Outcome:
         """Run the script on several devices and on one, and return the outcome with the judged report."""
-        seed = secrets.randbits(31)
-        outcome, evidence, ending = self._attempt(seed, shares_draws=False)
+        outcome, evidence, ending = self._attempt()
         if any(skip.code == skip_codes.FULL_DISK for skip in outcome.report.not_checked):
             return outcome  # the tape has gaps, for which the rules would blame the script
         if (
@@ -68,14 +72,54 @@ class Comparison:
             and not (outcome.failed or outcome.interrupted)
         ):
             # One device has one mixup ratio where each rank has its own. The first run has given the audit's findings.
-            plan = replace(self.plan, audits=bool(self.plan.steps))
-            quiet = replace(self, plan=plan, on_progress=None, isolation=self._offline)
-            second_outcome, second_evidence, second_ending = quiet._attempt(seed, shares_draws=True, **_SILENT)
+            second_outcome, second_evidence, second_ending = self._quiet._attempt(shares_draws=True, **_SILENT)
             if not second_outcome.failed:
                 evidence, ending = replace(second_evidence, shared_draws=evidence.shared_draws), second_ending
             outcome = replace(outcome, interrupted=second_outcome.interrupted, failed=second_outcome.interrupted)
-        report = replace(judge(outcome.report, evidence, ending, self.plan.ignore), isolation=outcome.report.isolation)
+        reruns = Reruns()
+        if doubts.needs_reruns(evidence, ending) and not (outcome.failed or outcome.interrupted):
+            try:
+                reruns = self._quiet._reruns(evidence, ending)
+            except rerun_driver.Interrupted:
+                outcome = replace(outcome, interrupted=True, failed=True)
+        report = judge_all(outcome.report, evidence, ending, reruns, self.plan.ignore, self.seed)
+        report = replace(report, isolation=outcome.report.isolation)
         return replace(outcome, report=redact_results(report, self._all_arguments))
+
+    @property
+    def _quiet(self) -> "Comparison":
+        """This comparison for a further attempt, which shows and sends nothing. Only ``--steps`` needs the audit."""
+        plan = replace(self.plan, audits=bool(self.plan.steps))
+        return replace(self, plan=plan, on_progress=None, isolation=self._offline)
+
+    def _reruns(self, evidence: Evidence, ending: Ending) -> Reruns:
+        """Make the comparisons that change no shape."""
+        reshuffle = rerun_driver.reshuffle(self._launch, self.seed, ending.is_pipelined)
+        if len(reshuffle.original) < 2 or not doubts.may_follow_same_batch(evidence, ending):
+            return Reruns(reshuffle)
+        as_the_ranks = replace(self, one_device_arguments=())
+        outcome, evidence, ending = as_the_ranks._attempt(copied=reshuffle.original[0].trained_datasets, **_SILENT)
+        if outcome.interrupted:
+            raise rerun_driver.Interrupted
+        has_followed = ending.reference_finished and not (outcome.failed or evidence.skips or evidence.is_split_by_hand)
+        return Reruns(reshuffle, evidence if has_followed else None)
+
+    def _launch(self, extra: Extra, shared: Path, stop: threading.Event) -> Outcome:
+        """Run the script on several devices in silence, until it ends or ``stop`` is set."""
+        with isolated_run(self.isolation, [shared]) as run:
+            return self._on_several_devices(extra, run, stop=stop, stdin=subprocess.DEVNULL, **_SILENT)
+
+    def _on_several_devices(self, extra: Extra, run: IsolatedRun, **options: Any) -> Outcome:
+        return run_job(
+            self.script,
+            replace(self.plan, extras=(extra,)),
+            ranks=self.ranks,
+            isolated=run,
+            env=_NO_COMPILE if self.ranks else _NO_COMPILE | _hash_seed(),
+            flags=self.flags,
+            on_progress=self.on_progress,
+            **options,
+        )
 
     @property
     def _offline(self) -> IsolationOptions:
@@ -86,29 +130,23 @@ class Comparison:
     def _all_arguments(self) -> tuple[str, ...]:
         return (*self.script.arguments, *self.one_device_arguments)
 
-    def _attempt(self, seed: int, shares_draws: bool, **streams: Any) -> tuple[Outcome, Evidence, Ending]:
+    def _attempt(
+        self, shares_draws: bool = False, copied: frozenset[Hashable] | None = None, **streams: Any
+    ) -> tuple[Outcome, Evidence, Ending]:
         """Start both runs once. Return the recorded run's outcome, the evidence, and how the runs ended."""
         stop = threading.Event()
         with (
             removed_afterwards(tempfile.mkdtemp(prefix="dpaudit-")) as path,
             isolated_run(self.isolation, [path]) as recorded_run,
-            ThreadPoolExecutor(2) as threads,
+            ThreadPoolExecutor(3) as threads,
         ):
-            folder = Folder(Path(path).resolve(), seed, shares_draws)
+            folder = Folder(Path(path).resolve(), self.seed, shares_draws, copied)
             reference = threads.submit(self._run_reference, folder, recorded_run, stop)
             threads.submit(self._show_steps, folder, stop)
+            threads.submit(_stop_if_stalled, folder, stop)
             try:
                 extra = partial(entry_points.in_recorded_process, folder)
-                outcome = run_job(
-                    self.script,
-                    replace(self.plan, extras=(extra,)),
-                    ranks=self.ranks,
-                    isolated=recorded_run,
-                    env=_NO_COMPILE if self.ranks else _NO_COMPILE | _hash_seed(),
-                    flags=self.flags,
-                    on_progress=self.on_progress,
-                    **streams,
-                )
+                outcome = self._on_several_devices(extra, recorded_run, **streams)
                 folder.put(RANKS_ENDED)
                 was_recorded = folder.has("rank-0") or folder.has(REFERENCE_ENDED)
                 with signals.forwarded(tuple) as received:
@@ -126,16 +164,15 @@ class Comparison:
             return outcome, folder.evidence(), ending
 
     def _run_reference(self, folder: Folder, recorded_run: IsolatedRun, stop: threading.Event) -> str:
-        """Run the script on one device, again with another strategy if need be. Return its error, or ""."""
+        """Run the script on one device, again if it turns out to accumulate. Return its error, or ""."""
         script = replace(self.script, arguments=self._all_arguments)
         try:
             if self.isolation.allow_network:
                 _wait_for_downloads(recorded_run, folder)
-            strategies = [Strategy()]
-            for attempt, strategy in enumerate(strategies):
+            for accumulates in (False, True):
                 folder.put(EVIDENCE, None)
                 folder.put(STATUS, None)
-                extra = partial(entry_points.in_reference_process, folder, strategy)
+                extra = partial(entry_points.in_reference_process, folder, accumulates)
                 log = folder.path / "reference-stderr"
                 with isolated_run(self._offline, [folder.path]) as reference_run, open(log, "wb") as errors:
                     outcome = run_job(
@@ -156,35 +193,15 @@ class Comparison:
                         stdout=subprocess.DEVNULL,
                         stderr=errors,
                     )
-                evidence, status = folder.evidence(), folder.get(STATUS)
                 if (refusal := outcome.fatal_refusal) and not (refusal.is_final and folder.get(FOLLOWED)):
                     return refusal.reason
-                if stop.is_set() or folder.get(FOLLOWED):
+                if stop.is_set() or folder.get(STATUS) is not Status.NEEDS_ACCUMULATION:
                     break
-                if status is Status.NEEDS_ACCUMULATION:
-                    strategies[attempt + 1 :] = [replace(strategy, accumulates=True, batch_sizes=())]
-                elif status is Status.FINISHED:
-                    break
-                elif outcome.failed and strategy == Strategy() and evidence.enlarged and len(evidence.batch_sizes) > 1:
-                    strategies.append(Strategy(batch_sizes=evidence.batch_sizes))
-                elif strategy == Strategy() and not (evidence.batch_sizes or folder.has(PIPELINED)):
-                    strategies += self._fake_counts()
-            return (_last_error(log, self._all_arguments) or "it failed") if outcome.failed else ""
+            if stop.is_set() and folder.has(OTHER_RANKS):
+                return "" if folder.get(STATUS) is Status.FINISHED else "it waited for its other processes"
+            return _why_failed(outcome, log, self._all_arguments) if outcome.failed else ""
         finally:
             folder.put(REFERENCE_ENDED)
-
-    def _fake_counts(self) -> list[Strategy]:
-        """Return the strategies for a script that refuses to run on one device.
-
-        The smaller lie comes first: a script that is told of several ranks may also divide by their number.
-        """
-        gpus, ranks = self.plan.gpus or 0, self.ranks or 0
-        strategies = []
-        if gpus > 1:
-            strategies.append(Strategy(gpus=gpus))
-        if ranks > 1:
-            strategies.append(Strategy(gpus=gpus or ranks, ranks=ranks))
-        return strategies
 
     def _show_steps(self, folder: Folder, stop: threading.Event) -> None:
         while self.on_steps and not stop.wait(POLL):
@@ -197,9 +214,28 @@ def _wait_for_downloads(recorded_run: IsolatedRun, folder: Folder) -> None:
     recorded_run.keep_downloads()
 
 
+def _stop_if_stalled(folder: Folder, stop: threading.Event) -> None:
+    """End a reference whose other ranks were ended, once it stands still: it may be waiting for them on a queue."""
+    followed, since = 0, time.monotonic()
+    while not stop.wait(POLL) and not folder.has(REFERENCE_ENDED):
+        has_finished = folder.get(STATUS) is Status.FINISHED
+        has_work = has_finished or folder.has(RANKS_ENDED) or folder.get(RECORDED, 0) > followed
+        if not (has_work and folder.has(OTHER_RANKS)) or folder.get(FOLLOWED, 0) != followed:
+            followed, since = folder.get(FOLLOWED, 0), time.monotonic()
+        elif time.monotonic() > since + (STALLED_AT_END if has_finished else STALLED):
+            stop.set()
+
+
 def _hash_seed() -> dict[str, str]:
     """Return rank 0's PYTHONHASHSEED as an environment variable, so that sets have the same order in both runs."""
     return {"PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED", "0")}
+
+
+def _why_failed(outcome: Outcome, log: Path, script_arguments: Sequence[str]) -> str:
+    """Return the reference's error. One that was killed has left none, and its last words are no cause."""
+    if outcome.status in (-signals.KILL, 128 + signals.KILL):  # the launcher of --ranks passes it on as a shell does
+        return "it was killed, as the system does when memory runs out"
+    return _last_error(log, script_arguments) or "it failed"
 
 
 def _last_error(log: Path, script_arguments: Sequence[str]) -> str:

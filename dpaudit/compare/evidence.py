@@ -204,6 +204,22 @@ class SplitByHand:
     """Each rank has a part of the model, and the parts cannot be matched with the whole."""
 
 
+class Constant(NamedTuple):
+    """A Python number that the script divides by."""
+
+    divisor: float
+    location: Location | None
+
+
+@dataclass(frozen=True)
+class Constants:
+    """The first constant of each kind that may be right for the ranks, and wrong for the reference."""
+
+    batch_size: Constant | None = None  # it divides a sum over a batch that was enlarged
+    world_size: Constant | None = None  # a multiple of the world size that the script believes in, on the way to a step
+    in_metrics: Constant | None = None  # the same anywhere else
+
+
 @dataclass(frozen=True)
 class Recurring(Generic[Gap]):
     """The first gap of a kind, and how many there were."""
@@ -270,6 +286,7 @@ class Evidence:
     enlarged: bool = False  # it was given larger batches than the script asked for
     loose_length: float = 0.0  # the share by which a loader's length was rounded up for that
     believed_ranks: int = 1  # it asked for a process group of this size
+    constants: Constants = field(default_factory=Constants)
     is_split_by_hand: bool = False
     skips: tuple[NotChecked, ...] = ()  # dpaudit's own failures
 

@@ -1,6 +1,6 @@
 """The temporary folder through which the two runs and the command talk. Does not import torch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from dpaudit.compare.evidence import Evidence
+from dpaudit.compare.rerun_evidence import Division
 from dpaudit.processes import pacing, pickles
 
 LEAD = 2  # the number of steps by which the ranks may be ahead of the reference
@@ -19,6 +20,7 @@ FOLLOWED = "followed"  # the number of steps that the reference has taken
 RECORDED = "recorded"  # the number of steps that rank 0 has taken
 RANKS_ENDED, REFERENCE_ENDED = "ranks-ended", "reference-ended"
 PIPELINED = "pipelined"  # a rank has called a stage of a pipeline
+OTHER_RANKS = "other-ranks"  # the reference has started further ranks one by one, and those were ended
 
 
 class Status(Enum):
@@ -28,15 +30,9 @@ class Status(Enum):
     NEEDS_ACCUMULATION = auto()  # it accumulates more batches in a step than a rank does, and has to start again
 
 
-@dataclass(frozen=True)
-class Strategy:
-    """How the reference takes the ranks' batches. Until its first step, it can start again with another strategy."""
-
-    accumulates: bool = False  # feed them as gradient accumulation steps, instead of concatenating them
-    batch_sizes: tuple[int, ...] = ()  # set the script's option for one rank's batch size to the sum of these
-    # For a script that refuses to run on one device: the device count and world size that its own code is told.
-    gpus: int = 0
-    ranks: int = 0
+def rerun_name(division: Division, rank: int) -> str:
+    """Return the name of a rank's record in one run of the reshuffle."""
+    return f"{division.value}-{rank}"
 
 
 @dataclass(frozen=True)
@@ -46,6 +42,8 @@ class Folder:
     path: Path
     seed: int  # for what the script leaves unseeded
     shares_draws: bool = False  # draws that are made once per step are the same on every rank
+    # In the same-batch comparison: the datasets whose batches all ranks take from rank 0. Otherwise None.
+    copied: frozenset[Hashable] | None = None
 
     def put(self, name: str, value: Any = None) -> None:
         """Store a value under this name. Without a value, the name is a flag."""

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any, NoReturn
 from weakref import WeakSet
 
@@ -31,9 +32,10 @@ from dpaudit.compare.events.rng import seed_everything
 from dpaudit.compare.events.summaries import Summary
 from dpaudit.compare.events.tape import TapeEnded
 from dpaudit.compare.evidence import Evidence, LoadGap, Pair, Record, SplitByHand, Unequal
-from dpaudit.compare.folder import EVIDENCE, STATUS, Folder, Status, Strategy
+from dpaudit.compare.folder import EVIDENCE, OTHER_RANKS, STATUS, Folder, Status
 from dpaudit.compare.reference import last_writer, one_device
 from dpaudit.compare.reference.batches import Batches, GlobalBatch
+from dpaudit.compare.reference.constants import ConstantLog
 from dpaudit.compare.reference.draws import Draws
 from dpaudit.compare.reference.joining import rows_in
 from dpaudit.compare.reference.manual_batches import ManualBatches
@@ -77,7 +79,7 @@ class Reference(Callbacks):
         self._training_batch_step = 0  # the latest step before which a loader gave a batch to train on
         self._evaluation_batch_step = 0  # the same for a batch to evaluate
         self._trained_on: list[BatchLayout] = []  # the batches of this window's backward passes
-        self._means: set[object] = set()  # the lines that divide by the batch size, each with its divisor
+        self._constants = ConstantLog(state)
 
     @property
     def step(self) -> int:
@@ -113,6 +115,7 @@ class Reference(Callbacks):
             metrics=self._metrics.results(),
             libraries=_LIBRARIES.intersection(sys.modules),
         )
+        self._set(constants=self._constants.constants(self._evidence.metrics, self._evidence.believed_ranks))
         self._folder.put(EVIDENCE, self._evidence)
         self._saved_at = time.monotonic()
 
@@ -140,9 +143,12 @@ class Reference(Callbacks):
 
     # Setting up.
 
-    def on_world_size(self, world_size: int) -> None:
-        """Note that the script has asked for a process group of this size, though it gets one process."""
+    def on_group(self, rank: int, world_size: int) -> None:
+        """Note that the script has asked to be this rank of so many, though it gets one process."""
         self._set(believed_ranks=max(self._evidence.believed_ranks, world_size))
+        if rank:
+            self.is_over = True
+            self._folder.put(OTHER_RANKS)
 
     def on_model_found(self, name: str) -> None:
         tape, tensors, variables = self._state.tape, self.models.tensors(name), self._evidence.variables
@@ -260,6 +266,8 @@ class Reference(Callbacks):
             self._metrics.on_evaluation_output(outputs)
 
     def on_operation(self, operation: str, operands: list[Tensor], written: list[Tensor], result: Any) -> None:
+        if operation == "item" and isinstance(result, int | float):
+            self._constants.on_number(result)
         if written:
             # Before the start, `.data` is set to move a model.
             is_setup = not self.started and operation in ("__set_data__", *last_writer.FREEZES)
@@ -280,17 +288,10 @@ class Reference(Callbacks):
         if self.started and not self.is_idle and buffer is not None:
             last_writer.written(buffer, "__setattr__", self._state.moment)
 
-    def on_division(self, operation: str, result: Tensor, divisor: float) -> None:
-        """Keep a mean a mean: divide a sum over the global batch by the global batch size, not by one rank's."""
-        batch = self._state.batch
-        if not (batch.is_enlarged and len(sizes := batch.layout.sizes) > 1 and result.requires_grad):
-            return
-        if (place := (here(), divisor)) not in self._means:
-            is_batch_size = divisor % sizes[0] == 0 and divisor != sum(sizes) and result.numel() == 1
-            if not (is_batch_size and self._trace.is_sum(operation, result)):
-                return
-            self._means.add(place)
-        result.div_(len(sizes))
+    def on_division(self, operation: str, result: Any, divisor: float) -> None:
+        if divisor:
+            is_sum = partial(self._trace.is_sum, operation, result)
+            self._constants.on_division(result, divisor, self._evidence.believed_ranks, self.in_model, is_sum)
 
     def on_traced_result(self, operation: str, summary: Summary, operands: list[Tensor], result: Tensor) -> None:
         if self._is_training:
@@ -369,12 +370,15 @@ class Reference(Callbacks):
 
 
 @contextmanager
-def following(folder: Folder, strategy: Strategy, session: Session) -> Iterator[None]:
-    """Run the block as the reference: on one device, fed from the tape, and compared with it."""
+def following(folder: Folder, accumulates: bool, session: Session) -> Iterator[None]:
+    """Run the block as the reference: on one device, fed from the tape, and compared with it.
+
+    If it ``accumulates``, it gets the ranks' batches one after another, and not joined.
+    """
     seed_everything(folder.seed)
-    reference = Reference(folder, strategy.accumulates)
+    reference = Reference(folder, accumulates)
     with (
-        one_device.collapsed(reference.on_world_size, strategy, session),
+        one_device.collapsed(session, reference.on_group),
         watching(reference),
         register_module_buffer_registration_hook(reference.on_buffer_set),
     ):

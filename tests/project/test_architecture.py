@@ -23,8 +23,8 @@ FOLDERS = [
 ]
 # The same within compare/.
 COMPARE_PARTS = [
-    *("evidence", "collecting", "folder", "events", "record", "reference", "checks"),
-    *("reference_run", "entry_points", "rules", "driver"),
+    *("evidence", "rerun_evidence", "collecting", "folder", "events", "record", "reference", "checks"),
+    *("reruns", "reference_run", "entry_points", "rules", "rerun_driver", "driver"),
 ]
 
 

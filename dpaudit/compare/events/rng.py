@@ -39,7 +39,7 @@ class HostRngState:
 
 def seed_everything(seed: int) -> None:
     """Seed torch's CPU generator, Python's and NumPy's."""
-    torch.default_generator.manual_seed(seed)
+    torch.default_generator.manual_seed(seed % 2**64)
     HostRngState.seed(seed)
 
 

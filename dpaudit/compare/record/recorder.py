@@ -279,8 +279,8 @@ class Recorder(Callbacks):
 
 
 @contextmanager
-def recording(folder: Folder, session: Session) -> Iterator[None]:
+def recording(folder: Folder, session: Session, recorder_class: type[Recorder]) -> Iterator[None]:
     """Seed this rank's generators, and record the block on the tape."""
     seed_process(folder.seed)
-    with Recorder(folder, session).recording():
+    with recorder_class(folder, session).recording():
         yield

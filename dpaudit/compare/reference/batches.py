@@ -34,6 +34,7 @@ class ReplayedPass:
     sampler: Any
     facts: dict[int, PassFacts]  # by rank
     own_indices: Iterator[Any]  # the indices that the reference would have read
+    keeps_own_batches: bool = False
     ended: set[int] = field(default_factory=set)  # the ranks that have no more batches
     is_cut: bool = False  # a rank left its loop before the end
     samples: int = 0
@@ -63,7 +64,7 @@ class ReplayedPass:
     @property
     def is_left_alone(self) -> bool:
         """Whether the reference reads this pass from its own loader."""
-        return _is_left_alone(self.loader, list(self.facts.values()))
+        return self.keeps_own_batches or _is_left_alone(self.loader, list(self.facts.values()))
 
     def fetch(self, indices: list[Any]) -> Any:
         """Load and collate these samples from the reference's dataset."""
@@ -115,6 +116,8 @@ class Batches:
     def length(self, loader: DataLoader[Any], own_length: int) -> int:
         """Return the number of global batches that the ranks make of this loader's dataset, or else ``own_length``."""
         state, name = self._state, self._datasets.name(loader)
+        if state.leaves_alone(name):
+            return own_length
         known = self._lengths.get(loader)
         ranks = range(state.tape.world)
         passes = [[event.facts for events in state.tape.lasting("pass", rank) for event in events] for rank in ranks]
@@ -144,7 +147,10 @@ class Batches:
                 events = [tape.find("pass", rank, fits) for rank in range(tape.world)]
                 if facts := {event.rank: event.facts for event in events if event}:
                     own_indices = (index for batch in loader_pass.sampler for index in index_list(batch) or ())
-                    replayed = self._passes[loader_pass] = ReplayedPass(loader, loader_pass.sampler, facts, own_indices)
+                    replayed = ReplayedPass(
+                        loader, loader_pass.sampler, facts, own_indices, self._state.leaves_alone(name)
+                    )
+                    self._passes[loader_pass] = replayed
                     own_length = loader_pass.length
                     self._lengths[loader] = own_length if replayed.is_left_alone else self._total(list(facts.values()))
                     break

@@ -81,7 +81,7 @@ class ManualBatches:
             ]
         for tensor, value in values:
             if value is not None and value is not tensor:
-                _overwrite(tensor, value)
+                overwrite(tensor, value)
         return Replacement(batch, is_replaced=True, is_exact=all(value is not None for _, value in values))
 
     def keep_own_samples(self) -> None:
@@ -167,7 +167,7 @@ def _joined(tensor: Tensor, parts: Sequence[Tensor], beside: Tensor | None, layo
     return row_order.joined(parts, axis or 0, places, None if axis is None else tensor)
 
 
-def _overwrite(tensor: Tensor, value: Tensor) -> None:
+def overwrite(tensor: Tensor, value: Tensor) -> None:
     """Give the script's own tensor object this value, so that all later uses see it.
 
     What it was a view of stays as it is.

@@ -1,25 +1,19 @@
-"""Patches torch and the launchers so that the reference runs on one device, and switches experiment trackers off.
+"""Patches torch and the launchers so that the reference runs on one device.
 
 Each private function here takes the original callable, and returns its replacement.
 """
 
-import copy
 import inspect
 import os
-import re
 import socket
-from argparse import ArgumentParser
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from itertools import chain, repeat
 from typing import Any
 
 import torch
 from torch import nn
 
-from dpaudit.compare.folder import Strategy
-from dpaudit.core import frames
 from dpaudit.core.imports import Row, patched_on_import
 from dpaudit.core.patches import Patch, patched
 from dpaudit.core.session import Session
@@ -31,9 +25,7 @@ from dpaudit.virtual.machine import Machine, active
 
 __tracebackhide__ = True
 
-# What scripts call the number of processes that they hand to each of them.
-_PROCESS_COUNT = re.compile(r"world|procs|processes|gpus|n_?gpu|num_?(gpu|device|replica)|^size$|^ws$", re.IGNORECASE)
-_BATCH_SIZE = re.compile(r"batch|^(bs|bsz|b)$", re.IGNORECASE)
+OnGroup = Callable[[int, int], None]  # gets the rank and the world size that the script asks for
 
 
 def _first_gpu(original: Any) -> Any:
@@ -61,14 +53,19 @@ def _data_parallel_call(original: Any) -> Any:
     return call
 
 
-def _group_of_one(on_world_size: Callable[[int], None], original: Any) -> Any:
-    """Make a process group of world size 1. A store of its own also keeps it out of the ranks' rendezvous."""
+def _group_of_one(on_group: OnGroup, original: Any) -> Any:
+    """Make a process group of world size 1. A store of its own also keeps it out of the ranks' rendezvous.
+
+    A process that joins as a later rank, as one that ``multiprocessing.Process`` has started, ends here.
+    """
     signature = inspect.signature(original)
 
     def init_process_group(*args: Any, **kwargs: Any) -> Any:
         given = signature.bind(*args, **kwargs).arguments
-        asked = max(given.get("world_size", -1), int(os.environ.get("WORLD_SIZE", "1")))
-        on_world_size(asked)
+        rank = given.get("rank", -1) if given.get("rank", -1) >= 0 else int(os.environ.get("RANK", "0"))
+        on_group(rank, max(given.get("world_size", -1), int(os.environ.get("WORLD_SIZE", "1"))))
+        if rank:
+            raise SystemExit
         return original(**given | {"init_method": None, "store": stores.for_one_rank(), "rank": 0, "world_size": 1})
 
     return init_process_group
@@ -91,17 +88,6 @@ def _mesh_of_one_rank(original: Any) -> Any:
     return initialise
 
 
-def _fake_count(count: int, original: Any) -> Any:
-    """Give ``count`` to the script's own code; torch and the libraries go on knowing that there is one device."""
-
-    def counted(*args: Any, **kwargs: Any) -> int:
-        real_count: int = original(*args, **kwargs)
-        is_script = frames.code_owner(frames.caller().f_code.co_filename) == frames.USER
-        return count if real_count and is_script and not (args or kwargs) else real_count
-
-    return counted
-
-
 class _EndedProcesses:
     """Stands in for the ProcessContext that ``spawn(join=False)`` returns."""
 
@@ -112,33 +98,15 @@ class _EndedProcesses:
         return []
 
 
-def _counts_set_to_one(names: dict[str, Any], count: int) -> dict[str, Any]:
-    """Return ``{name: 1}`` for each of these variables that looks like the number of processes."""
-    return {
-        name: 1
-        for name, value in names.items()
-        if type(value) is int and value == count and _PROCESS_COUNT.search(str(name))
-    }
-
-
 def _one_process(original: Any) -> Any:
-    """Call the worker in this process, with arguments that look like a world size set to 1."""
+    """Call the first worker in this process. Its arguments stay as they are, also one that counts the processes."""
 
     def start_processes(fn: Any, args: Any = (), nprocs: int = 1, join: bool = True, *rest: Any, **options: Any) -> Any:
         if getattr(fn, "__module__", "").startswith(("lightning", "pytorch_lightning", "torch.")):
             return original(fn, args, 1, join, *rest, **options)
-        named = zip(chain(list(inspect.signature(fn).parameters)[1:], repeat("")), args, strict=False)
-        values: list[Any] = [1 if _counts_set_to_one({name: value}, nprocs) else value for name, value in named]
-        for position, value in enumerate(values):
-            fields = value if isinstance(value, dict) else getattr(value, "__dict__", {})
-            if changes := _counts_set_to_one(fields, nprocs):
-                values[position] = edited = copy.copy(value)
-                (edited if isinstance(edited, dict) else vars(edited)).update(changes)
-        scope = getattr(fn, "__globals__", {})
-        scope.update(_counts_set_to_one(scope, nprocs))
         if "WORLD_SIZE" in os.environ:
             os.environ["WORLD_SIZE"] = "1"
-        fn(0, *values)
+        fn(0, *args)
         return None if join else _EndedProcesses()
 
     return start_processes
@@ -167,19 +135,6 @@ def _one_of_devices(original: Any) -> Any:
     return initialise
 
 
-def _with_global_batch(sizes: tuple[int, ...], original: Any) -> Any:
-    """Set the parsed option that looks like one rank's batch size to the global batch size."""
-
-    def parse_known_args(*args: Any, **kwargs: Any) -> Any:
-        options, rest = original(*args, **kwargs)
-        for name, value in vars(options).items():
-            if type(value) is int and value == sizes[0] and _BATCH_SIZE.search(name):
-                setattr(options, name, sum(sizes))
-        return options, rest
-
-    return parse_known_args
-
-
 def _without_remainder(original: Any) -> Any:
     """Keep accelerate from trimming the last batch by its own batch size: the reference's has no padding."""
 
@@ -190,16 +145,12 @@ def _without_remainder(original: Any) -> Any:
     return begin
 
 
-def _patches_on_import(on_world_size: Callable[[int], None], strategy: Strategy) -> Iterator[Row]:
+def _patches_on_import(on_group: OnGroup) -> Iterator[Row]:
     """Yield (module, attribute, replacement) for the modules that are patched once they are imported."""
-    for module in ("torch.cuda", "torch.accelerator") if strategy.gpus else ():
-        yield module, "device_count", partial(_fake_count, strategy.gpus)
-    if strategy.ranks:
-        yield "torch.distributed", "get_world_size", partial(_fake_count, strategy.ranks)
-    yield "torch.distributed.device_mesh", "init_process_group", partial(_group_of_one, on_world_size)
+    yield "torch.distributed.device_mesh", "init_process_group", partial(_group_of_one, on_group)
     yield "torch.distributed.device_mesh", "DeviceMesh.__init__", _mesh_of_one_rank
     for module in ("torch.distributed", "torch.distributed.distributed_c10d"):
-        yield module, "init_process_group", partial(_group_of_one, on_world_size)
+        yield module, "init_process_group", partial(_group_of_one, on_group)
         yield module, "new_group", _new_group
     for package in ("torch.distributed", "torch.distributed.tensor", "torch.distributed._tensor"):
         yield package, "init_device_mesh", _mesh_of_ones
@@ -215,18 +166,13 @@ def _patches_on_import(on_world_size: Callable[[int], None], strategy: Strategy)
 
 
 @contextmanager
-def collapsed(on_world_size: Callable[[int], None], strategy: Strategy, session: Session) -> Iterator[None]:
-    """Run the block on one device, whatever it asks for. ``on_world_size`` gets each world size that it asks for."""
+def collapsed(session: Session, on_group: OnGroup = lambda rank, world_size: None) -> Iterator[None]:
+    """Run the block on one device, whatever it asks for. No option, variable or result of the script is changed."""
     patches = [Patch(Machine, "index_of", _first_gpu), Patch(nn.DataParallel, "__init__", _data_parallel)]
     patches += [Patch(owner, "data_parallel", _data_parallel_call) for owner in (nn.parallel, data_parallel_module)]
-    if strategy.batch_sizes:
-        patches.append(Patch(ArgumentParser, "parse_known_args", partial(_with_global_batch, strategy.batch_sizes)))
-    if strategy.ranks:
-        os.environ["WORLD_SIZE"] = str(strategy.ranks)
-        on_world_size(strategy.ranks)
     with ExitStack() as stack:
         if active() is None and torch.cuda.device_count() > 1:
             stack.enter_context(auditing(session, Plan(gpus=1, audits=False)))
         stack.enter_context(patched(patches))
-        stack.enter_context(patched_on_import(_patches_on_import(on_world_size, strategy)))
+        stack.enter_context(patched_on_import(_patches_on_import(on_group)))
         yield

@@ -59,6 +59,10 @@ class ReplayState:
         """Whether the ranks run the stages of a pipeline."""
         return self._folder.has(PIPELINED)
 
+    def leaves_alone(self, dataset: Hashable) -> bool:
+        """Return whether the reference reads this dataset itself, as it does an evaluation's on the same batch."""
+        return self._folder.copied is not None and dataset not in self._folder.copied
+
     @property
     def expected_backwards(self) -> int:
         """The number of backward passes that the reference should make in this window."""

@@ -91,7 +91,7 @@ class _Judge:
             yield candidate
 
     def _is_in_doubt(self, factor: float | None) -> bool:
-        """Return whether the reference itself may have caused this factor, and if so note the doubt.
+        """Return whether the reference itself may have caused this factor in a metric, and if so note the doubt.
 
         A script that was not told of its one process may divide by the world size that it knows.
         """
@@ -143,7 +143,7 @@ class _Judge:
             first = gap.first
             related = [other for other in reported if set(other.names) & set(first.names)]
             is_new_kind = all(other.factor and not first.factor and not first.is_short for other in related)
-            if (related and not (is_new_kind and first.origin.kind == "values")) or self._is_in_doubt(first.factor):
+            if related and not (is_new_kind and first.origin.kind == "values"):
                 continue
             reported.append(first)
             same = [other for other in gaps if set(other.first.names) & set(first.names)]

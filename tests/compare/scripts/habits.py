@@ -7,6 +7,7 @@ import json
 import logging
 import os
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -343,7 +344,7 @@ def _worker(rank, world_size, options):
 
 
 def spawned():
-    options = argparse.Namespace(gpus=2, store=os.path.join(os.environ["TMPDIR"], "store"))
+    options = argparse.Namespace(gpus=2, store=os.path.join(tempfile.gettempdir(), "store"))
     mp.start_processes(_worker, (2, options), nprocs=2, start_method="fork")
 
 

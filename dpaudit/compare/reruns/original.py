@@ -1,0 +1,107 @@
+"""The reshuffle's first run. Each rank puts its batches, gradients, buffers and weights on a tape that is kept."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from dpaudit.compare.events import weights
+from dpaudit.compare.events.batch_data import data_key
+from dpaudit.compare.events.loader_facts import on_gpu
+from dpaudit.compare.events.samples import SampleKeeper
+from dpaudit.compare.events.tape import Writer
+from dpaudit.compare.folder import Folder
+from dpaudit.compare.rerun_evidence import Division, RerunStep
+from dpaudit.compare.reruns.rerun import LoadedPass, Rerun
+from dpaudit.core import numerics
+from dpaudit.core.session import Session
+from dpaudit.core.torch_private import dispatcher as private_dispatcher
+from dpaudit.core.torch_private import modes as private_modes
+from dpaudit.observe.loaders import LoaderPass
+from dpaudit.observe.training_passes import BackwardSources
+
+__tracebackhide__ = True
+
+MOST_STEPS, MOST_BYTES = 32, 2**30  # of a rank's tape; it always has two steps
+
+
+class Original(Rerun):
+    """Records the first steps, with the batches as the script divides them."""
+
+    def __init__(self, folder: Folder, session: Session) -> None:
+        super().__init__(folder, Division.ORIGINAL, session)
+        self._tape, self._samples = Writer(folder), SampleKeeper()
+        self._passes: WeakKeyDictionary[LoaderPass, LoadedPass] = WeakKeyDictionary()
+        self._sources = BackwardSources()
+        self._trained: weights.Tensors = {}
+        self._gradient_norm = 0.0
+        self._bytes = 0
+
+    def on_model_found(self, name: str) -> None:
+        self._tape.add(("model", name), value=weights.read(self.models.tensors(name)))
+
+    def next_batch(self, loader_pass: LoaderPass, load: Callable[[], Any]) -> Any:
+        """Load the script's batch, write it with its samples, and return it."""
+        if not self.start() or (loader := loader_pass.loader) is None or not torch.is_grad_enabled():
+            return load()
+        self.is_in_pass = False
+        with self.unwatched():
+            batch = load()
+        with self.working():
+            facts = self._passes.setdefault(loader_pass, LoadedPass(self.datasets.name(loader)))
+            self._tape.add(("batch", facts.dataset), facts, [batch, self._samples.take(), on_gpu(batch)])
+            self._sources.delivered(loader_pass)
+            self.has_loader = self.is_in_pass = True
+            self.draw_alike()
+        return batch
+
+    def on_data_used(self, operation: str, data: list[Tensor], beside: Tensor | None) -> None:
+        if self.feeds_by_hand:
+            with private_modes.no_function_modes():
+                self._tape.add(data_key(operation, data), value=list(data))
+
+    def on_model_return(self, outputs: list[Tensor]) -> None:
+        if not torch.is_grad_enabled():
+            self._sources.evaluated()
+
+    def after_backward(self) -> None:
+        super().after_backward()
+        self._tape.window.backwards += 1
+        self._note_training()
+
+    def _note_training(self) -> None:
+        for loader_pass in self._sources.backward():
+            self._passes[loader_pass].trained = True
+            self.trained_datasets.add(self._passes[loader_pass].dataset)
+
+    def before_step(self, optimizer: Optimizer) -> None:
+        if not self._tape.window.backwards:  # a pipeline's later stages may call it out of our sight
+            self._note_training()
+        self._trained = self.models.trained(optimizer, self.models.tensors())
+        gradients = weights.gradients(self._trained)
+        with private_dispatcher.unobserved():
+            self._gradient_norm = numerics.norm([gradient.to_dense() for gradient in gradients.values()])
+        self._tape.add("step", value=[gradients, weights.read(self.buffers())])
+
+    def after_step(self, optimizer: Optimizer) -> None:
+        facts, window = self.facts, self._tape.window
+        self._tape.add("weights", value=weights.read(self._trained))
+        self.steps.append(
+            RerunStep(facts.loss, self._gradient_norm, 0, tuple(self._trained), facts.backward_at, self.take_results())
+        )
+        self._trained = {}
+        if not self._tape.close_window(*self.membership()):
+            self.is_over = True
+            return
+        self._bytes += (self.folder.path / window.values).stat().st_size
+        self.is_over = len(self.steps) >= MOST_STEPS or (len(self.steps) > 1 and self._bytes > MOST_BYTES)
+        self.save()
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        with super().running(), self._samples.keeping(lambda loader: not self.is_over):
+            yield

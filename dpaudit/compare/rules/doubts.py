@@ -1,0 +1,114 @@
+"""Says where the comparison with one device cannot decide by itself. Does not import torch."""
+
+import math
+from collections.abc import Hashable, Iterator
+from dataclasses import replace
+
+from dpaudit.compare.evidence import Constant, Evidence, GradientGap, Unequal
+from dpaudit.compare.rules.coverage import Ending
+from dpaudit.core import tolerances
+from dpaudit.report.catalog import finding
+from dpaudit.report.records import Finding
+
+
+def has_failed(evidence: Evidence, ending: Ending) -> bool:
+    """Return whether the reference could not follow ranks that did train."""
+    is_unfinished = not ending.reference_finished and bool(ending.failure or not ending.is_cut)
+    return ending.was_recorded and (is_unfinished or (ending.is_pipelined and evidence.is_split_by_hand))
+
+
+def is_mostly_unequal(evidence: Evidence) -> bool:
+    """Return whether more steps had unequal work than were found equal."""
+    reasons = evidence.unequal.items()
+    return any(reason is not Unequal.NOT_FINITE and steps.times > evidence.equal_steps for reason, steps in reasons)
+
+
+def suspect_constant(evidence: Evidence) -> Constant | None:
+    """Return a constant in the training that may be right for the ranks and wrong for the reference."""
+    return evidence.constants.batch_size or evidence.constants.world_size
+
+
+def doubted_gradients(evidence: Evidence) -> set[Hashable]:
+    """Return the keys of the gradient gaps that such a constant may have caused."""
+
+    def is_within_reach(gap: GradientGap) -> bool:
+        most = max(evidence.ranks, evidence.believed_ranks) * (1 + tolerances.DEVICE_COUNT_FACTOR)
+        return not (gap.rank_drift or gap.lead) and (gap.factor is None or 1 / most <= gap.factor <= most)
+
+    gaps = evidence.gradients.items() if suspect_constant(evidence) else ()
+    return {key for key, gap in gaps if is_within_reach(gap.first)}
+
+
+def needs_reruns(evidence: Evidence, ending: Ending) -> bool:
+    """Return whether to make the comparisons that change no shape."""
+    return has_failed(evidence, ending) or is_mostly_unequal(evidence) or bool(doubted_gradients(evidence))
+
+
+def may_follow_same_batch(evidence: Evidence, ending: Ending) -> bool:
+    """Return whether the reference's trouble may have come from the global batch, so that one rank's is worth a try."""
+    has_joined = evidence.enlarged or len(evidence.batch_sizes) > 1 or is_mostly_unequal(evidence)
+    has_trouble = has_failed(evidence, ending) or is_mostly_unequal(evidence) or evidence.constants.batch_size
+    return bool(has_joined and has_trouble) and not ending.is_pipelined
+
+
+def without_doubted(evidence: Evidence) -> Evidence:
+    """Return the evidence without the gaps that the reference's constants explain, and the losses that show those."""
+    doubted, believed = doubted_gradients(evidence), evidence.believed_ranks
+    metric_gaps = {
+        key: gap
+        for key, gap in evidence.metrics.gaps.items()
+        if not (doubted and gap.first.of_training)
+        and not (evidence.constants.in_metrics and _is_world_size(gap.first.values.ratio, believed))
+    }
+    return replace(
+        evidence,
+        gradients={key: gap for key, gap in evidence.gradients.items() if key not in doubted},
+        metrics=replace(evidence.metrics, gaps=metric_gaps),
+    )
+
+
+def _is_world_size(factor: float | None, believed_ranks: int) -> bool:
+    return math.isclose(factor or 0, believed_ranks, rel_tol=tolerances.DEVICE_COUNT_FACTOR)
+
+
+def both_explanations(evidence: Evidence) -> Iterator[Finding]:
+    """Yield an info for each constant whose meaning decides whether the script is right."""
+    constants, believed = evidence.constants, evidence.believed_ranks
+    differs = bool(doubted_gradients(evidence))
+    fixed_count = f"the script takes itself for one of {believed} processes even when it is alone"
+    check = "to check it, give one device the script's own option for that number with --one-device-args"
+    if constants.batch_size and differs:
+        yield finding(
+            "gradient-mismatch",
+            f"this divides a sum over the samples by {constants.batch_size.divisor:g}, also for the global batch",
+            severity="info",
+            location=constants.batch_size.location,
+            notes=[
+                "if that number grows with a rank's batch size, the loss is a mean and the script is right",
+                f"if it does not, the loss is a sum, and on {evidence.ranks} ranks its gradient is {evidence.ranks} "
+                "times too small",
+            ],
+            help="divide by the number of samples in the batch, such as len(inputs)",
+        )
+    if constants.world_size and (differs or evidence.equal_steps):
+        if_count, if_not = ("right", "wrong") if differs else ("wrong", "right")
+        yield finding(
+            "gradient-mismatch",
+            f"this divides by {constants.world_size.divisor:g} on one device too, since {fixed_count}",
+            severity="info",
+            location=constants.world_size.location,
+            notes=[
+                f"if it stands for the number of processes, the gradient's scale is {if_count}; if not, it is {if_not}"
+            ],
+            help=check,
+        )
+    ratios = (gap.first.values.ratio for gap in evidence.metrics.gaps.values())
+    if constants.in_metrics and any(_is_world_size(ratio, believed) for ratio in ratios):
+        yield finding(
+            "metric-mismatch",
+            f"a metric is {believed} times one device's, where {fixed_count}",
+            severity="info",
+            location=constants.in_metrics.location,
+            notes=["if this divides by the number of processes, the metric is right; if by something else, it is not"],
+            help=check,
+        )

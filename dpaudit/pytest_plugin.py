@@ -20,6 +20,7 @@ import dpaudit
 from dpaudit.core import options
 from dpaudit.core.environment import VISIBLE
 from dpaudit.core.project_settings import ProjectSettings, SettingsError, project_settings
+from dpaudit.core.torch_private.lookup import MissingName, raising_missing_names
 from dpaudit.report import wording
 from dpaudit.report.ignoring import Ignore
 from dpaudit.report.records import Finding, NotChecked, Results
@@ -35,6 +36,7 @@ _NO_TORCH = "torch is not installed, so nothing can be audited"
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
+    """Add the ``--dpaudit-*`` options."""
     add = parser.getgroup("dpaudit").addoption
     add(
         "--dpaudit-gpus",
@@ -63,6 +65,7 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    """Register the ``dpaudit`` mark and the hooks of the run."""
     summary = "audit this test with dpaudit.watch, and fail it if there are findings"
     config.addinivalue_line("markers", f"dpaudit({', '.join(_MARKER_OPTIONS)}): {summary}")
     _start(config, config.option)  # a plugin that a conftest file loads has missed the earlier hook
@@ -176,15 +179,23 @@ class _Suite:
         whole_run = ExitStack()
         config.add_cleanup(whole_run.close)
         if self._gpus:
-            if find_spec("torch") is None:
-                raise pytest.UsageError(f"dpaudit: {_NO_TORCH}; -p no:dpaudit switches the plugin off")
-            from dpaudit.core.session import Session
-            from dpaudit.virtual.script_gpus import ScriptGpus
-
-            self._gpu_session = Session()
-            # A refusal needs no finding: it raises CUDA's own error, which the test may expect.
-            whole_run.enter_context(ScriptGpus(self._gpus, self._gpu_session, os.environ.get(VISIBLE)))
+            self._start_gpus(self._gpus, whole_run)
         whole_run.callback(self._end_audit)  # after an interrupt
+
+    def _start_gpus(self, count: int, whole_run: ExitStack) -> None:
+        """Turn the virtual GPUs on until ``whole_run`` closes, or end the run with one line if torch cannot do that."""
+        if find_spec("torch") is None:
+            raise pytest.UsageError(f"dpaudit: {_NO_TORCH}; -p no:dpaudit switches the plugin off")
+        try:
+            with raising_missing_names():
+                from dpaudit.core.session import Session
+                from dpaudit.virtual.script_gpus import ScriptGpus
+
+                self._gpu_session = Session()
+                # A refusal needs no finding: it raises CUDA's own error, which the test may expect.
+                whole_run.enter_context(ScriptGpus(count, self._gpu_session, os.environ.get(VISIBLE)))
+        except MissingName as error:
+            raise pytest.UsageError(f"dpaudit: {error}") from None
 
     def _project_settings(self, config: pytest.Config, cli_options: Namespace) -> ProjectSettings:
         """Return the project's settings. Wrong ones end the run only if all of it was to be audited."""

@@ -13,7 +13,7 @@ from importlib import import_module
 from dpaudit.cli import output
 from dpaudit.cli.output import ExitStatus, UsageError
 from dpaudit.cli.parser import parse
-from dpaudit.core.torch_private.lookup import MissingName
+from dpaudit.core.torch_private.lookup import MissingName, raising_missing_names
 from dpaudit.isolation.settings import IsolationError
 
 
@@ -22,7 +22,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         args = parse(sys.argv[1:] if argv is None else argv)
         try:
-            return int(import_module(f"{__name__}.{args.command}").main(args))
+            with raising_missing_names():
+                return int(import_module(f"{__name__}.{args.command}").main(args))
         except (UsageError, IsolationError, MissingName) as error:
             output.emit(f"dpaudit {args.command}: error: {error}\n", sys.stderr)
             return ExitStatus.UNUSABLE.value

@@ -5,7 +5,8 @@ import io
 import os
 import sys
 from argparse import Namespace
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from enum import IntEnum
 from pathlib import Path
 from typing import TextIO
@@ -47,9 +48,15 @@ def emit(text: str, stream: TextIO | None) -> None:
     """
     if stream is None or stream.closed:
         return
-    try:
+    with _handling_write_errors(stream):
         stream.write(text)
         stream.flush()
+
+
+@contextmanager
+def _handling_write_errors(stream: TextIO) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         with open(os.devnull, "w") as nowhere:
             os.dup2(nowhere.fileno(), stream.fileno())
@@ -60,12 +67,11 @@ def emit(text: str, stream: TextIO | None) -> None:
 def emit_styled(stream: TextIO, *parts: RenderableType) -> None:
     """Render for the stream, in colour if it is a terminal, and ``emit`` the result."""
     console = Console(file=stream)
-    if (
-        console.legacy_windows and console.is_terminal
-    ):  # an old Windows console takes colours by system calls, not in the text
+    # An old Windows console takes colours by system calls, not in the text.
+    if console.legacy_windows and console.is_terminal:
         console.print(*parts)
         return
-    with console.capture() as captured:
+    with _handling_write_errors(stream), console.capture() as captured:  # rich flushes the stream as the block ends
         console.print(*parts)
     emit(captured.get(), stream)
 

@@ -40,12 +40,15 @@ class _PatchingFinder:
         if name not in self._rows_by_module:
             return None
         later_finders = sys.meta_path[sys.meta_path.index(self) + 1 :]
-        spec = next(filter(None, (finder.find_spec(name, *args) for finder in later_finders)), None)
+        # Up to Python 3.11 a finder may have only find_module.
+        specs = (finder.find_spec(name, *args) for finder in later_finders if hasattr(finder, "find_spec"))
+        spec = next(filter(None, specs), None)
         if spec and (execute := getattr(spec.loader, "exec_module", None)):
 
             def exec_module(module: ModuleType) -> None:
                 execute(module)
-                if module.__name__ == name:  # a loader may serve several modules
+                # A loader may serve several modules, and may outlive the block, after which nothing would undo a patch.
+                if module.__name__ == name and self in sys.meta_path:
                     self.patch(name, module)
 
             spec.loader.exec_module = exec_module  # type: ignore[union-attr,method-assign]

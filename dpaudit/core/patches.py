@@ -7,6 +7,7 @@ A patch of a name that is missing is skipped. ``torch_private/lookup.py`` decide
 """
 
 import functools
+import os
 import threading
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, ExitStack
@@ -120,6 +121,16 @@ def _dotted_name(owner: Any) -> str:
 
 _lock = threading.RLock()
 _attributes: dict[tuple[int, str], _PatchedAttribute] = {}
+
+
+def _renew_lock() -> None:
+    """Give a forked child, such as a DataLoader worker, a free lock. The thread that held it is not in the child."""
+    global _lock
+    _lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock)
 
 
 class patched:

@@ -95,8 +95,9 @@ class Exchange:
         """Open this job's part of the store."""
         if isinstance(store, dist.TCPStore):
             # A client serves one call at a time, so the user's calls could hold up ours, or ours theirs.
+            use_libuv = store.libuvBackend  # type: ignore[attr-defined]
             store = dist.TCPStore(
-                store.host, store.port, timeout=STORE_TIMEOUT, wait_for_workers=False, use_libuv=store.libuvBackend
+                store.host, store.port, timeout=STORE_TIMEOUT, wait_for_workers=False, use_libuv=use_libuv
             )
         place = getattr(store, "port", None) or getattr(store, "path", None), len(self.peers)
         _jobs[place] += 1

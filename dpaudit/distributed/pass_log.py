@@ -310,7 +310,7 @@ class PassLogs:
                 # These return another object than their outputs, which cannot be followed.
                 self._trimming.seen |= call.is_functional or call.function != call.operation
                 # The outputs may be views of the one tensor that the script goes on with.
-                bases = [output._base for output in call.outputs if output._base is not None]
+                bases = [base for base in map(private_tensors.base_of, call.outputs) if base is not None]
                 self._tracker.follow([*call.outputs, *bases], self._trimming.used)
 
     def positions(self) -> tuple[Position, ...]:

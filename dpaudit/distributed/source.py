@@ -59,7 +59,8 @@ def line_taking_length(place: Location | None) -> Location | None:
     if place is None:
         return None
     nodes = list(_nodes(_scope(place)))
-    pending: list[ast.expr] = [node for node in nodes if isinstance(node, ast.Call) and _spans(node, place.line)][:1]
+    calls = (node for node in nodes if isinstance(node, ast.Call) and _spans(node, place.line))
+    pending: list[ast.expr] = list(islice(calls, 1))
     for value in islice(pending, 64):
         names = [node for node in ast.walk(value) if isinstance(node, ast.Name)]
         if call := next((name for name in names if name.id == "len"), None):

@@ -26,8 +26,8 @@ from dpaudit.core import frames
 from dpaudit.core.patches import Patch, Shared, patched
 from dpaudit.core.session import Session
 from dpaudit.core.torch_private import c10d as private_c10d
-from dpaudit.core.torch_private.lookup import MissingName
-from dpaudit.processes import merging, start_methods, systems, watchdog
+from dpaudit.core.torch_private.lookup import exiting_on_missing_names
+from dpaudit.processes import merging, start_methods, stores, systems, watchdog
 from dpaudit.processes.folder import JOBS, JobFolder, variables_to_join
 from dpaudit.processes.in_process import auditing
 from dpaudit.processes.plan import Plan
@@ -83,12 +83,14 @@ def join(path: str, at_exit: Callable[[Callable[[], None]], object] = atexit.reg
     folder = JobFolder(path)
     if any(watch.folder.path == folder.path for watch in _open_watches) or not folder.path.exists():
         return
-    try:
+    with exiting_on_missing_names():
         plan, session, contexts = folder.plan(), Session(), ExitStack()
-    except MissingName as error:  # the script must not run on, neither audited nor isolated
-        raise SystemExit(f"dpaudit: {error}") from None
     session.ignore = plan.ignore
     with session.guarded("a child process"):
+        if plan.is_rehearsal:
+            contexts.enter_context(patched(stores.patches()))
+            contexts.enter_context(start_methods.default_as_on_linux())
+            contexts.enter_context(start_methods.explaining_failures(session))
         if plan.quick:
             contexts.enter_context(shortened(session, ends=not plan.is_paced))
         contexts.enter_context(auditing(session, plan))

@@ -10,8 +10,6 @@ from dpaudit.processes.folder import ProcessState
 from dpaudit.report import skip_codes
 from dpaudit.report.records import Finding, NotChecked, NotCheckedKind, Results
 
-REST = "the rest of the script"
-
 
 def script_cut_short(reason: str, kind: NotCheckedKind = "limit") -> NotChecked:
     """Return the report's entry for a script that did not reach its end."""

@@ -19,10 +19,14 @@ from collections.abc import Callable, Iterator
 import numpy
 import torch
 
-from dpaudit.processes import following, signals, stores, systems
+from dpaudit.core.torch_private.lookup import exiting_on_missing_names
+from dpaudit.processes import signals, systems
 from dpaudit.processes.folder import JobFolder, variables_to_join
 from dpaudit.processes.plan import Script
 from dpaudit.processes.script import print_traceback, run_as_main
+
+with exiting_on_missing_names():
+    from dpaudit.processes import following, stores
 
 _POLL = 0.05
 

@@ -14,10 +14,15 @@ from dpaudit.core.patches import Patch
 from dpaudit.processes import systems
 
 
+def _has_libuv() -> bool:
+    """Return whether a ``TCPStore`` may use libuv. From torch 2.16 on it always does, and warns if told not to."""
+    return torch.__version__ >= "2.16" or systems.has_libuv()
+
+
 def serve(listener: socket.socket) -> "dist.Store":
     """Return a ``TCPStore`` server that takes over this socket. Before torch 2.8 libuv's server cannot do that."""
     host, port = listener.getsockname()
-    use_libuv = systems.has_libuv() and torch.__version__ >= "2.8"
+    use_libuv = _has_libuv() and torch.__version__ >= "2.8"
     return dist.TCPStore(host, port, is_master=True, master_listen_fd=listener.detach(), use_libuv=use_libuv)
 
 
@@ -30,7 +35,7 @@ def for_one_rank() -> "dist.Store":
 
 def patches() -> Iterator[Patch]:
     """Yield the patch that turns libuv off where torch lacks it. A rank's client asks for it despite USE_LIBUV."""
-    if dist.is_available() and not systems.has_libuv():
+    if dist.is_available() and not _has_libuv():
         yield Patch(dist.TCPStore, "__init__", _without_libuv)
 
 

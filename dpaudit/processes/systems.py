@@ -24,7 +24,7 @@ def gloo_on_loopback() -> dict[str, str]:
 
 
 def has_libuv() -> bool:
-    """Return whether a ``TCPStore`` may use libuv, by torch's own rule. Its builds for Windows lack it."""
+    """Return whether a ``TCPStore`` may use libuv, by torch's rule before 2.16: its Windows builds lack it."""
     return os.environ.get("USE_LIBUV", "0" if sys.platform == "win32" else "1") == "1"
 
 

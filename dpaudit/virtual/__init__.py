@@ -25,5 +25,8 @@ The other files each emulate one part of torch:
 - Kernels and autograd: ``kernels.py``, ``autocast.py``, ``cudnn.py``, ``backward.py`` and ``outside_mode.py``.
 - Checkpoints: ``saving.py``.
 - nn.DataParallel: ``scatter_gather.py``, ``turns.py`` and ``shortcuts.py``.
-- torch.distributed: ``nccl.py``, ``nccl_adapters.py``, ``nccl_rules.py``, ``sync_batch_norm.py`` and ``dtensor.py``.
+- torch.distributed: ``nccl_groups.py``, ``nccl.py``, ``nccl_adapters.py``, ``nccl_rules.py``, ``sync_batch_norm.py``
+  and ``dtensor.py``.
+
+``gpu_only.py`` recognises the errors of what is not emulated, such as a Triton kernel.
 """

@@ -1,19 +1,17 @@
 """Lets a script written for NCCL run on gloo while its GPUs are virtual, and refuses what NCCL refuses.
 
 NCCL refuses two ranks on one GPU, so gloo stands in even where a real GPU backs the virtual ones.
+``nccl_groups.py`` makes the process groups.
 """
 
 import functools
-import inspect
 import os
 import socket
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -31,12 +29,14 @@ from dpaudit.core.trees import tensors_in
 from dpaudit.virtual import nccl_rules as rules
 from dpaudit.virtual.machine import Machine, active
 from dpaudit.virtual.nccl_adapters import ADAPTERS
+from dpaudit.virtual.nccl_groups import background_group, group_patches, group_states
 from dpaudit.virtual.sync_batch_norm import SyncBatchNorm
 
 __tracebackhide__ = True
 
 NCCL_VERSION = (2, 21, 5)  # what a torch that is built without NCCL answers
 
+# A *form* is a kind of collective, whichever ProcessGroup method makes it: see private_c10d.METHODS.
 # For each form, the positions of the arguments that NCCL reads or writes as one block of memory.
 _CONTIGUOUS = {
     **dict.fromkeys(("all_reduce", "reduce", "broadcast", "reduce_scatter"), (0,)),
@@ -45,22 +45,6 @@ _CONTIGUOUS = {
 }
 _OBJECT_FORMS = ("all_gather", "gather", "scatter", "broadcast")  # which carry pickles
 _LAYOUTS = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
-
-
-@dataclass
-class _Group:
-    """The state of a gloo process group that stands in for one of NCCL's."""
-
-    store: Any
-    takes_host_tensors: bool
-    device_id: torch.device | None
-    timeout: Any
-    background: Any = None  # see _background_group
-    gpus: set[int] = field(default_factory=set)  # that this rank has used in it
-    coalesced: list[Any] | None = None  # the works since coalescing began
-
-
-_groups: WeakKeyDictionary[Any, _Group] = WeakKeyDictionary()
 
 
 @contextmanager
@@ -80,35 +64,6 @@ def _refuse(refusal: rules.Refusal) -> None:
         machine.reject(*refusal)
 
 
-def _is_nccl(backend: str) -> bool:
-    """Return whether a backend is one of this torch's bindings of NCCL, such as ``nccl2`` or ``nccl-lazy``."""
-    return backend.startswith("nccl") and backend in dist.Backend.backend_list
-
-
-def _on_gloo(make_group: Any) -> Any:
-    """Return a replacement for torch's maker of process groups, which makes a gloo group where NCCL is asked for."""
-    signature = inspect.signature(make_group)
-
-    def make(*args: Any, **kwargs: Any) -> Any:
-        call = signature.bind(*args, **kwargs)
-        backend = dist.Backend(call.arguments["backend"])
-        is_default = backend == dist.Backend.UNDEFINED  # whether that includes gloo depends on torch's release
-        by_device = {"cpu": "gloo", "cuda": "nccl"} if is_default else private_c10d.backends_by_device(backend)
-        device_id = call.arguments.pop("device_id", None)
-        if not any(map(_is_nccl, by_device.values())):
-            return make_group(*call.args, **call.kwargs)
-        call.arguments["backend"] = dist.Backend("gloo")
-        for name in ("backend_options", "pg_options"):
-            call.arguments.pop(name, None)
-        group, store = make_group(*call.args, **call.kwargs)
-        if isinstance(group, dist.ProcessGroup):
-            private_c10d.rename_backend(group, backend)
-            _groups[group] = _Group(store, "cpu" in by_device, device_id, call.arguments["timeout"])
-        return group, store
-
-    return make
-
-
 def _check_devices(operation: str, group: Any, tensors: list[torch.Tensor], *, trusts_host: bool = False) -> bool:
     """Check the devices of a collective's tensors. Return False if the call is gloo's, in a group with both backends.
 
@@ -118,7 +73,7 @@ def _check_devices(operation: str, group: Any, tensors: list[torch.Tensor], *, t
         return True
     tags = [machine.tag_of(tensor) for tensor in tensors]
     if any(tag.index is None for tag in tags):
-        if _groups[group].takes_host_tensors:
+        if group_states[group].takes_host_tensors:
             return False
         if trusts_host:
             _refuse(rules.host_tensor(operation))
@@ -133,7 +88,7 @@ def _claim_gpu(operation: str, group: Any, index: int) -> None:
 
     The second rank to use a GPU finds the first one's name in the store, and only that rank raises.
     """
-    if index not in (state := _groups[group]).gpus:
+    if index not in (state := group_states[group]).gpus:
         rank, visible = dist.get_rank(), os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
         gpu = visible[index].strip() if index < len(visible) and visible[index] else index
         node = rank - int(os.environ.get("LOCAL_RANK", rank))  # tells apart launchers that share a host
@@ -156,23 +111,12 @@ def _check_operands(form: str, operation: str, args: tuple[Any, ...]) -> None:
         _refuse(rules.bitwise(operation, op))
 
 
-def _background_group(group: Any) -> Any:
-    """Return a second gloo group, for the host collectives of another thread, such as ``async_save``'s.
-
-    On real GPUs those do not queue with NCCL's.
-    """
-    if (state := _groups[group]).background is None:
-        store = dist.PrefixStore("dpaudit/background", state.store)
-        state.background = dist.ProcessGroupGloo(store, group.rank(), group.size(), state.timeout)
-    return state.background
-
-
 def _collective(form: str, method: Any) -> Any:
     """Return a replacement for a ProcessGroup method, which applies NCCL's checks and adapts the call to gloo."""
     operation = form.removesuffix("_anysource")
 
     def call(group: Any, *args: Any, **kwargs: Any) -> Any:
-        if (state := _groups.get(group)) is None or not args:
+        if (state := group_states.get(group)) is None or not args:
             return method(group, *args, **kwargs)
         with private_modes.no_function_modes():
             trusts_host = not private_autograd.in_backward() and not private_c10d.is_torchs_own_call(frames.outwards())
@@ -182,7 +126,7 @@ def _collective(form: str, method: Any) -> Any:
             if not _check_devices(operation, group, tensors, trusts_host=trusts_host):
                 if threading.current_thread() is threading.main_thread() or form not in _OBJECT_FORMS:
                     return method(group, *args, **kwargs)
-                return getattr(_background_group(group), method.__name__)(*args, **kwargs)
+                return getattr(background_group(group), method.__name__)(*args, **kwargs)
             _check_operands(form, operation, args)
             if getattr(args[-1], "config", None) is not None:  # it only tunes NCCL, and gloo refuses it
                 args[-1].config = None
@@ -202,46 +146,18 @@ def _verify_ddp_parameters(verify: Any) -> Any:
     """Return a replacement for DDP's check of parameter shapes, its first collective, which also checks devices."""
 
     def check(group: Any, parameters: list[torch.Tensor], *args: Any, **kwargs: Any) -> Any:
-        if group in _groups:
+        if group in group_states:
             _check_devices("DistributedDataParallel", group, parameters[:1], trusts_host=True)
         return verify(group, parameters, *args, **kwargs)
 
     return check
 
 
-def _split(split_group: Any) -> Any:
-    """Return a ``ProcessGroup.split_group`` whose new groups stand in for NCCL's if their parent does."""
-
-    def split(parent: Any, *args: Any, **kwargs: Any) -> Any:
-        if (state := _groups.get(parent)) is None:
-            return split_group(parent, *args, **kwargs)
-        kwargs.pop("opts", None)  # NCCL's options
-        device_types = kwargs.pop("device_types", None)  # one gloo backend serves them all
-        keeps_host = device_types is None or torch.device("cpu") in device_types
-        if (group := split_group(parent, *args, **kwargs)) is not None:
-            takes_host_tensors = state.takes_host_tensors and keeps_host
-            _groups[group] = _Group(group.get_group_store(), takes_host_tensors, state.device_id, state.timeout)
-        return group
-
-    return split
-
-
-def _refuse_split(split_group: Any) -> Any:
-    """Return a ``dist.split_group`` that says that it cannot be emulated, for releases in which it fails on gloo."""
-
-    def refuse(parent_pg: Any = None, *args: Any, **kwargs: Any) -> Any:
-        if (parent_pg or dist.group.WORLD) in list(_groups) and (machine := active()):
-            raise machine.refuse("dist.split_group before torch 2.16")
-        return split_group(parent_pg, *args, **kwargs)
-
-    return refuse
-
-
 def _refuse_window(new_window: Any) -> Any:
     """Return a ``ProcessGroup.new_window`` that says that it cannot be emulated: gloo has no one-sided operations."""
 
     def refuse(group: Any, *args: Any, **kwargs: Any) -> Any:
-        if group in _groups and (machine := active()):
+        if group in group_states and (machine := active()):
             raise machine.refuse("NCCL's windows for one-sided communication")
         return new_window(group, *args, **kwargs)
 
@@ -259,7 +175,7 @@ def _barrier_on_host(barrier: Any) -> Any:
     def wait(group: Any, opts: Any = None, **kwargs: Any) -> Any:
         if not isinstance(opts, dist.BarrierOptions):
             return barrier(group, *filter(None, [opts]), **kwargs)
-        for index in opts.device_ids[:1] if group in _groups else ():
+        for index in opts.device_ids[:1] if group in group_states else ():
             _claim_gpu("barrier", group, index)
         opts.device, opts.device_ids = torch.device("cpu"), []
         return barrier(group, opts)
@@ -271,9 +187,9 @@ def _start_coalescing(start: Any) -> Any:
     """Return a replacement for the start of coalescing. gloo cannot coalesce, so the calls are made one by one."""
 
     def begin(group: Any, device: Any) -> None:
-        if group not in _groups:
+        if group not in group_states:
             return start(group, device)
-        _groups[group].coalesced = []
+        group_states[group].coalesced = []
 
     return begin
 
@@ -282,32 +198,12 @@ def _end_coalescing(end: Any) -> Any:
     """Return a replacement for the end of coalescing, whose result waits for all the calls since the start."""
 
     def finish(group: Any, device: Any) -> Any:
-        if group not in _groups:
+        if group not in group_states:
             return end(group, device)
-        works, _groups[group].coalesced = _groups[group].coalesced or [], None
+        works, group_states[group].coalesced = group_states[group].coalesced or [], None
         return SimpleNamespace(wait=lambda *timeout: all(work.wait(*timeout) for work in works))
 
     return finish
-
-
-def _device_types(original: property) -> property:
-    """Return a property that names only CUDA for an NCCL group, so that torch puts pickled objects on the GPU."""
-
-    def device_types(group: Any) -> list[torch.device]:
-        is_gpu_only = group in _groups and not _groups[group].takes_host_tensors and active()
-        return [torch.device("cuda")] if is_gpu_only else original.__get__(group)
-
-    return property(device_types)
-
-
-def _bound_device(original: property) -> property:
-    """Return a ``bound_device_id`` that is hidden from torch, which would split NCCL's communicator for new groups."""
-
-    def device(group: Any) -> torch.device | None:
-        is_shown = group in _groups and not frames.caller().f_globals["__name__"].startswith("torch.")
-        return _groups[group].device_id if is_shown else original.__get__(group)
-
-    return property(device, original.fset)
 
 
 class ProcessGroupNCCL:
@@ -321,25 +217,18 @@ class ProcessGroupNCCL:
 
 def _patches() -> Iterator[Patch]:
     group = dist.ProcessGroup
-    yield Patch(*private_c10d.MAKE_GROUP, _on_gloo)
-    yield Patch(*private_c10d.DEFAULT_TIMEOUT, lambda original: lambda _: original("gloo"))
+    yield from group_patches()
     yield Patch(*private_ddp.VERIFY_PARAMETERS, _verify_ddp_parameters)
     yield Patch(*private_cuda.ACCELERATOR, _accelerator, optional=True)
     yield Patch(group, "barrier", _barrier_on_host)
-    if torch.__version__ >= "2.16":
-        yield Patch(group, "split_group", _split)
-    else:
-        yield Patch(dist, "split_group", _refuse_split)
     yield Patch(group, "new_window", _refuse_window, optional=True)
     yield Patch(group, private_c10d.START_COALESCING, _start_coalescing)
     yield Patch(group, private_c10d.END_COALESCING, _end_coalescing)
-    yield Patch(group, private_c10d.DEVICE_TYPES, _device_types, is_class=True)
-    yield Patch(group, "bound_device_id", _bound_device, is_class=True)
     for name, form in private_c10d.METHODS.items():
         yield Patch(group, name, functools.partial(_collective, form), optional=True)
     if (is_nccl_available := lookup.find("torch.distributed.is_nccl_available")) and not is_nccl_available():
         yield Patch(dist, "is_nccl_available", lambda _: lambda: True)
-        yield Patch(torch.cuda.nccl, "version", lambda _: lambda: NCCL_VERSION)
+        yield Patch(lookup.find("torch.cuda.nccl"), "version", lambda _: lambda: NCCL_VERSION)
 
 
 @contextmanager

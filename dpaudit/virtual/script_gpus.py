@@ -7,7 +7,6 @@ import os
 import re
 import sys
 import threading
-import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
@@ -22,26 +21,17 @@ from dpaudit.core.patches import Patch, Shared, patched
 from dpaudit.core.storage_tags import tag_carrier
 from dpaudit.core.torch_private import dynamo as private_dynamo
 from dpaudit.core.torch_private import modes as private_modes
+from dpaudit.core.torch_private import tensors as private_tensors
 from dpaudit.core.trees import tensors_in
 from dpaudit.report.records import Finding, NotChecked
-from dpaudit.virtual import cuda_calls, cuda_classes, legacy, refusals, rules, shortcuts, tracebacks, turns
+from dpaudit.virtual import cuda_calls, cuda_classes, gpu_only, legacy, refusals, rules, shortcuts, tracebacks, turns
 from dpaudit.virtual.gpus import VirtualGpus, patches_for
-from dpaudit.virtual.machine import REFUSAL, EmulatedCall, Machine, active, this_thread
+from dpaudit.virtual.machine import EmulatedCall, Machine, active, this_thread
 from dpaudit.virtual.operators import getter
 from dpaudit.virtual.tags import DeviceTag, set_tag, tag_untagged
 
 __tracebackhide__ = True
 
-# Packages that build or launch CUDA kernels, and fail in ways of their own where the CPU is the backing.
-_KERNEL_PACKAGES = {
-    "torch.utils.cpp_extension": "a compiled extension",
-    "triton": "a Triton kernel",
-    "cupy": "a CuPy kernel",
-    "numba.cuda": "a Numba CUDA kernel",
-    "apex": "an apex kernel",
-    "flash_attn": "a FlashAttention kernel",
-    "xformers": "an xFormers kernel",
-}
 # Defaults that keep libraries from fetching CUDA kernels as soon as they see a GPU.
 _ENVIRONMENT = {"USE_HUB_KERNELS": "NO"}
 _FORKED = (
@@ -58,7 +48,7 @@ class _Process:
     """The state that all the threads of a script share."""
 
     inherited: str | None  # the value of CUDA_VISIBLE_DEVICES that is about the real GPUs
-    made: int = 0
+    made: int = 0  # the number of virtual GPUs, some of which the script may hide
     count_at_init: int | None = None  # how many GPUs it saw when it first had a tensor on one
     is_bad_fork: bool = False  # it was forked after that
     threads: dict[int, dict[str, Any]] = field(default_factory=dict)  # the state of each that the script started
@@ -121,7 +111,7 @@ class ScriptGpus(VirtualGpus):
                 tag_untagged([tensor], tag := DeviceTag(self.current, certain=False))
                 return tag
             # Computed out of sight, by an extension. Most other untagged tensors are older than the GPUs.
-            if tensor.grad_fn is not None and tensor._base is None:
+            if tensor.grad_fn is not None and private_tensors.base_of(tensor) is None:
                 return _GUESSED
         return super().default_tag(tensor)
 
@@ -197,7 +187,7 @@ class ScriptGpus(VirtualGpus):
     def ended_with(self, error: BaseException | None) -> None:
         """Record the refusal behind an exception that left the script or a thread, and tidy its traceback."""
         if error is not None:
-            if self.on_cpu and (what := _kernel_behind(error) or _cuda_call_behind(error)):
+            if self.on_cpu and (what := gpu_only.cause_of(error)):
                 vars(error).update(vars(self.refuse(what)))
             self.refusals.escaped(error)
             tracebacks.hide_our_frames(error)
@@ -249,33 +239,6 @@ def _restore_default_device(before: torch.device | None) -> None:
 def _restore_default_type(was_cuda: bool) -> None:
     if Machine.default_type_is_cuda and not was_cuda:
         torch.set_default_tensor_type(torch.empty(0, device="cpu").type())
-
-
-def _kernel_behind(error: BaseException) -> str | None:
-    """Return a description of the custom CUDA kernel whose package raised this error, or None."""
-    modules = [f"{frame.f_globals.get('__name__')}." for frame, _ in traceback.walk_tb(error.__traceback__)]
-    for package, what in _KERNEL_PACKAGES.items():
-        if any(module.startswith(f"{package}.") for module in modules):
-            where = frames.location(frames.error_site(error))
-            return f"{what} (`{where.source}`)" if where else what
-    return None
-
-
-def _cuda_call_behind(error: BaseException) -> str | None:
-    """Return the name of the function of torch.cuda or torch.accelerator that failed for lack of a GPU, or None.
-
-    Most that have no emulation initialize CUDA first, and are refused there. The others call compiled code directly.
-    """
-    is_lack_of_gpu = isinstance(error, RuntimeError | AttributeError | AssertionError | ImportError)
-    if not is_lack_of_gpu or hasattr(error, REFUSAL):
-        return None
-    name = None
-    for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
-        module = frame.f_globals.get("__name__", "")
-        if not f"{module}.".startswith(("torch.cuda.", "torch.accelerator.")):
-            break
-        name = f"{module}.{frame.f_code.co_name}"
-    return name
 
 
 def _start_thread(gpus: Machine, original: Any, thread: threading.Thread) -> None:

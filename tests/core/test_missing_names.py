@@ -127,6 +127,26 @@ def test_a_required_name_stops_an_audit_before_it_starts(monkeypatch):
         dpaudit.audit(nn.Linear(2, 2), torch.ones(4, 2))
 
 
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["dpaudit", "check", "torch.nn:Identity", "--input", "4,2"],
+        ["dpaudit", "run", "--gpus", "2", "test_it.py"],
+        ["dpaudit", "run", "--ranks", "1", "test_it.py"],
+        ["pytest", "--dpaudit-gpus", "2", "test_it.py"],
+    ],
+    ids=["check", "run", "ranks", "pytest"],
+)
+def test_a_command_says_in_one_line_that_a_basic_name_is_missing(command, tmp_path):
+    (tmp_path / "torch.py").write_text("def manual_seed(seed): pass")
+    (tmp_path / "test_it.py").write_text("import torch; print('ran on', 'unaudited')")
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(tmp_path), str(Path(dpaudit.__file__).parents[1])])}
+    done = subprocess.run([sys.executable, "-m", *command], cwd=tmp_path, env=environment, capture_output=True)
+    printed = " ".join((done.stdout + done.stderr).decode().split())
+    assert done.returncode and KNOWN_TO_WORK in printed, printed
+    assert "Traceback" not in printed and "ran on unaudited" not in printed
+
+
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="each name is removed in a forked process")
 def test_each_name_is_removed_in_turn(auditor_errors):
     program = [sys.executable, str(Path(__file__).with_name("removals.py"))]

@@ -1,9 +1,14 @@
 """Patches end in any order, and every entry point leaves torch as it found it."""
 
 import gc
+import importlib.util
+import multiprocessing
+import os
 import subprocess
 import sys
+import threading
 import types
+from contextlib import contextmanager
 
 import pytest
 import torch
@@ -15,7 +20,8 @@ from torch._ops import OpOverloadPacket
 from torch.jit._builtins import _get_builtin_table
 
 import dpaudit
-from dpaudit.core.patches import Patch, patched
+from dpaudit.core.imports import patched_on_import
+from dpaudit.core.patches import Patch, Shared, patched
 from tests.dp.models import Classifier
 
 
@@ -158,3 +164,35 @@ assert train(lambda model: dpaudit.wrap(model, on_finding="record")) == plain
 
 def test_a_seeded_script_in_a_fresh_interpreter_is_bit_identical():
     subprocess.run([sys.executable, "-c", SEEDED], check=True)
+
+
+def test_a_module_that_is_found_inside_the_block_and_loaded_after_it_is_not_patched(tmp_path, monkeypatch):
+    (tmp_path / "loaded_late.py").write_text("def labels(): return []")
+    monkeypatch.syspath_prepend(tmp_path)
+    with patched_on_import([("loaded_late", "labels", adding("patched"))]):
+        spec = importlib.util.find_spec("loaded_late")
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    assert module.labels() == []
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_child_can_patch_although_another_thread_was_patching_as_it_forked():
+    is_patching, has_forked = threading.Event(), threading.Event()
+
+    @contextmanager
+    def slow_change():
+        is_patching.set()
+        has_forked.wait()
+        yield
+
+    thread = threading.Thread(target=Shared(slow_change).__enter__)
+    thread.start()
+    is_patching.wait()
+    child = multiprocessing.get_context("fork").Process(target=patched([]).__enter__)
+    child.start()
+    has_forked.set()
+    thread.join()
+    child.join(30)
+    child.kill()
+    assert child.exitcode == 0

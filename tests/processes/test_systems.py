@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.torch_version import TorchVersion
 
 import dpaudit
 from dpaudit.cli import output
@@ -144,6 +145,14 @@ WITHOUT_LIBUV = """
 """
 
 
+def test_libuv_is_not_turned_off_where_it_is_the_only_backend(on_windows, monkeypatch):
+    monkeypatch.setattr(torch, "__version__", TorchVersion("2.15.1"))
+    assert len(list(stores.patches())) == 1
+    monkeypatch.setattr(torch, "__version__", TorchVersion("2.16.0"))
+    assert list(stores.patches()) == []
+
+
+@pytest.mark.skipif(torch.__version__ >= "2.16", reason="libuv is TCPStore's only backend")
 def test_ranks_meet_and_exchange_evidence_without_libuv(tmp_path):
     script = """
         import torch

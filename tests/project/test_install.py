@@ -37,3 +37,12 @@ def test_the_requirements_ask_for_the_claimed_torch():
 def test_the_examples_and_the_quick_tests_exist():
     assert {language for language, _, _ in script.readme_examples((ROOT / "README.md").read_text())} == {"python", "sh"}
     assert [path for path in script.QUICK_TESTS if not (ROOT / path).exists()] == []
+
+
+def test_a_python_example_continues_those_before_it():
+    examples = [("python", "x = 1\n", "a"), ("sh", "dpaudit run", "b"), ("python", "def test_x(): x\n", "c")]
+    assert list(script.as_programs(examples)) == [
+        ("python", "x = 1\n", "a"),
+        ("dpaudit", "dpaudit run", "b"),
+        ("pytest", "x = 1\ndef test_x(): x\n", "c"),
+    ]

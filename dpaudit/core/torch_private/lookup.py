@@ -15,7 +15,8 @@ has called DDP's ``forward``. This module does not import torch until a name is 
 import pkgutil
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NoReturn
@@ -30,9 +31,9 @@ PatchPoint = tuple[Any, str]  # a module or class, and the name of the attribute
 
 _missing_required: list[str] = []
 _features_by_path: dict[str, "Feature"] = {}  # of the names in modules that are patched when they are imported
-# By feature and missing name: the features that are lost, and when a script last depended on one of them.
-_lost: dict[tuple[str, str], None] = {}
-_last_needed: dict[tuple[str, str], float] = {}
+# The keys of both are a lost feature's ``what`` and the missing name.
+_lost: dict[tuple[str, str], None] = {}  # an ordered set
+_last_needed: dict[tuple[str, str], float] = {}  # when a script last depended on the feature
 
 
 class MissingName(RuntimeError):
@@ -169,8 +170,8 @@ class Feature:
 def feature_lost_with(path: str) -> Feature | None:
     """Return what is lost if the patched name ``path`` is missing, or None if nothing is.
 
-    No script can call a public name that is gone from torch or from Python. Code goes on under another name where a
-    private one is gone, and so it may in other libraries, whose releases dpaudit does not follow.
+    Nothing is lost with a public name of torch or Python, since no script can call it any more. A private name may only
+    have been renamed, so that its calls now go unseen. So may any name in a library whose releases we do not follow.
     """
     if path in _features_by_path:
         return _features_by_path[path]
@@ -213,3 +214,24 @@ def as_missing_name(error: BaseException) -> MissingName | None:
             owner = error.obj if isinstance(error.obj, type) else type(error.obj)
             path = f"{owner.__module__}.{owner.__qualname__}.{error.name}"
     return MissingName(path) if path.startswith("torch.") else None
+
+
+@contextmanager
+def raising_missing_names() -> Iterator[None]:
+    """Turn an error in this block into ``MissingName`` if torch's lack of a name, such as ``nn.Module``, caused it."""
+    try:
+        yield
+    except (ImportError, AttributeError) as error:
+        if missing_name := as_missing_name(error):
+            raise missing_name from None
+        raise
+
+
+@contextmanager
+def exiting_on_missing_names() -> Iterator[None]:
+    """End a job's process with one line if this block meets a missing name. The script must not run on unaudited."""
+    try:
+        with raising_missing_names():
+            yield
+    except MissingName as error:
+        raise SystemExit(f"dpaudit: {error}") from None

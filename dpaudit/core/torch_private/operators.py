@@ -88,9 +88,29 @@ FUSED_DRAWS = {
     "_scaled_dot_product_cudnn_attention": "dropout_p",
 }
 
+
+def _called_to_move_parameters() -> set[Any]:
+    """Return the functions that ``Module.to`` gives a parameter together with its moved copy, by watching it.
+
+    If torch renamed one of them, ``model.cuda()`` would otherwise be reported for mixing devices.
+    """
+    functions = set()
+
+    class Watching(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if sum(isinstance(arg, torch.Tensor) for arg in args) > 1:
+                functions.add(func)
+            return func(*args, **(kwargs or {}))
+
+    module = torch.nn.ParameterList([torch.empty(0, dtype=torch.float32, device="cpu")])
+    with Watching():
+        module.to(torch.float64)
+    return functions
+
+
 # Operations whose operands may be on different devices.
 ANY_DEVICES: set[Any] = {find("torch._foreach_copy_"), set_data}
-ANY_DEVICES |= {getattr(torch, name) for name in dir(torch) if "shallow_copy" in name}  # Module.to asks this
+ANY_DEVICES |= {find("torch._has_compatible_shallow_copy_type"), *_called_to_move_parameters()}
 ANY_DEVICES |= {getattr(torch, name) for name in dir(torch) if name.startswith("_nested_")}  # sizes stay on the host
 # Operations that take lists of tensors and work through them position by position.
 FOREACH = {getattr(torch, name) for name in dir(torch) if name.startswith("_foreach_")} - ANY_DEVICES

@@ -16,6 +16,9 @@ MAKE_WRAPPER = Feature("tensor subclasses on virtual GPUs").patch_point("torch.T
 _neg_view = find("torch._neg_view")
 _preserve_version = required("torch.autograd._unsafe_preserve_version_counter")
 
+_VIEWS = Feature("views of tensors")
+_base = find("torch.Tensor._base")
+
 _TRANSFORMS = Feature("tensors inside vmap and torch.func")
 _is_functorch_wrapper = _TRANSFORMS.function("torch._C._functorch.is_functorch_wrapped_tensor", lambda _: False)
 _is_legacy_batched = _TRANSFORMS.function("torch._C._functorch.is_legacy_batchedtensor", lambda _: False)
@@ -36,6 +39,11 @@ def has_readable_values(tensor: Any) -> bool:
 def version(tensor: torch.Tensor) -> int:
     """Return its version counter, which counts in-place changes."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    """Return the tensor that it is a view of, or None if it is no view."""
+    return _base.__get__(tensor) if _VIEWS.has(_base) else None
 
 
 def version_keeper(tensor: torch.Tensor) -> Callable[[], None]:

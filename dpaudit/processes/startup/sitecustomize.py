@@ -45,8 +45,10 @@ class _JoinOnImport:
         self.mark("")
         execute(module)
         try:
+            with importlib.import_module("dpaudit.core.torch_private.lookup").exiting_on_missing_names():
+                following = importlib.import_module("dpaudit.processes.following")
             for folder in self.folders:
-                importlib.import_module("dpaudit.processes.following").join(folder, self.exit_handlers.append)
+                following.join(folder, self.exit_handlers.append)
         except Exception as error:
             self.mark(f"dpaudit could not start in {sys.executable} ({error!r:.200}); install it there")
 

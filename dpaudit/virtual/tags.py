@@ -5,8 +5,7 @@ from typing import Any
 
 from dpaudit.core import frames
 from dpaudit.core.frames import Site
-from dpaudit.core.storage_tags import tag_carrier as tag_carrier
-from dpaudit.core.storage_tags import tag_carriers as tag_carriers
+from dpaudit.core.storage_tags import tag_carrier
 from dpaudit.core.trees import tensors_in
 from dpaudit.report.records import Location
 

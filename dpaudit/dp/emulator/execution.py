@@ -14,6 +14,7 @@ from dpaudit.core import frames, numerics, taps, trees
 from dpaudit.core.batch import Batch, shape_of
 from dpaudit.core.patches import patched
 from dpaudit.core.paths import OUTPUT, KeyPath
+from dpaudit.core.storage_tags import tag_carrier
 from dpaudit.core.torch_private import data_parallel as private_data_parallel
 from dpaudit.core.torch_private import dispatcher as private_dispatcher
 from dpaudit.core.torch_private.modes import no_function_modes
@@ -30,7 +31,7 @@ from dpaudit.sandbox.collectives import collectives_refused
 from dpaudit.sandbox.fixed_draws import MIDDLE
 from dpaudit.sandbox.writes import address
 from dpaudit.virtual import turns
-from dpaudit.virtual.tags import DeviceTag, set_tag, tag_carrier
+from dpaudit.virtual.tags import DeviceTag, set_tag
 
 OUT_OF_MEMORY = (torch.cuda.OutOfMemoryError, MemoryError)
 

@@ -11,6 +11,7 @@ from torch import nn
 
 from dpaudit.core.batch import Batch
 from dpaudit.core.patches import Shared
+from dpaudit.core.storage_tags import tag_carrier
 from dpaudit.core.torch_private import dynamo as private_dynamo
 from dpaudit.dp import wrappers
 from dpaudit.dp.emulator import weights
@@ -22,7 +23,7 @@ from dpaudit.sandbox.sandbox import Sandbox, collector_paused
 from dpaudit.sandbox.writes import WriteLog, address
 from dpaudit.virtual.gpus import torch_patches
 from dpaudit.virtual.machine import active, seen_by_this_thread
-from dpaudit.virtual.tags import DeviceTag, clear_tag, set_tag, tag_carrier, tag_on
+from dpaudit.virtual.tags import DeviceTag, clear_tag, set_tag, tag_on
 
 
 class FirstCallFailed(Exception):

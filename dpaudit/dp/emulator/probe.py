@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from dpaudit.core import frames
+from dpaudit.core.storage_tags import tag_carrier
 from dpaudit.core.torch_private import operators as private_operators
 from dpaudit.core.trees import tensors_in
 from dpaudit.dp.emulator import precision_changes
@@ -25,7 +26,7 @@ from dpaudit.sandbox import fixed_draws
 from dpaudit.sandbox.writes import address
 from dpaudit.virtual import legacy, shortcuts
 from dpaudit.virtual.gpus import VirtualGpus
-from dpaudit.virtual.tags import DeviceTag, set_tag, tag_carrier
+from dpaudit.virtual.tags import DeviceTag, set_tag
 from dpaudit.virtual.tensor_calls import function_name, getter
 
 _NORM_OPTIONS = ("weight", "bias", "training", "momentum", "eps")

@@ -11,11 +11,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from dpaudit.core import frames, trees
 from dpaudit.core.paths import KeyPath, root
+from dpaudit.core.storage_tags import tag_carrier
 from dpaudit.core.tolerances import HUGE
 from dpaudit.core.torch_private.modes import no_autocast
 from dpaudit.dp.evidence import Spot
 from dpaudit.report.records import Shape
-from dpaudit.virtual.tags import tag_carrier
 
 _SMALL = 1024  # elements
 WEIGHTS = root("weights")  # among a node's sources, beside the paths of inputs
@@ -159,11 +159,23 @@ class Trace:
             ]
         )
         takes_indices = any(operand.dtype in (torch.int64, torch.int32) for operand in operands)
+        site, module = where
 
         def node(position: int, result: Tensor | None) -> Node:
-            about = (True, None) if result is None else (result.is_floating_point(), _kept(result))
-            lineage = parents, origins, sources, value_sources
-            return Node(len(self.nodes), operation, *where, position, *lineage, takes_indices, *about)
+            return Node(
+                number=len(self.nodes),
+                operation=operation,
+                site=site,
+                module=module,
+                position=position,
+                parents=parents,
+                operands=origins,
+                sources=sources,
+                value_sources=value_sources,
+                takes_indices=takes_indices,
+                is_float=result is None or result.is_floating_point(),
+                value=None if result is None else _kept(result),
+            )
 
         self.failed = node(0, None) if results is None else None
         for position, result in enumerate(results or ()):

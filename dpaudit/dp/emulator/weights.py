@@ -6,8 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from dpaudit.core import tolerances
+from dpaudit.core.storage_tags import tag_carrier
 from dpaudit.core.torch_private import modules as private_modules
-from dpaudit.virtual.tags import DeviceTag, set_tag, tag_carrier
+from dpaudit.virtual.tags import DeviceTag, set_tag
 
 NAME = "dpaudit_name"  # an attribute during the audit, which replicas inherit
 

@@ -110,9 +110,8 @@ def watch_data_parallel(
 
     def seeing_replicas(original: Any) -> Any:
         def parallel_apply(*args: Any, **kwargs: Any) -> Any:
-            if not (real_call.is_observed() or taps.is_paused()) and _FUNCTIONAL in (
-                frame.f_code for frame in frames.outwards()
-            ):
+            is_unseen = not (real_call.is_observed() or taps.is_paused())
+            if is_unseen and any(frame.f_code == _FUNCTIONAL for frame in frames.outwards()):
                 reason = "it was imported by name before the watch began; call it as nn.parallel.data_parallel"
                 session.skip("calls of data_parallel", reason, "inconclusive")
             return real_call.apply_replicas(original, *args, **kwargs)

@@ -12,6 +12,7 @@ from dpaudit.compare.evidence import (
     GradientGap,
     InitialWeightsGap,
     LoadGap,
+    Pair,
     RateRatios,
     Record,
     Recurring,
@@ -58,7 +59,8 @@ def with_record(evidence: Evidence, record: Record) -> Evidence:
             return replace(evidence, equal_steps=evidence.equal_steps + 1, largest_equal_gap=largest)
         case RateRatios():
             before = evidence.rate_ratios or record
-            ratios = RateRatios(before.first, min(before.least, record.least), max(before.largest, record.largest))
+            least, largest = min(before.least, record.least), max(before.largest, record.largest)
+            ratios = RateRatios(least, largest, Pair(*map(max, before.peaks, record.peaks)), before.given)
             return replace(evidence, rate_ratios=ratios)
         case Sharding():
             return replace(evidence, is_sharded=True, is_tensor_parallel=record.is_tensor_parallel)

@@ -42,9 +42,16 @@ class Pair(NamedTuple):
 class Origin:
     """The line at which a difference in the gradient starts. ``rules/advice.py`` explains each kind."""
 
-    kind: Literal["values", "carried", "scale", "edit", "norm", "accumulated", "backward"]
+    kind: (
+        Literal["values", "carried", "scale", "term"]  # in forward
+        | Literal["flow", "function", "hook", "parameter", "backward"]  # in backward
+        | Literal["edit", "norm", "accumulated"]  # after it
+    )
     location: Location | None
     operation: str = ""
+    is_statistic: bool = False  # what differs is, or has met, a sum or a mean over one rank's batch
+    is_in_framework: bool = False  # it starts in a framework's loop, and this is the script's last line before that
+    ratio: float | None = None  # of a term's weight in the loss, to its weight on one device
 
 
 @dataclass(frozen=True)
@@ -65,6 +72,9 @@ class InitialWeightsGap(TensorGap):
 @dataclass(frozen=True)
 class StateGap(TensorGap):
     """Buffers or weights that were changed otherwise outside the optimizer."""
+
+    outliers: int = 0  # the elements of the first that differ, of `size`; 0 if they were not counted
+    size: int = 0
 
 
 @dataclass(frozen=True)
@@ -124,9 +134,21 @@ class SettingGap:
 class RateRatios:
     """The ranks' learning rate divided by one device's, over steps and parameter groups."""
 
-    first: float
     least: float
     largest: float
+    peaks: Pair  # each run's largest rate
+    given: float | None = None  # the ratio of the rates that the optimizers were made with
+
+
+@dataclass(frozen=True)
+class ShortSchedule:
+    """A schedule that was planned for N times the steps that the script takes."""
+
+    steps: int
+    planned: int
+    last_rate: float
+    planned_rate: float  # at the schedule's end
+    location: Location | None
 
 
 @dataclass(frozen=True)
@@ -277,6 +299,7 @@ class Evidence:
     gradients: Mapping[Hashable, Recurring[GradientGap]] = field(default_factory=dict)
     settings: Mapping[Hashable, Recurring[SettingGap]] = field(default_factory=dict)
     rate_ratios: RateRatios | None = None
+    short_schedule: ShortSchedule | None = None
     updates: Mapping[Hashable, Recurring[UpdateGap]] = field(default_factory=dict)
     metrics: MetricResults = field(default_factory=MetricResults)
     outlasted: Literal["many", "one", None] = None  # the run that would have taken more steps

@@ -22,6 +22,7 @@ from dpaudit.compare.checks.initial_weights import InitialWeightsCheck
 from dpaudit.compare.checks.losses import Losses
 from dpaudit.compare.checks.metrics import MetricChecks
 from dpaudit.compare.checks.origin import Trace
+from dpaudit.compare.checks.schedule_length import ScheduleLength
 from dpaudit.compare.checks.step_checks import StepChecks
 from dpaudit.compare.events import reported_numbers, shards, summaries, weights
 from dpaudit.compare.events.batch_data import data_among, tensors_of
@@ -73,6 +74,7 @@ class Reference(Callbacks):
         self._step_checks = StepChecks(state, self.models, losses)
         self._metrics = MetricChecks(state, losses)
         self._trace = Trace(state)
+        self.schedule = ScheduleLength()
 
         self._evaluated: WeakSet[nn.Module] = WeakSet()  # the models that were evaluated in this window
         self._source = metrics.TRAINING  # of the running model's outputs
@@ -138,6 +140,7 @@ class Reference(Callbacks):
                 self._set(outlasted="many")
             else:
                 self._add(self._step_checks.compare_state(self.models.tensors(), self.rounding))
+                self._set(short_schedule=self.schedule.conclude())
             self._close_window()
         self._stop()
 
@@ -266,6 +269,7 @@ class Reference(Callbacks):
             self._metrics.on_evaluation_output(outputs)
 
     def on_operation(self, operation: str, operands: list[Tensor], written: list[Tensor], result: Any) -> None:
+        self._trace.on_operation(operation, operands, result)
         if operation == "item" and isinstance(result, int | float):
             self._constants.on_number(result)
         if written:
@@ -295,9 +299,12 @@ class Reference(Callbacks):
 
     def on_traced_result(self, operation: str, summary: Summary, operands: list[Tensor], result: Tensor) -> None:
         if self._is_training:
-            self._trace.compare(operation, summary, operands, result, tolerances.half_the_digits(self.rounding))
+            self._trace.compare(operation, summary, operands, result, self.rounding)
 
     # Backward and the optimizer step.
+
+    def before_traced_backward(self, loss: Tensor) -> None:
+        self._trace.before_backward(loss, self.models.tensors(), self.rounding)
 
     def after_backward(self) -> None:
         state = self._state
@@ -328,6 +335,7 @@ class Reference(Callbacks):
         state.unequal |= unequal_work.reasons(state, [event.facts for event in events])
         result = self._step_checks.before_step(optimizer, self.facts, self._trace)
         self._add(*result.records)
+        self.schedule.on_optimizer_step(optimizer, state.batch)
         if not result.can_go_on:
             self._stop()
 
@@ -380,6 +388,7 @@ def following(folder: Folder, accumulates: bool, session: Session) -> Iterator[N
     with (
         one_device.collapsed(session, reference.on_group),
         watching(reference),
+        reference.schedule.observing(reference),
         register_module_buffer_registration_hook(reference.on_buffer_set),
     ):
         has_failed = True

@@ -136,6 +136,13 @@ SLIGHT_STEPS_SHARE = 1 / 4  # of the steps; rounding crosses a kink now and then
 
 CONTROL_SHARE = 1 / 50  # of a reshuffle's gap; a control that only moves two rows has at least this much of it
 
+# Rounding is measured in the first steps: see compare/checks/rounding.py.
+KINK_FACTOR = 5  # times the root of forward's largest noise; the layers' kinks add up, and twenty give about 4
+LATER_NOISE_FACTOR = 4  # times that noise, in a step in which it is not measured; it grows as the weights do
+GRADIENT_NOISE_FACTOR = 3  # times a gradient's measured noise, which is one sample of it
+FRESH_ROUNDINGS = 4  # times the rounding of one operation; a result that is further off, after exact ones, has departed
+NOISE_GROWTH = 16  # times the largest noise so far; one operation enlarges it no more, even a softmax
+
 SAME_LOSS = 2e-6  # a mean of means against one mean, in float32
 LOSS_OF_SAME_INPUTS = 1e-5  # losses further apart than this came from other samples, weights or state
 SAME_NORM = 1e-6  # of one tensor on two ranks, which run the same kernels on it
@@ -144,6 +151,7 @@ EXACT_FACTOR = 0.01  # a factor against one that it should equal but for roundin
 DEVICE_COUNT_FACTOR = 0.02  # a factor against the number of devices, with room for half precision and printed digits
 NEVER_BELOW_RATE = 0.999  # a learning rate that is scaled on purpose never falls below one device's, but for rounding
 SCHEDULE_PEAK_MARGIN = 0.02  # of the largest learning rate; a schedule's peak may lie between two steps
+SCHEDULE_END_STEPS = 2  # of its mean decline, may be left at a schedule's last step, whose rate precedes the end
 UNREAD_SHARE = 1 / 4  # of a dataset; dropped last batches and shards of equal length lose less than this
 
 # Initial weights that differ are as good if they could be another draw from the same distribution.

@@ -10,6 +10,8 @@ from hypothesis import strategies as st
 from dpaudit.compare.collecting import MOST_KINDS, with_record
 from dpaudit.compare.evidence import (
     ComparedStep,
+    Constant,
+    Constants,
     EqualGradient,
     Evidence,
     GradientGap,
@@ -23,6 +25,7 @@ from dpaudit.compare.evidence import (
     Recurring,
     SettingGap,
     SharedDraws,
+    ShortSchedule,
     SplitByHand,
     StateGap,
     TensorGap,
@@ -32,7 +35,8 @@ from dpaudit.compare.evidence import (
     UnreadSamples,
     UpdateGap,
 )
-from dpaudit.compare.rules.verdict import Ending, judge
+from dpaudit.compare.rules.reruns import Reruns, judge_all
+from dpaudit.compare.rules.verdict import Ending
 from dpaudit.core.session import Session
 from dpaudit.report import skip_codes
 from dpaudit.report.catalog import finding
@@ -66,7 +70,7 @@ def metrics(*gaps):
 
 def report_of(measured, *audited, skips=(), **ending):
     audit = Results(findings=tuple(finding(rule, "found by the audit") for rule in audited), not_checked=skips)
-    return judge(audit, measured, replace(FINISHED, **ending), Session().ignore)
+    return judge_all(audit, measured, replace(FINISHED, **ending), Reruns(), Session().ignore, seed=0)
 
 
 def faults(report):
@@ -85,8 +89,9 @@ PASSES = {
     "metrics alone": evidence(steps=0, metrics=metrics()),
     "rounding crosses a kink now and then": evidence(SLIGHT, SLIGHT),
     "a few steps of unequal work": evidence(UNEQUAL),
-    "a rate scaled by the world size": evidence(RATE, RateRatios(2, 1, 2)),
-    "a rate scaled by its root": evidence(RATE, RateRatios(2**0.5, 2**0.5, 2**0.5)),
+    "a rate scaled by the world size": evidence(RATE, RateRatios(1, 2, Pair(0.2, 0.1))),
+    "a warm-up to a scaled rate, cut short": evidence(RATE, RateRatios(1, 1.7, Pair(0.17, 0.1), given=2)),
+    "a rate scaled by its root": evidence(RATE, RateRatios(2**0.5, 2**0.5, Pair(2**0.5, 1))),
     "an enlarged reference plans more steps": evidence(enlarged=True, outlasted="one"),
 }
 FAILURES = {
@@ -106,12 +111,18 @@ FAILURES = {
         ["wrapper-misuse"],
     ),
     "a frozen parameter": (evidence(TrainedGap(1, (), ("w",), LINE)), ["update-mismatch"]),
-    "a rate scaled by another number": (evidence(RATE, RateRatios(3, 3, 3)), ["update-mismatch"]),
-    "a scaled rate that decays too fast": (evidence(RATE, RateRatios(2, 0.5, 2)), ["update-mismatch"]),
+    "a rate scaled by another number": (evidence(RATE, RateRatios(3, 3, Pair(3, 1))), ["update-mismatch"]),
+    "a scaled rate that decays too fast": (evidence(RATE, RateRatios(0.5, 2, Pair(2, 1))), ["update-mismatch"]),
+    "a warm-up that is twice as fast": (evidence(RATE, RateRatios(1, 2, Pair(1, 1), given=1)), ["update-mismatch"]),
+    "a schedule left halfway": (evidence(short_schedule=ShortSchedule(8, 16, 0.05, 0, LINE)), ["update-mismatch"]),
     "update": (evidence(UpdateGap(1, ("w",), Pair(2, 1), LINE)), ["update-mismatch"]),
     "more steps on the ranks": (evidence(outlasted="many"), ["update-mismatch"]),
     "metric": (evidence(metrics=metrics(ACCURACY)), ["metric-mismatch"]),
     "gradient and metric": (evidence(gradient(), metrics=metrics(ACCURACY)), ["gradient-mismatch", "metric-mismatch"]),
+    "a misweighted term, and a trainer's evaluation loss": (
+        evidence(gradient(origin=Origin("term", LINE, ratio=2)), metrics=metrics(ACCURACY), stepped_at=OTHER_LINE),
+        ["gradient-mismatch"],
+    ),
     "gradient, and the loss that shows it": (
         evidence(gradient(), metrics=metrics(TRAINING_LOSS)),
         ["gradient-mismatch"],
@@ -130,8 +141,14 @@ UNDECIDED = {
     "split by hand": (evidence(STATE, SplitByHand(), steps=0), {}),
     "one slight step is all there is": (evidence(SLIGHT, steps=1), {}),
     "most steps of unequal work": (evidence(UNEQUAL, UNEQUAL, steps=3), {}),
-    "a factor that the reference may have caused": (evidence(gradient(factor=2.0), believed_ranks=2), {}),
-    "a schedule sized by one rank's batch": (evidence(RATE, RateRatios(3, 3, 3), enlarged=True, outlasted="one"), {}),
+    "a factor that the reference may have caused": (
+        evidence(gradient(factor=2.0), believed_ranks=2, constants=Constants(world_size=Constant(2, LINE))),
+        {},
+    ),
+    "a schedule sized by one rank's batch": (
+        evidence(RATE, RateRatios(3, 3, Pair(3, 1)), enlarged=True, outlasted="one"),
+        {},
+    ),
     "an error of ours": (evidence(skips=(NotChecked("the comparison", "it failed", "inconclusive"),)), {}),
 }
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from dpaudit.compare.checks.rounding import Tolerance
 from dpaudit.compare.events import weights
 from dpaudit.compare.events.weights import Tensors
 from dpaudit.compare.evidence import Pair
@@ -40,11 +41,13 @@ def _finite_norm(tensor: Tensor) -> float:
     return norm if math.isfinite(norm) else numerics.norm([tensor.nan_to_num(0, 0, 0)])
 
 
-def difference(many: Tensors, one: Tensors, rounding: float, peak: float = 0.0) -> Difference:
+def difference(
+    many: Tensors, one: Tensors, rounding: float, peak: float = 0.0, measured: Tolerance | None = None
+) -> Difference:
     """Return how ``many`` differs from ``one`` beyond rounding.
 
     A tensor that one side lacks is zero. Next to the largest tensors, or to an earlier ``peak`` norm, small ones are
-    noise.
+    noise. A ``measured`` tolerance takes the place of the one that ``rounding`` gives.
     """
     with private_dispatcher.unobserved():
         sizes = {}  # for each tensor: the distance, the ranks' norm and the reference's
@@ -56,13 +59,19 @@ def difference(many: Tensors, one: Tensors, rounding: float, peak: float = 0.0) 
     floor_share = max(allowed * tolerances.NOISE_FLOOR_SHARE, tolerances.FEW_ROUNDINGS * rounding)
     floor = floor_share * max(totals[1], peak * tolerances.PEAK_SHARE)
 
-    def differs(distance: float, theirs: float, ours: float) -> bool:
+    if measured:
+        allowed = min(allowed, tolerances.GRADIENT_NOISE_FACTOR * measured.whole + measured.kinks)
+        floor = measured.whole * totals[1]
+
+    def differs(name: str, distance: float, theirs: float, ours: float) -> bool:
+        if measured:
+            return distance > measured.shares.get(name, math.inf) * totals[1] + measured.kinks * ours
         if distance > allowed * ours + floor:
             return True
         is_visible = distance > 2 * allowed * ours > floor * tolerances.FACTOR_BELOW_FLOOR
         return is_visible and _factor(distance, theirs, ours, allowed) is not None
 
-    names = sorted((name for name, triple in sizes.items() if differs(*triple)), key=lambda name: -sizes[name][0])
+    names = sorted((name for name, triple in sizes.items() if differs(name, *triple)), key=lambda name: -sizes[name][0])
     whole = total_distance / totals[1] if totals[1] else float(total_distance > 0)
     if not names:
         return Difference([], Pair(0, 0), 0.0, whole, Pair(*totals), None)
@@ -78,12 +87,18 @@ def difference(many: Tensors, one: Tensors, rounding: float, peak: float = 0.0) 
     return Difference(names, Pair(theirs, ours), distance / max(ours or theirs, 1e-300), whole, Pair(*totals), factor)
 
 
-def is_slight(difference: Difference, rounding: float) -> bool:
-    """Return whether activations that rounding put on the other side of a kink, such as ReLU's, could do as much."""
+def precision_of(rounding: float) -> tolerances.Precision:
+    """Return the finest format that rounds at least this much."""
     precisions = (tolerances.FLOAT32, tolerances.TEN_BITS, tolerances.BFLOAT16)
-    allowed = next(
-        (precision for precision in precisions if rounding <= precision.rounding), precisions[-1]
-    ).gradient_tolerance
+    return next((precision for precision in precisions if rounding <= precision.rounding), precisions[-1])
+
+
+def is_slight(difference: Difference, rounding: float, kinks: float = math.inf) -> bool:
+    """Return whether activations that rounding put on the other side of a kink, such as ReLU's, could do as much.
+
+    ``kinks`` is the share of the gradient that they are measured to change in a usual step.
+    """
+    allowed = min(precision_of(rounding).gradient_tolerance, kinks)
     allowed_in_one_tensor = min(tolerances.SLIGHT_TENSOR_FACTOR * allowed, tolerances.SLIGHT_TENSOR_LIMIT)
     return difference.whole < allowed and difference.gap < allowed_in_one_tensor
 
@@ -95,15 +110,6 @@ def _factor(distance: float, theirs: float, ours: float, allowed: float) -> floa
     cosine = (theirs**2 + ours**2 - distance**2) / (2 * theirs * ours)
     most_sine = min(max(allowed, tolerances.PARALLEL_SINE), abs(theirs / ours - 1) / 2)
     return theirs / ours if 1 - cosine**2 <= most_sine**2 and cosine > 0 else None
-
-
-def is_reordered(theirs: Tensor, ours: Tensor, allowed: float) -> bool:
-    """Return whether both tensors hold the same values in any order, as a queue of samples may."""
-    with private_dispatcher.unobserved():
-        if theirs.shape != ours.shape or theirs.is_complex():
-            return False
-        left, right = (weights.on_host(tensor).to_dense().flatten().double().sort().values for tensor in (theirs, ours))
-        return not numerics.gap(left, right, allowed).outliers
 
 
 def minus(after: Tensors, before: Mapping[str, Any]) -> dict[str, Tensor]:

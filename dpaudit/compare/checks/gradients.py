@@ -7,10 +7,10 @@ from statistics import fmean
 
 from dpaudit.compare.checks import differences, unequal_work
 from dpaudit.compare.checks.differences import Difference
-from dpaudit.compare.checks.origin import Trace
+from dpaudit.compare.checks.origin import Symptoms, Trace
+from dpaudit.compare.checks.rounding import Rounding
 from dpaudit.compare.events import shards
-from dpaudit.compare.events.lines import here
-from dpaudit.compare.events.step_facts import StepFacts
+from dpaudit.compare.events.step_facts import StepFacts, line_of_step
 from dpaudit.compare.events.weights import Tensors
 from dpaudit.compare.evidence import EqualGradient, GradientGap, Origin, Pair, TensorGap, Unequal, UnequalStep
 from dpaudit.compare.reference import last_writer
@@ -35,32 +35,63 @@ class GradientCheck:
         """The mean of the ranks' losses, and the reference's."""
         return Pair(fmean(facts.loss for facts in self.ranks), self.reference.loss)
 
-    def judge(self, difference: Difference, names: Iterable[str]) -> EqualGradient | UnequalStep | GradientGap:
-        """Return what this difference between the gradients of these parameters amounts to."""
+    def compare(
+        self, theirs: Tensors, ours: Tensors, peak: float, meter: Rounding
+    ) -> tuple[EqualGradient | UnequalStep | GradientGap, Pair]:
+        """Return how the gradients compare, and their norms. ``peak`` is their recent largest norm."""
+        difference = differences.difference(theirs, ours, self.rounding, peak)
+        noise = self.trace.noise
+        forward = noise.forward(is_same_loss=math.isclose(*self.loss, rel_tol=tolerances.LOSS_OF_SAME_INPUTS))
+        shares = noise.backward(self.reference, ours, self.rounding, len(self.ranks))
+        kinks = meter.kinks(forward, self.rounding)
+        is_equal = not difference.names or self._is_by_kinks(difference, kinks)
+        if is_equal and (tolerance := meter.tolerance(self.trained, forward, shares)):
+            measured = differences.difference(theirs, ours, self.rounding, measured=tolerance)
+            if measured.names and not self.state.why_unequal:
+                meter.on_exceeded()
+                return self._judge(measured, theirs, is_small=True), difference.totals
+        if is_equal and any(map(math.isfinite, self.loss)):
+            return EqualGradient(difference.whole), difference.totals
+        return self._judge(difference, theirs, is_small=self._is_by_kinks(difference, math.inf)), difference.totals
+
+    def _is_by_kinks(self, difference: Difference, kinks: float) -> bool:
+        """Return whether the losses agree, and activations that crossed a kink explain the difference."""
+        is_same_loss = math.isclose(*self.loss, rel_tol=max(self.rounding / 2, tolerances.SAME_LOSS))
+        is_slight = difference.factor is None and differences.is_slight(difference, self.rounding, kinks)
+        return is_same_loss and is_slight and not self._edits(difference)
+
+    def _judge(self, difference: Difference, names: Iterable[str], is_small: bool) -> UnequalStep | GradientGap:
+        """Return the gap between the gradients of these parameters, unless the runs did not do the same work.
+
+        One that ``is_small`` is only just beyond the measured rounding, and counts only if it recurs.
+        """
         state, loss, factor = self.state, self.loss, difference.factor
         if not any(map(math.isfinite, loss)):
             return UnequalStep(state.step, Unequal.NOT_FINITE)
-        edits = self._edits(factor)
+        edits = self._edits(difference)
         is_slight = factor is None and not edits and differences.is_slight(difference, self.rounding)
-        is_same_loss = math.isclose(*loss, rel_tol=max(self.rounding / 2, tolerances.SAME_LOSS))
-        if not difference.names or (is_slight and is_same_loss):
-            return EqualGradient(difference.whole)
         # Other samples or draws do not scale a gradient, but another number of accumulated batches may.
         if (reason := state.why_unequal) and (factor is None or reason is Unequal.ACCUMULATION):
             return UnequalStep(state.step, reason)
         has_other_inputs = factor is None and not math.isclose(*loss, rel_tol=tolerances.LOSS_OF_SAME_INPUTS)
+        others = tuple(name for name in names if name not in difference.names)
+        if is_small and factor is None:
+            others = ()  # they may differ as much, and be hidden by more rounding
+        is_same_loss = math.isclose(*loss, rel_tol=tolerances.LOSS_OF_SAME_INPUTS)
+        parameter = self.tensors.get(difference.names[0]) if others else None
+        symptoms = Symptoms(factor, edits, difference.whole, is_same_loss, parameter)
         return GradientGap(
             step=state.step,
             names=tuple(difference.names),
-            others=tuple(name for name in names if name not in difference.names),
+            others=others,
             norms=difference.norms,
             gap=difference.gap,
             factor=factor,
             loss=loss,
-            origin=self.trace.origin(factor, edits, self.reference.earlier_edits, self.reference.backward_at),
+            origin=self.trace.origin(symptoms, self.reference),
             sizes=state.batch.layout.sizes,
-            is_short=state.batch.is_short,
-            is_slight=is_slight,
+            is_short=state.batch.is_short and not is_small,
+            is_slight=is_slight or is_small,
             rank_drift=self._rank_drift() if has_other_inputs else None,
             lead=unequal_work.lead(state, self.ranks) if has_other_inputs else 0,
             trained=self.trained,
@@ -74,14 +105,14 @@ class GradientCheck:
             names = [name for name in shared if abs(first[name] - other[name]) > tolerances.SAME_NORM * first[name]]
             if names:
                 has_stepped = names[0] in self.trained and step > 1
-                place = here() if has_stepped else last_writer.place(self.tensors[names[0]])
+                place = line_of_step(self.reference) if has_stepped else last_writer.place(self.tensors[names[0]])
                 return TensorGap(step, tuple(names), Pair(first[names[0]], other[names[0]]), place)
         return None
 
-    def _edits(self, factor: float | None) -> list[Origin]:
+    def _edits(self, difference: Difference) -> list[Origin]:
         """Return the lines that changed the ranks' gradients, if those equalled the reference's when backward ended."""
-        first, world = self.ranks[0], len(self.ranks)
-        allowed = tolerances.half_the_digits(self.rounding)
+        first, world, factor = self.ranks[0], len(self.ranks), difference.factor
+        allowed = min(tolerances.half_the_digits(self.rounding), difference.whole / 2)
         if not first.is_sharded:
             return first.edits if self._sketches_agree(allowed) else []
         is_by_world = factor and any(

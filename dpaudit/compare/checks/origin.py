@@ -2,17 +2,26 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
+from statistics import fmean
 from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from dpaudit.compare.checks import backward_origin
+from dpaudit.compare.checks.backward_origin import BackwardTrace
+from dpaudit.compare.checks.rounding import StepNoise, is_half_precision
+from dpaudit.compare.events.callbacks import MODEL
 from dpaudit.compare.events.lines import here
-from dpaudit.compare.events.summaries import Summary
+from dpaudit.compare.events.step_facts import StepFacts
+from dpaudit.compare.events.summaries import TRACED_STEPS, Summary
+from dpaudit.compare.events.weights import Tensors
 from dpaudit.compare.evidence import Origin
 from dpaudit.compare.reference import last_writer
 from dpaudit.compare.reference.replay_state import ReplayState
 from dpaudit.core import tolerances
+from dpaudit.core.storage_tags import tag_carrier
 from dpaudit.core.torch_private import dispatcher as private_dispatcher
 from dpaudit.core.torch_private import dtensor as private_dtensor
 from dpaudit.report.records import Location
@@ -27,6 +36,24 @@ class _Scalar(NamedTuple):
     operation: str
     value: float  # these two as ratios to one device's
     gain: float
+    ours: Summary
+    theirs: Sequence[Summary]
+
+    @property
+    def weight(self) -> float:
+        """How much of the ranks' objective it makes up, over one device's: its value times its gradient."""
+        many = fmean(other.total * other.gradient.total for other in self.theirs)
+        return _ratio(many, self.ours.total * self.ours.gradient.total)
+
+
+class Symptoms(NamedTuple):
+    """What is known of a gradient's difference before its line is looked for."""
+
+    factor: float | None
+    edits: Sequence[Origin]  # the lines that changed the gradients, if those were equal when backward ended
+    gap: float  # of all gradients together
+    is_same_loss: bool
+    parameter: Tensor | None  # the one that differs most, if others agree
 
 
 class Trace:
@@ -39,33 +66,69 @@ class Trace:
         self._near = 1e-3  # for two of them to be the same
         self._agreed: Any = WeakIdKeyDictionary()
         self.began_alike = False  # the same samples departed only where they met something smaller: a statistic
+        self._departed: Any = None  # the storage of the result that departed
+        self._lines: dict[Location | None, None] = {}  # of the results, the latest last
+        self._backward = BackwardTrace()
+        self._has_hooks = False
+        self.noise = StepNoise()
+
+    def on_operation(self, operation: str, operands: Sequence[Tensor], result: Any) -> None:
+        """Note the hooks that any operation registers, and in a traced step what it uses."""
+        self._has_hooks |= backward_origin.note_hook(operation, operands)
+        if self._lines and self._state.step <= TRACED_STEPS:
+            self._backward.on_use(operation, operands, result)
+
+    def before_backward(self, loss: Tensor, tensors: Tensors, rounding: float) -> None:
+        """Measure the rounding of a backward in half precision, unless a hook would notice that it is repeated."""
+        is_unsafe = self._has_hooks or any(
+            private_dtensor.is_sharded(tensor) or backward_origin.has_hook(tensor) for tensor in tensors.values()
+        )
+        self.noise.measure_backward(loss, tensors if is_half_precision(rounding) and not is_unsafe else None)
 
     def compare(
-        self, operation: str, ours: Summary, operands: Sequence[Tensor], result: Tensor, tolerance: float
+        self, operation: str, ours: Summary, operands: Sequence[Tensor], result: Tensor, rounding: float
     ) -> None:
         """Compare one result's summary with those that the ranks recorded at this line."""
+        tolerance = tolerances.half_the_digits(rounding)
         place, self._near = here(), min(tolerance / 10, 1e-3)
+        self._lines.pop(place, None)
+        self._lines[place] = None
         if not (theirs := [event.facts for event in self._state.take(("result", place, operation))]):
             return
         if ours.gain is not None:
             gains = [other.gain for other in theirs if other.gain is not None] or [math.nan]
             value = sum(other.total / other.size for other in theirs) / len(theirs)
-            self._scalars.append(
-                _Scalar(place, operation, _ratio(value, ours.total), _ratio(sum(gains) / len(gains), ours.gain))
-            )
+            ratios = _ratio(value, ours.total), _ratio(fmean(gains), ours.gain)
+            self._scalars.append(_Scalar(place, operation, *ratios, ours, theirs))
+            return
+        if "empty" in operation:
+            return
+        with private_dispatcher.unobserved():
+            is_trained = result.requires_grad
+        is_rounding = ours.size == 1 or self.noise.on_result(ours, theirs, rounding, is_trained)
         # Only what has a part for each sample is comparable: a rank's sums and means are bound to differ.
-        elif self._departure is None and sum(other.size for other in theirs) == ours.size and "empty" not in operation:
-            squares, total = sum(other.squares for other in theirs), sum(other.total for other in theirs)
-            scale = math.sqrt(ours.squares * ours.size)
-            if abs(squares - ours.squares) > tolerance * ours.squares or abs(total - ours.total) > tolerance * scale:
-                others = [other for other in operands if other not in self._agreed and other.is_floating_point()]
-                self._departure = self._carried(others, ours.size) or Origin("values", place, operation)
-                is_elementwise = any(other in self._agreed and other.shape == result.shape for other in operands)
-                self.began_alike = (
-                    is_elementwise and bool(others) and all(operand.numel() < ours.size for operand in others)
-                )
-            else:
+        if operation == MODEL or sum(other.size for other in theirs) != ours.size:
+            return
+        if is_trained:
+            self._backward.on_result(result, ours, theirs)
+        squares, total = sum(other.squares for other in theirs), sum(other.total for other in theirs)
+        scale = math.sqrt(ours.squares * ours.size)
+        differs = abs(squares - ours.squares) > tolerance * ours.squares or abs(total - ours.total) > tolerance * scale
+        if not differs and (is_rounding or not math.isfinite(ours.squares)):
+            if self._departure and self._departed is tag_carrier(result):
+                self._departure = None  # an asynchronous collective had yet to fill it in
+            if self._departure is None:
                 self._agreed[result] = True
+        elif self._departure is None:
+            self._depart(Origin("values", place, operation), operands, result, ours.size)
+
+    def _depart(self, origin: Origin, operands: Sequence[Tensor], result: Tensor, size: int) -> None:
+        """Note the first result that differs, and whether it met something smaller than the batch: a statistic."""
+        others = [other for other in operands if other not in self._agreed and other.is_floating_point()]
+        is_elementwise = any(other in self._agreed and other.shape == result.shape for other in operands)
+        self.began_alike = is_elementwise and bool(others) and all(operand.numel() < size for operand in others)
+        self._departure = self._carried(others, size) or replace(origin, is_statistic=self.began_alike)
+        self._departed = tag_carrier(result)
 
     def _carried(self, operands: Sequence[Tensor], size: int) -> Origin | None:
         """Return the line that wrote the state left by an earlier batch, if the difference can only come from that."""
@@ -89,46 +152,86 @@ class Trace:
         """Forget the first difference. The data has just been replaced, so what came before was bound to differ."""
         self._departure = None
 
-    def origin(
-        self, factor: float | None, edits: Sequence[Origin], earlier: Sequence[Origin], backward: Location | None
-    ) -> Origin:
-        """Return the line at which the gradient's difference most likely starts. ``edits`` are the lines that changed
-        the gradients, if those were equal when backward ended.
+    def origin(self, symptoms: Symptoms, facts: StepFacts) -> Origin:
+        """Return the line at which the gradient's difference most likely starts. Call it at the optimizer's step.
 
-        The ``earlier`` ones changed them between two backward passes.
+        A line that makes both backward and the step, such as ``trainer.fit(model)``, only starts a framework's loop.
+        The last of the script's lines that the framework called is given in its place.
         """
+        loop = facts.backward_at if facts.backward_at == here() else None
+        edits = [edit for edit in symptoms.edits if edit.location != loop] or symptoms.edits
+        origin = self._origin(symptoms._replace(edits=edits), facts)
+        if loop and origin.location == loop and not (edits or origin is self._departure):
+            called = [line for line in self._lines if line != loop]
+            scalars = [scalar.location for scalar in self._scalars if scalar.location != loop]
+            if lines := scalars or called:
+                return replace(origin, location=lines[-1], is_in_framework=True)
+        return origin
+
+    def _origin(self, symptoms: Symptoms, facts: StepFacts) -> Origin:
+        factor, edits, gap, is_same_loss, parameter = symptoms
         if edits:
             return edits[-1] if factor is not None else edits[0]
-        if factor is not None:
-            # When accumulating, a rank's loss rightly becomes N times ours as it is divided by the accumulation count.
-            factors = factor, factor * (self._state.tape.world if self._state.accumulates else 1)
-            scaled = None
-            for scalar in reversed(self._scalars):
-                is_equal = math.isclose(scalar.value, 1, rel_tol=tolerances.EXACT_FACTOR)
-                if (scaled and is_equal) or not any(
-                    math.isclose(scalar.value, expected, rel_tol=_ROUGH_FACTOR) for expected in factors
-                ):
-                    break
-                scaled = scalar
-            gains = (
-                scalar for scalar in self._scalars if math.isclose(scalar.gain, factor, rel_tol=tolerances.EXACT_FACTOR)
-            )
-            if culprit := scaled or next(gains, None):
-                return Origin("scale", culprit.location, culprit.operation)
-        if self._departure:
+        if factor is not None and (scaled := self._scaled_at(factor)):
+            return Origin("scale", scaled.location, scaled.operation)
+        state = self._state
+        in_backward = self._backward.departure(
+            state.tape.world if state.accumulates else self._data_parallel_ranks, gap
+        )
+        at_parameter = None if parameter is None else backward_origin.of_parameter(parameter)
+        if self._departure and not (is_same_loss and (in_backward or at_parameter)):
             return self._departure
-        if earlier:
-            return Origin("accumulated", earlier[0].location)
-        if self._scalars and not (
-            self._state.accumulates or math.isclose(self._scalars[-1].value, 1, rel_tol=self._near)
-        ):
+        if facts.earlier_edits:
+            return Origin("accumulated", facts.earlier_edits[0].location)
+        if term := self._misweighted_term():
+            return Origin("term", term.location, term.operation, ratio=term.weight)
+        if self._scalars and not (state.accumulates or math.isclose(self._scalars[-1].value, 1, rel_tol=self._near)):
             first = self._scalars[-1]
             for scalar in reversed(self._scalars):
                 if not math.isclose(scalar.value, first.value, rel_tol=self._near):
                     break
                 first = scalar
-            return Origin("values", first.location, first.operation)
-        return Origin("backward", backward)
+            return Origin("values", first.location, first.operation, is_statistic=True)
+        return in_backward or at_parameter or Origin("backward", facts.backward_at)
+
+    @property
+    def _data_parallel_ranks(self) -> int:
+        return len(self._state.batch.groups) or self._state.tape.world
+
+    def _scaled_at(self, factor: float) -> _Scalar | None:
+        """Return the number on the way to the loss at which this factor comes in, or None."""
+        # When accumulating, a rank's loss rightly becomes N times ours as it is divided by the accumulation count.
+        factors = factor, factor * (self._state.tape.world if self._state.accumulates else 1)
+        scaled = None
+        for scalar in reversed(self._scalars):
+            is_equal = math.isclose(scalar.value, 1, rel_tol=tolerances.EXACT_FACTOR)
+            if (scaled and is_equal) or not any(
+                math.isclose(scalar.value, expected, rel_tol=_ROUGH_FACTOR) for expected in factors
+            ):
+                break
+            scaled = scalar
+        gains = (
+            scalar for scalar in self._scalars if math.isclose(scalar.gain, factor, rel_tol=tolerances.EXACT_FACTOR)
+        )
+        return scaled or next(gains, None)
+
+    def _misweighted_term(self) -> _Scalar | None:
+        """Return a term of the loss that has another weight than on one device, while another term has the same.
+
+        Of its operations, that is the one which multiplies by that ratio, or else the first.
+        """
+        if self._state.accumulates:
+            return None
+        world = self._data_parallel_ranks
+
+        def weighs(scalar: _Scalar, *weights: float) -> bool:
+            return any(math.isclose(scalar.weight, weight, rel_tol=_ROUGH_FACTOR) for weight in weights)
+
+        wrong = [scalar for scalar in self._scalars if not weighs(scalar, 1) and math.isfinite(scalar.weight)]
+        if not any(weighs(scalar, 1) for scalar in self._scalars):
+            return None
+        multiplied = (scalar for scalar in wrong if weighs(scalar, scalar.gain))
+        return next(multiplied, None) or next((scalar for scalar in wrong if weighs(scalar, world, 1 / world)), None)
 
 
 def _ratio(many: float, one: float) -> float:

@@ -13,12 +13,12 @@ from typing import NamedTuple
 from torch import nn
 from torch.optim import Optimizer
 
-from dpaudit.compare.checks import differences, model_state, trained_parameters, unequal_work, updates
+from dpaudit.compare.checks import model_state, trained_parameters, unequal_work, updates
 from dpaudit.compare.checks.gradients import GradientCheck
 from dpaudit.compare.checks.losses import Losses
 from dpaudit.compare.checks.origin import Trace
+from dpaudit.compare.checks.rounding import Rounding
 from dpaudit.compare.events import shards, step_facts, weights
-from dpaudit.compare.events.lines import here
 from dpaudit.compare.events.step_facts import StepFacts
 from dpaudit.compare.events.weights import Models, Tensors
 from dpaudit.compare.evidence import (
@@ -58,6 +58,7 @@ class _OpenStep:
     values: Tensors  # copies from before the step
     rounding: float
     optimizer_at: Location | None
+    stepped_at: Location | None
 
 
 class StepChecks:
@@ -69,6 +70,9 @@ class StepChecks:
         self._settings = ExitStack()  # restores the reference's own settings after the step
         self._peaks: dict[tuple[str, ...], float] = {}  # the recent largest norm of each optimizer's gradient
         self._synchronised_at = 0  # the first moment since the state was last given the ranks' values
+        self._sent: Tensors = {}  # those values
+        self._order: tuple[int, ...] | None = None  # of the samples in that window
+        self._rounding = Rounding()
         self._evaluated: set[str] = set()  # state that was written since then, and used in an evaluation
 
     def on_evaluation(self, model: nn.Module) -> None:
@@ -88,11 +92,14 @@ class StepChecks:
         if not (events := state.tape.take("state")):
             return None
         sent = shards.joined(events, tensors)
-        rank_norms = weights.norms(sent)
-        for event in reversed(events):  # so that the first rank's count
-            rank_norms |= event.facts
+        sketches = {
+            name: sketch for event in reversed(events) for name, sketch in event.facts.items()
+        }  # rank 0's count
+        orders = [order for order in (self._order, state.batch.layout.order) if order]
+        ranks = model_state.RankState(sent, self._sent, sketches, orders)
+        self._sent, self._order = sent, state.batch.layout.order
         compared = {name: tensor for name, tensor in tensors.items() if name not in self._models.statistics}
-        gap = model_state.compare(compared, sent, rank_norms, rounding, state.step, self._synchronised_at)
+        gap = model_state.compare(compared, ranks, rounding, state.step, self._synchronised_at)
         weights.write(tensors, sent)
         self._synchronised_at = state.moment + 1
         return UnequalStep(state.step, reason) if gap and (reason := state.why_unequal) else gap
@@ -108,8 +115,8 @@ class StepChecks:
             records.append(Sharding(is_tensor_parallel=any(len(group) > 1 for group in state.batch.groups.values())))
 
         ours = self._models.trained(optimizer, tensors)
-        theirs = tuple(dict.fromkeys(name for facts in ranks for name in facts.trained))
-        is_split = state.is_pipelined or any(facts.trained != ranks[0].trained for facts in ranks)
+        is_split = state.is_pipelined or not all(trained_parameters.are_same(ranks[0], facts) for facts in ranks)
+        theirs = tuple(dict.fromkeys(name for facts in (ranks if is_split else ranks[:1]) for name in facts.trained))
         if is_split and not (state.is_pipelined and set(theirs) == set(ours)):
             return _result([*records, SplitByHand()], can_go_on=False)
         matching = trained_parameters.match(theirs, ours, tensors, state.step, reference.optimizer_at)
@@ -130,7 +137,10 @@ class StepChecks:
         self._losses.add(reference.loss, [facts.loss for facts in ranks], sum(state.batch.layout.sizes))
 
         settings, rank_settings = hyperparameters(optimizer), ranks[0].settings
-        records += [outcome, updates.rate_ratios(rank_settings, settings)]
+        records += [
+            outcome,
+            updates.rate_ratios(rank_settings, settings, Pair(ranks[0].given_rate, reference.given_rate)),
+        ]
         records += updates.compare_settings(ranks[0], reference, settings, state.step)
         differing = {
             key: rank_settings[key] for key, value in settings.items() if rank_settings.get(key, value) != value
@@ -139,7 +149,9 @@ class StepChecks:
 
         with private_dispatcher.unobserved():
             values = {name: value.clone() for name, value in weights.read(parameters).items()}
-        self._open_step = _OpenStep(parameters, values, rounding, reference.optimizer_at)
+        self._open_step = _OpenStep(
+            parameters, values, rounding, reference.optimizer_at, step_facts.line_of_step(reference)
+        )
         rates = Pair(rank_settings.get((0, "lr"), math.nan), settings.get((0, "lr"), math.nan))
         point = Step(state.step, _finite(check.loss), _finite(norms), _finite(rates), isinstance(outcome, GradientGap))
         return _result(
@@ -154,9 +166,9 @@ class StepChecks:
         ours = weights.gradients({name: tensor for name, tensor in parameters.items() if name not in left_out})
         theirs = {name: value for name, value in rank_gradients.items() if name in parameters and name not in left_out}
         peak = self._peaks.get(check.trained, 0.0)
-        difference = differences.difference(theirs, ours, check.rounding, peak)
-        self._peaks[check.trained] = max(peak * tolerances.PEAK_DECAY, difference.totals.one)
-        return check.judge(difference, theirs), difference.totals
+        outcome, norms = check.compare(theirs, ours, peak, self._rounding)
+        self._peaks[check.trained] = max(peak * tolerances.PEAK_DECAY, norms.one)
+        return outcome, norms
 
     def after_step(self, evidence: Evidence) -> UpdateGap | None:
         """Compare what the step did to the weights, and give the reference the ranks' weights."""
@@ -169,7 +181,7 @@ class StepChecks:
         weights.write({**self._models.tensors(), **step.parameters} if evidence.trained else step.parameters, theirs)
         if difference is None:
             return None
-        place = step.optimizer_at if evidence.is_regrouped else here()
+        place = step.optimizer_at if evidence.is_regrouped else step.stepped_at
         return UpdateGap(self._state.step, tuple(difference.names), difference.norms, place, tuple(step.parameters))
 
 

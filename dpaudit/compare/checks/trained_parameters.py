@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from dpaudit.compare.events.step_facts import ParameterGroups
+from dpaudit.compare.events.step_facts import ParameterGroups, StepFacts
 from dpaudit.compare.events.weights import Tensors
 from dpaudit.compare.evidence import TrainedGap
 from dpaudit.compare.reference import last_writer
@@ -16,6 +16,15 @@ class Matching(NamedTuple):
     parameters: Tensors  # those that both train, by the ranks' names
     gap: TrainedGap | None = None
     can_go_on: bool = True
+
+
+def are_same(first: StepFacts, other: StepFacts) -> bool:
+    """Return whether two ranks train the same parameters, by their names or else by their values.
+
+    The names differ if only one rank has put the model into another module, such as the one that keeps its average.
+    """
+    norms = [[facts.norms.get(name) for name in facts.trained] for facts in (first, other)]
+    return first.trained == other.trained or (norms[0] == norms[1] and any(norms[0]))
 
 
 def match(theirs: Sequence[str], ours: Tensors, tensors: Tensors, step: int, made_at: Location | None) -> Matching:

@@ -17,7 +17,8 @@ def compare_settings(theirs: StepFacts, ours: StepFacts, settings: Hyperparamete
     # A scheduler takes its first step as it is made.
     counts = Pair(theirs.scheduler_steps - 1, ours.scheduler_steps - 1) if theirs.scheduler_steps > 1 else None
     has_other_pace = counts and counts.many != counts.one
-    place = (theirs.scheduled_at if has_other_pace else theirs.scheduler_at) or theirs.optimizer_at
+    is_stepped_by_script = has_other_pace and theirs.scheduled_at != theirs.backward_at  # and not by a trainer
+    place = (theirs.scheduled_at if is_stepped_by_script else theirs.scheduler_at) or theirs.optimizer_at
     gaps: dict[str, SettingGap] = {}
     for (group, name), value in settings.items():
         other = theirs.settings.get((group, name), value)
@@ -26,11 +27,16 @@ def compare_settings(theirs: StepFacts, ours: StepFacts, settings: Hyperparamete
     return list(gaps.values())
 
 
-def rate_ratios(theirs: Hyperparameters, ours: Hyperparameters) -> RateRatios | None:
-    """Return the range of the ranks' learning rates over the reference's, unless all are zero."""
+def rate_ratios(theirs: Hyperparameters, ours: Hyperparameters, given: Pair) -> RateRatios | None:
+    """Return the range of the ranks' learning rates over the reference's, unless all are zero.
+
+    The optimizers were ``given`` these rates as they were made.
+    """
     rates = [(theirs.get((group, name), value), value) for (group, name), value in ours.items() if name == "lr"]
     ratios = [many / one if one else math.inf for many, one in rates if many or one]
-    return RateRatios(ratios[0], min(ratios), max(ratios)) if ratios else None
+    if not ratios:
+        return None
+    return RateRatios(min(ratios), max(ratios), Pair(*map(max, zip(*rates, strict=True))), given.ratio)
 
 
 def compare_updates(theirs: Tensors, ours: Tensors, before: Tensors, rounding: float) -> Difference | None:

@@ -9,6 +9,7 @@ In one window of a usual script, the callbacks come in this order:
         on_draw, on_unseen_draw, on_batch_norm, and the callbacks for each operation
     on_model_return
         the callbacks for each operation of the loss
+    before_traced_backward                  in the first steps only
     after_backward                          with gradient accumulation, all from next_batch on is repeated
     before_unscale                          only with a GradScaler
     before_step                             after the closure, if the optimizer has one
@@ -135,6 +136,9 @@ class Callbacks(LoaderListener, ABC):
 
     def on_checkpoint_saved(self) -> None:
         """Handle a checkpoint that has been written."""
+
+    def before_traced_backward(self, loss: Tensor) -> None:
+        """Handle a loss whose backward is about to start, in one of the first steps."""
 
     def on_model_return(self, outputs: list[Tensor]) -> None:
         """Handle the outputs of an outermost forward."""

@@ -62,7 +62,8 @@ class _Hooks:
         self._callbacks.in_model = False
         if returned:
             with self._callbacks.working():
-                self._callbacks.on_model_return(tensors_of(output))
+                self._operations.model_returned(outputs := tensors_of(output))
+                self._callbacks.on_model_return(outputs)
 
     def _state_loaded(self, load: StateLoad) -> None:
         if load.error is None:
@@ -87,6 +88,8 @@ class _Hooks:
                     callbacks.on_gpu |= any(parameter.is_cuda for parameter in optimizer.param_groups[0]["params"][:1])
                 facts.rounding, facts.optimizer_at = callbacks.rounding, self._optimizers.get(optimizer)
                 facts.scheduler_steps, facts.scheduled_at, facts.scheduler_at = self._scheduled
+                rate = getattr(optimizer, "defaults", {}).get("lr")
+                facts.given_rate = rate if isinstance(rate, float) else 0.0
                 facts.seeded_at = dict(self._seeded_at)
                 callbacks.before_step(optimizer)
             callbacks.thread.is_stepping = True

@@ -8,7 +8,7 @@ from torch.overrides import TorchFunctionMode
 
 from dpaudit.compare.events import shards, summaries, weights
 from dpaudit.compare.events.batch_data import data_among
-from dpaudit.compare.events.callbacks import Callbacks
+from dpaudit.compare.events.callbacks import MODEL, Callbacks
 from dpaudit.compare.events.lines import here
 from dpaudit.compare.events.writes import written_by
 from dpaudit.compare.evidence import Origin
@@ -23,7 +23,8 @@ __tracebackhide__ = True
 
 _METADATA_READS = frozenset(["__get__", "size", "dim", "numel", "stride", "__len__", "__hash__", "is_floating_point"])
 _MOVES = ("_has_compatible_shallow_copy_type", "__set_data__", "__set_grad__")  # what a weight meets here is no batch
-_DIVISIONS = ("div", "div_", "__truediv__", "__idiv__", "__itruediv__")
+_DIVISIONS = ("div", "div_", "__truediv__", "__idiv__", "__itruediv__", "_foreach_div_")
+_PRODUCTS = ("mul", "mul_", "__mul__", "__rmul__", "__imul__", "_foreach_mul_")
 _NORMS = ("norm", "linalg_norm", "linalg_vector_norm", "_foreach_norm", "square", "pow", "__pow__")
 
 
@@ -35,6 +36,7 @@ class Operations(TorchFunctionMode):
         self._callbacks = callbacks
         self.scale = 1.0  # of the next loss, by a GradScaler
         self._count = 0  # in this step
+        self._in_backward = False  # the script's own, and not torch.autograd.grad
         self._gradients: dict[int, Any] = {}  # their storages, by id
 
     def stepped(self) -> None:
@@ -66,8 +68,8 @@ class Operations(TorchFunctionMode):
                 self._report_data_use(operation, operands, written)
         result = func(*args, **kwargs)
         with callbacks.working():
-            if operation in _DIVISIONS and len(args) == 2 and type(args[1]) in (int, float):
-                callbacks.on_division(operation, result, args[1])
+            if len(args) == 2 and type(args[1]) in (int, float) and args[1] and operation in _DIVISIONS + _PRODUCTS:
+                callbacks.on_division(operation, result, args[1] if operation in _DIVISIONS else 1 / args[1])
             if self._is_traced:
                 self._summarise(operation, operands, written, result)
             callbacks.on_operation(operation, operands, written, result)
@@ -93,7 +95,14 @@ class Operations(TorchFunctionMode):
             self._count += 1
             if summary := summaries.summary(result, operands):
                 callbacks.note_dtypes(result.dtype)
+                summaries.follow_gradient(result, summary.gradient, lambda: self._in_backward)
                 callbacks.on_traced_result(operation, summary, operands, result)
+
+    def model_returned(self, outputs: list[Tensor]) -> None:
+        """Pass on summaries of a model's outputs. Under DataParallel they are all that is seen of its forward."""
+        for output in outputs if self._is_traced and torch.is_grad_enabled() else ():
+            if (summary := summaries.summary(output, ())) and summary.size > 1:
+                self._callbacks.on_traced_result(MODEL, summary, [], output)
 
     def _has_gradient(self, tensors: list[Tensor]) -> bool:
         return any(id(tag_carrier(tensor)) in self._gradients for tensor in tensors)
@@ -104,7 +113,14 @@ class Operations(TorchFunctionMode):
         with callbacks.working(), private_dispatcher.unobserved():
             facts.loss += float(private_dtensor.local_part(loss).detach().real.sum()) / self.scale
             facts.backward_at, self.scale = here(), 1.0
-        result = func(*args, **kwargs)
+        if self._is_traced:
+            with callbacks.working():
+                callbacks.before_traced_backward(loss)
+        self._in_backward = True
+        try:
+            result = func(*args, **kwargs)
+        finally:
+            self._in_backward = False
         with callbacks.working():
             callbacks.after_backward()
             if self._is_traced:

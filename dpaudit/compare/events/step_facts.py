@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from torch.optim import Optimizer
 
+from dpaudit.compare.events.lines import here
 from dpaudit.compare.events.rng import RngDigest
 from dpaudit.compare.events.weights import Tensors
 from dpaudit.compare.evidence import Origin
@@ -33,11 +34,17 @@ class StepFacts:
     norms: dict[str, float] = field(default_factory=dict)  # of the tensors of the models that it called
     position: int | None = None  # in the loader that it trains from
     settings: Hyperparameters = field(default_factory=dict)
+    given_rate: float = 0.0  # the learning rate that the optimizer was made with
     scheduler_steps: int = 0
     scheduled_at: Location | None = None  # a scheduler's latest step
     scheduler_at: Location | None = None  # its first step, which most take as they are made
     seeded_at: dict[str, Location | None] = field(default_factory=dict)  # the host's generators
     optimizer_at: Location | None = None  # where it was built
+
+
+def line_of_step(facts: StepFacts) -> Location | None:
+    """Return the line of the running optimizer step or, if a trainer makes both it and backward, the optimizer's."""
+    return (facts.optimizer_at or here()) if here() == facts.backward_at else here()
 
 
 def groups_of(optimizer: Optimizer, trained: Tensors) -> ParameterGroups:

@@ -1,20 +1,30 @@
 """Small summaries of results and gradients, by which a difference is followed back to its line."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from dpaudit.core import numerics
 from dpaudit.core.torch_private import dispatcher as private_dispatcher
 from dpaudit.core.torch_private import dtensor as private_dtensor
+from dpaudit.core.torch_private import modes as private_modes
 from dpaudit.core.torch_private import tensors as private_tensors
 from dpaudit.observe import digests
 
 TRACED_STEPS = 3
 
 MOST_OPERATIONS = 5000  # of one step
+
+
+@dataclass
+class GradientSummary:
+    """The sum and the sum of squares of a result's gradient. Backward fills them in."""
+
+    total: float = 0.0
+    squares: float = 0.0
 
 
 class Summary(NamedTuple):
@@ -24,6 +34,12 @@ class Summary(NamedTuple):
     total: float
     squares: float
     gain: float | None  # of a number on the way to backward: its ratio to the mean of its operand
+    gradient: GradientSummary
+
+
+def _sums(tensor: Tensor) -> tuple[float, float]:
+    """Return the sum and the sum of squares, in float64 so that the order of the samples adds no rounding."""
+    return float(tensor.sum(dtype=torch.float64)), float(torch.linalg.vector_norm(tensor, dtype=torch.float64).square())
 
 
 def summary(result: Tensor, operands: Sequence[Tensor]) -> Summary | None:
@@ -31,12 +47,31 @@ def summary(result: Tensor, operands: Sequence[Tensor]) -> Summary | None:
     with private_dispatcher.unobserved():
         if not (private_tensors.has_readable_values(result) and result.is_floating_point() and result.numel()):
             return None
-        total, gain = float(result.float().sum()), None
+        (total, squares), gain = _sums(result), None
         sources = [operand for operand in operands if operand.requires_grad and operand is not result]
         if result.numel() == 1 and result.requires_grad:
             mean = float(private_dtensor.local_part(sources[0]).float().mean()) if len(sources) == 1 else 0.0
             gain = total / mean if mean else math.nan
-        return Summary(result.numel(), total, numerics.norm([result]) ** 2, gain)
+        return Summary(result.numel(), total, squares, gain, GradientSummary())
+
+
+def follow_gradient(result: Tensor, sums: GradientSummary, is_wanted: Callable[[], bool]) -> None:
+    """Add the result's gradient to ``sums`` in each backward that ``is_wanted``.
+
+    The hook is on the graph's node, since one on the tensor would make ``torch.save`` warn.
+    """
+
+    def add(gradients: Sequence[Tensor]) -> None:
+        with private_dispatcher.unobserved():
+            if is_wanted() and private_tensors.has_readable_values(gradient := gradients[number]):
+                total, squares = _sums(gradient)
+                sums.total += total
+                sums.squares += squares
+
+    with private_modes.no_function_modes():
+        number = result.output_nr
+        if result.grad_fn is not None:
+            result.grad_fn.register_prehook(add)
 
 
 def sketch(gradients: Sequence[Tensor]) -> list[float]:

@@ -17,8 +17,10 @@ from dpaudit.core.torch_private import fsdp as private_fsdp
 from dpaudit.core.torch_private import modules as private_modules
 from dpaudit.core.torch_private import operators as private_operators
 from dpaudit.core.unwrapping import unwrap
+from dpaudit.observe import digests
 
 Tensors = Mapping[str, Tensor]
+Sketch = tuple[float, float]  # a tensor's projection on a fixed direction, and its norm
 
 
 def on_host(tensor: Tensor) -> Tensor:
@@ -68,6 +70,12 @@ def norms(tensors: Tensors) -> dict[str, float]:
         return dict(zip(tensors, map(float, private_operators.foreach_norm(wide) if wide else ()), strict=True))
 
 
+def sketches(tensors: Tensors) -> dict[str, Sketch]:
+    """Return each tensor's sketch. Unlike its norm, that changes when elements change places or signs."""
+    with private_dispatcher.unobserved():
+        return dict(zip(tensors, digests.sketches(list(_dense(tensors))), strict=True))
+
+
 def _dense(tensors: Tensors) -> Iterator[Tensor]:
     return (tensor.int() if tensor.dtype == torch.bool else tensor.to_dense() for tensor in tensors.values())
 
@@ -105,7 +113,7 @@ class Models:
         self._names: Counter[str] = Counter()
         self._optimizers: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
         self._first = ""  # the model whose tensors go by their own names
-        self._last: dict[str, float] = {}
+        self._last: dict[str, Sketch] = {}
         self.statistics: set[str] = set()  # BatchNorm's, which belong to the first device by design
 
     def __getitem__(self, name: str) -> nn.Module:
@@ -179,9 +187,9 @@ class Models:
             trained |= parts or {names.get(id(parameter), f"optimizer {number + 1}'s tensor {position}"): parameter}
         return _with_values(trained)
 
-    def changed(self, values: Tensors) -> tuple[dict[str, float], list[str]]:
-        """Return the norms of these values, and the names of those whose norm has changed since the last call."""
-        now = norms(values)
-        names = [name for name, norm in now.items() if self._last.get(name) != norm]
+    def changed(self, values: Tensors) -> tuple[dict[str, Sketch], list[str]]:
+        """Return the sketches of these values, and the names of those that have changed since the last call."""
+        now = sketches(values)
+        names = [name for name, sketch in now.items() if self._last.get(name) != sketch]
         self._last |= now
         return now, names

@@ -10,7 +10,6 @@ from weakref import WeakSet
 import torch
 from torch import Tensor, nn
 from torch.distributed.algorithms import Join
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
@@ -31,9 +30,11 @@ from dpaudit.compare.record.passes import RecordedPasses
 from dpaudit.core import guard, taps
 from dpaudit.core.patches import Patch, patched
 from dpaudit.core.session import Session
+from dpaudit.core.torch_private import autograd as private_autograd
 from dpaudit.core.torch_private import ddp as private_ddp
 from dpaudit.core.torch_private import dtensor as private_dtensor
 from dpaudit.core.torch_private.data_parallel import data_parallel_module
+from dpaudit.observe.collectives import CollectiveCall, observing_collectives
 from dpaudit.observe.loaders import LoaderPass
 from dpaudit.observe.optimizers import hyperparameters
 
@@ -77,16 +78,16 @@ class Recorder(Callbacks):
         self._shared_draws = 0
 
     def _send_state(self, tensors: weights.Tensors) -> None:
-        """Write the norms of the weights and buffers, and the values of those that changed outside the optimizer."""
+        """Write sketches of the weights and buffers, and the values of those that changed outside the optimizer."""
         tensors = self.models.within(self._stages, tensors) if self._stages else tensors
         whole = {name: tensor for name, tensor in tensors.items() if not private_dtensor.is_sharded(tensor)}
-        norms, changed = self.models.changed(weights.read(whole)) if self._has_the_weights else ({}, [])
+        sketches, changed = self.models.changed(weights.read(whole)) if self._has_the_weights else ({}, [])
         # One rank cannot tell whether another's shard has changed.
         sent = {name: tensors[name] for name in (*changed, *tensors.keys() - whole.keys())}
-        self._tape.add("state", norms, shards.for_tape(sent, self._has_the_weights))
+        self._tape.add("state", sketches, shards.for_tape(sent, self._has_the_weights))
 
     def _send_weights(self, key: Hashable, tensors: weights.Tensors) -> None:
-        """Write these tensors, and remember their norms so that they do not count as changed state."""
+        """Write these tensors, and remember their sketches so that they do not count as changed state."""
         if self._has_the_weights:
             self.models.changed(weights.read(tensors))
         self._tape.add(key, value=shards.for_tape(tensors, self._has_the_weights))
@@ -163,6 +164,11 @@ class Recorder(Callbacks):
         """Close an empty window: under ``join()`` this rank has run out of data, while the others step."""
         self.is_over = not self._tape.await_reference()
         self._close_window()
+
+    def _on_collective(self, call: CollectiveCall) -> None:
+        """Note the dtype in which gradients are sent during backward: a communication hook may compress them."""
+        if private_autograd.in_backward():
+            self.note_dtypes(*(tensor.dtype for tensor in call.inputs))
 
     def _common_seed(self) -> int:
         """Return the next seed of a sequence that is the same on every rank."""
@@ -256,14 +262,11 @@ class Recorder(Callbacks):
             Patch(Join, "__enter__", self.after(joining)),
             Patch(*private_ddp.SHADOW_REDUCTION, self.after(self._skip_step_after_join)),
             Patch(data_parallel_module, "parallel_apply", self._applying_replicas),
-            # A hook may compress the gradients.
-            Patch(
-                DistributedDataParallel, "register_comm_hook", self.after(lambda *_, **__: self.note_dtypes(torch.half))
-            ),
         ]
         with (
             watching(self),
             patched(patches),
+            observing_collectives(self.guarded(self._on_collective)),
             taps.tap(nn.DataParallel, "parallel_apply", self._apply_replicas),
             self._passes.samples.keeping(has_custom_collate),
         ):

@@ -1,14 +1,19 @@
 """Chooses the fix to suggest for each kind of gap, in the terms of the framework in use. Does not import torch."""
 
-from dpaudit.compare.evidence import Evidence, GradientGap, Unequal
+from dpaudit.compare.evidence import Evidence, GradientGap, Origin, Unequal
 
-ORIGINS = {
+_ORIGINS = {
     "values": "this is the first line whose result is not what one device computes",
     "carried": "what this line leaves for later batches is the first thing that differs from one device's",
     "accumulated": "this line changes the gradients while they are still being accumulated",
     "scale": "the factor comes in at this line",
     "edit": "when backward ends the ranks' gradients still average to one device's; this line then changes them",
     "norm": "when backward ends the shards still make up one device's gradient; this norm of it then changes them",
+    "term": "this term has another weight in the loss than on one device",
+    "flow": "forward agrees; going back from the loss, the gradient first differs for what this line takes in",
+    "function": "forward agrees; the gradient first differs where it comes out of this backward",
+    "hook": "forward agrees; the gradient first differs at the tensor on which this line puts a hook",
+    "parameter": "the gradients of the activations agree, and this line uses the parameter whose gradient does not",
     "backward": "no result on the way to this backward was seen to differ",
 }
 FOR_PIPELINE = (
@@ -19,6 +24,15 @@ SPLIT_BY_HAND = (
     "the script splits the model between the ranks by hand, and the parts do not match the whole by name and shape; "
     f"shard with DTensor or FSDP, or {FOR_PIPELINE}"
 )
+
+
+def about_line(origin: Origin) -> str:
+    """Return the note that says why a gradient's finding shows its line."""
+    if origin.is_in_framework:
+        return "the difference starts in the framework's own loop; this is the last of your lines that the loss passes"
+    if origin.ratio is not None:
+        return f"this term weighs {origin.ratio:.2f} times as much in the loss as on one device"
+    return _ORIGINS[origin.kind]
 
 
 def _framework(evidence: Evidence) -> str:
@@ -41,6 +55,8 @@ def _sum_over_ranks(evidence: Evidence) -> str:
 
 def for_gradient(gap: GradientGap, evidence: Evidence, only_short: bool) -> str:
     """Return the fix for a gradient that differs."""
+    if not only_short and (advice := _for_origin(gap, evidence)):
+        return advice
     if evidence.ranks == 1:
         if gap.factor and not only_short:
             return "DataParallel returns one value for each GPU: take the mean of means, and the sum of sums"
@@ -55,16 +71,44 @@ def for_gradient(gap: GradientGap, evidence: Evidence, only_short: bool) -> str:
         if gap.factor:
             return "sum the gradients over the ranks, and divide them by the world size exactly once"
         return "average the gradients over the ranks first, and clip or edit them afterwards"
-    if gap.factor and not gap.others:
+    if gap.factor and gap.others:
+        return "scale the gradients of all parameters alike: each must end as the mean over the ranks"
+    if gap.factor:
         if gap.factor < 1:
             return (
                 "DDP averages the gradients already: call backward on this rank's own mean, and reduce only a "
                 "detached copy for the log; multiply a summed loss by the world size"
             )
         return "DDP averages the gradients: do not also sum the loss over the ranks, or multiply it by their number"
-    if gap.origin.kind == "backward":
+    if gap.origin.kind in ("backward", "parameter", "flow"):
         return "average every parameter's gradient over the ranks, and pool tensors by a gather that has a backward"
-    return f"take statistics and counts over the global batch: sum their parts with {_sum_over_ranks(evidence)}"
+    if gap.origin.is_statistic or gap.origin.kind == "carried":
+        return f"take statistics and counts over the global batch: sum their parts with {_sum_over_ranks(evidence)}"
+    return (
+        "see what this line reads besides each sample and the weights: the other samples of the batch, the rank or "
+        "the world size; gather what it needs from the global batch"
+    )
+
+
+def _for_origin(gap: GradientGap, evidence: Evidence) -> str | None:
+    """Return the fix if the kind of line says more than the kind of job does."""
+    match gap.origin.kind:
+        case "term" if _framework(evidence) == "trainer":
+            return (
+                "normalise all terms of the loss alike: Trainer multiplies a loss that takes num_items_in_batch by the "
+                "world size, so divide each term's sum by num_items_in_batch"
+            )
+        case "term":
+            return "normalise all terms of the loss alike: make each a mean over this device's samples"
+        case "function":
+            return "let backward undo what forward does across the ranks: sum a gathered tensor's gradient over them"
+        case "hook":
+            return "a hook sees only this device's gradient, before the average: edit gradients after backward"
+        case "flow" if evidence.ranks > 1 and not evidence.is_tensor_parallel:
+            return "pass tensors between the ranks by collectives that have a backward, as in torch.distributed.nn"
+        case "parameter" if gap.factor and evidence.ranks > 1 and not evidence.is_tensor_parallel:
+            return f"nothing averages this gradient as the others are: divide it by {gap.factor:.3g} before the step"
+    return None
 
 
 def _for_sharded_gradient(gap: GradientGap, evidence: Evidence) -> str | None:

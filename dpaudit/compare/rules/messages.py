@@ -14,6 +14,7 @@ from dpaudit.compare.evidence import (
     Recurring,
     SettingGap,
     SharedDraws,
+    ShortSchedule,
     StateGap,
     TensorGap,
     UnreadSamples,
@@ -117,12 +118,15 @@ class Messages:
         """Return the finding for a buffer or weight that is changed otherwise outside the optimizer."""
         first = gap.first
         others = f"also {named(first.names[1:])}" if first.names[1:] else ""
+        extent = f"its norm is {self.both(first.norms)}"
+        if first.outliers:
+            extent = f"it differs in {first.outliers} of {count(first.size, 'element')}; {extent}"
         return finding(
             "state-mismatch",
             f"`{first.names[0]}` is not what one device has, from step {first.step} on",
             path=first.names[0],
             location=first.location,
-            notes=[f"its norm is {self.both(first.norms)}", others, self.recurrence(gap.times)],
+            notes=[extent, others, self.recurrence(gap.times)],
             help=advice.for_state(self.evidence),
         )
 
@@ -152,7 +156,7 @@ class Messages:
                 if is_loss_equal
                 else f"the mean loss is {self.both(gap.loss)}",
                 f"the ranks have {listing(gap.sizes)} samples" if len(set(gap.sizes)) > 1 else "",
-                advice.ORIGINS[gap.origin.kind],
+                advice.about_line(gap.origin),
                 self.recurrence(times),
             ],
             help=advice.for_gradient(gap, self.evidence, only_short),
@@ -183,6 +187,32 @@ class Messages:
             path="lr",
             location=gap.location,
             notes=[f"at step {gap.step} it is {self.both(gap.values)}; the updates were compared at the former"],
+        )
+
+    def short_schedule(self, schedule: ShortSchedule) -> Finding:
+        """Return the finding for a schedule that training leaves at 1/N of its length."""
+        return finding(
+            "update-mismatch",
+            f"on {self.many} training ends after {schedule.steps} of the schedule's {schedule.planned} steps",
+            severity="warning",
+            path="lr",
+            location=schedule.location,
+            notes=[
+                f"the learning rate ends at {schedule.last_rate:.3g}, and not at {schedule.planned_rate:.3g}",
+                "the schedule has a step for each batch of the whole dataset, but each rank reads only its shard",
+            ],
+            help=advice.for_schedule(self.evidence, has_other_pace=False),
+        )
+
+    def schedule_by_world_size(self, gap: SettingGap) -> Finding:
+        """Return the info on a schedule that fits the ranks' steps, and is too long for the reference's."""
+        return finding(
+            "update-mismatch",
+            f"the schedule is sized by the world size, and ends with the training on {self.many}",
+            severity="info",
+            path=gap.name,
+            location=gap.location,
+            notes=["one device plans for a rank's batch size, so the updates were compared at the ranks' rates"],
         )
 
     def setting(self, gap: Recurring[SettingGap]) -> Finding:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from dpaudit.compare.evidence import Evidence, GradientGap, MetricGap, RateRatios, Recurring, SettingGap
+from dpaudit.compare.evidence import Evidence, GradientGap, MetricGap, Recurring, SettingGap
 from dpaudit.compare.rules import advice, coverage, schedules
 from dpaudit.compare.rules.causes import Causes, Check
 from dpaudit.compare.rules.coverage import Decisions
@@ -75,7 +75,12 @@ class _Judge:
         for gap in evidence.metrics.gaps.values():
             # Where ranks share their batches, a forward that differs in training differs in evaluation too.
             follows_loss = (gap.first.of_training or evidence.is_tensor_parallel) and evidence.gradients
-            if not (follows_loss or (evidence.load and gap.first.step >= evidence.load.step)):
+            # A trainer's own evaluation loss has the misweighted term too.
+            is_trainers = (gap.first.computed_at or gap.first.reported_at) == evidence.stepped_at
+            has_term = any(known.first.origin.kind == "term" for known in evidence.gradients.values())
+            if not (
+                follows_loss or (is_trainers and has_term) or (evidence.load and gap.first.step >= evidence.load.step)
+            ):
                 places.setdefault(gap.first.computed_at or gap.first.reported_at, []).append(gap)
         for gaps in places.values():
             candidate, first = self.messages.metric(gaps), gaps[0].first
@@ -143,7 +148,7 @@ class _Judge:
             first = gap.first
             related = [other for other in reported if set(other.names) & set(first.names)]
             is_new_kind = all(other.factor and not first.factor and not first.is_short for other in related)
-            if related and not (is_new_kind and first.origin.kind == "values"):
+            if related and not (is_new_kind and first.origin.kind in ("values", "term")):
                 continue
             reported.append(first)
             same = [other for other in gaps if set(other.first.names) & set(first.names)]
@@ -191,8 +196,11 @@ class _Judge:
         # The script reckons with its own batch size, and the reference was given a larger one.
         plans_otherwise = evidence.enlarged and evidence.outlasted == "one" and not self.ending.is_cut
         for setting in evidence.settings.values():
-            if (ratios := evidence.rate_ratios) and self._is_scaled_on_purpose(setting.first, ratios):
-                yield self.messages.scaled_rate(setting.first, ratios.first)
+            if schedules.runs_its_course(evidence.curve, evidence.short_schedule):
+                yield self.messages.schedule_by_world_size(setting.first)
+                break
+            if factor := schedules.intended_factor(setting.first, evidence.rate_ratios, self.devices):
+                yield self.messages.scaled_rate(setting.first, factor)
                 continue
             if plans_otherwise:
                 self._doubts.append("the script plans its schedule by the batch size of one rank")
@@ -200,6 +208,9 @@ class _Judge:
                 self.has_other_settings = True
                 yield self.messages.setting(setting)
             break  # one schedule may drive them all
+        has_own_schedule = self.has_other_settings or schedules.runs_its_course(evidence.curve, evidence.short_schedule)
+        if evidence.short_schedule and not (has_own_schedule or self.ending.is_cut or evidence.outlasted):
+            yield self.messages.short_schedule(evidence.short_schedule)
         for update in evidence.updates.values():
             first = update.first
             candidate = finding(
@@ -224,22 +235,6 @@ class _Judge:
             )
             if not (evidence.metrics.gaps or self._has_parted) and not self._is_explained(candidate, Check.STEP_COUNT):
                 yield candidate
-
-    def _is_scaled_on_purpose(self, gap: SettingGap, ratios: RateRatios) -> bool:
-        """Return whether the learning rate is N or sqrt(N) times one device's from the first step on.
-
-        A schedule may then end at a floor that is not scaled.
-        """
-        if gap.name != "lr" or self.devices == 1:
-            return False
-        first, least, largest = ratios.first, ratios.least, ratios.largest
-        is_same_pace = gap.scheduler_steps is None or gap.scheduler_steps.many == gap.scheduler_steps.one
-        is_rule = any(
-            math.isclose(first, factor, rel_tol=tolerances.DEVICE_COUNT_FACTOR)
-            for factor in (self.devices, self.devices**0.5)
-        )
-        is_in_range = least >= tolerances.NEVER_BELOW_RATE and largest <= (1 + tolerances.DEVICE_COUNT_FACTOR) * first
-        return is_same_pace and is_rule and is_in_range
 
     def _is_rounded_schedule(self, gap: SettingGap) -> bool:
         """Return whether this is accelerate's scheduler, which steps N times per step and differs only by rounding."""

@@ -1,0 +1,149 @@
+"""Loops whose fault is small, or far from the line where it shows. The first argument names one; ``bug`` breaks it."""
+
+import copy
+import sys
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+from torch.nn.parallel import DistributedDataParallel as DDP
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+
+has = set(sys.argv[2:]).__contains__
+dist.init_process_group("gloo")
+RANK, WORLD = dist.get_rank(), dist.get_world_size()
+WRONG = WORLD if has("bug") else 1
+torch.manual_seed(0)
+X = torch.randn(96, 16)
+DATA = TensorDataset(X, (X[:, :3] + torch.randn(96, 3)).argmax(1))
+
+
+def layers(width=16, depth=1):
+    hidden = [layer for _ in range(depth) for layer in (nn.Linear(width, width), nn.LayerNorm(width), nn.ReLU())]
+    return nn.Sequential(nn.Linear(16, width), *hidden, nn.Linear(width, 3))
+
+
+def batches(epochs=1):
+    sampler = DistributedSampler(DATA)
+    for epoch in range(epochs):
+        sampler.set_epoch(epoch)
+        yield from DataLoader(DATA, 8, sampler=sampler)
+
+
+def train(model, objective=F.cross_entropy, after_step=lambda x: None, optimizer=None, epochs=1):
+    optimizer = optimizer or torch.optim.SGD(model.parameters(), 0.1)
+    for x, y in batches(epochs):
+        with torch.autocast("cpu", torch.bfloat16, enabled=has("bfloat16")):
+            scores = model(x).float()
+        optimizer.zero_grad()
+        objective(scores, y).backward()
+        optimizer.step()
+        after_step(x)
+
+
+def summed(tensor):
+    dist.all_reduce(tensor)
+    return tensor
+
+
+def small_term():
+    def objective(scores, y):
+        penalty = scores.square().mean() * WRONG  # small_term
+        total = 0.03 * penalty
+        return F.cross_entropy(scores, y) + total
+
+    train(DDP(layers()), objective)
+
+
+def deep():
+    train(DDP(layers(256, 12)))
+
+
+def small_in_backward():
+    model = DDP(layers())
+    if has("lossless"):
+        model.register_comm_hook(None, default_hooks.allreduce_hook)
+
+    def objective(scores, y):
+        scores.register_hook(lambda grad: grad * torch.tensor([1, 1, 1 + 0.012 * (WRONG > 1)]))  # small_in_backward
+        return F.cross_entropy(scores, y)
+
+    train(model, objective)
+
+
+def compressed():
+    model = DDP(layers())
+    model.register_comm_hook(None, default_hooks.fp16_compress_hook)
+    train(model)
+
+
+class Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, part):
+        parts = [torch.empty_like(part) for _ in range(WORLD)]
+        dist.all_gather(parts, part)
+        return torch.cat(parts)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return (grad if has("bug") else summed(grad.clone())).chunk(WORLD)[RANK]  # custom_backward
+
+
+def custom_backward():
+    train(DDP(layers()), lambda scores, y: F.cross_entropy(scores, y) + Gather.apply(scores).std(0).sum())
+
+
+def parameter_hook():
+    net = layers()
+    net[0].weight.register_hook(lambda grad: grad * WRONG)  # parameter_hook
+    train(DDP(net))
+
+
+def mask():
+    net = layers()
+    net.register_buffer("keep", (torch.arange(16) < 4).float())
+
+    def prune(x):
+        energy = x.square().sum(0) if has("bug") else summed(x.square().sum(0))
+        net.keep.zero_().index_fill_(0, energy.topk(4).indices, 1.0)  # mask
+
+    train(DDP(net), after_step=prune)
+
+
+def slow_average():
+    net = layers()
+    average = copy.deepcopy(net)
+
+    def follow(x):
+        for slow, fast in zip(average.parameters(), net.parameters(), strict=True):
+            slow.data.lerp_(fast.data, 1e-3 * WRONG)  # slow_average
+
+    optimizer = torch.optim.SGD([{"params": [layer.weight for layer in net if isinstance(layer, nn.Linear)]}], 0.1)
+    train(DDP(net), after_step=follow, optimizer=optimizer)
+
+
+def average_on_one_rank():
+    net = layers()
+    holder = nn.ModuleDict({"live": net, "mean": copy.deepcopy(net)}) if RANK == 0 else None
+    train(DDP(net), after_step=lambda x: holder and holder["mean"][0].bias.data.lerp_(net[0].bias.data, 0.1))
+
+
+def schedule():
+    model = DDP(layers())
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    planned = 2 * len(DATA) // (8 if has("bug") else 8 * WORLD)  # schedule
+    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 100 if has("shortened") else planned)
+    train(model, after_step=lambda x: scheduler.step(), optimizer=optimizer, epochs=2)
+
+
+def warm_up():
+    model = DDP(layers())
+    optimizer = torch.optim.SGD(model.parameters(), peak := 0.001 * WORLD)
+    rates = (1e-4 + (peak - 1e-4) * step / 20 for step in range(20))
+    optimizer.param_groups[0]["lr"] = next(rates)
+    train(model, after_step=lambda x: optimizer.param_groups[0].update(lr=next(rates)), optimizer=optimizer)
+
+
+globals()[sys.argv[1]]()

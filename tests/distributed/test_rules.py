@@ -225,3 +225,9 @@ def behind(name, *branches):
 def test_a_hang_shows_the_branch_at_which_the_ranks_parted(zero, other, note):
     (hang,) = judge(job(behind("all_reduce", *zero), behind("barrier", *other))).findings
     assert note in hang.notes[-1] if note else len(hang.notes) == 2
+
+
+@pytest.mark.parametrize("share, messages", [(8, ["about 16 of the 32 samples reach no rank"]), (400, [])])
+def test_missing_samples_are_counted_only_for_a_sampler_that_divides_the_dataset(share, messages):
+    ranks = (epochs(order, shards=4, shard=rank, share=share) for rank, order in enumerate([LOW[:8], HIGH[:8]]))
+    assert [finding.message for finding in judge(job(*ranks)).findings] == messages

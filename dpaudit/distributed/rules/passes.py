@@ -160,6 +160,8 @@ def missing_samples(job: Job, provisional: bool) -> Iterator[Finding]:
         )
         if known and lead.shards and lead.share and lead.size and (cause := _missing_because(job, passes, has_ended)):
             count, why, advice = cause
+            if count <= 0:  # the sampler draws more than the dataset has, so its share says nothing of what is left
+                continue
             yield finding(
                 "missing-data",
                 f"about {count} of the {lead.size} samples reach no rank",

@@ -3,11 +3,9 @@
 This file is also the program that does the removing. It waits until its owner tells it to, or dies.
 """
 
-import glob
 import os
 import shutil
 import signal
-import subprocess
 import sys
 import time
 from collections.abc import Iterator
@@ -23,6 +21,8 @@ def removed_afterwards(folder: str, shared_lock: int | None = None) -> Iterator[
     Several processes may own one folder. Each then holds a shared ``flock`` on the descriptor ``shared_lock``, and the
     last one to leave removes the folder.
     """
+    import subprocess  # the remover starts sooner without it
+
     locks = [] if shared_lock is None else [shared_lock]
     command = [sys.executable, "-I", "-S", __file__, folder, *map(str, locks)]
     remover = subprocess.Popen(
@@ -53,11 +53,11 @@ def remove_tree(folder: str) -> None:
 def _end_stray_processes(folder: str) -> None:
     """Kill the processes whose environment says that they are inside the isolated run that has this folder."""
     marker = os.fsencode(os.path.join(folder, "settings-"))
-    for path in glob.glob("/proc/[0-9]*/environ"):
-        with suppress(OSError), open(path, "rb") as file:
+    for pid in filter(str.isdecimal, os.listdir("/proc") if os.path.isdir("/proc") else ()):
+        with suppress(OSError), open(f"/proc/{pid}/environ", "rb") as file:
             variables = file.read().split(b"\0")
             if any(entry.startswith(b"DPAUDIT_ISOLATED=") and marker in entry for entry in variables):
-                os.kill(int(path.split("/")[2]), signal.SIGKILL)
+                os.kill(int(pid), signal.SIGKILL)
 
 
 def _remove_shared_memory(folder: str) -> None:

@@ -36,9 +36,6 @@ def variables_for(settings: Settings) -> dict[str, str]:
     if settings.has_private_network:
         variables |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     if settings.has_private_view:
-        if not settings.allow_network:
-            # Without a name server, each client of a TCPStore would warn that its own address has no name.
-            variables["TORCH_CPP_LOG_LEVEL"] = os.environ.get("TORCH_CPP_LOG_LEVEL", "ERROR")
         variables["TMPDIR"] = settings.path(TEMPORARY)
         variables |= {name: settings.path(TEMPORARY, name.lower()) for name in _COMPILER_CACHES}
     return variables

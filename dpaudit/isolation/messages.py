@@ -1,19 +1,18 @@
 """Words a run's refusals for the report, and tells whether one of them ended the script."""
 
-import ast
-import linecache
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from dpaudit.core import frames, guard
-from dpaudit.isolation.refusals import Action, Frame, Refusal
+from dpaudit.isolation.refusals import Action, Failure, Frame, Refusal
 from dpaudit.isolation.settings import Settings
 from dpaudit.report import wording
 from dpaudit.report.records import NotChecked
 from dpaudit.report.redaction import redact
 
 _MOST_TARGETS = 3
+_CUT_OFF = "before code that may train or evaluate; catch the error there, or leave that call out"
 
 
 @dataclass(frozen=True)
@@ -21,7 +20,7 @@ class FatalRefusal:
     """A refusal that raised an exception which the script did not catch."""
 
     reason: str
-    is_final: bool  # the script was in none of its loops, as at a last upload or export, so training was not cut short
+    is_final: bool  # no code that may train or evaluate was still to run, as at a last upload or export
 
 
 def describe(refusals: Iterable[Refusal], settings: Settings) -> list[NotChecked]:
@@ -38,17 +37,19 @@ def describe(refusals: Iterable[Refusal], settings: Settings) -> list[NotChecked
     return entries
 
 
-def fatal_refusal(refusals: Sequence[Refusal], failures: Iterable[list[Frame]]) -> FatalRefusal | None:
+def fatal_refusal(refusals: Sequence[Refusal], failures: Sequence[Failure]) -> FatalRefusal | None:
     """Return the refusal at whose line a process of the run failed, if there is one."""
-    for traceback in failures:
-        line = _script_line(traceback)
+    for failure in failures:
+        line = _script_line(failure.stack)
         for refusal in reversed(refusals):
             if line and _script_line(refusal.stack) == line:
                 if refusal.action == "full-disk":
                     return FatalRefusal("it ended as the temporary disk was full", is_final=False)
                 subject = _subject(refusal.action, [refusal.target], line, refusal.program)
-                in_loop = any(_is_in_loop(*frame) for frame in traceback if frames.code_owner(frame[0]) == frames.USER)
-                return FatalRefusal(f"it ended at {subject}", is_final=not in_loop)
+                # The other ranks, and a parent that has spawned them, end with this process.
+                if any(other.cuts_off_model_code for other in failures):
+                    return FatalRefusal(f"it ended at {subject}, {_CUT_OFF}", is_final=False)
+                return FatalRefusal(f"it ended at {subject}", is_final=True)
     return None
 
 
@@ -58,15 +59,6 @@ def _script_line(stack: Sequence[Frame]) -> Frame | None:
     if frame is None or frames.code_owner(frame[0]) == frames.PLUMBING:
         return None
     return frame[0], frame[1]
-
-
-def _is_in_loop(file: str, line: int) -> bool:
-    try:
-        tree = ast.parse("".join(linecache.getlines(file)))
-    except SyntaxError:
-        return True
-    loops = (node for node in ast.walk(tree) if isinstance(node, ast.For | ast.AsyncFor | ast.While))
-    return any(loop.lineno <= line <= (loop.end_lineno or loop.lineno) for loop in loops)
 
 
 def _subject(action: Action, targets: Iterable[str], line: Frame | None, program: str) -> str:

@@ -7,7 +7,6 @@ import json
 import os
 import sys
 import time
-import traceback
 from contextlib import suppress
 from typing import Any, Literal, NamedTuple
 
@@ -28,8 +27,17 @@ class Refusal(NamedTuple):
     program: str = ""  # the name of that other program
 
 
+class Failure(NamedTuple):
+    """An exception that ended a process of the run."""
+
+    stack: list[Frame]  # innermost first
+    cuts_off_model_code: bool  # what would have run next may train or evaluate
+
+
 def current_stack() -> list[Frame]:
     """Return the caller's stack, innermost first."""
+    import traceback  # slow to import, and every process of a run imports this module
+
     return [(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(sys._getframe(1))]
 
 
@@ -48,10 +56,9 @@ def record_refusal(settings: Settings, refusal: Refusal) -> None:
             _write(settings.path(REFUSALS), refusal)
 
 
-def record_failure(settings: Settings, stack: list[Frame]) -> None:
-    """Record the traceback, innermost first, of an exception that ends this process."""
+def record_failure(settings: Settings, failure: Failure) -> None:
     with suppress(OSError):
-        _write(settings.path(FAILURES), stack)
+        _write(settings.path(FAILURES), failure)
 
 
 def read_refusals(settings: Settings) -> list[Refusal]:
@@ -59,9 +66,9 @@ def read_refusals(settings: Settings) -> list[Refusal]:
     return [Refusal(*fields) for fields in _read_all(settings.path(REFUSALS))]
 
 
-def read_failures(settings: Settings) -> list[list[Frame]]:
-    """Return the recorded tracebacks, oldest first."""
-    return _read_all(settings.path(FAILURES))
+def read_failures(settings: Settings) -> list[Failure]:
+    """Return the failures so far, oldest first."""
+    return [Failure(*fields) for fields in _read_all(settings.path(FAILURES))]
 
 
 def _write(folder: str, value: object) -> None:

@@ -33,10 +33,13 @@ _CREDENTIALS = re.compile(
             r"\b(?:hf_|gh[pousr]_|github_pat_|glpat-|sk-|xox[abp]-)(?=[\w-]*[A-Z\d])[\w-]{20,}",
             r"\bAKIA[A-Z\d]{16}\b",
             r"(?<=hooks\.slack\.com/)\S+",
+            # The secret part of a webhook of Slack, Discord or Telegram. urllib3's errors give it without the host.
+            r"(?<=/services/)T\w+/B\w+/\w+|(?<=/api/webhooks/)\d+/[\w-]+|(?<=/bot)\d+(?::|%3A)[\w-]+",
         ]
     )
 )
 _ASSIGNMENT = re.compile(rf"""({_SECRET_WORD}["']?(?:\s*[=:,]\s*|\s+)["']?){_RANDOM_TEXT}""", re.IGNORECASE)
+_URL = re.compile(r"https?://[^/]+(?P<path>/.*)")
 
 AnyResults = TypeVar("AnyResults", bound=Results)
 
@@ -47,6 +50,9 @@ def redact(text: str, arguments: Sequence[str] = ()) -> str:
     ``arguments`` are those of a script that this process has started. Its own are always looked at.
     """
     values = dict(_hidden_values([*sys.argv, *arguments]))
+    for value, stand_in in list(values.items()):
+        if (url := _URL.fullmatch(value)) and len(url["path"]) >= _SHORTEST_VALUE:
+            values.setdefault(url["path"], stand_in)  # a failed request's error gives the host and the path apart
     for value in sorted(values, key=len, reverse=True):
         text = text.replace(value, values[value])
     return _ASSIGNMENT.sub(rf"\1{HIDDEN}", _CREDENTIALS.sub(HIDDEN, text))
@@ -93,7 +99,8 @@ def redact_results(results: AnyResults, arguments: Sequence[str] = ()) -> AnyRes
 def _hidden_values(arguments: Sequence[str]) -> Iterator[tuple[str, str]]:
     """Yield each value to hide, with what stands in its place. Paths stay, as a report must name files."""
     for name, value in os.environ.items():
-        if _is_secret(name, value) or (len(value) >= _SHORTEST_VALUE and not _is_path_or_word(value)):
+        may_stay = os.path.exists(value) if _SECRET_NAME.search(name) else _is_path_or_word(value)
+        if _is_secret(name, value) or (len(value) >= _SHORTEST_VALUE and not may_stay):
             yield value, f"${name}"
     options = [(word.partition("=")[0], word.partition("=")[2]) for word in arguments]
     options += [

@@ -1,5 +1,6 @@
 """What each barrier adds to a command, and to reading a data set of many files."""
 
+import compileall
 import os
 import resource
 import statistics
@@ -59,16 +60,20 @@ def added_to_start(barrier: str) -> list[float]:
 
 def reading_ratio(barrier: str) -> float:
     """Return the CPU time of a first pass over files in the page cache, to that without isolation."""
-    return statistics.median(float(run(barrier, READ)) / float(run(None, READ)) for _ in range(ROUNDS))
+    rounds = ROUNDS if barrier == "namespaces" else 1  # a pass through the private view takes seconds
+    return statistics.median(float(run(barrier, READ)) / float(run(None, READ)) for _ in range(rounds))
 
 
 def write_data_set(size: int) -> None:
+    for number in range(FOLDERS):
+        Path("data", str(number)).mkdir(parents=True, exist_ok=True)
     for number in range(FILES):
-        (path := Path("data", str(number % FOLDERS), f"{number}.jpg")).parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(bytes(size))
+        Path("data", str(number % FOLDERS), f"{number}.jpg").write_bytes(bytes(size))
 
 
 def main() -> None:
+    # As pip does. Under PYTHONDONTWRITEBYTECODE, each process would otherwise compile these modules anew.
+    compileall.compile_dir(Path(choice.__file__).parents[1], quiet=1)
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         rows = {}

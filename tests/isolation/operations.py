@@ -168,6 +168,10 @@ IN_PYTHON = {
     "tokenizers": tokenizer,
     "safetensors": tensors,
     "Arrow's memory map": arrow_memory_map,
+    "Parquet": parquet,
+    "getcwd in a new folder": lambda: (start := Path.cwd(), os.mkdir("new"), os.chdir("new"), Path.cwd().relative_to(start))[-1],
+    "disk_usage of a new folder": lambda: (os.mkdir("new"), shutil.disk_usage("new").total > 0),
+    "program starts in a new folder": lambda: (os.mkdir("new"), subprocess.call(["true"], cwd="new")),
     "fork": lambda: forked(lambda: shutil.rmtree("runs")),
     "child Python": lambda: py("import shutil; shutil.rmtree('runs'); open('old.txt', 'w').write('new')"),
     "child's exit handler": lambda: py("import atexit, os; atexit.register(os.remove, 'old.txt')"),
@@ -196,7 +200,6 @@ IN_OTHER_PROGRAMS = {
     "program reads a changed file": lambda: (Path("old.txt").write_text("new"), subprocess.check_output(["cat", "old.txt"], text=True)),
     "Python without site": lambda: py("import os; os.truncate('old.txt', 0); os.utime('log.txt')", "-I", "-S"),
     "fchmod": lambda: (os.fchmod(os.open("old.txt", os.O_RDONLY), 0o600), os.stat("old.txt").st_mode),
-    "Parquet": parquet,
 }  # fmt: skip
 OPERATIONS = IN_PYTHON | IN_OTHER_PROGRAMS
 

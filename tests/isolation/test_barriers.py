@@ -96,9 +96,8 @@ def test_the_machines_name_leads_to_the_private_loopback(monkeypatch):
         assert done.stdout == "127.0.0.1 (1, 'lo')\n"
 
 
-def test_the_address_of_a_stores_client_has_a_name(monkeypatch):
-    require("namespaces")
-    monkeypatch.setenv(choice.CHOSEN_BARRIER, "namespaces")
+@pytest.mark.skipif(sys.platform != "linux", reason="needs glibc")
+def test_a_stores_client_can_look_up_its_own_address(barrier):
     with python("import socket\nsocket.getnameinfo(('::ffff:127.0.0.1', 1), 0)") as (_, process):
         assert process.returncode == 0, process.stderr
 

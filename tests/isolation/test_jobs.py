@@ -7,6 +7,7 @@ import shutil
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 from pathlib import Path
 
@@ -19,7 +20,7 @@ from dpaudit.isolation import choice
 from tests import warm
 from tests.compare.conftest import assert_equal
 from tests.compare.warm import compare
-from tests.isolation.conftest import snapshot
+from tests.isolation.conftest import isolated, snapshot
 
 DATA_PARALLEL = """\
 import os, socket, subprocess, sys, torch
@@ -91,7 +92,8 @@ def test_the_ranks_share_their_files_and_the_report_lists_them(barrier, project,
 
 def test_a_final_upload_is_refused_at_once_and_the_audit_passes(barrier, server):
     ending = f"if dist.get_rank() == 0: {UPLOAD}dist.barrier()\n"
-    report, _ = compare(script(DDP, ending), server.address[1], ranks=2)
+    report, output = compare(script(DDP, ending), server.address[1], ranks=2)
+    assert "hostname of the client socket" not in output
     assert not server.was_reached()
     assert_equal(report, steps=2)
     refusal = report.not_checked[0]
@@ -106,6 +108,32 @@ def test_a_refusal_that_cuts_the_training_short_is_inconclusive(parts, server, c
     status, report, stderr = command("run", "--quick", "--gpus", 2, script(*parts), server.address[1])
     assert (status, report.verdict, server.was_reached()) == (2, "inconclusive", False)
     assert f"dpaudit: the connection to 127.0.0.1:{server.address[1]}" in stderr
+
+
+def test_a_refusal_before_the_evaluation_is_inconclusive(server, command):
+    script(DATA_PARALLEL, UPLOAD, "print(model.eval()(batch.cuda()))\n")
+    status, report, stderr = command("compare", "--quick", "--gpus", 2, "train.py", server.address[1])
+    assert (status, report.verdict, server.was_reached()) == (2, "inconclusive", False)
+    assert any("before code that may train or evaluate" in entry.reason for entry in report.undecided), stderr
+
+
+def test_torchs_compiled_writers_change_no_real_file(barrier, project):
+    shared_memory = tempfile.TemporaryDirectory(dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else None)
+    script(
+        "import json, sys, torch\n"
+        "torch.export.save(torch.export.export(torch.nn.Tanh(), (torch.ones(1),)), 'model.pt2')\n"
+        "assert torch.export.load('model.pt2').module()(torch.zeros(1)) == 0\n"
+        "with torch.profiler.profile() as profile: torch.ones(1)\n"
+        "profile.export_chrome_trace('trace.json')\n"
+        "assert json.load(open('trace.json'))['traceEvents']\n"
+        "for path in ('best.pt', sys.argv[1] + '/model.pt'):\n"
+        "    torch.serialization.save(torch.ones(2), path)\n"
+        "    assert torch.load(path, weights_only=True).tolist() == [1, 1]\n",
+    )
+    before = snapshot(project)
+    with shared_memory as folder, isolated(sys.executable, "train.py", folder) as (run, process):
+        assert process.returncode == 0, process.stderr
+        assert (snapshot(project), os.listdir(folder), run.refusals()) == (before, [], [])
 
 
 def test_a_fault_of_the_script_after_a_refusal_that_it_caught_is_its_own(server, command):

@@ -110,3 +110,17 @@ def test_ordinary_text_stays(text):
     arguments = ["--tokenizer", "bert-base-uncased", "--metric-key", "accuracy"]
     with mock.patch.dict(os.environ, {"STRATEGY": "DistributedDataParallel", "PYTHON": sys.executable}):
         assert redact(text, arguments) == text
+
+
+@pytest.mark.parametrize(
+    "name, value, text, expected",
+    [
+        ("ALERTS", "https://chat.test/hooks/a1b2c3d4e5", "with url: /hooks/a1b2c3d4e5 (", "with url: $ALERTS ("),
+        ("HUB_TOKEN", "letters-and-no-digit", "bad letters-and-no-digit", "bad $HUB_TOKEN"),
+        ("UNUSED", "", "with url: /services/T01/B02/aBc9 (", "with url: /services/*** ("),
+        ("UNUSED", "", "with url: /bot123:AAb-c/sendMessage", "with url: /bot***/sendMessage"),
+    ],
+)
+def test_a_webhooks_path_and_a_token_of_plain_letters_are_hidden(name, value, text, expected, monkeypatch):
+    monkeypatch.setenv(name, value)
+    assert redact(text) == expected

@@ -55,7 +55,9 @@ class _FileFunctions:
         yield from ((module, "open", by_mode("file")) for module in ("builtins", "io"))
         yield "os", "open", self._open_descriptor
         yield "os", "close", self._close
-        yield from (("os", name, read("path")) for name in ("stat", "access", "chdir", "listxattr", "getxattr"))
+        yield from (("os", name, self._working_folder) for name in ("getcwd", "getcwdb"))
+        for name in ("stat", "statvfs", "access", "chdir", "listxattr", "getxattr"):
+            yield "os", name, read("path")
         yield from (("os", name, read("path", follows_link=False)) for name in ("lstat", "readlink"))
         for name in ("chmod", "chown", "chflags", "utime", "truncate", "setxattr"):
             yield "os", name, change("path")
@@ -79,6 +81,9 @@ class _FileFunctions:
         yield "tokenizers", "Tokenizer.save", change("path", 1)
         yield "tokenizers", "Tokenizer.from_file", read("path")
         yield "pyarrow", "memory_map", by_mode("path")
+        yield "pyarrow.parquet", "ParquetWriter.__init__", overwrite("where", 1)
+        yield "pyarrow.parquet", "ParquetFile.__init__", read("source", 1)
+        yield "pyarrow.parquet", "read_table", read("source")
         yield "h5py", "File.__init__", by_mode("name", 1)
         yield "sqlite3", "connect", change("database")
         yield from (("cv2", "imwrite", change("filename")), ("cv2", "imread", read("filename")))
@@ -158,6 +163,13 @@ class _FileFunctions:
             original(fd)
 
         return close
+
+    def _working_folder(self, original: Any) -> Any:
+        def getcwd() -> str | bytes:
+            path = self._view.outside_copies(os.fsdecode(folder := original()))
+            return os.fsencode(path) if isinstance(folder, bytes) else path
+
+        return getcwd
 
     def _entries(self, given: Any) -> list[Entry] | None:
         folder = given if isinstance(given, int) else os.fspath(os.curdir if given is None else given)

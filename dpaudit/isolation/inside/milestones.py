@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from dpaudit.core.guard import NO_SPACE
-from dpaudit.isolation.refusals import Action, Refusal, record_failure, record_refusal
+from dpaudit.isolation.inside.remaining_code import cuts_off_model_code
+from dpaudit.isolation.refusals import Action, Failure, Refusal, record_failure, record_refusal
 from dpaudit.isolation.settings import TRAINING, Settings, enclosing_runs
 
 # huggingface_hub raises these in place of connecting, as the run has told it that it is offline.
@@ -28,7 +29,7 @@ def note_failure(error: BaseException) -> None:
     """Record where an uncaught exception was raised, so that the supervisor can tell whether a refusal caused it."""
     for settings in enclosing_runs()[-1:]:
         stack = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)][::-1]
-        record_failure(settings, stack)
+        record_failure(settings, Failure(stack, cuts_off_model_code(error)))
         for link in _chain(error):
             if settings.barrier != "none" and (cause := _refusal_in(link, settings)):
                 record_refusal(settings, Refusal(*cause, stack))

@@ -31,7 +31,7 @@ class PrivateView:
     def resolve(self, path: str, follow_last_link: bool = True) -> str:
         """Return an absolute path without links, following the real links and the script's alike."""
         absolute = path if path.startswith(os.sep) else os.path.join(os.getcwd(), path)
-        remaining = self._outside_copies(absolute).split(os.sep)[::-1]
+        remaining = self.outside_copies(absolute).split(os.sep)[::-1]
         resolved, links = "", 0  # the root folder is "" here
         may_have_copy = True  # False below a folder that has none
         while remaining:
@@ -42,7 +42,7 @@ class PrivateView:
                 continue
             parent, resolved = resolved, resolved + os.sep + name
             if self.stays_real(resolved):
-                return self._outside_copies(os.path.join(resolved, *remaining[::-1]))
+                return self.outside_copies(os.path.join(resolved, *remaining[::-1]))
             copy_mode = self._mode(self._copies + resolved) if may_have_copy else 0
             may_have_copy = bool(copy_mode)
             is_link = stat.S_ISLNK(copy_mode or self._mode(resolved))
@@ -66,7 +66,7 @@ class PrivateView:
         is_device = path.startswith("/dev/") and not is_within(path, "/dev/shm")
         return is_device or (path + os.sep).startswith(self._real_prefixes)
 
-    def _outside_copies(self, path: str) -> str:
+    def outside_copies(self, path: str) -> str:
         """Return the path that a copy stands for. The script may have learnt a copy's path, as its working folder."""
         return (path.removeprefix(self._copies) or os.sep) if self.is_copy(path) else path
 

@@ -25,6 +25,8 @@ def start() -> None:
     if sys.platform == "linux" and runs[0].monitor_address:
         _serve_monitor(runs[0])  # a process has a single monitor, that of the outermost run
         os.register_at_fork(after_in_child=lambda: _serve_monitor(runs[0]))
+    if sys.platform == "linux" and not (runs[-1].allow_network or runs[-1].has_outside_ranks):
+        libc.use_no_name_server()
     for settings in runs:
         if settings.has_private_view:
             from dpaudit.isolation.inside.file_functions import use_private_view

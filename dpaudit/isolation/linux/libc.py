@@ -30,3 +30,13 @@ def forbid_new_privileges() -> None:
 def let_read_memory(pid: int) -> None:
     """Let another process read this one's memory, which Ubuntu otherwise allows only to its ancestors."""
     call("prctl", _PR_SET_PTRACER, pid, 0, 0, 0)
+
+
+def use_no_name_server() -> None:
+    """Have this process look hosts up on this machine only.
+
+    A name server that cannot be reached is an error, of which each client of a TCPStore warns. An address that simply
+    has no name is none.
+    """
+    if configure := getattr(_libc, "__nss_configure_lookup", None):  # only glibc has it
+        configure(b"hosts", b"files myhostname")

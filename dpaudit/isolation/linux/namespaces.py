@@ -51,8 +51,8 @@ def _create(settings: Settings, working_folder: str) -> None:
         os.path.isdir(os.path.join(path, os.curdir))  # has the automounter mount it, which it cannot do later
     additions = {"/etc/passwd": _account_line()}
     if settings.has_private_network:
-        # Gloo and torchrun look up the machine's name. A TCPStore's client warns if its own address has none.
-        additions["/etc/hosts"] = f"127.0.0.1 localhost {socket.gethostname()}\n::ffff:127.0.0.1 mapped-localhost\n"
+        # Gloo and torchrun look up the machine's name.
+        additions["/etc/hosts"] = f"127.0.0.1 localhost {socket.gethostname()}\n"
     _unshare(_NEW_MOUNTS | (_NEW_NETWORK if settings.has_private_network else 0))
     if settings.has_private_network:
         with socket.socket() as handle:

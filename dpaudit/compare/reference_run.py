@@ -45,6 +45,7 @@ from dpaudit.compare.reference.row_order import BatchLayout
 from dpaudit.core import guard, naming, tolerances, trees
 from dpaudit.core.session import Session
 from dpaudit.core.torch_private import dispatcher as private_dispatcher
+from dpaudit.isolation.inside import milestones
 from dpaudit.observe.loaders import LoaderPass
 
 __tracebackhide__ = True
@@ -397,6 +398,9 @@ def following(folder: Folder, accumulates: bool, session: Session) -> Iterator[N
             has_failed = False
         except SystemExit as exit:
             has_failed = bool(exit.code)
+            raise
+        except Exception:
+            has_failed = not milestones.ends_at_final_refusal()  # after a last upload, all can be compared
             raise
         finally:
             # With a status in the folder, a child process was the reference, and this one only launched it.

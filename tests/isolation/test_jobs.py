@@ -110,6 +110,12 @@ def test_a_refusal_that_cuts_the_training_short_is_inconclusive(parts, server, c
     assert f"dpaudit: the connection to 127.0.0.1:{server.address[1]}" in stderr
 
 
+def test_a_final_upload_of_a_data_parallel_script_passes(server):
+    report, _ = compare(script(DATA_PARALLEL, UPLOAD, "print('done')\n"), server.address[1], gpus=2)
+    assert_equal(report, steps=3)
+    assert (report.verdict, server.was_reached()) == ("passed", False)
+
+
 def test_a_refusal_before_the_evaluation_is_inconclusive(server, command):
     script(DATA_PARALLEL, UPLOAD, "print(model.eval()(batch.cuda()))\n")
     status, report, stderr = command("compare", "--quick", "--gpus", 2, "train.py", server.address[1])

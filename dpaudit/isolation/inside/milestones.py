@@ -9,7 +9,16 @@ from contextlib import suppress
 
 from dpaudit.core.guard import NO_SPACE
 from dpaudit.isolation.inside.remaining_code import cuts_off_model_code
-from dpaudit.isolation.refusals import Action, Failure, Refusal, record_failure, record_refusal
+from dpaudit.isolation.messages import fatal_refusal
+from dpaudit.isolation.refusals import (
+    Action,
+    Failure,
+    Refusal,
+    read_failures,
+    read_refusals,
+    record_failure,
+    record_refusal,
+)
 from dpaudit.isolation.settings import TRAINING, Settings, enclosing_runs
 
 # huggingface_hub raises these in place of connecting, as the run has told it that it is offline.
@@ -34,6 +43,12 @@ def note_failure(error: BaseException) -> None:
             if settings.barrier != "none" and (cause := _refusal_in(link, settings)):
                 record_refusal(settings, Refusal(*cause, stack))
                 return
+
+
+def ends_at_final_refusal() -> bool:
+    """After ``note_failure``: return whether a refusal caused it, with nothing left to train or evaluate."""
+    refusals = (fatal_refusal(read_refusals(run), read_failures(run)) for run in enclosing_runs()[-1:])
+    return any(refusal and refusal.is_final for refusal in refusals)
 
 
 def _chain(error: BaseException) -> Iterator[BaseException]:

@@ -26,9 +26,8 @@ _UNKNOWN = object()  # stands for code that cannot be read
 
 def cuts_off_model_code(error: BaseException) -> bool:
     """Return whether the code that would have run without this exception can reach a model or a data loader."""
-    values = (
-        value for frame, line in traceback.walk_tb(error.__traceback__) for value in _values_used_later(frame, line)
-    )
+    places = {(frame.f_code, line): frame for frame, line in traceback.walk_tb(error.__traceback__)}  # without repeats
+    values = (value for (_, line), frame in places.items() for value in _values_used_later(frame, line))
     try:
         return _leads_to_model(values)
     except Exception:  # the script's objects can raise anything when they are looked at

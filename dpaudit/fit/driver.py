@@ -1,6 +1,7 @@
 """Runs a script with its large operations skipped, and makes the report of its memory. Does not import torch."""
 
 import tempfile
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
@@ -20,7 +21,7 @@ from dpaudit.isolation.run import IsolationOptions, isolated_run
 from dpaudit.processes import pickles
 from dpaudit.processes.plan import Plan, Script
 from dpaudit.processes.supervisor import Outcome, run_job
-from dpaudit.report import memory, wording
+from dpaudit.report import memory, skip_codes, wording
 from dpaudit.report.ignoring import Ignore
 from dpaudit.report.records import GpuMemory, NotChecked
 from dpaudit.report.redaction import redact_results
@@ -111,10 +112,13 @@ def _with_forecast(
     session.ignore = request.ignore
     merge(session, "the job", outcome.report)
     session.note(*_gaps(traces, running, request))
+    was_ended = any(skip.code == skip_codes.SCRIPT_CUT_SHORT for skip in outcome.report.not_checked)
+    session.note(*rules.unreached(traces, was_ended) if not outcome.failed else ())
     forecasts = [Forecast(trace, gpu) for trace in traces for gpu in sorted(trace.events)]
     is_complete = not session.report().undecided
     measured = [(_entry(forecast, forecasts, request.capacity, is_complete), forecast) for forecast in forecasts]
     entries = _for_all_ranks(measured, running, request)
+    entries = _with_shared_gpus_judged(session, entries, request)
     gpus = tuple(gpu for gpu, _ in entries)
     for verdict in ("does not fit", "too close to call", "unknown", "fits", ""):
         _judge(session, [entry for entry in entries if entry[0].verdict == verdict], gpus)
@@ -174,9 +178,29 @@ def _for_all_ranks(
         source = rank if rank in running else ranks.stand_in(rank, needed)
         originals = [entry for entry in measured if entry[0].rank == source]
         for gpu, forecast in originals:
-            device = (gpu.device + (rank - source) * len(originals)) % request.gpus_per_node
+            # A GPU that several of the running ranks use is not the rank's own, and so is the same for all.
+            is_common = len(users := {other.rank for other, _ in measured if other.device == gpu.device}) > 1
+            is_common = is_common and len({user % request.gpus_per_node for user in users}) > 1
+            own_gpus = max(request.gpus_per_node // request.ranks, 1)
+            device = gpu.device if is_common else (gpu.device + (rank - source) * own_gpus) % request.gpus_per_node
             entries.append((gpu if rank == source else replace(gpu, rank=rank, device=device, timeline=()), forecast))
     return entries
+
+
+def _with_shared_gpus_judged(
+    session: Session, entries: list[tuple[GpuMemory, Forecast]], request: Request
+) -> list[tuple[GpuMemory, Forecast]]:
+    """Return the entries without "fits" for the processes that may fill one GPU together."""
+    by_gpu = defaultdict(list)
+    for gpu, forecast in entries:
+        node = gpu.rank // request.gpus_per_node if request.ranks else 0
+        by_gpu[node, gpu.rank if forecast.trace.visible_devices else None, gpu.device].append(gpu)
+    crowded = []
+    for sharing in by_gpu.values():
+        if len(sharing) > 1 and request.capacity and sum(gpu.most for gpu in sharing) > request.capacity:
+            session.note(rules.shared_gpu(sharing[0].device, sharing))
+            crowded += [id(gpu) for gpu in sharing if gpu.verdict == "fits"]
+    return [(replace(gpu, verdict="unknown") if id(gpu) in crowded else gpu, forecast) for gpu, forecast in entries]
 
 
 def _judge(session: Session, entries: list[tuple[GpuMemory, Forecast]], gpus: Sequence[GpuMemory]) -> None:

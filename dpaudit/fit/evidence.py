@@ -1,5 +1,6 @@
 """What a process is told, and what it records. Does not import torch."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Literal
@@ -94,7 +95,13 @@ class Trace:
     events: dict[int, list[Event]] = field(default_factory=dict)  # by GPU
     memory_fractions: dict[int, float] = field(default_factory=dict)  # from set_per_process_memory_fraction
     allocator_options: str = ""  # PYTORCH_CUDA_ALLOC_CONF
-    batches: dict[Loop, list[Shape]] = field(default_factory=dict)  # the shape of each batch's largest tensor
+    visible_devices: str = ""  # CUDA_VISIBLE_DEVICES, if the script has hidden GPUs with it
+    batches: Counter[Loop] = field(default_factory=Counter)  # that were loaded
+    input_shapes: dict[Loop, list[Shape]] = field(default_factory=dict)  # of the model's largest input, for each batch
+    unread_batch_sizes: dict[Location | None, int] = field(default_factory=dict)  # of DataLoaders larger than any read
+    steps: int = 0  # of optimizers
+    has_optimizer: bool = False
+    has_run_backward: bool = False
     kept_graphs: list[Location | None] = field(default_factory=list)  # evaluations that no backward followed
     uses_nccl: bool = False
     uses_data_parallel: bool = False

@@ -92,7 +92,7 @@ def growths(events: Sequence[Event], trace: Trace) -> list[Growth]:
         if loop is None:
             if size >= LEAST_LEAK:
                 result.append(Growth(size, location))
-        elif (skipped := (loop.length or 0) - len(trace.batches.get(loop, ()))) > 0:
+        elif (skipped := (loop.length or 0) - trace.batches[loop]) > 0:
             final = looks[-2].peak + size * (skipped + 1)
             copied = sum(size for _, size, is_copied in piles if is_copied) * (loop.length or 0)
             result.append(Growth(size, location, loop, final + copied, final + 2 * copied))

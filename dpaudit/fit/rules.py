@@ -69,12 +69,31 @@ def too_close(label: str, gpu: GpuMemory) -> NotChecked:
     return NotChecked(f"whether the job fits on {label}", reason, "inconclusive")
 
 
+def unreached(traces: Sequence[Trace], was_ended: bool) -> Iterator[NotChecked]:
+    """Yield an entry for each part of the script that may hold its peak, and that the shortened run did not reach."""
+    for trace in traces:
+        is_cut = was_ended or any(loop.length is None or count < loop.length for loop, count in trace.batches.items())
+        if is_cut and trace.has_optimizer and trace.has_run_backward and trace.steps < 2:
+            reason = "the shortened run did not reach it; accumulate over fewer batches, which takes the same memory"
+            yield NotChecked("the second optimizer step, where the peak usually is", reason, "inconclusive")
+        for location, batch_size in trace.unread_batch_sizes.items() if is_cut else ():
+            reason = f"its batches of {batch_size} are the script's largest, and the shortened run did not read it"
+            advice = "evaluate sooner or more often for this run"
+            yield NotChecked(f"the DataLoader at {location}", f"{reason}; {advice}", "inconclusive")
+
+
+def shared_gpu(device: int, sharing: Sequence[GpuMemory]) -> NotChecked:
+    """Return the entry for a GPU on which several processes fit each alone, but perhaps not together."""
+    reason = f"{len(sharing)} processes use it, and together they need up to {size(sum(gpu.needed for gpu in sharing))}"
+    return NotChecked(f"whether the job fits on GPU {device}", f"{reason}; give each rank its own", "inconclusive")
+
+
 def varying_lengths(traces: Sequence[Trace], longest: bool, has_verdict: bool) -> Iterator[NotChecked]:
     """Yield an entry for each loop whose batches differ in more than their number of samples."""
     shapes_by_line: dict[object, list[tuple[int, ...]]] = {}
     for trace in traces:
-        for loop, shapes in trace.batches.items():
-            is_cut = loop.length is None or len(shapes) < loop.length
+        for loop, shapes in trace.input_shapes.items():
+            is_cut = loop.length is None or trace.batches[loop] < loop.length
             if is_cut and _vary(shapes):
                 shapes_by_line.setdefault(loop.location, []).extend(shapes)
     for location, shapes in shapes_by_line.items():

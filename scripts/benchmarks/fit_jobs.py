@@ -87,6 +87,17 @@ JOBS = {
     "mistral": Job(partial(language_model, "mistral", **SMALL), (8, 1024), autocast=torch.bfloat16),
     "neox": Job(partial(language_model, "gpt_neox", **SMALL), (4, 512)),
 }
+TINY_LLAMA = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 22, "num_key_value_heads": 4}
+FUSED = partial(optim.AdamW, fused=True)
+# With their allocated peaks on an H100, under torch 2.11 and transformers 5.17.
+RECORDED = {
+    "gpt2": (Job(partial(language_model, "gpt2"), (8, 1024)), 15_173_776_896),
+    "gpt2_half": (Job(partial(language_model, "gpt2"), (16, 1024), FUSED, torch.bfloat16), 24_795_388_928),
+    "llama_1b": (
+        Job(partial(language_model, "llama", **TINY_LLAMA), (4, 2048), autocast=torch.bfloat16),
+        38_054_445_568,
+    ),
+}
 # For the benchmark of speed, sharded over the ranks.
 LLAMAS = {
     "7b": {},
@@ -115,8 +126,8 @@ def train(model: nn.Module, optimizer: optim.Optimizer, job: Job, device: str = 
 
 
 def run(name: str) -> None:
-    if name in JOBS:
-        job = JOBS[name]
+    if name not in LLAMAS:
+        job = JOBS.get(name) or RECORDED[name][0]
         model = job.model().cuda()
     else:
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard

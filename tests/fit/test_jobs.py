@@ -230,3 +230,26 @@ def test_a_pretrained_model_costs_no_memory_and_generates_to_the_end(fit, capfd)
     """)
     assert report.ok, capfd.readouterr().err
     assert parts(report.memory[0])["weights"] == pytest.approx(2 * 1.526e9, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    "accumulated, eval_batch_size, unreached", [(1, 4, ""), (500, 4, "second optimizer step"), (1, 64, "DataLoader")]
+)
+def test_a_peak_that_the_short_run_cannot_reach_is_inconclusive(fit, accumulated, eval_batch_size, unreached):
+    script = f"""
+        data, model = TensorDataset(torch.randn(4000, 4)), nn.Linear(4, 4).cuda()
+        optimizer, validation = torch.optim.Adam(model.parameters()), DataLoader(data, {eval_batch_size})
+        for index, (x,) in enumerate(DataLoader(data, 4), 1):
+            model(x.cuda()).sum().backward()
+            if index % {accumulated} == 0:
+                optimizer.step()
+            if index == 900:
+                next(iter(validation))
+    """
+    report = fit(script, card="t4")
+    assert [unreached in skip.what for skip in report.undecided] == ([True] if unreached else [])
+
+
+def test_ranks_that_all_use_gpu_0_are_counted_together(fit):
+    report = fit("table = torch.zeros(2**31, device='cuda:0')", ranks=4, memory="24GB")
+    assert [(gpu.device, gpu.verdict) for gpu in report.memory] == [(0, "unknown")] * 4

@@ -28,6 +28,7 @@ from dpaudit.virtual.tags import DeviceTag, set_tag
 __tracebackhide__ = True
 
 _mapped_files: list[range] = []  # their addresses
+_mapped_paths: set[str] = set()
 
 
 def is_from_file(tensor: Tensor) -> bool:
@@ -43,7 +44,15 @@ def _load(machine: Machine, original: Any, f: Any, *args: Any, **kwargs: Any) ->
     """Run ``torch.load`` with ``mmap=True`` wherever that is possible."""
     if isinstance(f, str | os.PathLike) and zipfile.is_zipfile(f):
         f, kwargs = os.fspath(f), {**kwargs, "mmap": True}
+        _mapped_paths.add(os.path.realpath(f))
     return original(f, *args, **kwargs)
+
+
+def _save(machine: Machine, original: Any, obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
+    """Run ``torch.save``. A file that is mapped is replaced, since to read a page that was cut off kills a process."""
+    if isinstance(f, str | os.PathLike) and (path := os.path.realpath(f)) in _mapped_paths and os.path.exists(path):
+        os.unlink(path)
+    original(obj, f, *args, **kwargs)
 
 
 def _storage_to(machine: Machine, original: Any, storage: Any, device: Any = None, **options: Any) -> Any:
@@ -157,6 +166,7 @@ def patches() -> Iterator[Patch]:
 def emulated_calls() -> Iterator[EmulatedCall]:
     """Yield the emulations of loading and saving, which go over those of the virtual GPUs."""
     yield torch, "load", _load
+    yield torch, "save", _save
     yield from ((UntypedStorage, name, _storage_to) for name in ("to", "cuda"))
     yield *private_serialization.WRITE_CHECKPOINT, _write
 

@@ -37,6 +37,7 @@ class ForecastGpus(ScriptGpus):
 
     def __init__(self, process: Process, inherited: str | None) -> None:
         super().__init__(process.settings.gpus, process.session, inherited)
+        self.backing, self.on_cpu = torch.device("cpu"), True  # also where there is a real GPU
         self.recording = process
         self.half_precision = HalfPrecision(process.ledger)
 

@@ -9,8 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils.data import DataLoader
 
 from dpaudit.core import frames, taps, trees
+from dpaudit.core.listeners import notifying
 from dpaudit.core.patches import Patch, patched
 from dpaudit.core.paths import OUTPUT
 from dpaudit.core.storage_tags import tag_carrier
@@ -52,6 +54,8 @@ class Phases(LoaderListener):
         self._loops: weakref.WeakKeyDictionary[LoaderPass, Loop] = weakref.WeakKeyDictionary()
         self._new_batch_of: Loop | None = None  # until a model is called on it
         self._in_model = False
+        self._batch_sizes: dict[int, Location | None] = {}  # of the DataLoaders, each with the first line that made one
+        self._largest_read = 0.0  # of those
         self._unused_graphs: dict[Location | None, None] = {}  # of calls in eval mode since the last backward
 
     @contextmanager
@@ -63,11 +67,17 @@ class Phases(LoaderListener):
             patched([Patch(*private_autograd.RUN_BACKWARD, self._marking_backward)]),
             observing_optimizers(self._before_step, self._after_step, await_closure=True),
             observing_loaders(self),
+            patched([Patch(DataLoader, "__init__", notifying(after=self._note_loader))]),
+            patched([Patch(Optimizer, "__init__", notifying(self._note_optimizer))]),
         ):
             try:
                 yield
             finally:
                 self._note_kept_graphs()
+                trace = self._ledger.trace
+                trace.steps = self._ledger.now.step
+                unread = (size for size in self._batch_sizes if size > self._largest_read > 0)
+                trace.unread_batch_sizes = {self._batch_sizes[size]: size for size in unread}
 
     def _enter(self, phase: Phase) -> None:
         if phase != self._ledger.now.phase:
@@ -119,6 +129,8 @@ class Phases(LoaderListener):
         if loop := self._new_batch_of:
             self._new_batch_of = None
             self._ledger.mark(Mark(phase, self._ledger.now.step, "batch", loop))
+            shapes = [tuple(tensor.shape) for tensor in trees.call_tensors(args, kwargs).values()]
+            self._ledger.trace.input_shapes.setdefault(loop, []).append(max(shapes, key=math.prod, default=()))
         self._enter(phase)
         return True
 
@@ -132,6 +144,7 @@ class Phases(LoaderListener):
             if private_autograd.in_backward():
                 return original(*args, **kwargs)
             self._unused_graphs.clear()
+            self._ledger.trace.has_run_backward = True
             self._enter("backward")
             result = original(*args, **kwargs)
             with no_function_modes():
@@ -146,6 +159,8 @@ class Phases(LoaderListener):
         with no_function_modes():
             _assign(parameters, Role.WEIGHTS)
             _assign((parameter.grad for parameter in parameters), Role.GRADIENTS)
+        if isinstance(optimizer, torch.optim.LBFGS):
+            self._process.cannot_forecast("LBFGS, whose history grows as the values decide")
         self._enter("optimizer step")
 
     def _after_step(self, optimizer: Optimizer) -> None:
@@ -161,10 +176,23 @@ class Phases(LoaderListener):
     def began(self, loader_pass: LoaderPass) -> None:
         self._note_kept_graphs()
         self._loops[loader_pass] = Loop(frames.here(), loader_pass.length)
+        self._largest_read = max(self._largest_read, _batch_size(loader_pass.sampler) or math.inf)
 
     def next_batch(self, loader_pass: LoaderPass, load: Callable[[], Any]) -> Any:
         batch = load()
         self._new_batch_of = loop = self._loops[loader_pass]
-        shapes = [tuple(tensor.shape) for tensor in trees.tensors(batch, OUTPUT).values()]
-        self._ledger.trace.batches.setdefault(loop, []).append(max(shapes, key=math.prod, default=()))
+        self._ledger.trace.batches[loop] += 1
         return batch
+
+    def _note_loader(self, _: None, loader: DataLoader[Any], *args: Any, **kwargs: Any) -> None:
+        self._batch_sizes.setdefault(_batch_size(loader.batch_sampler), frames.here())
+
+    def _note_optimizer(self, *args: Any, **kwargs: Any) -> None:
+        self._ledger.trace.has_optimizer = True
+
+
+def _batch_size(sampler: Any) -> int:
+    """Return the batch size of a batch sampler, or of the one that it wraps; or 0 if it has none."""
+    return (
+        getattr(sampler, "batch_size", None) or getattr(getattr(sampler, "batch_sampler", None), "batch_size", 0) or 0
+    )

@@ -22,6 +22,7 @@ class Process:
         self.workspaces = Workspaces(self.ledger, settings.card, session)
         self.collectives = Collectives(self.ledger, settings.running_ranks)
         self.composites: dict[Op, Callable[..., Any]] = {}  # the parts that CUDA gives them
+        self.host_bytes = 0  # of large tensors that factories have really filled
         self._noted: set[tuple[str, frames.Site]] = set()
 
     def _is_new(self, subject: str) -> bool:

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import get_worker_info
 
+from dpaudit.core.environment import VISIBLE
 from dpaudit.core.imports import patched_on_import
 from dpaudit.core.listeners import notifying
 from dpaudit.core.patches import Patch, patched
@@ -41,6 +42,8 @@ def recording(settings: Settings, session: Session) -> Iterator[None]:
     with ExitStack() as stack:
         stack.callback(_save, process)
         gpus = stack.enter_context(ForecastGpus(process, ""))
+        if os.environ.get(VISIBLE) == "":  # it has hidden the real GPUs from torch, and is not the script's business
+            del os.environ[VISIBLE]
         if dist.is_available():
             stack.enter_context(patched(process.collectives.patches()))
             stack.enter_context(nccl_on_gloo(gpus))
@@ -80,6 +83,8 @@ def _save(process: Process) -> None:
     trace = process.ledger.trace
     if process.ledger.settle() and get_worker_info() is None:
         trace.allocator_options = allocator_options()
+        visible = os.environ.get(VISIBLE, "")
+        trace.visible_devices = visible if len(visible.split(",")) < process.settings.gpus else ""
         if trace.world_size == 1 and process.settings.running_ranks:  # a rank that made no process group
             trace.rank = int(os.environ.get("RANK", 0))
         pickles.write(Path(process.settings.folder, f"{os.getpid()}.trace"), trace)

@@ -28,7 +28,7 @@ from dpaudit.fit.inside.process import Process
 
 __tracebackhide__ = True
 
-_LARGEST_HOST_DATA = 2**28  # bytes that one factory, such as `randn`, really fills on the host
+_LARGEST_HOST_DATA, _ALL_HOST_DATA = 2**28, 2**30  # bytes that one factory such as `randn` really fills, and all do
 _LARGEST_FALLBACK = 2**30  # bytes of operands with which an operator that has no meta kernel is run on the CPU
 _IGNORED_NAMESPACES = ("profiler", "prim")
 
@@ -171,7 +171,8 @@ class Skipping(private_memory.UncompiledDispatchMode):
     def _is_host_data(self, op: Op, facts: _Facts, args: Any, kwargs: dict[str, Any], operands: list[Tensor]) -> bool:
         """Return whether an operation on real values on the host is computed. One that makes weights is not."""
         if operands:
-            source = operands[0]
+            if (source := operands[0]).is_meta:  # Module.to_empty
+                return False
             is_copy = facts.name in (private_memory.COPY, "clone") and source.is_floating_point()
             return not (is_copy and not _is_small(source) and checkpoints.is_from_file(source))
         try:
@@ -180,7 +181,11 @@ class Skipping(private_memory.UncompiledDispatchMode):
             return True
         if all(layout.is_small for layout in made):
             return True
-        return sum(layout.size for layout in made) <= _LARGEST_HOST_DATA and not _is_building_module()
+        size = sum(layout.size for layout in made)
+        if size > min(_LARGEST_HOST_DATA, _ALL_HOST_DATA - self._process.host_bytes) or _is_building_module():
+            return False
+        self._process.host_bytes += size
+        return True
 
     def _reshape(self, op: Op, facts: _Facts, args: Any, kwargs: dict[str, Any]) -> Any:
         """Run an operator that gives a tensor another storage or size, and return that tensor."""

@@ -31,6 +31,7 @@ _IN_PLACE = _names(
     randn randint normal uniform bernoulli random exponential native_dropout native_dropout_backward index index_select
     gather scatter scatter_add index_add index_copy index_fill masked_fill where tril triu flip repeat constant_pad_nd
     select_backward slice_backward diagonal_backward unfold_backward as_strided_scatter slice_scatter select_scatter
+    embedding_bag embedding_bag_forward_only embedding_bag_backward
     embedding max min amax amin argmax argmin aminmax all any prod var std var_mean std_mean linalg_vector_norm norm
     local_scalar_dense is_all_true is_any_true equal lift_fresh unsafe_view unsafe_split unsafe_split_with_sizes
     split_with_sizes_copy chunk_cat fused_adam fused_adamw fused_sgd fused_adagrad amp_update_scale nonzero

@@ -14,7 +14,7 @@ Phase = Literal["setup", "forward", "backward", "optimizer step", "evaluation", 
 Certainty = Literal[
     "certain",
     "optional",  # cuDNN chooses an algorithm that needs no workspace if there is no room for one
-    "bounded",  # its shape depends on made-up values, and this is the largest that it can be
+    "bounded",  # it may be smaller: made-up values decide its shape, or cuDNN its size
     "possible",  # an allowance for a kernel that was never measured
 ]
 

@@ -1,13 +1,14 @@
 """Finds tensors that pile up from one step or batch to the next. Does not import torch.
 
-A pile is a line of the script of which more tensors are alive at each look, or tensors with more rows. Its bytes alone
+A pile is a line of the script of which more tensors are alive at each look, or a tensor with more rows. Its bytes alone
 would not do, since they also rise when a batch happens to be longer than the last.
 """
 
-from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import pairwise
+from typing import NamedTuple
 
 from dpaudit.fit.evidence import MIB, MODEL_STATE, Block, Event, Loop, Mark, Trace
 from dpaudit.report.records import Location
@@ -30,30 +31,27 @@ class Growth:
 
 @dataclass
 class _Look:
-    """What is alive at one moment, by the line and the module that made it."""
+    """What is alive at one moment, apart from the model's state."""
 
-    counts: Counter[Hashable] = field(default_factory=Counter)
-    rows: Counter[Hashable] = field(default_factory=Counter)
-    sizes: Counter[Hashable] = field(default_factory=Counter)
+    blocks: list[Block]
     peak: int = 0  # from then until the next look
 
 
+class _Pile(NamedTuple):
+    size: int  # bytes for each look
+    location: Location | None
+    is_one_tensor: bool
+
+
 def _look(live: set[Block]) -> _Look:
-    look = _Look()
-    for block in live:
-        if block.role not in MODEL_STATE and block.certainty != "possible":
-            source = block.location, block.module
-            look.counts[source] += 1
-            look.rows[source] += block.shape[0] if block.shape else 0
-            look.sizes[source] += block.size
-    return look
+    return _Look([block for block in live if block.role not in MODEL_STATE and block.certainty != "possible"])
 
 
 def _looks(events: Sequence[Event]) -> dict[Loop | None, list[_Look]]:
     """Return a look at each batch of each loop, and under None at the end of each step."""
     looks: dict[Loop | None, list[_Look]] = defaultdict(list)
     live: set[Block] = set()
-    total, batch = 0, _Look()
+    total, batch = 0, _Look([])
     for event in events:
         if isinstance(event, Mark):
             if event.event in ("batch", "step end"):
@@ -69,15 +67,37 @@ def _looks(events: Sequence[Event]) -> dict[Loop | None, list[_Look]]:
     return looks
 
 
-def _piles(looks: Sequence[_Look]) -> Iterator[tuple[Hashable, int, bool]]:
-    """Yield each pile's source, its bytes for each look, and whether it is one tensor that grows."""
-    for source in looks[-1].sizes:
-        counts, rows, sizes = (
-            [getattr(later, name)[source] - getattr(earlier, name)[source] for earlier, later in pairwise(looks)]
-            for name in ("counts", "rows", "sizes")
-        )
-        if min(sizes) > 0 and (min(counts) > 0 or (rows[0] > 0 and rows[0] == rows[1])):
-            yield source, max(sizes), min(counts) <= 0
+def _grouped(blocks: Iterable[Block], key: Callable[[Block], Hashable]) -> dict[Hashable, list[Block]]:
+    groups = defaultdict(list)
+    for block in blocks:
+        groups[key(block)].append(block)
+    return groups
+
+
+def _rises(groups: Sequence[list[Block]], measure: Callable[[Block], int]) -> list[int]:
+    return [later - earlier for earlier, later in pairwise(sum(map(measure, group)) for group in groups)]
+
+
+def _piles(looks: Sequence[_Look]) -> Iterator[_Pile]:
+    """Yield the piles of more and more tensors from one line, and then those of one tensor that gains rows."""
+    by_line = [_grouped(look.blocks, lambda block: (block.location, block.module)) for look in looks]
+    piled: set[Block] = set()
+    for source in list(by_line[-1]):
+        groups = [look[source] for look in by_line]
+        sizes = _rises(groups, lambda block: block.size)
+        if min(_rises(groups, lambda _: 1)) > 0 and min(sizes) > 0:
+            piled.update(*groups)
+            yield _Pile(max(sizes), groups[-1][0].location, False)
+    # Its first rows are a model's output, and later ones come from `cat`, so lines do not tell what belongs together.
+    others = ([block for block in look.blocks if block.shape and block not in piled] for look in looks)
+    by_row = [
+        _grouped(blocks, lambda block: (len(block.shape), block.shape[1:][-1:], block.dtype)) for blocks in others
+    ]
+    for row in list(by_row[-1]):
+        groups = [look[row] for look in by_row]
+        rows, sizes = _rises(groups, lambda block: block.shape[0]), _rises(groups, lambda block: block.size)
+        if 0 < max(rows[:2]) <= 2 * min(rows[:2]) and min(sizes) > 0:
+            yield _Pile(min(sizes[:2]), max(groups[-1], key=lambda block: block.size).location, True)
 
 
 def growths(events: Sequence[Event], trace: Trace) -> list[Growth]:
@@ -87,13 +107,13 @@ def growths(events: Sequence[Event], trace: Trace) -> list[Growth]:
         looks = looks[-_STEP_LOOKS if loop is None else -_LOOKS :]
         if len(looks) < _LOOKS or not (piles := list(_piles(looks))):
             continue
-        size = sum(size for _, size, _ in piles)
-        location, _ = max(piles, key=lambda pile: pile[1])[0]  # type: ignore[misc]
+        size = sum(pile.size for pile in piles)
+        location = max(piles, key=lambda pile: pile.size).location
         if loop is None:
             if size >= LEAST_LEAK:
                 result.append(Growth(size, location))
         elif (skipped := (loop.length or 0) - trace.batches[loop]) > 0:
             final = looks[-2].peak + size * (skipped + 1)
-            copied = sum(size for _, size, is_copied in piles if is_copied) * (loop.length or 0)
+            copied = sum(pile.size for pile in piles if pile.is_one_tensor) * (loop.length or 0)
             result.append(Growth(size, location, loop, final + copied, final + 2 * copied))
     return result

@@ -156,6 +156,15 @@ def test_what_an_evaluation_keeps_is_counted_for_all_its_batches(fit):
     assert any("torch.no_grad()" in saving.change for saving in with_graph.memory[0].savings)
 
 
+def test_outputs_that_are_concatenated_are_counted_with_their_copy(fit):
+    report = fit("""
+        model, outputs = nn.Linear(16, 2**18).cuda().requires_grad_(False), None
+        for (x,) in DataLoader(TensorDataset(torch.randn(2**14, 16)), 256):
+            outputs = model(x.cuda()) if outputs is None else torch.cat([outputs, model(x.cuda())])
+    """)
+    assert 2 * 16 * GIB < report.memory[0].needed < 2 * 18 * GIB
+
+
 @pytest.mark.parametrize("kept, expected", [("output", ["memory-growth"]), ("output.mean().detach()", [])])
 def test_growth_with_every_step(fit, kept, expected):
     report = fit(f"""

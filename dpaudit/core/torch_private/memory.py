@@ -30,6 +30,7 @@ HAS_FUSED_RMS_NORM = torch.__version__ >= "2.9"
 
 # Operators, by ``op_name``.
 COPY, PACK_SEQUENCE, READ_NUMBER = "_to_copy", "_pack_padded_sequence", "_local_scalar_dense"
+GROUPED_PRODUCT = "_grouped_mm"
 ALL_TRUE, ANY_TRUE = "_is_all_true", "_is_any_true"
 ASSERTIONS = {"_assert_async", "_linalg_check_errors", "_assert_tensor_metadata"}
 FIND_INFINITIES = "_amp_foreach_non_finite_check_and_unscale_"

@@ -1,4 +1,8 @@
-"""cuDNN's recurrent layers, which keep one reserve for backward where the CPU keeps each step's gates."""
+"""cuDNN's recurrent layers, which keep one reserve for backward where the CPU keeps each step's gates.
+
+cuDNN does not document its sizes. The formulas here give those of a float32 LSTM of three layers on an H100, and are
+extended to other layers by what their backward needs. The error band therefore does not rely on them.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -44,9 +48,11 @@ class Sizes:
 
     def workspace(self) -> int:
         """Return the bytes that forward holds while it runs, and so does each half of backward."""
-        inputs = self.inputs + (self.layers - 1) * self.hidden * self.directions
-        weights = self.gates * self.hidden * (inputs + self.layers * self.hidden) * self.directions * self.itemsize
-        return self._output * (self.gates + 2) + 2 * weights
+        return self.layers * (2 * self._output + (16 * self.gates + 10) * self._output // self.steps)
+
+    def workspace_allowance(self) -> int:
+        """Return the bytes by which the workspace may be larger: the gates of every step, and a copy of the input."""
+        return self.layers * self.gates * self._output + self.steps * self.batch * self.inputs * self.itemsize
 
 
 class _Recurrent(torch.autograd.Function):
@@ -62,7 +68,7 @@ class _Recurrent(torch.autograd.Function):
         reserve, allowance = (
             _estimate(x, sizes.reserve() if training else 0, kind) for kind in ("bounded", "possible")
         )
-        ledger.release(ledger.hold(sizes.workspace() * sizes.layers, ctx.gpu, "possible"))
+        ledger.release(ledger.hold(sizes.workspace_allowance(), ctx.gpu, "possible"))
         ledger.release(workspace)
         del steps
         ctx.save_for_backward(x, y, reserve, allowance, *rest)
@@ -89,7 +95,7 @@ class _Recurrent(torch.autograd.Function):
 
 def _use_workspace(ledger: Ledger, sizes: Sizes, gpu: int) -> None:
     workspace = ledger.hold(sizes.workspace(), gpu, "bounded")
-    ledger.release(ledger.hold(sizes.workspace() * sizes.layers, gpu, "possible"))
+    ledger.release(ledger.hold(sizes.workspace_allowance(), gpu, "possible"))
     ledger.release(workspace)
 
 

@@ -31,8 +31,8 @@ _IN_PLACE = _names(
     randn randint normal uniform bernoulli random exponential native_dropout native_dropout_backward index index_select
     gather scatter scatter_add index_add index_copy index_fill masked_fill where tril triu flip repeat constant_pad_nd
     select_backward slice_backward diagonal_backward unfold_backward as_strided_scatter slice_scatter select_scatter
-    embedding_bag embedding_bag_forward_only embedding_bag_backward
-    embedding max min amax amin argmax argmin aminmax all any prod var std var_mean std_mean linalg_vector_norm norm
+    grouped_mm embedding_bag embedding_bag_forward_only embedding_bag_backward
+    embedding max min argmax argmin aminmax all any prod var std var_mean std_mean norm
     local_scalar_dense is_all_true is_any_true equal lift_fresh unsafe_view unsafe_split unsafe_split_with_sizes
     split_with_sizes_copy chunk_cat fused_adam fused_adamw fused_sgd fused_adagrad amp_update_scale nonzero
     all_gather_copy_in
@@ -71,11 +71,11 @@ def _power_of_two_below(number: int) -> int:
 
 
 def _reduction(arguments: Arguments, results: Sequence[Tensor]) -> Iterator[int]:
-    """Yield a sum's cast of its operand, and the partial sums of a reduction over outer axes, such as a bias's."""
+    """Yield a reduction's cast of its operand, and the partial sums of a reduction over outer axes, such as a bias's."""
     x, result = arguments["self"], results[0]
     if x.dtype != result.dtype and not (x.itemsize == 2 and result.dtype is torch.float32):
         yield x.numel() * result.itemsize
-    axes = {axis % x.dim() for axis in arguments.get("dim") or range(x.dim())}
+    axes = {axis % max(x.dim(), 1) for axis in arguments.get("dim") or range(x.dim())}
     innermost = min((axis for axis in range(x.dim()) if x.shape[axis] > 1), key=x.stride, default=None)
     if innermost is None or innermost in axes or not x.numel():
         return
@@ -133,7 +133,7 @@ def _attention_backward(arguments: Arguments, results: Sequence[Tensor]) -> Iter
 
 
 _RULES: dict[str, Callable[[Arguments, Sequence[Tensor]], Iterator[int]]] = {
-    **dict.fromkeys(("sum", "mean", "nansum"), _reduction),
+    **dict.fromkeys(("sum", "mean", "nansum", "linalg_vector_norm", "amax", "amin"), _reduction),
     **dict.fromkeys(PRODUCTS, _product),
     **dict.fromkeys(("index_put", "index_put_impl"), _index_put),
     "embedding_dense_backward": _embedding_backward,

@@ -53,7 +53,8 @@ def result_layouts(op: Op, args: Any, kwargs: dict[str, Any], is_elementwise: bo
     if (known := _remembered.get(key)) is None:
         if len(_remembered) > _MOST_REMEMBERED:
             _remembered.clear()
-        known = _remembered[key] = _from_meta_kernel(op, args, kwargs)
+        is_stricter = op_name(op) == private_memory.GROUPED_PRODUCT and args[0].dtype is not torch.bfloat16
+        known = _remembered[key] = (_by_way_of_bfloat16 if is_stricter else _from_meta_kernel)(op, args, kwargs)
     return known
 
 
@@ -75,6 +76,13 @@ def _from_meta_kernel(op: Op, args: Any, kwargs: dict[str, Any]) -> tuple[Any, l
     if not schema.is_mutable and any(tensor.untyped_storage() is storage for tensor in results for storage in given):
         return ALIAS, []
     return mapped(result, Tensor, Layout.of), list(map(Layout.of, results))
+
+
+def _by_way_of_bfloat16(op: Op, args: Any, kwargs: dict[str, Any]) -> tuple[Any, list[Layout]]:
+    """Return the layout of a result whose meta kernel takes only bfloat16, though CUDA's takes any float."""
+    halves = mapped(args, Tensor, lambda tensor: _on_meta(tensor).bfloat16() if tensor.is_floating_point() else tensor)
+    layout = Layout.contiguous(_from_meta_kernel(op, halves, kwargs)[0].shape, args[0].dtype)
+    return layout, [layout]
 
 
 def is_channels_last(tensor: Tensor) -> bool:

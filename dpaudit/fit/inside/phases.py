@@ -93,7 +93,7 @@ class Phases(LoaderListener):
         finally:
             state.module = outer
             self._in_model &= not is_model
-        if is_model and not module.training and torch.is_grad_enabled():
+        if is_model and not unwrap(module).training and torch.is_grad_enabled():
             with no_function_modes():
                 if any(tensor.requires_grad for tensor in trees.tensors(output, OUTPUT).values()):
                     self._unused_graphs[frames.here()] = None
@@ -125,7 +125,7 @@ class Phases(LoaderListener):
             milestones.note_training_began()
         self._in_model = True
         self._ledger.settle()
-        phase: Phase = "forward" if module.training and torch.is_grad_enabled() else "evaluation"
+        phase: Phase = "forward" if unwrap(module).training and torch.is_grad_enabled() else "evaluation"
         if loop := self._new_batch_of:
             self._new_batch_of = None
             self._ledger.mark(Mark(phase, self._ledger.now.step, "batch", loop))

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -16,7 +17,7 @@ from dpaudit.core.patches import Patch, patched
 from dpaudit.core.session import Session
 from dpaudit.core.torch_private import memory as private_memory
 from dpaudit.fit.cuda import composites
-from dpaudit.fit.evidence import Settings
+from dpaudit.fit.evidence import Event, Mark, Settings
 from dpaudit.fit.inside import checkpoints, replicas
 from dpaudit.fit.inside.gpus import ForecastGpus
 from dpaudit.fit.inside.longest import LongestBatches
@@ -79,9 +80,21 @@ def _spread_over_nodes(settings: Settings) -> None:
         os.environ.update(GROUP_RANK=str(node), GROUP_WORLD_SIZE=str(-(-world_size // settings.gpus)))
 
 
+def _relabel_trained_evaluations(events: list[Event]) -> None:
+    """Call an evaluation a forward pass if backward follows it, as it does for a model with frozen statistics."""
+    following = None
+    for position in reversed(range(len(events))):
+        if isinstance(mark := events[position], Mark):
+            if mark.phase == "evaluation" and following == "backward":
+                events[position] = replace(mark, phase="forward")
+            following = mark.phase
+
+
 def _save(process: Process) -> None:
     trace = process.ledger.trace
     if process.ledger.settle() and get_worker_info() is None:
+        for events in trace.events.values():
+            _relabel_trained_evaluations(events)
         trace.allocator_options = allocator_options()
         visible = os.environ.get(VISIBLE, "")
         trace.visible_devices = visible if len(visible.split(",")) < process.settings.gpus else ""

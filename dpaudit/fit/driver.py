@@ -1,5 +1,6 @@
 """Runs a script with its large operations skipped, and makes the report of its memory. Does not import torch."""
 
+import os
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -96,7 +97,8 @@ def _record(
             plan,
             ranks=request.ranks,
             isolated=run,
-            env={VISIBLE: ""},  # a real GPU would really allocate
+            # A real GPU would really allocate. Ranks with one hash seed can be forked, and import torch only once.
+            env={VISIBLE: "", "PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED", "0")},
             flags=request.python_flags,
             on_progress=on_progress,
             **options,

@@ -7,6 +7,7 @@ ones. The answer is a value that a run has shown to fit, where the next has been
 import subprocess
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import Any
 
 from dpaudit.fit.driver import Request, forecast_script
 from dpaudit.processes.plan import Script
@@ -56,7 +57,7 @@ def largest_that_fits(script: Script, request: Request, on_run: Callable[[int, O
     fitting, failing, value = 0, None, _FIRST
     while len(outcomes) < MOST_RUNS:
         arguments = [part[:-2] + str(value) if _is_placeholder(part) else part for part in script.arguments]
-        quiet = {"stdout": subprocess.DEVNULL} if outcomes else {}
+        quiet: dict[str, Any] = {"stdout": subprocess.DEVNULL} if outcomes else {}
         outcomes[value] = outcome = forecast_script(replace(script, arguments=tuple(arguments)), request, **quiet)
         on_run(value, outcome)
         gpus = outcome.report.memory

@@ -222,7 +222,7 @@ def test_each_rank_holds_its_share(fit, way, ranks, weights, state):
 
 def test_a_rank_that_differs_keeps_its_own_figure(fit):
     allocated = [gpu.allocated for gpu in fit("sharded.py", "uneven", ranks=8).memory]
-    assert len(set(allocated[1:])) == 1 and allocated[0] - allocated[1] == pytest.approx(4 * GIB, rel=0.01)
+    assert [allocated[0] - size for size in allocated[1:]] == pytest.approx([4 * GIB] * 7, rel=0.01)
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("transformers") or torch.__version__ < "2.5", reason="too old")

@@ -17,6 +17,7 @@ _FAKE_MODE = find("torch._C._TorchDispatchModeKey.FAKE")
 _destroy_library = find("torch.library.Library._destroy")
 _work_from_future = find("torch._C._distributed_c10d._create_work_from_future")
 _COMPOSITE_KEY = find("torch._C.DispatchKey.CompositeImplicitAutograd")
+_CPU_KEY = find("torch._C.DispatchKey.CPU")
 
 mapped_bytes: Callable[[Any], int] = find("torch._C.StorageBase.nbytes")  # whatever `UntypedStorage.nbytes` says
 nll_loss, cross_entropy = find("torch._C._nn.nll_loss_nd"), find("torch._C._nn.cross_entropy_loss")
@@ -31,6 +32,7 @@ HAS_FUSED_RMS_NORM = torch.__version__ >= "2.9"
 # Operators, by ``op_name``.
 COPY, PACK_SEQUENCE, READ_NUMBER = "_to_copy", "_pack_padded_sequence", "_local_scalar_dense"
 GROUPED_PRODUCT = "_grouped_mm"
+WRITTEN_IN_PYTHON = "fsdp"  # a namespace
 ALL_TRUE, ANY_TRUE = "_is_all_true", "_is_any_true"
 ASSERTIONS = {"_assert_async", "_linalg_check_errors", "_assert_tensor_metadata"}
 FIND_INFINITIES = "_amp_foreach_non_finite_check_and_unscale_"
@@ -71,6 +73,11 @@ def schema_of(op: Op) -> Any:
 def decompose(op: Op, *args: Any, **kwargs: Any) -> Any:
     """Run the parts that a composite operator has on the CPU, and return its result."""
     return op._op_dk(_COMPOSITE_KEY, *args, **kwargs)
+
+
+def run_cpu_kernel(op: Op, *args: Any, **kwargs: Any) -> Any:
+    """Run an operator's CPU kernel directly, so that a dispatch mode sees the operators inside it."""
+    return op._op_dk(_CPU_KEY, *args, **kwargs)
 
 
 @contextmanager

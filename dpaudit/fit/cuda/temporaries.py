@@ -31,15 +31,14 @@ _IN_PLACE = _names(
     randn randint normal uniform bernoulli random exponential native_dropout native_dropout_backward index index_select
     gather scatter scatter_add index_add index_copy index_fill masked_fill where tril triu flip repeat constant_pad_nd
     select_backward slice_backward diagonal_backward unfold_backward as_strided_scatter slice_scatter select_scatter
-    grouped_mm embedding_bag embedding_bag_forward_only embedding_bag_backward
-    embedding max min argmax argmin aminmax all any prod var std var_mean std_mean norm
-    local_scalar_dense is_all_true is_any_true equal lift_fresh unsafe_view unsafe_split unsafe_split_with_sizes
-    split_with_sizes_copy chunk_cat fused_adam fused_adamw fused_sgd fused_adagrad amp_update_scale nonzero
-    all_gather_copy_in
-    pack_padded_sequence unsafe_index floor_divide complex polar dot mv addmv addr mse_loss_backward huber_loss_backward
-    smooth_l1_loss_backward binary_cross_entropy_backward log_sigmoid_forward log_sigmoid_backward prelu_kernel
-    prelu_kernel_backward repeat_interleave bucketize searchsorted bincount histc isin weight_norm_interface
-    weight_norm_interface_backward scaled_dot_product_flash_attention scaled_dot_product_efficient_attention"""
+    grouped_mm embedding_bag embedding_bag_forward_only embedding_bag_backward embedding max min argmax argmin aminmax
+    all any prod var std var_mean std_mean norm local_scalar_dense is_all_true is_any_true equal lift_fresh unsafe_view
+    unsafe_split unsafe_split_with_sizes split_with_sizes_copy chunk_cat fused_adam fused_adamw fused_sgd fused_adagrad
+    amp_update_scale nonzero pack_padded_sequence unsafe_index floor_divide complex polar dot mv
+    addmv addr mse_loss_backward huber_loss_backward smooth_l1_loss_backward binary_cross_entropy_backward
+    log_sigmoid_forward log_sigmoid_backward prelu_kernel prelu_kernel_backward repeat_interleave bucketize searchsorted
+    bincount histc isin weight_norm_interface weight_norm_interface_backward scaled_dot_product_flash_attention
+    scaled_dot_product_efficient_attention"""
 ) | _with_backward("gelu silu mish elu leaky_relu hardtanh hardswish hardsigmoid softplus glu threshold")
 # They first make a contiguous copy of each operand that is not.
 _NEED_CONTIGUOUS = _names(
@@ -71,7 +70,7 @@ def _power_of_two_below(number: int) -> int:
 
 
 def _reduction(arguments: Arguments, results: Sequence[Tensor]) -> Iterator[int]:
-    """Yield a reduction's cast of its operand, and the partial sums of a reduction over outer axes, such as a bias's."""
+    """Yield a reduction's cast of its operand, and the partial sums of one over outer axes, such as a bias's."""
     x, result = arguments["self"], results[0]
     if x.dtype != result.dtype and not (x.itemsize == 2 and result.dtype is torch.float32):
         yield x.numel() * result.itemsize

@@ -22,7 +22,7 @@ _LEAST_LISTED = 16 * MIB  # allowance for an unknown kernel
 
 @cache
 def _name_if_it_has_any(op: Op) -> str | None:
-    name = op_name(op).removeprefix("fsdp::").strip("_")
+    name = op_name(op).strip("_")
     is_plain = torch.Tag.pointwise in op.tags or op.namespace in private_memory.FUNCTIONAL_COLLECTIVES
     return None if is_plain or temporaries.has_none(name) else name
 

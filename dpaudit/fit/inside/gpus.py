@@ -39,7 +39,7 @@ class ForecastGpus(ScriptGpus):
         super().__init__(process.settings.gpus, process.session, inherited)
         self.backing, self.on_cpu = torch.device("cpu"), True  # also where there is a real GPU
         self.recording = process
-        self.half_precision = HalfPrecision(process.ledger)
+        self.half_precision: HalfPrecision = HalfPrecision(process.ledger)
 
     def start_thread(self) -> None:
         super().start_thread()

@@ -32,7 +32,7 @@ def mapped(value: Any, cls: type, change: Callable[[Any], Any]) -> Any:
 
 
 def _key(values: Any, keeps_floats: bool) -> Hashable:
-    parts: list[Hashable] = []
+    parts: list[Any] = []
     for value in values:
         if isinstance(value, Tensor):
             parts.append((value.shape, value.stride(), value.dtype))

@@ -109,6 +109,9 @@ class Skipping(private_memory.UncompiledDispatchMode):
             return NotImplemented  # a wrapper, such as DTensor, comes back with the tensors inside it
         if private_operators.is_higher_order(op):
             raise self._placement.refuse(f"the memory of {op.name()}")
+        if op.namespace == private_memory.WRITTEN_IN_PYTHON:
+            with self:
+                return private_memory.run_cpu_kernel(op, *args, **kwargs)
         facts = _facts(op)
         with no_function_modes():
             if facts.is_composite:  # under inference mode

@@ -173,3 +173,12 @@ MISCOUNT_RATIOS = 0.7, 1.4  # between these a ratio is nearer to 1 than to 2 or 
 SAME_ROW_SUMS = 1e-3  # in the usual order; loose, as activations may be in half precision
 SAME_SORTED_ROW_SUMS = 1e-4  # tighter after sorting, which brings any two sets of numbers close
 BETTER_ROW_ORDER = 1 / 10  # of the usual order's error; another order must be clearly better
+
+# ---- fit/: the error band of the memory that a job needs -------------------------------------------------------------
+
+MEMORY_BELOW = 0.03  # under the peak of the requested bytes, which leaves out fragmentation and cuDNN's workspaces
+MEMORY_ABOVE = 0.08  # over the replay's least limit; fragmentation moved that by up to 7.2% from an H100's own events
+MEMORY_UNMEASURED = 0.04  # more, for several GPUs or other allocator settings, which were not checked on hardware
+OVERHEAD_BELOW = 512 * 2**20  # absolute; the context is smaller on cards with fewer multiprocessors than an H100
+OVERHEAD_ABOVE = 128 * 2**20  # absolute; it varied by this much between jobs, with the kernels that they load
+NCCL_ABOVE = 2**30  # absolute; NCCL's buffers grow with peers and communicators, and only one rank was measured

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from dpaudit.fit import band
+from dpaudit.core import tolerances
 from dpaudit.fit.allocator import LARGEST_SMALL, SEGMENT_ALIGNMENT
 from dpaudit.fit.evidence import MODEL_STATE, Block, Event, Mark, Trace
 from dpaudit.fit.growth import Growth, growths
@@ -97,7 +97,7 @@ class Forecast:
             sure = peak_of([event for event in self.events if getattr(event, "role", None) in MODEL_STATE])[0]
         else:
             sure = self._requested("certain")
-        return int(sure * (1 - band.MEMORY_BELOW)) + self.overhead - band.OVERHEAD_BELOW
+        return int(sure * (1 - tolerances.MEMORY_BELOW)) + self.overhead - tolerances.OVERHEAD_BELOW
 
     @cached_property
     def most(self) -> int:
@@ -105,9 +105,9 @@ class Forecast:
         allowance = self._requested("certain", "bounded", "optional", "possible") - self._unfragmented
         limit = max([self.measured_limit, *(growth.highest_peak for growth in self.growths)]) + allowance
         unmeasured = self.trace.world_size > 1 or len(self.trace.events) > 1 or self.trace.allocator_options
-        share = band.MEMORY_ABOVE + (band.MEMORY_UNMEASURED if unmeasured else 0)
-        buffers = band.NCCL_ABOVE if self.trace.uses_nccl and unmeasured else 0
-        return int(limit * (1 + share)) + self.overhead + band.OVERHEAD_ABOVE + buffers
+        share = tolerances.MEMORY_ABOVE + (tolerances.MEMORY_UNMEASURED if unmeasured else 0)
+        buffers = tolerances.NCCL_ABOVE if self.trace.uses_nccl and unmeasured else 0
+        return int(limit * (1 + share)) + self.overhead + tolerances.OVERHEAD_ABOVE + buffers
 
     def usable(self, capacity: int) -> int:
         """Return a card's memory, or less if the script limits the allocator to a fraction of it."""

@@ -92,7 +92,7 @@ def join(path: str, at_exit: Callable[[Callable[[], None]], object] = atexit.reg
             contexts.enter_context(start_methods.default_as_on_linux())
             contexts.enter_context(start_methods.explaining_failures(session))
         if plan.quick:
-            contexts.enter_context(shortened(session, ends=not plan.is_paced))
+            contexts.enter_context(shortened(session, ends=not plan.is_paced, running_ranks=plan.running_ranks))
         contexts.enter_context(auditing(session, plan))
         for extra in plan.extras:
             contexts.enter_context(extra(session))

@@ -53,7 +53,8 @@ class _ShortPass:
 class _LengthExchange:
     """Exchanges DataLoader lengths through the store, so that the ranks' short passes differ where whole ones would."""
 
-    def __init__(self) -> None:
+    def __init__(self, ranks: tuple[int, ...] = ()) -> None:
+        self._ranks = ranks  # that run, if not all do
         self._passes: Counter[str] = Counter()
         self._unshared_loops: set[str] = set()  # loops that some rank does not run
 
@@ -63,8 +64,9 @@ class _LengthExchange:
             return {length}
         loop = " ".join(map(line, _user_stack()))
         self._passes[loop] += 1
-        keys = [f"dpaudit/quick/{loop}/{self._passes[loop]}/{rank}" for rank in range(dist.get_world_size())]
-        (store := private_c10d.base_store()).set(keys[dist.get_rank()], str(length))
+        prefix = f"dpaudit/quick/{loop}/{self._passes[loop]}"
+        keys = [f"{prefix}/{rank}" for rank in self._ranks or range(dist.get_world_size())]
+        (store := private_c10d.base_store()).set(f"{prefix}/{dist.get_rank()}", str(length))
         deadline = time.monotonic() + MEETING
         while loop not in self._unshared_loops and not store.check(keys):
             time.sleep(0.01)
@@ -76,12 +78,12 @@ class _LengthExchange:
 class _Shortener(LoaderListener):
     """Skips the middle batches of each DataLoader pass, and ends the script after two epochs or a budget of steps."""
 
-    def __init__(self, session: Session, ends: bool) -> None:
+    def __init__(self, session: Session, ends: bool, ranks: tuple[int, ...] = ()) -> None:
         self._session, self._ends = session, ends
         self._passes: weakref.WeakKeyDictionary[LoaderPass, _ShortPass] = weakref.WeakKeyDictionary()
         self._ended: Counter[Hashable] = Counter()
         self._epochs: Counter[Hashable] = Counter()  # the ended passes in which an optimizer stepped
-        self._lengths = _LengthExchange()
+        self._lengths = _LengthExchange(ranks)
         self._accumulating: set[Hashable] = set()  # loops whose short pass reached no step
         self._steps = self._lightning_epochs = 0
         self._spent: Counter[Hashable] = Counter()  # steps of each optimizer, and calls, since the last epoch ended
@@ -219,12 +221,12 @@ def ended_before_failing(session: Session) -> AbstractContextManager[None]:
 
 
 @contextmanager
-def shortened(session: Session, ends: bool = True) -> Iterator[None]:
+def shortened(session: Session, ends: bool = True, running_ranks: tuple[int, ...] = ()) -> Iterator[None]:
     """Shorten every DataLoader pass inside the block and, if ``ends``, end the script after two epochs.
 
     Enter it before the other observers of loaders, which then see only the batches that are kept.
     """
-    shortener = _Shortener(session, ends)
+    shortener = _Shortener(session, ends, running_ranks)
     session.on_call.append(shortener.on_call)
     with (
         observing_loaders(shortener),

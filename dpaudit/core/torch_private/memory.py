@@ -3,6 +3,7 @@
 import importlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache
 from types import FrameType
 from typing import Any
 
@@ -27,6 +28,7 @@ flash_attention = find("torch.ops.aten._scaled_dot_product_flash_attention")
 efficient_attention = find("torch.ops.aten._scaled_dot_product_efficient_attention")
 math_attention = find("torch.ops.aten._scaled_dot_product_attention_math")
 widening_softmax, widening_log_softmax = find("torch.ops.aten._softmax"), find("torch.ops.aten._log_softmax")
+_has_kernel_for = find("torch._C._dispatch_has_kernel_for_dispatch_key")
 HAS_FUSED_RMS_NORM = torch.__version__ >= "2.9"
 
 # Operators, by ``op_name``.
@@ -63,6 +65,12 @@ class UncompiledDispatchMode(TorchDispatchMode):
 def in_fake_mode() -> bool:
     """Return whether a FakeTensorMode is on, as it is while DTensor works out a result's shape."""
     return _get_dispatch_mode(_FAKE_MODE) is not None
+
+
+@cache
+def has_meta_kernel(packet: Any) -> bool:
+    """Return whether an operator's shapes can be worked out. Those of fused attention cannot in the oldest releases."""
+    return bool(packet) and _has_kernel_for(packet.default.name(), "Meta")
 
 
 def schema_of(op: Op) -> Any:

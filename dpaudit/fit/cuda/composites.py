@@ -26,11 +26,14 @@ _WIDEST_HEAD = 256  # that FlashAttention takes
 
 
 class _Fused(torch.autograd.Function):
-    """A kernel that keeps some tensors for backward, and whose backward makes nothing but the inputs' gradients."""
+    """A kernel that keeps some tensors for backward, which makes the inputs' gradients in a workspace of some bytes."""
 
     @staticmethod
-    def forward(ctx: Any, run: Callable[[], tuple[Sequence[Tensor], Sequence[Tensor]]], *inputs: Any) -> Any:
+    def forward(
+        ctx: Any, run: Callable[[], tuple[Sequence[Tensor], Sequence[Tensor]]], workspace: int, *inputs: Any
+    ) -> Any:
         outputs, kept = run()
+        ctx.workspace = workspace
         ctx.save_for_backward(*kept)
         ctx.shapes = [None if tensor is None else tensor.shape for tensor in inputs]
         return tuple(outputs)
@@ -39,8 +42,10 @@ class _Fused(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> Any:
         _ = ctx.saved_tensors  # an activation checkpoint recomputes them now
         with no_function_modes():
-            wanted = zip(ctx.shapes, ctx.needs_input_grad[1:], strict=True)
-            return None, *(grads[0].new_empty(shape) if is_needed else None for shape, is_needed in wanted)
+            wanted = zip(ctx.shapes, ctx.needs_input_grad[2:], strict=True)
+            results = [grads[0].new_empty(shape) if is_needed else None for shape, is_needed in wanted]
+            grads[0].new_empty(ctx.workspace, dtype=torch.uint8)
+        return None, None, *results
 
 
 def _dropout(x: Tensor, p: float, train: bool) -> Any:
@@ -58,7 +63,7 @@ def _rms_norm(x: Tensor, shape: Sequence[int], weight: Tensor | None = None, eps
     def run() -> tuple[list[Tensor], list[Tensor]]:
         return [x.clone()], [x, x.new_empty(x.shape[: -len(shape)], dtype=torch.float32)]
 
-    return _Fused.apply(run, x, weight)[0]
+    return _Fused.apply(run, 0, x, weight)[0]
 
 
 def _cell(kept_gates: int, x: Tensor, state: Any, input_weight: Tensor, state_weight: Tensor, *biases: Any) -> Any:
@@ -71,7 +76,7 @@ def _cell(kept_gates: int, x: Tensor, state: Any, input_weight: Tensor, state_we
         workspace = gates[0].new_empty(len(x), kept_gates * states[0].shape[1])
         return outputs, [workspace, *gates, states[-1], *outputs[1:]]
 
-    outputs = _Fused.apply(run, *gates, states[-1], *biases)
+    outputs = _Fused.apply(run, 0, *gates, states[-1], *biases)
     return outputs if len(states) > 1 else outputs[0]
 
 
@@ -106,30 +111,36 @@ def _attention(
         is_square = not is_causal or query.shape[2] == key.shape[2]
         if enabled.flash_sdp_enabled() and mask is None and value.shape[-1] == width and is_square:
             ledger.trace.uses_flash_attention = True
+            if not private_memory.has_meta_kernel(private_memory.flash_attention):
+                return _fused_attention(query, key, value, None)
             padded = [_padded(operand, 8) for operand in operands]
             result = private_memory.flash_attention(*padded, dropout_p, is_causal, scale=scale)[0]
             return result[..., :width] if width % 8 else result
         has_cudnn = card.capability >= _HOPPER and enabled.cudnn_sdp_enabled() and torch.__version__ >= "2.9"
         if has_cudnn and is_grouped and not width % 8 and mask is not None and not mask.requires_grad:
-            return _cudnn_attention(query, key, value, mask)
+            return _fused_attention(query, key, value, mask)  # only cuDNN's takes a mask and grouped queries
     is_aligned = not (width % (8 if is_half else 4) or value.shape[-1] % (8 if is_half else 4))
     is_efficient = is_fusable and is_aligned and not is_grouped and (is_half or query.dtype is torch.float32)
     if is_efficient and enabled.mem_efficient_sdp_enabled():
         if mask is not None:
             mask = _padded(mask, 8)[..., : mask.shape[-1]].expand(*query.shape[:3], key.shape[2])
+        if not private_memory.has_meta_kernel(private_memory.efficient_attention):
+            return _fused_attention(query, key, value, mask)
         needs_grad = torch.is_grad_enabled() and any(operand.requires_grad for operand in operands)
         return private_memory.efficient_attention(*operands, mask, needs_grad, dropout_p, is_causal, scale=scale)[0]
     return private_memory.math_attention(*operands, mask, dropout_p, is_causal, scale=scale, **grouping)[0]
 
 
-def _cudnn_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
-    """Run the one fused kernel that takes both a mask and grouped queries."""
+def _fused_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+    """Allocate what a fused attention kernel does, without calling one, and return the result."""
 
     def run() -> tuple[list[Tensor], list[Tensor]]:
-        result = query.clone()
-        return [result], [query, key, value, mask, result, query.new_empty(query.shape[:3], dtype=torch.float32)]
+        is_square = query.shape[-1] == value.shape[-1]
+        result = query.clone() if is_square else query[..., :1].repeat(1, 1, 1, value.shape[-1])
+        sums = query.new_empty(query.shape[:3], dtype=torch.float32)
+        return [result], [query, key, value, result, sums, *([] if mask is None else [mask])]
 
-    return _Fused.apply(run, query, key, value)[0]
+    return _Fused.apply(run, 4 * query.numel(), query, key, value, mask)[0]
 
 
 def _on_gpus_only(op: Op, kernel: Callable[..., Any]) -> Callable[..., Any]:

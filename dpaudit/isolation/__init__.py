@@ -17,6 +17,7 @@ A *refusal* is a connection or a write that the barrier stopped. It is recorded 
 ``run.py`` makes the temporary folder, and ``choice.py`` picks the barrier. The wrapped command starts with
 ``launcher.py``, which reads the run's ``settings.py``, enters the barrier (``linux/``, ``macos.py``) and then becomes
 the real command. Each Python process of the command runs ``inside/`` as it starts. Refusals go through ``refusals.py``
-to ``messages.py``, which words them for the report. ``changes.py`` lists the files that the command would have written
-or removed, ``keeping.py`` copies downloads out, and ``cleanup.py`` ends stray processes and removes the folder.
+to ``messages.py``, which words them for the report. If one ends the script, ``inside/remaining_code.py`` tells whether
+any training or evaluation was cut off. ``changes.py`` lists the files that the command would have written or removed,
+``keeping.py`` copies downloads out, and ``cleanup.py`` ends stray processes and removes the folder.
 """

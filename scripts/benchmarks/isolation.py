@@ -73,7 +73,8 @@ def write_data_set(size: int) -> None:
 
 def main() -> None:
     # As pip does. Under PYTHONDONTWRITEBYTECODE, each process would otherwise compile these modules anew.
-    compileall.compile_dir(Path(choice.__file__).parents[1], quiet=1)
+    for package in ("isolation", "processes/startup"):
+        compileall.compile_dir(Path(choice.__file__).parents[1] / package, quiet=1)
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         rows = {}

@@ -122,7 +122,7 @@ class _FileFunctions:
             def redirected(*args: Any, **kwargs: Any) -> Any:
                 given = args[position] if len(args) > position else kwargs.get(keyword)
                 path = self._resolve(given, kwargs.get("dir_fd"), follows_link and kwargs.get("follow_symlinks", True))
-                if path is None:
+                if path is None or kwargs.get("filesystem") is not None:  # Arrow's path may then be a bucket's
                     return original(*args, **kwargs)
                 with self._in_view(given):
                     target = locate(path, args[position + 1 :], kwargs)

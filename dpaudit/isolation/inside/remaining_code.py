@@ -81,7 +81,8 @@ def _named_values(node: ast.AST, variables: dict[str, Any], is_users: bool) -> I
             yield _UNKNOWN
     attributes: list[str] = []
     while isinstance(node, ast.Attribute):
-        node, attributes = node.value, [node.attr, *attributes]
+        attributes.insert(0, node.attr)
+        node = node.value
     if isinstance(node, ast.Name):
         value = variables.get(node.id)
         for name in attributes:

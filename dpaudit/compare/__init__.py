@@ -4,6 +4,7 @@ Terms
     recorded run    The script on N devices, as the user would start it. Its processes are the *ranks*, also where
                     there is only one, with DataParallel. In records it is called "many".
     reference       The same script on one device, given the global batch. In records it is called "one".
+    solo run        The script on one device with no tape, afterwards, to settle a question. See ``solo/``.
     tape            The files in which each rank leaves its batches, random draws, gradients and weights.
     window          What a process does from one optimizer step to the end of the next.
     event           One entry on the tape. The reference finds it by a key, such as ("model", name).
@@ -28,6 +29,6 @@ The life of one step, for ``dpaudit compare --ranks 2 train.py`` with 32 samples
        ``rules/reruns.py`` puts all three together.
 
 Imports go one way. Each of these uses only those before it: evidence, rerun_evidence, collecting, folder, events/,
-record/, reference/, checks/, reruns/, reference_run, entry_points, rules/, rerun_driver, driver. The tolerances are in
-``core/tolerances.py``.
+record/, reference/, checks/, reruns/, reference_run, entry_points, solo/, rules/, rerun_driver, driver. The tolerances
+are in ``core/tolerances.py``.
 """

@@ -27,8 +27,12 @@ from dpaudit.compare.folder import (
     Status,
 )
 from dpaudit.compare.rules import doubts
+from dpaudit.compare.rules.causes import Causes, Check
 from dpaudit.compare.rules.coverage import Ending
 from dpaudit.compare.rules.reruns import Reruns, judge_all
+from dpaudit.compare.solo import crashes as solo_crashes
+from dpaudit.compare.solo import metrics as solo_metrics
+from dpaudit.compare.solo.runs import SoloRuns
 from dpaudit.isolation.cleanup import removed_afterwards
 from dpaudit.isolation.run import IsolatedRun, IsolationOptions, isolated_run
 from dpaudit.processes import signals
@@ -63,6 +67,7 @@ class Comparison:
 
     def run(self) -> Outcome:
         """Run the script on several devices and on one, and return the outcome with the judged report."""
+        began = time.monotonic()
         outcome, evidence, ending = self._attempt()
         if any(skip.code == skip_codes.FULL_DISK for skip in outcome.report.not_checked):
             return outcome  # the tape has gaps, for which the rules would blame the script
@@ -82,6 +87,16 @@ class Comparison:
                 reruns = self._quiet._reruns(evidence, ending)
             except rerun_driver.Interrupted:
                 outcome = replace(outcome, interrupted=True, failed=True)
+        if not outcome.interrupted:
+            script = replace(self.script, arguments=self._all_arguments)
+            env = _NO_COMPILE | _hash_seed()
+            solo = SoloRuns(
+                script, self.plan, bool(self.ranks), self.seed, self._offline, env, self.flags, time.monotonic() - began
+            )
+            evidence, reruns = self._with_solo_runs(solo, outcome, evidence, reruns)
+            if solo.interrupted.is_set():
+                outcome = replace(outcome, interrupted=True, failed=True)
+                ending = replace(ending, is_cut=True, reference_finished=False)
         report = judge_all(outcome.report, evidence, ending, reruns, self.plan.ignore, self.seed)
         report = replace(report, isolation=outcome.report.isolation)
         return replace(outcome, report=redact_results(report, self._all_arguments))
@@ -103,6 +118,17 @@ class Comparison:
             raise rerun_driver.Interrupted
         has_followed = ending.reference_finished and not (outcome.failed or evidence.skips or evidence.is_split_by_hand)
         return Reruns(reshuffle, evidence if has_followed else None)
+
+    def _with_solo_runs(
+        self, solo: SoloRuns, outcome: Outcome, evidence: Evidence, reruns: Reruns
+    ) -> tuple[Evidence, Reruns]:
+        """Return the evidence with the answers that take a solo run: on a crash, and on what may be metrics."""
+        if not Causes(outcome.report, has_replicas=False).may_explain(Check.CRASH):
+            devices = max(self.ranks or 1, self.plan.gpus or 1, evidence.ranks * evidence.replicas)
+            evidence = solo_crashes.settled(evidence, devices, solo)
+        if reruns.same_batch:
+            reruns = replace(reruns, same_batch=solo_metrics.settled(reruns.same_batch, solo))
+        return solo_metrics.settled(evidence, solo), reruns
 
     def _launch(self, extra: Extra, shared: Path, stop: threading.Event) -> Outcome:
         """Run the script on several devices in silence, until it ends or ``stop`` is set."""
@@ -161,7 +187,7 @@ class Comparison:
             is_cut = outcome.failed or any(skip.code in _CUT_SHORT for skip in outcome.report.not_checked)
             has_finished = folder.get(STATUS) is Status.FINISHED
             ending = Ending(is_cut, failure, was_recorded, self.plan.gpus, folder.has(PIPELINED), has_finished)
-            return outcome, folder.evidence(), ending
+            return outcome, replace(folder.evidence(), crash=folder.crash() if outcome.failed else None), ending
 
     def _run_reference(self, folder: Folder, recorded_run: IsolatedRun, stop: threading.Event) -> str:
         """Run the script on one device, again if it turns out to accumulate. Return its error, or ""."""

@@ -183,6 +183,40 @@ class MetricGap:
     reported_at: Location | None
     computed_at: Location | None
     of_training: bool = False  # it is a training loss, not an evaluation's result
+    padding: float = 0.0  # the share of the samples that the ranks evaluated twice
+
+
+class MetricKey(NamedTuple):
+    """Which number of a window: the line that reports it, its label, and how many such came before it."""
+
+    place: Location | None
+    label: str
+    position: int = 0
+
+
+@dataclass(frozen=True)
+class MetricCandidate:
+    """A reported number that may be an evaluation's result. Solo runs measure whether it is."""
+
+    key: MetricKey
+    step: int  # of its first report
+    gap: "Recurring[MetricGap] | None" = None  # None if the runs agree on it
+    is_likely: bool = False  # it works out from the evaluation's values, with digits enough to go by if need be
+    may_tie: bool = False  # it is coarse, so that other outputs may well give the same number
+
+
+@dataclass(frozen=True)
+class Crash:
+    """The exception that ended a process of the recorded run."""
+
+    error: str
+    location: Location | None
+    time: float = 0.0  # by the wall clock
+    is_in_collective: bool = False  # then it may only follow from another rank's
+    other_key: str = ""  # a missing key as a dict has it, with or without the wrapper's `module.`
+    inner_attribute: str = ""  # a wrapper's missing attribute, which its model has
+    steps: int = 0  # that the ranks had taken
+    spares_one_device: bool = False  # a solo run got further
 
 
 @dataclass(frozen=True)
@@ -259,6 +293,10 @@ class MetricResults:
     skips: tuple[NotChecked, ...] = ()
     evaluations: int = 0
     not_compared: tuple[str, ...] = ()  # phrases for the report
+    candidates: tuple[MetricCandidate, ...] = ()
+    evaluated_at: frozenset[Location | None] = frozenset()  # the lines that call a model to evaluate it
+    unmatched: Mapping[MetricKey, int] = field(default_factory=dict)  # results that no rank reports, with their steps
+    ranks_only: tuple[Location | None, ...] = ()  # lines that report after an evaluation, but not on one device
 
 
 @dataclass(frozen=True)
@@ -302,6 +340,7 @@ class Evidence:
     short_schedule: ShortSchedule | None = None
     updates: Mapping[Hashable, Recurring[UpdateGap]] = field(default_factory=dict)
     metrics: MetricResults = field(default_factory=MetricResults)
+    crash: Crash | None = None
     outlasted: Literal["many", "one", None] = None  # the run that would have taken more steps
 
     # How far the reference can be trusted.

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Hashable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from pathlib import Path
 from typing import Any
 
-from dpaudit.compare.evidence import Evidence
+from dpaudit.compare.evidence import Crash, Evidence
 from dpaudit.compare.rerun_evidence import Division
 from dpaudit.processes import pacing, pickles
 
@@ -19,6 +19,7 @@ STATUS = "status"  # the reference's ``Status``
 FOLLOWED = "followed"  # the number of steps that the reference has taken
 RECORDED = "recorded"  # the number of steps that rank 0 has taken
 RANKS_ENDED, REFERENCE_ENDED = "ranks-ended", "reference-ended"
+CRASH = "crash-"  # followed by the id of the process that raised
 PIPELINED = "pipelined"  # a rank has called a stage of a pipeline
 OTHER_RANKS = "other-ranks"  # the reference has started further ranks one by one, and those were ended
 
@@ -76,6 +77,12 @@ class Folder:
                 return is_ready()
             pacing.sleep(pause := min(pause * 1.5, 0.02))
         return True
+
+    def crash(self) -> Crash | None:
+        """Return the first exception of the recorded run that does not merely follow from another rank's."""
+        crashes: list[Crash] = [self.get(path.name) for path in self.path.glob(f"{CRASH}*") if not path.suffix]
+        first = min(crashes, key=lambda crash: (crash.is_in_collective, crash.time), default=None)
+        return first and replace(first, steps=self.get(RECORDED, 0))
 
     def evidence(self) -> Evidence:
         """Return what the reference last saved."""

@@ -17,18 +17,19 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from dpaudit.compare import collecting
-from dpaudit.compare.checks import metrics, unequal_work
+from dpaudit.compare.checks import evaluations, unequal_work
 from dpaudit.compare.checks.initial_weights import InitialWeightsCheck
 from dpaudit.compare.checks.losses import Losses
 from dpaudit.compare.checks.metrics import MetricChecks
 from dpaudit.compare.checks.origin import Trace
 from dpaudit.compare.checks.schedule_length import ScheduleLength
 from dpaudit.compare.checks.step_checks import StepChecks
-from dpaudit.compare.events import reported_numbers, shards, summaries, weights
+from dpaudit.compare.events import shards, summaries, weights
 from dpaudit.compare.events.batch_data import data_among, tensors_of
 from dpaudit.compare.events.callbacks import MODEL, Callbacks
 from dpaudit.compare.events.hooks import watching
 from dpaudit.compare.events.lines import here
+from dpaudit.compare.events.reported_numbers import ReportedNumber
 from dpaudit.compare.events.rng import seed_everything
 from dpaudit.compare.events.summaries import Summary
 from dpaudit.compare.events.tape import TapeEnded
@@ -47,6 +48,7 @@ from dpaudit.core.session import Session
 from dpaudit.core.torch_private import dispatcher as private_dispatcher
 from dpaudit.isolation.inside import milestones
 from dpaudit.observe.loaders import LoaderPass
+from dpaudit.report.records import Location
 
 __tracebackhide__ = True
 
@@ -78,9 +80,10 @@ class Reference(Callbacks):
         self.schedule = ScheduleLength()
 
         self._evaluated: WeakSet[nn.Module] = WeakSet()  # the models that were evaluated in this window
-        self._source = metrics.TRAINING  # of the running model's outputs
+        self._source = evaluations.TRAINING  # of the running model's outputs
         self._training_batch_step = 0  # the latest step before which a loader gave a batch to train on
         self._evaluation_batch_step = 0  # the same for a batch to evaluate
+        self._evaluated_layout: BatchLayout | None = None  # of the latest batch that a loader gave to evaluate
         self._trained_on: list[BatchLayout] = []  # the batches of this window's backward passes
         self._constants = ConstantLog(state)
 
@@ -95,7 +98,7 @@ class Reference(Callbacks):
     @property
     def _is_evaluating(self) -> bool:
         if self.in_model:
-            return self._source == metrics.EVALUATION
+            return self._source == evaluations.EVALUATION
         return not (self._is_training or self._training_batch_step == self.step)
 
     # The evidence.
@@ -142,6 +145,7 @@ class Reference(Callbacks):
             else:
                 self._add(self._step_checks.compare_state(self.models.tensors(), self.rounding))
                 self._set(short_schedule=self.schedule.conclude())
+            self.read_written_files()
             self._close_window()
         self._stop()
 
@@ -213,12 +217,14 @@ class Reference(Callbacks):
         with self.working():
             if replayed and replayed.trained:
                 state.moment += 1
-                metrics.mark(tensors_of(batch.value), metrics.TRAINING)
+                evaluations.mark(tensors_of(batch.value), evaluations.TRAINING)
                 self._training_batch_step = self.step
             elif replayed:
                 state.is_evaluation_unequal |= not batch.is_exact
-                self._evaluation_batch_step = self.step
-                self._metrics.delivered(loader_pass, self._batches.length(replayed.loader, loader_pass.length or 0))
+                self._evaluation_batch_step, self._evaluated_layout = self.step, state.batch.layout
+                self._metrics.evaluations.delivered(
+                    loader_pass, self._batches.length(replayed.loader, loader_pass.length or 0)
+                )
         return batch.value
 
     def on_data_used(self, operation: str, data: list[Tensor], beside: Tensor | None) -> None:
@@ -253,21 +259,25 @@ class Reference(Callbacks):
     def on_model_call(self, model: nn.Module, inputs: list[Tensor]) -> None:
         if (data := data_among(inputs)) and self._is_training:
             self.on_data_used(MODEL, data, None)
-        if metrics.source_of(inputs) == metrics.TRAINING or (self._is_training and model.training):
-            self._source = metrics.TRAINING
+        is_trained = self._is_training and model.training
+        if is_trained:
+            self._metrics.evaluations.on_training_use(inputs)
+        has_training_inputs = evaluations.source_of(inputs) == evaluations.TRAINING
+        if is_trained or has_training_inputs or not self._metrics.evaluations.is_evaluation(model):
+            self._source = evaluations.TRAINING
             return
-        self._source = metrics.EVALUATION
+        self._source = evaluations.EVALUATION
         if self._evaluation_batch_step != self.step:
-            self._metrics.on_manual_batch(data)
+            self._metrics.evaluations.on_manual_batch(data)
         self._metrics.on_evaluation_input(data)
         if model not in self._evaluated:
             self._evaluated.add(model)
             self._step_checks.on_evaluation(model)
 
     def on_model_return(self, outputs: list[Tensor]) -> None:
-        metrics.mark(outputs, self._source)
-        if self._source == metrics.EVALUATION:
-            self._metrics.on_evaluation_output(outputs)
+        evaluations.mark(outputs, self._source)
+        if self._source == evaluations.EVALUATION:
+            self._metrics.evaluations.on_output(outputs)
 
     def on_operation(self, operation: str, operands: list[Tensor], written: list[Tensor], result: Any) -> None:
         self._trace.on_operation(operation, operands, result)
@@ -280,13 +290,15 @@ class Reference(Callbacks):
                 last_writer.written(written[0], operation, self._state.moment)
         elif isinstance(result, Tensor) and (not self.in_model or self.step <= summaries.TRACED_STEPS):
             last_writer.made(result, operands, operation, self._state.moment)
-        if not self.started or (self.in_model and self._source == metrics.TRAINING):
+        if not self.started or (self.in_model and self._source == evaluations.TRAINING):
             return
-        if operation in metrics.CONVERSIONS and operands:
-            self._metrics.on_converted(operands[0], operation in metrics.FORMATS)
-        elif source := metrics.source_of(operands) or (metrics.EVALUATION if self.in_model else None):
+        if operation in evaluations.CONVERSIONS and operands:
+            self._metrics.evaluations.on_converted(operands[0], operation in evaluations.FORMATS)
+        elif source := evaluations.source_of(operands) or (evaluations.EVALUATION if self.in_model else None):
+            if source == evaluations.TRAINING and isinstance(result, Tensor) and result.requires_grad:
+                self._metrics.evaluations.on_training_use(operands)
             is_gather_collective = "gather" in operation and operation != "gather"  # its outputs are among its operands
-            metrics.mark((operands if is_gather_collective else written) or trees.tensors_in([result]), source)
+            evaluations.mark((operands if is_gather_collective else written) or trees.tensors_in([result]), source)
 
     def on_buffer_set(self, module: nn.Module, name: str, buffer: Tensor | None) -> None:
         """Count ``module.buffer = value`` as a write, although no operation makes it."""
@@ -311,7 +323,7 @@ class Reference(Callbacks):
         state = self._state
         state.backwards += 1
         state.moment += 1
-        if not any(layout is state.batch.layout for layout in self._trained_on[-1:]):
+        if not any(layout is state.batch.layout for layout in (*self._trained_on[-1:], self._evaluated_layout)):
             self._trained_on.append(state.batch.layout)
         self._draws.forget()
         self._manual_batches.backward()
@@ -331,6 +343,8 @@ class Reference(Callbacks):
         self._set(stepped_at=here())
         if not (events := state.tape.heads("step")):
             self._set(outlasted="one")
+            self.read_written_files()
+            self._close_window()
             self._stop()
         self._set(ranks=state.tape.world)
         state.unequal |= unequal_work.reasons(state, [event.facts for event in events])
@@ -366,16 +380,15 @@ class Reference(Callbacks):
     def on_deferred_metric(self, label: str) -> None:
         self._metrics.on_deferred_metric(label)
 
-    def on_report(self, values: list[Any]) -> None:
-        for item in (item for value in values if isinstance(value, dict) for item in value.values()):
-            if isinstance(item, Tensor):
-                self._metrics.on_converted(item)
+    def on_report(self, place: Location | None, numbers: Iterator[ReportedNumber], tensors: list[Tensor]) -> None:
+        for tensor in tensors:
+            self._metrics.evaluations.on_converted(tensor)
         has_same_statistics = len({event.facts for event in self._state.tape.heads("statistics")}) < 2
         if has_same_statistics:
             tolerance = max(tolerances.SAME_METRIC, tolerances.METRIC_ROUNDINGS * self.rounding)
         else:
             tolerance = tolerances.METRIC_WITH_LOCAL_STATISTICS
-        self._metrics.on_report(reported_numbers.in_values(values), tolerance)
+        self._metrics.on_report(place, numbers, tolerance)
 
 
 @contextmanager

@@ -167,6 +167,13 @@ METRIC_WITH_LOCAL_STATISTICS = 0.1  # the ranks evaluate with BatchNorm statisti
 SAME_MEAN_LOSS = 2e-5  # a reported training loss against the mean of the losses that went into backward
 POOLED_METRIC = 1e-3  # a rank's own metric is excused if one that agrees has one device's value to this precision
 ENOUGH_DIGITS = 1000  # units of the last digit; a smaller number may equal another by chance
+CERTAIN_DIGITS = 1e6  # from here on, a number that works out from an evaluation's values needs no other proof
+SAME_ARITHMETIC = 1e-6  # a reported number against the same few operations, done by us or in float32
+SAME_TIMING = 1e-9  # a reported time against the difference of the same two readings
+WHOLE_COUNT = 2e-3  # absolute; a rate times a duration is known to be a count only if it is this precise
+MOVED_DIGITS = 2.5  # units of the last digit; a memory figure may move by less from run to run, and by chance repeat
+MOVED_SHARE = 5e-3  # likewise, of the number
+PADDING_OUTLIER = 10  # a repeated sample's loss may be this many times the mean
 MISCOUNT_RATIOS = 0.7, 1.4  # between these a ratio is nearer to 1 than to 2 or 1/2, the factors of two ranks
 
 # Rows of the two runs are paired by their sums.

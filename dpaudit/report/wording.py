@@ -1,9 +1,10 @@
 """Phrases that rules and renderers share."""
 
+import os
 from collections.abc import Sequence
 from itertools import groupby
 
-from dpaudit.report.records import Shape
+from dpaudit.report.records import Location, Shape
 from dpaudit.report.redaction import redact
 from dpaudit.report.words import listing as listing
 
@@ -30,6 +31,13 @@ def size(number_of_bytes: int) -> str:
     if number_of_bytes >= 2**30:
         return f"{number_of_bytes / 2**30:,.2f} GiB"
     return f"{number_of_bytes / 2**20:.0f} MiB" if number_of_bytes >= 2**20 else f"{number_of_bytes / 2**10:.0f} KiB"
+
+
+def short_place(location: Location | None) -> str:
+    """Return ``train.py:12``, or only the file's name if the line is 0."""
+    if location is None:
+        return "an unknown line"
+    return os.path.basename(location.file) + (f":{location.line}" if location.line else "")
 
 
 def shape(sizes: Shape | None) -> str:

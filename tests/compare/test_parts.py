@@ -57,7 +57,7 @@ def test_a_gradient_that_is_nan_on_one_side_differs():
 
 def test_figures_in_a_line_keep_their_labels_and_precision():
     found = list(reported_numbers.in_text("12:30:01 epoch 3 | val loss: tensor(0.250) Acc@1 7.5e-02"))
-    assert found == [("epoch", 3, 1), ("val loss", 0.25, 0.001), ("Acc@1", 0.075, 0.001)]
+    assert [number[:3] for number in found] == [("epoch", 3, 1), ("val loss", 0.25, 0.001), ("Acc@1", 0.075, 0.001)]
 
 
 def test_curves_stay_short_and_keep_where_the_runs_part():

@@ -24,7 +24,7 @@ FOLDERS = [
 # The same within compare/.
 COMPARE_PARTS = [
     *("evidence", "rerun_evidence", "collecting", "folder", "events", "record", "reference", "checks"),
-    *("reruns", "reference_run", "entry_points", "rules", "rerun_driver", "driver"),
+    *("reruns", "reference_run", "entry_points", "solo", "rules", "rerun_driver", "driver"),
 ]
 
 

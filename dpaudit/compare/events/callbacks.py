@@ -23,7 +23,7 @@ on_deferred_metric belong to the window of the step that follows, or to a last w
 import os
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -31,13 +31,15 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, get_worker_info
 
-from dpaudit.compare.events import weights
+from dpaudit.compare.events import weights, written_files
 from dpaudit.compare.events.loader_facts import Datasets
+from dpaudit.compare.events.reported_numbers import ReportedNumber
 from dpaudit.compare.events.step_facts import StepFacts
 from dpaudit.compare.events.summaries import Summary
 from dpaudit.core import taps, tolerances
 from dpaudit.core.listeners import notifying
 from dpaudit.observe.loaders import LoaderListener
+from dpaudit.report.records import Location
 
 __tracebackhide__ = True
 
@@ -60,6 +62,7 @@ class Callbacks(LoaderListener, ABC):
         self.started = False  # before the first model call, batch or optimizer, a process may be a mere launcher
         self.is_over = False
         self.in_model = False
+        self.heard_files: set[str] = set()  # those whose text has come to `on_report` as it was written
         self.thread = _ThreadFlags()
         self._process: int | None = None
         self._rounding = 0.0
@@ -128,8 +131,8 @@ class Callbacks(LoaderListener, ABC):
         """Handle the gradients that a GradScaler is about to unscale and test for overflow."""
 
     @abstractmethod
-    def on_report(self, values: list[Any]) -> None:
-        """Handle the texts and dicts that the script has printed, logged or saved."""
+    def on_report(self, place: Location | None, numbers: Iterator[ReportedNumber], tensors: list[Tensor]) -> None:
+        """Handle the numbers that the script has printed, logged or saved. Some may have been these tensors."""
 
     def on_optimizer_made(self) -> None:
         """Handle a new optimizer, which shows that the script means to train."""
@@ -194,6 +197,11 @@ class Callbacks(LoaderListener, ABC):
         """
         is_tf32 = self.on_gpu and (torch.backends.cudnn.allow_tf32 or torch.backends.cuda.matmul.allow_tf32)
         return max(self._rounding, (tolerances.TEN_BITS if is_tf32 else tolerances.FLOAT32).rounding)
+
+    def read_written_files(self) -> None:
+        """Call ``on_report`` for each other text file that the run has written. Do so once, at its end."""
+        for file, numbers in written_files.unheard(self.heard_files):
+            self.on_report(file, numbers, [])
 
     def discover(self) -> None:
         """Call ``on_model_found`` for each model that has been built since the last call."""

@@ -1,7 +1,6 @@
 """Hooks the script's models, optimizers, schedulers, loaders, draws and reports, and calls the ``Callbacks``."""
 
 import random
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -14,11 +13,12 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer, lr_scheduler
 from torch.utils.data import DataLoader, get_worker_info
 
-from dpaudit.compare.events import draw_facts, metric_sinks, unfused_dropout, weights
+from dpaudit.compare.events import clocks, draw_facts, metric_sinks, unfused_dropout, weights
 from dpaudit.compare.events.batch_data import tensors_of
 from dpaudit.compare.events.callbacks import Callbacks
 from dpaudit.compare.events.lines import here
 from dpaudit.compare.events.operations import Operations
+from dpaudit.compare.events.reported_numbers import ReportedNumber
 from dpaudit.compare.events.step_facts import StepFacts
 from dpaudit.core import taps
 from dpaudit.core.imports import patched_on_import
@@ -42,6 +42,7 @@ class _Hooks:
         # The number of scheduler steps, the line of the latest, and the line of that scheduler's first.
         self._scheduled: tuple[int, Location | None, Location | None] = 0, None, None
         self._schedulers: dict[int, Location | None] = {}  # by id, where each took its first step
+        self._durations = clocks.Durations()
         self._seeded_at: dict[str, Location | None] = {}
         self._optimizers: WeakKeyDictionary[Optimizer, Location | None] = WeakKeyDictionary()
 
@@ -154,14 +155,13 @@ class _Hooks:
                 return callbacks.on_loader_length(loader, length)
         return length
 
-    def _reporting(self, values: Callable[..., list[Any]]) -> Callable[[Any], Any]:
-        """Return the replacement for a metric sink, whose reported values ``values`` takes from its arguments."""
+    def _report(self, numbers: Iterator[ReportedNumber], tensors: list[Tensor]) -> None:
+        if self._callbacks.started:
+            self._callbacks.on_report(here(), map(self._with_timing_marked, numbers), tensors)
 
-        def report(result: Any, /, *args: Any, **kwargs: Any) -> None:
-            if self._callbacks.started and threading.current_thread() is threading.main_thread():
-                self._callbacks.on_report(values(*args, **kwargs))
-
-        return self._callbacks.after(report)
+    def _with_timing_marked(self, number: ReportedNumber) -> ReportedNumber:
+        is_timing = not number.is_whole and self._durations.give(number.value, number.last_digit)
+        return number._replace(is_timing=is_timing)
 
     def _patches(self) -> Iterator[Patch]:
         callbacks, after = self._callbacks, self._callbacks.after
@@ -178,7 +178,8 @@ class _Hooks:
     def blocks(self) -> Iterator[Any]:
         """Yield the context managers that install the hooks, in the order in which to enter them."""
         yield patched(self._patches())
-        yield patched_on_import((module, name, self._reporting(values)) for module, name, values in metric_sinks.SINKS)
+        yield metric_sinks.listening(self._callbacks.guarded(self._report), self._callbacks.heard_files)
+        yield clocks.reading(self._durations.on_reading)
         deferring = self._callbacks.after(
             lambda _, module, /, name, *args, **kwargs: self._callbacks.on_deferred_metric(name)
         )

@@ -13,13 +13,15 @@ from torch.distributed.algorithms import Join
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from dpaudit.compare.events import reported_numbers, shards, step_facts, weights
+from dpaudit.compare.events import shards, step_facts, weights
 from dpaudit.compare.events.batch_data import data_among
 from dpaudit.compare.events.callbacks import MODEL, Callbacks
+from dpaudit.compare.events.crashes import noting_crashes
 from dpaudit.compare.events.draw_facts import generator_of
 from dpaudit.compare.events.hooks import watching
 from dpaudit.compare.events.lines import here
 from dpaudit.compare.events.membership import Membership
+from dpaudit.compare.events.reported_numbers import ReportedNumber
 from dpaudit.compare.events.rng import HostRngState, RngDigest, seed_process
 from dpaudit.compare.events.samples import has_custom_collate
 from dpaudit.compare.events.summaries import Summary
@@ -37,6 +39,7 @@ from dpaudit.core.torch_private.data_parallel import data_parallel_module
 from dpaudit.observe.collectives import CollectiveCall, observing_collectives
 from dpaudit.observe.loaders import LoaderPass
 from dpaudit.observe.optimizers import hyperparameters
+from dpaudit.report.records import Location
 
 __tracebackhide__ = True
 
@@ -247,9 +250,9 @@ class Recorder(Callbacks):
     def before_unscale(self, gradients: weights.Tensors) -> None:
         self._tape.add("overflow", not all(norm < float("inf") for norm in weights.norms(gradients).values()))
 
-    def on_report(self, values: list[Any]) -> None:
+    def on_report(self, place: Location | None, numbers: Iterator[ReportedNumber], tensors: list[Tensor]) -> None:
         self._rank_and_world_size()
-        writing.record_numbers(self._tape, reported_numbers.in_values(values))
+        writing.record_numbers(self._tape, place, numbers)
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -277,6 +280,8 @@ class Recorder(Callbacks):
                     with self.working():
                         self._tape.await_reference()
                         self._send_state(self.models.tensors())
+                        if not self._rank_and_world_size()[0]:
+                            self.read_written_files()
                         self._close_window(is_last=True)
                 self.is_over = True
 
@@ -285,5 +290,5 @@ class Recorder(Callbacks):
 def recording(folder: Folder, session: Session, recorder_class: type[Recorder]) -> Iterator[None]:
     """Seed this rank's generators, and record the block on the tape."""
     seed_process(folder.seed)
-    with recorder_class(folder, session).recording():
+    with recorder_class(folder, session).recording(), noting_crashes(folder, session):
         yield

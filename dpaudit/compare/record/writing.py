@@ -12,9 +12,11 @@ from dpaudit.compare.events.reported_numbers import MOST_NUMBERS, ReportedNumber
 from dpaudit.compare.events.rng import RngDigest
 from dpaudit.compare.events.summaries import Summary
 from dpaudit.compare.events.tape import Writer
+from dpaudit.compare.events.written_files import is_written_file
 from dpaudit.core.torch_private import autograd as private_autograd
 from dpaudit.core.torch_private import dispatcher as private_dispatcher
 from dpaudit.core.torch_private import modes as private_modes
+from dpaudit.report.records import Location
 
 
 def record_draw(tape: Writer, name: str, drawn: Tensor, replica: int) -> None:
@@ -47,11 +49,12 @@ def record_result(tape: Writer, operation: str, summary: Summary) -> None:
     tape.add(("result", here(), operation), summary)
 
 
-def record_numbers(tape: Writer, numbers: Iterator[ReportedNumber]) -> None:
-    """Write the numbers that the current line reports."""
-    place = here()
-    for number in islice(numbers, MOST_NUMBERS):
-        tape.add(("number", place, number.label), number)
+def record_numbers(tape: Writer, place: Location | None, numbers: Iterator[ReportedNumber]) -> None:
+    """Write the numbers that a line reports, each with whether an evaluation has come before it."""
+    events = tape.window.events
+    key = "number", place
+    for number in islice(numbers, MOST_NUMBERS - len(events.get(key, ()))):
+        tape.add(key, (number, "evaluation" in events and not is_written_file(place)))
 
 
 def record_evaluation(tape: Writer, data: Sequence[Tensor]) -> None:

@@ -54,7 +54,8 @@ class ConstantLog:
 
     def constants(self, metrics: MetricResults, believed_ranks: int) -> Constants:
         """Return what has been met so far."""
-        for gap in (gap.first for gap in metrics.gaps.values() if believed_ranks > 1):
+        gaps = [*metrics.gaps.values(), *(candidate.gap for candidate in metrics.candidates if candidate.gap)]
+        for gap in (gap.first for gap in gaps if believed_ranks > 1):
             undivided = [gap.values.one * believed_ranks / percent for percent in (1, 100)]
             if self._in_metrics is None and any(
                 math.isclose(number, value, rel_tol=tolerances.EXACT_FACTOR)

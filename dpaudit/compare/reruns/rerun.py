@@ -20,6 +20,7 @@ from dpaudit.compare.events.draw_facts import generator_of
 from dpaudit.compare.events.hooks import watching
 from dpaudit.compare.events.lines import here
 from dpaudit.compare.events.membership import Membership
+from dpaudit.compare.events.reported_numbers import ReportedNumber
 from dpaudit.compare.events.rng import HostRngState, seed_process
 from dpaudit.compare.events.summaries import Summary
 from dpaudit.compare.folder import Folder, rerun_name
@@ -28,6 +29,7 @@ from dpaudit.core import guard, taps
 from dpaudit.core.patches import Patch, patched
 from dpaudit.core.session import Session
 from dpaudit.core.torch_private import dtensor as private_dtensor
+from dpaudit.report.records import Location
 from dpaudit.sandbox import fixed_draws
 
 __tracebackhide__ = True
@@ -148,7 +150,7 @@ class Rerun(Callbacks):
     def before_unscale(self, gradients: weights.Tensors) -> None:
         """Do nothing: a step that only one run skips shows in its number of backward passes."""
 
-    def on_report(self, values: list[Any]) -> None:
+    def on_report(self, place: Location | None, numbers: Iterator[ReportedNumber], tensors: list[Tensor]) -> None:
         """Do nothing: a rank's own metrics rightly change with its samples."""
 
     def _count_replicas(self, method: Any, wrapper: Any, args: Any, kwargs: Any) -> Any:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from enum import Enum, auto
 
 from dpaudit.compare.evidence import GradientGap, MetricGap
+from dpaudit.core import tolerances
 from dpaudit.report.catalog import rule_named
 from dpaudit.report.records import Finding, Results
 
@@ -20,6 +21,7 @@ class Check(Enum):
     UPDATE = auto()
     STEP_COUNT = auto()
     METRIC = auto()
+    CRASH = auto()
 
 
 _ALL = frozenset(Check)
@@ -30,13 +32,14 @@ _NONE: frozenset[Check] = frozenset()
 _SHOWS_IN = {
     "biased-mean": _TRAINING,
     "gradient-mismatch": _TRAINING,
-    "unused-parameter": _TRAINING | {Check.UPDATE},
+    "unused-parameter": _TRAINING | {Check.UPDATE, Check.CRASH},
     "detached-gather": _TRAINING,
     "padded-eval": frozenset([Check.METRIC]),
     "missing-data": frozenset([Check.METRIC]),
     "metric-mismatch": frozenset([Check.METRIC]),
-    "wrapper-misuse": frozenset([Check.METRIC]),
-    **dict.fromkeys(["duplicate-data", "stale-shuffle", "shared-randomness", "shared-file"], _NONE),
+    "wrapper-misuse": frozenset([Check.METRIC, Check.CRASH]),
+    "shared-file": frozenset([Check.CRASH]),
+    **dict.fromkeys(["duplicate-data", "stale-shuffle", "shared-randomness"], _NONE),
     **dict.fromkeys(["per-replica-norm", "idle-replica"], _NONE),
 }
 
@@ -62,6 +65,10 @@ class Causes:
         """Return whether the audit has an error or a warning of this rule."""
         return any(fault.rule == rule for fault in self.faults)
 
+    def may_explain(self, check: Check) -> bool:
+        """Return whether one of the faults shows in this check."""
+        return any(self._shows_in(fault, check, None) for fault in self.faults)
+
     def explain(self, message: str, check: Check, gap: GradientGap | MetricGap | None = None) -> bool:
         """Return whether a fault explains a gap in this check. If so, the gap's message becomes a note on it."""
         for findings in (self.findings, self.ignored):
@@ -77,6 +84,9 @@ class Causes:
         if isinstance(gap, MetricGap):
             if gap.of_training:
                 return Check.GRADIENT in checks
+            if cause.rule == "padded-eval" and gap.padding:
+                reach = gap.padding * tolerances.PADDING_OUTLIER * max(map(abs, gap.values))
+                return not abs(gap.values.many - gap.values.one) > reach
             if self._has_replicas and rule_named(cause.rule).stage == "gather":
                 return True  # DataParallel gathers an evaluation's loss in the same way
         if isinstance(gap, GradientGap) and cause.rule == "biased-mean" and not self._has_replicas:

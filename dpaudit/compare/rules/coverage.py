@@ -7,7 +7,7 @@ from dpaudit.compare.evidence import Evidence
 from dpaudit.compare.rules import advice
 from dpaudit.report import skip_codes
 from dpaudit.report.records import Coverage, NotChecked
-from dpaudit.report.wording import count
+from dpaudit.report.wording import count, listing, short_place
 
 COMPARISON = "the comparison with one device"
 _OTHER_ARGUMENTS = "give it arguments of its own with --one-device-args, such as the global batch size"
@@ -38,6 +38,8 @@ def record(evidence: Evidence) -> Coverage:
     """Return the report's record of what was compared."""
     unequal_steps = min(sum(steps.times for steps in evidence.unequal.values()), evidence.steps)
     not_compared = [f"{count(unequal_steps, 'step')} of unequal work"] if unequal_steps else []
+    if (places := evidence.metrics.ranks_only) and not evidence.crash:
+        not_compared.append(f"what only the ranks report, at {listing(map(short_place, places), 3)}")
     return Coverage(
         steps=evidence.steps,
         nonzero_steps=evidence.nonzero_steps,
@@ -81,12 +83,30 @@ def skips(coverage: Coverage, evidence: Evidence, ending: Ending, decisions: Dec
         yield NotChecked(
             what, f"{unequal.value}; {advice.for_unequal(unequal)}", "inconclusive" if is_most else "limit"
         )
-    if coverage.evaluations and not (coverage.metrics or evidence.metrics.gaps or reference_skips or ending.is_cut):
+    if unmatched := _unmatched(coverage, evidence, ending):
+        yield unmatched
+    elif coverage.evaluations and not (coverage.metrics or evidence.metrics.gaps or reference_skips or ending.is_cut):
         yield NotChecked("the evaluation's results", "none was seen to be printed, logged or saved")
     for doubt in dict.fromkeys(decisions.doubts):
         yield NotChecked("a difference from one device", f"{doubt}; {other_arguments}", "inconclusive")
     if evidence.outlasted == "one" and evidence.enlarged and not ending.is_cut and not decisions.doubts:
         yield NotChecked("what follows the last step", "with one rank's batch size, one device plans more steps")
+
+
+def _unmatched(coverage: Coverage, evidence: Evidence, ending: Ending) -> NotChecked | None:
+    """Return the entry for an evaluation's result that only one of the runs reports."""
+    metrics, fix = evidence.metrics, "report it at the same line, however many devices there are"
+    if metrics.gaps or evidence.crash or not ending.reference_finished:
+        return None
+    for key, step in metrics.unmatched.items():
+        if step <= coverage.steps or not ending.is_cut:  # or else the ranks were ended before they got there
+            return NotChecked(
+                f"the result at {short_place(key.place)}", f"only one device reports it; {fix}", "inconclusive"
+            )
+    if metrics.ranks_only and not coverage.metrics and (coverage.evaluations or evidence.outlasted):
+        reason = f"it follows an evaluation, and one device does not report it; {fix}"
+        return NotChecked(f"the number at {short_place(metrics.ranks_only[0])}", reason, "inconclusive")
+    return None
 
 
 def _why_unfinished(coverage: Coverage, ending: Ending, other_arguments: str) -> str:

@@ -22,8 +22,8 @@ from dpaudit.compare.evidence import (
 from dpaudit.compare.rules import advice
 from dpaudit.core import tolerances
 from dpaudit.report.catalog import finding
-from dpaudit.report.records import Finding, Location, Results
-from dpaudit.report.wording import count, listing
+from dpaudit.report.records import Finding, Results
+from dpaudit.report.wording import count, listing, short_place
 
 
 class Messages:
@@ -245,7 +245,8 @@ class Messages:
             path=first.label,
             location=place,
             notes=[
-                f"reported at {_place(first.reported_at)}, after {count(first.step - 1, 'step')} with the same weights",
+                f"reported at {short_place(first.reported_at)}, "
+                f"after {count(first.step - 1, 'step')} with the same weights",
                 f"rank {first.rank} evaluated {samples.many} of the {samples.one} samples"
                 if 0 < samples.many < samples.one
                 else "",
@@ -278,10 +279,6 @@ class Messages:
             return f"compared {listing(parts)} on {self.many} with one device's"
         closeness = f", to {evidence.largest_equal_gap:.0e}".replace("e-0", "e-") if evidence.largest_equal_gap else ""
         return f"{listing(parts)} on {self.many} equal one device's{closeness}"
-
-
-def _place(location: Location | None) -> str:
-    return f"{os.path.basename(location.file)}:{location.line}" if location else "an unknown line"
 
 
 def named(names: Sequence[str], others: Sequence[str] = ()) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from dpaudit.compare.evidence import Evidence, GradientGap, MetricGap, Recurring, SettingGap
-from dpaudit.compare.rules import advice, coverage, schedules
+from dpaudit.compare.rules import advice, coverage, crashes, schedules
 from dpaudit.compare.rules.causes import Causes, Check
 from dpaudit.compare.rules.coverage import Decisions
 from dpaudit.compare.rules.coverage import Ending as Ending
@@ -55,6 +55,8 @@ class _Judge:
     def findings(self) -> Iterator[Finding]:
         """Yield the findings, causes before their consequences: data, loading, state, gradients, updates, metrics."""
         evidence = self.evidence
+        if evidence.crash and evidence.crash.spares_one_device:
+            yield from self._unless_explained(crashes.only_on_several(evidence.crash, self.many), Check.CRASH)
         yield from self._samples()
         yield from self._load()
         if evidence.initial_weights and not (evidence.load or self.causes.has("wrapper-misuse")):

@@ -1,0 +1,269 @@
+"""Follows the reference's evaluations, and the numbers that the script takes out of their tensors.
+
+A reported number *works out* if it is a sum, mean, ratio, percentage or perplexity of such numbers. That gives its
+line, and with enough digits it proves that it is a result. ``solo/metrics.py`` measures the others.
+"""
+
+import inspect
+import math
+import threading
+import weakref
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any
+
+from torch import Tensor, nn
+
+from dpaudit.compare.events.lines import here
+from dpaudit.compare.events.reported_numbers import ReportedNumber
+from dpaudit.compare.reference import last_writer
+from dpaudit.compare.reference.replay_state import ReplayState
+from dpaudit.core import frames, tolerances
+from dpaudit.core.storage_tags import StorageTag
+from dpaudit.core.torch_private import dispatcher as private_dispatcher
+from dpaudit.core.torch_private import dtensor as private_dtensor
+from dpaudit.core.torch_private import tensors as private_tensors
+from dpaudit.observe.loaders import LoaderPass
+from dpaudit.report.records import Location
+
+SMALL = 16  # elements of a tensor whose values are followed into Python
+FORMATS = ("__format__", "__repr__")
+CONVERSIONS = frozenset(["item", "tolist", "numpy", "__array__", "__float__", "__int__", "__bool__", *FORMATS])
+
+_SOURCE: StorageTag[int] = StorageTag("dpaudit_source")
+EVALUATION, TRAINING = 1, 2  # what a tensor was computed from; the larger wins
+
+
+def source_of(tensors: Sequence[Tensor]) -> int:
+    """Return TRAINING or EVALUATION if one of the tensors was computed from such a batch, or else 0."""
+    return max((_SOURCE.get(tensor) or 0 for tensor in tensors), default=0)
+
+
+def mark(tensors: Sequence[Tensor], source: int) -> None:
+    """Note that these tensors were computed from a training batch or from an evaluation's."""
+    for tensor in tensors:
+        _SOURCE.set(tensor, source)
+
+
+def _is_among(number: ReportedNumber, values: Sequence[float]) -> bool:
+    error = 0.51 * number.unit + tolerances.SAME_ARITHMETIC * abs(number.value)
+    return math.isfinite(number.value) and any(abs(value - number.value) <= error for value in values)
+
+
+@dataclass(eq=False)
+class Extracted:
+    """The Python numbers that one line took out of tensors, with ``item()`` and the like."""
+
+    place: Location | None = None
+    latest: list[float] = field(default_factory=list)  # since the latest batch came
+    total: float = 0.0
+    weighted: float = 0.0  # by the batches' sizes
+    count: int = 0
+    samples: int = 0
+    made_at: Location | None = None  # the last tensor
+    is_formatted: bool = False  # the line only prints it
+    stretch: object = None  # of the training, over which they were taken
+    batch_number: int = 0  # of the latest
+
+    def add(self, values: list[float], batch_size: int, batch_number: int) -> None:
+        """Note the values of one tensor."""
+        earlier = self.latest if batch_number == self.batch_number else []
+        self.latest, self.batch_number = [*earlier, *values][-SMALL:], batch_number
+        self.total += sum(values)
+        self.weighted += sum(values) * batch_size
+        self.count, self.samples = self.count + len(values), self.samples + batch_size
+
+    def gives(self, number: ReportedNumber, samples: int) -> bool:
+        """Return whether the number works out from these."""
+        if not self.count:
+            return False
+        means = [
+            self.total / self.count,
+            *(total / max(samples, 1) for total in (self.total, self.weighted, self.latest[-1])),
+        ]
+        plain = [*self.latest, self.total, *means, *(a / b for a, b in pairwise(self.latest) if b)]
+        powers = (math.exp(min(value, 700)) for value in plain)
+        return _is_among(number, [*plain, *(100 * value for value in plain), *powers])
+
+
+@dataclass
+class Evaluation:
+    """One pass of a model over evaluation batches, and the numbers that the script took out of it."""
+
+    loader_pass: "weakref.ref[LoaderPass] | None"
+    step: int
+    reader: Any = None  # the code of the function that reads the loader
+    samples: int = 0
+    batches: int = 0
+    batch_size: int = 0
+    repeats: int = 0  # samples that the ranks read twice, to even out their shards
+    is_at_last_batch: bool = False
+    extracted: dict[tuple[frames.Site, ...], Extracted] = field(default_factory=dict)  # by the script's stack
+    means: Extracted = field(default_factory=Extracted)  # the single numbers that the model returned
+    first_outputs: list[float] = field(default_factory=list)  # of the first large tensor that left torch
+
+    @property
+    def is_under_way(self) -> bool:
+        """Whether its loop is still running, so that a reported number is only progress."""
+        loader_pass = self.loader_pass and self.loader_pass()
+        if not loader_pass or not loader_pass.is_open:
+            return False
+        if frames.code_owner(self.reader.co_filename) != frames.USER and not self.is_at_last_batch:
+            return True  # a framework's fetcher, which has returned
+        return any(frame.f_code is self.reader for frame in frames.outwards())
+
+    def is_accounted_for(self, agreeing: set[Extracted]) -> bool:
+        """Return whether each value that left torch went into a number on which both runs agree."""
+        return not self.first_outputs and all(
+            numbers in agreeing and numbers.count in (1, self.batches) for numbers in self.extracted.values()
+        )
+
+
+class Evaluations:
+    """The reference's latest evaluations, and what the script has taken out of its training's tensors."""
+
+    def __init__(self, state: ReplayState) -> None:
+        self._state = state
+        self._evaluations: deque[Evaluation] = deque(maxlen=8)
+        self._training: dict[Location | None, Extracted] = {}
+        self.begun = 0
+        self.left_torch_at: Location | None = None  # the latest line that converted an evaluation's tensor
+        # By line and model, the calls that look like an evaluation's: whether their outputs go into training.
+        self._calls: dict[tuple[Location | None, int], bool] = {}
+        self._latest_call: tuple[Location | None, int] | None = None  # in this window
+        self._latest_call_step = 0
+
+    @property
+    def places(self) -> frozenset[Location | None]:
+        """The lines that call a model to evaluate it."""
+        return frozenset(place for (place, _), is_teacher in self._calls.items() if not is_teacher)
+
+    def is_evaluation(self, model: nn.Module) -> bool:
+        """Note a call without gradients or in eval mode, and return False if it has been seen to serve the training.
+
+        A teacher's does, and a generator's while the critic learns.
+        """
+        self._latest_call, self._latest_call_step = (here(), id(model)), self._state.step
+        return not self._calls.setdefault(self._latest_call, False)
+
+    def on_training_use(self, tensors: Sequence[Tensor]) -> None:
+        """Note that these tensors go into something that is trained on."""
+        is_pending = self._latest_call_step == self._state.step
+        if self._latest_call and is_pending and any(_SOURCE.get(tensor) == EVALUATION for tensor in tensors):
+            self._calls[self._latest_call], self._latest_call = True, None
+            if self._evaluations and not self._evaluations[-1].loader_pass and self._evaluations[-1].batches == 1:
+                self._evaluations.pop()
+                self.begun -= 1
+
+    @property
+    def current(self) -> list[Evaluation]:
+        """Those of this window, the latest first."""
+        return [evaluation for evaluation in self.recent if evaluation.step == self._state.step]
+
+    @property
+    def recent(self) -> list[Evaluation]:
+        """Those of this window and the one before, the latest first."""
+        return [evaluation for evaluation in reversed(self._evaluations) if evaluation.step >= self._state.step - 1]
+
+    def delivered(self, loader_pass: LoaderPass, length: int | None) -> None:
+        """Count a loader's batch for evaluation. The first of a pass begins a new evaluation."""
+        rows = self._state.batch.layout
+        size = len(rows.order or range(sum(rows.sizes)))
+        if not loader_pass.batches or not self._evaluations:
+            callers = (f for f in frames.outwards() if frames.code_owner(f.f_code.co_filename) < frames.TORCH)
+            reader = next((f for f in callers if not f.f_code.co_flags & inspect.CO_GENERATOR), frames.caller())
+            self._evaluations.append(Evaluation(weakref.ref(loader_pass), self._state.step, reader.f_code))
+            self.begun += 1
+        evaluation = self._count_batch(size)
+        evaluation.repeats += sum(rows.sizes) - size
+        evaluation.is_at_last_batch = loader_pass.batches + 1 >= (length or 0)
+
+    def on_manual_batch(self, data: Sequence[Tensor]) -> None:
+        """Count an evaluation batch that no loader gave."""
+        latest = self._evaluations[-1] if self._evaluations else None
+        if latest is None or latest.loader_pass or latest.step != self._state.step:
+            self._evaluations.append(Evaluation(None, self._state.step))
+            self.begun += 1
+        with private_dispatcher.unobserved():
+            self._count_batch(len(data[0]) if data else 1)
+
+    def _count_batch(self, size: int) -> Evaluation:
+        evaluation = self._evaluations[-1]
+        evaluation.batch_size, evaluation.samples = size, evaluation.samples + size
+        evaluation.batches += 1
+        return evaluation
+
+    def on_output(self, outputs: Sequence[Tensor]) -> None:
+        """Note the first scalar that the model returned, which may be its batch's mean loss."""
+        with private_dispatcher.unobserved():
+            for output in outputs if self._evaluations else ():
+                if private_tensors.has_readable_values(output) and not output.ndim and output.is_floating_point():
+                    evaluation = self._evaluations[-1]
+                    return evaluation.means.add([float(output)], evaluation.batch_size, evaluation.batches)
+
+    def on_converted(self, tensor: Tensor, is_formatted: bool = False) -> None:
+        """Note the values of a tensor that the script turns into Python numbers, an array or text."""
+        if not (source := source_of([tensor])):
+            return
+        with private_dispatcher.unobserved():
+            tensor = private_dtensor.local_part(tensor)
+            if not (private_tensors.has_readable_values(tensor) and tensor.numel()):
+                return
+            values, is_small = list(map(float, tensor.real.flatten()[:SMALL].tolist())), tensor.numel() <= SMALL
+        if source == TRAINING and is_small:
+            numbers = self._training.get(here(), Extracted())
+            if numbers.stretch != (stretch := (self._state.batch.epoch, self.begun)):
+                numbers = self._training[here()] = Extracted(stretch=stretch)
+            numbers.add(values, sum(self._state.batch.layout.sizes), self._state.step)
+        elif source == EVALUATION and self._evaluations:
+            evaluation = self._evaluations[-1]
+            self.left_torch_at = here()
+            if not is_small:
+                evaluation.first_outputs = evaluation.first_outputs or values
+                return
+            numbers = evaluation.extracted.setdefault(frames.stack_of(threading.get_ident()), Extracted(here()))
+            numbers.add(values, evaluation.batch_size, evaluation.batches)
+            numbers.made_at, numbers.is_formatted = last_writer.place(tensor), is_formatted
+
+    def behind(self, number: ReportedNumber) -> Iterator[Extracted]:
+        """Yield the values of a recent evaluation from which this number works out, the latest first."""
+        for evaluation in self.recent:
+            yield from (
+                numbers
+                for numbers in reversed(evaluation.extracted.values())
+                if numbers.gives(number, evaluation.samples)
+            )
+
+    def is_of_training(self, number: ReportedNumber) -> bool:
+        """Return whether this number works out from values of the training."""
+        return any(
+            extracted.gives(number, samples)
+            for extracted in self._training.values()
+            for samples in (extracted.samples, self._state.batch.samples)
+        )
+
+    def is_of_one_sample(self, number: ReportedNumber) -> bool:
+        """Return whether this number is an output as it left torch, as when a script shows a few predictions."""
+        for evaluation in self.current:
+            values = list(evaluation.first_outputs) if number.has_digits() or number.is_whole else []
+            if number.is_whole:
+                values += (value for numbers in evaluation.extracted.values() for value in numbers.latest)
+            if _is_among(number._replace(unit=0.0) if number.is_whole else number, values):
+                return True
+        return False
+
+    def padding_effect(self, number: ReportedNumber) -> float:
+        """Return how far the samples that pad the ranks' shards may move this number.
+
+        A model that returns its batch's mean has counted them, whatever the script then drops.
+        """
+        size = abs(number.value)
+        for evaluation in (evaluation for evaluation in self.recent if evaluation.repeats):
+            share = evaluation.repeats / evaluation.samples
+            if self._state.batch.is_shortened:  # the script's cut to the dataset's length then keeps them too
+                return share * max(size, 1 if size <= 5 else 100)  # a share, or a percentage
+            if evaluation.means.gives(number, evaluation.samples):
+                return share / 2 * size * math.log(max(size, math.e))  # for a perplexity
+        return 0.0

@@ -1,0 +1,92 @@
+"""Starts solo runs, each in an isolation of its own. Does not import torch."""
+
+import subprocess
+import tempfile
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from dpaudit.compare.solo.task import READINGS, Readings, Task
+from dpaudit.core.session import Session
+from dpaudit.isolation.cleanup import removed_afterwards
+from dpaudit.isolation.run import IsolationOptions, isolated_run
+from dpaudit.processes import pickles, signals
+from dpaudit.processes.plan import Plan, Script
+from dpaudit.processes.supervisor import run_job
+
+POLL = 0.05  # seconds
+# A solo run may wait for processes that it does not have. It gets this many times what the comparison took, and more.
+PATIENCE, SPARE_SECONDS = 4, 30.0
+
+
+class SoloOutcome(NamedTuple):
+    """How a solo run went."""
+
+    has_failed: bool  # or was stopped
+    readings: Readings
+
+
+def _in_process(folder: Path, seed: int, task: Task, session: Session) -> AbstractContextManager[None]:
+    from dpaudit.compare.solo.process import carrying_out  # it imports torch
+
+    return carrying_out(folder, seed, task, session)
+
+
+@dataclass(frozen=True)
+class SoloRuns:
+    """The script as it is started on one device, with the settings of the comparison."""
+
+    script: Script
+    plan: Plan  # of the recorded run
+    as_rank: bool  # it expects torchrun's variables
+    seed: int
+    isolation: IsolationOptions
+    env: Mapping[str, str]
+    flags: Sequence[str]
+    seconds: float  # that the comparison took
+    interrupted: threading.Event = field(default_factory=threading.Event)  # set once a signal has come
+
+    def __call__(self, *tasks: Task) -> list[SoloOutcome]:
+        """Carry out the tasks side by side, and return their outcomes. A signal ends them, and all later ones."""
+        stop, deadline = threading.Event(), time.monotonic() + PATIENCE * self.seconds + SPARE_SECONDS
+        workers = len(tasks) if self.isolation.enabled else 1  # or else they would write to the same files
+        with ThreadPoolExecutor(workers) as threads, signals.forwarded(tuple) as received:
+            runs = [threads.submit(self._run, task, stop) for task in tasks]
+            while wait(runs, POLL).not_done:
+                if received:
+                    self.interrupted.set()
+                if received or time.monotonic() > deadline:
+                    stop.set()
+            return [run.result() for run in runs]
+
+    def _run(self, task: Task, stop: threading.Event) -> SoloOutcome:
+        if stop.is_set() or self.interrupted.is_set():
+            return SoloOutcome(True, {})
+        with (
+            removed_afterwards(tempfile.mkdtemp(prefix="dpaudit-")) as path,
+            isolated_run(replace(self.isolation, allow_network=False), [path]) as isolated,
+        ):
+            folder = Path(path).resolve()
+            extra = partial(_in_process, folder, self.seed, task)
+            outcome = run_job(
+                self.script,
+                Plan(self.plan.gpus and 1, audits=False, extras=(extra,), quick=self.plan.quick, is_paced=True),
+                ranks=1 if self.as_rank else None,
+                isolated=isolated,
+                env=self.env,
+                flags=self.flags,
+                stop=stop,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+            )
+            readings: Readings = {}
+            with suppress(FileNotFoundError):
+                readings = pickles.read(folder / READINGS)
+            return SoloOutcome(outcome.failed or outcome.fatal_refusal is not None, readings)

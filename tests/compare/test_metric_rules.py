@@ -1,0 +1,127 @@
+"""From the readings of solo runs to metrics, and from text to numbers. No job is started."""
+
+import itertools
+import time
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from dpaudit.compare.checks.listings import Listings
+from dpaudit.compare.events import clocks, reported_numbers
+from dpaudit.compare.evidence import Crash, MetricCandidate, MetricKey, MetricResults, Recurring
+from dpaudit.compare.solo import metrics as solo_metrics
+from dpaudit.compare.solo.runs import SoloOutcome
+from dpaudit.compare.solo.task import Reading
+from tests.compare.test_verdict import ACCURACY, LINE, STEPS, evidence, faults, metrics, report_of
+
+KEY = MetricKey(LINE, "x")
+DIFFERING = MetricCandidate(KEY, STEPS + 1, Recurring(ACCURACY))
+JITTER = itertools.count()
+
+
+def settled(candidate, reading_in, **fields):
+    """The report, if each solo run gives the reading that this function returns for its task."""
+
+    def run(*tasks):
+        readings = map(reading_in, tasks)
+        return [SoloOutcome(False, {KEY: reading} if reading else {}) for reading in readings]
+
+    measured = evidence(metrics=MetricResults(candidates=(candidate,), evaluations=1, **fields))
+    return report_of(solo_metrics.settled(measured, run))
+
+
+NUMBERS = {  # each with whether it is a metric
+    "a result": (lambda task: Reading(f"0.{task.noise_seed or 0}", 0), True),
+    "a result that the first noise leaves as it is": (lambda task: Reading(str(int(task.noise_seed == 2)), 0), True),
+    "a training loss": (lambda task: Reading("0.7", 0), False),
+    "memory that happens to repeat": (lambda task: Reading("273.5" if task.noise_seed else "273.6", 0, 0.1), False),
+    "memory": (lambda task: Reading(str(next(JITTER)), 0), False),
+    "a time that counts the clock's readings": (
+        lambda task: Reading(str(next(JITTER) if task.has_real_clock else task.noise_seed or 0), 0),
+        False,
+    ),
+    "a loss after the noise has changed the training": (
+        lambda task: Reading(str(task.noise_seed or 0), task.noise_seed or 0),
+        False,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", NUMBERS)
+def test_only_what_depends_on_the_evaluation_and_repeats_is_a_metric(name):
+    reading_in, is_metric = NUMBERS[name]
+    report = settled(replace(DIFFERING, may_tie=True), reading_in)
+    assert faults(report) == (["metric-mismatch"] if is_metric else [])
+    assert report.coverage.metrics == (("x",) if is_metric else ())
+
+
+def test_without_a_reading_arithmetic_decides_or_the_number_is_listed():
+    assert faults(settled(replace(DIFFERING, is_likely=True), lambda task: None)) == ["metric-mismatch"]
+    report = settled(DIFFERING, lambda task: None)
+    assert not faults(report) and "`x`" in report.coverage.not_compared[0]
+
+
+def test_nothing_is_run_for_a_number_that_agrees_beside_a_known_metric():
+    assert settled(replace(DIFFERING, gap=None), pytest.fail, compared={"key": "loss"}).ok
+
+
+@pytest.mark.parametrize(
+    "step, is_cut, verdict", [(4, True, "inconclusive"), (9, False, "inconclusive"), (9, True, "passed")]
+)
+def test_a_result_that_no_rank_reports(step, is_cut, verdict):
+    assert report_of(evidence(metrics=replace(metrics(), unmatched={KEY: step})), is_cut=is_cut).verdict == verdict
+
+
+@pytest.mark.parametrize(
+    "audited, rules",
+    [
+        ((), ["output-mismatch"]),
+        (("uneven-steps",), ["uneven-steps"]),
+        (("duplicate-data",), ["duplicate-data", "output-mismatch"]),
+    ],
+)
+def test_a_crash_is_a_finding_unless_the_audit_has_its_cause(audited, rules):
+    crash = Crash("IndexError", LINE, spares_one_device=True)
+    assert faults(report_of(evidence(crash=crash), *audited, is_cut=True)) == rules
+
+
+@settings(max_examples=60, deadline=None, derandomize=True)
+@given(
+    st.dictionaries(st.from_regex(r"[a-h][a-z_]{2,8}", fullmatch=True), st.floats(-1e9, 1e9), min_size=2, max_size=80),
+    st.sampled_from(",;\t"),
+)
+def test_a_table_and_a_dict_give_each_number_with_its_label(row, delimiter):
+    reader = reported_numbers.TextReader()
+    lines = [delimiter.join(map(str, cells)) + "\r\n" for cells in (row, row.values())]
+    for numbers in ([number for line in lines for number in reader.read(line)], reported_numbers.in_value(row)):
+        assert {number.label: number.value for number in numbers} == row
+
+
+@pytest.mark.parametrize(
+    "windows, is_listing",
+    [
+        ([[0.9, 0.8, 0.7, 0.6]], True),
+        ([[index / 40 for index in range(40)]], True),
+        ([[0.9, 0.8, 0.7]], False),
+        ([[0.91234, 0.9123], [0.81234, 0.8123, 0.91234, 0.81234]], False),
+    ],
+    ids=["each batch", "each sample", "each class", "logged, printed and saved with its history"],
+)
+def test_listings(windows, is_listing):
+    listings = Listings(SimpleNamespace(current=[SimpleNamespace(batches=4, samples=40)], begun=len(windows)))
+    for values in windows:
+        series = listings.among((KEY, reported_numbers.ReportedNumber("x", value)) for value in values)
+    assert bool(series) == is_listing
+
+
+def test_timings_and_rates_work_out_from_the_scripts_readings_of_the_clock():
+    durations = clocks.Durations()
+    with clocks.ticking():
+        assert -(time.time() - time.time()) == clocks.TICK
+    for line, now in enumerate([100.0, 101.2345]):
+        durations.on_reading("time", (None, line), now)
+    assert durations.give(1.23, 0.01) and durations.give(1234.5, 0.1) and durations.give(round(80 / 1.2345, 3), 0.001)
+    assert not durations.give(0.4875, 0.0001)

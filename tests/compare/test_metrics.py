@@ -1,0 +1,68 @@
+"""Which reported numbers are metrics, and crashes that one device does not have."""
+
+import functools
+from pathlib import Path
+
+import pytest
+
+from tests.compare.conftest import assert_equal, loud, on_ranks, only
+
+reporting = functools.partial(on_ranks, "reporting.py")
+
+DISABLED_TRACKER = """
+class Run:
+    def log(self, data): pass
+def init(mode): return Run()
+"""
+
+
+@pytest.mark.parametrize(
+    "way, label",
+    [
+        ("through_numpy", "seconds"),
+        ("as_a_root", "train"),
+        ("as_a_whole_percentage", "memory"),
+        ("in_a_table", "x"),
+        ("saved_by_numpy", "size"),
+        ("in_a_large_dict", "score"),
+        ("to_a_disabled_tracker", "quality"),
+    ],
+)
+def test_a_metric_is_found_under_any_label_and_wherever_it_goes(way, label):
+    Path("wandb.py").write_text(DISABLED_TRACKER)
+    only(reporting(way, "bug", label), "metric-mismatch", f"`{label}`", marked=way)
+
+
+@pytest.mark.parametrize("way", ["through_numpy", "in_a_table"])
+def test_a_metric_that_agrees_is_on_the_record(way):
+    assert_equal(report := reporting(way, "x"))
+    assert report.coverage.metrics == ("x",) and report.coverage.evaluations == 1, report
+
+
+def test_timings_memory_training_losses_and_single_predictions_are_no_metrics_under_any_label():
+    assert_equal(report := reporting("among_other_numbers"), steps=4)
+    assert report.coverage.metrics == ("loss",) and report.coverage.samples_per_step == 8, report
+    assert "for each sample or batch" in str(report.coverage.not_compared), report
+
+
+def test_a_teacher_is_no_evaluation():
+    assert_equal(reporting("beside_a_teacher"), steps=7)
+
+
+def test_a_result_that_one_device_never_reports_is_no_pass():
+    report = reporting("only_with_several", "bug", "loss")
+    assert report.verdict == "inconclusive" and "one device does not report it" in str(report.undecided), report
+
+
+@pytest.mark.parametrize(
+    "way, rule, words",
+    [("missing_key", "wrapper-misuse", "`module.`"), ("last_rank_fails", "output-mismatch", "Index")],
+)
+def test_a_crash_that_one_device_does_not_have_is_a_finding(way, rule, words):
+    (finding,) = loud(report := reporting(way))
+    assert finding.rule == rule and finding.location.source.endswith(f"# {way}") and words in str(finding), report
+
+
+def test_a_crash_that_one_device_has_too_is_none():
+    report = reporting("always_fails")
+    assert report.verdict == "inconclusive" and not loud(report), report

@@ -29,7 +29,9 @@ from tests.compare.test_verdict import (
 
 def test_the_record_is_printed_drawn_and_saved():
     report = report_of(evidence(UNEQUAL, metrics=metrics(), samples_per_step=16, checkpoints_saved=2))
-    assert report.coverage == Coverage(8, 8, 16, 1, 1, ("accuracy",), 2, 0, ("1 step of unequal work",))
+    assert report.coverage == Coverage(
+        8, 8, 16, 1, 1, ("accuracy",), 2, 0, ("1 step of unequal work",), ("one device",), 0
+    )
     for text in (" ".join(str(report).split()), report.to_html()):
         assert "covered: 8 steps of up to 16 samples, 8 with a gradient that is not zero; 1 evaluation" in text
         assert "2 checkpoints saved, 0 loaded" in text and "seen, but not compared: 1 step of unequal work" in text

@@ -4,6 +4,7 @@ import sys
 from argparse import Namespace
 from collections.abc import Iterable
 from contextlib import redirect_stdout
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +12,8 @@ import torch
 from dpaudit.cli import notation, output
 from dpaudit.cli.output import ExitStatus, UsageError
 from dpaudit.cli.progress import Progress
+from dpaudit.core import trees
+from dpaudit.core.paths import OUTPUT
 from dpaudit.processes import script
 from dpaudit.processes.model_loading import build_model
 from dpaudit.report import wording
@@ -42,7 +45,7 @@ def _check_combination(args: Namespace) -> None:
     if args.save_repro and not args.compare_devices:
         raise UsageError("--save-repro needs --compare-devices")
     given = {"--replicas": args.replicas, "--dim": args.dim, "--batch-dims": args.batch_dims}
-    given |= {"--sweep": args.sweep or None, "--layers": args.layers or None}
+    given |= {"--sweep": args.sweep or None, "--layers": args.layers or None, "--reduce": args.reduce}
     if args.compare_devices and (unused := [option for option, value in given.items() if value is not None]):
         raise UsageError(f"--compare-devices does not split the batch, so it takes no {wording.listing(unused)}")
 
@@ -59,7 +62,17 @@ def _audit(
     from dpaudit.dp.example_audit import run_audit
 
     settings = {name: getattr(args, name) for name in ("replicas", "dim", "batch_dims", "ignore", "sweep", "layers")}
-    return run_audit(model, inputs, named_inputs, **settings, progress=progress.swept)
+    loss_fn = partial(_reduced, args.reduce) if args.reduce else None
+    return run_audit(model, inputs, named_inputs, **settings, loss_fn=loss_fn, progress=progress.swept)
+
+
+def _reduced(method: str, model_output: Any) -> torch.Tensor:
+    """Return the total of an output's tensors that have a gradient, each reduced by ``mean`` or by ``sum``."""
+    tensors = trees.tensors(model_output, OUTPUT).values()
+    terms = [getattr(tensor, method)() for tensor in tensors if tensor.requires_grad]
+    if not terms:
+        raise ValueError("--reduce needs a model that returns a loss, but no output has a gradient")
+    return sum(terms[1:], terms[0])
 
 
 def _as_call(what: str, values: Iterable[tuple[str | None, Any]]) -> tuple[tuple[Any, ...], dict[str, Any]]:

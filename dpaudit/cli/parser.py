@@ -148,6 +148,7 @@ def _check_options(parser: argparse.ArgumentParser) -> None:
         metavar="AXES",
         help="the inputs' true batch axes: 1  or  1,None",
     )
+    add("--reduce", choices=("mean", "sum"), help="how your script reduces a loss that the model returns")
     add("--eval", action="store_true", help="put the model in eval mode first")
     add("--sweep", action="store_true", help="also try other batch sizes and replica counts")
     add("--layers", action="store_true", help="add a table of the layers")

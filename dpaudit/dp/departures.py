@@ -6,17 +6,20 @@ import operator
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import nn
 
 from dpaudit.core import frames, trees
-from dpaudit.core.paths import OUTPUT
+from dpaudit.core.batch import shape_of
+from dpaudit.core.paths import OUTPUT, KeyPath
 from dpaudit.dp import independence
 from dpaudit.dp.batch_axes import could_be_share, first_fault
 from dpaudit.dp.divergence import rows_among
-from dpaudit.dp.emulator.trace import sketch
+from dpaudit.dp.emulator.trace import Node, sketch
 from dpaudit.dp.evidence import Departure, DepartureKind, Output, Spot
 from dpaudit.dp.experiment import Experiment
 from dpaudit.dp.splits import Split
+from dpaudit.report.records import Shape
 
 _MAX_OUTPUTS = 8
 
@@ -151,16 +154,15 @@ def departures(experiment: Experiment, split: Split, independent: bool | None) -
         if filled is None or filled.failure:
             kind = "data"
         shapes = fault and alignment.shapes(fault)
-        return [_departure(split, kind, index, fault_spot(experiment, split), shapes=shapes)]
+        links = _linking_input(experiment, split, fault)
+        return [_departure(split, kind, index, fault_spot(experiment, split), shapes=shapes, links=links)]
     by_location: dict[object, Departure] = {}
     for output in wrong_outputs(split):
         node = alignment.trace.outputs.get(output.path)
         is_reduction = output.whole in output.parts
         root = node and ((is_reduction and alignment.mixing(node)) or alignment.root(node))
         spot = root.spot if root else returning_line(experiment.emulator.module)
-        is_counted = (
-            root and not root.is_float and (shape_pair := alignment.shapes(root)) and shape_pair[0] != shape_pair[1]
-        )
+        is_counted = root and not root.is_float and _has_one_batch_axis(alignment.shapes(root))
         numbers_rows = root and ((is_counted and independent is None) or alignment.numbers_rows(root))
         if independent or numbers_rows:
             kind = "size"
@@ -176,6 +178,25 @@ def departures(experiment: Experiment, split: Split, independent: bool | None) -
         }
         by_location.setdefault(spot.location, _departure(split, kind, index, spot, path=output.path, **details))
     return list(by_location.values())
+
+
+def _has_one_batch_axis(shapes: tuple[Shape, Shape] | None) -> bool:
+    """Return whether a result's shape changes with the batch, but not on two axes, as a table of all pairs does."""
+    return shapes is not None and shapes[0] != shapes[1] and sum(map(operator.ne, *shapes)) < 2
+
+
+def _linking_input(experiment: Experiment, split: Split, fault: Node | None) -> KeyPath | None:
+    """Return an input that the failing operation reads and that may link rows of the batch, or None.
+
+    That is a list of row numbers without a row for each sample, or a table with two axes as long as the batch.
+    """
+    for path, tensor in experiment.scattered.items():
+        if fault and {path} in fault.operands and path != experiment.lead_input:
+            shape = shape_of(tensor)
+            is_index = tensor.dtype in (torch.int64, torch.int32) and path not in experiment.scatter_axes
+            if is_index or shape.count(split.size) > 1:
+                return path
+    return None
 
 
 def with_spots(experiment: Experiment, split: Split, outputs: list[Output]) -> list[Output]:

@@ -126,6 +126,7 @@ class WrongCut:
     type_name: str = "Tensor"
     split_on: int | None = None  # if not the DataParallel's dim
     spot: Spot = Spot()
+    fails_uncut: bool = False  # a replica raises when it gets all of this input, too
 
 
 @dataclass(frozen=True)
@@ -144,6 +145,7 @@ class Departure:
     shapes: tuple[Shape, Shape] | None = None  # the operation's result in the replica and on one device
     independent: bool = False  # the other samples' values were found not to matter
     is_later: bool = False  # it showed once an earlier fault was set aside
+    links: KeyPath | None = None  # an input of the operation that may link rows of the batch, as a graph's edges do
 
 
 @dataclass(frozen=True)

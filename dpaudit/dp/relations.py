@@ -177,6 +177,11 @@ def _interleaved(pieces: list[Tensor], whole: Tensor, axis: int, rows: Sequence[
         piece.shape[axis] * size != whole.shape[axis] * samples for piece, samples in zip(pieces, rows, strict=True)
     ):
         return False
+    # The usual order is tried exactly. Sketches cannot tell rows apart that are nearly equal, as a fresh model's are.
+    if all(rows) and whole.shape[axis] and not whole.shape[axis] % size:
+        by_step = [piece.unflatten(axis, (-1, samples)) for piece, samples in zip(pieces, rows, strict=True)]
+        if _agree(torch.cat(by_step, axis + 1).flatten(axis, axis + 1), whole, tolerance, None):
+            return True
     joined = torch.cat(pieces, axis)
     # Comparing the norms is quick, and settles most cases.
     if whole.is_floating_point() and not math.isclose(norm([joined]), norm([whole]), rel_tol=tolerance):

@@ -150,6 +150,7 @@ def _find_layout(audit: AuditState) -> bool:
         audit.keep_misplaced()
     audit.layout, audit.split = layout, experiment.cut(layout.axes, layout.size)
     if cuts and audit.split.run.crashed and layout.source == "guessed":
+        audit.cuts = [replace(cut, fails_uncut=cut.kind == "shared") for cut in audit.cuts]
         audit.skip("the rest of forward", f"no way was found to split {cuts[0].path} that matches one device")
         audit.give_up()
     return True

@@ -31,6 +31,11 @@ MODELS = """
             assert ids.min() >= 5 and ids.max() < 9 and mask.dtype == torch.bool
             return self.act(self.table(ids)) * mask[..., None] * scale[:, None, None]
 
+    class Regressor(nn.Linear):
+        def forward(self, x, target):
+            prediction = super().forward(x)
+            return {"loss": nn.functional.mse_loss(prediction, target), "prediction": prediction}
+
     def normalised():
         return nn.BatchNorm1d(4)
 
@@ -95,6 +100,18 @@ def test_the_options_of_an_audit(check):
     assert result.returncode == 0
     assert all(words in result.stdout for words in ("dim=1", "1 (declared)", "layers, for one chunk"))
     assert "dpaudit: " not in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("words", "rules"),
+    [([], ["scalar-gather"]), (["--reduce", "mean"], []), (["--reduce", "sum"], ["gradient-mismatch"])],
+)
+def test_a_model_that_returns_its_loss(check, words, rules):
+    result = check("nets.py:Regressor(3, 1)", "--input", "8,3", "--input", "8,1", "--json", "report.json", *words)
+    assert result.returncode == len(rules), result
+    assert [finding["rule"] for finding in saved()["findings"]] == rules
+    assert words or "--reduce mean" in saved()["findings"][0]["help"]
+    assert "check.py" not in result.stdout
 
 
 def test_a_sweep_tells_its_progress(check, monkeypatch):

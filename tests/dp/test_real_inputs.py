@@ -242,3 +242,60 @@ def test_a_draw_for_the_whole_batch_does_not_hide_a_biased_mean():
 
     args = torch.randn(4, 8), torch.tensor([0, -100, 1, 2])
     assert loud(dpaudit.audit(Net(forward, layer=nn.Linear(8, 3)), args, replicas=2)) == ["biased-mean"]
+
+
+@pytest.mark.parametrize("replicas", [2, 3])
+def test_a_fresh_language_model_with_flat_rows_is_cut_along_time(replicas):
+    def forward(self, tokens, state):
+        steps, state = self.rnn(self.table(tokens), state)
+        return (self.head(steps) / 100).flatten(0, 1).log_softmax(1), state  # the rows are nearly equal
+
+    model = Net(forward, table=nn.Embedding(9, 4), rnn=nn.GRU(4, 4, 2), head=nn.Linear(4, 9))
+    report = dpaudit.audit(model, (torch.randint(9, (5, 8)), torch.zeros(2, 8, 4)), replicas=replicas)
+    assert blamed(report) == [("non-batch-split", "args[0]"), ("unexpected-concat", "output[0]")], report
+    assert [record.batch_dim for record in report.inputs] == [1, 1]
+
+
+def test_a_loss_over_pairs_of_equal_labels_mixes_samples():
+    def forward(self, x, labels):
+        positives = labels[:, None] == labels
+        features = self.layer(x)
+        return -((features @ features.T).log_softmax(1) * positives).mean()
+
+    batch = torch.randn(8, 3), torch.tensor([0, 1, 1, 0, 0, 0, 1, 0])
+    report = dpaudit.audit(Net(forward, layer=nn.Linear(3, 2)), batch, replicas=2)
+    assert blamed(report) == [("cross-sample-op", "output")], report
+
+
+@pytest.mark.parametrize("replicas", [2, 3])
+@pytest.mark.parametrize(
+    "forward, links",
+    [
+        (lambda self, x, edges: self.layer(x).index_add(0, edges[1], self.layer(x)[edges[0]]), Graphs().edges),
+        (lambda self, x, adjacency: adjacency @ self.layer(x), torch.ones(14, 14).tril()),
+    ],
+)
+def test_a_graph_in_bare_tensors_gets_advice_on_graphs(forward, links, replicas):
+    report = dpaudit.audit(Net(forward, layer=nn.Linear(3, 2)), (torch.randn(14, 3), links), replicas=replicas)
+    finding = report.findings[0]
+    assert "args[1]" in str(finding) and "torch_geometric.nn.DataParallel" in finding.help, report
+    assert "needs all of it" not in str(finding)
+
+
+def test_concatenated_targets_are_not_said_to_be_shared():
+    def forward(self, x, targets, lengths):
+        steps = self.layer(x).log_softmax(2).transpose(0, 1)
+        return F.ctc_loss(steps, targets, torch.full_like(lengths, len(steps)), lengths)
+
+    batch = torch.randn(4, 12, 3), torch.randint(1, 5, (10,)), torch.tensor([4, 3, 2, 1])
+    finding = dpaudit.audit(Net(forward, layer=nn.Linear(3, 5)), batch, replicas=2).findings[0]
+    assert finding.path == "args[1]" and "pad them to one row per sample" in finding.help, finding
+    assert "needs all of it" not in str(finding)
+
+
+def test_a_count_is_not_said_to_wait_for_backward():
+    model = Net(lambda self, x: (self.layer(x).square().sum(), (x > 0).sum()), layer=nn.Linear(3, 2))
+    total, count = dpaudit.wrap(model, replicas=2, on_finding="record")(torch.randn(8, 3))
+    (total.sum() / count.sum()).backward()
+    (entry,) = dpaudit.get_report(model).not_checked
+    assert "output[1]" in entry.what and "an integer has no gradient" in entry.reason

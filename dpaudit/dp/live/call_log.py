@@ -145,7 +145,9 @@ def _input(record: TensorRecord) -> str:
     if record.batch_dim is None:
         axis = "batch axis unknown" if record.batch_dim_source == "unknown" else "no batch axis"
     else:
-        axis = f"batch axis {record.batch_dim}" + (" (guessed)" if record.batch_dim_source == "guessed" else "")
+        axis = f"batch axis {record.batch_dim}"
+    if record.batch_dim_source == "guessed":
+        axis += " (guessed)"
     chunks = f" -> {wording.chunks(record.chunks)}" if record.chunks else ""
     return f"{record.path} {wording.shape(record.shape)}{chunks}, {axis}"
 

@@ -227,7 +227,7 @@ def _scalar(output: Output, evidence: Evidence) -> Finding:
         if output.relation == "weighted":
             why = f"the chunks have {wording.listing(evidence.rows, 9)} samples, but each gets the same weight"
         else:
-            why = "the chunks should have unequal weights, as when they differ in ignored labels or padded tokens"
+            why = "one device weighs the chunks unequally, as when they differ in their ignored labels or padded tokens"
         if output.gap is None:
             size = ""
         elif isnan(output.gap):
@@ -243,6 +243,8 @@ def _scalar(output: Output, evidence: Evidence) -> Finding:
     advice = per_sample
     if reduce:
         advice = f"call .{reduce}() on it in the script, and give the audit loss_fn=lambda output: {path}.{reduce}()"
+        if reduce in ("mean", "sum"):
+            advice += f" (to dpaudit check: --reduce {reduce})"
     if output.relation == "same":
         advice = f'call .mean() on it in the script, and give the audit ignore="scalar-gather:{path}"'
     if output.relation == "same":

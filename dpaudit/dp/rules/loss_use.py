@@ -92,6 +92,8 @@ def unjudged(output: Output, evidence: Evidence) -> Finding | None:
         return None
     if evidence.call.runner == "emulated":
         why = "the call ran on one device, where it is a single value"
+    elif _is_integer(output):
+        why = "an integer has no gradient that would show how the script reduces it"
     elif output.is_zero:
         why = "it was zero, which every reduction gets right, so the script's was not judged"
     else:
@@ -106,10 +108,16 @@ def unjudged(output: Output, evidence: Evidence) -> Finding | None:
     return replace(base, severity="info", notes=(*notes, why), help=advice)
 
 
+def _is_integer(output: Output) -> bool:
+    return output.whole is not None and output.whole.dtype.startswith(("int", "uint", "bool"))
+
+
 def reduction_unseen(output: Output, evidence: Evidence, has_gradient: bool) -> NotChecked:
     """Return the entry for an output whose reduction a call on one device does not show."""
     count = evidence.call.replicas
     seen = "backward did not show how the script reduces them" if has_gradient else "no backward has reached it yet"
+    if _is_integer(output):
+        seen = "nothing shows how the script reduces them, as an integer has no gradient"
     reason = (
         f"on {count} GPUs it has one value per replica, and on one device {seen}; "
         f"run the script with `dpaudit run --gpus {count}`"

@@ -11,6 +11,9 @@ _OPERATORS = {
     "add": "+", "sub": "-", "rsub": "-", "mul": "*", "div": "/", "matmul": "@", "pow": "**",
     "eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">=", "and": "&", "or": "|",
 }  # fmt: skip
+FOR_GRAPHS = (
+    "for a batch of graphs, use torch_geometric.nn.DataParallel with a list of them, or DistributedDataParallel"
+)
 
 
 def spot_fields(spot: Spot) -> dict[str, Any]:

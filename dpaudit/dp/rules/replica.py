@@ -15,7 +15,7 @@ from dpaudit.dp.evidence import (
     ParametersRead,
     StateWrite,
 )
-from dpaudit.dp.rules.phrases import operation, raised, spot_fields, with_fix
+from dpaudit.dp.rules.phrases import FOR_GRAPHS, operation, raised, spot_fields, with_fix
 from dpaudit.report import wording
 from dpaudit.report.catalog import finding
 from dpaudit.report.records import Finding, Location, Severity
@@ -76,6 +76,12 @@ def _by_up_to(gap: float) -> str:
 def _departure(cause: Departure, evidence: Evidence) -> Finding:
     rule, message, advice = _DEPARTURES[cause.kind]
     name = operation(cause.spot)
+    advice = advice.format(name)
+    if cause.links and cause.kind in ("size", "data"):
+        advice = (
+            f"if {cause.links} links rows of the batch, as a graph's edges or adjacency matrix do, no cut keeps those "
+            f"links: give every input a leading axis with one padded graph per row; {FOR_GRAPHS}.\nOtherwise, {advice}"
+        )
     if cause.kind == "squeeze" and cause.rows > 1:
         message, advice = "{} removes an axis that has length 1 in one chunk only", "name the axes to squeeze"
     if cause.kind == "squeeze" and cause.spot.operation == "batch_norm":
@@ -99,9 +105,7 @@ def _departure(cause: Departure, evidence: Evidence) -> Finding:
         message.format(name),
         path=cause.path and str(cause.path),
         notes=notes,
-        help=with_fix(advice.format(name), evidence)
-        if cause.kind in ("mixing", "size") and not cause.is_later
-        else advice.format(name),
+        help=with_fix(advice, evidence) if cause.kind in ("mixing", "size") and not cause.is_later else advice,
         **spot_fields(cause.spot),
     )
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from math import ceil, prod
 
 from dpaudit.dp.evidence import Evidence, Spot, WrongCut
-from dpaudit.dp.rules.phrases import consequence, spot_fields, with_fix
+from dpaudit.dp.rules.phrases import FOR_GRAPHS, consequence, spot_fields, with_fix
 from dpaudit.report import wording
 from dpaudit.report.catalog import finding
 from dpaudit.report.records import Finding, TensorRecord
@@ -164,19 +164,13 @@ def _wrong_cut(cuts: Sequence[WrongCut], evidence: Evidence, lost_rows: str) -> 
         became, advice = _wrong_axis(cut, dim, record, became, evidence)
     elif cut.kind == "shared":
         message = f"{cut.path} has no batch axis, but {verb} along axis {dim}"
-        became = became and f"{became}, but each replica needs all of it"
-        advice = "keep it in a buffer, build it in forward, or expand it to one row per sample"
-        if record and record.shape == ():
-            advice = "pass it as a Python number"
+        became, advice = _without_batch_axis(cut, record, became)
     elif cut.kind == "unsplit":
         message = f"{cut.path} holds per-sample data, but scatter does not split this {cut.type_name}"
         became = "every replica gets all of it: scatter cuts only tensors, and looks only into tuples, lists and dicts"
         advice = "pass that data as tensors, in a tuple or a plain dict"
         if cut.source == "guessed" and evidence.fix is None:
-            advice = (
-                "pass tensors with one row per sample; for graphs, which have no such rows, "
-                "use torch_geometric.nn.DataParallel with a list of them, or DistributedDataParallel"
-            )
+            advice = f"pass tensors with one row per sample; {FOR_GRAPHS}"
     elif cut.kind == "items":
         message = f"{cut.path} has one entry per sample, but scatter cuts inside each entry"
         became = f"every replica gets all the entries, each cut along its own axis {dim}"
@@ -196,6 +190,20 @@ def _wrong_cut(cuts: Sequence[WrongCut], evidence: Evidence, lost_rows: str) -> 
         notes=[became, others and f"the same goes for {others}", lost_rows, consequence(evidence), guess],
         help=with_fix(advice, evidence),
         **spot_fields(cut.spot),
+    )
+
+
+def _without_batch_axis(cut: WrongCut, record: TensorRecord | None, became: str) -> tuple[str, str]:
+    """Return the note and the help for an input that is cut although it has no row for each sample."""
+    if record and record.shape == ():
+        return became and f"{became}, but each replica needs all of it", "pass it as a Python number"
+    advice = "keep it in a buffer, build it in forward, or expand it to one row per sample"
+    if not cut.fails_uncut:
+        return became and f"{became}, but each replica needs all of it", advice
+    return (
+        became and f"{became}; a replica that gets all of it fails too",
+        "if its entries belong to certain samples, as concatenated targets or a graph's edges do, pad them to one row "
+        f"per sample; {FOR_GRAPHS}.\nIf all samples share it, {advice}",
     )
 
 

@@ -41,6 +41,8 @@ def search(experiment: Experiment, base: Split, declared: Axes) -> Layout | None
         rank = (*split.score, all(output.axis in (None, experiment.dim) for output in split.outputs))
         if rank <= best_rank or split.fit < Fit.BY_SHAPE or not _reduces_plainly(experiment, split):
             continue
+        if _only_avoids_the_error(experiment, base, split):
+            continue
         if _holds_back_samples(experiment, base, split):
             is_vetoed = True
         else:
@@ -180,6 +182,23 @@ def _reduces_plainly(experiment: Experiment, split: Split) -> bool:
             if not output.is_scalar or (node and alignment.mixing(node)):
                 return False
     return True
+
+
+def _only_avoids_the_error(experiment: Experiment, base: Split, split: Split) -> bool:
+    """Return whether a split cuts the first input along another axis on no evidence but that a loss comes out.
+
+    Almost any cut gives a loss its shape. A vector as long as the split axis, such as labels or lengths, that would
+    have to stay whole speaks for the user's axis, unless it is a sequence layer that fails.
+    """
+    lead = experiment.lead_input
+    if lead is None or split.fit is not Fit.BY_SHAPE or not base.run.crashed:
+        return False
+    held = (path for path, axis in split.axes.items() if axis is None and path in experiment.scatter_axes)
+    return (
+        split.axes.get(lead) != experiment.scatter_axes.get(lead)
+        and any(path in experiment.scattered and experiment.scattered[path].dim() == 1 for path in held)
+        and not ((fault := first_fault(experiment, base)) and _in_sequence_layer(experiment, fault))
+    )
 
 
 def _holds_back_samples(experiment: Experiment, base: Split, split: Split) -> bool:

@@ -254,6 +254,7 @@ def test_a_fresh_language_model_with_flat_rows_is_cut_along_time(replicas):
     report = dpaudit.audit(model, (torch.randint(9, (5, 8)), torch.zeros(2, 8, 4)), replicas=replicas)
     assert blamed(report) == [("non-batch-split", "args[0]"), ("unexpected-concat", "output[0]")], report
     assert [record.batch_dim for record in report.inputs] == [1, 1]
+    assert "move the batch axis of args[1] too" in report.findings[0].help  # batch_first alone leaves it miscut
 
 
 def test_a_loss_over_pairs_of_equal_labels_mixes_samples():
@@ -272,7 +273,7 @@ def test_a_loss_over_pairs_of_equal_labels_mixes_samples():
     "forward, links",
     [
         (lambda self, x, edges: self.layer(x).index_add(0, edges[1], self.layer(x)[edges[0]]), Graphs().edges),
-        (lambda self, x, adjacency: adjacency @ self.layer(x), torch.ones(14, 14).tril()),
+        (lambda self, x, adjacency: adjacency @ self.layer(adjacency @ x), torch.ones(14, 14).tril()),
     ],
 )
 def test_a_graph_in_bare_tensors_gets_advice_on_graphs(forward, links, replicas):

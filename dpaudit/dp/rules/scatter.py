@@ -156,12 +156,17 @@ def _wrong_cut(cuts: Sequence[WrongCut], evidence: Evidence, lost_rows: str) -> 
     record = next((record for record in evidence.call.inputs if record.path == str(cut.path)), None)
     became = _chunks_note(record) if record and record.chunks else ""
     verb = "is split" if became else "cannot be split"
+    others = wording.listing(other.path for other in cuts[1:])
     guess = (
         "this is a guess from sizes and layer conventions" if cut.source == "guessed" and cut.kind != "packed" else ""
     )
     if cut.kind == "axis":
         message = f"{cut.path} {verb} along axis {dim}, but its batch axis is {cut.axis}"
         became, advice = _wrong_axis(cut, dim, record, became, evidence)
+        if others:
+            advice += f"; move the batch axis of {others} too"
+            if evidence.time_major_layers:
+                advice += ", and move it back in forward where batch_first does not apply, as to an RNN's state"
     elif cut.kind == "shared":
         message = f"{cut.path} has no batch axis, but {verb} along axis {dim}"
         became, advice = _without_batch_axis(cut, record, became)
@@ -181,7 +186,6 @@ def _wrong_cut(cuts: Sequence[WrongCut], evidence: Evidence, lost_rows: str) -> 
     else:
         message = f"{cut.path} has several rows per sample, and is cut in the middle of a sample"
         advice = "give it a batch axis of its own, and flatten it inside forward"
-    others = wording.listing(other.path for other in cuts[1:])
     return finding(
         _RULES.get(cut.kind, "non-batch-split"),
         message,

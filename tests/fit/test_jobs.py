@@ -116,7 +116,7 @@ def test_host_data_stays_real_and_a_made_up_mask_is_bounded(fit):
         memory="24GB",
     )
     assert report.memory[0].allocated > 32 * GIB and report.memory[0].verdict == "too close to call"
-    assert [skip for skip in report.not_checked if "train.py:13" in skip.what]
+    assert [skip for skip in report.not_checked if "train.py:12" in skip.what]
 
 
 def test_data_parallel_fills_gpu_0(fit):

@@ -179,9 +179,15 @@ class Phases(LoaderListener):
         self._largest_read = max(self._largest_read, _batch_size(loader_pass.sampler) or math.inf)
 
     def next_batch(self, loader_pass: LoaderPass, load: Callable[[], Any]) -> Any:
-        batch = load()
-        self._new_batch_of = loop = self._loops[loader_pass]
-        self._ledger.trace.batches[loop] += 1
+        loop, trace = self._loops[loader_pass], self._ledger.trace
+        try:
+            batch = load()
+        except StopIteration:
+            if 0 < len(trace.input_shapes.get(loop, ())) < trace.batches[loop]:  # accelerate loads one batch ahead
+                self._new_batch_of = loop
+            raise
+        self._new_batch_of = loop
+        trace.batches[loop] += 1
         return batch
 
     def _note_loader(self, _: None, loader: DataLoader[Any], *args: Any, **kwargs: Any) -> None:

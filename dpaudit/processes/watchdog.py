@@ -87,6 +87,8 @@ class Watchdog:
     def _measure_stall(self) -> Stall | None:
         """Return the stall so far, or None after progress. Time is counted in ticks, as a job may be suspended."""
         stacks = sys._current_frames()
+        # With this very frame in it, it is a cycle, which keeps the script's frames and tensors until a collection.
+        del stacks[threading.get_ident()]
         main = stacks.get(threading.main_thread().ident or 0)
         position, cpu_time = main and (main.f_code, main.f_lasti, pacing.sleeps), time.process_time()
         if position != self._position or cpu_time - self._cpu_time > IDLE_SLACK + IDLE_SHARE * TICK * self._ticks:

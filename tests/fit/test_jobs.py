@@ -262,3 +262,32 @@ def test_a_peak_that_the_short_run_cannot_reach_is_inconclusive(fit, accumulated
 def test_ranks_that_all_use_gpu_0_are_counted_together(fit):
     report = fit("table = torch.zeros(2**31, device='cuda:0')", ranks=4, memory="24GB")
     assert [(gpu.device, gpu.verdict) for gpu in report.memory] == [(0, "unknown")] * 4
+
+
+def test_being_watched_keeps_no_tensor_alive(fit):
+    report = fit("""
+        import gc, time
+        from dpaudit.processes.watchdog import TICK
+
+        def wait_with_a_table():
+            table = torch.zeros(2**28, device="cuda")
+            time.sleep(2 * TICK)
+
+        gc.disable()
+        wait_with_a_table()
+        time.sleep(TICK / 2)
+        assert torch.cuda.memory_allocated() == 0
+    """)
+    assert report.ok
+
+
+def test_growth_is_seen_in_a_loop_that_loads_one_batch_ahead(fit):
+    report = fit("""
+        import itertools
+
+        model, kept = nn.Linear(16, 2**18).cuda().requires_grad_(False), []
+        loader = DataLoader(TensorDataset(torch.randn(2**14, 16)), 256)
+        for (x,), _ in itertools.pairwise(itertools.chain(loader, [None])):
+            kept.append(model(x.cuda()))
+    """)
+    assert 16 * GIB < report.memory[0].needed < 18 * GIB

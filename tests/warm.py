@@ -6,7 +6,6 @@ top of its stack, and ends as Python does. It joins a job at once, where a new i
 
 import atexit
 import functools
-import gc
 import importlib
 import os
 import pickle
@@ -107,8 +106,7 @@ def _serve(control):
     """Returns only in a child, with its request."""
     for name in PRELOADED:
         importlib.import_module(name)
-    gc.freeze()
-    atexit.register(gc.unfreeze)  # or else Triton reports its frozen objects as leaked
+    importlib.import_module("dpaudit.processes.ranks").freeze_heap()
     while descriptors := socket.recv_fds(control, 1, 4)[1]:
         if not os.fork():
             control.close()

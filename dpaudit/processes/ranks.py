@@ -45,8 +45,7 @@ def main(path: str, count: str, *python_args: str) -> None:
     if forks := _may_fork():
         if not torch.cuda.device_count():  # or else importing it might start CUDA
             importlib.import_module("torch._dynamo")  # every optimizer does
-        gc.freeze()
-        atexit.register(gc.unfreeze)  # or else Triton reports its frozen objects as leaked when a rank exits
+        freeze_heap()
     ranks: dict[int, Poll] = {}
     for variables in _rank_variables(int(count), port, folder.plan().running_ranks):
         if not forks:
@@ -65,6 +64,13 @@ def main(path: str, count: str, *python_args: str) -> None:
     status = _wait_for(ranks, folder)
     del store
     os._exit(status)  # spares the second that torch takes to unload
+
+
+def freeze_heap() -> None:
+    """Keep the garbage collector off all present objects, so that forked processes go on sharing their pages."""
+    gc.freeze()
+    if "triton" in sys.modules:  # it reports its frozen objects as leaked; collecting them makes each exit slower
+        atexit.register(gc.unfreeze)
 
 
 def _rank_variables(count: int, port: int, only: tuple[int, ...] = ()) -> Iterator[dict[str, str]]:

@@ -67,7 +67,7 @@ class Durations:
 
     def on_reading(self, name: str, site: frames.Site, now: float) -> float:
         """Remember a reading, and return it unchanged."""
-        readings = self._by_site[site] = self._by_site.pop(site, None) or deque(maxlen=2)
+        readings = self._by_site[site] = self._by_site.pop(site, deque(maxlen=2))
         readings.append(now)
         self._latest.append(now)
         if len(self._by_site) > MOST_SITES:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import chain
 from types import FrameType
+from typing import Any
 
 import torch.distributed as dist
 
@@ -59,8 +60,8 @@ def _key_but_for_the_prefix(error: Exception, values: list[object]) -> str:
     if not (isinstance(error, KeyError) and error.args and isinstance(missing := error.args[0], str)):
         return ""
     spellings = [key for key in (missing.replace(_PREFIX, "", 1), _PREFIX + missing) if key != missing]
-    dicts = [value for value in values if issubclass(type(value), dict)]
-    return next((key for key in spellings if any(dict.__contains__(table, key) for table in dicts)), "")  # type: ignore[arg-type]
+    dicts: list[Any] = [value for value in values if issubclass(type(value), dict)]
+    return next((key for key in spellings if any(dict.__contains__(table, key) for table in dicts)), "")
 
 
 def _attribute_of_inner_model(error: Exception) -> str:

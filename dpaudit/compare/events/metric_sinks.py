@@ -154,7 +154,8 @@ class _Sinks:
     def on_wandb_run(self, run: Any, /, *args: Any, **kwargs: Any) -> None:
         """Hear this run's ``log``, whatever its class. A disabled run has one of its own, which writes nothing."""
         hearing = self.dicts(_argument(0, "data"))
-        for owner in (run, sys.modules["wandb"]):
+        owners: list[Any] = [run, sys.modules["wandb"]]
+        for owner in owners:
             if hasattr(owner, "log"):
                 owner.log = hearing(owner.log)
 

@@ -45,7 +45,12 @@ def judge_all(audit: Results, evidence: Evidence, ending: Ending, reruns: Reruns
     report = judge(audit, *case.settled(), ignore)
     if case.is_decided:
         report = replace(report, compared=case.summary(report))
-    return replace(report, coverage=report.coverage and replace(report.coverage, comparisons=case.made, seed=seed))
+    if (covered := report.coverage) is None:
+        return report
+    has_evaluated = any(rank.has_evaluated for rank in reruns.reshuffle.original)
+    unseen = ["an evaluation"] if has_evaluated and case.has_failed and not covered.evaluations else []
+    covered = replace(covered, comparisons=case.made, seed=seed, not_compared=(*covered.not_compared, *unseen))
+    return replace(report, coverage=covered)
 
 
 class _Case:

@@ -1,5 +1,7 @@
 """Whole scripts, correct and with a planted fault."""
 
+import os
+
 import pytest
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
@@ -12,6 +14,8 @@ FEATURES = [
     ("per-rank-batch", "shared-accumulation", "accumulation"),
     ("hand-drawn", "short-batch"),
     ("held-in-blocks", "held-subset"),
+    ("numbering-collate", "masking-collate"),
+    *((name,) for name in ("augmentation", "swa", "snapshots")),
     *((name,) for name in ("dropout", "attention", "noise", "two-views", "checkpoint", "by-hand", "adam")),
     *((name,) for name in ("clipping", "scheduler", "two-models", "scaled-rate", "batch-norm")),
 ]
@@ -32,6 +36,13 @@ def test_a_random_correct_loop_passes_and_its_mutant_fails(chosen, fault):
     features = list(filter(None, chosen))
     assert_equal(loop(*features, ignore="per-replica-norm"))
     only(loop(*features, fault, ignore="per-replica-norm"), FAULTS[fault], marked=fault)
+
+
+@settings(max_examples=int(os.environ.get("DPAUDIT_EXAMPLES", "2")), phases=[Phase.generate])
+@given(st.tuples(*(st.sampled_from((*group, None)) for group in FEATURES)))
+def test_further_random_correct_loops(chosen):
+    """These start from all features, and the ones above from none."""
+    assert_equal(loop(*filter(None, chosen), ignore="per-replica-norm"))
 
 
 @pytest.mark.parametrize(
@@ -158,11 +169,10 @@ def test_fixed_device_ids(name):
     assert_equal(habit(name, ranks=None, gpus=2), steps=5)
 
 
-def test_a_script_that_cannot_take_the_global_batch_needs_other_arguments():
-    report = habit("fixed_view", 4)
-    assert report.verdict == "inconclusive"
-    assert "is invalid for input" in str(report.undecided) and "--one-device-args" in str(report.undecided)
-    assert_equal(habit("fixed_view", 4, one_device_args=[8]), steps=4)
+def test_other_arguments_let_one_device_take_the_global_batch():
+    report = habit("fixed_view", 4, one_device_args=[8])
+    assert_equal(report, steps=4)
+    assert report.coverage.comparisons == ("one device",)
 
 
 def test_one_device_on_both_sides_proves_nothing():

@@ -60,7 +60,7 @@ class ManualBatches:
         with private_dispatcher.unobserved():
             if is_new_batch:
                 batch = replace(batch, groups=rank_groups.groups_of(events, [event.value for event in events]))
-            if len(batch.groups) > 1:
+            if len(batch.groups) > 1 or self._state.is_same_batch:
                 copies = {rank for ranks in batch.groups.values() for rank in ranks[1:]}
                 events = [event for event in events if event.rank not in copies] or events
             if not any(wanted := self._wanted(data, events)):

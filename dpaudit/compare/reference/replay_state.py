@@ -59,6 +59,11 @@ class ReplayState:
         """Whether the ranks run the stages of a pipeline."""
         return self._folder.has(PIPELINED)
 
+    @property
+    def is_same_batch(self) -> bool:
+        """Whether all ranks were given rank 0's batches."""
+        return self._folder.copied is not None
+
     def leaves_alone(self, dataset: Hashable) -> bool:
         """Return whether the reference reads this dataset itself, as it does an evaluation's on the same batch."""
         return self._folder.copied is not None and dataset not in self._folder.copied

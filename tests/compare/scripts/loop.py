@@ -2,6 +2,7 @@
 
 import copy
 import os
+import random
 import sys
 import time
 
@@ -11,7 +12,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-from torch.utils.data import DataLoader, DistributedSampler, Subset, TensorDataset
+from torch.utils.data import DataLoader, DistributedSampler, Subset, TensorDataset, default_collate
 
 has = set(sys.argv[1:]).__contains__
 distributed = "RANK" in os.environ
@@ -48,6 +49,23 @@ class Net(nn.Module):
         return self.head(x)
 
 
+class Augmented(TensorDataset):
+    def __getitem__(self, index):
+        x, y = super().__getitem__(index)
+        return x * random.uniform(0.5, 1.5) + 0.1 * torch.randn(6), y
+
+
+def numbering(samples):
+    """The labels come in a table of (place in the batch, label), as a detector's boxes do."""
+    x, y = default_collate(samples)
+    return x, torch.stack([torch.arange(len(y)), y], 1)
+
+
+def masking(samples):
+    x, y = default_collate(samples)
+    return x * (torch.rand_like(x) > 0.2), y
+
+
 def wrapped(module):
     module.to(device)
     if distributed:
@@ -60,9 +78,11 @@ inputs = torch.randn(107, 6)
 labels = (inputs @ torch.randn(6, 3)).argmax(1)
 samples = 54 if has("short-batch") else 48
 train, held = TensorDataset(inputs[:samples], labels[:samples]), TensorDataset(inputs[72:], labels[72:])
+train = Augmented(*train.tensors) if has("augmentation") else train
 sampler = DistributedSampler(train, world, rank)
+collate = numbering if has("numbering-collate") else masking if has("masking-collate") else None
 workers = {"num_workers": 1, "multiprocessing_context": "fork"} if has("workers") else {}  # there is no main guard
-loader = DataLoader(train, size, sampler=sampler, **workers)
+loader = DataLoader(train, size, sampler=sampler, collate_fn=collate, **workers)
 mine = torch.arange(len(held)).chunk(world)[rank].tolist() if has("held-in-blocks") else range(rank, len(held), world)
 held_loader = DataLoader(Subset(held, mine), 5) if has("held-subset") else DataLoader(held, 5, sampler=mine)
 net, critic = Net(), nn.Linear(3, 1)
@@ -79,6 +99,8 @@ scaler = torch.amp.GradScaler(device, init_scale=2.0**20, growth_interval=2, ena
 precision = torch.float16 if has("scaler") else torch.bfloat16 if has("bfloat16") else None
 torch.manual_seed(1 + rank)
 np.random.seed(1 + rank)
+random.seed(1 + rank)
+swa = torch.optim.swa_utils.AveragedModel(net) if has("swa") else None
 
 
 def batches():
@@ -92,6 +114,8 @@ def batches():
 
 
 def objective(x, y):
+    if y.ndim == 2:
+        x, y = x[y[:, 0]], y[:, 1]
     if has("noise"):
         x = x + torch.rand(len(x), 1, device=device) * torch.randn_like(x)
     if has("two-views"):
@@ -144,6 +168,11 @@ for epoch in range(2):
     net.zero_grad()
     for buffer in net.buffers() if distributed else ():
         dist.broadcast(buffer, 0)
+    if swa:
+        swa.update_parameters(net)
+    if has("snapshots"):
+        snapshot = copy.deepcopy(net)
+        snapshot.cycle = [snapshot]  # so that only the garbage collector frees the one before
     model.eval()
     tally = torch.zeros(2, device=device)
     with torch.no_grad():

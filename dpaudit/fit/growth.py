@@ -10,9 +10,10 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
 
-from dpaudit.fit.evidence import MIB, MODEL_STATE, Block, Event, Loop, Mark, Trace
+from dpaudit.fit.evidence import MIB, MODEL_STATE, Block, Event, Loop, Mark, Role, Trace
 from dpaudit.report.records import Location
 
+_MADE_ONCE = (*MODEL_STATE, Role.WORKSPACES)
 _LOOKS = 3  # the fewest that show a pile
 _STEP_LOOKS = 4  # more than a shortened epoch has, so that what each epoch frees is not taken for a leak
 LEAST_LEAK = MIB  # for each step
@@ -31,7 +32,7 @@ class Growth:
 
 @dataclass
 class _Look:
-    """What is alive at one moment, apart from the model's state."""
+    """What is alive at one moment, apart from the model's state and the workspaces."""
 
     blocks: list[Block]
     peak: int = 0  # from then until the next look
@@ -44,7 +45,7 @@ class _Pile(NamedTuple):
 
 
 def _look(live: set[Block]) -> _Look:
-    return _Look([block for block in live if block.role not in MODEL_STATE and block.certainty != "possible"])
+    return _Look([block for block in live if block.role not in _MADE_ONCE and block.certainty != "possible"])
 
 
 def _looks(events: Sequence[Event]) -> dict[Loop | None, list[_Look]]:

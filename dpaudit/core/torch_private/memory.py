@@ -18,7 +18,7 @@ _FAKE_MODE = find("torch._C._TorchDispatchModeKey.FAKE")
 _destroy_library = find("torch.library.Library._destroy")
 _work_from_future = find("torch._C._distributed_c10d._create_work_from_future")
 _COMPOSITE_KEY = find("torch._C.DispatchKey.CompositeImplicitAutograd")
-_CPU_KEY = find("torch._C.DispatchKey.CPU")
+_CPU_KEY, _DispatchKeySet = find("torch._C.DispatchKey.CPU"), find("torch._C.DispatchKeySet")
 
 mapped_bytes: Callable[[Any], int] = find("torch._C.StorageBase.nbytes")  # whatever `UntypedStorage.nbytes` says
 nll_loss, cross_entropy = find("torch._C._nn.nll_loss_nd"), find("torch._C._nn.cross_entropy_loss")
@@ -85,7 +85,7 @@ def decompose(op: Op, *args: Any, **kwargs: Any) -> Any:
 
 def run_cpu_kernel(op: Op, *args: Any, **kwargs: Any) -> Any:
     """Run an operator's CPU kernel directly, so that a dispatch mode sees the operators inside it."""
-    return op._op_dk(_CPU_KEY, *args, **kwargs)
+    return op.redispatch(_DispatchKeySet(_CPU_KEY), *args, **kwargs)
 
 
 @contextmanager

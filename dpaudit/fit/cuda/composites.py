@@ -12,7 +12,7 @@ from dpaudit.core.storage_tags import tag_carrier
 from dpaudit.core.torch_private import memory as private_memory
 from dpaudit.core.torch_private import tensors as private_tensors
 from dpaudit.core.torch_private.modes import no_function_modes
-from dpaudit.core.torch_private.operators import Op
+from dpaudit.core.torch_private.operators import Op, is_composite
 from dpaudit.fit.cards import Card
 from dpaudit.fit.cuda import recurrent
 from dpaudit.fit.inside.ledger import Ledger, gpu_of
@@ -168,4 +168,4 @@ def kernels(ledger: Ledger, card: Card) -> dict[Op, Callable[..., Any]]:
     }
     if private_memory.HAS_FUSED_RMS_NORM:
         by_operator[aten.rms_norm.default] = _rms_norm
-    return {op: _on_gpus_only(op, kernel) for op, kernel in by_operator.items()}
+    return {op: _on_gpus_only(op, kernel) for op, kernel in by_operator.items() if is_composite(op)}

@@ -51,6 +51,7 @@ def test_further_random_correct_loops(chosen):
         "shared-accumulation hand-drawn noise dropout checkpoint batch-norm",
         "per-rank-batch scaler two-views dropout",
         "mixup workers",
+        "two-views attention dropout",
         "hand-cut noise dropout fused",
     ],
 )

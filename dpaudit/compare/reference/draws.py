@@ -88,7 +88,10 @@ class Draws:
             starts = torch.tensor([0, *map(len, pieces)]).cumsum(0)
             partners = torch.cat([piece + start for piece, start in zip(pieces, starts, strict=False)])
             return (places.argsort()[partners[places]], True) if len(places) == len(partners) else (None, False)
-        return row_order.joined(pieces, axis, places, drawn if shape == drawn.shape else None), True
+        # Several rows for each sample may lie side by side or in blocks. Only row sums, on the first axis, tell which.
+        sizes = state.batch.layout.sizes
+        is_order_known = axis == 0 or len(pieces) != len(sizes) or len(sizes) == 1 or shape[axis] <= sum(sizes)
+        return row_order.joined(pieces, axis, places, drawn if shape == drawn.shape else None), is_order_known
 
     def chunks(self, values: Tensor) -> list[Tensor | None]:
         """Return the rows that each device normalised together, or [] if one device had them all.

@@ -163,6 +163,8 @@ for epoch in range(2):
             update()
             if has("two-models") and accumulation == 1:
                 critic(scores.detach().float()).square().mean().backward()
+                for parameter in critic.parameters() if has("by-hand") else ():
+                    summed(parameter.grad).div_(world)
                 critic_optimizer.step()
                 critic_optimizer.zero_grad()
     net.zero_grad()

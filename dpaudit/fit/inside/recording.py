@@ -42,7 +42,7 @@ def recording(settings: Settings, session: Session) -> Iterator[None]:
     process.composites = composites.kernels(ledger, settings.card)
     with ExitStack() as stack:
         stack.callback(_save, process)
-        gpus = stack.enter_context(ForecastGpus(process, ""))
+        stack.enter_context(gpus := ForecastGpus(process, ""))
         if os.environ.get(VISIBLE) == "":  # it has hidden the real GPUs from torch, and is not the script's business
             del os.environ[VISIBLE]
         if dist.is_available():

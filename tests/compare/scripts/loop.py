@@ -93,7 +93,9 @@ optimizer = (torch.optim.AdamW if has("adam") else torch.optim.SGD)([value for _
 if has("two-models"):
     critic = wrapped(critic)
     critic_optimizer = torch.optim.SGD(critic.parameters(), 0.05, momentum=0.9)
-total = 2 * len(loader) * world ** has("bug:schedule")
+# With shared accumulation, the number of batches depends on the world size, and the number of steps does not.
+planned = (4 if has("hand-drawn") else 2) if has("shared-accumulation") else len(loader)
+total = 2 * planned * world ** has("bug:schedule")
 scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.1, total)  # bug:schedule
 scaler = torch.amp.GradScaler(device, init_scale=2.0**20, growth_interval=2, enabled=has("scaler"))
 precision = torch.float16 if has("scaler") else torch.bfloat16 if has("bfloat16") else None

@@ -3,7 +3,7 @@
 Terms
     recorded run    The script on N devices, as the user would start it. Its processes are the *ranks*, also where
                     there is only one, with DataParallel. In records it is called "many".
-    reference       The same script on one device, given the global batch. In records it is called "one".
+    reference       The same script on one device, given the global batch. In records it is "one_device".
     solo run        The script on one device with no tape, afterwards, to settle a question. See ``solo/``.
     tape            The files in which each rank leaves its batches, random draws, gradients and weights.
     window          What a process does from one optimizer step to the end of the next.

@@ -1,6 +1,6 @@
 """The frozen records that the checks return, and ``Evidence``, which sums them up. Does not import torch.
 
-"Many" is the run on several devices, and "one" the reference. A gap is a measured difference between the two.
+"Many" is the run on several devices, and "one device" the reference. A gap is a measured difference between the two.
 """
 
 from collections.abc import Hashable, Mapping
@@ -31,11 +31,11 @@ class Pair(NamedTuple):
     """One quantity in both runs."""
 
     many: float
-    one: float
+    one_device: float
 
     @property
     def ratio(self) -> float | None:
-        return self.many / self.one if self.one else None
+        return self.many / self.one_device if self.one_device else None
 
 
 @dataclass(frozen=True)

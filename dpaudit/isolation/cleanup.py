@@ -84,6 +84,7 @@ def _is_last_owner(shared_lock: int) -> bool:
 
 
 def main(folder: str, shared_lock: str = "") -> None:
+    """Wait until the run's owner ends, then end its stray processes and remove its temporary folder."""
     owner_was_killed = not sys.stdin.buffer.read(1)
     if shared_lock and not _is_last_owner(int(shared_lock)):
         return

@@ -16,6 +16,7 @@ from dpaudit.isolation.settings import CONNECTED, TRAINING, Settings, is_within
 
 
 def is_byte_code(path: str) -> bool:
+    """Return whether the path is a file in a ``__pycache__`` folder."""
     return os.path.basename(os.path.dirname(path)) == "__pycache__"
 
 

@@ -34,6 +34,7 @@ def enter_barrier(settings: Settings) -> None:
 
 
 def main(settings_file: str, *command: str) -> None:
+    """Enter the barrier and become the command. Without a command, only test that the barrier works."""
     enter_barrier(load_settings(settings_file))
     if not command:
         return

@@ -42,6 +42,7 @@ def current_stack() -> list[Frame]:
 
 
 def count_refusals(settings: Settings) -> int:
+    """Return how many refusals the run has recorded so far."""
     return len(os.listdir(settings.path(REFUSALS)))
 
 
@@ -51,12 +52,14 @@ def has_room(settings: Settings) -> bool:
 
 
 def record_refusal(settings: Settings, refusal: Refusal) -> None:
+    """Save a refusal in the run's folder, from any of its processes."""
     with suppress(OSError):  # the run is over, or the disk is full
         if has_room(settings):
             _write(settings.path(REFUSALS), refusal)
 
 
 def record_failure(settings: Settings, failure: Failure) -> None:
+    """Save the error that ended a process of the run."""
     with suppress(OSError):
         _write(settings.path(FAILURES), failure)
 

@@ -42,7 +42,7 @@ def _finite_norm(tensor: Tensor) -> float:
 
 
 def difference(
-    many: Tensors, one: Tensors, rounding: float, peak: float = 0.0, measured: Tolerance | None = None
+    many: Tensors, one_device: Tensors, rounding: float, peak: float = 0.0, measured: Tolerance | None = None
 ) -> Difference:
     """Return how ``many`` differs from ``one`` beyond rounding.
 
@@ -51,8 +51,8 @@ def difference(
     """
     with private_dispatcher.unobserved():
         sizes = {}  # for each tensor: the distance, the ranks' norm and the reference's
-        for name, like in {**many, **one}.items():
-            both = _flat(many, name, like), _flat(one, name, like)
+        for name, like in {**many, **one_device}.items():
+            both = _flat(many, name, like), _flat(one_device, name, like)
             sizes[name] = [numerics.norm([numerics.distance(*both)]), *map(_finite_norm, both)]
     total_distance, *totals = (math.hypot(*(triple[side] for triple in sizes.values())) for side in range(3))
     allowed = tolerances.half_the_digits(rounding)

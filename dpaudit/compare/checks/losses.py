@@ -12,7 +12,7 @@ MOST_STEPS = 4096
 
 
 class _Loss(NamedTuple):
-    one: float
+    one_device: float
     ranks: Sequence[float]
     samples: int
 
@@ -23,13 +23,13 @@ class Losses:
     def __init__(self) -> None:
         self._steps: deque[_Loss] = deque(maxlen=MOST_STEPS)
 
-    def add(self, one: float, ranks: Sequence[float], samples: int) -> None:
+    def add(self, one_device: float, ranks: Sequence[float], samples: int) -> None:
         """Note one step's losses."""
-        self._steps.append(_Loss(one, ranks, samples))
+        self._steps.append(_Loss(one_device, ranks, samples))
 
     def has(self, values: Sequence[float]) -> bool:
         """Return whether these values are just the reference's loss of the last step."""
-        return bool(self._steps) and list(values) == [self._steps[-1].one]
+        return bool(self._steps) and list(values) == [self._steps[-1].one_device]
 
     def _means(self, rank: int) -> Iterator[list[float]]:
         """Yield one device's, the rank's and all ranks' mean loss over the last 1, 2, 3, ...
@@ -40,7 +40,7 @@ class Losses:
             totals, weights = [0.0, 0.0, 0.0], 0
             for loss in list(reversed(self._steps))[skipped:]:
                 weight = loss.samples if is_weighted and loss.samples else 1
-                values = loss.one, loss.ranks[min(rank, len(loss.ranks) - 1)], fmean(loss.ranks)
+                values = loss.one_device, loss.ranks[min(rank, len(loss.ranks) - 1)], fmean(loss.ranks)
                 totals = [total + weight * value for total, value in zip(totals, values, strict=True)]
                 weights += weight
                 yield [total / weights for total in totals]
@@ -52,8 +52,8 @@ class Losses:
             return abs(mean - value) <= digit + tolerances.SAME_MEAN_LOSS * abs(value)
 
         return any(
-            gives(one, reported.one)
+            gives(one_device, reported.one_device)
             and not any(gives(mean, reported.many) for mean in theirs)
             and any(gives(mean * factor, reported.many) for mean in theirs for factor in (devices, 1 / devices))
-            for one, *theirs in self._means(rank)
+            for one_device, *theirs in self._means(rank)
         )

@@ -174,7 +174,11 @@ class MetricChecks:
             values, digit = Pair(other.value, number.value), 1.01 * min(number.unit, other.unit)
             if not any(map(math.isfinite, values)) or (number.is_timing and other.is_timing):
                 continue  # the first as for a class without samples, or a best loss that is yet to be set
-            if abs(values.many - values.one) <= digit + heard.tolerance * abs(values.one) + heard.padding < math.inf:
+            if (
+                abs(values.many - values.one_device)
+                <= digit + heard.tolerance * abs(values.one_device) + heard.padding
+                < math.inf
+            ):
                 agreeing.append(heard)
             elif values not in self._judged:
                 if number.has_digits() and len(self._judged) < MOST_PAIRS and series not in self._progress:
@@ -291,7 +295,7 @@ class MetricChecks:
         low, high = tolerances.MISCOUNT_RATIOS
         if (heard.key.place, heard.key.label) in self._progress or not heard.number.has_digits():
             return False
-        is_far = values.one % 1 != 0 and not low < values.many / values.one < high
+        is_far = values.one_device % 1 != 0 and not low < values.many / values.one_device < high
         return is_far and self._losses.are_miscounted(values, digit, rank, devices)
 
     def _is_reckoned_for_one_rank(self, heard: _Heard, other: ReportedNumber, devices: int) -> bool:

@@ -72,7 +72,7 @@ def _differs(theirs: Tensor, ours: Tensor, before: Tensor | None, rounding: floa
     allowed = differences.precision_of(rounding).gradient_tolerance
     if before is not None and before.shape == ours.shape:  # a slow average hardly moves in one step
         change = numerics.norm(differences.minus({"": theirs}, {"": before}).values())
-        norm = difference.totals.one
+        norm = difference.totals.one_device
         if difference.whole * norm > allowed * change + tolerances.FEW_ROUNDINGS * rounding * norm:
             return True
     # In half precision an argmax tips over now and then, and with it a single count or centroid.

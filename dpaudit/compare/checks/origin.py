@@ -234,5 +234,5 @@ class Trace:
         return next(multiplied, None) or next((scalar for scalar in wrong if weighs(scalar, world, 1 / world)), None)
 
 
-def _ratio(many: float, one: float) -> float:
-    return many / one if one else math.nan
+def _ratio(many: float, one_device: float) -> float:
+    return many / one_device if one_device else math.nan

@@ -167,7 +167,7 @@ class StepChecks:
         theirs = {name: value for name, value in rank_gradients.items() if name in parameters and name not in left_out}
         peak = self._peaks.get(check.trained, 0.0)
         outcome, norms = check.compare(theirs, ours, peak, self._rounding)
-        self._peaks[check.trained] = max(peak * tolerances.PEAK_DECAY, norms.one)
+        self._peaks[check.trained] = max(peak * tolerances.PEAK_DECAY, norms.one_device)
         return outcome, norms
 
     def after_step(self, evidence: Evidence) -> UpdateGap | None:

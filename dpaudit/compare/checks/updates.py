@@ -16,7 +16,7 @@ def compare_settings(theirs: StepFacts, ours: StepFacts, settings: Hyperparamete
     """Return a gap for each of the reference's ``settings`` that differs, from the first group in which it does."""
     # A scheduler takes its first step as it is made.
     counts = Pair(theirs.scheduler_steps - 1, ours.scheduler_steps - 1) if theirs.scheduler_steps > 1 else None
-    has_other_pace = counts and counts.many != counts.one
+    has_other_pace = counts and counts.many != counts.one_device
     is_stepped_by_script = has_other_pace and theirs.scheduled_at != theirs.backward_at  # and not by a trainer
     place = (theirs.scheduled_at if is_stepped_by_script else theirs.scheduler_at) or theirs.optimizer_at
     gaps: dict[str, SettingGap] = {}
@@ -33,7 +33,7 @@ def rate_ratios(theirs: Hyperparameters, ours: Hyperparameters, given: Pair) -> 
     The optimizers were ``given`` these rates as they were made.
     """
     rates = [(theirs.get((group, name), value), value) for (group, name), value in ours.items() if name == "lr"]
-    ratios = [many / one if one else math.inf for many, one in rates if many or one]
+    ratios = [many / one_device if one_device else math.inf for many, one_device in rates if many or one_device]
     if not ratios:
         return None
     return RateRatios(min(ratios), max(ratios), Pair(*map(max, zip(*rates, strict=True))), given.ratio)

@@ -56,7 +56,7 @@ class ConstantLog:
         """Return what has been met so far."""
         gaps = [*metrics.gaps.values(), *(candidate.gap for candidate in metrics.candidates if candidate.gap)]
         for gap in (gap.first for gap in gaps if believed_ranks > 1):
-            undivided = [gap.values.one * believed_ranks / percent for percent in (1, 100)]
+            undivided = [gap.values.one_device * believed_ranks / percent for percent in (1, 100)]
             if self._in_metrics is None and any(
                 math.isclose(number, value, rel_tol=tolerances.EXACT_FACTOR)
                 for number in self._numbers

@@ -196,7 +196,7 @@ class Reshuffled(Rerun):
         window = next(window for window in self._tape.windows if window.rank == self.membership()[0])
         self._open_step = RerunStep(
             loss=self.facts.loss,
-            gradient_norm=gradient.totals.one,
+            gradient_norm=gradient.totals.one_device,
             samples=sum(moved[: max(self._backwards, 1)]),
             parameters=tuple(self._trained),
             backward_at=self.facts.backward_at,

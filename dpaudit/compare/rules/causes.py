@@ -86,7 +86,7 @@ class Causes:
                 return Check.GRADIENT in checks
             if cause.rule == "padded-eval" and gap.padding:
                 reach = gap.padding * tolerances.PADDING_OUTLIER * max(map(abs, gap.values))
-                return not abs(gap.values.many - gap.values.one) > reach
+                return not abs(gap.values.many - gap.values.one_device) > reach
             if self._has_replicas and rule_named(cause.rule).stage == "gather":
                 return True  # DataParallel gathers an evaluation's loss in the same way
         if isinstance(gap, GradientGap) and cause.rule == "biased-mean" and not self._has_replicas:

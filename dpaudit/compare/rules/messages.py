@@ -108,7 +108,7 @@ class Messages:
             path=gap.names[0],
             location=gap.location,
             notes=[
-                f"`{gap.names[0]}` has norm {gap.norms.many:.6g} on rank 0 and {gap.norms.one:.6g} on another",
+                f"`{gap.names[0]}` has norm {gap.norms.many:.6g} on rank 0 and {gap.norms.one_device:.6g} on another",
                 f"so the gradient is not one device's; the mean loss is {self.both(gradient.loss)}",
             ],
             help="broadcast them from rank 0 at the start, and change them alike on every rank",
@@ -152,7 +152,7 @@ class Messages:
             notes=[
                 f"at step {gap.step}, on the same samples and from the same weights, the gradient of `{gap.names[0]}` "
                 f"has norm {self.both(gap.norms)}; they are {gap.gap:.1%} apart",
-                f"the loss is the same, {gap.loss.one:.6g}"
+                f"the loss is the same, {gap.loss.one_device:.6g}"
                 if is_loss_equal
                 else f"the mean loss is {self.both(gap.loss)}",
                 f"the ranks have {listing(gap.sizes)} samples" if len(set(gap.sizes)) > 1 else "",
@@ -219,7 +219,7 @@ class Messages:
         """Return the finding for a learning rate or another setting that differs."""
         first, steps = gap.first, gap.first.scheduler_steps
         name = "the learning rate" if first.name == "lr" else f"the optimizer's `{first.name}`"
-        has_other_pace = steps is not None and steps.many != steps.one
+        has_other_pace = steps is not None and steps.many != steps.one_device
         return finding(
             "update-mismatch",
             f"at step {first.step} {name} is {self.both(first.values)}",
@@ -247,8 +247,8 @@ class Messages:
             notes=[
                 f"reported at {short_place(first.reported_at)}, "
                 f"after {count(first.step - 1, 'step')} with the same weights",
-                f"rank {first.rank} evaluated {samples.many} of the {samples.one} samples"
-                if 0 < samples.many < samples.one
+                f"rank {first.rank} evaluated {samples.many} of the {samples.one_device} samples"
+                if 0 < samples.many < samples.one_device
                 else "",
                 f"that is {factor:.3f} times as much{terms}"
                 if factor and (terms := self._in_terms_of_devices(factor))
@@ -260,7 +260,7 @@ class Messages:
 
     def both(self, values: Pair, unit: str = "") -> str:
         """Return a phrase with the value in each run."""
-        return f"{values.many:.6g} {unit}on {self.many} and {values.one:.6g} {unit}on one device"
+        return f"{values.many:.6g} {unit}on {self.many} and {values.one_device:.6g} {unit}on one device"
 
     def recurrence(self, times: int) -> str:
         """Return a note on how often a gap came, or "" if it came once."""

@@ -15,7 +15,7 @@ def intended_factor(gap: SettingGap, ratios: RateRatios | None, devices: int) ->
     It is that of the schedule's peak, or of the rate that the optimizer was given. A warm-up may start, and a decay
     may end, at a rate that is not scaled.
     """
-    is_same_pace = gap.scheduler_steps is None or gap.scheduler_steps.many == gap.scheduler_steps.one
+    is_same_pace = gap.scheduler_steps is None or gap.scheduler_steps.many == gap.scheduler_steps.one_device
     if gap.name != "lr" or devices == 1 or ratios is None or not is_same_pace:
         return None
     margin = tolerances.DEVICE_COUNT_FACTOR
@@ -46,14 +46,14 @@ def keeps_pace(curve: Sequence[Step], stretch: float) -> bool:
     rates = [(point.step, *point.learning_rate) for point in curve if None not in point.learning_rate]
     if len(rates) < 2:
         return True
-    steps, many, one = map(list, zip(*rates, strict=True))
+    steps, many, one_device = map(list, zip(*rates, strict=True))
     reaches = [1 + round(step * stretch) for step in steps]
-    margin = tolerances.SCHEDULE_PEAK_MARGIN * max(one)
+    margin = tolerances.SCHEDULE_PEAK_MARGIN * max(one_device)
     # One device's schedule goes on as it ended.
-    one.append(one[-1] + (one[-1] - one[-2]) / (steps[-1] - steps[-2]) * reaches[-1])
+    one_device.append(one_device[-1] + (one_device[-1] - one_device[-2]) / (steps[-1] - steps[-2]) * reaches[-1])
     steps.append(steps[-1] + reaches[-1])
     for step, rate, reach in zip(steps, many, reaches, strict=False):
-        near = one[max(bisect_right(steps, step - reach) - 1, 0) : bisect_left(steps, step + reach) + 1]
+        near = one_device[max(bisect_right(steps, step - reach) - 1, 0) : bisect_left(steps, step + reach) + 1]
         if not min(near) - margin <= rate <= max(near) + margin:
             return False
     return True

@@ -125,13 +125,13 @@ class _Judge:
         gap = self.evidence.load
         if (
             gap
-            and gap.missing.many > gap.missing.one
+            and gap.missing.many > gap.missing.one_device
             and not any(fault.location == gap.location for fault in self.causes.faults)
         ):
             yield finding(
                 "wrapper-misuse" if gap.is_prefixed else "state-mismatch",
                 f"this leaves {count(int(gap.missing.many), 'tensor')} unloaded on {self.many}, "
-                f"and {gap.missing.one or 'none'} on one device",
+                f"and {gap.missing.one_device or 'none'} on one device",
                 severity="error",
                 location=gap.location,
                 notes=["the keys differ by the wrapper's `module.`"] if gap.is_prefixed else [],
@@ -241,7 +241,7 @@ class _Judge:
     def _is_rounded_schedule(self, gap: SettingGap) -> bool:
         """Return whether this is accelerate's scheduler, which steps N times per step and differs only by rounding."""
         evidence, steps = self.evidence, gap.scheduler_steps
-        if not (steps and steps.many == evidence.ranks * steps.one and evidence.ranks > 1):
+        if not (steps and steps.many == evidence.ranks * steps.one_device and evidence.ranks > 1):
             return False
         return schedules.keeps_pace(evidence.curve, evidence.loose_length)
 

@@ -20,6 +20,7 @@ _LOOPBACK = ("", "localhost", "127.0.0.1", "::1", "0.0.0.0", "::")
 
 
 def patches(settings: Settings) -> Iterator[FunctionPatch]:
+    """Yield the patches that report refused host lookups and, where no seccomp monitor does, connections."""
     for name in ("getaddrinfo", "gethostbyname"):
         yield "socket", name, partial(_guarded_lookup, settings)
     if sys.platform != "linux":

@@ -1,5 +1,6 @@
 """Lists the files that a run has written or removed, from its overlays or its private view."""
 
+import inspect
 import os
 import stat
 import sys
@@ -44,8 +45,10 @@ def _add_tree(changes: Changes, copy_folder: Path, real_folder: str, was_emptied
     if was_emptied:
         changes.removed.update(_entries_without_copy(real_folder, copy_folder))
     with suppress(OSError):  # the run may still be changing it
-        for copy in list(copy_folder.iterdir()):
-            real, mode = os.path.join(real_folder, copy.name), copy.lstat().st_mode
+        # In a process that has the private view, the patched function lists a copy together with the real folder.
+        for entry in list(inspect.unwrap(os.scandir)(copy_folder)):
+            copy, real = Path(entry.path), os.path.join(real_folder, entry.name)
+            mode = entry.stat(follow_symlinks=False).st_mode
             if stat.S_ISDIR(mode):
                 _add_tree(changes, copy, real, was_emptied)
             elif stat.S_ISCHR(mode):

@@ -20,7 +20,7 @@ from dpaudit.isolation import choice
 from tests import warm
 from tests.compare.conftest import assert_equal
 from tests.compare.warm import compare
-from tests.isolation.conftest import isolated, snapshot
+from tests.isolation.conftest import isolated, python, snapshot
 
 DATA_PARALLEL = """\
 import os, socket, subprocess, sys, torch
@@ -174,6 +174,18 @@ def test_trackers_ignore_the_server_that_the_script_names(barrier):
     Path("wandb.py").write_text("def init(mode): assert mode == 'disabled'\n")
     start = "import mlflow, wandb\nmlflow.MlflowClient('http://127.0.0.1:1'), wandb.init(mode='online')\n"
     assert_equal(compare(script(start, DATA_PARALLEL), gpus=2)[0], steps=3)
+
+
+def test_a_process_of_the_run_lists_only_the_runs_own_changes(barrier, project):
+    Path("old.txt").touch()
+    source = """
+        from dpaudit.isolation.changes import list_changes
+        from dpaudit.isolation.settings import enclosing_runs
+        open("new.txt", "w").close()
+        print(*(path for path in list_changes(enclosing_runs()[-1]).written if "__pycache__" not in path))
+    """
+    with python(source) as (_, done):
+        assert done.stdout.split() == [str(project.resolve() / "new.txt")], done.stderr
 
 
 def test_the_two_runs_share_no_lock(barrier):

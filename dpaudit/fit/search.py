@@ -16,6 +16,7 @@ from dpaudit.report.records import NotChecked
 
 PLACEHOLDER = "{}"
 MOST_RUNS = 16
+_RUNS_BEFORE_HALVING = 6  # while only one value is known to be too large
 _FIRST, _LARGEST_JUMP = 8, 32  # most scripts accept a multiple of 8, where 1 would break BatchNorm
 
 
@@ -39,15 +40,23 @@ def next_value(loads: Mapping[int, float], fitting: int, failing: int | None) ->
     if failing == fitting + 1:
         return None
     highest = fitting * _LARGEST_JUMP if failing is None else failing - 1
-    guess = (fitting + highest + 1) // 2 if failing else fitting * 4
-    nearest = sorted(loads, key=lambda value: abs(loads[value] - 1))[:2]
-    if len(nearest) == 2 and (failing is None or len(loads) < MOST_RUNS // 2):  # later, halving is the surer way
-        slope = (loads[nearest[1]] - loads[nearest[0]]) / (nearest[1] - nearest[0])
-        if slope > 0:
-            guess = int(nearest[0] + (1 - loads[nearest[0]]) / slope)
-        elif failing is None:
-            guess = highest
+    too_large = sorted(value for value in loads if loads[value] > 1)
+    guess: int | None = None
+    if failing is None:
+        guess = (_full_at(loads, *sorted(loads)[-2:]) or highest) if len(loads) > 1 else fitting * 4
+    elif len(too_large) > 1:  # small values may lie on a flat stretch, where the optimizer's step sets the peak
+        guess = _full_at(loads, *too_large[:2])
+    elif too_large and fitting in loads and len(loads) < _RUNS_BEFORE_HALVING:
+        guess = _full_at(loads, fitting, too_large[0])
+    if guess is None or (failing is not None and not fitting <= guess <= failing):
+        guess = (fitting + highest + 1) // 2
     return min(max(guess, fitting + 1), highest)
+
+
+def _full_at(loads: Mapping[int, float], first: int, second: int) -> int | None:
+    """Return the value at which the line through two loads fills the card, or None if that line does not rise."""
+    slope = (loads[second] - loads[first]) / (second - first)
+    return int(first + (1 - loads[first]) / slope) if slope > 0 else None
 
 
 def largest_that_fits(script: Script, request: Request, on_run: Callable[[int, Outcome], None]) -> Outcome:

@@ -62,7 +62,7 @@ def test_the_three_verdicts_and_the_list_of_cards(fit):
 
 
 def test_the_search_confirms_its_answer(fit):
-    script = "table = torch.zeros(int(sys.argv[1][5:]), 2**28, device='cuda')"
+    script = "table = torch.zeros(int(sys.argv[1].removeprefix('--gib=')), 2**28, device='cuda')"
     report = fit(script, "--gib={}", memory="80GiB")
     assert report.ok and report.memory[0].allocated == report.largest_value * GIB
     assert not fit(script, f"--gib={report.largest_value + 1}", memory="80GiB").ok and report.largest_value > 70

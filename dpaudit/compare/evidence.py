@@ -274,6 +274,7 @@ class Constants:
     batch_size: Constant | None = None  # it divides a sum over a batch that was enlarged
     world_size: Constant | None = None  # a multiple of the world size that the script believes in, on the way to a step
     in_metrics: Constant | None = None  # the same anywhere else
+    loss_divisor: Constant | None = None  # that world size itself, as an int; it divides a loss that backward reached
 
 
 @dataclass(frozen=True)

@@ -149,6 +149,14 @@ def test_a_fixed_number_of_processes():
     only(habit("spawned", "bug", ranks=None), "gradient-mismatch", "2.000", marked="spawned")
 
 
+def test_a_loss_that_both_runs_divide_by_the_fixed_number_of_processes_does_not_pass():
+    assert_equal(habit("spawned_and_divided", ranks=None), steps=4)
+    report = habit("spawned_and_divided", "bug", ranks=None)
+    assert report.verdict == "inconclusive" and "remove the division" in str(report.undecided)
+    assert report.findings[0].location.source.endswith("# spawned_and_divided")
+    assert habit("spawned_and_divided", "bug", ranks=None, ignore="gradient-mismatch").ok
+
+
 def test_a_parameter_that_is_frozen_by_a_name_that_the_wrapper_changes():
     assert_equal(habit("chosen_by_name", ranks=None, gpus=2))
     report = habit("chosen_by_name", "bug", ranks=None, gpus=2)

@@ -7,6 +7,7 @@ two ranks, and wrong in a reference that the script takes for one of two. Nothin
 import math
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -28,6 +29,7 @@ class ConstantLog:
         self._batch_size: Constant | None = None
         self._world_size: Constant | None = None
         self._in_metrics: Constant | None = None
+        self._loss_divisor: Constant | None = None
         self._numbers: deque[float] = deque(maxlen=MOST_NUMBERS)  # the latest that were taken out of tensors
 
     def on_division(
@@ -42,11 +44,18 @@ class ConstantLog:
             self._batch_size = Constant(divisor, here())
         if (in_model and not is_scalar) or not _is_multiple(divisor, believed_ranks):
             return
+        is_process_count = isinstance(divisor, int) and divisor == believed_ranks != state.expected_backwards
+        if is_loss and is_process_count and self._loss_divisor is None and result.grad_fn is not None:
+            result.grad_fn.register_prehook(partial(self._on_backward_through, Constant(divisor, here())))
         is_before_backward = torch.is_grad_enabled() and state.backwards < state.expected_backwards
         if is_loss or (is_before_backward if is_scalar else state.backwards > 0):
             self._world_size = self._world_size or Constant(divisor, here())
         else:
             self._in_metrics = self._in_metrics or Constant(divisor, here())
+
+    def _on_backward_through(self, division: Constant, gradients: object) -> None:
+        """Note that a divided loss is trained on. One that is divided only to be logged never gets here."""
+        self._loss_divisor = self._loss_divisor or division
 
     def on_number(self, number: float) -> None:
         """Note a number that has left a tensor, and that Python may divide out of our sight."""
@@ -63,7 +72,7 @@ class ConstantLog:
                 for value in undivided
             ):
                 self._in_metrics = Constant(believed_ranks, gap.computed_at or gap.reported_at)
-        return Constants(self._batch_size, self._world_size, self._in_metrics)
+        return Constants(self._batch_size, self._world_size, self._in_metrics, self._loss_divisor)
 
 
 def _is_multiple(divisor: float, believed_ranks: int) -> bool:

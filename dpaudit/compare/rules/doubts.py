@@ -1,14 +1,14 @@
 """Says where the comparison with one device cannot decide by itself. Does not import torch."""
 
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 
 from dpaudit.compare.evidence import Constant, Evidence, GradientGap, Unequal
 from dpaudit.compare.rules.coverage import Ending
 from dpaudit.core import tolerances
 from dpaudit.report.catalog import finding
-from dpaudit.report.records import Finding
+from dpaudit.report.records import Finding, NotChecked
 
 
 def has_failed(evidence: Evidence, ending: Ending) -> bool:
@@ -60,15 +60,37 @@ def without_doubted(evidence: Evidence) -> Evidence:
         if not (doubted and gap.first.of_training)
         and not (evidence.constants.in_metrics and _is_world_size(gap.first.values.ratio, believed))
     }
+    gradients = {key: gap for key, gap in evidence.gradients.items() if key not in doubted}
+    is_all_explained = doubted and not gradients
     return replace(
         evidence,
-        gradients={key: gap for key, gap in evidence.gradients.items() if key not in doubted},
+        gradients=gradients,
+        curve=tuple(replace(point, differs=False) for point in evidence.curve) if is_all_explained else evidence.curve,
         metrics=replace(evidence.metrics, gaps=metric_gaps),
     )
 
 
 def _is_world_size(factor: float | None, believed_ranks: int) -> bool:
     return math.isclose(factor or 0, believed_ranks, rel_tol=tolerances.DEVICE_COUNT_FACTOR)
+
+
+def undecided_scale(evidence: Evidence, explanations: Sequence[Finding]) -> Iterator[NotChecked]:
+    """Yield an entry if the gradients agree although both runs divide their loss by the fixed number of processes.
+
+    That is what ``loss / world_size`` under DDP looks like. ``explanations`` are those that the user has not ignored.
+    """
+    division = evidence.constants.loss_divisor
+    if (
+        division
+        and not doubted_gradients(evidence)
+        and any(info.location == division.location for info in explanations)
+    ):
+        reason = (
+            f"both runs divide the loss by {division.divisor:g}, which is also the script's fixed number of processes. "
+            "If it stands for that number, remove the division, since DDP averages the gradients itself; "
+            "if not, add # dpaudit: ignore[gradient-mismatch] to its line"
+        )
+        yield NotChecked("the scale of the gradient", reason, "inconclusive")
 
 
 def both_explanations(evidence: Evidence) -> Iterator[Finding]:
@@ -90,13 +112,14 @@ def both_explanations(evidence: Evidence) -> Iterator[Finding]:
             ],
             help="divide by the number of samples in the batch, such as len(inputs)",
         )
-    if constants.world_size and (differs or evidence.equal_steps):
+    division = constants.loss_divisor or constants.world_size
+    if division and (differs or evidence.equal_steps):
         if_count, if_not = ("right", "wrong") if differs else ("wrong", "right")
         yield finding(
             "gradient-mismatch",
-            f"this divides by {constants.world_size.divisor:g} on one device too, since {fixed_count}",
+            f"this divides by {division.divisor:g} on one device too, since {fixed_count}",
             severity="info",
-            location=constants.world_size.location,
+            location=division.location,
             notes=[
                 f"if it stands for the number of processes, the gradient's scale is {if_count}; if not, it is {if_not}"
             ],

@@ -14,7 +14,7 @@ from dpaudit.compare.rules.messages import Messages
 from dpaudit.compare.rules.reshuffle import ReshuffledStep
 from dpaudit.compare.rules.verdict import judge
 from dpaudit.core import tolerances
-from dpaudit.report.ignoring import Ignore
+from dpaudit.report.ignoring import Ignore, Ignored
 from dpaudit.report.records import Finding, NotChecked, Results, Step
 from dpaudit.report.report import Report
 from dpaudit.report.wording import count
@@ -36,11 +36,13 @@ def judge_all(audit: Results, evidence: Evidence, ending: Ending, reruns: Reruns
     case = _Case(evidence, ending, reruns)
     causes = Causes(audit, has_replicas=case.replicas > 1)
     measured = [candidate for candidate, check in case.findings if not causes.explain(candidate.message, check)]
+    explanations, ignored = list(case.explanations()), Ignored(ignore)
+    open_scale = doubts.undecided_scale(evidence, [info for info in explanations if info not in ignored])
     audit = replace(
         audit,
-        findings=(*causes.findings, *measured, *case.explanations()),
+        findings=(*causes.findings, *measured, *explanations),
         ignored=tuple(causes.ignored),
-        not_checked=(*audit.not_checked, *case.skips()),
+        not_checked=(*audit.not_checked, *case.skips(), *open_scale),
     )
     report = judge(audit, *case.settled(), ignore)
     if case.is_decided:

@@ -15,11 +15,14 @@ from dpaudit.compare.reference.row_order import BatchLayout
 from tests.compare.conftest import assert_equal, on_ranks, only
 
 
-@pytest.mark.parametrize(
-    "name", ["numbered_boxes", "numbered_boxes_from_a_stream", "list_of_targets", "whole_batches", "traced_afterwards"]
-)
+@pytest.mark.parametrize("name", ["numbered_boxes", "numbered_boxes_from_a_stream", "list_of_targets", "whole_batches"])
 def test_correct_ways_of_making_batches(name):
     assert_equal(on_ranks("collation.py", name), steps=3)
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no tracer")
+def test_a_model_that_is_traced_after_its_training():
+    assert_equal(on_ranks("collation.py", "traced_afterwards"), steps=3)
 
 
 def test_a_fault_shows_through_augmentation_and_collation():

@@ -49,8 +49,15 @@ class _JoinOnImport:
                 following = importlib.import_module("dpaudit.processes.following")
             for folder in self.folders:
                 following.join(folder, self.exit_handlers.append)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
+            if isinstance(error, SystemExit) and self.would_be_the_first():
+                raise  # nothing of the command's job could be audited
             self.mark(f"dpaudit could not start in {sys.executable} ({error!r:.200}); install it there")
+
+    def would_be_the_first(self) -> bool:
+        """Return whether a dpaudit command started this job, and no process of it has joined yet."""
+        names = [name for folder in filter(os.path.isdir, self.folders) for name in os.listdir(folder)]
+        return "supervisor.lock" in names and not any(name.endswith(".state") for name in names)
 
     def mark(self, problem: str) -> None:
         """Tell the jobs that this process is importing torch, or why it cannot join. Joining removes the mark."""

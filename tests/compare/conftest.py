@@ -20,6 +20,11 @@ def loud(report):
     return [finding for finding in report.findings if finding.severity != "info"]
 
 
+def printed(report):
+    """The report on one line, since where it wraps depends on the length of the script's path."""
+    return " ".join(str(report).split())
+
+
 def assert_equal(report, steps=None):
     """It passed, because steps were compared and found equal."""
     assert report.ok, report

@@ -12,7 +12,7 @@ from dpaudit import Report
 from dpaudit.compare.reference.collating import rows_of_ranks
 from dpaudit.compare.rerun_evidence import Division
 from dpaudit.compare.reruns import dealing
-from tests.compare.conftest import assert_equal, loud, on_ranks, only
+from tests.compare.conftest import assert_equal, loud, on_ranks, only, printed
 
 script = functools.partial(on_ranks, "fixed_shapes.py", ignore="per-replica-norm")
 
@@ -21,7 +21,9 @@ def test_a_batch_size_that_is_written_into_the_script():
     report = script("from_a_loader")
     assert_equal(report, steps=3)
     assert report.coverage.comparisons == ("reshuffle", "same batch") and report.coverage.metrics == ("val loss",)
-    assert "comparisons: reshuffle and same batch; seed 0" in str(report) and "cannot see a summed loss" in str(report)
+    assert "comparisons: reshuffle and same batch; seed 0" in str(report) and "cannot see a summed loss" in printed(
+        report
+    )
     assert Report.from_json(report.to_json()) == report
 
 
@@ -39,7 +41,7 @@ def test_batches_that_are_cut_by_hand():
 def test_a_script_that_refuses_one_rank_is_reshuffled():
     report = script("refuses_one_rank")
     assert report.ok and report.coverage.comparisons == ("reshuffle",), report
-    assert "this needs several GPUs" in str(report) and "cannot see a factor of the world size" in str(report)
+    assert "this needs several GPUs" in printed(report) and "cannot see a factor of the world size" in printed(report)
     only(script("refuses_one_rank", "statistic"), "gradient-mismatch", "is divided", marked="statistic")
 
 
@@ -62,7 +64,7 @@ def test_a_pipeline_is_given_other_micro_batches():
 
 def test_a_reference_that_is_killed_is_said_to_be():
     report = script("killed", ranks=None, gpus=2)
-    assert report.ok and "it was killed" in str(report) and "loading the data" not in str(report), report
+    assert report.ok and "it was killed" in printed(report) and "loading the data" not in printed(report), report
 
 
 @given(st.lists(st.integers(3, 6), min_size=1, max_size=4))

@@ -3,6 +3,7 @@
 import argparse
 import os
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +18,17 @@ from dpaudit.report.ignoring import Ignore
 _EXIT_STATUSES = "exit status: 0 passed; 1 failed; 2 inconclusive, or wrong usage; 3 your script failed"
 
 
+class _Parser(argparse.ArgumentParser):
+    """An ArgumentParser whose output survives a closed pipe, which argparse's own does only from Python 3.11 on."""
+
+    def _print_message(self, message: str, file: Any = None) -> None:
+        with suppress(OSError):
+            super()._print_message(message, file)
+
+
 def parse(argv: Sequence[str]) -> argparse.Namespace:
     """Return the parsed arguments, with the project's settings as defaults. Exits with status 2 on wrong usage."""
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="dpaudit",
         description="Will this PyTorch model compute on N GPUs what it computes on one?",
         epilog=_EXIT_STATUSES,

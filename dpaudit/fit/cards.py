@@ -71,7 +71,7 @@ def card_named(text: str) -> Card:
 
 
 def _plain(name: str) -> str:
-    return re.sub(r"^rtx|(?<=\d\d)g(i?b)?$", "", _BRANDS.sub("", name.lower()))
+    return re.sub(r"^rtx|(?<=\d\d)gi?b$|(?<=\d\d\d)g$", "", _BRANDS.sub("", name.lower()))
 
 
 def size_in_bytes(text: str) -> int:

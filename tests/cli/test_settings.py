@@ -90,7 +90,8 @@ def test_a_fault_of_the_whole_call_is_accepted_at_the_call():
 def test_a_run_counts_what_its_processes_ignored(run, write):
     call = "import torch\nnn.DataParallel(Net())(torch.randn(6, 2))\n"
     result = run("--gpus", 2, write("train.py", MODEL.format(comment="# dpaudit: ignore[cross-sample-op]"), call))
-    assert result.returncode == 0 and "(1 ignored" in result.stderr and len(result.stderr.splitlines()) <= 5
+    report = result.stderr[result.stderr.index("dpaudit: ") :]  # before it, torch 2.4 warns of its own deprecated call
+    assert result.returncode == 0 and "(1 ignored" in report and len(report.splitlines()) == 3
 
 
 def printed(report, brief):

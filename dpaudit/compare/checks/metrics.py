@@ -211,9 +211,12 @@ class MetricChecks:
             return (bool(heard.sources) or is_untraced) and not (heard.number.is_whole and has_fractions)
 
         pooled = [heard for heard in agreeing if may_be_result(heard) and not heard.number.is_whole]
-        for heard in agreeing if self.evaluations.left_torch_at else ():
-            if heard.key not in self._compared and may_be_result(heard):
-                self._candidates.setdefault(heard.key, MetricCandidate(heard.key, self._state.step))
+        for heard in agreeing:
+            # A fraction may be a result even if no output was seen to leave torch: a collective can hide its trail.
+            is_worth_measuring = self.evaluations.left_torch_at or not heard.number.is_whole
+            if is_worth_measuring and heard.key not in self._compared and may_be_result(heard):
+                candidate = MetricCandidate(heard.key, self._state.step, may_tie=self._is_share(heard))
+                self._candidates.setdefault(heard.key, candidate)
         # A rank may report its own share, if the number for all samples is reported too.
         gaps = [
             (heard, gap)

@@ -40,7 +40,7 @@ class InitialWeightsCheck:
                 small.append(name)
         if not (names := differing + (small if self._seeded_alike else [])):
             return None
-        norms = weights.norms({"many": theirs[names[0]], "one": ours[names[0]]})
+        norms = weights.norms({"many": theirs[names[0]], "one_device": ours[names[0]]})
         return InitialWeightsGap(step, tuple(names), Pair(**norms), last_writer.place(tensors[names[0]]))
 
 

@@ -789,6 +789,16 @@ def halves_of_a_chunk_of_one():
     return Net(forward, layer=nn.Linear(5, 3)), (torch.randn(4, 5),)
 
 
+@case("cross-sample-op")
+def mixed_rows_written_to_an_uninitialized_buffer():
+    def forward(self, x):
+        result = torch.empty_like(x)
+        result[:] = x.softmax(0)  # culprit
+        return self.layer(result)
+
+    return Net(forward, layer=nn.Linear(5, 5)), (torch.randn(6, 5),)
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_fault_is_named_and_placed(name):
     build, rules, options = CASES[name]

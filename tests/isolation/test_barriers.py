@@ -109,6 +109,19 @@ def test_with_the_network_allowed_a_server_is_reached_and_files_stay_private(bar
 
 
 @pytest.mark.skipif(not os.access("/dev/shm", os.W_OK), reason="needs /dev/shm")
+@on_linux
+def test_an_empty_path_gives_the_systems_own_error(barrier):
+    """The CUDA driver unlinks the empty path of an abstract socket, and does not start on any other error."""
+    source = """
+        import ctypes, errno
+        libc = ctypes.CDLL(None, use_errno=True)
+        for call in (libc.unlink, libc.rmdir, libc.chmod, libc.creat):
+            print(call(b"", 0o700), errno.errorcode[ctypes.get_errno()])
+    """
+    with python(source) as (run, process):
+        assert (process.stdout, refused(run)) == ("-1 ENOENT\n" * 4, []), process.stderr
+
+
 def test_files_in_shared_memory_are_read_but_stay_as_they_were(barrier):
     with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
         Path(folder, "data").write_text("samples")

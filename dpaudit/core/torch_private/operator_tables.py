@@ -35,9 +35,11 @@ MATRIX_PRODUCTS = (
     *RECURRENT,
 )
 
+# Operators whose result holds whatever was in that memory before.
+UNINITIALIZED = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 # Operators that allocate or rearrange memory, and compute nothing.
 NOT_ARITHMETIC = {
-    *("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"),
+    *UNINITIALIZED,
     *("_unsafe_view", "_pin_memory", "record_stream", "set_", "resize_", "_cudnn_rnn_flatten_weight"),
 }
 # The namespaces of operators that must not run twice.

@@ -14,6 +14,7 @@ from dpaudit.core.paths import KeyPath, root
 from dpaudit.core.storage_tags import tag_carrier
 from dpaudit.core.tolerances import HUGE
 from dpaudit.core.torch_private.modes import no_autocast
+from dpaudit.core.torch_private.operator_tables import UNINITIALIZED
 from dpaudit.dp.evidence import Spot
 from dpaudit.report.records import Shape
 
@@ -174,7 +175,7 @@ class Trace:
                 value_sources=value_sources,
                 takes_indices=takes_indices,
                 is_float=result is None or result.is_floating_point(),
-                value=None if result is None else _kept(result),
+                value=None if result is None or operation in UNINITIALIZED else _kept(result),
             )
 
         self.failed = node(0, None) if results is None else None

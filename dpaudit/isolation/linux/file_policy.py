@@ -8,7 +8,7 @@ from dpaudit.isolation.inside.private_view import PrivateView
 from dpaudit.isolation.linux.seccomp import SystemCall
 from dpaudit.isolation.settings import SHARED_MEMORY, Settings, is_within
 
-_CURRENT_FOLDER, _NO_FOLLOW = -100, 0x100  # AT_FDCWD, AT_SYMLINK_NOFOLLOW
+_CURRENT_FOLDER, _NO_FOLLOW, _EMPTY_PATH = -100, 0x100, 0x1000  # AT_FDCWD, AT_SYMLINK_NOFOLLOW, AT_EMPTY_PATH
 _MOST_ARGUMENTS = 64  # of a command, that are looked at
 
 
@@ -56,6 +56,8 @@ _OPERANDS = {name: operands for names, operands in _GROUPS.items() for name in n
 def refused_path(call: SystemCall, settings: Settings) -> str | None:
     """Return the real file that the call would change, or None if it may go on."""
     for operand in _OPERANDS[call.name]:
+        if _names_nothing(call, operand):
+            return None
         path = _resolve(call, operand)
         exists = os.path.lexists(path)
         fails_anyway = operand.needs == ("absent" if exists else "present")
@@ -80,6 +82,14 @@ def stale_argument(call: SystemCall, settings: Settings) -> str | None:
         if view.differs(path):
             return path
     return None
+
+
+def _names_nothing(call: SystemCall, operand: _Operand) -> bool:
+    """Return whether the path is "", so that the call fails by itself. CUDA starts only if ``unlink("")`` does so."""
+    if operand.path is None or not (pointer := call.arguments[operand.path]):
+        return False
+    means_descriptor = operand.flags is not None and call.arguments[operand.flags] & _EMPTY_PATH
+    return not (means_descriptor or call.read_text(pointer))
 
 
 def _resolve(call: SystemCall, operand: _Operand) -> str:

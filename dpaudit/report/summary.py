@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from dpaudit.report import skip_codes
 from dpaudit.report.records import Call, Isolation, NotChecked, Results
 from dpaudit.report.wording import count, listing
 
@@ -25,8 +26,10 @@ def headline(results: Results) -> str:
         parts.append(f"{severities.count('info')} info")
     if results.ignored:
         parts.append(f"{len(results.ignored)} ignored")
-    if results.not_checked:
-        parts.append(f"{count(len(results.not_checked), 'check')} not done")
+    if skips := skipped(results):
+        parts.append(f"{count(len(skips), 'check')} not done")
+    if kernels := stand_ins(results):
+        parts.append(count(len(kernels), "stand-in"))
     return f"dpaudit: {_VERDICTS[results.verdict]}" + (f" ({', '.join(parts)})" if parts else "")
 
 
@@ -104,8 +107,20 @@ def not_checked(results: Results) -> Iterator[tuple[str, Sequence[NotChecked]]]:
     """Yield the skipped checks under their headings, those that decide the verdict first."""
     if results.undecided:
         yield "could not be decided", results.undecided
-    if limits := [skip for skip in results.not_checked if skip.kind == "limit"]:
+    if limits := [skip for skip in skipped(results) if skip.kind == "limit"]:
         yield "not checked", limits
+    if kernels := stand_ins(results):
+        yield "stand-ins for GPU kernels", kernels
+
+
+def skipped(results: Results) -> list[NotChecked]:
+    """Return the entries of ``not_checked`` other than the stand-ins."""
+    return [skip for skip in results.not_checked if skip.code != skip_codes.STAND_IN]
+
+
+def stand_ins(results: Results) -> list[NotChecked]:
+    """Return the entries for the kernels in whose place other code ran."""
+    return [skip for skip in results.not_checked if skip.code == skip_codes.STAND_IN]
 
 
 def _is_empty(results: Results) -> bool:

@@ -90,9 +90,11 @@ def _memory(gpus: Sequence[GpuMemory]) -> Iterator[RenderableType]:
 
 def _remarks(results: Results) -> Iterator[RenderableType]:
     """Yield the info findings and skipped checks of a brief pass, a line for each."""
-    remarks = [*map(_in_a_line, results.findings), *(f"not checked: {skip}" for skip in results.not_checked)]
+    remarks = [*map(_in_a_line, results.findings), *(f"not checked: {skip}" for skip in summary.skipped(results))]
     if len(remarks) > _MOST_REMARKS:
         remarks[_MOST_REMARKS - 1 :] = [f"{len(remarks) - _MOST_REMARKS + 1} more; --verbose shows them"]
+    if kernels := summary.stand_ins(results):
+        remarks.append(f"stand-ins ran for {wording.listing([skip.what for skip in kernels], len(kernels))}")
     if remarks:
         yield _labelled(("  -", remark) for remark in remarks)
 

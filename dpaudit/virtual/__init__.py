@@ -8,6 +8,7 @@ Terms:
 - The *function mode* is the ``TorchFunctionMode`` that sees each torch function. A *handler* runs one such function.
 - An *emulated call* is a function that no mode sees, such as ``torch.cuda.set_device``, and that is patched.
 - The *recorded table*, ``cuda_table.json``, says what a real GPU did with each torch function (``operators.py``).
+- A *stand-in* runs in place of a kernel that exists only on a GPU, and the report lists it (``stand_ins.py``).
 - A *refusal* is an error that real CUDA or NCCL would raise, or something that only a real GPU can do.
 
 Take ``torch.ones(2).cuda(1) + torch.ones(2)`` in a script that dpaudit runs:

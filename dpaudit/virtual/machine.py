@@ -13,7 +13,7 @@ from dpaudit.core.torch_private import modes as private_modes
 from dpaudit.core.torch_private import tensors as private_tensors
 from dpaudit.core.torch_private.modes import no_function_modes
 from dpaudit.core.trees import tensors_in
-from dpaudit.report.records import Finding
+from dpaudit.report.records import Finding, NotChecked
 from dpaudit.virtual import operators
 from dpaudit.virtual.rng import GpuRng
 from dpaudit.virtual.tags import HOST, DeviceTag, set_tag, tag_on
@@ -107,6 +107,9 @@ class Machine:
     def refuse(self, what: str) -> Exception:
         """Return the error to raise for something that only a real GPU can do."""
         return CannotEmulate(f"dpaudit's virtual GPUs cannot emulate {what}")
+
+    def note(self, skip: NotChecked) -> None:
+        """Add an entry to the report's ``not_checked``, if these GPUs have a report."""
 
     def mode(self, inner: bool = False) -> AbstractContextManager[Any]:
         """Return the function mode. An ``inner`` one is for an operation's parts, which subclasses do not observe."""

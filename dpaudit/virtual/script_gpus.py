@@ -137,6 +137,9 @@ class ScriptGpus(VirtualGpus):
         self.refusals.raised(error, NotChecked(what, reason, "inconclusive"))
         return error
 
+    def note(self, skip: NotChecked) -> None:
+        self.recorder.note(skip)
+
     def dispatch(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if func is torch.nn.functional.embedding and self.in_replica:
             kwargs = shortcuts.sparse_lookup(args, kwargs)

@@ -14,6 +14,9 @@ from dpaudit.compare.evidence import Pair
 from dpaudit.core import numerics, tolerances
 from dpaudit.core.torch_private import dispatcher as private_dispatcher
 
+_BLOCK = 2**18  # elements that are subtracted at a time, so that the result stays in the processor's cache
+_PLAIN_NORMS = 1e-8, 1e15  # between these, no element is infinite and no square that matters leaves float32's range
+
 
 class Difference(NamedTuple):
     """How the ranks' tensors differ from the reference's. ``totals`` are the norms of all tensors together."""
@@ -41,19 +44,29 @@ def _finite_norm(tensor: Tensor) -> float:
     return norm if math.isfinite(norm) else numerics.norm([tensor.nan_to_num(0, 0, 0)])
 
 
+def _distance_and_norms(theirs: Tensor, ours: Tensor) -> list[float]:
+    """Return the norm of two vectors' difference, and the norms of their finite elements."""
+    blocks = zip(theirs.split(_BLOCK), ours.split(_BLOCK), strict=True) if len(ours) > _BLOCK else [(theirs, ours)]
+    by_block = [[float(torch.linalg.vector_norm(part)) for part in (a - b, a, b)] for a, b in blocks]
+    distance, *norms = (math.hypot(*column) for column in zip(*by_block, strict=True))
+    if all(_PLAIN_NORMS[0] < norm < _PLAIN_NORMS[1] for norm in norms):
+        return [distance, *norms]
+    return [numerics.norm([numerics.distance(theirs, ours)]), _finite_norm(theirs), _finite_norm(ours)]
+
+
 def difference(
     many: Tensors, one_device: Tensors, rounding: float, peak: float = 0.0, measured: Tolerance | None = None
 ) -> Difference:
-    """Return how ``many`` differs from ``one`` beyond rounding.
+    """Return how ``many`` differs from ``one_device`` beyond rounding.
 
     A tensor that one side lacks is zero. Next to the largest tensors, or to an earlier ``peak`` norm, small ones are
     noise. A ``measured`` tolerance takes the place of the one that ``rounding`` gives.
     """
     with private_dispatcher.unobserved():
-        sizes = {}  # for each tensor: the distance, the ranks' norm and the reference's
-        for name, like in {**many, **one_device}.items():
-            both = _flat(many, name, like), _flat(one_device, name, like)
-            sizes[name] = [numerics.norm([numerics.distance(*both)]), *map(_finite_norm, both)]
+        sizes = {
+            name: _distance_and_norms(_flat(many, name, like), _flat(one_device, name, like))
+            for name, like in {**many, **one_device}.items()
+        }
     total_distance, *totals = (math.hypot(*(triple[side] for triple in sizes.values())) for side in range(3))
     allowed = tolerances.half_the_digits(rounding)
     floor_share = max(allowed * tolerances.NOISE_FLOOR_SHARE, tolerances.FEW_ROUNDINGS * rounding)

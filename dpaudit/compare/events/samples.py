@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.utils.data import DataLoader, default_collate
 
-from dpaudit.compare.events.tape import TensorPickler
+from dpaudit.compare.events.tensor_files import TensorPickler
 from dpaudit.core.listeners import notifying
 from dpaudit.core.patches import Patch, patched
 from dpaudit.core.torch_private import collation as private_collation

@@ -5,7 +5,6 @@ passed it; as the ranks wait for the reference, the tape stays short.
 """
 
 import os
-import pickle
 import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterator
@@ -13,12 +12,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import IO, Any
 
-import numpy as np
-import torch
-
-from dpaudit.compare.events import weights
+from dpaudit.compare.events import tensor_files
 from dpaudit.compare.folder import FOLLOWED, LEAD, RANKS_ENDED, RECORDED, REFERENCE_ENDED, Folder
-from dpaudit.core.torch_private import dispatcher as private_dispatcher
 
 
 @dataclass(eq=False)
@@ -27,7 +22,7 @@ class Event:
 
     facts: Any
     replica: int = 0
-    offset: int | None = None  # of its value
+    position: tensor_files.Position | None = None  # of its value
     lasting: bool = False  # it may be asked for a step early or late, as batches are prefetched
     rank: int = 0
     file: IO[bytes] | None = None
@@ -36,11 +31,9 @@ class Event:
     @property
     def value(self) -> Any:
         """The large value, read anew at each use."""
-        if self.file is None or self.offset is None:
+        if self.file is None or self.position is None:
             return self.held
-        self.file.seek(self.offset)
-        with private_dispatcher.unobserved():
-            return pickle.load(self.file)
+        return tensor_files.read(self.file, self.position)
 
 
 @dataclass
@@ -55,21 +48,6 @@ class Window:
     backwards: int = 0
     is_last: bool = False  # it ends with the process, and not with a step
     values: str = ""  # the name of their file
-
-
-def _tensor(data: bytearray, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
-    return torch.frombuffer(data, dtype=dtype).view(shape) if data else torch.empty(shape, dtype=dtype, device="cpu")
-
-
-class TensorPickler(pickle.Pickler):
-    """Writes a tensor's own values, and not the whole storage that it may be a view of."""
-
-    def reducer_override(self, value: Any) -> Any:
-        if not isinstance(value, torch.Tensor) or value.layout != torch.strided or value.is_nested:
-            return NotImplemented
-        # Tensor.numpy() would forbid for good that the storage is resized, which is how FSDP frees it.
-        data: Any = np.from_dlpack(weights.on_host(value).contiguous().reshape(-1).view(torch.uint8))
-        return _tensor, (pickle.PickleBuffer(data), value.dtype, tuple(value.shape))
 
 
 class Writer:
@@ -87,7 +65,7 @@ class Writer:
         ``value`` is copied now. ``facts`` are small, and may be filled in until the window closes.
         """
         with self._lock:
-            offset = None
+            position = None
             if value is not None:
                 if self._file is None:
                     self.window.values = f"values-{os.getpid()}-{self.window.number}"
@@ -95,11 +73,8 @@ class Writer:
                         self._file = open(self._folder.path / self.window.values, "wb")  # noqa: SIM115
                     except FileNotFoundError:  # the command is gone, which the step's end will find
                         return
-                offset = self._file.tell()
-                with private_dispatcher.unobserved():
-                    TensorPickler(self._file, protocol=5).dump(value)
-                self._file.flush()  # a fork must inherit no buffer
-            self.window.events[key].append(Event(facts, replica, offset, lasting))
+                position = tensor_files.append(self._file, value, to_be_mapped=not lasting)
+            self.window.events[key].append(Event(facts, replica, position, lasting))
             self.window.replicas[key] = max(self.window.replicas.get(key, 0), replica + 1)
 
     def await_reference(self) -> bool:
@@ -121,7 +96,7 @@ class Writer:
         if not window.number and not self._folder.claim(f"rank-{rank}"):
             return False
         window.rank, window.world, window.is_last, window.events = rank, world, is_last, dict(window.events)
-        self._folder.put(f"window-{rank}-{window.number}", window)
+        self._folder.put(f"window-{rank}-{window.number}", tensor_files.dumps(window))
         if not rank:
             self._folder.put(RECORDED, window.number + 1 - is_last)
         return True
@@ -169,9 +144,9 @@ class Reader:
     def _window(self, rank: int, number: int) -> Window | None:
         folder, name = self._folder, f"window-{rank}-{number}"
         folder.wait(lambda: folder.has(name), unless=RANKS_ENDED)
-        window: Window | None = folder.get(name)
-        if window is None:  # which is also what a rank leaves if its recording fails
+        if (pickled := folder.get(name)) is None:  # which is also what a rank leaves if its recording fails
             return None
+        window: Window = tensor_files.loads(pickled)
         self._world = window.world
         self._names += filter(None, (name, window.values))
         try:

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict, deque
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import accumulate
 from typing import Any
 
@@ -40,6 +41,11 @@ def positions(lengths: Sequence[int], layout: BatchLayout, blocks: int = 1) -> T
     The axis may have several rows for each sample (heads, tokens), and several ``blocks`` of all samples (views).
     Return None if the lengths do not divide into the blocks.
     """
+    return _positions(tuple(lengths), layout, blocks)
+
+
+@lru_cache(maxsize=MOST_BLOCKS)  # each dropout layer of a step asks the same
+def _positions(lengths: tuple[int, ...], layout: BatchLayout, blocks: int) -> Tensor | None:
     if any(length % blocks for length in lengths):
         return None
     starts = [0, *accumulate(lengths)]
@@ -68,7 +74,7 @@ def best_positions(
     if (usual_error := error(usual)) <= tolerances.SAME_ROW_SUMS * float(our_sums.abs().sum()):
         return usual
     others = [positions(lengths, layout, blocks) for blocks in range(2, MOST_BLOCKS + 1) if not common % blocks]
-    # BatchLayout that were routed or sorted have no pattern, and are matched one by one.
+    # Rows that were routed or sorted have no pattern, and are matched one by one.
     if len(theirs) == len(our_sums):
         matched = theirs.argsort(stable=True)[our_sums.argsort(stable=True).argsort()]
         others += [matched] if error(matched) <= tolerances.SAME_SORTED_ROW_SUMS * float(our_sums.abs().sum()) else []

@@ -3,8 +3,6 @@
 Evaluations are left as they are, and the reference reads them from its own loaders.
 """
 
-import io
-import pickle
 import time
 import zlib
 from collections import Counter
@@ -14,16 +12,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dpaudit.compare.events import tensor_files
 from dpaudit.compare.events.batch_data import data_key
 from dpaudit.compare.events.loader_facts import on_gpu
 from dpaudit.compare.events.rng import HostRngState
-from dpaudit.compare.events.tape import TensorPickler
 from dpaudit.compare.folder import RECORDED, REFERENCE_ENDED, Folder
 from dpaudit.compare.record.recorder import Recorder
 from dpaudit.compare.reference.joining import moved_to_gpu
 from dpaudit.compare.reference.manual_batches import overwrite
 from dpaudit.core.session import Session
-from dpaudit.core.torch_private import dispatcher as private_dispatcher
 from dpaudit.observe.loaders import LoaderPass
 
 __tracebackhide__ = True
@@ -51,10 +48,9 @@ class SameBatchRecorder(Recorder):
         rank, world_size = self._rank_and_world_size()
         if rank:
             return self._received(f"copy-{number}-{rank}", value)
-        with private_dispatcher.unobserved():
-            TensorPickler(buffer := io.BytesIO(), protocol=5).dump(value)
+        pickled = tensor_files.dumps(value)
         for other in range(1, world_size):
-            self._folder.put(f"copy-{number}-{other}", buffer.getvalue())
+            self._folder.put(f"copy-{number}-{other}", pickled)
         return value
 
     def _received(self, name: str, default: Any) -> Any:
@@ -68,8 +64,7 @@ class SameBatchRecorder(Recorder):
         if (pickled := folder.get(name)) is None:
             return default
         (folder.path / name).unlink()
-        with private_dispatcher.unobserved():
-            return pickle.loads(pickled)
+        return tensor_files.loads(pickled)
 
     def next_batch(self, loader_pass: LoaderPass, load: Callable[[], Any]) -> Any:
         loader = loader_pass.loader

@@ -23,10 +23,16 @@ class Recurrent(nn.Module):
     def __init__(self, layer: type[nn.RNNBase], width: int, **options: Any) -> None:
         super().__init__()
         self.embedding, self.layer = nn.Embedding(5000, 256), layer(256, width, **options)
-        self.head = nn.Linear(width * (2 if options.get("bidirectional") else 1), 200)
+        self.head = nn.Linear(options.get("proj_size", width) * (2 if options.get("bidirectional") else 1), 200)
 
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
         return self.head(self.layer(self.embedding(tokens))[0])
+
+
+class Packed(Recurrent):
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        lengths = torch.linspace(len(tokens), 10, tokens.shape[1]).long()
+        return self.head(self.layer(nn.utils.rnn.pack_padded_sequence(self.embedding(tokens), lengths))[0].data)
 
 
 class Residual(nn.Sequential):
@@ -73,6 +79,8 @@ JOBS = {
     "lstm_dropout": Job(partial(Recurrent, nn.LSTM, 768, num_layers=4, dropout=0.2, batch_first=True), (96, 300)),
     "lstm_half": Job(partial(Recurrent, nn.LSTM, 1024, bidirectional=True), (400, 128), autocast=torch.float16),
     "rnn": Job(partial(Recurrent, nn.RNN, 2048, num_layers=2), (256, 128), MOMENTUM),
+    "packed": Job(partial(Packed, nn.LSTM, 512, num_layers=2, bidirectional=True), (300, 256), optim.ASGD),
+    "projected": Job(partial(Recurrent, nn.LSTM, 1024, num_layers=2, proj_size=256), (200, 128)),
     "audio": Job(partial(stages, 1, (1, 128, 256, 512), nn.BatchNorm1d), (32, 1, 32000)),
     "depthwise": Job(partial(stages, 2, (3, 96, 192, 384), nn.BatchNorm2d, True), (64, 3, 224, 224), optim.NAdam),
     "images_half": Job(partial(stages, 2, (3, 128, 256), GROUP_NORM), (32, 3, 256, 256), autocast=torch.bfloat16),
@@ -83,6 +91,7 @@ JOBS = {
     "encoder": Job(partial(encoder, 512, 6), (32, 500), optim.RAdam),
     "encoder_half": Job(partial(encoder, 768, 6), (32, 512), optim.Adagrad, torch.float16),
     "adadelta": Job(wide, (8, 128), optim.Adadelta),
+    "rprop": Job(wide, (8, 128), optim.Rprop),
     "amsgrad": Job(wide, (8, 128), partial(optim.Adam, amsgrad=True), torch.bfloat16),
     "mistral": Job(partial(language_model, "mistral", **SMALL), (8, 1024), autocast=torch.bfloat16),
     "neox": Job(partial(language_model, "gpt_neox", **SMALL), (4, 512)),
@@ -109,7 +118,7 @@ LLAMAS = {
 
 
 def loss_of(model: nn.Module, shape: tuple[int, ...], device: str) -> torch.Tensor:
-    x = (torch.randint(5000, shape) if len(shape) == 2 else torch.randn(shape)).to(device)
+    x = torch.randint(5000, shape, device=device) if len(shape) == 2 else torch.randn(shape, device=device)
     if hasattr(model, "config"):
         return model(x, labels=x).loss
     output = model(x)
@@ -128,7 +137,8 @@ def train(model: nn.Module, optimizer: optim.Optimizer, job: Job, device: str = 
 def run(name: str) -> None:
     if name not in LLAMAS:
         job = JOBS.get(name) or RECORDED[name][0]
-        model = job.model().cuda()
+        with torch.device("cuda"):
+            model = job.model()
     else:
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 

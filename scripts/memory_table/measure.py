@@ -1,7 +1,7 @@
 """Measures what CUDA's kernels allocate while they run: ``python measure.py FOLDER [SECONDS]``, on a GPU.
 
-It writes convolutions.jsonl, recurrent.jsonl and kernels.jsonl, against which the rules of ``dpaudit/fit/cuda/``
-can be checked. Without a GPU it runs a few cases on the CPU, and all sizes are 0.
+It writes convolutions.jsonl, recurrent.jsonl and kernels.jsonl, which ``tabulate.py`` turns into the tables of
+``dpaudit/fit/cuda/`` and its tests. Without a GPU it runs a few cases on the CPU, and all sizes are 0.
 """
 
 import json

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-N = 16 if DEVICE == "cuda" else 1  # the batch size
+N = 16  # the batch size
 
 # Expressions of x, which has the shape that their key gives, and of the names in `scope`.
 EXPRESSIONS = {

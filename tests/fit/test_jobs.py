@@ -86,6 +86,8 @@ def test_cudas_kernels_keep_less_than_the_cpus(fit, capfd):
             torch.cuda.reset_peak_memory_stats()
             assert kept(lambda: F.scaled_dot_product_attention(x, x, x)) == 64
             assert torch.cuda.max_memory_allocated() < 2**28
+        whole_storage = F.mse_loss(torch.ones(64), torch.ones(64)).untyped_storage().nbytes() > 4
+        assert kept(lambda: F.mse_loss(x, x)) == (64 if whole_storage else 0)
     """)
     assert report.ok, capfd.readouterr().err
 

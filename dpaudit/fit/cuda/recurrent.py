@@ -1,13 +1,13 @@
 """cuDNN's recurrent layers, which keep one reserve for backward where the CPU keeps each step's gates.
 
-cuDNN does not document its sizes. The formulas here give those of a float32 LSTM of three layers on an H100, and are
-extended to other layers by what their backward needs. The error band therefore does not rely on them.
+cuDNN does not document its sizes. The formulas here were derived from 785 layers that ``scripts/memory_table/``
+measured. Packed sequences, projections and float64 were not among them, and get the sizes of the padded batch in full.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,44 +15,84 @@ from torch import Tensor
 from dpaudit.core.storage_tags import tag_carrier
 from dpaudit.core.torch_private.modes import no_function_modes
 from dpaudit.core.torch_private.operators import Op
+from dpaudit.fit.evidence import MIB
 from dpaudit.fit.inside.ledger import Ledger, entry_of, gpu_of
 
 __tracebackhide__ = True
 
 aten = torch.ops.aten
-_KEPT = {1: 1, 3: 6, 4: 5}  # by the number of gates: tensors of the output's size that a layer keeps for backward
+_PER_LAYER = 8 * MIB  # of each direction, in the workspace
+_SEGMENT = 256  # steps whose gates are computed at once, in a layer with one direction
+
+
+class _Cell(NamedTuple):
+    """How many tensors a kind of cell has, each of the size of one direction's output or hidden state."""
+
+    gates: int
+    kept: int  # outputs that a layer keeps for backward
+    states: int  # in forward's workspace, for each layer
+    backward_states: int
+    persistent_backward: int  # outputs in backward's workspace under the persistent algorithm
+    # torch chooses that algorithm up to these hidden sizes, in forward and in backward.
+    persistent_sizes: tuple[int, int]
+
+
+CELLS = {
+    "RNN": _Cell(1, 1, 3, 6, 12, (384, 256)),
+    "GRU": _Cell(3, 6, 5, 10, 17, (192, 128)),
+    "LSTM": _Cell(4, 5, 10, 16, 15, (192, 128)),
+}
 
 
 @dataclass(frozen=True)
 class Sizes:
     """The sizes of one call of an RNN, LSTM or GRU."""
 
-    gates: int  # 1, 4 or 3
+    cell: _Cell
     steps: int
     batch: int
     inputs: int
     hidden: int
     layers: int
     directions: int
-    itemsize: int
+    dtype: torch.dtype
     has_dropout: bool
+    is_measured: bool = True  # False for the kinds of calls that the sweep did not have
 
     @property
-    def _output(self) -> int:
-        return self.steps * self.batch * self.hidden * self.directions * self.itemsize
+    def _state(self) -> int:
+        return self.batch * self.hidden * self.dtype.itemsize
 
     def reserve(self) -> int:
         """Return the bytes that a training call keeps for backward."""
-        between_layers = (self.layers - 1) * (2 if self.has_dropout else 1)
-        return self._output * (_KEPT[self.gates] * self.layers + between_layers)
+        output = self.steps * self._state * self.directions
+        mask = output // (8 * self.dtype.itemsize) * self.directions if self.has_dropout else 0
+        return output * self.cell.kept * self.layers + (output + mask) * (self.layers - 1)
 
-    def workspace(self) -> int:
-        """Return the bytes that forward holds while it runs, and so does each half of backward."""
-        return self.layers * (2 * self._output + (16 * self.gates + 10) * self._output // self.steps)
+    def workspace(self, is_training: bool, in_backward: bool = False) -> int:
+        """Return the bytes that forward holds while it runs, or each half of backward."""
+        cell, is_deep, is_two_way = self.cell, self.layers > 1, self.directions == 2
+        is_persistent = self.hidden <= cell.persistent_sizes[in_backward] and self.dtype is not torch.bfloat16
+        is_persistent = is_persistent and self.is_measured
+        x, output = self.steps * self.batch * self.inputs * self.dtype.itemsize, self.steps * self._state
+        state = self._state * self.layers * self.directions
+        columns = self.inputs + self.hidden + (self.layers - 1) * (self.directions + 1) * self.hidden
+        weights = cell.gates * self.hidden * columns * self.directions * self.dtype.itemsize
 
-    def workspace_allowance(self) -> int:
-        """Return the bytes by which the workspace may be larger: the gates of every step, and a copy of the input."""
-        return self.layers * self.gates * self._output + self.steps * self.batch * self.inputs * self.itemsize
+        size = x + (cell.states + 2 * is_two_way) * state
+        if is_two_way:
+            size += (2 * cell.gates + 6) * output
+        else:
+            size += output + cell.gates * self._state * (self.steps if is_persistent else min(self.steps, _SEGMENT))
+        if is_persistent:
+            size += 4 * cell.gates * output - (cell.gates - 2) * state
+        if is_training:  # one size serves forward and both halves of backward
+            outputs = cell.persistent_backward if is_persistent else 3
+            outputs += 3 + 2 * is_deep if is_two_way else is_deep if is_persistent else -is_deep
+            states = cell.backward_states - (4 if is_persistent and cell.gates > 1 else 0)
+            for_weights = 2 * x + self.directions**2 * max(x, output) + outputs * output + states * state
+            size = max(size + (output if self.has_dropout and not is_two_way else 0), for_weights)
+        return _PER_LAYER * self.layers * self.directions + weights + size
 
 
 class _Recurrent(torch.autograd.Function):
@@ -64,14 +104,17 @@ class _Recurrent(torch.autograd.Function):
         steps = x.contiguous()
         y = _made_up(x, *x.shape[:-1], rest[0].shape[-1] * sizes.directions)
         final_states = [_made_up(x, *state.shape) for state in rest[:states]]
-        workspace = ledger.hold(sizes.workspace(), ctx.gpu, "bounded")
-        reserve, allowance = (
-            _estimate(x, sizes.reserve() if training else 0, kind) for kind in ("bounded", "possible")
-        )
-        ledger.release(ledger.hold(sizes.workspace_allowance(), ctx.gpu, "possible"))
+        weights = rest[states:]
+        # torch keeps the weights in one buffer only for some dtypes, and otherwise copies them to one in each call.
+        is_flat = x.dtype in torch.backends.cudnn.CUDNN_TENSOR_DTYPES
+        flat = _made_up(x, 0 if is_flat else sum(weight.numel() for weight in weights))
+        workspace = ledger.hold(sizes.workspace(training), ctx.gpu, "bounded")
+        reserve = _made_up(x, sizes.reserve() // x.itemsize if training else 0)
+        if not sizes.is_measured and (entry := entry_of(tag_carrier(reserve))):
+            entry.block.certainty = "bounded"
         ledger.release(workspace)
         del steps
-        ctx.save_for_backward(x, y, reserve, allowance, *rest)
+        ctx.save_for_backward(x, y, reserve, flat, *rest)
         return y, *final_states
 
     @staticmethod
@@ -94,17 +137,7 @@ class _Recurrent(torch.autograd.Function):
 
 
 def _use_workspace(ledger: Ledger, sizes: Sizes, gpu: int) -> None:
-    workspace = ledger.hold(sizes.workspace(), gpu, "bounded")
-    ledger.release(ledger.hold(sizes.workspace_allowance(), gpu, "possible"))
-    ledger.release(workspace)
-
-
-def _estimate(like: Tensor, size: int, certainty: Any) -> Tensor:
-    """Return a tensor of this many bytes, which is a size that only the error band can vouch for."""
-    tensor = like.new_empty(size // like.itemsize)
-    if entry := entry_of(tag_carrier(tensor)):
-        entry.block.certainty = certainty
-    return tensor
+    ledger.release(ledger.hold(sizes.workspace(True, in_backward=True), gpu, "bounded"))
 
 
 def _made_up(like: Tensor, *shape: int) -> Tensor:
@@ -114,7 +147,7 @@ def _made_up(like: Tensor, *shape: int) -> Tensor:
     return tensor
 
 
-def _run(ledger: Ledger, gates: int, x: Tensor, *args: Any) -> Any:
+def _run(ledger: Ledger, cell: _Cell, x: Tensor, *args: Any) -> Any:
     """Run either overload of a recurrent operator: for a padded batch, or for a packed one with its batch sizes."""
     is_packed = isinstance(args[0], Tensor) and not args[0].is_floating_point()
     state, weights, _, layers, dropout, training, is_bidirectional, *layout = args[is_packed:]
@@ -125,12 +158,16 @@ def _run(ledger: Ledger, gates: int, x: Tensor, *args: Any) -> Any:
     x = x.transpose(0, 1) if is_batch_first else x
     steps, batch = (len(args[0]), int(args[0][0])) if is_packed else x.shape[:2]
     hidden, directions = states[-1].shape[-1], 2 if is_bidirectional else 1
-    sizes = Sizes(gates, steps, batch, x.shape[-1], hidden, layers, directions, x.itemsize, training and dropout > 0)
+    is_measured = not is_packed and states[0].shape[-1] == hidden and x.dtype is not torch.float64
+    has_dropout = training and dropout > 0 and layers > 1
+    sizes = Sizes(cell, steps, batch, x.shape[-1], hidden, layers, directions, x.dtype, has_dropout, is_measured)
     y, *final_states = _Recurrent.apply(ledger, sizes, training, len(states), x, *states, *weights)
     return y.transpose(0, 1) if is_batch_first else y, *final_states
 
 
 def kernels(ledger: Ledger) -> dict[Op, Callable[..., Any]]:
     """Return the kernel for each recurrent operator."""
-    gates = {aten.lstm: 4, aten.gru: 3, aten.rnn_tanh: 1, aten.rnn_relu: 1}
-    return {op: partial(_run, ledger, count) for packet, count in gates.items() for op in (packet.input, packet.data)}
+    names = {aten.lstm: "LSTM", aten.gru: "GRU", aten.rnn_tanh: "RNN", aten.rnn_relu: "RNN"}
+    return {
+        op: partial(_run, ledger, CELLS[name]) for packet, name in names.items() for op in (packet.input, packet.data)
+    }

@@ -1,5 +1,6 @@
 """Records what CUDA's kernels hold beyond their results: temporaries, and the workspaces of cuBLAS and cuDNN."""
 
+import weakref
 from functools import cache
 from typing import Any
 
@@ -10,9 +11,10 @@ from dpaudit.core.session import Session
 from dpaudit.core.torch_private import autograd as private_autograd
 from dpaudit.core.torch_private import memory as private_memory
 from dpaudit.core.torch_private.operators import Op, named_arguments, op_name
+from dpaudit.core.trees import dtype_name
 from dpaudit.fit.cards import Card
 from dpaudit.fit.cuda import convolutions, temporaries
-from dpaudit.fit.evidence import MIB
+from dpaudit.fit.evidence import MIB, Role
 from dpaudit.fit.inside.ledger import Ledger
 
 __tracebackhide__ = True
@@ -34,6 +36,7 @@ class Workspaces:
         self._ledger, self._session = ledger, session
         self._cublas_size = 32 * MIB if card.capability >= (9, 0) else 8 * MIB + 2**17  # torch's defaults
         self._handles: set[tuple[int, bool, int, int]] = set()
+        self._oversized = temporaries.oversized()
 
     def record(
         self, op: Op, args: Any, kwargs: dict[str, Any], operands: list[Tensor], results: list[Tensor], gpu: int
@@ -53,12 +56,16 @@ class Workspaces:
             self._keep_for_cublas(gpu, self._cublas_size)
             if name == "addmm":
                 self._keep_for_cublas(gpu, MIB)
+        if name in self._oversized and (surplus := operands[0].nbytes - results[0].nbytes) > 0:
+            block = ledger.hold(surplus, gpu)
+            block.role, block.shape, block.dtype = Role.ACTIVATIONS, tuple(operands[0].shape), dtype_name(operands[0])
+            weakref.finalize(results[0].untyped_storage(), ledger.release, block)
         blocks = [ledger.hold(size, gpu) for size in temporaries.sizes(name, arguments, operands, results) if size]
         if name.startswith("convolution"):
-            for size in convolutions.workspaces(arguments, results):
-                ledger.release(ledger.hold(size, gpu, "optional"))
-            # cuDNN's heuristics may choose otherwise for this shape, or on another card.
-            ledger.release(ledger.hold(sum(tensor.nbytes for tensor in (*operands[:2], *results[:1])), gpu, "possible"))
+            for likeliest, most in convolutions.workspaces(arguments, results):
+                ledger.release(ledger.hold(likeliest, gpu, "optional"))
+                if most > likeliest:
+                    ledger.release(ledger.hold(most, gpu, "possible"))
         for block in reversed(blocks):
             ledger.release(block)
 

@@ -15,7 +15,7 @@ __tracebackhide__ = True
 
 ALIAS: Any = object()  # in place of layouts: the results share memory with an argument
 _MOST_REMEMBERED = 50_000
-_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 _PLAIN = (int, bool, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format)
 
 _remembered: dict[Hashable, tuple[Any, list[Layout]]] = {}
@@ -87,7 +87,7 @@ def _by_way_of_bfloat16(op: Op, args: Any, kwargs: dict[str, Any]) -> tuple[Any,
 
 def is_channels_last(tensor: Tensor) -> bool:
     """Return whether cuDNN would take this input or weight of a convolution to be in the channels-last format."""
-    if (memory_format := _CHANNELS_LAST.get(tensor.dim())) is None:
+    if (memory_format := CHANNELS_LAST.get(tensor.dim())) is None:
         return False
     return tensor.is_contiguous(memory_format=memory_format) and not tensor.is_contiguous()
 
@@ -95,7 +95,7 @@ def is_channels_last(tensor: Tensor) -> bool:
 def _in_format_of_operands(result: Any, operands: list[Tensor]) -> Any:
     """Return a convolution's results as channels last if its input or weight is. Meta kernels do not know of cuDNN."""
     rank = operands[0].dim()
-    memory_format = _CHANNELS_LAST[rank] if any(map(is_channels_last, operands)) else torch.contiguous_format
+    memory_format = CHANNELS_LAST[rank] if any(map(is_channels_last, operands)) else torch.contiguous_format
     return mapped(
         result,
         Tensor,

@@ -17,15 +17,15 @@ from dpaudit.processes.folder import variables_to_join
 
 BARRIERS = ("namespaces", "landlock") if sys.platform == "linux" else ("sandbox-exec",)
 FILES, FOLDERS, ROUNDS = 20_000, 100, 3
-SIZES = (4_000,)  # bytes; the smaller the files, the more the cost of opening them shows
+SIZES = (4_000, 110_000)  # bytes; the smaller the files, the more the cost of opening them shows
 READ = """
 import os, time
-began = time.process_time()
+began = time.perf_counter()
 for folder, _, names in os.walk("data"):
     for name in names:
         with open(os.path.join(folder, name), "rb") as file:
             file.read()
-print(time.process_time() - began)
+print(time.perf_counter() - began)
 """
 
 
@@ -58,17 +58,27 @@ def added_to_start(barrier: str) -> list[float]:
     return [statistics.median(isolated[index] - plain[index] for plain, isolated in pairs) for index in (0, 1)]
 
 
-def reading_ratio(barrier: str) -> float:
-    """Return the CPU time of a first pass over files in the page cache, to that without isolation."""
-    rounds = ROUNDS if barrier == "namespaces" else 1  # a pass through the private view takes seconds
-    return statistics.median(float(run(barrier, READ)) / float(run(None, READ)) for _ in range(rounds))
+def reading_seconds(barrier: str | None, from_disk: bool) -> float:
+    """Return the time of a process's first pass over the files, which are on disk or in the page cache."""
+    for path in Path("data").glob("*/*") if from_disk else ():
+        with open(path, "rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    return float(run(barrier, READ))
+
+
+def reading_ratio(barrier: str, from_disk: bool) -> float:
+    """Return the time of that pass behind the barrier, to that without isolation."""
+    rounds = range(ROUNDS if barrier == "namespaces" else 1)  # a pass through the private view takes seconds
+    return statistics.median(reading_seconds(barrier, from_disk) / reading_seconds(None, from_disk) for _ in rounds)
 
 
 def write_data_set(size: int) -> None:
+    contents = os.urandom(size)
     for number in range(FOLDERS):
         Path("data", str(number)).mkdir(parents=True, exist_ok=True)
     for number in range(FILES):
-        Path("data", str(number % FOLDERS), f"{number}.jpg").write_bytes(bytes(size))
+        Path("data", str(number % FOLDERS), f"{number}.jpg").write_bytes(contents)
+    os.sync()
 
 
 def main() -> None:
@@ -86,12 +96,12 @@ def main() -> None:
         for size in SIZES:
             write_data_set(size)
             for barrier, cells in rows.items():
-                cells.append(f"{reading_ratio(barrier):.2f}")
+                cells += [f"{reading_ratio(barrier, from_disk):.2f}" for from_disk in (True, False)]
     headers = [
         "Barrier",
         "Added to a command",
         "Of CPU time",
-        *(f"Reading, {size // 1000} kB a file" for size in SIZES),
+        *(f"{size // 1000} kB files {where}" for size in SIZES for where in ("from disk", "in the page cache")),
     ]
     for cells in (headers, ["---"] * len(headers), *([barrier, *cells] for barrier, cells in rows.items())):
         print(f"| {' | '.join(cells)} |")

@@ -20,7 +20,8 @@ class Card:
     capability: tuple[int, int]
 
 
-# In order of size. Only the H100's was measured; the others are rounded down from what their drivers are known to show.
+# In order of size. Only the H100's was measured; the others are rounded down from what torch shows in public logs,
+# with ECC as it is by default. No such log was found for the 2080 Ti, 3090, 4070, 4080, 5090 and B200.
 CARDS = {
     name: Card(name, int(gib * 1024) * _MIB, capability)
     for name, gib, capability in (

@@ -86,6 +86,14 @@ class Mark:
 Event = Block | Mark
 
 
+@dataclass(frozen=True)
+class Bounded:
+    """The lists that grow with each batch or step, but only up to a length that the short run does not reach."""
+
+    size: float  # bytes that they gain each time; infinite if they keep graphs
+    remaining: int  # batches or steps until they stop
+
+
 @dataclass
 class Trace:
     """What one process recorded."""
@@ -99,13 +107,15 @@ class Trace:
     batches: Counter[Loop] = field(default_factory=Counter)  # that were loaded
     input_shapes: dict[Loop, list[Shape]] = field(default_factory=dict)  # of the model's largest input, for each batch
     unread_batch_sizes: dict[Location | None, int] = field(default_factory=dict)  # of DataLoaders larger than any read
+    bounded: dict[Loop | None, Bounded | None] = field(default_factory=dict)  # under None, from step to step
+    kinds_of_ranks: tuple[int, ...] = ()  # for each rank, the first that the script's conditions treat alike
     steps: int = 0  # of optimizers
     has_optimizer: bool = False
     has_run_backward: bool = False
     kept_graphs: list[Location | None] = field(default_factory=list)  # evaluations that no backward followed
     uses_nccl: bool = False
     uses_data_parallel: bool = False
-    uses_flash_attention: bool = False
+    least_capability: tuple[int, int] = (0, 0)  # of a card that has the attention kernels which were chosen
     uses_point_to_point: bool = False  # as the stages of a pipeline do, which are not alike
     is_sharded: bool = False
     is_compiled: bool = False

@@ -121,6 +121,8 @@ class Forecast:
         limit = capacity - self.overhead
         if self.needed > capacity >= self.overhead + self.measured_limit:  # unless the script bounds what it piles up
             return "unknown"
+        if any(not growth.final_peak for growth in self.growths):  # a leak fills any card in the end
+            return "unknown"
         if capacity >= self.most and (
             limit * min(_TRIED_LIMITS) >= self.reserved
             or all(self._runs_within(limit * share, with_possible=True) for share in _TRIED_LIMITS)

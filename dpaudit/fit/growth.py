@@ -4,6 +4,7 @@ A pile is a line of the script of which more tensors are alive at each look, or 
 would not do, since they also rise when a batch happens to be longer than the last.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -26,7 +27,8 @@ class Growth:
     size: int  # bytes for each batch or step
     location: Location | None  # that made the largest pile
     loop: Loop | None = None
-    final_peak: int = 0  # bytes at the end of the whole loop; a pile that is one tensor is copied whenever it grows
+    # Bytes where the loop ends or the list is full, and 0 for a leak. A pile that is one tensor is copied as it grows.
+    final_peak: int = 0
     highest_peak: int = 0  # the same, with the segments that such a pile has outgrown
 
 
@@ -45,26 +47,28 @@ class _Pile(NamedTuple):
 
 
 def _look(live: set[Block]) -> _Look:
-    return _Look([block for block in live if block.role not in _MADE_ONCE and block.certainty != "possible"])
+    return _Look([block for block in live if block.role not in _MADE_ONCE])
 
 
 def _looks(events: Sequence[Event]) -> dict[Loop | None, list[_Look]]:
     """Return a look at each batch of each loop, and under None at the end of each step."""
     looks: dict[Loop | None, list[_Look]] = defaultdict(list)
     live: set[Block] = set()
-    total, batch = 0, _Look([])
+    total, batch, step = 0, _Look([]), _Look([])
     for event in events:
         if isinstance(event, Mark):
             if event.event in ("batch", "step end"):
                 looks[event.loop].append(look := _look(live))
-                batch = look if event.loop else batch
+                batch, step = (look, step) if event.loop else (batch, look)
+        elif event.certainty in ("optional", "possible"):
+            continue
         elif event in live:
             live.remove(event)
             total -= event.size
         else:
             live.add(event)
             total += event.size
-            batch.peak = max(batch.peak, total)
+            batch.peak, step.peak = max(batch.peak, total), max(step.peak, total)
     return looks
 
 
@@ -110,11 +114,16 @@ def growths(events: Sequence[Event], trace: Trace) -> list[Growth]:
             continue
         size = sum(pile.size for pile in piles)
         location = max(piles, key=lambda pile: pile.size).location
+        is_bounded = (bounded := trace.bounded.get(loop)) is not None and size - bounded.size < LEAST_LEAK
+        remaining = bounded.remaining if bounded and is_bounded else math.inf
         if loop is None:
-            if size >= LEAST_LEAK:
+            if is_bounded:
+                final = looks[-2].peak + size * int(remaining + 1)
+                result.append(Growth(size, location, None, final, final))
+            elif size >= LEAST_LEAK:
                 result.append(Growth(size, location))
         elif (skipped := (loop.length or 0) - trace.batches[loop]) > 0:
-            final = looks[-2].peak + size * (skipped + 1)
+            final = looks[-2].peak + size * int(min(skipped, remaining) + 1)
             copied = sum(pile.size for pile in piles if pile.is_one_tensor) * (loop.length or 0)
             result.append(Growth(size, location, loop, final + copied, final + 2 * copied))
     return result

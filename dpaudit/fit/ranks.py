@@ -1,7 +1,7 @@
 """Chooses the ranks that run in place of all. Does not import torch.
 
-The first and the last rank run first. Only if they differ do more ranks run, to learn which of the two the others are
-like.
+The first and the last rank run first. More run only if the script's conditions single them out, or if those two differ,
+to learn which of the two the others are like.
 """
 
 from collections.abc import Mapping, Sequence
@@ -20,12 +20,18 @@ def first_choice(world_size: int) -> tuple[int, ...]:
 
 def next_choice(world_size: int, running: Sequence[int], traces: Sequence[Trace]) -> tuple[int, ...] | None:
     """Return more ranks to run if those that ran do not tell what the others hold, and otherwise None."""
-    if len(running) >= min(world_size, MOST_RUNNING) or are_representative(running, traces):
+    if len(running) >= min(world_size, MOST_RUNNING):
         return None
-    if len(running) == 2 and not any(trace.uses_point_to_point for trace in traces):
-        return 0, 1, world_size - 1  # rank 0 often has duties of its own
-    spread = {round(1 + index * (world_size - 2) / (MOST_RUNNING - 2)) for index in range(MOST_RUNNING - 1)}
-    return tuple(sorted({0, *spread}))
+    kinds = max((trace.kinds_of_ranks for trace in traces), key=lambda kinds: len(set(kinds)), default=())
+    wanted = sorted(set(kinds) - {kinds[rank] for rank in running if kinds})
+    if not wanted:
+        if are_representative(running, traces):
+            return None
+        is_first_doubt = len(running) == 2 and not any(trace.uses_point_to_point for trace in traces)
+        # Rank 0 often has duties of its own.
+        wanted = [1] if is_first_doubt else [rank for rank in range(world_size) if rank not in running]
+    count = min(MOST_RUNNING - len(running), len(wanted))
+    return tuple(sorted({*running, *(wanted[index * len(wanted) // count] for index in range(count))}))
 
 
 def are_representative(running: Sequence[int], traces: Sequence[Trace]) -> bool:

@@ -40,14 +40,18 @@ def memory_growth(
 ) -> Finding | None:
     """Return the finding for a leak, or for a pile that fills the card before its loop ends."""
     room = None if gpu.capacity is None else forecast.usable(gpu.capacity) - forecast.overhead
-    if growth.loop is None:
+    if not growth.final_peak:
         message = f"the memory held on {label} grows by {size(growth.size)} with every optimizer step"
         steps = 0 if room is None else (room - forecast.measured_limit) // growth.size
         note = f"at that rate it is full after about {steps:,} more steps" if steps > 0 else ""
     elif room is not None and growth.final_peak > room > forecast.measured_limit:
-        message = f"the memory held on {label} grows by {size(growth.size)} with every batch, until it runs out"
-        where = f" at {growth.loop.location}" if growth.loop.location else ""
-        note = f"after the {growth.loop.length:,} batches of the loop{where} it would need {size(gpu.needed)}"
+        unit = "batch" if growth.loop else "optimizer step"
+        message = f"the memory held on {label} grows by {size(growth.size)} with every {unit}, until it runs out"
+        when = "before the list is cut back"
+        if growth.loop:
+            where = f" at {growth.loop.location}" if growth.loop.location else ""
+            when = f"within the {growth.loop.length:,} batches of the loop{where}"
+        note = f"{when} it would need {size(gpu.needed)}"
     else:
         return None
     return finding(
@@ -117,6 +121,8 @@ def conclusion(gpus: Sequence[GpuMemory], forecasts: Sequence[Forecast], card_na
     label, gpu = memory.fullest(gpus)
     on = "" if len(gpus) == 1 else " on each GPU" if len(memory.alike(gpus)) == 1 else f" on {label}"
     needs = f"the job needs {'' if is_complete else 'at least '}{size(gpu.needed)}{on}"
+    if any(not growth.final_peak for forecast in forecasts for growth in forecast.growths):
+        needs, is_complete = f"{needs} at first", False
     if gpu.capacity is None:
         return f"{needs}; {_suitable_cards(forecasts)}" if is_complete else needs
     verdicts = {gpu.verdict for gpu in gpus}
@@ -127,7 +133,7 @@ def conclusion(gpus: Sequence[GpuMemory], forecasts: Sequence[Forecast], card_na
 
 def _suitable_cards(forecasts: Sequence[Forecast]) -> str:
     most = max(forecast.most for forecast in forecasts)
-    oldest = (8, 0) if any(forecast.trace.uses_flash_attention for forecast in forecasts) else (0, 0)
+    oldest = max(forecast.trace.least_capability for forecast in forecasts)
     names = [
         card.name
         for card in cards.CARDS.values()

@@ -11,7 +11,6 @@ forecast and then the truth. FOLDER gets each job's allocations, to compare with
 import argparse
 import gc
 import gzip
-import importlib
 import json
 import multiprocessing
 import os
@@ -126,7 +125,6 @@ def main() -> None:
     options.folder.mkdir(parents=True, exist_ok=True)
     rows = [json.loads(line) for line in FORECASTS.read_text().splitlines()]
     tasks = [(forecast_here, rows[0]), *((measure, row) for measure in (check_verdicts, find_need) for row in rows)]
-    importlib.import_module("torch._dynamo")  # optimizers import it, and the forked processes share this import
 
     with multiprocessing.get_context("fork").Pool(options.processes) as pool:
         results = pool.map_async(print_row, [(*task, options.folder) for task in tasks], chunksize=1)

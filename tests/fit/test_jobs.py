@@ -88,8 +88,11 @@ def test_cudas_kernels_keep_less_than_the_cpus(fit, capfd):
             assert torch.cuda.max_memory_allocated() < 2**28
         whole_storage = F.mse_loss(torch.ones(64), torch.ones(64)).untyped_storage().nbytes() > 4
         assert kept(lambda: F.mse_loss(x, x)) == (64 if whole_storage else 0)
+        half = x.bfloat16()
+        F.scaled_dot_product_attention(half, half, half, half.new_zeros(4096, 4096))
     """)
     assert report.ok, capfd.readouterr().err
+    assert "a100-40gb" in report.compared and "v100" not in report.compared  # it would keep the whole matrix there
 
 
 @pytest.mark.parametrize("layer", ["LSTM", "GRU", "RNN"])
@@ -179,6 +182,49 @@ def test_growth_with_every_step(fit, kept, expected):
             history.append({kept})
     """)
     assert rules(report) == expected
+
+
+@pytest.mark.parametrize("leak, expected", [("None", []), ("output.detach() + 1", ["memory-growth"])])
+def test_a_list_that_is_bounded_later_is_counted_in_full_and_is_no_leak(fit, leak, expected):
+    report = fit(
+        f"""
+        from collections import deque
+
+        def train(window):
+            model, recent, latest, leaked = nn.Linear(16, 2**16).cuda(), [], deque(maxlen=200), []
+            optimizer = torch.optim.Adam(model.parameters())
+            for step in range(6):
+                output = model(torch.randn(64, 16).cuda())  # 16 MiB
+                output.mean().backward()
+                optimizer.step()
+                recent.append(output.detach()), latest.append(output.detach().clone()), leaked.append({leak})
+                if len(recent) > window:
+                    recent.pop(0)
+            held = torch.cuda.memory_allocated()
+            del output, recent, latest, leaked
+            assert held - torch.cuda.memory_allocated() >= 12 * 2**24  # nothing else has kept them
+
+        train(200)
+        """,
+        card="t4",
+    )
+    assert rules(report) == expected and not report.undecided
+    assert report.memory[0].verdict == ("unknown" if expected else "fits")
+    assert expected or report.memory[0].needed - report.memory[0].overhead == pytest.approx(400 * 16 * MIB, rel=0.05)
+
+
+def test_a_middle_rank_that_needs_more_is_run(fit):
+    report = fit(
+        """
+        import os
+
+        torch.cuda.set_device(me := int(os.environ["LOCAL_RANK"]))
+        table = torch.zeros(2**33 if me == 2 else 2**20, device="cuda")
+        """,
+        ranks=4,
+        card="t4",
+    )
+    assert [gpu.verdict for gpu in report.memory] == ["fits", "fits", "does not fit", "fits"]
 
 
 def test_lengths_that_vary_need_longest(fit):

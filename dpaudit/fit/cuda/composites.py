@@ -85,6 +85,10 @@ def _padded(tensor: Tensor, multiple: int) -> Tensor:
     return F.pad(tensor, (0, missing)) if missing else tensor
 
 
+def _require(ledger: Ledger, capability: tuple[int, int]) -> None:
+    ledger.trace.least_capability = max(ledger.trace.least_capability, capability)
+
+
 def _attention(
     ledger: Ledger,
     card: Card,
@@ -110,7 +114,7 @@ def _attention(
     if is_fusable and is_half and width <= _WIDEST_HEAD and card.capability >= _AMPERE:
         is_square = not is_causal or query.shape[2] == key.shape[2]
         if enabled.flash_sdp_enabled() and mask is None and value.shape[-1] == width and is_square:
-            ledger.trace.uses_flash_attention = True
+            _require(ledger, _AMPERE)
             if not private_memory.has_meta_kernel(private_memory.flash_attention):
                 return _fused_attention(query, key, value, None)
             padded = [_padded(operand, 8) for operand in operands]
@@ -118,10 +122,13 @@ def _attention(
             return result[..., :width] if width % 8 else result
         has_cudnn = card.capability >= _HOPPER and enabled.cudnn_sdp_enabled() and torch.__version__ >= "2.9"
         if has_cudnn and is_grouped and not width % 8 and mask is not None and not mask.requires_grad:
+            _require(ledger, _HOPPER)
             return _fused_attention(query, key, value, mask)  # only cuDNN's takes a mask and grouped queries
     is_aligned = not (width % (8 if is_half else 4) or value.shape[-1] % (8 if is_half else 4))
     is_efficient = is_fusable and is_aligned and not is_grouped and (is_half or query.dtype is torch.float32)
     if is_efficient and enabled.mem_efficient_sdp_enabled():
+        if query.dtype is torch.bfloat16:
+            _require(ledger, _AMPERE)
         if mask is not None:
             mask = _padded(mask, 8)[..., : mask.shape[-1]].expand(*query.shape[:3], key.shape[2])
         if not private_memory.has_meta_kernel(private_memory.efficient_attention):

@@ -21,6 +21,7 @@ from dpaudit.core.torch_private import modules as private_modules
 from dpaudit.core.torch_private.modes import no_function_modes
 from dpaudit.core.unwrapping import unwrap
 from dpaudit.fit.evidence import Loop, Mark, Phase, Role
+from dpaudit.fit.inside.containers import Containers
 from dpaudit.fit.inside.ledger import entry_of
 from dpaudit.fit.inside.process import Process
 from dpaudit.fit.inside.shape_audit import list_shards
@@ -54,6 +55,7 @@ class Phases(LoaderListener):
         self._loops: weakref.WeakKeyDictionary[LoaderPass, Loop] = weakref.WeakKeyDictionary()
         self._new_batch_of: Loop | None = None  # until a model is called on it
         self._in_model = False
+        self._containers = Containers()
         self._batch_sizes: dict[int, Location | None] = {}  # of the DataLoaders, each with the first line that made one
         self._largest_read = 0.0  # of those
         self._unused_graphs: dict[Location | None, None] = {}  # of calls in eval mode since the last backward
@@ -129,6 +131,7 @@ class Phases(LoaderListener):
         if loop := self._new_batch_of:
             self._new_batch_of = None
             self._ledger.mark(Mark(phase, self._ledger.now.step, "batch", loop))
+            self._look_at_lists(loop)
             shapes = [tuple(tensor.shape) for tensor in trees.call_tensors(args, kwargs).values()]
             self._ledger.trace.input_shapes.setdefault(loop, []).append(max(shapes, key=math.prod, default=()))
         self._enter(phase)
@@ -168,6 +171,11 @@ class Phases(LoaderListener):
             for state in getattr(holder, "state", {}).values():
                 _assign(trees.tensors(state, OUTPUT).values(), Role.OPTIMIZER_STATE)
         self._ledger.mark(Mark("other", self._ledger.now.step + 1, "step end"))
+        self._look_at_lists(None)
+
+    def _look_at_lists(self, loop: Loop | None) -> None:
+        with self._process.session.guarded("the lists that collect tensors"):
+            self._ledger.trace.bounded[loop] = self._containers.look(loop, self._ledger.now.step)
 
     def _note_kept_graphs(self) -> None:
         self._ledger.trace.kept_graphs += self._unused_graphs

@@ -18,7 +18,7 @@ from dpaudit.core.session import Session
 from dpaudit.core.torch_private import memory as private_memory
 from dpaudit.fit.cuda import composites
 from dpaudit.fit.evidence import Event, Mark, Settings
-from dpaudit.fit.inside import checkpoints, replicas
+from dpaudit.fit.inside import checkpoints, replicas, user_source
 from dpaudit.fit.inside.gpus import ForecastGpus
 from dpaudit.fit.inside.longest import LongestBatches
 from dpaudit.fit.inside.phases import Phases
@@ -100,4 +100,7 @@ def _save(process: Process) -> None:
         trace.visible_devices = visible if len(visible.split(",")) < process.settings.gpus else ""
         if trace.world_size == 1 and process.settings.running_ranks:  # a rank that made no process group
             trace.rank = int(os.environ.get("RANK", 0))
+        if running := process.settings.running_ranks:
+            with process.session.guarded("the conditions on the rank"):
+                trace.kinds_of_ranks = user_source.kinds_of_ranks(running[-1] + 1, process.settings.gpus)
         pickles.write(Path(process.settings.folder, f"{os.getpid()}.trace"), trace)

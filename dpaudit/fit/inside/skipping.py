@@ -33,6 +33,17 @@ _LARGEST_FALLBACK = 2**30  # bytes of operands with which an operator that has n
 _IGNORED_NAMESPACES = ("profiler", "prim")
 
 
+class _Call(NamedTuple):
+    """An operator's call, with what its operands say about its results."""
+
+    op: Op
+    args: Any
+    kwargs: dict[str, Any]
+    operands: list[Tensor]
+    is_made_up: bool
+    on_host: bool
+
+
 class Placement(Protocol):
     """What the function mode knows about the devices of the operators under it."""
 
@@ -149,7 +160,7 @@ class Skipping(private_memory.UncompiledDispatchMode):
         elif on_host and not is_made_up and self._is_host_data(op, facts, args, kwargs, operands):
             result = op(*args, **kwargs)
         else:
-            result, is_made_up = self._run_or_skip(op, facts, args, kwargs, operands, is_made_up, on_host)
+            result, is_made_up = self._run_or_skip(_Call(op, args, kwargs, operands, is_made_up, on_host), facts)
         results = tensors_in([result])
         if any(tensor.layout is not torch.strided or tensor.is_nested for tensor in results):
             if not on_host:
@@ -204,17 +215,9 @@ class Skipping(private_memory.UncompiledDispatchMode):
         tensor.set_(blank(layout).untyped_storage(), 0, layout.shape, layout.stride)
         self._ledger.track(tensor, gpu).is_made_up = True
 
-    def _run_or_skip(
-        self,
-        op: Op,
-        facts: _Facts,
-        args: Any,
-        kwargs: dict[str, Any],
-        operands: list[Tensor],
-        is_made_up: bool,
-        on_host: bool,
-    ) -> tuple[Any, bool]:
+    def _run_or_skip(self, call: _Call, facts: _Facts) -> tuple[Any, bool]:
         """Return an operation's result, and whether its values are made up."""
+        op, args, kwargs, operands, is_made_up, on_host = call
         if facts.name == private_memory.FIND_INFINITIES or (is_made_up and facts.name in private_memory.ASSERTIONS):
             return None, False
         if facts.name == private_memory.READ_NUMBER:
@@ -227,7 +230,7 @@ class Skipping(private_memory.UncompiledDispatchMode):
             args = args[0], [part for index in args[1] for part in self._as_positions(index, on_host)]
             operands = tensors_in(args)
         elif facts.has_dynamic_shape:
-            return self._run_dynamic(op, facts, args, kwargs, operands, is_made_up, on_host)
+            return self._run_dynamic(call, facts)
         is_functional_collective = op.namespace in private_memory.FUNCTIONAL_COLLECTIVES
         can_compute = all(map(_is_small, operands)) and not is_functional_collective
         if facts.writes:
@@ -299,17 +302,9 @@ class Skipping(private_memory.UncompiledDispatchMode):
             self._process.note_bound(mask.numel())
         return stand_ins.every_position(mask)
 
-    def _run_dynamic(
-        self,
-        op: Op,
-        facts: _Facts,
-        args: Any,
-        kwargs: dict[str, Any],
-        operands: list[Tensor],
-        is_made_up: bool,
-        on_host: bool,
-    ) -> tuple[Any, bool]:
+    def _run_dynamic(self, call: _Call, facts: _Facts) -> tuple[Any, bool]:
         """Return the result of an operator whose shape depends on values, and whether its values are made up."""
+        op, args, kwargs, operands, is_made_up, on_host = call
         if facts.name == "nonzero" and not facts.writes:
             return self._nonzero(args[0], on_host), is_made_up
         if facts.name == "masked_select" and not facts.writes and not all(map(_is_small, operands)):

@@ -11,7 +11,7 @@ import os
 import threading
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, ExitStack
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from dpaudit.core.torch_private import jit as private_jit
@@ -75,6 +75,16 @@ class _PatchedAttribute:
                 delattr(self.owner, self.name)
             else:
                 setattr(self.owner, self.name, self.unpatched_entry)
+
+
+def unpatched(function: Any) -> Any:
+    """Return the function in whose place a patch has put this one, or the function itself if it is no patch's.
+
+    torch looks a function up by name before it hands it to a function mode, so a mode is given the replacement.
+    """
+    while type(function) is FunctionType and function.__globals__ is globals() and hasattr(function, "__wrapped__"):
+        function = function.__wrapped__
+    return function
 
 
 def _inherited_method(owner: type, name: str) -> Callable[..., Any]:

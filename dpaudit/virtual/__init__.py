@@ -26,8 +26,8 @@ The other files each emulate one part of torch:
 - Kernels and autograd: ``kernels.py``, ``autocast.py``, ``cudnn.py``, ``backward.py`` and ``outside_mode.py``.
 - Checkpoints: ``saving.py``.
 - nn.DataParallel: ``scatter_gather.py``, ``turns.py`` and ``shortcuts.py``.
-- torch.distributed: ``nccl_groups.py``, ``nccl.py``, ``nccl_adapters.py``, ``nccl_rules.py``, ``sync_batch_norm.py``
-  and ``dtensor.py``.
+- torch.distributed: ``nccl_groups.py``, ``nccl.py``, ``nccl_checks.py``, ``nccl_adapters.py``, ``nccl_rules.py``,
+  ``sync_batch_norm.py`` and ``dtensor.py``. ``rank_gpus.py`` finds tensors on another rank's GPU.
 
-``gpu_only.py`` recognises the errors of what is not emulated, such as a Triton kernel.
+``gpu_only.py`` recognises the errors of what is not emulated, such as a CUDA extension.
 """

@@ -1,4 +1,4 @@
-"""Stand-ins for CUDA's streams, events, generators and device properties, which torch cannot make without a GPU."""
+"""Replacements for CUDA's streams, events, generators and device properties, which torch makes only on a GPU."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -15,6 +15,7 @@ __tracebackhide__ = True
 
 _RealGenerator = torch.Generator
 _RealStream = torch.Stream
+_RealEvent = torch.Event
 
 
 @dataclass(frozen=True)
@@ -136,12 +137,13 @@ def default_stream(index: int) -> Stream:
     return Stream.on(index)
 
 
-def _passing_for(real: type) -> Any:
+def _passing_for(real: type, *others: type) -> Any:
     """Return a metaclass for a subclass that replaces ``real``, so that ``isinstance`` accepts real instances too."""
+    accepted = (real, *others)
 
     class Meta(type(real)):  # type: ignore[misc]
         def __instancecheck__(cls, instance: Any) -> bool:
-            return isinstance(instance, real) if cls.__base__ is real else super().__instancecheck__(instance)
+            return isinstance(instance, accepted) if cls.__base__ is real else super().__instancecheck__(instance)
 
     return Meta
 
@@ -222,6 +224,24 @@ class AnyStream(_RealStream, metaclass=_passing_for(_RealStream)):  # type: igno
         return torch.cuda.Stream(gpu[1], kwargs.get("priority", 0))
 
 
+class AnyEvent(_RealEvent, metaclass=_passing_for(_RealEvent, Event)):  # type: ignore[metaclass]
+    """The replacement of ``torch.Event``, where no device means the accelerator."""
+
+    __module__ = "torch"
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        if cls is not AnyEvent:
+            return super().__new__(cls, *args, **kwargs)
+        if (gpu := _gpu_named(args[0] if args else kwargs.get("device"))) is None:
+            return _RealEvent(*args, **kwargs)
+        kwargs.pop("device", None)
+        if not gpu[0].on_cpu:
+            return _RealEvent(gpu[0].backing, **kwargs)
+        event = Event(**kwargs)
+        event.device = torch.device("cuda")
+        return event
+
+
 class CudaStream(torch.cuda.Stream, metaclass=_passing_for(torch.cuda.Stream)):  # type: ignore[metaclass]
     """The replacement of ``torch.cuda.Stream`` where there is no GPU."""
 
@@ -236,4 +256,5 @@ def class_patches() -> Iterator[Patch]:
     """Yield patches that replace whole classes, whose compiled methods cannot be patched one by one."""
     yield Patch(torch, "Generator", lambda real: Generator, is_class=True)
     yield Patch(torch, "Stream", lambda real: AnyStream, is_class=True)
+    yield Patch(torch, "Event", lambda real: AnyEvent, is_class=True)
     yield Patch(torch.cuda, "default_generators", _DefaultGenerators, is_class=True)

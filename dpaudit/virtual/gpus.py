@@ -9,7 +9,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from dpaudit.core.imports import patched_on_import
-from dpaudit.core.patches import Patch, Shared, patched
+from dpaudit.core.patches import Patch, Shared, patched, unpatched
 from dpaudit.virtual import (
     backward,
     cuda_calls,
@@ -71,6 +71,7 @@ class _Mode(TorchFunctionMode):
         self.gpus, self.dispatch = gpus, dispatch
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        func = unpatched(func)  # an observer's patch has run already, and the tables know only torch's function
         if func in tensor_calls.DEVICE_INDEPENDENT or this_thread.machine is not self.gpus:
             return func(*args, **(kwargs or {}))
         try:

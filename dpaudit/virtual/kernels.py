@@ -122,8 +122,9 @@ def _product(machine: Machine, func: Any, args: Sequence[Any], kwargs: dict[str,
     """Run a matrix product. Only CUDA's kernels take ``out_dtype``, so that is emulated by casts."""
     if not (kwargs.get("out_dtype") and machine.on_cpu and _on_gpu(machine, args, kwargs)):
         return run_by_table(machine, func, args, kwargs)
-    rest = {name: value for name, value in kwargs.items() if name != "out_dtype"}
-    return _widened(kwargs["out_dtype"])(machine, func, args, rest)
+    rest = {name: value for name, value in kwargs.items() if name not in ("out_dtype", "out")}
+    result = _widened(kwargs["out_dtype"])(machine, func, args, rest)
+    return result if (out := kwargs.get("out")) is None else out.resize_(result.shape).copy_(result)
 
 
 def _fft(machine: Machine, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -3,11 +3,11 @@
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
 
-from dpaudit.core import frames
+from dpaudit.core import frames, taps
 from dpaudit.core.storage_tags import tag_carrier
 from dpaudit.core.torch_private import modes as private_modes
 from dpaudit.core.torch_private import tensors as private_tensors
@@ -27,6 +27,19 @@ REFUSAL = "dpaudit_refusal"  # on an exception that the virtual GPUs raised: its
 EmulatedCall = tuple[Any, str, Callable[..., Any]]
 # Runs a torch function: it is given the machine, the function, and the call's arguments and keywords.
 Handler = Callable[["Machine", Any, Sequence[Any], dict[str, Any]], Any]
+
+
+Arrival = Literal[
+    "named", "loaded", "unpickled"
+]  # a tensor's GPU was named by the call, by a checkpoint or by a pickle
+
+
+class FirstUse(NamedTuple):
+    """The line that first put data on a GPU, and how."""
+
+    site: frames.Site
+    arrival: Arrival
+    was_current: bool  # the GPU was the current device
 
 
 class CannotEmulate(NotImplementedError):
@@ -74,6 +87,8 @@ class Machine:
         self.random = GpuRng()
         self.has_chosen_gpu = False  # a GPU has been made the current one, or a tensor moved to one
         self.converted: dict[torch.Size, DeviceTag] = {}  # arrays that a legacy constructor may have cast out of sight
+        self.first_uses: dict[int, FirstUse] = {}  # by GPU
+        self.on_first_use: list[Callable[[], None]] = []
         self.start_thread()
 
     def start_thread(self) -> None:
@@ -110,6 +125,12 @@ class Machine:
 
     def note(self, skip: NotChecked) -> None:
         """Add an entry to the report's ``not_checked``, if these GPUs have a report."""
+
+    def record(self, finding: Finding) -> None:
+        """Add a finding that raises nothing to the report, if these GPUs have one."""
+
+    def withdraw(self, finding: Finding) -> None:
+        """Take back a finding of ``record``."""
 
     def mode(self, inner: bool = False) -> AbstractContextManager[Any]:
         """Return the function mode. An ``inner`` one is for an operation's parts, which subclasses do not observe."""
@@ -166,8 +187,20 @@ class Machine:
             return tensor
         with no_function_modes():
             moved = tensor.to("cpu" if index is None else self.backing, copy=True)
-        set_tag(tag_carrier(moved), DeviceTag(index, frames.current_site()))
+        self.place(tag_carrier(moved), index)
         return moved
+
+    def place(self, carrier: Any, index: int | None, arrival: Arrival = "named") -> DeviceTag:
+        """Tag the storage of data that the script has sent to a GPU, or for None to the host. Returns the tag."""
+        site = frames.current_site()
+        set_tag(carrier, tag := DeviceTag(index, site))
+        if index is None or index in self.first_uses or taps.is_paused():
+            return tag
+        if not isinstance(carrier, torch.UntypedStorage) or carrier.nbytes():
+            self.first_uses[index] = FirstUse(site, arrival, index == self.current)
+            for listener in self.on_first_use:
+                listener()
+        return tag
 
     def from_host(self, tensor: torch.Tensor) -> torch.Tensor:
         """Tag a tensor that the function mode did not see being made as the host's, and return it."""

@@ -1,12 +1,11 @@
 """Lets a script written for NCCL run on gloo while its GPUs are virtual, and refuses what NCCL refuses.
 
 NCCL refuses two ranks on one GPU, so gloo stands in even where a real GPU backs the virtual ones.
-``nccl_groups.py`` makes the process groups.
+``nccl_groups.py`` makes the process groups. A *form* is a kind of collective, whichever ProcessGroup method makes it:
+see ``private_c10d.METHODS``.
 """
 
 import functools
-import os
-import socket
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -26,25 +25,19 @@ from dpaudit.core.torch_private import lookup
 from dpaudit.core.torch_private import modes as private_modes
 from dpaudit.core.torch_private import modules as private_modules
 from dpaudit.core.trees import tensors_in
-from dpaudit.virtual import nccl_rules as rules
+from dpaudit.observe.collectives import observing_collectives
+from dpaudit.virtual import nccl_adapters
+from dpaudit.virtual import nccl_checks as checks
 from dpaudit.virtual.machine import Machine, active
-from dpaudit.virtual.nccl_adapters import ADAPTERS
 from dpaudit.virtual.nccl_groups import background_group, group_patches, group_states
+from dpaudit.virtual.rank_gpus import watching_rank_gpus
 from dpaudit.virtual.sync_batch_norm import SyncBatchNorm
 
 __tracebackhide__ = True
 
 NCCL_VERSION = (2, 21, 5)  # what a torch that is built without NCCL answers
 
-# A *form* is a kind of collective, whichever ProcessGroup method makes it: see private_c10d.METHODS.
-# For each form, the positions of the arguments that NCCL reads or writes as one block of memory.
-_CONTIGUOUS = {
-    **dict.fromkeys(("all_reduce", "reduce", "broadcast", "reduce_scatter"), (0,)),
-    **dict.fromkeys(("all_gather_single", "gather_single", "all_to_all_single", "all_to_all"), (0, 1)),
-    "all_gather": (1,),
-}
 _OBJECT_FORMS = ("all_gather", "gather", "scatter", "broadcast")  # which carry pickles
-_LAYOUTS = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
 
 
 @contextmanager
@@ -52,63 +45,12 @@ def nccl_on_gloo(machine: Machine) -> Iterator[None]:
     """Run the process groups that ask for NCCL on gloo in the block, with NCCL's checks."""
     with ExitStack() as stack:
         stack.enter_context(_emulation)
+        stack.enter_context(watching_rank_gpus(machine))
         if machine.on_cpu:
             stack.enter_context(
                 patched([Patch(*private_modules.SYNC_BATCH_NORM, lambda _: SyncBatchNorm, is_class=True)])
             )
         yield
-
-
-def _refuse(refusal: rules.Refusal) -> None:
-    if machine := active():
-        machine.reject(*refusal)
-
-
-def _check_devices(operation: str, group: Any, tensors: list[torch.Tensor], *, trusts_host: bool = False) -> bool:
-    """Check the devices of a collective's tensors. Return False if the call is gloo's, in a group with both backends.
-
-    ``trusts_host`` says that a tensor without a GPU tag really is on the host, and was not just made in C++.
-    """
-    if (machine := active()) is None:  # one of gloo's own threads, in a hook's callback
-        return True
-    tags = [machine.tag_of(tensor) for tensor in tensors]
-    if any(tag.index is None for tag in tags):
-        if group_states[group].takes_host_tensors:
-            return False
-        if trusts_host:
-            _refuse(rules.host_tensor(operation))
-    for tag in tags:
-        if tag.index is not None and tag.certain:
-            _claim_gpu(operation, group, tag.index)
-    return True
-
-
-def _claim_gpu(operation: str, group: Any, index: int) -> None:
-    """Record that this rank uses a GPU in a group, and refuse it if another rank on the node does.
-
-    The second rank to use a GPU finds the first one's name in the store, and only that rank raises.
-    """
-    if index not in (state := group_states[group]).gpus:
-        rank, visible = dist.get_rank(), os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
-        gpu = visible[index].strip() if index < len(visible) and visible[index] else index
-        node = rank - int(os.environ.get("LOCAL_RANK", rank))  # tells apart launchers that share a host
-        first = int(state.store.compare_set(f"dpaudit/{socket.gethostname()}/{node}/{gpu}", "", str(rank)))
-        if first != rank:
-            _refuse(rules.shared_gpu(operation, [first, rank], index))
-        state.gpus.add(index)
-
-
-def _check_operands(form: str, operation: str, args: tuple[Any, ...]) -> None:
-    """Refuse the layouts, dtypes and reductions that gloo takes and NCCL does not."""
-    if form == "recv_anysource":
-        _refuse(rules.any_source())
-    for tensor in tensors_in([args[position] for position in _CONTIGUOUS.get(form, ()) if position < len(args)]):
-        if not tensor.is_sparse and not any(tensor.is_contiguous(memory_format=layout) for layout in _LAYOUTS):
-            _refuse(rules.not_contiguous(operation, tuple(tensor.shape), tensor.stride()))
-    if any(tensor.dtype == torch.int16 for tensor in tensors_in(args[:2])):
-        _refuse(rules.short_integers(operation))
-    if hasattr(args[-1], "reduceOp") and (op := args[-1].reduceOp.op.name) in ("BAND", "BOR", "BXOR"):
-        _refuse(rules.bitwise(operation, op))
 
 
 def _collective(form: str, method: Any) -> Any:
@@ -123,18 +65,14 @@ def _collective(form: str, method: Any) -> Any:
             tensors = tensors_in(args[:2])
             if form == "gather_single" and not tensors[0].numel():  # torch's untagged placeholder, except on the root
                 del tensors[0]
-            if not _check_devices(operation, group, tensors, trusts_host=trusts_host):
+            if not checks.check_devices(operation, group, tensors, trusts_host=trusts_host):
                 if threading.current_thread() is threading.main_thread() or form not in _OBJECT_FORMS:
                     return method(group, *args, **kwargs)
                 return getattr(background_group(group), method.__name__)(*args, **kwargs)
-            _check_operands(form, operation, args)
+            checks.check_operands(form, operation, args)
             if getattr(args[-1], "config", None) is not None:  # it only tunes NCCL, and gloo refuses it
                 args[-1].config = None
-            # torch.distributed always passes options. The methods' other overloads are gloo's as they are.
-            is_adapted = form in ADAPTERS and (
-                type(args[-1]).__name__.endswith("Options") or form in ("all_gather", "send", "recv")
-            )
-            work = ADAPTERS[form](method, group, *args) if is_adapted and not kwargs else method(group, *args, **kwargs)
+            work = nccl_adapters.on_gloo(form, method, group, *args, **kwargs)
         if state.coalesced is not None:
             state.coalesced.append(work)
         return work
@@ -147,7 +85,7 @@ def _verify_ddp_parameters(verify: Any) -> Any:
 
     def check(group: Any, parameters: list[torch.Tensor], *args: Any, **kwargs: Any) -> Any:
         if group in group_states:
-            _check_devices("DistributedDataParallel", group, parameters[:1], trusts_host=True)
+            checks.check_devices("DistributedDataParallel", group, parameters[:1], trusts_host=True)
         return verify(group, parameters, *args, **kwargs)
 
     return check
@@ -176,7 +114,7 @@ def _barrier_on_host(barrier: Any) -> Any:
         if not isinstance(opts, dist.BarrierOptions):
             return barrier(group, *filter(None, [opts]), **kwargs)
         for index in opts.device_ids[:1] if group in group_states else ():
-            _claim_gpu("barrier", group, index)
+            checks.claim_gpu("barrier", group, index)
         opts.device, opts.device_ids = torch.device("cpu"), []
         return barrier(group, opts)
 
@@ -235,6 +173,8 @@ def _patches() -> Iterator[Patch]:
 def _emulating() -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(patched(_patches()))
+        stack.enter_context(observing_collectives(checks.check_compiled_call))
+        stack.enter_context(nccl_adapters.functional_collectives())
         if not hasattr(dist, "ProcessGroupNCCL"):
             vars(dist)["ProcessGroupNCCL"] = ProcessGroupNCCL
             stack.callback(delattr, dist, "ProcessGroupNCCL")

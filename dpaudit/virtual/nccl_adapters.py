@@ -6,6 +6,7 @@ result waits for it.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,9 +14,26 @@ import torch.distributed as dist
 from torch import Tensor
 
 from dpaudit.core.torch_private import c10d as private_c10d
+from dpaudit.core.torch_private import dispatcher as private_dispatcher
+from dpaudit.core.torch_private import pytree as private_pytree
+from dpaudit.core.torch_private import tensors as private_tensors
 from dpaudit.core.torch_private.modes import no_function_modes
+from dpaudit.core.trees import tensors_in
+from dpaudit.virtual.machine import active
 
 _GLOO_AVERAGES = torch.__version__ >= "2.13"
+
+
+def is_float8(tensor: Tensor) -> bool:
+    """Return whether it has a floating-point dtype of one byte, all of which gloo lacks."""
+    return tensor.is_floating_point() and tensor.dtype.itemsize == 1
+
+
+def _replaced(args: Any, chosen: Callable[[Tensor], bool], convert: Callable[[Tensor], Tensor]) -> Any:
+    """Return the arguments with the chosen tensors converted, in lists too."""
+    return private_pytree.tree_map(
+        lambda value: convert(value) if isinstance(value, Tensor) and chosen(value) else value, args
+    )
 
 
 def _flat(tensor: Tensor) -> Tensor:
@@ -97,7 +115,7 @@ def gather_single(method: Any, group: Any, output: Tensor, tensor: Tensor, opts:
     is_root = group.rank() == opts.rootRank
     with torch.no_grad():  # not detach(): an observer finds the script's tensor as the views' base
         outputs = [list(output.view(group.size(), *tensor.shape))] if is_root else []
-    return private_c10d.gloo_method("gather")(group, outputs, [tensor], opts)
+    return _past_autograd(private_c10d.gloo_method("gather"))(group, outputs, [tensor], opts)
 
 
 def all_gather(method: Any, group: Any, outputs: list[list[Tensor]], tensors: list[Tensor], *opts: Any) -> Any:
@@ -130,7 +148,8 @@ def reduce_scatter(method: Any, group: Any, outputs: list[Tensor], tensors: list
         return method(group, outputs, tensors, opts)
     size = max(part.numel() for part in parts)
     whole, result = torch.cat([_padded(part, size) for part in parts]), output.new_empty(size)
-    work = reduce_scatter_single(private_c10d.gloo_method("reduce_scatter_single"), group, result, whole, opts)
+    single = _past_autograd(private_c10d.gloo_method("reduce_scatter_single"))
+    work = reduce_scatter_single(single, group, result, whole, opts)
     return _fill(work, outputs, [result])
 
 
@@ -172,7 +191,7 @@ def recv(method: Any, group: Any, tensors: list[Tensor], *args: Any) -> Any:
     return work if staged[0] is tensors[0] else _StagedReceive(work, tensors, staged)
 
 
-ADAPTERS: dict[str, Callable[..., Any]] = {
+_ADAPTERS: dict[str, Callable[..., Any]] = {
     form.__name__: form
     for form in (
         all_reduce,
@@ -187,3 +206,61 @@ ADAPTERS: dict[str, Callable[..., Any]] = {
         recv,
     )
 }
+REDUCTIONS = ("all_reduce", "reduce", "reduce_scatter", "reduce_scatter_single", "reduce_scatter_coalesced")
+
+
+def _past_autograd(method: Any) -> Any:
+    """Return a ProcessGroup method that takes tensors which need a gradient, as NCCL does by writing raw memory.
+
+    gloo splits its outputs into views and fills them with ``copy_``, which autograd refuses for those and for leaves.
+    """
+
+    def is_guarded(tensor: Tensor) -> bool:
+        return tensor.requires_grad and (tensor.is_leaf or private_tensors.base_of(tensor) is not None)
+
+    def call(group: Any, *args: Any, **kwargs: Any) -> Any:
+        if not any(tensor.requires_grad for tensor in tensors_in(args)):
+            return method(group, *args, **kwargs)
+        if tensors_in(args[1:]):  # then the first argument has only outputs
+            args = _replaced(args[0], is_guarded, Tensor.detach), *args[1:]
+        with private_dispatcher.views_untracked():
+            return method(group, *args, **kwargs)
+
+    return call
+
+
+def on_gloo(form: str, method: Any, group: Any, *args: Any, **kwargs: Any) -> Any:
+    """Make a call of a ProcessGroup method in a way that gloo takes, and return its ``Work``."""
+    if any(map(is_float8, tensors_in(args))):
+        if form not in REDUCTIONS:
+            return on_gloo(form, method, group, *_replaced(args, is_float8, _as_bytes), **kwargs)
+        wide = _replaced(args, is_float8, lambda tensor: tensor.detach().float())
+        work = on_gloo(form, method, group, *wide, **kwargs)
+        work.wait()
+        for output, result in zip(tensors_in(args[:1]), tensors_in(wide[:1]), strict=True):
+            output.detach().copy_(result)
+        return work
+    # torch.distributed always passes options. The methods' other overloads are gloo's as they are.
+    has_options = type(args[-1]).__name__.endswith("Options") or form in ("all_gather", "send", "recv")
+    if form in _ADAPTERS and has_options and not kwargs:
+        return _ADAPTERS[form](_past_autograd(method), group, *args)
+    return _past_autograd(method)(group, *args, **kwargs)
+
+
+def _as_bytes(tensor: Tensor) -> Tensor:
+    return tensor.detach().view(torch.uint8)
+
+
+def _functional(name: str, arguments: dict[str, Any], call: Callable[[], Any]) -> Any:
+    """Run a functional collective that only moves data, on bytes if its input is float8, and return its result."""
+    tensor, *rest = arguments.values()
+    if not is_float8(tensor) or active() is None:
+        return call()
+    operator = getattr(getattr(torch.ops, private_c10d.FUNCTIONAL), name)
+    return operator(_as_bytes(tensor), *rest).view(tensor.dtype)
+
+
+def functional_collectives() -> Any:
+    """Return a block in which the functional collectives, which call gloo from C++, take float8 too."""
+    handlers = {name: partial(_functional, name) for name in private_c10d.FUNCTIONAL_MOVES}
+    return private_dispatcher.intercepted(private_c10d.FUNCTIONAL, handlers)

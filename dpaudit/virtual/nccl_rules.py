@@ -48,6 +48,35 @@ def not_contiguous(operation: str, shape: tuple[int, ...], strides: tuple[int, .
     )
 
 
+def has_gaps(operation: str, shape: tuple[int, ...], strides: tuple[int, ...]) -> Refusal:
+    """Return the refusal of a tensor whose elements are not one block of memory."""
+    return _refusal(
+        ValueError("Tensors must be non-overlapping and dense"),
+        f"{operation} is given a tensor whose elements are not one block of memory, as NCCL needs them",
+        "pass tensor.contiguous(), and read the result from that copy",
+        f"its shape is {shape} and its strides are {strides}; where torch does not check this, the values are wrong",
+    )
+
+
+def sparse(operation: str, by_ddp: bool) -> Refusal:
+    """Return the refusal of a sparse tensor, which ``by_ddp`` is a parameter's gradient."""
+    error = RuntimeError(f"NCCL does not support {operation} with sparse tensors. Please use dense tensors instead.")
+    if by_ddp:
+        advice = "make the embedding with sparse=False, or give DDP a process_group whose backend is gloo"
+        return _refusal(error, "DDP averages a sparse gradient, and NCCL takes only dense tensors", advice)
+    message = f"{operation} is given a sparse tensor, and NCCL takes only dense ones"
+    return _refusal(error, message, "pass tensor.to_dense()")
+
+
+def float8_reduction(operation: str, dtype: str) -> Refusal:
+    """Return the refusal of a reduction in a float8 dtype."""
+    return _refusal(
+        RuntimeError("Unsupported Float8 type for NCCL reduction"),
+        f"{operation} is given a {dtype} tensor, which NCCL can send but not reduce",
+        "convert it with tensor.bfloat16()",
+    )
+
+
 def short_integers(operation: str) -> Refusal:
     """Return the refusal of an int16 tensor."""
     return _refusal(

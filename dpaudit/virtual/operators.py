@@ -15,6 +15,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from dpaudit.core.patches import unpatched
 from dpaudit.core.torch_private import operators as private_operators
 from dpaudit.core.trees import tensors_in
 
@@ -49,7 +50,7 @@ def _load() -> tuple[str, dict[Any, Facts]]:
     for qualified, facts in table["functions"].items():
         owner, name = qualified.split(".")
         if (func := getattr(private_operators.FUNCTION_OWNERS[owner], name, None)) is not None:
-            by_function[func] = Facts(**facts)
+            by_function[unpatched(func)] = Facts(**facts)
     return table["recorded on"], by_function
 
 
@@ -82,7 +83,7 @@ def is_operator(func: Any) -> bool:
 def named(names: str, *owners: Any) -> set[Any]:
     """Return the functions with these space-separated names, by default in torch, Tensor and nn.functional."""
     owners = owners or (torch, Tensor, torch.nn.functional)
-    return {getattr(owner, name) for name in names.split() for owner in owners if hasattr(owner, name)}
+    return {unpatched(getattr(owner, name)) for name in names.split() for owner in owners if hasattr(owner, name)}
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -19,7 +19,7 @@ from dpaudit.core.trees import tensors_in
 from dpaudit.virtual import operators, rules
 from dpaudit.virtual.machine import Machine
 from dpaudit.virtual.operators import FACTS, NO_FACTS, function_name, named
-from dpaudit.virtual.tags import TAG, DeviceTag, tag_untagged
+from dpaudit.virtual.tags import TAG, DeviceTag, tag_on, tag_untagged
 
 __tracebackhide__ = True
 
@@ -167,7 +167,8 @@ def _create(machine: Machine, func: Any, args: Sequence[Any], kwargs: dict[str, 
         return result if device is None else machine.move(result, index)
     if index is not None and machine.on_cpu and func in _CONVERTERS and func is not torch.tensor and not sources:
         result = result.detach().clone().requires_grad_(result.requires_grad)  # it may share a numpy array's memory
-    return tag_result(result, source or DeviceTag(index, frames.current_site()), ())
+    carrier = tag_carrier(result)
+    return tag_result(result, source or tag_on(carrier) or machine.place(carrier, index), ())
 
 
 def _must_agree(

@@ -69,7 +69,8 @@ class Refusals:
 
     def escaped(self, error: BaseException | None) -> None:
         """Restore the refusal behind an error that was not handled after all, though cleanup code ran meanwhile."""
-        if refusal := _behind(error):
+        if refusal := behind(error):
+            setattr(error, REFUSAL, refusal)  # it may be on a cause
             self.recorder.withdraw(_as_handled(refusal))
             self._record(refusal)
 
@@ -96,7 +97,7 @@ def _as_handled(refusal: Refusal) -> Refusal:
     return replace(refusal, severity="info", notes=(*refusal.notes, "the script caught the error and went on"))
 
 
-def _behind(error: BaseException | None) -> Refusal | None:
+def behind(error: BaseException | None) -> Refusal | None:
     """Return the refusal that is attached to an error or to one of its causes, or None."""
     return next(
         (vars(cause)[REFUSAL] for cause in tracebacks.chain(error, context=False) if REFUSAL in vars(cause)), None
@@ -109,7 +110,8 @@ def _wrap(gpus: Any, original: Any, wrapper: Any, *args: Any, **kwargs: Any) -> 
     torch brings an exception out of a replica or a loader's worker as text.
     """
     if (error := sys.exc_info()[1]) is not None and gpus.is_strict:
-        setattr(wrapper, REFUSAL, _behind(error))
+        gpus.explain(error)
+        setattr(wrapper, REFUSAL, behind(error))
         if not args and "exc_info" not in kwargs:
             kwargs["exc_info"] = type(error), error, tracebacks.hide_our_frames(error).__traceback__
     original(wrapper, *args, **kwargs)

@@ -140,6 +140,28 @@ def forked(operation: str, in_loader: bool) -> Finding:
     return _unsupported(f"{operation.strip('_')} uses a GPU in {process} that was forked after CUDA started", fix)
 
 
+def wrong_gpu(index: int, owner: int, homes: Sequence[int], arrival: str, was_current: bool) -> Finding:
+    """Return the finding for a rank that works on the GPUs ``homes``, and puts tensors on that of rank ``owner``."""
+    if arrival == "loaded":
+        cause = "a checkpoint's tensors return to the GPU that they were saved from, unless map_location names another"
+        fix = 'pass map_location="cpu", or this rank\'s device, to torch.load'
+    elif arrival == "unpickled":
+        cause = "a pickled tensor returns to the GPU that it was on, also in all_gather_object and its kin"
+        fix = "call .cpu() on the tensors before they are sent or pickled"
+    elif was_current:
+        cause = f'.cuda() and "cuda" mean the current GPU, which was cuda:{index} at this line'
+        fix = "call torch.cuda.set_device(local_rank) before it, also in a new thread, or name this rank's device"
+    else:
+        cause, fix = "", "name this rank's device, and no fixed GPU"
+    usual = wording.listing(f"cuda:{home}" for home in homes)
+    return catalog.finding(
+        "wrong-gpu",
+        f"a rank that works on {usual} puts tensors on cuda:{index}, which is the GPU of rank {owner}",
+        notes=[cause, "each rank that does so takes memory there, for the tensors and for a CUDA context of its own"],
+        help=fix,
+    )
+
+
 def no_such_gpu(index: int, count: int, made: int, visible: str | None) -> Finding:
     """Return the finding for a device index out of range.
 

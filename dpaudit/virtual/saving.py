@@ -65,7 +65,7 @@ def _unpickle(machine: Machine, original: Any, data: bytes) -> Any:
     """Return an unpickled storage, tagged with the GPU whose index ``_save`` appended."""
     storage = original(data)
     if data.endswith(_TRAILER, 0, -1):
-        set_tag(private_tensors.untyped(storage), DeviceTag(data[-1], frames.current_site()))
+        machine.place(private_tensors.untyped(storage), data[-1], "unpickled")
     return storage
 
 
@@ -108,7 +108,7 @@ def _storage_to(machine: Machine, original: Any, storage: Any, *, device: Any, n
         return storage
     with seen_by_this_thread(None):
         moved = UntypedStorage(storage.nbytes(), device=machine.backing).copy_(storage)
-    set_tag(moved, DeviceTag(index, frames.current_site()))
+    machine.place(moved, index, "named" if _to_read.get(None) is None else "loaded")
     return moved
 
 

@@ -140,6 +140,12 @@ class ScriptGpus(VirtualGpus):
     def note(self, skip: NotChecked) -> None:
         self.recorder.note(skip)
 
+    def record(self, finding: Finding) -> None:
+        self.recorder.record([finding])
+
+    def withdraw(self, finding: Finding) -> None:
+        self.recorder.withdraw(finding)
+
     def dispatch(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if func is torch.nn.functional.embedding and self.in_replica:
             kwargs = shortcuts.sparse_lookup(args, kwargs)
@@ -190,10 +196,15 @@ class ScriptGpus(VirtualGpus):
     def ended_with(self, error: BaseException | None) -> None:
         """Record the refusal behind an exception that left the script or a thread, and tidy its traceback."""
         if error is not None:
-            if self.on_cpu and (what := gpu_only.cause_of(error)):
-                vars(error).update(vars(self.refuse(what)))
+            self.explain(error)
             self.refusals.escaped(error)
             tracebacks.hide_our_frames(error)
+
+    def explain(self, error: BaseException) -> None:
+        """Attach a refusal to an error that torch or a library has raised only because there is no real GPU."""
+        causes = filter(None, map(gpu_only.cause_of, tracebacks.chain(error, context=False)))
+        if self.on_cpu and refusals.behind(error) is None and (what := next(causes, None)):
+            vars(error).update(vars(self.refuse(what)))
 
     def __enter__(self) -> "ScriptGpus":
         _follow_forks()

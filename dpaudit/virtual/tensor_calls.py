@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dpaudit.core import frames
 from dpaudit.core.storage_tags import tag_carrier
 from dpaudit.core.torch_private import operators as private_operators
 from dpaudit.core.torch_private import pytree as private_pytree
@@ -16,7 +15,7 @@ from dpaudit.virtual import backward, cudnn, kernels, legacy, operators, rules
 from dpaudit.virtual.machine import Handler, Machine
 from dpaudit.virtual.operators import FACTS, function_name, getter, named
 from dpaudit.virtual.placement import PINNED, common_device, run, tag_result
-from dpaudit.virtual.tags import DeviceTag, set_tag
+from dpaudit.virtual.tags import set_tag
 
 __tracebackhide__ = True
 __all__ = ["DEVICE_INDEPENDENT", "HANDLERS", "function_name", "getter", "run"]
@@ -66,7 +65,7 @@ def _to(machine: Machine, func: Any, args: Args, kwargs: Kwargs) -> Any:
     if tag.index == index and tag.certain:
         return tag_result(func(tensor, physical, *rest, **options), tag, [tag_carrier(tensor)])
     moved = func(tensor, physical, *rest[:2], **{**options, "copy": True})
-    set_tag(tag_carrier(moved), DeviceTag(index, frames.current_site()))
+    machine.place(tag_carrier(moved), index)
     return moved
 
 

@@ -7,9 +7,11 @@ import torch
 import torch.distributed as dist
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
+from torch.distributed import _functional_collectives as functional
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.distributed.device_mesh import init_device_mesh
 
+from dpaudit.virtual.machine import REFUSAL
 from tests.distributed.jobs import DDP, batches, net, run, sgd, step
 
 AVG = dist.ReduceOp.AVG
@@ -138,6 +140,79 @@ def test_what_nccl_refuses_is_a_finding(what, words, error):
     outcome = on_gpus(refused, what)
     outcome.blames("nccl-refusal", words)
     assert error in "".join(outcome.errors.values())
+
+
+def is_refused_one_after_another(rank):
+    torch.cuda.set_device(rank)
+    x, errors = torch.ones(4, 4, device="cuda"), []
+    model = DDP(torch.nn.Embedding(4, 2, sparse=True).cuda())
+    for call in (
+        lambda: dist.all_reduce(x.to_sparse()),
+        lambda: dist.broadcast(x.to_sparse(), 0),
+        lambda: dist.recv(x[:, 0], 0) if rank else dist.send(x[:, 0], 1),
+        lambda: dist.gather(x[:, 0], None if rank else [x.new_empty(4), x.new_empty(4)]),
+        lambda: dist.scatter(x[:, 0], None if rank else [x[1], x[2]]),
+        lambda: dist.reduce_scatter_tensor(x.new_empty(2), x[:, 0]),
+        lambda: dist.all_reduce(x.to(torch.float8_e4m3fnuz)),
+        lambda: model(torch.tensor([rank]).cuda()).sum().backward(),
+    ):
+        with pytest.raises((RuntimeError, ValueError)) as raised:
+            call()
+        errors.append(getattr(raised.value, REFUSAL).message)
+    return errors
+
+
+def test_sparse_strided_and_float8_operands_are_refused():
+    outcome = on_gpus(is_refused_one_after_another)
+    assert not outcome.errors, outcome.errors[min(outcome.errors)]
+    words = [*["a sparse tensor"] * 2, "one block", "not contiguous", *["one block"] * 2, "float8", "DDP averages"]
+    for messages in outcome.values.values():
+        assert [word for word, message in zip(words, messages, strict=True) if word not in message] == []
+
+
+def sends_what_gloo_would_refuse(rank):
+    """NCCL sends raw memory, whatever its dtype, and whether or not autograd follows it."""
+    torch.cuda.set_device(rank)
+    everyone = torch.tensor([[1.0, 2.0], [3.0, 4.0]], device="cuda")
+    kinds = {
+        "result": lambda tensor: tensor.clone().requires_grad_() * 1,
+        "leaf": lambda tensor: tensor.clone().requires_grad_(),
+        "float8": lambda tensor: tensor.to(torch.float8_e4m3fn),
+    }
+
+    def check(got, wanted):
+        assert torch.cat([part.float().flatten() for part in got]).tolist() == wanted.flatten().tolist(), kind
+
+    for kind, convert in kinds.items():
+        for fresh in (lambda tensor: convert(tensor).detach(), convert):  # noqa: B023
+            mine, zeros = convert(everyone[rank]), torch.zeros_like(everyone)
+            dist.all_gather_into_tensor(whole := fresh(zeros.flatten()), mine)
+            check([whole], everyone)
+            dist.all_gather(parts := list(map(fresh, zeros)), mine)
+            check(parts, everyone)
+            dist.gather(mine, parts := list(map(fresh, zeros)) if rank else None, dst=1)
+            check(parts or [everyone], everyone)
+            dist.scatter(part := fresh(zeros[0]), list(map(convert, everyone)) if rank else None, src=1)
+            check([part], everyone[rank])
+            dist.all_to_all_single(part := fresh(zeros[0]), mine)
+            check([part], everyone[:, rank])
+            dist.broadcast(part := fresh(everyone[rank]), 1)
+            check([part], everyone[1])
+            dist.recv(part := fresh(zeros[0]), 0) if rank else dist.send(part := mine, 1)
+            check([part], everyone[0])
+            if kind != "float8" or torch.__version__ >= "2.8":
+                dist.all_reduce(part := fresh(everyone[rank]))
+                check([part], everyone.sum(0))
+                dist.reduce_scatter_tensor(part := fresh(zeros[0, :1]), mine)
+                check([part], everyone.sum(0)[rank])
+    gathered = functional.all_gather_tensor(everyone[rank].to(torch.float8_e4m3fn), 0, dist.group.WORLD)
+    check([functional.wait_tensor(gathered)], everyone)
+
+
+def test_tensors_that_need_a_gradient_and_float8_are_sent():
+    outcome = on_gpus(sends_what_gloo_would_refuse)
+    assert not outcome.errors, outcome.errors[min(outcome.errors)]
+    assert outcome.is_quiet()
 
 
 def sees_its_own_gpu_alone(rank):

@@ -8,6 +8,8 @@ import torch.distributed as dist
 
 import dpaudit
 from dpaudit.core.torch_private import c10d as private_c10d
+from dpaudit.report.records import NotChecked
+from dpaudit.virtual.machine import REFUSAL
 from tests.virtual.helpers import without_gpu
 from tests.virtual.test_nccl import on_gpus
 
@@ -47,6 +49,70 @@ def test_a_call_that_a_later_release_adds_is_named():
         scope["defragment"]()
     assert watcher.report.verdict == "inconclusive"
     assert [skip.what for skip in watcher.report.not_checked] == ["torch.cuda.memory.defragment"]
+
+
+def wrapped(call):
+    try:
+        call()
+    except Exception as error:
+        raise ValueError("the library could not start") from error
+
+
+class Calling(torch.nn.Linear):
+    def forward(self, x):
+        return torch.cuda.get_device_properties(0).tensor_cores
+
+
+@without_gpu
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "call",
+    [
+        "torch._C._cuda_getCurrentRawStream(0)",
+        "torch._C._cuda_setDevice(0)",
+        "torch.cuda.Event(interprocess=True).ipc_handle()",
+        "torch.cuda.get_device_properties(0).tensor_cores",
+        "torch.cuda.ExternalStream(1)",
+        "torch.cuda.MemPool() if hasattr(torch.cuda, 'MemPool') else None",
+        "torch.cuda.caching_allocator_alloc(8)",
+        "torch.cuda.memory._record_memory_history(max_entries=1)",
+        "torch.cuda._sleep(1)",
+        "torch.cuda.cudart().cudaProfilerStart()",
+        "torch.cuda.nccl.all_reduce([torch.ones(1).cuda()])",
+        "torch.UntypedStorage(8, device='cuda')",
+        "torch.cuda.FloatStorage(2)",
+        "torch.backends.cuda.cufft_plan_cache.clear()",
+        "torch.backends.cuda.preferred_blas_library('cublaslt')",
+        "torch.ones(2).cuda().share_memory_()",
+        "torch.ops.aten.empty.memory_format([1], device=torch.device('cuda'))",
+        "torch.cudnn_convolution(*torch.ones(2, 1, 1, 1, 1).cuda(), [0, 0], [1, 1], [1, 1], 1, False, False, False)",
+        "__import__('ctypes').CDLL('libcuda.so.1')",
+        "__import__('cupy')",
+        "wrapped(torch.cuda.CUDAGraph)",
+        "wrapped(lambda: torch._C._cuda_setDevice(0))",
+        "torch.nn.DataParallel(Calling(1, 1).cuda())(torch.ones(2, 1))",
+    ],
+)
+def test_what_virtual_gpus_lack_is_not_the_scripts_failure(call):
+    try:
+        with dpaudit.watch(gpus=2, on_finding="record") as watcher:
+            eval(call)
+    except Exception as error:
+        assert isinstance(getattr(error, REFUSAL, None), NotChecked)
+        assert watcher.report.verdict == "inconclusive"
+    else:
+        assert watcher.report.ok
+
+
+@pytest.mark.parametrize("device", [(), ("cuda",), (torch.device("cuda", 1),)], ids=str)
+def test_torchs_event_for_any_accelerator_times_a_virtual_gpu(watcher, device):
+    start, end = (torch.Event(*device, enable_timing=True) for _ in range(2))
+    start.record()
+    torch.cuda.current_stream().record_event(end)
+    end.synchronize()
+    assert start.elapsed_time(end) >= 0
+    assert isinstance(start, torch.Event)
+    assert (start.device.type, torch.Event("cpu").device.type) == ("cuda", "cpu")
 
 
 @pytest.mark.parametrize("mistake", ["torch.cuda.no_such_name()", "torch.cuda.Stream().wait_nothing()"])

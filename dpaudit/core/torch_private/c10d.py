@@ -101,6 +101,9 @@ METHODS = {
     "recv_anysource": "recv_anysource",
 }
 
+# The functional collectives that only move data, and their namespace in torch.ops.
+FUNCTIONAL, FUNCTIONAL_MOVES = "_c10d_functional", ("all_gather_into_tensor", "all_to_all_single", "broadcast")
+
 # The modules in which DDP's own collectives start.
 _DDP_CALLERS = ("torch.autograd.graph", "torch.nn.parallel.distributed", "torch.distributed.utils")
 # The modules that only pass a collective on from its real caller.

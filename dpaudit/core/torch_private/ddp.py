@@ -48,5 +48,6 @@ def awaited_gradients(ddp: DistributedDataParallel) -> tuple[list[int], bool]:
     except RuntimeError as error:
         if listed := re.search(r"indices which did not receive grad for rank \d+:([\d ]+)(\.\.\.)?", str(error)):
             return [int(position) for position in listed[1].split()], bool(listed[2])
-        raise
+        if "!unmarked_param_indices.empty()" not in str(error):  # it has every gradient, and its collective has failed
+            raise
     return [], False

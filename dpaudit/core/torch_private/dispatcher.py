@@ -232,6 +232,11 @@ def unobserved() -> Iterator[None]:
         yield
 
 
+def views_untracked() -> Any:
+    """Return a context manager in which a new view is a tensor of its own to autograd, which needs no gradient."""
+    return _exclude_keys(_key_set(("ADInplaceOrView",)))
+
+
 @contextmanager
 def tensors_from_data_shown_to(observe: Callable[[torch.Tensor], torch.Tensor]) -> Iterator[None]:
     """Pass every CPU tensor that is made from Python or NumPy data through ``observe``, which returns it.

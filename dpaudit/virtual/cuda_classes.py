@@ -9,13 +9,14 @@ from typing import Any
 import torch
 
 from dpaudit.core.patches import Patch
+from dpaudit.core.torch_private.lookup import find
 from dpaudit.virtual.machine import Machine, active
 
 __tracebackhide__ = True
 
 _RealGenerator = torch.Generator
 _RealStream = torch.Stream
-_RealEvent = torch.Event
+_RealEvent = find("torch.Event")
 
 
 @dataclass(frozen=True)

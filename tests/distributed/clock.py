@@ -7,7 +7,7 @@ from unittest import mock
 import torch.distributed as dist
 
 from dpaudit.core.torch_private.c10d import base_store
-from dpaudit.distributed import publisher
+from dpaudit.distributed import job, publisher
 
 _JUDGED = "test/judged"
 _skipped = 0.0
@@ -38,6 +38,9 @@ def idle_until_judged(condition=_all_idle):
 
     deadline = time.monotonic() + 60
     with mock.patch.multiple(publisher, judge=judge_and_tell, PULSE=0.02):
+        # Evidence is judged once, and on a busy machine the thread may have judged the awaited evidence before now.
+        if running := job._audit.publisher:
+            running._judged = {}
         while not (judged or store.check([_JUDGED])):
             assert time.monotonic() < deadline
             _skipped += publisher.IDLE

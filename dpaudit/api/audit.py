@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from dpaudit.core import options
-from dpaudit.dp.example_audit import ExampleAudit, run_audit
+from dpaudit.dp.example_audit import ExampleAudit
 from dpaudit.report.report import AuditError, Report
 
 
@@ -38,18 +38,7 @@ def audit(
         loss_fn: for a model that returns its loss: how the script turns the output into the scalar for backward, such
             as ``lambda output: output.loss.mean()``. The loss is then judged by its gradient.
     """
-    return run_audit(
-        model,
-        args,
-        kwargs,
-        replicas=replicas,
-        dim=dim,
-        batch_dims=batch_dims,
-        ignore=ignore,
-        sweep=sweep,
-        layers=layers,
-        loss_fn=loss_fn,
-    )
+    return ExampleAudit(model, args, kwargs, replicas, dim, batch_dims, ignore, loss_fn).report(sweep, layers)
 
 
 def assert_parallel_safe(
@@ -77,8 +66,7 @@ def assert_parallel_safe(
     # The example itself runs on the first count given; on two replicas if that is 1 and a later count is not.
     example_replicas = max(counts[0], min(max(counts), 2)) if counts else None
     example = ExampleAudit(model, args, kwargs, example_replicas, dim, batch_dims, ignore, loss_fn)
-    example.record_sweep(counts, sizes)
-    report = example.session.report()
+    report = example.sweep_report(counts, sizes)
     if options.fails(report, fail_on):
         raise AuditError(report)
     return report

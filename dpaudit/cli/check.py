@@ -59,11 +59,11 @@ def _audit(
         from dpaudit.api.compare_devices import compare_devices
 
         return compare_devices(model, inputs, named_inputs, ignore=args.ignore, save_repro=args.save_repro)
-    from dpaudit.dp.example_audit import run_audit
+    from dpaudit.dp.example_audit import ExampleAudit
 
-    settings = {name: getattr(args, name) for name in ("replicas", "dim", "batch_dims", "ignore", "sweep", "layers")}
     loss_fn = partial(_reduced, args.reduce) if args.reduce else None
-    return run_audit(model, inputs, named_inputs, **settings, loss_fn=loss_fn, progress=progress.swept)
+    example = ExampleAudit(model, inputs, named_inputs, args.replicas, args.dim, args.batch_dims, args.ignore, loss_fn)
+    return example.report(args.sweep, args.layers, progress.swept)
 
 
 def _reduced(method: str, model_output: Any) -> torch.Tensor:

@@ -1,6 +1,6 @@
 """Audits an example call that the user gives, sweeps other batch sizes and replica counts, and builds the report."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -30,35 +30,8 @@ def _no_progress(done: int, total: int) -> None:
     pass
 
 
-def run_audit(
-    model: nn.Module,
-    args: Any = (),
-    kwargs: dict[str, Any] | None = None,
-    *,
-    replicas: int | None = None,
-    dim: int | None = None,
-    batch_dims: Any = None,
-    ignore: str | Iterable[str] = (),
-    sweep: bool = False,
-    layers: bool = False,
-    loss_fn: LossFn | None = None,
-    progress: Progress = _no_progress,
-) -> Report:
-    """Do what ``dpaudit.audit`` does, and return the report. A sweep calls ``progress`` after each setting."""
-    count = None if replicas is None else options.device_count("replicas", replicas)
-    example = ExampleAudit(model, args, kwargs, count, dim, batch_dims, ignore, loss_fn)
-    if sweep:
-        example.record_sweep([count] if count else None, None, progress)
-    else:
-        example.record_example()
-    if layers:
-        with example.session.guarded("the layer table"):
-            example.session.layers = layer_table(example.target, example.batch)
-    return example.session.report()
-
-
 class ExampleAudit:
-    """The audit of one example call. The constructor measures it; a ``record_`` method adds findings to ``session``."""
+    """The audit of one example call. The constructor measures it, and either ``report`` method judges it."""
 
     def __init__(
         self,
@@ -74,8 +47,9 @@ class ExampleAudit:
         if loss_fn is not None and not callable(loss_fn):
             raise TypeError(f"loss_fn must be a function of the model's output, not {type(loss_fn).__name__}")
         self._loss_fn = loss_fn
+        self._replicas = None if replicas is None else options.device_count("replicas", replicas)
         self.session = Session(ignore=ignore)
-        self.target = target_of(model, replicas, None if dim is None else options.integer("dim", dim))
+        self.target = target_of(model, self._replicas, None if dim is None else options.integer("dim", dim))
         self.batch = Batch(*options.call_arguments(args, kwargs))
         axis_spec.validate("batch_dims", batch_dims)
         self.declared = declared_axes(batch_dims, self.target, self.batch)
@@ -83,7 +57,23 @@ class ExampleAudit:
         self.session.put_call("example", self.evidence.full_call or self.evidence.call)
         self.session.note(*diagnosis.not_checked(self.evidence))
 
-    def record_example(self) -> None:
+    def report(self, sweep: bool, layers: bool, progress: Progress = _no_progress) -> Report:
+        """Return the report of ``dpaudit.audit``. A sweep calls ``progress`` after each setting."""
+        if sweep:
+            self._record_sweep([self._replicas] if self._replicas else None, None, progress)
+        else:
+            self._record_example()
+        if layers:
+            with self.session.guarded("the layer table"):
+                self.session.layers = layer_table(self.target, self.batch)
+        return self.session.report()
+
+    def sweep_report(self, counts: list[int] | None, sizes: list[int] | None) -> Report:
+        """Return the report of a sweep over these replica counts and batch sizes, or the default ones for None."""
+        self._record_sweep(counts, sizes, _no_progress)
+        return self.session.report()
+
+    def _record_example(self) -> None:
         """Record the findings of the example alone."""
         self.session.record(self._findings(self.evidence, self.target, self.batch))
 
@@ -102,14 +92,12 @@ class ExampleAudit:
         kept = [finding for finding in on_losses if finding not in session.ignored]
         return [*diagnosis.findings(evidence, session.ignored), *kept]
 
-    def record_sweep(
-        self, counts: list[int] | None, sizes: list[int] | None, progress: Progress = _no_progress
-    ) -> None:
-        """Audit these replica counts and batch sizes, or the default ones for None, and record each finding once."""
+    def _record_sweep(self, counts: list[int] | None, sizes: list[int] | None, progress: Progress) -> None:
+        """Audit each setting, and record each finding once."""
         session, layout = self.session, sweeping.batch_axes(self.evidence, self.batch)
         if layout is None:
             session.skip("other batch sizes and replica counts", "this example cannot be resized along its batch axes")
-            self.record_example()
+            self._record_example()
             return
         example_setting = self.target.replicas, layout[1]
         wanted = sweeping.settings(counts or [self.target.replicas, *sweeping.REPLICAS], layout[1], sizes)
@@ -123,7 +111,7 @@ class ExampleAudit:
         if results:
             self._record_results(results, example_setting, layout)
         else:
-            self.record_example()
+            self._record_example()
 
     def _record_results(
         self, results: dict[Setting, Evidence], example_setting: Setting, layout: tuple[Axes, int]

@@ -73,7 +73,7 @@ def norm(tensors: Iterable[Tensor]) -> float:
     norms = [
         torch.linalg.vector_norm(tensor, dtype=torch.promote_types(tensor.dtype, torch.float32)) for tensor in tensors
     ]
-    total = float(torch.stack([tensor_norm.to(norms[0].device) for tensor_norm in norms]).norm())
+    total = float(torch.stack([part.to(norms[0].device) for part in norms]).norm() if norms[1:] else norms[0])
     if 1e-15 < total < 1e15 or not any(tensor.any() for tensor in tensors):
         return total
     # Their squares may have left float32's range.

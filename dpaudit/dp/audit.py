@@ -4,22 +4,23 @@ Where the model, the example or the device's memory does not allow the full audi
 """
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 from torch import nn
 
-from dpaudit.core import frames
-from dpaudit.core.batch import Axes, Batch
+from dpaudit.core import frames, trees
+from dpaudit.core.batch import Axes, Batch, shape_of
+from dpaudit.core.paths import OUTPUT, KeyPath
 from dpaudit.dp import examples, structure
 from dpaudit.dp.chunk_shapes import scattered_shapes
 from dpaudit.dp.emulator.emulator import Emulator
 from dpaudit.dp.emulator.execution import OUT_OF_MEMORY
 from dpaudit.dp.emulator.prepared import FirstCallFailed
 from dpaudit.dp.emulator.runs import Setup
-from dpaudit.dp.evidence import Evidence
+from dpaudit.dp.evidence import Evidence, Failure
 from dpaudit.dp.experiment import Experiment
 from dpaudit.dp.grad_outputs import GradOutputs
 from dpaudit.dp.other_draws import other_draws
@@ -27,8 +28,9 @@ from dpaudit.dp.steps import run_steps
 from dpaudit.dp.wrappers import Target
 from dpaudit.ops.checks.checker import OpChecks
 from dpaudit.ops.evidence import Fault
+from dpaudit.ops.rules import operations
 from dpaudit.report import wording
-from dpaudit.report.records import Call, NotChecked
+from dpaudit.report.records import Call, NotChecked, Shape
 from dpaudit.sandbox.collectives import CollectiveCalled
 
 COMPARISON = "the comparison of split and whole"
@@ -126,6 +128,7 @@ def _audit_example(target: Target, call: Call, batch: Batch, declared: Axes) -> 
     if randomized.evidence and not randomized.error:
         if (
             randomized.needs_original_weights
+            and not _crashes_alike(target, example, randomized.crash)
             and (unchanged := attempt(example, False, Setup())).evidence
             and not unchanged.error
         ):
@@ -158,12 +161,44 @@ def _keyword_hint(target: Target, batch: Batch) -> str:
     return ""
 
 
+class _Crash(NamedTuple):
+    """A DataParallel call that raises before gather, and all that the report says of one device's run."""
+
+    failure: Failure
+    shapes: dict[KeyPath, Shape]
+    nan_outputs: list[KeyPath]
+    faults: set[Hashable]
+
+
+def _crash_of(failure: Failure | None, experiment: Experiment, checks: OpChecks) -> _Crash | None:
+    """Return the record of a crash, or None if every replica returned."""
+    if failure is None or failure.stage == "gather":
+        return None
+    shapes = {path: shape_of(tensor) for path, tensor in trees.tensors(experiment.whole.output, OUTPUT).items()}
+    return _Crash(failure, shapes, experiment.nan_outputs(), set(map(operations.cause, checks.faults)))
+
+
+def _crashes_alike(target: Target, example: Batch, crash: _Crash | None) -> bool:
+    """Return whether the weights as they are give the crash that the randomized ones gave.
+
+    The verdict is then settled, and a second audit could differ only in what it finds behind that crash.
+    """
+
+    def crash_in(emulator: Emulator) -> _Crash | None:
+        experiment, checks = Experiment(emulator, example, Setup()), OpChecks(emulator.module)
+        experiment.establish_reference(checks=checks)
+        return None if experiment.whole.failure else _crash_of(experiment.scatter().run.failure, experiment, checks)
+
+    return crash is not None and Emulator(target, example, randomize_zero_weights=False).run(crash_in) == crash
+
+
 class _Attempt(NamedTuple):
     """The outcome of one attempt to audit an example."""
 
     evidence: Evidence | None = None  # None: the whole batch fails, for no known reason
     error: Exception | None = None
     needs_original_weights: bool = False  # with those, the outputs may have other shapes or be numbers
+    crash: _Crash | None = None
 
 
 def _audit_in(call: Call, example: Batch, declared: Axes, setup: Setup, emulator: Emulator) -> _Attempt:
@@ -177,7 +212,10 @@ def _audit_in(call: Call, example: Batch, declared: Axes, setup: Setup, emulator
     if emulator.target.replicas == 1:
         return _Attempt(_unsplit(experiment, call))
     evidence, alternatives = run_steps(experiment, grad_outputs, declared, call), []
-    for condition, draw_setup in () if evidence.unrestored else other_draws(experiment, setup):
+    crash = _crash_of(evidence.failure, experiment, checks)
+    for condition, draw_setup in (
+        () if evidence.unrestored else other_draws(experiment, setup, crashes=crash is not None)
+    ):
         alternatives.append(
             (condition, run_steps(*_with_reference(emulator, example, draw_setup, None), declared, call))
         )
@@ -199,13 +237,9 @@ def _audit_in(call: Call, example: Batch, declared: Axes, setup: Setup, emulator
         unrestored=(*evidence.unrestored, *emulator.unrestored),
         not_checked=(*evidence.not_checked, *_limits(emulator), *emulator.not_restored()),
     )
-    return _Attempt(
-        evidence,
-        None,
-        emulator.randomized_zero_weights
-        and not evidence.unrestored
-        and (whole.reads_values or bool(experiment.nan_outputs())),
-    )
+    depends_on_values = whole.reads_values or bool(experiment.nan_outputs())
+    needs_original_weights = emulator.randomized_zero_weights and depends_on_values and not evidence.unrestored
+    return _Attempt(evidence, None, needs_original_weights, crash)
 
 
 def _with_reference(

@@ -40,9 +40,8 @@ class AuditState:
         """
         experiment, before = self.experiment, self.split
         experiment.setup = replace(experiment.setup, **switches)
-        grad_outputs = (
-            GradOutputs() if both_sides and self.backward_runs and self.backward_runs.grad_outputs.deferred else None
-        )
+        is_deferred = self.backward_runs and self.backward_runs.grad_outputs.deferred
+        grad_outputs = GradOutputs() if both_sides and is_deferred and not before.run.crashed else None
         if both_sides:
             experiment.run_reference(grad_output_for=grad_outputs and grad_outputs.for_whole)
         self.split = experiment.again(

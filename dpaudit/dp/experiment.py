@@ -57,6 +57,7 @@ class Experiment:
         # Half precision would hide small faults, so it is held to float32's tolerance, and if need be run in float32.
         self.can_widen = True
         self._whole_trace: Trace | None = None
+        self._latest_cut: tuple[Setup, Split] | None = None
         self._hides_samples = any(
             (is_array(node) and path not in self.scattered and self.size in node.shape)
             or (is_list(node) and len(node) == self.size)
@@ -92,7 +93,7 @@ class Experiment:
         self.tolerance, self.jitter = self.precision.tolerance, tolerances.DP_JITTER_FACTOR * self.precision.rounding
         if not self.setup.widened:
             self.native_precision = precision_of(self.whole, self.emulator.backing, widened=False)
-        self._whole_trace = None
+        self._whole_trace = self._latest_cut = None
         return self.reference
 
     def establish_reference(self, **changes: Any) -> None:
@@ -194,16 +195,21 @@ class Experiment:
         size = sum(map(len, rows)) if self.emulator.target.custom_scatter else self.size
         return self.measure(run, size, rows, self.scatter_axes, by_scatter=True)
 
-    def cut(self, axes: Axes, size: int, rows: Sequence[Sequence[int]] | None = None, **changes: Any) -> Split:
+    def cut(self, axes: Axes, size: int, rows: Sequence[Sequence[int]] | None = None) -> Split:
         """Run replicas on chunks cut along these axes, and return the measured split.
 
-        ``rows`` lists each chunk's samples, and defaults to those of ``torch.chunk``.
+        ``rows`` lists each chunk's samples, and defaults to those of ``torch.chunk``. A search for the batch axes ends
+        on the cut that the audit goes on with, so the latest cut is not run and traced again.
         """
         rows = list(chunk_rows(size, self.replicas) if rows is None else rows)
+        setup, latest = self._latest_cut or (None, None)
+        if latest and setup is self.setup and (latest.axes, latest.size, latest.rows) == (axes, size, rows):
+            return replace(self.measure(latest.run, size, rows, axes, by_scatter=False), alignments=latest.alignments)
+        self._latest_cut = latest = None  # its tensors are not needed while the next one runs
         chunks = [self.reference_inputs.select(axes, size, chunk) for chunk in rows]
-        return self.measure(
-            self.emulator.parts(chunks, replace(self.setup, rows=rows, **changes)), size, rows, axes, by_scatter=False
-        )
+        run = self.emulator.parts(chunks, replace(self.setup, rows=rows))
+        self._latest_cut = self.setup, self.measure(run, size, rows, axes, by_scatter=False)
+        return self._latest_cut[1]
 
     def again(self, split: Split, **changes: Any) -> Split:
         """Rerun a split's chunks under the current setup, and return the new split."""

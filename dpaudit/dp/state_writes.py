@@ -162,12 +162,15 @@ def _assignments(experiment: Experiment, split: Split, assigned: Mapping[str, Ch
         first_call(execution)
         emulator.snapshot.restore(per_replica_only=True)
 
+    reference = experiment.reference
+    is_all_lost = not reference.writes and all(change.holder.per_replica for change in reference.changes.values())
     alone = emulator.whole(other, experiment.setup)
     if alone.failure:
-        other, alone = experiment.reference_inputs, experiment.reference
-    remembered, forgotten = (
-        emulator.whole(other, experiment.setup, before) for before in (first_call, first_call_forgotten)
-    )
+        other, alone = experiment.reference_inputs, reference
+    remembered = emulator.whole(other, experiment.setup, first_call)
+    # A first call of which nothing is kept leaves the second as if it ran alone.
+    is_as_alone = is_all_lost and alone is not reference
+    forgotten = alone if is_as_alone else emulator.whole(other, experiment.setup, first_call_forgotten)
 
     def differs(name: str, first: Run, second: Run) -> bool:
         first_value, second_value = (
@@ -184,7 +187,7 @@ def _assignments(experiment: Experiment, split: Split, assigned: Mapping[str, Ch
         is_trainable = any(isinstance(value, nn.Parameter) and value not in known for value in made)
         if is_trainable or (repeatable and differs(name, remembered, forgotten)):
             effects[name] = "carried"
-        elif differs(name, alone, experiment.reference):
+        elif differs(name, alone, reference):
             effects[name] = "stashed"
     if (
         repeatable

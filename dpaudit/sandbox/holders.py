@@ -7,7 +7,7 @@ import operator
 import warnings
 from array import array
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,8 +40,12 @@ class Holder:
     def read(self) -> Slots:
         """Return a shallow copy of the slots."""
         if self.only is None:
-            return dict(dict.items(self.target))
+            return self.target.copy() if type(self.target) is dict else dict(dict.items(self.target))
         return {key: self.target[key] for key in self.only if key in self.target}
+
+    def live_views(self) -> tuple[Iterable[Any], ...]:
+        """Return views of the keys and the values that follow the target as it changes, if it offers such."""
+        return (dict.keys(self.target), dict.values(self.target)) if type(self) is Holder and self.only is None else ()
 
     def changed_keys(self, saved: Slots) -> list[Any]:
         """Return the keys that were added, removed or rebound since ``saved`` was read."""
@@ -71,7 +75,10 @@ class ClassHolder(Holder):
     """The attributes of a class."""
 
     def read(self) -> Slots:
-        return dict(vars(self.target))
+        return vars(self.target).copy()
+
+    def live_views(self) -> tuple[Iterable[Any], ...]:
+        return vars(self.target).keys(), vars(self.target).values()
 
     def write(self, saved: Slots) -> None:
         for key in self.changed_keys(saved):

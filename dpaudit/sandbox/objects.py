@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain
+from operator import attrgetter
+from types import CellType
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -11,6 +13,8 @@ from dpaudit.core import trees
 from dpaudit.core.batch import is_array
 from dpaudit.sandbox.holders import Holder, ItemsHolder, Rewindable, Slots, SlotsHolder, identical
 from dpaudit.sandbox.reach import Reach
+
+_GROUP_SIZE = 32
 
 
 @dataclass(frozen=True)
@@ -32,7 +36,34 @@ class State(NamedTuple):
     """The slots of all holders at one moment."""
 
     slots: list[Slots]  # for each holder
-    contents: list[Any]
+    contents: list[list[Any]]  # for each group
+
+
+class _Group:
+    """Some dicts, classes and closures, in which finding no change needs no loop in Python."""
+
+    def __init__(self) -> None:
+        self.indices: list[int] = []  # of their holders
+        self._views: list[Iterable[Any]] = []
+        self._cells: list[CellType] = []
+
+    def take(self, index: int, holder: Holder) -> bool:
+        """Add a holder if it is of such a kind, and return whether it is."""
+        if views := holder.live_views():
+            self._views += views
+        elif type(holder.target) is CellType and holder.read():
+            self._cells.append(holder.target)
+        else:
+            return False
+        self.indices.append(index)
+        return True
+
+    def contents(self) -> list[Any]:
+        """Return all their keys and values."""
+        try:
+            return [*chain.from_iterable(self._views), *map(attrgetter("cell_contents"), self._cells)]
+        except ValueError:  # a closure's variable was deleted
+            return [object()]
 
 
 class Snapshot:
@@ -42,21 +73,21 @@ class Snapshot:
         self._modules = dict(model.named_modules())
         self.reach = Reach(self._modules, others)
         self._holders, self._empty = self.reach.holders, self.reach.empty
-        is_whole_dict = [type(holder) is Holder and holder.only is None for holder in self._holders]
-        self._dicts = [holder.target for holder, is_dict in zip(self._holders, is_whole_dict, strict=True) if is_dict]
-        self._non_dicts = [index for index, is_dict in enumerate(is_whole_dict) if not is_dict]
+        self._checked_singly: list[int] = []  # the indices of the holders that are in no group
+        self._groups: list[_Group] = []
+        for index, holder in enumerate(self._holders):
+            if not self._groups or len(self._groups[-1].indices) == _GROUP_SIZE:
+                self._groups.append(_Group())
+            if not self._groups[-1].take(index, holder):
+                self._checked_singly.append(index)
         self._iterators: dict[int, Holder] = {}
         self._original = self._start = self._read()
 
     def _read(self) -> State:
-        return State([holder.read() for holder in self._holders], self._contents())
-
-    def _contents(self) -> list[Any]:
-        """Return all dicts' keys and values in one list, so that finding no change needs no loop in Python."""
-        return [*chain.from_iterable(self._dicts), *chain.from_iterable(map(dict.values, self._dicts))]
+        return State([holder.read() for holder in self._holders], [group.contents() for group in self._groups])
 
     def _hold(self, holder: Holder) -> Holder:
-        self._non_dicts.append(len(self._holders))
+        self._checked_singly.append(len(self._holders))
         self._holders.append(holder)
         return holder
 
@@ -80,8 +111,11 @@ class Snapshot:
         """Yield each changed holder, with its saved slots and its changed keys."""
         if any(self._empty):
             self._hold_filled()
-        dicts_are_intact = identical(self._contents(), since.contents)
-        for index in self._non_dicts if dicts_are_intact else range(len(self._holders)):
+        suspects = list(self._checked_singly)
+        for group, contents in zip(self._groups, since.contents, strict=True):
+            if not identical(group.contents(), contents):
+                suspects += group.indices
+        for index in sorted(suspects):
             holder, saved = self._holders[index], since.slots[index] if index < len(since.slots) else {}
             if keys := holder.changed_keys(saved):
                 yield holder, saved, keys

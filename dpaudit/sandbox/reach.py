@@ -264,13 +264,12 @@ class Reach:
                 self._seen.add(id(cell))
                 self._add(SlotsHolder(name, cell, outside=True, only={"cell_contents"}), depth)
         self._add(Holder(function.__name__, vars(function), attributes=True, outside=True), depth)
-        self._queue += [
-            (function.__name__, defaults, depth, True) for defaults in (function.__defaults__, function.__kwdefaults__)
-        ]
+        for defaults in filter(None, (function.__defaults__, function.__kwdefaults__)):
+            self._queue.append((function.__name__, defaults, depth, True))
         # A `global` statement may make a variable that is not there yet.
         only = self._add_globals(function.__globals__, depth).only
         assert only is not None
-        only |= _names_in(code) - function.__globals__.keys()
+        only |= _names_in(code).difference(function.__globals__)
 
 
 def _parts_of_callable(value: Any) -> tuple[Any, ...]:

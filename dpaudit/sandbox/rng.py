@@ -87,6 +87,8 @@ def _same_state(before: Any, now: Any) -> bool:
     try:
         return bool(before == now)
     except ValueError:  # numpy's states hold arrays
+        if isinstance(now, tuple):
+            return all(map(np.array_equal, before, now))
         return pickle.dumps(before) == pickle.dumps(now)
 
 

@@ -1,5 +1,6 @@
 """What an audit and a wrapped call cost, against the model's own step. Uses the GPU if there is one."""
 
+import argparse
 import copy
 import gc
 import os
@@ -8,6 +9,7 @@ import sys
 import tracemalloc
 from collections.abc import Callable
 from functools import partial
+from importlib.util import find_spec
 from itertools import pairwise
 from pathlib import Path
 
@@ -64,11 +66,11 @@ def audit(
     return run
 
 
-def speed() -> None:
+def speed(sizes: list[str]) -> None:
     print("| Size | Forward | Audit, no gradients | In bare runs | Step | Audit, gradients | Locating a fault |")
     print("|" + " --- |" * 7)
-    beside = []
-    for name, (layers, batch) in SIZES.items():
+    for name in sizes:
+        layers, batch = SIZES[name]
         model, faulty, ids = bert(layers).to(DEVICE), faulty_bert(layers).to(DEVICE), tokens(batch).to(DEVICE)
         jobs = {
             "forward": forward(model, ids),
@@ -78,8 +80,6 @@ def speed() -> None:
             "gradients": audit(model, ids, grad=True),
             "fault": audit(faulty, ids, grad=False, ok=False),
         }
-        if DEVICE == "cuda":
-            jobs["parallel"] = step(nn.DataParallel(model, [0] * REPLICAS), ids)
         took = median_seconds(jobs, rounds=21 if name == "base" else 5)
         print(
             f"| {name} | {took['forward'] * 1e3:.1f} ms | {took['audit'] / took['forward']:.2f} forwards "
@@ -87,10 +87,73 @@ def speed() -> None:
             f"| {took['step'] * 1e3:.1f} ms | {took['gradients'] / took['step']:.2f} steps "
             f"| {took['fault'] / took['forward']:.1f} forwards |"
         )
-        if DEVICE == "cuda":
-            ratio = took["gradients"] / took["parallel"]
-            beside.append(f"{name}: with gradients, {ratio:.1f} DataParallel steps of {took['parallel'] * 1e3:.0f} ms")
-    print("", *beside, sep="\n")
+    print()
+
+
+def data_parallel(sizes: list[str]) -> None:
+    """An audit with gradients, against a step of a DataParallel that has all its replicas on the one GPU."""
+    for name in sizes if DEVICE == "cuda" else ():
+        layers, batch = SIZES[name]
+        model, ids = bert(layers).to(DEVICE), tokens(batch).to(DEVICE)
+        jobs = {"audit": audit(model, ids, grad=True), "step": step(nn.DataParallel(model, [0] * REPLICAS), ids)}
+        took = median_seconds(jobs, rounds=21 if name == "base" else 5)
+        ratio = took["audit"] / took["step"]
+        print(f"{name}: with gradients, {ratio:.2f} DataParallel steps of {took['step'] * 1e3:.0f} ms\n")
+
+
+def mask_rcnn(norm_layer: type[nn.Module]) -> nn.Module:
+    """torchvision's Mask R-CNN on a ResNet-18, with small heads, for 64 x 64 images of 3 classes."""
+    from torchvision.models import detection
+
+    torch.manual_seed(0)
+    backbone = detection.backbone_utils.resnet_fpn_backbone(
+        backbone_name="resnet18", weights=None, norm_layer=norm_layer, trainable_layers=5
+    )
+    return detection.MaskRCNN(
+        backbone,
+        min_size=64,
+        max_size=64,
+        rpn_post_nms_top_n_train=20,
+        box_batch_size_per_image=8,
+        box_head=detection.faster_rcnn.TwoMLPHead(256 * 7 * 7, 64),
+        box_predictor=detection.faster_rcnn.FastRCNNPredictor(64, 3),
+        mask_head=detection.mask_rcnn.MaskRCNNHeads(256, [32], 1),
+        mask_predictor=detection.mask_rcnn.MaskRCNNPredictor(32, 32, 3),
+    )
+
+
+def scenes(count: int) -> tuple[list[torch.Tensor], list[dict[str, torch.Tensor]]]:
+    """A list of images with one to three objects each, and the list of their targets. Scatter cuts both wrongly."""
+    torch.manual_seed(1)
+    images, targets = [torch.rand(3, 64, 64, device=DEVICE) for _ in range(count)], []
+    for index in range(count):
+        boxes = torch.tensor([[4.0, 4, 30 + index, 40], [20, 10 + index, 60, 50], [1, 2, 20, 22]])[: 1 + index % 3]
+        labels, masks = torch.tensor([1, 2, 1])[: len(boxes)], (torch.rand(len(boxes), 64, 64) > 0.5).byte()
+        targets.append({"boxes": boxes.to(DEVICE), "labels": labels.to(DEVICE), "masks": masks.to(DEVICE)})
+    return images, targets
+
+
+def detector() -> None:
+    """The audit of a model that crashes under DataParallel, up to the fix that it tries out."""
+    if not find_spec("torchvision"):
+        print("the detector needs torchvision\n")
+        return
+    from torchvision.ops import FrozenBatchNorm2d
+
+    for norm_layer in (FrozenBatchNorm2d, nn.BatchNorm2d):
+        model, inputs = mask_rcnn(norm_layer).to(DEVICE), scenes(4)
+
+        def train(model: nn.Module = model, inputs: tuple[object, ...] = inputs) -> None:
+            sum(model(*inputs).values()).backward()
+            model.zero_grad()
+
+        def locate(model: nn.Module = model, inputs: tuple[object, ...] = inputs) -> None:
+            assert "in_dims='items'" in dpaudit.audit(model, inputs, replicas=2).findings[0].help
+
+        took = median_seconds({"step": train, "audit": locate}, rounds=3)
+        ratio = took["audit"] / took["step"]
+        print(f"Mask R-CNN with {norm_layer.__name__} takes {ratio:.1f} steps of {took['step'] * 1e3:.0f} ms")
+    print()
 
 
 class Residual(nn.Module):
@@ -202,15 +265,29 @@ def wrapping() -> None:
     print(f"from call 10,000 to call 100,000, of 64 lengths, it holds {held[1] - held[0]:+} bytes more")
 
 
-def main() -> None:
-    speed()
-    audited_call()
-    many_outputs()
+def memory_in_new_process() -> None:
     sys.stdout.flush()
     # With this setting the allocator gives freed tensors back at once, so that resident memory follows them.
     environment = {**os.environ, "MALLOC_MMAP_THRESHOLD_": "65536"}
     subprocess.run([sys.executable, "-c", f"import {__spec__.name} as b; b.memory()"], env=environment, check=True)
-    wrapping()
+
+
+def main() -> None:
+    parts = {
+        "speed": lambda: speed(args.sizes),
+        "data_parallel": lambda: data_parallel(args.sizes),
+        "detector": detector,
+        "audited_call": audited_call,
+        "many_outputs": many_outputs,
+        "memory": memory_in_new_process,
+        "wrapping": wrapping,
+    }
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES), help="of the BERT")
+    args = parser.parse_args()
+    for name in args.parts:
+        parts[name]()
 
 
 if __name__ == "__main__":

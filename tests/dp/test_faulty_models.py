@@ -671,7 +671,7 @@ def scalar_on_axis_one():
 
 
 @case("output-mismatch|replica-parameters")
-def tests_for_the_parameter_type():
+def checks_the_parameter_type():
     return Net(
         lambda self, x: self.layer(x) * (2 if isinstance(self.layer.weight, nn.Parameter) else 1), layer=nn.Linear(5, 3)
     ), (torch.randn(4, 5),)

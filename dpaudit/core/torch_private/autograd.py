@@ -70,6 +70,11 @@ def custom_function(node: Any) -> Any:
     return getattr(node, "_forward_cls", None)
 
 
+def is_foreign_node(node: Any) -> bool:
+    """Return whether a graph node is an extension's or TorchScript's. torch's derivatives each have a class."""
+    return type(node).__name__ == "CppFunction"
+
+
 def backward_of(context: Any) -> Callable[..., Any]:
     """Return the ``backward`` of the custom Function that this ``ctx`` belongs to."""
     return context._forward_cls.backward

@@ -24,7 +24,7 @@ from dpaudit.dp.emulator.probe import Probe, module_name
 from dpaudit.dp.emulator.runs import Forward, Run, Setup
 from dpaudit.dp.emulator.trace import Trace
 from dpaudit.dp.evidence import Failure, Spot
-from dpaudit.ops.checks.checker import OpChecks
+from dpaudit.ops.checks import checker
 from dpaudit.report import wording
 from dpaudit.sandbox.backward import backward
 from dpaudit.sandbox.collectives import collectives_refused
@@ -114,7 +114,7 @@ class Execution:
                 for manager in (taps.paused(), collectives_refused(), sandbox.writes.watching()):
                     stack.enter_context(manager)
                 if not execution.probe.on_cpu:
-                    stack.enter_context(OpChecks(fatal_only=True))
+                    stack.enter_context(checker.OpChecks(fatal_only=True))
                 stack.enter_context(execution.probe.serving_this_thread())
                 stack.enter_context(execution.as_the_caller())
                 return execution._replica(index, module, args, kwargs)
@@ -255,12 +255,19 @@ class Execution:
         if pairs:
             try:
                 with torch.autocast(self.probe.kind, enabled=False):
-                    forward.backward_suspects += backward(pairs, self._leaves, self.sandbox.writes)
+                    forward.backward_suspects += backward(pairs, self._leaves, self._intercepting)
             except OUT_OF_MEMORY:
                 raise
             except Exception as error:
                 forward.backward_error = wording.error(error)
                 forward.backward_suspects.insert(0, _spot_of(error))
+
+    @contextmanager
+    def _intercepting(self, is_needed: bool) -> Iterator[None]:
+        """Pause the write log and the checks of operations in a backward that needs neither and has no hooks."""
+        is_needed = is_needed or any(forward.backward_suspects for forward in self.run.forwards)
+        with self.sandbox.writes.needed(is_needed), checker.paused(not is_needed):
+            yield
 
 
 def _spot_of(error: BaseException) -> Spot:

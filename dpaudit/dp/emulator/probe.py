@@ -22,6 +22,7 @@ from dpaudit.dp.emulator.prepared import PreparedModel
 from dpaudit.dp.emulator.runs import Forward, NormCall, Setup
 from dpaudit.dp.emulator.weights import NAME, alias
 from dpaudit.dp.evidence import Misplaced, Spot
+from dpaudit.ops.checks import checker
 from dpaudit.sandbox import fixed_draws
 from dpaudit.sandbox.writes import address
 from dpaudit.virtual import legacy, shortcuts
@@ -93,7 +94,8 @@ class Probe(VirtualGpus):
     def replica_copy(self, tensor: Tensor, index: int) -> Tensor:
         """Return a weight's copy for the replica on this virtual GPU."""
         # Replicas that run one after another can share the memory, as each one's writes are undone.
-        copy = tensor.detach().clone() if index and self._are_together else alias(tensor)
+        with self.writes.needed(False):
+            copy = tensor.detach().clone() if index and self._are_together else alias(tensor)
         set_tag(tag_carrier(copy), DeviceTag(index))
         return copy
 
@@ -146,9 +148,15 @@ class Probe(VirtualGpus):
             forward.backward_suspects.append(self.spot(function_name(func)))
         operands = tensors_in((*args, *kwargs.values())) if forward.trace or self.setup.jitter else []
         try:
-            with self.writes.needed("out" in kwargs or not private_operators.writes_only_to_out(func)):
-                compute = self._corrected if self.setup.corrections else self._at_precision
+            compute = self._corrected if self.setup.corrections else self._at_precision
+            if func is torch.autograd.backward:  # the audit's own call has paused what its graph does not need
                 result = compute(forward, func, args, kwargs)
+            else:
+                with (
+                    self.writes.needed("out" in kwargs or not private_operators.writes_only_to_out(func)),
+                    checker.paused(self.setup.checks is None and checker.is_never_fatal(func)),
+                ):
+                    result = compute(forward, func, args, kwargs)
         except Exception:
             if forward.trace:
                 forward.trace.add(function_name(func), self.where(), operands, None, [])
@@ -218,7 +226,7 @@ class Probe(VirtualGpus):
             if self._visits[site] < _MAX_FIXED_DRAWS:
                 result = fixed_draws.SAMPLERS[func](partial(_launch, dispatch, func), args, kwargs, self.setup.draw)
                 forward.fixed_samplers.add(func)
-                forward.drew_one_number |= result.numel() == 1
+                forward.drew_one_number |= result.numel() == 1 and func is not torch.randperm  # that can only be 0
                 return result
             forward.rejects_draws = True
         return dispatch(func, args, kwargs)

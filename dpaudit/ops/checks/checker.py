@@ -3,7 +3,9 @@
 import logging
 import threading
 from collections.abc import Callable, Hashable, Iterable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
+from functools import lru_cache
+from types import BuiltinFunctionType, MethodDescriptorType
 from typing import Any
 
 import torch
@@ -194,6 +196,20 @@ def _dispatch_to_checks(op: private_operators.Op, args: tuple[Any, ...], kwargs:
     if entries and private_autograd.in_backward():  # autograd gives each GPU a thread of its own
         return entries[0][1]._run(op, args, kwargs)
     return op(*args, **kwargs)
+
+
+def paused(is_paused: bool) -> AbstractContextManager[Any]:
+    """Return a context that suspends this thread's checks, or with False resumes them."""
+    return _interceptor.paused(is_paused)
+
+
+@lru_cache(maxsize=4096)
+def is_never_fatal(function: Any) -> bool:
+    """Return whether a torch function is an operator that ``fatal_only`` intercepts only to launch it unchecked."""
+    is_torchs = isinstance(function, BuiltinFunctionType | MethodDescriptorType) or (
+        getattr(function, "__module__", None) == "torch.nn.functional"
+    )
+    return is_torchs and function.__name__ in table.NEVER_FATAL
 
 
 def any_open() -> bool:

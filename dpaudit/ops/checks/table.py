@@ -76,3 +76,4 @@ _WHOLE = """
 COMPARED_WHOLE = set(_WHOLE.split())
 
 INTERCEPTED = frozenset({*FATAL, *SILENT, *_SIZED.split(), *COMPARED_WHOLE})
+NEVER_FATAL = INTERCEPTED - FATAL.keys()

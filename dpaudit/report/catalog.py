@@ -9,7 +9,17 @@ from typing import Any, cast
 
 from dpaudit.report.records import Finding, Severity
 
-STAGES = ("scatter", "replica", "gather", "any", "device", "ranks", "training", "memory")
+# Each file in pages/, with its heading in the manual.
+STAGES = {
+    "scatter": "DataParallel splits the inputs",
+    "replica": "forward runs on a chunk",
+    "gather": "DataParallel joins the outputs",
+    "any": "any parallel training",
+    "device": "single operations on a GPU",
+    "ranks": "the ranks of a distributed job",
+    "training": "updates and metrics",
+    "memory": "GPU memory",
+}
 
 
 @dataclass(frozen=True)
@@ -60,14 +70,17 @@ def manual() -> str:
     parts = [
         "# Rules",
         "<!-- Made by scripts/rules from dpaudit/report/pages. -->",
-        "`dpaudit explain RULE` prints the same pages. The severity given is the rule's usual one:",
+        "Every finding names its rule, as in `error[non-batch-split]`. Look it up here, or run `dpaudit explain RULE`.\n"
+        "The [tutorial](tutorial.md#six-words) defines replica, chunk, scatter, gather, rank and shard. You can\n"
+        "[accept a finding](api.md#accepting-a-finding), also [one in a library](api.md#when-the-line-is-in-a-library).",
+        "Each rule has a usual severity, and a single finding may have another:",
         "- `error`: the result is wrong, or the run fails.\n"
         "- `warning`: the result depends on the number of devices, in a way that some people accept.\n"
         "- `info`: harmless, or only possible. It never makes a report fail.",
-        "| Stage | Rules |\n| --- | --- |\n"
+        "| Where | Rules |\n| --- | --- |\n"
         + "\n".join(
-            f"| {stage} | {', '.join(f'[{rule.name}](#{rule.name})' for rule in rules if rule.stage == stage)} |"
-            for stage in STAGES
+            f"| {heading} | {', '.join(f'[{rule.name}](#{rule.name})' for rule in rules if rule.stage == stage)} |"
+            for stage, heading in STAGES.items()
         ),
         *(f"## {rule.name}\n\nSeverity: {rule.severity}. {rule.page}" for rule in rules),
     ]

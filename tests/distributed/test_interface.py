@@ -108,7 +108,7 @@ def wraps_on_rank_zero(rank):
 def test_an_unaudited_rank_is_listed_and_not_waited_for():
     report = dpaudit.Report.from_json(run(wraps_on_rank_zero, watch=None).values[0])
     assert report.verdict == "inconclusive"
-    assert "rank 1: sent no evidence" in str(report.not_checked[0])
+    assert "rank 1: sent dpaudit no data" in str(report.not_checked[0])
 
 
 def two_groups_in_turn(rank, path):

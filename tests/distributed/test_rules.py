@@ -215,9 +215,9 @@ def behind(name, *branches):
         (
             [(3, "if log:", True), (5, "if best:", True)],
             [(3, "if log:", True)],
-            "seem to part at train.py:5, `if best:`",
+            "seem to diverge at train.py:5, `if best:`",
         ),
-        ([(3, "if log:", True), (5, "if best:", True)], [(5, "if best:", False)], "ranks part at train.py:5"),
+        ([(3, "if log:", True), (5, "if best:", True)], [(5, "if best:", False)], "ranks diverge at train.py:5"),
         ([(3, "if log:", True), (5, "if rank:", False)], [], "`if rank:`: it is false on rank 0, and rank 1 went"),
         ([(3, "if log:", True)], [(3, "if log:", True)], None),
     ],

@@ -126,7 +126,7 @@ def test_tf32_is_told_apart_only_where_it_is_switched_on(plant):
 
 def test_a_short_accumulator_is_told_apart(plant):
     plant(sum=lambda op, x, **kwargs: op(x) * (1.001 if x.dtype is torch.float32 else 1))
-    assert "fewer digits" in only(torch.sum, torch.rand(9)).message
+    assert "lower precision" in only(torch.sum, torch.rand(9)).message
 
 
 def test_random_streams_are_told_apart_and_a_cpu_generator_is_the_fix(plant):

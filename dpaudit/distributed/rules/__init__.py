@@ -76,7 +76,7 @@ def _cut_short(job: Job, provisional: bool) -> Iterator[NotChecked]:
     endings = {}
     for number, rank in job.items():
         if rank.status == "failed":
-            endings[number] = f"failed at {line(rank.location)} with {rank.error}; mend that, and run again"
+            endings[number] = f"failed at {line(rank.location)} with {rank.error}; fix that, and run again"
         elif rank.status == "lost":
             endings[number] = "died or stopped answering, so this report is partial; see its output for why"
     for ending, ranks in grouped(endings).items():
@@ -85,7 +85,7 @@ def _cut_short(job: Job, provisional: bool) -> Iterator[NotChecked]:
     if not provisional and (absent := set(range(first(job).world_size)) - set(job)):
         yield NotChecked(
             who(absent),
-            "sent no evidence, so this report is partial; audit every rank, and see if one died",
+            "sent dpaudit no data, so this report is partial; audit every rank, and see if one died",
             "inconclusive",
         )
 

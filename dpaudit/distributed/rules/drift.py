@@ -37,7 +37,7 @@ UNREDUCED = {  # the same for FSDP
         "the last backward before the step ran with the reduction switched off",
         "run the last micro-batch of each step outside no_sync(), or after set_requires_gradient_sync(True)",
     ),
-    "bypass": ("the model was entered past FSDP's hooks, which reduce the gradients", CALL_THE_UNIT),
+    "bypass": ("the model ran without FSDP's hooks, which reduce the gradients", CALL_THE_UNIT),
 }
 
 
@@ -192,7 +192,7 @@ def _cause_without_ddp(
     if model.kind == "plain":
         return DriftCause(
             "they began equal, but the model is in no parallel wrapper and the ranks exchange no gradients",
-            "wrap it in DistributedDataParallel and call the wrapper, unless each rank is to train a model of its own",
+            "wrap it in DistributedDataParallel and call the wrapper, unless each rank should train a separate model",
             model.forward_at or stepped_at,
             "warning",
         )
@@ -200,7 +200,9 @@ def _cause_without_ddp(
     odd = next((named for named in model.unmanaged if named.name in starts), NamedPart(names[0], None, "declared"))
     if len(until_onset) == 1 and not first(until_onset[0]).steps:
         may_be_experts = odd.detail != "declared"
-        exception = ", unless each rank is to hold experts of its own here" if may_be_experts else ""
+        exception = (
+            ", unless each rank should have different weights here, such as its own experts" if may_be_experts else ""
+        )
         return DriftCause(
             "they differed before the first step, and neither FSDP nor tensor parallelism copies them from rank 0",
             f"build the model from the same seed on every rank, or broadcast its weights{exception}",
@@ -219,10 +221,10 @@ def _cause_without_ddp(
         )
     if len(model.ranks) < len(model.holders):
         return DriftCause(
-            f"each tensor-parallel rank has another gradient for {odd.name}: it is left partial, as the rank sees only "
+            f"each tensor-parallel rank has its own gradient for {odd.name}: it is left partial, as the rank sees only "
             "its part of the sequence or the features, or else the ranks draw different dropout masks",
             "sum that gradient over the tensor-parallel axis, by SequenceParallel(), to_local(grad_placements="
-            "[Partial()]) or all_reduce; where activations are replicated, seed these ranks alike",
+            "[Partial()]) or all_reduce; where activations are replicated, give these ranks the same seed",
             odd.location or stepped_at,
         )
     return None

@@ -120,7 +120,7 @@ def _duplicate_finding(passes: dict[int, Pass], overlap: Overlap, verb: str) -> 
         advice = "leave out the sampler's rank and num_replicas, or pass the global rank and the world size"
     elif len({(seen.sharding, seen.epoch) for seen in involved.values()}) > 1:
         settings = {rank: f"({seen.sharding}, epoch={seen.epoch})" for rank, seen in involved.items()}
-        cause = f"each rank cuts its part from another order: the sampler has {per_rank(settings)}"
+        cause = f"each rank takes its part from a different shuffle: the sampler has {per_rank(settings)}"
         advice = "give the sampler the same seed, and call set_epoch with the same number, on every rank"
     else:
         cause = "the samplers agree, so the datasets are in different orders, overlap, or draw the same random rows"

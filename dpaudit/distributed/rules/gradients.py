@@ -76,8 +76,8 @@ def detached_gathers(job: Job) -> Iterator[Finding]:
             severity="warning" if lead.deliberate else None,
             location=lead.location,
             notes=[
-                f"the tensor comes from the graph, and the result joins the graph at {line(lead.used_at)}",
-                "this rank's own part was put back, but each rank has another loss, and the others' gradients are lost"
+                f"the gathered tensor requires grad, and the result flows into the loss at {line(lead.used_at)}",
+                "this rank's own part was put back, but the ranks' losses differ, and the others' gradients are lost"
                 if lead.reinserted
                 else "",
             ],
@@ -118,7 +118,7 @@ def _biased_mean(losses: dict[int, Loss], joined: bool) -> Iterator[Outcome]:
     if len(shares) > 1 and _alike(share / losses[rank].count for rank, share in shares.items()):
         return
     if len(shares) < 2 or not _alike(shares.values()):
-        reason = "the ranks have different numbers of terms, which the script weights in a way of its own"
+        reason = "the ranks have different numbers of terms, which the script weights in its own way"
         yield NotChecked(f"biased-mean of the loss at {line(lead.location)}", reason, code=skip_codes.BIASED_MEAN)
         return
     at_the_end = any(loss.short_batch for loss in losses.values())
@@ -167,7 +167,8 @@ def norms(job: Job) -> Iterator[Finding]:
                 if worst.shape
                 else f"the model has {wording.count(count, 'such layer')}"
             ],
-            help="so many seldom harm training; nn.SyncBatchNorm.convert_sync_batchnorm gives one device's statistics"
+            help="batches this large seldom harm training; "
+            "nn.SyncBatchNorm.convert_sync_batchnorm gives one device's statistics"
             if is_enough
             else f"give every rank at least {tolerances.ENOUGH_FOR_NORM} samples, convert the model with "
             "nn.SyncBatchNorm.convert_sync_batchnorm, use GroupNorm, or keep these layers in eval mode",

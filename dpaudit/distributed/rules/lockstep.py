@@ -91,8 +91,9 @@ def _parting(by_rank: CallsByRank) -> str:
     branch = (forks or on_rank or partial)[0]
     others = who(rank for rank in paths if rank not in takers[branch])
     return (
-        f"the ranks {'part' if forks else 'seem to part'} at {line(branch.location)}, `{branch.location.source}`: "
-        f"it is {'true' if branch.is_taken else 'false'} on {who(takers[branch])}, and {others} went another way"
+        f"the ranks {'diverge' if forks else 'seem to diverge'} at {line(branch.location)}, "
+        f"`{branch.location.source}`: it is {'true' if branch.is_taken else 'false'} on {who(takers[branch])}, "
+        f"and {others} took a different path"
     )
 
 
@@ -116,7 +117,7 @@ def _uneven_steps(job: Job, by_rank: CallsByRank) -> Finding | None:
             passes = _same_passes(job, left) if left else {}
             return finding(
                 "uneven-steps",
-                f"rank {rank} takes a step that rank {other} does not, and waits for it in vain",
+                f"rank {rank} takes a step that rank {other} does not, and hangs waiting for it",
                 location=_uneven_because(passes) or _place(stepping),
                 notes=[*_describe_calls(by_rank), _batch_counts(passes), *_step_counts(job)],
                 help="give every rank the same number of batches, and decide on all ranks together when to skip one "

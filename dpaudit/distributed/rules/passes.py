@@ -53,7 +53,7 @@ def stale_shuffles(job: Job) -> Iterator[Finding]:
         unset = seen.epoch is not None and seen.epoch == earlier.epoch
         yield finding(
             "stale-shuffle",
-            f"pass {seen.number + 1} over the data has the order of pass {earlier.number + 1}, though it is shuffled",
+            f"pass {seen.number + 1} over the shuffled data has the same order as pass {earlier.number + 1}",
             location=seen.location,
             notes=[f"the {seen.sampler or 'dataset'}'s epoch was {seen.epoch} both times" if unset else ""],
             help=f"call {'sampler' if seen.sampler else 'dataset'}.set_epoch(epoch) before each epoch's loop begins"
@@ -96,7 +96,7 @@ def replays(job: Job) -> Iterator[Finding]:
 
 
 def padding(passes: dict[int, Pass]) -> int:
-    """Return how many samples were repeated only to give every rank as many as the others."""
+    """Return how many samples were repeated only to give all ranks the same number as the others."""
     lead, ranks = first(passes), len(passes)
     alike = len({(seen.samples, seen.size, seen.dataset_digest, seen.complete) for seen in passes.values()}) == 1
     if not (alike and lead.complete and lead.sampler and lead.size):
@@ -117,7 +117,7 @@ def padded_evaluations(job: Job, provisional: bool) -> Iterator[Outcome]:
             continue
         lead = first(passes)
         what = f"padded-eval in the loop at {line(lead.location)}"
-        padded = f"{wording.count(extra, 'sample')} of {lead.size} came twice"
+        padded = f"{wording.count(extra, 'sample')} of {lead.size} came from the loader twice"
         aggregations = [seen.aggregation for seen in passes.values() if seen.aggregation]
         if len(aggregations) < len(passes):
             if lead.number == 0:
@@ -197,6 +197,6 @@ def _missing_because(job: Job, passes: dict[int, Pass], has_ended: bool) -> tupl
     dropped = size - share * shards
     may_follow = not has_ended or any(seen.size == dropped for seen in everywhere)  # in a loader of their own
     if is_evaluation(passes) and lead.aggregation and 0 < dropped < shards and not may_follow:
-        why = "the sampler drops them from an evaluation, to give every rank as many"
+        why = "the sampler drops them from an evaluation, to give all ranks the same number"
         return dropped, why, "use sampler=range(rank, len(data), world_size), and call model.module"
     return None

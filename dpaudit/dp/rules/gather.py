@@ -227,7 +227,7 @@ def _scalar(output: Output, evidence: Evidence) -> Finding:
         if output.relation == "weighted":
             why = f"the chunks have {wording.listing(evidence.rows, 9)} samples, but each gets the same weight"
         else:
-            why = "one device weighs the chunks unequally, as when they differ in their ignored labels or padded tokens"
+            why = "the chunks should count unequally, as when they have different numbers of ignored labels or padding"
         if output.gap is None:
             size = ""
         elif isnan(output.gap):

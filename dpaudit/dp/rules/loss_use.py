@@ -255,7 +255,7 @@ def _wrong_scale(output: Output, evidence: Evidence, use: LossUse) -> Finding | 
         return None
     is_prescaled = bool(evidence.per_replica_inputs) and power < 0
     if ran < devices and (scales_by(devices**-power) or is_prescaled):
-        why = f"{taken} and scales for {devices} GPUs, but a batch of {sum(use.rows)} makes only {ran} run"
+        why = f"{taken} and scales for {devices} GPUs, but a batch of {sum(use.rows)} uses only {ran}"
         return off_by(excess * devices**-power, "devices", why)
     if ran == 1:
         return None

@@ -78,7 +78,7 @@ def never_called(model: str, devices: int, trains: bool, built: Location | None,
         f"the DataParallel around {model} is never called, so one of its {devices} GPUs does all the work",
         severity="warning" if trains else "info",
         location=location,
-        notes=[f"here the {model} inside it runs directly", built and f"it is made at {built}"],
+        notes=[f"here the {model} inside it runs directly", built and f"the wrapper is created at {built}"],
         help="call the wrapper, which splits only what goes through forward: model = nn.DataParallel(model); model(x)",
     )
 

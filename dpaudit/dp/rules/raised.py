@@ -38,7 +38,7 @@ def out_of_memory(error: str, model: str) -> NotChecked:
 
 def never_returned(model: str) -> NotChecked:
     """Return the note that makes a report inconclusive while every call of a model has raised."""
-    return NotChecked(f"the results of {model}", "every call of it raised; mend that, and run again", "inconclusive")
+    return NotChecked(f"the results of {model}", "every call of it raised; fix that, and run again", "inconclusive")
 
 
 def _the_call(model: str, error: str) -> str:

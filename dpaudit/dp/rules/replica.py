@@ -51,8 +51,8 @@ _DEPARTURES = {
     ),
     "view": (
         "output-mismatch",
-        "replica 0 gets its chunk as a view of the input, and fails on that",
-        "it may be non-contiguous, and cannot be changed in place: use reshape for view, or clone the input first",
+        "forward fails in replica 0, whose chunk is a view of the input",
+        "that view may be non-contiguous, and cannot be changed in place: replace view with reshape, or clone it first",
     ),
     "weight-write": (
         "lost-state",
@@ -61,8 +61,8 @@ _DEPARTURES = {
     ),
     "replica": (
         "output-mismatch",
-        "{} gives another result in a replica than in the model itself, on the same chunk",
-        "a replica is a shallow copy whose weights are plain tensors: look for tests of identity, type or device",
+        "{} gives a different result in a replica than in the model itself, on the same chunk",
+        "a replica is a shallow copy whose weights are plain tensors: look for `is`, isinstance or device checks",
     ),
 }
 
@@ -158,7 +158,7 @@ _EFFECTS: dict[str, tuple[str, Severity | None, str, str, str]] = {
         "lost-state",
         "info",
         "forward assigns {} on a replica, so it cannot be read after the call",
-        "forward reads it back itself, and that works",
+        "it works as a temporary value within one forward",
         "if anything outside forward needs it, " + _RETURN_IT,
     ),
     "first-only": (
@@ -186,7 +186,7 @@ _EFFECTS: dict[str, tuple[str, Severity | None, str, str, str]] = {
         "lost-state",
         "info",
         "forward changes its argument {}, which the caller will not see in full",
-        "forward reads it back itself, and that works",
+        "it works as a temporary value within one forward",
         "if anything outside forward needs it, " + _RETURN_IT,
     ),
     "clobbered": (

@@ -158,7 +158,9 @@ def _wrong_cut(cuts: Sequence[WrongCut], evidence: Evidence, lost_rows: str) -> 
     verb = "is split" if became else "cannot be split"
     others = wording.listing(other.path for other in cuts[1:])
     guess = (
-        "this is a guess from sizes and layer conventions" if cut.source == "guessed" and cut.kind != "packed" else ""
+        "this is a guess from the shapes and the layers' batch_first"
+        if cut.source == "guessed" and cut.kind != "packed"
+        else ""
     )
     if cut.kind == "axis":
         message = f"{cut.path} {verb} along axis {dim}, but its batch axis is {cut.axis}"
@@ -181,7 +183,7 @@ def _wrong_cut(cuts: Sequence[WrongCut], evidence: Evidence, lost_rows: str) -> 
         became = f"every replica gets all the entries, each cut along its own axis {dim}"
         advice = "pad the entries and stack them into one tensor"
     elif cut.kind == "packed":
-        message = f"{cut.path} is a PackedSequence, whose data and step sizes are cut along time"
+        message = f"{cut.path} is a PackedSequence, whose data and batch_sizes are cut along time"
         advice = "pass the padded tensor and the lengths, and pack inside forward"
     else:
         message = f"{cut.path} has several rows per sample, and is cut in the middle of a sample"
@@ -252,7 +254,7 @@ def _declared_otherwise(evidence: Evidence) -> Iterator[Finding]:
                 severity="info",
                 path=record.path,
                 notes=["the result is the same, since this model treats the slices of both axes separately"],
-                help=f"use dim={record.batch_dim}, or a layer that works along axis {evidence.call.dim} will go wrong",
+                help=f"use dim={record.batch_dim}, before adding a layer that works along axis {evidence.call.dim}",
             )
 
 

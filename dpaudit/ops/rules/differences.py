@@ -11,7 +11,7 @@ from dpaudit.report.catalog import finding
 from dpaudit.report.records import Finding, Severity
 
 _REPORT_IT = (
-    "suspect the kernel: try a newer torch, a contiguous copy or another dtype, "
+    "this may be a bug in the kernel: try a newer torch, a contiguous copy or another dtype, "
     "and pass save_repro= for a script to send with a bug report"
 )
 
@@ -37,7 +37,7 @@ _MEANINGS: dict[Explanation, tuple[Severity, str, str]] = {
     "library": (
         "info",
         "is not implemented on the CPU for the arguments that a library gives it on the GPU",
-        "libraries often take another route on the CPU; to find out, compare the model from there",
+        "libraries often run different code on the CPU; to find out, move the model there and compare again",
     ),
     "cpu-raises": (
         "warning",
@@ -46,7 +46,7 @@ _MEANINGS: dict[Explanation, tuple[Severity, str, str]] = {
     ),
     "order": (
         "warning",
-        "makes another choice on the GPU than on the CPU, and both are valid",
+        "makes a different choice on the GPU than on the CPU, and both are valid",
         "if the choice matters, break the ties first, or take the indices from sort(stable=True)",
     ),
     "cast": (
@@ -67,13 +67,13 @@ _MEANINGS: dict[Explanation, tuple[Severity, str, str]] = {
     ),
     "sign": (
         "info",
-        "returns an equally valid decomposition on each device: the sign or order of its vectors is free",
+        "returns an equally valid decomposition on each device: the sign or order of its vectors is arbitrary",
         "fix each vector's sign yourself, say by its largest entry, if later code depends on it",
     ),
     "precision": (
         "info",
-        "differs by more than the usual rounding, since one device keeps fewer digits along the way",
-        "use a longer dtype for this step if the difference matters",
+        "differs by more than the usual rounding, since one device computes it in lower precision",
+        "use a more precise dtype for this step if the difference matters",
     ),
     "masked": (
         "info",
@@ -130,16 +130,16 @@ def _finding(difference: Difference, repeats: int) -> Finding:
         *map(_operand, difference.operands[:8]),
         "this is in the backward pass of the line shown" if op_site.backward else "",
         f"the same happens in {wording.count(repeats, 'more call')}" if repeats else "",
-        "" if difference.compared else "whether the GPU has it was not checked",
+        "" if difference.compared else "whether the GPU implements it was not checked",
     ]
     if difference.explanation == "masked" and difference.gap and difference.gap.difference == math.inf:
         severity = "warning"
         notes.append("one device gives NaN there, which spreads to the gradients even from ignored positions")
     if difference.reaches_output:
-        notes.append("with the other device's result put in here, the model's output changes")
+        notes.append("if the other device's result is used here, the model's output changes")
     elif difference.reaches_output is False:
         severity = "info"
-        notes.append("with the other device's result put in here, the model's output stays the same")
+        notes.append("if the other device's result is used here, the model's output stays the same")
     if difference.repro:
         notes.append(f"{difference.repro} reproduces it")
     return finding(

@@ -48,7 +48,7 @@ def _finding(fault: Fault, *repeats: Fault) -> Finding:
     if op_site.replica is not None:
         others = sorted({other.op_site.replica for other in repeats} - {op_site.replica, None}, key=str)
         also = f"; it also happens in replica {wording.listing(others)}" if others else ""
-        notes.append(f"in replica {op_site.replica}, whose own tensors these shapes and positions describe{also}")
+        notes.append(f"in replica {op_site.replica}, to whose chunk these shapes and positions refer{also}")
     if fault.cpu_error:
         notes.append(f"the CPU raises {fault.cpu_error}")
     return finding(
@@ -118,7 +118,7 @@ def _out_of_range(problem: OutOfRange, op: str) -> Description:
     notes = [limit, _how_many(problem.entries)]
     if problem.ignore_index is not None:
         notes.append(f"ignore_index is {problem.ignore_index}")
-    notes.append("a GPU returns a wrong value, or fails later with a device-side assert that ends all use of CUDA")
+    notes.append("a GPU returns a wrong value, or fails later with a device-side assert that leaves CUDA unusable")
     return Description("index-out-of-range", f"{op}: {_entry(problem.entries)} is {value}, but {valid}", notes, fix)
 
 
@@ -170,7 +170,7 @@ _DOMAINS = {
     "rate": ("a rate must be zero or more", "keep the rates positive, as softplus does"),
     "divisor": ("integers cannot be divided by zero", "replace the zeros first, as in divisor.clamp(min=1)"),
     "repeats": ("a count must be zero or more", "clamp the counts at 0"),
-    "assertion": ("it is asserted to hold", "see what the line asserts, and which input breaks it"),
+    "assertion": ("the line asserts that it is true", "see what the line asserts, and which input breaks it"),
 }
 
 
@@ -195,7 +195,11 @@ def _invalid_value(problem: InvalidValue, op: str) -> Description:
     if problem.found == "NaN":
         fix = "find the earlier operation that made the NaN, such as 0 / 0, an overflow or a fully masked softmax"
     silent = problem.use == "divisor"
-    notes.append("a GPU returns some number" if silent else "a GPU fails with a device-side assert, at a later line")
+    notes.append(
+        "a GPU silently returns an arbitrary number"
+        if silent
+        else "a GPU fails with a device-side assert, at a later line"
+    )
     return Description("invalid-value", f"{op}: {subject}, but {domain}", notes, fix)
 
 

@@ -70,9 +70,10 @@ def manual() -> str:
     parts = [
         "# Rules",
         "<!-- Made by scripts/rules from dpaudit/report/pages. -->",
-        "Every finding names its rule, as in `error[non-batch-split]`. Look it up here, or run `dpaudit explain RULE`.\n"
-        "The [tutorial](tutorial.md#six-words) defines replica, chunk, scatter, gather, rank and shard. You can\n"
-        "[accept a finding](api.md#accepting-a-finding), also [one in a library](api.md#when-the-line-is-in-a-library).",
+        "Every finding names its rule, as in `error[non-batch-split]`. Look it up here, or run\n"
+        "`dpaudit explain RULE`. The [tutorial](tutorial.md#six-words) defines replica, chunk, scatter, gather,\n"
+        "rank and shard. You can [accept a finding](api.md#accepting-a-finding), also\n"
+        "[one in a library](api.md#when-the-line-is-in-a-library).",
         "Each rule has a usual severity, and a single finding may have another:",
         "- `error`: the result is wrong, or the run fails.\n"
         "- `warning`: the result depends on the number of devices, in a way that some people accept.\n"

@@ -14,10 +14,11 @@ from dpaudit.report import catalog
 ROOT = Path(__file__).parents[2]
 README = ROOT / "README.md"
 PAGES = [README, *sorted(ROOT.glob("docs/*.md"))]
+WITH_OWN_TESTS = (README, ROOT / "docs/tutorial.md")
 
 
 def python_in(page):
-    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE))
+    return "".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE))
 
 
 def run(*arguments, cwd=ROOT, status=0):
@@ -29,16 +30,30 @@ def run(*arguments, cwd=ROOT, status=0):
     return done
 
 
-@pytest.mark.parametrize("page", list(filter(python_in, PAGES[1:])), ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if python_in(page) and page not in WITH_OWN_TESTS], ids=lambda page: page.name
+)
 def test_examples_on_a_page_run(page, tmp_path):
     (tmp_path / "test_page.py").write_text(code := python_in(page))
     run(*(["-m", "pytest"] if "def test_" in code else []), "test_page.py", cwd=tmp_path)
 
 
+def anchors_in(page):
+    headings = re.findall(r"^#+ (.*)", re.sub(r"^```.*?^```", "", page.read_text(), flags=re.S | re.M), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        assert not anchor or anchor in anchors_in(target), f"{file}#{anchor}"
+
+
+def test_the_readme_lists_every_page():
+    table = README.read_text().partition("## Manual")[2]
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in table] == []
 
 
 def test_the_readme_shows_what_its_model_prints(tmp_path):
@@ -50,7 +65,7 @@ def test_the_readme_shows_what_its_model_prints(tmp_path):
 
 def test_the_readme_shows_what_its_comparison_prints():
     command, shown = re.search(
-        r"^dpaudit (compare .*?)\n.*?^```text\n(.*?)^```", README.read_text(), re.S | re.M
+        r"^```sh\ndpaudit (compare .*?)\n.*?^```text\n(.*?)^```", README.read_text(), re.S | re.M
     ).groups()
     printed = run("-m", "dpaudit", *command.split(), status=1).stderr.split()
     assert all(" ".join(line.split()) in " ".join(printed) for line in shown.splitlines())

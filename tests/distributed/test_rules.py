@@ -218,7 +218,7 @@ def behind(name, *branches):
             "seem to diverge at train.py:5, `if best:`",
         ),
         ([(3, "if log:", True), (5, "if best:", True)], [(5, "if best:", False)], "ranks diverge at train.py:5"),
-        ([(3, "if log:", True), (5, "if rank:", False)], [], "`if rank:`: it is false on rank 0, and rank 1 went"),
+        ([(3, "if log:", True), (5, "if rank:", False)], [], "`if rank:`: it is false on rank 0, and rank 1 took"),
         ([(3, "if log:", True)], [(3, "if log:", True)], None),
     ],
 )

@@ -103,6 +103,17 @@ def _is_building_module() -> bool:
     return any(isinstance(frame.f_locals.get("self"), nn.Module) for frame in constructors)
 
 
+def _one_call_for_each_position(op: Op, args: Any) -> list[list[Any]]:
+    """Return the arguments of the calls that a foreach operator stands for, or none for any other operator.
+
+    DTensor plans a long list in quadratic time, but remembers its plan for a tensor whose layout it has met.
+    """
+    is_foreach = not private_operators.is_higher_order(op) and op_name(op).startswith("_foreach")
+    if not is_foreach or len(args[0]) < 2 or any(isinstance(value, Tensor) and value.dim() for value in args):
+        return []
+    return [[[value[index]] if isinstance(value, list) else value for value in args] for index in range(len(args[0]))]
+
+
 class Skipping(private_memory.UncompiledDispatchMode):
     """The dispatch mode of one thread."""
 
@@ -117,6 +128,10 @@ class Skipping(private_memory.UncompiledDispatchMode):
         if private_memory.in_fake_mode():
             return op(*args, **kwargs)
         if any(cls.__torch_dispatch__ is not Tensor.__torch_dispatch__ for cls in types):
+            if calls := _one_call_for_each_position(op, args):
+                with self:
+                    results = [op(*call, **kwargs) for call in calls]
+                return None if results[0] is None else [result[0] for result in results]
             return NotImplemented  # a wrapper, such as DTensor, comes back with the tensors inside it
         if private_operators.is_higher_order(op):
             raise self._placement.refuse(f"the memory of {op.name()}")

@@ -47,7 +47,7 @@ def memory_growth(
     elif room is not None and growth.final_peak > room > forecast.measured_limit:
         unit = "batch" if growth.loop else "optimizer step"
         message = f"the memory held on {label} grows by {size(growth.size)} with every {unit}, until it runs out"
-        when = "before the list is cut back"
+        when = "before the oldest are freed"
         if growth.loop:
             where = f" at {growth.loop.location}" if growth.loop.location else ""
             when = f"within the {growth.loop.length:,} batches of the loop{where}"

@@ -77,7 +77,7 @@ def _shortened(path: str) -> str:
 
 def _advice(action: Action, settings: Settings) -> str:
     if action == "connection":
-        return "it was refused, as a rehearsal sends nothing; for a first download, add --allow-network"
+        return "it was refused, as the run is isolated; for a first download, add --allow-network"
     remedy = "do it in Python, leave it out, or add --no-isolation to let the script change your files"
     if action == "stale-read":
         return f"on this system other programs see the real file, and not what the script made of it; {remedy}"

@@ -77,5 +77,5 @@ def _advise(session: Session, problem: str, fix: str) -> None:
     session.skip(
         "a worker process",
         f"it was not started by fork (the default only on Linux, up to Python 3.13), so it {problem}; {fix}, "
-        "or rehearse with num_workers=0",
+        "or audit it with num_workers=0",
     )

@@ -1,24 +1,33 @@
 """The manual's examples run, and its generated parts are up to date."""
 
+import inspect
 import os
 import re
 import runpy
+import shlex
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+import dpaudit
+from dpaudit.cli.parser import parse
 from dpaudit.report import catalog
 
 ROOT = Path(__file__).parents[2]
 README = ROOT / "README.md"
 PAGES = [README, *sorted(ROOT.glob("docs/*.md"))]
+MANUAL = "\n".join(page.read_text() for page in PAGES if page.name != "changelog.md")
 WITH_OWN_TESTS = (README, ROOT / "docs/tutorial.md")
 
 
 def python_in(page):
     return "".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE))
+
+
+def code_blocks(text):
+    return "".join(re.findall(r"^```\w+\n(.*?)^```", text, re.DOTALL | re.MULTILINE))
 
 
 def run(*arguments, cwd=ROOT, status=0):
@@ -54,6 +63,30 @@ def test_links_lead_somewhere(page):
 def test_the_readme_lists_every_page():
     table = README.read_text().partition("## Manual")[2]
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in table] == []
+
+
+def test_every_command_in_the_manual_is_accepted(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    commands = re.findall(r"^(?:torchrun .* -m |- run: )?dpaudit (\w+(?: .*)?)$", code_blocks(MANUAL), re.M)
+    parsed = {parse(shlex.split(command, comments=True)).command for command in commands}
+    assert parsed == {"run", "compare", "fit", "check", "show", "explain"}
+
+
+@pytest.mark.parametrize("command", ["run", "compare", "fit", "check", "show"])
+def test_every_option_is_in_the_manual(command, capsys):
+    with pytest.raises(SystemExit):
+        parse([command, "--help"])
+    options = set(re.findall(r"--[a-z][a-z-]*[a-z]\b(?!-)", capsys.readouterr().out.partition("options:")[2]))
+    assert "--html" in options and [option for option in options if option not in MANUAL] == []
+
+
+@pytest.mark.parametrize("name", ["audit", "assert_parallel_safe", "wrap", "fit_script"])
+def test_the_manual_gives_the_real_signature(name):
+    (shown,) = re.findall(rf"`(?:dpaudit\.)?{name}(\([^`]*\*,[^`]*\))`", MANUAL)
+    documented, real = inspect.signature(eval(f"lambda {' '.join(shown[1:-1].split())}: None")), getattr(dpaudit, name)
+    assert [(p.name, p.kind, p.default) for p in documented.parameters.values()] == [
+        (p.name, p.kind, p.default) for p in inspect.signature(real).parameters.values()
+    ]
 
 
 def test_the_readme_shows_what_its_model_prints(tmp_path):

@@ -15,7 +15,7 @@ from dpaudit.isolation.inside.patching import FunctionPatch
 from dpaudit.isolation.refusals import Refusal, current_stack, record_refusal
 from dpaudit.isolation.settings import CONNECTED, SOCKETS, Settings
 
-_REASON = "dpaudit refused it, as a rehearsal sends nothing; see --allow-network"
+_REASON = "dpaudit refused it, as the run is isolated; see --allow-network"
 _LOOPBACK = ("", "localhost", "127.0.0.1", "::1", "0.0.0.0", "::")
 
 

@@ -22,6 +22,12 @@ MANUAL = "\n".join(page.read_text() for page in PAGES if page.name != "changelog
 WITH_OWN_TESTS = (README, ROOT / "docs/tutorial.md")
 
 
+def text_of(page):
+    """A page as this Python prints its findings: before 3.11, a frame does not know its method's class."""
+    text = page.read_text()
+    return text if sys.version_info >= (3, 11) else re.sub(r"(?<= in )\w+\.(?=forward)", "", text)
+
+
 def python_in(page):
     return "".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE))
 
@@ -91,7 +97,7 @@ def test_the_manual_gives_the_real_signature(name):
 
 def test_the_readme_shows_what_its_model_prints(tmp_path):
     (tmp_path / "model.py").write_text(python_in(README))
-    script, shown = run("model.py", cwd=tmp_path), README.read_text()
+    script, shown = run("model.py", cwd=tmp_path), text_of(README)
     assert script.stdout in shown and f"```text\n{script.stderr}```" in shown
     assert re.search(r"^E  .*\n", shown, re.M)[0] in run("-m", "pytest", "model.py", cwd=tmp_path, status=1).stdout
 
@@ -102,6 +108,10 @@ def test_the_readme_shows_what_its_comparison_prints():
     ).groups()
     printed = run("-m", "dpaudit", *command.split(), status=1).stderr.split()
     assert all(" ".join(line.split()) in " ".join(printed) for line in shown.splitlines())
+
+
+def test_the_readme_quotes_the_tutorials_forecast():
+    assert re.search(r"`(does not fit: .*)`", README.read_text())[1] in (ROOT / "docs/tutorial.md").read_text()
 
 
 def test_the_demo_shows_a_fault_and_its_fix(capsys):

@@ -7,8 +7,7 @@ from pathlib import Path
 
 from dpaudit.cli import main
 from tests import warm
-
-ROOT = Path(__file__).parents[2]
+from tests.project.test_manual import ROOT, text_of
 
 
 def save(code):
@@ -39,7 +38,7 @@ def test_the_tutorial_prints_what_it_shows(tmp_path, monkeypatch, capfd):
     monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
     monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")  # a fix may keep the file's size and its second
     statuses, printed = [], ""
-    for language, block in re.findall(r"^```(\w+)\n(.*?)^```", (ROOT / "docs/tutorial.md").read_text(), re.S | re.M):
+    for language, block in re.findall(r"^```(\w+)\n(.*?)^```", text_of(ROOT / "docs/tutorial.md"), re.S | re.M):
         if language == "sh":
             status, printed = run(block, capfd)
             statuses.append(status)

@@ -14,7 +14,7 @@ from dpaudit.core.torch_private import lookup
 Row = tuple[str, str, Callable[[Any], Any]]
 
 
-def _patches(module: ModuleType, rows: Iterable[Row]) -> Iterator[Patch]:
+def _patches(module: ModuleType, rows: Iterable[Row], optional: bool) -> Iterator[Patch]:
     """Yield the patches of a module that has been loaded, and report what is lost with the names that it lacks."""
     for module_name, dotted_name, replace in rows:
         *owner_names, name = dotted_name.split(".")
@@ -23,18 +23,18 @@ def _patches(module: ModuleType, rows: Iterable[Row]) -> Iterator[Patch]:
             owner = getattr(owner, owner_name, None)
         if owner is not None and hasattr(owner, name):
             yield Patch(owner, name, replace)
-        elif feature := lookup.feature_lost_with(path := f"{module_name}.{dotted_name}"):
+        elif not optional and (feature := lookup.feature_lost_with(path := f"{module_name}.{dotted_name}")):
             feature.note_lost(path)
 
 
 class _PatchingFinder:
     """A finder for ``sys.meta_path`` that lets the other finders load a module, and then patches it."""
 
-    def __init__(self, rows_by_module: Mapping[str, list[Row]], undo: ExitStack) -> None:
-        self._rows_by_module, self._undo = rows_by_module, undo
+    def __init__(self, rows_by_module: Mapping[str, list[Row]], undo: ExitStack, optional: bool) -> None:
+        self._rows_by_module, self._undo, self._optional = rows_by_module, undo, optional
 
     def patch(self, name: str, module: ModuleType) -> None:
-        self._undo.enter_context(patched(_patches(module, self._rows_by_module[name])))
+        self._undo.enter_context(patched(_patches(module, self._rows_by_module[name], self._optional)))
 
     def find_spec(self, name: str, *args: Any) -> ModuleSpec | None:
         if name not in self._rows_by_module:
@@ -56,13 +56,16 @@ class _PatchingFinder:
 
 
 @contextmanager
-def patched_on_import(rows: Iterable[Row]) -> Iterator[None]:
-    """Patch the rows' modules inside this block: at once if they are loaded, and otherwise when they are imported."""
+def patched_on_import(rows: Iterable[Row], *, optional: bool = False) -> Iterator[None]:
+    """Patch the rows' modules inside this block: at once if they are loaded, and otherwise when they are imported.
+
+    With ``optional``, the report says nothing of a name that a module lacks.
+    """
     rows_by_module: dict[str, list[Row]] = {}
     for row in rows:
         rows_by_module.setdefault(row[0], []).append(row)
     with ExitStack() as undo:
-        finder = _PatchingFinder(rows_by_module, undo)
+        finder = _PatchingFinder(rows_by_module, undo, optional)
         for name in rows_by_module:
             if (module := sys.modules.get(name)) is not None:
                 finder.patch(name, module)

@@ -17,6 +17,7 @@ _KERNEL_PACKAGES = {
     "numba.cuda": "a Numba CUDA kernel",
     "apex": "an apex kernel",
     "flash_attn": "a FlashAttention kernel",
+    "flash_attn_interface": "a FlashAttention 3 kernel",
     "xformers": "an xFormers kernel",
     "transformer_engine": "a Transformer Engine kernel",
     "pynvml": "NVML",
@@ -64,6 +65,8 @@ def _missing_attribute(error: BaseException) -> str | None:
         return None
     owner, name = error.obj, error.name
     if isinstance(owner, ModuleType):
+        if owner.__name__.partition(".")[0] in _KERNEL_PACKAGES and not hasattr(owner, "__file__"):  # we supplied it
+            return f"{owner.__name__}.{name}"
         is_compiled = owner.__name__.split(".")[:2] == ["torch", "_C"]
         return f"{owner.__name__}.{name}" if is_compiled and _CUDA_NAME.search(name) else None
     if isinstance(owner, cuda_classes.Properties):

@@ -58,6 +58,11 @@ def active() -> "Machine | None":
     return this_thread.machine
 
 
+def cannot_emulate(what: str) -> Exception:
+    """Return the error to raise for something that only a real GPU can do, from code that has no machine at hand."""
+    return (active() or Machine(0)).refuse(what)
+
+
 @contextmanager
 def seen_by_this_thread(machine: "Machine | None") -> Iterator[None]:
     """Make ``active`` return this machine in the block. With None, the patched calls run torch's originals."""
@@ -76,6 +81,7 @@ class Machine:
 
     # Whether to raise for what even one real GPU would refuse. An audit only compares several GPUs with one.
     is_strict = False
+    computes_values = True  # a forecast of memory does not, and its large tensors have no data for a kernel to read
     default_type_is_cuda: ClassVar[bool] = False  # unlike the default device, it holds in every thread
     # If set, it runs each function under autocast with real casts. It is also given the dtype, or None for float32.
     half_precision: Callable[..., Any] | None = None

@@ -102,6 +102,14 @@ def no_attention_kernel() -> Finding:
     )
 
 
+def flash_attention_dtypes(dtypes: Sequence[str]) -> Finding:
+    """Return the finding for a query, key and value that are not all in one half-precision dtype."""
+    return _unsupported(
+        f"FlashAttention takes float16 or bfloat16 throughout, and gets {wording.listing(dict.fromkeys(dtypes))}",
+        "cast the query, key and value to one of the two; autocast does not do so for this call",
+    )
+
+
 def strided_state(layer: str) -> Finding:
     """Return the finding for a recurrent layer's hidden state that is not contiguous."""
     return _unsupported(f"cuDNN's {layer} needs a contiguous initial state", "call .contiguous() on the state")

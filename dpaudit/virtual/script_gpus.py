@@ -8,7 +8,7 @@ import re
 import sys
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -17,6 +17,7 @@ from torch.utils.data import get_worker_info
 
 from dpaudit.core import frames
 from dpaudit.core.environment import VISIBLE
+from dpaudit.core.imports import patched_on_import
 from dpaudit.core.patches import Patch, Shared, patched
 from dpaudit.core.storage_tags import tag_carrier
 from dpaudit.core.torch_private import dynamo as private_dynamo
@@ -24,7 +25,21 @@ from dpaudit.core.torch_private import modes as private_modes
 from dpaudit.core.torch_private import tensors as private_tensors
 from dpaudit.core.trees import tensors_in
 from dpaudit.report.records import Finding, NotChecked
-from dpaudit.virtual import cuda_calls, cuda_classes, gpu_only, legacy, refusals, rules, shortcuts, tracebacks, turns
+from dpaudit.virtual import (
+    absent_packages,
+    apex_optimizers,
+    cuda_calls,
+    cuda_classes,
+    flash_attention,
+    gpu_only,
+    legacy,
+    refusals,
+    rules,
+    shortcuts,
+    tracebacks,
+    triton_kernels,
+    turns,
+)
 from dpaudit.virtual.gpus import VirtualGpus, patches_for
 from dpaudit.virtual.machine import EmulatedCall, Machine, active, this_thread
 from dpaudit.virtual.operators import getter
@@ -210,6 +225,8 @@ class ScriptGpus(VirtualGpus):
         _follow_forks()
         cleanup = self.process.cleanup
         cleanup.enter_context(_patches)
+        if self.on_cpu:
+            cleanup.enter_context(_stand_ins)
         super().__enter__()
         cleanup.callback(super().__exit__)
         cleanup.callback(_restore_default_device, private_modes.lasting_default_device())
@@ -332,4 +349,15 @@ def _as_a_cuda_build() -> Iterator[Patch]:
         yield Patch(torch.cuda, "Stream", lambda _: cuda_classes.CudaStream, is_class=True)
 
 
+@contextmanager
+def _standing_in() -> Iterator[None]:
+    """Open the stand-ins for the kernels of other packages. A release without one of their names fails by itself."""
+    with (
+        patched_on_import([*triton_kernels.rows(), *flash_attention.rows()], optional=True),
+        absent_packages.supplying(flash_attention.MODULES | apex_optimizers.MODULES),
+    ):
+        yield
+
+
+_stand_ins = Shared(_standing_in)
 _patches = Shared(lambda: patched([*patches_for(_emulated_calls()), *_as_a_cuda_build(), *tracebacks.patches()]))

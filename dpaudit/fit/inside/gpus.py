@@ -35,6 +35,8 @@ class _Call:
 class ForecastGpus(ScriptGpus):
     """Virtual GPUs whose large operations are skipped. Each thread has a shallow copy."""
 
+    computes_values = False
+
     def __init__(self, process: Process, inherited: str | None) -> None:
         super().__init__(process.settings.gpus, process.session, inherited)
         self.backing, self.on_cpu = torch.device("cpu"), True  # also where there is a real GPU

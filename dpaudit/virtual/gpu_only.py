@@ -87,6 +87,8 @@ def _cuda_call_behind(error: BaseException) -> str | None:
     name = None
     for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
         module = frame.f_globals.get("__name__", "")
+        if module.startswith("dpaudit."):  # the function mode, which only passed the call on
+            continue
         if not f"{module}.".startswith(_CUDA_MODULES):
             break
         name = f"{module}.{frame.f_code.co_name}"

@@ -31,8 +31,12 @@ __tracebackhide__ = True
 
 def gpu_name(index: int) -> str:
     """Return a name for this rank's ``cuda:index`` that is the same in each rank that can see that GPU."""
-    rank, visible = dist.get_rank(), os.environ.get(VISIBLE, "").split(",")
-    gpu = visible[index].strip() if index < len(visible) and visible[index] else index
+    rank, machine = dist.get_rank(), active()
+    visible = [name.strip() for name in os.environ.get(VISIBLE, "").split(",") if name.strip()]
+    if machine is not None and len(visible) >= machine.count:
+        gpu = visible[index]
+    else:  # a shorter list is the shell's, and numbers the real GPUs
+        gpu = f"virtual {index}" if visible else str(index)
     node = rank - int(os.environ.get("LOCAL_RANK", rank))  # tells apart launchers that share a host
     return f"{socket.gethostname()}/{node}/{gpu}"
 

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 import dpaudit
+from dpaudit.virtual.rank_gpus import gpu_name
 from tests.distributed.jobs import DDP, net, run
 
 
@@ -75,6 +76,13 @@ def behaves(rank, how):
 )
 def test_correct_jobs_are_quiet(how, backend):
     assert run(behaves, how, watch={"gpus": 5}, backend=backend).is_quiet()
+
+
+def test_the_shells_choice_of_a_real_gpu_merges_no_virtual_ones(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
+    monkeypatch.setattr(dist, "get_rank", lambda: 0)
+    with dpaudit.watch(gpus=2):
+        assert gpu_name(0) != gpu_name(1)
 
 
 def test_one_process_may_use_every_gpu():

@@ -5,9 +5,10 @@ import sys
 from argparse import Namespace
 
 from dpaudit.cli import output
+from dpaudit.cli.command_line import script_of
 from dpaudit.cli.output import ExitStatus, UsageError
 from dpaudit.cli.progress import Progress
-from dpaudit.cli.run import isolation_of, publish, python_flags, script_of
+from dpaudit.cli.run import isolation_of, publish, python_flags
 from dpaudit.fit import search
 from dpaudit.fit.driver import Request, forecast_script
 from dpaudit.processes.supervisor import Outcome

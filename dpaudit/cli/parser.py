@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -69,7 +70,7 @@ def _apply_settings(args: argparse.Namespace, project: ProjectSettings) -> None:
 
 def _script_options(parser: argparse.ArgumentParser) -> None:
     """Add the options that say which script to run, and on what."""
-    parser.usage = "%(prog)s [options] (SCRIPT | -m MODULE) [ARGS ...]"
+    parser.usage = "%(prog)s [options] (SCRIPT | -m MODULE | -- COMMAND) [ARGS ...]"
     add = parser.add_argument
     add("script", nargs=argparse.REMAINDER, metavar="SCRIPT ARGS", help="all that follows the script is the script's")
     add("-m", dest="module", action="store_true", help="SCRIPT is a module's name, as with python -m")
@@ -81,7 +82,13 @@ def job_options(parser: argparse.ArgumentParser) -> None:
     """Add the options that ``run`` and ``compare`` share."""
     _script_options(parser)
     add = parser.add_argument
-    add("--quick", action="store_true", help="two epochs of each loader's first two and last batches; writes no file")
+    add("--quick", action="store_true", help="jump over most steps and epochs, to the script's end; writes no file")
+    add(
+        "--time-budget",
+        type=_seconds,
+        metavar="SECONDS",
+        help="end --quick after training for this long (default: 60, once it has taken 64 steps)",
+    )
     add("--steps", type=_positive, metavar="N", help="end the script after N audited calls")
     add("--allow-network", action="store_true", help="let compare or --quick download, and keep the downloads")
     add("--no-isolation", action="store_true", help="let compare or --quick change real files, and upload")
@@ -211,6 +218,14 @@ def _positive(text: str) -> int:
     if not text.strip().isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"expected a count of 1 or more, such as 4, not {text!r}")
     return int(text)
+
+
+def _seconds(text: str) -> float:
+    """Return the seconds in a duration such as 90, 90s, 5m or 1h."""
+    match = re.fullmatch(r"(\d+\.?\d*|\.\d+) ?(s|m|min|h)?", text.strip())
+    if not match or not float(match[1]):
+        raise argparse.ArgumentTypeError(f"expected a time above zero, such as 90 (seconds) or 5m, not {text!r}")
+    return float(match[1]) * {"m": 60, "min": 60, "h": 3600}.get(match[2], 1)
 
 
 _device_count = _argument_type(lambda text: options.device_count("the count", _positive(text)))

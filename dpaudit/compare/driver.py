@@ -36,7 +36,7 @@ from dpaudit.compare.solo.runs import SoloRuns
 from dpaudit.isolation.cleanup import removed_afterwards
 from dpaudit.isolation.run import IsolatedRun, IsolationOptions, isolated_run
 from dpaudit.processes import signals
-from dpaudit.processes.plan import Extra, Plan, Script
+from dpaudit.processes.plan import Extra, Jumps, Plan, Script
 from dpaudit.processes.supervisor import Outcome, run_job
 from dpaudit.report import skip_codes
 from dpaudit.report.redaction import redact, redact_results
@@ -67,8 +67,24 @@ class Comparison:
 
     def run(self) -> Outcome:
         """Run the script on several devices and on one, and return the outcome with the judged report."""
+        if not isinstance(self.plan.quick, Jumps):
+            return self._compare(self)
+        with removed_afterwards(tempfile.mkdtemp(prefix="dpaudit-")) as path:
+            jumps = replace(self.plan.quick, folder=os.path.realpath(path))
+            return self._with_jumps(replace(jumps, leads=False))._compare(self._with_jumps(jumps))
+
+    def _with_jumps(self, jumps: Jumps) -> "Comparison":
+        return replace(self, plan=replace(self.plan, quick=jumps))
+
+    def _shared(self, folder: str | Path) -> list[str | Path]:
+        """Return the real folders that a run needs: this one, and under ``--quick`` the one with the jumps."""
+        jumps = self.plan.quick
+        return [folder, jumps.folder] if isinstance(jumps, Jumps) and jumps.folder else [folder]
+
+    def _compare(self, first: "Comparison") -> Outcome:
+        """Make the attempt of ``first``, whose recorded run decides on the jumps of ``--quick``, and any others."""
         began = time.monotonic()
-        outcome, evidence, ending = self._attempt()
+        outcome, evidence, ending = first._attempt()
         if any(skip.code == skip_codes.FULL_DISK for skip in outcome.report.not_checked):
             return outcome  # the tape has gaps, for which the rules would blame the script
         if (
@@ -132,7 +148,7 @@ class Comparison:
 
     def _launch(self, extra: Extra, shared: Path, stop: threading.Event) -> Outcome:
         """Run the script on several devices in silence, until it ends or ``stop`` is set."""
-        with isolated_run(self.isolation, [shared]) as run:
+        with isolated_run(self.isolation, self._shared(shared)) as run:
             return self._on_several_devices(extra, run, stop=stop, stdin=subprocess.DEVNULL, **_SILENT)
 
     def _on_several_devices(self, extra: Extra, run: IsolatedRun, **options: Any) -> Outcome:
@@ -163,7 +179,7 @@ class Comparison:
         stop = threading.Event()
         with (
             removed_afterwards(tempfile.mkdtemp(prefix="dpaudit-")) as path,
-            isolated_run(self.isolation, [path]) as recorded_run,
+            isolated_run(self.isolation, self._shared(path)) as recorded_run,
             ThreadPoolExecutor(3) as threads,
         ):
             folder = Folder(Path(path).resolve(), self.seed, shares_draws, copied)
@@ -191,7 +207,7 @@ class Comparison:
 
     def _run_reference(self, folder: Folder, recorded_run: IsolatedRun, stop: threading.Event) -> str:
         """Run the script on one device, again if it turns out to accumulate. Return its error, or ""."""
-        script = replace(self.script, arguments=self._all_arguments)
+        script, quick = replace(self.script, arguments=self._all_arguments), self.plan.quick
         try:
             if self.isolation.allow_network:
                 _wait_for_downloads(recorded_run, folder)
@@ -200,14 +216,14 @@ class Comparison:
                 folder.put(STATUS, None)
                 extra = partial(entry_points.in_reference_process, folder, accumulates)
                 log = folder.path / "reference-stderr"
-                with isolated_run(self._offline, [folder.path]) as reference_run, open(log, "wb") as errors:
+                with isolated_run(self._offline, self._shared(folder.path)) as reference_run, open(log, "wb") as errors:
                     outcome = run_job(
                         script,
                         Plan(
                             1 if self.plan.gpus else self.plan.gpus,
                             audits=False,
                             extras=(extra,),
-                            quick=self.plan.quick,
+                            quick=replace(quick, leads=False) if isinstance(quick, Jumps) else quick,
                             is_paced=True,
                         ),
                         ranks=1 if self.ranks else None,

@@ -1,6 +1,7 @@
 """Observes passes over DataLoaders, and lets a listener change their indices or batches."""
 
 import random
+import time
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -46,6 +47,7 @@ class LoaderPass:
         self.skipped = 0  # samples that a listener has passed over
         self.trained = False  # see training_passes.py
         self.began = self.replaced = False
+        self.started_at = time.monotonic_ns()
         self.is_stream = isinstance(self.dataset if loader is None else loader.dataset, IterableDataset)
 
     @property
@@ -94,12 +96,23 @@ class LoaderPass:
 
         Call it from ``LoaderListener.drew``.
         """
-        iterator, samples = self._iterator(), 0
+        iterator = self._iterator()
+        samples = _skipped.get(iterator, 0)
         for later in islice(private_dataloader.undrawn_indices(iterator), batches):
             samples += length_of(indices) or 1
             indices = later
         _skipped[iterator] = samples
         return indices
+
+    @property
+    def can_prefetch(self) -> bool:
+        """Whether workers load its batches, and ``prefetch`` can order one."""
+        return private_dataloader.prefetcher(self._iterator()) is not None
+
+    def prefetch(self) -> None:
+        """Draw the indices of one batch and hand them to a worker, in place of a draw that ``may_draw`` put off."""
+        if order_batch := private_dataloader.prefetcher(self._iterator()):
+            order_batch()
 
     def noting_shuffles(self) -> AbstractContextManager[None]:
         """Return a block that sets ``shuffled`` if a random order is drawn in it, up to the first batch."""
@@ -115,6 +128,10 @@ class LoaderListener:
 
     def began(self, loader_pass: LoaderPass) -> None:
         """Note a new pass. This is called before the other methods."""
+
+    def may_draw(self, loader_pass: LoaderPass) -> bool:
+        """Return whether the sampler is asked now. To the loader, False looks like the sampler's end."""
+        return True
 
     def drew(self, loader_pass: LoaderPass, indices: Any) -> Any:
         """Return the indices to load: a batch's, or one. With workers they are drawn some batches ahead."""
@@ -157,10 +174,19 @@ class _Observer:
         with loader_pass.noting_shuffles():
             method(*args, **kwargs)
 
+    def start_other(self, method: Any, iterator: Any, args: Any, kwargs: Any) -> None:
+        """Begin a pass of an iterator that only has torch's base class."""
+        if iterator in self._passes:
+            method(*args, **kwargs)
+        else:
+            self.start(method, iterator, args, kwargs)
+
     def draw(self, method: Any, iterator: Any, args: Any, kwargs: Any) -> Any:
         """Take the next indices from the sampler, and let the listener replace them."""
         if (loader_pass := self._reading(iterator)) is None or loader_pass.is_stream:
             return method()
+        if not self._listener.may_draw(loader_pass):
+            raise StopIteration
         with loader_pass.noting_shuffles():
             indices = method()
         loader_pass.skipped = _skipped.get(iterator, 0)
@@ -190,6 +216,7 @@ def observing_loaders(listener: LoaderListener) -> Iterator[None]:
     observer = _Observer(listener)
     with (
         taps.tap(*private_dataloader.START_PASS, observer.start),
+        taps.tap(*private_dataloader.START_OTHER_PASS, observer.start_other),
         taps.tap(*private_dataloader.RESTART_PASS, observer.start),
         taps.tap(*private_dataloader.NEXT_INDEX, observer.draw),
         taps.tap(*private_dataloader.NEXT_BATCH, observer.load),

@@ -165,6 +165,12 @@ def variables_to_join(environment: Mapping[str, str], folders: Iterable[JobFolde
     return variables
 
 
+def variables_for_commands(environment: Mapping[str, str]) -> dict[str, str]:
+    """Return the variables with which a Python process still joins after a shell script has replaced PYTHONPATH."""
+    options = [environment.get("PYTHONWARNINGS"), "ignore::dpaudit.processes.startup.lost_path.Unused"]
+    return {"PYTHONWARNINGS": ",".join(filter(None, options))}
+
+
 def _is_locked(path: Path) -> bool:
     """Return whether another process holds the lock on this file."""
     try:

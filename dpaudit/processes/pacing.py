@@ -1,9 +1,10 @@
-"""Lets a process wait for another job without being taken for deadlocked. Does not import torch."""
+"""How dpaudit has changed this process's pace, so that it is not taken for the script's. Does not import torch."""
 
 import threading
 import time
 
 sleeps = 0  # of the main thread so far; the watchdog counts each as progress
+has_jumped = False  # --quick has moved the script on, so it takes fewer steps than it has planned
 
 
 def sleep(seconds: float) -> None:

@@ -1,7 +1,7 @@
 """The settings of a job, and the script that it runs. Does not import torch."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,6 +17,15 @@ Extra = Callable[[Session], AbstractContextManager[Any]]
 
 
 @dataclass(frozen=True)
+class Jumps:
+    """How ``--quick`` takes a job through its script."""
+
+    seconds: float | None = None  # of training, after which the script is ended; None for the default budget
+    folder: str | None = None  # through which the runs of a comparison make the same jumps
+    leads: bool = True  # False for a run that reads its jumps from that folder
+
+
+@dataclass(frozen=True)
 class Plan:
     """The settings that every process of a job reads as it joins."""
 
@@ -26,8 +35,8 @@ class Plan:
     ignore: Ignore = field(default_factory=Ignore)
     audits: bool = True  # False turns the checks off, and keeps only the virtual GPUs and the extras
     extras: tuple[Extra, ...] = ()
-    quick: bool = False  # cut the script down to two short epochs
-    is_paced: bool = False  # another job decides when this one ends, so `quick` only shortens its epochs
+    quick: Jumps | bool = False  # True ends the script after two short epochs instead
+    is_paced: bool = False  # another job decides when this one ends, so `quick` only shortens it
     is_rehearsal: bool = False  # it has virtual GPUs or dpaudit's own ranks; ``run_job`` also sets it
     running_ranks: tuple[int, ...] = ()  # if any, only these of dpaudit's own ranks are started
     log: LogMode | None = None  # which DataParallel calls get a line on stderr
@@ -37,13 +46,29 @@ class Plan:
 
 @dataclass(frozen=True)
 class Script:
-    """A script's path or a module's name, with its command-line arguments."""
+    """A script's path, a module's name or any other program, with its command-line arguments."""
 
     name: str
     arguments: tuple[str, ...] = ()
     is_module: bool = False
+    is_command: bool = False  # a program, such as bash or torchrun, whose Python processes join the job
 
     @property
     def python_args(self) -> list[str]:
         """The arguments that follow ``python`` on a command line that runs this script."""
         return [*(["-m"] if self.is_module else []), self.name, *self.arguments]
+
+    def command(self, python: Sequence[str]) -> list[str]:
+        """Return the command line that runs it. ``python`` is the interpreter with its flags."""
+        return [self.name, *self.arguments] if self.is_command else [*python, *self.python_args]
+
+    @property
+    def words(self) -> list[str]:
+        """The arguments from which ``from_words`` makes it again in another process."""
+        return ["--", self.name, *self.arguments] if self.is_command else self.python_args
+
+    @classmethod
+    def from_words(cls, words: Sequence[str]) -> "Script":
+        """Return the script whose ``words`` these are."""
+        name, *arguments = words[1:] if words[0] in ("-m", "--") else words
+        return cls(name, tuple(arguments), is_module=words[0] == "-m", is_command=words[0] == "--")

@@ -33,16 +33,14 @@ _POLL = 0.05
 Poll = Callable[[], int | None]  # a process's exit status, once it has one
 
 
-def main(path: str, count: str, *python_args: str) -> None:
-    """Run ``python PYTHON_ARGS`` as ``count`` ranks of the job whose folder is ``path``, and exit with its status."""
-    is_module = python_args[0] == "-m"
-    name, *arguments = python_args[1:] if is_module else python_args
-    folder, script = JobFolder(path), Script(name, tuple(arguments), is_module)
+def main(path: str, count: str, *words: str) -> None:
+    """Run the script of ``words`` as ``count`` ranks of the job whose folder is ``path``, and exit with its status."""
+    folder, script = JobFolder(path), Script.from_words(words)
     if count == "0":
         return _run_script(folder, script)
     listener = socket.create_server((systems.LOOPBACK, 0), backlog=socket.SOMAXCONN)
     port = listener.getsockname()[1]
-    if forks := _may_fork():
+    if forks := _may_fork() and not script.is_command:
         if not torch.cuda.device_count():  # or else importing it might start CUDA
             importlib.import_module("torch._dynamo")  # every optimizer does
         freeze_heap()
@@ -52,7 +50,7 @@ def main(path: str, count: str, *python_args: str) -> None:
             # Seeds that differ, as those of real ranks do, yet repeat from run to run.
             environment = {"PYTHONHASHSEED": variables["RANK"], **os.environ, **variables}
             environment |= variables_to_join(environment, [folder])
-            process = subprocess.Popen([sys.executable, "-u", *python_args], env=environment, close_fds=False)
+            process = subprocess.Popen(script.command([sys.executable, "-u"]), env=environment, close_fds=False)
             ranks[process.pid] = process.poll
         elif pid := os.fork():
             ranks[pid] = _poll_of(pid)

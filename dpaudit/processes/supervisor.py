@@ -15,7 +15,7 @@ from dpaudit.core.session import Session
 from dpaudit.isolation.messages import FatalRefusal
 from dpaudit.isolation.run import IsolatedRun
 from dpaudit.processes import deadlocks, isolated_job, leftovers, merging, signals, systems
-from dpaudit.processes.folder import JobFolder, ProcessState, variables_to_join
+from dpaudit.processes.folder import JobFolder, ProcessState, variables_for_commands, variables_to_join
 from dpaudit.processes.merging import script_cut_short
 from dpaudit.processes.plan import Plan, Script
 from dpaudit.report import skip_codes
@@ -63,15 +63,17 @@ def run_job(
         environment = {**systems.gloo_on_loopback(), **environment}
     within = str(isolated.folder) if isolated else None  # the one place that is the same inside and outside
     with JobFolder.create(plan, supervised=True, within=within) as folder, ExitStack() as stack:
+        python = [sys.executable, *flags]
+        if script.is_command:
+            environment |= variables_for_commands(environment)
         if ranks:
             environment = {**({"OMP_NUM_THREADS": "1"} if ranks > 1 else {}), **environment}  # torchrun's default
-            python_args = ["-u", "-m", "dpaudit.processes.ranks", str(folder.path), str(ranks), *script.python_args]
-        elif plan.extras:  # they begin before the script's first line, and not when it imports torch
-            python_args = ["-m", "dpaudit.processes.ranks", str(folder.path), "0", *script.python_args]
+            command = [*python, "-u", "-m", "dpaudit.processes.ranks", str(folder.path), str(ranks), *script.words]
+        elif plan.extras and not script.is_command:  # they begin before the script's first line, not at its imports
+            command = [*python, "-m", "dpaudit.processes.ranks", str(folder.path), "0", *script.words]
         else:
             environment |= variables_to_join(environment, [folder])
-            python_args = script.python_args
-        command = [sys.executable, *flags, *python_args]
+            command = script.command(python)
         if isolated:
             # Every Python process must run sitecustomize, also one that joins the job in another way.
             command, environment = isolated.wrap(command, environment | variables_to_join(environment, []))
@@ -249,7 +251,7 @@ class _Job:
         failure = next(self._failures(), "")
         may_leave_out = self._plan.quick and self._plan.audits  # `fit` has no such option
         if failure and may_leave_out and not self._signals and session.report().verdict != "failed":
-            failure += "; if it needs every batch of a pass, leave out --quick"
+            failure += "; if it needs every batch and every epoch, leave out --quick"
         if self._signals and self._stalled_at:
             failure += f"; it stood still at {'; '.join(self._stalled_at)}"
         if failure:

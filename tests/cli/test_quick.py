@@ -23,13 +23,15 @@ SCRIPT = Path(__file__).parent / "scripts/long_training.py"
     ],
     ids=["run", "ranks", "compare"],
 )
-def test_two_short_epochs_leave_the_checkpoint_alone(command, words, rules):
+def test_the_first_epochs_and_the_last_leave_the_checkpoint_alone(command, words, rules):
     Path("model.pt").write_text("a week of training")
     result = command(words[0], "--quick", "--gpus", 2, "--json", "report.json", *words[1:])
     report = Report.from_json(Path("report.json").read_text())
     assert [finding.rule for finding in report.findings if finding.severity != "info"] == rules, result.stderr
     assert result.returncode == len(rules), result.stderr
-    assert [line.split()[1::3] for line in result.stdout.splitlines()] == [["0", "0.weight"], ["1", "0.weight"]]
+    assert [line.split()[1::3] for line in result.stdout.splitlines()] == [
+        [epoch, "0.weight"] for epoch in ("0", "1", "299")
+    ]
     assert "4 of the 7 batches in the loop at long_training.py" in " ".join(map(str, report.not_checked))
     assert (Path("model.pt").read_text(), sorted(os.listdir())) == ("a week of training", ["model.pt", "report.json"])
 

@@ -192,7 +192,7 @@ def test_a_failed_rank_fails_the_job(run, write):
     [
         ([], "name a script"),
         (["absent.py"], "cannot open 'absent.py'"),
-        (["python", "train.py"], "leave out 'python'"),
+        (["--", "absent-launcher", "train.py"], "no such command on the PATH"),
         (["-m", "absent.tool"], "no module named 'absent.tool'"),
         (["--gpus", "0,1", "train.py"], "expected a count of 1 or more"),
         (["--gpus", "999", "train.py"], "between 1 and 256"),

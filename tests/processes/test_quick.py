@@ -1,28 +1,53 @@
-"""What --quick leaves of a script's loops."""
+"""What --quick leaves of a script's loops. The oracle is the same loop, run whole."""
 
 import itertools
+import sys
+import time
+import types
 
 import pytest
 import torch
 import torch.distributed as dist
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, dataloader
 
-import dpaudit
 from dpaudit.core.session import Session
 from dpaudit.distributed.job import StepLimit
-from dpaudit.processes import quick
-from dpaudit.processes.quick import PASS_BUDGET, STEP_BUDGET, ended_before_failing, shortened
+from dpaudit.processes.plan import Jumps
+from dpaudit.processes.quick import agreement, running_loops
+from dpaudit.processes.quick.fast_forward import IDLE_STEPS, fast_forwarding
+from dpaudit.processes.quick.passes import STREAM_HEAD
 from tests.distributed import jobs
 
 
-class Counted(list):
-    loads = 0
+class Training:
+    """A model's step, and a log of what a loop has done."""
 
-    def __getitem__(self, index):
-        self.loads += 1
-        return super().__getitem__(index)
+    def __init__(self):
+        self.model = torch.nn.Linear(1, 1)
+        self.optimizer = torch.optim.SGD(self.model.parameters(), 0.0)
+        self.log = set()
+
+    def backward(self):
+        self.model(torch.ones(1)).sum().backward()
+
+    def step(self, *position):
+        self.backward()
+        self.optimizer.step()
+        self.log.add(("step", *position))
+
+    def events(self, kind):
+        return sorted(entry[1:] for entry in self.log if entry[0] == kind)
+
+
+def quickly(loop, *arguments, jumps=Jumps(), **keywords):  # noqa: B008
+    with fast_forwarding(session := Session(), jumps):
+        try:
+            loop(training := Training(), *arguments, **keywords)
+        except StepLimit:
+            training.log.add(("ended",))
+    return training, session.report()
 
 
 class Endless(IterableDataset):
@@ -30,110 +55,363 @@ class Endless(IterableDataset):
         return itertools.count()
 
 
-def optimizer():
-    return torch.optim.SGD([torch.ones(1, requires_grad=True)], 0.1)
+def epochs_of_batches(training, epochs, size, accumulated, every, workers=0):
+    loader, step = DataLoader(range(size), num_workers=workers, persistent_workers=bool(workers)), 0
+    for epoch in range(epochs):
+        for index, batch in enumerate(loader):
+            if (index + 1) % accumulated:
+                training.backward()
+                continue
+            step += 1
+            training.step(epoch, index, batch.item(), step)
+            if step % every == 0:
+                training.log.add(("validation", step))
+        training.log.add(("epoch", epoch, index, step))
+    training.log.add(("end", epoch, step))
+
+
+@settings(max_examples=15)
+@given(st.integers(1, 9), st.integers(3, 40), st.integers(1, 3), st.integers(2, 150))
+def test_what_runs_is_a_part_of_the_whole_run_with_its_first_validation_and_its_end(epochs, size, accumulated, every):
+    epochs_of_batches(whole := Training(), epochs, size, accumulated, every)
+    short, report = quickly(epochs_of_batches, epochs, size, accumulated, every)
+    assert short.log <= whole.log and report.verdict == "passed"
+    assert short.events("end") == whole.events("end")
+    assert short.events("validation")[:1] == whole.events("validation")[:1]
+    assert short.events("epoch")[:2] == whole.events("epoch")[:2]
+    assert len(short.events("step")) <= 18
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_long_training_takes_a_few_steps(workers):
+    training, report = quickly(epochs_of_batches, 300, 600, 1, 1000, workers)
+    assert [entry[:3] for entry in training.events("step")] == [
+        *((0, index, index) for index in (0, 1, 2, 599)),
+        *((1, index, index) for index in (0, 1, 400, 599)),
+        (2, 0, 0),
+        *((299, index, index) for index in (1, 599)),
+    ]
+    assert training.events("end") == [(299, 180_000)]
+    assert "297 epochs" in [skip.what for skip in report.not_checked]
+
+
+def by_hand(training):
+    for step in range(600_000):
+        if step % 2000 == 0 and step > 0:
+            training.log.add(("due", step))
+        training.step(step)
+    training.log.add(("end", step + 1))
+
+
+def while_true(training):
+    state = {"step": 0}
+    while True:
+        training.step(state["step"])
+        state["step"] += 1
+        if not state["step"] % 2000:
+            training.log.add(("due", state["step"]))
+        if state["step"] >= 600_000:
+            break
+    training.log.add(("end", state["step"]))
+
+
+def cycle(loader):
+    while True:
+        yield from loader
+
+
+def is_time(state, interval):
+    return state.progress.step % interval == 0
+
+
+def cycling(training, repeat=cycle, data=range(70)):
+    batches, state = repeat(DataLoader(data)), types.SimpleNamespace(progress=types.SimpleNamespace(step=0))
+    while state.progress.step < 600_000:
+        next(batches)
+        training.step(state.progress.step)
+        state.progress.step += 1
+        if is_time(state, 50) and is_time(state, 2000):
+            training.log.add(("due", state.progress.step))
+    training.log.add(("end", state.progress.step))
+
+
+def sliced_stream(training):
+    for step, _ in enumerate(itertools.islice(DataLoader(Endless()), 600_000), 1):
+        training.step(step)
+        if step % 100 == 0:  # noqa: SIM102
+            if step % 2000 == 0:
+                training.log.add(("due", step))
+    training.log.add(("end", step))
+
+
+def counting_samples(training):
+    samples = 0
+    for _ in itertools.count():
+        training.step(samples)
+        samples += 32
+        if samples % 64_000 == 0:
+            training.log.add(("due", samples // 32))
+        if samples >= 32 * 600_000:
+            break
+    training.log.add(("end", samples // 32))
+
+
+def counting_batches(training):
+    loader = DataLoader(range(1000))
+    for epoch in range(600):
+        batches = iter(loader)
+        for index in range(len(loader)):
+            next(batches)
+            training.step(step := epoch * len(loader) + index + 1)
+        if (epoch + 1) % 2 == 0:
+            training.log.add(("due", step))
+    training.log.add(("end", step))
+
+
+@pytest.mark.parametrize(
+    "loop",
+    [
+        by_hand,
+        while_true,
+        cycling,
+        lambda training: cycling(training, itertools.cycle),
+        lambda training: cycling(training, iter, Endless()),
+        sliced_stream,
+        counting_samples,
+        counting_batches,
+    ],
+)
+def test_each_way_to_write_a_loop_reaches_its_validation_and_its_end(loop):
+    training, report = quickly(loop)
+    assert (training.events("due")[0], training.events("end")) == ((2000,), [(600_000,)])
+    assert len(training.events("step")) < 40 and report.verdict == "passed"
+
+
+def test_conditions_on_the_epoch_are_reached_and_a_history_keeps_its_length():
+    def loop(training):
+        losses = []
+        for epoch in range(1, 301):
+            if epoch in (30, 60):
+                training.log.add(("due", epoch))
+            for _ in DataLoader(range(50)):
+                training.step(epoch)
+            losses.append(0.5)
+            if epoch > 100 and epoch % 25 == 0:
+                training.log.add(("due", epoch))
+        training.log.add(("end", len(losses)))
+
+    training, _ = quickly(loop)
+    assert training.events("due") == [(30,), (60,), (125,), (300,)] and training.events("end") == [(300,)]
+
+
+def test_a_place_in_a_buffer_is_not_moved_past_its_end():
+    def loop(training):
+        tokens, place = bytes(1000), 0
+        for step in range(100_000):
+            training.step(step, tokens[place])
+            place += 8
+            if place >= len(tokens):
+                place = 0
+
+    assert quickly(loop)[0].events("step")[-1] == (99_999, 0)
+
+
+class Again:
+    def __init__(self, sampler):
+        self.sampler = sampler
+
+    def __iter__(self):
+        while True:
+            yield from self.sampler
+
+
+class Lasting(DataLoader):
+    """Keeps one endless iterator, so that its workers live on."""
+
+    def __init__(self, size):
+        super().__init__(range(size), batch_sampler=Again(BatchSampler(range(size), 1, False)))
+        self.endless = super().__iter__()
+
+    def __len__(self):
+        return len(self.dataset)
+
+    def __iter__(self):
+        for _ in range(len(self)):
+            yield next(self.endless)
+
+
+class Sliced(Lasting):
+    def __iter__(self):
+        return itertools.islice(self.endless, len(self))
+
+
+class Batches(dataloader._BaseDataLoaderIter):
+    def _next_data(self):
+        return self._collate_fn([self._dataset[index] for index in self._next_index()])
+
+
+class WithItsIterator(DataLoader):
+    def __init__(self, size):
+        super().__init__(range(size))
+
+    def _get_iterator(self):
+        return Batches(self)
+
+
+@pytest.mark.parametrize("kind", [Lasting, Sliced, WithItsIterator])
+def test_loaders_with_iterators_of_their_own_are_shortened(kind):
+    def loop(training):
+        train, held_out = kind(500), kind(90)
+        for epoch in range(50):
+            for batch in train:
+                training.step(batch.item())
+            with torch.no_grad():
+                training.log.add(("evaluated", epoch, *(batch.item() for batch in held_out)))
+
+    training, _ = quickly(loop)
+    assert training.events("step") == [(0,), (1,), (2,), (499,)]
+    assert training.events("evaluated") == [(epoch, 0, 1, 89) for epoch in (0, 1, 49)]
 
 
 @given(st.integers(1, 60), st.integers(1, 7), st.booleans(), st.booleans())
-def test_a_pass_is_its_first_two_batches_and_its_last(size, batch_size, shuffle, drop_last):
-    def batches(data):
-        loader = DataLoader(data, batch_size, shuffle, drop_last=drop_last, generator=torch.Generator().manual_seed(1))
-        return len(loader), [batch.tolist() for batch in loader]
+def test_an_evaluation_is_its_first_two_batches_and_its_last(size, batch_size, shuffle, drop_last):
+    @torch.no_grad()
+    def batches():
+        generator = torch.Generator().manual_seed(1)
+        loader = DataLoader(range(size), batch_size, shuffle, drop_last=drop_last, generator=generator)
+        counted, iterator = [], iter(loader)
+        for _ in range(len(loader)):
+            counted.append(len(next(iterator)))
+        return counted, [batch.tolist() for batch in loader]
 
-    length, whole = batches(range(size))
-    with shortened(session := Session()):
-        short = batches(data := Counted(range(size)))
-    assert short == (length, whole[:2] + whole[2:][-1:])
-    assert data.loads == sum(map(len, short[1]))
-    assert len(session.report().not_checked) == (length > 3)
-
-
-@pytest.mark.parametrize(("workers", "accumulated", "sizes"), [(0, 1, [3, 3]), (1, 1, [3, 3]), (0, 8, [3, 33, 33])])
-def test_the_script_is_ended_after_two_epochs_in_which_it_steps(workers, accumulated, sizes):
-    loader, sgd, seen = DataLoader(range(99), num_workers=workers, persistent_workers=bool(workers)), optimizer(), []
-    with shortened(Session()), pytest.raises(StepLimit):
-        for _ in range(300):
-            for count, _ in enumerate(loader, 1):
-                if count % accumulated == 0:
-                    sgd.step()
-            seen.append(count)
-    assert seen == sizes
+    whole = batches()
+    with fast_forwarding(Session(), Jumps()):
+        assert batches() == tuple(part[:2] + part[2:][-1:] for part in whole)
 
 
-@pytest.mark.parametrize("source", [itertools.count, lambda: DataLoader(Endless())], ids=["by hand", "stream"])
-def test_other_loops_get_a_budget(source):
-    sgd, steps = optimizer(), 0
-    with shortened(session := Session()):
+def test_streams_are_ended_unless_the_script_insists_on_more():
+    def loop(training):
+        for batch in DataLoader(Endless()):
+            training.step(batch.item())
         with torch.no_grad():
-            assert sum(1 for _ in DataLoader(Endless())) == STEP_BUDGET
-        with pytest.raises(StepLimit):
-            for _ in source():
-                sgd.step()
-                steps += 1
-    assert (steps, session.report().verdict) == (STEP_BUDGET, "passed")
-
-
-def trains_and_evaluates(rank, size, counts_padding):
-    with shortened(Session()), dpaudit.watch(on_finding="record") as watcher:
-        model = jobs.train(jobs.batches(jobs.dataset(size), epochs=1))
-        sampler = DistributedSampler(data := jobs.dataset(size + 2), shuffle=False)
-        count = torch.zeros(1)
-        with torch.no_grad():
-            for x, _ in DataLoader(data, 4, sampler=sampler):
-                count += len(model(x))
-        dist.all_reduce(count if counts_padding else count - rank)
-    return [finding.rule for finding in watcher.report.findings if finding.severity != "info"]
-
-
-@pytest.mark.parametrize("size", [41, 203])
-@pytest.mark.parametrize("counts_padding", [False, True])
-def test_padding_is_judged_as_in_a_whole_pass(size, counts_padding):
-    outcome = jobs.run(trains_and_evaluates, size, counts_padding, watch=None)
-    assert outcome.values.get(0) == (["padded-eval"] if counts_padding else []), outcome.errors
-
-
-def test_a_script_that_updates_its_weights_by_hand_is_ended_too():
-    loader, passes = DataLoader(range(99)), 0
-    with shortened(Session()), pytest.raises(StepLimit):
-        for _ in range(300):
-            passes += bool(list(loader))
-    assert passes == PASS_BUDGET
-
-
-def test_a_loop_that_counts_its_batches_is_ended_where_it_would_fail():
-    loader = DataLoader(range(99))
-    with shortened(session := Session()), ended_before_failing(session):
-        batches = iter(loader)
-        try:
-            while True:
+            batches = iter(DataLoader(Endless()))
+            training.log.add(("end", sum(1 for _ in DataLoader(Endless())), 0))
+            for _ in range(50):
                 next(batches)
-        except StopIteration:
-            assert next(batches, None) is None
-        with pytest.raises(StepLimit):
-            batches = iter(loader)
-            for _ in range(len(loader)):
-                next(batches)
-        with pytest.raises(StopIteration):
-            next(iter(DataLoader([])))  # as without --quick
-    assert session.report().ok and "needs every batch" in session.report().not_checked[-1].reason
+
+    training, report = quickly(loop)
+    assert (len(training.events("step")), training.events("end"), report.ok) == (24, [(STREAM_HEAD, 0)], True)
 
 
-def reads_shards_of_two_lengths(rank):
-    loader, whole, cut, sliced = DataLoader(range(50 + 7 * rank)), [], [], []
-    quick.MEETING = 60  # the other rank may be slow
-    with shortened(session := Session()):
-        for batch in loader:
-            whole.append(batch.item())
-        for count, batch in enumerate(loader):
-            if count == 50:
+def test_steps_that_a_scaler_skips_use_up_nothing():
+    def loop(training):
+        scaler = torch.amp.GradScaler("cpu", init_scale=2.0**40)
+        training.optimizer.register_step_post_hook(lambda *_: training.log.add(("step", index)))
+        for index, _ in enumerate(DataLoader(range(500))):  # noqa: B007
+            training.optimizer.zero_grad()
+            scaler.scale(training.model(torch.ones(1)).sum() * 2.0**99).backward()
+            scaler.step(training.optimizer)
+            scaler.update()
+
+    assert quickly(loop)[0].events("step") == [(12,), (13,), (14,), (499,)]
+
+
+def test_weights_that_are_updated_by_hand_get_to_the_end_too():
+    model, calls = torch.nn.Linear(1, 1), []
+    with fast_forwarding(Session(), Jumps()):
+        for epoch in range(300):
+            for _ in DataLoader(range(99)):
+                model(torch.ones(1)).backward()
+                calls.append(str(epoch))
+    assert len(calls) == 10 and calls[-1] == "299"
+
+
+def test_a_loop_without_an_end_is_ended_after_its_last_condition():
+    def loop(training):
+        step = 0
+        while True:
+            training.step(step := step + 1)
+            if step % 5000 == 0:
+                training.log.add(("due", step))
+
+    training, report = quickly(loop)
+    assert (training.events("due"), training.events("ended"), report.verdict) == ([(5000,)], [()], "passed")
+    assert len(training.events("step")) <= IDLE_STEPS + 10
+
+
+def test_what_the_budget_cuts_off_is_inconclusive_with_its_line():
+    def loop(training):
+        held_out, count = DataLoader(range(4)), torch.zeros((), dtype=torch.long)
+        while True:
+            training.step()
+            step = int(count.add_(1))
+            if step % 10**7 == 0:
+                list(held_out)
+
+    _, report = quickly(loop, jumps=Jumps(seconds=1.0))
+    rest, loader = report.undecided
+    first = loop.__code__.co_firstlineno
+    assert f"condition at test_quick.py:{first + 5}" in rest.reason and "--time-budget" in rest.reason
+    assert loader.what == f"the DataLoader made at test_quick.py:{first + 1}"
+
+
+@pytest.mark.parametrize(("seconds", "verdict"), [(3600, "inconclusive"), (None, "passed")])
+def test_an_unread_loader_is_inconclusive_if_a_condition_could_not_be_reached(seconds, verdict):
+    def loop(training):
+        held_out, began = DataLoader(range(4)), time.perf_counter()
+        for _ in range(10**6):
+            training.step()
+            if seconds and time.perf_counter() - began > seconds:
+                list(held_out)
+
+    assert quickly(loop)[1].verdict == verdict
+
+
+def test_a_follower_makes_the_jumps_of_the_leader(tmp_path):
+    leader, _ = quickly(epochs_of_batches, 300, 600, 2, 1000, jumps=Jumps(folder=str(tmp_path)))
+    follower, _ = quickly(epochs_of_batches, 300, 600, 2, 10**9, jumps=Jumps(folder=str(tmp_path), leads=False))
+    assert follower.events("step") == leader.events("step") and leader.events("validation")
+
+
+def validates_on_one_rank(rank):
+    def loop(training):
+        for step, _ in enumerate(DataLoader(range(5000 + 2 * rank)), 1):
+            training.step(step)
+            if dist.get_rank() == 1:  # noqa: SIM102
+                if step % 1000 == 0:
+                    training.log.add(("due", step))
+            if step == 5000:
                 break
-            cut.append(batch.item())
-        first = itertools.islice(loader, 50)
-        for batch in first:
-            sliced.append(batch.item())
-    return whole, cut, sliced, sum("uneven-steps" in skip.what for skip in session.report().not_checked)
+        with torch.no_grad():
+            for batch in DataLoader(range(50 + 7 * rank)):
+                training.log.add(("evaluated", batch.item()))
+
+    agreement.MEETING = 60  # the other rank may be slow
+    training, _ = quickly(loop)
+    return [entry[0] for kind in ("step", "evaluated") for entry in training.events(kind)]
 
 
-def test_the_rank_with_more_batches_gets_more_unless_its_loop_may_stop_early():
-    outcome, even = jobs.run(reads_shards_of_two_lengths, watch=None), [0, 1, 49]
-    assert outcome.values == {0: (even, even, even, 2), 1: ([0, 1, 2, 56], even, even, 2)}, outcome.errors
+def test_all_ranks_jump_alike_and_a_longer_evaluation_stays_longer():
+    outcome, steps = jobs.run(validates_on_one_rank, watch=None), [1, 2, 3, 1001, 5000]
+    assert outcome.values == {0: [*steps, 0, 1, 49], 1: [*steps, 0, 1, 2, 56]}, outcome.errors
+
+
+def test_the_iterators_of_running_loops_are_found_and_no_finished_one():
+    def found():
+        return [type(iterator).__name__ for iterator in running_loops.iterators(sys._getframe(1))]
+
+    def generator(shared):
+        for _ in range(2):
+            with torch.no_grad():
+                try:
+                    for _ in enumerate([lambda: shared]):
+                        yield found()
+                        break
+                finally:
+                    yield found()
+        yield found()
+
+    running = generator(1)
+    assert next(running) == ["range_iterator", "enumerate"]
+    assert len(running_loops.iterators(running.gi_frame)) == 2
+    assert list(running) == [["range_iterator"], ["range_iterator", "enumerate"], ["range_iterator"], []]

@@ -20,6 +20,7 @@ from dpaudit.compare.reference.replay_state import BatchState
 from dpaudit.core.patches import Patch, patched
 from dpaudit.distributed import source
 from dpaudit.observe.loaders import length_of
+from dpaudit.processes import pacing
 
 MOST_STEPS = 100_000  # that are played on
 MOST_EXTRA_CALLS = 4  # schedulers step once as they are made, and a SequentialLR has several
@@ -69,7 +70,8 @@ class ScheduleLength:
         It must have been stepped for each batch, through whole epochs, in a script whose batch size is a rank's.
         """
         batch, scheduler = self._batch, self._scheduler
-        if scheduler is None or not (batch.from_loader and batch.is_enlarged) or batch.is_shortened:
+        is_shortened = batch.is_shortened or pacing.has_jumped
+        if scheduler is None or not (batch.from_loader and batch.is_enlarged) or is_shortened:
             return None
         epochs, ranks = self._epochs.get(scheduler.optimizer, {}), len(batch.layout.sizes)
         steps = sum(epochs.values())

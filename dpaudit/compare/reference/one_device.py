@@ -1,6 +1,6 @@
 """Patches torch and the launchers so that the reference runs on one device.
 
-Each private function here takes the original callable, and returns its replacement.
+Most private functions here take the original callable, and return its replacement.
 """
 
 import inspect
@@ -116,12 +116,26 @@ def _one_worker(original: Any) -> Any:
     """Make torchrun start one worker, on a free port. accelerate's launcher uses torchrun too."""
 
     def initialise(self: Any, config: Any, *args: Any, **kwargs: Any) -> None:
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            config.rdzv_endpoint = f"127.0.0.1:{probe.getsockname()[1]}"
-        config.nproc_per_node = 1
+        config.rdzv_endpoint, config.nproc_per_node = f"127.0.0.1:{_free_port()}", 1
         original(self, config, *args, **kwargs)
 
     return initialise
+
+
+def _one_slot(original: Any) -> Any:
+    """Make DeepSpeed's launcher start one process, on a free port, whichever GPUs its options name."""
+
+    def parse_args(*args: Any, **kwargs: Any) -> Any:
+        options = original(*args, **kwargs)
+        vars(options).update(include="", exclude="", num_gpus=1, master_port=_free_port())
+        return options
+
+    return parse_args
+
+
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
 
 
 def _one_of_devices(original: Any) -> Any:
@@ -158,6 +172,7 @@ def _patches_on_import(on_group: OnGroup) -> Iterator[Row]:
     for module in ("torch.multiprocessing", "torch.multiprocessing.spawn"):
         yield module, "start_processes", _one_process
     yield "torch.distributed.launcher.api", "elastic_launch.__init__", _one_worker
+    yield "deepspeed.launcher.runner", "parse_args", _one_slot
     for package in ("lightning.pytorch", "pytorch_lightning"):
         yield f"{package}.trainer.trainer", "Trainer.__init__", _one_of_devices
     for package in ("lightning.fabric", "lightning_fabric"):

@@ -86,6 +86,8 @@ def _prepare_for_isolation() -> None:
 
 def _start() -> None:
     """Install the import hook, and run the sitecustomize module that this one hides."""
+    # lost_path.py is for a process that does not get here, and importing it would count as the script's own import.
+    sys.warnoptions = [option for option in sys.warnoptions if "dpaudit.processes.startup" not in option]
     # An older Python cannot read dpaudit's code. The barrier holds for it as for any other program.
     if "DPAUDIT_ISOLATED" in os.environ and sys.version_info[:2] >= _OLDEST_PYTHON:
         _prepare_for_isolation()

@@ -2,6 +2,7 @@
 
 import ast
 import linecache
+import math
 import re
 from collections.abc import Sequence
 from functools import lru_cache
@@ -10,6 +11,7 @@ from itertools import islice
 from dpaudit.report.records import Location
 
 _LEAVING = ast.Break | ast.Continue | ast.Return | ast.Yield
+_SCOPE = ast.FunctionDef | ast.AsyncFunctionDef
 
 
 def reads_to_the_end(place: Location | None) -> bool:
@@ -37,6 +39,26 @@ def expects_more(stack: Sequence[Location]) -> bool:
     caught = (ast.unparse(handler.type) if handler.type else "Exception" for node in tries for handler in node.handlers)
     is_next = any(name.strip("_") == "next" for call in calls for name in _names(call.func))
     return is_next and not any(re.search(r"\b(StopIteration|(Base)?Exception)\b", types) for types in caught)
+
+
+def has_more_to_run(stack: Sequence[Location]) -> bool:
+    """Return whether a statement follows the outermost loop in a stack, and that loop has a way to end."""
+    has_more = False
+    for place in reversed(stack):
+        around = _around(place)
+        scope = max((node for node in around if isinstance(node, _SCOPE)), key=lambda node: node.lineno, default=None)
+        start, end = (scope.lineno, scope.end_lineno or place.line) if scope else (0, math.inf)
+        loops = [node for node in around if isinstance(node, ast.For | ast.While) and node.lineno > start]
+        after = max((node.end_lineno or place.line for node in loops), default=place.line)
+        has_more |= any(isinstance(node, ast.stmt) and after < node.lineno <= end for node in _nodes(place.file))
+        if loops:
+            return has_more and not _is_endless(min(loops, key=lambda node: node.lineno))
+    return has_more
+
+
+def _is_endless(loop: ast.For | ast.While) -> bool:
+    is_always_true = isinstance(loop, ast.While) and isinstance(loop.test, ast.Constant)
+    return is_always_true and not any(isinstance(node, ast.Break | ast.Return) for node in ast.walk(loop))
 
 
 def _names(tree: ast.AST) -> list[str]:

@@ -1,8 +1,6 @@
-"""``--quick``: takes a script through two short epochs, so that it meets its last batch, evaluation and checkpoint."""
+"""Takes a script through two short epochs and ends it, for ``fit``, which measures growth from step to step."""
 
 import math
-import threading
-import time
 import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
@@ -11,19 +9,18 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch.optim import Optimizer
 
 from dpaudit.core import frames
 from dpaudit.core.imports import patched_on_import
 from dpaudit.core.session import Session
-from dpaudit.core.torch_private import c10d as private_c10d
 from dpaudit.distributed.job import StepLimit
 from dpaudit.distributed.phrases import line
 from dpaudit.observe.loaders import LoaderListener, LoaderPass, observing_loaders
 from dpaudit.observe.optimizers import observing_optimizers
-from dpaudit.processes import loop_source
 from dpaudit.processes.merging import script_cut_short
+from dpaudit.processes.quick import loop_source
+from dpaudit.processes.quick.agreement import LengthExchange, user_stack
 from dpaudit.report import wording
 from dpaudit.report.records import Location
 
@@ -34,7 +31,6 @@ HEAD, LONG_HEAD = 2, 32  # batches before the last; the larger number is for a s
 # Without the end of an epoch: one optimizer's steps, or an evaluated stream's batches; and calls of a parallel model.
 STEP_BUDGET, CALL_BUDGET = 24, 2000
 PASS_BUDGET = 4  # of one loop, in a script that updates its weights by hand
-MEETING = 3.0  # seconds for which a rank waits for the others' lengths
 _LIGHTNING = [f"{package}.loops.training_epoch_loop" for package in ("lightning.pytorch", "pytorch_lightning")]
 
 
@@ -50,31 +46,6 @@ class _ShortPass:
     drawn: int = 0  # batches taken from the sampler so far
 
 
-class _LengthExchange:
-    """Exchanges DataLoader lengths through the store, so that the ranks' short passes differ where whole ones would."""
-
-    def __init__(self, ranks: tuple[int, ...] = ()) -> None:
-        self._ranks = ranks  # that run, if not all do
-        self._passes: Counter[str] = Counter()
-        self._unshared_loops: set[str] = set()  # loops that some rank does not run
-
-    def of_all_ranks(self, length: int) -> set[int]:
-        """Publish this rank's length, and return the lengths of the ranks that reach the same loop in time."""
-        if not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):
-            return {length}
-        loop = " ".join(map(line, _user_stack()))
-        self._passes[loop] += 1
-        prefix = f"dpaudit/quick/{loop}/{self._passes[loop]}"
-        keys = [f"{prefix}/{rank}" for rank in self._ranks or range(dist.get_world_size())]
-        (store := private_c10d.base_store()).set(f"{prefix}/{dist.get_rank()}", str(length))
-        deadline = time.monotonic() + MEETING
-        while loop not in self._unshared_loops and not store.check(keys):
-            time.sleep(0.01)
-            if time.monotonic() > deadline:
-                self._unshared_loops.add(loop)
-        return {int(store.get(key)) for key in keys if store.check([key])}
-
-
 class _Shortener(LoaderListener):
     """Skips the middle batches of each DataLoader pass, and ends the script after two epochs or a budget of steps."""
 
@@ -83,7 +54,7 @@ class _Shortener(LoaderListener):
         self._passes: weakref.WeakKeyDictionary[LoaderPass, _ShortPass] = weakref.WeakKeyDictionary()
         self._ended: Counter[Hashable] = Counter()
         self._epochs: Counter[Hashable] = Counter()  # the ended passes in which an optimizer stepped
-        self._lengths = _LengthExchange(ranks)
+        self._lengths = LengthExchange(ranks)
         self._accumulating: set[Hashable] = set()  # loops whose short pass reached no step
         self._steps = self._lightning_epochs = 0
         self._spent: Counter[Hashable] = Counter()  # steps of each optimizer, and calls, since the last epoch ended
@@ -200,16 +171,12 @@ class _EarlyEndGuard(LoaderListener):
         except StopIteration:
             length, batches = loader_pass.length, loader_pass.batches
             is_cut = batches == STEP_BUDGET if length is None else batches < length
-            if is_cut and loop_source.expects_more(_user_stack()):
+            if is_cut and loop_source.expects_more(user_stack()):
                 self._session.note(
                     script_cut_short(f"--quick ended it at {line(frames.here())}, which needs every batch")
                 )
                 raise StepLimit from None
             raise
-
-
-def _user_stack() -> tuple[Location, ...]:
-    return frames.locations(frames.stack_of(threading.get_ident()))
 
 
 def ended_before_failing(session: Session) -> AbstractContextManager[None]:

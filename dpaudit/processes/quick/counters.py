@@ -1,0 +1,135 @@
+"""Reads everything that may count a script's steps or epochs, starting from the frames that it is running."""
+
+import gc
+import itertools
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from types import FrameType, FunctionType, GeneratorType, ModuleType
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.data import DataLoader, Dataset, Sampler
+
+from dpaudit.core import frames
+from dpaudit.processes.quick import running_loops
+
+MOST_OBJECTS, DEEPEST = 3000, 7  # Lightning's count of steps is six attributes away from a frame
+MOST_ENTRIES, MOST_ITEMS = 512, 16  # of a dict and of a list; larger ones hold data
+LONGEST_HISTORY = 1_000_000  # numbers that a jump adds to a list
+
+# A scheduler keeps its place, and so its learning rate. What a loader holds moves with its sampler.
+_LEFT_ALONE = (Tensor, Optimizer, LRScheduler, DataLoader, Dataset, Sampler, type, ModuleType, FunctionType)
+_PLAIN = {str, bytes, float, bool, type(None)}
+_WRAPPING = (enumerate, zip, map, itertools.islice, itertools.chain)
+
+
+class Counter(NamedTuple):
+    """A value that may grow with the training, and the way to move it on."""
+
+    value: int
+    add: Callable[[int], None]
+    is_loop: bool = False  # an iterator, or a pass over a DataLoader
+    remaining: int | None = None  # items of a loop that ends
+
+
+def script_frames() -> list[FrameType]:
+    """Return this thread's frames of the script and of its libraries, outermost first."""
+    return [frame for frame in frames.outwards() if is_scripts(frame)][::-1]
+
+
+def is_scripts(frame: FrameType) -> bool:
+    """Return whether a frame runs code of the script or of a library other than torch."""
+    return frames.code_owner(frame.f_code.co_filename) <= frames.LIBRARY
+
+
+def read(stack: Iterable[FrameType]) -> dict[str, Counter]:
+    """Return the counters that these frames can reach, by paths that are the same in every process."""
+    counters: dict[str, Counter] = {}
+    pending: deque[tuple[str, Any, int]] = deque(
+        (f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_code.co_name}", frame, 0) for frame in stack
+    )
+    seen = {id(frame): frame for _, frame, _ in pending}  # held, so that no id is used twice
+    while pending:
+        path, owner, depth = pending.popleft()
+        if counter := _as_counter(owner):
+            counters.setdefault(path, counter)
+        for name, value, assign in _parts(owner):
+            if type(value) is int:
+                if assign:
+                    counters.setdefault(f"{path}.{name}", Counter(value, partial(_add, assign, name, value)))
+            elif id(value) not in seen and depth < DEEPEST and _may_hold_counters(value):
+                is_in_sight = len(seen) < MOST_OBJECTS or type(owner) in (FrameType, GeneratorType, *_WRAPPING)
+                if is_in_sight:
+                    seen[id(value)] = value
+                    pending.append((f"{path}.{name}", value, depth + 1))
+    return counters
+
+
+def loops(stack: Iterable[FrameType]) -> Iterator[Counter]:
+    """Yield the counters of the loops that these frames are in."""
+    pending = [iterator for frame in stack for iterator in running_loops.iterators(frame)]
+    for iterator in itertools.islice(pending, MOST_OBJECTS):
+        if counter := _as_counter(iterator):
+            yield counter
+        if type(iterator) in _WRAPPING:
+            pending += (inner for _, inner, _ in _parts(iterator))
+        elif type(iterator) is GeneratorType and iterator.gi_frame and not iterator.gi_running:
+            pending += running_loops.iterators(iterator.gi_frame)
+
+
+def _add(assign: Callable[[Any, int], None], name: Any, value: int, amount: int) -> None:
+    assign(name, value + amount)  # not +=, as two frames may share one variable
+
+
+def _as_counter(value: Any) -> Counter | None:
+    """Return the counter of an iterator, or of a list of numbers, which a script may index or plot by the epoch."""
+    if progress := running_loops.progress(value):
+        return Counter(progress.position, progress.advance, True, progress.remaining)
+    if type(value) is list and value and isinstance(value[-1], int | float):
+        return Counter(len(value), lambda amount: value.extend(value[-1:] * min(amount, LONGEST_HISTORY)))
+    return None
+
+
+def _may_hold_counters(value: Any) -> bool:
+    kind = type(value)
+    if kind in _PLAIN or issubclass(kind, _LEFT_ALONE) or (kind in (dict, list, tuple) and not value):
+        return False
+    return str(kind.__module__).partition(".")[0] not in ("torch", "dpaudit", "logging", "threading")
+
+
+def _parts(owner: Any) -> Iterator[tuple[Any, Any, Callable[[Any, int], None] | None]]:
+    """Yield the name and the value of each part, with the function that assigns to such a name. Runs no user code."""
+    kind = type(owner)
+    if kind is FrameType:
+        yield from _parts_of_frame(owner)
+    elif kind is GeneratorType:
+        if owner.gi_frame and not owner.gi_running and is_scripts(owner.gi_frame):
+            yield "frame", owner.gi_frame, None
+    elif kind in _WRAPPING:
+        held = (part for item in gc.get_referents(owner) for part in (item if type(item) is tuple else [item]))
+        inner = (part for part in held if hasattr(type(part), "__next__"))
+        yield from ((number, iterator, None) for number, iterator in enumerate(inner))
+    elif kind in (list, tuple):
+        yield from ((number, item, None) for number, item in enumerate(owner if len(owner) <= MOST_ITEMS else ()))
+    else:
+        attributes = object.__getattribute__(owner, "__dict__") if kind.__dictoffset__ else None
+        for entries in (owner, attributes):
+            if issubclass(type(entries), dict) and dict.__len__(entries) <= MOST_ENTRIES:
+                assign = partial(dict.__setitem__, entries)
+                named = ((name, value) for name, value in list(dict.items(entries)) if type(name) in (str, int))
+                yield from ((name, value, assign) for name, value in named if name != "_modules")
+
+
+def _parts_of_frame(frame: FrameType) -> Iterator[tuple[Any, Any, Callable[[Any, int], None] | None]]:
+    for number, iterator in enumerate(running_loops.iterators(frame)):
+        yield f"<loop {number}>", iterator, None
+    if frame.f_locals is not frame.f_globals:
+        assign = partial(running_loops.assign, frame)
+        yield from ((name, value, assign) for name, value in list(frame.f_locals.items()))
+    if frames.code_owner(frame.f_code.co_filename) == frames.USER:
+        variables = [(name, value) for name, value in list(frame.f_globals.items()) if not name.startswith("__")]
+        yield from ((name, value, frame.f_globals.__setitem__) for name, value in variables)

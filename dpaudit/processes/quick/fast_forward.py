@@ -1,0 +1,347 @@
+"""Decides after each optimizer step how far to jump, and moves the script's counters."""
+
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.amp import GradScaler
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader, get_worker_info
+
+from dpaudit.core import frames, taps
+from dpaudit.core.listeners import notifying
+from dpaudit.core.patches import Patch, patched
+from dpaudit.core.session import Session
+from dpaudit.core.torch_private import autograd as private_autograd
+from dpaudit.core.torch_private import dispatcher as private_dispatcher
+from dpaudit.distributed.job import StepLimit
+from dpaudit.distributed.phrases import line
+from dpaudit.observe.loaders import observing_loaders
+from dpaudit.observe.model_calls import observing_model_calls
+from dpaudit.observe.optimizers import observing_optimizers
+from dpaudit.processes import pacing
+from dpaudit.processes.merging import script_cut_short
+from dpaudit.processes.plan import Jumps
+from dpaudit.processes.quick import agreement, counters, loop_source, passes
+from dpaudit.processes.quick.agreement import Decision, user_stack
+from dpaudit.processes.quick.conditions import Conditions, Unit
+from dpaudit.processes.quick.counters import Counter
+from dpaudit.report import wording
+from dpaudit.report.records import NotChecked
+
+__tracebackhide__ = True
+
+# Steps before the first jump. A stream gets more, since the ranks' shares of a short one may end apart.
+FIRST_STEPS, FIRST_STEPS_BY_HAND, FIRST_STEPS_OF_STREAM = 3, 8, 24
+IDLE_STEPS = 24  # without a condition coming due, after which a loop that has no end has shown what it does
+DEFAULT_SECONDS, DEFAULT_STEPS = 60.0, 64  # the default budget is spent once both are
+MOST_CALLS = 2000  # of a parallel model without a step, once the time is up
+_MORE_TIME = "give it more with --time-budget SECONDS, or shorten the training with the script's own options"
+
+
+@dataclass(frozen=True)
+class _Mark:
+    """The counters' values at the start of a step or an epoch. Steps and backwards include those jumped over."""
+
+    values: dict[str, int]
+    steps: int
+    backwards: int
+    overflows: int
+
+
+class _FastForward:
+    """Follows one process through its optimizer steps."""
+
+    def __init__(self, session: Session, jumps: Jumps, ends: bool) -> None:
+        self._session, self._jumps, self._ends = session, jumps, ends
+        self.conditions = Conditions()
+        self.passes = passes.ShortPasses(session, self.conditions.paused)
+        self._leader = agreement.Leader(jumps.folder) if jumps.leads else None
+        self._optimizer: int | None = None  # the id of the one whose steps count
+        self._others: set[int] = set()  # those that have stepped since it did
+        self._has_optimizer = self._is_broken = self._resumes = False
+        self._steps = self._overflows = self._calls = 0  # real steps, skipped ones, and parallel calls since either
+        self._now = dict.fromkeys(Unit, 0)
+        self._backwards_jumped = 0
+        self._marks: dict[Unit, _Mark] = {}
+        self._growth: dict[Unit, dict[str, int]] = {unit: {} for unit in Unit}  # in the latest whole unit
+        self._rates: dict[str, int] = {}  # of the counters that have grown alike in two steps in a row
+        self._jumped = dict.fromkeys(Unit, 0)  # as the report lists them
+        self._step_loops: set[str] = set()  # that have advanced from one step to the next
+        self._wrapping: set[str] = set()  # counters that have fallen within an epoch, as a place in a buffer does
+        self._steps_in_epoch = self._finished = self._last_news = 0
+        self._began: float | None = None
+        self._end: NotChecked | None = None
+        self._thread: int | None = None  # that trains
+
+    # What the script does.
+
+    def on_optimizer_made(self, *args: Any, **kwargs: Any) -> None:
+        self._has_optimizer = True
+
+    def _count(self, **amounts: int) -> None:
+        work = self.passes.work
+        self.passes.work = work._replace(**{name: getattr(work, name) + amount for name, amount in amounts.items()})
+
+    def enter_model(self, module: nn.Module, args: Any, kwargs: Any) -> bool:
+        if get_worker_info() is None and next(module.parameters(), None) is not None:
+            self._began = self._began or time.monotonic()
+            self._count(calls=1, training_calls=torch.is_grad_enabled() and module.training)
+        self._resumes = self.conditions.pause()
+        return True
+
+    def leave_model(self, module: nn.Module, output: Any, returned: bool) -> None:
+        if self._resumes:
+            self.conditions.resume()
+
+    def wrap_backward(self, original: Any) -> Any:
+        """Count backward passes. In a script that updates its weights by hand, each stands for a step."""
+
+        def run_backward(*args: Any, **kwargs: Any) -> Any:
+            if taps.is_paused() or private_autograd.in_backward():
+                return original(*args, **kwargs)
+            with self.conditions.paused():
+                result = original(*args, **kwargs)
+            self._count(backwards=1)
+            if not self._has_optimizer and kwargs.get("accumulate_grad", True):
+                self.before_step(None)
+                self._on_step()
+            return result
+
+        return run_backward
+
+    def scaler_step(self, method: Callable[..., Any], scaler: GradScaler, args: Any, kwargs: Any) -> Any:
+        """Count a step that the GradScaler skips. It uses up nothing, and no jump is measured across it."""
+        steps, others = self._steps, len(self._others)
+        result = method(*args, **kwargs)
+        if (steps, others) == (self._steps, len(self._others)):
+            self._overflows += 1
+            self._count(steps=1)
+        return result
+
+    def before_step(self, optimizer: Optimizer | None) -> None:
+        if self._end and self._ends:
+            self._stop(self._end)
+
+    def after_step(self, optimizer: Optimizer) -> None:
+        """Count the step if it is by the optimizer that steps most often. A GAN has two in each iteration."""
+        self._has_optimizer = True
+        if isinstance(found_inf := getattr(optimizer, "found_inf", None), torch.Tensor):  # a fused one skips by itself
+            with private_dispatcher.unobserved():
+                if found_inf.item():
+                    return
+        if self._optimizer in (None, id(optimizer)) or id(optimizer) in self._others:
+            self._optimizer, self._others = id(optimizer), set()
+            self._on_step()
+        else:
+            self._others.add(id(optimizer))
+
+    def on_parallel_call(self) -> None:
+        self._calls += 1
+        if self._calls > MOST_CALLS and self._ends and self._seconds > (self._jumps.seconds or DEFAULT_SECONDS):
+            self._stop(self._out_of_time(None))
+
+    def _stop(self, reason: NotChecked) -> None:
+        self._session.note(reason)
+        raise StepLimit
+
+    @property
+    def _seconds(self) -> float:
+        return time.monotonic() - (self._began or time.monotonic())
+
+    # The jumps.
+
+    def _on_step(self) -> None:
+        self._steps, self._calls = self._steps + 1, 0
+        self._count(steps=1)
+        self._began, self._thread = self._began or time.monotonic(), self._thread or threading.get_ident()
+        if self._is_broken or self._thread != threading.get_ident():
+            return
+        self.conditions.pause()
+        self._is_broken = True
+        with self._session.guarded("the shortening of the script"), taps.paused():
+            stack = counters.script_frames()
+            self._decide_and_jump(lambda: counters.read(stack) | dict(self.passes.counters()))
+            if self._leader:
+                self.conditions.watch(stack)
+            self._is_broken = False
+
+    def _decide_and_jump(self, read: Callable[[], dict[str, Counter]]) -> None:
+        current, last = read(), self._marks.get(Unit.STEP)
+        if self._leader:
+            begins_epoch = last is None or any(
+                key in current and current[key].value < last.values.get(key, current[key].value)
+                for key in self._step_loops
+            )
+        else:
+            decision = agreement.followed(self._jumps.folder or "", self._steps)
+            begins_epoch = decision.begins_epoch
+        unit = Unit.EPOCH if begins_epoch else Unit.STEP
+        self._steps_in_epoch = 1 if begins_epoch else self._steps_in_epoch + 1
+        for ended in {Unit.STEP, unit}:
+            self._now[ended] += 1
+            self.conditions.close(ended, self._now[ended], ended is Unit.STEP and self._steps_in_epoch <= 2)
+        mark, earlier = self._marks.get(unit), self._growth[unit]
+        is_regular = mark is not None and mark.overflows == self._overflows
+        growth = self._measure(unit, current, mark) if mark and is_regular else {}
+        steps, backwards = (self._now[Unit.STEP] - mark.steps, self._backwards - mark.backwards) if mark else (0, 0)
+        steady = {
+            key: amount
+            for key, amount in growth.items()
+            if amount > 0
+            and key not in self._wrapping
+            and (unit is Unit.EPOCH or amount in (earlier.get(key), self._rates.get(key)))
+        }
+        if unit is Unit.STEP:
+            self._rates |= steady
+        loops = {key: amount for key, amount in growth.items() if amount > 0 and current[key].is_loop}
+        rates = {1, steps, backwards, *self.conditions.slopes(unit)}
+        rates |= {slope * steps for slope in self.conditions.slopes(Unit.STEP)}
+        moved = {key: amount for key, amount in steady.items() if amount in rates}
+        if self._leader:
+            jump = self._longest_jump(unit, steps, current, loops) if is_regular else 0
+            is_idle = unit is Unit.STEP and jump is None
+            varying = frozenset(growth.keys() - steady.keys())
+            proposal = Decision(begins_epoch, jump, moved, varying, loops, is_idle, self._why_end())
+            decision = self._leader.decide(self._steps, proposal)
+        self._end = self._end or decision.end
+        if decision.is_idle:
+            self.passes.end_streams()
+        if decision.jump and decision.begins_epoch == begins_epoch and not decision.end:
+            chosen = (moved.keys() | (steady.keys() & decision.moved.keys())) - decision.unmoved
+            for key in sorted(chosen | loops.keys()):
+                amount, remaining = decision.jump * growth[key], current[key].remaining
+                current[key].add(amount if remaining is None else min(amount, remaining))
+            self._note_jump(unit, decision.jump, steps, backwards, has_pass=any(map(passes.is_sized, loops)))
+            current = read()
+        values = {key: counter.value for key, counter in current.items()}
+        new_mark = _Mark(values, self._now[Unit.STEP], self._backwards, self._overflows)
+        self._marks |= {Unit.STEP: new_mark, unit: new_mark}
+
+    @property
+    def _backwards(self) -> int:
+        return self.passes.work.backwards + self._backwards_jumped
+
+    def _measure(self, unit: Unit, current: dict[str, Counter], mark: _Mark) -> dict[str, int]:
+        """Return by how much each counter has changed since the mark, if it has."""
+        changes = ((key, counter.value - mark.values.get(key, counter.value)) for key, counter in current.items())
+        growth = self._growth[unit] = {key: amount for key, amount in changes if amount}
+        if unit is Unit.STEP:
+            self._step_loops |= {key for key, amount in growth.items() if amount > 0 and current[key].is_loop}
+            if self._steps_in_epoch > 2:  # what is set after the step starts again a step late
+                self._wrapping |= {key for key, amount in growth.items() if amount < 0}
+        return growth
+
+    def _longest_jump(self, unit: Unit, steps: int, current: dict[str, Counter], loops: dict[str, int]) -> int | None:
+        """Return how many units of so many steps can go before a condition or a loop's end; None if neither comes."""
+        if unit is Unit.EPOCH and self._now[unit] < 3:
+            return 0
+        if unit is Unit.STEP:
+            first_steps = FIRST_STEPS_OF_STREAM if any(map(passes.is_stream, loops)) else FIRST_STEPS_BY_HAND
+            if self._steps < (FIRST_STEPS if any(map(passes.is_sized, loops)) else first_steps):
+                return 0
+        # The last step of a loop runs whole. The epoch that has just begun may become the last itself.
+        kept = 1 if unit is Unit.STEP else 0
+        ends = (
+            max(remaining - kept, 0) // amount
+            for key, amount in loops.items()
+            if (remaining := current[key].remaining) is not None
+        )
+        jumps = list(ends)
+        for wait, its_unit, condition in self.conditions.coming(self._now):
+            if its_unit is unit or (unit is Unit.EPOCH and not condition.is_within_epoch):
+                jumps.append(0 if condition.is_stuck else (wait - 1) // (1 if its_unit is unit else steps))
+        return min(jumps, default=None)
+
+    def _note_jump(self, unit: Unit, units: int, steps: int, backwards: int, has_pass: bool) -> None:
+        """Move the clocks on by ``units`` of so many steps and backward passes, and list the jump in the report."""
+        self._now[Unit.STEP] += units * steps
+        self._backwards_jumped += units * backwards
+        self.conditions.jumped(unit, units, units * steps)
+        pacing.has_jumped = True
+        if unit is Unit.EPOCH:
+            self._now[unit] += units
+            self._last_news = self._steps
+        if unit is Unit.EPOCH or not has_pass:
+            self._session.withdraw(NotChecked(wording.count(self._jumped[unit], unit.value), passes.SKIPPED))
+            self._jumped[unit] += units
+            self._session.skip(wording.count(self._jumped[unit], unit.value), passes.SKIPPED)
+
+    # The end.
+
+    def _why_end(self) -> NotChecked | None:
+        """Return why the script should be ended now: the budget is spent, or it has no end and nothing left to show."""
+        if self.conditions.finished > self._finished:
+            self._finished, self._last_news = self.conditions.finished, self._steps
+        coming = [condition for *_, condition in sorted(self.conditions.coming(self._now), key=lambda entry: entry[0])]
+        if self._jumps.seconds is None:
+            is_spent = self._seconds > DEFAULT_SECONDS and self._steps >= DEFAULT_STEPS
+        else:
+            is_spent = self._seconds > self._jumps.seconds
+        if is_spent:
+            return self._out_of_time(next((condition.site for condition in coming if condition.is_users), None))
+        is_waiting = any(not (condition.was_due or condition.is_within_epoch) for condition in coming)
+        is_idle = self._steps - self._last_news >= IDLE_STEPS and not is_waiting
+        if is_idle and not loop_source.has_more_to_run(user_stack()):
+            return script_cut_short(f"--quick ended it after {self._steps} optimizer steps; nothing follows its loop")
+        return None
+
+    def _out_of_time(self, condition: frames.Site | None) -> NotChecked:
+        missed = f"the condition at {line(frames.location(condition))} was due" if condition else "its end"
+        reason = f"--quick's time ran out at {line(frames.here())}, before {missed}; {_MORE_TIME}"
+        return script_cut_short(reason, "inconclusive")
+
+    def conclude(self) -> None:
+        """List the conditions that no jump could reach, and the loaders that the script may have read there."""
+        self.conditions.pause()
+        if not (self._leader and (pacing.has_jumped or self._end)) or os.environ.get("RANK", "0") != "0":
+            return
+        waiting = self.conditions.unpredictable()
+        for place in waiting:
+            self._session.skip(f"the condition at {line(place)}", "--quick cannot tell when it is due")
+        is_out_of_time = self._end is not None and self._end.kind == "inconclusive"
+        for made_at in dict.fromkeys(self.passes.unread.values()):
+            what = f"the DataLoader made at {line(made_at)}"
+            if is_out_of_time:
+                self._session.skip(what, "--quick ended the script before it was read", "inconclusive")
+            elif waiting:
+                reason = (
+                    f"it was never read, perhaps because --quick did not wait for {line(waiting[0])}; make that come "
+                    "sooner with the script's own options, or leave out --quick"
+                )
+                self._session.skip(what, reason, "inconclusive")
+            else:
+                self._session.skip(what, "the script reached its end without reading it")
+
+
+@contextmanager
+def fast_forwarding(session: Session, jumps: Jumps, ends: bool = True) -> Iterator[None]:
+    """Jump over most iterations of the loops inside the block and, if ``ends``, end it when the budget is spent.
+
+    Enter it before the other observers: they then see only the batches that are kept, and each step after its decision.
+    """
+    script = _FastForward(session, jumps, ends)
+    session.on_call.append(script.on_parallel_call)
+    patches = [
+        Patch(Optimizer, "__init__", notifying(script.on_optimizer_made)),
+        Patch(DataLoader, "__init__", notifying(after=script.passes.on_loader_made)),
+        Patch(*private_autograd.RUN_BACKWARD, script.wrap_backward),
+    ]
+    with (
+        patched(patches),
+        observing_loaders(script.passes),
+        observing_model_calls(script.enter_model, script.leave_model),
+        observing_optimizers(script.before_step, script.after_step),
+        taps.tap(GradScaler, "step", script.scaler_step),
+    ):
+        try:
+            yield
+        finally:
+            script.conclude()
+            pacing.has_jumped = False

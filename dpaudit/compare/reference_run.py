@@ -10,22 +10,22 @@ from functools import partial
 from typing import Any, NoReturn
 from weakref import WeakSet
 
-import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_buffer_registration_hook
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from dpaudit.compare import collecting
-from dpaudit.compare.checks import evaluations, unequal_work
+from dpaudit.compare.checks import unequal_work
 from dpaudit.compare.checks.initial_weights import InitialWeightsCheck
 from dpaudit.compare.checks.losses import Losses
 from dpaudit.compare.checks.metrics import MetricChecks
 from dpaudit.compare.checks.origin import Trace
+from dpaudit.compare.checks.phases import Phases
 from dpaudit.compare.checks.schedule_length import ScheduleLength
 from dpaudit.compare.checks.step_checks import StepChecks
 from dpaudit.compare.events import shards, summaries, weights
-from dpaudit.compare.events.batch_data import data_among, tensors_of
+from dpaudit.compare.events.batch_data import data_among
 from dpaudit.compare.events.callbacks import MODEL, Callbacks
 from dpaudit.compare.events.hooks import watching
 from dpaudit.compare.events.lines import here
@@ -36,14 +36,10 @@ from dpaudit.compare.events.tape import TapeEnded
 from dpaudit.compare.evidence import Evidence, LoadGap, Pair, Record, SplitByHand, Unequal
 from dpaudit.compare.folder import EVIDENCE, OTHER_RANKS, STATUS, Folder, Status
 from dpaudit.compare.reference import last_writer, one_device
-from dpaudit.compare.reference.batches import Batches, GlobalBatch
 from dpaudit.compare.reference.constants import ConstantLog
-from dpaudit.compare.reference.draws import Draws
-from dpaudit.compare.reference.joining import rows_in
-from dpaudit.compare.reference.manual_batches import ManualBatches
+from dpaudit.compare.reference.feed import Feed
 from dpaudit.compare.reference.replay_state import ReplayState
-from dpaudit.compare.reference.row_order import BatchLayout
-from dpaudit.core import guard, naming, tolerances, trees
+from dpaudit.core import guard, naming, tolerances
 from dpaudit.core.session import Session
 from dpaudit.core.torch_private import dispatcher as private_dispatcher
 from dpaudit.isolation.inside import milestones
@@ -57,7 +53,7 @@ _LIBRARIES = frozenset(["lightning", "pytorch_lightning", "transformers.trainer"
 
 
 class Reference(Callbacks):
-    """The script's process on one device. It alone changes the ``ReplayState`` and builds the ``Evidence``."""
+    """The script's process on one device. It moves the ``ReplayState`` on, and builds the ``Evidence``."""
 
     watches_setup = True
 
@@ -68,38 +64,22 @@ class Reference(Callbacks):
         self._evidence = Evidence()
         self._saved_at = 0.0  # by the monotonic clock
 
-        self._batches = Batches(state, self.datasets)
-        self._manual_batches = ManualBatches(state)
-        self._draws = Draws(state)
+        self._feed = Feed(state, self)
 
         losses = Losses()
         self._initial_weights = InitialWeightsCheck()
         self._step_checks = StepChecks(state, self.models, losses)
         self._metrics = MetricChecks(state, losses)
+        self._phases = Phases(state, self._metrics.evaluations)
         self._trace = Trace(state)
         self.schedule = ScheduleLength()
 
         self._evaluated: WeakSet[nn.Module] = WeakSet()  # the models that were evaluated in this window
-        self._source = evaluations.TRAINING  # of the running model's outputs
-        self._training_batch_step = 0  # the latest step before which a loader gave a batch to train on
-        self._evaluation_batch_step = 0  # the same for a batch to evaluate
-        self._evaluated_layout: BatchLayout | None = None  # of the latest batch that a loader gave to evaluate
-        self._trained_on: list[BatchLayout] = []  # the batches of this window's backward passes
         self._constants = ConstantLog(state)
 
     @property
     def step(self) -> int:
         return self._state.step
-
-    @property
-    def _is_training(self) -> bool:
-        return torch.is_grad_enabled() and self._state.backwards < self._state.expected_backwards
-
-    @property
-    def _is_evaluating(self) -> bool:
-        if self.in_model:
-            return self._source == evaluations.EVALUATION
-        return not (self._is_training or self._training_batch_step == self.step)
 
     # The evidence.
 
@@ -116,8 +96,8 @@ class Reference(Callbacks):
         self._set(
             batch_sizes=self._state.batch.layout.sizes,
             enlarged=self._state.batch.is_enlarged,
-            loose_length=self._batches.loose_length,
-            unread=self._batches.unread or self._manual_batches.unread(),
+            loose_length=self._feed.batches.loose_length,
+            unread=self._feed.unread,
             metrics=self._metrics.results(),
             libraries=_LIBRARIES.intersection(sys.modules),
         )
@@ -189,95 +169,50 @@ class Reference(Callbacks):
     # Batches and random draws.
 
     def on_loader_length(self, loader: DataLoader[Any], length: int) -> int:
-        return self._batches.length(loader, length)
+        return self._feed.batches.length(loader, length)
 
     def next_batch(self, loader_pass: LoaderPass, load: Callable[[], Any]) -> Any:
         """Return the ranks' next batches as one, or the loader's own if they made no such pass."""
         if not self.start():
             return load()
-        state = self._state
-        with self.working():
-            replayed = self._batches.replayed(loader_pass)
-            batch = self._batches.next(replayed) if replayed and not replayed.is_left_alone else None
-            if replayed:
-                self._batches.count_unread(replayed, load)
-        if not replayed or replayed.is_left_alone:
-            with self.unwatched():
-                value = load()
-            batch = GlobalBatch(
-                value, replace(state.batch, layout=BatchLayout((rows_in(value),)), reads_own_samples=True)
-            )
-        if batch is None:
-            raise StopIteration
-        if not replayed and state.batch.from_loader and state.tape.world > 1 and torch.is_grad_enabled():
-            state.unequal |= {Unequal.SAMPLES}  # no rank read this loader
-        state.batch = batch.state
-        if not batch.is_exact:
-            state.unequal |= {Unequal.SHAPES}
+        batch, replayed = self._feed.next_batch(loader_pass, load)
         with self.working():
             if replayed and replayed.trained:
-                state.moment += 1
-                evaluations.mark(tensors_of(batch.value), evaluations.TRAINING)
-                self._training_batch_step = self.step
+                self._phases.on_training_batch(batch)
             elif replayed:
-                state.is_evaluation_unequal |= not batch.is_exact
-                self._evaluation_batch_step, self._evaluated_layout = self.step, state.batch.layout
-                self._metrics.evaluations.delivered(
-                    loader_pass, self._batches.length(replayed.loader, loader_pass.length or 0)
-                )
-        return batch.value
+                length = self._feed.batches.length(replayed.loader, loader_pass.length or 0)
+                self._phases.on_evaluation_batch(loader_pass, length)
+        return batch
 
     def on_data_used(self, operation: str, data: list[Tensor], beside: Tensor | None) -> None:
-        if self._trace.began_alike and not self._draws.has_drawn:
-            self._manual_batches.keep_own_samples()
-        if not self._is_training:
-            return
-        replacement = self._manual_batches.replace(operation, data, beside)
-        self._state.batch = replacement.state
-        if not replacement.is_exact:
-            self._state.unequal |= {Unequal.SAMPLES}
-        if replacement.is_replaced:
+        if self._trace.began_alike and not self._feed.draws.has_drawn:
+            self._feed.manual_batches.keep_own_samples()
+        if self._phases.is_training and self._feed.replace_data(operation, data, beside):
             self._trace.forget_departure()
 
     def on_draw(self, name: str, result: Tensor, again: Callable[[], Tensor]) -> None:
-        is_evaluating = self._is_evaluating
-        if self._draws.replace(name, result, self.in_model, is_evaluating):
-            return
-        if is_evaluating:
-            self._state.is_evaluation_unequal = True
-        else:
-            self._state.unequal |= {Unequal.RANDOM_DRAWS}
+        self._feed.replace_draw(name, result, self._phases.is_evaluating(self.in_model))
 
     def on_unseen_draw(self) -> None:
         self._state.unequal |= {Unequal.RANDOM_DRAWS}
 
     def on_batch_norm(self, values: Tensor) -> list[Tensor | None]:
-        return self._draws.chunks(values)
+        return self._feed.draws.chunks(values)
 
     # The forward pass.
 
     def on_model_call(self, model: nn.Module, inputs: list[Tensor]) -> None:
-        if (data := data_among(inputs)) and self._is_training:
+        if (data := data_among(inputs)) and self._phases.is_training:
             self.on_data_used(MODEL, data, None)
-        is_trained = self._is_training and model.training
-        if is_trained:
-            self._metrics.evaluations.on_training_use(inputs)
-        has_training_inputs = evaluations.source_of(inputs) == evaluations.TRAINING
-        if is_trained or has_training_inputs or not self._metrics.evaluations.is_evaluation(model):
-            self._source = evaluations.TRAINING
+        if not self._phases.enter_model(model, inputs, data):
             return
-        self._source = evaluations.EVALUATION
-        if self._evaluation_batch_step != self.step:
-            self._metrics.evaluations.on_manual_batch(data)
         self._metrics.on_evaluation_input(data)
         if model not in self._evaluated:
             self._evaluated.add(model)
             self._step_checks.on_evaluation(model)
 
     def on_model_return(self, outputs: list[Tensor]) -> None:
-        evaluations.mark(outputs, self._source)
-        if self._source == evaluations.EVALUATION:
-            self._metrics.evaluations.on_output(outputs)
+        self._phases.leave_model(outputs)
 
     def on_operation(self, operation: str, operands: list[Tensor], written: list[Tensor], result: Any) -> None:
         self._trace.on_operation(operation, operands, result)
@@ -290,15 +225,8 @@ class Reference(Callbacks):
                 last_writer.written(written[0], operation, self._state.moment)
         elif isinstance(result, Tensor) and (not self.in_model or self.step <= summaries.TRACED_STEPS):
             last_writer.made(result, operands, operation, self._state.moment)
-        if not self.started or (self.in_model and self._source == evaluations.TRAINING):
-            return
-        if operation in evaluations.CONVERSIONS and operands:
-            self._metrics.evaluations.on_converted(operands[0], operation in evaluations.FORMATS)
-        elif source := evaluations.source_of(operands) or (evaluations.EVALUATION if self.in_model else None):
-            if source == evaluations.TRAINING and isinstance(result, Tensor) and result.requires_grad:
-                self._metrics.evaluations.on_training_use(operands)
-            is_gather_collective = "gather" in operation and operation != "gather"  # its outputs are among its operands
-            evaluations.mark((operands if is_gather_collective else written) or trees.tensors_in([result]), source)
+        if self.started:
+            self._phases.on_operation(operation, operands, written, result, self.in_model)
 
     def on_buffer_set(self, module: nn.Module, name: str, buffer: Tensor | None) -> None:
         """Count ``module.buffer = value`` as a write, although no operation makes it."""
@@ -311,7 +239,7 @@ class Reference(Callbacks):
             self._constants.on_division(result, divisor, self._evidence.believed_ranks, self.in_model, is_sum)
 
     def on_traced_result(self, operation: str, summary: Summary, operands: list[Tensor], result: Tensor) -> None:
-        if self._is_training:
+        if self._phases.is_training:
             self._trace.compare(operation, summary, operands, result, self.rounding)
 
     # Backward and the optimizer step.
@@ -323,10 +251,8 @@ class Reference(Callbacks):
         state = self._state
         state.backwards += 1
         state.moment += 1
-        if not any(layout is state.batch.layout for layout in (*self._trained_on[-1:], self._evaluated_layout)):
-            self._trained_on.append(state.batch.layout)
-        self._draws.forget()
-        self._manual_batches.backward()
+        self._phases.after_backward()
+        self._feed.after_backward()
         can_start_again = self.step == 1 and not state.accumulates and state.tape.world > 1
         if can_start_again and state.backwards > state.expected_backwards > 0:
             self._stop(Status.NEEDS_ACCUMULATION)
@@ -356,8 +282,7 @@ class Reference(Callbacks):
 
     def after_step(self, optimizer: Optimizer) -> None:
         self._add(self._step_checks.after_step(self._evidence))
-        samples, self._trained_on = sum(sum(layout.sizes) for layout in self._trained_on), []
-        self._set(samples_per_step=max(samples, self._evidence.samples_per_step))
+        self._set(samples_per_step=max(self._phases.take_trained_samples(), self._evidence.samples_per_step))
         self._close_window()
         self._state.advance()
         self._trace = Trace(self._state)

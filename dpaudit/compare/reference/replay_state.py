@@ -32,8 +32,8 @@ class BatchState:
 class ReplayState:
     """The reference's place on the tape.
 
-    Only ``Reference`` changes it. The batch makers and the checks read it, take their events from the tape, and
-    return what they have learnt.
+    Only ``Reference`` and its ``Feed`` change it. The batch makers and the checks read it, take their events from the
+    tape, and return what they have learnt.
     """
 
     def __init__(self, folder: Folder, accumulates: bool) -> None:

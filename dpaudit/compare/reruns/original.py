@@ -1,6 +1,6 @@
 """The reshuffle's first run. Each rank puts its batches, gradients, buffers and weights on a tape that is kept."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.utils.data import DataLoader
 
 from dpaudit.compare.events import weights
 from dpaudit.compare.events.batch_data import data_key
@@ -44,20 +45,12 @@ class Original(Rerun):
     def on_model_found(self, name: str) -> None:
         self._tape.add(("model", name), value=weights.read(self.models.tensors(name)))
 
-    def next_batch(self, loader_pass: LoaderPass, load: Callable[[], Any]) -> Any:
-        """Load the script's batch, write it with its samples, and return it."""
-        if not self.start() or (loader := loader_pass.loader) is None or not torch.is_grad_enabled():
-            return load()
-        self.is_in_pass = False
-        with self.unwatched():
-            batch = load()
-        with self.working():
-            facts = self._passes.setdefault(loader_pass, LoadedPass(self.datasets.name(loader)))
-            self._tape.add(("batch", facts.dataset), facts, [batch, self._samples.take(), on_gpu(batch)])
-            self._sources.delivered(loader_pass)
-            self.has_loader = self.is_in_pass = True
-            self.draw_alike()
-        return batch
+    def batch_to_use(self, loader_pass: LoaderPass, loader: DataLoader[Any], loaded: Any) -> Any:
+        """Write the script's batch with its samples, and return it."""
+        facts = self._passes.setdefault(loader_pass, LoadedPass(self.datasets.name(loader)))
+        self._tape.add(("batch", facts.dataset), facts, [loaded, self._samples.take(), on_gpu(loaded)])
+        self._sources.delivered(loader_pass)
+        return loaded
 
     def on_data_used(self, operation: str, data: list[Tensor], beside: Tensor | None) -> None:
         if self.feeds_by_hand:

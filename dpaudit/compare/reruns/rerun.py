@@ -4,6 +4,7 @@ A random draw gives every sample the same value, and BatchNorm uses its running 
 """
 
 import zlib
+from abc import abstractmethod
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -29,16 +30,13 @@ from dpaudit.core import guard, taps
 from dpaudit.core.patches import Patch, patched
 from dpaudit.core.session import Session
 from dpaudit.core.torch_private import dtensor as private_dtensor
+from dpaudit.observe.loaders import LoaderPass
 from dpaudit.report.records import Location
 from dpaudit.sandbox import fixed_draws
 
 __tracebackhide__ = True
 
-_FIXED_DRAWS = {
-    "uniform_": fixed_draws.MIDDLE,
-    "normal_": fixed_draws.MIDDLE,
-    "normal": fixed_draws.MIDDLE,
-}  # or else 1
+_FIXED_DRAWS = dict.fromkeys(["uniform_", "normal_", "normal"], fixed_draws.MIDDLE)  # any other draw gives 1
 _CHOICES = ("randperm", "multinomial")
 
 
@@ -60,7 +58,7 @@ class Rerun(Callbacks):
         self.steps: list[RerunStep] = []
         self.trained_datasets: set[Hashable] = set()
         self.has_loader = False  # a DataLoader gives the batches
-        self.is_in_pass = False  # it has given one, and has more
+        self._is_in_pass = False  # it has given one, and has more
         self._results: list[TracedResult] = []  # of this step
         self._rows = 0  # of the latest model input
         self._replicas = 1
@@ -96,7 +94,24 @@ class Rerun(Callbacks):
         self._session.note(guard.failure("the reshuffle", error))
         self.save()
 
-    def draw_alike(self) -> None:
+    def next_batch(self, loader_pass: LoaderPass, load: Callable[[], Any]) -> Any:
+        """Load the script's batch, and return what ``batch_to_use`` makes of it."""
+        if not self.start() or (loader := loader_pass.loader) is None or not torch.is_grad_enabled():
+            return load()
+        self._is_in_pass = False
+        with self.unwatched():
+            batch = load()
+        with self.working():
+            batch = self.batch_to_use(loader_pass, loader, batch)
+            self.has_loader = self._is_in_pass = True
+            self._draw_alike()
+        return batch
+
+    @abstractmethod
+    def batch_to_use(self, loader_pass: LoaderPass, loader: DataLoader[Any], loaded: Any) -> Any:
+        """Return the batch that the script gets in place of the one that it has loaded."""
+
+    def _draw_alike(self) -> None:
         """Give Python's and NumPy's generators the same state on all ranks until the backward, as for mixup's ratio."""
         self._host_rng = self._host_rng or HostRngState()
         HostRngState.seed(self._common_seed)
@@ -117,7 +132,7 @@ class Rerun(Callbacks):
         elif data := data_among(inputs):
             self._rows = len(data[0])
             if self._host_rng is None:
-                self.draw_alike()
+                self._draw_alike()
             self.on_data_used(MODEL, data, None)
 
     def on_traced_result(self, operation: str, summary: Summary, operands: list[Tensor], result: Tensor) -> None:
@@ -126,7 +141,7 @@ class Rerun(Callbacks):
             self._results.append(TracedResult(here(), operation, summary.size, summary.total, summary.squares))
 
     def on_draw(self, name: str, result: Tensor, again: Callable[[], Tensor]) -> None:
-        if not (self.in_model or self.is_in_pass or self._host_rng) or not result.numel():
+        if not (self.in_model or self._is_in_pass or self._host_rng) or not result.numel():
             return  # it may be making up the data, or choosing the samples
         if name in _CHOICES:
             result.copy_(torch.arange(result.shape[-1], device=result.device))

@@ -1,10 +1,9 @@
 """The reshuffle's later runs. Each rank follows the original's tape with other samples, and compares its results."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
@@ -65,16 +64,16 @@ class Reshuffled(Rerun):
         else:
             super().on_error(error)
 
-    def _own(self, events: Sequence[Event]) -> Event | None:
+    def _of_this_rank(self, events: Sequence[Event]) -> Event | None:
         return next((event for event in events if event.rank == self.membership()[0]), None)
 
-    def _take_own(self, key: Any) -> Any:
+    def _take_value(self, key: Any) -> Any:
         """Use up this rank's next event of this key, and return its value, or None."""
-        event = self._own(self._tape.take(key))
+        event = self._of_this_rank(self._tape.take(key))
         return event and event.value
 
     def on_model_found(self, name: str) -> None:
-        weights.write(weights.read(self.models.tensors(name)), self._take_own(("model", name)) or {})
+        weights.write(weights.read(self.models.tensors(name)), self._take_value(("model", name)) or {})
 
     # Batches.
 
@@ -90,23 +89,15 @@ class Reshuffled(Rerun):
             return None
         return _Deal(list(groups), sizes, [rank in ranks for ranks in groups.values()].index(True), hands)
 
-    def next_batch(self, loader_pass: LoaderPass, load: Callable[[], Any]) -> Any:
+    def batch_to_use(self, loader_pass: LoaderPass, loader: DataLoader[Any], loaded: Any) -> Any:
         """Return this rank's new part of the original's global batch."""
-        if not self.start() or (loader := loader_pass.loader) is None or not torch.is_grad_enabled():
-            return load()
-        self.is_in_pass = False
-        with self.unwatched():
-            batch = load()
-        with self.working():
-            events = self._tape.take(("batch", self.datasets.name(loader)))
-            if own_event := self._own(events):
-                original, _, gpu_paths = own_event.value
-                dealt = self._dealt(loader, events) if own_event.facts.trained else None
-                batch = moved_to_gpu(dealt.batch if dealt else original, gpu_paths)
-            self._is_exact &= own_event is not None
-            self.has_loader = self.is_in_pass = True
-            self.draw_alike()
-        return batch
+        events = self._tape.take(("batch", self.datasets.name(loader)))
+        if (event := self._of_this_rank(events)) is None:
+            self._is_exact = False
+            return loaded
+        original, _, gpu_paths = event.value
+        dealt = self._dealt(loader, events) if event.facts.trained else None
+        return moved_to_gpu(dealt.batch if dealt else original, gpu_paths)
 
     def _dealt(self, loader: DataLoader[Any], events: Sequence[Event]) -> dealing.Dealt | None:
         """Return this rank's new batch: collated from the samples if that is repeatable, and else of moved rows."""
@@ -131,7 +122,7 @@ class Reshuffled(Rerun):
 
     def on_data_used(self, operation: str, data: list[Tensor], beside: Tensor | None) -> None:
         """Move the rows of data that no DataLoader gave, as it enters a model or meets its output."""
-        if not self.feeds_by_hand or not self._own(events := self._tape.take(data_key(operation, data))):
+        if not self.feeds_by_hand or not self._of_this_rank(events := self._tape.take(data_key(operation, data))):
             return
         recorded = {event.rank: event.value for event in events}
         if self._is_new_batch and operation == MODEL:
@@ -179,7 +170,7 @@ class Reshuffled(Rerun):
 
     def before_step(self, optimizer: Optimizer) -> None:
         self._trained, buffers = self.models.trained(optimizer, self.models.tensors()), self.buffers()
-        if (recorded := self._take_own("step")) is None:
+        if (recorded := self._take_value("step")) is None:
             raise TapeEnded
         gradient = differences.difference(recorded[0], weights.gradients(self._trained), self.rounding)
         values = weights.read(buffers)
@@ -215,7 +206,7 @@ class Reshuffled(Rerun):
 
     def after_step(self, optimizer: Optimizer) -> None:
         assert self._open_step is not None
-        weights.write(weights.read(self._trained), self._take_own("weights"))
+        weights.write(weights.read(self._trained), self._take_value("weights"))
         self.steps.append(self._open_step)
         self._prefetched, self._was_exact = self._moved, self._is_exact
         self._trained, self._backwards, self._moved, self._is_exact = {}, 0, [], True

@@ -1,4 +1,4 @@
-"""Adds the records that the checks return to the ``Evidence``, in bounded space. Does not import torch."""
+"""Adds the records that the checks return to the ``Evidence``, which hardly grows with the steps. No torch."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -12,8 +12,7 @@ from dpaudit.compare.evidence import (
     GradientGap,
     InitialWeightsGap,
     LoadGap,
-    Pair,
-    RateRatios,
+    Rates,
     Record,
     Recurring,
     SettingGap,
@@ -28,7 +27,6 @@ from dpaudit.compare.evidence import (
 
 Key = TypeVar("Key")
 
-MOST_KINDS = 16  # of gap that are kept for each check
 MOST_POINTS = 256  # of the curves
 
 
@@ -57,11 +55,9 @@ def with_record(evidence: Evidence, record: Record) -> Evidence:
         case EqualGradient():
             largest = max(evidence.largest_equal_gap, record.gap)
             return replace(evidence, equal_steps=evidence.equal_steps + 1, largest_equal_gap=largest)
-        case RateRatios():
-            before = evidence.rate_ratios or record
-            least, largest = min(before.least, record.least), max(before.largest, record.largest)
-            ratios = RateRatios(least, largest, Pair(*map(max, before.peaks, record.peaks)), before.given)
-            return replace(evidence, rate_ratios=ratios)
+        case Rates():
+            earlier = _thinned(evidence.rates.get(record.trained, ()))
+            return replace(evidence, rates={**evidence.rates, record.trained: (*earlier, record)})
         case Sharding():
             return replace(evidence, is_sharded=True, is_tensor_parallel=record.is_tensor_parallel)
         case SplitByHand():  # the parts' state differs from the whole's by design
@@ -74,7 +70,13 @@ def counted(gaps: Mapping[Key, Recurring[Gap]], key: Key, gap: Gap) -> Mapping[K
     """Return ``gaps`` with one more under this key."""
     if key in gaps:
         return {**gaps, key: Recurring(gaps[key].first, gaps[key].times + 1)}
-    return {**gaps, key: Recurring(gap)} if len(gaps) < MOST_KINDS else gaps
+    return {**gaps, key: Recurring(gap)}
+
+
+def _thinned(rates: tuple[Rates, ...]) -> tuple[Rates, ...]:
+    """Return the rates without the last if it follows closely on the one before, for its distance from the start."""
+    is_close = len(rates) > 1 and rates[-1].number - rates[-2].number < rates[-1].number / MOST_POINTS
+    return rates[:-1] if is_close else rates
 
 
 def _with_step(evidence: Evidence, step: ComparedStep) -> Evidence:

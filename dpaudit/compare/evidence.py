@@ -44,7 +44,7 @@ class Origin:
 
     kind: (
         Literal["values", "carried", "scale", "term"]  # in forward
-        | Literal["flow", "function", "hook", "parameter", "backward"]  # in backward
+        | Literal["flow", "function", "hook", "collective", "parameter", "backward"]  # in backward
         | Literal["edit", "norm", "accumulated"]  # after it
     )
     location: Location | None
@@ -131,13 +131,16 @@ class SettingGap:
 
 
 @dataclass(frozen=True)
-class RateRatios:
-    """The ranks' learning rate divided by one device's, over steps and parameter groups."""
+class Rates:
+    """One optimizer's learning rates at one of its steps, whether they differ or not."""
 
-    least: float
-    largest: float
-    peaks: Pair  # each run's largest rate
+    step: int
+    number: int  # of the step among this optimizer's, from 1
+    values: tuple[Pair, ...]  # for each parameter group
+    location: Location | None = None
+    scheduler_steps: Pair | None = None
     given: float | None = None  # the ratio of the rates that the optimizers were made with
+    trained: tuple[str, ...] = ()  # all of this optimizer's parameters
 
 
 @dataclass(frozen=True)
@@ -337,7 +340,7 @@ class Evidence:
     is_regrouped: bool = False
     gradients: Mapping[Hashable, Recurring[GradientGap]] = field(default_factory=dict)
     settings: Mapping[Hashable, Recurring[SettingGap]] = field(default_factory=dict)
-    rate_ratios: RateRatios | None = None
+    rates: Mapping[Hashable, tuple[Rates, ...]] = field(default_factory=dict)  # of each optimizer, thinned out
     short_schedule: ShortSchedule | None = None
     updates: Mapping[Hashable, Recurring[UpdateGap]] = field(default_factory=dict)
     metrics: MetricResults = field(default_factory=MetricResults)
@@ -356,5 +359,5 @@ class Evidence:
 
 # What a check may return.
 Record = (InitialWeightsGap | LoadGap | SharedDraws | StateGap | TrainedGap | GradientGap | SettingGap | UpdateGap) | (
-    ComparedStep | EqualGradient | UnequalStep | RateRatios | Sharding | SplitByHand
+    ComparedStep | EqualGradient | UnequalStep | Rates | Sharding | SplitByHand
 )

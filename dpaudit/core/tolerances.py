@@ -150,6 +150,7 @@ SAME_SETTING = 1e-6  # a schedule is a few operations on Python floats
 EXACT_FACTOR = 0.01  # a factor against one that it should equal but for rounding
 DEVICE_COUNT_FACTOR = 0.02  # a factor against the number of devices, with room for half precision and printed digits
 NEVER_BELOW_RATE = 0.999  # a learning rate that is scaled on purpose never falls below one device's, but for rounding
+HIGHEST_FLOOR = 1 / 2  # of the peak; a scaled rate that decays N times too fast seems to aim at 2/3 of it or more
 SCHEDULE_PEAK_MARGIN = 0.02  # of the largest learning rate; a schedule's peak may lie between two steps
 SCHEDULE_END_STEPS = 2  # of its mean decline, may be left at a schedule's last step, whose rate precedes the end
 UNREAD_SHARE = 1 / 4  # of a dataset; dropped last batches and shards of equal length lose less than this

@@ -14,7 +14,6 @@ from dpaudit.compare.collecting import MOST_POINTS, with_record
 from dpaudit.compare.events import reported_numbers, unfused_dropout, writes
 from dpaudit.compare.evidence import ComparedStep, Evidence
 from dpaudit.compare.reference import row_order
-from dpaudit.compare.rules import schedules
 from dpaudit.report.records import Step
 
 
@@ -104,20 +103,3 @@ def test_unfused_dropout_is_the_fused_one(share):
     expected = torch.native_dropout(values, share, True)
     torch.manual_seed(0)
     torch.testing.assert_close(unfused_dropout.dropout(values, share), expected)
-
-
-@pytest.mark.parametrize("batches", [7, 8, 21, 333])
-@pytest.mark.parametrize("ranks", [2, 4])
-@pytest.mark.parametrize("fault", [None, "warm-up", "length"])
-def test_a_schedule_that_is_stepped_for_each_rank_keeps_pace_if_sized_before_sharding(batches, ranks, fault):
-    def rate(tick, total, warm_up):
-        return tick / warm_up if tick < warm_up else max(0, (total - tick) / (total - warm_up))
-
-    total = 4 * math.ceil(batches / ranks)
-    theirs = total if fault == "length" else 4 * batches
-    warm_ups = (total // 2, total // 2) if fault == "warm-up" else (int(0.3 * theirs), int(0.3 * total))
-    evidence = Evidence()
-    for done in range(total):
-        rates = rate(ranks * done, theirs, warm_ups[0]), rate(done, total, warm_ups[1])
-        evidence = with_record(evidence, ComparedStep(Step(done + 1, (), (), rates), frozenset()))
-    assert schedules.keeps_pace(evidence.curve, total * ranks / (4 * batches) - 1) == (fault is None)

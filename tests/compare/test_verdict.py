@@ -1,5 +1,6 @@
 """From tables of records to the verdict. No job is started, and nothing here imports torch."""
 
+import math
 from dataclasses import replace
 from functools import reduce
 
@@ -7,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dpaudit.compare.collecting import MOST_KINDS, with_record
+from dpaudit.compare.collecting import with_record
 from dpaudit.compare.evidence import (
     ComparedStep,
     Constant,
@@ -21,7 +22,7 @@ from dpaudit.compare.evidence import (
     MetricResults,
     Origin,
     Pair,
-    RateRatios,
+    Rates,
     Recurring,
     SettingGap,
     SharedDraws,
@@ -64,6 +65,16 @@ def evidence(*records, steps=STEPS, norm=1.0, **fields):
     return reduce(with_record, [*records, *compared, *equal], Evidence(**{"ranks": 2, **fields}))
 
 
+def rates(many, one_device, given=None, pace=None, **fields):
+    """The records of two schedules. With ``pace``, the ranks step their scheduler that many times for each step."""
+    records = []
+    for step, values in enumerate(map(Pair, many, one_device), 1):
+        counts = Pair(pace * (step - 1), step - 1) if pace and step > 1 else None
+        records.append(Rates(step, step, (values,), LINE, counts, given, **fields))
+        records += [SettingGap(step, "lr", values, LINE, counts)] if not math.isclose(*values) else []
+    return records
+
+
 def metrics(*gaps):
     return MetricResults({"key": "accuracy"}, {gap.label: Recurring(gap) for gap in gaps}, evaluations=1)
 
@@ -78,7 +89,6 @@ def faults(report):
 
 
 STATE = StateGap(1, ("ema",), Pair(2, 1), OTHER_LINE)
-RATE = SettingGap(1, "lr", Pair(0.2, 0.1), LINE, None)
 ACCURACY = MetricGap(STEPS + 1, "accuracy", Pair(0.45, 0.49), 0, Pair(40, 80), LINE, OTHER_LINE)
 TRAINING_LOSS = replace(ACCURACY, label="loss", of_training=True)
 SLIGHT = gradient(is_slight=True)
@@ -89,9 +99,10 @@ PASSES = {
     "metrics alone": evidence(steps=0, metrics=metrics()),
     "rounding crosses a kink now and then": evidence(SLIGHT, SLIGHT),
     "a few steps of unequal work": evidence(UNEQUAL),
-    "a rate scaled by the world size": evidence(RATE, RateRatios(1, 2, Pair(0.2, 0.1))),
-    "a warm-up to a scaled rate, cut short": evidence(RATE, RateRatios(1, 1.7, Pair(0.17, 0.1), given=2)),
-    "a rate scaled by its root": evidence(RATE, RateRatios(2**0.5, 2**0.5, Pair(2**0.5, 1))),
+    "a rate scaled by the world size": evidence(*rates([0.1, 0.2], [0.1, 0.1])),
+    "a warm-up to a scaled rate, cut short": evidence(*rates([0.1, 0.17], [0.1, 0.1], given=2)),
+    "a rate scaled by its root": evidence(*rates([2**0.5], [1])),
+    "one optimizer's rate is scaled": evidence(*rates([2, 2], [1, 1]), *rates([1, 1], [1, 1], trained=("critic",))),
     "an enlarged reference plans more steps": evidence(enlarged=True, outlasted="one"),
 }
 FAILURES = {
@@ -111,9 +122,12 @@ FAILURES = {
         ["wrapper-misuse"],
     ),
     "a frozen parameter": (evidence(TrainedGap(1, (), ("w",), LINE)), ["update-mismatch"]),
-    "a rate scaled by another number": (evidence(RATE, RateRatios(3, 3, Pair(3, 1))), ["update-mismatch"]),
-    "a scaled rate that decays too fast": (evidence(RATE, RateRatios(0.5, 2, Pair(2, 1))), ["update-mismatch"]),
-    "a warm-up that is twice as fast": (evidence(RATE, RateRatios(1, 2, Pair(1, 1), given=1)), ["update-mismatch"]),
+    "a rate scaled by another number": (evidence(*rates([3], [1])), ["update-mismatch"]),
+    "a scaled rate that decays too fast": (evidence(*rates([2, 0.25], [1, 0.5])), ["update-mismatch"]),
+    "a warm-up that is twice as fast": (
+        evidence(*rates([0.5, 1, 1, 1], [0.25, 0.5, 0.75, 1], given=1)),
+        ["update-mismatch"],
+    ),
     "a schedule left halfway": (evidence(short_schedule=ShortSchedule(8, 16, 0.05, 0, LINE)), ["update-mismatch"]),
     "update": (evidence(UpdateGap(1, ("w",), Pair(2, 1), LINE)), ["update-mismatch"]),
     "more steps on the ranks": (evidence(outlasted="many"), ["update-mismatch"]),
@@ -123,6 +137,7 @@ FAILURES = {
         evidence(gradient(origin=Origin("term", LINE, ratio=2)), metrics=metrics(ACCURACY), stepped_at=OTHER_LINE),
         ["gradient-mismatch"],
     ),
+    "a miscounted loss beside a crossed kink": (evidence(SLIGHT, metrics=metrics(TRAINING_LOSS)), ["metric-mismatch"]),
     "gradient, and the loss that shows it": (
         evidence(gradient(), metrics=metrics(TRAINING_LOSS)),
         ["gradient-mismatch"],
@@ -146,7 +161,11 @@ UNDECIDED = {
         {},
     ),
     "a schedule sized by one rank's batch": (
-        evidence(RATE, RateRatios(3, 3, Pair(3, 1)), enlarged=True, outlasted="one"),
+        evidence(*rates([3], [1]), enlarged=True, outlasted="one"),
+        {},
+    ),
+    "a metric after a load that only one device misses": (
+        evidence(LoadGap(1, Pair(0, 4), False, LINE), metrics=metrics(ACCURACY)),
         {},
     ),
     "an error of ours": (evidence(skips=(NotChecked("the comparison", "it failed", "inconclusive"),)), {}),
@@ -196,11 +215,11 @@ def test_an_open_question_is_settled_by_its_code_whatever_its_words(code, measur
 
 
 @settings(max_examples=40, deadline=None, derandomize=True)
-@given(st.lists(st.integers(1, 2 * MOST_KINDS), max_size=80))
+@given(st.lists(st.integers(1, 40), max_size=80))
 def test_the_first_gap_of_each_kind_is_kept_and_the_others_are_counted(lines):
     gaps = [replace(STATE, step=step, location=Location("train.py", line)) for step, line in enumerate(lines)]
     empty = Evidence()
     kept = list(reduce(with_record, gaps, empty).states.values())
-    kinds = list(dict.fromkeys(lines))[:MOST_KINDS]
+    kinds = list(dict.fromkeys(lines))
     assert kept == [Recurring(gaps[lines.index(line)], lines.count(line)) for line in kinds]
     assert empty == Evidence()

@@ -23,6 +23,7 @@ from dpaudit.core.torch_private import autograd as private_autograd
 from dpaudit.core.torch_private import dispatcher as private_dispatcher
 
 _HOOKING = ("register_hook", "register_post_accumulate_grad_hook", "retain_grad")  # all of Tensor's ways
+_IN_PLACE_COLLECTIVES = ("all_reduce", "reduce", "broadcast")
 _HOOK: StorageTag[Origin] = StorageTag("dpaudit_hook")
 _FIRST_USE: StorageTag[Origin] = StorageTag("dpaudit_first_use")
 _ROUGH = 0.02  # between two gradients' norms; it only chooses the line
@@ -41,6 +42,12 @@ class _Result:
         """The norm of the ranks' gradients of it over one device's; None if one device has none."""
         squares = sum(other.gradient.squares for other in self.theirs)
         return math.sqrt(squares / self.ours.gradient.squares) if self.ours.gradient.squares else None
+
+    def has_gradient(self, factor: float, near: float) -> bool:
+        """Return whether the ranks' gradients of it are this many times one device's, by their norm and their sum."""
+        ours, total = self.ours.gradient, sum(other.gradient.total for other in self.theirs)
+        has_same_total = abs(total / factor - ours.total) <= near * math.sqrt(ours.squares * self.ours.size)
+        return has_same_total and math.isclose(self.ratio or 0, factor, rel_tol=near)
 
 
 def note_hook(operation: str, operands: Sequence[Tensor]) -> bool:
@@ -72,16 +79,20 @@ class BackwardTrace:
     def __init__(self) -> None:
         self._results: list[_Result] = []
         self._by_tensor: Any = WeakIdKeyDictionary()
+        self.collective: Origin | None = None  # the first that overwrote a result behind autograd's back
 
     def on_result(self, result: Tensor, ours: Summary, theirs: Sequence[Summary]) -> None:
         """Note a result that has a part for each sample, and needs a gradient."""
         self._by_tensor[result] = entry = _Result(ours, theirs)
         self._results.append(entry)
 
-    def on_use(self, operation: str, operands: Sequence[Tensor], result: Any) -> None:
+    def on_use(self, operation: str, operands: Sequence[Tensor], result: Any, is_before_backward: bool) -> None:
         """Note an operation's operands. A hook or a custom Function is a likelier cause than any other use."""
         with private_dispatcher.unobserved():
             trained = [operand for operand in operands if operand.requires_grad]
+            is_in_graph = any(operand.grad_fn for operand in trained) and not private_autograd.in_autograd_function()
+        if operation in _IN_PLACE_COLLECTIVES and is_in_graph and is_before_backward:
+            self.collective = self.collective or Origin("collective", here(), operation)
         for operand in trained:
             if (entry := self._by_tensor.get(operand)) is None:
                 is_computed = isinstance(result, Tensor) and tag_carrier(result) is not tag_carrier(operand)
@@ -101,9 +112,9 @@ class BackwardTrace:
         relative difference that is to be explained.
         """
         near = min(_ROUGH, gap / 4)
-        measured = [(ratio, entry.use) for entry in reversed(self._results) if (ratio := entry.ratio) is not None]
-        expected = 1 if measured and math.isclose(measured[0][0], 1, rel_tol=_ROUGH) else usual
-        return next((use for ratio, use in measured if not math.isclose(ratio, expected, rel_tol=near)), None)
+        measured = [entry for entry in reversed(self._results) if entry.ratio is not None]
+        expected = 1 if measured and measured[0].has_gradient(1, _ROUGH) else usual
+        return next((entry.use for entry in measured if not entry.has_gradient(expected, near)), None)
 
 
 def _custom_backward() -> Origin | None:

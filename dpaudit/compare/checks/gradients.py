@@ -68,16 +68,15 @@ class GradientCheck:
         state, loss, factor = self.state, self.loss, difference.factor
         if not any(map(math.isfinite, loss)):
             return UnequalStep(state.step, Unequal.NOT_FINITE)
+        if reason := state.why_unequal:  # even a factor may come from that: other padding changes a mean's count
+            return UnequalStep(state.step, reason)
         edits = self._edits(difference)
         is_slight = factor is None and not edits and differences.is_slight(difference, self.rounding)
-        # Other samples or draws do not scale a gradient, but another number of accumulated batches may.
-        if (reason := state.why_unequal) and (factor is None or reason is Unequal.ACCUMULATION):
-            return UnequalStep(state.step, reason)
-        has_other_inputs = factor is None and not math.isclose(*loss, rel_tol=tolerances.LOSS_OF_SAME_INPUTS)
+        is_same_loss = math.isclose(*loss, rel_tol=tolerances.LOSS_OF_SAME_INPUTS)
+        has_other_inputs = factor is None and not is_same_loss
         others = tuple(name for name in names if name not in difference.names)
         if is_small and factor is None:
             others = ()  # they may differ as much, and be hidden by more rounding
-        is_same_loss = math.isclose(*loss, rel_tol=tolerances.LOSS_OF_SAME_INPUTS)
         parameter = self.tensors.get(difference.names[0]) if others else None
         symptoms = Symptoms(factor, edits, difference.whole, is_same_loss, parameter)
         return GradientGap(

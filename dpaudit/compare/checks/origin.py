@@ -76,7 +76,7 @@ class Trace:
         """Note the hooks that any operation registers, and in a traced step what it uses."""
         self._has_hooks |= backward_origin.note_hook(operation, operands)
         if self._lines and self._state.step <= TRACED_STEPS:
-            self._backward.on_use(operation, operands, result)
+            self._backward.on_use(operation, operands, result, is_before_backward=not self._state.backwards)
 
     def before_backward(self, loss: Tensor, tensors: Tensors, rounding: float) -> None:
         """Measure the rounding of a backward in half precision, unless a hook would notice that it is repeated."""
@@ -178,6 +178,8 @@ class Trace:
         in_backward = self._backward.departure(
             state.tape.world if state.accumulates else self._data_parallel_ranks, gap
         )
+        if is_same_loss and (in_backward is None or in_backward.kind == "flow"):
+            in_backward = self._backward.collective or in_backward
         at_parameter = None if parameter is None else backward_origin.of_parameter(parameter)
         if self._departure and not (is_same_loss and (in_backward or at_parameter)):
             return self._departure
@@ -185,18 +187,26 @@ class Trace:
             return Origin("accumulated", facts.earlier_edits[0].location)
         if term := self._misweighted_term():
             return Origin("term", term.location, term.operation, ratio=term.weight)
-        if self._scalars and not (state.accumulates or math.isclose(self._scalars[-1].value, 1, rel_tol=self._near)):
-            first = self._scalars[-1]
-            for scalar in reversed(self._scalars):
-                if not math.isclose(scalar.value, first.value, rel_tol=self._near):
-                    break
-                first = scalar
+        if not state.accumulates and (first := self._first_other_scalar()):
             return Origin("values", first.location, first.operation, is_statistic=True)
         return in_backward or at_parameter or Origin("backward", facts.backward_at)
 
     @property
     def _data_parallel_ranks(self) -> int:
         return len(self._state.batch.groups) or self._state.tape.world
+
+    def _first_other_scalar(self) -> _Scalar | None:
+        """Return, if the loss differs, its first number that is neither one device's mean nor a share of its sum."""
+
+        def is_ratio(scalar: _Scalar, *ratios: float) -> bool:
+            return any(math.isclose(scalar.value, ratio, rel_tol=self._near) for ratio in ratios)
+
+        if not self._scalars or is_ratio(self._scalars[-1], 1):
+            return None
+        in_loss = (scalar for scalar in self._scalars if scalar.ours.gradient.total and math.isfinite(scalar.value))
+        return next(
+            (each for each in in_loss if not is_ratio(each, 1, 1 / self._data_parallel_ranks)), self._scalars[-1]
+        )
 
     def _scaled_at(self, factor: float) -> _Scalar | None:
         """Return the number on the way to the loss at which this factor comes in, or None."""

@@ -5,6 +5,7 @@ one check only, and rounding does not add up over the steps.
 """
 
 import math
+from collections import Counter
 from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -69,6 +70,7 @@ class StepChecks:
         self._open_step: _OpenStep | None = None
         self._settings = ExitStack()  # restores the reference's own settings after the step
         self._peaks: dict[tuple[str, ...], float] = {}  # the recent largest norm of each optimizer's gradient
+        self._steps: Counter[tuple[str, ...]] = Counter()  # of each optimizer, by its parameters
         self._synchronised_at = 0  # the first moment since the state was last given the ranks' values
         self._sent: Tensors = {}  # those values
         self._order: tuple[int, ...] | None = None  # of the samples in that window
@@ -137,10 +139,8 @@ class StepChecks:
         self._losses.add(reference.loss, [facts.loss for facts in ranks], sum(state.batch.layout.sizes))
 
         settings, rank_settings = hyperparameters(optimizer), ranks[0].settings
-        records += [
-            outcome,
-            updates.rate_ratios(rank_settings, settings, Pair(ranks[0].given_rate, reference.given_rate)),
-        ]
+        self._steps[theirs] += 1
+        records += [outcome, updates.rates(ranks[0], reference, settings, state.step, self._steps[theirs])]
         records += updates.compare_settings(ranks[0], reference, settings, state.step)
         differing = {
             key: rank_settings[key] for key, value in settings.items() if rank_settings.get(key, value) != value

@@ -6,37 +6,37 @@ from dpaudit.compare.checks import differences
 from dpaudit.compare.checks.differences import Difference
 from dpaudit.compare.events.step_facts import StepFacts
 from dpaudit.compare.events.weights import Tensors
-from dpaudit.compare.evidence import Pair, RateRatios, SettingGap
+from dpaudit.compare.evidence import Pair, Rates, SettingGap
 from dpaudit.core import numerics, tolerances
 from dpaudit.core.torch_private import dispatcher as private_dispatcher
 from dpaudit.observe.optimizers import Hyperparameters
+from dpaudit.report.records import Location
 
 
 def compare_settings(theirs: StepFacts, ours: StepFacts, settings: Hyperparameters, step: int) -> list[SettingGap]:
     """Return a gap for each of the reference's ``settings`` that differs, from the first group in which it does."""
-    # A scheduler takes its first step as it is made.
-    counts = Pair(theirs.scheduler_steps - 1, ours.scheduler_steps - 1) if theirs.scheduler_steps > 1 else None
-    has_other_pace = counts and counts.many != counts.one_device
-    is_stepped_by_script = has_other_pace and theirs.scheduled_at != theirs.backward_at  # and not by a trainer
-    place = (theirs.scheduled_at if is_stepped_by_script else theirs.scheduler_at) or theirs.optimizer_at
     gaps: dict[str, SettingGap] = {}
     for (group, name), value in settings.items():
         other = theirs.settings.get((group, name), value)
         if other != value and not math.isclose(other, value, rel_tol=tolerances.SAME_SETTING):
-            gaps.setdefault(name, SettingGap(step, name, Pair(other, value), place, counts))
+            gaps.setdefault(name, SettingGap(step, name, Pair(other, value), *_schedule(theirs, ours)))
     return list(gaps.values())
 
 
-def rate_ratios(theirs: Hyperparameters, ours: Hyperparameters, given: Pair) -> RateRatios | None:
-    """Return the range of the ranks' learning rates over the reference's, unless all are zero.
+def rates(theirs: StepFacts, ours: StepFacts, settings: Hyperparameters, step: int, number: int) -> Rates:
+    """Return both runs' learning rates at the optimizer's step of this ``number``."""
+    values = tuple(Pair(theirs.settings.get(key, value), value) for key, value in settings.items() if key[1] == "lr")
+    given = Pair(theirs.given_rate, ours.given_rate).ratio
+    return Rates(step, number, values, *_schedule(theirs, ours), given, theirs.trained)
 
-    The optimizers were ``given`` these rates as they were made.
-    """
-    rates = [(theirs.get((group, name), value), value) for (group, name), value in ours.items() if name == "lr"]
-    ratios = [many / one_device if one_device else math.inf for many, one_device in rates if many or one_device]
-    if not ratios:
-        return None
-    return RateRatios(min(ratios), max(ratios), Pair(*map(max, zip(*rates, strict=True))), given.ratio)
+
+def _schedule(theirs: StepFacts, ours: StepFacts) -> tuple[Location | None, Pair | None]:
+    """Return the line to show for a setting, and how often each run has stepped its schedulers, if at all."""
+    # A scheduler takes its first step as it is made.
+    counts = Pair(theirs.scheduler_steps - 1, ours.scheduler_steps - 1) if theirs.scheduler_steps > 1 else None
+    has_other_pace = counts and counts.many != counts.one_device
+    is_stepped_by_script = has_other_pace and theirs.scheduled_at != theirs.backward_at  # and not by a trainer
+    return (theirs.scheduled_at if is_stepped_by_script else theirs.scheduler_at) or theirs.optimizer_at, counts
 
 
 def compare_updates(theirs: Tensors, ours: Tensors, before: Tensors, rounding: float) -> Difference | None:

@@ -13,6 +13,7 @@ _ORIGINS = {
     "flow": "forward agrees; going back from the loss, the gradient first differs for what this line takes in",
     "function": "forward agrees; the gradient first differs where it comes out of this backward",
     "hook": "forward agrees; the gradient first differs at the tensor on which this line puts a hook",
+    "collective": "forward agrees; this collective has no backward, so the other ranks' losses add no gradient here",
     "parameter": "the gradients of the activations agree, and this line uses the parameter whose gradient does not",
     "backward": "no result on the way to this backward was seen to differ",
 }
@@ -104,6 +105,8 @@ def _for_origin(gap: GradientGap, evidence: Evidence) -> str | None:
             return "let backward undo what forward does across the ranks: sum a gathered tensor's gradient over them"
         case "hook":
             return "a hook sees only this device's gradient, before the average: edit gradients after backward"
+        case "collective":
+            return "use the collective of the same name in torch.distributed.nn.functional, which has a backward"
         case "flow" if evidence.ranks > 1 and not evidence.is_tensor_parallel:
             return "pass tensors between the ranks by collectives that have a backward, as in torch.distributed.nn"
         case "parameter" if gap.factor and evidence.ranks > 1 and not evidence.is_tensor_parallel:

@@ -142,6 +142,7 @@ class Messages:
             message += self._in_terms_of_devices(gap.factor)
         if only_short:
             message += ", only on the short last batch"
+        distance = f"; they are {gap.gap:.1%} apart" if gap.gap < 10 else ""  # or else the norms say it all
         is_loss_equal = math.isclose(*gap.loss, rel_tol=1e-3)
         return finding(
             "gradient-mismatch",
@@ -151,7 +152,7 @@ class Messages:
             location=gap.origin.location,
             notes=[
                 f"at step {gap.step}, on the same samples and from the same weights, the gradient of `{gap.names[0]}` "
-                f"has norm {self.both(gap.norms)}; they are {gap.gap:.1%} apart",
+                f"has norm {self.both(gap.norms)}{distance}",
                 f"the loss is the same, {gap.loss.one_device:.6g}"
                 if is_loss_equal
                 else f"the mean loss is {self.both(gap.loss)}",
@@ -215,8 +216,8 @@ class Messages:
             notes=["one device plans for a rank's batch size, so the updates were compared at the ranks' rates"],
         )
 
-    def setting(self, gap: Recurring[SettingGap]) -> Finding:
-        """Return the finding for a learning rate or another setting that differs."""
+    def setting(self, gap: Recurring[SettingGap], factor: float | None) -> Finding:
+        """Return the finding for a setting that differs. The learning rate seems to be scaled by ``factor``, if any."""
         first, steps = gap.first, gap.first.scheduler_steps
         name = "the learning rate" if first.name == "lr" else f"the optimizer's `{first.name}`"
         has_other_pace = steps is not None and steps.many != steps.one_device
@@ -228,6 +229,9 @@ class Messages:
             notes=[
                 f"by then the scheduler has been stepped {self.both(steps, 'times ')}"
                 if steps and has_other_pace
+                else "",
+                f"the rate is scaled by {factor:.3g} as if on purpose, but the schedules differ by more than that"
+                if factor and first.name == "lr"
                 else "",
                 self.recurrence(gap.times),
             ],

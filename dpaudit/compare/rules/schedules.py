@@ -2,28 +2,123 @@
 
 import math
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-from dpaudit.compare.evidence import RateRatios, SettingGap, ShortSchedule
+from dpaudit.compare.evidence import Evidence, Pair, Rates, SettingGap, ShortSchedule
 from dpaudit.core import tolerances
 from dpaudit.report.records import Step
 
 
-def intended_factor(gap: SettingGap, ratios: RateRatios | None, devices: int) -> float | None:
-    """Return the factor, N or its root, by which the learning rate is scaled on purpose, or None.
+class _Group(NamedTuple):
+    """One parameter group's learning rates, at the steps that were kept."""
 
-    It is that of the schedule's peak, or of the rate that the optimizer was given. A warm-up may start, and a decay
-    may end, at a rate that is not scaled.
+    steps: Sequence[Rates]
+    values: Sequence[Pair]
+
+    @property
+    def peaks(self) -> Pair:
+        return Pair(*map(max, zip(*self.values, strict=True)))
+
+    @property
+    def has_other_pace(self) -> bool:
+        counts = self.steps[-1].scheduler_steps
+        return counts is not None and counts.many != counts.one_device
+
+
+def _differing_groups(evidence: Evidence) -> Iterator[_Group]:
+    for steps in evidence.rates.values():
+        for index in range(max(len(rates.values) for rates in steps)):
+            with_group = [rates for rates in steps if index < len(rates.values)]
+            values = [rates.values[index] for rates in with_group]
+            if not all(math.isclose(*pair, rel_tol=tolerances.SAME_SETTING) for pair in values):
+                yield _Group(with_group, values)
+
+
+def intended_factor(evidence: Evidence) -> float | None:
+    """Return the factor, N or its root, by which the learning rate seems to be scaled on purpose, or None.
+
+    It is that of the rate that the optimizer was given, or of the schedule's peak.
     """
-    is_same_pace = gap.scheduler_steps is None or gap.scheduler_steps.many == gap.scheduler_steps.one_device
-    if gap.name != "lr" or devices == 1 or ratios is None or not is_same_pace:
-        return None
-    margin = tolerances.DEVICE_COUNT_FACTOR
-    for factor in filter(None, (ratios.given, ratios.peaks.ratio)):
-        is_rule = any(math.isclose(factor, rule, rel_tol=margin) for rule in (devices, devices**0.5))
-        if is_rule and ratios.least >= tolerances.NEVER_BELOW_RATE and ratios.largest <= (1 + margin) * factor:
-            return factor
+    devices = evidence.ranks * evidence.replicas
+    for group in _differing_groups(evidence) if devices > 1 else ():
+        # A warm-up that is stepped N times as often also has N times the rate.
+        for factor in filter(None, (group.steps[0].given, None if group.has_other_pace else group.peaks.ratio)):
+            rules = devices, devices**0.5
+            if any(math.isclose(factor, rule, rel_tol=tolerances.DEVICE_COUNT_FACTOR) for rule in rules):
+                return factor
     return None
+
+
+def parting(evidence: Evidence, factor: float) -> SettingGap | None:
+    """Return the first learning rate that the intended factor does not explain, or None."""
+    gaps = []
+    for group in _differing_groups(evidence):
+        index = first_unexplained(group.values, factor)
+        if index is not None and not _differs_by_rounding(group, factor, evidence):
+            rates = group.steps[index]
+            gaps.append(SettingGap(rates.step, "lr", group.values[index], rates.location, rates.scheduler_steps))
+    return min(gaps, key=lambda gap: gap.step, default=None)
+
+
+def first_unexplained(values: Sequence[Pair], factor: float) -> int | None:
+    """Return the index of the first rates that are not those of one schedule with two peaks, or None.
+
+    The peaks differ by the factor. A warm-up may start, and a decay may end, at a rate that is not scaled.
+    """
+    most = (1 + tolerances.DEVICE_COUNT_FACTOR) * factor
+    for index, (many, one_device) in enumerate(values):
+        if not tolerances.NEVER_BELOW_RATE * one_device <= many <= most * one_device:
+            return index
+    margin = tolerances.SCHEDULE_PEAK_MARGIN * factor * max(pair.one_device for pair in values)
+    return min((*_longer_warm_up(values, factor, margin), *_other_decay(values, factor, margin)), default=None)
+
+
+def _longer_warm_up(values: Sequence[Pair], factor: float, margin: float) -> Iterator[int]:
+    """Yield the indices at which the ranks' rate has risen further, after one device's warm-up has ended."""
+    end = max(range(len(values)), key=lambda index: values[index].one_device)
+    many, one_device = values[end]
+    if end and many < factor * one_device - margin:
+        yield from (index for index in range(end, len(values)) if values[index].many > many + margin)
+
+
+def _other_decay(values: Sequence[Pair], factor: float, margin: float) -> Iterator[int]:
+    """Yield the indices after the warm-up at which the rates are not equally far from their peaks to a common floor."""
+    ratios = [pair.ratio or 0 for pair in values]
+    warmed_up = (1 - tolerances.EXACT_FACTOR) * max(ratios)
+    start = next(index for index, ratio in enumerate(ratios) if ratio >= warmed_up)
+    short = {
+        index: pair
+        for index, pair in enumerate(values)
+        if index > start and pair.many < factor * pair.one_device - margin
+    }
+    if not short:
+        return
+    peak, lowest = max(pair.one_device for pair in values), min(short.values(), key=lambda pair: pair.one_device)
+    # The line from the peaks through the lowest rates meets the floor where both runs have the same rate.
+    excess = lowest.many - lowest.one_device
+    floor = peak * (factor * lowest.one_device - lowest.many) / ((factor - 1) * peak - excess)
+    for index, (many, one_device) in short.items():
+        if floor > tolerances.HIGHEST_FLOOR * peak:
+            yield index
+        elif one_device > (1 + tolerances.SAME_SETTING) * floor:  # or else max(floor, rate) holds it there
+            share = (one_device - floor) / (peak - floor)
+            if abs(floor + share * (factor * peak - floor) - many) > margin:
+                yield index
+
+
+def differ_by_rounding(evidence: Evidence, factor: float) -> bool:
+    """Return whether the schedules differ, besides the factor, only as accelerate's scheduler makes them."""
+    return all(_differs_by_rounding(group, factor, evidence) for group in _differing_groups(evidence))
+
+
+def _differs_by_rounding(group: _Group, factor: float, evidence: Evidence) -> bool:
+    """Return whether the scheduler steps N times for each step, and was planned for that but for a rounded length."""
+    counts = group.steps[-1].scheduler_steps
+    if not (counts and evidence.ranks > 1 and counts.many == evidence.ranks * counts.one_device):
+        return False
+    unscaled = [Pair(many / factor, one_device) for many, one_device in group.values]
+    return keeps_pace([rates.number for rates in group.steps], unscaled, evidence.loose_length)
 
 
 def runs_its_course(curve: Sequence[Step], reference: ShortSchedule | None) -> bool:
@@ -38,15 +133,14 @@ def runs_its_course(curve: Sequence[Step], reference: ShortSchedule | None) -> b
     return rates[-1] < rates[-2] and rates[-1] - reference.planned_rate <= left and rates[-1] < reference.last_rate
 
 
-def keeps_pace(curve: Sequence[Step], stretch: float) -> bool:
+def keeps_pace(numbers: Sequence[int], values: Sequence[Pair], stretch: float) -> bool:
     """Return whether one device has each of the ranks' learning rates at about the same step.
 
     It may be one step away, and further by the share ``stretch`` of the steps so far.
     """
-    rates = [(point.step, *point.learning_rate) for point in curve if None not in point.learning_rate]
-    if len(rates) < 2:
+    if len(values) < 2:
         return True
-    steps, many, one_device = map(list, zip(*rates, strict=True))
+    steps, (many, one_device) = list(numbers), map(list, zip(*values, strict=True))
     reaches = [1 + round(step * stretch) for step in steps]
     margin = tolerances.SCHEDULE_PEAK_MARGIN * max(one_device)
     # One device's schedule goes on as it ended.

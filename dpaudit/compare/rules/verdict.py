@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from dpaudit.compare.evidence import Evidence, GradientGap, MetricGap, Recurring, SettingGap
+from dpaudit.compare.evidence import Evidence, GradientGap, MetricGap, Recurring
 from dpaudit.compare.rules import advice, coverage, crashes, schedules
 from dpaudit.compare.rules.causes import Causes, Check
 from dpaudit.compare.rules.coverage import Decisions
@@ -16,7 +16,7 @@ from dpaudit.report.catalog import finding
 from dpaudit.report.ignoring import Ignore
 from dpaudit.report.records import Finding, Results, Step
 from dpaudit.report.report import Report
-from dpaudit.report.wording import count
+from dpaudit.report.wording import count, short_place
 
 
 def judge(audit: Results, evidence: Evidence, ending: Ending, ignore: Ignore) -> Report:
@@ -48,7 +48,7 @@ class _Judge:
         self.causes, self.evidence, self.ending = causes, evidence, ending
         self.messages = Messages(evidence, ending.gpus)
         self.devices, self.many = self.messages.devices, self.messages.many
-        self.has_other_settings = False  # a setting's gap became a finding
+        self._settings_part_at: float = math.inf  # the step of a setting's gap that became a finding
         self._has_parted = False  # the runs are at different places in the data
         self._doubts: list[str] = []  # why a gap may be the reference's fault
 
@@ -73,17 +73,20 @@ class _Judge:
     def _metrics(self) -> Iterator[Finding]:
         """Yield one finding for each line that computes wrong metrics, unless they follow from another gap."""
         evidence = self.evidence
+        real_gaps = [gap.first for gap in evidence.gradients.values() if self._is_more_than_rounding(gap)]
+        has_term = any(gap.origin.kind == "term" for gap in real_gaps)
         places: dict[object, list[Recurring[MetricGap]]] = {}
         for gap in evidence.metrics.gaps.values():
+            place = gap.first.computed_at or gap.first.reported_at
             # Where ranks share their batches, a forward that differs in training differs in evaluation too.
-            follows_loss = (gap.first.of_training or evidence.is_tensor_parallel) and evidence.gradients
+            follows_loss = (gap.first.of_training or evidence.is_tensor_parallel) and real_gaps
             # A trainer's own evaluation loss has the misweighted term too.
-            is_trainers = (gap.first.computed_at or gap.first.reported_at) == evidence.stepped_at
-            has_term = any(known.first.origin.kind == "term" for known in evidence.gradients.values())
-            if not (
-                follows_loss or (is_trainers and has_term) or (evidence.load and gap.first.step >= evidence.load.step)
-            ):
-                places.setdefault(gap.first.computed_at or gap.first.reported_at, []).append(gap)
+            follows_term = has_term and place == evidence.stepped_at
+            if (load := evidence.load) and gap.first.step >= load.step:
+                if load.missing.many < load.missing.one_device:
+                    self._doubts.append(f"one device loads fewer tensors at {short_place(load.location)}")
+            elif not (follows_loss or follows_term):
+                places.setdefault(place, []).append(gap)
         for gaps in places.values():
             candidate, first = self.messages.metric(gaps), gaps[0].first
             if not (self._is_in_doubt(first.values.ratio) or self._is_explained(candidate, Check.METRIC, first)):
@@ -195,22 +198,9 @@ class _Judge:
                 notes=[f"first at step {gap.step}"],
                 help=advice.for_trained(evidence),
             )
-        # The script reckons with its own batch size, and the reference was given a larger one.
-        plans_otherwise = evidence.enlarged and evidence.outlasted == "one" and not self.ending.is_cut
-        for setting in evidence.settings.values():
-            if schedules.runs_its_course(evidence.curve, evidence.short_schedule):
-                yield self.messages.schedule_by_world_size(setting.first)
-                break
-            if factor := schedules.intended_factor(setting.first, evidence.rate_ratios, self.devices):
-                yield self.messages.scaled_rate(setting.first, factor)
-                continue
-            if plans_otherwise:
-                self._doubts.append("the script plans its schedule by the batch size of one rank")
-            elif not self._is_rounded_schedule(setting.first):
-                self.has_other_settings = True
-                yield self.messages.setting(setting)
-            break  # one schedule may drive them all
-        has_own_schedule = self.has_other_settings or schedules.runs_its_course(evidence.curve, evidence.short_schedule)
+        yield from self._settings()
+        has_other_settings = self._settings_part_at < math.inf
+        has_own_schedule = has_other_settings or schedules.runs_its_course(evidence.curve, evidence.short_schedule)
         if evidence.short_schedule and not (has_own_schedule or self.ending.is_cut or evidence.outlasted):
             yield self.messages.short_schedule(evidence.short_schedule)
         for update in evidence.updates.values():
@@ -227,7 +217,7 @@ class _Judge:
                 help=advice.for_update(evidence),
             )
             yield from self._unless_explained(candidate, Check.UPDATE)
-        if evidence.outlasted and not (self.ending.is_cut or self.ending.failure or plans_otherwise):
+        if evidence.outlasted and not (self.ending.is_cut or self.ending.failure or self._plans_otherwise):
             ended, other = (self.many, "one device") if evidence.outlasted == "one" else ("one device", self.many)
             candidate = finding(
                 "update-mismatch",
@@ -238,12 +228,33 @@ class _Judge:
             if not (evidence.metrics.gaps or self._has_parted) and not self._is_explained(candidate, Check.STEP_COUNT):
                 yield candidate
 
-    def _is_rounded_schedule(self, gap: SettingGap) -> bool:
-        """Return whether this is accelerate's scheduler, which steps N times per step and differs only by rounding."""
-        evidence, steps = self.evidence, gap.scheduler_steps
-        if not (steps and steps.many == evidence.ranks * steps.one_device and evidence.ranks > 1):
-            return False
-        return schedules.keeps_pace(evidence.curve, evidence.loose_length)
+    @property
+    def _plans_otherwise(self) -> bool:
+        """Whether the reference would take more steps, as a script does that reckons with one rank's batch size."""
+        return self.evidence.enlarged and self.evidence.outlasted == "one" and not self.ending.is_cut
+
+    def _settings(self) -> Iterator[Finding]:
+        """Yield the finding for the first setting that differs by mistake, since one schedule may drive them all."""
+        evidence, gaps = self.evidence, list(self.evidence.settings.values())
+        if gaps and schedules.runs_its_course(evidence.curve, evidence.short_schedule):
+            yield self.messages.schedule_by_world_size(gaps[0].first)
+            return
+        factor = schedules.intended_factor(evidence)
+        if factor and (rate := next((gap for gap in gaps if gap.first.name == "lr"), None)):
+            gaps.remove(rate)
+            if parting := schedules.parting(evidence, factor):
+                gaps.insert(0, Recurring(parting))
+            else:
+                yield self.messages.scaled_rate(rate.first, factor)
+        if not gaps:
+            return
+        steps = gaps[0].first.scheduler_steps
+        is_stepped_for_each_rank = steps and steps.many == evidence.ranks * steps.one_device and evidence.ranks > 1
+        if self._plans_otherwise:
+            self._doubts.append("the script plans its schedule by the batch size of one rank")
+        elif not (is_stepped_for_each_rank and schedules.differ_by_rounding(evidence, factor or 1)):
+            self._settings_part_at = gaps[0].first.step
+            yield self.messages.setting(gaps[0], factor)
 
     def curve(self, findings: Sequence[Finding]) -> tuple[Step, ...]:
         """Return the points of the report's curves. A step is marked as differing only if a finding accounts for it."""
@@ -252,10 +263,7 @@ class _Judge:
             known.rule.endswith(("-mismatch", "-drift", "-data")) or self.causes.has_consequences for known in findings
         ):
             return tuple(replace(point, differs=False) for point in points)
-        if not self.has_other_settings:
-            return points
-        parting = min(gap.first.step for gap in self.evidence.settings.values())
-        return tuple(replace(point, differs=point.differs or point.step >= parting) for point in points)
+        return tuple(replace(point, differs=point.differs or point.step >= self._settings_part_at) for point in points)
 
     def decisions(self, findings: Sequence[Finding]) -> Decisions:
         """Return what ``coverage.py`` has to know of these findings, and of the gaps that did not become one."""

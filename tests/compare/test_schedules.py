@@ -1,0 +1,86 @@
+"""A learning rate that is scaled on purpose passes, and hides no fault of the schedule. No job is started."""
+
+import math
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.compare.test_verdict import evidence, faults, rates, report_of
+
+DECAYS = {  # each gives the share of the way from the floor to the peak, for the share of the steps that are done
+    "linear": lambda done: 1 - done,
+    "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
+    "exponential": lambda done: 0.05**done,
+    "halved twice": lambda done: 0.5 ** int(done / 0.4),
+}
+schedules = st.fixed_dictionaries(
+    {
+        "decay": st.sampled_from(sorted(DECAYS)),
+        "start": st.sampled_from([0, 0.001, 0.1]),
+        "floor": st.sampled_from([0, 0.01, 0.1]),
+        "is_clamped": st.booleans(),
+        "warm_up": st.sampled_from([0, 10]),
+    }
+)
+scalings = st.sampled_from([(2, 2), (2, 2**0.5), (4, 4), (4, 2)])
+
+
+def schedule(steps, peak, length, decay, start, floor, is_clamped, warm_up):
+    def rate(step):
+        if step < warm_up:
+            return start + (peak - start) * step / warm_up
+        share = DECAYS[decay](min((step - warm_up) / length, 1))
+        return max(floor, share * peak) if is_clamped else floor + share * (peak - floor)
+
+    return list(map(rate, range(steps)))
+
+
+def report_for(many, one_device, ranks, **options):
+    return report_of(evidence(*rates(many, one_device, **options), ranks=ranks))
+
+
+@given(schedules, scalings, st.sampled_from([5, 30, 60, 400]))
+def test_a_schedule_with_a_scaled_peak_passes(shape, scaling, steps):
+    (ranks, factor), length = scaling, max(steps - 10, 50)
+    many, one_device = (schedule(steps, peak, length, **shape) for peak in (factor, 1))
+    report = report_for(many, one_device, ranks, given=factor)
+    assert report.verdict == "passed" and "scaled on purpose" in report.findings[0].message, report
+
+
+@given(schedules, scalings, st.sampled_from([22, 30, 60]), st.sampled_from([-1, 1]))
+def test_a_scaled_peak_hides_no_decay_of_another_length(shape, scaling, steps, power):
+    ranks, factor = scaling
+    many, one_device = schedule(steps, factor, 25 * ranks**power, **shape), schedule(steps, 1, 25, **shape)
+    assert faults(report_for(many, one_device, ranks, given=factor)) == ["update-mismatch"]
+
+
+@given(schedules, scalings, st.sampled_from([5, 20]))
+def test_a_scaled_peak_hides_no_warm_up_of_another_length(shape, scaling, warm_up):
+    ranks, factor = scaling
+    many, one_device = (
+        schedule(30, peak, 1000, **shape | {"warm_up": length}) for peak, length in ((factor, warm_up), (1, 10))
+    )
+    assert faults(report_for(many, one_device, ranks, given=factor)) == ["update-mismatch"]
+
+
+def test_the_finding_shows_the_step_at_which_the_schedules_part():
+    (found,) = report_for([2, 2, 1, 1], [1, 1, 1, 0.5], 2).findings
+    assert found.message.startswith("at step 3") and "scaled by 2" in found.notes[0]
+
+
+@pytest.mark.parametrize("batches", [7, 8, 21, 333])
+@pytest.mark.parametrize("ranks, factor", [(2, 1), (2, 2), (4, 1), (4, 4)])
+@pytest.mark.parametrize("fault", [None, "warm-up", "length"])
+def test_a_schedule_that_is_stepped_for_each_rank_keeps_pace_if_sized_before_sharding(batches, ranks, factor, fault):
+    def rate(tick, total, warm_up):
+        return tick / warm_up if tick < warm_up else max(0, (total - tick) / (total - warm_up))
+
+    total = 4 * math.ceil(batches / ranks)
+    theirs = total if fault == "length" else 4 * batches
+    warm_ups = (total // 2, total // 2) if fault == "warm-up" else (int(0.3 * theirs), int(0.3 * total))
+    many = [factor * rate(ranks * done, theirs, warm_ups[0]) for done in range(total)]
+    one_device = [rate(done, total, warm_ups[1]) for done in range(total)]
+    records = rates(many, one_device, given=factor, pace=ranks)
+    report = report_of(evidence(*records, ranks=ranks, loose_length=total * ranks / (4 * batches) - 1))
+    assert faults(report) == (["update-mismatch"] if fault else [])

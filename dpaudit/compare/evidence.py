@@ -45,7 +45,7 @@ class Origin:
     kind: (
         Literal["values", "carried", "scale", "term"]  # in forward
         | Literal["flow", "function", "hook", "collective", "parameter", "backward"]  # in backward
-        | Literal["edit", "norm", "accumulated"]  # after it
+        | Literal["edit", "norm", "accumulated", "race"]  # after it
     )
     location: Location | None
     operation: str = ""
@@ -187,6 +187,7 @@ class MetricGap:
     computed_at: Location | None
     of_training: bool = False  # it is a training loss, not an evaluation's result
     padding: float = 0.0  # the share of the samples that the ranks evaluated twice
+    pooled_at: Location | None = None  # the ranks' first collective after the evaluation began, other than a barrier
 
 
 class MetricKey(NamedTuple):
@@ -220,6 +221,7 @@ class Crash:
     inner_attribute: str = ""  # a wrapper's missing attribute, which its model has
     steps: int = 0  # that the ranks had taken
     spares_one_device: bool = False  # a solo run got further
+    lacking_devices: int = 0  # the number of devices that the script asks for, if it was given fewer
 
 
 @dataclass(frozen=True)
@@ -278,6 +280,7 @@ class Constants:
     world_size: Constant | None = None  # a multiple of the world size that the script believes in, on the way to a step
     in_metrics: Constant | None = None  # the same anywhere else
     loss_divisor: Constant | None = None  # that world size itself, as an int; it divides a loss that backward reached
+    is_loss_divisor_the_count: bool | None = None  # whether it stands for that number, if a solo run could tell
 
 
 @dataclass(frozen=True)
@@ -323,6 +326,7 @@ class Evidence:
     nonzero_steps: int = 0  # those with a gradient that is not zero
     samples_per_step: int = 0  # the most, over all ranks and accumulated batches; 0 if they could not be counted
     has_optimizer: bool = False
+    ranks_have_evaluated: bool = False  # also after the reference has failed
     checkpoints_saved: int = 0
     checkpoints_loaded: int = 0  # calls of load_state_dict that both runs made
     parameters: frozenset[str] = frozenset()

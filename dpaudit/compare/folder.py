@@ -20,6 +20,7 @@ FOLLOWED = "followed"  # the number of steps that the reference has taken
 RECORDED = "recorded"  # the number of steps that rank 0 has taken
 RANKS_ENDED, REFERENCE_ENDED = "ranks-ended", "reference-ended"
 CRASH = "crash-"  # followed by the id of the process that raised
+EVALUATED = "evaluated"  # a rank has evaluated a model
 PIPELINED = "pipelined"  # a rank has called a stage of a pipeline
 OTHER_RANKS = "other-ranks"  # the reference has started further ranks one by one, and those were ended
 
@@ -64,7 +65,7 @@ class Folder:
 
     def claim(self, name: str) -> bool:
         """Set this flag, and return True in the first process that does so."""
-        with suppress(FileExistsError):
+        with suppress(FileExistsError, FileNotFoundError):  # the second if the command is gone
             (self.path / name).touch(exist_ok=False)
             return True
         return False
@@ -85,5 +86,5 @@ class Folder:
         return first and replace(first, steps=self.get(RECORDED, 0))
 
     def evidence(self) -> Evidence:
-        """Return what the reference last saved."""
-        return self.get(EVIDENCE) or Evidence()
+        """Return what the reference last saved, with what the ranks have noted themselves."""
+        return replace(self.get(EVIDENCE) or Evidence(), ranks_have_evaluated=self.has(EVALUATED))

@@ -308,11 +308,7 @@ class Reference(Callbacks):
     def on_report(self, place: Location | None, numbers: Iterator[ReportedNumber], tensors: list[Tensor]) -> None:
         for tensor in tensors:
             self._metrics.evaluations.on_converted(tensor)
-        has_same_statistics = len({event.facts for event in self._state.tape.heads("statistics")}) < 2
-        if has_same_statistics:
-            tolerance = max(tolerances.SAME_METRIC, tolerances.METRIC_ROUNDINGS * self.rounding)
-        else:
-            tolerance = tolerances.METRIC_WITH_LOCAL_STATISTICS
+        tolerance = max(tolerances.SAME_METRIC, tolerances.METRIC_ROUNDINGS * self.rounding)
         self._metrics.on_report(place, numbers, tolerance)
 
 

@@ -37,6 +37,7 @@ class RerunStep:
     parameters: tuple[str, ...]
     backward_at: Location | None
     results: tuple[TracedResult, ...] = ()
+    scaled_at: tuple[Location | None, ...] = ()  # in the original run: lines that may bring in the world size
 
     is_moved: bool = False  # samples have changed their places
     is_exact: bool = (
@@ -60,7 +61,6 @@ class RankRerun:
     replicas: int  # of DataParallel
     steps: tuple[RerunStep, ...]
     trained_datasets: frozenset[Hashable] = frozenset()
-    has_evaluated: bool = False
     is_done: bool = False  # it compares no further step
 
 

@@ -1,6 +1,7 @@
 """From the readings of solo runs to metrics, and from text to numbers. No job is started."""
 
 import itertools
+import json
 import time
 from dataclasses import replace
 from types import SimpleNamespace
@@ -10,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dpaudit.compare.checks.listings import Listings
-from dpaudit.compare.events import clocks, reported_numbers
+from dpaudit.compare.events import clocks, reported_numbers, written_files
 from dpaudit.compare.evidence import Crash, MetricCandidate, MetricKey, MetricResults, Recurring
 from dpaudit.compare.solo import metrics as solo_metrics
 from dpaudit.compare.solo.runs import SoloOutcome
@@ -64,6 +65,12 @@ def test_without_a_reading_arithmetic_decides_or_the_number_is_listed():
     assert not faults(report) and "`x`" in report.coverage.not_compared[0]
 
 
+def test_a_number_that_differs_does_not_pass_because_its_measurement_failed():
+    measured = evidence(metrics=MetricResults(candidates=(DIFFERING,), evaluations=1))
+    report = report_of(solo_metrics.settled(measured, lambda *tasks: [SoloOutcome(True, {}) for _ in tasks]))
+    assert report.verdict == "inconclusive" and "train.py:10" in report.undecided[0].what
+
+
 def test_nothing_is_run_for_a_number_that_agrees_beside_a_known_metric():
     assert settled(replace(DIFFERING, gap=None), pytest.fail, compared={"key": "loss"}).ok
 
@@ -115,6 +122,27 @@ def test_listings(windows, is_listing):
     for values in windows:
         series = listings.among((KEY, reported_numbers.ReportedNumber("x", value)) for value in values)
     assert bool(series) == is_listing
+
+
+@pytest.mark.parametrize(
+    "before",
+    [{"notes": "word " * 2**15}, {"predictions": [0.25] * 5000}, {f"token_{index}": index for index in range(5000)}],
+    ids=["a long text", "predictions", "a vocabulary"],
+)
+def test_nothing_crowds_out_the_metric_at_the_end_of_a_file(before, monkeypatch, tmp_path):
+    (file := tmp_path / "results.json").write_text(json.dumps(before | {"accuracy": 0.75}, indent=1))
+    monkeypatch.setattr(written_files, "enclosing_runs", lambda: [None])
+    monkeypatch.setattr(written_files, "list_changes", lambda _: SimpleNamespace(written={file.name: file}))
+    ((place, numbers),), quota = written_files.unheard(()), reported_numbers.Quota()
+    admitted = [number for _, number in quota.admit(place, numbers)]
+    assert admitted[-1][:2] == ("accuracy", 0.75) and len(admitted) < 1010
+    assert bool(quota.cut) == ("notes" not in before)
+
+
+def test_a_series_that_was_cut_is_a_listing():
+    listings = Listings(SimpleNamespace(current=[SimpleNamespace(batches=50, samples=5000)], begun=1))
+    numbers = [(KEY, reported_numbers.ReportedNumber("x", index / 7)) for index in range(1001)]
+    assert listings.among(numbers, cut={KEY[:2]}) == {KEY[:2]}
 
 
 def test_timings_and_rates_work_out_from_the_scripts_readings_of_the_clock():

@@ -9,11 +9,13 @@ from dpaudit.compare.rerun_evidence import Division, RankRerun, RerunStep, Reshu
 from dpaudit.compare.rules.reruns import Reruns, judge_all
 from dpaudit.report.ignoring import Ignore
 from dpaudit.report.records import Results
-from tests.compare.test_verdict import FINISHED, LINE, evidence, faults, gradient
+from tests.compare.test_verdict import FINISHED, LINE, evidence, faults, gradient, rates
 
 CRASHED = replace(FINISHED, failure="RuntimeError: shape", reference_finished=False)
 STEP = RerunStep(0.5, 1.0, 8, ("w",), LINE, is_moved=True)
 DIFFERING = replace(STEP, gradients=("w",), gradient_gap=0.3)
+SCALED = replace(STEP, scaled_at=(LINE,))
+EVALUATED = Evidence(ranks_have_evaluated=True)
 UNEQUAL = evidence(*[UnequalStep(1, Unequal.SHAPES)] * 3, steps=3)
 BY_BATCH_SIZE = evidence(gradient(factor=0.5), steps=1, constants=Constants(batch_size=Constant(4, LINE)))
 
@@ -48,6 +50,16 @@ CASES = {
     "zero gradients": (Evidence(), CRASHED, [reshuffle(original=replace(STEP, gradient_norm=0))], "inconclusive"),
     "the reshuffle broke off": (Evidence(), CRASHED, [reshuffle(followed=1)], "inconclusive"),
     "another loss on the same batch": (Evidence(), CRASHED, [reshuffle(), evidence(gradient())], "inconclusive"),
+    "the reshuffle alone, with a scaled loss": (Evidence(), CRASHED, [reshuffle(original=SCALED)], "inconclusive"),
+    "a scaled loss that agrees on the same batch": (
+        Evidence(),
+        CRASHED,
+        [reshuffle(original=SCALED), evidence()],
+        "passed",
+    ),
+    "a scaled loss that agreed before the crash": (evidence(steps=1), CRASHED, [reshuffle(original=SCALED)], "passed"),
+    "the reshuffle alone, with an evaluation": (EVALUATED, CRASHED, [reshuffle()], "inconclusive"),
+    "an evaluation on the same batch": (EVALUATED, CRASHED, [reshuffle(), evidence()], "passed"),
     "a constant, and nothing else is known": (BY_BATCH_SIZE, FINISHED, [], "inconclusive"),
 }
 
@@ -64,9 +76,15 @@ def test_a_pass_names_its_comparisons_and_what_they_cannot_see():
     report = report_of(Evidence(), CRASHED, reshuffle())
     assert (report.coverage.comparisons, report.coverage.seed, report.coverage.steps) == (("reshuffle",), 3, 3)
     (limit,) = report.not_checked
-    assert "RuntimeError: shape" in limit.reason and "cannot see a factor of the world size" in limit.reason
+    assert "RuntimeError: shape" in limit.reason and "cannot see a summed loss" in limit.reason
 
 
 def test_a_constant_is_given_with_both_explanations():
     (info,) = report_of(BY_BATCH_SIZE, FINISHED, reshuffle(), evidence()).findings
     assert info.location == LINE and "is right" in info.notes[0] and "too small" in info.notes[1]
+
+
+def test_the_same_batch_shows_a_schedule_at_another_pace_but_not_one_of_another_length():
+    schedules = [1, 0.6, 0.2, 0], [1, 0.8, 0.6, 0.4]
+    for pace, rules in ((1, []), (2, ["update-mismatch"])):
+        assert faults(report_of(Evidence(), CRASHED, reshuffle(), evidence(*rates(*schedules, pace=pace)))) == rules

@@ -41,8 +41,13 @@ def test_batches_that_are_cut_by_hand():
 def test_a_script_that_refuses_one_rank_is_reshuffled():
     report = script("refuses_one_rank")
     assert report.ok and report.coverage.comparisons == ("reshuffle",), report
-    assert "this needs several GPUs" in printed(report) and "cannot see a factor of the world size" in printed(report)
+    assert "this needs several GPUs" in printed(report) and "cannot see a summed loss" in printed(report)
     only(script("refuses_one_rank", "statistic"), "gradient-mismatch", "is divided", marked="statistic")
+
+
+def test_a_reshuffle_alone_does_not_pass_a_factor_or_an_evaluation():
+    skip = script("refuses_one_rank", "factor", "evaluation").undecided[0]
+    assert "may bring in a factor of the world size" in skip.reason and "wrong metric" in skip.reason
 
 
 def test_what_depends_on_a_samples_place_is_no_finding_and_no_pass():

@@ -22,6 +22,7 @@ small = functools.partial(on_ranks, "small_faults.py")
     "words, rule, said",
     [
         ("small_term bfloat16", "gradient-mismatch", "weighs 2.00 times as much"),
+        ("small_term compressed", "gradient-mismatch", "weighs 2.00 times as much"),
         ("small_in_backward lossless", "gradient-mismatch", "a hook sees only"),
         ("custom_backward", "gradient-mismatch", "let backward undo"),
         ("parameter_hook", "gradient-mismatch", "2.000 times one device's only in `0.weight`"),
@@ -34,6 +35,14 @@ def test_a_fault_is_found_at_its_line_and_its_twin_passes(words, rule, said):
     assert_equal(small(*words.split()))
     found = only(small(*words.split(), "bug"), rule, said, marked=words.split()[0])
     assert rule != "gradient-mismatch" or "statistics" not in found.help
+
+
+@pytest.mark.parametrize(
+    "name, said",
+    [("pooled_in_place", "has no backward"), ("wrong_term_is_first", "statistics"), ("unawaited", "wait()")],
+)
+def test_a_fault_far_from_the_loss_is_followed_to_its_line(name, said):
+    only(small(name, "bug"), "gradient-mismatch", said, marked=name)
 
 
 @pytest.mark.parametrize("words", ["compressed", "average_on_one_rank", "schedule shortened", "warm_up"])

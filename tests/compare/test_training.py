@@ -8,17 +8,8 @@ from hypothesis import strategies as st
 
 from dpaudit import Report
 from tests.compare.conftest import assert_equal, habit, loop, loud, only
+from tests.compare.random_loops import FEATURES
 
-# At most one of each group.
-FEATURES = [
-    ("per-rank-batch", "shared-accumulation", "accumulation"),
-    ("hand-drawn", "short-batch"),
-    ("held-in-blocks", "held-subset"),
-    ("numbering-collate", "masking-collate"),
-    *((name,) for name in ("augmentation", "swa", "snapshots")),
-    *((name,) for name in ("dropout", "attention", "noise", "two-views", "checkpoint", "by-hand", "adam")),
-    *((name,) for name in ("clipping", "scheduler", "two-models", "scaled-rate", "batch-norm")),
-]
 FAULTS = {
     "bug:scale": "gradient-mismatch",
     "bug:head": "gradient-mismatch",

@@ -42,7 +42,7 @@ class GradientCheck:
         difference = differences.difference(theirs, ours, self.rounding, peak)
         noise = self.trace.noise
         forward = noise.forward(is_same_loss=math.isclose(*self.loss, rel_tol=tolerances.LOSS_OF_SAME_INPUTS))
-        shares = noise.backward(self.reference, ours, self.rounding, len(self.ranks))
+        shares = noise.backward(self.reference, self.ranks, ours, self.rounding)
         kinks = meter.kinks(forward, self.rounding)
         is_equal = not difference.names or self._is_by_kinks(difference, kinks)
         if is_equal and (tolerance := meter.tolerance(self.trained, forward, shares)):
@@ -79,6 +79,7 @@ class GradientCheck:
             others = ()  # they may differ as much, and be hidden by more rounding
         parameter = self.tensors.get(difference.names[0]) if others else None
         symptoms = Symptoms(factor, edits, difference.whole, is_same_loss, parameter)
+        races = (facts.race for facts in self.ranks if facts.race)
         return GradientGap(
             step=state.step,
             names=tuple(difference.names),
@@ -87,7 +88,7 @@ class GradientCheck:
             gap=difference.gap,
             factor=factor,
             loss=loss,
-            origin=self.trace.origin(symptoms, self.reference),
+            origin=next(races, None) or self.trace.origin(symptoms, self.reference),
             sizes=state.batch.layout.sizes,
             is_short=state.batch.is_short and not is_small,
             is_slight=is_slight or is_small,

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 from dpaudit.compare.checks.evaluations import SMALL, Evaluations
 from dpaudit.compare.events.reported_numbers import ReportedNumber
@@ -22,12 +22,19 @@ class Listings:
         self._evaluations = evaluations
         self._earlier: defaultdict[Series, list[ReportedNumber]] = defaultdict(list)
 
-    def among(self, numbers: Iterable[tuple[MetricKey, ReportedNumber]]) -> set[Series]:
-        """Take the numbers that follow this window's evaluations, and return the series that are listings."""
+    def among(self, numbers: Iterable[tuple[MetricKey, ReportedNumber]], cut: Container[Series] = ()) -> set[Series]:
+        """Take the numbers that follow this window's evaluations, and return the series that are listings.
+
+        The series in ``cut`` had more numbers than were taken.
+        """
         by_series: defaultdict[Series, list[ReportedNumber]] = defaultdict(list)
         for key, number in numbers:
             by_series[key.place, key.label].append(number)
-        return {series for series, reported in by_series.items() if self._is_listing(series, reported)}
+        return {
+            series
+            for series, reported in by_series.items()
+            if self._is_listing(series, reported) or (series in cut and len(reported) > SMALL)
+        }
 
     def _is_listing(self, series: Series, numbers: list[ReportedNumber]) -> bool:
         evaluations, earlier, times = self._evaluations.current, self._earlier[series], len(numbers)

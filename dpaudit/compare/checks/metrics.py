@@ -5,7 +5,6 @@ A number that differs is a gap only if it is an evaluation's result. Where that 
 """
 
 import math
-from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -17,7 +16,7 @@ from dpaudit.compare.checks.listings import Listings, Series
 from dpaudit.compare.checks.losses import Losses
 from dpaudit.compare.events.batch_data import sample_digests
 from dpaudit.compare.events.lines import here
-from dpaudit.compare.events.reported_numbers import MOST_NUMBERS, ReportedNumber
+from dpaudit.compare.events.reported_numbers import POOLED, Quota, ReportedNumber
 from dpaudit.compare.events.tape import Event, Window
 from dpaudit.compare.events.written_files import is_written_file
 from dpaudit.compare.evidence import MetricCandidate, MetricGap, MetricKey, MetricResults, Pair, Recurring
@@ -64,6 +63,7 @@ class _Theirs(NamedTuple):
 
     rank: int
     numbers: list[ReportedNumber]
+    may_be_pooled: bool = False
 
 
 class MetricChecks:
@@ -90,7 +90,7 @@ class MetricChecks:
 
         # Of the open window.
         self._heard: list[_Heard] = []
-        self._counts: Counter[Hashable] = Counter()  # by series, and by line
+        self._quota = Quota()
         self._samples: set[int] = set()
         self._has_read_own_samples = False
         self._begun_before = 0
@@ -124,16 +124,12 @@ class MetricChecks:
         """Note the numbers that a line reports, or a written file holds. ``conclude`` compares them."""
         evaluations = self.evaluations
         is_progress = any(evaluation.is_under_way for evaluation in evaluations.current[:1])
-        for number in numbers:
+        for position, number in self._quota.admit(place, numbers):
             series = place, number.label
-            self._counts.update([place, series])
-            if self._counts[place] > MOST_NUMBERS:
-                self._not_compared[f"all but {MOST_NUMBERS} numbers at {short_place(place)}"] = None
-                return
             self._reporting_lines.add(place)
             if is_progress:
                 self._progress.add(series)
-            self._heard.append(heard := _Heard(MetricKey(*series, self._counts[series] - 1), number, tolerance))
+            self._heard.append(heard := _Heard(MetricKey(*series, position), number, tolerance))
             if evaluations.recent and series not in self._progress:
                 heard.follows_evaluation = bool(evaluations.current)
                 heard.is_of_one_sample = evaluations.is_of_one_sample(number)
@@ -158,13 +154,16 @@ class MetricChecks:
         With ``follows_state``, the evaluation used state that is known to differ, so its gaps are no news.
         """
         after_evaluation = ((heard.key, heard.number) for heard in self._heard if heard.follows_evaluation)
-        theirs, listings = self._ranks_numbers(), self._listings.among(after_evaluation)
+        theirs, listings = self._ranks_numbers(), self._listings.among(after_evaluation, self._quota.cut)
+        self._not_compared |= {f"some of the many numbers at {short_place(at)}": None for at, _ in self._quota.cut}
         self._not_compared |= {f"the numbers for each sample or batch at {short_place(at)}": None for at, _ in listings}
+        statistics = {event.facts for event in self._state.tape.heads("statistics")}
+        has_local_statistics = len(statistics) > 1
         agreeing: list[_Heard] = []
         differing: list[tuple[_Heard, MetricGap]] = []
         for heard in self._heard:
             key, number = heard.key, heard.number
-            rank, numbers = theirs.get(series := (key.place, key.label), (0, []))
+            rank, numbers, may_be_pooled = theirs.get(series := (key.place, key.label), _Theirs(0, []))
             if series in listings or heard.is_of_one_sample:
                 continue
             if key.position >= len(numbers):
@@ -174,9 +173,15 @@ class MetricChecks:
             values, digit = Pair(other.value, number.value), 1.01 * min(number.unit, other.unit)
             if not any(map(math.isfinite, values)) or (number.is_timing and other.is_timing):
                 continue  # the first as for a class without samples, or a best loss that is yet to be set
+            tolerance = heard.tolerance
+            if has_local_statistics and (rank or may_be_pooled):  # rank 0's are the reference's
+                tolerance = tolerances.METRIC_WITH_LOCAL_STATISTICS
+                self._not_compared[
+                    f"metrics to better than {tolerance:.0%}, as the ranks' BatchNorm statistics differ"
+                ] = None
             if (
                 abs(values.many - values.one_device)
-                <= digit + heard.tolerance * abs(values.one_device) + heard.padding
+                <= digit + tolerance * abs(values.one_device) + heard.padding
                 < math.inf
             ):
                 agreeing.append(heard)
@@ -187,7 +192,7 @@ class MetricChecks:
                     gap = MetricGap(self._state.step, key.label, values, rank, Pair(0, 0), key.place, None, True)
                     self._add_gap(key, gap)
                 elif not self._is_reckoned_for_one_rank(heard, other, devices):
-                    differing.append((heard, self._gap(heard, values, rank)))
+                    differing.append((heard, self._gap(heard, values, rank, may_be_pooled)))
                 elif not (heard.may_be_of_training or other.is_whole) and any(self.evaluations.behind(other)):
                     self._compared[key] = key.label
         if self.evaluations.recent:
@@ -195,7 +200,7 @@ class MetricChecks:
         if self._samples:
             self._evaluation_count += self.evaluations.begun - self._begun_before
         self._begun_before = self.evaluations.begun
-        self._heard, self._counts, self._samples, self._has_read_own_samples = [], Counter(), set(), False
+        self._heard, self._quota, self._samples, self._has_read_own_samples = [], Quota(), set(), False
 
     def _judge(self, agreeing: list[_Heard], differing: list[tuple[_Heard, MetricGap]], follows_state: bool) -> None:
         """Sort the numbers of a window near an evaluation into metrics, gaps, candidates and all else."""
@@ -255,24 +260,35 @@ class MetricChecks:
         known = self._gaps.get(key)
         self._gaps[key] = Recurring(known.first, known.times + 1) if known else Recurring(gap)
 
-    def _gap(self, heard: _Heard, values: Pair, rank: int) -> MetricGap:
+    def _gap(self, heard: _Heard, values: Pair, rank: int, may_be_pooled: bool) -> MetricGap:
         window = next(window for window in self._state.tape.windows if window.rank == rank)
         seen = sum(event.facts[0] for event in window.events.get("evaluation", ()))
         total = sum(evaluation.samples for evaluation in self.evaluations.current)
         padding = max((each.repeats / each.samples for each in self.evaluations.recent if each.samples), default=0.0)
         key, samples = heard.key, Pair(seen, total)
+        pooled_at = next((event.facts for event in window.events.get(POOLED, ()) if event.facts), None)
         return MetricGap(
-            self._state.step, key.label, values, rank, samples, key.place, heard.computed_at, False, padding
+            self._state.step,
+            key.label,
+            values,
+            rank,
+            samples,
+            key.place,
+            heard.computed_at,
+            False,
+            padding,
+            pooled_at if may_be_pooled else None,
         )
 
     def _ranks_numbers(self) -> dict[Series, _Theirs]:
         """Return the ranks' numbers in this window, and note those after an evaluation that the reference lacks."""
         theirs: dict[Series, _Theirs] = {}
         for window, place, event in self._number_events():
-            number, follows_evaluation = event.facts
-            rank, numbers = theirs.setdefault((place, number.label), _Theirs(window.rank, []))
-            if rank == window.rank:
-                numbers.append(number)
+            number, follows_evaluation, may_be_pooled = event.facts
+            known = theirs.setdefault((place, number.label), _Theirs(window.rank, []))
+            if known.rank == window.rank:
+                known.numbers.append(number)
+                theirs[place, number.label] = known._replace(may_be_pooled=may_be_pooled)
             is_new = window.rank == 0 and place not in self._reporting_lines and place not in self._ranks_only
             may_be_result = follows_evaluation and not (number.is_whole or number.is_timing)
             if is_new and may_be_result and not any(_is_same(number, heard.number) for heard in self._heard):
@@ -288,7 +304,7 @@ class MetricChecks:
     def _note_unmatched(self, heard: _Heard, theirs: Mapping[Series, _Theirs]) -> None:
         """Note a result that no rank reports at this line. It is enough if one reports the same value elsewhere."""
         if heard.sources and heard.number.has_digits() and not (heard.is_of_training or heard.number.is_whole):
-            if any(_is_same(heard.number, other) for _, numbers in theirs.values() for other in numbers):
+            if any(_is_same(heard.number, other) for each in theirs.values() for other in each.numbers):
                 self._compared[heard.key] = heard.key.label
             elif (heard.key.place, heard.key.label) not in theirs:
                 self._unmatched.setdefault(heard.key, self._state.step)

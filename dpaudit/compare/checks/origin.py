@@ -70,11 +70,13 @@ class Trace:
         self._lines: dict[Location | None, None] = {}  # of the results, the latest last
         self._backward = BackwardTrace()
         self._has_hooks = False
+        self._has_gathered = False  # then a loss that differs may well have the global batch, and misread it
         self.noise = StepNoise()
 
     def on_operation(self, operation: str, operands: Sequence[Tensor], result: Any) -> None:
         """Note the hooks that any operation registers, and in a traced step what it uses."""
         self._has_hooks |= backward_origin.note_hook(operation, operands)
+        self._has_gathered |= operation.startswith("all_gather")
         if self._lines and self._state.step <= TRACED_STEPS:
             self._backward.on_use(operation, operands, result, is_before_backward=not self._state.backwards)
 
@@ -188,7 +190,7 @@ class Trace:
         if term := self._misweighted_term():
             return Origin("term", term.location, term.operation, ratio=term.weight)
         if not state.accumulates and (first := self._first_other_scalar()):
-            return Origin("values", first.location, first.operation, is_statistic=True)
+            return Origin("values", first.location, first.operation, is_statistic=not self._has_gathered)
         return in_backward or at_parameter or Origin("backward", facts.backward_at)
 
     @property

@@ -89,9 +89,14 @@ class StepNoise:
         else:
             self._squares |= {name: self._squares.get(name, 0) + value for name, value in squares.items()}
 
-    def backward(self, facts: StepFacts, gradients: Tensors, rounding: float, ranks: int) -> dict[str, float] | None:
+    def backward(
+        self, facts: StepFacts, ranks: Sequence[StepFacts], gradients: Tensors, rounding: float
+    ) -> dict[str, float] | None:
         """Return each gradient's noise as a share of the norm of all, or None if it was not measured."""
-        if not (self._squares and gradients and gradients.keys() <= self._squares.keys() & facts.squares.keys()):
+        compression_error = sum(rank.compression_error for rank in ranks)
+        is_only_compressed = compression_error and not is_half_precision(facts.rounding)
+        squares = dict.fromkeys(gradients, 0.0) if is_only_compressed else self._squares
+        if not (squares and gradients and gradients.keys() <= squares.keys() & facts.squares.keys()):
             return None
         before, now = [math.sqrt(facts.squares[name][0]) for name in gradients], weights.norms(gradients).values()
         total, total_now = math.hypot(*before), math.hypot(*now)
@@ -99,9 +104,10 @@ class StepNoise:
             return None
         if math.dist([norm / total for norm in before], [norm / total_now for norm in now]) > rounding:
             return None  # the script has done more to them than to scale them all
-        in_reduction = rounding / 2 * math.sqrt(max(ranks / 2, 1))  # the sum over the ranks, which one device lacks
+        # The sum over the ranks, which one device lacks, rounds once for each; its terms may be larger than it is.
+        in_reduction = max(rounding / 2, compression_error / total) * math.sqrt(max(len(ranks) / 2, 1))
         return {
-            name: max(math.sqrt(self._squares[name]), in_reduction * norm) / total
+            name: max(math.sqrt(squares[name]), in_reduction * norm) / total
             for name, norm in zip(gradients, before, strict=True)
         }
 

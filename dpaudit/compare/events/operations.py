@@ -10,6 +10,7 @@ from dpaudit.compare.events import shards, summaries, weights
 from dpaudit.compare.events.batch_data import data_among
 from dpaudit.compare.events.callbacks import MODEL, Callbacks
 from dpaudit.compare.events.lines import here
+from dpaudit.compare.events.races import Races
 from dpaudit.compare.events.writes import written_by
 from dpaudit.compare.evidence import Origin
 from dpaudit.core import trees
@@ -28,6 +29,20 @@ _PRODUCTS = ("mul", "mul_", "__mul__", "__rmul__", "__imul__", "_foreach_mul_")
 _NORMS = ("norm", "linalg_norm", "linalg_vector_norm", "_foreach_norm", "square", "pow", "__pow__")
 
 
+def divisor_of(operation: str, args: Any) -> float | None:
+    """Return the Python number that this call divides a tensor by, also as a product with its inverse, or None."""
+    if len(args) != 2 or type(args[1]) not in (int, float) or not args[1]:
+        return None
+    if operation in _PRODUCTS:
+        return 1 / args[1]
+    return args[1] if operation in _DIVISIONS else None
+
+
+def _is_view(result: Any, operands: list[Tensor]) -> bool:
+    storages = set(map(id, map(tag_carrier, operands)))
+    return all(id(tag_carrier(tensor)) in storages for tensor in trees.tensors_in([result]))
+
+
 class Operations(TorchFunctionMode):
     """A torch function mode that sees every operation outside an optimizer's step."""
 
@@ -38,10 +53,11 @@ class Operations(TorchFunctionMode):
         self._count = 0  # in this step
         self._in_backward = False  # the script's own, and not torch.autograd.grad
         self._gradients: dict[int, Any] = {}  # their storages, by id
+        self._races = Races()
 
     def stepped(self) -> None:
         """Forget the last step's gradients, and start counting operations anew."""
-        self._count, self._gradients = 0, {}
+        self._count, self._gradients, self._races = 0, {}, Races()
 
     @property
     def _is_traced(self) -> bool:
@@ -66,10 +82,15 @@ class Operations(TorchFunctionMode):
         if len(operands) > 1 and not callbacks.in_model and torch.is_grad_enabled() and operation not in _MOVES:
             with callbacks.working():
                 self._report_data_use(operation, operands, written)
+        racing = self._races.writer_of(operands) if self._races else None
         result = func(*args, **kwargs)
         with callbacks.working():
-            if len(args) == 2 and type(args[1]) in (int, float) and args[1] and operation in _DIVISIONS + _PRODUCTS:
-                callbacks.on_division(operation, result, args[1] if operation in _DIVISIONS else 1 / args[1])
+            if racing and (written or not _is_view(result, operands)):
+                callbacks.facts.race = callbacks.facts.race or racing
+            if written and kwargs.get("async_op"):
+                self._races.started(operation, written[0], result)
+            if divisor := divisor_of(operation, args):
+                callbacks.on_division(operation, result, divisor)
             if self._is_traced:
                 self._summarise(operation, operands, written, result)
             callbacks.on_operation(operation, operands, written, result)

@@ -2,8 +2,8 @@
 
 import math
 import re
-from collections import deque
-from collections.abc import Iterator, Mapping
+from collections import Counter, deque
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from decimal import Decimal
 from typing import Any, NamedTuple
 
@@ -13,8 +13,11 @@ from torch import Tensor
 from dpaudit.core import tolerances
 from dpaudit.core.torch_private import modes as private_modes
 from dpaudit.core.torch_private import tensors as private_tensors
+from dpaudit.report.records import Location
 
-MOST_NUMBERS = 1000  # that are read from one line of the script between two steps; the report names a line with more
+MOST_NUMBERS = 1000  # of each kind, that are compared of one line of the script between two steps; see Quota
+MOST_READ = 200_000  # of all kinds, that are read of it
+POOLED = "pooled"  # the tape's key for collectives after an evaluation has begun
 _DEPTH = 5  # of dicts and lists; this also ends a cycle
 
 _TOKEN = re.compile(
@@ -49,6 +52,41 @@ class ReportedNumber(NamedTuple):
     def has_digits(self, units: float = tolerances.ENOUGH_DIGITS) -> bool:
         """Return whether it has too many digits to equal another number by chance."""
         return math.isfinite(self.value) and abs(self.value) >= units * self.last_digit > 0
+
+
+class NumberFacts(NamedTuple):
+    """What goes on the tape with a number that a rank reports."""
+
+    number: ReportedNumber
+    follows_evaluation: bool
+    may_be_pooled: bool  # a collective has come since that evaluation began
+
+
+class Quota:
+    """Limits the numbers that are taken from each line between two steps. The report names a line with more.
+
+    Integers, further numbers under a label, and a label's first number are counted apart. So neither a vocabulary nor
+    a list of predictions crowds out the metric that follows it.
+    """
+
+    def __init__(self) -> None:
+        self._counts: Counter[Hashable] = Counter()  # by line, and by line and kind
+        self._series: Counter[tuple[Location | None, str]] = Counter()
+        self.cut: set[tuple[Location | None, str]] = set()  # the lines and labels that have lost a number
+
+    def admit(self, place: Location | None, numbers: Iterable[ReportedNumber]) -> Iterator[tuple[int, ReportedNumber]]:
+        """Yield the numbers within the limits, each with how many have been admitted under its label before."""
+        for number in numbers:
+            series = place, number.label
+            kind = place, number.is_whole, number.is_whole or series in self._series
+            self._counts.update([place, kind])
+            if self._counts[kind] <= MOST_NUMBERS and self._counts[place] <= MOST_READ:
+                self._series[series] += 1
+                yield self._series[series] - 1, number
+                continue
+            self.cut.add(series)
+            if self._counts[place] > MOST_READ:
+                return
 
 
 class TextReader:

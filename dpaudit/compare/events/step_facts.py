@@ -21,12 +21,14 @@ class StepFacts:
 
     loss: float = 0.0  # the sum of what backward was called on, without a GradScaler's scale
     rounding: float = 0.0  # of the coarsest type that it has computed in
+    compression_error: float = 0.0  # the most that rounding adds to the gradients which it sends in half precision
     backward_at: Location | None = None
     sketch: list[float] = field(default_factory=list)  # of the gradients before the script edited them
     squares: dict[str, tuple[float, int]] = field(default_factory=dict)  # the same for shards: their sums and sizes
     norm_at: Location | None = None  # the first line that took a norm of a gradient
     edits: list[Origin] = field(default_factory=list)  # the lines that changed gradients after the last backward
     earlier_edits: list[Origin] = field(default_factory=list)  # between two backward passes
+    race: Origin | None = None  # the first asynchronous collective whose tensor was used before it had finished
     rng_digest: RngDigest | None = None  # of the host's generators, if they have been drawn from since the batch came
     trained: tuple[str, ...] = ()  # the names of the optimizer's parameters
     is_sharded: bool = False

@@ -13,9 +13,7 @@ from dpaudit.isolation.changes import list_changes
 from dpaudit.isolation.settings import enclosing_runs
 from dpaudit.report.records import Location
 
-MOST_BYTES = (
-    2**16
-)  # that are read of a file; a table that long has more numbers than are compared, which the report says
+_PIECE = 2**16  # bytes; a file is read in whole lines, about this much at a time
 WHOLE_FILE = 0  # the line of a place that stands for a written file, and not for a line of the script
 
 
@@ -28,12 +26,20 @@ def unheard(heard: Container[str]) -> Iterator[tuple[Location, Iterator[Reported
     """Yield each text file's name with its numbers. The folder is left out, since it is often named by the time."""
     for settings in enclosing_runs()[-1:]:
         for path, copy in sorted(list_changes(settings).written.items()):
-            if path not in heard and not copy.is_symlink() and (text := _text_of(copy)):
-                yield Location(os.path.basename(path), WHOLE_FILE), TextReader().read(text)
+            if path not in heard and not copy.is_symlink() and _is_text(copy):
+                yield Location(os.path.basename(path), WHOLE_FILE), _numbers_in(copy)
 
 
-def _text_of(file: Path) -> str:
-    """Return the start of a text file, or "" for any other."""
+def _is_text(file: Path) -> bool:
+    """Return whether the file starts as text does."""
     with suppress(OSError, UnicodeDecodeError), open(file, encoding="utf-8") as stream:
-        return "" if "\0" in (text := stream.read(MOST_BYTES)) else text
-    return ""
+        return "\0" not in stream.read(_PIECE)
+    return False
+
+
+def _numbers_in(file: Path) -> Iterator[ReportedNumber]:
+    """Yield the numbers in a text file, which is read only as far as they are asked for."""
+    reader = TextReader()
+    with suppress(OSError), open(file, encoding="utf-8", errors="replace") as stream:
+        while lines := stream.readlines(_PIECE):
+            yield from reader.read("".join(lines))

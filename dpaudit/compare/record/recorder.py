@@ -21,13 +21,14 @@ from dpaudit.compare.events.draw_facts import generator_of
 from dpaudit.compare.events.hooks import watching
 from dpaudit.compare.events.lines import here
 from dpaudit.compare.events.membership import Membership
-from dpaudit.compare.events.reported_numbers import ReportedNumber
+from dpaudit.compare.events.reported_numbers import POOLED, Quota, ReportedNumber
 from dpaudit.compare.events.rng import HostRngState, RngDigest, seed_process
 from dpaudit.compare.events.samples import has_custom_collate
-from dpaudit.compare.events.summaries import Summary
+from dpaudit.compare.events.summaries import TRACED_STEPS, Summary
 from dpaudit.compare.events.tape import Writer
 from dpaudit.compare.folder import PIPELINED, Folder
 from dpaudit.compare.record import writing
+from dpaudit.compare.record.evaluating import noting_evaluations
 from dpaudit.compare.record.passes import RecordedPasses
 from dpaudit.core import guard, taps
 from dpaudit.core.patches import Patch, patched
@@ -60,6 +61,7 @@ class Recorder(Callbacks):
         self._called: WeakSet[nn.Module] = WeakSet()  # in this step
         self._trained: weights.Tensors = {}
         self._shared_draws = 0
+        self._quota = Quota()
         self._stages: WeakSet[nn.Module] = WeakSet()  # of a pipeline, on this rank
 
     @property
@@ -78,7 +80,7 @@ class Recorder(Callbacks):
     def _close_window(self, is_last: bool = False) -> None:
         self._tape.add("randomness", HostRngState())
         self.is_over |= not self._tape.close_window(*self._rank_and_world_size(), is_last)
-        self._shared_draws = 0
+        self._shared_draws, self._quota = 0, Quota()
 
     def _send_state(self, tensors: weights.Tensors) -> None:
         """Write sketches of the weights and buffers, and the values of those that changed outside the optimizer."""
@@ -169,9 +171,14 @@ class Recorder(Callbacks):
         self._close_window()
 
     def _on_collective(self, call: CollectiveCall) -> None:
-        """Note the dtype in which gradients are sent during backward: a communication hook may compress them."""
+        """Note the dtype in which a communication hook sends gradients, and a collective that may pool a metric."""
+        events = self._tape.window.events
         if private_autograd.in_backward():
             self.note_dtypes(*(tensor.dtype for tensor in call.inputs))
+            if self.step <= TRACED_STEPS:
+                self.facts.compression_error += sum(map(writing.half_precision_error, call.inputs))
+        elif "evaluation" in events and not (call.by_ddp or any(event.facts for event in events.get(POOLED, ()))):
+            self._tape.add(POOLED, None if call.operation == "barrier" else here())  # after which files may be read
 
     def _common_seed(self) -> int:
         """Return the next seed of a sequence that is the same on every rank."""
@@ -252,7 +259,7 @@ class Recorder(Callbacks):
 
     def on_report(self, place: Location | None, numbers: Iterator[ReportedNumber], tensors: list[Tensor]) -> None:
         self._rank_and_world_size()
-        writing.record_numbers(self._tape, place, numbers)
+        writing.record_numbers(self._tape, place, (number for _, number in self._quota.admit(place, numbers)))
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -290,5 +297,5 @@ class Recorder(Callbacks):
 def recording(folder: Folder, session: Session, recorder_class: type[Recorder]) -> Iterator[None]:
     """Seed this rank's generators, and record the block on the tape."""
     seed_process(folder.seed)
-    with recorder_class(folder, session).recording(), noting_crashes(folder, session):
+    with recorder_class(folder, session).recording(), noting_crashes(folder, session), noting_evaluations(folder):
         yield

@@ -1,18 +1,19 @@
 """Writes a rank's draws, data, results and reported numbers to the tape."""
 
-from collections.abc import Iterator, Sequence
-from itertools import islice
+from collections.abc import Iterable, Sequence
 
+import torch
 from torch import Tensor
 
 from dpaudit.compare.events.batch_data import DataFacts, data_key, sample_digests
 from dpaudit.compare.events.draw_facts import BATCH_NORM, DrawFacts, draw_key, row_sums, row_sums_near
 from dpaudit.compare.events.lines import here
-from dpaudit.compare.events.reported_numbers import MOST_NUMBERS, ReportedNumber
+from dpaudit.compare.events.reported_numbers import POOLED, NumberFacts, ReportedNumber
 from dpaudit.compare.events.rng import RngDigest
 from dpaudit.compare.events.summaries import Summary
 from dpaudit.compare.events.tape import Writer
 from dpaudit.compare.events.written_files import is_written_file
+from dpaudit.core import numerics
 from dpaudit.core.torch_private import autograd as private_autograd
 from dpaudit.core.torch_private import dispatcher as private_dispatcher
 from dpaudit.core.torch_private import modes as private_modes
@@ -49,12 +50,14 @@ def record_result(tape: Writer, operation: str, summary: Summary) -> None:
     tape.add(("result", here(), operation), summary)
 
 
-def record_numbers(tape: Writer, place: Location | None, numbers: Iterator[ReportedNumber]) -> None:
-    """Write the numbers that a line reports, each with whether an evaluation has come before it."""
+def record_numbers(tape: Writer, place: Location | None, numbers: Iterable[ReportedNumber]) -> None:
+    """Write the numbers that a line reports, each with what has come before it in this window."""
     events = tape.window.events
-    key = "number", place
-    for number in islice(numbers, MOST_NUMBERS - len(events.get(key, ()))):
-        tape.add(key, (number, "evaluation" in events and not is_written_file(place)))
+    for number in numbers:
+        tape.add(
+            ("number", place),
+            NumberFacts(number, "evaluation" in events and not is_written_file(place), POOLED in events),
+        )
 
 
 def record_evaluation(tape: Writer, data: Sequence[Tensor]) -> None:
@@ -65,3 +68,12 @@ def record_evaluation(tape: Writer, data: Sequence[Tensor]) -> None:
     with private_dispatcher.unobserved():
         is_first = "evaluation" not in tape.window.events
         tape.add("evaluation", (len(data[0]), sample_digests(data[0]) if is_first else []))
+
+
+def half_precision_error(tensor: Tensor) -> float:
+    """Return the largest norm of the error that this tensor got as it was cast to half precision; 0 for other types."""
+    with private_dispatcher.unobserved():
+        if tensor.dtype not in (torch.float16, torch.bfloat16):
+            return 0.0
+        limits = torch.finfo(tensor.dtype)
+        return limits.eps / 2 * (numerics.norm([tensor]) + limits.smallest_normal * tensor.numel() ** 0.5)

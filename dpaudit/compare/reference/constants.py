@@ -42,7 +42,7 @@ class ConstantLog:
         may_count_samples = state.batch.is_enlarged and len(sizes) > 1 and sum(sizes) != divisor >= max(sizes[0], 2)
         if is_loss and may_count_samples and self._batch_size is None and is_sum():
             self._batch_size = Constant(divisor, here())
-        if (in_model and not is_scalar) or not _is_multiple(divisor, believed_ranks):
+        if (in_model and not is_scalar) or not is_multiple(divisor, believed_ranks):
             return
         is_process_count = isinstance(divisor, int) and divisor == believed_ranks != state.expected_backwards
         if is_loss and is_process_count and self._loss_divisor is None and result.grad_fn is not None:
@@ -75,7 +75,7 @@ class ConstantLog:
         return Constants(self._batch_size, self._world_size, self._in_metrics, self._loss_divisor)
 
 
-def _is_multiple(divisor: float, believed_ranks: int) -> bool:
+def is_multiple(divisor: float, world_size: int) -> bool:
     """Return whether the divisor or its inverse is a multiple of a world size of several ranks."""
-    times = max(abs(divisor), 1 / abs(divisor)) / believed_ranks
-    return believed_ranks > 1 and math.isfinite(times) and math.isclose(times, round(times))
+    times = max(abs(divisor), 1 / abs(divisor)) / world_size
+    return world_size > 1 and math.isfinite(times) and math.isclose(times, round(times))

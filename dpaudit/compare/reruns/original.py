@@ -12,18 +12,24 @@ from torch.utils.data import DataLoader
 
 from dpaudit.compare.events import weights
 from dpaudit.compare.events.batch_data import data_key
+from dpaudit.compare.events.lines import here
 from dpaudit.compare.events.loader_facts import on_gpu
 from dpaudit.compare.events.samples import SampleKeeper
 from dpaudit.compare.events.tape import Writer
 from dpaudit.compare.folder import Folder
+from dpaudit.compare.reference.constants import is_multiple
 from dpaudit.compare.rerun_evidence import Division, RerunStep
 from dpaudit.compare.reruns.rerun import LoadedPass, Rerun
-from dpaudit.core import numerics
+from dpaudit.core import frames, numerics
 from dpaudit.core.session import Session
+from dpaudit.core.torch_private import autograd as private_autograd
 from dpaudit.core.torch_private import dispatcher as private_dispatcher
+from dpaudit.core.torch_private import dtensor as private_dtensor
 from dpaudit.core.torch_private import modes as private_modes
+from dpaudit.observe.collectives import CollectiveCall, observing_collectives
 from dpaudit.observe.loaders import LoaderPass
 from dpaudit.observe.training_passes import BackwardSources
+from dpaudit.report.records import Location
 
 __tracebackhide__ = True
 
@@ -41,6 +47,7 @@ class Original(Rerun):
         self._trained: weights.Tensors = {}
         self._gradient_norm = 0.0
         self._bytes = 0
+        self._scaling: dict[Location | None, set[float]] = {}  # of this step: each line's divisors, or 0 for a sum
 
     def on_model_found(self, name: str) -> None:
         self._tape.add(("model", name), value=weights.read(self.models.tensors(name)))
@@ -60,6 +67,28 @@ class Original(Rerun):
     def on_model_return(self, outputs: list[Tensor]) -> None:
         if not torch.is_grad_enabled():
             self._sources.evaluated()
+
+    def on_division(self, operation: str, result: Tensor, divisor: float) -> None:
+        """Note a loss or a gradient that is scaled by a multiple of the world size, but not by torch's own code."""
+        is_scalar = isinstance(result, Tensor) and result.numel() == 1
+        is_gradient = not is_scalar and self._tape.window.backwards and not self.is_before_backward
+        if ((is_scalar and result.requires_grad) or is_gradient) and is_multiple(divisor, self.membership()[1]):
+            owners = (frames.code_owner(frame.f_code.co_filename) for frame in frames.outwards())
+            if next((owner for owner in owners if owner != frames.PLUMBING), None) != frames.TORCH:
+                self._scaling.setdefault(here(), set()).add(divisor)
+
+    def _on_collective(self, call: CollectiveCall) -> None:
+        """Note a sum or a gather on the way to the loss. Inside a model, gathers are FSDP's."""
+        pools = call.operation == "all_reduce" or (call.operation == "all_gather" and not self.in_model)
+        is_torchs = call.by_ddp or private_autograd.in_backward() or private_dtensor.in_pipeline()
+        if pools and self.is_before_backward and not is_torchs:
+            self._scaling.setdefault(here(), set()).add(0)
+
+    def _take_scaling_lines(self) -> tuple[Location | None, ...]:
+        """Return the lines at which this step may depend on the world size, and forget them."""
+        scaling, self._scaling = self._scaling, {}
+        lines = [line for line, divisors in scaling.items() if divisors - {self._tape.window.backwards}]
+        return (*lines, *(edit.location for edit in self.facts.edits if edit.operation == "all_reduce"))
 
     def after_backward(self) -> None:
         super().after_backward()
@@ -83,8 +112,9 @@ class Original(Rerun):
     def after_step(self, optimizer: Optimizer) -> None:
         facts, window = self.facts, self._tape.window
         self._tape.add("weights", value=weights.read(self._trained))
+        results, scaled_at = self.take_results(), self._take_scaling_lines()
         self.steps.append(
-            RerunStep(facts.loss, self._gradient_norm, 0, tuple(self._trained), facts.backward_at, self.take_results())
+            RerunStep(facts.loss, self._gradient_norm, 0, tuple(self._trained), facts.backward_at, results, scaled_at)
         )
         self._trained = {}
         if not self._tape.close_window(*self.membership()):
@@ -96,5 +126,9 @@ class Original(Rerun):
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        with super().running(), self._samples.keeping(lambda loader: not self.is_over):
+        with (
+            super().running(),
+            self._samples.keeping(lambda loader: not self.is_over),
+            observing_collectives(self.guarded(self._on_collective)),
+        ):
             yield

@@ -62,7 +62,6 @@ class Rerun(Callbacks):
         self._results: list[TracedResult] = []  # of this step
         self._rows = 0  # of the latest model input
         self._replicas = 1
-        self._has_evaluated = False
         self._host_rng: HostRngState | None = None  # the rank's own, while all ranks draw alike
 
     @property
@@ -73,6 +72,11 @@ class Rerun(Callbacks):
     def feeds_by_hand(self) -> bool:
         """Whether the data is recorded where it is used. A pipeline's stages see only micro-batches."""
         return not (self.has_loader or private_dtensor.in_pipeline())
+
+    @property
+    def is_before_backward(self) -> bool:
+        """Whether a training batch has come, and its backward has not."""
+        return self._host_rng is not None
 
     def buffers(self) -> weights.Tensors:
         """Return the models' tensors that are not parameters."""
@@ -87,7 +91,7 @@ class Rerun(Callbacks):
         """Put the record so far in the folder. The command ends the job once every rank is done."""
         rank, world_size = self.membership()
         datasets = frozenset(self.trained_datasets)
-        record = RankRerun(world_size, self._replicas, tuple(self.steps), datasets, self._has_evaluated, self.is_over)
+        record = RankRerun(world_size, self._replicas, tuple(self.steps), datasets, self.is_over)
         self.folder.put(rerun_name(self.division, rank), record)
 
     def on_error(self, error: Exception) -> None:
@@ -127,11 +131,9 @@ class Rerun(Callbacks):
 
     def on_model_call(self, model: nn.Module, inputs: list[Tensor]) -> None:
         self.membership()
-        if not torch.is_grad_enabled():
-            self._has_evaluated = True
-        elif data := data_among(inputs):
+        if torch.is_grad_enabled() and (data := data_among(inputs)):
             self._rows = len(data[0])
-            if self._host_rng is None:
+            if not self.is_before_backward:
                 self._draw_alike()
             self.on_data_used(MODEL, data, None)
 
@@ -141,7 +143,7 @@ class Rerun(Callbacks):
             self._results.append(TracedResult(here(), operation, summary.size, summary.total, summary.squares))
 
     def on_draw(self, name: str, result: Tensor, again: Callable[[], Tensor]) -> None:
-        if not (self.in_model or self._is_in_pass or self._host_rng) or not result.numel():
+        if not (self.in_model or self._is_in_pass or self.is_before_backward) or not result.numel():
             return  # it may be making up the data, or choosing the samples
         if name in _CHOICES:
             result.copy_(torch.arange(result.shape[-1], device=result.device))

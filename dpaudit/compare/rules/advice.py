@@ -1,11 +1,13 @@
 """Chooses the fix to suggest for each kind of gap, in the terms of the framework in use. Does not import torch."""
 
-from dpaudit.compare.evidence import Evidence, GradientGap, Origin, Unequal
+from dpaudit.compare.evidence import Evidence, GradientGap, MetricGap, Origin, Unequal
+from dpaudit.report.wording import short_place
 
 _ORIGINS = {
     "values": "this is the first line whose result is not what one device computes",
     "carried": "what this line leaves for later batches is the first thing that differs from one device's",
     "accumulated": "this line changes the gradients while they are still being accumulated",
+    "race": "the script uses this tensor before the asynchronous collective has finished",
     "scale": "the factor comes in at this line",
     "edit": "when backward ends the ranks' gradients still average to one device's; this line then changes them",
     "norm": "when backward ends the shards still make up one device's gradient; this norm of it then changes them",
@@ -105,6 +107,8 @@ def _for_origin(gap: GradientGap, evidence: Evidence) -> str | None:
             return "let backward undo what forward does across the ranks: sum a gathered tensor's gradient over them"
         case "hook":
             return "a hook sees only this device's gradient, before the average: edit gradients after backward"
+        case "race":
+            return "call wait() on what the collective returns before the tensor is used, or leave out async_op=True"
         case "collective":
             return "use the collective of the same name in torch.distributed.nn.functional, which has a backward"
         case "flow" if evidence.ranks > 1 and not evidence.is_tensor_parallel:
@@ -187,10 +191,16 @@ def for_schedule(evidence: Evidence, has_other_pace: bool) -> str:
     return "size the schedule by the sharded loader's length, and drive it only by figures that all ranks share"
 
 
-def for_metric(evidence: Evidence) -> str:
+def for_metric(gap: MetricGap, evidence: Evidence) -> str:
     """Return the fix for a metric that differs."""
+    if _framework(evidence) == "torch" and gap.pooled_at:
+        return (
+            "sum the totals and the counts over the ranks, or gather the predictions, and compute it afterwards; if "
+            f"{short_place(gap.pooled_at)} is meant to, check the order of what it combines, and the divisor"
+        )
     return {
-        "lightning": "log it with self.log(..., sync_dist=True), or use a torchmetrics metric",
+        "lightning": "self.log(..., sync_dist=True) averages the ranks' values, which is right for a mean; for any "
+        "other metric, use torchmetrics or self.all_gather the predictions",
         "trainer": "compute it in compute_metrics, which is given all the ranks' predictions",
         "accelerate": "compute it from accelerator.gather_for_metrics((predictions, labels))",
         "data_parallel": "compute it from the gathered outputs, and weigh any value for each GPU by its samples",

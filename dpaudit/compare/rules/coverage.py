@@ -67,6 +67,9 @@ def skips(coverage: Coverage, evidence: Evidence, ending: Ending, decisions: Dec
     if evidence.is_split_by_hand:
         reference_skips.append(NotChecked(COMPARISON, advice.SPLIT_BY_HAND, "inconclusive"))
     yield from reference_skips
+    if evidence.crash and (wanted := evidence.crash.lacking_devices):
+        reason = f"the script asks for {wanted} devices, and was given fewer; give it as many with --gpus or --ranks"
+        yield NotChecked("the cause of the crash", reason)
     if not ending.was_recorded:
         if not (ending.is_cut and decisions.has_error):
             yield NotChecked(COMPARISON, "the script called no model and took no optimizer step", "inconclusive")

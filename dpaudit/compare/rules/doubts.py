@@ -82,6 +82,7 @@ def undecided_scale(evidence: Evidence, explanations: Sequence[Finding]) -> Iter
     division = evidence.constants.loss_divisor
     if (
         division
+        and evidence.constants.is_loss_divisor_the_count is None
         and not doubted_gradients(evidence)
         and any(info.location == division.location for info in explanations)
     ):
@@ -91,6 +92,22 @@ def undecided_scale(evidence: Evidence, explanations: Sequence[Finding]) -> Iter
             "if not, add # dpaudit: ignore[gradient-mismatch] to its line"
         )
         yield NotChecked("the scale of the gradient", reason, "inconclusive")
+
+
+def divided_twice(evidence: Evidence) -> Iterator[Finding]:
+    """Yield the finding for averaged gradients of a loss that is itself divided by the number of processes."""
+    if (division := evidence.constants.loss_divisor) and evidence.constants.is_loss_divisor_the_count:
+        yield finding(
+            "gradient-mismatch",
+            f"the gradient on {evidence.ranks} ranks is {1 / division.divisor:.3f} times one device's for every "
+            "parameter, which is 1/world size",
+            location=division.location,
+            notes=[
+                f"the gradients agree only if one device also divides by {division.divisor:g} here",
+                "a run with that variable set to 1 has shown that it is the script's number of processes",
+            ],
+            help="DDP averages the gradients already: remove the division, or divide only a detached copy for the log",
+        )
 
 
 def both_explanations(evidence: Evidence) -> Iterator[Finding]:
@@ -113,7 +130,7 @@ def both_explanations(evidence: Evidence) -> Iterator[Finding]:
             help="divide by the number of samples in the batch, such as len(inputs)",
         )
     division = constants.loss_divisor or constants.world_size
-    if division and (differs or evidence.equal_steps):
+    if division and constants.is_loss_divisor_the_count is None and (differs or evidence.equal_steps):
         if_count, if_not = ("right", "wrong") if differs else ("wrong", "right")
         yield finding(
             "gradient-mismatch",

@@ -243,6 +243,7 @@ class Messages:
         first = gaps[0].first
         samples, place = first.samples, first.computed_at or first.reported_at
         factor = first.values.ratio
+        others = list(dict.fromkeys(gap.first.label for gap in gaps))[1:]
         return finding(
             "metric-mismatch",
             f"{f'`{first.label}`' if first.label else 'a reported figure'} is {self.both(first.values)}",
@@ -257,9 +258,9 @@ class Messages:
                 f"that is {factor:.3f} times as much{terms}"
                 if factor and (terms := self._in_terms_of_devices(factor))
                 else "",
-                f"also {listing(f'`{gap.first.label}`' for gap in gaps[1:])}" if gaps[1:] else "",
+                f"also {listing(f'`{label}`' for label in others)}" if others else "",
             ],
-            help=advice.for_metric(self.evidence),
+            help=advice.for_metric(first, self.evidence),
         )
 
     def both(self, values: Pair, unit: str = "") -> str:

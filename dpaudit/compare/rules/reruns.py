@@ -1,11 +1,11 @@
 """Makes the report from all comparisons: those that change no shape decide what one device could not. No torch."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import fmean
 
-from dpaudit.compare.evidence import Evidence, GradientGap, MetricResults, Recurring
+from dpaudit.compare.evidence import Evidence, GradientGap, MetricResults, Recurring, SettingGap
 from dpaudit.compare.rerun_evidence import Reshuffle
 from dpaudit.compare.rules import doubts, reshuffle
 from dpaudit.compare.rules.causes import Causes, Check
@@ -17,10 +17,14 @@ from dpaudit.core import tolerances
 from dpaudit.report.ignoring import Ignore, Ignored
 from dpaudit.report.records import Finding, NotChecked, Results, Step
 from dpaudit.report.report import Report
-from dpaudit.report.wording import count
+from dpaudit.report.wording import count, short_place
 
 ONE_DEVICE, RESHUFFLE, SAME_BATCH = "one device", "reshuffle", "same batch"
 _OTHER_ARGUMENTS = "to compare those, give one device arguments of its own with --one-device-args"
+_LET_IT_RUN = (
+    "let the script run on one device, or give that its own option for the batch size or the process count with "
+    "--one-device-args"
+)
 
 
 @dataclass(frozen=True)
@@ -40,7 +44,7 @@ def judge_all(audit: Results, evidence: Evidence, ending: Ending, reruns: Reruns
     open_scale = doubts.undecided_scale(evidence, [info for info in explanations if info not in ignored])
     audit = replace(
         audit,
-        findings=(*causes.findings, *measured, *explanations),
+        findings=(*causes.findings, *measured, *doubts.divided_twice(evidence), *explanations),
         ignored=tuple(causes.ignored),
         not_checked=(*audit.not_checked, *case.skips(), *open_scale),
     )
@@ -49,8 +53,7 @@ def judge_all(audit: Results, evidence: Evidence, ending: Ending, reruns: Reruns
         report = replace(report, compared=case.summary(report))
     if (covered := report.coverage) is None:
         return report
-    has_evaluated = any(rank.has_evaluated for rank in reruns.reshuffle.original)
-    unseen = ["an evaluation"] if has_evaluated and case.has_failed and not covered.evaluations else []
+    unseen = ["an evaluation"] if case.has_unseen_evaluation else []
     covered = replace(covered, comparisons=case.made, seed=seed, not_compared=(*covered.not_compared, *unseen))
     return replace(report, coverage=covered)
 
@@ -121,6 +124,18 @@ class _Case:
             yield "a reshuffle changes the step, but that may come from the samples' places in the batch"
         if any(not _is_clear(gap.first) for gap in self._same_batch_gaps):
             yield "with one batch on all ranks the loss differs too, as it rightly does if it pools their samples"
+        has_same_scale = self.evidence.equal_steps or doubts.doubted_gradients(self.evidence)
+        lines = [line for step in self.steps for rank in step.original for line in rank.scaled_at]
+        if lines and not (has_same_scale or self._agreed_on_same_batch):
+            yield f"{short_place(lines[0])} may bring in a factor of the world size, which a reshuffle cannot see"
+        if self.steps and self.has_unseen_evaluation:
+            yield "the script evaluates, and a reshuffle cannot see a wrong metric"
+
+    @property
+    def has_unseen_evaluation(self) -> bool:
+        """Whether the ranks evaluate, and no reference has got that far."""
+        has_compared = self.same_batch or self.evidence.metrics.evaluations
+        return self.has_failed and self.evidence.ranks_have_evaluated and not has_compared
 
     def explanations(self) -> Iterator[Finding]:
         """Yield both explanations of what only a constant's meaning can decide."""
@@ -134,8 +149,7 @@ class _Case:
             if doubts.doubted_gradients(self.evidence):
                 reasons = ["the gradients differ, but a constant in the script may be why", *reasons]
             if reasons:
-                advice = "give one device the script's own option for the batch size or the process count"
-                yield NotChecked(COMPARISON, f"{'; '.join(reasons)}; {advice} with --one-device-args", "inconclusive")
+                yield NotChecked(COMPARISON, f"{'; '.join(reasons)}; {_LET_IT_RUN}", "inconclusive")
             return
         if self.open_steps:
             reason = (
@@ -145,7 +159,7 @@ class _Case:
         if cause := self._why_not_one_device():
             unseen = [
                 "" if self.steps else "what depends on the division of the batch",
-                "a summed loss" if self.same_batch else "a factor of the world size",
+                "a summed loss",
                 "a gather without a backward",
                 "schedules" if self.has_failed else "",
                 "metrics" if self.has_failed and not self.same_batch else "",
@@ -179,6 +193,10 @@ class _Case:
                 initial_weights=evidence.initial_weights or same_batch.initial_weights,
                 load=evidence.load or same_batch.load,
                 trained=evidence.trained or same_batch.trained,
+                # The same batch is one rank's, so a schedule's length may rightly differ, but not its pace.
+                settings=evidence.settings or _with_other_pace(same_batch),
+                rates=same_batch.rates if not evidence.settings else evidence.rates,
+                loose_length=max(evidence.loose_length, same_batch.loose_length),
                 updates=evidence.updates or same_batch.updates,
                 metrics=_of_evaluations(same_batch.metrics),
                 checkpoints_saved=same_batch.checkpoints_saved,
@@ -220,6 +238,12 @@ class _Case:
 def _is_clear(gap: GradientGap) -> bool:
     """Return whether a gap on the same batch cannot come from a loss that pools the ranks' samples."""
     return gap.factor is not None or math.isclose(*gap.loss, rel_tol=tolerances.LOSS_OF_SAME_INPUTS)
+
+
+def _with_other_pace(evidence: Evidence) -> Mapping[Hashable, Recurring[SettingGap]]:
+    """Return the gaps in the settings if the runs step their schedulers at another pace, and otherwise none."""
+    counts = (steps[-1].scheduler_steps for steps in evidence.rates.values())
+    return evidence.settings if any(pair and pair.many != pair.one_device for pair in counts) else {}
 
 
 def _of_evaluations(metrics: MetricResults) -> MetricResults:

@@ -2,7 +2,8 @@
 
     metrics.py  Does a number that differs depend on an evaluation's outputs? Disturb those, and see whether it moves.
     crashes.py  Does a script that crashed on several devices crash on one?
+    counts.py   Is the constant that the loss is divided by the script's number of processes? Change that, and see.
 
 ``runs.py`` starts them, once the comparison is over and only if it left such a question. ``process.py`` is their
-inside, and the only file here that imports torch.
+inside, with ``variables.py``; only these two import torch.
 """

@@ -15,4 +15,6 @@ def settled(evidence: Evidence, devices: int, run: Run) -> Evidence:
         return evidence
     # With one rank's batch size, one device takes a step for each rank.
     (outcome,) = run(Task(most_steps=(evidence.crash.steps + SPARE_STEPS) * devices))
+    if (wanted := outcome.observed.devices) > devices:  # the solo run was spared by getting one in their place
+        return replace(evidence, crash=replace(evidence.crash, lacking_devices=wanted))
     return replace(evidence, crash=replace(evidence.crash, spares_one_device=not outcome.has_failed))

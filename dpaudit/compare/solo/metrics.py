@@ -13,7 +13,8 @@ from dpaudit.compare.evidence import Evidence, MetricCandidate, MetricKey, Metri
 from dpaudit.compare.solo.runs import SoloOutcome
 from dpaudit.compare.solo.task import Reading, Readings, Task
 from dpaudit.core import tolerances
-from dpaudit.report.wording import listing
+from dpaudit.report.records import NotChecked
+from dpaudit.report.wording import listing, short_place
 
 NOISE_SEEDS = (1, 2, 3)  # with few samples, noise leaves an accuracy as it was about one time in ten
 
@@ -30,12 +31,29 @@ def settled(evidence: Evidence, run: Run) -> Evidence:
     # With one rank's batch size, one device takes a step for each rank.
     most_steps = (max(candidate.step for candidate in needed) + 1) * evidence.ranks * evidence.replicas
     task = Task(most_steps, frozenset(candidates), results.evaluated_at, has_real_clock=False)
-    return replace(evidence, metrics=_with_answers(results, candidates, _measure(candidates, task, run)))
+    plain, disturbed = run(task, replace(task, noise_seed=NOISE_SEEDS[0]))
+    answers = _measure(candidates, task, run, plain.readings, disturbed.readings)
+    settled_results = _with_answers(results, candidates, answers)
+    # A run that fails before it gets to a number has not shown that the number is no result.
+    readings = [outcome.readings for outcome in (plain, disturbed) if outcome.has_failed]
+    lost = [each.key for each in differing if any(each.key not in read for read in readings) and not each.is_likely]
+    if lost and not settled_results.gaps:
+        reason = (
+            "it follows an evaluation and differs from one device's, and the run that measures whether it is a result "
+            "failed; print it with six digits or more"
+        )
+        skip = NotChecked(f"the number at {short_place(lost[0].place)}", reason, "inconclusive")
+        settled_results = replace(settled_results, skips=(*settled_results.skips, skip))
+    return replace(evidence, metrics=settled_results)
 
 
-def _measure(candidates: Mapping[MetricKey, MetricCandidate], task: Task, run: Run) -> dict[MetricKey, bool]:
-    """Return, for each candidate that could be measured, whether it depends on the evaluation's outputs."""
-    plain, disturbed = (outcome.readings for outcome in run(task, replace(task, noise_seed=NOISE_SEEDS[0])))
+def _measure(
+    candidates: Mapping[MetricKey, MetricCandidate], task: Task, run: Run, plain: Readings, disturbed: Readings
+) -> dict[MetricKey, bool]:
+    """Return, for each candidate that could be measured, whether it depends on the evaluation's outputs.
+
+    The readings are those of the task as it is, and with the first noise.
+    """
     answers: dict[MetricKey, bool] = {}
     for seed in NOISE_SEEDS:
         if seed != NOISE_SEEDS[0]:

@@ -3,11 +3,9 @@
 import os
 import time
 import zlib
-from collections import Counter
 from collections.abc import Hashable, Iterator
 from contextlib import ExitStack, contextmanager
-from itertools import chain, islice
-from pathlib import Path
+from itertools import chain
 from typing import Any
 
 import torch
@@ -17,17 +15,18 @@ from torch.optim import Optimizer
 
 from dpaudit.compare.events import clocks, metric_sinks, weights, written_files
 from dpaudit.compare.events.lines import here
-from dpaudit.compare.events.reported_numbers import MOST_NUMBERS, ReportedNumber
+from dpaudit.compare.events.reported_numbers import Quota, ReportedNumber
 from dpaudit.compare.events.rng import seed_everything
 from dpaudit.compare.evidence import MetricKey
+from dpaudit.compare.folder import Folder
 from dpaudit.compare.reference import one_device
-from dpaudit.compare.solo.task import READINGS, Reading, Readings, Task
+from dpaudit.compare.solo import variables
+from dpaudit.compare.solo.task import OBSERVED, READINGS, Observed, Reading, Readings, Task
 from dpaudit.core.session import Session
 from dpaudit.core.torch_private import dtensor as private_dtensor
 from dpaudit.core.torch_private import tensors as private_tensors
 from dpaudit.observe.model_calls import observing_model_calls
 from dpaudit.observe.optimizers import observing_optimizers
-from dpaudit.processes import pickles
 from dpaudit.report.records import Location
 
 __tracebackhide__ = True
@@ -42,14 +41,14 @@ class _Probe:
     A run without a noise seed does the same arithmetic with a weight of zero, so it takes the same time and memory.
     """
 
-    def __init__(self, folder: Path, task: Task) -> None:
+    def __init__(self, folder: Folder, task: Task) -> None:
         self._folder, self._task = folder, task
         self._generator = torch.Generator().manual_seed(task.noise_seed or 0)
         self._evaluated: nn.Module | None = None  # the model whose evaluation is running
         self._process: int | None = None  # that has evaluated
         self._steps = self._training = 0
         self._evaluated_before = -2  # the number of steps that preceded the latest evaluation
-        self._counts: Counter[Hashable] = Counter()  # since the last step, by line and label
+        self._quota = Quota()  # since the last step
         self._began = time.monotonic()
         self._paused_in: set[Hashable] = set()
         self.heard_files: set[str] = set()
@@ -86,14 +85,13 @@ class _Probe:
         place = file or here()
         if not any(key.place == place for key in self._task.keys):
             return
-        for number in islice(numbers, MOST_NUMBERS):
-            key = MetricKey(place, number.label, self._counts[number.label, place])
-            self._counts[number.label, place] += 1
+        for position, number in self._quota.admit(place, numbers):
+            key = MetricKey(place, number.label, position)
             is_near = self._evaluated_before >= self._steps - 1 and self._process == os.getpid()
             if is_near and key in self._task.keys and key not in self._readings:
                 self._readings[key] = Reading(repr(number.value), self._training, number.last_digit)
                 self._new_keys.append(key)
-                pickles.write(self._folder / READINGS, self._readings)
+                self._folder.put(READINGS, self._readings)
 
     def read_written_files(self) -> None:
         if any(written_files.is_written_file(key.place) for key in self._task.keys):
@@ -107,7 +105,7 @@ class _Probe:
     def after_step(self, optimizer: Optimizer) -> None:
         """Hash the weights. This window's readings get the new hash, which shows if the noise went into this step."""
         self._steps += 1
-        self._counts.clear()
+        self._quota = Quota()
         for group in optimizer.param_groups if self._task.keys else ():
             for part in map(private_dtensor.local_part, group["params"]):
                 if private_tensors.has_readable_values(part):
@@ -115,18 +113,47 @@ class _Probe:
         if self._new_keys:
             self._readings |= {key: self._readings[key]._replace(training=self._training) for key in self._new_keys}
             self._new_keys = []
-            pickles.write(self._folder / READINGS, self._readings)
+            self._folder.put(READINGS, self._readings)
             if len(self._readings) == len(self._task.keys):
                 raise SystemExit
 
 
+class _Requests:
+    """Keeps in the folder what the script asks for. Its processes add to it in turn."""
+
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
+
+    @property
+    def _so_far(self) -> Observed:
+        return self._folder.get(OBSERVED, Observed())
+
+    def _note(self, **fields: Any) -> None:
+        self._folder.put(OBSERVED, self._so_far._replace(**fields))
+
+    def on_group(self, rank: int, world_size: int) -> None:
+        if not rank:
+            self._note(world_size=max(self._so_far.world_size, world_size))
+
+    def on_devices(self, count: int) -> None:
+        self._note(devices=max(self._so_far.devices, count))
+
+    def on_variables(self, count: int) -> None:
+        self._note(variables=count)
+
+    def on_divisor(self, divisor: float) -> None:
+        self._note(divisors=self._so_far.divisors | {divisor})
+
+
 @contextmanager
-def carrying_out(folder: Path, seed: int, task: Task, session: Session) -> Iterator[None]:
+def carrying_out(folder: Folder, task: Task, session: Session) -> Iterator[None]:
     """Run the block on one device, as the task asks."""
-    seed_everything(seed)
-    probe = _Probe(folder, task)
+    seed_everything(folder.seed)
+    probe, requests = _Probe(folder, task), _Requests(folder)
     with ExitStack() as stack:
-        stack.enter_context(one_device.collapsed(session))
+        stack.enter_context(one_device.collapsed(session, requests.on_group))
+        if task.count:
+            stack.enter_context(variables.changing(task.count, requests.on_variables, requests.on_divisor))
         stack.enter_context(observing_optimizers(probe.before_step, probe.after_step))
         if task.keys:
             stack.enter_context(observing_model_calls(probe.enter_model, probe.leave_model))

@@ -6,17 +6,18 @@ import threading
 import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from dpaudit.compare.solo.task import READINGS, Readings, Task
+from dpaudit.compare.folder import Folder
+from dpaudit.compare.solo.task import OBSERVED, READINGS, Observed, Readings, Task
 from dpaudit.core.session import Session
 from dpaudit.isolation.cleanup import removed_afterwards
 from dpaudit.isolation.run import IsolationOptions, isolated_run
-from dpaudit.processes import pickles, signals
+from dpaudit.processes import signals
 from dpaudit.processes.plan import Plan, Script
 from dpaudit.processes.supervisor import run_job
 
@@ -30,12 +31,13 @@ class SoloOutcome(NamedTuple):
 
     has_failed: bool  # or was stopped
     readings: Readings
+    observed: Observed = Observed()
 
 
-def _in_process(folder: Path, seed: int, task: Task, session: Session) -> AbstractContextManager[None]:
+def _in_process(folder: Folder, task: Task, session: Session) -> AbstractContextManager[None]:
     from dpaudit.compare.solo.process import carrying_out  # it imports torch
 
-    return carrying_out(folder, seed, task, session)
+    return carrying_out(folder, task, session)
 
 
 @dataclass(frozen=True)
@@ -72,8 +74,8 @@ class SoloRuns:
             removed_afterwards(tempfile.mkdtemp(prefix="dpaudit-")) as path,
             isolated_run(replace(self.isolation, allow_network=False), [path]) as isolated,
         ):
-            folder = Path(path).resolve()
-            extra = partial(_in_process, folder, self.seed, task)
+            folder = Folder(Path(path).resolve(), self.seed)
+            extra = partial(_in_process, folder, task)
             outcome = run_job(
                 self.script,
                 Plan(self.plan.gpus and 1, audits=False, extras=(extra,), quick=self.plan.quick, is_paced=True),
@@ -86,7 +88,5 @@ class SoloRuns:
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
             )
-            readings: Readings = {}
-            with suppress(FileNotFoundError):
-                readings = pickles.read(folder / READINGS)
-            return SoloOutcome(outcome.failed or outcome.fatal_refusal is not None, readings)
+            has_failed = outcome.failed or outcome.fatal_refusal is not None
+            return SoloOutcome(has_failed, folder.get(READINGS, {}), folder.get(OBSERVED, Observed()))

@@ -6,7 +6,15 @@ from typing import NamedTuple
 from dpaudit.compare.evidence import MetricKey
 from dpaudit.report.records import Location
 
-READINGS = "readings"  # the file in the run's folder
+READINGS, OBSERVED = "readings", "observed"  # the files in the run's folder
+
+
+class CountTask(NamedTuple):
+    """Which variables to set to 1, of those that hold the script's number of processes, and which line to watch."""
+
+    count: int
+    location: Location | None
+    variable: int | None  # by its position among them; None for all
 
 
 @dataclass(frozen=True)
@@ -19,6 +27,16 @@ class Task:
     noise_seed: int | None = None  # None leaves the evaluation's outputs as they are
     has_real_clock: bool = True  # or else one that ticks with each reading
     pauses: bool = False  # it waits before it trains and before it evaluates, so that no timing repeats
+    count: CountTask | None = None
+
+
+class Observed(NamedTuple):
+    """What the script has asked for in a solo run, where it gets one device all the same."""
+
+    devices: int = 0  # the most
+    world_size: int = 0  # of its process group
+    variables: int = 0  # these two for a ``CountTask``: how many it could change, and what the line divides by
+    divisors: frozenset[float] = frozenset()
 
 
 class Reading(NamedTuple):

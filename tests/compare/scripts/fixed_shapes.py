@@ -66,7 +66,10 @@ def refuses_one_rank():
     dist.init_process_group("gloo")
     assert dist.get_world_size() > 1, "this needs several GPUs"
     torch.manual_seed(dist.get_rank())
-    train(DDP(network()), batches(), dist.get_world_size())
+    train(model := DDP(network()), batches(), dist.get_world_size())
+    if has("evaluation"):
+        with torch.no_grad():
+            print(f"val loss {F.cross_entropy(model.eval()(X[24:]), Y[24:]):.4f}")
 
 
 def _rank(rank, many, results):

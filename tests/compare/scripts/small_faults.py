@@ -2,12 +2,14 @@
 
 import copy
 import sys
+import time
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+from torch.distributed.nn import functional
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
@@ -44,7 +46,7 @@ def train(model, objective=F.cross_entropy, after_step=lambda x: None, optimizer
 
 
 def summed(tensor):
-    dist.all_reduce(tensor)
+    dist.all_reduce(tensor)  # pooled_in_place
     return tensor
 
 
@@ -54,7 +56,46 @@ def small_term():
         total = 0.03 * penalty
         return F.cross_entropy(scores, y) + total
 
+    model = DDP(layers())
+    if has("compressed"):
+        model.register_comm_hook(None, default_hooks.fp16_compress_hook)
+    train(model, objective)
+
+
+def pooled_in_place():
+    def objective(scores, y):
+        matrix = scores.T @ scores / (len(scores) * WORLD)
+        matrix = summed(matrix) if has("bug") else functional.all_reduce(matrix)
+        return (matrix - torch.eye(3)).square().sum()
+
     train(DDP(layers()), objective)
+
+
+def wrong_term_is_first():
+    def objective(scores, y):
+        with torch.no_grad():
+            load = scores.softmax(1).mean(0)
+            load = load if has("bug") else summed(load) / WORLD
+        balance = (load * scores.softmax(1).mean(0)).sum()  # wrong_term_is_first
+        task = F.cross_entropy(scores, y)
+        return task + balance
+
+    train(DDP(layers()), objective)
+
+
+def unawaited():
+    model = nn.Linear(16, 3, bias=False)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for x, y in batches():
+        optimizer.zero_grad()
+        F.cross_entropy(model(x), y).backward()
+        time.sleep(0.1 * RANK)  # so that rank 0 loses the race
+        work = dist.all_reduce(model.weight.grad, async_op=True)  # unawaited
+        flat = model.weight.grad.view(-1)
+        has("bug") or work.wait()
+        flat /= WORLD
+        work.wait()
+        optimizer.step()
 
 
 def deep():

@@ -5,7 +5,7 @@ Take ``y = layer(x)`` for a large ``x`` on a GPU:
 1. ``phases.py`` notes the module and the phase.
 2. ``gpus.py``, the virtual GPUs' function mode, tags the result and notes which device the call is for.
 3. ``skipping.py``, a dispatch mode under that, sees ``addmm``. It has ``layouts.py`` work out the result's shape, and
-   returns one of the ``blanks.py``. ``stand_ins.py`` chooses made-up values where the script may read them.
+   returns one of the ``blanks.py``. ``made_up.py`` chooses made-up values where the script may read them.
 4. ``ledger.py`` records the result's block, and its release when the storage dies.
 
 The other files each stand in for something that would cost memory or need another machine: ``collectives.py``,

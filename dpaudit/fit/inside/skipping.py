@@ -21,7 +21,7 @@ from dpaudit.core.torch_private.modes import no_function_modes
 from dpaudit.core.torch_private.operators import Op, op_name
 from dpaudit.core.trees import tensors_in
 from dpaudit.fit.evidence import Role
-from dpaudit.fit.inside import blanks, checkpoints, layouts, stand_ins
+from dpaudit.fit.inside import blanks, checkpoints, layouts, made_up
 from dpaudit.fit.inside.blanks import Layout, blank
 from dpaudit.fit.inside.ledger import entry_of, gpu_of
 from dpaudit.fit.inside.process import Process
@@ -265,10 +265,10 @@ class Skipping(private_memory.UncompiledDispatchMode):
                 if "empty" in facts.name:
                     result.untyped_storage().fill_(0)
                 elif is_made_up:
-                    stand_ins.make_plausible(op, args, kwargs, result, was_computed=True)
+                    made_up.make_plausible(op, args, kwargs, result, was_computed=True)
                 return result, is_made_up
         result = layouts.mapped(structure, Layout, blank)
-        stand_ins.make_plausible(op, args, kwargs, result, was_computed=False)
+        made_up.make_plausible(op, args, kwargs, result, was_computed=False)
         return result, True
 
     def _write(self, op: Op, args: Any, kwargs: dict[str, Any], can_compute: bool, is_made_up: bool) -> Any:
@@ -290,7 +290,7 @@ class Skipping(private_memory.UncompiledDispatchMode):
                 if is_made_up:
                     self._mark_made_up(written)
                     with suppress(RuntimeError):  # an expanded tensor
-                        stand_ins.make_plausible(op, args, kwargs, written, was_computed=True)
+                        made_up.make_plausible(op, args, kwargs, written, was_computed=True)
                 return result
         self._mark_made_up(written)
         if returns_new:
@@ -315,7 +315,7 @@ class Skipping(private_memory.UncompiledDispatchMode):
             return mask.nonzero()
         if not on_host:
             self._process.note_bound(mask.numel())
-        return stand_ins.every_position(mask)
+        return made_up.every_position(mask)
 
     def _run_dynamic(self, call: _Call, facts: _Facts) -> tuple[Any, bool]:
         """Return the result of an operator whose shape depends on values, and whether its values are made up."""

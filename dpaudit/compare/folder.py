@@ -20,6 +20,7 @@ FOLLOWED = "followed"  # the number of steps that the reference has taken
 RECORDED = "recorded"  # the number of steps that rank 0 has taken
 RANKS_ENDED, REFERENCE_ENDED = "ranks-ended", "reference-ended"
 CRASH = "crash-"  # followed by the id of the process that raised
+PROGRAM = "program"  # of a command: the name of the Python program that is compared
 EVALUATED = "evaluated"  # a rank has evaluated a model
 PIPELINED = "pipelined"  # a rank has called a stage of a pipeline
 OTHER_RANKS = "other-ranks"  # the reference has started further ranks one by one, and those were ended

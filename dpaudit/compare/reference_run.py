@@ -1,6 +1,7 @@
 """The reference's callbacks: each feeds it from the tape, or calls a check and adds its records to the evidence."""
 
 import math
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -34,7 +35,7 @@ from dpaudit.compare.events.rng import seed_everything
 from dpaudit.compare.events.summaries import Summary
 from dpaudit.compare.events.tape import TapeEnded
 from dpaudit.compare.evidence import Evidence, LoadGap, Pair, Record, SplitByHand, Unequal
-from dpaudit.compare.folder import EVIDENCE, OTHER_RANKS, STATUS, Folder, Status
+from dpaudit.compare.folder import EVIDENCE, OTHER_RANKS, PROGRAM, RANKS_ENDED, STATUS, Folder, Status
 from dpaudit.compare.reference import last_writer, one_device
 from dpaudit.compare.reference.constants import ConstantLog
 from dpaudit.compare.reference.feed import Feed
@@ -44,6 +45,7 @@ from dpaudit.core.session import Session
 from dpaudit.core.torch_private import dispatcher as private_dispatcher
 from dpaudit.isolation.inside import milestones
 from dpaudit.observe.loaders import LoaderPass
+from dpaudit.processes.folder import IN_COMMAND, program_name
 from dpaudit.report.records import Location
 
 __tracebackhide__ = True
@@ -80,6 +82,19 @@ class Reference(Callbacks):
     @property
     def step(self) -> int:
         return self._state.step
+
+    def start(self) -> bool:
+        return not self.is_idle and self._is_the_recorded_program() and super().start()
+
+    def _is_the_recorded_program(self) -> bool:
+        """Return whether the tape is of this program. A command's others just run, until the comparison is made."""
+        if not (self.started or self.is_over) and IN_COMMAND in os.environ:
+            if self._folder.get(STATUS) is not None:
+                self.is_over = True
+                raise SystemExit
+            self._folder.wait(partial(self._folder.has, PROGRAM), unless=RANKS_ENDED)
+            self.is_over = self._folder.get(PROGRAM) != program_name()
+        return not self.is_over
 
     # The evidence.
 
@@ -154,6 +169,8 @@ class Reference(Callbacks):
         weights.write(self.models.tensors(name, gathered=True), theirs)  # the script may have prefetched them
 
     def on_state_loaded(self, keys: Any) -> None:
+        if not self._is_the_recorded_program():
+            return
         for event in self._state.tape.take(("load", place := here()))[:1]:
             missing, is_prefixed = event.facts
             self._set(checkpoints_loaded=self._evidence.checkpoints_loaded + 1)
@@ -169,7 +186,7 @@ class Reference(Callbacks):
     # Batches and random draws.
 
     def on_loader_length(self, loader: DataLoader[Any], length: int) -> int:
-        return self._feed.batches.length(loader, length)
+        return self._feed.batches.length(loader, length) if self._is_the_recorded_program() else length
 
     def next_batch(self, loader_pass: LoaderPass, load: Callable[[], Any]) -> Any:
         """Return the ranks' next batches as one, or the loader's own if they made no such pass."""

@@ -19,6 +19,7 @@ from dpaudit.processes.plan import Plan
 from dpaudit.report.records import Results
 
 JOBS = "DPAUDIT_JOBS"  # the variable that lists the folders of the jobs that a process belongs to, outermost first
+IN_COMMAND = "DPAUDIT_COMMAND"  # set if the job is a command, which may run several Python programs in turn
 SLOWEST_IMPORT = 60.0  # seconds for which a process may be importing torch
 _STARTUP = str(Path(__file__).with_name("startup"))
 
@@ -166,9 +167,14 @@ def variables_to_join(environment: Mapping[str, str], folders: Iterable[JobFolde
 
 
 def variables_for_commands(environment: Mapping[str, str]) -> dict[str, str]:
-    """Return the variables with which a Python process still joins after a shell script has replaced PYTHONPATH."""
+    """Return the variables for a command's job. A process then joins even if a shell script replaces PYTHONPATH."""
     options = [environment.get("PYTHONWARNINGS"), "ignore::dpaudit.processes.startup.lost_path.Unused"]
-    return {"PYTHONWARNINGS": ",".join(filter(None, options))}
+    return {IN_COMMAND: "1", "PYTHONWARNINGS": ",".join(filter(None, options))}
+
+
+def program_name() -> str:
+    """Return the name of the Python program that this process runs. It is the same in each run of a job."""
+    return os.path.basename(sys.argv[0] if sys.argv else "")
 
 
 def _is_locked(path: Path) -> bool:

@@ -36,7 +36,7 @@ def test_lightning_without_its_sampler_in_two_short_epochs_that_validate(audit):
     pytest.importorskip("lightning")
     result, findings = audit("--ranks", 2, "--quick", SCRIPTS / "lightning_ddp.py", "--faulty", "--long")
     assert (result.returncode, findings[0].rule) == (1, "duplicate-data"), result.stderr
-    assert result.stdout.count("rank 0 on") == 2
+    assert result.stdout.count("rank 0 on") == 3
 
 
 def test_accelerate_under_its_own_launcher(audit):

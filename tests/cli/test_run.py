@@ -196,6 +196,8 @@ def test_a_failed_rank_fails_the_job(run, write):
         (["-m", "absent.tool"], "no module named 'absent.tool'"),
         (["--gpus", "0,1", "train.py"], "expected a count of 1 or more"),
         (["--gpus", "999", "train.py"], "between 1 and 256"),
+        (["--quick", "--time-budget", "0", "train.py"], "expected a time above zero"),
+        (["--time-budget", "5m", "train.py"], "--time-budget is for --quick"),
         (["--steps", "0", "train.py"], "expected a count of 1 or more"),
         (["--ignore", "scalar-gahter", "train.py"], "did you mean 'scalar-gather'"),
         (["--json", "train.py"], "will not write a report over 'train.py'"),

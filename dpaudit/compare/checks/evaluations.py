@@ -100,9 +100,15 @@ class Evaluation:
     batch_size: int = 0
     repeats: int = 0  # samples that the ranks read twice, to even out their shards
     is_at_last_batch: bool = False
+    has_outputs: bool = False
     extracted: dict[tuple[frames.Site, ...], Extracted] = field(default_factory=dict)  # by the script's stack
     means: Extracted = field(default_factory=Extracted)  # the single numbers that the model returned
     first_outputs: list[float] = field(default_factory=list)  # of the first large tensor that left torch
+
+    @property
+    def is_peek(self) -> bool:
+        """Whether the script has only looked at a batch, as with ``next(iter(loader))``, and given it to no model."""
+        return self.loader_pass is not None and self.batches <= 2 and not self.has_outputs  # one may be prefetched
 
     @property
     def is_under_way(self) -> bool:
@@ -150,6 +156,9 @@ class Evaluations:
 
     def on_training_use(self, tensors: Sequence[Tensor]) -> None:
         """Note that these tensors go into something that is trained on."""
+        while self._evaluations and self._evaluations[-1].is_peek and self._evaluations[-1].step == self._state.step:
+            self._evaluations.pop()
+            self.begun -= 1
         is_pending = self._latest_call_step == self._state.step
         if self._latest_call and is_pending and any(_SOURCE.get(tensor) == EVALUATION for tensor in tensors):
             self._calls[self._latest_call], self._latest_call = True, None
@@ -197,6 +206,8 @@ class Evaluations:
 
     def on_output(self, outputs: Sequence[Tensor]) -> None:
         """Note the first scalar that the model returned, which may be its batch's mean loss."""
+        for evaluation in self.current:
+            evaluation.has_outputs = True
         with private_dispatcher.unobserved():
             for output in outputs if self._evaluations else ():
                 if private_tensors.has_readable_values(output) and not output.ndim and output.is_floating_point():

@@ -1,5 +1,6 @@
 """The callbacks of the recorded run, which write what the reference needs to the tape."""
 
+import os
 import zlib
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -26,7 +27,7 @@ from dpaudit.compare.events.rng import HostRngState, RngDigest, seed_process
 from dpaudit.compare.events.samples import has_custom_collate
 from dpaudit.compare.events.summaries import TRACED_STEPS, Summary
 from dpaudit.compare.events.tape import Writer
-from dpaudit.compare.folder import PIPELINED, Folder
+from dpaudit.compare.folder import PIPELINED, PROGRAM, Folder
 from dpaudit.compare.record import writing
 from dpaudit.compare.record.evaluating import noting_evaluations
 from dpaudit.compare.record.passes import RecordedPasses
@@ -40,6 +41,7 @@ from dpaudit.core.torch_private.data_parallel import data_parallel_module
 from dpaudit.observe.collectives import CollectiveCall, observing_collectives
 from dpaudit.observe.loaders import LoaderPass
 from dpaudit.observe.optimizers import hyperparameters
+from dpaudit.processes.folder import IN_COMMAND, program_name
 from dpaudit.report.records import Location
 
 __tracebackhide__ = True
@@ -79,8 +81,22 @@ class Recorder(Callbacks):
 
     def _close_window(self, is_last: bool = False) -> None:
         self._tape.add("randomness", HostRngState())
-        self.is_over |= not self._tape.close_window(*self._rank_and_world_size(), is_last)
+        rank, world_size = self._rank_and_world_size()
+        is_first_window = self.step == 1
+        self.is_over |= not self._tape.close_window(rank, world_size, is_last)
+        if is_first_window and not rank and IN_COMMAND in os.environ:
+            if self.is_over:
+                reason = "of a command's programs only the first that trains is compared; give it a command of its own"
+                self._session.skip(f"the comparison of {program_name()}", reason)
+            else:
+                self._folder.put(PROGRAM, program_name())
         self._shared_draws, self._quota = 0, Quota()
+
+    @property
+    def _is_side_step(self) -> bool:
+        """Whether this program of a command has only called a model on one device, as one that prepares data does."""
+        is_parallel = self._rank_and_world_size()[1] > 1 or "replicas" in self._tape.window.events
+        return IN_COMMAND in os.environ and self.step == 1 and not is_parallel
 
     def _send_state(self, tensors: weights.Tensors) -> None:
         """Write sketches of the weights and buffers, and the values of those that changed outside the optimizer."""
@@ -283,7 +299,7 @@ class Recorder(Callbacks):
             try:
                 yield
             finally:
-                if (self._has_called or self.step > 1) and not self.is_idle:
+                if (self._has_called or self.step > 1) and not (self.is_idle or self._is_side_step):
                     with self.working():
                         self._tape.await_reference()
                         self._send_state(self.models.tensors())

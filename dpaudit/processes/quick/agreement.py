@@ -2,7 +2,6 @@
 
 import os
 import pickle
-import sys
 import threading
 import time
 from collections import Counter
@@ -18,6 +17,7 @@ from dpaudit.core import frames
 from dpaudit.core.torch_private import c10d as private_c10d
 from dpaudit.distributed.phrases import line
 from dpaudit.processes import pickles
+from dpaudit.processes.folder import program_name
 from dpaudit.report.records import Location, NotChecked
 
 MEETING = 3.0  # seconds for which a rank waits for the others' lengths
@@ -143,4 +143,4 @@ def followed(folder: str, step: int) -> Decision:
 
 def _name(step: int) -> str:
     """Return a step's name. A command may train with one script after another."""
-    return f"{os.path.basename(sys.argv[0] if sys.argv else '')}-{step}"
+    return f"{program_name()}-{step}"

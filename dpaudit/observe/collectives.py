@@ -5,7 +5,7 @@ code.
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -26,16 +26,16 @@ class CollectiveCall:
     operation: str  # all_reduce, reduce, broadcast, all_gather, gather, scatter, reduce_scatter, all_to_all, ...
     arguments: dict[str, Any]
 
-    @property
+    @cached_property
     def process_group(self) -> Any:
         return private_c10d.unboxed(self.arguments["process_group"])
 
-    @property
+    @cached_property
     def inputs(self) -> list[torch.Tensor]:
         """The tensors that this rank sends."""
         return trees.tensors_in(self.arguments.get(name) for name in private_c10d.INPUTS if self.operation != "barrier")
 
-    @property
+    @cached_property
     def outputs(self) -> list[torch.Tensor]:
         """The tensors that the call fills in. They hold the result only once the script has waited for it."""
         return trees.tensors_in(map(self.arguments.get, private_c10d.OUTPUTS))
@@ -56,7 +56,7 @@ class CollectiveCall:
         milliseconds = self.arguments.get("timeout") or 0
         return milliseconds / 1000 if milliseconds > 0 else None
 
-    @property
+    @cached_property
     def reduction(self) -> str:
         """The ReduceOp's name, such as ``SUM``; empty where there is none, or torch is too old to tell."""
         return private_c10d.reduction_name(self.arguments.get("reduce_op"))

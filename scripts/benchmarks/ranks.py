@@ -1,5 +1,6 @@
 """What the audit adds to a step of a DDP or FSDP job, and how its evidence and traffic grow with the job's length."""
 
+import argparse
 import os
 import socket
 import statistics
@@ -20,6 +21,7 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 import dpaudit
 from dpaudit.distributed import exchange
 from dpaudit.distributed import job as job_audit
+from dpaudit.observe.collectives import observing_collectives
 from scripts.benchmarks.common import bert, tokens
 
 WARM_UP = 65  # the audit looks into the first 64 batches
@@ -115,7 +117,7 @@ def growth() -> dict[int, int]:
     return sizes
 
 
-def work(process: int, backend: str, ports: list[int], turns: Any, results: Any) -> None:
+def work(process: int, backend: str, args: argparse.Namespace, ports: list[int], turns: Any, results: Any) -> None:
     world, jobs = JOBS[backend]
     audited, rank = divmod(process, world)
     os.environ.setdefault(f"{backend.upper()}_SOCKET_IFNAME", "lo")
@@ -124,9 +126,11 @@ def work(process: int, backend: str, ports: list[int], turns: Any, results: Any)
     dist.init_process_group(backend, f"tcp://127.0.0.1:{ports[audited]}", rank=rank, world_size=world)
     measured: dict[str, Any] = {}
     for name, job in jobs.items():
-        with dpaudit.watch(on_finding="raise") if audited else nullcontext():
-            measured[name] = timed(job(), bool(audited), turns)
-    if audited and world > 1:
+        if args.job in name:
+            observer = observing_collectives(lambda call: None) if args.floor else dpaudit.watch(on_finding="raise")
+            with observer if audited else nullcontext():
+                measured[name] = timed(job(), bool(audited), turns)
+    if audited and world > 1 and not args.job:
         with dpaudit.watch(on_finding="raise"):
             measured["sizes"] = growth()
     if rank == 0:  # the reporter, which has the most to do
@@ -134,19 +138,24 @@ def work(process: int, backend: str, ports: list[int], turns: Any, results: Any)
     dist.destroy_process_group()
 
 
-def compare(backend: str) -> list[dict[str, Any]]:
+def compare(backend: str, args: argparse.Namespace) -> list[dict[str, Any]]:
     """The figures of a plain job and of an audited one."""
     with socket.create_server(("127.0.0.1", 0)) as one, socket.create_server(("127.0.0.1", 0)) as other:
         ports = [one.getsockname()[1], other.getsockname()[1]]
     context, processes = torch.multiprocessing.get_context("spawn"), 2 * JOBS[backend][0]
     results = context.SimpleQueue()
-    torch.multiprocessing.spawn(work, (backend, ports, context.Barrier(processes), results), processes)
+    torch.multiprocessing.spawn(work, (backend, args, ports, context.Barrier(processes), results), processes)
     return [measured for _, measured in sorted([results.get(), results.get()])]
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--job", default="", help="time only the jobs with this in their names, such as MLP")
+    parser.add_argument("--floor", action="store_true", help="only pass collectives through Python, and record nothing")
+    parser.add_argument("--repeats", type=int, default=REPEATS)
+    args = parser.parse_args()
     backends = [backend for backend in JOBS if backend == "gloo" or torch.cuda.is_available()]
-    runs = [[compare(backend) for _ in range(REPEATS)] for backend in backends]
+    runs = [[compare(backend, args) for _ in range(args.repeats)] for backend in backends]
     print("| Step, with each rank's batch | Plain | Audited | Least and most | Audited, processor time |")
     print("|" + " --- |" * 5)
     for pairs in runs:
@@ -156,6 +165,8 @@ def main() -> None:
                 f"| {name} | {1000 * seconds:.1f} ms | {statistics.median(wall):.3f}x "
                 f"| {min(wall):.2f} to {max(wall):.2f} | {statistics.median(processor):.3f}x |"
             )
+    if args.job:
+        return
     print("\n| Steps | A rank's evidence, as sent | Growth |\n| --- | --- | --- |")
     sizes = runs[0][0][1]["sizes"]
     for steps, size in sizes.items():

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import dropwhile, takewhile
+from functools import cache
 from types import FrameType
 from typing import Any
 
@@ -117,7 +117,12 @@ def unboxed(process_group: Any) -> Any:
 
 def reduction_name(reduce_op: Any) -> str:
     """Return the name of a c10d operator's reduction, such as ``SUM``, or "" if it has none."""
-    return dist.ReduceOp.RedOpType(reduce_op.op()).name if hasattr(reduce_op, "op") else ""
+    return _reduction_named(reduce_op.op()) if hasattr(reduce_op, "op") else ""
+
+
+@cache
+def _reduction_named(number: int) -> str:
+    return dist.ReduceOp.RedOpType(number).name
 
 
 def _callers() -> Iterator[tuple[str, str]]:
@@ -127,12 +132,15 @@ def _callers() -> Iterator[tuple[str, str]]:
 
 def _distributed_callers() -> list[tuple[str, str]]:
     """Return the innermost run of torch.distributed's own frames."""
-
-    def is_distributed(caller: tuple[str, str]) -> bool:
-        return caller[0].startswith("torch.distributed")
-
-    inner = takewhile(lambda caller: caller[0] not in _DDP_CALLERS, _callers())
-    return list(takewhile(is_distributed, dropwhile(lambda caller: not is_distributed(caller), inner)))
+    callers = []
+    for frame in frames.outwards():
+        if (module := frame.f_globals.get("__name__", "")) in _DDP_CALLERS:
+            break
+        if module.startswith("torch.distributed"):
+            callers.append((module, frame.f_code.co_name))
+        elif callers:
+            break
+    return callers
 
 
 def is_made_by_ddp() -> bool:

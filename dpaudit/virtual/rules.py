@@ -152,7 +152,7 @@ def wrong_gpu(index: int, owner: int, homes: Sequence[int], arrival: str, was_cu
     """Return the finding for a rank that works on the GPUs ``homes``, and puts tensors on that of rank ``owner``."""
     if arrival == "loaded":
         cause = "a checkpoint's tensors return to the GPU that they were saved from, unless map_location names another"
-        fix = 'pass map_location="cpu", or this rank\'s device, to torch.load'
+        fix = 'pass map_location="cpu", or this rank\'s device, to torch.load or to the function that calls it'
     elif arrival == "unpickled":
         cause = "a pickled tensor returns to the GPU that it was on, also in all_gather_object and its kin"
         fix = "call .cpu() on the tensors before they are sent or pickled"

@@ -16,9 +16,11 @@ import numpy as np
 import torch
 
 from dpaudit.core.imports import Row
+from dpaudit.core.listeners import notifying
 from dpaudit.core.patches import Patch, patched
 from dpaudit.core.storage_tags import tag_carrier
 from dpaudit.core.torch_private.modes import no_function_modes
+from dpaudit.core.trees import tensors_in
 from dpaudit.virtual import cuda_classes, rules, triton_numbers
 from dpaudit.virtual.machine import Machine, active
 from dpaudit.virtual.placement import PINNED
@@ -27,11 +29,12 @@ from dpaudit.virtual.stand_ins import StandIn, without_gpu
 __tracebackhide__ = True
 
 _JIT = "triton.runtime.jit"
+_STORES = ("create_masked_store", "create_atomic_rmw", "create_atomic_cas")
 _launching = threading.RLock()  # the interpreter keeps its state in globals
 
 
 class _ThreadState(threading.local):
-    in_kernel = False
+    unwritten: list[torch.Tensor] | None = None  # the running kernel's tensors, until it writes to them
 
 
 _this_thread = _ThreadState()
@@ -45,7 +48,7 @@ def _interpreted(function: Any) -> Any:
 
 def _call(original: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Call a function under ``@triton.jit`` from inside a kernel, and return its result."""
-    if not _this_thread.in_kernel:
+    if _this_thread.unwritten is None:
         return original(function, *args, **kwargs)
     return _interpreted(function.fn).rewrite()(*args, **kwargs)
 
@@ -63,7 +66,7 @@ def _launch(original: Any, kernel: Any, /, *args: Any, grid: Any, warmup: bool, 
     grid = tuple(map(int, grid(arguments) if callable(grid) else grid))
     for hook in kernel.pre_run_hooks:
         hook(*args, **kwargs)
-    with _launching, no_function_modes(), np.errstate(all="ignore"), _language_interpreted():
+    with _launching, no_function_modes(), np.errstate(all="ignore"), _language_interpreted(arguments):
         _interpreted(kernel.fn).run(*args, grid=grid, warmup=False, **kwargs)
     StandIn(name, "Triton's interpreter").note()
 
@@ -78,7 +81,7 @@ def _check_pointers(machine: Machine, kernel: str, arguments: dict[str, Any]) ->
                 machine.reject(error, rules.wrong_device(kernel, "cuda", "cpu", tag.location))
 
 
-def _language_interpreted() -> ExitStack:
+def _language_interpreted(arguments: dict[str, Any]) -> ExitStack:
     """Return an open block in which all of ``triton.language`` computes with NumPy."""
     interpreter, language = triton_numbers.interpreter(), importlib.import_module("triton.language")
     with ExitStack() as stack:
@@ -86,9 +89,26 @@ def _language_interpreted() -> ExitStack:
         if scope := interpreter._patch_lang(SimpleNamespace(__globals__={"tl": language, "core": language.core})):
             stack.callback(scope.restore)
         stack.enter_context(patched(_patches()))
-        _this_thread.in_kernel = True
-        stack.callback(setattr, _this_thread, "in_kernel", False)
+        _this_thread.unwritten = tensors_in(arguments.values())
+        stack.callback(setattr, _this_thread, "unwritten", None)
         return stack.pop_all()
+
+
+def _before_store(*args: Any) -> None:
+    """Show the dispatcher a write of no elements to each tensor that a store is about to be the first to change.
+
+    An audit that repeats a forward pass saves the model's tensors there, and would not see a write through a pointer.
+    """
+    pointers = next(arg for arg in args if isinstance(arg, triton_numbers.interpreter().TensorHandle)).data
+    lowest, highest = int(pointers.min()), int(pointers.max())
+    untouched = []
+    for tensor in _this_thread.unwritten or ():
+        start = (storage := tensor.untyped_storage()).data_ptr()
+        if start <= highest and lowest < start + storage.nbytes():
+            tensor.data.as_strided((0,), (1,)).zero_()
+        else:
+            untouched.append(tensor)
+    _this_thread.unwritten = untouched
 
 
 @functools.cache
@@ -106,6 +126,7 @@ def _patches() -> list[Patch]:
         # The tensors are on the CPU already, and copying each one back would count as a write to it.
         Patch(interpreter.GridExecutor, "_init_args_hst", lambda _: lambda self, args, kwargs: (args, kwargs)),
         Patch(interpreter.GridExecutor, "_restore_args_dev", lambda _: lambda *args: None),
+        *(Patch(interpreter.InterpreterBuilder, name, notifying(_before_store)) for name in _STORES),
         *triton_numbers.patches(),
     ]
 

@@ -215,6 +215,32 @@ def test_tensors_that_need_a_gradient_and_float8_are_sent():
     assert outcome.is_quiet()
 
 
+def outcomes_on_one_rank(rank):
+    torch.cuda.set_device(rank)
+    x, outcomes = torch.ones(4, 4, device="cuda"), {}
+    small = x.to(torch.float8_e4m3fn)
+    for name, call in {
+        "gradient": lambda: dist.all_gather_into_tensor(torch.empty_like(x), x.clone().requires_grad_() * 1),
+        "float8 gather": lambda: dist.all_gather_into_tensor(torch.empty_like(small), small),
+        "float8 sum": lambda: dist.all_reduce(small),
+        "fnuz sum": lambda: dist.all_reduce(x.to(torch.float8_e4m3fnuz)),
+        "sparse sum": lambda: dist.all_reduce(x.to_sparse()),
+        "sparse broadcast": lambda: dist.broadcast(x.to_sparse(), 0),
+        "column gather": lambda: dist.gather(x[:, 0], [x.new_empty(4)]),
+    }.items():
+        try:
+            outcomes[name] = call()
+        except (RuntimeError, ValueError):
+            outcomes[name] = "refused"
+    return outcomes
+
+
+@pytest.mark.gpu
+def test_nccl_takes_and_refuses_what_its_emulation_does():
+    real = run(outcomes_on_one_rank, world=1, watch=None, backend="nccl")
+    assert real.values[0] == on_gpus(outcomes_on_one_rank, world=1).values[0]
+
+
 def sees_its_own_gpu_alone(rank):
     os.environ["CUDA_VISIBLE_DEVICES"] = str(rank)
     dist.all_reduce(total := torch.ones(1, device="cuda:0"))

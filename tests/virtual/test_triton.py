@@ -92,3 +92,20 @@ def test_a_model_with_a_kernel_is_audited(watcher, axes, verdict):
 
     nn.DataParallel(Normalizing(4, 2).cuda())(torch.randn(6, 4))
     assert watcher.report.verdict == verdict, watcher.report
+
+
+@triton.jit
+def count(counter):
+    tl.store(counter, tl.load(counter) + 1)
+
+
+def test_the_audits_repetitions_leave_no_trace_of_a_kernels_writes(watcher):
+    class Counting(nn.Linear):
+        def forward(self, x):
+            count[(1,)](self.calls)
+            return super().forward(x)
+
+    model = Counting(4, 2)
+    model.register_buffer("calls", torch.zeros(1))
+    nn.DataParallel(model.cuda())(torch.randn(6, 4))
+    assert model.calls.item() == 1

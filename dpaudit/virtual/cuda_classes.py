@@ -16,7 +16,7 @@ __tracebackhide__ = True
 
 _RealGenerator = torch.Generator
 _RealStream = torch.Stream
-_RealEvent = find("torch.Event")
+_RealEvent: Any = find("torch.Event")
 
 
 @dataclass(frozen=True)

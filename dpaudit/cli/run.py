@@ -32,7 +32,7 @@ def plan_of(args: Namespace) -> Plan:
     """Return the options that every process of the job needs."""
     if args.time_budget and not args.quick:
         raise UsageError("--time-budget is for --quick; to end a whole run early, give --steps")
-    quick = Jumps(args.time_budget) if args.quick else False
+    quick = Jumps(args.time_budget) if args.quick else None
     return Plan(args.gpus, args.check_ops, args.steps, Ignore(args.ignore), quick=quick, log=args.log)
 
 

@@ -20,7 +20,7 @@ from dpaudit.fit.evidence import Settings, Trace
 from dpaudit.fit.forecast import Forecast
 from dpaudit.isolation.run import IsolationOptions, isolated_run
 from dpaudit.processes import pickles
-from dpaudit.processes.plan import Plan, Script
+from dpaudit.processes.plan import Jumps, Plan, Script
 from dpaudit.processes.supervisor import Outcome, run_job
 from dpaudit.report import memory, skip_codes, wording
 from dpaudit.report.ignoring import Ignore
@@ -88,7 +88,7 @@ def _record(
             ignore=request.ignore,
             audits=False,
             extras=(partial(_recording, settings),),
-            quick=True,
+            quick=Jumps(),
             is_rehearsal=True,
             running_ranks=running,
         )
@@ -113,10 +113,12 @@ def _with_forecast(
     session = Session()
     session.ignore = request.ignore
     merge(session, "the job", outcome.report)
+    if any(skip.code == skip_codes.SCRIPT_CUT_SHORT for skip in outcome.report.not_checked):
+        traces = [replace(trace, is_shortened=True) for trace in traces]
     session.note(*_gaps(traces, running, request))
-    was_ended = any(skip.code == skip_codes.SCRIPT_CUT_SHORT for skip in outcome.report.not_checked)
-    session.note(*rules.unreached(traces, was_ended) if not outcome.failed else ())
+    session.note(*rules.unreached(traces) if not outcome.failed else ())
     forecasts = [Forecast(trace, gpu) for trace in traces for gpu in sorted(trace.events)]
+    session.note(*rules.unmeasured_piles(forecasts))
     is_complete = not session.report().undecided
     measured = [(_entry(forecast, forecasts, request.capacity, is_complete), forecast) for forecast in forecasts]
     entries = _for_all_ranks(measured, running, request)

@@ -74,6 +74,14 @@ class Loop:
 
 
 @dataclass(frozen=True)
+class Bounded:
+    """The lists that grow with each batch or step, but only up to a length that the short run does not reach."""
+
+    size: float  # bytes that they gain each time; infinite if they keep graphs
+    remaining: int  # batches or steps until they stop
+
+
+@dataclass(frozen=True)
 class Mark:
     """A moment in the script. ``phase`` and ``step`` hold until the next mark."""
 
@@ -81,17 +89,10 @@ class Mark:
     step: int  # the optimizer steps that are over
     event: Literal["", "batch", "step end", "empty cache"] = ""
     loop: Loop | None = None  # with "batch", which marks the first call of a model on each of its batches
+    bounded: Bounded | None = None  # with "batch" and "step end"
 
 
 Event = Block | Mark
-
-
-@dataclass(frozen=True)
-class Bounded:
-    """The lists that grow with each batch or step, but only up to a length that the short run does not reach."""
-
-    size: float  # bytes that they gain each time; infinite if they keep graphs
-    remaining: int  # batches or steps until they stop
 
 
 @dataclass
@@ -106,8 +107,8 @@ class Trace:
     visible_devices: str = ""  # CUDA_VISIBLE_DEVICES, if the script has hidden GPUs with it
     batches: Counter[Loop] = field(default_factory=Counter)  # that were loaded
     input_shapes: dict[Loop, list[Shape]] = field(default_factory=dict)  # of the model's largest input, for each batch
-    unread_batch_sizes: dict[Location | None, int] = field(default_factory=dict)  # of DataLoaders larger than any read
-    bounded: dict[Loop | None, Bounded | None] = field(default_factory=dict)  # under None, from step to step
+    step_shapes: dict[Location | None, dict[int, Shape]] = field(default_factory=dict)  # without one, by line and step
+    is_shortened: bool = False  # steps were jumped over, or the script was ended
     kinds_of_ranks: tuple[int, ...] = ()  # for each rank, the first that the script's conditions treat alike
     steps: int = 0  # of optimizers
     has_optimizer: bool = False

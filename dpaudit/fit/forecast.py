@@ -121,7 +121,7 @@ class Forecast:
         limit = capacity - self.overhead
         if self.needed > capacity >= self.overhead + self.measured_limit:  # unless the script bounds what it piles up
             return "unknown"
-        if any(not growth.final_peak for growth in self.growths):  # a leak fills any card in the end
+        if any(growth.is_leak for growth in self.growths):  # a leak fills any card in the end
             return "unknown"
         if capacity >= self.most and (
             limit * min(_TRIED_LIMITS) >= self.reserved

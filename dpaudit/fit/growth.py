@@ -11,12 +11,12 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
 
-from dpaudit.fit.evidence import MIB, MODEL_STATE, Block, Event, Loop, Mark, Role, Trace
+from dpaudit.fit.evidence import MIB, MODEL_STATE, Block, Bounded, Event, Loop, Mark, Role, Trace
 from dpaudit.report.records import Location
 
 _MADE_ONCE = (*MODEL_STATE, Role.WORKSPACES)
 _LOOKS = 3  # the fewest that show a pile
-_STEP_LOOKS = 4  # more than a shortened epoch has, so that what each epoch frees is not taken for a leak
+_STEP_LOOKS = 4  # for a leak, which is a finding however little it fills the card
 LEAST_LEAK = MIB  # for each step
 
 
@@ -27,9 +27,10 @@ class Growth:
     size: int  # bytes for each batch or step
     location: Location | None  # that made the largest pile
     loop: Loop | None = None
-    # Bytes where the loop ends or the list is full, and 0 for a leak. A pile that is one tensor is copied as it grows.
-    final_peak: int = 0
+    final_peak: int = 0  # bytes where the loop ends or the list is full; a single tensor is copied as it grows
     highest_peak: int = 0  # the same, with the segments that such a pile has outgrown
+    is_leak: bool = False  # it has no end
+    is_dropped: bool = False  # it has an end, but how many steps lead there is not known
 
 
 @dataclass
@@ -37,6 +38,7 @@ class _Look:
     """What is alive at one moment, apart from the model's state and the workspaces."""
 
     blocks: list[Block]
+    bounded: Bounded | None = None
     peak: int = 0  # from then until the next look
 
 
@@ -46,8 +48,8 @@ class _Pile(NamedTuple):
     is_one_tensor: bool
 
 
-def _look(live: set[Block]) -> _Look:
-    return _Look([block for block in live if block.role not in _MADE_ONCE])
+def _look(live: set[Block], mark: Mark) -> _Look:
+    return _Look([block for block in live if block.role not in _MADE_ONCE], mark.bounded)
 
 
 def _looks(events: Sequence[Event]) -> dict[Loop | None, list[_Look]]:
@@ -58,7 +60,7 @@ def _looks(events: Sequence[Event]) -> dict[Loop | None, list[_Look]]:
     for event in events:
         if isinstance(event, Mark):
             if event.event in ("batch", "step end"):
-                looks[event.loop].append(look := _look(live))
+                looks[event.loop].append(look := _look(live, event))
                 batch, step = (look, step) if event.loop else (batch, look)
         elif event.certainty in ("optional", "possible"):
             continue
@@ -105,25 +107,62 @@ def _piles(looks: Sequence[_Look]) -> Iterator[_Pile]:
             yield _Pile(min(sizes[:2]), max(groups[-1], key=lambda block: block.size).location, True)
 
 
+def _has_fallen(pile: _Pile, looks: Sequence[_Look]) -> bool:
+    """Return whether the script has ever dropped tensors from a pile's line."""
+    groups = [[block for block in look.blocks if block.location == pile.location] for look in looks]
+    return min(_rises(groups, lambda block: block.size if pile.is_one_tensor else 1)) < 0
+
+
+def _largest(piles: Sequence[_Pile]) -> tuple[int, Location | None]:
+    """Return the piles' bytes for each look, and the line of the largest."""
+    return sum(pile.size for pile in piles), max(piles, key=lambda pile: pile.size).location
+
+
+def _is_bounded(piles: Sequence[_Pile], look: _Look) -> bool:
+    return look.bounded is not None and _largest(piles)[0] - look.bounded.size < LEAST_LEAK
+
+
+def _in_bounded_lists(looks: Sequence[_Look], loop: Loop | None, skipped: float) -> Iterator[Growth]:
+    """Yield the growth at each look at which lists with a known limit hold all that piles up."""
+    for end in range(_LOOKS, len(looks) + 1):
+        last = looks[end - 1]
+        if last.bounded and (piles := list(_piles(looks[end - _LOOKS : end]))) and _is_bounded(piles, last):
+            size, location = _largest(piles)
+            final = looks[end - 2].peak + size * int(min(last.bounded.remaining, skipped + len(looks) - end) + 1)
+            yield Growth(size, location, loop, final, final)
+
+
+def _of_loop(looks: Sequence[_Look], loop: Loop, skipped: int) -> Iterator[Growth]:
+    """Yield what the batches that were skipped would have added to the piles that last through the loop."""
+    piles = [pile for pile in _piles(looks[-_LOOKS:]) if not _has_fallen(pile, looks)]
+    if piles and not _is_bounded(piles, looks[-1]):
+        size, location = _largest(piles)
+        final = looks[-2].peak + size * (skipped + 1)
+        copied = sum(pile.size for pile in piles if pile.is_one_tensor) * (loop.length or 0)
+        yield Growth(size, location, loop, final + copied, final + 2 * copied)
+
+
+def _of_steps(looks: Sequence[_Look], is_shortened: bool) -> Iterator[Growth]:
+    """Yield the leak over the optimizer's steps, and the piles that were dropped before they had their true size."""
+    piles = [pile for pile in _piles(looks[-_STEP_LOOKS:]) if not _has_fallen(pile, looks)]
+    if piles and not _is_bounded(piles, looks[-1]) and _largest(piles)[0] >= LEAST_LEAK:
+        yield Growth(*_largest(piles), is_leak=True)
+    for end in range(_LOOKS, len(looks) + 1) if is_shortened else ():
+        piles = [pile for pile in _piles(looks[end - _LOOKS : end]) if _has_fallen(pile, looks)]
+        if piles and _largest(piles)[0] >= LEAST_LEAK:
+            yield Growth(*_largest(piles), is_dropped=True)
+            return
+
+
 def growths(events: Sequence[Event], trace: Trace) -> list[Growth]:
-    """Return the leak over the optimizer's steps, if any, and the growth of each loop that was cut short."""
-    result = []
+    """Return the leak over the optimizer's steps, if any, and the largest growth of each other line."""
+    found: list[Growth] = []
     for loop, looks in _looks(events).items():
-        looks = looks[-_STEP_LOOKS if loop is None else -_LOOKS :]
-        if len(looks) < _LOOKS or not (piles := list(_piles(looks))):
+        if len(looks) < _LOOKS:
             continue
-        size = sum(pile.size for pile in piles)
-        location = max(piles, key=lambda pile: pile.size).location
-        is_bounded = (bounded := trace.bounded.get(loop)) is not None and size - bounded.size < LEAST_LEAK
-        remaining = bounded.remaining if bounded and is_bounded else math.inf
         if loop is None:
-            if is_bounded:
-                final = looks[-2].peak + size * int(remaining + 1)
-                result.append(Growth(size, location, None, final, final))
-            elif size >= LEAST_LEAK:
-                result.append(Growth(size, location))
+            found += (*_of_steps(looks, trace.is_shortened), *_in_bounded_lists(looks, None, math.inf))
         elif (skipped := (loop.length or 0) - trace.batches[loop]) > 0:
-            final = looks[-2].peak + size * int(min(skipped, remaining) + 1)
-            copied = sum(pile.size for pile in piles if pile.is_one_tensor) * (loop.length or 0)
-            result.append(Growth(size, location, loop, final + copied, final + 2 * copied))
-    return result
+            found += (*_of_loop(looks, loop, skipped), *_in_bounded_lists(looks, loop, skipped))
+    found.sort(key=lambda growth: growth.final_peak)
+    return list({(growth.location, growth.is_leak): growth for growth in found}.values())

@@ -10,7 +10,7 @@ from dpaudit.fit.forecast import Forecast
 from dpaudit.fit.growth import Growth
 from dpaudit.report import memory, wording
 from dpaudit.report.catalog import finding
-from dpaudit.report.records import Finding, GpuMemory, NotChecked
+from dpaudit.report.records import Finding, GpuMemory, NotChecked, NotCheckedKind
 from dpaudit.report.wording import size
 
 _MOST_PARTS, _MOST_SAVINGS = 4, 3
@@ -40,7 +40,7 @@ def memory_growth(
 ) -> Finding | None:
     """Return the finding for a leak, or for a pile that fills the card before its loop ends."""
     room = None if gpu.capacity is None else forecast.usable(gpu.capacity) - forecast.overhead
-    if not growth.final_peak:
+    if growth.is_leak:
         message = f"the memory held on {label} grows by {size(growth.size)} with every optimizer step"
         steps = 0 if room is None else (room - forecast.measured_limit) // growth.size
         note = f"at that rate it is full after about {steps:,} more steps" if steps > 0 else ""
@@ -73,17 +73,23 @@ def too_close(label: str, gpu: GpuMemory) -> NotChecked:
     return NotChecked(f"whether the job fits on {label}", reason, "inconclusive")
 
 
-def unreached(traces: Sequence[Trace], was_ended: bool) -> Iterator[NotChecked]:
-    """Yield an entry for each part of the script that may hold its peak, and that the shortened run did not reach."""
+def unreached(traces: Sequence[Trace]) -> Iterator[NotChecked]:
+    """Yield an entry if the shortened run did not come as far as the usual peak."""
     for trace in traces:
-        is_cut = was_ended or any(loop.length is None or count < loop.length for loop, count in trace.batches.items())
-        if is_cut and trace.has_optimizer and trace.has_run_backward and trace.steps < 2:
+        is_cut = any(loop.length is None or count < loop.length for loop, count in trace.batches.items())
+        if (is_cut or trace.is_shortened) and trace.has_optimizer and trace.has_run_backward and trace.steps < 2:
             reason = "the shortened run did not reach it; accumulate over fewer batches, which takes the same memory"
             yield NotChecked("the second optimizer step, where the peak usually is", reason, "inconclusive")
-        for location, batch_size in trace.unread_batch_sizes.items() if is_cut else ():
-            reason = f"its batches of {batch_size} are the script's largest, and the shortened run did not read it"
-            advice = "evaluate sooner or more often for this run"
-            yield NotChecked(f"the DataLoader at {location}", f"{reason}; {advice}", "inconclusive")
+
+
+def unmeasured_piles(forecasts: Sequence[Forecast]) -> Iterator[NotChecked]:
+    """Yield an entry for tensors that pile up until the script drops them, if the steps until then were skipped."""
+    for growth in (growth for forecast in forecasts for growth in forecast.growths if growth.is_dropped):
+        reason = (
+            f"they grow by {size(growth.size)} with every optimizer step until the script drops them, and most steps "
+            "were skipped; keep them on the host"
+        )
+        yield NotChecked(f"the tensors that are kept from {growth.location}", reason, "inconclusive")
 
 
 def shared_gpu(device: int, sharing: Sequence[GpuMemory]) -> NotChecked:
@@ -95,7 +101,13 @@ def shared_gpu(device: int, sharing: Sequence[GpuMemory]) -> NotChecked:
 def varying_lengths(traces: Sequence[Trace], longest: bool, has_verdict: bool) -> Iterator[NotChecked]:
     """Yield an entry for each loop whose batches differ in more than their number of samples."""
     shapes_by_line: dict[object, list[tuple[int, ...]]] = {}
+    kind: NotCheckedKind = "inconclusive" if has_verdict else "limit"
     for trace in traces:
+        for location, by_step in trace.step_shapes.items() if trace.is_shortened else ():
+            if _vary(list(by_step.values())):
+                largest = wording.shape(max(by_step.values(), key=math.prod))
+                reason = f"their shapes vary, and the largest that was measured is {largest}; pad them to the longest"
+                yield NotChecked(f"other inputs of the model at {location}", reason, kind)
         for loop, shapes in trace.input_shapes.items():
             is_cut = loop.length is None or trace.batches[loop] < loop.length
             if is_cut and _vary(shapes):
@@ -107,7 +119,7 @@ def varying_lengths(traces: Sequence[Trace], longest: bool, has_verdict: bool) -
             yield NotChecked(what, f"--longest measured a batch of the largest samples, with shape {largest}")
         else:
             reason = f"their shapes vary, and the largest that was measured is {largest}; --longest finds the longest"
-            yield NotChecked(what, reason, "inconclusive" if has_verdict else "limit")
+            yield NotChecked(what, reason, kind)
 
 
 def _vary(shapes: Sequence[tuple[int, ...]]) -> bool:
@@ -121,7 +133,7 @@ def conclusion(gpus: Sequence[GpuMemory], forecasts: Sequence[Forecast], card_na
     label, gpu = memory.fullest(gpus)
     on = "" if len(gpus) == 1 else " on each GPU" if len(memory.alike(gpus)) == 1 else f" on {label}"
     needs = f"the job needs {'' if is_complete else 'at least '}{size(gpu.needed)}{on}"
-    if any(not growth.final_peak for forecast in forecasts for growth in forecast.growths):
+    if any(growth.is_leak for forecast in forecasts for growth in forecast.growths):
         needs, is_complete = f"{needs} at first", False
     if gpu.capacity is None:
         return f"{needs}; {_suitable_cards(forecasts)}" if is_complete else needs

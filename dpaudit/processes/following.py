@@ -30,9 +30,9 @@ from dpaudit.core.torch_private.lookup import exiting_on_missing_names
 from dpaudit.processes import merging, start_methods, stores, systems, watchdog
 from dpaudit.processes.folder import JOBS, JobFolder, variables_to_join
 from dpaudit.processes.in_process import auditing
-from dpaudit.processes.plan import Jumps, Plan
+from dpaudit.processes.plan import Plan
+from dpaudit.processes.quick import agreement
 from dpaudit.processes.quick.fast_forward import fast_forwarding
-from dpaudit.processes.quick.two_epochs import ended_before_failing, shortened
 from dpaudit.processes.reporter import ProcessReporter
 from dpaudit.report.records import Finding
 
@@ -92,15 +92,12 @@ def join(path: str, at_exit: Callable[[Callable[[], None]], object] = atexit.reg
             contexts.enter_context(patched(stores.patches()))
             contexts.enter_context(start_methods.default_as_on_linux())
             contexts.enter_context(start_methods.explaining_failures(session))
-        if isinstance(plan.quick, Jumps):
+        if plan.quick:
+            agreement.running_ranks = plan.running_ranks
             contexts.enter_context(fast_forwarding(session, plan.quick, ends=not plan.is_paced))
-        elif plan.quick:
-            contexts.enter_context(shortened(session, ends=not plan.is_paced, running_ranks=plan.running_ranks))
         contexts.enter_context(auditing(session, plan))
         for extra in plan.extras:
             contexts.enter_context(extra(session))
-        if plan.quick is True:
-            contexts.enter_context(ended_before_failing(session))
         if folder.is_supervised and dist.is_available():
             contexts.enter_context(
                 patched(Patch(work_type, "wait", watchdog.traceable_wait) for work_type in private_c10d.AWAITED)

@@ -35,7 +35,7 @@ class Plan:
     ignore: Ignore = field(default_factory=Ignore)
     audits: bool = True  # False turns the checks off, and keeps only the virtual GPUs and the extras
     extras: tuple[Extra, ...] = ()
-    quick: Jumps | bool = False  # True ends the script after two short epochs instead
+    quick: Jumps | None = None
     is_paced: bool = False  # another job decides when this one ends, so `quick` only shortens it
     is_rehearsal: bool = False  # it has virtual GPUs or dpaudit's own ranks; ``run_job`` also sets it
     running_ranks: tuple[int, ...] = ()  # if any, only these of dpaudit's own ranks are started

@@ -193,7 +193,7 @@ def test_a_list_that_is_bounded_later_is_counted_in_full_and_is_no_leak(fit, lea
         def train(window):
             model, recent, latest, leaked = nn.Linear(16, 2**16).cuda(), [], deque(maxlen=200), []
             optimizer = torch.optim.Adam(model.parameters())
-            for step in range(6):
+            for step in range(5000):
                 output = model(torch.randn(64, 16).cuda())  # 16 MiB
                 output.mean().backward()
                 optimizer.step()
@@ -202,7 +202,7 @@ def test_a_list_that_is_bounded_later_is_counted_in_full_and_is_no_leak(fit, lea
                     recent.pop(0)
             held = torch.cuda.memory_allocated()
             del output, recent, latest, leaked
-            assert held - torch.cuda.memory_allocated() >= 12 * 2**24  # nothing else has kept them
+            assert held - torch.cuda.memory_allocated() >= 8 * 2**24  # nothing else has kept them
 
         train(200)
         """,
@@ -230,7 +230,7 @@ def test_a_middle_rank_that_needs_more_is_run(fit):
 def test_lengths_that_vary_need_longest(fit):
     script = """
         samples = [torch.ones(5000 if index == 150 else 10 + index, dtype=torch.long) for index in range(400)]
-        model = nn.Embedding(2, 2**16).cuda()
+        model = nn.Embedding(2, 2**16).cuda().eval()
         for tokens in DataLoader(samples, 4, collate_fn=nn.utils.rnn.pad_sequence):
             model(tokens.cuda())
     """
@@ -289,22 +289,63 @@ def test_a_pretrained_model_costs_no_memory_and_generates_to_the_end(fit, capfd)
     assert parts(report.memory[0])["weights"] == pytest.approx(2 * 1.526e9, rel=0.01)
 
 
-@pytest.mark.parametrize(
-    "accumulated, eval_batch_size, unreached", [(1, 4, ""), (500, 4, "second optimizer step"), (1, 64, "DataLoader")]
-)
-def test_a_peak_that_the_short_run_cannot_reach_is_inconclusive(fit, accumulated, eval_batch_size, unreached):
-    script = f"""
-        data, model = TensorDataset(torch.randn(4000, 4)), nn.Linear(4, 4).cuda()
-        optimizer, validation = torch.optim.Adam(model.parameters()), DataLoader(data, {eval_batch_size})
-        for index, (x,) in enumerate(DataLoader(data, 4), 1):
+def test_a_peak_that_the_short_run_cannot_reach_is_inconclusive(fit):
+    script = """
+        model = nn.Linear(4, 4).cuda()
+        optimizer = torch.optim.Adam(model.parameters())
+        for index, (x,) in enumerate(DataLoader(TensorDataset(torch.randn(4000, 4)), 4), 1):
             model(x.cuda()).sum().backward()
-            if index % {accumulated} == 0:
+            if index % 500 == 0:
                 optimizer.step()
-            if index == 900:
-                next(iter(validation))
     """
-    report = fit(script, card="t4")
-    assert [unreached in skip.what for skip in report.undecided] == ([True] if unreached else [])
+    assert ["second optimizer step" in skip.what for skip in fit(script, card="t4").undecided] == [True]
+
+
+def test_work_that_comes_late_is_reached(fit, capfd):
+    report = fit(
+        """
+        def train():
+            model = nn.Sequential(nn.Linear(2**14, 2**14, bias=False).requires_grad_(False), nn.Linear(2**14, 1)).cuda()
+            optimizer, step = torch.optim.AdamW(model.parameters()), 0
+            for epoch in range(30):
+                if epoch == 10:
+                    model.requires_grad_(True)
+                outputs = []
+                for (x,) in DataLoader(TensorDataset(torch.zeros(6400, 1)), 64):
+                    outputs.append(x.cuda().repeat(1, 2**14))  # 4 MiB for each of 100 batches
+                    model(outputs[-1]).mean().backward()
+                    optimizer.step(), optimizer.zero_grad()
+                    step += 1
+                    if step % 50 == 0:
+                        table = torch.empty(2**28, device="cuda")
+                        del table
+                        print("kept", torch.cuda.memory_allocated() // 2**30)
+            torch.empty(2**32, device="cuda")
+
+        train()
+        """,
+        card="t4",
+    )
+    assert rules(report) == ["out-of-memory"] and "2**32" in report.findings[0].location.source and not report.undecided
+    assert report.memory[0].allocated == pytest.approx((3 + 16) * GIB, rel=0.01)
+    assert "kept 1" in capfd.readouterr().out  # watching the loop keeps nothing alive
+
+
+def test_what_skipped_steps_leave_open_is_inconclusive(fit):
+    report = fit(
+        """
+        model = nn.Linear(16, 2**16).cuda()
+        optimizer = torch.optim.Adam(model.parameters())
+        for epoch in range(3):
+            outputs = []
+            for step in range(1000):
+                output = model(torch.randn(64 + step % 7, 16).cuda())
+                output.mean().backward(), optimizer.step(), outputs.append(output.detach())
+        """,
+        card="t4",
+    )
+    assert not report.findings and report.memory[0].verdict == "unknown"
+    assert [skip.what.split()[:2] for skip in report.undecided] == [["other", "inputs"], ["the", "tensors"]]
 
 
 def test_ranks_that_all_use_gpu_0_are_counted_together(fit):

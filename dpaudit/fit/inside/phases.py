@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils.data import DataLoader
 
 from dpaudit.core import frames, taps, trees
 from dpaudit.core.listeners import notifying
@@ -20,7 +19,7 @@ from dpaudit.core.torch_private import autograd as private_autograd
 from dpaudit.core.torch_private import modules as private_modules
 from dpaudit.core.torch_private.modes import no_function_modes
 from dpaudit.core.unwrapping import unwrap
-from dpaudit.fit.evidence import Loop, Mark, Phase, Role
+from dpaudit.fit.evidence import Bounded, Loop, Mark, Phase, Role
 from dpaudit.fit.inside.containers import Containers
 from dpaudit.fit.inside.ledger import entry_of
 from dpaudit.fit.inside.process import Process
@@ -28,7 +27,8 @@ from dpaudit.fit.inside.shape_audit import list_shards
 from dpaudit.isolation.inside import milestones
 from dpaudit.observe.loaders import LoaderListener, LoaderPass, observing_loaders
 from dpaudit.observe.optimizers import observing_optimizers
-from dpaudit.report.records import Location
+from dpaudit.processes import pacing
+from dpaudit.report.records import Location, Shape
 
 __tracebackhide__ = True
 
@@ -45,6 +45,10 @@ def _full_name(name: str, model_name: str) -> str:
     return name if name and not name[0].isdigit() else f"{model_name}.{name}".removesuffix(".")
 
 
+def _largest_shape(args: Any, kwargs: dict[str, Any]) -> Shape:
+    return max((tuple(tensor.shape) for tensor in trees.call_tensors(args, kwargs).values()), key=math.prod, default=())
+
+
 class Phases(LoaderListener):
     """The observer of one process's models, optimizers and DataLoaders."""
 
@@ -56,8 +60,6 @@ class Phases(LoaderListener):
         self._new_batch_of: Loop | None = None  # until a model is called on it
         self._in_model = False
         self._containers = Containers()
-        self._batch_sizes: dict[int, Location | None] = {}  # of the DataLoaders, each with the first line that made one
-        self._largest_read = 0.0  # of those
         self._unused_graphs: dict[Location | None, None] = {}  # of calls in eval mode since the last backward
 
     @contextmanager
@@ -69,17 +71,13 @@ class Phases(LoaderListener):
             patched([Patch(*private_autograd.RUN_BACKWARD, self._marking_backward)]),
             observing_optimizers(self._before_step, self._after_step, await_closure=True),
             observing_loaders(self),
-            patched([Patch(DataLoader, "__init__", notifying(after=self._note_loader))]),
             patched([Patch(Optimizer, "__init__", notifying(self._note_optimizer))]),
         ):
             try:
                 yield
             finally:
                 self._note_kept_graphs()
-                trace = self._ledger.trace
-                trace.steps = self._ledger.now.step
-                unread = (size for size in self._batch_sizes if size > self._largest_read > 0)
-                trace.unread_batch_sizes = {self._batch_sizes[size]: size for size in unread}
+                self._ledger.trace.steps, self._ledger.trace.is_shortened = self._ledger.now.step, pacing.has_jumped
 
     def _enter(self, phase: Phase) -> None:
         if phase != self._ledger.now.phase:
@@ -128,12 +126,14 @@ class Phases(LoaderListener):
         self._in_model = True
         self._ledger.settle()
         phase: Phase = "forward" if unwrap(module).training and torch.is_grad_enabled() else "evaluation"
+        trace, step = self._ledger.trace, self._ledger.now.step
         if loop := self._new_batch_of:
             self._new_batch_of = None
-            self._ledger.mark(Mark(phase, self._ledger.now.step, "batch", loop))
-            self._look_at_lists(loop)
-            shapes = [tuple(tensor.shape) for tensor in trees.call_tensors(args, kwargs).values()]
-            self._ledger.trace.input_shapes.setdefault(loop, []).append(max(shapes, key=math.prod, default=()))
+            self._ledger.mark(Mark(phase, step, "batch", loop, self._bounded_lists(loop)))
+            trace.input_shapes.setdefault(loop, []).append(_largest_shape(args, kwargs))
+        elif phase == "forward" and not trace.batches:
+            by_step = trace.step_shapes.setdefault(frames.here(), {})
+            by_step[step] = max(_largest_shape(args, kwargs), by_step.get(step, ()), key=math.prod)
         self._enter(phase)
         return True
 
@@ -170,12 +170,12 @@ class Phases(LoaderListener):
         for holder in (optimizer, getattr(optimizer, "optim", None)):  # ZeroRedundancyOptimizer keeps its shard there
             for state in getattr(holder, "state", {}).values():
                 _assign(trees.tensors(state, OUTPUT).values(), Role.OPTIMIZER_STATE)
-        self._ledger.mark(Mark("other", self._ledger.now.step + 1, "step end"))
-        self._look_at_lists(None)
+        self._ledger.mark(Mark("other", self._ledger.now.step + 1, "step end", bounded=self._bounded_lists(None)))
 
-    def _look_at_lists(self, loop: Loop | None) -> None:
+    def _bounded_lists(self, loop: Loop | None) -> Bounded | None:
         with self._process.session.guarded("the lists that collect tensors"):
-            self._ledger.trace.bounded[loop] = self._containers.look(loop, self._ledger.now.step)
+            return self._containers.look(loop, self._ledger.now.step)
+        return None
 
     def _note_kept_graphs(self) -> None:
         self._ledger.trace.kept_graphs += self._unused_graphs
@@ -184,7 +184,6 @@ class Phases(LoaderListener):
     def began(self, loader_pass: LoaderPass) -> None:
         self._note_kept_graphs()
         self._loops[loader_pass] = Loop(frames.here(), loader_pass.length)
-        self._largest_read = max(self._largest_read, _batch_size(loader_pass.sampler) or math.inf)
 
     def next_batch(self, loader_pass: LoaderPass, load: Callable[[], Any]) -> Any:
         loop, trace = self._loops[loader_pass], self._ledger.trace
@@ -198,15 +197,5 @@ class Phases(LoaderListener):
         trace.batches[loop] += 1
         return batch
 
-    def _note_loader(self, _: None, loader: DataLoader[Any], *args: Any, **kwargs: Any) -> None:
-        self._batch_sizes.setdefault(_batch_size(loader.batch_sampler), frames.here())
-
     def _note_optimizer(self, *args: Any, **kwargs: Any) -> None:
         self._ledger.trace.has_optimizer = True
-
-
-def _batch_size(sampler: Any) -> int:
-    """Return the batch size of a batch sampler, or of the one that it wraps; or 0 if it has none."""
-    return (
-        getattr(sampler, "batch_size", None) or getattr(getattr(sampler, "batch_sampler", None), "batch_size", 0) or 0
-    )

@@ -21,5 +21,5 @@ Take 300 epochs of 600 batches, with validation under ``if step % 1000 == 0``:
    epoch becomes the last. The script then goes on to whatever follows its training.
 
 Where no jump is possible the script simply runs, until the time budget ends it. ``loop_source`` reads whether that
-leaves anything out. ``two_epochs`` is the plainer cut that ``fit`` uses, which ends the script.
+leaves anything out.
 """

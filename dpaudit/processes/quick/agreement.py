@@ -23,6 +23,8 @@ from dpaudit.report.records import Location, NotChecked
 MEETING = 3.0  # seconds for which a rank waits for the others' lengths
 STEP_MEETING = 20.0  # the same after a step, which ranks seldom take alone
 
+running_ranks: tuple[int, ...] = ()  # if only these stand for all, as under `fit`
+
 
 @dataclass(frozen=True)
 class Decision:
@@ -69,13 +71,17 @@ def _has_other_ranks() -> bool:
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
+def _ranks() -> Sequence[int]:
+    return running_ranks or range(dist.get_world_size())
+
+
 def _meet(prefix: str, value: object, awaited: Sequence[int], seconds: float) -> dict[int, Any]:
     """Publish this rank's value, wait for those of the ``awaited`` ranks, and return all that are there, by rank."""
     store, deadline, pause = private_c10d.base_store(), time.monotonic() + seconds, 0.0002
     store.set(f"{prefix}/{dist.get_rank()}", pickle.dumps(value).hex())
     while awaited and not store.check([f"{prefix}/{rank}" for rank in awaited]) and time.monotonic() < deadline:
         time.sleep(pause := min(2 * pause, 0.01))
-    keys = {rank: f"{prefix}/{rank}" for rank in range(dist.get_world_size())}
+    keys = {rank: f"{prefix}/{rank}" for rank in _ranks()}
     return {rank: _decoded(store.get(key)) for rank, key in keys.items() if store.check([key])}
 
 
@@ -91,8 +97,7 @@ def user_stack() -> tuple[Location, ...]:
 class LengthExchange:
     """Exchanges DataLoader lengths through the store, so that the ranks' short passes differ where whole ones would."""
 
-    def __init__(self, ranks: tuple[int, ...] = ()) -> None:
-        self._ranks = ranks  # that run, if not all do
+    def __init__(self) -> None:
         self._passes: Counter[str] = Counter()
         self._unshared_loops: set[str] = set()  # loops that some rank does not run
 
@@ -102,7 +107,7 @@ class LengthExchange:
             return {length}
         loop = " ".join(map(line, user_stack()))
         self._passes[loop] += 1
-        awaited = () if loop in self._unshared_loops else self._ranks or range(dist.get_world_size())
+        awaited = () if loop in self._unshared_loops else _ranks()
         lengths = _meet(f"dpaudit/quick/{loop}/{self._passes[loop]}", length, awaited, MEETING)
         if len(lengths) < len(awaited):
             self._unshared_loops.add(loop)
@@ -119,7 +124,7 @@ class Leader:
     def decide(self, step: int, proposal: Decision) -> Decision:
         """Return the decision on this step. A rank that comes late takes over what the others have decided."""
         if _has_other_ranks():
-            ranks, prefix = range(dist.get_world_size()), f"dpaudit/quick/{_name(step)}"
+            ranks, prefix = _ranks(), f"dpaudit/quick/{_name(step)}"
             proposals = _meet(prefix, proposal, [rank for rank in ranks if rank not in self._absent], STEP_MEETING)
             self._absent = set(ranks) - proposals.keys()
             suggestion = pickle.dumps(combined(list(proposals.values()))).hex()

@@ -31,10 +31,15 @@ class StandIn(NamedTuple):
     kernel: str
     substitute: str
 
+    @property
+    def entry(self) -> NotChecked:
+        """Its entry in the report."""
+        return NotChecked(self.kernel, f"{self.substitute} ran in its place", code=skip_codes.STAND_IN)
+
     def note(self) -> None:
         """List it in the report of this thread's virtual GPUs."""
         if (machine := active()) is not None:
-            machine.note(NotChecked(self.kernel, f"{self.substitute} ran in its place", code=skip_codes.STAND_IN))
+            machine.note(self.entry)
 
     def listed(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Return ``function``, made to list this stand-in whenever it is called."""

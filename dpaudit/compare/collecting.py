@@ -59,9 +59,15 @@ def with_record(evidence: Evidence, record: Record) -> Evidence:
             earlier = _thinned(evidence.rates.get(record.trained, ()))
             return replace(evidence, rates={**evidence.rates, record.trained: (*earlier, record)})
         case Sharding():
-            return replace(evidence, is_sharded=True, is_tensor_parallel=record.is_tensor_parallel)
+            return replace(
+                evidence, is_sharded=True, is_tensor_parallel=record.is_tensor_parallel, sharded_by_hand=record.by_hand
+            )
         case SplitByHand():  # the parts' state differs from the whole's by design
             return replace(evidence, is_split_by_hand=True, states={})
+        case ComparedStep(continues=True):
+            *earlier, last = evidence.curve
+            curve = (*earlier, replace(last, differs=last.differs or record.point.differs))
+            return replace(evidence, parameters=evidence.parameters | record.parameters, curve=curve)
         case ComparedStep():
             return _with_step(evidence, record)
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Generic, Literal, NamedTuple, TypeVar
 
-from dpaudit.report.records import Location, NotChecked, Step
+from dpaudit.report.records import Location, NotChecked, Step, TensorRecord
 
 Gap = TypeVar("Gap")
 
@@ -24,6 +24,7 @@ class Unequal(Enum):
     SKIPPED_BATCHES = "one device passes over another number of batches than the ranks do"
     RANDOM_DRAWS = "the ranks drew random numbers that one device cannot repeat"
     SAMPLES = "the ranks' samples could not be given to one device"
+    FUSED_LAYER = "it showed only in forward in which order a fused layer has the ranks' rows"
     SHAPES = "the ranks' batches have shapes that cannot be joined into one"
 
 
@@ -67,6 +68,8 @@ class TensorGap:
 @dataclass(frozen=True)
 class InitialWeightsGap(TensorGap):
     """Weights that start otherwise than another random initialisation explains."""
+
+    is_repeated: bool = False  # every rank has drawn the same values for its part
 
 
 @dataclass(frozen=True)
@@ -251,6 +254,7 @@ class ComparedStep:
     point: Step  # for the report's curves
     parameters: frozenset[str]
     is_regrouped: bool = False  # a parameter is in another of the optimizer's groups
+    continues: bool = False  # it is a further part of the last step, for other parameter groups
 
 
 @dataclass(frozen=True)
@@ -258,6 +262,7 @@ class Sharding:
     """The ranks train a sharded model."""
 
     is_tensor_parallel: bool  # several ranks take each batch
+    by_hand: Literal["cut", "flat", None] = None  # parameters are cut, or an optimizer has shards of a flat copy
 
 
 @dataclass(frozen=True)
@@ -316,6 +321,8 @@ class Evidence:
     batch_sizes: tuple[int, ...] = ()  # the ranks' latest
     is_sharded: bool = False
     is_tensor_parallel: bool = False
+    sharded_by_hand: Literal["cut", "flat", None] = None
+    cut_parameters: Mapping[str, tuple[TensorRecord, ...]] = field(default_factory=dict)  # by the models' keys
     variables: Mapping[str, str] = field(default_factory=dict)  # what the script calls its models, by their keys
     libraries: frozenset[str] = frozenset()  # the training frameworks that it imported
     stepped_at: Location | None = None  # the latest call of an optimizer's step

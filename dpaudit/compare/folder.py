@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from dpaudit.compare.evidence import Crash, Evidence
 from dpaudit.compare.rerun_evidence import Division
@@ -22,6 +22,7 @@ RANKS_ENDED, REFERENCE_ENDED = "ranks-ended", "reference-ended"
 CRASH = "crash-"  # followed by the id of the process that raised
 PROGRAM = "program"  # of a command: the name of the Python program that is compared
 EVALUATED = "evaluated"  # a rank has evaluated a model
+KNOWN_TENSORS = "known-tensors"  # the reference's ``KnownTensors``
 PIPELINED = "pipelined"  # a rank has called a stage of a pipeline
 OTHER_RANKS = "other-ranks"  # the reference has started further ranks one by one, and those were ended
 
@@ -31,6 +32,14 @@ class Status(Enum):
 
     FINISHED = auto()  # nothing more can be compared
     NEEDS_ACCUMULATION = auto()  # it accumulates more batches in a step than a rank does, and has to start again
+
+
+class KnownTensors(NamedTuple):
+    """What the reference has found out about the ranks' tensors, by name. It spares them sending their copies."""
+
+    whole: frozenset[str] = frozenset()
+    cut: frozenset[str] = frozenset()  # by hand, so that each rank has a part
+    trained_by_all: frozenset[str] = frozenset()  # whole, and in every rank's optimizer
 
 
 def rerun_name(division: Division, rank: int) -> str:

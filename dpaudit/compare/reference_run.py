@@ -25,7 +25,7 @@ from dpaudit.compare.checks.origin import Trace
 from dpaudit.compare.checks.phases import Phases
 from dpaudit.compare.checks.schedule_length import ScheduleLength
 from dpaudit.compare.checks.step_checks import StepChecks
-from dpaudit.compare.events import shards, summaries, weights
+from dpaudit.compare.events import summaries, weights
 from dpaudit.compare.events.batch_data import data_among
 from dpaudit.compare.events.callbacks import MODEL, Callbacks
 from dpaudit.compare.events.hooks import watching
@@ -73,7 +73,7 @@ class Reference(Callbacks):
         self._step_checks = StepChecks(state, self.models, losses)
         self._metrics = MetricChecks(state, losses)
         self._phases = Phases(state, self._metrics.evaluations)
-        self._trace = Trace(state)
+        self._trace = self._last_trace = Trace(state)
         self.schedule = ScheduleLength()
 
         self._evaluated: WeakSet[nn.Module] = WeakSet()  # the models that were evaluated in this window
@@ -156,13 +156,14 @@ class Reference(Callbacks):
     def on_model_found(self, name: str) -> None:
         tape, tensors, variables = self._state.tape, self.models.tensors(name), self._evidence.variables
         self._set(variables={**variables, name: naming.name_for(self.models[name], set(variables.values()))})
-        theirs = shards.joined(tape.take(("model", name)), tensors)
-        stages = [event for window in tape.windows for event in window.events.get("stage", ())]
-        theirs |= shards.joined(stages, tensors)
-        if tape.world > 1 and shards.are_cut_by_hand(theirs, tensors):
+        shards = self._state.shards
+        if (theirs := shards.initial_weights(tape.take(("model", name)), tensors, tape.world)) is None:
             self._set(ranks=tape.world)
             self._add(SplitByHand())
             self._stop()
+        stages = [event for window in tape.windows for event in window.events.get("stage", ())]
+        theirs |= shards.joined(stages, tensors)
+        self._add(self._initial_weights.repeated(shards.repeated, theirs, tensors, self.step))
         if self._evidence.initial_weights is None:
             self._add(self._initial_weights.compare(theirs, tensors, self.step))
         weights.write(tensors, theirs)
@@ -233,6 +234,9 @@ class Reference(Callbacks):
 
     def on_operation(self, operation: str, operands: list[Tensor], written: list[Tensor], result: Any) -> None:
         self._trace.on_operation(operation, operands, result)
+        if self._state.shards.finds_fused_layer(operands, result):
+            self._state.unequal |= {Unequal.FUSED_LAYER}
+            self._state.is_evaluation_unequal = True
         if operation == "item" and isinstance(result, int | float):
             self._constants.on_number(result)
         if written:
@@ -281,8 +285,15 @@ class Reference(Callbacks):
                 for gradient in list(gradients.values())[:1]:
                     gradient.mul_(math.nan)
 
+    def on_overflow_check(self, overflows: bool) -> bool:
+        events = self._state.tape.take("overflow")
+        return any(event.facts for event in events) if events else overflows
+
     def before_step(self, optimizer: Optimizer) -> None:
         state = self._state
+        if self.facts.continues:
+            state.continue_step()
+            self._trace = self._last_trace
         self._set(stepped_at=here())
         if not (events := state.tape.heads("step")):
             self._set(outlasted="one")
@@ -293,7 +304,11 @@ class Reference(Callbacks):
         state.unequal |= unequal_work.reasons(state, [event.facts for event in events])
         result = self._step_checks.before_step(optimizer, self.facts, self._trace)
         self._add(*result.records)
-        self.schedule.on_optimizer_step(optimizer, state.batch)
+        if not self.facts.continues:
+            self.schedule.on_optimizer_step(optimizer, state.batch)
+        if state.shards.cuts and self.step == 1:
+            tables = {name: state.shards.records(self.models.tensors(name)) for name in self._evidence.variables}
+            self._set(cut_parameters=tables)
         if not result.can_go_on:
             self._stop()
 
@@ -302,7 +317,7 @@ class Reference(Callbacks):
         self._set(samples_per_step=max(self._phases.take_trained_samples(), self._evidence.samples_per_step))
         self._close_window()
         self._state.advance()
-        self._trace = Trace(self._state)
+        self._last_trace, self._trace = self._trace, Trace(self._state)
         if time.monotonic() > self._saved_at + SAVED_EVERY:
             self.save()
 

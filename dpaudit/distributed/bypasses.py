@@ -7,6 +7,7 @@ from types import FrameType
 from torch import nn
 
 from dpaudit.core import frames, trees
+from dpaudit.core.torch_private import deepspeed as private_deepspeed
 from dpaudit.core.torch_private import dtensor as private_dtensor
 from dpaudit.core.torch_private import fsdp as private_fsdp
 from dpaudit.core.torch_private import modules as private_modules
@@ -22,7 +23,8 @@ def _units() -> list[nn.Module]:
 
 
 def model_around(module: nn.Module) -> nn.Module:
-    """Return the outermost FSDP unit that contains the module, or else the module."""
+    """Return the outermost FSDP unit that contains the module, or else the module, without DeepSpeed's engine."""
+    module = private_deepspeed.module_in_engine(module)
     if next(module.parameters(), None) is None:
         return module
     around = [unit for unit in _units() if any(part is module for part in unit.modules())]

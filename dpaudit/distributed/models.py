@@ -190,6 +190,13 @@ class ModelObserver:
         unmanaged = self.unmanaged(self.sketch(self.syncs, steps_since_sync, optimizer))
         self.facts = replace(self.facts, stepped_at=frames.here(), unmanaged=tuple(unmanaged))
 
+    def is_copied_in(self, optimizer: torch.optim.Optimizer) -> bool:
+        """Return whether an optimizer that has none of the model's parameters trains a copy of them."""
+        return False
+
+    def note_copies(self, optimizer: torch.optim.Optimizer) -> None:
+        """Record the size of that optimizer's copy."""
+
     def after_step(self, optimizer: torch.optim.Optimizer) -> None:
         """Note that an optimizer, of this model or another, has taken a step."""
 

@@ -12,6 +12,7 @@ from dpaudit.distributed.evidence import Model, NamedPart
 from dpaudit.distributed.models import MAX_NAMES, ModelObserver
 from dpaudit.distributed.phrases import line
 from dpaudit.observe import creation
+from dpaudit.observe.optimizers import StepParts
 
 MAX_OPTIMIZERS = 16  # whose loose parameters are compared
 
@@ -34,6 +35,7 @@ class OptimizerParams:
         self.loose = {name: value for name, value in named.items() if id(value) not in wrapped and value.requires_grad}
         self.name = f"the parameters outside DDP of the optimizer at {line(frames.here())}"
         self.steps = 0
+        self.has_copies = False  # it holds copies of its models' weights, as in ZeRO, and not the weights themselves
 
 
 def _signature(optimizer: Optimizer, observers: list[ModelObserver]) -> tuple[int, ...]:
@@ -48,15 +50,23 @@ class OptimizerLog:
         self._observers, self._world = observers, world_size
         self._optimizers: weakref.WeakKeyDictionary[Optimizer, OptimizerParams] = weakref.WeakKeyDictionary()
         self._loose: dict[str, tuple[Model, weight_log.WeightLog]] = {}
+        self._parts = StepParts()
 
     def before_step(self, optimizer: Optimizer) -> OptimizerParams:
         """Tell the models' observers of a step, sketch the loose parameters, and return what it trains."""
         params = self._optimizers.get(optimizer)
         if params is None or params.signature != _signature(optimizer, self._observers):
             params = self._optimizers[optimizer] = OptimizerParams(optimizer, self._observers)
-        params.steps += 1
+        continues = self._parts.continues(optimizer)
+        params.steps += not continues
+        if params.loose and not params.observers and params.steps <= 2:
+            params.observers = [observer for observer in self._observers if observer.is_copied_in(optimizer)]
+            params.has_copies = bool(params.observers)
         for observer in params.observers:
-            observer.before_step(optimizer)
+            if params.has_copies and params.steps <= 2:
+                observer.note_copies(optimizer)
+            if not continues:
+                observer.before_step(optimizer)
         everywhere = any(
             model.facts.kind == "ddp" and len(model.facts.ranks) == self._world for model in self._observers
         )
@@ -68,7 +78,7 @@ class OptimizerLog:
         """Tell all observers, and in the first steps look for parameters that sharding has replaced."""
         for observer in self._observers:
             observer.after_step(optimizer)
-        if (params := self._optimizers.get(optimizer)) and params.loose and params.steps <= 2:
+        if (params := self._optimizers.get(optimizer)) and params.loose and params.steps <= 2 and not params.has_copies:
             for observer in self._observers:
                 if observer.facts.kind == "sharded":
                     self._find_replaced(params, optimizer, observer)

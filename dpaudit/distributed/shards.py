@@ -10,13 +10,16 @@ from torch import nn
 from dpaudit.core import trees
 from dpaudit.core.batch import tensor_records
 from dpaudit.core.paths import KeyPath
+from dpaudit.core.torch_private import dispatcher as private_dispatcher
 from dpaudit.core.torch_private import dtensor as private_dtensor
 from dpaudit.core.torch_private import fsdp as private_fsdp
 from dpaudit.core.torch_private import modules as private_modules
+from dpaudit.core.torch_private import tensors as private_tensors
 from dpaudit.report.records import WHOLE, Mesh, TensorRecord
 
 MAX_TENSORS = 32  # listed for one call
 MAX_PARAMETERS = 128  # kinds of them
+PROBE = 8  # the elements by which a copy of the weights is recognised
 
 
 class Parameter(NamedTuple):
@@ -61,15 +64,20 @@ def records(tensors: Mapping[KeyPath, torch.Tensor]) -> tuple[TensorRecord, ...]
 
 
 def parameter_records(parameters: Iterable[Parameter]) -> tuple[TensorRecord, ...]:
-    """Return the report's records of the parameters.
+    """Return the report's records of the parameters."""
+    return by_kind((_parameter_record(parameter), parameter.held and parameter.held.slot) for parameter in parameters)
 
-    Layers that differ only in their number share an entry, on all ranks or on none.
+
+def by_kind(records: Iterable[tuple[TensorRecord, Hashable]]) -> tuple[TensorRecord, ...]:
+    """Return one record for the layers that differ only in their number, on all ranks or on none.
+
+    Each record comes with whatever else must be equal for that.
     """
     groups: dict[Hashable, tuple[TensorRecord, list[list[str]]]] = {}
-    for parameter in parameters:
-        record, parts = _parameter_record(parameter), parameter.name.split(".")
+    for record, slot in records:
+        parts = record.path.split(".")
         pattern = tuple("" if part.isdigit() else part for part in parts)
-        key = pattern, record.shape, record.dtype, record.placement, parameter.held and parameter.held.slot
+        key = pattern, record.shape, record.dtype, record.placement, slot
         groups.setdefault(key, (record, []))[1].append(parts)
     return tuple(replace(record, path=_spanned(names)) for record, names in groups.values())[:MAX_PARAMETERS]
 
@@ -81,7 +89,45 @@ def _parameter_record(parameter: Parameter) -> TensorRecord:
         offset, placement = private_dtensor.offsets(value), _placement(value)
     elif held and held.rank_and_size and held.rank_and_size[1] > 1:
         local, offset, placement = (value.numel(),), (held.start,), "flattened"
-    return TensorRecord("", parameter.shape, trees.dtype_name(value), (local,), placement=placement, offsets=(offset,))
+    dtype = trees.dtype_name(value)
+    return TensorRecord(parameter.name, parameter.shape, dtype, (local,), placement=placement, offsets=(offset,))
+
+
+def begins_in(copy: torch.Tensor, parameters: Iterable[Parameter]) -> bool:
+    """Return whether a tensor begins with a stretch of a parameter's values, as a shard of a flat copy does."""
+    with private_dispatcher.unobserved():
+        if not (private_tensors.has_readable_values(copy) and copy.numel()):
+            return False
+        probe = copy.reshape(-1)[:PROBE]
+        if copy.ndim != 1 and not probe.any():  # such as a learnt input that starts at zero
+            return False
+        for parameter in parameters:
+            if private_tensors.has_readable_values(parameter.value):
+                values = parameter.value.reshape(-1)
+                starts = torch.arange(0)
+                for index, value in enumerate(probe.to(values)):
+                    if not index:
+                        starts = (values == value).nonzero().flatten()
+                    places = starts + index  # past the parameter's end, the copy goes on with another
+                    starts = starts[(places >= len(values)) | (values[places.clamp(max=len(values) - 1)] == value)]
+                if len(starts):
+                    return True
+    return False
+
+
+def flat_copy_records(parameters: list[Parameter], size: int, copy: torch.Tensor) -> tuple[TensorRecord, ...]:
+    """Return the report's records of whole parameters, and of an optimizer's shard of them with ``size`` elements."""
+    total = sum(parameter.value.numel() for parameter in parameters)
+    if size >= total:
+        return ()
+    rows = (
+        ("the trained parameters", parameters[0].value, total, WHOLE),
+        ("the optimizer's copy", copy, size, "flattened"),
+    )
+    return tuple(
+        TensorRecord(path, (total,), trees.dtype_name(tensor), ((local,),), placement=placement, offsets=(None,))
+        for path, tensor, local, placement in rows
+    )
 
 
 def _spanned(names: list[list[str]]) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch.distributed as dist
 from torch import nn
+from torch.optim import Optimizer
 
 from dpaudit.core import trees
 from dpaudit.core.paths import OUTPUT
@@ -15,6 +16,7 @@ from dpaudit.core.torch_private import autograd as private_autograd
 from dpaudit.core.torch_private import dtensor as private_dtensor
 from dpaudit.core.torch_private import modes as private_modes
 from dpaudit.core.torch_private import tensors as private_tensors
+from dpaudit.distributed import shards
 from dpaudit.distributed.evidence import Model
 from dpaudit.distributed.models import ModelObserver
 from dpaudit.distributed.pass_log import PassLogs
@@ -39,6 +41,7 @@ class UnwrappedObserver(ModelObserver):
     def __init__(self, module: nn.Module, facts: Model, passes: PassLogs, guarded: Guard) -> None:
         super().__init__(module, facts, passes)
         self._guarded = guarded
+        self._copies: dict[int, int] = {}  # the sizes of an optimizer's copies of the weights, by id
         self._backward = guarded(self._output_reached)
         self._largest = max(
             (
@@ -62,6 +65,19 @@ class UnwrappedObserver(ModelObserver):
         if is_first and is_first.pop():
             self.backward_began()
             self.syncs += 1
+
+    def is_copied_in(self, optimizer: Optimizer) -> bool:
+        return self.syncs > 0 and any(
+            shards.begins_in(copy, self.trainable()) for group in optimizer.param_groups for copy in group["params"][:1]
+        )
+
+    def note_copies(self, optimizer: Optimizer) -> None:
+        if self.facts.kind == "plain":
+            with private_modes.no_function_modes():
+                copies = [copy for group in optimizer.param_groups for copy in group["params"]]
+                self._copies |= {id(copy): copy.numel() for copy in copies}
+                records = shards.flat_copy_records(self.trainable(), sum(self._copies.values()), copies[0])
+            self.facts = replace(self.facts, parameters=records)
 
     def collective(self, call: CollectiveCall) -> None:
         """Note a collective by which the script may be synchronising a plain model by hand."""

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from numbers import Real
 from typing import Any
+from weakref import ref
 
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
@@ -30,6 +31,23 @@ def hyperparameters(optimizer: Optimizer) -> Hyperparameters:
             parts = {f"betas[{index}]": beta for index, beta in enumerate(value)} if name == "betas" else {name: value}
             values |= {(number, key): float(part) for key, part in parts.items() if isinstance(part, Real | Tensor)}
     return values
+
+
+class StepParts:
+    """Recognises a step that is taken in parts: DeepSpeed calls the optimizer once for each parameter group."""
+
+    def __init__(self) -> None:
+        self._optimizer: Callable[[], Optimizer | None] = lambda: None
+        self._stepped: dict[int, ref[Tensor]] = {}  # in the parts so far, by id
+
+    def continues(self, optimizer: Optimizer) -> bool:
+        """Note a call of ``step``, and return whether it goes on with the last, on other tensors."""
+        tensors = {id(tensor): ref(tensor) for group in optimizer.param_groups for tensor in group["params"]}
+        is_alive = all(tensor() is not None for tensor in self._stepped.values())
+        continues = optimizer is self._optimizer() and is_alive and self._stepped.keys().isdisjoint(tensors)
+        continues &= bool(tensors and self._stepped)
+        self._optimizer, self._stepped = ref(optimizer), self._stepped | tensors if continues else tensors
+        return continues
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Compares a model's initial weights in the two runs. Another draw from the same distribution is as good a start."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -18,6 +19,15 @@ class InitialWeightsCheck:
 
     def __init__(self) -> None:
         self._seeded_alike: bool | None = None
+
+    def repeated(
+        self, names: Sequence[str], theirs: weights.Tensors, tensors: weights.Tensors, step: int
+    ) -> InitialWeightsGap | None:
+        """Return the gap for those of the model's tensors for whose parts all ranks have drawn the same values."""
+        if not (names := [name for name in names if name in tensors]):
+            return None
+        norms = weights.norms({"many": theirs[names[0]], "one_device": tensors[names[0]]})
+        return InitialWeightsGap(step, tuple(names), Pair(**norms), last_writer.place(tensors[names[0]]), True)
 
     def compare(self, theirs: weights.Tensors, tensors: weights.Tensors, step: int) -> InitialWeightsGap | None:
         """Return the tensors whose start no other seed explains, or None.

@@ -11,6 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from dpaudit.compare.checks import backward_origin
 from dpaudit.compare.checks.backward_origin import BackwardTrace
+from dpaudit.compare.checks.rank_local import RankLocalResults
 from dpaudit.compare.checks.rounding import StepNoise, is_half_precision
 from dpaudit.compare.events.callbacks import MODEL
 from dpaudit.compare.events.lines import here
@@ -69,6 +70,7 @@ class Trace:
         self._departed: Any = None  # the storage of the result that departed
         self._lines: dict[Location | None, None] = {}  # of the results, the latest last
         self._backward = BackwardTrace()
+        self._rank_local = RankLocalResults()
         self._has_hooks = False
         self._has_gathered = False  # then a loss that differs may well have the global batch, and misread it
         self.noise = StepNoise()
@@ -77,11 +79,13 @@ class Trace:
         """Note the hooks that any operation registers, and in a traced step what it uses."""
         self._has_hooks |= backward_origin.note_hook(operation, operands)
         self._has_gathered |= operation.startswith("all_gather")
+        self._rank_local.on_operation(operation, operands)
         if self._lines and self._state.step <= TRACED_STEPS:
             self._backward.on_use(operation, operands, result, is_before_backward=not self._state.backwards)
 
     def before_backward(self, loss: Tensor, tensors: Tensors, rounding: float) -> None:
         """Measure the rounding of a backward in half precision, unless a hook would notice that it is repeated."""
+        self._rank_local.before_backward(loss)
         is_unsafe = self._has_hooks or any(
             private_dtensor.is_sharded(tensor) or backward_origin.has_hook(tensor) for tensor in tensors.values()
         )
@@ -97,6 +101,8 @@ class Trace:
         self._lines[place] = None
         if not (theirs := [event.facts for event in self._state.take(("result", place, operation))]):
             return
+        if self._state.shards.cuts and list(map(len, self._state.batch.groups.values())) == [len(theirs)]:
+            self._rank_local.on_result(Origin("values", place, operation), ours, theirs, operands, result)
         if ours.gain is not None:
             gains = [other.gain for other in theirs if other.gain is not None] or [math.nan]
             value = sum(other.total / other.size for other in theirs) / len(theirs)
@@ -174,6 +180,8 @@ class Trace:
         factor, edits, gap, is_same_loss, parameter = symptoms
         if edits:
             return edits[-1] if factor is not None else edits[0]
+        if self._rank_local.in_loss and not self._departure:
+            return self._rank_local.in_loss
         if factor is not None and (scaled := self._scaled_at(factor)):
             return Origin("scale", scaled.location, scaled.operation)
         state = self._state

@@ -8,7 +8,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from torch import nn
@@ -19,13 +19,14 @@ from dpaudit.compare.checks.gradients import GradientCheck
 from dpaudit.compare.checks.losses import Losses
 from dpaudit.compare.checks.origin import Trace
 from dpaudit.compare.checks.rounding import Rounding
-from dpaudit.compare.events import shards, step_facts, weights
+from dpaudit.compare.events import step_facts, weights
 from dpaudit.compare.events.step_facts import StepFacts
 from dpaudit.compare.events.weights import Models, Tensors
 from dpaudit.compare.evidence import (
     ComparedStep,
     Evidence,
     GradientGap,
+    Origin,
     Pair,
     Record,
     Sharding,
@@ -75,6 +76,7 @@ class StepChecks:
         self._sent: Tensors = {}  # those values
         self._order: tuple[int, ...] | None = None  # of the samples in that window
         self._rounding = Rounding()
+        self._outcomes: set[type] = set()  # the kinds that the parts of this step have had
         self._evaluated: set[str] = set()  # state that was written since then, and used in an evaluation
 
     def on_evaluation(self, model: nn.Module) -> None:
@@ -93,10 +95,9 @@ class StepChecks:
         state = self._state
         if not (events := state.tape.take("state")):
             return None
-        sent = shards.joined(events, tensors)
-        sketches = {
-            name: sketch for event in reversed(events) for name, sketch in event.facts.items()
-        }  # rank 0's count
+        sent = state.shards.joined(events, tensors)
+        all_sketches = (item for event in reversed(events) for item in event.facts.items())  # so that rank 0's count
+        sketches = {name: sketch for name, sketch in all_sketches if name not in state.shards.cuts}
         orders = [order for order in (self._order, state.batch.layout.order) if order]
         ranks = model_state.RankState(sent, self._sent, sketches, orders)
         self._sent, self._order = sent, state.batch.layout.order
@@ -109,17 +110,21 @@ class StepChecks:
     def before_step(self, optimizer: Optimizer, reference: StepFacts, trace: Trace) -> StepResult:
         """Compare all that goes into this step, and give the reference the ranks' state, gradients and settings."""
         state, tensors = self._state, self._models.tensors()
+        state.shards.correct_cuts(tensors)
         events = state.tape.take("step")
         ranks: list[StepFacts] = [event.facts for event in events]
         rounding = max(facts.rounding for facts in (reference, *ranks))
         records: list[Record | None] = [unequal_work.shared_draws(state, ranks), self.compare_state(tensors, rounding)]
-        if ranks[0].is_sharded:
-            records.append(Sharding(is_tensor_parallel=any(len(group) > 1 for group in state.batch.groups.values())))
 
-        ours = self._models.trained(optimizer, tensors)
+        trained = self._models.trained(optimizer, tensors)
+        if (ours := state.shards.open_step(optimizer, trained, tensors, state.tape.take("loose"))) is None:
+            return _result([*records, SplitByHand()], can_go_on=False)
+        ranks = self._with_whole_tensors(ranks, reference)
+        records.append(self._sharding(ranks[0]))
         is_split = state.is_pipelined or not all(trained_parameters.are_same(ranks[0], facts) for facts in ranks)
         theirs = tuple(dict.fromkeys(name for facts in (ranks if is_split else ranks[:1]) for name in facts.trained))
-        if is_split and not (state.is_pipelined and set(theirs) == set(ours)):
+        is_shared_out = state.is_pipelined or sum(len(facts.trained) for facts in ranks) == len(theirs)
+        if is_split and not (is_shared_out and set(theirs) == set(ours)):
             return _result([*records, SplitByHand()], can_go_on=False)
         matching = trained_parameters.match(theirs, ours, tensors, state.step, reference.optimizer_at)
         if not matching.can_go_on:
@@ -132,11 +137,13 @@ class StepChecks:
         )
         records += [matching.gap, grouping.gap]
 
-        rank_gradients = shards.joined(events, parameters)
+        rank_gradients = state.shards.joined(events, parameters)
         check = GradientCheck(state, reference, ranks, trace, tensors, tuple(parameters), rounding)
         outcome, norms = self._compare_gradients(check, rank_gradients, parameters, grouping.gap)
         weights.write_gradients(parameters, rank_gradients)
-        self._losses.add(reference.loss, [facts.loss for facts in ranks], sum(state.batch.layout.sizes))
+        if not reference.continues:
+            self._outcomes = set()
+            self._losses.add(reference.loss, [facts.loss for facts in ranks], sum(state.batch.layout.sizes))
 
         settings, rank_settings = hyperparameters(optimizer), ranks[0].settings
         self._steps[theirs] += 1
@@ -154,9 +161,29 @@ class StepChecks:
         )
         rates = Pair(rank_settings.get((0, "lr"), math.nan), settings.get((0, "lr"), math.nan))
         point = Step(state.step, _finite(check.loss), _finite(norms), _finite(rates), isinstance(outcome, GradientGap))
-        return _result(
-            [*records, ComparedStep(point, frozenset(rank_gradients), grouping.is_regrouped)], can_go_on=True
-        )
+        if type(outcome) in self._outcomes:  # a step counts once, however many parts it has
+            records = [record for record in records if record is not outcome]
+        self._outcomes.add(type(outcome))
+        records.append(ComparedStep(point, frozenset(rank_gradients), grouping.is_regrouped, reference.continues))
+        return _result(records, can_go_on=True)
+
+    def _with_whole_tensors(self, ranks: list[StepFacts], reference: StepFacts) -> list[StepFacts]:
+        """Return the ranks' facts in terms of whole tensors. Copying gradients to a flat shard counts as an edit."""
+        ranks = self._state.shards.as_whole(ranks)
+        if not self._state.shards.has_flat_shards:
+            return ranks
+        return [
+            replace(facts, edits=facts.edits or [Origin("edit", step_facts.line_of_step(reference))]) for facts in ranks
+        ]
+
+    def _sharding(self, first: StepFacts) -> Sharding | None:
+        state = self._state
+        is_tensor_parallel = any(len(group) > 1 for group in state.batch.groups.values())
+        if state.shards.cuts and is_tensor_parallel:
+            return Sharding(is_tensor_parallel, "cut")
+        if state.shards.cuts or state.shards.has_flat_shards:
+            return Sharding(False, "flat")
+        return Sharding(is_tensor_parallel) if first.is_sharded else None
 
     def _compare_gradients(
         self, check: GradientCheck, rank_gradients: Tensors, parameters: Tensors, frozen: TrainedGap | None
@@ -175,7 +202,8 @@ class StepChecks:
         self._settings.close()
         step, self._open_step = self._open_step, None
         assert step is not None
-        theirs = shards.joined(self._state.tape.take("weights"), step.parameters)
+        theirs = self._state.shards.joined(self._state.tape.take("weights"), step.parameters)
+        self._state.shards.close_step()
         difference = updates.compare_updates(theirs, weights.read(step.parameters), step.values, step.rounding)
         # If the ranks train more parameters than the reference does, it needs those too.
         weights.write({**self._models.tensors(), **step.parameters} if evidence.trained else step.parameters, theirs)

@@ -12,6 +12,7 @@ In one window of a usual script, the callbacks come in this order:
     before_traced_backward                  in the first steps only
     after_backward                          with gradient accumulation, all from next_batch on is repeated
     before_unscale                          only with a GradScaler
+    on_overflow_check                       only with DeepSpeed
     before_step                             after the closure, if the optimizer has one
     after_step                              the window closes
 
@@ -136,6 +137,10 @@ class Callbacks(LoaderListener, ABC):
 
     def on_optimizer_made(self) -> None:
         """Handle a new optimizer, which shows that the script means to train."""
+
+    def on_overflow_check(self, overflows: bool) -> bool:
+        """Return whether DeepSpeed is to skip this step, given whether this process's gradients overflow."""
+        return overflows
 
     def on_checkpoint_saved(self) -> None:
         """Handle a checkpoint that has been written."""

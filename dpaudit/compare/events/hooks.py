@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -23,11 +24,12 @@ from dpaudit.compare.events.step_facts import StepFacts
 from dpaudit.core import taps
 from dpaudit.core.imports import patched_on_import
 from dpaudit.core.patches import Patch, patched
+from dpaudit.core.torch_private import deepspeed as private_deepspeed
 from dpaudit.core.torch_private import modes as private_modes
 from dpaudit.observe.draws import observing_draws
 from dpaudit.observe.loaders import observing_loaders
 from dpaudit.observe.model_calls import observing_model_calls
-from dpaudit.observe.optimizers import observing_optimizers
+from dpaudit.observe.optimizers import StepParts, observing_optimizers
 from dpaudit.observe.state_loads import StateLoad, observing_state_loads
 from dpaudit.report.records import Location
 
@@ -43,6 +45,7 @@ class _Hooks:
         self._scheduled: tuple[int, Location | None, Location | None] = 0, None, None
         self._schedulers: dict[int, Location | None] = {}  # by id, where each took its first step
         self._durations = clocks.Durations()
+        self._parts, self._last_facts = StepParts(), StepFacts()
         self._seeded_at: dict[str, Location | None] = {}
         self._optimizers: WeakKeyDictionary[Optimizer, Location | None] = WeakKeyDictionary()
 
@@ -87,6 +90,8 @@ class _Hooks:
                         *{parameter.dtype for group in optimizer.param_groups for parameter in group["params"]}
                     )
                     callbacks.on_gpu |= any(parameter.is_cuda for parameter in optimizer.param_groups[0]["params"][:1])
+                if self._parts.continues(optimizer) and facts.backward_at is None:
+                    facts = callbacks.facts = replace(self._last_facts, continues=True)
                 facts.rounding, facts.optimizer_at = callbacks.rounding, self._optimizers.get(optimizer)
                 facts.scheduler_steps, facts.scheduled_at, facts.scheduler_at = self._scheduled
                 rate = getattr(optimizer, "defaults", {}).get("lr")
@@ -100,7 +105,7 @@ class _Hooks:
         if callbacks.thread.is_stepping and not callbacks.is_idle:
             with callbacks.working():
                 callbacks.after_step(optimizer)
-            callbacks.facts = StepFacts()
+            self._last_facts, callbacks.facts = callbacks.facts, StepFacts()
             self._operations.stepped()
         callbacks.thread.is_stepping = False
 
@@ -116,6 +121,18 @@ class _Hooks:
             with callbacks.working():
                 callbacks.before_unscale(weights.gradients(callbacks.models.trained(optimizer, {})))
         return method(*args, **kwargs)
+
+    def _overflow_check(self, original: Any) -> Any:
+        callbacks = self._callbacks
+
+        def has_overflow(*args: Any, **kwargs: Any) -> bool:
+            overflows = bool(original(*args, **kwargs))
+            if not callbacks.is_idle:
+                with callbacks.working():
+                    return callbacks.on_overflow_check(overflows)
+            return overflows
+
+        return has_overflow
 
     def _draw(self, name: str, draw: Callable[[], Tensor]) -> Tensor:
         callbacks = self._callbacks
@@ -191,6 +208,7 @@ class _Hooks:
         yield taps.tap(DataLoader, "__len__", self._length)
         yield taps.tap(Optimizer, "__init__", self._optimizer_made)
         yield taps.tap(GradScaler, "unscale_", self._unscale)
+        yield patched_on_import((*check, self._overflow_check) for check in private_deepspeed.OVERFLOW_CHECKS)
         yield observing_loaders(self._callbacks)
         yield observing_optimizers(self._before_step, self._after_step, await_closure=True)
         yield observing_draws(self._draw, self._fused_draw)

@@ -110,6 +110,8 @@ class Operations(TorchFunctionMode):
         callbacks = self._callbacks
         if written and self._has_gradient([*written, *operands[:2]]):
             callbacks.facts.edits.append(Origin("edit", here(), operation))
+        elif operation == "__set_grad__" and operands[1:] and self._gradients:  # a flat shard's, as in ZeRO
+            self._gradients |= {id(storage): storage for storage in map(tag_carrier, operands[1:])}
         elif operation in _NORMS and self._has_gradient(operands[:1]):
             callbacks.facts.norm_at = callbacks.facts.norm_at or here()
         elif isinstance(result, Tensor) and torch.is_grad_enabled():

@@ -1,15 +1,15 @@
 """Puts sharded tensors together again. Each rank puts its own shard on the tape, so no collective is needed."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from dpaudit.compare.events import weights
-from dpaudit.compare.events.tape import Event
 from dpaudit.compare.events.weights import Tensors
+from dpaudit.core.storage_tags import tag_carrier
 from dpaudit.core.torch_private import dispatcher as private_dispatcher
 from dpaudit.core.torch_private import dtensor as private_dtensor
 
@@ -22,8 +22,14 @@ class Shard(NamedTuple):
     weight: float | None = None  # in the sum of the ranks' values, if each has only a part of every element
 
 
+class Spare(NamedTuple):
+    """A later rank's tensor, which counts only if the first rank's turns out not to stand for it."""
+
+    values: Tensor
+
+
 def for_tape(tensors: Tensors, is_first: bool, *, gradients: bool = False) -> dict[str, Any]:
-    """Return this rank's shards of the tensors or their gradients, and on the first rank also the unsharded ones."""
+    """Return this rank's values or shards of the tensors, or of their gradients."""
     values: dict[str, Any] = {}
     with private_dispatcher.unobserved():
         for name, tensor in tensors.items():
@@ -34,8 +40,8 @@ def for_tape(tensors: Tensors, is_first: bool, *, gradients: bool = False) -> di
                 values[name] = Shard(local, private_dtensor.offsets(value), _weight(value))
             elif private_dtensor.is_flat(tensor):
                 values[name] = Shard(local, None)
-            elif is_first:
-                values[name] = local
+            else:
+                values[name] = local if is_first else Spare(local)
     return values
 
 
@@ -50,14 +56,14 @@ def _weight(dtensor: Any) -> float | None:
     return 1 / math.prod(averaged)
 
 
-def joined(events: Sequence[Event], reference: Tensors) -> dict[str, Tensor]:
+def joined(ranks: Iterable[Mapping[str, Any]], reference: Tensors) -> dict[str, Tensor]:
     """Return the ranks' tensors by name, with the sharded ones put together in the shapes of the ``reference``.
 
     One is left out if a shard of it is missing: as a script ends, one rank may have let go of its model already.
     """
     parts: dict[str, list[Any]] = {}
-    for event in events:
-        for name, value in event.value.items():
+    for values in ranks:
+        for name, value in values.items():
             parts.setdefault(name, []).append(value)
     with private_dispatcher.unobserved():
         unsharded = {name: shards[0] for name, shards in parts.items() if not isinstance(shards[0], Shard)}
@@ -91,13 +97,17 @@ def have_the_norms(reference: Squares, ranks: Sequence[Squares], tolerance: floa
     return bool(reference) and math.dist(ours, theirs) <= tolerance * math.hypot(*ours)
 
 
-def are_cut_by_hand(theirs: Tensors, reference: Tensors) -> bool:
-    """Return whether rank 0 has a smaller parameter than one device, which nothing declares to be a shard."""
+SharedStorage = dict[str, int]  # the tensors that are views of one buffer, in its order, each with its start
+
+
+def shared_storages(tensors: Tensors) -> list[SharedStorage]:
+    """Return the buffers that several of the trainable tensors are views of."""
+    starts: dict[Any, list[tuple[int, str]]] = {}
     with private_dispatcher.unobserved():
-        return any(
-            isinstance(reference[name], torch.nn.Parameter) and theirs[name].numel() < reference[name].numel()
-            for name in theirs.keys() & reference.keys()
-        )
+        for name, tensor in tensors.items():
+            if tensor.requires_grad and tensor.layout == torch.strided and not private_dtensor.is_dtensor(tensor):
+                starts.setdefault(id(tag_carrier(tensor)), []).append((int(tensor.storage_offset()), name))
+    return [{name: start - min(views)[0] for start, name in sorted(views)} for views in starts.values() if views[1:]]
 
 
 def _whole(shards: list[Shard], shape: torch.Size) -> Tensor | None:

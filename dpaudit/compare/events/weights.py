@@ -109,6 +109,7 @@ class Models:
         self._made: list[weakref.ref[nn.Module]] = []  # since the last look
         self._models: weakref.WeakValueDictionary[str, nn.Module] = weakref.WeakValueDictionary()
         self._units: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # FSDP1's, which lie outside the models
+        self._ddp: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._flat: dict[int, list[str]] = {}  # the names of each flat parameter's parts
         self._names: Counter[str] = Counter()
         self._optimizers: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
@@ -122,6 +123,15 @@ class Models:
     def made(self, module: nn.Module) -> None:
         """Note a module that has just been built, copied or unpickled."""
         self._made.append(weakref.ref(module))
+        if isinstance(module, nn.parallel.DistributedDataParallel):
+            self._ddp.add(module)
+
+    def replicated(self, world_size: int, *, trainable: bool = False) -> set[int]:
+        """Return the ids of the tensors that DDP keeps equal on all ranks, or of the ``trainable`` ones among them."""
+        wrappers = [ddp for ddp in self._ddp if hasattr(ddp, "module") and ddp.process_group.size() == world_size]
+        with private_dispatcher.unobserved():
+            tensors = (tensor for ddp in wrappers for tensor in chain(ddp.parameters(), ddp.buffers()))
+            return {id(tensor) for tensor in tensors if tensor.requires_grad or not trainable}
 
     def discover(self) -> Iterator[str]:
         """Yield the keys of the models that have appeared since the last call. Each lives until the last is yielded."""

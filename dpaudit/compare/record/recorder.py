@@ -29,6 +29,7 @@ from dpaudit.compare.events.summaries import TRACED_STEPS, Summary
 from dpaudit.compare.events.tape import Writer
 from dpaudit.compare.folder import PIPELINED, PROGRAM, Folder
 from dpaudit.compare.record import writing
+from dpaudit.compare.record.copies import Copies
 from dpaudit.compare.record.evaluating import noting_evaluations
 from dpaudit.compare.record.passes import RecordedPasses
 from dpaudit.core import guard, taps
@@ -65,10 +66,12 @@ class Recorder(Callbacks):
         self._shared_draws = 0
         self._quota = Quota()
         self._stages: WeakSet[nn.Module] = WeakSet()  # of a pipeline, on this rank
+        self._copies = Copies(folder, self.models, self._rank_and_world_size, lambda: self._has_the_weights)
+        self._further_parts = 0  # of the steps so far, each of which has a window of its own
 
     @property
     def step(self) -> int:
-        return self._tape.window.number + 1
+        return self._tape.window.number + 1 - self._further_parts
 
     @property
     def _has_the_weights(self) -> bool:
@@ -101,20 +104,20 @@ class Recorder(Callbacks):
     def _send_state(self, tensors: weights.Tensors) -> None:
         """Write sketches of the weights and buffers, and the values of those that changed outside the optimizer."""
         tensors = self.models.within(self._stages, tensors) if self._stages else tensors
-        whole = {name: tensor for name, tensor in tensors.items() if not private_dtensor.is_sharded(tensor)}
-        sketches, changed = self.models.changed(weights.read(whole)) if self._has_the_weights else ({}, [])
+        parts = self._copies.parts(tensors := self._copies.of_state(tensors))
+        whole = {name: tensor for name, tensor in tensors.items() if name not in parts}
+        sketches, changed = self.models.changed(weights.read(whole))
         # One rank cannot tell whether another's shard has changed.
-        sent = {name: tensors[name] for name in (*changed, *tensors.keys() - whole.keys())}
-        self._tape.add("state", sketches, shards.for_tape(sent, self._has_the_weights))
+        sent = shards.for_tape({name: tensors[name] for name in (*changed, *parts)}, self._has_the_weights)
+        self._tape.add("state", sketches if self._has_the_weights else {}, sent)
 
     def _send_weights(self, key: Hashable, tensors: weights.Tensors) -> None:
         """Write these tensors, and remember their sketches so that they do not count as changed state."""
-        if self._has_the_weights:
-            self.models.changed(weights.read(tensors))
+        self.models.changed(weights.read(tensors))
         self._tape.add(key, value=shards.for_tape(tensors, self._has_the_weights))
 
     def on_model_found(self, name: str) -> None:
-        self._send_weights(("model", name), self.models.tensors(name))
+        self._send_weights(("model", name), self._copies.of_state(self.models.tensors(name)))
 
     def _rng_digest_if_changed(self) -> RngDigest | None:
         """Return the RNG digest if Python or NumPy has drawn since the latest batch came, or else None."""
@@ -157,12 +160,17 @@ class Recorder(Callbacks):
         if not self._tape.await_reference():
             self.is_over = True
             return
-        tensors = self.models.tensors()
-        self._send_state(tensors)
-        self._trained = self.models.trained(optimizer, tensors)
-        facts = self.facts
-        facts.is_sharded = any(map(private_dtensor.is_sharded, self._trained.values()))
-        facts.trained, facts.groups = tuple(self._trained), step_facts.groups_of(optimizer, self._trained)
+        tensors, facts = self.models.tensors(), self.facts
+        self._copies.refresh()
+        self._further_parts += facts.continues
+        if not facts.continues:  # between the parts of a step, a rank has only its own shard's new values
+            self._send_state(tensors)
+        trained = self.models.trained(optimizer, tensors)
+        self._trained = self._copies.of_step(trained)
+        if loose := self._copies.loose(trained, tensors):
+            self._tape.add("loose", shards.shared_storages(tensors), weights.read(loose))
+        facts.is_sharded = any(map(private_dtensor.is_sharded, trained.values()))
+        facts.trained, facts.groups = tuple(trained), step_facts.groups_of(optimizer, trained)
         facts.settings, facts.rng_digest = hyperparameters(optimizer), self._rng_digest_if_changed()
         facts.position = self._passes.position
         if self._rank_and_world_size()[1] > 1:
@@ -272,6 +280,10 @@ class Recorder(Callbacks):
 
     def before_unscale(self, gradients: weights.Tensors) -> None:
         self._tape.add("overflow", not all(norm < float("inf") for norm in weights.norms(gradients).values()))
+
+    def on_overflow_check(self, overflows: bool) -> bool:
+        self._tape.add("overflow", overflows)
+        return overflows
 
     def on_report(self, place: Location | None, numbers: Iterator[ReportedNumber], tensors: list[Tensor]) -> None:
         self._rank_and_world_size()

@@ -8,6 +8,7 @@ from dpaudit.compare.events.tape import Event, Reader
 from dpaudit.compare.evidence import Unequal
 from dpaudit.compare.folder import PIPELINED, Folder
 from dpaudit.compare.reference.row_order import BatchLayout
+from dpaudit.compare.reference.undeclared_shards import UndeclaredShards
 
 
 @dataclass(frozen=True)
@@ -42,17 +43,20 @@ class ReplayState:
         self.accumulates = accumulates  # the ranks' batches are fed as accumulation steps, and not concatenated
         self.batch = BatchState()
         self.moment = 0  # a clock that ticks with each training batch, backward pass and optimizer step
+        self.shards = UndeclaredShards(folder)
+        self._further_parts = 0  # of the steps so far, each of which has a window of its own
 
         # Of the current window.
         self.backwards = 0
         self.unequal: frozenset[Unequal] = frozenset()  # the ways in which its training is not the ranks' work
         self.is_evaluation_unequal = False
         self._inherited: frozenset[Unequal] = frozenset()  # from the window before
+        self._last_unequal: frozenset[Unequal] = frozenset()  # all that held for that window
 
     @property
     def step(self) -> int:
         """The number of the coming optimizer step, from 1."""
-        return self.tape.number + 1
+        return self.tape.number + 1 - self._further_parts
 
     @property
     def is_pipelined(self) -> bool:
@@ -89,8 +93,14 @@ class ReplayState:
         """Use up and return the next event of this key, of each rank whose batch the reference is working on."""
         return self.tape.take(key, self.current_rank)
 
+    def continue_step(self) -> None:
+        """Make this window a further part of the last one's step."""
+        self._further_parts += 1
+        self.unequal |= self._last_unequal
+
     def advance(self) -> None:
         """Go on to the next window."""
+        self._last_unequal = self.unequal | self._inherited
         # A batch may be loaded a step before its use, and state be written from it after the step.
         self._inherited = self.unequal & {Unequal.SHAPES, Unequal.SAMPLES}
         self.backwards, self.unequal, self.is_evaluation_unequal = 0, frozenset(), False

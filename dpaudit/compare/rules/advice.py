@@ -24,8 +24,8 @@ FOR_PIPELINE = (
     "arguments that train that model in one process"
 )
 SPLIT_BY_HAND = (
-    "the script splits the model between the ranks by hand, and the parts do not match the whole by name and shape; "
-    f"shard with DTensor or FSDP, or {FOR_PIPELINE}"
+    "the script splits the model or its optimizer between the ranks by hand, and the parts match the whole neither by "
+    f"name, value nor position; shard with DTensor or FSDP, or {FOR_PIPELINE}"
 )
 
 
@@ -66,7 +66,8 @@ def for_gradient(gap: GradientGap, evidence: Evidence, only_short: bool) -> str:
         return "return a value for each sample from the model, and reduce those outside DataParallel"
     if only_short:
         return "weigh each rank's loss by its share of the samples, or drop the last batch"
-    if evidence.is_sharded and (advice := _for_sharded_gradient(gap, evidence)):
+    for_shards = {"cut": _for_cut_gradient, "flat": _for_flat_gradient, None: _for_sharded_gradient}
+    if evidence.is_sharded and (advice := for_shards[evidence.sharded_by_hand](gap, evidence)):
         return advice
     if gap.origin.kind == "accumulated":
         return "combine the ranks' gradients, and edit them, only after the last backward of a step"
@@ -115,6 +116,32 @@ def _for_origin(gap: GradientGap, evidence: Evidence) -> str | None:
             return "pass tensors between the ranks by collectives that have a backward, as in torch.distributed.nn"
         case "parameter" if gap.factor and evidence.ranks > 1 and not evidence.is_tensor_parallel:
             return f"nothing averages this gradient as the others are: divide it by {gap.factor:.3g} before the step"
+    return None
+
+
+def _for_cut_gradient(gap: GradientGap, evidence: Evidence) -> str:
+    if gap.origin.kind in ("norm", "edit"):
+        return (
+            "edit each part by the whole's figures: all_reduce the squares of a norm, counting what is replicated once"
+        )
+    if gap.origin.kind == "values":
+        return (
+            "a rank has only its part of the features or the vocabulary here: combine the results by all_reduce, "
+            "add a bias after that, and give each rank its share of every block of a fused layer"
+        )
+    return (
+        "all_reduce the gradient of a column-parallel layer's input, and pass that of a row-parallel layer's output on "
+        "as it is; average gradients over the data-parallel ranks only"
+    )
+
+
+def _for_flat_gradient(gap: GradientGap, evidence: Evidence) -> str | None:
+    if gap.origin.kind in ("norm", "edit"):
+        return "give each shard its part of the mean gradient over all ranks, and clip it by the norm of all shards"
+    if gap.factor and not gap.others:
+        return (
+            "each shard must get the mean of the ranks' gradients; DeepSpeed averages them, and over accumulation too"
+        )
     return None
 
 
@@ -211,6 +238,8 @@ def for_unequal(reason: Unequal) -> str:
     """Return what would let the two runs do the same work."""
     if reason is Unequal.NOT_FINITE:
         return "look for weights that were never initialised, or lower the learning rate"
+    if reason is Unequal.FUSED_LAYER:
+        return "to compare that step too, draw the whole weight and keep this rank's slice of each block"
     if reason is Unequal.RANDOM_DRAWS:
         return "draw for each sample with torch's generators, or switch that randomness off for the comparison"
     return (

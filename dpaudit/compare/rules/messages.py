@@ -9,6 +9,7 @@ from dataclasses import replace
 from dpaudit.compare.evidence import (
     Evidence,
     GradientGap,
+    InitialWeightsGap,
     MetricGap,
     Pair,
     Recurring,
@@ -85,8 +86,17 @@ class Messages:
             help="add the rank to the seed",
         )
 
-    def initial_weights(self, gap: TensorGap) -> Finding:
+    def initial_weights(self, gap: InitialWeightsGap) -> Finding:
         """Return the finding for weights that start otherwise."""
+        if gap.is_repeated:
+            return finding(
+                "state-mismatch",
+                f"every rank's part of `{gap.names[0]}` starts with the same values",
+                path=gap.names[0],
+                location=gap.location,
+                notes=[f"also {named(gap.names[1:])}" if gap.names[1:] else ""],
+                help="draw the whole weight and keep this rank's slice, or seed the draw of each part by the rank",
+            )
         return finding(
             "state-mismatch",
             f"`{gap.names[0]}` does not start as it does on one device",

@@ -1,7 +1,8 @@
-"""Private names of FSDP: what it knows of its parameters, in one form for FSDP1 and FSDP2.
+"""Private names of FSDP: what it knows of its parameters, in one form for FSDP1, FSDP2 and ZeRO-3.
 
 A *unit* is a module that FSDP wraps, and whose call gathers its parameters. FSDP1 joins a unit's parameters in one flat
-parameter, and shards that. FSDP2 shards each parameter on its own, as a DTensor.
+parameter, and shards that. FSDP2 shards each parameter on its own, as a DTensor. DeepSpeed's ZeRO-3 flattens and shards
+each parameter on its own, and every layer is a unit.
 """
 
 import math
@@ -17,6 +18,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from dpaudit.core import frames
+from dpaudit.core.torch_private import deepspeed as private_deepspeed
 from dpaudit.core.torch_private.dispatcher import unobserved
 from dpaudit.core.torch_private.dtensor import mesh_ranks
 from dpaudit.core.torch_private.lookup import Feature, find
@@ -47,7 +49,7 @@ class ShardedParameter:
     is_gathered: bool
     is_in_use: bool  # its unit is running
     is_unreduced: bool  # it has a gradient that has not reached the shard
-    # These three are for FSDP1 only.
+    # These three are for flattened shards only.
     start: int = 0  # of the shard, in the flattened parameter
     rank_and_size: tuple[int, int] | None = None  # this rank's index in the sharding group, and that group's size
     slot: tuple[int, int] | None = None  # its offset in the flat parameter, and that parameter's length
@@ -60,11 +62,13 @@ def _may_have_units() -> bool:
 
 def sharded_parameters(modules: Iterable[nn.Module]) -> list[ShardedParameter]:
     """Return the parameters of the units among ``modules``. Units inside a unit must be listed too."""
-    if not _may_have_units():
+    if not (_may_have_units() or private_deepspeed.is_imported()):
         return []
+    modules = list(modules)
     units = {id(state): (module, state) for module in modules if (state := _state(module))}
     with unobserved():
-        return [held for unit in units.values() for held in (*_fsdp1_parameters(*unit), *_fsdp2_parameters(*unit))]
+        by_fsdp = [held for unit in units.values() for held in (*_fsdp1_parameters(*unit), *_fsdp2_parameters(*unit))]
+        return [*by_fsdp, *_zero3_parameters(modules)]
 
 
 def _state(module: nn.Module) -> dict[str, Any]:
@@ -131,6 +135,32 @@ def _fsdp1_parameters(unit: nn.Module, state: dict[str, Any]) -> Iterator[Sharde
         )
 
 
+def _zero3_parameters(layers: Iterable[nn.Module]) -> Iterator[ShardedParameter]:
+    found: dict[int, tuple[Any, Any, list[tuple[nn.Module, str]]]] = {}
+    for layer in layers if private_deepspeed.is_imported() else ():
+        for name, parameter in vars(layer).get("_parameters", {}).items():
+            if partition := private_deepspeed.partition(parameter):
+                found.setdefault(id(parameter), (parameter, partition, []))[2].append((layer, name))
+    for parameter, (padded, shape, group), places in found.values():
+        start = group.rank() * len(padded)
+        span = slice(0, min(max(math.prod(shape) - start, 0), len(padded)))
+        shard: Any = nn.Parameter(_piece(padded, None, span, shape), parameter.requires_grad)
+        shard._fsdp_flattened = True
+        is_gathered = parameter.shape == shape
+        yield ShardedParameter(
+            places[0][0],
+            places,
+            shard,
+            parameter,
+            tuple(shape),
+            is_gathered,
+            is_in_use=is_gathered,
+            is_unreduced=False,
+            start=start,
+            rank_and_size=(group.rank(), group.size()),
+        )
+
+
 def _piece(values: torch.Tensor, gradient: torch.Tensor | None, span: slice, whole: torch.Size) -> torch.Tensor:
     """Return a view of a flat parameter, with its gradient, like those that ``use_orig_params`` makes."""
     shape = whole if span.stop - span.start == math.prod(whole) else (-1,)
@@ -192,7 +222,9 @@ def communicating_unit() -> str:
 
 def data_parallel_ranks(model: nn.Module) -> tuple[int, ...]:
     """Return the ranks over which FSDP averages the model's gradients, or none if it is not under FSDP."""
-    groups: list[tuple[int, ...]] = []
+    partitions = map(private_deepspeed.partition, model.parameters() if private_deepspeed.is_imported() else ())
+    zero3_groups = {partition[2] for partition in partitions if partition}
+    groups = [tuple(dist.get_process_group_ranks(group)) for group in zero3_groups]
     for state in map(_state, model.modules()):
         if (mesh := state.get("_device_mesh")) is not None and "process_group" in state:
             groups.append(mesh_ranks(mesh))

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+from dpaudit.core.torch_private import deepspeed as private_deepspeed
 from dpaudit.core.torch_private.lookup import Feature, find
 
 # The dicts in which a module keeps what reads as its attributes. A replica has its own.
@@ -58,8 +59,8 @@ def refresh_cached_weights(module: nn.Module) -> None:
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
-    """Return the module inside any wrappers of ``WRAPPED``."""
-    children = submodules(model)
+    """Return the module inside any wrappers of ``WRAPPED``, and inside DeepSpeed's engine."""
+    children = submodules(model := private_deepspeed.module_in_engine(model))
     inner = next((children[name] for name in WRAPPED if name in children), None)
     return model if inner is None else unwrapped(inner)
 

@@ -180,7 +180,7 @@ def _table(models: dict[int, Model]) -> tuple[TensorRecord, ...]:
     known = {rank: {record.path: record for record in model.parameters} for rank, model in models.items()}
 
     def merged(record: TensorRecord) -> TensorRecord:
-        shards = [known.get(rank, {}).get(record.path) for rank in first(models).holders]
+        shards = [known.get(rank, {}).get(record.path) for rank in first(models).holders or models]
         chunks = tuple(shard.chunks[0] if shard else None for shard in shards)
         return replace(record, chunks=chunks, offsets=tuple(shard.offsets[0] if shard else None for shard in shards))
 

@@ -24,7 +24,7 @@ from dpaudit.distributed.job import StepLimit
 from dpaudit.distributed.phrases import line
 from dpaudit.observe.loaders import observing_loaders
 from dpaudit.observe.model_calls import observing_model_calls
-from dpaudit.observe.optimizers import observing_optimizers
+from dpaudit.observe.optimizers import StepParts, observing_optimizers
 from dpaudit.processes import pacing
 from dpaudit.processes.merging import script_cut_short
 from dpaudit.processes.plan import Jumps
@@ -65,6 +65,7 @@ class _FastForward:
         self._leader = agreement.Leader(jumps.folder) if jumps.leads else None
         self._optimizer: int | None = None  # the id of the one whose steps count
         self._others: set[int] = set()  # those that have stepped since it did
+        self._parts = StepParts()
         self._has_optimizer = self._is_broken = self._resumes = False
         self._steps = self._overflows = self._calls = 0  # real steps, skipped ones, and parallel calls since either
         self._now = dict.fromkeys(Unit, 0)
@@ -132,6 +133,8 @@ class _FastForward:
     def after_step(self, optimizer: Optimizer) -> None:
         """Count the step if it is by the optimizer that steps most often. A GAN has two in each iteration."""
         self._has_optimizer = True
+        if self._parts.continues(optimizer):
+            return
         if isinstance(found_inf := getattr(optimizer, "found_inf", None), torch.Tensor):  # a fused one skips by itself
             with private_dispatcher.unobserved():
                 if found_inf.item():

@@ -29,7 +29,9 @@ class Classifier(lightning.LightningModule):
 torch.manual_seed(0)
 x = torch.randn(72, 6) * 3
 y = (x @ torch.randn(6, 3)).argmax(1)
+stage = next((int(word[-1]) for word in sys.argv if word.startswith("zero")), None)  # of DeepSpeed
 trainer = lightning.Trainer(
+    strategy=lightning.pytorch.strategies.DeepSpeedStrategy(stage=stage, reduce_bucket_size=512) if stage else "auto",
     devices=2,
     max_epochs=2,
     accumulate_grad_batches=2,

@@ -19,6 +19,13 @@ class SummingTrainer(Trainer):
 torch.manual_seed(0)
 data = [{"input_ids": torch.randint(1, 30, (3 + at % 5,)), "labels": at % 2} for at in range(45)]
 config = BertConfig(vocab_size=30, hidden_size=8, num_hidden_layers=1, num_attention_heads=2, intermediate_size=8)
+stage = next((int(word[-1]) for word in sys.argv if word.startswith("zero")), None)  # of DeepSpeed
+zero = {
+    "train_micro_batch_size_per_gpu": "auto",
+    "gradient_clipping": "auto",
+    "bf16": {"enabled": "auto"},
+    "zero_optimization": {"stage": stage, "reduce_bucket_size": 512, "allgather_bucket_size": 512},
+}
 arguments = TrainingArguments(
     "out",
     num_train_epochs=2,
@@ -32,6 +39,7 @@ arguments = TrainingArguments(
     average_tokens_across_devices=False,  # or else the loss of a model that takes **kwargs is multiplied by N
     report_to="none",
     disable_tqdm=True,
+    deepspeed=stage and zero,
 )
 (SummingTrainer if "bug" in sys.argv else Trainer)(
     BertForSequenceClassification(config),

@@ -5,14 +5,14 @@ from dpaudit.report.wording import short_place
 
 _ORIGINS = {
     "values": "this is the first line whose result is not what one device computes",
-    "carried": "what this line leaves for later batches is the first thing that differs from one device's",
+    "carried": "the first difference from one device is in the state that this line keeps for later batches",
     "accumulated": "this line changes the gradients while they are still being accumulated",
     "race": "the script uses this tensor before the asynchronous collective has finished",
     "scale": "the factor comes in at this line",
     "edit": "when backward ends the ranks' gradients still average to one device's; this line then changes them",
-    "norm": "when backward ends the shards still make up one device's gradient; this norm of it then changes them",
-    "term": "this term has another weight in the loss than on one device",
-    "flow": "forward agrees; going back from the loss, the gradient first differs for what this line takes in",
+    "norm": "after backward the shards still make up one device's gradient; this line's norm then changes them",
+    "term": "this term has a different weight in the loss than on one device",
+    "flow": "forward agrees; going back from the loss, the gradient first differs at this line's input",
     "function": "forward agrees; the gradient first differs where it comes out of this backward",
     "hook": "forward agrees; the gradient first differs at the tensor on which this line puts a hook",
     "collective": "forward agrees; this collective has no backward, so the other ranks' losses add no gradient here",
@@ -89,7 +89,7 @@ def for_gradient(gap: GradientGap, evidence: Evidence, only_short: bool) -> str:
     if gap.origin.is_statistic or gap.origin.kind == "carried":
         return f"take statistics and counts over the global batch: sum their parts with {_sum_over_ranks(evidence)}"
     return (
-        "see what this line reads besides each sample and the weights: the other samples of the batch, the rank or "
+        "check what this line reads besides each sample and the weights: the other samples of the batch, the rank or "
         "the world size; gather what it needs from the global batch"
     )
 
@@ -152,9 +152,7 @@ def _for_sharded_gradient(gap: GradientGap, evidence: Evidence) -> str | None:
             "or all_reduce the squares, counting what is replicated once"
         )
     if gap.origin.kind == "edit":
-        return (
-            "FSDP averages the gradients already, and partial ones need a sum; edit each shard by the whole's figures"
-        )
+        return "FSDP averages the gradients already, and partial ones need a sum; clip or scale shards by global norms"
     if gap.factor and not gap.others:
         return (
             "FSDP averages the gradients over the data-parallel ranks, and tensor parallelism sums them: call backward "
@@ -215,7 +213,7 @@ def for_schedule(evidence: Evidence, has_other_pace: bool) -> str:
         return "step the scheduler once for each optimizer step, however many devices there are"
     if _framework(evidence) == "lightning":
         return "size the schedule by self.trainer.estimated_stepping_batches"
-    return "size the schedule by the sharded loader's length, and drive it only by figures that all ranks share"
+    return "size the schedule by the sharded loader's length, and drive it only by metrics that all ranks share"
 
 
 def for_metric(gap: MetricGap, evidence: Evidence) -> str:

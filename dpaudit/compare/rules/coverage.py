@@ -139,8 +139,8 @@ def _why_too_little(coverage: Coverage, evidence: Evidence, ending: Ending, deci
     elif not (coverage.nonzero_steps or evidence.unequal):
         return (
             f"the gradient was zero in each of {count(coverage.steps, 'step')}, which proves nothing; "
-            "give the script data and masks that make a loss"
+            "give the script data and masks that give a nonzero loss"
         )
     elif decisions.is_all_rounding and not evidence.equal_steps:
-        return "no step is equal, and too few differ to tell a fault from rounding; let the script take more"
+        return "no step is equal, and too few differ to tell a fault from rounding; let the script take more steps"
     return ""

@@ -114,7 +114,7 @@ def both_explanations(evidence: Evidence) -> Iterator[Finding]:
     """Yield an info for each constant whose meaning decides whether the script is right."""
     constants, believed = evidence.constants, evidence.believed_ranks
     differs = bool(doubted_gradients(evidence))
-    fixed_count = f"the script takes itself for one of {believed} processes even when it is alone"
+    fixed_count = f"the script assumes {believed} processes even when it runs as one"
     check = "to check it, give one device the script's own option for that number with --one-device-args"
     if constants.batch_size and differs:
         yield finding(

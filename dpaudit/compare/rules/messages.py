@@ -70,10 +70,8 @@ class Messages:
             "missing-data" if gap.lead > 0 else "duplicate-data",
             f"at step {gap.step} the run on {self.many} is {where} the data than one device",
             location=gap.origin.location,
-            notes=[
-                f"the number of batches that the script passes over, as when it resumes, differs by {abs(gap.lead)}"
-            ],
-            help="count the batches to pass over in global batches: samples / (batch size * world size)",
+            notes=[f"the number of batches that the script skips, as when it resumes, differs by {abs(gap.lead)}"],
+            help="count the batches to skip in global batches: samples / (batch size * world size)",
         )
 
     def shared_draws(self, draws: SharedDraws) -> Finding:
@@ -82,7 +80,7 @@ class Messages:
             "shared-randomness",
             f"all {self.many} draw the same random numbers from {draws.generator} for their samples",
             location=draws.seeded_at,
-            notes=[f"at step {draws.step} they draw alike, and one device draws more for the global batch"],
+            notes=[f"at step {draws.step} they draw the same, and one device draws more for the global batch"],
             help="add the rank to the seed",
         )
 
@@ -197,7 +195,7 @@ class Messages:
             severity="info",
             path="lr",
             location=gap.location,
-            notes=[f"at step {gap.step} it is {self.both(gap.values)}; the updates were compared at the former"],
+            notes=[f"at step {gap.step} it is {self.both(gap.values)}; the updates were compared at the first rate"],
         )
 
     def short_schedule(self, schedule: ShortSchedule) -> Finding:

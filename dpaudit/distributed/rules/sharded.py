@@ -22,7 +22,9 @@ def replaced_parameters(job: Job) -> Iterator[Finding]:
                     "update-mismatch",
                     f"the optimizer holds parameters from before {model.name} was sharded, so it does not train them",
                     location=model.replaced.location,
-                    notes=[f"{model.replaced.name} has a gradient and no optimizer; the optimizer's own has none"],
+                    notes=[
+                        f"{model.replaced.name} gets a gradient, but the optimizer holds its old copy, which gets none"
+                    ],
                     help="make the optimizer after fully_shard, FSDP or parallelize_module, which replace parameters",
                     model=model.name,
                     ranks=(rank.rank,),
@@ -36,7 +38,7 @@ def bypasses(job: Job) -> Iterator[Finding]:
             hooks = "gather its weights" if bypass.by_fsdp else "turn its inputs into DTensors"
             yield finding(
                 "wrapper-misuse",
-                f"this enters the sharded {bypass.module} past the hooks that {hooks}",
+                f"this runs the sharded {bypass.module} without the hooks that {hooks}",
                 location=bypass.location,
                 notes=[f"it then failed at {line(rank.location)} with {rank.error}"],
                 help=drift.CALL_THE_UNIT
@@ -85,7 +87,7 @@ def norms_of_shards(job: Job) -> Iterator[Finding]:
             location=first(clips).location,
             notes=[
                 f"in call {first(clips).number} the norm of that part is {per_rank(norms)}",
-                "" if exceeds_limit else "no rank's norm was seen to reach the limit",
+                "" if exceeds_limit else "no rank's norm was seen to reach max_norm",
             ],
             help="under FullyShardedDataParallel call model.clip_grad_norm_(limit); otherwise all_reduce the square of "
             "get_total_norm, and pass its root to clip_grads_with_norm_; a DTensor's full_tensor() needs that "
@@ -159,7 +161,7 @@ def false_replicas(job: Job, provisional: bool) -> Iterator[Finding]:
                 help="give the ranks of a tensor-parallel group the same batch: divide the data by the rank along the "
                 "data-parallel axis, as in DistributedSampler(data, dp_mesh.size(), dp_mesh.get_local_rank())"
                 if batches_differ
-                else "seed these ranks alike, so that the weights left whole and the dropout masks are the same",
+                else "give these ranks the same seed, so that the unsharded weights and the dropout masks are the same",
                 model=model.name,
                 ranks=tuple(seen),
             )

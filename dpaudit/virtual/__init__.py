@@ -25,7 +25,7 @@ The other files each emulate one part of torch:
 - torch.cuda: ``cuda_calls.py``, ``cuda_classes.py``, ``rng.py`` and ``legacy.py``.
 - Kernels and autograd: ``kernels.py``, ``autocast.py``, ``cudnn.py``, ``backward.py`` and ``outside_mode.py``.
 - Stand-ins: ``triton_kernels.py``, ``triton_numbers.py``, ``flash_attention.py``, ``apex_optimizers.py`` and
-  ``deepspeed_ops.py``. ``absent_packages.py`` lets a script import those that are not installed.
+  ``deepspeed_ops.py``, which share ``fused_adam.py``. ``absent_packages.py`` supplies packages that are not installed.
 - Checkpoints: ``saving.py``.
 - nn.DataParallel: ``scatter_gather.py``, ``turns.py`` and ``shortcuts.py``.
 - torch.distributed: ``nccl_groups.py``, ``nccl.py``, ``nccl_checks.py``, ``nccl_adapters.py``, ``nccl_rules.py``,

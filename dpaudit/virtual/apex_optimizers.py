@@ -4,9 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.optim.adam import adam
-from torch.optim.adamw import adamw
 
+from dpaudit.virtual import fused_adam
 from dpaudit.virtual.machine import cannot_emulate
 from dpaudit.virtual.stand_ins import StandIn
 
@@ -30,9 +29,10 @@ class FusedAdam(torch.optim.Optimizer):
         capturable: bool = False,
         master_weights: bool = False,
     ) -> None:
-        if amsgrad or master_weights or not bias_correction:
-            raise cannot_emulate("apex's FusedAdam with amsgrad, with master_weights or without bias_correction")
-        super().__init__(params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay})
+        if amsgrad or master_weights:
+            raise cannot_emulate("apex's FusedAdam with amsgrad or master_weights")
+        settings = {"lr": lr, "bias_correction": bias_correction, "betas": betas, "eps": eps}
+        super().__init__(params, {**settings, "weight_decay": weight_decay})
         self.adam_w_mode, self.set_grad_none = adam_w_mode, set_grad_none
 
     def zero_grad(self, set_to_none: bool | None = None) -> None:
@@ -43,26 +43,16 @@ class FusedAdam(torch.optim.Optimizer):
         loss = closure() if closure else None
         for group in self.param_groups:
             group["step"] = group.get("step", 0) + 1  # apex counts for a group, and torch for a parameter
-            parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
-            with torch.no_grad():
-                (adamw if self.adam_w_mode else adam)(
-                    parameters,
-                    [parameter.grad for parameter in parameters],
-                    [self._moment(parameter, "exp_avg") for parameter in parameters],
-                    [self._moment(parameter, "exp_avg_sq") for parameter in parameters],
-                    [],
-                    [torch.tensor(group["step"] - 1.0, device="cpu") for _ in parameters],
-                    **{name: group[name] for name in ("lr", "eps", "weight_decay")},
-                    beta1=group["betas"][0],
-                    beta2=group["betas"][1],
-                    amsgrad=False,
-                    maximize=False,
-                )
+            settings = [group[name] for name in ("step", "lr", "betas", "eps", "weight_decay", "bias_correction")]
+            for parameter in group["params"]:
+                if parameter.grad is not None:
+                    moments = self._moment(parameter, "exp_avg"), self._moment(parameter, "exp_avg_sq")
+                    fused_adam.update((parameter.grad, parameter, *moments), *settings, self.adam_w_mode)
         return loss
 
     def _moment(self, parameter: torch.Tensor, name: str) -> torch.Tensor:
         if name not in self.state[parameter]:
-            self.state[parameter][name] = torch.zeros_like(parameter)
+            self.state[parameter][name] = torch.zeros_like(parameter, dtype=torch.float32)
         return self.state[parameter][name]
 
 

@@ -7,56 +7,23 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim.adam import adam
-from torch.optim.adamw import adamw
 
 from dpaudit.core.imports import Row
 from dpaudit.core.session import Session
-from dpaudit.virtual import stand_ins
+from dpaudit.virtual import fused_adam, stand_ins
 from dpaudit.virtual.stand_ins import StandIn
 
 __tracebackhide__ = True
 
 _FUSED_ADAM = StandIn("DeepSpeed's FusedAdam", "torch's fused Adam")
 _CPU_ADAM = StandIn("DeepSpeedCPUAdam", "torch's fused Adam")
-_MANY_STEPS = 1e9  # after which the bias correction is 1
-
-
-@torch.no_grad()
-def _adam(
-    tensors: Sequence[Tensor],
-    step: int,
-    lr: float,
-    betas: tuple[float, float],
-    eps: float,
-    weight_decay: float,
-    corrects_bias: bool,
-    is_decoupled: bool,
-) -> None:
-    """Update a weight and its two moments in float32. ``tensors`` are the gradient and those three."""
-    gradient, weight, mean, square = (tensor.float() for tensor in tensors)
-    steps_before = torch.tensor(step - 1.0 if corrects_bias else _MANY_STEPS, device=weight.device)
-    (adamw if is_decoupled else adam)(
-        *([weight], [gradient], [mean], [square], [], [steps_before]),
-        fused=True,  # which, like DeepSpeed's kernels, allocates nothing
-        amsgrad=False,
-        beta1=betas[0],
-        beta2=betas[1],
-        lr=lr,
-        weight_decay=weight_decay,
-        eps=eps,
-        maximize=False,
-    )
-    for tensor, value in zip(tensors[1:], (weight, mean, square), strict=True):
-        if tensor is not value:
-            tensor.copy_(value)
 
 
 def _fused_adam(session: Session, chunk_size: int, flag: Tensor, lists: Sequence[Any], *settings: Any) -> None:
     lr, beta1, beta2, eps, step, is_decoupled, corrects_bias, weight_decay = settings
     session.note(_FUSED_ADAM.entry)
     for tensors in zip(*lists, strict=True):
-        _adam(tensors, step, lr, (beta1, beta2), eps, weight_decay, corrects_bias, is_decoupled)
+        fused_adam.update(tensors, step, lr, (beta1, beta2), eps, weight_decay, corrects_bias, is_decoupled)
 
 
 class _CpuAdam:
@@ -76,7 +43,8 @@ class _CpuAdam:
         lr, beta1, beta2, eps, weight_decay, corrects_bias, weight, gradient, mean, square = arguments
         self._session.note(_CPU_ADAM.entry)
         tensors = gradient, weight, mean, square
-        _adam(tensors, step, lr, (beta1, beta2), eps, weight_decay, corrects_bias, self._is_decoupled[number])
+        is_decoupled = self._is_decoupled[number]
+        fused_adam.update(tensors, step, lr, (beta1, beta2), eps, weight_decay, corrects_bias, is_decoupled)
 
     def adam_copy_supported(self) -> bool:
         return False

@@ -152,3 +152,13 @@ def test_apexs_optimizers_take_torchs_steps(watcher, name, options, torchs):
         optimizer.step()
     torch.testing.assert_close(*weights)
     assert stand_ins(watcher) == [f"apex's {name}"]
+
+
+@not_installed("apex")
+def test_apexs_adam_computes_in_float32_where_eps_and_small_squares_would_be_zero(watcher):
+    from apex.optimizers import FusedAdam
+
+    weight = torch.ones(2, dtype=torch.float16, device="cuda:1", requires_grad=True)
+    weight.grad = weight.new_tensor([0.0, 1e-4])
+    FusedAdam([weight], lr=0.25).step()
+    assert weight.tolist() == [1.0, 0.75]

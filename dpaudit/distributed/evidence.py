@@ -325,6 +325,7 @@ class File:
     name: str
     location: Location | None
     holds_results: bool  # it was written after a model had run
+    contents: tuple[str | None, ...] = (None,)  # for each of its first writes a digest, if that was of plain values
 
 
 @dataclass(frozen=True)

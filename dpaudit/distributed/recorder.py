@@ -163,9 +163,9 @@ class Recorder:
             self._note_draw(name, drawn, bool(current and current.in_forward))
         return drawn
 
-    def _file(self, path: str) -> None:
+    def _file(self, path: str, saved: object) -> None:
         if threading.get_ident() == self.thread:
-            self._note_file(path, self._models.current is not None)
+            self._note_file(path, self._models.current is not None, saved)
 
     def _clipping(self, parameters: list[torch.Tensor], limit: float, norm: Any) -> None:
         """Record a clipping norm, if this rank holds only a shard or a stage of the model."""

@@ -23,12 +23,15 @@ def _is_torchs_own() -> bool:
     return next((owner for owner in owners if owner != frames.PLUMBING), None) == frames.TORCH
 
 
-def observing_files(listener: Callable[[str], object]) -> patched:
-    """Tell ``listener`` the path of each file that ``open(..., "w")`` or ``torch.save`` creates or overwrites."""
+def observing_files(listener: Callable[[str, object], object]) -> patched:
+    """Tell ``listener`` the path of each file that ``open(..., "w")`` or ``torch.save`` creates or overwrites.
 
-    def tell(file: Any) -> None:
+    It also gets the object that ``torch.save`` wrote, or else None.
+    """
+
+    def tell(file: Any, saved: object = None) -> None:
         if isinstance(file, str | bytes | os.PathLike) and not torch.compiler.is_compiling():
-            listener(os.fsdecode(file))
+            listener(os.fsdecode(file), saved)
 
     def opening(original: Any) -> Any:
         def open_file(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
@@ -42,7 +45,7 @@ def observing_files(listener: Callable[[str], object]) -> patched:
     def saving(original: Any) -> Any:
         def save(obj: object, f: Any, *args: Any, **kwargs: Any) -> None:
             original(obj, f, *args, **kwargs)
-            tell(f)
+            tell(f, obj)
 
         return save
 

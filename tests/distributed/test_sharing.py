@@ -127,13 +127,18 @@ def writes(rank, folder, how):
     elif how == "results":
         with open(folder / "scores", "w") as file:  # culprit
             print(rank, file=file)
+    elif how == "numbers":
+        for epoch in range(2):
+            torch.save({"best": epoch * rank}, folder / "best.pt")  # culprit
     else:
+        for epoch in range(2):
+            torch.save({"scale": 2.0**epoch}, folder / "scaler.pt")
         torch.save(model.state_dict(), folder / f"{rank}.pt")
         with open(folder / "log", "a") as log, open("/dev/null", "w") as nowhere:
             print(rank, file=log if rank else nowhere)
 
 
-@pytest.mark.parametrize("how", ["checkpoint", "results"])
+@pytest.mark.parametrize("how", ["checkpoint", "results", "numbers"])
 def test_ranks_that_write_one_file(tmp_path, how):
     run(writes, tmp_path, how).blames("shared-file", "ranks 0 and 1")
 
@@ -155,6 +160,6 @@ def test_a_scratch_file_that_is_removed_under_a_lock_is_no_fault(tmp_path):
     run(uses_a_scratch_file, tmp_path, False).only("shared-file")
 
 
-def test_own_files_logs_and_settings_are_no_fault(tmp_path):
+def test_own_files_logs_settings_and_equal_numbers_are_no_fault(tmp_path):
     (found,) = run(writes, tmp_path, "own").report.findings
     assert (found.severity, found.message) == ("info", "ranks 0 and 1 each write the file settings")

@@ -1,10 +1,10 @@
 """What ranks have in common but should not, and the reverse: shared-randomness, shared-file and state-mismatch."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 
 from dpaudit.core import tolerances
 from dpaudit.distributed.alignment import aligned, differ, first, grouped, replicas
-from dpaudit.distributed.evidence import Job, RandomDraw
+from dpaudit.distributed.evidence import File, Job, RandomDraw
 from dpaudit.distributed.phrases import line, who
 from dpaudit.distributed.rules.passes import same_passes
 from dpaudit.report import wording
@@ -90,10 +90,16 @@ def shared_worker_streams(job: Job) -> Iterator[Finding]:
             break
 
 
+def _are_the_same_values(files: Iterable[File]) -> bool:
+    """Return whether the ranks saved the same plain values each time, so that neither order nor overlap loses any."""
+    writes = zip(*(file.contents for file in files), strict=False)  # a rank may be ahead
+    return all(None not in contents and len(set(contents)) == 1 for contents in writes)
+
+
 def shared_files(job: Job) -> Iterator[Finding]:
     """Yield a finding for each file that more than one rank writes."""
     for files in aligned(job, lambda rank: rank.files, lambda file: file.identity):
-        if len(files) > 1:
+        if len(files) > 1 and not _are_the_same_values(files.values()):
             lead = first(files)
             yield finding(
                 "shared-file",

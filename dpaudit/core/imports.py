@@ -36,6 +36,20 @@ class _PatchingFinder:
     def patch(self, name: str, module: ModuleType) -> None:
         self._undo.enter_context(patched(_patches(module, self._rows_by_module[name], self._optional)))
 
+    def patch_when_loaded(self, name: str, module: ModuleType) -> None:
+        """Patch a module of ``sys.modules``, which may be in the middle of its own ``import torch``."""
+        spec = getattr(module, "__spec__", None)
+        if not (isinstance(spec, ModuleSpec) and getattr(spec, "_initializing", False)) or name == "torch":
+            return self.patch(name, module)
+        assign = type(spec).__setattr__
+
+        def on_assignment(instance: ModuleSpec, attribute: str, value: Any) -> None:
+            assign(instance, attribute, value)
+            if attribute == "_initializing" and not value and self in sys.meta_path:  # how importlib marks the end
+                self.patch(name, module)
+
+        spec.__class__ = type("ModuleSpec", (type(spec),), {"__setattr__": on_assignment})
+
     def find_spec(self, name: str, *args: Any) -> ModuleSpec | None:
         if name not in self._rows_by_module:
             return None
@@ -68,7 +82,7 @@ def patched_on_import(rows: Iterable[Row], *, optional: bool = False) -> Iterato
         finder = _PatchingFinder(rows_by_module, undo, optional)
         for name in rows_by_module:
             if (module := sys.modules.get(name)) is not None:
-                finder.patch(name, module)
+                finder.patch_when_loaded(name, module)
         sys.meta_path.insert(0, finder)
         undo.callback(sys.meta_path.remove, finder)
         yield

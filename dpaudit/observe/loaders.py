@@ -32,7 +32,8 @@ _PERMUTING: list[tuple[Any, str]] = [
 # In a stream these may be making up the samples themselves.
 _CHOOSING = [(torch, "randint"), (torch, "multinomial"), (random, "sample"), (np.random, "default_rng")]
 
-_skipped: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # samples, by iterator, for all observers
+# The samples and the batches, by iterator, for all observers.
+_skipped: weakref.WeakKeyDictionary[Any, tuple[int, int]] = weakref.WeakKeyDictionary()
 
 
 class LoaderPass:
@@ -44,7 +45,7 @@ class LoaderPass:
         self.batches = 0 if loader is not None else private_dataloader.loader_parts(iterator)[3]  # loaded so far
         self.shuffled = False  # random numbers were drawn for its order; known from the first batch on
         self.stopped = False  # by StopIteration
-        self.skipped = 0  # samples that a listener has passed over
+        self.skipped = self.skipped_batches = 0  # samples and batches that a listener has passed over
         self.trained = False  # see training_passes.py
         self.began = self.replaced = False
         self.started_at = time.monotonic_ns()
@@ -97,11 +98,11 @@ class LoaderPass:
         Call it from ``LoaderListener.drew``.
         """
         iterator = self._iterator()
-        samples = _skipped.get(iterator, 0)
+        samples, earlier_batches = _skipped.get(iterator, (0, 0))
         for later in islice(private_dataloader.undrawn_indices(iterator), batches):
             samples += length_of(indices) or 1
             indices = later
-        _skipped[iterator] = samples
+        _skipped[iterator] = samples, earlier_batches + batches
         return indices
 
     @property
@@ -189,7 +190,7 @@ class _Observer:
             raise StopIteration
         with loader_pass.noting_shuffles():
             indices = method()
-        loader_pass.skipped = _skipped.get(iterator, 0)
+        loader_pass.skipped, loader_pass.skipped_batches = _skipped.get(iterator, (0, 0))
         return self._listener.drew(loader_pass, indices)
 
     def load(self, method: Any, iterator: Any, args: Any, kwargs: Any) -> Any:

@@ -4,6 +4,7 @@ import threading
 import time
 
 sleeps = 0  # of the main thread so far; the watchdog counts each as progress
+is_quick = False  # --quick shortens this process
 has_jumped = False  # --quick has moved the script on, so it takes fewer steps than it has planned
 
 

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import threading
 import types
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import pytest
 import torch
@@ -172,6 +172,18 @@ def test_a_module_that_is_found_inside_the_block_and_loaded_after_it_is_not_patc
     with patched_on_import([("loaded_late", "labels", adding("patched"))]):
         spec = importlib.util.find_spec("loaded_late")
     spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    assert module.labels() == []
+
+
+def test_a_module_that_is_half_loaded_as_the_block_begins_is_patched_at_its_end(tmp_path, monkeypatch):
+    """So it is with a library whose own `import torch` makes the process join a job."""
+    (tmp_path / "half_loaded.py").write_text("import sys\nsys.begin_block()\ndef labels(): return []")
+    monkeypatch.syspath_prepend(tmp_path)
+    with ExitStack() as stack:
+        block = patched_on_import([("half_loaded", "labels", adding("patched"))])
+        monkeypatch.setattr(sys, "begin_block", lambda: stack.enter_context(block), raising=False)
+        module = importlib.import_module("half_loaded")
+        assert module.labels() == ["patched"]
     assert module.labels() == []
 
 

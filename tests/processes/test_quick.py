@@ -115,6 +115,17 @@ def while_true(training):
     training.log.add(("end", state["step"]))
 
 
+def behind_a_progress_bar(training):
+    def disabled_bar(items):
+        yield from items
+
+    for step in disabled_bar(range(1, 600_001)):
+        training.step(step)
+        if step % 2000 == 0:
+            training.log.add(("due", step))
+    training.log.add(("end", step))
+
+
 def cycle(loader):
     while True:
         yield from loader
@@ -173,6 +184,7 @@ def counting_batches(training):
     [
         by_hand,
         while_true,
+        behind_a_progress_bar,
         cycling,
         lambda training: cycling(training, itertools.cycle),
         lambda training: cycling(training, iter, Endless()),

@@ -72,7 +72,7 @@ class BatchFacts(NamedTuple):
     indices: list[Any] | None
     rng_state: HostRngState
     on_gpu: frozenset[KeyPath]  # the tape keeps all on the host
-    is_shortened: bool  # its pass, by --quick
+    skipped: int  # the batches of its pass that --quick has skipped so far
 
 
 def index_list(indices: Any) -> list[Any] | None:

@@ -50,7 +50,7 @@ class RecordedPasses:
         if facts := self._facts_of(loader_pass):
             drawn = self._drawn.get(loader_pass)
             indices = drawn.popleft() if drawn else None
-            batch_facts = BatchFacts(indices, rng_state, on_gpu(batch), bool(loader_pass.skipped))
+            batch_facts = BatchFacts(indices, rng_state, on_gpu(batch), loader_pass.skipped_batches)
             self._tape.add(("batch", facts.number), batch_facts, [batch, self.samples.take()], lasting=True)
             self._sources.delivered(loader_pass)
         return rng_state

@@ -22,6 +22,8 @@ from dpaudit.compare.reference.row_order import BatchLayout
 from dpaudit.core import tolerances
 from dpaudit.core.torch_private import dispatcher as private_dispatcher
 from dpaudit.observe.loaders import LoaderPass, length_of, nested_samplers
+from dpaudit.processes import pacing
+from dpaudit.processes.quick.counters import CountingLoops
 
 _SHAPE_ERRORS = RuntimeError, LookupError, ValueError
 
@@ -43,6 +45,8 @@ class ReplayedPass:
     read_by_ranks: set[Any] = field(default_factory=set)  # indices
     read_by_reference: set[Any] = field(default_factory=set)
     batches: int = 0
+    skipped: int = 0  # batches, by --quick
+    counting_loops: CountingLoops = field(default_factory=CountingLoops)
     usual_size: int = 0  # of a global batch
 
     @property
@@ -65,6 +69,14 @@ class ReplayedPass:
     def is_left_alone(self) -> bool:
         """Whether the reference reads this pass from its own loader."""
         return self.keeps_own_batches or _is_left_alone(self.loader, list(self.facts.values()))
+
+    def keep_count(self, skipped: int) -> None:
+        """Move on a loop that counts this evaluation's batches, if the ranks have just skipped some."""
+        if skipped > self.skipped:
+            self.counting_loops.skip_to_last(skipped - self.skipped)
+        elif pacing.is_quick:
+            self.counting_loops.note_batch()
+        self.skipped = skipped
 
     def fetch(self, indices: list[Any]) -> Any:
         """Load and collate these samples from the reference's dataset."""
@@ -179,6 +191,8 @@ class Batches:
             return None
         replayed.batches += 1
         first_facts: BatchFacts = events[0].facts
+        if not replayed.trained:
+            replayed.keep_count(first_facts.skipped)
         pieces, samples = map(list, zip(*(event.value for event in events), strict=True))
         indices = [event.facts.indices for event in events]
         with private_dispatcher.unobserved():
@@ -186,7 +200,7 @@ class Batches:
             distinct = [position for position, event in enumerate(events) if event.rank in groups]
             pieces, indices, samples = ([values[i] for i in distinct] for values in (pieces, indices, samples))
             sizes = list(map(_size, pieces, indices, samples))
-        batch = replace(self._state.batch, groups=groups, is_shortened=first_facts.is_shortened)
+        batch = replace(self._state.batch, groups=groups, is_shortened=bool(first_facts.skipped))
 
         has_indices = replayed.shares_dataset and all(indices) and (len(pieces) == 1 or indices[0] != indices[1])
         all_indices = list(chain.from_iterable(indices)) if has_indices else []
@@ -241,8 +255,11 @@ class Batches:
         One device evaluates each sample once: without those that pad the shards, and with those that no rank read.
         """
         samples = len(replayed.loader.dataset)  # type: ignore[arg-type]
+        is_endless = length_of(replayed.sampler) is None  # one iterator then serves each evaluation
+        if is_endless and replayed.read_by_ranks.issuperset(rank_indices):
+            replayed.read_by_ranks, replayed.read_by_reference = set(), set()
         if replayed.all_own_indices is None:
-            replayed.all_own_indices = list(islice(replayed.own_indices, samples + 1))
+            replayed.all_own_indices = list(islice(replayed.own_indices, samples if is_endless else samples + 1))
             replayed.is_in_order = replayed.all_own_indices == list(range(samples))
         new = (
             rank_indices

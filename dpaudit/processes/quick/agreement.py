@@ -35,6 +35,7 @@ class Decision:
     moved: Mapping[str, int] = field(default_factory=dict)  # counters to move, with their growth in one unit
     unmoved: frozenset[str] = frozenset()  # counters whose growth varies
     loops: Mapping[str, int] = field(default_factory=dict)  # the loops' growth in one unit
+    ending_loops: frozenset[int] = frozenset()  # the growth of the iterators that have an end
     is_idle: bool = False  # nothing is expected, and nothing new has happened for a while
     end: NotChecked | None = None  # why the script is to be ended
 
@@ -46,7 +47,8 @@ def combined(proposals: Sequence[Decision]) -> Decision:
     disputed = {key for proposal in proposals for key, growth in proposal.moved.items() if growth != moved[key]}
     first = proposals[0]
     are_alike = all(
-        proposal.begins_epoch == first.begins_epoch and proposal.loops.items() <= loops.items()
+        (proposal.begins_epoch, proposal.ending_loops) == (first.begins_epoch, first.ending_loops)
+        and proposal.loops.items() <= loops.items()
         for proposal in proposals
     )
     jump = min((proposal.jump for proposal in proposals if proposal.jump is not None), default=None)

@@ -3,18 +3,19 @@
 import gc
 import itertools
 import os
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from functools import lru_cache, partial
 from types import FrameType, FunctionType, GeneratorType, ModuleType
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from dpaudit.core import frames
+from dpaudit.core.unwrapping import unwrap
 from dpaudit.processes.quick import running_loops
 
 MOST_OBJECTS, DEEPEST = 3000, 7  # Lightning's count of steps is six attributes away from a frame
@@ -23,6 +24,7 @@ LONGEST_HISTORY = 1_000_000  # numbers that a jump adds to a list
 
 # A scheduler keeps its place, and so its learning rate. What a loader holds moves with its sampler.
 _LEFT_ALONE = (Tensor, Optimizer, LRScheduler, DataLoader, Dataset, Sampler, type, ModuleType, FunctionType)
+_MACHINERY = {"torch", "dpaudit", "logging", "threading", "queue", "multiprocessing", "concurrent", "asyncio"}
 _PLAIN = {str, bytes, float, bool, type(None)}
 _WRAPPING = (enumerate, zip, map, itertools.islice, itertools.chain)
 
@@ -57,7 +59,8 @@ def read(stack: Iterable[FrameType]) -> dict[str, Counter]:
         path, owner, depth = pending.popleft()
         if counter := _as_counter(owner):
             counters.setdefault(path, counter)
-        for name, value, assign in _parts(owner):
+        for name, part, assign in _parts(owner):
+            value = unwrap(part)  # on one device a model may have no wrapper, and must have the same paths
             if type(value) is int:
                 if assign:
                     counters.setdefault(f"{path}.{name}", Counter(value, partial(_add, assign, name, value)))
@@ -69,7 +72,27 @@ def read(stack: Iterable[FrameType]) -> dict[str, Counter]:
     return counters
 
 
-def loops(stack: Iterable[FrameType]) -> Iterator[Counter]:
+class CountingLoops:
+    """The loops that take one turn for each batch of a pass, as ``for _ in range(len(loader)): next(batches)`` does."""
+
+    def __init__(self) -> None:
+        self._turns_left: set[int | None] = set()  # to the running loops, at the latest batch
+
+    def note_batch(self) -> None:
+        """Note where the loops stand while a batch is fetched."""
+        self._turns_left = {loop.remaining for loop in _loops(script_frames())}
+
+    def skip_to_last(self, batches: int) -> bool:
+        """Move them past the batches before the last one, which is being fetched. Return whether there are any."""
+        # Such a loop has taken a turn since the batch before. It may not have counted this one yet.
+        turns = {left for left in (batches, batches + 1) if left + 1 in self._turns_left} - self._turns_left
+        counting = [loop for loop in _loops(script_frames()) if loop.remaining in turns]
+        for loop in counting:
+            loop.add(batches)
+        return bool(counting)
+
+
+def _loops(stack: Iterable[FrameType]) -> Iterator[Counter]:
     """Yield the counters of the loops that these frames are in."""
     pending = [iterator for frame in stack for iterator in running_loops.iterators(frame)]
     for iterator in itertools.islice(pending, MOST_OBJECTS):
@@ -78,7 +101,7 @@ def loops(stack: Iterable[FrameType]) -> Iterator[Counter]:
         if type(iterator) in _WRAPPING:
             pending += (inner for _, inner, _ in _parts(iterator))
         elif type(iterator) is GeneratorType and iterator.gi_frame and not iterator.gi_running:
-            pending += running_loops.iterators(iterator.gi_frame)
+            pending += [*running_loops.iterators(iterator.gi_frame), iterator.gi_yieldfrom]
 
 
 def _add(assign: Callable[[Any, int], None], name: Any, value: int, amount: int) -> None:
@@ -96,9 +119,16 @@ def _as_counter(value: Any) -> Counter | None:
 
 def _may_hold_counters(value: Any) -> bool:
     kind = type(value)
-    if kind in _PLAIN or issubclass(kind, _LEFT_ALONE) or (kind in (dict, list, tuple) and not value):
+    if kind in _PLAIN or issubclass(kind, _LEFT_ALONE) or (kind in (dict, OrderedDict, list, tuple, set) and not value):
         return False
-    return str(kind.__module__).partition(".")[0] not in ("torch", "dpaudit", "logging", "threading")
+    return not _is_machinery(kind)
+
+
+@lru_cache(maxsize=1024)
+def _is_machinery(kind: type) -> bool:
+    """Return whether a class's counters belong to work in flight, as those of a queue or a loader's iterator do."""
+    bases = [kind] if issubclass(kind, nn.Module) else kind.__mro__
+    return any(str(base.__module__).partition(".")[0] in _MACHINERY for base in bases)
 
 
 def _parts(owner: Any) -> Iterator[tuple[Any, Any, Callable[[Any, int], None] | None]]:
@@ -109,6 +139,7 @@ def _parts(owner: Any) -> Iterator[tuple[Any, Any, Callable[[Any, int], None] | 
     elif kind is GeneratorType:
         if owner.gi_frame and not owner.gi_running and is_scripts(owner.gi_frame):
             yield "frame", owner.gi_frame, None
+            yield "yield from", owner.gi_yieldfrom, None
     elif kind in _WRAPPING:
         held = (part for item in gc.get_referents(owner) for part in (item if type(item) is tuple else [item]))
         inner = (part for part in held if hasattr(type(part), "__next__"))

@@ -211,13 +211,19 @@ class _FastForward:
             jump = self._longest_jump(unit, steps, current, loops) if is_regular else 0
             is_idle = unit is Unit.STEP and jump is None
             varying = frozenset(growth.keys() - steady.keys())
-            proposal = Decision(begins_epoch, jump, moved, varying, loops, is_idle, self._why_end())
+            ending = (key for key in loops if current[key].remaining is not None and not passes.is_sized(key))
+            proposal = Decision(
+                begins_epoch, jump, moved, varying, loops, frozenset(map(loops.get, ending)), is_idle, self._why_end()
+            )
             decision = self._leader.decide(self._steps, proposal)
         self._end = self._end or decision.end
         if decision.is_idle:
             self.passes.end_streams()
         if decision.jump and decision.begins_epoch == begins_epoch and not decision.end:
-            chosen = (moved.keys() | (steady.keys() & decision.moved.keys())) - decision.unmoved
+            # A follower may reach a counter by another path than the leader, or count other samples with it.
+            names = {key.rpartition(".")[2] for key in decision.moved}
+            by_name = {key for key in moved if key.rpartition(".")[2] in names}
+            chosen = (by_name | (steady.keys() & decision.moved.keys())) - decision.unmoved
             for key in sorted(chosen | loops.keys()):
                 amount, remaining = decision.jump * growth[key], current[key].remaining
                 current[key].add(amount if remaining is None else min(amount, remaining))
@@ -343,8 +349,9 @@ def fast_forwarding(session: Session, jumps: Jumps, ends: bool = True) -> Iterat
         observing_optimizers(script.before_step, script.after_step),
         taps.tap(GradScaler, "step", script.scaler_step),
     ):
+        pacing.is_quick = True
         try:
             yield
         finally:
             script.conclude()
-            pacing.has_jumped = False
+            pacing.is_quick = pacing.has_jumped = False

@@ -14,9 +14,9 @@ from dpaudit.core import frames, taps
 from dpaudit.core.session import Session
 from dpaudit.distributed.phrases import line
 from dpaudit.observe.loaders import LoaderListener, LoaderPass, length_of
-from dpaudit.processes.quick import counters, loop_source
+from dpaudit.processes.quick import loop_source
 from dpaudit.processes.quick.agreement import LengthExchange, user_stack
-from dpaudit.processes.quick.counters import Counter
+from dpaudit.processes.quick.counters import Counter, CountingLoops
 from dpaudit.report import wording
 from dpaudit.report.records import Location, NotChecked
 
@@ -51,7 +51,7 @@ class _ShortPass:
     drawn: int = 0  # batches that were loaded
     skipped: int = 0
     to_skip: int = 0  # of those, the batches that the sampler has yet to pass over
-    turns_left: set[int | None] = field(default_factory=set)  # to the running loops, at the latest batch
+    counting_loops: CountingLoops = field(default_factory=CountingLoops)
     is_whole: bool = False  # the script needs each batch
     is_asked: bool = False  # the script is waiting for a batch
 
@@ -105,14 +105,16 @@ class ShortPasses(LoaderListener):
         short_pass = self._passes[loader_pass]
         if short_pass.position == short_pass.last:
             raise StopIteration
-        if short_pass.position == short_pass.length and not short_pass.to_skip:
+        if loader_pass.length is None and short_pass.position in (0, short_pass.length) and not short_pass.to_skip:
             short_pass = self._passes[loader_pass] = _ShortPass(frames.here(), short_pass.length, self.work)
+        elif not short_pass.drawn:  # workers may have been started long before
+            short_pass.before = self.work
         if short_pass.length:
             with self._session.guarded("the shortening of a loader"):
                 if short_pass.drawn >= short_pass.head and self._has_shown_enough(short_pass):
                     self._skip_to_last(loader_pass, short_pass)
                 elif self.work.steps == short_pass.before.steps:
-                    short_pass.turns_left = {loop.remaining for loop in counters.loops(counters.script_frames())}
+                    short_pass.counting_loops.note_batch()
         batches, short_pass.to_skip = short_pass.to_skip, 0
         short_pass.drawn += 1
         return loader_pass.skip(indices, batches) if batches else indices
@@ -130,15 +132,10 @@ class ShortPasses(LoaderListener):
         last = min(short_pass.lengths, default=short_pass.length or 0)
         batches = last - short_pass.position - 1
         if batches > 0:
-            # Such a loop has taken a turn since the last batch. It may not have counted this one yet.
-            turns = {left for left in (batches, batches + 1) if left + 1 in short_pass.turns_left}
-            loops = counters.loops(counters.script_frames())
-            counting = [loop for loop in loops if loop.remaining in turns - short_pass.turns_left]
-            if not counting and (loader_pass.length is None or loop_source.expects_more(user_stack())):
+            is_counted = short_pass.counting_loops.skip_to_last(batches)
+            if not is_counted and (loader_pass.length is None or loop_source.expects_more(user_stack())):
                 short_pass.is_whole = True
                 return
-            for loop in counting:
-                loop.add(batches)
             self._skip(short_pass, batches)
         if short_pass.lengths:
             short_pass.last = max(last, short_pass.position + 1)

@@ -30,6 +30,7 @@ from dpaudit.compare.rules import doubts
 from dpaudit.compare.rules.causes import Causes, Check
 from dpaudit.compare.rules.coverage import Ending
 from dpaudit.compare.rules.reruns import Reruns, judge_all
+from dpaudit.compare.solo import counts as solo_counts
 from dpaudit.compare.solo import crashes as solo_crashes
 from dpaudit.compare.solo import metrics as solo_metrics
 from dpaudit.compare.solo.runs import SoloRuns
@@ -138,13 +139,13 @@ class Comparison:
     def _with_solo_runs(
         self, solo: SoloRuns, outcome: Outcome, evidence: Evidence, reruns: Reruns
     ) -> tuple[Evidence, Reruns]:
-        """Return the evidence with the answers that take a solo run: on a crash, and on what may be metrics."""
+        """Return the evidence with the answers that take a solo run: on a crash, a divisor, and what may be metrics."""
         if not Causes(outcome.report, has_replicas=False).may_explain(Check.CRASH):
             devices = max(self.ranks or 1, self.plan.gpus or 1, evidence.ranks * evidence.replicas)
             evidence = solo_crashes.settled(evidence, devices, solo)
         if reruns.same_batch:
             reruns = replace(reruns, same_batch=solo_metrics.settled(reruns.same_batch, solo))
-        return solo_metrics.settled(evidence, solo), reruns
+        return solo_metrics.settled(solo_counts.settled(evidence, solo), solo), reruns
 
     def _launch(self, extra: Extra, shared: Path, stop: threading.Event) -> Outcome:
         """Run the script on several devices in silence, until it ends or ``stop`` is set."""

@@ -121,6 +121,11 @@ def half_the_digits(rounding: float) -> float:
     return rounding**0.5
 
 
+def is_recurring(times: int, steps: int) -> bool:
+    """Return whether a slight gap in so many of the steps is a fault. Rounding crosses a kink only now and then."""
+    return times > max(1, steps / 4)
+
+
 FEW_ROUNDINGS = 8  # times the rounding of one operation; what a short computation such as an optimizer's update adds up
 
 # A tensor much smaller than the rest is mostly what cancellation left, so a floor is added to its tolerance.
@@ -132,7 +137,6 @@ FACTOR_HIDDEN_BY_FLOOR = 4  # times the floor; a tensor in which a factor change
 PARALLEL_SINE = 3e-3  # two gradients at no more than this angle are multiples of each other, even in float32
 SLIGHT_TENSOR_FACTOR = 5  # times the gradient tolerance; one activation that crosses a kink weighs more in one tensor
 SLIGHT_TENSOR_LIMIT = 0.5  # but does not change half of it
-SLIGHT_STEPS_SHARE = 1 / 4  # of the steps; rounding crosses a kink now and then, and a fault is there step after step
 
 CONTROL_SHARE = 1 / 50  # of a reshuffle's gap; a control that only moves two rows has at least this much of it
 

@@ -23,6 +23,7 @@ def init(mode): return Run()
         ("as_a_root", "train"),
         ("as_a_whole_percentage", "memory"),
         ("in_a_table", "x"),
+        ("sample_by_sample", "share"),
         ("saved_by_numpy", "size"),
         ("in_a_large_dict", "score"),
         ("to_a_disabled_tracker", "quality"),

@@ -64,6 +64,11 @@ def test_a_scaled_peak_hides_no_warm_up_of_another_length(shape, scaling, warm_u
     assert faults(report_for(many, one_device, ranks, given=factor)) == ["update-mismatch"]
 
 
+def test_a_warm_up_to_the_factor_may_overlap_the_decay_but_a_late_milestone_is_none():
+    assert report_for([1, 1.35, 1.4, 0.8], [1, 0.9, 0.7, 0.4], 2, given=1).verdict == "passed"
+    assert faults(report_for([1, 1, 1, 1], [1, 1, 0.5, 0.5], 2, given=1)) == ["update-mismatch"]
+
+
 def test_the_finding_shows_the_step_at_which_the_schedules_part():
     (found,) = report_for([2, 2, 1, 1], [1, 1, 1, 0.5], 2).findings
     assert found.message.startswith("at step 3") and "scaled by 2" in found.notes[0]

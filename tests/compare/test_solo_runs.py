@@ -5,6 +5,7 @@ from argparse import Namespace
 import pytest
 
 from dpaudit.compare.evidence import Constant, Constants, Crash
+from dpaudit.compare.reference import one_device
 from dpaudit.compare.solo import counts, crashes
 from dpaudit.compare.solo.runs import SoloOutcome
 from dpaudit.compare.solo.task import CountTask, Observed
@@ -48,3 +49,10 @@ def test_a_crash_for_lack_of_devices_is_no_finding(wanted, rules):
     outcome = SoloOutcome(False, {}, Observed(devices=wanted))
     report = report_of(crashes.settled(evidence(crash=Crash("error", LINE)), 2, lambda task: [outcome]), is_cut=True)
     assert faults(report) == rules and ("asks for 4 devices" in str(report.not_checked)) == (not rules)
+
+
+@pytest.mark.parametrize(
+    "devices, needed", [(4, 4), ("4", 4), ([2, 3], 4), ("2,3", 4), ([0], 1), ("auto", 0), (None, 0)]
+)
+def test_the_devices_that_lightning_is_asked_for(devices, needed):
+    assert one_device._devices_needed(devices) == needed

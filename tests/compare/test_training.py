@@ -140,12 +140,10 @@ def test_a_fixed_number_of_processes():
     only(habit("spawned", "bug", ranks=None), "gradient-mismatch", "2.000", marked="spawned")
 
 
-def test_a_loss_that_both_runs_divide_by_the_fixed_number_of_processes_does_not_pass():
-    assert_equal(habit("spawned_and_divided", ranks=None), steps=4)
-    report = habit("spawned_and_divided", "bug", ranks=None)
-    assert report.verdict == "inconclusive" and "remove the division" in str(report.undecided)
-    assert report.findings[0].location.source.endswith("# spawned_and_divided")
-    assert habit("spawned_and_divided", "bug", ranks=None, ignore="gradient-mismatch").ok
+def test_a_loss_that_is_divided_by_the_fixed_number_of_processes_and_one_that_is_halved():
+    assert_equal(report := habit("spawned_and_divided", ranks=None), steps=4)
+    assert not report.findings
+    only(habit("spawned_and_divided", "bug", ranks=None), "gradient-mismatch", "0.500", marked="spawned_and_divided")
 
 
 def test_a_parameter_that_is_frozen_by_a_name_that_the_wrapper_changes():

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from dpaudit.compare.events.lines import here
+from dpaudit.compare.events.lines import calling_owner, here
 from dpaudit.compare.events.summaries import Summary
 from dpaudit.compare.evidence import Origin
 from dpaudit.core import frames
@@ -53,8 +53,7 @@ class _Result:
 def note_hook(operation: str, operands: Sequence[Tensor]) -> bool:
     """Return whether this operation puts a hook on a tensor, and if so remember its line."""
     if is_hook := operation in _HOOKING:
-        owners = (frames.code_owner(frame.f_code.co_filename) for frame in frames.outwards())
-        is_users = next((owner for owner in owners if owner != frames.PLUMBING), None) == frames.USER
+        is_users = calling_owner() == frames.USER
         _HOOK.set(operands[0], _users_hook(operands[0]) or Origin("hook", here() if is_users else None, operation))
     return is_hook
 

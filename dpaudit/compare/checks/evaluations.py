@@ -11,11 +11,12 @@ import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any
 
 from torch import Tensor, nn
 
+from dpaudit.compare.checks.picked_samples import PickedSamples
 from dpaudit.compare.events.lines import here
 from dpaudit.compare.events.reported_numbers import ReportedNumber
 from dpaudit.compare.reference import last_writer
@@ -29,6 +30,7 @@ from dpaudit.observe.loaders import LoaderPass
 from dpaudit.report.records import Location
 
 SMALL = 16  # elements of a tensor whose values are followed into Python
+MOST_PICKED = 256  # values that are remembered of one tensor of picked samples
 FORMATS = ("__format__", "__repr__")
 CONVERSIONS = frozenset(["item", "tolist", "numpy", "__array__", "__float__", "__int__", "__bool__", *FORMATS])
 
@@ -104,6 +106,7 @@ class Evaluation:
     extracted: dict[tuple[frames.Site, ...], Extracted] = field(default_factory=dict)  # by the script's stack
     means: Extracted = field(default_factory=Extracted)  # the single numbers that the model returned
     first_outputs: list[float] = field(default_factory=list)  # of the first large tensor that left torch
+    picked: dict[Location | None, list[list[float]]] = field(default_factory=dict)  # by line, each pick's values
 
     @property
     def is_peek(self) -> bool:
@@ -135,6 +138,7 @@ class Evaluations:
         self._evaluations: deque[Evaluation] = deque(maxlen=8)
         self._training: dict[Location | None, Extracted] = {}
         self.begun = 0
+        self.picked = PickedSamples()
         self.left_torch_at: Location | None = None  # the latest line that converted an evaluation's tensor
         # By line and model, the calls that look like an evaluation's: whether their outputs go into training.
         self._calls: dict[tuple[Location | None, int], bool] = {}
@@ -206,6 +210,8 @@ class Evaluations:
 
     def on_output(self, outputs: Sequence[Tensor]) -> None:
         """Note the first scalar that the model returned, which may be its batch's mean loss."""
+        if self._evaluations:
+            self.picked.on_output(outputs, self._evaluations[-1].batch_size)
         for evaluation in self.current:
             evaluation.has_outputs = True
         with private_dispatcher.unobserved():
@@ -218,11 +224,13 @@ class Evaluations:
         """Note the values of a tensor that the script turns into Python numbers, an array or text."""
         if not (source := source_of([tensor])):
             return
+        is_picked = tensor in self.picked
         with private_dispatcher.unobserved():
             tensor = private_dtensor.local_part(tensor)
             if not (private_tensors.has_readable_values(tensor) and tensor.numel()):
                 return
-            values, is_small = list(map(float, tensor.real.flatten()[:SMALL].tolist())), tensor.numel() <= SMALL
+            values = list(map(float, tensor.real.flatten()[: MOST_PICKED if is_picked else SMALL].tolist()))
+            is_small = tensor.numel() <= SMALL
         if source == TRAINING and is_small:
             numbers = self._training.get(here(), Extracted())
             if numbers.stretch != (stretch := (self._state.batch.epoch, self.begun)):
@@ -231,6 +239,8 @@ class Evaluations:
         elif source == EVALUATION and self._evaluations:
             evaluation = self._evaluations[-1]
             self.left_torch_at = here()
+            if is_picked and len(picks := evaluation.picked.setdefault(here(), [])) <= SMALL:
+                picks.append(values)
             if not is_small:
                 evaluation.first_outputs = evaluation.first_outputs or values
                 return
@@ -259,6 +269,9 @@ class Evaluations:
         """Return whether this number is an output as it left torch, as when a script shows a few predictions."""
         for evaluation in self.current:
             values = list(evaluation.first_outputs) if number.has_digits() or number.is_whole else []
+            for place, picks in evaluation.picked.items():  # a line with more goes through all samples
+                if len(picks) <= SMALL and (number.has_digits() or place == here()):
+                    values += chain.from_iterable(picks)
             if number.is_whole:
                 values += (value for numbers in evaluation.extracted.values() for value in numbers.latest)
             if _is_among(number._replace(unit=0.0) if number.is_whole else number, values):

@@ -32,9 +32,9 @@ class Losses:
         return bool(self._steps) and list(values) == [self._steps[-1].one_device]
 
     def _means(self, rank: int) -> Iterator[list[float]]:
-        """Yield one device's, the rank's and all ranks' mean loss over the last 1, 2, 3, ...
+        """Yield one device's, the rank's and all ranks' mean loss over the last step, the last two, and so on.
 
-        steps. Each is given with and without the very last step, and weighted by samples or not.
+        Each is given with and without the very last step, and weighted by samples or not.
         """
         for skipped, is_weighted in ((0, False), (1, False), (0, True), (1, True)):
             totals, weights = [0.0, 0.0, 0.0], 0

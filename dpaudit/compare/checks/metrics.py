@@ -14,6 +14,7 @@ from torch import Tensor
 from dpaudit.compare.checks.evaluations import Evaluations, Extracted
 from dpaudit.compare.checks.listings import Listings, Series
 from dpaudit.compare.checks.losses import Losses
+from dpaudit.compare.collecting import counted
 from dpaudit.compare.events.batch_data import sample_digests
 from dpaudit.compare.events.lines import here
 from dpaudit.compare.events.reported_numbers import POOLED, Quota, ReportedNumber
@@ -81,7 +82,7 @@ class MetricChecks:
         # The results.
         self._evaluation_count = 0
         self._compared: dict[Hashable, str] = {}
-        self._gaps: dict[Hashable, Recurring[MetricGap]] = {}
+        self._gaps: Mapping[Hashable, Recurring[MetricGap]] = {}
         self._candidates: dict[MetricKey, MetricCandidate] = {}
         self._unmatched: dict[MetricKey, int] = {}  # results that no rank reports, with the step of the first
         self._ranks_only: dict[Location | None, None] = {}
@@ -190,7 +191,7 @@ class MetricChecks:
                     self._judged.add(values)
                 if self._is_miscounted_loss(heard, values, digit, rank, devices):
                     gap = MetricGap(self._state.step, key.label, values, rank, Pair(0, 0), key.place, None, True)
-                    self._add_gap(key, gap)
+                    self._gaps = counted(self._gaps, key, gap)
                 elif not self._is_reckoned_for_one_rank(heard, other, devices):
                     differing.append((heard, self._gap(heard, values, rank, may_be_pooled)))
                 elif not (heard.may_be_of_training or other.is_whole) and any(self.evaluations.behind(other)):
@@ -238,7 +239,7 @@ class MetricChecks:
             key, number = heard.key, heard.number
             if heard.sources and number.has_digits(tolerances.CERTAIN_DIGITS) and not heard.is_of_training:
                 self._compared[key] = key.label
-                self._add_gap(key, gap)
+                self._gaps = counted(self._gaps, key, gap)
                 continue
             is_likely = bool(heard.sources) and number.has_digits() and not heard.is_of_training
             candidate = MetricCandidate(key, gap.step, Recurring(gap), is_likely, self._is_share(heard))
@@ -255,10 +256,6 @@ class MetricChecks:
         return not (heard.may_be_of_training or heard.number.is_timing) and (
             bool(heard.sources) or (0 <= value <= 100 and not heard.number.is_whole and any(is_count))
         )
-
-    def _add_gap(self, key: MetricKey, gap: MetricGap) -> None:
-        known = self._gaps.get(key)
-        self._gaps[key] = Recurring(known.first, known.times + 1) if known else Recurring(gap)
 
     def _gap(self, heard: _Heard, values: Pair, rank: int, may_be_pooled: bool) -> MetricGap:
         window = next(window for window in self._state.tape.windows if window.rank == rank)

@@ -77,7 +77,12 @@ class Phases:
             if source == TRAINING and isinstance(result, Tensor) and result.requires_grad:
                 self._evaluations.on_training_use(operands)
             is_gather_collective = "gather" in operation and operation != "gather"  # its outputs are among its operands
-            evaluations.mark((operands if is_gather_collective else written) or trees.tensors_in([result]), source)
+            results = written or trees.tensors_in([result])
+            if source == EVALUATION and not in_model:
+                evaluated = [operand for operand in operands if evaluations.source_of([operand])]
+                is_slicing = operation == "__getitem__" and len(operands) == 1
+                self._evaluations.picked.on_operation(evaluated, results, is_slicing)
+            evaluations.mark(operands if is_gather_collective else results, source)
 
     def after_backward(self) -> None:
         """Count the latest batch as trained on, unless it has been or is an evaluation's."""

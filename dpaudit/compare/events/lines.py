@@ -11,3 +11,9 @@ _location = functools.lru_cache(4096)(frames.location)
 def here() -> Location | None:
     """Return the innermost line of the user's code on the stack. It is cached, as it is asked for each operation."""
     return _location(frames.current_site())
+
+
+def calling_owner() -> int:
+    """Return whose code has made the running call: ``frames.USER``, ``LIBRARY`` or ``TORCH``; else ``PLUMBING``."""
+    owners = (frames.code_owner(frame.f_code.co_filename) for frame in frames.outwards())
+    return next((owner for owner in owners if owner != frames.PLUMBING), frames.PLUMBING)

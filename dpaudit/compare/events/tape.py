@@ -170,9 +170,8 @@ class Reader:
                     event.held, event.file = event.value, None
         for file in self._files.pop(self.number, ()):
             file.close()
-        while (
-            self._names and not self._keeps_files
-        ):  # not before the first step, as until then the reference may start again
+        # No file goes before the first step has ended, as until then the reference may start again.
+        while self._names and not self._keeps_files:
             with suppress(OSError):
                 (self._folder.path / self._names.pop()).unlink()
         self._loaded.pop(self.number - LEAD, None)

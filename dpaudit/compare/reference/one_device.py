@@ -4,9 +4,11 @@ Most private functions here take the original callable, and return its replaceme
 """
 
 import inspect
+import math
 import os
+import re
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -26,6 +28,7 @@ from dpaudit.virtual.machine import Machine, active
 __tracebackhide__ = True
 
 OnGroup = Callable[[int, int], None]  # gets the rank and the world size that the script asks for
+OnDevices = Callable[[int], None]  # gets the number of GPUs or ranks that a call needs
 
 
 def _first_gpu(original: Any) -> Any:
@@ -33,12 +36,13 @@ def _first_gpu(original: Any) -> Any:
     return lambda machine, device: None if original(machine, device) is None else 0
 
 
-def _data_parallel(original: Any) -> Any:
+def _data_parallel(on_devices: OnDevices, original: Any) -> Any:
     """Build each DataParallel on GPU 0 alone."""
 
     def initialise(
         self: Any, module: Any, device_ids: Any = None, output_device: Any = None, *args: Any, **kwargs: Any
     ) -> None:
+        on_devices(len(device_ids or ()))
         original(self, module, device_ids and [0], None, *args, **kwargs)
 
     return initialise
@@ -71,12 +75,20 @@ def _group_of_one(on_group: OnGroup, original: Any) -> Any:
     return init_process_group
 
 
-def _new_group(original: Any) -> Any:
-    return lambda ranks=None, *args, **kwargs: original(None if ranks is None else [0], *args, **kwargs)
+def _new_group(on_devices: OnDevices, original: Any) -> Any:
+    def new_group(ranks: Any = None, *args: Any, **kwargs: Any) -> Any:
+        on_devices(0 if ranks is None else int(max(ranks, default=-1)) + 1)
+        return original(None if ranks is None else [0], *args, **kwargs)
+
+    return new_group
 
 
-def _mesh_of_ones(original: Any) -> Any:
-    return lambda device_type, mesh_shape, **kwargs: original(device_type, (1,) * len(mesh_shape), **kwargs)
+def _mesh_of_ones(on_devices: OnDevices, original: Any) -> Any:
+    def init_device_mesh(device_type: str, mesh_shape: Any, **kwargs: Any) -> Any:
+        on_devices(math.prod(mesh_shape))
+        return original(device_type, (1,) * len(mesh_shape), **kwargs)
+
+    return init_device_mesh
 
 
 def _mesh_of_one_rank(original: Any) -> Any:
@@ -98,13 +110,14 @@ class _EndedProcesses:
         return []
 
 
-def _one_process(original: Any) -> Any:
+def _one_process(on_group: OnGroup, original: Any) -> Any:
     """Call the first worker in this process. Its arguments stay as they are, also one that counts the processes."""
 
     def start_processes(fn: Any, args: Any = (), nprocs: int = 1, join: bool = True, *rest: Any, **options: Any) -> Any:
         if getattr(fn, "__module__", "").startswith(("lightning", "pytorch_lightning", "torch.")):
             return original(fn, args, 1, join, *rest, **options)
         if "WORLD_SIZE" in os.environ:
+            on_group(0, nprocs)  # its arguments may still say so, where its process group will not
             os.environ["WORLD_SIZE"] = "1"
         fn(0, *args)
         return None if join else _EndedProcesses()
@@ -138,15 +151,23 @@ def _free_port() -> int:
         return probe.getsockname()[1]
 
 
-def _one_of_devices(original: Any) -> Any:
+def _one_of_devices(on_devices: OnDevices, original: Any) -> Any:
     """Pass ``devices=1`` to Lightning's Trainer or Fabric."""
 
     def initialise(self: Any, *args: Any, **kwargs: Any) -> None:
         if "LT_DEVICES" in os.environ:  # set by `fabric run`, and must agree
             os.environ["LT_DEVICES"] = "1"
+        on_devices(_devices_needed(kwargs.get("devices")))
         original(self, *args, **kwargs | {"devices": 1})
 
     return initialise
+
+
+def _devices_needed(devices: object) -> int:
+    """Return how many devices Lightning's argument needs: ``4``, ``"4"``, ``[2, 3]`` and ``"2,3"`` all need four."""
+    numbers = [int(number) for number in re.findall(r"-?\d+", str(devices))]
+    is_list = "," in str(devices) or (isinstance(devices, Sequence) and not isinstance(devices, str))
+    return max(numbers, default=0) + (1 if is_list else 0)
 
 
 def _without_remainder(original: Any) -> Any:
@@ -159,35 +180,40 @@ def _without_remainder(original: Any) -> Any:
     return begin
 
 
-def _patches_on_import(on_group: OnGroup) -> Iterator[Row]:
+def _patches_on_import(on_group: OnGroup, on_devices: OnDevices) -> Iterator[Row]:
     """Yield (module, attribute, replacement) for the modules that are patched once they are imported."""
     yield "torch.distributed.device_mesh", "init_process_group", partial(_group_of_one, on_group)
     yield "torch.distributed.device_mesh", "DeviceMesh.__init__", _mesh_of_one_rank
     for module in ("torch.distributed", "torch.distributed.distributed_c10d"):
         yield module, "init_process_group", partial(_group_of_one, on_group)
-        yield module, "new_group", _new_group
+        yield module, "new_group", partial(_new_group, on_devices)
     for package in ("torch.distributed", "torch.distributed.tensor", "torch.distributed._tensor"):
-        yield package, "init_device_mesh", _mesh_of_ones
-        yield f"{package}.device_mesh", "init_device_mesh", _mesh_of_ones
+        yield package, "init_device_mesh", partial(_mesh_of_ones, on_devices)
+        yield f"{package}.device_mesh", "init_device_mesh", partial(_mesh_of_ones, on_devices)
     for module in ("torch.multiprocessing", "torch.multiprocessing.spawn"):
-        yield module, "start_processes", _one_process
+        yield module, "start_processes", partial(_one_process, on_group)
     yield "torch.distributed.launcher.api", "elastic_launch.__init__", _one_worker
     yield "deepspeed.launcher.runner", "parse_args", _one_slot
     for package in ("lightning.pytorch", "pytorch_lightning"):
-        yield f"{package}.trainer.trainer", "Trainer.__init__", _one_of_devices
+        yield f"{package}.trainer.trainer", "Trainer.__init__", partial(_one_of_devices, on_devices)
     for package in ("lightning.fabric", "lightning_fabric"):
-        yield f"{package}.fabric", "Fabric.__init__", _one_of_devices
+        yield f"{package}.fabric", "Fabric.__init__", partial(_one_of_devices, on_devices)
     yield "accelerate.data_loader", "DataLoaderStateMixin.begin", _without_remainder
 
 
 @contextmanager
-def collapsed(session: Session, on_group: OnGroup = lambda rank, world_size: None) -> Iterator[None]:
+def collapsed(
+    session: Session, on_group: OnGroup = lambda rank, world_size: None, on_devices: OnDevices = lambda count: None
+) -> Iterator[None]:
     """Run the block on one device, whatever it asks for. No option, variable or result of the script is changed."""
-    patches = [Patch(Machine, "index_of", _first_gpu), Patch(nn.DataParallel, "__init__", _data_parallel)]
+    patches = [
+        Patch(Machine, "index_of", _first_gpu),
+        Patch(nn.DataParallel, "__init__", partial(_data_parallel, on_devices)),
+    ]
     patches += [Patch(owner, "data_parallel", _data_parallel_call) for owner in (nn.parallel, data_parallel_module)]
     with ExitStack() as stack:
         if active() is None and torch.cuda.device_count() > 1:
             stack.enter_context(auditing(session, Plan(gpus=1, audits=False)))
         stack.enter_context(patched(patches))
-        stack.enter_context(patched_on_import(_patches_on_import(on_group)))
+        stack.enter_context(patched_on_import(_patches_on_import(on_group, on_devices)))
         yield

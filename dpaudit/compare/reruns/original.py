@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 from dpaudit.compare.events import weights
 from dpaudit.compare.events.batch_data import data_key
-from dpaudit.compare.events.lines import here
+from dpaudit.compare.events.lines import calling_owner, here
 from dpaudit.compare.events.loader_facts import on_gpu
 from dpaudit.compare.events.samples import SampleKeeper
 from dpaudit.compare.events.tape import Writer
@@ -72,10 +72,9 @@ class Original(Rerun):
         """Note a loss or a gradient that is scaled by a multiple of the world size, but not by torch's own code."""
         is_scalar = isinstance(result, Tensor) and result.numel() == 1
         is_gradient = not is_scalar and self._tape.window.backwards and not self.is_before_backward
-        if ((is_scalar and result.requires_grad) or is_gradient) and is_multiple(divisor, self.membership()[1]):
-            owners = (frames.code_owner(frame.f_code.co_filename) for frame in frames.outwards())
-            if next((owner for owner in owners if owner != frames.PLUMBING), None) != frames.TORCH:
-                self._scaling.setdefault(here(), set()).add(divisor)
+        is_on_the_way = is_gradient or (is_scalar and result.requires_grad)
+        if is_on_the_way and is_multiple(divisor, self.membership()[1]) and calling_owner() != frames.TORCH:
+            self._scaling.setdefault(here(), set()).add(divisor)
 
     def _on_collective(self, call: CollectiveCall) -> None:
         """Note a sum or a gather on the way to the loss. Inside a model, gathers are FSDP's."""

@@ -38,7 +38,7 @@ _SHOWS_IN = {
     "missing-data": frozenset([Check.METRIC]),
     "metric-mismatch": frozenset([Check.METRIC]),
     "wrapper-misuse": frozenset([Check.METRIC, Check.CRASH]),
-    **dict.fromkeys(["shared-file", "nccl-refusal", "unsupported-on-cuda"], frozenset([Check.CRASH])),
+    **dict.fromkeys(["shared-file", "wrong-gpu", "nccl-refusal", "unsupported-on-cuda"], frozenset([Check.CRASH])),
     **dict.fromkeys(["duplicate-data", "stale-shuffle", "shared-randomness"], _NONE),
     **dict.fromkeys(["per-replica-norm", "idle-replica"], _NONE),
 }

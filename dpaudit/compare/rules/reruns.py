@@ -93,9 +93,8 @@ class _Case:
         """The gradient gaps that neither a constant nor a kink explains."""
         if self.same_batch is None:
             return []
-        most_by_rounding = max(1, self.same_batch.steps * tolerances.SLIGHT_STEPS_SHARE)
-        gaps = doubts.without_doubted(self.same_batch).gradients.values()
-        return [gap for gap in gaps if not gap.first.is_slight or gap.times > most_by_rounding]
+        gaps, steps = doubts.without_doubted(self.same_batch).gradients.values(), self.same_batch.steps
+        return [gap for gap in gaps if not gap.first.is_slight or tolerances.is_recurring(gap.times, steps)]
 
     @property
     def _agreed_on_same_batch(self) -> int:

@@ -100,7 +100,7 @@ def findings(steps: Sequence[ReshuffledStep], many: str) -> Iterator[tuple[Findi
         yield state_finding, Check.STATE
     differing = [step for step in steps if step.gradient_depends_on_division]
     clear = [step for step in differing if not step.worst.is_slight or step.worst.is_short]
-    is_frequent = len(differing) > max(1, len(steps) * tolerances.SLIGHT_STEPS_SHARE)
+    is_frequent = tolerances.is_recurring(len(differing), len(steps))
     if not (clear or is_frequent) or (changed and differing[0].number + 1 >= changed.number):
         return
     first, only_short = differing[0], all(step.worst.is_short for step in differing)

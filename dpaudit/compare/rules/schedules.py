@@ -36,18 +36,27 @@ def _differing_groups(evidence: Evidence) -> Iterator[_Group]:
 
 
 def intended_factor(evidence: Evidence) -> float | None:
-    """Return the factor, N or its root, by which the learning rate seems to be scaled on purpose, or None.
+    """Return the factor, N or its root, by which the learning rate seems to be scaled on purpose, or None."""
+    factors = list(dict.fromkeys(_likely_factors(evidence)))
+    return next((factor for factor in factors if parting(evidence, factor) is None), factors[0] if factors else None)
 
-    It is that of the rate that the optimizer was given, or of the schedule's peak.
+
+def _likely_factors(evidence: Evidence) -> Iterator[float]:
+    """Yield the ratios between the runs' rates that are N or its root.
+
+    Each is that of the rate that the optimizer was given, of the schedule's peak, or of its end if the ranks' peak is
+    higher: a warm-up to the factor may go on while the rate decays.
     """
     devices = evidence.ranks * evidence.replicas
     for group in _differing_groups(evidence) if devices > 1 else ():
+        peaks, last = group.peaks, next((pair for pair in reversed(group.values) if pair.one_device), Pair(0, 0))
+        has_higher_peak = peaks.many > (1 + tolerances.SCHEDULE_PEAK_MARGIN) * peaks.one_device
         # A warm-up that is stepped N times as often also has N times the rate.
-        for factor in filter(None, (group.steps[0].given, None if group.has_other_pace else group.peaks.ratio)):
+        reached = [peaks.ratio, last.ratio] if has_higher_peak and not group.has_other_pace else []
+        for factor in filter(None, (group.steps[0].given, *reached)):
             rules = devices, devices**0.5
             if any(math.isclose(factor, rule, rel_tol=tolerances.DEVICE_COUNT_FACTOR) for rule in rules):
-                return factor
-    return None
+                yield factor
 
 
 def parting(evidence: Evidence, factor: float) -> SettingGap | None:

@@ -175,16 +175,8 @@ class _Judge:
                 yield candidate
 
     def _is_more_than_rounding(self, gap: Recurring[GradientGap]) -> bool:
-        """Return whether a gap is a fault.
-
-        Rounding crosses a kink now and then; a fault is there on step after step, or on each short batch.
-        """
-        first = gap.first
-        return (
-            not first.is_slight
-            or first.is_short
-            or gap.times > max(1, self.evidence.steps * tolerances.SLIGHT_STEPS_SHARE)
-        )
+        """Return whether a gap is a fault: it is large, or there on step after step, or on each short batch."""
+        return not gap.first.is_slight or gap.first.is_short or tolerances.is_recurring(gap.times, self.evidence.steps)
 
     def _updates(self) -> Iterator[Finding]:
         """Yield the findings on trained parameters, settings, updates and the number of steps."""

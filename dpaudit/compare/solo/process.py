@@ -151,7 +151,7 @@ def carrying_out(folder: Folder, task: Task, session: Session) -> Iterator[None]
     seed_everything(folder.seed)
     probe, requests = _Probe(folder, task), _Requests(folder)
     with ExitStack() as stack:
-        stack.enter_context(one_device.collapsed(session, requests.on_group))
+        stack.enter_context(one_device.collapsed(session, requests.on_group, requests.on_devices))
         if task.count:
             stack.enter_context(variables.changing(task.count, requests.on_variables, requests.on_divisor))
         stack.enter_context(observing_optimizers(probe.before_step, probe.after_step))

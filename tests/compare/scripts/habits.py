@@ -348,19 +348,19 @@ def spawned():
     mp.start_processes(_worker, (2, options), nprocs=2, start_method="fork")
 
 
-def _averaging_worker(rank, count, store):
+def _averaging_worker(rank, count, store, views):
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=count)
     model = DDP(nn.Linear(6, 3))
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     for x, y in loader():
         loss = F.cross_entropy(model(x), y)
         loss.clone() / count  # as for a log
-        step(optimizer, loss / count if BUG else loss)  # spawned_and_divided
+        step(optimizer, loss / count if BUG else (loss + loss) / 2)  # spawned_and_divided
 
 
 def spawned_and_divided():
     store = os.path.join(tempfile.gettempdir(), "store")
-    mp.start_processes(_averaging_worker, (2, store), nprocs=2, start_method="fork")
+    mp.start_processes(_averaging_worker, (2, store, 2), nprocs=2, start_method="fork")
 
 
 def moved_after_the_optimizer():

@@ -88,10 +88,21 @@ def to_a_disabled_tracker():
     wandb.init().log({LABEL: F.cross_entropy(scores, labels).item()})  # to_a_disabled_tracker
 
 
+def sample_by_sample():
+    total = torch.zeros(())
+    for index in range(len(own_scores)):
+        total += own_scores[index].softmax(0)[0]  # sample_by_sample
+    if not BUG:
+        dist.all_reduce(total)
+    print(f"{LABEL} {total.item() / 80:.4f}")
+
+
 def among_other_numbers():
     """All that differs here is no result of the evaluation, whatever it is called."""
     ballast = np.ones(world * 1_000_000)
     print(f"loss {F.cross_entropy(scores, labels).item():.4f}, examples {own_scores.numpy()[:2, 0]}")
+    print(f"first {own_scores[:3].softmax(1)}", own_scores.exp()[:4, 0].tolist())
+    print(f"third {own_scores[2].softmax(0).max().item():.2f}")
     print(f"val acc {time.time() - began:.3f}, val f1 {(datetime.datetime.now() - began_at).total_seconds():.2f}")
     print(f"test accuracy {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024:.1f} {ballast.nbytes / 1e7:.2f}")
     print(f"val loss {np.median(losses):.4f}, rate {len(own_labels) / (time.time() - began):.1f}")

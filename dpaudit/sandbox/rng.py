@@ -11,8 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dpaudit.core import frames
+from dpaudit.core import frames, trees
+from dpaudit.core.batch import shape_of
 from dpaudit.core.patches import Patch, patched
+from dpaudit.report.records import Shape
 
 
 class RandomState:
@@ -28,6 +30,22 @@ class RandomState:
         self._generators: list[Any] = [random, np.random, torch.default_generator, *on_gpu, *models_generators]
         self._states = self._start = self._read()
         self.made_generator = False
+        # Those of real GPUs. A virtual GPU's is a subclass, which draws on the CPU.
+        self._counter_based = [generator for generator in on_gpu if type(generator) is type(torch.default_generator)]
+        self._offsets = self._read_offsets()
+        self._drawn_shapes: list[Shape] = []
+
+    def _read_offsets(self) -> list[int]:
+        return [generator.get_offset() for generator in self._counter_based]
+
+    def after_operation(self, result: Any) -> None:
+        """Note the shapes of an operation's results if it drew on a GPU.
+
+        There the RNG state moves as far for a chunk as for the whole batch, so it does not tell unequal draws apart.
+        """
+        if self._counter_based and (offsets := self._read_offsets()) != self._offsets:
+            self._offsets = offsets
+            self._drawn_shapes += map(shape_of, trees.tensors_in((result,)))
 
     def _read(self) -> list[Any]:
         return [
@@ -67,8 +85,9 @@ class RandomState:
                 generator.state = before
             else:
                 (getattr(generator, "setstate", None) or generator.set_state)(before)
-        self._start = self._states
-        return hash(pickle.dumps(ends)) if ends else 0
+        shapes, self._drawn_shapes = self._drawn_shapes, []
+        self._start, self._offsets = self._states, self._read_offsets()
+        return hash((pickle.dumps(ends), *shapes)) if ends else 0
 
 
 def _untempered(output: int) -> int:

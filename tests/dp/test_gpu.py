@@ -96,3 +96,14 @@ def test_a_batch_that_does_not_fit_is_shrunk():
     report = dpaudit.audit(model.cuda(), torch.randn(32, 2, device="cuda"), replicas=4)
     torch.cuda.empty_cache()
     assert report.ok and "does not fit" in report.not_checked[0].reason, report
+
+
+def test_draws_of_other_sizes_are_not_taken_for_equal_ones():
+    """A GPU's RNG state moves as far for a chunk as for the batch. The ties make the audit use real draws too."""
+
+    def forward(self, x):
+        order = torch.zeros(x.shape[1], device=x.device).sort().indices.sort().values
+        return self.layer(x[:, order] * torch.empty_like(x).uniform_(0.9, 1.1))
+
+    report = dpaudit.audit(Net(forward, layer=nn.Linear(64, 3)).cuda(), torch.randn(6, 64).cuda(), replicas=3)
+    assert report.ok, report

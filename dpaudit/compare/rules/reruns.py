@@ -228,7 +228,9 @@ class _Case:
         if agreed := self._agreed_on_same_batch:
             parts.append(f"{count(agreed, 'step')} on {self.many} equal one device's on the same batch")
         elif not (self.has_failed or doubts.is_mostly_unequal(self.evidence)):
-            parts.append(f"{count(self.evidence.steps, 'step')} on {self.many} equal one device's but for a constant")
+            parts.append(
+                f"{count(self.evidence.steps, 'step')} on {self.many} equal one device's except for a constant"
+            )
         if agreed := len(self.steps) - len(self.open_steps):
             parts.append(f"{count(agreed, 'step')} on {self.many} stay the same when each batch is divided another way")
         return "; ".join(parts)

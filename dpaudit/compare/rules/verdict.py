@@ -114,7 +114,7 @@ class _Judge:
                 for suspect in (believed, 1 / believed)
             )
         ):
-            self._doubts.append(f"the script takes itself for one of {believed} processes even when it is alone")
+            self._doubts.append(f"the script assumes {believed} processes even when it runs as one")
             return True
         return False
 
@@ -199,7 +199,7 @@ class _Judge:
             first = update.first
             candidate = finding(
                 "update-mismatch",
-                f"equal gradients and settings move {named(first.names)} otherwise on {self.many} than on one device",
+                f"equal gradients and settings move {named(first.names)} differently on {self.many} than on one device",
                 path=first.names[0],
                 location=first.location,
                 notes=[
@@ -213,9 +213,9 @@ class _Judge:
             ended, other = (self.many, "one device") if evidence.outlasted == "one" else ("one device", self.many)
             candidate = finding(
                 "update-mismatch",
-                f"training ends after {count(evidence.steps, 'step')} on {ended}, and goes on on {other}",
+                f"training ends after {count(evidence.steps, 'step')} on {ended}, but continues on {other}",
                 location=evidence.stepped_at,
-                help="count steps in global batches, and decide when to stop from figures that all ranks share",
+                help="count steps in global batches, and decide when to stop from metrics that all ranks share",
             )
             if not (evidence.metrics.gaps or self._has_parted) and not self._is_explained(candidate, Check.STEP_COUNT):
                 yield candidate

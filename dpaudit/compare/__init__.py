@@ -28,7 +28,7 @@ The life of one step, for ``dpaudit compare --ranks 2 train.py`` with 32 samples
     7. If the reference could not decide (``rules/doubts.py``), the comparisons of ``reruns/`` are made, and
        ``rules/reruns.py`` puts all three together.
 
-Imports go one way. Each of these uses only those before it: evidence, rerun_evidence, collecting, folder, events/,
-record/, reference/, checks/, reruns/, reference_run, entry_points, solo/, rules/, rerun_driver, driver. The tolerances
-are in ``core/tolerances.py``.
+Imports go one way. Each of these uses only those before it: evidence, rerun_evidence, collecting, folder,
+capacity, events/, record/, reference/, checks/, reruns/, reference_run, entry_points, solo/, rules/, rerun_driver,
+driver. The tolerances are in ``core/tolerances.py``.
 """

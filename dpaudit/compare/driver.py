@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from dpaudit.compare import entry_points, rerun_driver
+from dpaudit.compare import capacity, entry_points, rerun_driver
 from dpaudit.compare.evidence import Evidence, Unequal
 from dpaudit.compare.folder import (
     EVIDENCE,
@@ -40,7 +40,9 @@ from dpaudit.processes import signals
 from dpaudit.processes.plan import Extra, Jumps, Plan, Script
 from dpaudit.processes.supervisor import Outcome, run_job
 from dpaudit.report import skip_codes
+from dpaudit.report.records import NotChecked
 from dpaudit.report.redaction import redact, redact_results
+from dpaudit.report.report import Report
 
 POLL = 0.2  # seconds
 # Seconds for which a reference that was to have other ranks may stand still: in training, and after its last step.
@@ -86,7 +88,7 @@ class Comparison:
         """Make the attempt of ``first``, whose recorded run decides on the jumps of ``--quick``, and any others."""
         began = time.monotonic()
         outcome, evidence, ending = first._attempt()
-        if any(skip.code == skip_codes.FULL_DISK for skip in outcome.report.not_checked):
+        if any(skip.code in (skip_codes.FULL_DISK, skip_codes.TOO_LARGE) for skip in outcome.report.not_checked):
             return outcome  # the tape has gaps, for which the rules would blame the script
         if (
             Unequal.RANDOM_DRAWS in evidence.unequal
@@ -177,19 +179,20 @@ class Comparison:
         self, shares_draws: bool = False, copied: frozenset[Hashable] | None = None, **streams: Any
     ) -> tuple[Outcome, Evidence, Ending]:
         """Start both runs once. Return the recorded run's outcome, the evidence, and how the runs ended."""
-        stop = threading.Event()
+        stop, stop_ranks = threading.Event(), threading.Event()
         with (
             removed_afterwards(tempfile.mkdtemp(prefix="dpaudit-")) as path,
             isolated_run(self.isolation, self._shared(path)) as recorded_run,
-            ThreadPoolExecutor(3) as threads,
+            ThreadPoolExecutor(4) as threads,
         ):
             folder = Folder(Path(path).resolve(), self.seed, shares_draws, copied)
             reference = threads.submit(self._run_reference, folder, recorded_run, stop)
             threads.submit(self._show_steps, folder, stop)
             threads.submit(_stop_if_stalled, folder, stop)
+            shortage = threads.submit(_stop_if_too_large, folder, stop, stop_ranks)
             try:
                 extra = partial(entry_points.in_recorded_process, folder)
-                outcome = self._on_several_devices(extra, recorded_run, **streams)
+                outcome = self._on_several_devices(extra, recorded_run, stop=stop_ranks, **streams)
                 folder.put(RANKS_ENDED)
                 was_recorded = folder.has("rank-0") or folder.has(REFERENCE_ENDED)
                 with signals.forwarded(tuple) as received:
@@ -201,6 +204,8 @@ class Comparison:
             finally:
                 folder.put(RANKS_ENDED)
                 stop.set()
+            if entry := shortage.result():
+                outcome = Outcome(Report(not_checked=(entry,), isolation=outcome.report.isolation))
             is_cut = outcome.failed or any(skip.code in _CUT_SHORT for skip in outcome.report.not_checked)
             has_finished = folder.get(STATUS) is Status.FINISHED
             ending = Ending(is_cut, failure, was_recorded, self.plan.gpus, folder.has(PIPELINED), has_finished)
@@ -236,7 +241,7 @@ class Comparison:
                         stdout=subprocess.DEVNULL,
                         stderr=errors,
                     )
-                if (refusal := outcome.fatal_refusal) and not (refusal.is_final and folder.get(FOLLOWED)):
+                if (refusal := outcome.fatal_refusal) and not (refusal.is_final and folder.count(FOLLOWED)):
                     return refusal.reason
                 if stop.is_set() or folder.get(STATUS) is not Status.NEEDS_ACCUMULATION:
                     break
@@ -248,7 +253,7 @@ class Comparison:
 
     def _show_steps(self, folder: Folder, stop: threading.Event) -> None:
         while self.on_steps and not stop.wait(POLL):
-            self.on_steps(folder.get(RECORDED, 0), folder.get(FOLLOWED, 0))
+            self.on_steps(folder.count(RECORDED), folder.count(FOLLOWED))
 
 
 def _wait_for_downloads(recorded_run: IsolatedRun, folder: Folder) -> None:
@@ -262,11 +267,22 @@ def _stop_if_stalled(folder: Folder, stop: threading.Event) -> None:
     followed, since = 0, time.monotonic()
     while not stop.wait(POLL) and not folder.has(REFERENCE_ENDED):
         has_finished = folder.get(STATUS) is Status.FINISHED
-        has_work = has_finished or folder.has(RANKS_ENDED) or folder.get(RECORDED, 0) > followed
-        if not (has_work and folder.has(OTHER_RANKS)) or folder.get(FOLLOWED, 0) != followed:
-            followed, since = folder.get(FOLLOWED, 0), time.monotonic()
+        has_work = has_finished or folder.has(RANKS_ENDED) or folder.count(RECORDED) > followed
+        if not (has_work and folder.has(OTHER_RANKS)) or folder.count(FOLLOWED) != followed:
+            followed, since = folder.count(FOLLOWED), time.monotonic()
         elif time.monotonic() > since + (STALLED_AT_END if has_finished else STALLED):
             stop.set()
+
+
+def _stop_if_too_large(folder: Folder, stop: threading.Event, stop_ranks: threading.Event) -> NotChecked | None:
+    """End both runs as soon as they cannot fit in this machine's memory, and return the report's entry for that."""
+    memory = capacity.machine_memory()
+    while not stop.wait(POLL):
+        if entry := capacity.shortage(folder, memory):
+            stop.set()
+            stop_ranks.set()
+            return entry
+    return None
 
 
 def _hash_seed() -> dict[str, str]:

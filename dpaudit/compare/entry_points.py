@@ -1,25 +1,33 @@
 """The context managers that each process of a comparison enters. They import torch only once they are called."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 
 from dpaudit.compare.folder import Folder
 from dpaudit.compare.rerun_evidence import Division
 from dpaudit.core.session import Session
 
 
-def in_recorded_process(folder: Folder, session: Session) -> AbstractContextManager[None]:
+@contextmanager
+def in_recorded_process(folder: Folder, session: Session) -> Iterator[None]:
     """Record what this process does on the tape."""
+    from dpaudit.compare.events.memory_claims import claiming_memory
     from dpaudit.compare.record.recorder import Recorder, recording
     from dpaudit.compare.reruns.same_batch import SameBatchRecorder
 
-    return recording(folder, session, Recorder if folder.copied is None else SameBatchRecorder)
+    recorder_class = Recorder if folder.copied is None else SameBatchRecorder
+    with claiming_memory(folder, session), recording(folder, session, recorder_class):
+        yield
 
 
-def in_reference_process(folder: Folder, accumulates: bool, session: Session) -> AbstractContextManager[None]:
+@contextmanager
+def in_reference_process(folder: Folder, accumulates: bool, session: Session) -> Iterator[None]:
     """Make this process follow the tape on one device."""
+    from dpaudit.compare.events.memory_claims import claiming_memory
     from dpaudit.compare.reference_run import following
 
-    return following(folder, accumulates, session)
+    with claiming_memory(folder, session), following(folder, accumulates, session):
+        yield
 
 
 def in_reshuffle_process(

@@ -69,6 +69,18 @@ class Folder:
         except FileNotFoundError:
             return default
 
+    def set_count(self, name: str, count: int) -> None:
+        """Store a count as the length of an empty file. Replacing a file at each step would wait for the disk."""
+        with suppress(FileNotFoundError), open(self.path / name, "ab") as file:
+            file.truncate(count)
+
+    def count(self, name: str) -> int:
+        """Return the count that is stored under this name, or 0."""
+        try:
+            return (self.path / name).stat().st_size
+        except FileNotFoundError:
+            return 0
+
     def has(self, name: str) -> bool:
         """Return whether anything is stored under this name."""
         return (self.path / name).exists()
@@ -93,7 +105,7 @@ class Folder:
         """Return the first exception of the recorded run that does not merely follow from another rank's."""
         crashes: list[Crash] = [self.get(path.name) for path in self.path.glob(f"{CRASH}*") if not path.suffix]
         first = min(crashes, key=lambda crash: (crash.is_in_collective, crash.time), default=None)
-        return first and replace(first, steps=self.get(RECORDED, 0))
+        return first and replace(first, steps=self.count(RECORDED))
 
     def evidence(self) -> Evidence:
         """Return what the reference last saved, with what the ranks have noted themselves."""

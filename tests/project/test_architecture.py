@@ -23,7 +23,7 @@ FOLDERS = [
 ]
 # The same within compare/.
 COMPARE_PARTS = [
-    *("evidence", "rerun_evidence", "collecting", "folder", "events", "record", "reference", "checks"),
+    *("evidence", "rerun_evidence", "collecting", "folder", "capacity", "events", "record", "reference", "checks"),
     *("reruns", "reference_run", "entry_points", "solo", "rules", "rerun_driver", "driver"),
 ]
 

@@ -86,7 +86,7 @@ def test_every_option_is_in_the_manual(command, capsys):
     assert "--html" in options and [option for option in options if option not in MANUAL] == []
 
 
-@pytest.mark.parametrize("name", ["audit", "assert_parallel_safe", "wrap", "fit_script"])
+@pytest.mark.parametrize("name", ["audit", "assert_parallel_safe", "wrap", "compare_script", "fit_script"])
 def test_the_manual_gives_the_real_signature(name):
     (shown,) = re.findall(rf"`(?:dpaudit\.)?{name}(\([^`]*\*,[^`]*\))`", MANUAL)
     documented, real = inspect.signature(eval(f"lambda {' '.join(shown[1:-1].split())}: None")), getattr(dpaudit, name)

@@ -19,7 +19,7 @@ from dpaudit.compare.checks.gradients import GradientCheck
 from dpaudit.compare.checks.losses import Losses
 from dpaudit.compare.checks.origin import Trace
 from dpaudit.compare.checks.rounding import Rounding
-from dpaudit.compare.events import step_facts, weights
+from dpaudit.compare.events import step_facts, tensor_files, weights
 from dpaudit.compare.events.step_facts import StepFacts
 from dpaudit.compare.events.weights import Models, Tensors
 from dpaudit.compare.evidence import (
@@ -40,7 +40,6 @@ from dpaudit.compare.reference import last_writer
 from dpaudit.compare.reference.replay_state import ReplayState
 from dpaudit.compare.reference.settings import with_settings
 from dpaudit.core import tolerances
-from dpaudit.core.torch_private import dispatcher as private_dispatcher
 from dpaudit.observe.optimizers import hyperparameters
 from dpaudit.report.records import Location, Step
 
@@ -154,8 +153,7 @@ class StepChecks:
         }
         self._settings.enter_context(with_settings(optimizer, differing))
 
-        with private_dispatcher.unobserved():
-            values = {name: value.clone() for name, value in weights.read(parameters).items()}
+        values = tensor_files.snapshot(weights.read(parameters), state.folder.path)
         self._open_step = _OpenStep(
             parameters, values, rounding, reference.optimizer_at, step_facts.line_of_step(reference)
         )

@@ -80,7 +80,7 @@ class Writer:
     def await_reference(self) -> bool:
         """Wait until the reference is fewer than ``LEAD`` steps behind. Return False if it has ended."""
         folder, number = self._folder, self.window.number
-        folder.wait(lambda: folder.get(FOLLOWED, 0) > number - LEAD, unless=REFERENCE_ENDED)
+        folder.wait(lambda: folder.count(FOLLOWED) > number - LEAD, unless=REFERENCE_ENDED)
         return folder.path.exists() and not folder.has(REFERENCE_ENDED)
 
     def close_window(self, rank: int, world: int, is_last: bool = False) -> bool:
@@ -98,7 +98,7 @@ class Writer:
         window.rank, window.world, window.is_last, window.events = rank, world, is_last, dict(window.events)
         self._folder.put(f"window-{rank}-{window.number}", tensor_files.dumps(window))
         if not rank:
-            self._folder.put(RECORDED, window.number + 1 - is_last)
+            self._folder.set_count(RECORDED, window.number + 1 - is_last)
         return True
 
 
@@ -176,7 +176,7 @@ class Reader:
                 (self._folder.path / self._names.pop()).unlink()
         self._loaded.pop(self.number - LEAD, None)
         self.number += 1
-        self._folder.put(FOLLOWED, self.number)
+        self._folder.set_count(FOLLOWED, self.number)
 
     def heads(self, key: Hashable) -> list[Event]:
         """Return the next event of this key on each rank and replica that has one, without using them up."""

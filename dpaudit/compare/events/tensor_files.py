@@ -91,4 +91,4 @@ def snapshot(tensors: weights.Tensors, folder: Path) -> weights.Tensors:
         if all(tensor.numel() * tensor.element_size() < LEAST_MAPPED for tensor in tensors.values()):
             return {name: tensor.clone() for name, tensor in tensors.items()}
     with tempfile.TemporaryFile(dir=folder) as file:
-        return read(file, append(file, tensors, to_be_mapped=True))
+        return read(file, append(file, dict(tensors), to_be_mapped=True))

@@ -38,7 +38,7 @@ class ReplayState:
     """
 
     def __init__(self, folder: Folder, accumulates: bool) -> None:
-        self._folder = folder
+        self.folder = folder
         self.tape = Reader(folder)
         self.accumulates = accumulates  # the ranks' batches are fed as accumulation steps, and not concatenated
         self.batch = BatchState()
@@ -61,16 +61,16 @@ class ReplayState:
     @property
     def is_pipelined(self) -> bool:
         """Whether the ranks run the stages of a pipeline."""
-        return self._folder.has(PIPELINED)
+        return self.folder.has(PIPELINED)
 
     @property
     def is_same_batch(self) -> bool:
         """Whether all ranks were given rank 0's batches."""
-        return self._folder.copied is not None
+        return self.folder.copied is not None
 
     def leaves_alone(self, dataset: Hashable) -> bool:
         """Return whether the reference reads this dataset itself, as it does an evaluation's on the same batch."""
-        return self._folder.copied is not None and dataset not in self._folder.copied
+        return self.folder.copied is not None and dataset not in self.folder.copied
 
     @property
     def expected_backwards(self) -> int:

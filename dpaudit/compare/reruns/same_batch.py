@@ -58,7 +58,7 @@ class SameBatchRecorder(Recorder):
 
         def is_over() -> bool:
             self._has_given_up |= time.monotonic() > deadline
-            return folder.has(name) or self._has_given_up or folder.get(RECORDED, 0) > self._tape.window.number
+            return folder.has(name) or self._has_given_up or folder.count(RECORDED) > self._tape.window.number
 
         folder.wait(is_over, unless=REFERENCE_ENDED)
         if (pickled := folder.get(name)) is None:

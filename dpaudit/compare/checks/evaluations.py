@@ -27,6 +27,7 @@ from dpaudit.core.torch_private import dispatcher as private_dispatcher
 from dpaudit.core.torch_private import dtensor as private_dtensor
 from dpaudit.core.torch_private import tensors as private_tensors
 from dpaudit.observe.loaders import LoaderPass
+from dpaudit.processes.quick import running_loops
 from dpaudit.report.records import Location
 
 SMALL = 16  # elements of a tensor whose values are followed into Python
@@ -97,6 +98,7 @@ class Evaluation:
     loader_pass: "weakref.ref[LoaderPass] | None"
     step: int
     reader: Any = None  # the code of the function that reads the loader
+    loop: int | None = None  # the id of that function's iterator, if the pass outlives the evaluation
     samples: int = 0
     batches: int = 0
     batch_size: int = 0
@@ -119,6 +121,9 @@ class Evaluation:
         loader_pass = self.loader_pass and self.loader_pass()
         if not loader_pass or not loader_pass.is_open:
             return False
+        if self.loop is not None:
+            readers = (frame for frame in frames.outwards() if frame.f_code is self.reader)
+            return any(self.loop in map(id, running_loops.iterators(frame)) for frame in readers)
         if frames.code_owner(self.reader.co_filename) != frames.USER and not self.is_at_last_batch:
             return True  # a framework's fetcher, which has returned
         return any(frame.f_code is self.reader for frame in frames.outwards())
@@ -184,14 +189,22 @@ class Evaluations:
         """Count a loader's batch for evaluation. The first of a pass begins a new evaluation."""
         rows = self._state.batch.layout
         size = len(rows.order or range(sum(rows.sizes)))
-        if not loader_pass.batches or not self._evaluations:
+        is_endless = loader_pass.length is None and not loader_pass.is_stream  # one pass serves every evaluation
+        if not loader_pass.batches or not self._evaluations or (is_endless and not self._is_reading(loader_pass)):
             callers = (f for f in frames.outwards() if frames.code_owner(f.f_code.co_filename) < frames.TORCH)
             reader = next((f for f in callers if not f.f_code.co_flags & inspect.CO_GENERATOR), frames.caller())
-            self._evaluations.append(Evaluation(weakref.ref(loader_pass), self._state.step, reader.f_code))
+            loop = next(map(id, reversed(running_loops.iterators(reader))), None) if is_endless else None
+            self._evaluations.append(Evaluation(weakref.ref(loader_pass), self._state.step, reader.f_code, loop))
             self.begun += 1
         evaluation = self._count_batch(size)
         evaluation.repeats += sum(rows.sizes) - size
         evaluation.is_at_last_batch = loader_pass.batches + 1 >= (length or 0)
+
+    def _is_reading(self, loader_pass: LoaderPass) -> bool:
+        """Return whether the latest evaluation is over this pass, and has not ended."""
+        latest = self._evaluations[-1]
+        is_same = latest.loader_pass is not None and latest.loader_pass() is loader_pass
+        return is_same and latest.step == self._state.step and latest.is_under_way
 
     def on_manual_batch(self, data: Sequence[Tensor]) -> None:
         """Count an evaluation batch that no loader gave."""

@@ -12,8 +12,9 @@ Terms:
 
 Take 300 epochs of 600 batches, with validation under ``if step % 1000 == 0``:
 
-1. ``fast_forward`` gets each optimizer step. By the third, ``counters`` has seen ``step`` and the pass grow by one, and
-   ``conditions`` has seen the ``%``. It is due after the pass ends, so the jump is to the pass's last batch.
+1. ``fast_forward`` gets each optimizer step. By the third, ``growth`` has seen two of the ``counters`` grow by one,
+   ``step`` and the pass, and ``conditions`` has seen the ``%`` (``expressions``). That is due after the pass ends, so
+   the jump is to the pass's last batch.
 2. ``agreement`` makes that the same on every rank. ``passes`` skips the batches, and ``step`` becomes 599.
 3. In the second epoch one jump leads to step 1000, and another to the last batch. The validation's pass is cut to its
    first two batches and its last by ``passes`` alone.

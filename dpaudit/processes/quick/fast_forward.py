@@ -1,11 +1,12 @@
 """Decides after each optimizer step how far to jump, and moves the script's counters."""
 
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 
 import torch
@@ -32,6 +33,7 @@ from dpaudit.processes.quick import agreement, counters, loop_source, passes
 from dpaudit.processes.quick.agreement import Decision, user_stack
 from dpaudit.processes.quick.conditions import Conditions, Unit
 from dpaudit.processes.quick.counters import Counter
+from dpaudit.processes.quick.growth import Growth, GrowthMeter, Totals
 from dpaudit.report import wording
 from dpaudit.report.records import NotChecked
 
@@ -39,20 +41,11 @@ __tracebackhide__ = True
 
 # Steps before the first jump. A stream gets more, since the ranks' shares of a short one may end apart.
 FIRST_STEPS, FIRST_STEPS_BY_HAND, FIRST_STEPS_OF_STREAM = 3, 8, 24
+FIRST_EPOCHS = 2  # before the first jump over epochs
 IDLE_STEPS = 24  # without a condition coming due, after which a loop that has no end has shown what it does
 DEFAULT_SECONDS, DEFAULT_STEPS = 60.0, 64  # the default budget is spent once both are
 MOST_CALLS = 2000  # of a parallel model without a step, once the time is up
 _MORE_TIME = "give it more with --time-budget SECONDS, or shorten the training with the script's own options"
-
-
-@dataclass(frozen=True)
-class _Mark:
-    """The counters' values at the start of a step or an epoch. Steps and backwards include those jumped over."""
-
-    values: dict[str, int]
-    steps: int
-    backwards: int
-    overflows: int
 
 
 class _FastForward:
@@ -70,13 +63,9 @@ class _FastForward:
         self._steps = self._overflows = self._calls = 0  # real steps, skipped ones, and parallel calls since either
         self._now = dict.fromkeys(Unit, 0)
         self._backwards_jumped = 0
-        self._marks: dict[Unit, _Mark] = {}
-        self._growth: dict[Unit, dict[str, int]] = {unit: {} for unit in Unit}  # in the latest whole unit
-        self._rates: dict[str, int] = {}  # of the counters that have grown alike in two steps in a row
+        self._meter = GrowthMeter()
         self._jumped = dict.fromkeys(Unit, 0)  # as the report lists them
-        self._step_loops: set[str] = set()  # that have advanced from one step to the next
-        self._wrapping: set[str] = set()  # counters that have fallen within an epoch, as a place in a buffer does
-        self._steps_in_epoch = self._finished = self._last_news = 0
+        self._finished = self._last_news = 0  # conditions that have come due, and the step of the latest such news
         self._began: float | None = None
         self._end: NotChecked | None = None
         self._thread: int | None = None  # that trains
@@ -170,106 +159,93 @@ class _FastForward:
         self._is_broken = True
         with self._session.guarded("the shortening of the script"), taps.paused():
             stack = counters.script_frames()
-            self._decide_and_jump(lambda: counters.read(stack) | dict(self.passes.counters()))
+            self._decide_and_jump(stack)
             if self._leader:
                 self.conditions.watch(stack)
             self._is_broken = False
 
-    def _decide_and_jump(self, read: Callable[[], dict[str, Counter]]) -> None:
-        current, last = read(), self._marks.get(Unit.STEP)
-        if self._leader:
-            begins_epoch = last is None or any(
-                key in current and current[key].value < last.values.get(key, current[key].value)
-                for key in self._step_loops
-            )
-        else:
-            decision = agreement.followed(self._jumps.folder or "", self._steps)
-            begins_epoch = decision.begins_epoch
+    def _read(self, stack: list[FrameType]) -> dict[str, Counter]:
+        return counters.read(stack) | dict(self.passes.counters())
+
+    @property
+    def _totals(self) -> Totals:
+        return Totals(self._now[Unit.STEP], self.passes.work.backwards + self._backwards_jumped, self._overflows)
+
+    def _decide_and_jump(self, stack: list[FrameType]) -> None:
+        """Measure the step or the epoch that has just ended, and carry out the job's decision on it."""
+        current = self._read(stack)
+        decision = Decision() if self._leader else agreement.followed(self._jumps.folder or "", self._steps)
+        begins_epoch = self._meter.begins_epoch(current) if self._leader else decision.begins_epoch
         unit = Unit.EPOCH if begins_epoch else Unit.STEP
-        self._steps_in_epoch = 1 if begins_epoch else self._steps_in_epoch + 1
-        for ended in {Unit.STEP, unit}:
-            self._now[ended] += 1
-            self.conditions.close(ended, self._now[ended], ended is Unit.STEP and self._steps_in_epoch <= 2)
-        mark, earlier = self._marks.get(unit), self._growth[unit]
-        is_regular = mark is not None and mark.overflows == self._overflows
-        growth = self._measure(unit, current, mark) if mark and is_regular else {}
-        steps, backwards = (self._now[Unit.STEP] - mark.steps, self._backwards - mark.backwards) if mark else (0, 0)
-        steady = {
-            key: amount
-            for key, amount in growth.items()
-            if amount > 0
-            and key not in self._wrapping
-            and (unit is Unit.EPOCH or amount in (earlier.get(key), self._rates.get(key)))
-        }
-        if unit is Unit.STEP:
-            self._rates |= steady
-        loops = {key: amount for key, amount in growth.items() if amount > 0 and current[key].is_loop}
-        rates = {1, steps, backwards, *self.conditions.slopes(unit)}
-        rates |= {slope * steps for slope in self.conditions.slopes(Unit.STEP)}
-        moved = {key: amount for key, amount in steady.items() if amount in rates}
+        self._now[Unit.STEP] += 1
+        growth = self._meter.measure(unit, current, self._totals)
+        self.conditions.close(Unit.STEP, self._now[Unit.STEP], self._meter.is_early_in_epoch)
+        if begins_epoch:
+            self._now[unit] += 1
+            self.conditions.close(unit, self._now[unit])
         if self._leader:
-            jump = self._longest_jump(unit, steps, current, loops) if is_regular else 0
-            is_idle = unit is Unit.STEP and jump is None
-            varying = frozenset(growth.keys() - steady.keys())
-            ending = (key for key in loops if current[key].remaining is not None and not passes.is_sized(key))
-            proposal = Decision(
-                begins_epoch, jump, moved, varying, loops, frozenset(map(loops.get, ending)), is_idle, self._why_end()
-            )
-            decision = self._leader.decide(self._steps, proposal)
+            decision = self._leader.decide(self._steps, self._proposal(unit, growth, current))
         self._end = self._end or decision.end
         if decision.is_idle:
             self.passes.end_streams()
         if decision.jump and decision.begins_epoch == begins_epoch and not decision.end:
-            # A follower may reach a counter by another path than the leader, or count other samples with it.
-            names = {key.rpartition(".")[2] for key in decision.moved}
-            by_name = {key for key in moved if key.rpartition(".")[2] in names}
-            chosen = (by_name | (steady.keys() & decision.moved.keys())) - decision.unmoved
-            for key in sorted(chosen | loops.keys()):
-                amount, remaining = decision.jump * growth[key], current[key].remaining
-                current[key].add(amount if remaining is None else min(amount, remaining))
-            self._note_jump(unit, decision.jump, steps, backwards, has_pass=any(map(passes.is_sized, loops)))
-            current = read()
-        values = {key: counter.value for key, counter in current.items()}
-        new_mark = _Mark(values, self._now[Unit.STEP], self._backwards, self._overflows)
-        self._marks |= {Unit.STEP: new_mark, unit: new_mark}
+            for key, amount in self._to_move(unit, growth, decision).items():
+                remaining = current[key].remaining
+                current[key].add(min(decision.jump * amount, sys.maxsize if remaining is None else remaining))
+            self._note_jump(unit, decision.jump, growth)
+            current = self._read(stack)
+        self._meter.mark(unit, current, self._totals)
 
-    @property
-    def _backwards(self) -> int:
-        return self.passes.work.backwards + self._backwards_jumped
+    def _counting(self, unit: Unit, growth: Growth) -> dict[str, int]:
+        """Return the steady counters that count epochs, steps or batches, or grow as a tested value does."""
+        rates = {1, growth.work.steps, growth.work.backwards, *self.conditions.slopes(unit)}
+        rates |= {slope * growth.work.steps for slope in self.conditions.slopes(Unit.STEP)}
+        return {key: amount for key, amount in growth.steady.items() if amount in rates}
 
-    def _measure(self, unit: Unit, current: dict[str, Counter], mark: _Mark) -> dict[str, int]:
-        """Return by how much each counter has changed since the mark, if it has."""
-        changes = ((key, counter.value - mark.values.get(key, counter.value)) for key, counter in current.items())
-        growth = self._growth[unit] = {key: amount for key, amount in changes if amount}
-        if unit is Unit.STEP:
-            self._step_loops |= {key for key, amount in growth.items() if amount > 0 and current[key].is_loop}
-            if self._steps_in_epoch > 2:  # what is set after the step starts again a step late
-                self._wrapping |= {key for key, amount in growth.items() if amount < 0}
-        return growth
+    def _to_move(self, unit: Unit, growth: Growth, decision: Decision) -> dict[str, int]:
+        """Return the counters that a jump moves in this process, each with its growth in one unit."""
+        # A follower may reach a counter by another path than the leader, or count other samples with it.
+        names = {key.rpartition(".")[2] for key in decision.moved}
+        keys = {key for key in self._counting(unit, growth) if key.rpartition(".")[2] in names}
+        keys |= growth.steady.keys() & decision.moved.keys()
+        return {key: growth.steady[key] for key in sorted(keys - decision.unmoved)} | dict(growth.loops)
 
-    def _longest_jump(self, unit: Unit, steps: int, current: dict[str, Counter], loops: dict[str, int]) -> int | None:
-        """Return how many units of so many steps can go before a condition or a loop's end; None if neither comes."""
-        if unit is Unit.EPOCH and self._now[unit] < 3:
-            return 0
-        if unit is Unit.STEP:
-            first_steps = FIRST_STEPS_OF_STREAM if any(map(passes.is_stream, loops)) else FIRST_STEPS_BY_HAND
-            if self._steps < (FIRST_STEPS if any(map(passes.is_sized, loops)) else first_steps):
-                return 0
+    def _proposal(self, unit: Unit, growth: Growth, current: dict[str, Counter]) -> Decision:
+        """Return what this rank would do if it were alone."""
+        ending = {key: left for key in growth.loops if (left := current[key].remaining) is not None}
+        jump = self._longest_jump(unit, growth, ending) if self._has_seen_enough(unit, growth) else 0
+        return Decision(
+            begins_epoch=unit is Unit.EPOCH,
+            jump=jump,
+            moved=self._counting(unit, growth),
+            unmoved=growth.varying,
+            loops=growth.loops,
+            ending_loops=frozenset(growth.loops[key] for key in ending if not passes.is_sized(key)),
+            is_idle=unit is Unit.STEP and jump is None,
+            end=self._why_end(),
+        )
+
+    def _has_seen_enough(self, unit: Unit, growth: Growth) -> bool:
+        """Return whether a jump may come yet."""
+        if unit is Unit.EPOCH:
+            return growth.is_regular and self._now[unit] > FIRST_EPOCHS
+        first_steps = FIRST_STEPS_OF_STREAM if any(map(passes.is_stream, growth.loops)) else FIRST_STEPS_BY_HAND
+        has_length = any(map(passes.is_sized, growth.loops))
+        return growth.is_regular and self._steps >= (FIRST_STEPS if has_length else first_steps)
+
+    def _longest_jump(self, unit: Unit, growth: Growth, remaining: dict[str, int]) -> int | None:
+        """Return how many units can go before a condition is due or a loop ends, or None if neither will happen."""
         # The last step of a loop runs whole. The epoch that has just begun may become the last itself.
         kept = 1 if unit is Unit.STEP else 0
-        ends = (
-            max(remaining - kept, 0) // amount
-            for key, amount in loops.items()
-            if (remaining := current[key].remaining) is not None
-        )
-        jumps = list(ends)
+        jumps = [max(left - kept, 0) // growth.loops[key] for key, left in remaining.items()]
         for wait, its_unit, condition in self.conditions.coming(self._now):
             if its_unit is unit or (unit is Unit.EPOCH and not condition.is_within_epoch):
-                jumps.append(0 if condition.is_stuck else (wait - 1) // (1 if its_unit is unit else steps))
+                jumps.append(0 if condition.is_stuck else (wait - 1) // (1 if its_unit is unit else growth.work.steps))
         return min(jumps, default=None)
 
-    def _note_jump(self, unit: Unit, units: int, steps: int, backwards: int, has_pass: bool) -> None:
-        """Move the clocks on by ``units`` of so many steps and backward passes, and list the jump in the report."""
+    def _note_jump(self, unit: Unit, units: int, growth: Growth) -> None:
+        """Move the clocks on by so many units, and list the jump in the report unless a pass has done so."""
+        steps, backwards, _ = growth.work
         self._now[Unit.STEP] += units * steps
         self._backwards_jumped += units * backwards
         self.conditions.jumped(unit, units, units * steps)
@@ -277,7 +253,7 @@ class _FastForward:
         if unit is Unit.EPOCH:
             self._now[unit] += units
             self._last_news = self._steps
-        if unit is Unit.EPOCH or not has_pass:
+        if unit is Unit.EPOCH or not any(map(passes.is_sized, growth.loops)):
             self._session.withdraw(NotChecked(wording.count(self._jumped[unit], unit.value), passes.SKIPPED))
             self._jumped[unit] += units
             self._session.skip(wording.count(self._jumped[unit], unit.value), passes.SKIPPED)

@@ -1,0 +1,79 @@
+"""Measures how the counters grow from step to step, and from epoch to epoch."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from dpaudit.processes.quick.conditions import Unit
+from dpaudit.processes.quick.counters import Counter
+
+
+class Totals(NamedTuple):
+    """What the script has done so far, or in one unit. Steps and backward passes include those jumped over."""
+
+    steps: int = 0
+    backwards: int = 0
+    overflows: int = 0  # steps that a GradScaler has skipped
+
+
+@dataclass(frozen=True)
+class Growth:
+    """What the counters did in the latest step or epoch. All amounts are by the counter's name."""
+
+    work: Totals = field(default_factory=Totals)
+    is_regular: bool = False  # it was a whole unit like the coming ones, so a jump can be measured by it
+    steady: Mapping[str, int] = field(default_factory=dict)
+    varying: frozenset[str] = frozenset()
+    loops: Mapping[str, int] = field(default_factory=dict)  # those that have advanced, steadily or not
+
+
+class GrowthMeter:
+    """The counters' values at the start of the current step and epoch, and what earlier steps have shown of them."""
+
+    def __init__(self) -> None:
+        self._marks: dict[Unit, tuple[dict[str, int], Totals]] = {}
+        self._latest: dict[str, int] = {}  # the changes in the latest step
+        self._rates: dict[str, int] = {}  # of the counters that have grown alike in two steps in a row
+        self._step_loops: set[str] = set()  # that have advanced from one step to the next
+        self._wrapping: set[str] = set()  # counters that have fallen within an epoch, as a place in a buffer does
+        self._steps_in_epoch = 0
+
+    @property
+    def is_early_in_epoch(self) -> bool:
+        """Whether an index may just have started again. One that is set after the optimizer's step does so late."""
+        return self._steps_in_epoch <= 2
+
+    def begins_epoch(self, counters: Mapping[str, Counter]) -> bool:
+        """Return whether this is the first step of an epoch: a loop that advances with the steps has started again."""
+        if Unit.STEP not in self._marks:
+            return True
+        values, _ = self._marks[Unit.STEP]
+        return any(counters[key].value < values[key] for key in self._step_loops & counters.keys() & values.keys())
+
+    def measure(self, unit: Unit, counters: Mapping[str, Counter], totals: Totals) -> Growth:
+        """Return the growth since the latest mark of this unit. Call it once for each step."""
+        self._steps_in_epoch = 1 if unit is Unit.EPOCH else self._steps_in_epoch + 1
+        if unit not in self._marks:
+            return Growth()
+        values, earlier_totals = self._marks[unit]
+        work = Totals(*(now - earlier for now, earlier in zip(totals, earlier_totals, strict=True)))
+        if work.overflows:
+            return Growth(work)
+        changes = {key: counters[key].value - values[key] for key in counters.keys() & values.keys()}
+        growing = {key: amount for key, amount in changes.items() if amount > 0}
+        loops = {key: amount for key, amount in growing.items() if counters[key].is_loop}
+        steady = {key: amount for key, amount in growing.items() if key not in self._wrapping}
+        if unit is Unit.STEP:
+            known = self._latest.items() | self._rates.items()
+            steady = {key: amount for key, amount in steady.items() if (key, amount) in known}
+            self._latest, self._rates = growing, self._rates | steady
+            self._step_loops |= loops.keys()
+            if not self.is_early_in_epoch:
+                self._wrapping |= {key for key, amount in changes.items() if amount < 0}
+        varying = frozenset(key for key, amount in changes.items() if amount and key not in steady)
+        return Growth(work, True, steady, varying, loops)
+
+    def mark(self, unit: Unit, counters: Mapping[str, Counter], totals: Totals) -> None:
+        """Begin a new step, and a new epoch if that is the unit."""
+        values = {key: counter.value for key, counter in counters.items()}
+        self._marks[Unit.STEP] = self._marks[unit] = values, totals

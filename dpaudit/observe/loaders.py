@@ -100,7 +100,7 @@ class LoaderPass:
         iterator = self._iterator()
         samples, earlier_batches = _skipped.get(iterator, (0, 0))
         for later in islice(private_dataloader.undrawn_indices(iterator), batches):
-            samples += length_of(indices) or 1
+            samples += len(indices) if type(indices) is list else length_of(indices) or 1
             indices = later
         _skipped[iterator] = samples, earlier_batches + batches
         return indices

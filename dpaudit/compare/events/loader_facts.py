@@ -80,6 +80,8 @@ def index_list(indices: Any) -> list[Any] | None:
     indices = indices.tolist() if isinstance(indices, Tensor | np.ndarray) else indices
     if not isinstance(indices, list):
         return None
+    if set(map(type, indices)) <= {int}:  # the usual case, told quickly
+        return list(indices)
     indices = [int(index) if hasattr(index, "__index__") else index for index in indices]
     return indices if all(isinstance(index, Hashable) for index in indices) else None
 

@@ -29,6 +29,7 @@ def main(args: Namespace) -> ExitStatus:
         Ignore(args.ignore),
         isolation_of(args),
         python_flags(),
+        args.time_budget,
     )
     if not search.has_placeholder(script):
         with Progress(args, "running the script with its large operations skipped") as progress:

@@ -127,6 +127,7 @@ def _fit_options(parser: argparse.ArgumentParser) -> None:
     add("--card", type=_argument_type(cards.card_named), metavar="NAME", help=f"the GPU: {', '.join(cards.CARDS)}")
     add("--memory", type=_argument_type(cards.size_in_bytes), metavar="SIZE", help="each GPU's memory, such as 24GB")
     add("--longest", action="store_true", help="read each dataset, and measure a batch of its largest samples")
+    add("--time-budget", type=_seconds, metavar="SECONDS", help="end the script after this long, as under --quick")
     add("--allow-network", action="store_true", help="let the script download, and keep the downloads")
     add("--no-isolation", action="store_true", help="let the script write made-up weights to real files, and upload")
     add("-v", "--verbose", action="store_true", help="print the whole report, with every table of shapes")

@@ -40,6 +40,7 @@ class Request:
     ignore: Ignore = field(default_factory=Ignore)
     isolation: IsolationOptions = field(default_factory=IsolationOptions)
     python_flags: Sequence[str] = ()
+    time_budget: float | None = None  # seconds
 
     @property
     def capacity(self) -> int | None:
@@ -88,7 +89,7 @@ def _record(
             ignore=request.ignore,
             audits=False,
             extras=(partial(_recording, settings),),
-            quick=Jumps(),
+            quick=Jumps(request.time_budget),
             is_rehearsal=True,
             running_ranks=running,
         )

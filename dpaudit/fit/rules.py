@@ -10,7 +10,7 @@ from dpaudit.fit.forecast import Forecast
 from dpaudit.fit.growth import Growth
 from dpaudit.report import memory, wording
 from dpaudit.report.catalog import finding
-from dpaudit.report.records import Finding, GpuMemory, NotChecked, NotCheckedKind
+from dpaudit.report.records import Finding, GpuMemory, Location, NotChecked, NotCheckedKind
 from dpaudit.report.wording import size
 
 _MOST_PARTS, _MOST_SAVINGS = 4, 3
@@ -100,7 +100,7 @@ def shared_gpu(device: int, sharing: Sequence[GpuMemory]) -> NotChecked:
 
 def varying_lengths(traces: Sequence[Trace], longest: bool, has_verdict: bool) -> Iterator[NotChecked]:
     """Yield an entry for each loop whose batches differ in more than their number of samples."""
-    shapes_by_line: dict[object, list[tuple[int, ...]]] = {}
+    shapes_by_line: dict[Location | None, list[tuple[int, ...]]] = {}
     kind: NotCheckedKind = "inconclusive" if has_verdict else "limit"
     for trace in traces:
         for location, by_step in trace.step_shapes.items() if trace.is_shortened else ():

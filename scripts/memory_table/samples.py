@@ -119,7 +119,8 @@ def kernel_samples() -> Iterator[tuple[str, Callable[[], None]]]:
     """Yield each sample's name, and a function that runs it."""
     dtypes = torch.float32, torch.bfloat16
     for name in ("SGD", "Adam", "AdamW", "Adagrad", "Adadelta", "Adamax", "NAdam", "RAdam", "RMSprop", "Adafactor"):
-        yield name, partial(step, getattr(torch.optim, name), {})
+        if hasattr(torch.optim, name):
+            yield name, partial(step, getattr(torch.optim, name), {})
     yield "fused AdamW", partial(step, torch.optim.AdamW, {"fused": True})
     for dtype, is_permuted, (shape, text) in itertools.product(dtypes, (False, True), EXPRESSIONS.items()):
         for expression in filter(None, map(str.strip, text.replace("\n", ";").split(";"))):

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dpaudit.cli import main
-from dpaudit.fit import cards, ranks, search
+from dpaudit.fit import cards, driver, ranks, search
 from dpaudit.fit.evidence import Block, Role, Trace
 from dpaudit.fit.inside import user_source
 
@@ -133,3 +133,12 @@ def test_conditions_on_the_rank(source, text, kinds):
 def test_where_a_list_is_cut_back(source, text, most):
     source(text)
     assert user_source.most_items("kept", {"window": 300, "step": 3}.get, items_per_step=2) == most
+
+
+def test_the_time_budget_reaches_the_job(monkeypatch):
+    def run_job(script, plan, **options):
+        raise SystemExit(plan.quick.seconds)
+
+    monkeypatch.setattr(driver, "run_job", run_job)
+    with pytest.raises(SystemExit, match="600"):
+        main(["fit", "--no-isolation", "--time-budget", "600", __file__])

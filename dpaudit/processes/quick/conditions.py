@@ -173,6 +173,8 @@ class Conditions:
             self._lines[code] += 1
             if self._lines[code] > MOST_LINES and code not in self._loop_code:
                 frame.f_trace_lines = False
+            else:  # before Python 3.13 the frame keeps this copy, and a stale one would keep tensors alive under `fit`
+                _ = frame.f_locals
             for number, test in enumerate(expressions.tests_in(code.co_filename).get(frame.f_lineno, ())):
                 with taps.paused():
                     self._evaluate(test, number, frame)

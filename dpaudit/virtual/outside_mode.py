@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -118,12 +119,18 @@ def _set_rng_state(machine: Machine, original: Any, new_state: Any) -> None:
     original(new_state)
 
 
+def _checkpoint_frame(machine: Machine, original: Any, frame: Any, *args: Any, **kwargs: Any) -> None:
+    """Make checkpointing always read the backing device: it looks both inside operations and in custom Functions."""
+    original(frame, *args, **kwargs)
+    if frame.metadata_fn is not None:
+        frame.metadata_fn = partial(_unobserved, machine, frame.metadata_fn)
+
+
 def emulated_calls() -> Iterator[EmulatedCall]:
     """Yield the emulations of this module's functions."""
     yield *private_optim.GROUP_BY_DEVICE, _group_by_device
     yield from ((owner, name, _scripted) for owner, name in private_jit.SCRIPT_CALLS)
-    # Checkpointing notes its tensors' devices inside an operation, so it must read them back the same way.
-    yield *private_autograd.CHECK_RECOMPUTED, _unobserved
+    yield *private_autograd.CHECKPOINT_FRAME, _checkpoint_frame
     yield (
         *private_autograd.CHECKPOINT_DEVICE_MODULE,
         lambda machine, original, *args: private_autograd.InitializedDeviceModule(original(*args)),

@@ -185,6 +185,22 @@ def test_activation_checkpoints_repeat_their_dropout(reentrant, own_seed):
     assert torch.equal(data.grad, output)
 
 
+def test_a_custom_function_saves_tensors_inside_an_activation_checkpoint():
+    class Square(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x * x
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return 2 * ctx.saved_tensors[0] * gradient
+
+    data = torch.ones(3, device="cuda:1", requires_grad=True)
+    checkpoint(lambda x: Square.apply(x * x), data, use_reentrant=False).sum().backward()
+    assert data.grad.tolist() == [4, 4, 4]
+
+
 def test_lazy_and_parametrised_modules():
     model = nn.Sequential(nn.LazyLinear(4), nn.utils.spectral_norm(nn.Linear(4, 4)), nn.LazyBatchNorm1d()).cuda(1)
     model(torch.randn(3, 2).cuda(1)).sum().backward()

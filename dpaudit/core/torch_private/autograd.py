@@ -29,7 +29,8 @@ _BASES = reversed(torch.autograd.Function.__mro__)
 COMPILED_APPLY: Any = next((vars(base)["apply"] for base in _BASES if "apply" in vars(base)), None)
 
 _CHECKPOINTING = Feature("activation checkpointing on virtual GPUs", used_by=["torch.utils.checkpoint.checkpoint"])
-CHECK_RECOMPUTED = _CHECKPOINTING.patch_point("torch.utils.checkpoint._CheckpointFrame.check_recomputed_tensors_match")
+# Keeps as ``metadata_fn`` the function that reads a saved tensor's shape, dtype and device.
+CHECKPOINT_FRAME = _CHECKPOINTING.patch_point("torch.utils.checkpoint._CheckpointFrame.__init__")
 CHECKPOINT_DEVICE_MODULE = _CHECKPOINTING.patch_point("torch.utils.checkpoint._get_device_module")
 
 

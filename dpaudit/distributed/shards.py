@@ -93,13 +93,20 @@ def _parameter_record(parameter: Parameter) -> TensorRecord:
     return TensorRecord(parameter.name, parameter.shape, dtype, (local,), placement=placement, offsets=(offset,))
 
 
-def begins_in(copy: torch.Tensor, parameters: Iterable[Parameter]) -> bool:
-    """Return whether a tensor begins with a stretch of a parameter's values, as a shard of a flat copy does."""
+def begins_in(copy: torch.Tensor, parameters: list[Parameter]) -> bool:
+    """Return whether a tensor begins with a stretch of a parameter's values, as a shard of a flat copy does.
+
+    If the parameters have all been emptied, their values can only be in such a copy.
+    """
     with private_dispatcher.unobserved():
         if not (private_tensors.has_readable_values(copy) and copy.numel()):
             return False
+        if any(private_tensors.is_freed(parameter.value) for parameter in parameters):
+            return False
+        if parameters and not any(parameter.value.numel() for parameter in parameters):
+            return True
         probe = copy.reshape(-1)[:PROBE]
-        if copy.ndim != 1 and not probe.any():  # such as a learnt input that starts at zero
+        if not probe.any() and (copy.ndim != 1 or len(probe) < PROBE):  # such as a learnt input or temperature
             return False
         for parameter in parameters:
             if private_tensors.has_readable_values(parameter.value):

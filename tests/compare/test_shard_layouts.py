@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from dpaudit.compare.events import shards
+from dpaudit.compare.events import weights as model_weights
 from dpaudit.compare.reference import cuts, flat_shards, fused_layers
 from dpaudit.observe.optimizers import StepParts
 
@@ -121,6 +122,13 @@ def test_the_blocks_of_a_fused_layer(split, sizes):
     fused_layers.watch("qkv", weight, cuts.find(torch.randn(2, 6, 3).unbind(), weight))
     assert fused_layers.blocks_in([inputs, weight], output := F.linear(inputs, weight)) == {}
     assert fused_layers.blocks_in([output], split(output)).get("qkv") == sizes
+
+
+def test_a_weight_whose_storage_the_script_has_freed_is_not_read():
+    models, layer = model_weights.Models(), torch.nn.Linear(2, 2)
+    models.made(layer)
+    layer.weight.untyped_storage().resize_(0)
+    assert [list(models.tensors(name)) for name in models.discover()] == [["bias"]]
 
 
 def test_steps_on_other_tensors_of_one_optimizer_are_parts_of_one_step():

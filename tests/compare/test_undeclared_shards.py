@@ -16,7 +16,7 @@ needs_deepspeed = pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), 
     [
         (["interleaved"], 2, "the optimizer's copy (228,) flattened 2 x (117,)"),
         (["owners"], 2, ""),
-        (["tensor", "flat"], 4, "the optimizer's copy"),
+        (["tensor", "flat"], 4, "fused (16, 5) shard(0) in 2 blocks 4 x (8, 5)"),
     ],
 )
 def test_sound_shards_equal_one_device_and_are_listed(words, ranks, row):
@@ -36,6 +36,7 @@ def test_a_fused_layer_that_each_rank_draws_for_itself_is_compared_from_the_seco
         (["flat", "clips its shard"], "gradient-mismatch", "the norm of all shards", "clip"),
         (["flat", "same batches"], "duplicate-data", "DistributedSampler", "loader"),
         (["tensor", "unreduced"], "gradient-mismatch", "all_reduce", "partial"),
+        (["tensor", "one seed"], "state-mismatch", "the same values", "draw"),
     ],
 )
 def test_faults(words, rule, advice, marked):

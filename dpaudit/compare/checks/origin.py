@@ -11,7 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from dpaudit.compare.checks import backward_origin
 from dpaudit.compare.checks.backward_origin import BackwardTrace
-from dpaudit.compare.checks.rank_local import RankLocalResults
+from dpaudit.compare.checks.rank_local import RankLocalResults, are_equal
 from dpaudit.compare.checks.rounding import StepNoise, is_half_precision
 from dpaudit.compare.events.callbacks import MODEL
 from dpaudit.compare.events.lines import here
@@ -101,7 +101,8 @@ class Trace:
         self._lines[place] = None
         if not (theirs := [event.facts for event in self._state.take(("result", place, operation))]):
             return
-        if self._state.shards.cuts and list(map(len, self._state.batch.groups.values())) == [len(theirs)]:
+        is_one_group = self._state.shards.cuts and list(map(len, self._state.batch.groups.values())) == [len(theirs)]
+        if is_one_group:
             self._rank_local.on_result(Origin("values", place, operation), ours, theirs, operands, result)
         if ours.gain is not None:
             gains = [other.gain for other in theirs if other.gain is not None] or [math.nan]
@@ -114,6 +115,8 @@ class Trace:
         with private_dispatcher.unobserved():
             is_trained = result.requires_grad
         is_rounding = ours.size == 1 or self.noise.on_result(ours, theirs, rounding, is_trained)
+        if is_one_group and theirs[0].size == ours.size and are_equal(theirs):
+            theirs = theirs[:1]  # it is replicated
         # Only what has a part for each sample is comparable: a rank's sums and means are bound to differ.
         if operation == MODEL or sum(other.size for other in theirs) != ours.size:
             return

@@ -21,6 +21,15 @@ class _Mark(NamedTuple):
     is_partial_sum: bool
 
 
+def are_equal(theirs: Sequence[Summary]) -> bool:
+    """Return whether the ranks have one and the same result. Like all here, it only chooses the line."""
+    first = theirs[0]
+    near = 1e-6 * math.sqrt(first.squares * first.size)
+    return all(
+        abs(other.total - first.total) <= near and math.isclose(other.squares, first.squares) for other in theirs
+    )
+
+
 class RankLocalResults:
     """Marks the results of one step that differ between the ranks of a tensor-parallel group, with their first line."""
 
@@ -33,12 +42,8 @@ class RankLocalResults:
     ) -> None:
         """Note a result. ``theirs`` are those of one tensor-parallel group."""
         size = math.sqrt(theirs[0].squares * theirs[0].size)
-        are_equal = all(
-            abs(other.total - theirs[0].total) <= 1e-6 * size and math.isclose(other.squares, theirs[0].squares)
-            for other in theirs
-        )
         inherited = [mark for tensor in (*operands, result) if (mark := self._marks.get(tag_carrier(tensor)))]
-        if are_equal:
+        if are_equal(theirs):
             self._marks.pop(tag_carrier(result), None)
         elif inherited:
             self._marks[tag_carrier(result)] = min(inherited, key=lambda mark: mark.is_partial_sum)

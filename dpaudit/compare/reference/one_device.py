@@ -19,6 +19,7 @@ from torch import nn
 from dpaudit.core.imports import Row, patched_on_import
 from dpaudit.core.patches import Patch, patched
 from dpaudit.core.session import Session
+from dpaudit.core.torch_private import deepspeed as private_deepspeed
 from dpaudit.core.torch_private.data_parallel import data_parallel_module
 from dpaudit.processes import stores
 from dpaudit.processes.in_process import auditing
@@ -199,6 +200,8 @@ def _patches_on_import(on_group: OnGroup, on_devices: OnDevices) -> Iterator[Row
     for package in ("lightning.fabric", "lightning_fabric"):
         yield f"{package}.fabric", "Fabric.__init__", partial(_one_of_devices, on_devices)
     yield "accelerate.data_loader", "DataLoaderStateMixin.begin", _without_remainder
+    # The reference is given the global batch, whatever its micro-batch size says.
+    yield *private_deepspeed.BATCH_ASSERTION, lambda original: lambda config: None
 
 
 @contextmanager

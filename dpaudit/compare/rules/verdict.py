@@ -14,19 +14,24 @@ from dpaudit.core import merging, tolerances
 from dpaudit.core.session import Session
 from dpaudit.report.catalog import finding
 from dpaudit.report.ignoring import Ignore
-from dpaudit.report.records import Finding, Results, Step
+from dpaudit.report.records import Call, Finding, Mesh, Results, Step
 from dpaudit.report.report import Report
 from dpaudit.report.wording import count, short_place
 
 
 def judge(audit: Results, evidence: Evidence, ending: Ending, ignore: Ignore) -> Report:
     """Return the report of the comparison. ``audit`` is what ``dpaudit run`` found in the recorded run."""
+    if evidence.sharded_by_hand == "cut" and len(evidence.batch_sizes) == 1:
+        # The ranks are one tensor-parallel group, which is meant to share its batches and its dropout masks.
+        meant = ("duplicate-data", "shared-randomness")
+        audit = replace(audit, findings=tuple(known for known in audit.findings if known.rule not in meant))
     causes = Causes(audit, has_replicas=evidence.replicas > 1)
     case = _Judge(causes, evidence, ending)
     measured = list(map(case.messages.by_variables, case.findings()))
     session = Session()
     session.ignore = ignore
     skips = tuple(skip for skip in audit.not_checked if not coverage.is_settled(skip, evidence))
+    audit = replace(audit, calls=_with_cut_parameters(audit.calls, evidence))
     merging.merge(session, "audit", replace(audit, findings=(), ignored=tuple(causes.ignored), not_checked=skips))
     roots = [candidate for candidate in measured if candidate.rule == "missing-data" and causes.faults]
     session.record([*roots, *causes.findings, *measured])
@@ -38,6 +43,16 @@ def judge(audit: Results, evidence: Evidence, ending: Ending, ignore: Ignore) ->
         compared=case.messages.summary(report),
         coverage=covered if case.devices > 1 else None,
         steps=case.curve(report.findings),
+    )
+
+
+def _with_cut_parameters(calls: Sequence[Call], evidence: Evidence) -> tuple[Call, ...]:
+    """Return the calls, with the shards of each model that is cut by hand in its first. No rank knows their places."""
+    tables = {evidence.variables[key]: table for key, table in evidence.cut_parameters.items() if table}
+    mesh = Mesh(tuple(range(evidence.ranks)), (evidence.ranks,))
+    return tuple(
+        replace(call, parameters=table, mesh=mesh) if (table := tables.pop(call.model, None)) else call
+        for call in calls
     )
 
 

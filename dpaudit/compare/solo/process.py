@@ -26,7 +26,7 @@ from dpaudit.core.session import Session
 from dpaudit.core.torch_private import dtensor as private_dtensor
 from dpaudit.core.torch_private import tensors as private_tensors
 from dpaudit.observe.model_calls import observing_model_calls
-from dpaudit.observe.optimizers import observing_optimizers
+from dpaudit.observe.optimizers import StepParts, observing_optimizers
 from dpaudit.report.records import Location
 
 __tracebackhide__ = True
@@ -47,6 +47,7 @@ class _Probe:
         self._evaluated: nn.Module | None = None  # the model whose evaluation is running
         self._process: int | None = None  # that has evaluated
         self._steps = self._training = 0
+        self._parts = StepParts()
         self._evaluated_before = -2  # the number of steps that preceded the latest evaluation
         self._quota = Quota()  # since the last step
         self._began = time.monotonic()
@@ -104,7 +105,7 @@ class _Probe:
 
     def after_step(self, optimizer: Optimizer) -> None:
         """Hash the weights. This window's readings get the new hash, which shows if the noise went into this step."""
-        self._steps += 1
+        self._steps += not self._parts.continues(optimizer)
         self._quota = Quota()
         for group in optimizer.param_groups if self._task.keys else ():
             for part in map(private_dtensor.local_part, group["params"]):

@@ -23,6 +23,7 @@ from dpaudit.core.torch_private.dispatcher import unobserved
 from dpaudit.core.torch_private.dtensor import mesh_ranks
 from dpaudit.core.torch_private.lookup import Feature, find
 from dpaudit.core.torch_private.modes import no_function_modes
+from dpaudit.core.torch_private.tensors import is_freed
 
 # Where both FSDPs keep each unit's state. Only a script that has imported FSDP gets to them.
 _get_module_state = find("torch.distributed._composable_state._get_module_state")
@@ -188,7 +189,7 @@ def own_tensors(module: nn.Module, shards: dict[int, dict[str, Tensor]] | None =
         for name, tensor in table.items():
             if tensor is not None and not is_lazy(tensor):
                 with no_function_modes():
-                    has_values = not (tensor.is_meta or tensor.is_quantized)
+                    has_values = not (tensor.is_meta or tensor.is_quantized or is_freed(tensor))
                 if has_values:
                     yield name, tensor
 

@@ -36,6 +36,11 @@ def has_readable_values(tensor: Any) -> bool:
     )
 
 
+def is_freed(tensor: Any) -> bool:
+    """Return whether its storage has been resized to nothing, as FSDP does between uses. Reading it would crash."""
+    return has_readable_values(tensor) and tensor.numel() > 0 and not tensor.untyped_storage().nbytes()
+
+
 def version(tensor: torch.Tensor) -> int:
     """Return its version counter, which counts in-place changes."""
     return 0 if tensor.is_inference() else tensor._version

@@ -81,7 +81,7 @@ def replays(job: Job) -> Iterator[Finding]:
         inputs = {model.name: unpack(model.rows) for model in rank.models}
         trained = [seen for seen in rank.passes if seen.trained]
         for seen in trained:
-            if not (seen.shuffles and seen.complete and seen.fed and len(trained) == 1):
+            if not (seen.shuffles and seen.complete and seen.fed and seen.fed[0] in inputs and len(trained) == 1):
                 continue
             once, again = (inputs[seen.fed[0]][start : start + seen.samples] for start in (0, seen.samples))
             if once == again and math.lgamma(len(set(once)) + 1) > math.log(tolerances.SAME_SHUFFLE_ODDS):

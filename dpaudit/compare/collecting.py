@@ -56,8 +56,8 @@ def with_record(evidence: Evidence, record: Record) -> Evidence:
             largest = max(evidence.largest_equal_gap, record.gap)
             return replace(evidence, equal_steps=evidence.equal_steps + 1, largest_equal_gap=largest)
         case Rates():
-            earlier = _thinned(evidence.rates.get(record.trained, ()))
-            return replace(evidence, rates={**evidence.rates, record.trained: (*earlier, record)})
+            kept = _thinned(evidence.rates.get(record.trained, ()))
+            return replace(evidence, rates={**evidence.rates, record.trained: (*kept, record)})
         case Sharding():
             return replace(
                 evidence, is_sharded=True, is_tensor_parallel=record.is_tensor_parallel, sharded_by_hand=record.by_hand

@@ -12,7 +12,7 @@ READINGS, OBSERVED = "readings", "observed"  # the files in the run's folder
 class CountTask(NamedTuple):
     """Which variables to set to 1, of those that hold the script's number of processes, and which line to watch."""
 
-    count: int
+    processes: int
     location: Location | None
     variable: int | None  # by its position among them; None for all
 

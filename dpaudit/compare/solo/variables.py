@@ -41,7 +41,10 @@ def with_ones(worker: Callable[..., object], args: Any, task: CountTask) -> tupl
     tables: list[Any] = [arguments, *fields, getattr(worker, "__globals__", None)]
     distinct = {id(table): table for table in tables if isinstance(table, MutableMapping)}.values()
     variables = [
-        (table, key) for table in distinct for key, value in table.items() if type(value) is int and value == task.count
+        (table, key)
+        for table in distinct
+        for key, value in table.items()
+        if type(value) is int and value == task.processes
     ]
     for number, (table, key) in enumerate(variables):
         if task.variable in (None, number):

@@ -32,7 +32,7 @@ def test_lightning_starts_its_own_ranks(audit):
     assert all(f"rank {rank} on cuda:{rank} with nccl" in result.stdout for rank in (0, 1))
 
 
-def test_lightning_without_its_sampler_in_two_short_epochs_that_validate(audit):
+def test_lightning_without_its_sampler_in_short_epochs_that_validate(audit):
     pytest.importorskip("lightning")
     result, findings = audit("--ranks", 2, "--quick", SCRIPTS / "lightning_ddp.py", "--faulty", "--long")
     assert (result.returncode, findings[0].rule) == (1, "duplicate-data"), result.stderr

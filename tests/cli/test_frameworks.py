@@ -36,7 +36,7 @@ def test_lightning_without_its_sampler_in_short_epochs_that_validate(audit):
     pytest.importorskip("lightning")
     result, findings = audit("--ranks", 2, "--quick", SCRIPTS / "lightning_ddp.py", "--faulty", "--long")
     assert (result.returncode, findings[0].rule) == (1, "duplicate-data"), result.stderr
-    assert result.stdout.count("rank 0 on") == 3
+    assert result.stdout.count("rank 0 on") == 4  # the first two, the one that logs at step 50, and the last
 
 
 def test_accelerate_under_its_own_launcher(audit):

@@ -118,7 +118,7 @@ def _as_counter(value: Any) -> Counter | None:
 
 
 def _may_hold_counters(value: Any) -> bool:
-    kind = type(value)
+    kind: Any = type(value)
     if kind in _PLAIN or issubclass(kind, _LEFT_ALONE) or (kind in (dict, OrderedDict, list, tuple, set) and not value):
         return False
     return not _is_machinery(kind)
@@ -147,7 +147,7 @@ def _parts(owner: Any) -> Iterator[tuple[Any, Any, Callable[[Any, int], None] | 
     elif kind in (list, tuple):
         yield from ((number, item, None) for number, item in enumerate(owner if len(owner) <= MOST_ITEMS else ()))
     else:
-        attributes = object.__getattribute__(owner, "__dict__") if kind.__dictoffset__ else None
+        attributes: Any = object.__getattribute__(owner, "__dict__") if kind.__dictoffset__ else None
         for entries in (owner, attributes):
             if issubclass(type(entries), dict) and dict.__len__(entries) <= MOST_ENTRIES:
                 assign = partial(dict.__setitem__, entries)

@@ -20,7 +20,7 @@ _WORD = ctypes.sizeof(ctypes.c_void_p)
 _TAG_BITS = 3  # from Python 3.14 on, a slot's lowest bits are flags
 _LEAVING = {"RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE"}
 _ALWAYS_JUMPING = {"JUMP_FORWARD", "JUMP_ABSOLUTE", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT"}
-_SEQUENCE_ITERATORS = {type(iter(sequence)) for sequence in (range(0), [], ())}
+_SEQUENCE_ITERATORS = {type(iter(range(1))), type(iter([0])), type(iter((0,)))}
 
 
 class Progress(NamedTuple):

@@ -63,9 +63,9 @@ class Forecast:
         """Return the peak of the blocks with these certainties, with no rounding and no fragmentation."""
         return peak_of([event for event in self.events if getattr(event, "certainty", "") in certainties])[0]
 
-    def _runs_within(self, limit: float, with_possible: bool = False) -> bool:
+    def _runs_within(self, limit: float, with_possible: bool = False, falls_back: bool = True) -> bool:
         replay = Replay(self._large, limit - self._small_pools, self.expandable)
-        return limit >= self._small_pools and replay.run(with_possible=with_possible) is None
+        return limit >= self._small_pools and replay.run(with_possible=with_possible, falls_back=falls_back) is None
 
     @cached_property
     def _unfragmented(self) -> int:
@@ -74,10 +74,15 @@ class Forecast:
     @cached_property
     def measured_limit(self) -> int:
         """The least memory in which the allocator serves the events that were recorded."""
-        failing, passing = self._unfragmented - 1, self.reserved
+        return self._least_limit(self._unfragmented, falls_back=True)
+
+    def _least_limit(self, lowest: int, falls_back: bool) -> int:
+        failing, passing = lowest - 1, self.reserved
         while passing - failing > max(SEGMENT_ALIGNMENT, _PRECISION * passing):
             middle = (failing + passing) // 2
-            failing, passing = (failing, middle) if self._runs_within(middle) else (middle, passing)
+            failing, passing = (
+                (failing, middle) if self._runs_within(middle, falls_back=falls_back) else (middle, passing)
+            )
         return passing
 
     @cached_property
@@ -104,6 +109,9 @@ class Forecast:
         """The upper end of the band: with this much, the job surely runs."""
         allowance = self._requested("certain", "bounded", "optional", "possible") - self._unfragmented
         limit = max([self.measured_limit, *(growth.highest_peak for growth in self.growths)]) + allowance
+        # Where only some workspaces fit, they cut up the segments, and a job may fail that runs with less memory.
+        if any(getattr(event, "certainty", "") == "optional" for event in self._large):
+            limit = max(limit, self._least_limit(self.measured_limit, falls_back=False))
         unmeasured = self.trace.world_size > 1 or len(self.trace.events) > 1 or self.trace.allocator_options
         share = tolerances.MEMORY_ABOVE + (tolerances.MEMORY_UNMEASURED if unmeasured else 0)
         buffers = tolerances.NCCL_ABOVE if self.trace.uses_nccl and unmeasured else 0

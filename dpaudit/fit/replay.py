@@ -29,8 +29,11 @@ class Replay:
         self.allocator = Allocator(limit, expandable)
         self.live: dict[Block, Span | None] = {}  # None for a block that was left out
 
-    def run(self, stop: int | None = None, *, with_possible: bool = False) -> Block | None:
-        """Go on to the position ``stop``, or to the end. Stop early at a block that does not fit, and return that."""
+    def run(self, stop: int | None = None, *, with_possible: bool = False, falls_back: bool = True) -> Block | None:
+        """Go on to the position ``stop``, or to the end. Stop early at a block that does not fit, and return that.
+
+        If cuDNN ``falls_back``, it does without a workspace that does not fit.
+        """
         allocator, live, start = self.allocator, self.live, self.position
         events = self.events[start:stop]
         for position, event in enumerate(events, start):
@@ -42,7 +45,9 @@ class Replay:
                     allocator.free(span)
             elif event.certainty == "possible" and not with_possible:
                 live[event] = None
-            elif (span := allocator.allocate(event.size, event.stream)) or event.certainty == "optional":
+            elif (span := allocator.allocate(event.size, event.stream)) or (
+                falls_back and event.certainty == "optional"
+            ):
                 live[event] = span
             else:
                 self.position = position

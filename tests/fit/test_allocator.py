@@ -95,3 +95,12 @@ def test_expandable_segments_do_not_fragment():
     events = first, first, small, second
     assert forecast_of(*events).measured_limit >= 20 * GIB
     assert forecast_of(*events, allocator_options="expandable_segments:True").measured_limit < 11.1 * GIB
+
+
+def test_the_band_reaches_up_to_where_cudnn_needs_no_smaller_workspace():
+    """The workspace finds no room in the segment that two blocks keep from being freed."""
+    segment, first, second, workspace = block(4 * GIB), block(GIB), block(GIB), block(2 * GIB + GIB // 2, "optional")
+    forecast = forecast_of(segment, segment, first, second, workspace, workspace)
+    assert forecast.needed - forecast.overhead == 4 * GIB
+    assert forecast.verdict(forecast.overhead + 6 * GIB) == "too close to call"
+    assert forecast.verdict(forecast.overhead + 8 * GIB) == "fits"

@@ -109,3 +109,15 @@ def test_temporaries_of_kernels(monkeypatch):
             if abs(size - truth) > 2 * MIB + truth / 10:
                 wrong[name].append((sample, size // MIB, truth // MIB))
     assert compared > 2500 and sum(map(len, wrong.values())) < 0.01 * compared, wrong
+
+
+@pytest.mark.parametrize(
+    "sizes, options, reserve, workspace",
+    [
+        ((300, 256, 256, 512, 2, 2), {"packed_tokens": 39555}, 1782190336, 1060184320),
+        ((200, 128, 256, 1024, 2, 1), {"projection": 256}, 1415577856, 621282560),
+    ],
+)
+def test_a_packed_and_a_projected_lstm_as_an_h200_had_them(sizes, options, reserve, workspace):
+    call = recurrent.Sizes(recurrent.CELLS["LSTM"], *sizes, torch.float32, False, **options)
+    assert (call.reserve(), call.workspace(True)) == pytest.approx((reserve, workspace), rel=0.02)

@@ -1,9 +1,11 @@
 """cuDNN's recurrent layers, which keep one reserve for backward where the CPU keeps each step's gates.
 
 cuDNN does not document its sizes. The formulas here were derived from 785 layers that ``scripts/memory_table/``
-measured. Packed sequences, projections and float64 were not among them, and get the sizes of the padded batch in full.
+measured. Packed sequences and projections were each measured in one layer only, and float64 in none, so for those the
+error band reaches from nothing to half as much again.
 """
 
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -57,7 +59,16 @@ class Sizes:
     directions: int
     dtype: torch.dtype
     has_dropout: bool
-    is_measured: bool = True  # False for the kinds of calls that the sweep did not have
+    packed_tokens: int = 0  # of a PackedSequence
+    projection: int = 0
+
+    @property
+    def is_measured(self) -> bool:
+        """Whether the sweep had such calls."""
+        return not (self.packed_tokens or self.projection or self.dtype is torch.float64)
+
+    def _for_each_token(self, width: int) -> int:
+        return (self.packed_tokens or self.steps * self.batch) * width * self.dtype.itemsize
 
     @property
     def _state(self) -> int:
@@ -65,25 +76,27 @@ class Sizes:
 
     def reserve(self) -> int:
         """Return the bytes that a training call keeps for backward."""
-        output = self.steps * self._state * self.directions
+        output = self._for_each_token(self.hidden * self.directions)
+        projected = output + self._for_each_token(self.projection * self.directions) if self.projection else 0
         mask = output // (8 * self.dtype.itemsize) * self.directions if self.has_dropout else 0
-        return output * self.cell.kept * self.layers + (output + mask) * (self.layers - 1)
+        return (output * self.cell.kept + projected) * self.layers + (output + mask) * (self.layers - 1)
 
     def workspace(self, is_training: bool, in_backward: bool = False) -> int:
         """Return the bytes that forward holds while it runs, or each half of backward."""
         cell, is_deep, is_two_way = self.cell, self.layers > 1, self.directions == 2
         is_persistent = self.hidden <= cell.persistent_sizes[in_backward] and self.dtype is not torch.bfloat16
         is_persistent = is_persistent and self.is_measured
-        x, output = self.steps * self.batch * self.inputs * self.dtype.itemsize, self.steps * self._state
+        x = 0 if self.packed_tokens else self._for_each_token(self.inputs)  # a packed input is not copied
+        output = self._for_each_token(self.hidden)
         state = self._state * self.layers * self.directions
         columns = self.inputs + self.hidden + (self.layers - 1) * (self.directions + 1) * self.hidden
         weights = cell.gates * self.hidden * columns * self.directions * self.dtype.itemsize
 
         size = x + (cell.states + 2 * is_two_way) * state
         if is_two_way:
-            size += (2 * cell.gates + 6) * output
+            size += (2 * cell.gates + (4 if self.packed_tokens else 6)) * output
         else:
-            size += output + cell.gates * self._state * (self.steps if is_persistent else min(self.steps, _SEGMENT))
+            size += output + cell.gates * (output if is_persistent else min(output, self._state * _SEGMENT))
         if is_persistent:
             size += 4 * cell.gates * output - (cell.gates - 2) * state
         if is_training:  # one size serves forward and both halves of backward
@@ -112,6 +125,8 @@ class _Recurrent(torch.autograd.Function):
         reserve = _made_up(x, sizes.reserve() // x.itemsize if training else 0)
         if not sizes.is_measured and (entry := entry_of(tag_carrier(reserve))):
             entry.block.certainty = "bounded"
+            allowance = ledger.hold((reserve.nbytes + workspace.size) // 2, ctx.gpu, "possible")
+            weakref.finalize(reserve.untyped_storage(), ledger.release, allowance)
         ledger.release(workspace)
         del steps
         ctx.save_for_backward(x, y, reserve, flat, *rest)
@@ -158,9 +173,9 @@ def _run(ledger: Ledger, cell: _Cell, x: Tensor, *args: Any) -> Any:
     x = x.transpose(0, 1) if is_batch_first else x
     steps, batch = (len(args[0]), int(args[0][0])) if is_packed else x.shape[:2]
     hidden, directions = states[-1].shape[-1], 2 if is_bidirectional else 1
-    is_measured = not is_packed and states[0].shape[-1] == hidden and x.dtype is not torch.float64
+    tokens, projection = len(x) if is_packed else 0, 0 if states[0].shape[-1] == hidden else states[0].shape[-1]
     has_dropout = training and dropout > 0 and layers > 1
-    sizes = Sizes(cell, steps, batch, x.shape[-1], hidden, layers, directions, x.dtype, has_dropout, is_measured)
+    sizes = Sizes(cell, steps, batch, x.shape[-1], hidden, layers, directions, x.dtype, has_dropout, tokens, projection)
     y, *final_states = _Recurrent.apply(ledger, sizes, training, len(states), x, *states, *weights)
     return y.transpose(0, 1) if is_batch_first else y, *final_states
 

@@ -65,8 +65,8 @@ def with_record(evidence: Evidence, record: Record) -> Evidence:
         case SplitByHand():  # the parts' state differs from the whole's by design
             return replace(evidence, is_split_by_hand=True, states={})
         case ComparedStep(continues=True):
-            *earlier, last = evidence.curve
-            curve = (*earlier, replace(last, differs=last.differs or record.point.differs))
+            last = evidence.curve[-1]
+            curve = (*evidence.curve[:-1], replace(last, differs=last.differs or record.point.differs))
             return replace(evidence, parameters=evidence.parameters | record.parameters, curve=curve)
         case ComparedStep():
             return _with_step(evidence, record)

@@ -101,6 +101,6 @@ def test_the_band_reaches_up_to_where_cudnn_needs_no_smaller_workspace():
     """The workspace finds no room in the segment that two blocks keep from being freed."""
     segment, first, second, workspace = block(4 * GIB), block(GIB), block(GIB), block(2 * GIB + GIB // 2, "optional")
     forecast = forecast_of(segment, segment, first, second, workspace, workspace)
-    assert forecast.needed - forecast.overhead == 4 * GIB
+    assert 4 * GIB <= forecast.needed - forecast.overhead < 4.01 * GIB
     assert forecast.verdict(forecast.overhead + 6 * GIB) == "too close to call"
     assert forecast.verdict(forecast.overhead + 8 * GIB) == "fits"

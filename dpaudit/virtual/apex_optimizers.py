@@ -44,10 +44,11 @@ class FusedAdam(torch.optim.Optimizer):
         for group in self.param_groups:
             group["step"] = group.get("step", 0) + 1  # apex counts for a group, and torch for a parameter
             settings = [group[name] for name in ("step", "lr", "betas", "eps", "weight_decay", "bias_correction")]
+            settings.append(self.adam_w_mode)
             for parameter in group["params"]:
                 if parameter.grad is not None:
                     moments = self._moment(parameter, "exp_avg"), self._moment(parameter, "exp_avg_sq")
-                    fused_adam.update((parameter.grad, parameter, *moments), *settings, self.adam_w_mode)
+                    fused_adam.update((parameter.grad, parameter, *moments), *settings)
         return loss
 
     def _moment(self, parameter: torch.Tensor, name: str) -> torch.Tensor:

@@ -6,7 +6,6 @@ line, and with enough digits it proves that it is a result. ``solo/metrics.py`` 
 
 import inspect
 import math
-import threading
 import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -257,7 +256,9 @@ class Evaluations:
             if not is_small:
                 evaluation.first_outputs = evaluation.first_outputs or values
                 return
-            numbers = evaluation.extracted.setdefault(frames.stack_of(threading.get_ident()), Extracted(here()))
+            # With the libraries' lines, since all that `trainer.evaluate()` converts has the same line of the user's.
+            stack = frames.sites(frames.caller(), frames.LIBRARY)
+            numbers = evaluation.extracted.setdefault(stack, Extracted(here()))
             numbers.add(values, evaluation.batch_size, evaluation.batches)
             numbers.made_at, numbers.is_formatted = last_writer.place(tensor), is_formatted
 

@@ -24,6 +24,7 @@ class Phases:
         self._evaluation_batch_step = 0  # the same for a batch to evaluate
         self._evaluated_layout: BatchLayout | None = None  # of the latest batch that a loader gave to evaluate
         self._trained_on: list[BatchLayout] = []  # the batches of this window's backward passes
+        self._loaded: list[BatchLayout] = []  # this window's training batches, which may all come before a backward
 
     @property
     def is_training(self) -> bool:
@@ -40,6 +41,7 @@ class Phases:
         """Note a batch from a loader that the ranks train on."""
         evaluations.mark(tensors_of(batch), TRAINING)
         self._training_batch_step = self._state.step
+        self._loaded.append(self._state.batch.layout)
 
     def on_evaluation_batch(self, loader_pass: LoaderPass, length: int) -> None:
         """Note a batch from any other loader, which has ``length`` of them."""
@@ -92,5 +94,6 @@ class Phases:
 
     def take_trained_samples(self) -> int:
         """Return the number of samples in this window's backward passes, and forget them."""
-        layouts, self._trained_on = self._trained_on, []
-        return sum(sum(layout.sizes) for layout in layouts)
+        counts = self._trained_on, self._loaded[: self._state.backwards]
+        self._trained_on, self._loaded = [], []
+        return max(sum(sum(layout.sizes) for layout in layouts) for layouts in counts)

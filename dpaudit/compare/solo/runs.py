@@ -18,7 +18,7 @@ from dpaudit.core.session import Session
 from dpaudit.isolation.cleanup import removed_afterwards
 from dpaudit.isolation.run import IsolationOptions, isolated_run
 from dpaudit.processes import signals
-from dpaudit.processes.plan import Plan, Script
+from dpaudit.processes.plan import Jumps, Plan, Script
 from dpaudit.processes.supervisor import run_job
 
 POLL = 0.05  # seconds
@@ -38,6 +38,17 @@ def _in_process(folder: Folder, task: Task, session: Session) -> AbstractContext
     from dpaudit.compare.solo.process import carrying_out  # it imports torch
 
     return carrying_out(folder, task, session)
+
+
+def _own_jumps(jumps: Jumps, task: Task) -> Jumps:
+    """Return how ``--quick`` shortens a solo run. The ranks' jumps do not fit epochs of N times the steps.
+
+    A run that pauses is to repeat an earlier one, so it follows that one's jumps, whatever the clock says this time.
+    """
+    if not (task.keys and jumps.folder):
+        return replace(jumps, folder=None, leads=True)
+    (folder := Path(jumps.folder, f"solo-{task.noise_seed}")).mkdir(exist_ok=True)
+    return replace(jumps, folder=str(folder), leads=not task.pauses)
 
 
 @dataclass(frozen=True)
@@ -70,15 +81,17 @@ class SoloRuns:
     def _run(self, task: Task, stop: threading.Event) -> SoloOutcome:
         if stop.is_set() or self.interrupted.is_set():
             return SoloOutcome(True, {})
+        quick = _own_jumps(self.plan.quick, task) if isinstance(self.plan.quick, Jumps) else self.plan.quick
+        shared = [quick.folder] if isinstance(quick, Jumps) and quick.folder else []
         with (
             removed_afterwards(tempfile.mkdtemp(prefix="dpaudit-")) as path,
-            isolated_run(replace(self.isolation, allow_network=False), [path]) as isolated,
+            isolated_run(replace(self.isolation, allow_network=False), [path, *shared]) as isolated,
         ):
             folder = Folder(Path(path).resolve(), self.seed)
             extra = partial(_in_process, folder, task)
             outcome = run_job(
                 self.script,
-                Plan(self.plan.gpus and 1, audits=False, extras=(extra,), quick=self.plan.quick, is_paced=True),
+                Plan(self.plan.gpus and 1, audits=False, extras=(extra,), quick=quick, is_paced=True),
                 ranks=1 if self.as_rank else None,
                 isolated=isolated,
                 env=self.env,

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+from torch.utils.data import ConcatDataset, DataLoader, DistributedSampler, TensorDataset
 
 BUG, LABEL = "bug" in sys.argv, sys.argv[-1]
 began, began_at = time.time(), datetime.datetime.now()
@@ -24,6 +24,8 @@ torch.manual_seed(0)
 x = torch.randn(112, 4)
 y = (x[:, 0] + torch.randn(112) > 0).long()
 train, held = TensorDataset(x[:32], y[:32]), TensorDataset(x[32:], y[32:])
+if "long" in sys.argv:
+    train = ConcatDataset([train] * 50)
 net = nn.Linear(4, 2)
 model = nn.parallel.DistributedDataParallel(net) if world > 1 else net
 optimizer = torch.optim.SGD(model.parameters(), 0.1)

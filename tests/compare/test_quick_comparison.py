@@ -1,0 +1,39 @@
+"""What ``compare --quick`` makes of a script whose epochs have twice the steps on one device."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from dpaudit.compare.checks.phases import Phases
+from dpaudit.compare.driver import Comparison
+from dpaudit.compare.reference.row_order import BatchLayout
+from dpaudit.processes.plan import Jumps, Plan, Script
+from tests import warm
+from tests.compare.conftest import SCRIPTS, loud, only
+
+
+def quickly(*arguments):
+    with warm.jobs():
+        return Comparison(Script(str(SCRIPTS / "reporting.py"), arguments), Plan(quick=Jumps()), 2).run().report
+
+
+def test_a_metric_after_the_training_is_measured():
+    only(quickly("through_numpy", "long", "bug", "score"), "metric-mismatch", "`score`", marked="through_numpy")
+
+
+def test_a_crash_after_the_training_is_seen_on_one_device_too():
+    report = quickly("always_fails", "long")
+    assert report.verdict == "inconclusive" and not loud(report), report
+
+
+@pytest.mark.parametrize(("events", "samples"), [("LBLB", 8), ("LLBB", 8), ("LLB", 4), ("LBB", 4)])
+def test_a_step_counts_the_batches_that_it_trains_on_whenever_they_are_loaded(events, samples):
+    phases = Phases(state := SimpleNamespace(step=1, backwards=0), None)
+    for event in events:
+        if event == "L":
+            state.batch = SimpleNamespace(layout=BatchLayout((2, 2)))
+            phases.on_training_batch([])
+        else:
+            state.backwards += 1
+            phases.after_backward()
+    assert phases.take_trained_samples() == samples

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from torch import nn
 from torch.optim import Optimizer
 
-from dpaudit.compare.checks import model_state, trained_parameters, unequal_work, updates
+from dpaudit.compare.checks import model_state, pooled_gradients, trained_parameters, unequal_work, updates
 from dpaudit.compare.checks.gradients import GradientCheck
 from dpaudit.compare.checks.losses import Losses
 from dpaudit.compare.checks.origin import Trace
@@ -137,6 +137,7 @@ class StepChecks:
         records += [matching.gap, grouping.gap]
 
         rank_gradients = state.shards.joined(events, parameters)
+        rank_gradients = pooled_gradients.pooled(events, rank_gradients, parameters)
         check = GradientCheck(state, reference, ranks, trace, tensors, tuple(parameters), rounding)
         outcome, norms = self._compare_gradients(check, rank_gradients, parameters, grouping.gap)
         weights.write_gradients(parameters, rank_gradients)

@@ -26,6 +26,7 @@ from dpaudit.core.imports import patched_on_import
 from dpaudit.core.patches import Patch, patched
 from dpaudit.core.torch_private import deepspeed as private_deepspeed
 from dpaudit.core.torch_private import modes as private_modes
+from dpaudit.observe.collectives import CollectiveCall, observing_collectives
 from dpaudit.observe.draws import observing_draws
 from dpaudit.observe.loaders import observing_loaders
 from dpaudit.observe.model_calls import observing_model_calls
@@ -108,6 +109,11 @@ class _Hooks:
             self._last_facts, callbacks.facts = callbacks.facts, StepFacts()
             self._operations.stepped()
         callbacks.thread.is_stepping = False
+
+    def _collective(self, call: CollectiveCall) -> None:
+        if self._callbacks.thread.is_stepping and "reduce" in call.operation:
+            facts = self._callbacks.facts
+            facts.reduction_in_step = facts.reduction_in_step or call.reduction or "SUM"
 
     def _schedule(self, result: Any, scheduler: Any, /, *args: Any, **kwargs: Any) -> None:
         self._scheduled = self._scheduled[0] + 1, here(), self._schedulers.setdefault(id(scheduler), here())
@@ -211,6 +217,7 @@ class _Hooks:
         yield patched_on_import((*check, self._overflow_check) for check in private_deepspeed.OVERFLOW_CHECKS)
         yield observing_loaders(self._callbacks)
         yield observing_optimizers(self._before_step, self._after_step, await_closure=True)
+        yield observing_collectives(self._callbacks.guarded(self._collective))
         yield observing_draws(self._draw, self._fused_draw)
         yield unfused_dropout.layers()
         yield self._operations

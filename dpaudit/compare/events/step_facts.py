@@ -32,6 +32,7 @@ class StepFacts:
     rng_digest: RngDigest | None = None  # of the host's generators, if they have been drawn from since the batch came
     trained: tuple[str, ...] = ()  # the names of the optimizer's parameters
     is_sharded: bool = False
+    reduction_in_step: str = ""  # the ReduceOp of the first collective that reduces inside the optimizer's step
     continues: bool = False  # it is a further part of the last step, for other parameter groups
     groups: ParameterGroups = field(default_factory=dict)
     norms: dict[str, float] = field(default_factory=dict)  # of the tensors of the models that it called

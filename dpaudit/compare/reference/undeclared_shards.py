@@ -287,7 +287,8 @@ class UndeclaredShards:
         """Return the ranks' facts of the open step, with the names of whole tensors."""
         pieces = {copy.name: [piece.name for piece in copy.layout.pieces] for copy in self._match.theirs}
         in_all = set(ranks[0].trained).intersection(*(facts.trained for facts in ranks))
-        self._tell_ranks(trained_by_all=in_all.difference(pieces, self.cuts, self._match.cuts))
+        if not ranks[0].reduction_in_step:  # or else each rank's gradient is needed
+            self._tell_ranks(trained_by_all=in_all.difference(pieces, self.cuts, self._match.cuts))
         self._left_to_others = {name for facts in ranks for name in facts.trained}.difference(ranks[0].trained)
         if not (pieces or self.cuts):
             return list(ranks)

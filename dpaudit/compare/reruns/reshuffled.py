@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -207,6 +208,8 @@ class Reshuffled(Rerun):
     def after_step(self, optimizer: Optimizer) -> None:
         assert self._open_step is not None
         weights.write(weights.read(self._trained), self._take_value("weights"))
+        if self.facts.reduction_in_step and self._open_step.gradients:  # they were this rank's own, and had to differ
+            self._open_step = replace(self._open_step, is_exact=False)
         self.steps.append(self._open_step)
         self._prefetched, self._was_exact = self._moved, self._is_exact
         self._trained, self._backwards, self._moved, self._is_exact = {}, 0, [], True

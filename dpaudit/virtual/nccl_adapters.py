@@ -175,6 +175,29 @@ class _StagedReceive(dist.Work if dist.is_available() else object):  # type: ign
         return True
 
 
+class _WorkWithFuture(dist.Work if dist.is_available() else object):  # type: ignore[misc]
+    """The ``Work`` of a reduce_scatter. gloo's has no future, and writes the outputs anew at each wait."""
+
+    def __init__(self, work: Any, outputs: list[Tensor]) -> None:
+        super().__init__()
+        self._pending, self._outputs = [work], outputs
+
+    def wait(self, timeout: Any = None) -> bool:
+        while self._pending:
+            self._pending.pop().wait()
+        return True
+
+    def is_completed(self) -> bool:
+        return all(work.is_completed() for work in self._pending)
+
+    def get_future(self) -> Any:
+        """Finish the collective, and return a future that has its outputs."""
+        self.wait()
+        future: torch.futures.Future[list[Tensor]] = torch.futures.Future()
+        future.set_result(self._outputs)
+        return future
+
+
 def _staged(tensors: list[Tensor]) -> list[Tensor]:
     """Return the tensors as contiguous host memory, which gloo's messages need even where a real GPU is the backing."""
     return [tensor if tensor.is_cpu and tensor.is_contiguous() else tensor.cpu().contiguous() for tensor in tensors]
@@ -243,8 +266,10 @@ def on_gloo(form: str, method: Any, group: Any, *args: Any, **kwargs: Any) -> An
     # torch.distributed always passes options. The methods' other overloads are gloo's as they are.
     has_options = type(args[-1]).__name__.endswith("Options") or form in ("all_gather", "send", "recv")
     if form in _ADAPTERS and has_options and not kwargs:
-        return _ADAPTERS[form](_past_autograd(method), group, *args)
-    return _past_autograd(method)(group, *args, **kwargs)
+        work = _ADAPTERS[form](_past_autograd(method), group, *args)
+    else:
+        work = _past_autograd(method)(group, *args, **kwargs)
+    return _WorkWithFuture(work, tensors_in(args[:1])) if work and form.startswith("reduce_scatter") else work
 
 
 def _as_bytes(tensor: Tensor) -> Tensor:

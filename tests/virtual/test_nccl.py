@@ -83,6 +83,9 @@ def uses_the_rest(rank):
     turned = torch.arange(4.0, device="cuda").mul(1 - rank).view(2, 2).T
     dist.recv(turned, 0) if rank else dist.send(turned, 1)
     assert turned.tolist() == [[0, 2], [1, 3]]
+    for op, expected in ((dist.ReduceOp.SUM, 3.0), (AVG, 1.5)):
+        work = dist.reduce_scatter_tensor(part := own.new_zeros(1), own, op, async_op=True)
+        assert work.get_future().wait()[0].item() == part.item() == expected
     dist.all_gather_object(objects := [None, None], {"rank": rank})
     dist.all_reduce(torch.ones(1, 3, 2, 2, device="cuda").to(memory_format=torch.channels_last))
     dist.all_reduce(on_host := torch.ones(1), group=(side := dist.new_group(backend="gloo")))

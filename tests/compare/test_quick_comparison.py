@@ -18,7 +18,7 @@ def quickly(*arguments):
 
 
 def test_a_metric_after_the_training_is_measured():
-    only(quickly("through_numpy", "long", "bug", "score"), "metric-mismatch", "`score`", marked="through_numpy")
+    only(quickly("as_a_root", "long", "bug", "score"), "metric-mismatch", "`score`", marked="as_a_root")
 
 
 def test_a_crash_after_the_training_is_seen_on_one_device_too():

@@ -33,7 +33,7 @@ class Test(NamedTuple):
     left: ast.expr
     right: ast.expr
     remainder: ast.expr | None = None
-    decides: bool = True  # False for a `%` that only computes a value, such as an index
+    decides: bool = True  # False for a `%` that only computes a value, such as an index, or is asserted
 
 
 @cache
@@ -44,10 +44,12 @@ def tests_in(file: str) -> dict[int, list[Test]]:
     except (SyntaxError, ValueError):  # the file was edited while the job ran
         return {}
     tests = defaultdict(list)
+    asserted = {node for check in ast.walk(tree) if isinstance(check, ast.Assert) for node in ast.walk(check)}
     for parent in ast.walk(tree):
         for node in ast.iter_child_nodes(parent):
             for test in _tests(node, parent):
                 if not isinstance(test.left, ast.Constant):
+                    test = test._replace(decides=False) if node in asserted else test
                     tests[node.lineno].append(test)  # type: ignore[attr-defined]
     return dict(tests)
 

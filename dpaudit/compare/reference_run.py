@@ -40,6 +40,7 @@ from dpaudit.compare.reference import last_writer, one_device
 from dpaudit.compare.reference.constants import ConstantLog
 from dpaudit.compare.reference.feed import Feed
 from dpaudit.compare.reference.replay_state import ReplayState
+from dpaudit.compare.reference.running_statistics import RunningStatistics
 from dpaudit.core import guard, naming, tolerances
 from dpaudit.core.session import Session
 from dpaudit.core.torch_private import dispatcher as private_dispatcher
@@ -67,6 +68,7 @@ class Reference(Callbacks):
         self._saved_at = 0.0  # by the monotonic clock
 
         self._feed = Feed(state, self)
+        self._statistics = RunningStatistics(state.tape)
 
         losses = Losses()
         self._initial_weights = InitialWeightsCheck()
@@ -228,6 +230,9 @@ class Reference(Callbacks):
         if model not in self._evaluated:
             self._evaluated.add(model)
             self._step_checks.on_evaluation(model)
+            if self.models.statistics:
+                tensors = self.models.within([model], self.models.tensors())
+                self._statistics.on_evaluation(self.models.running_statistics(tensors))
 
     def on_model_return(self, outputs: list[Tensor]) -> None:
         self._phases.leave_model(outputs)
@@ -301,6 +306,7 @@ class Reference(Callbacks):
             self._close_window()
             self._stop()
         self._set(ranks=state.tape.world)
+        self._statistics.before_step()
         state.unequal |= unequal_work.reasons(state, [event.facts for event in events])
         result = self._step_checks.before_step(optimizer, self.facts, self._trace)
         self._add(*result.records)

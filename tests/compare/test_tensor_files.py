@@ -28,6 +28,12 @@ def test_each_read_gives_a_copy_of_what_was_written(layouts, to_be_mapped):
             torch.testing.assert_close(tensor_files.read(file, position), value, rtol=0, atol=0)
 
 
+@given(st.integers(0, 3), st.integers(1, 3), dtypes)
+def test_a_column_of_any_length_is_written(rows, columns, dtype):
+    column = torch.arange(rows * columns).view(rows, columns).to(dtype)[:, -1]
+    assert torch.equal(tensor_files.loads(tensor_files.dumps(column)), column)
+
+
 @pytest.mark.parametrize("size", [5, LARGE])
 def test_a_snapshot_keeps_the_values_and_leaves_no_file(size, tmp_path):
     weight = torch.ones(size)

@@ -34,8 +34,10 @@ class TensorPickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if not isinstance(value, torch.Tensor) or value.layout != torch.strided or value.is_nested:
             return NotImplemented
+        # A single element counts as contiguous whatever its stride, which a view as bytes refuses.
+        flat = weights.on_host(value).contiguous().as_strided((value.numel(),), (1,))
         # Tensor.numpy() would forbid for good that the storage is resized, which is how FSDP frees it.
-        data: Any = np.from_dlpack(weights.on_host(value).contiguous().reshape(-1).view(torch.uint8))
+        data: Any = np.from_dlpack(flat.view(torch.uint8))
         return _tensor, (pickle.PickleBuffer(data), value.dtype, tuple(value.shape))
 
 

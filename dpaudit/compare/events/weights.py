@@ -22,6 +22,9 @@ from dpaudit.observe import digests
 Tensors = Mapping[str, Tensor]
 Sketch = tuple[float, float]  # a tensor's projection on a fixed direction, and its norm
 
+# The tape's keys for BatchNorm's running statistics: each rank's at a step, and rank 0's as it evaluates a model.
+OWN_STATISTICS, EVALUATED_STATISTICS = "own statistics", "evaluated statistics"
+
 
 def on_host(tensor: Tensor) -> Tensor:
     """Return the values as a plain CPU tensor, copied only if need be."""
@@ -185,6 +188,13 @@ class Models:
         shards = private_fsdp.by_layer(private_fsdp.sharded_parameters(layers))
         ids = {id(tensor) for layer in layers for _, tensor in private_fsdp.own_tensors(layer, shards)}
         return {name: tensor for name, tensor in tensors.items() if id(tensor) in ids}
+
+    def running_statistics(self, tensors: Tensors) -> dict[str, Tensor]:
+        """Return those of the tensors that are BatchNorm's running means and variances."""
+        with private_dispatcher.unobserved():
+            return {
+                name: tensor for name, tensor in tensors.items() if name in self.statistics and tensor.is_floating_point()
+            }
 
     def trained(self, optimizer: Optimizer, tensors: Tensors) -> dict[str, Tensor]:
         """Return the optimizer's parameters, by their names in ``tensors``. A flat parameter gives its parts."""

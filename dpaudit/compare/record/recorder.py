@@ -62,6 +62,7 @@ class Recorder(Callbacks):
         self._rng_digest: RngDigest | None = None  # as the latest batch came
         self._has_called = False
         self._called: WeakSet[nn.Module] = WeakSet()  # in this step
+        self._evaluated: WeakSet[nn.Module] = WeakSet()  # likewise
         self._trained: weights.Tensors = {}
         self._shared_draws = 0
         self._quota = Quota()
@@ -80,7 +81,8 @@ class Recorder(Callbacks):
 
     def on_error(self, error: Exception) -> None:
         self._session.note(guard.failure("the recording for the comparison", error))
-        self._folder.put(f"window-{self._rank_and_world_size()[0]}-{self._tape.window.number}", None)
+        for number in (self._tape.window.number, self._tape.window.number + 1):  # the reference looks one window ahead
+            self._folder.put(f"window-{self._rank_and_world_size()[0]}-{number}", None)
 
     def _close_window(self, is_last: bool = False) -> None:
         self._tape.add("randomness", HostRngState())
@@ -138,6 +140,16 @@ class Recorder(Callbacks):
             if not (torch.is_grad_enabled() and model.training):
                 self._passes.evaluated()
                 writing.record_evaluation(self._tape, data)
+        if not model.training and self.models.statistics and model not in self._evaluated:
+            self._evaluated.add(model)
+            self._send_running_statistics(model)
+
+    def _send_running_statistics(self, model: nn.Module) -> None:
+        """Write the statistics with which rank 0 evaluates this model, since the ranks may have averaged them."""
+        rank, world_size = self._rank_and_world_size()
+        if world_size > 1 and not rank:
+            statistics = self.models.running_statistics(self.models.within([model], self.models.tensors()))
+            self._tape.add((weights.EVALUATED_STATISTICS, min(statistics, default="")), value=weights.read(statistics))
 
     def on_model_return(self, outputs: list[Tensor]) -> None:
         """Write the size of the BatchNorm statistics, once in a window that has an evaluation."""
@@ -181,6 +193,9 @@ class Recorder(Callbacks):
                 if name not in self.models.statistics and not private_dtensor.is_sharded(tensor)
             }
             facts.norms = weights.norms(weights.read(whole))
+            if self.models.statistics:
+                self._tape.add(weights.OWN_STATISTICS, value=weights.read(self.models.running_statistics(tensors)))
+        self._evaluated.clear()
         self._called.clear()
         self._tape.add("step", facts, shards.for_tape(self._trained, self._has_the_weights, gradients=True))
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.compare.conftest import assert_equal, loud, on_ranks, only
+from tests.compare.conftest import assert_equal, habit, loud, on_ranks, only
 
 reporting = functools.partial(on_ranks, "reporting.py")
 
@@ -32,6 +32,12 @@ def init(mode): return Run()
 def test_a_metric_is_found_under_any_label_and_wherever_it_goes(way, label):
     Path("wandb.py").write_text(DISABLED_TRACKER)
     only(reporting(way, "bug", label), "metric-mismatch", f"`{label}`", marked=way)
+
+
+def test_batch_norm_statistics_may_be_averaged_over_the_ranks_but_not_summed():
+    assert_equal(report := habit("averaged_statistics"))
+    assert report.coverage.metrics == ("val loss",), report
+    only(habit("averaged_statistics", "bug"), "metric-mismatch", marked="averaged_statistics")
 
 
 @pytest.mark.parametrize("way", ["through_numpy", "in_a_table"])

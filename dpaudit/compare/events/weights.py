@@ -193,7 +193,9 @@ class Models:
         """Return those of the tensors that are BatchNorm's running means and variances."""
         with private_dispatcher.unobserved():
             return {
-                name: tensor for name, tensor in tensors.items() if name in self.statistics and tensor.is_floating_point()
+                name: tensor
+                for name, tensor in tensors.items()
+                if name in self.statistics and tensor.is_floating_point()
             }
 
     def trained(self, optimizer: Optimizer, tensors: Tensors) -> dict[str, Tensor]:

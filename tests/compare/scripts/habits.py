@@ -73,6 +73,18 @@ def metric_in_numpy():
         logging.info("val f1 %.4f", np.mean(scores.numpy()[np.arange(40), Y[40:].numpy()]))  # metric_in_numpy
 
 
+def averaged_statistics():
+    model, optimizer, _, world = begin(nn.Linear(6, 8), norm := nn.BatchNorm1d(8), nn.Linear(8, 3))
+    for x, y in loader(end=64, size=16):
+        step(optimizer, F.cross_entropy(model(x), y))
+    for statistic in (norm.running_mean, norm.running_var):
+        dist.all_reduce(statistic)
+        statistic /= 1 if BUG else world
+    with torch.no_grad():
+        dist.all_reduce(total := sum(F.cross_entropy(model.eval()(x), y, reduction="sum") for x, y in loader(64, 80)))
+    print(f"val loss {total.item() / 16:.7f}")  # averaged_statistics
+
+
 def formatted_figure():
     model, optimizer, _, world = begin()
     torch.optim.SGD(nn.Linear(2, 2, device="meta").parameters(), 0.1).step()  # holds no values to compare

@@ -4,6 +4,7 @@ import math
 import os
 import sys
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -372,6 +373,7 @@ def following(folder: Folder, accumulates: bool, session: Session) -> Iterator[N
             has_failed = bool(exit.code)
             raise
         except Exception:
+            traceback.print_exc(file=sys.__stderr__)  # for the report; the script's excepthook may send it elsewhere
             has_failed = not milestones.ends_at_final_refusal()  # after a last upload, all can be compared
             raise
         finally:

@@ -216,6 +216,35 @@ def test_conditions_on_the_epoch_are_reached_and_a_history_keeps_its_length():
     assert training.events("due") == [(30,), (60,), (125,), (300,)] and training.events("end") == [(300,)]
 
 
+@pytest.mark.parametrize("stride", [1, 50])
+def test_a_moved_counter_is_still_a_key_of_the_dict_that_it_numbers(stride):
+    def loop(training):
+        bars, latest = {0: "first"}, 0
+        for epoch in range(300):
+            for _ in DataLoader(range(50)):
+                training.step(epoch)
+            training.log.add(("hidden", bars[latest]))
+            bars[latest := latest + stride] = "later"
+        training.log.add(("end", latest, len(bars)))
+
+    training, _ = quickly(loop)
+    assert training.events("end") == [(300 * stride, 301)] and len(training.events("step")) < 20
+
+
+def test_no_jump_comes_before_the_counters_have_shown_their_new_pace():
+    def loop(training):
+        seen = 0
+        for index, _ in enumerate(DataLoader(range(500))):
+            seen += 1
+            if index < 2 or index % 2:  # accumulation that grows, as in a warm-up
+                training.step(index, seen)
+            else:
+                training.backward()
+
+    steps = quickly(loop)[0].events("step")
+    assert all(seen == index + 1 for index, seen in steps) and len(steps) < 12
+
+
 def test_a_place_in_a_buffer_is_not_moved_past_its_end():
     def loop(training):
         tokens, place = bytes(1000), 0

@@ -3,7 +3,7 @@
 import gc
 import itertools
 import os
-from collections import OrderedDict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache, partial
 from types import FrameType, FunctionType, GeneratorType, ModuleType
@@ -20,7 +20,7 @@ from dpaudit.processes.quick import running_loops
 
 MOST_OBJECTS, DEEPEST = 3000, 7  # Lightning's count of steps is six attributes away from a frame
 MOST_ENTRIES, MOST_ITEMS = 512, 16  # of a dict and of a list; larger ones hold data
-LONGEST_HISTORY = 1_000_000  # numbers that a jump adds to a list
+LONGEST_HISTORY = 1_000_000  # entries that a jump adds to a list or a dict
 
 # A scheduler keeps its place, and so its learning rate. What a loader holds moves with its sampler.
 _LEFT_ALONE = (Tensor, Optimizer, LRScheduler, DataLoader, Dataset, Sampler, type, ModuleType, FunctionType)
@@ -109,12 +109,22 @@ def _add(assign: Callable[[Any, int], None], name: Any, value: int, amount: int)
 
 
 def _as_counter(value: Any) -> Counter | None:
-    """Return the counter of an iterator, or of a list of numbers, which a script may index or plot by the epoch."""
+    """Return the counter of an iterator, or of a list of numbers or a numbered dict, which a script may index."""
     if progress := running_loops.progress(value):
         return Counter(progress.position, progress.advance, True, progress.remaining)
     if type(value) is list and value and isinstance(value[-1], int | float):
         return Counter(len(value), lambda amount: value.extend(value[-1:] * min(amount, LONGEST_HISTORY)))
+    if type(value) in (dict, OrderedDict, defaultdict) and type(last := next(reversed(value), None)) is int:
+        return Counter(last, partial(_add_entries, value))
     return None
+
+
+def _add_entries(entries: dict[Any, Any], amount: int) -> None:
+    """Repeat a dict's last entry under the keys that a jump passes over, since a moved counter may be one of them."""
+    last, earlier, *_ = *itertools.islice(reversed(entries), 2), None
+    stride = last - earlier if type(earlier) is int and earlier < last else 1
+    for key in range(last + amount, last, -stride)[:LONGEST_HISTORY][::-1]:
+        entries.setdefault(key, entries[last])
 
 
 def _may_hold_counters(value: Any) -> bool:

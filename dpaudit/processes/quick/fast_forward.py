@@ -229,6 +229,8 @@ class _FastForward:
         """Return whether a jump may come yet."""
         if unit is Unit.EPOCH:
             return growth.is_regular and self._now[unit] > FIRST_EPOCHS
+        if growth.is_settling:
+            return False
         first_steps = FIRST_STEPS_OF_STREAM if any(map(passes.is_stream, growth.loops)) else FIRST_STEPS_BY_HAND
         has_length = any(map(passes.is_sized, growth.loops))
         return growth.is_regular and self._steps >= (FIRST_STEPS if has_length else first_steps)

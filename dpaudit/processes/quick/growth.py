@@ -7,6 +7,8 @@ from typing import NamedTuple
 from dpaudit.processes.quick.conditions import Unit
 from dpaudit.processes.quick.counters import Counter
 
+MOST_SETTLING_STEPS = 2  # after which the loops' pace counts as irregular
+
 
 class Totals(NamedTuple):
     """What the script has done so far, or in one unit. Steps and backward passes include those jumped over."""
@@ -25,6 +27,7 @@ class Growth:
     steady: Mapping[str, int] = field(default_factory=dict)
     varying: frozenset[str] = frozenset()
     loops: Mapping[str, int] = field(default_factory=dict)  # those that have advanced, steadily or not
+    is_settling: bool = False  # the loops have a new pace, and a further step may show which counters keep it
 
 
 class GrowthMeter:
@@ -37,6 +40,7 @@ class GrowthMeter:
         self._step_loops: set[str] = set()  # that have advanced from one step to the next
         self._wrapping: set[str] = set()  # counters that have fallen within an epoch, as a place in a buffer does
         self._steps_in_epoch = 0
+        self._unsteady_steps = 0  # in a row, in which a loop has advanced otherwise than before
 
     @property
     def is_early_in_epoch(self) -> bool:
@@ -68,10 +72,11 @@ class GrowthMeter:
             steady = {key: amount for key, amount in steady.items() if (key, amount) in known}
             self._latest, self._rates = growing, self._rates | steady
             self._step_loops |= loops.keys()
+            self._unsteady_steps = self._unsteady_steps + 1 if loops.keys() - steady.keys() else 0
             if not self.is_early_in_epoch:
                 self._wrapping |= {key for key, amount in changes.items() if amount < 0}
         varying = frozenset(key for key, amount in changes.items() if amount and key not in steady)
-        return Growth(work, True, steady, varying, loops)
+        return Growth(work, True, steady, varying, loops, 0 < self._unsteady_steps <= MOST_SETTLING_STEPS)
 
     def mark(self, unit: Unit, counters: Mapping[str, Counter], totals: Totals) -> None:
         """Begin a new step, and a new epoch if that is the unit."""

@@ -235,7 +235,7 @@ def test_no_jump_comes_before_the_counters_have_shown_their_new_pace():
     def loop(training):
         seen = 0
         for index, _ in enumerate(DataLoader(range(500))):
-            seen += 1
+            seen += 1  # noqa: SIM113
             if index < 2 or index % 2:  # accumulation that grows, as in a warm-up
                 training.step(index, seen)
             else:

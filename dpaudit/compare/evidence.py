@@ -105,6 +105,7 @@ class GradientGap:
     rank_drift: TensorGap | None = None  # weights that differ between the ranks; the norms are rank 0's and another's
     lead: int = 0  # the number of batches by which the ranks are further through their loader
     trained: tuple[str, ...] = ()  # all of this optimizer's parameters
+    is_padded: bool = False  # one device's batch has more padding than a rank's
 
 
 @dataclass(frozen=True)

@@ -286,14 +286,17 @@ class Reference(Callbacks):
 
     def before_unscale(self, gradients: weights.Tensors) -> None:
         """Make GradScaler skip the steps that the ranks skip: a mean over fewer samples overflows sooner."""
-        if any(event.facts for event in self._state.tape.take("overflow")):
+        if self.on_overflow_check(False):
             with private_dispatcher.unobserved():
                 for gradient in list(gradients.values())[:1]:
                     gradient.mul_(math.nan)
 
     def on_overflow_check(self, overflows: bool) -> bool:
         events = self._state.tape.take("overflow")
-        return any(event.facts for event in events) if events else overflows
+        if overflows := any(event.facts for event in events) if events else overflows:
+            self.has_overflowed = True
+            self._phases.take_trained_samples()
+        return overflows
 
     def before_step(self, optimizer: Optimizer) -> None:
         state = self._state

@@ -33,6 +33,16 @@ def test_the_garbage_collector_does_not_decide_which_models_and_loaders_are_pair
     assert_equal(on_ranks("collation.py", "restarted", ignore="stale-shuffle"), steps=6)
 
 
+def test_a_result_that_depends_on_the_padding_is_said_to():
+    only(on_ranks("collation.py", "unmasked_padding"), "gradient-mismatch", "more padding than a rank's")
+
+
+def test_steps_that_the_scaler_skips_are_not_taken_for_accumulation():
+    report = on_ranks("collation.py", "skipped_steps")
+    only(report, "gradient-mismatch", "0.500 times", marked="skipped_steps")
+    assert report.coverage.samples_per_step == 8 and report.coverage.steps < 12, report
+
+
 def padded(rows):
     return pad_sequence(rows, batch_first=True)
 

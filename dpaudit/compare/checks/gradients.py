@@ -95,6 +95,7 @@ class GradientCheck:
             rank_drift=self._rank_drift() if has_other_inputs else None,
             lead=unequal_work.lead(state, self.ranks) if has_other_inputs else 0,
             trained=self.trained,
+            is_padded=state.batch.is_padded,
         )
 
     def _rank_drift(self) -> TensorGap | None:

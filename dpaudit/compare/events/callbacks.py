@@ -63,6 +63,7 @@ class Callbacks(LoaderListener, ABC):
         self.started = False  # before the first model call, batch or optimizer, a process may be a mere launcher
         self.is_over = False
         self.in_model = False
+        self.has_overflowed = False  # since the last backward, so the script skips a step
         self.heard_files: set[str] = set()  # those whose text has come to `on_report` as it was written
         self.thread = _ThreadFlags()
         self._process: int | None = None

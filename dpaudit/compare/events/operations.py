@@ -134,6 +134,8 @@ class Operations(TorchFunctionMode):
         """Run backward. Note the loss before it, and a sketch of the gradients after it."""
         callbacks, facts = self._callbacks, self._callbacks.facts
         with callbacks.working(), private_dispatcher.unobserved():
+            if callbacks.has_overflowed:  # those gradients were dropped, so this backward does not add to them
+                facts.loss, facts.edits, facts.earlier_edits, callbacks.has_overflowed = 0.0, [], [], False
             facts.loss += float(private_dtensor.local_part(loss).detach().real.sum()) / self.scale
             facts.backward_at, self.scale = here(), 1.0
         if self._is_traced:

@@ -294,10 +294,11 @@ class Recorder(Callbacks):
         self._tape.add(("load", here()), (len(keys.missing_keys), is_prefixed))
 
     def before_unscale(self, gradients: weights.Tensors) -> None:
-        self._tape.add("overflow", not all(norm < float("inf") for norm in weights.norms(gradients).values()))
+        self.on_overflow_check(not all(norm < float("inf") for norm in weights.norms(gradients).values()))
 
     def on_overflow_check(self, overflows: bool) -> bool:
         self._tape.add("overflow", overflows)
+        self.has_overflowed |= overflows
         return overflows
 
     def on_report(self, place: Location | None, numbers: Iterator[ReportedNumber], tensors: list[Tensor]) -> None:

@@ -16,7 +16,7 @@ from dpaudit.compare.events.samples import Samples, has_custom_collate
 from dpaudit.compare.events.tape import Event
 from dpaudit.compare.evidence import UnreadSamples
 from dpaudit.compare.reference import collating, rank_groups, row_order
-from dpaudit.compare.reference.joining import Joined, concatenated, moved_to_gpu, rows_in
+from dpaudit.compare.reference.joining import Joined, concatenated, is_padded, moved_to_gpu, rows_in
 from dpaudit.compare.reference.replay_state import BatchState, ReplayState
 from dpaudit.compare.reference.row_order import BatchLayout
 from dpaudit.core import tolerances
@@ -222,6 +222,8 @@ class Batches:
         batch = _counted_for_training(replayed, batch) if replayed.trained else replace(batch, reads_own_samples=False)
         if (joined := _joined(replayed, pieces, samples, all_indices, batch.layout)) is None:
             joined, batch = Joined(pieces[0], is_exact=False), replace(batch, layout=BatchLayout())
+        with private_dispatcher.unobserved():
+            batch = replace(batch, is_padded=is_padded(pieces, joined.value))
         value = moved_to_gpu(joined.value, first_facts.on_gpu)
         first_facts.rng_state.restore()
         return GlobalBatch(value, batch, joined.is_exact)

@@ -1,5 +1,6 @@
 """Concatenates the ranks' batches into one, whatever their nesting of tensors, arrays, lists and dicts."""
 
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -29,6 +30,15 @@ def rows_in(batch: Any) -> int:
 def moved_to_gpu(batch: Any, paths: frozenset[KeyPath]) -> Any:
     """Return the batch with the tensors at these paths on the GPU."""
     return trees.mapped(batch, root(), lambda path, node: node.cuda() if path in paths else node) if paths else batch
+
+
+def is_padded(pieces: Sequence[Any], whole: Any) -> bool:
+    """Return whether a part of the global batch is larger than a rank's along more axes than that of the samples."""
+    shapes = {path: node.shape for path, node in trees.inside(whole) if is_numeric(node)}
+    parts = (
+        (node.shape, shapes.get(path, ())) for piece in pieces for path, node in trees.inside(piece) if is_numeric(node)
+    )
+    return any(len(part) == len(shape) and sum(map(operator.lt, part, shape)) > 1 for part, shape in parts)
 
 
 def is_numeric(value: Any) -> bool:

@@ -19,6 +19,7 @@ class BatchState:
     groups: Mapping[int, list[int]] = field(default_factory=dict)  # ranks with the same samples, by the first of them
     rng_digest: RngDigest | None = None  # as the batch came
     is_shortened: bool = False  # --quick has shortened its pass
+    is_padded: bool = False  # to a larger shape than on some rank
     reads_own_samples: bool = True  # what the reference evaluates may be other samples than the ranks'
 
     # Of the batches for training.

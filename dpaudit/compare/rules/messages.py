@@ -166,6 +166,10 @@ class Messages:
                 else f"the mean loss is {self.both(gap.loss)}",
                 f"the ranks have {listing(gap.sizes)} samples" if len(set(gap.sizes)) > 1 else "",
                 advice.about_line(gap.origin),
+                "the global batch has more padding than a rank's, which changes a result that does not mask all of it; "
+                "pad to a fixed size to rule that out"
+                if gap.is_padded and gap.factor is None and gap.origin.kind == "values" and not gap.origin.is_statistic
+                else "",
                 self.recurrence(times),
             ],
             help=advice.for_gradient(gap, self.evidence, only_short),

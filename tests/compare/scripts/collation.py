@@ -55,6 +55,25 @@ def sharded(data, **options):
     return DataLoader(data, 8 // WORLD, sampler=DistributedSampler(data), **options)
 
 
+def unmasked_padding():
+    rows = [row.expand(1 + place, 6) for place, row in enumerate(ROWS)]
+    batches = sharded(rows, collate_fn=lambda rows: nn.utils.rnn.pad_sequence(rows, batch_first=True))
+    train(batches, lambda model, batch: model(batch.mean(1)).square().mean())
+
+
+def skipped_steps():
+    model = DDP(nn.Linear(6, 2))
+    optimizer, scaler = torch.optim.SGD(model.parameters(), 0.01), torch.amp.GradScaler("cpu", init_scale=2.0**127)
+    for batch in sharded(ROWS.repeat(4, 1)):
+        optimizer.zero_grad()
+        scores = model(batch)
+        pooled = scores.T @ scores
+        dist.all_reduce(pooled)  # skipped_steps
+        scaler.scale(pooled.square().sum() / 64).backward()
+        scaler.step(optimizer)
+        scaler.update()
+
+
 def numbered_boxes():
     train(sharded(Scenes(), collate_fn=one_table, num_workers=1, multiprocessing_context="fork"), box_loss)
 

@@ -245,6 +245,22 @@ def test_no_jump_comes_before_the_counters_have_shown_their_new_pace():
     assert all(seen == index + 1 for index, seen in steps) and len(steps) < 12
 
 
+@pytest.mark.parametrize("side_batches", [2, 7, 50])
+def test_a_second_loader_that_starts_again_ends_no_epoch(side_batches):
+    def loop(training):
+        side = DataLoader(range(side_batches))
+        labelled = iter(side)
+        for epoch in range(300):
+            for index, _ in enumerate(DataLoader(range(97))):
+                if next(labelled, None) is None:
+                    next(labelled := iter(side))
+                training.step(epoch, index)
+
+    training, report = quickly(loop)
+    assert training.events("step")[-1] == (299, 96) and len(training.events("step")) < 20
+    assert report.verdict == "passed"
+
+
 def test_a_place_in_a_buffer_is_not_moved_past_its_end():
     def loop(training):
         tokens, place = bytes(1000), 0

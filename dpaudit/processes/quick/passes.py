@@ -54,6 +54,7 @@ class _ShortPass:
     counting_loops: CountingLoops = field(default_factory=CountingLoops)
     is_whole: bool = False  # the script needs each batch
     is_asked: bool = False  # the script is waiting for a batch
+    read_after: int | None = None  # the backward passes before its latest batch
 
     @property
     def position(self) -> int:
@@ -72,6 +73,8 @@ class ShortPasses(LoaderListener):
         self.work = Work()
         self.unread: dict[int, Location | None] = {}  # by the id of a dataset, the line that gave it a loader
         self._read: set[int] = set()
+        # Loaders that start again in the middle of another's epoch, as one of labelled samples or of noise may.
+        self._side_loaders: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def on_loader_made(self, result: None, loader: Any, /, *args: Any, **kwargs: Any) -> None:
         """Note a new DataLoader. It counts as read once any loader of its dataset is, as frameworks replace loaders."""
@@ -86,6 +89,11 @@ class ShortPasses(LoaderListener):
         if length is None and not loader_pass.is_stream:
             with taps.paused():
                 length = length_of(loader_pass.loader)
+        is_mid_epoch = (
+            other.before.steps < self.work.steps for other in self._read_beside(loader_pass, self.work.backwards)
+        )
+        if loader_pass.loader is not None and any(is_mid_epoch):
+            self._side_loaders.add(loader_pass.loader)
         short_pass = self._passes[loader_pass] = _ShortPass(place, length, self.work)
         if loader_pass.length:
             with self._session.guarded("the lengths of the ranks' loaders"):
@@ -95,6 +103,15 @@ class ShortPasses(LoaderListener):
                     short_pass.lengths = lengths
                 else:
                     short_pass.head += sum(other < loader_pass.length for other in lengths)
+
+    def _read_beside(self, loader_pass: LoaderPass, backwards: int | None) -> list[_ShortPass]:
+        """Return the passes of other main loaders whose latest batch came after so many backward passes."""
+        return [
+            short_pass
+            for other, short_pass in list(self._passes.items())
+            if other.is_open and short_pass.length and short_pass.read_after == backwards
+            if other.loader is not loader_pass.loader and other.loader not in self._side_loaders
+        ]
 
     def may_draw(self, loader_pass: LoaderPass) -> bool:
         """Keep workers from loading ahead, since the next jump is not known yet."""
@@ -116,7 +133,7 @@ class ShortPasses(LoaderListener):
                 elif self.work.steps == short_pass.before.steps:
                     short_pass.counting_loops.note_batch()
         batches, short_pass.to_skip = short_pass.to_skip, 0
-        short_pass.drawn += 1
+        short_pass.drawn, short_pass.read_after = short_pass.drawn + 1, self.work.backwards
         return loader_pass.skip(indices, batches) if batches else indices
 
     def _has_shown_enough(self, short_pass: _ShortPass) -> bool:
@@ -186,7 +203,10 @@ class ShortPasses(LoaderListener):
     def counters(self) -> Iterator[tuple[str, Counter]]:
         """Yield a counter for each pass that the script may still be in, with a name that lasts through the epochs."""
         for loader_pass, short_pass in list(self._passes.items()):
-            if loader_pass.is_open:
+            is_on_the_side = loader_pass.loader in self._side_loaders and self._read_beside(
+                loader_pass, short_pass.read_after
+            )
+            if loader_pass.is_open and not is_on_the_side:
                 remaining = None if short_pass.length is None else short_pass.length - short_pass.position
                 name = f"{_STREAM if remaining is None else _SIZED} {line(short_pass.place)} {short_pass.length}"
                 yield name, Counter(short_pass.position, partial(self._skip, short_pass), True, remaining)

@@ -40,7 +40,7 @@ def test_a_result_that_depends_on_the_padding_is_said_to():
 def test_steps_that_the_scaler_skips_are_not_taken_for_accumulation():
     report = on_ranks("collation.py", "skipped_steps")
     only(report, "gradient-mismatch", "0.500 times", marked="skipped_steps")
-    assert report.coverage.samples_per_step == 8 and report.coverage.steps < 12, report
+    assert report.coverage.samples_per_step == 8 and report.coverage.steps == 4, report
 
 
 def padded(rows):

@@ -63,13 +63,13 @@ def unmasked_padding():
 
 def skipped_steps():
     model = DDP(nn.Linear(6, 2))
-    optimizer, scaler = torch.optim.SGD(model.parameters(), 0.01), torch.amp.GradScaler("cpu", init_scale=2.0**127)
-    for batch in sharded(ROWS.repeat(4, 1)):
+    optimizer, scaler = torch.optim.SGD(model.parameters(), 0.01), torch.amp.GradScaler("cpu")
+    for index, batch in enumerate(sharded(ROWS.repeat(2, 1))):
         optimizer.zero_grad()
         scores = model(batch)
         pooled = scores.T @ scores
         dist.all_reduce(pooled)  # skipped_steps
-        scaler.scale(pooled.square().sum() / 64).backward()
+        scaler.scale(pooled.square().mean() * (1e35 if index < 2 else 0.1)).backward()
         scaler.step(optimizer)
         scaler.update()
 

@@ -81,8 +81,9 @@ def averaged_statistics():
         dist.all_reduce(statistic)
         statistic /= 1 if BUG else world
     with torch.no_grad():
-        dist.all_reduce(total := sum(F.cross_entropy(model.eval()(x), y, reduction="sum") for x, y in loader(64, 80)))
-    print(f"val loss {total.item() / 16:.7f}")  # averaged_statistics
+        total = sum(F.cross_entropy(model.eval()(x), y, reduction="sum") for x, y in loader(64, 80))
+        dist.all_reduce(total)  # averaged_statistics
+    print(f"val loss {total.item() / 16:.7f}")
 
 
 def formatted_figure():

@@ -171,6 +171,7 @@ METRIC_ROUNDINGS = 3  # times the rounding of a coarser format
 METRIC_WITH_LOCAL_STATISTICS = 0.1  # the ranks evaluate with BatchNorm statistics of their own, which `run` reports
 SAME_MEAN_LOSS = 2e-5  # a reported training loss against the mean of the losses that went into backward
 POOLED_METRIC = 1e-3  # a rank's own metric is excused if one that agrees has one device's value to this precision
+TWO_DIGITS = 10  # units of the last digit; a smaller number, such as a momentum of 0.9, is near many others
 ENOUGH_DIGITS = 1000  # units of the last digit; a smaller number may equal another by chance
 CERTAIN_DIGITS = 1e6  # from here on, a number that works out from an evaluation's values needs no other proof
 SAME_ARITHMETIC = 1e-6  # a reported number against the same few operations, done by us or in float32

@@ -44,6 +44,7 @@ class _Heard:
     computed_at: Location | None = None
     may_be_of_training: bool = False  # it works out from the training's values
     is_of_one_sample: bool = False
+    is_only_near: bool = False  # it has one digit, and works out only by rounding
 
     @property
     def is_of_training(self) -> bool:
@@ -54,6 +55,7 @@ class _Heard:
         """Whether it works out from an evaluation's values, and nothing suggests that this is by chance."""
         return (
             bool(self.sources)
+            and not self.is_only_near
             and self.number.value % 1 != 0
             and (self.number.has_digits() or not self.may_be_of_training)
         )
@@ -138,6 +140,8 @@ class MetricChecks:
                 heard.may_be_of_training = evaluations.is_of_training(number)
                 if heard.follows_evaluation or number.has_digits():
                     heard.sources = list(evaluations.behind(number))
+                if heard.sources and not number.has_digits(tolerances.TWO_DIGITS):
+                    heard.is_only_near = not any(evaluations.behind(number._replace(unit=0.0)))
                 heard.computed_at = self._computed_at(heard)
 
     def _computed_at(self, heard: _Heard) -> Location | None:

@@ -337,9 +337,13 @@ class MetricChecks:
 
 
 def _is_same(first: ReportedNumber, second: ReportedNumber) -> bool:
-    """Return whether two reports are of one value, perhaps to other digits or as a percentage."""
+    """Return whether two reports are of one value, perhaps to other digits or as a percentage.
+
+    A ``second`` of one digit is taken as exact, or else a setting of 0.0 would stand for every share and small loss.
+    """
+    is_rounded = second.has_digits(tolerances.TWO_DIGITS) and not second.is_whole
     for factor in (1,) if second.is_whole else (1, 100, 0.01):
-        digit = 0.51 * max(first.unit, 0 if second.is_whole else second.unit * factor)
+        digit = 0.51 * max(first.unit, second.unit * factor if is_rounded else 0)
         if math.isclose(first.value, second.value * factor, rel_tol=tolerances.POOLED_METRIC, abs_tol=digit):
             return True
     return False

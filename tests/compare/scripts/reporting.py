@@ -52,6 +52,7 @@ scores, labels = pooled(own_scores), pooled(own_labels)
 
 
 def through_numpy():
+    print("dropout 0.0")  # agrees, and is not the result for all samples
     print(f"{LABEL} {np.mean(scores.numpy().argmax(1) == labels.numpy()):.3f}")  # through_numpy
 
 

@@ -16,7 +16,7 @@ from dpaudit.core import numerics
 from dpaudit.core.torch_private import dispatcher as private_dispatcher
 
 
-def pooled(events: Sequence[Event], first: Tensors, parameters: Tensors) -> Tensors:
+def pooled(events: Sequence[Event], first: dict[str, Tensor], parameters: Tensors) -> dict[str, Tensor]:
     """Return the mean or the sum of the gradients in the ranks' step ``events``, if their optimizer reduces them.
 
     Otherwise return ``first``, the gradients that usually stand for all ranks. ``parameters`` are the reference's.

@@ -1,9 +1,13 @@
 """What ``compare --quick`` makes of a script whose epochs have twice the steps on one device."""
 
+import os
+import sysconfig
 from types import SimpleNamespace
 
 import pytest
+import torch
 
+from dpaudit.compare.checks import evaluations
 from dpaudit.compare.checks.phases import Phases
 from dpaudit.compare.driver import Comparison
 from dpaudit.compare.reference.row_order import BatchLayout
@@ -37,3 +41,13 @@ def test_a_step_counts_the_batches_that_it_trains_on_whenever_they_are_loaded(ev
             state.backwards += 1
             phases.after_backward()
     assert phases.take_trained_samples() == samples
+
+
+def test_a_trainers_teacher_is_not_among_the_calls_that_a_solo_run_disturbs():
+    file = os.path.join(sysconfig.get_path("purelib"), "some_trainer.py")
+    train = compile("call(teacher)\nlearn()\ncall(student)", file, "exec")
+    followed = evaluations.Evaluations(SimpleNamespace(step=1))
+    evaluations.mark(outputs := [torch.ones(1)], evaluations.EVALUATION)
+    models = {"teacher": torch.nn.Identity(), "student": torch.nn.Identity()}
+    exec(train, {"call": followed.is_evaluation, "learn": lambda: followed.on_training_use(outputs), **models})
+    assert [(os.path.basename(place.file), place.line) for place in followed.places] == [("some_trainer.py", 3)]

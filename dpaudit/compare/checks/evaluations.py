@@ -16,7 +16,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from dpaudit.compare.checks.picked_samples import PickedSamples
-from dpaudit.compare.events.lines import here
+from dpaudit.compare.events.lines import calling_line, here
 from dpaudit.compare.events.reported_numbers import ReportedNumber
 from dpaudit.compare.reference import last_writer
 from dpaudit.compare.reference.replay_state import ReplayState
@@ -159,7 +159,7 @@ class Evaluations:
 
         A teacher's does, and a generator's while the critic learns.
         """
-        self._latest_call, self._latest_call_step = (here(), id(model)), self._state.step
+        self._latest_call, self._latest_call_step = (calling_line(), id(model)), self._state.step
         return not self._calls.setdefault(self._latest_call, False)
 
     def on_training_use(self, tensors: Sequence[Tensor]) -> None:

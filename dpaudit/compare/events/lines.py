@@ -17,3 +17,12 @@ def calling_owner() -> int:
     """Return whose code has made the running call: ``frames.USER``, ``LIBRARY`` or ``TORCH``; else ``PLUMBING``."""
     owners = (frames.code_owner(frame.f_code.co_filename) for frame in frames.outwards())
     return next((owner for owner in owners if owner != frames.PLUMBING), frames.PLUMBING)
+
+
+def calling_line() -> Location | None:
+    """Return the line that calls a model now, also if it is a library's.
+
+    Under a trainer, a teacher and an evaluated model have the same line of the user's.
+    """
+    sites = frames.sites(frames.caller(), frames.LIBRARY)
+    return frames.location(sites[0]) if sites else None

@@ -14,7 +14,7 @@ from torch.nn.modules.module import register_module_forward_hook
 from torch.optim import Optimizer
 
 from dpaudit.compare.events import clocks, metric_sinks, weights, written_files
-from dpaudit.compare.events.lines import here
+from dpaudit.compare.events.lines import calling_line, here
 from dpaudit.compare.events.reported_numbers import Quota, ReportedNumber
 from dpaudit.compare.events.rng import seed_everything
 from dpaudit.compare.evidence import MetricKey
@@ -59,7 +59,7 @@ class _Probe:
     def enter_model(self, module: nn.Module, args: Any, kwargs: Any) -> bool:
         if not weights.has_state(module):
             return False
-        if here() in self._task.evaluated_at and not (torch.is_grad_enabled() and module.training):
+        if calling_line() in self._task.evaluated_at and not (torch.is_grad_enabled() and module.training):
             self._evaluated = module
         if self._task.pauses and (stage := (self._evaluated is None, self._steps > 0)) not in self._paused_in:
             self._paused_in.add(stage)

@@ -24,6 +24,7 @@ from dpaudit.compare.events.step_facts import StepFacts
 from dpaudit.core import taps
 from dpaudit.core.imports import patched_on_import
 from dpaudit.core.patches import Patch, patched
+from dpaudit.core.torch_private import c10d as private_c10d
 from dpaudit.core.torch_private import deepspeed as private_deepspeed
 from dpaudit.core.torch_private import modes as private_modes
 from dpaudit.observe.collectives import CollectiveCall, observing_collectives
@@ -171,6 +172,9 @@ class _Hooks:
 
         return batch_norm
 
+    def _as_operation(self, collective: Any) -> Any:
+        return lambda *args, **kwargs: self._operations.__torch_function__(collective, (), args, kwargs)
+
     def _length(self, method: Any, loader: DataLoader[Any], args: Any, kwargs: Any) -> int:
         callbacks, length = self._callbacks, method()
         if not callbacks.is_idle and get_worker_info() is None:
@@ -197,6 +201,8 @@ class _Hooks:
         yield Patch(np.random, "seed", after(lambda *_, **__: self._seeded_at.update(numpy=here())))
         yield Patch(GradScaler, "scale", after(self._scaled))
         yield Patch(torch, "batch_norm", self._batch_norm)
+        for name in private_c10d.collectives_that_bypass_function_modes():
+            yield Patch(torch.distributed, name, self._as_operation)
 
     def blocks(self) -> Iterator[Any]:
         """Yield the context managers that install the hooks, in the order in which to enter them."""

@@ -112,7 +112,7 @@ class Models:
         self._made: list[weakref.ref[nn.Module]] = []  # since the last look
         self._models: weakref.WeakValueDictionary[str, nn.Module] = weakref.WeakValueDictionary()
         self._units: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # FSDP1's, which lie outside the models
-        self._ddp: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._ddp: weakref.WeakSet[nn.parallel.DistributedDataParallel] = weakref.WeakSet()
         self._flat: dict[int, list[str]] = {}  # the names of each flat parameter's parts
         self._names: Counter[str] = Counter()
         self._optimizers: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()

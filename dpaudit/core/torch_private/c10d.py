@@ -209,3 +209,10 @@ def timeout_of(process_group: Any) -> float | None:
         with suppress(RuntimeError, AttributeError):  # no backend for the device, or one without options
             timeouts.append(process_group._get_backend(device).options._timeout.total_seconds())
     return min(timeouts, default=None)
+
+
+def collectives_that_bypass_function_modes() -> tuple[str, ...]:
+    """Return the names of the collectives of ``torch.distributed`` that only later releases show to a function mode."""
+    if not dist.is_available() or "has_torch_function" in vars(dist.distributed_c10d):
+        return ()
+    return "all_reduce", "reduce", "broadcast", "all_gather", "all_gather_into_tensor", "gather"

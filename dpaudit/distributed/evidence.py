@@ -136,6 +136,7 @@ class Pass:
     indices: Packed = ""  # hashed sampler indices; only those below 2**32 >> thinning
     thinning: int = 0  # how often they were halved to stay few
     order: Packed = ""  # the latest indices
+    head: Packed = ""  # indices of its first two batches, if --quick has skipped later ones
     rows: Packed = ""  # digests of the first samples
     aggregation: Aggregation | None = None
 

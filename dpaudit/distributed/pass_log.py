@@ -85,6 +85,7 @@ class PassLog:
         self._sizes: deque[int] = deque(maxlen=4)  # of the latest batches
         self._indices: list[int] = []
         self._order: deque[int] = deque(maxlen=ORDER)
+        self._first_batches: list[list[int]] = []
         self._rows: list[int] = []
         self._numels: set[int] = set()
         self._fed: Counter[str] = Counter()
@@ -139,6 +140,8 @@ class PassLog:
             indices = [subset[index] for index in indices]
         keys = list(map(digests.hash_index, indices))
         self._order.extend(keys)
+        if len(self._first_batches) < 2:
+            self._first_batches.append(keys[: ORDER // 2])
         limit = 2**32 >> self._thinning
         self._indices += [key for key in keys if key < limit]
         while len(self._indices) > MAX_INDICES:
@@ -217,6 +220,7 @@ class PassLog:
             thinning=self._thinning,
             indices=pack(self._indices),
             order=pack(list(self._order)),
+            head=pack([key for keys in self._first_batches for key in keys] if self.loader_pass.skipped else []),
             rows=pack(self._rows),
             aggregation=self._aggregation
             and replace(self._aggregation, may_drop_padding=self.trimming is None or self.trimming.seen),

@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -49,7 +50,10 @@ def observing_files(listener: Callable[[str, object], object]) -> patched:
 
         return save
 
-    return patched([Patch(builtins, "open", opening), Patch(io, "open", opening), Patch(torch, "save", saving)])
+    patches = [Patch(builtins, "open", opening), Patch(io, "open", opening), Patch(torch, "save", saving)]
+    if sys.version_info < (3, 11):  # there pathlib keeps the io.open that it found at its import
+        patches.append(Patch(Path, "open", opening))
+    return patched(patches)
 
 
 def observing_locked_removals(listener: Callable[[str], object]) -> patched:

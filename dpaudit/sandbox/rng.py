@@ -11,8 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dpaudit.core import frames, trees
-from dpaudit.core.batch import shape_of
+from dpaudit.core import frames
 from dpaudit.core.patches import Patch, patched
 from dpaudit.report.records import Shape
 
@@ -30,22 +29,6 @@ class RandomState:
         self._generators: list[Any] = [random, np.random, torch.default_generator, *on_gpu, *models_generators]
         self._states = self._start = self._read()
         self.made_generator = False
-        # Those of real GPUs. A virtual GPU's is a subclass, which draws on the CPU.
-        self._counter_based = [generator for generator in on_gpu if type(generator) is type(torch.default_generator)]
-        self._offsets = self._read_offsets()
-        self._drawn_shapes: list[Shape] = []
-
-    def _read_offsets(self) -> list[int]:
-        return [generator.get_offset() for generator in self._counter_based]
-
-    def after_operation(self, result: Any) -> None:
-        """Note the shapes of an operation's results if it drew on a GPU.
-
-        There the RNG state moves as far for a chunk as for the whole batch, so it does not tell unequal draws apart.
-        """
-        if self._counter_based and (offsets := self._read_offsets()) != self._offsets:
-            self._offsets = offsets
-            self._drawn_shapes += map(shape_of, trees.tensors_in((result,)))
 
     def _read(self) -> list[Any]:
         return [
@@ -70,24 +53,27 @@ class RandomState:
                 generator.set_state(("MT19937", np.array(words, np.uint32), 0, 0, 0.0))
         self._start = self._read()
 
-    def restore(self) -> int:
-        """Restore the saved state. Returns 0 if nothing was drawn, and else a hash that is equal for equal draws."""
+    def restore(self, input_shapes: Sequence[Shape] = ()) -> int:
+        """Restore the saved state. Returns 0 if nothing was drawn, and else a hash that is equal for equal draws.
+
+        torch's RNG state can move as far for a chunk as for the whole batch, on a GPU and with MKL. So its draws
+        count as equal only for equal ``input_shapes``.
+        """
         ends: list[Any] = [True] if self.made_generator else []
         self.made_generator = False
         for generator, before, start, now in zip(
             self._generators, self._states, self._start, self._read(), strict=True
         ):
             if not _same_state(start, now):
-                ends.append(now.tolist() if isinstance(now, Tensor) else now)
+                ends.append((now.tolist(), repr(input_shapes)) if isinstance(now, Tensor) else now)
             elif _same_state(before, now):
                 continue
             if isinstance(generator, np.random.BitGenerator):
                 generator.state = before
             else:
                 (getattr(generator, "setstate", None) or generator.set_state)(before)
-        shapes, self._drawn_shapes = self._drawn_shapes, []
-        self._start, self._offsets = self._states, self._read_offsets()
-        return hash((pickle.dumps(ends), *shapes)) if ends else 0
+        self._start = self._states
+        return hash(pickle.dumps(ends)) if ends else 0
 
 
 def _untempered(output: int) -> int:

@@ -73,6 +73,16 @@ def epochs(*orders, **fields):
     return {"passes": tuple(passes)}
 
 
+def quick_epochs(*orders):
+    """Passes of which --quick has kept the first two batches, and another number of later ones each time."""
+    passes = epochs(*orders, shuffles=True)["passes"]
+    kept = (
+        replace(seen, batches=4 - number, head=pack(order[:8]), order=pack([*order[: 12 - 4 * number], *order[-4:]]))
+        for number, (seen, order) in enumerate(zip(passes, orders, strict=True))
+    )
+    return {"passes": tuple(kept)}
+
+
 def loss(count, share, short_batch=False):
     return {"losses": (Loss("Net", "cross_entropy", LINE, 1, 0, count, share, short_batch),), **model(syncs=1)}
 
@@ -126,6 +136,8 @@ CASES = {
     "new shuffle": (epochs(LOW, LOW[::-1], shuffles=True), epochs(HIGH, HIGH[::-1], shuffles=True), []),
     "no shuffle": (epochs(LOW, LOW), epochs(HIGH, HIGH), []),
     "stale shuffle": (epochs(LOW, LOW, shuffles=True), epochs(HIGH, HIGH, shuffles=True), ["warning stale-shuffle"]),
+    "stale shuffle under --quick": (quick_epochs(LOW, LOW), quick_epochs(HIGH, HIGH), ["warning stale-shuffle"]),
+    "new shuffle under --quick": (quick_epochs(LOW, LOW[::-1]), quick_epochs(HIGH, HIGH[::-1]), []),
     "means over equal counts": (loss(10, 1.0), loss(10, 1.0), []),
     "means over other counts": (loss(10, 1.0), loss(30, 1.0), ["warning biased-mean"]),
     "means over close counts": (loss(100, 1.0), loss(105, 1.0), ["info biased-mean"]),

@@ -249,7 +249,7 @@ def test_on_real_replicas(outside, expected):
 @pytest.mark.parametrize("samples, expected", [(16, []), (13, [("error", "gradient-mismatch")])])
 def test_trainer(samples, expected, tmp_path):
     pytest.importorskip("accelerate")
-    transformers = pytest.importorskip("transformers")
+    transformers = pytest.importorskip("transformers", "5")  # 4.49 really divides by the GPUs twice
     sizes = dict(hidden_size=8, num_hidden_layers=1, num_attention_heads=2, intermediate_size=8, vocab_size=20)
     rows = [dict(input_ids=ids, labels=ids) for ids in torch.randint(20, (samples, 6))]
     with dpaudit.watch(gpus=GPUS, on_finding="record") as watcher:

@@ -51,6 +51,7 @@ class ReplayState:
         self.backwards = 0
         self.unequal: frozenset[Unequal] = frozenset()  # the ways in which its training is not the ranks' work
         self.is_evaluation_unequal = False
+        self._drawn_unequally_for: BatchLayout | None = None  # the latest batch with unequal draws in an earlier window
         self._inherited: frozenset[Unequal] = frozenset()  # from the window before
         self._last_unequal: frozenset[Unequal] = frozenset()  # all that held for that window
 
@@ -88,7 +89,10 @@ class ReplayState:
     @property
     def why_unequal(self) -> Unequal | None:
         """The reason to report if this window's step differs, or None if the runs did the same work."""
-        return next((reason for reason in Unequal if reason in self.unequal | self._inherited), None)
+        reasons = self.unequal | self._inherited
+        if self._drawn_unequally_for is self.batch.layout:  # a second optimizer may use the first one's forward
+            reasons |= {Unequal.RANDOM_DRAWS}
+        return next((reason for reason in Unequal if reason in reasons), None)
 
     def take(self, key: Hashable) -> list[Event]:
         """Use up and return the next event of this key, of each rank whose batch the reference is working on."""
@@ -102,6 +106,8 @@ class ReplayState:
     def advance(self) -> None:
         """Go on to the next window."""
         self._last_unequal = self.unequal | self._inherited
+        if Unequal.RANDOM_DRAWS in self.unequal and self.batch.from_loader:
+            self._drawn_unequally_for = self.batch.layout
         # A batch may be loaded a step before its use, and state be written from it after the step.
         self._inherited = self.unequal & {Unequal.SHAPES, Unequal.SAMPLES}
         self.backwards, self.unequal, self.is_evaluation_unequal = 0, frozenset(), False

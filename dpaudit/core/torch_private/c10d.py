@@ -117,7 +117,11 @@ def unboxed(process_group: Any) -> Any:
 
 def reduction_name(reduce_op: Any) -> str:
     """Return the name of a c10d operator's reduction, such as ``SUM``, or "" if it has none."""
-    return _reduction_named(reduce_op.op()) if hasattr(reduce_op, "op") else ""
+    if reduce_op is None or hasattr(reduce_op, "op"):
+        return "" if reduce_op is None else _reduction_named(reduce_op.op())
+    # In old releases the operator's argument is opaque, but that of the Python function which called it is not.
+    callers = (frame for frame in frames.outwards() if frame.f_globals is vars(dist.distributed_c10d))
+    return next((getattr(frame.f_locals.get("op"), "name", "") for frame in callers), "")
 
 
 @cache

@@ -201,8 +201,9 @@ def _as_tensor(value: Any) -> torch.Tensor:
 
 def _hide_from_compiler(code: CodeType) -> None:
     """Keep dynamo from tracing this code. ``torch.compiler.disable`` would do, but takes seconds to import dynamo."""
-    if not is_missing(_skip_code):
-        _skip_code(code)
+    if not is_missing(_skip_code) or torch.__version__ < "2.7":
+        if _COMPILED_MODELS.has(_skip_code):
+            _skip_code(code)
     elif _COMPILED_MODELS.has(_set_code_strategy, _FrameStrategy, _SKIP_FRAME):
         _set_code_strategy(code, _FrameStrategy(_SKIP_FRAME, _SKIP_FRAME))
 

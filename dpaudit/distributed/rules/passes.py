@@ -46,8 +46,8 @@ def stale_shuffles(job: Job) -> Iterator[Finding]:
         }
         stale = {rank: seen for rank, (earlier, seen) in pairs.items() if _same_order(earlier, seen)}
         # The ranks' orders may be drawn with one seed, so a small shard says no more for being on every rank.
-        orders = {seen.order or seen.rows for seen in stale.values()}
-        if sum(math.lgamma(len(set(unpack(order))) + 1) for order in orders) < math.log(tolerances.SAME_SHUFFLE_ODDS):
+        odds_by_order = {seen.order or seen.rows: _log_odds(seen) for seen in stale.values()}
+        if sum(odds_by_order.values()) < math.log(tolerances.SAME_SHUFFLE_ODDS):
             continue
         earlier, seen = pairs[min(stale)]
         unset = seen.epoch is not None and seen.epoch == earlier.epoch
@@ -63,8 +63,21 @@ def stale_shuffles(job: Job) -> Iterator[Finding]:
         )
 
 
+def _log_odds(seen: Pass) -> float:
+    """Return the logarithm of the number of ways in which a shuffle could have given the indices that are compared."""
+    count = len(set(unpack(seen.head or seen.order or seen.rows)))
+    among = max(seen.samples, count) if seen.head else count
+    return math.lgamma(among + 1) - math.lgamma(among - count + 1)
+
+
 def _same_order(earlier: Pass, later: Pass) -> bool:
-    """Return whether two passes of a shuffling loader ended on the same samples in the same order."""
+    """Return whether two passes of a shuffling loader ended on the same samples in the same order.
+
+    ``--quick`` skips other batches in each pass, so there the first ones are compared.
+    """
+    if later.head:
+        head = unpack(later.head)
+        return later.shuffles and head == unpack(earlier.head or earlier.order)[: len(head)]
     earlier_order, later_order = (unpack(seen.order or seen.rows) for seen in (earlier, later))
     length = min(len(earlier_order), len(later_order))
     return (

@@ -203,7 +203,7 @@ class Execution:
             self.probe.begin(None)
             with no_function_modes():
                 forward.made_generator = sandbox.random.made_generator
-                forward.draws = sandbox.random.restore()
+                forward.draws = sandbox.random.restore(list(map(shape_of, forward.inputs.tensors().values())))
 
     def _note_left_in(self, batch: Batch, forward: Forward) -> None:
         """Record the arguments that forward changed. ``batch`` is the copy of its inputs that it worked on."""

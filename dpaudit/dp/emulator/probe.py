@@ -61,7 +61,7 @@ class Probe(VirtualGpus):
 
     def __init__(self, sandbox: PreparedModel, setup: Setup, count: int, run_replica: Any) -> None:
         super().__init__(count, sandbox.backing)
-        self.writes, self.registered, self._random = sandbox.writes, sandbox.tensors, sandbox.random
+        self.writes, self.registered = sandbox.writes, sandbox.tensors
         self.setup, self._weights = setup, sandbox.addresses
         self.kind = "cuda" if setup.devices else self.backing.type  # the device type that the model sees
         self._are_together = sandbox.replicas_wait
@@ -174,7 +174,6 @@ class Probe(VirtualGpus):
     def _note_result(self, forward: Forward, func: Any, args: Sequence[Any], result: Any) -> None:
         """Record the operation, its dtype, and whether it turns computed values into indices or Python numbers."""
         forward.operations.append(func)
-        self._random.after_operation(result)
         if isinstance(result, Tensor):
             forward.dtypes.add(result.dtype)
             if result.is_floating_point():

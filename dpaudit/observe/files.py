@@ -75,9 +75,11 @@ def observing_locked_removals(listener: Callable[[str], object]) -> patched:
             return os.path.samestat(os.fstat(descriptor), status)
         return False
 
-    def removed(result: Any, path: Any, **options: Any) -> None:
+    def removed(result: Any, path: Any, *unused: Any, **options: Any) -> None:
         if options.get("dir_fd") is None and any(is_held(*lock) for lock in list(locks.items())):
             listener(os.fsdecode(path))
 
     patches = [Patch(fcntl, name, notifying(after=locked)) for name in ("flock", "lockf")]
+    if sys.version_info < (3, 11):  # there pathlib keeps the os.unlink that it found at its import
+        patches.append(Patch(Path, "unlink", notifying(after=removed)))
     return patched([*patches, *(Patch(os, name, notifying(after=removed)) for name in ("remove", "unlink"))])

@@ -10,7 +10,13 @@ import torch
 from dpaudit.compare.checks import evaluations
 from dpaudit.compare.checks.phases import Phases
 from dpaudit.compare.driver import Comparison
+from dpaudit.compare.events.lines import calling_line
+from dpaudit.compare.evidence import MetricKey
+from dpaudit.compare.folder import Folder
 from dpaudit.compare.reference.row_order import BatchLayout
+from dpaudit.compare.solo.process import carrying_out
+from dpaudit.compare.solo.task import Task
+from dpaudit.core.session import Session
 from dpaudit.processes.plan import Jumps, Plan, Script
 from tests import warm
 from tests.compare.conftest import SCRIPTS, loud, only
@@ -51,3 +57,22 @@ def test_a_trainers_teacher_is_not_among_the_calls_that_a_solo_run_disturbs():
     models = {"teacher": torch.nn.Identity(), "student": torch.nn.Identity()}
     exec(train, {"call": followed.is_evaluation, "learn": lambda: followed.on_training_use(outputs), **models})
     assert [(os.path.basename(place.file), place.line) for place in followed.places] == [("some_trainer.py", 3)]
+
+
+def test_a_teacher_is_disturbed_only_in_the_evaluation_that_shares_its_line(tmp_path):
+    student, teacher, x = torch.nn.Linear(4, 4), torch.nn.Linear(4, 4).eval(), torch.randn(3, 4)
+    clean, lines = teacher(x), []
+
+    def loss_and_target():
+        scores = student(x)
+        target = (lines.append(calling_line()), teacher(x))[1]
+        return (scores - target).square().mean(), target
+
+    loss_and_target()
+    task = Task(9, frozenset([MetricKey(None, "score", 0)]), frozenset(lines), noise_seed=1)
+    with carrying_out(Folder(tmp_path, seed=0), task, Session()):
+        loss, target = loss_and_target()
+        assert torch.equal(target, clean)
+        loss.backward()
+        student.eval()
+        assert not torch.equal(loss_and_target()[1], clean)

@@ -22,7 +22,10 @@ from dpaudit.compare.folder import Folder
 from dpaudit.compare.reference import one_device
 from dpaudit.compare.solo import variables
 from dpaudit.compare.solo.task import OBSERVED, READINGS, Observed, Reading, Readings, Task
+from dpaudit.core.listeners import notifying
+from dpaudit.core.patches import Patch, patched
 from dpaudit.core.session import Session
+from dpaudit.core.torch_private import autograd as private_autograd
 from dpaudit.core.torch_private import dtensor as private_dtensor
 from dpaudit.core.torch_private import tensors as private_tensors
 from dpaudit.observe.model_calls import observing_model_calls
@@ -45,6 +48,8 @@ class _Probe:
         self._folder, self._task = folder, task
         self._generator = torch.Generator().manual_seed(task.noise_seed or 0)
         self._evaluated: nn.Module | None = None  # the model whose evaluation is running
+        # Another model that is called meanwhile is a teacher, even at a line that the evaluation shares.
+        self._awaiting_backward: nn.Module | None = None
         self._process: int | None = None  # that has evaluated
         self._steps = self._training = 0
         self._parts = StepParts()
@@ -59,7 +64,9 @@ class _Probe:
     def enter_model(self, module: nn.Module, args: Any, kwargs: Any) -> bool:
         if not weights.has_state(module):
             return False
-        if calling_line() in self._task.evaluated_at and not (torch.is_grad_enabled() and module.training):
+        if torch.is_grad_enabled() and module.training:
+            self._awaiting_backward = module
+        elif calling_line() in self._task.evaluated_at and self._awaiting_backward in (None, module):
             self._evaluated = module
         if self._task.pauses and (stage := (self._evaluated is None, self._steps > 0)) not in self._paused_in:
             self._paused_in.add(stage)
@@ -68,6 +75,9 @@ class _Probe:
 
     def leave_model(self, module: nn.Module, output: Any, returned: bool) -> None:
         self._evaluated = None
+
+    def on_backward(self, *args: Any, **kwargs: Any) -> None:
+        self._awaiting_backward = None
 
     def disturb(self, module: nn.Module, args: Any, output: Any) -> Any:
         """Return a layer's output with noise in it. The model's own is not enough: it may have computed its metrics."""
@@ -106,6 +116,7 @@ class _Probe:
     def after_step(self, optimizer: Optimizer) -> None:
         """Hash the weights. This window's readings get the new hash, which shows if the noise went into this step."""
         self._steps += not self._parts.continues(optimizer)
+        self._awaiting_backward = None
         self._quota = Quota()
         for group in optimizer.param_groups if self._task.keys else ():
             for part in map(private_dtensor.local_part, group["params"]):
@@ -158,6 +169,7 @@ def carrying_out(folder: Folder, task: Task, session: Session) -> Iterator[None]
         stack.enter_context(observing_optimizers(probe.before_step, probe.after_step))
         if task.keys:
             stack.enter_context(observing_model_calls(probe.enter_model, probe.leave_model))
+            stack.enter_context(patched([Patch(*private_autograd.RUN_BACKWARD, notifying(probe.on_backward))]))
             stack.enter_context(register_module_forward_hook(probe.disturb))
             stack.enter_context(metric_sinks.listening(probe.on_report, probe.heard_files))
             stack.callback(probe.read_written_files)

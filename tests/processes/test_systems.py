@@ -214,7 +214,8 @@ def test_a_ddp_script_whose_workers_run_it_again_is_ended_and_told_what_to_chang
     with warm.jobs():
         report = run_job(write_script(tmp_path, script), Plan(), ranks=2).report
     reasons = " ".join(skip.reason for skip in report.not_checked)
-    assert report.verdict == "inconclusive" and "dpaudit ended the job" in reasons
+    has_crashed = torch.__version__ < "2.5" and "exited unexpectedly" in reasons  # there the worker can join again
+    assert report.verdict == "inconclusive" and ("dpaudit ended the job" in reasons or has_crashed)
     assert 'under if __name__ == "__main__"' in reasons
 
 

@@ -43,6 +43,15 @@ def test_a_process_claims_its_weights_gradients_and_optimizer_state(build, optim
     assert capacity.shortage(folder, copies * WEIGHT - 1).kind == "inconclusive"
 
 
+def test_parameters_can_still_be_swapped(tmp_path):
+    """``Module.to`` does that to a DTensor."""
+    with claiming_memory(Folder(tmp_path, seed=0), Session()):
+        first, second = nn.Linear(2, 1), nn.Linear(3, 1)
+        torch.optim.Adam(first.parameters())
+        torch.utils.swap_tensors(first.weight, second.weight)
+    assert first.weight.shape == (1, 3)
+
+
 def test_a_model_that_is_too_large_is_stopped_and_fit_is_named(tmp_path, monkeypatch):
     (tmp_path / "train.py").write_text(
         "import time, torch\n"

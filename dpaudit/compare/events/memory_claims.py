@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.optim import Adam, AdamW, Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
@@ -21,41 +21,44 @@ _RECOUNTED_EVERY = 2**26  # bytes of new parameters
 _WHAT = "whether the comparison fits in this machine's memory"
 
 
-def _host_bytes(parameters: Iterable[Tensor]) -> int:
-    """Return the bytes that these parameters, or this rank's shards of them, take in the host's memory."""
+def _host_storages(parameters: Iterable[Tensor]) -> list[UntypedStorage]:
+    """Return the storages in the host's memory of these parameters, or of this rank's shards of them."""
     parts = filter(private_tensors.has_readable_values, map(private_dtensor.local_part, parameters))
-    storages = [part.untyped_storage() for part in parts if part.is_cpu]
-    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+    return [part.untyped_storage() for part in parts if part.is_cpu]
 
 
 class _Claim:
     def __init__(self, folder: Folder, session: Session) -> None:
         self._folder, self._session = folder, session
-        self._copies = WeakIdKeyDictionary()  # for each parameter, how many tensors of its size there will be
+        # For each storage, how many of its size there will be. torch cannot swap a parameter that has a weak reference.
+        self._copies = WeakIdKeyDictionary()
         self._uncounted = 0  # bytes
 
     def on_parameter(self, module: nn.Module, name: str, parameter: Tensor | None) -> None:
-        if parameter is not None and parameter not in self._copies:
+        if parameter is not None:
             self._note([parameter], copies=1)
 
     def on_group(self, method: Any, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         """Count a gradient beside each parameter that is trained, and Adam's two averages."""
         method(*args, **kwargs)
         parameters = optimizer.param_groups[-1]["params"]
-        self._note((parameter for parameter in parameters if not parameter.requires_grad), copies=1)
-        trained = (parameter for parameter in parameters if parameter.requires_grad)
+        self._note(parameters, copies=1)
+        trained = (parameter for parameter in parameters if parameter.requires_grad and not _is_view(parameter))
         self._note(trained, copies=4 if type(optimizer) in (Adam, AdamW) else 2)
 
     def _note(self, parameters: Iterable[Tensor], copies: int) -> None:
         with guard.guarded(_WHAT, self._session.note), private_dispatcher.unobserved():
-            parameters = list(parameters)
-            for parameter in parameters:
-                self._copies[parameter] = copies
-            self._uncounted += copies * _host_bytes(parameters)
+            for storage in _host_storages(parameters):
+                self._copies[storage] = max(copies, self._copies.get(storage, 0))
+                self._uncounted += copies * storage.nbytes()
             if self._uncounted >= _RECOUNTED_EVERY:
-                self._uncounted, known = 0, list(self._copies.items())
-                by_copy = ([parameter for parameter, count in known if count > index] for index in range(4))
-                capacity.claim(self._folder, sum(map(_host_bytes, by_copy)))
+                self._uncounted = 0
+                capacity.claim(self._folder, sum(storage.nbytes() * count for storage, count in self._copies.items()))
+
+
+def _is_view(parameter: Tensor) -> bool:
+    """Return whether it is only a part of its storage, as a rank's shard of a flat buffer is under ZeRO."""
+    return any(storage.nbytes() > parameter.nbytes for storage in _host_storages([parameter]))
 
 
 @contextmanager

@@ -94,7 +94,7 @@ def test_sound_sharding_passes_on_virtual_gpus(kind):
         ("2d", 4, "same batches", "duplicate-data", "the very same batches"),
         ("tensor", 2, "own batches", "output-mismatch", "the same batch"),
         ("2d", 4, "own batches", "output-mismatch", "the same batch"),
-        ("fsdp", 2, "early optimizer", "update-mismatch", "0.weight has a gradient"),
+        ("fsdp", 2, "early optimizer", "update-mismatch", "0.weight gets a gradient"),
         ("tensor", 2, "early optimizer", "update-mismatch", "after fully_shard"),
         ("fsdp", 2, "gathers alone", "collective-mismatch", "all_gather"),
     ],

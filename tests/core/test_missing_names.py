@@ -150,7 +150,8 @@ def test_a_command_says_in_one_line_that_a_basic_name_is_missing(command, tmp_pa
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="each name is removed in a forked process")
 def test_each_name_is_removed_in_turn(auditor_errors):
     program = [sys.executable, str(Path(__file__).with_name("removals.py"))]
-    without_gpus = os.environ | {"CUDA_VISIBLE_DEVICES": ""}  # a process that has used CUDA cannot fork
+    # A process that has used CUDA cannot fork. Importing Lightning makes torch call device_count, which gets removed.
+    without_gpus = os.environ | {"CUDA_VISIBLE_DEVICES": "", "PYTORCH_NVML_BASED_CUDA_CHECK": "0"}
     results = json.loads(subprocess.run(program, stdout=subprocess.PIPE, env=without_gpus, check=True).stdout)
     auditor_errors()  # the reports are checked for them below
     assert list(results["intact"].values()) == [PASSED] * 4

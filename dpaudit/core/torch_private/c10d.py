@@ -68,9 +68,7 @@ _INIT_PROCESS_GROUP = ["torch.distributed.init_process_group"]
 _JOB = Feature("the ranks of a distributed job", used_by=_INIT_PROCESS_GROUP)
 RENDEZVOUS = _JOB.patch_point(f"{_C10D}.rendezvous")
 SET_DEFAULT_GROUP = _JOB.patch_point(f"{_C10D}._update_default_pg")
-_default_store = find(f"{_C10D}._get_default_store") or (
-    lambda: find("torch.distributed.group.WORLD").get_group_store()
-)
+_default_store = find(f"{_C10D}._get_default_store") or (lambda: _world.pg_map[dist.group.WORLD][1])
 
 # The classes whose `wait` is C++, so that a rank which is stuck in it shows no frame.
 _WAITS = Feature("ranks that are stuck in wait()")

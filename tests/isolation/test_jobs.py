@@ -32,13 +32,13 @@ for batch in torch.randn(3, 8, 4):
     optimizer.step()
 """
 DDP = """\
-import os, socket, subprocess, sys, torch, torch.distributed as dist
+import os, socket, subprocess, sys, torch, torch.distributed as dist; from torch.utils.data import DistributedSampler
 dist.init_process_group("gloo")
-torch.manual_seed(0)
+torch.manual_seed(0); WORKER = dict(num_workers=1, multiprocessing_context="fork")  # not the default from Python 3.14
 data = torch.utils.data.TensorDataset(torch.randn(16, 4))
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-for (batch,) in torch.utils.data.DataLoader(data, 4, sampler=torch.utils.data.DistributedSampler(data), num_workers=1):
+for (batch,) in torch.utils.data.DataLoader(data, 4, None, DistributedSampler(data), **WORKER):
     optimizer.zero_grad()
     model(batch).square().mean().backward()
     optimizer.step()

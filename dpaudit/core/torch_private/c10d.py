@@ -68,6 +68,7 @@ _INIT_PROCESS_GROUP = ["torch.distributed.init_process_group"]
 _JOB = Feature("the ranks of a distributed job", used_by=_INIT_PROCESS_GROUP)
 RENDEZVOUS = _JOB.patch_point(f"{_C10D}.rendezvous")
 SET_DEFAULT_GROUP = _JOB.patch_point(f"{_C10D}._update_default_pg")
+_world = find(f"{_C10D}._world")
 _default_store = find(f"{_C10D}._get_default_store") or (lambda: _world.pg_map[dist.group.WORLD][1])
 
 # The classes whose `wait` is C++, so that a rank which is stuck in it shows no frame.
@@ -77,7 +78,7 @@ AWAITED = (find("torch.distributed.Work", _WAITS), find("torch._C.Future", _WAIT
 _NCCL = Feature("NCCL's rules on virtual GPUs", used_by=_INIT_PROCESS_GROUP)
 MAKE_GROUP = _NCCL.patch_point(f"{_C10D}._new_process_group_helper")
 DEFAULT_TIMEOUT = _NCCL.patch_point(f"{_C10D}._get_default_timeout")
-_BackendConfig, _world = find(f"{_C10D}.BackendConfig"), find(f"{_C10D}._world")
+_BackendConfig = find(f"{_C10D}.BackendConfig")
 # Attributes of ProcessGroup.
 DEVICE_TYPES, START_COALESCING, END_COALESCING = "_device_types", "_start_coalescing", "_end_coalescing"
 

@@ -89,7 +89,7 @@ class Comparison:
         began = time.monotonic()
         outcome, evidence, ending = first._attempt()
         if any(skip.code in (skip_codes.FULL_DISK, skip_codes.TOO_LARGE) for skip in outcome.report.not_checked):
-            return outcome  # the tape has gaps, for which the rules would blame the script
+            return outcome  # the runs were cut off for lack of disk or memory, and the rules would blame the script
         if (
             Unequal.RANDOM_DRAWS in evidence.unequal
             and evidence.ranks > 1

@@ -24,6 +24,8 @@ from dpaudit.core.imports import patched_on_import
 from dpaudit.core.patches import Patch, Shared, patched
 from tests.dp.models import Classifier
 
+PACKAGE_FOLDER = os.path.dirname(dpaudit.__file__) + os.sep
+
 
 def adding(label):
     return lambda original: lambda *args: [*original(*args), label]
@@ -126,7 +128,7 @@ def test_every_attribute_is_as_before(name, monkeypatch):
     ours = [
         key
         for key, value in after.items()
-        if "dpaudit" in getattr(getattr(value, "__code__", None), "co_filename", "")
+        if getattr(getattr(value, "__code__", None), "co_filename", "").startswith(PACKAGE_FOLDER)
         if before.get(key) is not value
     ]
     changed = [

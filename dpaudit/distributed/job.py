@@ -96,6 +96,7 @@ class _JobAudit:
     def __init__(self) -> None:
         self.clients: list[_Client] = []
         self.reports: bool | None = None  # as the last job decided
+        self.exit_cause: Callable[[], BaseException | None] = lambda: getattr(sys, "last_value", None)
         self._job: tuple[Recorder, Publisher] | None = None
         self._process = os.getpid()
         self._undo = ExitStack()
@@ -256,7 +257,7 @@ class _JobAudit:
 
 def _current_error() -> BaseException | None:
     """Return the exception being handled or, in an exit handler, the one that ended the script."""
-    return sys.exc_info()[1] or (None if threading.main_thread().is_alive() else getattr(sys, "last_value", None))
+    return sys.exc_info()[1] or (None if threading.main_thread().is_alive() else _audit.exit_cause())
 
 
 def _ending(error: BaseException | None, status: RankStatus) -> Ending:
@@ -306,6 +307,14 @@ def keep_to_reporter(session: Session) -> None:
     """Give this session the job's results only on the reporting rank, as it is merged with the other ranks'."""
     for client in _audit.clients:
         client.is_merged |= client.session is session
+
+
+def explain_exit_by(cause: Callable[[], BaseException | None]) -> None:
+    """Have ``cause`` say what ended the script, if an exit handler destroys the process group, as Lightning's does.
+
+    Python keeps no exception that a script has turned into ``sys.exit(1)``, as Hydra does.
+    """
+    _audit.exit_cause = cause
 
 
 def conclude(error: BaseException | None) -> None:

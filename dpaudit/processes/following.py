@@ -27,6 +27,7 @@ from dpaudit.core.patches import Patch, Shared, patched
 from dpaudit.core.session import Session
 from dpaudit.core.torch_private import c10d as private_c10d
 from dpaudit.core.torch_private.lookup import exiting_on_missing_names
+from dpaudit.distributed import job
 from dpaudit.processes import merging, start_methods, stores, systems, watchdog
 from dpaudit.processes.folder import JOBS, JobFolder, variables_to_join
 from dpaudit.processes.in_process import auditing
@@ -105,7 +106,12 @@ def join(path: str, at_exit: Callable[[Callable[[], None]], object] = atexit.reg
     reporter = ProcessReporter(folder, session, plan.steps, contexts)
     contexts.enter_context(_passed_to_children(_Watch(folder, session, reporter)))
     *_, outermost_frame = frames.outwards(sys._current_frames().get(threading.main_thread().ident or 0))
-    at_exit(lambda: _leave(None if _has_returned(outermost_frame) else getattr(sys, "last_value", _exit_cause)))
+
+    def exit_cause() -> BaseException | None:
+        return None if _has_returned(outermost_frame) else getattr(sys, "last_value", _exit_cause)
+
+    job.explain_exit_by(exit_cause)
+    at_exit(lambda: _leave(exit_cause()))
     reporter.register()
 
 

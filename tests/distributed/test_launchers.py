@@ -114,13 +114,17 @@ def test_a_hang_is_diagnosed_while_it_lasts(tmp_path):
     assert diagnosis.startswith("error[uneven-steps]")
 
 
-def test_a_rank_that_fails_and_leaves_its_group_at_exit_has_not_finished(tmp_path):
-    script = """
-        import atexit
+@pytest.mark.parametrize("handling", ["raise", "sys.exit(1)"], ids=["uncaught", "turned into an exit, as by Hydra"])
+def test_a_rank_that_fails_and_leaves_its_group_at_exit_has_not_finished(tmp_path, handling):
+    script = f"""
+        import atexit, sys
         dist.init_process_group("gloo")
         atexit.register(dist.destroy_process_group)
         train(DataLoader(dataset(), 4, sampler=DistributedSampler(dataset())))
-        assert rank == 0, "own bug"
+        try:
+            assert rank == 0, "own bug"
+        except AssertionError:
+            {handling}
         dist.barrier()
     """
     variables = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2"}

@@ -3,6 +3,8 @@
 Does not import torch.
 """
 
+import dis
+import inspect
 import linecache
 import os
 import sys
@@ -141,6 +143,21 @@ def outwards(start: FrameType | None = None, stop: FrameType | None = None) -> I
 def caller() -> FrameType:
     """Return the frame that called into dpaudit."""
     return next(frame for frame in outwards() if not frame.f_code.co_filename.startswith(_OURS))
+
+
+def is_in_for_statement() -> bool:
+    """Return whether a ``for`` statement is waiting for the item that is now being made, and not a call of ``next``.
+
+    Generators and iterators that only pass the item on are looked past.
+    """
+    for frame in outwards():
+        code = frame.f_code
+        passes_on = code.co_flags & inspect.CO_GENERATOR or code.co_name == "__next__"
+        if code_owner(code.co_filename) <= LIBRARY and not passes_on:
+            # A frame that has entered a generator may stand in the cache that follows its instruction.
+            names = (dis.opname[opcode] for opcode in code.co_code[frame.f_lasti :: -2])
+            return next(name for name in names if name != "CACHE") == "FOR_ITER"
+    return False
 
 
 def methods(stack: Iterable[FrameType], cls: type[Owner]) -> Iterator[tuple[Owner, FrameType]]:

@@ -133,12 +133,18 @@ class Pass:
     complete: bool = False  # seen from its first batch to its last
     trained: bool = False
     fed: tuple[str, ...] = ()  # the models that were trained on all of what it loaded
+    is_loop: bool = False  # a `for` statement reads it
+    read_beside: tuple[str, ...] = ()  # the loaders that are zipped with it, or were read before it in its first steps
     indices: Packed = ""  # hashed sampler indices; only those below 2**32 >> thinning
     thinning: int = 0  # how often they were halved to stay few
     order: Packed = ""  # the latest indices
     head: Packed = ""  # indices of its first two batches, if --quick has skipped later ones
     rows: Packed = ""  # digests of the first samples
     aggregation: Aggregation | None = None
+
+    def is_zipped_with(self, other: "Pass") -> bool:
+        """Return whether one line or one ``for`` statement reads both passes, if they are open at the same time."""
+        return self.location == other.location or (self.is_loop and other.is_loop)
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Sequence, Sized
 from dataclasses import replace
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -157,6 +158,8 @@ class PassLog:
     def delivered(self, batch: Any) -> None:
         """Count a batch that the script has received and, early on, take digests of its samples."""
         self.batches += 1
+        if self.has_just_begun:
+            self.facts = replace(self.facts, is_loop=frames.is_in_for_statement())
         self._aggregates_each_batch = self._aggregation is not None
         self._aggregation, self._collectives_seen = None, 0
         is_inspected = (
@@ -173,6 +176,19 @@ class PassLog:
             self._numels = {part.numel() for part in parts if isinstance(part, torch.Tensor)}
             if is_inspected:
                 self._rows += digests.row_digests(parts, size)
+
+    def note_others(self, earlier: Sequence["PassLog"], recent: Sequence["PassLog"]) -> None:
+        """Note the passes that gave a batch ``earlier`` in this step, and the ``recent`` ones zipped with it."""
+        facts = self.facts
+        leading = [other for other in earlier if other.facts.is_loop or not facts.is_loop]
+        zipped = [other for other in recent if other.facts.loader != facts.loader and facts.is_zipped_with(other.facts)]
+        names = (other.facts.loader for other in (*leading, *zipped) if other.is_open)
+        self.facts = replace(facts, read_beside=tuple(dict.fromkeys([*facts.read_beside, *names])))
+
+    @property
+    def has_just_begun(self) -> bool:
+        """Whether it has given two batches at most. A prefetcher asks for the first one itself."""
+        return self.batches - self._skipped <= 2
 
     def fed(self, model: str, shape: Sequence[int]) -> None:
         """Note that a model was trained on an input of this shape, which may be only this rank's slice of the batch."""
@@ -239,6 +255,7 @@ class PassLogs:
         self._open: list[PassLog] = []
         self._latest: PassLog | None = None  # of the last batch, until a model is trained
         self._sources = ForwardSources()
+        self._in_step: dict[str, PassLog] = {}  # by loader, in the order of their first batches since the last step
         self.workers = WorkerStreams()
         self.overflowed = False
 
@@ -277,13 +294,23 @@ class PassLogs:
         if log.batches == 1 and (streams := self.workers.take(loader_pass.loader)):
             log.facts = replace(log.facts, streams=tuple(WorkerStream(*stream) for stream in streams))
         self._latest = log
+        self._note_order(log)
         self.release()
         if (lengths := log.padded_lengths()) and UseTracker.is_harmless():
             log.trimming = self._trimming = TrimDetector(lengths)
             self._tracker.follow(
                 [part for part in columns(batch) if private_tensors.has_readable_values(part)], log.trimming.used
             )
-        self._sources.delivered(loader_pass, {recent.loader_pass: recent.facts.location for recent in self._open})
+        lines = {recent.loader_pass: recent.facts.location for recent in self._open}
+        loops = [recent.loader_pass for recent in self._open if recent.facts.is_loop]
+        self._sources.delivered(loader_pass, lines, loops)
+
+    def _note_order(self, log: PassLog) -> None:
+        """Tell a pass which loaders were read before its own in this step."""
+        self._in_step = {name: other for name, other in self._in_step.items() if name in self._loaders}
+        self._in_step[log.facts.loader] = log
+        if log.has_just_begun:
+            log.note_others(list(takewhile(lambda other: other is not log, self._in_step.values())), self._open)
 
     def release(self) -> None:
         """Stop following an evaluation's last batch."""
@@ -303,7 +330,7 @@ class PassLogs:
     def stepped(self) -> None:
         """Note an optimizer step, which shows that the latest batch was for training."""
         self._sources.stepped()
-        self._latest = None
+        self._latest, self._in_step = None, {}
         self.release()
 
     def aggregated(self, call: CollectiveCall) -> None:

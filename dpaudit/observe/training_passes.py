@@ -10,7 +10,7 @@ is trained on. Batches are not followed through the script's code, so that is to
 """
 
 from collections import Counter
-from collections.abc import Hashable, Mapping
+from collections.abc import Container, Hashable, Mapping
 
 import torch
 
@@ -18,14 +18,19 @@ from dpaudit.observe.loaders import LoaderPass
 
 
 class ForwardSources:
-    """The pass that delivered the latest batch, and those that are zipped with it."""
+    """The pass that delivered the latest batch, those that are zipped with it, and the loop that it is read in."""
 
     def __init__(self) -> None:
         self._unused: Counter[LoaderPass] = Counter()  # batches delivered since a model last ran
         self._sources: list[LoaderPass] = []
 
-    def delivered(self, latest: LoaderPass, lines: Mapping[LoaderPass, Hashable]) -> None:
-        """Note a batch of ``latest``. ``lines`` has the recent passes, each with the line that reads it."""
+    def delivered(
+        self, latest: LoaderPass, lines: Mapping[LoaderPass, Hashable], loops: Container[LoaderPass] = ()
+    ) -> None:
+        """Note a batch of ``latest``. ``lines`` has the recent passes, each with the line that reads it.
+
+        ``loops`` are those that a ``for`` statement reads.
+        """
         self._unused = Counter({other: self._unused[other] + (other is latest) for other in lines})
         # Loaders that are zipped advance together, at one line.
         self._sources = [
@@ -36,6 +41,9 @@ class ForwardSources:
             and self._unused[other] == self._unused[latest]
             and line == lines.get(latest)
         ]
+        if self._sources and latest not in loops:  # `next(noise)` adds to the batch of the loop around it
+            waiting = (other for other in lines if other in loops and other.is_open and self._unused[other] == 1)
+            self._sources += [other for other in waiting if other not in self._sources]
 
     def model_ran(self) -> None:
         """Note that the batches delivered so far have been used."""

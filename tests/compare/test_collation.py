@@ -29,6 +29,11 @@ def test_a_fault_shows_through_augmentation_and_collation():
     only(on_ranks("collation.py", "numbered_boxes", "bug"), "gradient-mismatch", "2.000", marked="bug")
 
 
+def test_one_device_gets_what_side_loaders_add_to_each_ranks_batch():
+    assert_equal(on_ranks("collation.py", "side_loaders"), steps=3)
+    only(on_ranks("collation.py", "side_loaders", "bug"), "gradient-mismatch", "2.000", marked="bug")
+
+
 def test_the_garbage_collector_does_not_decide_which_models_and_loaders_are_paired():
     assert_equal(on_ranks("collation.py", "restarted", ignore="stale-shuffle"), steps=6)
 

@@ -126,6 +126,71 @@ def test_duplicate_data(script, words):
     run(script).blames("duplicate-data", words)
 
 
+def endless(loader):
+    while True:
+        yield from loader
+
+
+def train_on_both(pairs):
+    """Train on each pair of batches as one."""
+    model = DDP(net())
+    optimizer = sgd(model)
+    for (x, y), (more_x, more_y) in pairs:
+        step(model, optimizer, torch.cat([x, more_x]), torch.cat([y, more_y]))
+
+
+def with_side_loaders(rank):
+    model, sampler = DDP(net()), DistributedSampler(dataset(64))
+    loader = DataLoader(dataset(64), 4, sampler=sampler)
+    noise = endless(DataLoader(dataset(20), 4, sampler=data.RandomSampler(range(20), generator=seeded(0))))
+    bank = DataLoader(dataset(12), 12)
+    for epoch in range(2):
+        sampler.set_epoch(epoch)
+        for x, y in loader:
+            step(model, sgd(model), x + next(noise)[0], y)
+            job._audit._job[1].refresh()  # no moment of the job may look like a fault
+    sampler.set_epoch(2)
+    for x, y in loader:
+        anchors, labels = next(iter(bank))
+        step(model, sgd(model), torch.cat([x, anchors]), torch.cat([y, labels]))
+    sampler.set_epoch(3)
+    train_on_both(zip(cycle(DataLoader(dataset(16), 4)), loader, strict=False))
+
+
+def seeded(seed):
+    return torch.Generator().manual_seed(seed)
+
+
+def test_a_side_loader_may_be_the_same_on_all_ranks():
+    outcome = run(with_side_loaders, watch={"on_finding": "raise"})
+    assert outcome.is_quiet()
+    infos = [finding for finding in outcome.report.findings if "a second loader" in finding.message]
+    assert len({finding.location for finding in infos}) == 2, outcome.report
+
+
+def main_loaders_beside_others(rank):
+    def divided(size):
+        return DataLoader(dataset(size), 4, sampler=DistributedSampler(dataset(size), shuffle=False))
+
+    model, noise = DDP(net()), endless(divided(24))
+    for x, y in DataLoader(dataset(), 4):  # culprit: only the noise is divided
+        step(model, sgd(model), x + next(noise)[0], y)
+    train_on_both(zip(divided(40), DataLoader(dataset(36), 4), strict=False))  # culprit: half is never read
+    unlabelled = endless(DataLoader(dataset(96), 12))  # culprit: it gives most of the samples
+    train_on_both((batch, next(unlabelled)) for batch in divided(48))
+    target, source = DataLoader(dataset(56), 4), divided(56)  # culprit: each epoch reads its first half
+    for _ in range(2):
+        others = iter(target)
+        for x, y in source:
+            step(model, sgd(model), x + next(others)[0], y)
+
+
+def test_a_loader_that_is_no_side_loader_must_be_divided():
+    outcome = run(main_loaders_beside_others)
+    assert {finding.rule for finding in outcome.loud} == {"duplicate-data"}, outcome.report
+    assert len({finding.location for finding in outcome.loud if "# culprit" in finding.location.source}) == 4
+
+
 def drawn_by_hand(rank, seed_by_rank):
     generator = torch.Generator().manual_seed(rank * seed_by_rank)
     train(dataset()[torch.randint(32, (4,), generator=generator)] for _ in range(12))

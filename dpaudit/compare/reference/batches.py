@@ -38,6 +38,7 @@ class ReplayedPass:
     own_indices: Iterator[Any]  # the indices that the reference would have read
     keeps_own_batches: bool = False
     ended: set[int] = field(default_factory=set)  # the ranks that have no more batches
+    is_side: bool = False  # all ranks add its same batches to different ones
     is_cut: bool = False  # a rank left its loop before the end
     samples: int = 0
     all_own_indices: list[Any] | None = None  # in an evaluation
@@ -114,6 +115,7 @@ class Batches:
     def __init__(self, state: ReplayState, datasets: Datasets) -> None:
         self._state, self._datasets = state, datasets
         self._has_counted = False
+        self._main: tuple[ReplayedPass | None, int, int] = None, 0, 0  # of the latest training batch, and its moment
         self.loose_length = 0.0  # the largest share by which a loader's length was rounded up
         self.unread: UnreadSamples | None = None
         self._passes: weakref.WeakKeyDictionary[LoaderPass, ReplayedPass | None] = weakref.WeakKeyDictionary()
@@ -197,6 +199,11 @@ class Batches:
         indices = [event.facts.indices for event in events]
         with private_dispatcher.unobserved():
             groups = rank_groups.groups_of(events, pieces)
+        if replayed.trained and len(groups) == 1 < len(self._state.batch.groups) and self._is_beside_main(replayed):
+            return self._side_batch(replayed, events)
+        if replayed.trained:
+            self._main = replayed, self._state.step, self._state.backwards
+        with private_dispatcher.unobserved():
             distinct = [position for position, event in enumerate(events) if event.rank in groups]
             pieces, indices, samples = ([values[i] for i in distinct] for values in (pieces, indices, samples))
             sizes = list(map(_size, pieces, indices, samples))
@@ -228,6 +235,33 @@ class Batches:
         first_facts.rng_state.restore()
         return GlobalBatch(value, batch, joined.is_exact)
 
+    def _is_beside_main(self, replayed: ReplayedPass) -> bool:
+        """Return whether another loader has given a batch to the coming backward pass."""
+        main, *moment = self._main
+        return main is not None and main is not replayed and moment == [self._state.step, self._state.backwards]
+
+    def _side_batch(self, replayed: ReplayedPass, events: list[Event]) -> GlobalBatch:
+        """Return a batch that all ranks add to their different ones, such as noise or a memory bank.
+
+        If it is as large as each rank's own and grows with that, it is repeated, so that each sample meets the row that
+        it met on its rank. The layout stays the main batch's.
+        """
+        batch, facts, (piece, samples) = self._state.batch, events[0].facts, events[0].value
+        sizes, size = batch.layout.sizes, _size(piece, facts.indices, samples)
+        asked = getattr(replayed.batch_sampler, "batch_size", size)
+        joined = None
+        if set(sizes) == {size} and (asked > size or batch.is_enlarged):
+            indices = (facts.indices or []) * len(sizes) if replayed.shares_dataset else []
+            joined = _joined(replayed, [piece] * len(sizes), [samples] * len(sizes), indices, batch.layout)
+        # A script that is not given the global batch size does not show whether this batch would grow with it.
+        is_exact = (joined.is_exact if joined else asked == size) and not (batch.is_enlarged and asked == size)
+        value = moved_to_gpu(joined.value if joined else piece, facts.on_gpu)
+        facts.rng_state.restore()
+        replayed.is_side = True
+        return GlobalBatch(
+            value, replace(batch, rng_digest=facts.rng_state.digest, position=replayed.batches), is_exact
+        )
+
     def count_unread(self, replayed: ReplayedPass, load: Callable[[], Any]) -> None:
         """Set ``unread`` if, after the first whole training pass, one device's loader has many more samples than the
         ranks read.
@@ -235,7 +269,7 @@ class Batches:
         state, total = self._state, self._total(list(replayed.facts.values()))
         has_stopped = replayed.ended == replayed.facts.keys() and not replayed.is_cut
         is_whole = has_stopped if total is None else replayed.batches == total
-        if self._has_counted or not (is_whole and replayed.trained and state.tape.world > 1):
+        if self._has_counted or replayed.is_side or not (is_whole and replayed.trained and state.tape.world > 1):
             return
         self._has_counted, available = True, length_of(getattr(replayed.batch_sampler, "sampler", None)) or 0
         if isinstance(replayed.loader.dataset, IterableDataset):

@@ -32,7 +32,7 @@ def judge(job: Job, *, provisional: bool = False, asked: bool = False) -> Result
     consequences = [] if unused else [*lockstep.disagreements(job), *drifts]
     repeated = list(duplicates.duplicates(job, provisional))
     # Ranks that read the same part leave another unread, and have little reason to draw other numbers.
-    is_divided = not any(isinstance(outcome, Finding) for outcome in repeated)
+    is_divided = not any(isinstance(outcome, Finding) and outcome.severity != "info" for outcome in repeated)
     outcomes: list[Outcome] = [
         *unused,
         *sharded.replaced_parameters(job),

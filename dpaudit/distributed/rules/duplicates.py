@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 
 from dpaudit.core import tolerances
 from dpaudit.distributed.alignment import first, replicas
@@ -9,7 +10,7 @@ from dpaudit.distributed.evidence import Job, Model, Outcome, Pass, unpack
 from dpaudit.distributed.phrases import line, per_rank, who
 from dpaudit.distributed.rules import drift
 from dpaudit.distributed.rules.overlap import Overlap, beyond_chance, overlap_of, repeats_within, row_overlap
-from dpaudit.distributed.rules.passes import indices_of, is_evaluation, padding, same_passes
+from dpaudit.distributed.rules.passes import indices_of, is_evaluation, main_passes, padding, same_passes
 from dpaudit.report.catalog import finding
 from dpaudit.report.records import Finding, NotChecked
 
@@ -33,7 +34,7 @@ def duplicates(job: Job, provisional: bool) -> Iterator[Outcome]:
             if not provisional or all(
                 seen.ended or seen.batches >= tolerances.SETTLED_BATCHES for seen in passes.values()
             ):
-                yield from _duplicates_in_pass(passes)
+                yield from _duplicates_in_training(passes, loops, provisional)
         # A loader is better evidence than the inputs, and it takes a few steps to see whether one feeds the model.
         trained = [seen for rank in models for seen in job[rank].passes if seen.trained]
         too_early = provisional and trained and model.syncs < tolerances.SETTLED_BATCHES
@@ -48,6 +49,35 @@ def duplicates(job: Job, provisional: bool) -> Iterator[Outcome]:
             # Every rank may evaluate the whole set. A share that overlaps another's counts some samples twice.
             if overlap and overlap.shared < overlap.distinct and first(passes).aggregation:
                 yield _duplicate_finding(passes, overlap, "evaluate")
+
+
+def _duplicates_in_training(
+    passes: dict[int, Pass], loops: list[dict[int, Pass]], provisional: bool
+) -> Iterator[Outcome]:
+    """Yield a training pass's overlap. It is no fault if all ranks add the same side batch to batches that differ."""
+    lead = first(passes)
+    has_company = any(seen.read_beside for seen in map(first, loops) if seen.loader == lead.loader)
+    for outcome in _duplicates_in_pass(passes):
+        if not (isinstance(outcome, Finding) and has_company and not lead.sharding):
+            yield outcome
+        elif not provisional:  # which loader is the main one shows only as they end and start again
+            mains = main_passes(passes, loops)
+            repeated = [main for main in mains if any(isinstance(each, Finding) for each in _duplicates_in_pass(main))]
+            if mains and not repeated:
+                yield _as_side_loader(outcome, first(mains[0]))
+            elif not any(first(main).fed for main in repeated):  # or else the main loader has the finding
+                yield outcome
+
+
+def _as_side_loader(duplicate: Finding, main: Pass) -> Finding:
+    """Return the finding as an info on a side loader."""
+    return replace(
+        duplicate,
+        severity="info",
+        message=f"{who(duplicate.ranks)} add the same samples of a second loader to batches that differ",
+        notes=(*duplicate.notes, f"the ranks' batches from the loop at {line(main.location)} are their own"),
+        help=f"that is harmless for noise or a memory bank; for more variety in each step, {duplicate.help}",
+    )
 
 
 def _same_dataset(passes: dict[int, Pass]) -> bool:

@@ -1,7 +1,7 @@
 """stale-shuffle, padded-eval and missing-data: the order and the length of the passes over a loader."""
 
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 
 from dpaudit.core import tolerances
 from dpaudit.distributed.alignment import aligned, first
@@ -23,6 +23,36 @@ def is_evaluation(passes: dict[int, Pass]) -> bool:
     return len(passes) > 1 and all(seen.complete and seen.sampler and not seen.trained for seen in passes.values())
 
 
+def main_passes(side: dict[int, Pass], loops: Sequence[dict[int, Pass]]) -> list[dict[int, Pass]]:
+    """Return the passes over the loader that sets the steps, if ``side`` is a side loader's pass; or else [].
+
+    A side loader only adds to the batch of a main one, as one of noise, anchors or class images does. It is read after
+    that batch in each step, does not give most of the data, and neither ends the epoch nor is dropped with it.
+    """
+    lead = first(side)
+    same_loader = [seen for passes in loops for seen in passes.values() if seen.loader == lead.loader]
+    latest = max(seen.number for seen in same_loader)
+    if any(seen.number < latest and seen.batches > 1 and not seen.complete for seen in same_loader):
+        return []
+    for name in dict.fromkeys(name for seen in same_loader for name in seen.read_beside):
+        mains = [passes for passes in loops if first(passes).loader == name and passes.keys() >= side.keys()]
+        leads = list(map(first, mains))
+        if sum(main.batches for main in leads) < 2:  # the script only took a look at it
+            continue
+        gives_most = lead.batch_size > leads[0].batch_size and (lead.size or math.inf) > (leads[0].size or 0)
+        is_outlasted = any(
+            main.complete and seen.complete and _length(main) > _length(seen) for main in leads for seen in same_loader
+        )
+        if not gives_most and (is_outlasted or not lead.is_zipped_with(leads[0])):
+            return mains
+    return []
+
+
+def _length(seen: Pass) -> int:
+    """Return the number of batches in a pass, with those that ``--quick`` skipped."""
+    return math.ceil(seen.samples / max(seen.batch_size, 1))
+
+
 def indices_of(passes: dict[int, Pass]) -> Samples:
     """Return each rank's hashed sampler indices, thinned to the same range on all ranks."""
     limit = 2**32 >> max(seen.thinning for seen in passes.values())
@@ -32,7 +62,8 @@ def indices_of(passes: dict[int, Pass]) -> Samples:
 def stale_shuffles(job: Job) -> Iterator[Finding]:
     """Yield a finding where a shuffled loader gives two epochs the same order, as without ``set_epoch``."""
     latest: dict[Hashable, dict[int, Pass]] = {}
-    for passes in sorted(same_passes(job), key=lambda passes: first(passes).number):
+    loops = same_passes(job)
+    for passes in sorted(loops, key=lambda passes: first(passes).number):
         lead = first(passes)
         if not all(seen.trained and seen.ended for seen in passes.values()):
             continue
@@ -51,9 +82,12 @@ def stale_shuffles(job: Job) -> Iterator[Finding]:
             continue
         earlier, seen = pairs[min(stale)]
         unset = seen.epoch is not None and seen.epoch == earlier.epoch
+        # Each pass over such a side loader meets other samples of the main one.
+        is_harmless = not seen.sharding and main_passes(passes, loops)
         yield finding(
             "stale-shuffle",
             f"pass {seen.number + 1} over the shuffled data has the same order as pass {earlier.number + 1}",
+            severity="info" if is_harmless else None,
             location=seen.location,
             notes=[f"the {seen.sampler or 'dataset'}'s epoch was {seen.epoch} both times" if unset else ""],
             help=f"call {'sampler' if seen.sampler else 'dataset'}.set_epoch(epoch) before each epoch's loop begins"

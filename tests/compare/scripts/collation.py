@@ -100,6 +100,17 @@ def whole_batches():
     train(loader, lambda model, batch: F.mse_loss(model(batch[0]), batch[1]))
 
 
+def side_loaders():
+    """All ranks add the same noise to their samples, and score them against the same bank."""
+    noise = iter(DataLoader(ROWS.cos().repeat(2, 1), 8 // WORLD))
+    bank = DataLoader(ROWS[:5].sin(), 5)
+
+    def objective(model, batch):
+        return (model(batch + next(noise)) @ model(next(iter(bank))).T).logsumexp(1).mean()
+
+    train(sharded(ROWS), objective)
+
+
 def restarted():
     """The first job's loader and model are garbage, which only one run collects."""
     gc.disable()

@@ -26,5 +26,6 @@ def main(args: Namespace) -> ExitStatus:
             progress.stepped,
             isolation_of(args),
             args.seed,
+            progress.waiting,
         ).run()
     return max(ExitStatus.SCRIPT_FAILED if outcome.failed else ExitStatus.OK, publish(outcome.report, args))

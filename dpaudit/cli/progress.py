@@ -71,6 +71,13 @@ class Progress:
         """Note the optimizer step that each run of a comparison has reached."""
         self._steps = f"step {on_many} on several devices, step {on_one} on one" if on_many else ""
 
+    def waiting(self, reason: str) -> None:
+        """Say why the report has to wait. The script's own output has ended, so this also goes to a log."""
+        self._stage, self._steps = reason, ""
+        if self._is_reporting:
+            with suppress(OSError):
+                print(f"dpaudit: {reason}", file=sys.stderr, flush=True)
+
     def swept(self, done: int, total: int) -> None:
         """Note how many of a sweep's settings have been audited."""
         self._steps = f"{done} of {total} settings tried"

@@ -33,8 +33,7 @@ def machine_memory() -> int:
 
 def shortage(folder: Folder, memory: int) -> NotChecked | None:
     """Return the report's entry if the living processes claim more than this many bytes."""
-    pids = (path.name.removeprefix(_CLAIM) for path in folder.path.glob(f"{_CLAIM}*") if not path.suffix)
-    needed = sum(folder.get(f"{_CLAIM}{pid}", 0) for pid in pids if psutil.pid_exists(int(pid)))
+    needed = sum(claimed for pid, claimed in folder.with_prefix(_CLAIM).items() if psutil.pid_exists(int(pid)))
     if needed <= memory:
         return None
     reason = (

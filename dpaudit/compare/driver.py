@@ -67,6 +67,7 @@ class Comparison:
     on_steps: Callable[[int, int], None] | None = None  # gets the step counts of the ranks and the reference
     isolation: IsolationOptions = field(default_factory=IsolationOptions)
     seed: int = 0  # for what the script leaves unseeded
+    on_wait: Callable[[str], None] = lambda sentence: None  # gets the reason for each further run of the script
 
     def run(self) -> Outcome:
         """Run the script on several devices and on one, and return the outcome with the judged report."""
@@ -96,6 +97,7 @@ class Comparison:
             and not (outcome.failed or outcome.interrupted)
         ):
             # One device has one mixup ratio where each rank has its own. The first run has given the audit's findings.
+            self.on_wait("repeating both runs, with one random draw for all ranks where each made its own")
             second_outcome, second_evidence, second_ending = self._quiet._attempt(shares_draws=True, **_SILENT)
             if not second_outcome.failed:
                 evidence, ending = replace(second_evidence, shared_draws=evidence.shared_draws), second_ending
@@ -109,13 +111,12 @@ class Comparison:
         if not outcome.interrupted:
             script = replace(self.script, arguments=self._all_arguments)
             env = _NO_COMPILE | _hash_seed()
-            solo = SoloRuns(
-                script, self.plan, bool(self.ranks), self.seed, self._offline, env, self.flags, time.monotonic() - began
-            )
+            settings = script, self.plan, bool(self.ranks), self.seed, self._offline, env, self.flags
+            solo = SoloRuns(*settings, time.monotonic() - began, self.on_wait)
             evidence, reruns = self._with_solo_runs(solo, outcome, evidence, reruns)
             if solo.interrupted.is_set():
                 outcome = replace(outcome, interrupted=True, failed=True)
-                ending = replace(ending, is_cut=True, reference_finished=False)
+            ending = replace(ending, is_solo_interrupted=solo.interrupted.is_set(), is_out_of_time=solo.is_out_of_time)
         report = judge_all(outcome.report, evidence, ending, reruns, self.plan.ignore, self.seed)
         report = replace(report, isolation=outcome.report.isolation)
         return replace(outcome, report=redact_results(report, self._all_arguments))
@@ -128,9 +129,11 @@ class Comparison:
 
     def _reruns(self, evidence: Evidence, ending: Ending) -> Reruns:
         """Make the comparisons that change no shape."""
+        self.on_wait("one device could not decide; running the script again with each batch divided in two ways")
         reshuffle = rerun_driver.reshuffle(self._launch, self.seed, ending.is_pipelined)
         if len(reshuffle.original) < 2 or not doubts.may_follow_same_batch(evidence, ending):
             return Reruns(reshuffle)
+        self.on_wait("repeating both runs, with the same batch on all ranks")
         as_the_ranks = replace(self, one_device_arguments=())
         outcome, evidence, ending = as_the_ranks._attempt(copied=reshuffle.original[0].trained_datasets, **_SILENT)
         if outcome.interrupted:
@@ -145,9 +148,11 @@ class Comparison:
         if not Causes(outcome.report, has_replicas=False).may_explain(Check.CRASH):
             devices = max(self.ranks or 1, self.plan.gpus or 1, evidence.ranks * evidence.replicas)
             evidence = solo_crashes.settled(evidence, devices, solo)
+        evidence = solo_counts.settled(evidence, solo)
+        has_time_to_spare = 2 * solo.seconds < solo.budget
         if reruns.same_batch:
-            reruns = replace(reruns, same_batch=solo_metrics.settled(reruns.same_batch, solo))
-        return solo_metrics.settled(solo_counts.settled(evidence, solo), solo), reruns
+            reruns = replace(reruns, same_batch=solo_metrics.settled(reruns.same_batch, solo, has_time_to_spare))
+        return solo_metrics.settled(evidence, solo, has_time_to_spare), reruns
 
     def _launch(self, extra: Extra, shared: Path, stop: threading.Event) -> Outcome:
         """Run the script on several devices in silence, until it ends or ``stop`` is set."""

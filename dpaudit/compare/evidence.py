@@ -306,7 +306,8 @@ class MetricResults:
     skips: tuple[NotChecked, ...] = ()
     evaluations: int = 0
     not_compared: tuple[str, ...] = ()  # phrases for the report
-    candidates: tuple[MetricCandidate, ...] = ()
+    candidates: tuple[MetricCandidate, ...] = ()  # that have not been measured
+    unsettled: tuple[MetricGap, ...] = ()  # numbers that differ, of which solo runs could not tell if they are metrics
     evaluated_at: frozenset[Location | None] = frozenset()  # the lines that call a model to evaluate it
     unmatched: Mapping[MetricKey, int] = field(default_factory=dict)  # results that no rank reports, with their steps
     ranks_only: tuple[Location | None, ...] = ()  # lines that report after an evaluation, but not on one device

@@ -1,6 +1,6 @@
 """The temporary folder through which the two runs and the command talk. Does not import torch."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from enum import Enum, auto
@@ -69,6 +69,11 @@ class Folder:
         except FileNotFoundError:
             return default
 
+    def with_prefix(self, prefix: str) -> dict[str, Any]:
+        """Return the values whose names start with this prefix, by the rest of their names."""
+        names = (path.name for path in self.path.glob(f"{prefix}*") if not path.suffix)  # a draft has one
+        return {name.removeprefix(prefix): value for name in names if (value := self.get(name)) is not None}
+
     def set_count(self, name: str, count: int) -> None:
         """Store a count as the length of an empty file. Replacing a file at each step would wait for the disk."""
         with suppress(FileNotFoundError), open(self.path / name, "ab") as file:
@@ -103,7 +108,7 @@ class Folder:
 
     def crash(self) -> Crash | None:
         """Return the first exception of the recorded run that does not merely follow from another rank's."""
-        crashes: list[Crash] = [self.get(path.name) for path in self.path.glob(f"{CRASH}*") if not path.suffix]
+        crashes: Iterable[Crash] = self.with_prefix(CRASH).values()
         first = min(crashes, key=lambda crash: (crash.is_in_collective, crash.time), default=None)
         return first and replace(first, steps=self.count(RECORDED))
 

@@ -177,6 +177,7 @@ CERTAIN_DIGITS = 1e6  # from here on, a number that works out from an evaluation
 SAME_ARITHMETIC = 1e-6  # a reported number against the same few operations, done by us or in float32
 SAME_TIMING = 1e-9  # a reported time against the difference of the same two readings
 WHOLE_COUNT = 2e-3  # absolute; a rate times a duration is known to be a count only if it is this precise
+RATE_MARGIN = 5  # times their rounding; two timings explain two rates only if those are this far apart
 MOVED_DIGITS = 2.5  # units of the last digit; a memory figure may move by less from run to run, and by chance repeat
 MOVED_SHARE = 5e-3  # likewise, of the number
 PADDING_OUTLIER = 10  # a repeated sample's loss may be this many times the mean

@@ -15,6 +15,8 @@ from dpaudit.report.ignoring import Ignore
 # ends it. It must pickle.
 Extra = Callable[[Session], AbstractContextManager[Any]]
 
+DEFAULT_SECONDS, DEFAULT_STEPS = 60.0, 64  # the default budget of --quick is spent once both are
+
 
 @dataclass(frozen=True)
 class Jumps:

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import shlex
 import time
 from dataclasses import replace
 from types import SimpleNamespace
@@ -13,17 +14,22 @@ from hypothesis import strategies as st
 from dpaudit.compare.checks.listings import Listings
 from dpaudit.compare.events import clocks, reported_numbers, written_files
 from dpaudit.compare.evidence import Crash, MetricCandidate, MetricKey, MetricResults, Recurring
+from dpaudit.compare.rules.coverage import Ending
+from dpaudit.compare.rules.reruns import Reruns, judge_all
 from dpaudit.compare.solo import metrics as solo_metrics
 from dpaudit.compare.solo.runs import SoloOutcome
 from dpaudit.compare.solo.task import Reading
+from dpaudit.report.ignoring import Ignore
+from dpaudit.report.report import Report
 from tests.compare.test_verdict import ACCURACY, LINE, STEPS, evidence, faults, metrics, report_of
 
 KEY = MetricKey(LINE, "x")
 DIFFERING = MetricCandidate(KEY, STEPS + 1, Recurring(ACCURACY))
 JITTER = itertools.count()
+ENDED = Ending(False, "", True, None)
 
 
-def settled(candidate, reading_in, **fields):
+def settled(candidate, reading_in, for_the_record=True, ignore=(), ending=ENDED, **fields):
     """The report, if each solo run gives the reading that this function returns for its task."""
 
     def run(*tasks):
@@ -31,10 +37,16 @@ def settled(candidate, reading_in, **fields):
         return [SoloOutcome(False, {KEY: reading} if reading else {}) for reading in readings]
 
     measured = evidence(metrics=MetricResults(candidates=(candidate,), evaluations=1, **fields))
-    return report_of(solo_metrics.settled(measured, run))
+    measured = solo_metrics.settled(measured, run, for_the_record)
+    return judge_all(Report(), measured, ending, Reruns(), Ignore(ignore), seed=0)
 
 
-NUMBERS = {  # each with whether it is a metric
+def after_early_stopping(value_of):
+    """A number after 8 steps, where noise in an earlier evaluation changes the training."""
+    return lambda task: Reading(value_of(task), task.noise_seed if task.quiet_steps < 8 else None, steps=8)
+
+
+NUMBERS = {  # each with whether it is a metric, or None if the runs cannot tell
     "a result": (lambda task: Reading(f"0.{task.noise_seed or 0}", 0), True),
     "a result that the first noise leaves as it is": (lambda task: Reading(str(int(task.noise_seed == 2)), 0), True),
     "a training loss": (lambda task: Reading("0.7", 0), False),
@@ -46,7 +58,18 @@ NUMBERS = {  # each with whether it is a metric
     ),
     "a loss after the noise has changed the training": (
         lambda task: Reading(str(task.noise_seed or 0), task.noise_seed or 0),
+        None,
+    ),
+    "a result after early stopping": (after_early_stopping(lambda task: str(task.noise_seed or 0)), True),
+    "a loss after early stopping": (
+        after_early_stopping(lambda task: "700" if task.quiet_steps or not task.noise_seed else "900"),
         False,
+    ),
+    "a result of a training that never repeats": (lambda task: Reading(str(next(JITTER)), next(JITTER)), None),
+    "a number that no run reports": (lambda task: None, None),
+    "a number that the repeats do not reach": (
+        lambda task: None if task.pauses else Reading(str(task.noise_seed or 0), 0),
+        None,
     ),
 }
 
@@ -57,18 +80,43 @@ def test_only_what_depends_on_the_evaluation_and_repeats_is_a_metric(name):
     report = settled(replace(DIFFERING, may_tie=True), reading_in)
     assert faults(report) == (["metric-mismatch"] if is_metric else [])
     assert report.coverage.metrics == (("x",) if is_metric else ())
+    assert report.verdict == {True: "failed", False: "passed", None: "inconclusive"}[is_metric]
 
 
-def test_without_a_reading_arithmetic_decides_or_the_number_is_listed():
+def test_without_a_reading_arithmetic_decides_or_the_user_is_asked():
     assert faults(settled(replace(DIFFERING, is_likely=True), lambda task: None)) == ["metric-mismatch"]
-    report = settled(DIFFERING, lambda task: None)
-    assert not faults(report) and "`x`" in report.coverage.not_compared[0]
+    (entry,) = settled(DIFFERING, lambda task: None).undecided
+    assert entry.what == f"`{ACCURACY.label}` at train.py:10" and "--time-budget" not in entry.reason
+    assert settled(DIFFERING, lambda task: None, ignore=shlex.split(entry.reason.partition("--ignore")[2])).ok
+    (entry,) = settled(DIFFERING, lambda task: None, ending=replace(ENDED, is_out_of_time=True)).undecided
+    assert "--time-budget" in entry.reason
 
 
 def test_a_number_that_differs_does_not_pass_because_its_measurement_failed():
     measured = evidence(metrics=MetricResults(candidates=(DIFFERING,), evaluations=1))
-    report = report_of(solo_metrics.settled(measured, lambda *tasks: [SoloOutcome(True, {}) for _ in tasks]))
+    measured = solo_metrics.settled(measured, lambda *tasks: [SoloOutcome(True, {}) for _ in tasks])
+    report = judge_all(Report(), measured, ENDED, Reruns(), Ignore(), seed=0)
     assert report.verdict == "inconclusive" and "train.py:10" in report.undecided[0].what
+
+
+def test_a_number_that_never_repeats_is_listed():
+    assert settled(DIFFERING, NUMBERS["memory"][0]).coverage.not_compared == ("`x` (different in every run)",)
+
+
+def test_numbers_that_agree_are_measured_in_a_hurry_only_if_the_verdict_needs_a_metric():
+    agreeing = replace(DIFFERING, gap=None)
+    report = settled(agreeing, pytest.fail, for_the_record=False)
+    assert report.ok and "spared the runs" in str(report.not_checked)
+    report = settled(agreeing, NUMBERS["a result"][0], for_the_record=False, ranks_only=(LINE,))
+    assert report.ok and report.coverage.metrics == ("x",)
+
+
+def test_a_checkpoints_path_is_not_the_name_of_a_metric():
+    labels = {1: "runs/12-31/epoch_0.ckpt", 2: "val/loss", 3: "metrics/mAP_0.5"}
+    assert report_of(evidence(metrics=replace(metrics(), compared=labels))).coverage.metrics == (
+        "",
+        *[*labels.values()][1:],
+    )
 
 
 def test_nothing_is_run_for_a_number_that_agrees_beside_a_known_metric():
@@ -153,3 +201,16 @@ def test_timings_and_rates_work_out_from_the_scripts_readings_of_the_clock():
         durations.on_reading("time", (None, line), now)
     assert durations.give(1.23, 0.01) and durations.give(1234.5, 0.1) and durations.give(round(80 / 1.2345, 3), 0.001)
     assert not durations.give(0.4875, 0.0001)
+
+
+@settings(max_examples=100, deadline=None, derandomize=True)
+@given(st.integers(20, 10**5), st.floats(1, 100), st.floats(1.2, 5))
+def test_a_rate_is_one_count_over_the_timing_that_each_run_reports(count, seconds, slowdown):
+    def reported(values):
+        return [reported_numbers.ReportedNumber("x", round(value, 4), 1e-4) for value in values]
+
+    spans = seconds, seconds * slowdown
+    timings, rates = reported(spans), reported(count / span for span in spans)
+    assert clocks.is_rate(rates, timings)
+    assert not clocks.is_rate([rates[0], rates[1]._replace(value=rates[1].value * 1.05)], timings)
+    assert not clocks.is_rate([rates[0], rates[0]._replace(value=rates[0].value + 1e-4)], timings[:1] * 2)

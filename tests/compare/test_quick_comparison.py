@@ -15,20 +15,41 @@ from dpaudit.compare.evidence import MetricKey
 from dpaudit.compare.folder import Folder
 from dpaudit.compare.reference.row_order import BatchLayout
 from dpaudit.compare.solo.process import carrying_out
-from dpaudit.compare.solo.task import Task
+from dpaudit.compare.solo.runs import SoloOutcome, SoloRuns
+from dpaudit.compare.solo.task import BEGUN, Task
 from dpaudit.core.session import Session
+from dpaudit.isolation.run import IsolationOptions
 from dpaudit.processes.plan import Jumps, Plan, Script
 from tests import warm
 from tests.compare.conftest import SCRIPTS, loud, only
 
 
-def quickly(*arguments):
+def quickly(*arguments, **options):
+    script = Script(str(SCRIPTS / "reporting.py"), arguments)
     with warm.jobs():
-        return Comparison(Script(str(SCRIPTS / "reporting.py"), arguments), Plan(quick=Jumps()), 2).run().report
+        return Comparison(script, Plan(quick=Jumps()), 2, **options).run().report
 
 
 def test_a_metric_after_the_training_is_measured():
-    only(quickly("as_a_root", "long", "bug", "score"), "metric-mismatch", "`score`", marked="as_a_root")
+    reasons = []
+    report = quickly("as_a_root", "long", "bug", "score", on_wait=reasons.append)
+    only(report, "metric-mismatch", "`score`", marked="as_a_root")
+    assert len(reasons) == 2 and "which reported numbers are metrics" in reasons[0] and "timings" in reasons[1]
+
+
+def test_solo_runs_share_the_time_budget_and_their_set_up_is_free(monkeypatch):
+    started = []
+
+    def set_up_and_train(self, task, folder, stop):
+        started.append(task)
+        assert not stop.wait(0.3)
+        folder.put(BEGUN)
+        return SoloOutcome(stop.wait(30), {})
+
+    monkeypatch.setattr(SoloRuns, "_run", set_up_and_train)
+    solo = SoloRuns(Script("x.py"), Plan(quick=Jumps(0.1)), False, 0, IsolationOptions(), {}, (), 100.0, print)
+    assert [outcome.has_failed for outcome in (*solo(Task(1)), *solo(Task(2)))] == [True, True]
+    assert solo.is_out_of_time and started == [Task(1)]
 
 
 def test_a_crash_after_the_training_is_seen_on_one_device_too():

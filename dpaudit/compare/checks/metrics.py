@@ -5,6 +5,7 @@ A number that differs is a gap only if it is an evaluation's result. Where that 
 """
 
 import math
+from collections import deque
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -16,6 +17,7 @@ from dpaudit.compare.checks.listings import Listings, Series
 from dpaudit.compare.checks.losses import Losses
 from dpaudit.compare.collecting import counted
 from dpaudit.compare.events.batch_data import sample_digests
+from dpaudit.compare.events.clocks import is_rate
 from dpaudit.compare.events.lines import here
 from dpaudit.compare.events.reported_numbers import POOLED, Quota, ReportedNumber
 from dpaudit.compare.events.tape import Event, Window
@@ -29,6 +31,7 @@ from dpaudit.report.wording import short_place
 
 MOST_SAMPLES = 100_000  # that are remembered of an evaluation
 MOST_PAIRS = 100_000  # of values that are remembered as judged
+MOST_TIMINGS = 16  # the latest of a window, by which a count may have been divided
 
 
 @dataclass
@@ -166,6 +169,7 @@ class MetricChecks:
         has_local_statistics = len(statistics) > 1
         agreeing: list[_Heard] = []
         differing: list[tuple[_Heard, MetricGap]] = []
+        timings: deque[tuple[ReportedNumber, ReportedNumber]] = deque(maxlen=MOST_TIMINGS)
         for heard in self._heard:
             key, number = heard.key, heard.number
             rank, numbers, may_be_pooled = theirs.get(series := (key.place, key.label), _Theirs(0, []))
@@ -176,8 +180,13 @@ class MetricChecks:
                 continue
             other = numbers[key.position]
             values, digit = Pair(other.value, number.value), 1.01 * min(number.unit, other.unit)
-            if not any(map(math.isfinite, values)) or (number.is_timing and other.is_timing):
-                continue  # the first as for a class without samples, or a best loss that is yet to be set
+            if not any(map(math.isfinite, values)):
+                continue  # as for a class without samples, or a best loss that is yet to be set
+            if number.is_timing and other.is_timing and not (heard.works_out and number.has_digits()):
+                timings.append((other, number))
+                continue
+            if not heard.sources and any(is_rate((other, number), timing) for timing in timings):
+                continue
             tolerance = heard.tolerance
             if has_local_statistics and (rank or may_be_pooled):  # rank 0's are the reference's
                 tolerance = tolerances.METRIC_WITH_LOCAL_STATISTICS

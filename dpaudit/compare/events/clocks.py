@@ -1,13 +1,15 @@
 """Follows the script's readings of the clock, so that a timing is not taken for a metric."""
 
+import math
 import pkgutil
 import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
+from dpaudit.compare.events.reported_numbers import ReportedNumber
 from dpaudit.core import frames, tolerances
 from dpaudit.core.patches import Patch, patched
 
@@ -56,6 +58,21 @@ def ticking() -> patched:
         return latest[name]
 
     return reading(tick)
+
+
+def is_rate(numbers: Sequence[ReportedNumber], timings: Sequence[ReportedNumber]) -> bool:
+    """Return whether two runs' numbers are one count, divided by a timing that each run has reported."""
+    lows, highs = [], []  # of the count
+    for number, timing in zip(numbers, timings, strict=True):
+        if not 0 < (count := number.value * timing.value) < math.inf:
+            return False
+        error = 0.51 * (number.last_digit * timing.value + timing.last_digit * number.value)
+        lows.append(count - error - tolerances.SAME_ARITHMETIC * count)
+        highs.append(count + error + tolerances.SAME_ARITHMETIC * count)
+    rounding = abs(1 - min(lows) / max(highs))
+    first, second = (number.value for number in numbers)
+    is_telling = not math.isclose(first, second, rel_tol=tolerances.RATE_MARGIN * rounding)
+    return is_telling and math.ceil(max(lows)) <= min(highs)
 
 
 class Durations:

@@ -1,9 +1,10 @@
 """Makes the record of what was covered, and says where it is too little for a pass. Does not import torch."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from dpaudit.compare.evidence import Evidence
+from dpaudit.compare.evidence import Evidence, MetricResults
 from dpaudit.compare.rules import advice
 from dpaudit.report import skip_codes
 from dpaudit.report.records import Coverage, NotChecked
@@ -11,6 +12,7 @@ from dpaudit.report.wording import count, listing, short_place
 
 COMPARISON = "the comparison with one device"
 _OTHER_ARGUMENTS = "give it arguments of its own with --one-device-args, such as the global batch size"
+_FILE_PATH = re.compile(r"/.*\.[^\W\d]\w*$")  # as the label of a checkpoint's score, it names no metric
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,8 @@ class Ending:
     gpus: int | None
     is_pipelined: bool = False
     reference_finished: bool = True
+    is_solo_interrupted: bool = False  # a signal has ended the solo runs
+    is_out_of_time: bool = False  # --quick's time budget has
 
 
 @dataclass(frozen=True)
@@ -46,7 +50,7 @@ def record(evidence: Evidence) -> Coverage:
         samples_per_step=evidence.samples_per_step,
         parameters=len(evidence.parameters),
         evaluations=evidence.metrics.evaluations,
-        metrics=tuple(evidence.metrics.compared.values()),
+        metrics=tuple("" if _FILE_PATH.search(label) else label for label in evidence.metrics.compared.values()),
         checkpoints_saved=evidence.checkpoints_saved,
         checkpoints_loaded=evidence.checkpoints_loaded,
         not_compared=(*not_compared, *evidence.metrics.not_compared),
@@ -70,6 +74,8 @@ def skips(coverage: Coverage, evidence: Evidence, ending: Ending, decisions: Dec
     if evidence.crash and (wanted := evidence.crash.lacking_devices):
         reason = f"the script asks for {wanted} devices, and was given fewer; give it as many with --gpus or --ranks"
         yield NotChecked("the cause of the crash", reason)
+    if ending.is_solo_interrupted:
+        yield NotChecked("the further runs on one device", "they were interrupted", "inconclusive")
     if not ending.was_recorded:
         if not (ending.is_cut and decisions.has_error):
             yield NotChecked(COMPARISON, "the script called no model and took no optimizer step", "inconclusive")
@@ -88,12 +94,23 @@ def skips(coverage: Coverage, evidence: Evidence, ending: Ending, decisions: Dec
         )
     if unmatched := _unmatched(coverage, evidence, ending):
         yield unmatched
-    elif coverage.evaluations and not (coverage.metrics or evidence.metrics.gaps or reference_skips or ending.is_cut):
-        yield NotChecked("the evaluation's results", "none was seen to be printed, logged or saved")
+    elif coverage.evaluations and not (reference_skips or ending.is_cut):
+        yield from _without_metric(evidence.metrics)
     for doubt in dict.fromkeys(decisions.doubts):
         yield NotChecked("a difference from one device", f"{doubt}; {other_arguments}", "inconclusive")
     if evidence.outlasted == "one" and evidence.enlarged and not ending.is_cut and not decisions.doubts:
         yield NotChecked("what follows the last step", "with one rank's batch size, one device plans more steps")
+
+
+def _without_metric(metrics: MetricResults) -> Iterator[NotChecked]:
+    """Yield the entry for evaluations of which no number is known to be a result."""
+    if metrics.compared or metrics.gaps or metrics.unsettled:
+        return
+    if metrics.candidates:
+        reason = "all that may be equal one device's, so --quick spared the runs that would tell"
+        yield NotChecked("which numbers are the evaluation's results", reason)
+    else:
+        yield NotChecked("the evaluation's results", "none was seen to be printed, logged or saved")
 
 
 def _unmatched(coverage: Coverage, evidence: Evidence, ending: Ending) -> NotChecked | None:

@@ -1,14 +1,16 @@
 """Says where the comparison with one device cannot decide by itself. Does not import torch."""
 
 import math
-from collections.abc import Hashable, Iterator, Sequence
+import shlex
+from collections.abc import Container, Hashable, Iterator, Sequence
 from dataclasses import replace
 
-from dpaudit.compare.evidence import Constant, Evidence, GradientGap, Unequal
+from dpaudit.compare.evidence import Constant, Evidence, GradientGap, MetricGap, Unequal
 from dpaudit.compare.rules.coverage import Ending
 from dpaudit.core import tolerances
 from dpaudit.report.catalog import finding
-from dpaudit.report.records import Finding, NotChecked
+from dpaudit.report.records import Finding, Location, NotChecked
+from dpaudit.report.wording import short_place
 
 
 def has_failed(evidence: Evidence, ending: Ending) -> bool:
@@ -92,6 +94,27 @@ def undecided_scale(evidence: Evidence, explanations: Sequence[Finding]) -> Iter
             "if not, add # dpaudit: ignore[gradient-mismatch] to its line"
         )
         yield NotChecked("the scale of the gradient", reason, "inconclusive")
+
+
+def unsettled_numbers(evidence: Evidence, ending: Ending, ignored: Container[Finding]) -> Iterator[NotChecked]:
+    """Yield an entry for each line with a number that differs, and may or may not be a metric."""
+    by_place: dict[Location | None, MetricGap] = {}
+    for gap in evidence.metrics.unsettled:
+        place = gap.computed_at or gap.reported_at
+        if finding("metric-mismatch", "", path=gap.label, location=place) not in ignored:
+            by_place.setdefault(gap.reported_at, gap)
+    why = "the runs that measure whether it depends on the evaluation's outputs gave no answer"
+    if ending.is_out_of_time:
+        why = "the time ran out before it was measured whether it is a metric; give more with --time-budget SECONDS"
+    for place, gap in by_place.items():
+        option = shlex.quote(f"metric-mismatch:{gap.label}" if gap.label else "metric-mismatch")
+        reason = (
+            f"it follows an evaluation, and is {gap.values.many:.6g} on several devices and "
+            f"{gap.values.one_device:.6g} on one; {why}. If it is a metric, compute it from the samples of all ranks; "
+            f"if not, add --ignore {option}"
+        )
+        what = f"`{gap.label}`" if gap.label else "the number"
+        yield NotChecked(f"{what} at {short_place(place)}", reason, "inconclusive")
 
 
 def divided_twice(evidence: Evidence) -> Iterator[Finding]:

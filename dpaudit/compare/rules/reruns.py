@@ -42,13 +42,16 @@ def judge_all(audit: Results, evidence: Evidence, ending: Ending, reruns: Reruns
     measured = [candidate for candidate, check in case.findings if not causes.explain(candidate.message, check)]
     explanations, ignored = list(case.explanations()), Ignored(ignore)
     open_scale = doubts.undecided_scale(evidence, [info for info in explanations if info not in ignored])
+    settled_evidence, settled_ending = case.settled()
+    is_explained = causes.may_explain(Check.METRIC)
+    open_numbers = () if is_explained else doubts.unsettled_numbers(settled_evidence, ending, ignored)
     audit = replace(
         audit,
         findings=(*causes.findings, *measured, *doubts.divided_twice(evidence), *explanations),
         ignored=tuple(causes.ignored),
-        not_checked=(*audit.not_checked, *case.skips(), *open_scale),
+        not_checked=(*audit.not_checked, *case.skips(), *open_scale, *open_numbers),
     )
-    report = judge(audit, *case.settled(), ignore)
+    report = judge(audit, settled_evidence, settled_ending, ignore)
     if case.is_decided:
         report = replace(report, compared=case.summary(report))
     if (covered := report.coverage) is None:

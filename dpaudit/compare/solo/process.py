@@ -21,7 +21,7 @@ from dpaudit.compare.evidence import MetricKey
 from dpaudit.compare.folder import Folder
 from dpaudit.compare.reference import one_device
 from dpaudit.compare.solo import variables
-from dpaudit.compare.solo.task import OBSERVED, READINGS, Observed, Reading, Readings, Task
+from dpaudit.compare.solo.task import BEGUN, OBSERVED, READINGS, Observed, Reading, Readings, Task
 from dpaudit.core.listeners import notifying
 from dpaudit.core.patches import Patch, patched
 from dpaudit.core.session import Session
@@ -51,6 +51,7 @@ class _Probe:
         # Another model that is called meanwhile is a teacher, even at a line that the evaluation shares.
         self._awaiting_backward: nn.Module | None = None
         self._process: int | None = None  # that has evaluated
+        self._has_begun = False
         self._steps = self._training = 0
         self._parts = StepParts()
         self._evaluated_before = -2  # the number of steps that preceded the latest evaluation
@@ -64,6 +65,9 @@ class _Probe:
     def enter_model(self, module: nn.Module, args: Any, kwargs: Any) -> bool:
         if not weights.has_state(module):
             return False
+        if not self._has_begun:
+            self._has_begun = True
+            self._folder.put(BEGUN)
         if torch.is_grad_enabled() and module.training:
             self._awaiting_backward = module
         elif calling_line() in self._task.evaluated_at and self._awaiting_backward in (None, module):
@@ -87,7 +91,8 @@ class _Probe:
         if not (has_tensors or module is self._evaluated) or not (output.is_floating_point() and output.numel()):
             return None
         self._evaluated_before, self._process = self._steps, os.getpid()
-        kept = 1.0 if self._task.noise_seed is None else KEPT_SHARE
+        is_quiet = self._task.noise_seed is None or self._steps < self._task.quiet_steps
+        kept = 1.0 if is_quiet else KEPT_SHARE
         size = float(output.detach().float().nan_to_num(0.0, 0.0, 0.0).square().mean().sqrt()) or 1.0
         noise = torch.randn(output.shape, generator=self._generator, device="cpu").to(output)
         return output * kept + noise * (min(size, torch.finfo(output.dtype).max / 16) * (1 - kept**2) ** 0.5)
@@ -100,7 +105,9 @@ class _Probe:
             key = MetricKey(place, number.label, position)
             is_near = self._evaluated_before >= self._steps - 1 and self._process == os.getpid()
             if is_near and key in self._task.keys and key not in self._readings:
-                self._readings[key] = Reading(repr(number.value), self._training, number.last_digit)
+                self._readings[key] = Reading(
+                    repr(number.value), self._training, number.last_digit, self._evaluated_before
+                )
                 self._new_keys.append(key)
                 self._folder.put(READINGS, self._readings)
 
@@ -167,8 +174,8 @@ def carrying_out(folder: Folder, task: Task, session: Session) -> Iterator[None]
         if task.count:
             stack.enter_context(variables.changing(task.count, requests.on_variables, requests.on_divisor))
         stack.enter_context(observing_optimizers(probe.before_step, probe.after_step))
+        stack.enter_context(observing_model_calls(probe.enter_model, probe.leave_model))
         if task.keys:
-            stack.enter_context(observing_model_calls(probe.enter_model, probe.leave_model))
             stack.enter_context(patched([Patch(*private_autograd.RUN_BACKWARD, notifying(probe.on_backward))]))
             stack.enter_context(register_module_forward_hook(probe.disturb))
             stack.enter_context(metric_sinks.listening(probe.on_report, probe.heard_files))

@@ -1,24 +1,25 @@
 """Starts solo runs, each in an isolation of its own. Does not import torch."""
 
+import math
 import subprocess
 import tempfile
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from dpaudit.compare.folder import Folder
-from dpaudit.compare.solo.task import OBSERVED, READINGS, Observed, Readings, Task
+from dpaudit.compare.solo.task import BEGUN, OBSERVED, READINGS, Observed, Readings, Task
 from dpaudit.core.session import Session
 from dpaudit.isolation.cleanup import removed_afterwards
 from dpaudit.isolation.run import IsolationOptions, isolated_run
 from dpaudit.processes import signals
-from dpaudit.processes.plan import Jumps, Plan, Script
+from dpaudit.processes.plan import DEFAULT_SECONDS, Jumps, Plan, Script
 from dpaudit.processes.supervisor import run_job
 
 POLL = 0.05  # seconds
@@ -47,11 +48,20 @@ def _own_jumps(jumps: Jumps, task: Task) -> Jumps:
     """
     if not (task.keys and jumps.folder):
         return replace(jumps, folder=None, leads=True)
-    (folder := Path(jumps.folder, f"solo-{task.noise_seed}")).mkdir(exist_ok=True)
+    (folder := Path(jumps.folder, f"solo-{task.noise_seed}-{task.quiet_steps}")).mkdir(exist_ok=True)
     return replace(jumps, folder=str(folder), leads=not task.pauses)
 
 
-@dataclass(frozen=True)
+def _purpose(task: Task) -> str:
+    """Return what the user is waiting for during this task."""
+    if task.count:
+        return "to see whether the loss's divisor is the number of processes"
+    if task.pauses:
+        return "to tell metrics from timings and memory figures"
+    return "to see which reported numbers are metrics" if task.keys else "to see whether it crashes there too"
+
+
+@dataclass
 class SoloRuns:
     """The script as it is started on one device, with the settings of the comparison."""
 
@@ -63,31 +73,52 @@ class SoloRuns:
     env: Mapping[str, str]
     flags: Sequence[str]
     seconds: float  # that the comparison took
+    on_wait: Callable[[str], None]  # gets a sentence on the runs that begin
     interrupted: threading.Event = field(default_factory=threading.Event)  # set once a signal has come
+    trained_seconds: float = 0.0  # of all runs so far, each from its first model call; side by side they count once
+
+    @property
+    def budget(self) -> float:
+        """The seconds for which all runs together may train. A slow script gets what its comparison took."""
+        quick = self.plan.quick
+        return math.inf if quick is None else quick.seconds or max(DEFAULT_SECONDS, self.seconds)
+
+    @property
+    def is_out_of_time(self) -> bool:
+        """Whether ``--quick``'s time budget is spent."""
+        return self.trained_seconds > self.budget
 
     def __call__(self, *tasks: Task) -> list[SoloOutcome]:
-        """Carry out the tasks side by side, and return their outcomes. A signal ends them, and all later ones."""
+        """Carry out the tasks side by side, and return their outcomes.
+
+        A signal ends them and all later ones, and so does the end of the time budget.
+        """
+        if self.interrupted.is_set() or self.is_out_of_time:
+            return [SoloOutcome(True, {}) for _ in tasks]
+        self.on_wait(f"running the script again on one device, {_purpose(tasks[0])}")
         stop, deadline = threading.Event(), time.monotonic() + PATIENCE * self.seconds + SPARE_SECONDS
         workers = len(tasks) if self.isolation.enabled else 1  # or else they would write to the same files
-        with ThreadPoolExecutor(workers) as threads, signals.forwarded(tuple) as received:
-            runs = [threads.submit(self._run, task, stop) for task in tasks]
+        with ExitStack() as stack, ThreadPoolExecutor(workers) as threads, signals.forwarded(tuple) as received:
+            paths = (stack.enter_context(removed_afterwards(tempfile.mkdtemp(prefix="dpaudit-"))) for _ in tasks)
+            folders = [Folder(Path(path).resolve(), self.seed) for path in paths]
+            runs = [threads.submit(self._run, *pair, stop) for pair in zip(tasks, folders, strict=True)]
+            polled_at = time.monotonic()
             while wait(runs, POLL).not_done:
+                before, polled_at = polled_at, time.monotonic()
+                if any(folder.has(BEGUN) and not run.done() for folder, run in zip(folders, runs, strict=True)):
+                    self.trained_seconds += polled_at - before
                 if received:
                     self.interrupted.set()
-                if received or time.monotonic() > deadline:
+                if received or polled_at > deadline or self.is_out_of_time:
                     stop.set()
             return [run.result() for run in runs]
 
-    def _run(self, task: Task, stop: threading.Event) -> SoloOutcome:
-        if stop.is_set() or self.interrupted.is_set():
+    def _run(self, task: Task, folder: Folder, stop: threading.Event) -> SoloOutcome:
+        if stop.is_set():
             return SoloOutcome(True, {})
         quick = _own_jumps(self.plan.quick, task) if isinstance(self.plan.quick, Jumps) else self.plan.quick
         shared = [quick.folder] if isinstance(quick, Jumps) and quick.folder else []
-        with (
-            removed_afterwards(tempfile.mkdtemp(prefix="dpaudit-")) as path,
-            isolated_run(replace(self.isolation, allow_network=False), [path, *shared]) as isolated,
-        ):
-            folder = Folder(Path(path).resolve(), self.seed)
+        with isolated_run(replace(self.isolation, allow_network=False), [folder.path, *shared]) as isolated:
             extra = partial(_in_process, folder, task)
             outcome = run_job(
                 self.script,

@@ -6,7 +6,9 @@ from typing import NamedTuple
 from dpaudit.compare.evidence import MetricKey
 from dpaudit.report.records import Location
 
-READINGS, OBSERVED = "readings", "observed"  # the files in the run's folder
+# The files in the run's folder.
+READINGS, OBSERVED = "readings", "observed"
+BEGUN = "begun"  # the script has called a model
 
 
 class CountTask(NamedTuple):
@@ -25,6 +27,7 @@ class Task:
     keys: frozenset[MetricKey] = frozenset()
     evaluated_at: frozenset[Location | None] = frozenset()  # the lines that call a model to evaluate it
     noise_seed: int | None = None  # None leaves the evaluation's outputs as they are
+    quiet_steps: int = 0  # evaluations are left as they are until so many steps have been taken
     has_real_clock: bool = True  # or else one that ticks with each reading
     pauses: bool = False  # it waits before it trains and before it evaluates, so that no timing repeats
     count: CountTask | None = None
@@ -45,6 +48,7 @@ class Reading(NamedTuple):
     value: str  # its repr, so that NaN equals NaN
     training: int  # a hash of the weights after each step so far, and after the one that follows
     last_digit: float = 0.0
+    steps: int = 0  # that preceded the evaluation
 
 
 Readings = dict[MetricKey, Reading]

@@ -185,7 +185,8 @@ class ModelObserver:
     def before_step(self, optimizer: torch.optim.Optimizer) -> None:
         """Count a step of an optimizer that trains this model, and sketch the weights if that is due."""
         self.forwards = 0
-        if (steps_since_sync := self.weights.before_step(self.syncs)) is None:
+        ends_epoch = any(log.loader_pass.used_up for log in self._passes.feeding())
+        if (steps_since_sync := self.weights.before_step(self.syncs, ends_epoch)) is None:
             return
         unmanaged = self.unmanaged(self.sketch(self.syncs, steps_since_sync, optimizer))
         self.facts = replace(self.facts, stepped_at=frames.here(), unmanaged=tuple(unmanaged))

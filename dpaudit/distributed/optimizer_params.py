@@ -33,7 +33,8 @@ class OptimizerParams:
         self.sharded = any(map(private_dtensor.is_sharded, named.values()))
         wrapped = set().union(*owned.values())
         self.loose = {name: value for name, value in named.items() if id(value) not in wrapped and value.requires_grad}
-        self.name = f"the parameters outside DDP of the optimizer at {line(frames.here())}"
+        self.has_loose_shards = any(map(private_dtensor.is_sharded, self.loose.values()))
+        self.name = f"the extra parameters of the optimizer at {line(frames.here())}"
         self.steps = 0
         self.has_copies = False  # it holds copies of its models' weights, as in ZeRO, and not the weights themselves
 
@@ -68,9 +69,10 @@ class OptimizerLog:
             if not continues:
                 observer.before_step(optimizer)
         everywhere = any(
-            model.facts.kind == "ddp" and len(model.facts.ranks) == self._world for model in self._observers
+            model.facts.kind in ("ddp", "sharded") and len(model.facts.ranks) == self._world
+            for model in self._observers
         )
-        if params.loose and everywhere and not params.sharded:
+        if params.loose and everywhere and not (params.has_copies or params.has_loose_shards):
             self._sketch_loose(params, optimizer)
         return params
 

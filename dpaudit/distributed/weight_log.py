@@ -18,6 +18,7 @@ from dpaudit.observe.optimizers import HYPERPARAMETERS, hyperparameters
 
 FIRST_STEPS = 16  # which are all inspected
 LONGEST_GAP = 128
+SHORTEST_EPOCH = 8  # steps; of shorter epochs, only some end with a sketch
 FIRSTS, LATEST = 8, 12  # sketches kept
 MAX_NAMES = 128  # more parameters than this are sketched in runs
 
@@ -40,10 +41,13 @@ class WeightLog:
         self.steps = 0
         self._firsts: list[WeightSketch] = []
         self._latest: deque[WeightSketch] = deque(maxlen=LATEST)
-        self._due = self._syncs = self.steps_since_sync = 0
+        self._due = self._due_at_epoch_end = self._syncs = self.steps_since_sync = 0
 
-    def before_step(self, syncs: int) -> int | None:
-        """Count an optimizer step. If a sketch is due, return the number of steps since the last reduction."""
+    def before_step(self, syncs: int, ends_epoch: bool = False) -> int | None:
+        """Count an optimizer step. If a sketch is due, return the number of steps since the last reduction.
+
+        One is due at an epoch's last step too, since the job may end before the next inspected step.
+        """
         self.steps_since_sync = self.steps_since_sync + 1 if syncs == self._syncs and self.steps else 0
         self._syncs = syncs
         self.steps += 1
@@ -51,7 +55,9 @@ class WeightLog:
             # Later in a job, a second or third optimizer for one reduction is routine.
             is_unusual = syncs < FIRST_STEPS or self.steps_since_sync > 2
             return self.steps_since_sync if is_unusual and is_due(self.steps_since_sync) else None
-        if syncs < self._due:
+        if ends_epoch and syncs >= self._due_at_epoch_end:
+            self._due_at_epoch_end = syncs + SHORTEST_EPOCH
+        elif syncs < self._due:
             return None
         self._due = next_due(syncs)
         return 0

@@ -146,6 +146,17 @@ def never_reduces_again(rank, mended):
             step(model, optimizer, x, y)
 
 
+def learns_a_temperature_beside_the_model(rank, mended):
+    model, temperature = sharded(net()), nn.Parameter(torch.ones(()))
+    optimizer = torch.optim.SGD([*model.parameters(), temperature], 0.1, foreach=False)
+    for x, y in batches(epochs=1):
+        optimizer.zero_grad()
+        F.cross_entropy(model(x) / temperature, y).backward()
+        if mended:
+            dist.all_reduce(temperature.grad)
+        optimizer.step()  # culprit
+
+
 @pytest.mark.parametrize(
     ("script", "rule", "words"),
     [
@@ -157,6 +168,7 @@ def never_reduces_again(rank, mended):
         (builds_from_own_seeds, "rank-drift", "from the same seed"),
         (drops_other_layers, "collective-mismatch", "the same layers"),
         (never_reduces_again, "gradient-mismatch", "set_requires_gradient_sync(True)"),
+        (learns_a_temperature_beside_the_model, "rank-drift", "in no DDP or FSDP model"),
     ],
 )
 def test_the_fault_is_named_and_its_twin_passes(script, rule, words):

@@ -100,7 +100,7 @@ def meddles(rank, how, epochs=2):
             optimizer.param_groups[0]["lr"] /= 2
         if how == "noise":
             model.module[0].weight.grad += 0.01 * x.mean()
-        if how == "late" and at == 150:
+        if (how, at) in [("late", 150), ("in the last epoch", 33)]:
             model.module[0].bias.data += rank
         if how != "skip" or (rank, at) != (1, 2):
             optimizer.step()  # culprit
@@ -116,15 +116,35 @@ def meddles(rank, how, epochs=2):
         (backward_twice, (), "further backward"),
         (loads_on_rank_zero, (), "rank 0 loaded"),
         (unfreezes_late, (), "0.weight and 0.bias became trainable"),
-        (trains_a_temperature, (), "in no DDP model"),
+        (trains_a_temperature, (), "in no DDP or FSDP model"),
         (meddles, ("schedule",), "(lr=0.05) on rank 0"),
         (meddles, ("noise",), "gradients differed"),
         (meddles, ("skip",), "number of optimizer steps"),
         (meddles, ("late", 50), "in 0.bias"),
+        (meddles, ("in the last epoch", 9), "in 0.bias"),
     ],
 )
 def test_rank_drift(script, args, words):
     run(script, *args).blames("rank-drift", words)
+
+
+def trains_a_head_from_its_own_seed(rank, is_split_by_class):
+    model = DDP(net())
+    torch.manual_seed(rank)
+    head = nn.Linear(3, 3)
+    optimizer = torch.optim.SGD([*model.parameters(), *head.parameters()], lr=0.1)
+
+    def forward(x):
+        return head(torch.cat(all_gather(model(x)))[: len(x)] if is_split_by_class else model(x))
+
+    for x, y in batches():
+        step(forward, optimizer, x, y)
+
+
+def test_a_layer_outside_ddp_that_starts_apart_passes_only_if_it_may_be_a_shard():
+    (skip,) = run(trains_a_head_from_its_own_seed, False).report.undecided
+    assert "in no DDP or FSDP model" in skip.reason
+    assert run(trains_a_head_from_its_own_seed, True).report.ok
 
 
 def updates_by_hand(rank, spread):

@@ -72,7 +72,14 @@ def drift(job: Job, provisional: bool) -> Iterator[Outcome]:
         elif any(copy.averaged for copy in models.values()):
             yield NotChecked(what, "the script averages the weights itself, so they differ in between")
         elif model.kind == "loose" and apart[0] == 0:
-            yield NotChecked(what, "they differed from the start, as the shards of a parallel model do")
+            if _exchanges_parts(job):
+                yield NotChecked(what, "they differed from the start, as the shards of a parallel model do")
+            else:
+                reason = (
+                    "they are in no DDP or FSDP model, and differ between the ranks from the start; "
+                    "if they should not, make them part of the model, or run dpaudit compare"
+                )
+                yield NotChecked(model.name, reason, "inconclusive", skip_codes.UNSYNCED_COPIES)
         elif gaps[-1] or len(apart) > 1:
             if provisional and _age(latest) - _age(onset) < tolerances.DRIFT_GRACE_STEPS:
                 continue
@@ -94,6 +101,12 @@ def drift(job: Job, provisional: bool) -> Iterator[Outcome]:
                 model=model.name,
                 ranks=ranks,
             )
+
+
+def _exchanges_parts(job: Job) -> bool:
+    """Return whether the ranks pass each other tensors, as a layer must of which each holds a different part."""
+    names = {call.operation.name for rank in job.values() for log in rank.logs for call in log.kept}
+    return not names.isdisjoint(["all_gather", "all_to_all", "reduce_scatter", "message"])
 
 
 def stay_equal(models: dict[int, Model]) -> bool:
@@ -152,8 +165,8 @@ def _cause(models: dict[int, Model], until_onset: list[Snapshot], names: list[st
     unmanaged = [named for copy in models.values() for named in copy.unmanaged]
     if model.kind == "loose":
         return DriftCause(
-            "the optimizer trains parameters that are in no DDP model, so their gradients are never averaged",
-            "make them part of the module that DDP wraps, or wrap their own module too",
+            "the optimizer trains parameters that are in no DDP or FSDP model, so their gradients are never averaged",
+            "make them part of the module that is wrapped, or wrap their own module too",
             next((named.location for named in unmanaged if named.name in names), None) or stepped_at,
         )
     loaded = {rank: copy.loaded_at for rank, copy in models.items() if copy.loaded_at}

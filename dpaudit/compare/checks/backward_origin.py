@@ -14,13 +14,14 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from dpaudit.compare.events.lines import calling_owner, here
+from dpaudit.compare.events.lines import calling_module, calling_owner, here
 from dpaudit.compare.events.summaries import Summary
 from dpaudit.compare.evidence import Origin
 from dpaudit.core import frames
 from dpaudit.core.storage_tags import StorageTag, tag_carrier
 from dpaudit.core.torch_private import autograd as private_autograd
 from dpaudit.core.torch_private import dispatcher as private_dispatcher
+from dpaudit.core.torch_private import fsdp as private_fsdp
 
 _HOOKING = ("register_hook", "register_post_accumulate_grad_hook", "retain_grad")  # all of Tensor's ways
 _IN_PLACE_COLLECTIVES = ("all_reduce", "reduce", "broadcast")
@@ -51,11 +52,12 @@ class _Result:
 
 
 def note_hook(operation: str, operands: Sequence[Tensor]) -> bool:
-    """Return whether this operation puts a hook on a tensor, and if so remember its line."""
-    if is_hook := operation in _HOOKING:
-        is_users = calling_owner() == frames.USER
-        _HOOK.set(operands[0], _users_hook(operands[0]) or Origin("hook", here() if is_users else None, operation))
-    return is_hook
+    """Return whether this operation puts a hook on a tensor, and if so remember its line. FSDP2's do not count."""
+    if operation not in _HOOKING or private_fsdp.is_of_fsdp2(calling_module()):
+        return False
+    is_users = calling_owner() == frames.USER
+    _HOOK.set(operands[0], _users_hook(operands[0]) or Origin("hook", here() if is_users else None, operation))
+    return True
 
 
 def has_hook(tensor: Tensor) -> bool:

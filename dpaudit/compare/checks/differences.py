@@ -116,6 +116,17 @@ def is_slight(difference: Difference, rounding: float, kinks: float = math.inf) 
     return difference.whole < allowed and difference.gap < allowed_in_one_tensor
 
 
+def is_scaled(difference: Difference, rounding: float, peak: float) -> bool:
+    """Return whether all tensors together differ by a factor, which rounding does not cause however large it is.
+
+    Only the few roundings that all elements share do, such as that of a mean's divisor.
+    """
+    theirs, ours = difference.totals
+    least = max(tolerances.FRESH_ROUNDINGS * rounding, tolerances.EXACT_FACTOR)
+    is_far = abs(theirs - ours) > least * max(ours, peak * tolerances.PEAK_SHARE)
+    return is_far and _factor(difference.whole * ours, theirs, ours, math.inf) is not None
+
+
 def _factor(distance: float, theirs: float, ours: float, allowed: float) -> float | None:
     """Return the factor if one vector is a multiple of the other, or else None, from their distance and their norms."""
     if not (ours and theirs and math.isfinite(distance)):

@@ -8,7 +8,7 @@ from statistics import fmean
 from dpaudit.compare.checks import differences, unequal_work
 from dpaudit.compare.checks.differences import Difference
 from dpaudit.compare.checks.origin import Symptoms, Trace
-from dpaudit.compare.checks.rounding import Rounding
+from dpaudit.compare.checks.rounding import Rounding, Tolerance
 from dpaudit.compare.events import shards
 from dpaudit.compare.events.step_facts import StepFacts, line_of_step
 from dpaudit.compare.events.weights import Tensors
@@ -43,9 +43,12 @@ class GradientCheck:
         noise = self.trace.noise
         forward = noise.forward(is_same_loss=math.isclose(*self.loss, rel_tol=tolerances.LOSS_OF_SAME_INPUTS))
         shares = noise.backward(self.reference, self.ranks, ours, self.rounding)
-        kinks = meter.kinks(forward, self.rounding)
+        kinks = meter.kinks(forward)
         is_equal = not difference.names or self._is_by_kinks(difference, kinks)
-        if is_equal and (tolerance := meter.tolerance(self.trained, forward, shares)):
+        tolerance = meter.tolerance(self.trained, forward, shares) if is_equal else None
+        if differences.is_scaled(difference, self.rounding, peak):
+            tolerance = Tolerance(dict.fromkeys(ours, 0.0), difference.whole, kinks=0.0)
+        if is_equal and tolerance:
             measured = differences.difference(theirs, ours, self.rounding, measured=tolerance)
             if measured.names and not self.state.why_unequal:
                 meter.on_exceeded()

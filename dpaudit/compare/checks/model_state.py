@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from dpaudit.compare.checks import differences
-from dpaudit.compare.checks.rounding import is_half_precision
+from dpaudit.compare.checks.rounding import is_half_precision, of_dtype
 from dpaudit.compare.events import weights
 from dpaudit.compare.events.weights import Sketch, Tensors
 from dpaudit.compare.evidence import Pair, StateGap
@@ -38,9 +38,12 @@ def compare(tensors: Tensors, ranks: RankState, rounding: float, step: int, sync
         write = last_writer.of(tensors[name])
         if write and write.is_draw and write.moment >= synchronised_at > 0:
             return False  # it has been initialised anew, as for another fold
+        # A buffer may have forward's rounding in it. An average of the weights has only that of its own dtype.
+        least = of_dtype(values[name].dtype) if isinstance(tensors[name], nn.Parameter) else rounding
         if name in ranks.sent:
-            return _differs(ranks.sent[name], values[name], ranks.sent_before.get(name), rounding)
-        return name in ranks.sketches and math.dist(ranks.sketches[name], sketches[name]) > allowed * sketches[name][1]
+            return _differs(ranks.sent[name], values[name], ranks.sent_before.get(name), rounding, least)
+        most = tolerances.half_the_digits(least) * sketches[name][1]
+        return name in ranks.sketches and math.dist(ranks.sketches[name], sketches[name]) > most
 
     with private_dispatcher.unobserved():
         names = list(filter(differs, values))
@@ -63,8 +66,11 @@ def compare(tensors: Tensors, ranks: RankState, rounding: float, step: int, sync
         return StateGap(step, tuple(names), norms, place, outliers, theirs.numel())
 
 
-def _differs(theirs: Tensor, ours: Tensor, before: Tensor | None, rounding: float) -> bool:
-    """Return whether two tensors differ as a whole, in what has changed since ``before``, or in one element."""
+def _differs(theirs: Tensor, ours: Tensor, before: Tensor | None, rounding: float, least: float) -> bool:
+    """Return whether two tensors differ as a whole, in what has changed since ``before``, or in one element.
+
+    ``least`` is the rounding that the tensor has however little it changes.
+    """
     if (difference := differences.difference({"": theirs}, {"": ours}, rounding)).names:
         return True
     if theirs.shape != ours.shape or not difference.whole:
@@ -73,7 +79,7 @@ def _differs(theirs: Tensor, ours: Tensor, before: Tensor | None, rounding: floa
     if before is not None and before.shape == ours.shape:  # a slow average hardly moves in one step
         change = numerics.norm(differences.minus({"": theirs}, {"": before}).values())
         norm = difference.totals.one_device
-        if difference.whole * norm > allowed * change + tolerances.FEW_ROUNDINGS * rounding * norm:
+        if difference.whole * norm > allowed * change + tolerances.FEW_ROUNDINGS * least * norm:
             return True
     # In half precision an argmax tips over now and then, and with it a single count or centroid.
     is_fine = not is_half_precision(rounding) and numerics.is_inexact(ours)

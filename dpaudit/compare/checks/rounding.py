@@ -23,6 +23,7 @@ from dpaudit.compare.events.weights import Tensors
 from dpaudit.core import numerics, taps, tolerances
 from dpaudit.core.torch_private import autograd as private_autograd
 from dpaudit.core.torch_private import dispatcher as private_dispatcher
+from dpaudit.core.torch_private import fsdp as private_fsdp
 from dpaudit.core.torch_private import tensors as private_tensors
 
 OTHER_SCALE = 0.7  # no power of two, which would round alike; below 1, so that nothing overflows
@@ -31,6 +32,11 @@ OTHER_SCALE = 0.7  # no power of two, which would round alike; below 1, so that 
 def is_half_precision(rounding: float) -> bool:
     """Return whether this is the rounding of a coarser format than float32."""
     return rounding > tolerances.FLOAT32.rounding
+
+
+def of_dtype(dtype: torch.dtype) -> float:
+    """Return the rounding of a weight that is kept in this dtype, whatever forward computes in; at least float32's."""
+    return max(torch.finfo(dtype).eps / 2 if dtype.is_floating_point else 0.0, tolerances.FLOAT32.rounding)
 
 
 class Tolerance(NamedTuple):
@@ -120,14 +126,14 @@ class Rounding:
         self._tolerances: dict[tuple[str, ...], Tolerance] = {}  # the latest of each optimizer
         self._exceeded = 0  # the steps that differed by more than their tolerance
 
-    def kinks(self, noise: float | None, rounding: float) -> float:
+    def kinks(self, noise: float | None) -> float:
         """Return the share of the gradient that crossed kinks explain, given this step's forward noise, if any."""
         if noise is not None:
             self._forward = max(self._forward or 0, noise)
         if self._forward is None:
             return math.inf
         growth = tolerances.LATER_NOISE_FACTOR if noise is None else 1
-        return tolerances.KINK_FACTOR * math.sqrt(growth * max(self._forward, rounding))
+        return tolerances.KINK_FACTOR * math.sqrt(growth * max(self._forward, tolerances.FLOAT32.rounding))
 
     def tolerance(
         self, trained: tuple[str, ...], forward: float | None, shares: Mapping[str, float] | None
@@ -154,22 +160,27 @@ def _refuse_forward(*unused: Any) -> None:
 
 def _noise_of_backward(loss: Tensor, parameters: Tensors) -> dict[str, float] | None:
     """Return the squared norm of each gradient's rounding error, or None if backward cannot be repeated unnoticed."""
-    with taps.paused(), private_dispatcher.unobserved():
+    with private_dispatcher.unobserved():
         if loss.numel() != 1 or not private_tensors.is_plain(loss):
             return None
-        nodes = list(_graph(loss))
+        nodes, gathered = list(_graph(loss)), private_fsdp.gathered_parameters()
         reached = {id(node.variable) for node in nodes if hasattr(node, "variable")}
-        wanted = {name: tensor for name, tensor in parameters.items() if id(tensor) in reached}
-        if not wanted or any(map(private_autograd.custom_function, nodes)):
+        leaves = {name: gathered.get(id(tensor), tensor) for name, tensor in parameters.items()}
+        wanted = {name: leaf for name, leaf in leaves.items() if id(leaf) in reached}
+        functions = filter(None, map(private_autograd.custom_function, nodes))
+        if not (wanted and all(private_fsdp.is_of_fsdp2(function.__module__) for function in functions)):
             return None
-        try:
-            with register_module_forward_pre_hook(_refuse_forward):
-                usual, scaled = (
-                    torch.autograd.grad(loss, list(wanted.values()), torch.full_like(loss, scale), retain_graph=True)
-                    for scale in (1.0, OTHER_SCALE)
-                )
-        except RuntimeError:  # if the fault is the script's, its own backward raises it next
-            return None
+
+    def gradients(scale: float) -> tuple[Tensor, ...]:
+        # In sight of virtual GPUs, on which FSDP gathers its weights.
+        with taps.paused(), private_fsdp.kept_gathered(), register_module_forward_pre_hook(_refuse_forward):
+            return torch.autograd.grad(loss, list(wanted.values()), torch.full_like(loss, scale), retain_graph=True)
+
+    try:
+        usual, scaled = gradients(1.0), gradients(OTHER_SCALE)
+    except RuntimeError:  # if the fault is the script's, its own backward raises it next
+        return None
+    with private_dispatcher.unobserved():
         scale = float(torch.full_like(loss, OTHER_SCALE))
         return {
             name: numerics.norm([numerics.distance(first.to_dense(), second.to_dense().float() / scale)]) ** 2

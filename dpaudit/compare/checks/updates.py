@@ -4,6 +4,7 @@ import math
 
 from dpaudit.compare.checks import differences
 from dpaudit.compare.checks.differences import Difference
+from dpaudit.compare.checks.rounding import of_dtype
 from dpaudit.compare.events.step_facts import StepFacts
 from dpaudit.compare.events.weights import Tensors
 from dpaudit.compare.evidence import Pair, Rates, SettingGap
@@ -44,7 +45,7 @@ def compare_updates(theirs: Tensors, ours: Tensors, before: Tensors, rounding: f
     with private_dispatcher.unobserved():
         have_parted = any(
             ours[name].shape == theirs[name].shape
-            and numerics.gap(theirs[name], ours[name], tolerances.FEW_ROUNDINGS * rounding).outliers
+            and numerics.gap(theirs[name], ours[name], tolerances.FEW_ROUNDINGS * of_dtype(ours[name].dtype)).outliers
             for name in ours.keys() & theirs.keys()
         )
     if not have_parted:

@@ -19,6 +19,12 @@ def calling_owner() -> int:
     return next((owner for owner in owners if owner != frames.PLUMBING), frames.PLUMBING)
 
 
+def calling_module() -> str:
+    """Return the name of the Python module whose code has made the running call."""
+    callers = (frame for frame in frames.outwards() if frames.code_owner(frame.f_code.co_filename) != frames.PLUMBING)
+    return next((frame.f_globals.get("__name__", "") for frame in callers), "")
+
+
 def calling_line() -> Location | None:
     """Return the line that calls a model now, also if it is a library's.
 

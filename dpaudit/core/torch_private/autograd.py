@@ -32,6 +32,12 @@ _CHECKPOINTING = Feature("activation checkpointing on virtual GPUs", used_by=["t
 # Keeps as ``metadata_fn`` the function that reads a saved tensor's shape, dtype and device.
 CHECKPOINT_FRAME = _CHECKPOINTING.patch_point("torch.utils.checkpoint._CheckpointFrame.__init__")
 CHECKPOINT_DEVICE_MODULE = _CHECKPOINTING.patch_point("torch.utils.checkpoint._get_device_module")
+_saved_tensor_hooks = find("torch._C._autograd._top_saved_tensors_default_hooks")  # from torch 2.8 on
+
+
+def has_saved_tensor_hooks() -> bool:
+    """Return whether hooks now take what autograd saves, as a checkpoint's do; False if torch cannot tell."""
+    return bool(_saved_tensor_hooks) and _saved_tensor_hooks(False) is not None
 
 
 def in_backward() -> bool:

@@ -8,6 +8,7 @@ each parameter on its own, and every layer is a unit.
 import math
 import sys
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -213,6 +214,28 @@ def units(known: Iterable[nn.Module]) -> list[nn.Module]:
     if not _may_have_units():
         return []
     return list(filter(is_unit, [*_module_state_mapping, *known]))
+
+
+def gathered_parameters() -> dict[int, Tensor]:
+    """Return the parameters that FSDP2's units compute with, and that backward reaches, by the ids of their shards."""
+    parameters = (parameter for unit in units(()) for group in _groups(_state(unit)) for parameter in group.fsdp_params)
+    return {id(each.sharded_param): getattr(each, "_unsharded_param", each.sharded_param) for each in parameters}
+
+
+def is_of_fsdp2(module_name: str) -> bool:
+    """Return whether this is a module of FSDP2's, whose hooks and autograd functions allow a repeated backward."""
+    return module_name.startswith("torch.distributed.fsdp._fully_shard")
+
+
+@contextmanager
+def kept_gathered() -> Iterator[None]:
+    """Gather those of FSDP2's units again that a backward inside the block has freed."""
+    gathered: list[Any] = [unit for unit in units(()) if any(group.is_unsharded for group in _groups(_state(unit)))]
+    try:
+        yield
+    finally:
+        for unit in gathered:
+            unit.unshard()
 
 
 def communicating_unit() -> str:

@@ -10,7 +10,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
@@ -70,7 +70,9 @@ if kind in ("tensor", "2d") and ("unties" not in words or mesh["tp"].size() > 1)
 if kind == "fsdp1":
     model = FullyShardedDataParallel(model, device_id=torch.device("cpu"), use_orig_params="flat" not in words)
 elif kind != "tensor":
-    fully_shard(model, mesh=mesh["dp"])
+    policy = MixedPrecisionPolicy(torch.bfloat16 if "bfloat16" in words else None)
+    for unit in [model.fused, model.down, model] if "bfloat16" in words else [model]:
+        fully_shard(unit, mesh=mesh["dp"], mp_policy=policy)
 # https://github.com/mlfoundations/open_clip/pull/358
 decays = {one: one.ndim > 1 if "by shape" in words else "bias" not in name for name, one in model.named_parameters()}
 groups = [{"params": [one for one in decays if decays[one] == on], "weight_decay": 0.5 * on} for on in (True, False)]
@@ -83,5 +85,7 @@ for x, y in drawn_by_hand() if "by hand" in words else loader:
     (loss / parts if "divides" in words else loss * parts if "sums" in words else loss).backward()  # backward
     if kind == "tensor" and "unties" not in words:
         clip_by_hand([one.grad for one in model.parameters() if isinstance(one, DTensor)])
+    if "shrinks" in words and parts > 1:
+        model.down.weight.grad.mul_(0.97)  # shrinks
     optimizer.step()
 dist.destroy_process_group()

@@ -40,9 +40,7 @@ class RerunStep:
     scaled_at: tuple[Location | None, ...] = ()  # in the original run: lines that may bring in the world size
 
     is_moved: bool = False  # samples have changed their places
-    is_exact: bool = (
-        True  # the batches provably hold the original's samples, and nothing that belongs to their old places
-    )
+    is_exact: bool = True  # the batches provably hold the original's samples, and nothing from their old places
     is_short: bool = False  # the batch was smaller than the usual one
     gradients: tuple[str, ...] = ()  # the parameters whose gradient differs from the original's, the worst first
     norms: Pair = Pair(0.0, 0.0)  # noqa: RUF009 - of the worst, in the original and in this run

@@ -16,9 +16,10 @@ from dpaudit.core.torch_private import autograd as private_autograd
 from dpaudit.core.torch_private import ddp as private_ddp
 from dpaudit.core.torch_private import dispatcher as private_dispatcher
 from dpaudit.core.torch_private import modes as private_modes
-from dpaudit.distributed import pass_log, source, weight_log
+from dpaudit.distributed import source, weight_log
 from dpaudit.distributed.collective_log import CollectiveLogs
 from dpaudit.distributed.evidence import Initiator, Model, NamedPart, UnsyncedStep, UnusedParameters
+from dpaudit.distributed.loader_log import PassLogs
 from dpaudit.distributed.models import MAX_NAMES, ModelObserver
 from dpaudit.distributed.shards import Parameter
 from dpaudit.observe import creation
@@ -30,7 +31,7 @@ class DdpObserver(ModelObserver):
     """Counts gradient reductions, and notices unused parameters and optimizer steps on unaveraged gradients."""
 
     def __init__(
-        self, ddp: DistributedDataParallel, name: str, logs: CollectiveLogs, passes: pass_log.PassLogs, guarded: Guard
+        self, ddp: DistributedDataParallel, name: str, logs: CollectiveLogs, passes: PassLogs, guarded: Guard
     ) -> None:
         self.group = logs.register(ddp.process_group)
         super().__init__(ddp.module, Model(name, self.group.ranks), passes, ddp.dim)
@@ -47,9 +48,7 @@ class DdpObserver(ModelObserver):
         self._skipping = False  # the latest forward was under no_sync
         self._unsynced: UnsyncedStep | None = None
         self._tracer: Any = None
-        self._unsynced_optimizer: int | None = (
-            None  # the id of the optimizer that is taking the first unsynchronised step
-        )
+        self._unsynced_optimizer: int | None = None  # the id of the one that is taking the first such step
         self.no_sync_at: frames.Site | None = None
         # These are the nodes that the reducer listens to. Hooks there leave no mark on the parameters.
         with torch.inference_mode(False), torch.enable_grad(), private_modes.no_function_modes():

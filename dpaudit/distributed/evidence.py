@@ -243,9 +243,7 @@ class Model:
     buffers: tuple[Buffer, ...] = ()  # before its first call
     seeded_at: Location | None = None  # before it was built
     replicated: tuple[ReplicatedInput, ...] = ()
-    replaced: NamedPart | None = (
-        None  # a parameter in whose place an optimizer holds the unsharded one, and that optimizer
-    )
+    replaced: NamedPart | None = None  # a parameter whose unsharded copy an optimizer holds, and that optimizer's line
     unreduced: str = ""  # a parameter whose gradient FSDP had not reduced at an optimizer step
     is_stage: bool | None = None  # whether a pipeline calls it, whatever its kind; None before its first call
     syncs: int = 0  # gradient reductions or, without DDP, backward passes

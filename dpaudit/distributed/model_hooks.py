@@ -24,8 +24,8 @@ from dpaudit.core.unwrapping import PARALLEL_WRAPPERS
 from dpaudit.distributed import bypasses, sharded, unwrapped
 from dpaudit.distributed.collective_log import CollectiveLogs
 from dpaudit.distributed.ddp import DdpObserver
+from dpaudit.distributed.loader_log import PassLogs
 from dpaudit.distributed.models import ModelObserver
-from dpaudit.distributed.pass_log import PassLogs
 from dpaudit.observe.model_calls import observing_model_calls
 from dpaudit.observe.state_loads import StateLoad, observing_state_loads
 from dpaudit.observe.uses import Guard

@@ -20,11 +20,12 @@ from dpaudit.core.torch_private import modes as private_modes
 from dpaudit.core.torch_private import modules as private_modules
 from dpaudit.distributed import pass_log, shards, weight_log
 from dpaudit.distributed.evidence import BatchNormLayer, Model, NamedPart, pack
+from dpaudit.distributed.loader_log import PassLogs
 from dpaudit.observe import creation, digests, loaders
 from dpaudit.observe.collectives import CollectiveCall
 from dpaudit.report.records import Call
 
-MAX_CALL_SIGNATURES = 16  # of call; the rest are counted together
+MAX_CALL_SIGNATURES = 16  # of a model; further calls are counted together
 MAX_NAMES = 8
 
 
@@ -65,7 +66,7 @@ class CallCounter:
 class ModelObserver:
     """Base class of ``DdpObserver`` and ``UnwrappedObserver``, which gathers a ``Model`` record."""
 
-    def __init__(self, module: nn.Module, facts: Model, passes: pass_log.PassLogs, dim: int = 0) -> None:
+    def __init__(self, module: nn.Module, facts: Model, passes: PassLogs, dim: int = 0) -> None:
         self.name = facts.name
         self.facts = facts
         self.module: Callable[[], nn.Module | None] = weakref.ref(module)

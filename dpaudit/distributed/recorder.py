@@ -21,10 +21,10 @@ from dpaudit.distributed.draw_log import DrawLog
 from dpaudit.distributed.evidence import Rank
 from dpaudit.distributed.file_log import FileLog
 from dpaudit.distributed.gathers import GatherLog
+from dpaudit.distributed.loader_log import PassListener, PassLogs
 from dpaudit.distributed.loss_log import LossLog
 from dpaudit.distributed.model_hooks import ModelHooks
 from dpaudit.distributed.optimizer_params import OptimizerLog
-from dpaudit.distributed.pass_log import PassListener, PassLogs
 from dpaudit.distributed.phrases import line
 from dpaudit.distributed.sharded import noting_sync_switches
 from dpaudit.observe.collectives import CollectiveCall, observing_collectives

@@ -23,7 +23,7 @@ from dpaudit.core.torch_private import modules as private_modules
 from dpaudit.core.torch_private import tensors as private_tensors
 from dpaudit.distributed import bypasses, shards, weight_log
 from dpaudit.distributed.evidence import Buffer, Model, NamedPart, ReplicatedInput, UnsyncedStep
-from dpaudit.distributed.pass_log import PassLogs
+from dpaudit.distributed.loader_log import PassLogs
 from dpaudit.distributed.unwrapped import UnwrappedObserver
 from dpaudit.observe import creation, digests
 from dpaudit.observe.uses import Guard

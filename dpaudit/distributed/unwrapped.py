@@ -18,8 +18,8 @@ from dpaudit.core.torch_private import modes as private_modes
 from dpaudit.core.torch_private import tensors as private_tensors
 from dpaudit.distributed import shards
 from dpaudit.distributed.evidence import Model
+from dpaudit.distributed.loader_log import PassLogs
 from dpaudit.distributed.models import ModelObserver
-from dpaudit.distributed.pass_log import PassLogs
 from dpaudit.observe.collectives import CollectiveCall
 from dpaudit.observe.uses import Guard
 

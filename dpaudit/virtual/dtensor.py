@@ -17,9 +17,8 @@ from dpaudit.virtual.machine import Machine, active
 
 __tracebackhide__ = True
 
-_DRAW_NUMBERS = (
-    "dpaudit_draw_numbers"  # on an emulated tracker: for each state of the generator, when it was first drawn from
-)
+# On an emulated RNG tracker: for each state of the generator, the number of the first draw from it.
+_DRAW_NUMBERS = "dpaudit_draw_numbers"
 
 
 def _is_emulated(mesh: Any) -> bool:

@@ -29,9 +29,8 @@ EmulatedCall = tuple[Any, str, Callable[..., Any]]
 Handler = Callable[["Machine", Any, Sequence[Any], dict[str, Any]], Any]
 
 
-Arrival = Literal[
-    "named", "loaded", "unpickled"
-]  # a tensor's GPU was named by the call, by a checkpoint or by a pickle
+# What chose a tensor's GPU: the call, a checkpoint or a pickle.
+Arrival = Literal["named", "loaded", "unpickled"]
 
 
 class FirstUse(NamedTuple):

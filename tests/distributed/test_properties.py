@@ -11,7 +11,8 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Tenso
 from dpaudit.core.tolerances import RANK_WEIGHT_TOLERANCE
 from dpaudit.distributed import weight_log
 from dpaudit.distributed.evidence import Aggregation, Collective, CollectiveLog, Group, Model, Operation, Rank
-from dpaudit.distributed.pass_log import MAX_INDICES, PassListener, PassLogs
+from dpaudit.distributed.loader_log import PassListener, PassLogs
+from dpaudit.distributed.pass_log import MAX_INDICES
 from dpaudit.distributed.rules import judge
 from dpaudit.observe import digests
 from dpaudit.observe.loaders import observing_loaders

@@ -15,9 +15,8 @@ from dpaudit.compare.events.rng import HostRngState
 from dpaudit.core import trees
 from dpaudit.core.paths import KeyPath
 
-DatasetKey = tuple[
-    Hashable, Hashable
-]  # of a dataset: by the line that first gave it a loader, and failing that by its class
+# A dataset goes by the line that first gave it a loader, and failing that by its class.
+DatasetKey = tuple[Hashable, Hashable]
 
 MOST_HELD = 8  # datasets that take no weak reference, such as lists
 

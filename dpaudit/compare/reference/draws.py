@@ -70,14 +70,11 @@ class Draws:
             lengths = tuple(len(piece) for piece in pieces if piece.ndim)
             if row_order.all_equal(pieces):
                 return pieces[0], True
-            if (
-                in_model or not state.batch.from_loader or lengths != state.batch.layout.sizes
-            ):  # not one for each sample
+            is_by_sample = state.batch.from_loader and lengths == state.batch.layout.sizes
+            if in_model or not is_by_sample:
                 return pieces[0], False
-            shape = (
-                len(state.batch.layout.order or range(sum(lengths))),
-                *shape[1:],
-            )  # sized by the batch size of one rank
+            # The script has sized it by the batch size of one rank.
+            shape = len(state.batch.layout.order or range(sum(lengths))), *shape[1:]
         if (axis := row_order.batch_axis([piece.shape for piece in pieces], shape, state.batch.layout)) is None:
             fewer = rank_groups.by_group(events, state.batch.groups.values(), shape, state.batch.layout.sizes)
             return self._joined(name, drawn, fewer, in_model) if fewer else (None, False)

@@ -2,11 +2,15 @@
 
 import os
 import sys
+import threading
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, Protocol
 
+import torch
+
 from dpaudit.core import frames
+from dpaudit.core.torch_private import autograd as private_autograd
 from dpaudit.core.torch_private import data_parallel as private_data_parallel
 from dpaudit.report.records import Finding, Location, NotChecked
 from dpaudit.virtual import tracebacks
@@ -35,7 +39,8 @@ class Refusals:
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = recorder
         self.pending: list[Refusal] = []
-        self._handled_mixes: set[Location | None] = set()
+        self._caught: set[tuple[Location | None, str]] = set()  # by line and message
+        self._until_backward: list[Finding] | None = []  # those that count unless one comes; None once one has
 
     def raised(self, error: BaseException, refusal: Refusal, is_often_caught: bool = False) -> None:
         """Attach a refusal to the error that is about to be raised. One that ``is_often_caught`` waits to escape."""
@@ -53,19 +58,37 @@ class Refusals:
             if self._is_only_skipped(refusal):
                 self.recorder.withdraw(_as_handled(refusal))
             else:
-                self.recorder.withdraw(refusal)
-                self._record(_as_handled(refusal))
+                self._downgrade(refusal)
+
+    def backward_ended(self) -> None:
+        """Downgrade the refusals that seemed to keep the script from training."""
+        refusals, self._until_backward = self._until_backward or [], None
+        for refusal in refusals:
+            self._downgrade(refusal)
+
+    def _downgrade(self, refusal: Refusal) -> None:
+        self.recorder.withdraw(refusal)
+        self._record(_as_handled(refusal))
 
     def _is_only_skipped(self, refusal: Refusal) -> bool:
         """Return whether the script only skips the work that was refused, which is no way of handling it.
 
-        A loop that drops the batch on any RuntimeError mixes devices again, and its handler computes nothing.
+        A loop that drops the batch on any RuntimeError is refused again, and its handler computes nothing. A missing
+        kernel may also have its fallback after the handler, so that counts only in a script that gets to no backward.
         """
-        if not isinstance(refusal, Finding) or refusal.rule != "foreign-tensor":
+        if not isinstance(refusal, Finding):
             return False
-        is_repeated = refusal.location in self._handled_mixes
-        self._handled_mixes.add(refusal.location)
-        return is_repeated and not hasattr(sys.exc_info()[1], REFUSAL)
+        is_repeated = (key := (refusal.location, refusal.message)) in self._caught
+        self._caught.add(key)
+        if not is_repeated or hasattr(sys.exc_info()[1], REFUSAL):
+            return False
+        if refusal.rule == "foreign-tensor":
+            return True
+        may_train = torch.is_grad_enabled() and threading.current_thread() is threading.main_thread()
+        if self._until_backward is None or not may_train:
+            return False
+        self._until_backward += [] if refusal in self._until_backward else [refusal]
+        return True
 
     def escaped(self, error: BaseException | None) -> None:
         """Restore the refusal behind an error that was not handled after all, though cleanup code ran meanwhile."""
@@ -135,7 +158,15 @@ def _is_the_users(finding: Finding) -> bool:
     return finding.location is not None and frames.code_owner(finding.location.file) < frames.TORCH
 
 
+def _run_backward(gpus: Any, original: Any, *args: Any, **kwargs: Any) -> Any:
+    result = original(*args, **kwargs)
+    if gpus.is_strict:
+        gpus.refusals.backward_ended()
+    return result
+
+
 def emulated_calls() -> Iterator[EmulatedCall]:
-    """Yield the emulations that carry a refusal out of a replica or a DataLoader worker."""
+    """Yield the emulations that carry a refusal out of a replica or a DataLoader worker, and that see a backward."""
+    yield *private_autograd.RUN_BACKWARD, _run_backward
     yield private_data_parallel.ExceptionWrapper, "__init__", _wrap
     yield private_data_parallel.ExceptionWrapper, "reraise", _reraise

@@ -196,6 +196,22 @@ def test_dropping_every_batch_is_no_handling(watcher, falls_back, severity):
     assert severities(watcher) == [severity]
 
 
+@pytest.mark.parametrize("falls_back, severity", [(False, "error"), (True, "info")])
+def test_a_missing_kernel_counts_if_it_keeps_the_script_from_training(watcher, falls_back, severity):
+    weight, counts = torch.ones(2, 2).cuda().requires_grad_(), torch.ones(2, 2, dtype=torch.long).cuda()
+
+    def square():
+        with suppress(RuntimeError if falls_back else ()):
+            return counts @ counts
+        return counts.float() @ counts.float()
+
+    for _ in range(3):
+        with suppress(RuntimeError):
+            (weight * square() * square()).sum().backward()
+    weight.cpu()
+    assert severities(watcher) == [severity]
+
+
 @pytest.mark.parametrize("refused", [mix, lambda: torch.ones(2).cuda().numpy()])
 def test_cleaning_up_on_the_way_out_is_no_handling(refused):
     with pytest.raises(ValueError, match="step failed"), dpaudit.watch(gpus=2, on_finding="record") as watcher:

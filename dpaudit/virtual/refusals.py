@@ -56,7 +56,7 @@ class Refusals:
         while self.pending:
             refusal = self.pending.pop()
             if self._is_only_skipped(refusal):
-                self.recorder.withdraw(_as_handled(refusal))
+                self._restore(refusal)
             else:
                 self._downgrade(refusal)
 
@@ -69,6 +69,10 @@ class Refusals:
     def _downgrade(self, refusal: Refusal) -> None:
         self.recorder.withdraw(refusal)
         self._record(_as_handled(refusal))
+
+    def _restore(self, refusal: Refusal) -> None:
+        self.recorder.withdraw(_as_handled(refusal))
+        self._record(refusal)
 
     def _is_only_skipped(self, refusal: Refusal) -> bool:
         """Return whether the script only skips the work that was refused, which is no way of handling it.
@@ -94,8 +98,7 @@ class Refusals:
         """Restore the refusal behind an error that was not handled after all, though cleanup code ran meanwhile."""
         if refusal := behind(error):
             setattr(error, REFUSAL, refusal)  # it may be on a cause
-            self.recorder.withdraw(_as_handled(refusal))
-            self._record(refusal)
+            self._restore(refusal)
 
     def _record(self, refusal: Refusal) -> None:
         if isinstance(refusal, Finding):

@@ -14,6 +14,7 @@ from torch import cuda
 from dpaudit.core import frames
 from dpaudit.core.torch_private import cuda as private_cuda
 from dpaudit.core.torch_private.lookup import find
+from dpaudit.report.records import NotChecked
 from dpaudit.virtual import cuda_classes, outside_mode
 from dpaudit.virtual.machine import EmulatedCall, Machine, seen_by_this_thread
 
@@ -149,6 +150,14 @@ def _seed_everything(machine: Machine, original: Any, *args: Any, **kwargs: Any)
     return result
 
 
+def _use_deterministic(machine: Machine, original: Any, mode: bool, *, warn_only: bool = False) -> None:
+    """Run ``torch.use_deterministic_algorithms``, and list its refusals as not checked where the CPU computes."""
+    original(mode, warn_only=warn_only)
+    if mode and not warn_only and machine.on_cpu:
+        reason = "CUDA raises for some operations that are deterministic on the CPU"
+        machine.note(NotChecked("torch.use_deterministic_algorithms", reason))
+
+
 _NOTHING = _without_gpu(_constant(None))
 _ZERO = _without_gpu(_constant(0))
 _MEMORY = cuda_classes.Properties.total_memory
@@ -236,4 +245,5 @@ def emulated_calls() -> Iterator[EmulatedCall]:
     save_on_cpu = find("torch.autograd.graph.save_on_cpu")
     yield save_on_cpu, "__init__", _without_gpu(lambda _, original, self, *a, **k: original(self))
     yield torch, "get_device_module", lambda machine, original, device=None: original(device or "cuda")
+    yield torch, "use_deterministic_algorithms", _use_deterministic
     yield torch, "from_numpy", lambda machine, original, array: machine.from_host(original(array))

@@ -224,6 +224,15 @@ def test_cleaning_up_on_the_way_out_is_no_handling(refused):
     assert severities(watcher) == ["error"]
 
 
+@without_gpu
+def test_the_refusals_of_deterministic_algorithms_are_listed_as_not_checked(watcher):
+    torch.use_deterministic_algorithms(False)
+    assert not watcher.report.not_checked
+    torch.use_deterministic_algorithms(True)
+    torch.use_deterministic_algorithms(False)
+    assert ["deterministic" in skip.what for skip in watcher.report.not_checked] == [True]
+
+
 def test_trying_numpy_first_is_no_finding(watcher):
     with suppress(TypeError):
         torch.ones(2).cuda().numpy()

@@ -17,6 +17,7 @@ from tests.compare.conftest import assert_equal, on_ranks, only
         ("below_any_kink", "gradient-mismatch", "a hook sees only"),
         ("lost_momentum", "update-mismatch", "equal gradients and settings move"),
         ("slow_average", "state-mismatch", "is not what one device has"),
+        ("own_share", "metric-mismatch", "rank 0 evaluated 48 of the 96 samples"),
     ],
 )
 def test_a_fault_is_found_at_its_line_and_its_twin_passes(name, rule, said):

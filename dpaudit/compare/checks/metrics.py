@@ -167,6 +167,7 @@ class MetricChecks:
         self._not_compared |= {f"the numbers for each sample or batch at {short_place(at)}": None for at, _ in listings}
         statistics = {event.facts for event in self._state.tape.heads("statistics")}
         has_local_statistics = len(statistics) > 1
+        samples = {window.rank: self._evaluated_samples(window) for window in self._state.tape.windows}
         agreeing: list[_Heard] = []
         differing: list[tuple[_Heard, MetricGap]] = []
         timings: deque[tuple[ReportedNumber, ReportedNumber]] = deque(maxlen=MOST_TIMINGS)
@@ -187,7 +188,9 @@ class MetricChecks:
                 continue
             if not heard.sources and any(is_rate((other, number), timing) for timing in timings):
                 continue
-            tolerance = heard.tolerance
+            # Half precision's rounding cannot be why the number for one rank's share is not that for all samples.
+            is_of_share = not may_be_pooled and 0 < samples[rank].many < samples[rank].one_device
+            tolerance = tolerances.SAME_METRIC if is_of_share else heard.tolerance
             if has_local_statistics and (rank or may_be_pooled):  # rank 0's are the reference's
                 tolerance = tolerances.METRIC_WITH_LOCAL_STATISTICS
                 self._not_compared[
@@ -270,12 +273,15 @@ class MetricChecks:
             bool(heard.sources) or (0 <= value <= 100 and not heard.number.is_whole and any(is_count))
         )
 
+    def _evaluated_samples(self, window: Window) -> Pair:
+        """Return how many samples this window's rank has evaluated, and how many the reference has."""
+        seen = sum(event.facts[0] for event in window.events.get("evaluation", ()))
+        return Pair(seen, sum(evaluation.samples for evaluation in self.evaluations.current))
+
     def _gap(self, heard: _Heard, values: Pair, rank: int, may_be_pooled: bool) -> MetricGap:
         window = next(window for window in self._state.tape.windows if window.rank == rank)
-        seen = sum(event.facts[0] for event in window.events.get("evaluation", ()))
-        total = sum(evaluation.samples for evaluation in self.evaluations.current)
         padding = max((each.repeats / each.samples for each in self.evaluations.recent if each.samples), default=0.0)
-        key, samples = heard.key, Pair(seen, total)
+        key, samples = heard.key, self._evaluated_samples(window)
         pooled_at = next((event.facts for event in window.events.get(POOLED, ()) if event.facts), None)
         return MetricGap(
             self._state.step,

@@ -65,4 +65,14 @@ def slow_average():
     train(after_step=follow)
 
 
+def own_share():
+    train()
+    total = torch.zeros(2)
+    with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
+        for x, y in DataLoader(DATA, 8, sampler=DistributedSampler(DATA, shuffle=False)):
+            total += torch.stack([F.cross_entropy(NET(x / 10).float(), y), torch.ones(())])
+    IS_WRONG or dist.all_reduce(total)
+    print("loss", (total[0] / total[1]).item())  # own_share
+
+
 globals()[sys.argv[1]]()

@@ -1,5 +1,6 @@
 """Runs a script with its large operations skipped, and makes the report of its memory. Does not import torch."""
 
+import math
 import os
 import tempfile
 from collections import defaultdict
@@ -123,12 +124,15 @@ def _with_forecast(
     is_complete = not session.report().undecided
     measured = [(_entry(forecast, forecasts, request.capacity, is_complete), forecast) for forecast in forecasts]
     entries = _for_all_ranks(measured, running, request)
-    entries = _with_shared_gpus_judged(session, entries, request)
+    shared = _shared_gpus(entries, request)
+    crowded = [users for users in shared if sum(gpu.most for gpu in users) > (request.capacity or math.inf)]
+    session.note(*(rules.shared_gpu(users, request.capacity) for users in (crowded if request.capacity else shared)))
+    in_doubt = {id(gpu) for users in crowded for gpu in users if gpu.verdict == "fits"}
+    entries = [(replace(gpu, verdict="unknown") if id(gpu) in in_doubt else gpu, forecast) for gpu, forecast in entries]
+    _judge(session, entries)
     gpus = tuple(gpu for gpu, _ in entries)
-    for verdict in ("does not fit", "too close to call", "unknown", "fits", ""):
-        _judge(session, [entry for entry in entries if entry[0].verdict == verdict], gpus)
     card_name = request.card.name if request.card and not request.memory else ""
-    session.compared = rules.conclusion(gpus, forecasts, card_name, is_complete) if gpus else ""
+    session.compared = rules.conclusion(gpus, forecasts, shared, card_name, is_complete) if gpus else ""
     report = replace(session.report(), memory=gpus, isolation=outcome.report.isolation)
     return replace(outcome, report=redact_results(report, script.arguments))
 
@@ -143,7 +147,7 @@ def _gaps(traces: list[Trace], running: tuple[int, ...], request: Request) -> It
             yield NotChecked("the other ranks", reason)
         else:
             yield NotChecked("the other ranks", f"{reason}, and they are not alike", "inconclusive")
-    yield from rules.varying_lengths(traces, request.longest, request.capacity is not None)
+    yield from rules.varying_lengths(traces, request.longest)
 
 
 def _entry(forecast: Forecast, forecasts: list[Forecast], capacity: int | None, is_complete: bool) -> GpuMemory:
@@ -192,33 +196,29 @@ def _for_all_ranks(
     return entries
 
 
-def _with_shared_gpus_judged(
-    session: Session, entries: list[tuple[GpuMemory, Forecast]], request: Request
-) -> list[tuple[GpuMemory, Forecast]]:
-    """Return the entries without "fits" for the processes that may fill one GPU together."""
+def _shared_gpus(entries: list[tuple[GpuMemory, Forecast]], request: Request) -> list[list[GpuMemory]]:
+    """Return, for each GPU that several processes use, the entries of those processes."""
     by_gpu = defaultdict(list)
     for gpu, forecast in entries:
         node = gpu.rank // request.gpus_per_node if request.ranks else 0
         by_gpu[node, gpu.rank if forecast.trace.visible_devices else None, gpu.device].append(gpu)
-    crowded = []
-    for sharing in by_gpu.values():
-        if len(sharing) > 1 and request.capacity and sum(gpu.most for gpu in sharing) > request.capacity:
-            session.note(rules.shared_gpu(sharing[0].device, sharing))
-            crowded += [id(gpu) for gpu in sharing if gpu.verdict == "fits"]
-    return [(replace(gpu, verdict="unknown") if id(gpu) in crowded else gpu, forecast) for gpu, forecast in entries]
+    return [users for users in by_gpu.values() if len(users) > 1]
 
 
-def _judge(session: Session, entries: list[tuple[GpuMemory, Forecast]], gpus: Sequence[GpuMemory]) -> None:
-    """Record the findings of the GPUs that share a verdict, worded for the one that needs the most."""
-    if not entries:
-        return
-    gpu, forecast = max(entries, key=lambda entry: entry[0].needed)
-    label = memory.name([gpu], gpus)
-    several_ranks = any(other.rank != gpu.rank for other in gpus)
-    concerned = tuple(sorted({other.rank for other, _ in entries})) if several_ranks else ()
-    findings = [rules.memory_growth(label, gpu, forecast, growth, concerned) for growth in forecast.growths]
-    if gpu.verdict == "does not fit":
-        findings.append(rules.out_of_memory(label, gpu, forecast, concerned))
-    elif gpu.verdict == "too close to call":
-        session.note(rules.too_close(label, gpu))
-    session.record(filter(None, findings))
+def _judge(session: Session, entries: list[tuple[GpuMemory, Forecast]]) -> None:
+    """Record the findings. What several GPUs have in common is worded for the one that needs the most."""
+    gpus = [gpu for gpu, _ in entries]
+    has_ranks = len({gpu.rank for gpu in gpus}) > 1
+    fullest: dict[str, tuple[str, GpuMemory, Forecast]] = {}  # by verdict
+    for gpu, forecast in sorted(entries, key=lambda entry: -entry[0].needed):
+        label, rank = memory.name([gpu], gpus), (gpu.rank,) if has_ranks else ()
+        fullest.setdefault(gpu.verdict, (label, gpu, forecast))
+        session.record(
+            filter(None, (rules.memory_growth(label, gpu, forecast, growth, rank) for growth in forecast.growths))
+        )
+    for verdict, (label, gpu, forecast) in fullest.items():
+        if verdict == "does not fit":
+            failing = tuple(sorted({other.rank for other in gpus if other.verdict == verdict})) if has_ranks else ()
+            session.record(filter(None, [rules.out_of_memory(label, gpu, forecast, failing)]))
+        elif gpu.capacity is not None:
+            session.note(*rules.doubts(label, gpu, forecast, gpu.capacity))

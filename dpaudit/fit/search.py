@@ -4,6 +4,7 @@ Memory is close to linear in a batch size or a length, so each value to try is r
 ones. The answer is a value that a run has shown to fit, where the next has been shown not to.
 """
 
+import math
 import subprocess
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -17,7 +18,8 @@ from dpaudit.report.records import NotChecked
 PLACEHOLDER = "{}"
 MOST_RUNS = 16
 _RUNS_BEFORE_HALVING = 6  # while only one value is known to be too large
-_FIRST, _LARGEST_JUMP = 8, 32  # most scripts accept a multiple of 8, where 1 would break BatchNorm
+_LARGEST_JUMP = 32  # times the largest value that is known to fit
+_ROUND = 8  # most scripts accept its multiples, where 1 would break BatchNorm
 
 
 def has_placeholder(script: Script) -> bool:
@@ -29,15 +31,17 @@ def _is_placeholder(argument: str) -> bool:
     return argument.rpartition("=")[2] == PLACEHOLDER
 
 
-def next_value(loads: Mapping[int, float], fitting: int, failing: int | None) -> int | None:
+def next_value(loads: Mapping[int, float], fitting: int, failing: int | None, multiple: int = 1) -> int | None:
     """Return the value to try next, or None if ``fitting`` is the answer.
 
     Args:
         loads: for each value that was tried, the share of the card that the upper end of its band takes.
         fitting: the largest value that fits, or 0.
         failing: the least that does not, if any.
+        multiple: only its multiples are tried.
     """
-    if failing == fitting + 1:
+    lowest = fitting - fitting % multiple + multiple
+    if failing is not None and failing <= lowest:
         return None
     highest = fitting * _LARGEST_JUMP if failing is None else failing - 1
     too_large = sorted(value for value in loads if loads[value] > 1)
@@ -50,7 +54,7 @@ def next_value(loads: Mapping[int, float], fitting: int, failing: int | None) ->
         guess = _full_at(loads, fitting, too_large[0])
     if guess is None or (failing is not None and not fitting <= guess <= failing):
         guess = (fitting + highest + 1) // 2
-    return min(max(guess, fitting + 1), highest)
+    return max(min(guess, highest) // multiple * multiple, lowest)
 
 
 def _full_at(loads: Mapping[int, float], first: int, second: int) -> int | None:
@@ -60,10 +64,11 @@ def _full_at(loads: Mapping[int, float], first: int, second: int) -> int | None:
 
 
 def largest_that_fits(script: Script, request: Request, on_run: Callable[[int, Outcome], None]) -> Outcome:
-    """Return the outcome of the largest value that fits or, if none does, of the least that was tried."""
+    """Return the outcome of the largest value that fits or, if none does, of the least with which it ran."""
     outcomes: dict[int, Outcome] = {}
     loads: dict[int, float] = {}
-    fitting, failing, value = 0, None, _FIRST
+    first = math.lcm(_ROUND, request.ranks or request.gpus_per_node)  # a global batch is divided between them
+    fitting, failing, value, multiple = 0, None, first, 1
     while len(outcomes) < MOST_RUNS:
         arguments = [part[:-2] + str(value) if _is_placeholder(part) else part for part in script.arguments]
         quiet: dict[str, Any] = {"stdout": subprocess.DEVNULL} if outcomes else {}
@@ -71,34 +76,45 @@ def largest_that_fits(script: Script, request: Request, on_run: Callable[[int, O
         on_run(value, outcome)
         gpus = outcome.report.memory
         verdicts = {gpu.verdict for gpu in gpus}
-        if outcome.interrupted or (
-            not fitting and "does not fit" not in verdicts and (not gpus or "unknown" in verdicts)
-        ):
+        is_undecided = "does not fit" not in verdicts and (not gpus or "unknown" in verdicts)
+        if outcome.interrupted or (is_undecided and not fitting and not (outcome.failed and failing)):
             return outcome
         if gpus and not outcome.failed:
             loads[value] = max(gpu.most / (gpu.capacity or 1) for gpu in gpus)
-        fitting, failing = (value, failing) if verdicts == {"fits"} else (fitting, value)
-        if (following := next_value(loads, fitting, failing)) is None:
+        if outcome.failed and fitting and value % first:  # the script may take only round values
+            multiple = first
+        else:
+            fitting, failing = (value, failing) if verdicts == {"fits"} else (fitting, value)
+        if (following := next_value(loads, fitting, failing, multiple)) is None:
             break
-        if fitting >= _FIRST * _LARGEST_JUMP and len(set(loads.values())) == 1 and failing is None:
-            break  # the value has no bearing on memory
+        latest = list(loads.values())[-2:]
+        if failing is None and fitting >= _ROUND * _LARGEST_JUMP and len(latest) == 2 and latest[1] <= latest[0]:
+            break  # the value has no more bearing on memory, as with a batch that holds the whole dataset
         value = following
-    return _answer(outcomes, fitting, failing)
+    return _answer(outcomes, fitting, failing, multiple)
 
 
-def _answer(outcomes: Mapping[int, Outcome], fitting: int, failing: int | None) -> Outcome:
-    outcome = outcomes[fitting or min(outcomes)]
+def _answer(outcomes: Mapping[int, Outcome], fitting: int, failing: int | None, multiple: int) -> Outcome:
+    """Return the outcome to show, with the result of the search in its report."""
+    refused = [value for value in outcomes if outcomes[value].failed]
+    shown = fitting or min(outcomes.keys() - refused or outcomes)
+    outcome = outcomes[shown]
     report, skips = outcome.report, outcome.report.not_checked
     if not fitting:
-        opening = f"no value is known to fit; with {min(outcomes)}"
-    elif failing == fitting + 1 and outcomes[failing].report.memory and not outcomes[failing].failed:
+        opening = f"no value is known to fit; with {shown}"
+    elif failing == fitting + 1 and outcomes[failing].report.memory and failing not in refused:
         opening = f"{fitting} is the largest value that fits; with it"
     else:
         opening = f"{fitting} is the largest value that was found to fit; with it"
         if failing is None:
-            reason = f"memory hardly grows with {PLACEHOLDER}, so the search found no limit"
+            reason = f"memory no longer grows with {PLACEHOLDER}, so the search found no limit"
+        elif failing in refused:
+            reason = f"the script fails with {failing}"
+        elif multiple > 1 and failing <= fitting + multiple:
+            odd = next(value for value in refused if value % multiple)
+            reason = f"the script fails with {odd}, so only multiples of {multiple} were tried"
         else:
-            reason = f"the script fails with {failing}" if outcomes[failing].failed else "the search was cut short"
+            reason = "the search was cut short"
         skips = (*skips, NotChecked(f"values above {fitting}", reason))
     compared = f"{opening}, {report.compared.removeprefix('fits: ')}"
     return replace(outcome, report=replace(report, compared=compared, not_checked=skips, largest_value=fitting or None))

@@ -244,7 +244,7 @@ class Skipping(private_memory.UncompiledDispatchMode):
         if facts.name == "index":
             args = args[0], [part for index in args[1] for part in self._as_positions(index, on_host)]
             operands = tensors_in(args)
-        elif facts.has_dynamic_shape:
+        elif facts.has_dynamic_shape and kwargs.get("output_size") is None:
             return self._run_dynamic(call, facts)
         is_functional_collective = op.namespace in private_memory.FUNCTIONAL_COLLECTIVES
         can_compute = all(map(_is_small, operands)) and not is_functional_collective
@@ -334,7 +334,9 @@ class Skipping(private_memory.UncompiledDispatchMode):
         result = self._run_unmeasured(op, args, kwargs, operands, is_tracked=True)
         if is_made_up and not on_host and "ctc_loss" not in facts.name:
             self._process.note_read()
-            if "unique" in facts.name and not blanks.is_small(operands[0].numel(), torch.float32):
+            if facts.name == "repeat_interleave":
+                self._process.cannot_forecast("a repeat_interleave that has made-up counts and no output_size")
+            elif "unique" in facts.name and not blanks.is_small(operands[0].numel(), torch.float32):
                 self._process.cannot_forecast(f"the size of {facts.name.strip('_2')}'s result")
         return result, is_made_up
 

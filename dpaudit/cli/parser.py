@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,11 @@ from dpaudit.processes import systems
 from dpaudit.report.ignoring import Ignore
 
 _EXIT_STATUSES = "exit status: 0 passed; 1 failed; 2 inconclusive, or wrong usage; 3 your script failed"
+# How a saved report begins, in every release.
+_REPORT_OPENINGS = {
+    "JSON": re.compile(rb'\{\s*"schema_version":\s*\d+,\s*"ok":'),
+    "HTML": re.compile(rb"<!doctype html>.*<title>dpaudit", re.DOTALL),
+}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -51,6 +57,8 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     args = parser.parse_args(argv, argparse.Namespace(json=None, log=None))
     if args.command != "explain":
         try:
+            if args.json and args.json == args.html:
+                raise ValueError("--json and --html name the same file")
             _apply_settings(args, project_settings(Path.cwd()))
         except ValueError as error:
             parser.exit(2, f"dpaudit {args.command}: error: {error}\n")
@@ -78,7 +86,7 @@ def _script_options(parser: argparse.ArgumentParser) -> None:
     add("--ranks", type=_device_count, metavar="N", help="start N processes on this machine, as torchrun would")
 
 
-def job_options(parser: argparse.ArgumentParser) -> None:
+def _job_options(parser: argparse.ArgumentParser) -> None:
     """Add the options that ``run`` and ``compare`` share."""
     _script_options(parser)
     add = parser.add_argument
@@ -98,7 +106,7 @@ def job_options(parser: argparse.ArgumentParser) -> None:
 
 
 def _run_options(parser: argparse.ArgumentParser) -> None:
-    job_options(parser)
+    _job_options(parser)
     parser.add_argument(
         "--log",
         choices=options.LOG_MODES,
@@ -107,7 +115,7 @@ def _run_options(parser: argparse.ArgumentParser) -> None:
 
 
 def _compare_options(parser: argparse.ArgumentParser) -> None:
-    job_options(parser)
+    _job_options(parser)
     parser.add_argument(
         "--one-device-args",
         type=_argument_type(lambda text: tuple(systems.split_arguments(text))),
@@ -186,8 +194,18 @@ def _explain_options(parser: argparse.ArgumentParser) -> None:
 def _report_options(parser: argparse.ArgumentParser, json: bool = True) -> None:
     add = parser.add_argument_group("report").add_argument
     if json:
-        add("--json", type=_argument_type(_output_file), metavar="FILE", help="write the report as JSON")
-    add("--html", type=_argument_type(_output_file), metavar="FILE", help="write the report as one web page")
+        add(
+            "--json",
+            type=_argument_type(partial(_report_file, "JSON")),
+            metavar="FILE",
+            help="write the report as JSON",
+        )
+    add(
+        "--html",
+        type=_argument_type(partial(_report_file, "HTML")),
+        metavar="FILE",
+        help="write the report as one web page",
+    )
     add(
         "--ignore",
         type=_argument_type(_ignore_entry),
@@ -237,15 +255,28 @@ def _ignore_entry(text: str) -> str:
     return text
 
 
-def _output_file(text: str) -> Path:
+def _report_file(form: str, text: str) -> Path:
     """Return a report's path, checked before a long run starts, and absolute as the script may change directory."""
     path = Path(os.path.expanduser(text)).absolute()
     if os.path.isdir(path):
         raise ValueError(f"{text!r} is a directory; name a file")
     if path.suffix == ".py":
         raise ValueError(f"will not write a report over {text!r}; is the report's file name missing?")
+    if os.path.isfile(path):
+        path = path.resolve()  # /dev/stdout names the file that it was sent to only until that is first replaced
+        if not _is_replaceable(path, form):
+            raise ValueError(f"will not write over {text!r}, which is not dpaudit's {form} report; name another file")
+    elif os.path.exists(path):  # a pipe or a device
+        return path
     folder = next(parent for parent in path.parents if os.path.exists(parent))
-    is_stream = os.path.exists(path) and not path.is_file()
-    if not is_stream and not (folder.is_dir() and os.access(folder, os.W_OK)):
+    if not (folder.is_dir() and os.access(folder, os.W_OK)):
         raise ValueError(f"cannot write {text!r}: {folder} is not a writable directory")
     return path
+
+
+def _is_replaceable(path: Path, form: str) -> bool:
+    """Return whether a file is empty, or is an earlier report in this form."""
+    with suppress(OSError), path.open("rb") as file:
+        opening = file.read(1024)
+        return not opening or _REPORT_OPENINGS[form].match(opening) is not None
+    return False

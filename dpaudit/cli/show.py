@@ -15,10 +15,7 @@ MAX_REPORT_BYTES = 256 * 2**20
 
 def main(args: Namespace) -> ExitStatus:
     """Print the report, and return the exit status that its findings give."""
-    report = _open_report(args.report)
-    if args.html and args.html.resolve() == args.report.resolve():
-        raise UsageError(f"--html would overwrite the report {args.report}; name another file")
-    report = with_ignored(report, Ignore(args.ignore))
+    report = with_ignored(_open_report(args.report), Ignore(args.ignore))
     output.show(report, sys.stdout)
     output.save(report, args)
     return output.status_of(report, args.fail_on)

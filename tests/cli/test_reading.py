@@ -10,7 +10,8 @@ import pytest
 
 import dpaudit
 from dpaudit import Finding, Report
-from dpaudit.cli import show
+from dpaudit.cli import output, show
+from dpaudit.cli.parser import parse
 from dpaudit.report.catalog import all_rules
 from dpaudit.report.records import Call, Layer
 
@@ -45,6 +46,37 @@ def test_show_writes_a_page_but_never_over_the_report(command):
     assert Path("report.html").read_text(encoding="utf-8") == REPORT.to_html()
     assert command("show", "report.json", "--html", "./report.json").returncode == 2
     assert Report.from_json(Path("report.json").read_text()) == REPORT
+
+
+@pytest.mark.parametrize(
+    ("words", "content"),
+    [
+        ("fit --json mine train.py", b'{"schema_version": 1, "zero_optimization": {"stage": 2}}'),
+        ("run --json mine train.py", b"PK\x03\x04 a checkpoint"),
+        ("compare --html mine train.py", b"#!/bin/sh\n"),
+        ("show report.json --html mine", b"<!doctype html>\n<html><head><title>Our results</title>"),
+    ],
+)
+def test_a_report_never_replaces_another_file(command, words, content):
+    Path("mine").write_bytes(content)
+    result = command(*words.split())
+    assert result.returncode == 2 and "will not write over 'mine'" in result.stderr
+    assert Path("mine").read_bytes() == content
+
+
+def test_a_report_replaces_an_empty_file_or_an_earlier_report(command):
+    Path("page").touch()
+    assert [command("show", "report.json", "--html", "page").returncode for _ in range(2)] == [1, 1]
+    assert parse(["run", "--json", "report.json", "train.py"]).json == Path("report.json").resolve()
+    assert "name the same file" in command("run", "--json", "both", "--html", "both", "train.py").stderr
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="/dev/fd has links only there")
+def test_a_stream_that_was_sent_to_a_file_gets_the_last_report():
+    with open("sent.json", "w") as stream:
+        path = parse(["run", "--json", f"/dev/fd/{stream.fileno()}", "train.py"]).json
+        output.write(path, "interim"), output.write(path, "final")
+    assert Path("sent.json").read_text() == "final" and sorted(os.listdir()) == ["report.json", "sent.json"]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

@@ -16,6 +16,7 @@ from dpaudit.core import frames, guard, options
 from dpaudit.core.torch_private import lookup
 from dpaudit.report.ignoring import Ignore, Ignored, with_faulty_comment_noted
 from dpaudit.report.records import SEVERITIES, Call, Finding, Layer, NotChecked, NotCheckedKind
+from dpaudit.report.redaction import with_source_redacted
 from dpaudit.report.report import AuditError, AuditWarning, Report
 from dpaudit.report.terminal import finding_text
 
@@ -196,12 +197,14 @@ class Session:
             calls = tuple(sorted(counted, key=lambda call: call.rank or 0))  # ranks report in any order
             unsplit = (_never_split(model) for model, is_split in self._is_split.items() if not is_split)
             skips = tuple(dict.fromkeys([*unsplit, *self._not_checked, *lookup.lost_checks(self._began)]))
-            return Report(tuple(findings), calls, skips, self.layers, self.compared, ignored=self.ignored.findings)
+            shown, ignored = (tuple(map(with_source_redacted, group)) for group in (findings, self.ignored.findings))
+            return Report(shown, calls, skips, self.layers, self.compared, ignored=ignored)
 
 
 def _cause(finding: Finding) -> Hashable:
     """Return the key under which repeats of a finding merge."""
-    return finding.model, finding.rule, finding.severity, finding.path, finding.module, finding.location
+    place = finding.location and replace(finding.location, source="")  # a report's copy may have been redacted
+    return finding.model, finding.rule, finding.severity, finding.path, finding.module, place
 
 
 def _never_split(model: str) -> NotChecked:

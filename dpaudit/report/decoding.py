@@ -28,7 +28,9 @@ def decode(annotation: Any, value: Any, path: str) -> Any:
         if isinstance(value, dict):
             return _decode_record(annotation, value, path)
         expected = "an object"
-    elif annotation is int and type(value) is int and value.bit_length() > _MAX_INTEGER_BITS:
+    elif annotation in (int, float) and type(value) is int:  # jq and JavaScript write 1.0 as 1
+        if value.bit_length() <= _MAX_INTEGER_BITS:
+            return annotation(value)
         expected = f"an integer of at most {_MAX_INTEGER_BITS} bits"
     elif type(value) is annotation:
         return value

@@ -1,6 +1,7 @@
 """What a report is made of. The field names are those of the JSON format."""
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass, field
 from math import prod
 from typing import Literal
@@ -35,7 +36,9 @@ class Location:
 
     def __str__(self) -> str:
         """Return ``file:line in function``, with the file relative to the working directory or to site-packages."""
-        file = self.file.rpartition("site-packages" + os.sep)[2].removeprefix(os.getcwd() + os.sep)
+        file = self.file.rpartition("site-packages" + os.sep)[2]
+        with suppress(OSError):  # the script has removed its working directory
+            file = file.removeprefix(os.getcwd() + os.sep)
         return f"{file}:{self.line}" + (f" in {self.function}" if self.function else "")
 
 
@@ -132,9 +135,7 @@ class Call:
     dim: int = 0
     dim_assumed: bool = False  # a DataParallel built without a GPU does not store its dim
     training: bool = False
-    parameters: tuple[
-        TensorRecord, ...
-    ] = ()  # of a sharded model, in its first call; chunks are in the order of the ranks
+    parameters: tuple[TensorRecord, ...] = ()  # of a sharded model, in its first call; chunks go by rank
     mesh: Mesh | None = None  # with ``parameters``
     shapes_only: bool = False  # it was watched, and no call of its kind was compared with one device
 
@@ -276,7 +277,7 @@ class GpuMemory:
 
 @dataclass(frozen=True, repr=False)
 class Results:
-    """A report's data, without its ways of showing itself."""
+    """A report's data. ``Report`` adds the methods that print and save it."""
 
     findings: tuple[Finding, ...] = ()
     calls: tuple[Call, ...] = ()

@@ -9,10 +9,11 @@ import re
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from itertools import pairwise
-from typing import TypeVar
 
-from dpaudit.report.records import Finding, Results
+from dpaudit.report.ignoring import AnyResults
+from dpaudit.report.records import Finding
 
 HIDDEN = "***"
 # A value under a name that suggests a secret is hidden from this length on, and any other value of the environment
@@ -41,8 +42,6 @@ _CREDENTIALS = re.compile(
 _ASSIGNMENT = re.compile(rf"""({_SECRET_WORD}["']?(?:\s*[=:,]\s*|\s+)["']?){_RANDOM_TEXT}""", re.IGNORECASE)
 _URL = re.compile(r"https?://[^/]+(?P<path>/.*)")
 
-AnyResults = TypeVar("AnyResults", bound=Results)
-
 
 def redact(text: str, arguments: Sequence[str] = ()) -> str:
     """Return the text without the values of the environment, and without what looks like a credential.
@@ -56,6 +55,17 @@ def redact(text: str, arguments: Sequence[str] = ()) -> str:
     for value in sorted(values, key=len, reverse=True):
         text = text.replace(value, values[value])
     return _ASSIGNMENT.sub(rf"\1{HIDDEN}", _CREDENTIALS.sub(HIDDEN, text))
+
+
+_redact_line = lru_cache(maxsize=1024)(redact)
+
+
+def with_source_redacted(finding: Finding) -> Finding:
+    """Return a finding without the secrets in its lines of source. It is cheap enough for every report of a session."""
+    if (location := finding.location) is None:
+        return finding
+    source, reached_from = _redact_line(location.source), _redact_line(location.reached_from)
+    return replace(finding, location=replace(location, source=source, reached_from=reached_from))
 
 
 def redact_results(results: AnyResults, arguments: Sequence[str] = ()) -> AnyResults:

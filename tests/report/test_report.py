@@ -2,6 +2,8 @@
 
 import io
 import json
+import os
+import re
 from pathlib import Path
 
 import pytest
@@ -69,6 +71,14 @@ def test_a_saved_report_of_each_format_opens_whole(version):
     assert str(report) + "\n" == (SAVED / f"report_v{version}.txt").read_text()
 
 
+def test_a_report_of_a_compared_script_from_before_0_2_opens_whole():
+    text = (SAVED / "compared_script_v1.json").read_text()
+    report = dpaudit.Report.from_json(text)
+    assert holds(json.loads(report.to_json()), json.loads(text)) and report.steps and report.calls[0].mesh
+    assert "Shards of" in str(report) and "Training, step by step" in report.to_html()
+    assert dpaudit.Report.from_json(re.sub(r"\.0(?=,?\n)", "", text)) == report  # as jq writes whole numbers
+
+
 @pytest.mark.parametrize("form", [str, dpaudit.Report.to_json, dpaudit.Report.to_html])
 def test_a_report_names_the_release_that_made_it(form):
     assert dpaudit.__version__ in form(dpaudit.Report())
@@ -122,6 +132,20 @@ def test_a_report_holds_no_tensor_contents():
     x = torch.tensor([[31337.0, 1], [2, 3], [4, 5], [6, 7]])
     report = dpaudit.audit(Net(lambda self, x: (x - x.mean(), x.max())), x)
     assert len(report.findings) == 2 and "31337" not in report.to_json()
+
+
+@pytest.mark.parametrize("ignore", [(), "cross-sample-op"])
+def test_a_report_made_in_this_process_hides_a_token_in_a_line_of_source(ignore):
+    model = Net(lambda self, x: x - x.mean() * len("hf_aB3aB3aB3aB3aB3aB3aB3aB3"))
+    report = dpaudit.audit(model, torch.randn(4, 2), ignore=ignore)
+    assert 'len("***")' in (*report.findings, *report.ignored)[0].location.source and "aB3" not in report.to_json()
+
+
+@pytest.mark.skipif(os.name != "posix", reason="Windows keeps the working directory")
+def test_a_line_prints_after_the_working_directory_is_removed(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tmp_path.rmdir()
+    assert str(Location("/project/train.py", 3)) == "/project/train.py:3"
 
 
 def test_ranks_that_make_the_same_calls_share_a_table():

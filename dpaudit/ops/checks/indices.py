@@ -146,10 +146,10 @@ def masked_source(arguments: Arguments) -> Problems:
         )
 
 
-def class_targets(arguments: Arguments, class_axis: int = 1, lowest: int = 0) -> Problems:
+def class_targets(arguments: Arguments, lowest: int = 0) -> Problems:
     """Check that a loss's targets are valid classes or its ``ignore_index``."""
     scores = sizes(arguments["self"])
-    classes = scores[class_axis if len(scores) > 1 else 0]
+    classes = scores[1 if len(scores) > 1 else 0]
     ignored = arguments.get("ignore_index")
     return _check_range(
         "target", arguments["target"], lowest, classes, counts="classes", indexed=scores, ignore_index=ignored

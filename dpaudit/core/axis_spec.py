@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from dpaudit.core import trees
 from dpaudit.core.batch import ITEMS, Axes, Axis, Batch, has_axis, is_array
+from dpaudit.core.guard import BadArgument
 from dpaudit.core.paths import ARGS, KWARGS, KeyPath, root
 
 UNSET: Any = object()
@@ -37,11 +38,11 @@ def child_specs(option: str, spec: Any, value: Any, path: KeyPath, default: Any)
     if isinstance(spec, Mapping):
         names = [key for key, _ in children]
         if not any(name in spec for name in names) and spec:
-            raise ValueError(f"{option} names {list(spec)} for {path}, which has {names or 'no parts'}")
+            raise BadArgument(f"{option} names {list(spec)} for {path}, which has {names or 'no parts'}")
         return [(child, spec.get(name, default)) for child, name in zip(children, names, strict=True)]
     if len(spec) != len(children):
         actual = f"has {len(children)} parts" if children else f"is a {type(value).__name__}"
-        raise ValueError(f"{option} has {len(spec)} entries for {path}, which {actual}")
+        raise BadArgument(f"{option} has {len(spec)} entries for {path}, which {actual}")
     return list(zip(children, spec, strict=True))
 
 
@@ -63,14 +64,16 @@ def resolve(option: str, spec: Any, module: torch.nn.Module, batch: Batch, defau
         if part is UNSET:
             return
         if isinstance(value, PackedSequence):
-            raise ValueError(f"{path} is a PackedSequence, which cannot be split: pass padded data and pack in forward")
+            raise BadArgument(
+                f"{path} is a PackedSequence, which cannot be split: pass padded data and pack in forward"
+            )
         if is_array(value) and is_axis(part) and part != ITEMS:
             if part is not None and value.ndim and not has_axis(value, part):
-                raise ValueError(f"{option} gives {path} the axis {part}, but its shape is {tuple(value.shape)}")
+                raise BadArgument(f"{option} gives {path} the axis {part}, but its shape is {tuple(value.shape)}")
             axes[path] = part % value.ndim if part is not None and value.ndim else None
         elif isinstance(part, str):
             if not isinstance(value, list | tuple):
-                raise ValueError(f"{option} says {ITEMS!r} for {path}, which is a {type(value).__name__}, not a list")
+                raise BadArgument(f"{option} says {ITEMS!r} for {path}, which is a {type(value).__name__}, not a list")
             axes[path] = ITEMS
         else:
             if type(part) is int and type(value) is list and value:
@@ -130,13 +133,13 @@ def _by_argument(option: str, spec: Any, module: Any, batch: Batch, default: Any
         if len(positional) > len(batch.args) and isinstance(positional[-1], Mapping):
             named = dict(positional.pop())
         if not len(batch.args) <= len(positional) <= max(len(names), len(batch.args)):
-            raise ValueError(
+            raise BadArgument(
                 f"{option} has {len(positional)} entries, but the call has {len(batch.args)} positional arguments"
             )
         named = dict(zip(names, positional, strict=False)) | named
     takes_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values())
     if unknown := [name for name in named if name not in parameters and not takes_any]:
-        raise ValueError(f"{option} names {unknown[0]!r}, but forward takes {', '.join(parameters) or 'nothing'}")
+        raise BadArgument(f"{option} names {unknown[0]!r}, but forward takes {', '.join(parameters) or 'nothing'}")
     positional += [named.get(name, default) for name in names[len(positional) :]] + [default] * len(batch.args)
     for index, value in enumerate(batch.args):
         yield ARGS / index, value, positional[index]

@@ -18,10 +18,16 @@ ERROR_LOG = "DPAUDIT_ERROR_LOG"  # the variable that names a file for their trac
 NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
+class BadArgument(ValueError):
+    """A mistake of the user's that shows only once a call is audited, such as an axis that an input lacks."""
+
+
 def failure(what: str, error: Exception) -> NotChecked:
     """Log an error of ours, and return the report's entry for it. Call it directly where ``guarded`` is too slow."""
     if isinstance(error, OSError) and error.errno in NO_SPACE:
         return full_disk(what)
+    if isinstance(error, BadArgument):
+        return NotChecked(what, str(error), "inconclusive")
     logger.debug("could not check %s", what, exc_info=error)
     if path := os.environ.get(ERROR_LOG):
         with open(path, "a", encoding="utf-8") as log:

@@ -66,7 +66,7 @@ def log_mode(name: str, value: Any) -> LogMode | None:
 
 def call_arguments(args: Any, kwargs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """Return the model's arguments as a tuple and a dict. A bare tensor stands for one argument."""
-    if hasattr(args, "__torch_function__"):
+    if hasattr(type(args), "__torch_function__"):
         args = (args,)
     if type(args) not in (tuple, list):
         hint = "; keyword arguments go in kwargs" if isinstance(args, Mapping) else ""

@@ -104,14 +104,27 @@ def rebuilt(value: Any, changes: dict[Any, Any]) -> Any:
         return tuple.__new__(type(value), items) if hasattr(value, "_fields") else type(value)(items)
     if isinstance(value, Mapping) and not hasattr(value, "__setitem__"):
         return {**value, **changes}
-    duplicate = copy.copy(value)
-    if isinstance(value, UserDict | UserList):
-        duplicate.data = copy.copy(value.data)
+    duplicate = _shallow_copy(value)
     for key, item in changes.items():
         if isinstance(key, Attribute):
             object.__setattr__(duplicate, key, item)
         else:
             duplicate[key] = item
+    return duplicate
+
+
+def _shallow_copy(value: Any) -> Any:
+    """Return a copy whose children can be replaced, also of a dict whose keys read as attributes."""
+    try:
+        duplicate = copy.copy(value)
+    except (KeyError, TypeError):  # copy has asked such a dict's __getattr__ for __getstate__ or __setstate__
+        if not isinstance(value, dict):
+            raise
+        duplicate = type(value)(value)
+    if isinstance(value, UserDict | UserList):
+        duplicate.data = copy.copy(value.data)
+    elif getattr(value, "__dict__", None) is value:
+        object.__setattr__(duplicate, "__dict__", duplicate)
     return duplicate
 
 

@@ -13,6 +13,7 @@ from torch import nn
 
 from dpaudit.core import frames, trees
 from dpaudit.core.batch import Axes, Batch, shape_of
+from dpaudit.core.guard import BadArgument
 from dpaudit.core.paths import OUTPUT, KeyPath
 from dpaudit.dp import examples, structure
 from dpaudit.dp.chunk_shapes import scattered_shapes
@@ -32,8 +33,9 @@ from dpaudit.ops.rules import operations
 from dpaudit.report import wording
 from dpaudit.report.records import Call, NotChecked, Shape
 from dpaudit.sandbox.collectives import CollectiveCalled
+from dpaudit.sandbox.holders import IteratorNeeded
 
-COMPARISON = "the comparison of split and whole"
+COMPARISON = "the comparison with one device"
 
 
 class FailsOnOneDevice(ValueError):
@@ -74,7 +76,7 @@ def audit_call(target: Target, name: str, batch: Batch, declared: Axes) -> Evide
         *batch.tensors().items(),
     ):
         if tensor.is_meta:
-            raise ValueError(f"{path} is on the meta device, so it has no values to compare: give it real ones")
+            raise BadArgument(f"{path} is on the meta device, so it has no values to compare: give it real ones")
     call, example = blank_call(target, name, batch), batch
     while True:
         try:
@@ -88,6 +90,12 @@ def audit_call(target: Target, name: str, batch: Batch, declared: Axes) -> Evide
             reason = (
                 "forward calls a collective, so running it again would put the ranks out of step; "
                 "audit the model before init_process_group, or audit the job with dpaudit run"
+            )
+            return Evidence(call, not_checked=(NotChecked(COMPARISON, reason, "inconclusive"),))
+        except IteratorNeeded as needed:
+            reason = (
+                f"forward takes items from {needed}, which cannot be copied, so training would lose them; "
+                "pass the item as an argument, or give dpaudit.audit a model that you then discard"
             )
             return Evidence(call, not_checked=(NotChecked(COMPARISON, reason, "inconclusive"),))
         except OUT_OF_MEMORY:
@@ -247,8 +255,8 @@ def _with_reference(
 ) -> tuple[Experiment, GradOutputs | None]:
     """Return an experiment whose whole batch has run, and the gradients that its backward was given."""
     experiment = Experiment(emulator, example, setup)
-    is_trainable = emulator.grad and any(tensor.requires_grad for tensor in emulator.tensors.values())
-    grad_outputs = GradOutputs(is_first=True) if is_trainable else None
+    is_trainable = emulator.differentiable_inputs or any(tensor.requires_grad for tensor in emulator.tensors.values())
+    grad_outputs = GradOutputs(is_first=True) if emulator.grad and is_trainable else None
     experiment.establish_reference(grad_output_for=grad_outputs and grad_outputs.for_whole, checks=checks)
     return experiment, grad_outputs
 

@@ -37,6 +37,9 @@ def evidence_from(audit: AuditState, call: Call) -> Evidence:
     return Evidence(
         replace(call, dim=experiment.dim, inputs=inputs, outputs=structure.output_records(base.slots, output_axes)),
         rows=tuple(map(len, split.rows)),
+        batch_axes=tuple(
+            (path, axis) for path, axis in {**audit.layout.axes, **audit.declared}.items() if axis is not None
+        ),
         outputs=tuple(by_path.values()),
         failure=base.run.failure,
         cuts=tuple(audit.cuts),

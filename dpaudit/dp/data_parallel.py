@@ -10,6 +10,7 @@ from torch import nn
 
 from dpaudit.core import axis_spec, trees
 from dpaudit.core.batch import ITEMS, Batch, chunk_rows, has_axis, is_array
+from dpaudit.core.numerics import same_values
 from dpaudit.core.paths import OUTPUT, KeyPath, root
 from dpaudit.dp.wrappers import ReplicaInContext, TakesAxes
 from dpaudit.report import wording
@@ -96,7 +97,7 @@ class DataParallel(nn.DataParallel[Any], TakesAxes):
         children = [dict(trees.children(part)) for part in parts]
         if any(entries.keys() != children[0].keys() for entries in children):
             raise ValueError(f"the replicas disagree on the entries of {path}; if it has one per sample, say {ITEMS!r}")
-        if not shares and isinstance(first, str | int | float) and any(part != first for part in parts):
+        if not shares and not all(same_values(part, first, 0) for part in parts):
             raise ValueError(f"{path} is a {type(first).__name__} that differs between replicas: return a tensor")
         joined = {
             key: self._join([entries[key] for entries in children], path / key, share, device)

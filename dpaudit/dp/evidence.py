@@ -233,6 +233,7 @@ class Evidence:
 
     call: Call
     rows: tuple[int, ...] = ()  # of each replica that the outputs come from
+    batch_axes: tuple[tuple[KeyPath, int | Literal["items"]], ...] = ()  # of the input tensors, arrays and lists
     outputs: tuple[Output, ...] = ()
     failure: Failure | None = None
     cuts: tuple[WrongCut, ...] = ()

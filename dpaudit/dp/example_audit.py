@@ -96,7 +96,9 @@ class ExampleAudit:
         """Audit each setting, and record each finding once."""
         session, layout = self.session, sweeping.batch_axes(self.evidence, self.batch)
         if layout is None:
-            session.skip("other batch sizes and replica counts", "this example cannot be resized along its batch axes")
+            reason = "this example cannot be resized along its batch axes; audit an example for each of them"
+            is_asked_for = {*(sizes or ())} - {sum(self.evidence.rows)} or {*(counts or ())} - {self.target.replicas}
+            session.skip("other batch sizes and replica counts", reason, "inconclusive" if is_asked_for else "limit")
             self._record_example()
             return
         example_setting = self.target.replicas, layout[1]
@@ -108,6 +110,10 @@ class ExampleAudit:
         if refused := sorted({size for _, size in wanted} - {size for _, size in results}):
             what, reason = f"batches of {wording.listing(refused, 9)}", "the model fails on them on one device too"
             session.skip(what, reason, "limit" if results else "inconclusive")
+        for (_, size), evidence in results.items():
+            for skip in evidence.not_checked:
+                if skip.kind == "inconclusive" and skip not in self.evidence.not_checked:
+                    session.skip(f"{skip.what} for batches of {size}", skip.reason, skip.kind if sizes else "limit")
         if results:
             self._record_results(results, example_setting, layout)
         else:

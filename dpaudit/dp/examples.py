@@ -14,7 +14,7 @@ from dpaudit.core.torch_private.tensors import is_dense
 
 def is_uniform(tensor: Tensor, dim: int) -> bool:
     """Return whether a tensor has at least two slices along ``dim``, and all are equal."""
-    if tensor.layout != torch.strided or tensor.is_nested or not has_axis(tensor, dim) or tensor.shape[dim] < 2:
+    if not is_dense(tensor) or not has_axis(tensor, dim) or tensor.shape[dim] < 2:
         return False
     return torch.equal(tensor, tensor.narrow(dim, 0, 1).expand_as(tensor))
 

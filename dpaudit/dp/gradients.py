@@ -138,7 +138,7 @@ def _gaps(single: Run, replicas: Run, tolerance: float) -> tuple[dict[str, float
     floor = tolerances.DP_NEGLIGIBLE_GRADIENT * max(typical.values(), default=0.0)
     relative, zeros = {}, []
     for name, grad in replicas.gradients.items():
-        if name in typical:
+        if name in typical and (grad is None or grad.shape == expected[name].shape):  # not a repeated input's
             difference = norms[name] if grad is None else norm([dense(grad) - expected[name]])
             size = norms[name] + floor * expected[name].numel() ** 0.5 * min(
                 tolerance * tolerances.DP_GRADIENT_FLOOR_FACTOR, 1

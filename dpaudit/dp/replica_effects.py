@@ -14,7 +14,7 @@ from dpaudit.dp.splits import Split
 def undo_known_effects(audit: AuditState) -> None:
     """Undo each effect that ``Setup`` has a switch for, and add those that matter to the audit's causes."""
     if audit.split.run.forwards:
-        for undo in (_autocast, _missing_parameters, _first_chunk_is_a_view, _shared_objects, _chunk_statistics):
+        for undo in (_autocast, restore_parameters, _first_chunk_is_a_view, _shared_objects, _chunk_statistics):
             undo(audit)
 
 
@@ -29,7 +29,7 @@ def _autocast(audit: AuditState) -> None:
             audit.causes.append(AutocastChange(str(callers), str(torch.float16)))
 
 
-def _missing_parameters(audit: AuditState) -> None:
+def restore_parameters(audit: AuditState) -> None:
     """Make ``parameters()`` work in the replicas, if forward calls it."""
     readers = [forward for forward in audit.split.run.forwards if forward.parameter_reads]
     if readers and not audit.experiment.setup.restore_parameters:

@@ -149,6 +149,11 @@ def _find_layout(audit: AuditState) -> bool:
     if not any(cut.kind == "unsplit" for cut in cuts):  # tensors that scatter does not reach are not moved either
         audit.keep_misplaced()
     audit.layout, audit.split = layout, experiment.cut(layout.axes, layout.size)
+    if audit.split.run.crashed and not before.run.forwards:  # scatter had raised, so no replica has run until now
+        replica_effects.restore_parameters(audit)
+        if audit.split.chunks_are_right:
+            audit.layout = replace(layout, source="measured")
+            audit.cuts = [replace(cut, source="measured") if cut.source == "guessed" else cut for cut in audit.cuts]
     if cuts and audit.split.run.crashed and layout.source == "guessed":
         audit.cuts = [replace(cut, fails_uncut=cut.kind == "shared") for cut in audit.cuts]
         audit.skip("the rest of forward", f"no way was found to split {cuts[0].path} that matches one device")

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from dpaudit.core import axis_spec
 from dpaudit.core.batch import Axes, Batch
 from dpaudit.dp import examples
 from dpaudit.dp.audit import FailsOnOneDevice, audit_call
@@ -32,19 +33,11 @@ def settings(replicas: Sequence[int], size: int, sizes: Sequence[int] | None) ->
 
 def batch_axes(evidence: Evidence, batch: Batch) -> tuple[Axes, int] | None:
     """Return the inputs' batch axes and the batch size, or None if the example cannot be resized along them."""
-    records = [record for record in evidence.call.inputs if record.batch_dim is not None and record.shape]
-    sizes = [record.shape[record.batch_dim] for record in records if record.shape and record.batch_dim is not None]
-    if (
-        not evidence.compared
-        or evidence.cuts
-        or evidence.full_call
-        or evidence.per_replica_inputs
-        or not sizes
-        or not min(sizes)
-    ):
+    if not evidence.compared or evidence.cuts or evidence.full_call or evidence.per_replica_inputs:
         return None
-    paths = {str(path): path for path in batch.tensors()}
-    return {paths[record.path]: record.batch_dim for record in records}, min(sizes)
+    axes = dict(evidence.batch_axes)
+    size = min(axis_spec.lengths(batch, axes).values(), default=0)
+    return (axes, size) if size else None
 
 
 def sweep(

@@ -32,6 +32,7 @@ class Target:
     dim: int
     dim_assumed: bool = False
     replicas_assumed: bool = False
+    is_live: bool = False  # a script is running the model, and goes on with it after the audit
 
     def _overrides(self, *names: str) -> bool:
         """Return whether a subclass of ``nn.DataParallel`` defines one of these methods."""

@@ -2,12 +2,13 @@
 
 import ast
 import copy
+import gc
 import itertools
 import operator
 import warnings
 from array import array
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -167,6 +168,24 @@ class ArrayHolder(ItemsHolder):
             self.unrestored = True
 
 
+def cache_restorer(cached: Any) -> Callable[[], None]:
+    """Return a function that drops the entries that a ``functools.lru_cache`` gains from now on, and keeps the rest.
+
+    Those may hold the audit's fixed random numbers, or tensors of a virtual GPU. Only the garbage collector shows the
+    cache's dict, after any dicts that are cached results.
+    """
+    if not cached.cache_info().currsize:
+        return cached.cache_clear
+    entries = [part for part in gc.get_referents(cached) if type(part) is dict and part is not vars(cached)][-1]
+    old_keys = {id(key): key for key in list(entries)}
+
+    def restore() -> None:
+        while entries and id(next(reversed(entries))) not in old_keys:
+            entries.popitem()
+
+    return restore
+
+
 def _copy_of_iterator(iterator: Iterator[Any]) -> Iterator[Any]:
     """Return an independent copy. Python 3.12 deprecates copies of itertools' iterators, and 3.14 refuses them."""
     if type(iterator) is itertools.count:
@@ -177,10 +196,19 @@ def _copy_of_iterator(iterator: Iterator[Any]) -> Iterator[Any]:
         return copy.deepcopy(iterator)
 
 
+class IteratorNeeded(BaseException):
+    """Raised, with its name, in place of taking an item from an iterator that the training still needs.
+
+    It is no Exception, so that the model's own handlers let it through.
+    """
+
+
 class Rewindable:
     """A replacement for an iterator, which caches its items so that every run gets the same ones."""
 
-    def __init__(self, original: Iterator[Any]) -> None:
+    def __init__(self, original: Iterator[Any], refusal: IteratorNeeded | None) -> None:
+        """If the original cannot be copied, ``refusal`` is raised. Without one, the original is advanced."""
+        self._refusal = refusal
         self.position = 0
         self.used_original = False
         self._original = original
@@ -195,6 +223,8 @@ class Rewindable:
             try:
                 self._source = _copy_of_iterator(self._original)
             except Exception:  # a generator or a loader's iterator, and each refuses in a way of its own
+                if self._refusal:
+                    raise self._refusal from None
                 self._source, self.used_original = self._original, True
         if self.position == len(self._items):
             self._items.append(next(self._source))

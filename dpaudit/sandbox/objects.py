@@ -11,7 +11,7 @@ from torch import nn
 
 from dpaudit.core import trees
 from dpaudit.core.batch import is_array
-from dpaudit.sandbox.holders import Holder, ItemsHolder, Rewindable, Slots, SlotsHolder, identical
+from dpaudit.sandbox.holders import Holder, ItemsHolder, IteratorNeeded, Rewindable, Slots, SlotsHolder, identical
 from dpaudit.sandbox.reach import Reach
 
 _GROUP_SIZE = 32
@@ -91,12 +91,17 @@ class Snapshot:
         self._holders.append(holder)
         return holder
 
-    def start_here(self) -> None:
-        """Make the present state the one that ``restore`` returns to, and make iterators rewindable."""
+    def start_here(self, spare_iterators: bool = False) -> None:
+        """Make the present state the one that ``restore`` returns to, and make iterators rewindable.
+
+        With ``spare_iterators``, one that cannot be copied raises ``IteratorNeeded`` and is not advanced.
+        """
         for holder, key in self.reach.iterators:
             slots = holder.read()
             if id(iterator := slots[key]) not in self._iterators:
-                cursor = SlotsHolder(holder.slot_name(key), Rewindable(iterator), only={"position"})
+                name = holder.slot_name(key)
+                rewindable = Rewindable(iterator, IteratorNeeded(name) if spare_iterators else None)
+                cursor = SlotsHolder(name, rewindable, only={"position"})
                 self._iterators[id(iterator)] = self._hold(cursor)
             holder.write(slots | {key: self._iterators[id(iterator)].target})
         self._start = self._read()

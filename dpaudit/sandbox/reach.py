@@ -13,9 +13,10 @@ import sys
 import threading
 from argparse import Namespace
 from array import array
-from collections import ChainMap, OrderedDict, UserDict, UserList, deque
+from collections import ChainMap, OrderedDict, UserDict, UserList, defaultdict, deque
 from collections.abc import Iterable, Iterator
 from dataclasses import is_dataclass
+from itertools import count
 from types import (
     BuiltinMethodType,
     CodeType,
@@ -32,7 +33,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from dpaudit.core.torch_private.modules import REGISTRIES
+from dpaudit.core.torch_private.modules import REGISTRIES, registries
 from dpaudit.sandbox.holders import ArrayHolder, ClassHolder, Holder, IndexHolder, ItemsHolder, SlotsHolder
 
 _MAX_DEPTH = 8  # of objects below a module
@@ -107,16 +108,18 @@ class Reach:
         self.tensors: dict[str, torch.Tensor] = {}  # those that are neither parameter nor buffer
         self.generators: list[Any] = []
         self.other_modules: list[nn.Module] = []  # that are not registered in the model
-        self.empty_caches: list[Any] = []
+        self.cached_functions: list[Any] = []
         self.iterators: list[tuple[Holder, Any]] = []  # each with its key there
         # Each module has a dozen empty registries of hooks. One gets a holder only once something is put into it.
         self.empty: list[Any] = []
+        self._modules = modules
         self._packages = {_package(type(module).__module__) for module in modules.values()} | {"__main__"}
         self._seen = set(map(id, modules.values()))
         self._queue: deque[tuple[str, Any, int, bool]] = deque()
         self._names = set(_CALLED_IMPLICITLY)  # that the code found so far uses
         self._if_named: list[tuple[Holder, dict[str, Any], int]] = []  # slots that are followed only if code names them
         self._globals: dict[int, Holder] = {}
+        self._namesakes: dict[str, Iterator[int]] = defaultdict(lambda: count(2))
         for name, module in modules.items():
             self._add_module(name, module, 0, outside=False, per_replica=True)
         self._queue += [(name, value, 0, False) for name, value in others]
@@ -192,7 +195,7 @@ class Reach:
         elif issubclass(cls, tuple):
             self._add_items(name, value, depth, outside)
         elif issubclass(cls, torch.Tensor):
-            self.tensors[name] = value
+            self._add_tensor(name, value)
         elif issubclass(cls, np.ndarray):
             if value.flags.writeable:
                 self.holders.append(ArrayHolder(name, value, outside=outside))
@@ -209,8 +212,7 @@ class Reach:
         elif cls is FunctionType:
             self._add_function(value, depth)
         elif cls is _CACHED_FUNCTION:
-            if not value.cache_info().currsize:
-                self.empty_caches.append(value)
+            self.cached_functions.append(value)
             self._queue.append((name, value.__wrapped__, depth, True))
         elif issubclass(cls, threading.local):
             self._add(Holder(name, _fields_of(value), attributes=True, outside=outside, per_thread=True), depth)
@@ -218,6 +220,14 @@ class Reach:
             self._queue += [(name, part, depth, outside) for part in parts]
         else:
             self._add_object(name, value, depth, outside)
+
+    def _add_tensor(self, name: str, tensor: torch.Tensor) -> None:
+        """Keep a tensor under a name that no other has. Closures of one function, for instance, use the same names."""
+        path, _, key = name.rpartition(".")
+        of_module = registries(self._modules[path]) if path in self._modules else ()
+        if name in self.tensors or any(key in registry and registry[key] is not tensor for registry in of_module):
+            name = f"{name}#{next(self._namesakes[name])}"
+        self.tensors[name] = tensor
 
     def _add_object(self, name: str, value: Any, depth: int, outside: bool) -> None:
         """Search an instance of any other class. Of a logger, a loader or the like, only the tensors are taken."""

@@ -17,6 +17,7 @@ from dpaudit.core.torch_private import modules as private_modules
 from dpaudit.core.torch_private import tensors as private_tensors
 from dpaudit.report import wording
 from dpaudit.report.records import NotChecked
+from dpaudit.sandbox.holders import cache_restorer
 from dpaudit.sandbox.objects import Snapshot
 from dpaudit.sandbox.rng import RandomState
 from dpaudit.sandbox.writes import WriteLog, address
@@ -73,7 +74,7 @@ class Sandbox:
         self.snapshot = Snapshot(self.module, self._others)
         self.random = RandomState(self.snapshot.reach.generators)
         self._undo += [self.random.restore, self.snapshot.restore_original]
-        self._undo += [cached.cache_clear for cached in self.snapshot.reach.empty_caches]
+        self._undo += map(cache_restorer, self.snapshot.reach.cached_functions)
         tensors = {
             **self.snapshot.reach.tensors,
             **dict(self.module.named_parameters()),

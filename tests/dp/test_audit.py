@@ -5,6 +5,7 @@ import queue
 import threading
 from collections import UserDict
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -256,3 +257,59 @@ def test_a_sweep_whose_sizes_are_all_refused_does_not_pass():
     model = Net(lambda self, x: self.layer(x.view(8, 6)), layer=nn.Linear(6, 2))
     report = dpaudit.assert_parallel_safe(model, torch.randn(8, 6), batch_sizes=[32], fail_on="never")
     assert report.verdict == "failed" and report.undecided
+
+
+def test_a_sweep_resizes_lists_and_arrays_with_the_tensors():
+    def forward(self, x, names, weights):
+        return x * torch.as_tensor(weights, device=x.device)[:, None] * len(names[0])
+
+    model = dpaudit.DataParallel(Net(forward), in_dims=(0, "items", 0))
+    report = dpaudit.assert_parallel_safe(model, (torch.randn(4, 3), list("abcd"), np.arange(4.0)), replicas=2)
+    assert not report.not_checked and report.compared.endswith("batches of 1, 3, 4 and 5")
+
+    pooling = Net(lambda self, clouds: torch.stack([cloud.mean(0) for cloud in clouds]).squeeze())
+    clouds = [torch.randn(points, 3) for points in (2, 3, 5, 6)]
+    with pytest.raises(dpaudit.AuditError, match="squeezed-batch"):
+        dpaudit.assert_parallel_safe(dpaudit.DataParallel(pooling, in_dims="items"), (clouds,), replicas=2)
+
+
+def test_settings_that_were_asked_for_and_not_compared_are_inconclusive():
+    def verdict(forward, *args, **settings):
+        return dpaudit.assert_parallel_safe(Net(forward), args, fail_on="never", **settings).verdict
+
+    x, count_per_replica = torch.randn(8, 3), torch.full((2,), 8.0)
+    assert verdict(lambda self, x, count: x / count, x, count_per_replica, replicas=2) == "passed"
+    assert verdict(lambda self, x, count: x / count, x, count_per_replica, replicas=[2, 4]) == "inconclusive"
+    assert (
+        verdict(lambda self, x: x * (torch.nan if len(x) > 8 else 1), x, replicas=2, batch_sizes=32) == "inconclusive"
+    )
+
+
+def test_the_gradients_of_inputs_are_compared():
+    class UnitGradient(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x, axes):
+            context.axes = axes
+            return x.clone()
+
+        @staticmethod
+        def backward(context, gradient):
+            return gradient / gradient.norm(dim=context.axes, keepdim=True), None
+
+    model, x = Net(lambda self, x, axes: UnitGradient.apply(x, axes)), torch.randn(4, 3, requires_grad=True)
+    (finding,) = dpaudit.audit(model, (x, (0, 1))).findings
+    assert (finding.rule, finding.path) == ("gradient-mismatch", "args[0]")
+    assert dpaudit.audit(model, (x, 1)).ok and x.grad is None
+
+
+def test_a_fault_in_the_replicas_is_found_behind_a_scatter_that_raises():
+    model = Net(lambda self, x, step: self.head(x) * step.to(next(self.parameters()).dtype), head=nn.Linear(3, 2))
+    report = dpaudit.audit(model, (torch.randn(4, 3), torch.tensor(10)))
+    assert [finding.rule for finding in report.findings] == ["shared-input-split", "replica-parameters"]
+    assert report.inputs[0].batch_dim_source == "measured"
+
+
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="this torch cannot cut or pad a jagged tensor")
+def test_a_jagged_input():
+    x = torch.nested.nested_tensor([torch.randn(length, 3) for length in (2, 3)], layout=torch.jagged)
+    assert dpaudit.audit(Net(lambda self, x: self.head(x).to_padded_tensor(0.0).sum(1), head=nn.Linear(3, 2)), x).ok

@@ -5,6 +5,7 @@ import pickle
 from contextlib import nullcontext
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -147,3 +148,11 @@ def test_a_wrapper_pickled_by_the_first_release_loads_and_is_saved_under_its_pub
     net = pickle.loads(Path(__file__).with_name("saved_wrapper_v1.pickle").read_bytes())
     assert type(net) is dpaudit.DataParallel and (net.in_dims, net.out_dims) == (1, (0, None))
     assert b"cdpaudit\nDataParallel\n" in pickle.dumps(net, 0)
+
+
+@pytest.mark.parametrize("make", [np.float32, np.int64, lambda number: {number}])
+def test_a_value_that_differs_between_replicas_is_not_dropped(make):
+    model = dpaudit.DataParallel(nn.Identity())
+    assert model.gather([make(1), make(1)], "cpu") == make(1)
+    with pytest.raises(ValueError, match="differs between replicas"):
+        model.gather([make(1), make(2)], "cpu")

@@ -230,3 +230,32 @@ def test_models_are_named_by_the_users_class_or_variable():
         generator, critic = (nn.DataParallel(nn.Sequential(nn.Tanh())) for _ in range(2))
         step(generator), step(critic), step(nn.DataParallel(compiled))
     assert [call.model for call in watcher.report.calls] == ["generator", "critic", "Net"]
+
+
+class KeysAsAttributes(dict):
+    __getattr__ = dict.__getitem__
+
+
+class ItsOwnAttributes(dict):
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.__dict__ = self
+
+
+@pytest.mark.parametrize("dict_class", [KeysAsAttributes, ItsOwnAttributes])
+@pytest.mark.parametrize("parallel", [nn.DataParallel, dpaudit.DataParallel])
+def test_a_config_and_a_batch_whose_keys_read_as_attributes(dict_class, parallel, three_gpus):
+    net = Net(
+        lambda self, batch: self.head(batch.x) * self.config.scale, head=nn.Linear(3, 2), config=dict_class(scale=2)
+    )
+    model = recording(parallel(net.cuda()))
+    assert model(dict_class(x=torch.randn(6, 3).cuda())).shape == (6, 2)
+    report = dpaudit.get_report(model)
+    assert report.ok and not report.not_checked
+
+
+def test_a_wrong_axis_is_named_and_not_called_a_failure_of_dpaudit():
+    model = recording(nn.Linear(3, 2), batch_dims=5)
+    model(torch.randn(4, 3))
+    reasons = {skip.reason for skip in dpaudit.get_report(model).undecided}
+    assert reasons == {"batch_dims gives args[0] the axis 5, but its shape is (4, 3)"}

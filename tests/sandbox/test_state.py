@@ -154,6 +154,22 @@ def cached_function():
 
 
 @kind
+def closures_whose_tensors_share_a_name():
+    def counter():
+        total = torch.zeros(())
+        return lambda: total.add_(1), total
+
+    steps, totals = zip(counter(), counter(), strict=True)
+    return dict(steps=steps), lambda self: [step() for step in self.steps], lambda: list(map(float, totals))
+
+
+@kind
+def closure_with_the_name_of_a_parameter():
+    kept = torch.zeros(())
+    return dict(kept=nn.Parameter(torch.ones(4))), lambda self: kept.add_(1), kept.tolist
+
+
+@kind
 def scripted_write():
     halve = torch.jit.CompilationUnit("def halve(w):\n    w.mul_(0.5)\n").halve
     kept = nn.Parameter(torch.ones(4), requires_grad=False)
@@ -225,6 +241,25 @@ def test_a_reentrant_checkpoint_leaves_an_outside_gradient_alone(gradient):
 def test_a_generator_that_was_advanced_is_named():
     model = Net(lambda self, x: x * next(self.scales), scales=(scale for scale in range(1, 99)))
     assert "the state of scales" in [skip.what for skip in dpaudit.audit(model, X).not_checked]
+
+
+def test_wrap_leaves_a_generators_items_to_the_training():
+    model = Net(lambda self, x: x * next(self.scales), scales=(scale for scale in range(1, 99)))
+    dpaudit.wrap(model, on_finding="record")
+    assert torch.equal(model(X), X) and torch.equal(model(X), 2 * X)
+    (skip,) = dpaudit.get_report(model).undecided
+    assert "takes items from scales" in skip.reason
+    dpaudit.unwrap(model)
+
+
+@pytest.mark.parametrize("maxsize", [None, 2, 8])
+def test_a_cache_keeps_its_own_entries_and_none_of_the_audits(maxsize):
+    table = functools.lru_cache(maxsize)(lambda size: {"noise": torch.randn(size)})
+    model, first = Net(lambda self, x: x * table(x.size(1))["noise"].to(x.device)), table(1)
+    assert dpaudit.audit(model, X).ok
+    assert table.cache_info().currsize == 1 and table(1) is first
+    assert len(table(4)["noise"].unique()) == 4  # and not the audit's one fixed draw
+    assert [len(table(size)["noise"]) for size in (*range(12), 4)] == [*range(12), 4]
 
 
 UNCOPYABLE = {

@@ -70,10 +70,10 @@ class Emulator(PreparedModel):
             for index, chunk in enumerate(chunks, first):
                 execution.run.chunks.append(chunk)
                 if setup.no_replicas or self.replicas_wait:  # such a replica cannot run by itself
-                    execution.run_replica(0, self.module, *execution.fresh(chunk, 0))
+                    execution.run_replica(0, self.module, *execution.fresh(chunk, 0, is_chunk=True))
                 else:
                     replica = nn.parallel.replicate(self.module, [index], not self.grad)[0]
-                    execution.run_replica(index, replica, *execution.fresh(chunk, index))
+                    execution.run_replica(index, replica, *execution.fresh(chunk, index, is_chunk=True))
         return execution.run
 
     @contextmanager
@@ -95,9 +95,12 @@ class Emulator(PreparedModel):
             run.writes = self.writes.roll_back()
             run.changes = self.snapshot.restore()
             self.restore_gradients()
-            run.gradients = {name: tensor.grad for name, tensor in self.tensors.items() if tensor.requires_grad}
-            for name in run.gradients:
-                self.tensors[name].grad = None
+            leaves = {
+                name: leaf for name, leaf in (self.tensors | execution.input_leaves).items() if leaf.requires_grad
+            }
+            run.gradients = {name: leaf.grad for name, leaf in leaves.items()}
+            for leaf in leaves.values():
+                leaf.grad = None
             for callback in ("run_replica", "apply_replicas"):  # they would keep the run's tensors in a cycle
                 vars(execution.probe).pop(callback, None)
         run.failure = next((forward.failure for forward in run.forwards if forward.failure), run.failure)

@@ -18,6 +18,7 @@ from dpaudit.core.storage_tags import tag_carrier
 from dpaudit.core.torch_private import data_parallel as private_data_parallel
 from dpaudit.core.torch_private import dispatcher as private_dispatcher
 from dpaudit.core.torch_private.modes import no_function_modes
+from dpaudit.core.torch_private.tensors import is_dense
 from dpaudit.dp import wrappers
 from dpaudit.dp.emulator.prepared import PreparedModel
 from dpaudit.dp.emulator.probe import Probe, module_name
@@ -45,8 +46,9 @@ class Execution:
         self._is_split = False
         self._outputs: list[tuple[Forward, dict[KeyPath, Tensor]]] = []  # that are still to get their gradients
         self._leaves = [tensor for tensor in sandbox.tensors.values() if tensor.requires_grad]
+        self.input_leaves: dict[str, Tensor] = {}  # of the whole batch, by path
 
-    def fresh(self, batch: Batch, index: int | None) -> Batch:
+    def fresh(self, batch: Batch, index: int | None, is_chunk: bool = False) -> Batch:
         """Return copies of the inputs on a virtual GPU or, for None, where the DataParallel would find them."""
 
         def copied(path: KeyPath, tensor: Tensor) -> Tensor:
@@ -56,6 +58,8 @@ class Execution:
                 self.probe.add_jitter([twin])
             if path in self.sandbox.differentiable_inputs:
                 self._leaves.append(twin.requires_grad_())
+                if not is_chunk and is_dense(twin):
+                    self.input_leaves[str(path)] = twin
                 twin = twin.clone()
             is_certain = index is not None or not self.setup.copied_chunks  # scatter copies what it is not sure of
             set_tag(tag_carrier(twin), DeviceTag(None if stays else index or 0, str(path), is_certain))
@@ -210,6 +214,8 @@ class Execution:
         with private_dispatcher.unobserved():
             given = forward.inputs.tensors()
             for path, tensor in batch.scattered().items():
+                if not is_dense(tensor):  # a subclass's operators, such as a jagged tensor's, would crash the process
+                    continue
                 old = given.get(path)
                 if old is None or shape_of(old) != shape_of(tensor) or numerics.gap(tensor, old, 0).outliers:
                     forward.left_in_inputs[path] = tensor.detach()

@@ -107,7 +107,7 @@ class PreparedModel(Sandbox):
             for name, tensor in self.users_tensors.items()
         }
         self.writes = WriteLog(self.tensors | originals)
-        self.snapshot.start_here()
+        self.snapshot.start_here(spare_iterators=self.target.is_live)
 
     def _initialise_lazy_modules(self) -> None:
         batch = self._batch.with_tensors(lambda _, tensor: tensor.detach().to(self.backing, copy=True))

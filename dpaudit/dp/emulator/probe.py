@@ -15,6 +15,7 @@ from torch.nn import functional as F
 from dpaudit.core import frames
 from dpaudit.core.storage_tags import tag_carrier
 from dpaudit.core.torch_private import operators as private_operators
+from dpaudit.core.torch_private.tensors import set_data
 from dpaudit.core.trees import tensors_in
 from dpaudit.dp.emulator import precision_changes
 from dpaudit.dp.emulator.cuda_queries import cuda_queries_patched
@@ -31,10 +32,9 @@ from dpaudit.virtual.tags import DeviceTag, set_tag
 from dpaudit.virtual.tensor_calls import function_name, getter
 
 _NORM_OPTIONS = ("weight", "bias", "training", "momentum", "eps")
-_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 # Changes that pass no operator: setters, and calls that hand the memory to code which may then write to it.
 _UNSEEN_WRITES = {
-    _SET_DATA,
+    set_data,
     Tensor.requires_grad.__set__,  # type: ignore[attr-defined]
     Tensor.requires_grad_,
     Tensor.numpy,
@@ -139,8 +139,8 @@ class Probe(VirtualGpus):
     def dispatch(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Run one torch function under the setup, add it to the trace, and return its result."""
         if func in _UNSEEN_WRITES:
-            self.writes.before_write(args[0], args[1] if func == _SET_DATA else None)
-        written = self.writes.latest = [args[0]] if func == _SET_DATA else []
+            self.writes.before_write(args[0], args[1] if func == set_data else None)
+        written = self.writes.latest = [args[0]] if func == set_data else []
         forward = self.forward
         if forward is None:
             return super().dispatch(func, args, kwargs)

@@ -25,9 +25,8 @@ Node = Any
 Edge = tuple[Node, int]
 
 _MARKS = "dpaudit"  # the key in a node's metadata
-_MAX_MISSED_PASSES = (
-    4  # backward passes that may miss a marked tensor, as a GAN's first does, before it counts as unused
-)
+# Backward passes that may miss a marked tensor, as a GAN's first does, before it counts as unused.
+_MAX_MISSED_PASSES = 4
 
 
 class Stage(NamedTuple):

@@ -215,7 +215,7 @@ class Monitor:
         is_parallel = isinstance(model, nn.DataParallel) and len(model.device_ids) > 1
         # A DataParallel that really splits is audited as it is.
         replicas, dim = (None, None) if is_parallel else (self.settings.replicas, self.settings.dim)
-        target = wrappers.target_of(model, replicas, dim)
+        target = replace(wrappers.target_of(model, replicas, dim), is_live=True)
         call = blank_call(target, self.session.model_name(target.module), batch)
         return target, replace(call, runner="virtual" if active() else "real") if is_parallel else call
 

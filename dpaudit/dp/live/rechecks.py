@@ -1,8 +1,8 @@
 """Decides when a known kind of call is compared again, because forward may now take another branch.
 
-That is when a switch has a new value: a number or string among the arguments, a module's mode, an attribute of a module
-or of its configuration, a global that forward names, the hooks, which weights are frozen. What cannot be seen, such as
-the data, is left to a recheck now and then.
+That is when a *setting* has a new value: a number or string among the arguments, a module's mode, an attribute of a
+module or of its configuration, a global that forward names, the hooks, which weights are frozen. What cannot be seen,
+such as the data, is left to a recheck now and then.
 """
 
 import dataclasses
@@ -26,13 +26,13 @@ from dpaudit.core.torch_private.modules import HOOKS
 
 FIRST_RECHECK = 256  # calls of one kind; further ones follow when the count doubles, or there is time for them
 _TIME_SHARE = 0.002  # for rechecks, and as much for looking at the attributes
-_FEW_SWITCHES = 32
+_FEW_SETTINGS = 32
 _LONGEST_TUPLE = 4
-_EVERY_CALL_CHANGES, _OCCASIONAL_CHANGES = 8, 32  # of one switch, each compared; then only every 2**n-th is
+_EVERY_CALL_CHANGES, _OCCASIONAL_CHANGES = 8, 32  # of one setting, each compared; then only every 2**n-th is
 _MAX_CHANGES = 64  # compared for one kind of call
 _MAX_CONFIG_ENTRIES = 256  # more entries than this are data, such as a vocabulary, and no settings
 
-_Change = tuple[str, object, object]  # a switch, its old value and its new one
+_Change = tuple[str, object, object]  # a setting, its old value and its new one
 
 _ATTRIBUTES = "the number of attributes"
 _PLAIN = (bytes, str, Number, Enum, type(None))
@@ -41,7 +41,7 @@ _MODULE_ATTRIBUTES = frozenset(vars(nn.Module())) | frozenset(vars(nn.Module))
 
 @dataclasses.dataclass
 class _History:
-    """The values of one switch that were compared, and how often it has changed."""
+    """The values of one setting that were compared, and how often it has changed."""
 
     values: set[object]
     changes: int = 0
@@ -52,7 +52,7 @@ class Rechecks:
     """The schedule of comparisons for one kind of call. It holds no reference to the model."""
 
     def __init__(self) -> None:
-        self.skipped: str | None = None  # the first switch that changed too often for each value to be compared
+        self.skipped: str | None = None  # the first setting that changed too often for each value to be compared
         self._calls = self._compared_changes = 0
         self._next_recheck, self._affordable_at = FIRST_RECHECK, 0.0
         self._look_at = 0.0
@@ -82,13 +82,13 @@ class Rechecks:
         return True
 
     def _attribute_changes(self) -> list[_Change] | None:
-        """Return the model's switches that changed, or None if they must be collected anew.
+        """Return the model's settings that changed, or None if they must be collected anew.
 
         Once training is under way, a large model is looked over only as often as there is time for.
         """
         if self._attributes is None:
             return None
-        if self._calls < FIRST_RECHECK or len(self._attributes) <= _FEW_SWITCHES:
+        if self._calls < FIRST_RECHECK or len(self._attributes) <= _FEW_SETTINGS:
             return self._attributes.changes()
         if time.monotonic() < self._look_at:
             return []
@@ -111,7 +111,7 @@ class Rechecks:
         return True
 
     def _is_worth_comparing(self, name: str, old: object, new: object) -> bool:
-        """Return whether a switch's new value gets a comparison. One that keeps changing gets fewer and fewer."""
+        """Return whether a setting's new value gets a comparison. One that keeps changing gets fewer and fewer."""
         history = self._histories.get(name) or self._histories.setdefault(name, _History({old}))
         if new in history.values:
             return False
@@ -131,25 +131,29 @@ def _affordable_again(start: float) -> float:
     return start + (time.monotonic() - start) / _TIME_SHARE
 
 
+def _is_tensor_like(value: Any) -> bool:
+    return hasattr(type(value), "__torch_function__")  # a config's own __getattr__ may raise KeyError, or add the key
+
+
 def _is_plain(value: Any) -> bool:
-    """Return whether a value can be a switch. Lists and long tuples are left out: they hold one entry per sample."""
+    """Return whether a value can be a setting. Lists and long tuples are left out: they hold one entry per sample."""
     if type(value) is tuple:
         return len(value) <= _LONGEST_TUPLE and all(isinstance(item, _PLAIN) for item in value)
     return isinstance(value, _PLAIN)
 
 
-def _plain_arguments(prefix: str, entries: Any, switches: dict[str, object], depth: int = 0) -> None:
-    """Add the arguments that can be switches to ``switches``, also those inside dicts and namespaces."""
+def _plain_arguments(prefix: str, entries: Any, settings: dict[str, object], depth: int = 0) -> None:
+    """Add the arguments that can be settings to ``settings``, also those inside dicts and namespaces."""
     for key, value in entries:
-        if hasattr(value, "__torch_function__"):
+        if _is_tensor_like(value):
             continue
         if _is_plain(value):
-            switches[f"{prefix}[{key!r}]"] = value
-        elif depth < 2 and (settings := _settings(value)):
-            _plain_arguments(f"{prefix}[{key!r}]", settings.items(), switches, depth + 1)
+            settings[f"{prefix}[{key!r}]"] = value
+        elif depth < 2 and (inner := _entries(value)):
+            _plain_arguments(f"{prefix}[{key!r}]", inner.items(), settings, depth + 1)
 
 
-def _settings(value: Any) -> Mapping[Any, Any] | None:
+def _entries(value: Any) -> Mapping[Any, Any] | None:
     """Return the entries of a small mapping, namespace or dataclass, or None for anything else."""
     if isinstance(value, Namespace | SimpleNamespace):
         value = vars(value)
@@ -159,10 +163,10 @@ def _settings(value: Any) -> Mapping[Any, Any] | None:
 
 
 class _Attributes:
-    """A model's switches in flat lists, so that looking at them all takes no Python loop."""
+    """A model's settings in flat lists, so that looking at them all takes no Python loop."""
 
     def __init__(self, model: nn.Module) -> None:
-        on_modules: list[tuple[str, Any, str]] = []  # each switch's name, its holder and its key
+        on_modules: list[tuple[str, Any, str]] = []  # each setting's name, its holder and its key
         in_dicts: dict[tuple[int, Any], tuple[str, Any, Any]] = {}  # the same for those in a dict, each once
 
         def add_config(name: str, value: Any) -> None:
@@ -193,7 +197,7 @@ class _Attributes:
         self._declaring = [weakref.proxy(module) for module in model.modules() if _user_classes(module)]
         self._weights = [weakref.proxy(weight) for weight in model.parameters()]
         self._on_modules, self._in_dicts = (
-            [[switch[part] for switch in group] for part in (1, 2)] for group in (on_modules, in_dicts.values())
+            [[setting[part] for setting in group] for part in (1, 2)] for group in (on_modules, in_dicts.values())
         )
         self._values = self._read()
 
@@ -213,7 +217,7 @@ class _Attributes:
         ]
 
     def changes(self) -> list[_Change] | None:
-        """Return the switches that changed since the last look, or None if a module or a weight was replaced."""
+        """Return the settings that changed since the last look, or None if a module or a weight was replaced."""
         try:
             values = self._read()
         except ReferenceError:
@@ -261,9 +265,9 @@ def _config(value: Any) -> dict[Any, Any] | None:
 
     None if it has tensors or modules, which must not be kept alive.
     """
-    if callable(value) or hasattr(value, "__torch_function__"):
+    if callable(value) or _is_tensor_like(value):
         return None
     entries = value if isinstance(value, dict) else getattr(value, "__dict__", None)
     if not isinstance(entries, dict) or len(entries) > _MAX_CONFIG_ENTRIES:
         return None
-    return None if any(callable(item) or hasattr(item, "__torch_function__") for item in entries.values()) else entries
+    return None if any(callable(item) or _is_tensor_like(item) for item in entries.values()) else entries

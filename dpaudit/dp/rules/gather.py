@@ -239,17 +239,16 @@ def _scalar(output: Output, evidence: Evidence) -> Finding:
             "biased-mean", message, output, evidence, [why, size], f"{per_sample}, or return a sum and a count"
         )
     notes = [_RECOVERED_BY[output.relation]]
-    reduce = {"mean": "mean", "same": "mean", "sum": "sum", "max": "max", "min": "min"}.get(output.relation)
+    reduce = {"mean": "mean", "sum": "sum", "max": "max", "min": "min"}.get(output.relation)
     advice = per_sample
-    if reduce:
+    if output.relation == "same":
+        advice = with_fix(
+            f'call .mean() on it in the script, and give the audit ignore="scalar-gather:{path}"', evidence
+        )
+    elif reduce:
         advice = f"call .{reduce}() on it in the script, and give the audit loss_fn=lambda output: {path}.{reduce}()"
         if reduce in ("mean", "sum"):
             advice += f" (to dpaudit check: --reduce {reduce})"
-    if output.relation == "same":
-        advice = f'call .mean() on it in the script, and give the audit ignore="scalar-gather:{path}"'
-    if output.relation == "same":
-        advice = with_fix(advice, evidence)
-    elif reduce:
         advice += f",\nor {per_sample}"
     if evidence.failure and evidence.call.dim != 0 and not evidence.cuts and not evidence.per_replica_inputs:
         message = f"{path} is a 0-d tensor, which gather cannot join along axis {evidence.call.dim}"

@@ -81,18 +81,17 @@ def _lost_rows(evidence: Evidence) -> Finding | None:
     """Return the finding for rows that reach no replica because another input makes fewer chunks, or None."""
     records = _scattered(evidence)
     for record in records:
-        kept = [chunk for chunk in record.chunks if chunk is not None]
-        if record.shape and kept and sum(map(prod, kept)) < prod(record.shape):
+        dim, kept = evidence.call.dim, [chunk for chunk in record.chunks if chunk is not None]
+        rows = _length(record, dim) if kept and all(kept[0]) else None  # an empty tensor has nothing to lose
+        if rows and (arrived := sum(chunk[dim] for chunk in kept)) < rows:
             shortest = min(records, key=lambda other: _pieces(other, evidence))
-            dim = evidence.call.dim
-            arrived = sum(chunk[dim] for chunk in kept)
             cause, spot = _cause(evidence, shortest)
             advice = f"give {shortest.path} one row per sample along axis {dim}, or keep it in a buffer"
             if shortest.batch_dim not in (None, dim % len(shortest.shape or (1,))):
                 advice = f"pass {shortest.path}.movedim({shortest.batch_dim}, {dim}), and move the axis back in forward"
             return finding(
                 "dropped-samples",
-                f"only {arrived} of the {record.shape[dim]} rows of {record.path} reach a replica",
+                f"only {arrived} of the {rows} rows of {record.path} reach a replica",
                 path=record.path,
                 notes=[
                     f"{record.path} is cut into {wording.count(_pieces(record, evidence), 'chunk')}, "

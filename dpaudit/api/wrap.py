@@ -1,7 +1,8 @@
 """The entry points ``wrap``, ``get_report`` and ``unwrap``, which audit a model in place while it trains."""
 
-from collections.abc import Iterable
-from typing import Any, TypeVar
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar, cast
 
 from torch import nn
 
@@ -16,8 +17,20 @@ from dpaudit.report.report import Report
 __tracebackhide__ = True
 
 Model = TypeVar("Model", bound=nn.Module)
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
+def _keeping_earlier_options(function: Function) -> Function:
+    """Return a ``wrap`` that does nothing to a wrapped model if no option is passed. Defaults would not tell that."""
+
+    @functools.wraps(function)
+    def wrap_unless_wrapped(model: Any, **given: Any) -> Any:
+        return model if not given and wrapped_models.find(model) else function(model, **given)
+
+    return cast(Function, wrap_unless_wrapped)
+
+
+@_keeping_earlier_options
 def wrap(
     model: Model,
     *,
@@ -52,9 +65,8 @@ def wrap(
     settings = Settings(count, dim, batch_dims, deep, check_ops, options.log_mode("log", log))
     session = Session(ignore=ignore, on_finding=on_finding, fail_on=fail_on)
     if wrapped := wrapped_models.find(model):
-        if settings != Settings() or ignore or (on_finding, fail_on) != ("warn", "warning"):
-            wrapped.monitor.session.take_options_of(session)
-            wrapped.monitor.reconfigure(settings)
+        wrapped.monitor.session.take_options_of(session)
+        wrapped.monitor.reconfigure(settings)
         return model
     wrapped_models.register(model, session, settings, job.wrap_ddp)
     return model

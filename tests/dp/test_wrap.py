@@ -259,3 +259,11 @@ def test_a_wrong_axis_is_named_and_not_called_a_failure_of_dpaudit():
     model(torch.randn(4, 3))
     reasons = {skip.reason for skip in dpaudit.get_report(model).undecided}
     assert reasons == {"batch_dims gives args[0] the axis 5, but its shape is (4, 3)"}
+
+
+def test_an_option_that_equals_its_default_replaces_the_earlier_ones():
+    model = recording(Net(lambda self, x: x - x.mean(0)), deep=False)
+    dpaudit.wrap(model)(torch.randn(4, 3))
+    assert dpaudit.get_report(model).ok
+    with pytest.warns(dpaudit.AuditWarning, match="cross-sample-op"):
+        dpaudit.wrap(model, deep=True)(torch.randn(4, 3))

@@ -212,5 +212,7 @@ def test_a_rate_is_one_count_over_the_timing_that_each_run_reports(count, second
     spans = seconds, seconds * slowdown
     timings, rates = reported(spans), reported(count / span for span in spans)
     assert clocks.is_rate(rates, timings)
+    of_steps = reported([count / spans[0], 8 * count / spans[1]])
+    assert clocks.is_rate(of_steps, timings, devices=8) and not clocks.is_rate(of_steps, timings, devices=2)
     assert not clocks.is_rate([rates[0], rates[1]._replace(value=rates[1].value * 1.05)], timings)
     assert not clocks.is_rate([rates[0], rates[0]._replace(value=rates[0].value + 1e-4)], timings[:1] * 2)

@@ -186,7 +186,7 @@ class MetricChecks:
             if number.is_timing and other.is_timing and not (heard.works_out and number.has_digits()):
                 timings.append((other, number))
                 continue
-            if not heard.sources and any(is_rate((other, number), timing) for timing in timings):
+            if not heard.sources and any(is_rate((other, number), timing, devices) for timing in timings):
                 continue
             # Half precision's rounding cannot be why the number for one rank's share is not that for all samples.
             is_of_share = not may_be_pooled and 0 < samples[rank].many < samples[rank].one_device

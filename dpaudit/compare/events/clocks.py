@@ -60,8 +60,17 @@ def ticking() -> patched:
     return reading(tick)
 
 
-def is_rate(numbers: Sequence[ReportedNumber], timings: Sequence[ReportedNumber]) -> bool:
-    """Return whether two runs' numbers are one count, divided by a timing that each run has reported."""
+def is_rate(numbers: Sequence[ReportedNumber], timings: Sequence[ReportedNumber], devices: int = 1) -> bool:
+    """Return whether the two runs' numbers are each a count, divided by a timing that the same run has reported.
+
+    One device has as many samples as all ranks, but it may count N times the steps or the samples of one rank.
+    """
+    many, single = numbers
+    shared_out = single._replace(value=single.value / devices, unit=single.last_digit / devices)
+    return any(_are_of_one_count((many, number), timings) for number in (single, shared_out))
+
+
+def _are_of_one_count(numbers: Sequence[ReportedNumber], timings: Sequence[ReportedNumber]) -> bool:
     lows, highs = [], []  # of the count
     for number, timing in zip(numbers, timings, strict=True):
         if not 0 < (count := number.value * timing.value) < math.inf:

@@ -14,7 +14,7 @@ Terms:
 1. ``driver.py`` starts the job as ``run --quick`` does. ``ranks.py`` chooses the ranks that stand for the others.
 2. ``inside/`` runs in each of the job's processes, skips the large operations and records a trace (``evidence.py``).
    ``cuda/`` tells it where CUDA's kernels keep other tensors than the CPU's.
-3. ``forecast.py`` replays the events (``allocator.py``), and judges them against the card (``cards.py``).
+3. ``forecast.py`` replays the events (``replay.py``, ``allocator.py``), and judges them against a card (``cards.py``).
    ``breakdown.py`` says what the peak is made of, and ``growth.py`` what piles up from batch to batch.
 4. ``rules.py`` words the findings. For a ``{}`` in the arguments, ``search.py`` repeats all this with other values.
 

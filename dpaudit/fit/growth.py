@@ -1,14 +1,15 @@
 """Finds tensors that pile up from one step or batch to the next. Does not import torch.
 
-A pile is a line of the script of which more tensors are alive at each look, or a tensor with more rows. Its bytes alone
-would not do, since they also rise when a batch happens to be longer than the last.
+A *look* is what is alive at the start of a batch, or at the end of a step. A *pile* is a line of the script of which
+more tensors are alive at each look, or a tensor that has more rows at each. Counting bytes would not do, since they
+also rise when a batch happens to be longer than the last.
 """
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 from dpaudit.fit.evidence import MIB, MODEL_STATE, Block, Bounded, Event, Loop, Mark, Role, Trace
@@ -24,13 +25,13 @@ LEAST_LEAK = MIB  # for each step
 class Growth:
     """The piles of one loop over a DataLoader or, without ``loop``, of all the optimizer's steps."""
 
-    size: int  # bytes for each batch or step
+    size: int  # bytes for each batch, step or epoch
     location: Location | None  # that made the largest pile
     loop: Loop | None = None
     final_peak: int = 0  # bytes where the loop ends or the list is full; a single tensor is copied as it grows
     highest_peak: int = 0  # the same, with the segments that such a pile has outgrown
     is_leak: bool = False  # it has no end
-    is_dropped: bool = False  # it has an end, but how many steps lead there is not known
+    unmeasured_unit: str = ""  # "optimizer step", "batch" or "epoch", if the number of them until its end is not known
 
 
 @dataclass
@@ -150,19 +151,42 @@ def _of_steps(looks: Sequence[_Look], is_shortened: bool) -> Iterator[Growth]:
     for end in range(_LOOKS, len(looks) + 1) if is_shortened else ():
         piles = [pile for pile in _piles(looks[end - _LOOKS : end]) if _has_fallen(pile, looks)]
         if piles and _largest(piles)[0] >= LEAST_LEAK:
-            yield Growth(*_largest(piles), is_dropped=True)
+            yield Growth(*_largest(piles), unmeasured_unit="optimizer step")
             return
 
 
+def _unmeasured(compared: Sequence[_Look], looks: Sequence[_Look], unit: str) -> Iterator[Growth]:
+    """Yield what piles up between the ``compared`` looks, if no list bounds it and none of ``looks`` shows it fall."""
+    piles = [pile for pile in _piles(compared) if not _has_fallen(pile, looks)]
+    if piles and compared[-1].bounded is None and _largest(piles)[0] >= LEAST_LEAK:
+        yield Growth(*_largest(piles), unmeasured_unit=unit)
+
+
+def _of_epochs(by_loop: Mapping[Loop | None, list[_Look]]) -> Iterator[Growth]:
+    """Yield what piles up from the last batch of a loop to that of the next loop on the same line."""
+    by_line = defaultdict(list)
+    for loop in filter(None, by_loop):
+        by_line[loop.location].append(by_loop[loop])
+    for epochs in by_line.values():
+        if len(epochs) >= _LOOKS:
+            yield from _unmeasured([looks[-1] for looks in epochs[-_LOOKS:]], list(chain(*epochs)), "epoch")
+
+
 def growths(events: Sequence[Event], trace: Trace) -> list[Growth]:
-    """Return the leak over the optimizer's steps, if any, and the largest growth of each other line."""
+    """Return the leak over the optimizer's steps, the largest growth of each other line, and that over epochs."""
     found: list[Growth] = []
-    for loop, looks in _looks(events).items():
+    by_loop = _looks(events)
+    for loop, looks in by_loop.items():
         if len(looks) < _LOOKS:
             continue
         if loop is None:
             found += (*_of_steps(looks, trace.is_shortened), *_in_bounded_lists(looks, None, math.inf))
-        elif (skipped := (loop.length or 0) - trace.batches[loop]) > 0:
+        elif loop.length is None:
+            found += _unmeasured(looks[-_LOOKS:], looks, "batch")
+        elif (skipped := loop.length - trace.batches[loop]) > 0:
             found += (*_of_loop(looks, loop, skipped), *_in_bounded_lists(looks, loop, skipped))
     found.sort(key=lambda growth: growth.final_peak)
-    return list({(growth.location, growth.is_leak): growth for growth in found}.values())
+    found = list({(growth.location, growth.is_leak): growth for growth in found}.values())
+    found += _of_epochs(by_loop) if trace.is_shortened else ()
+    leaks = {growth.location for growth in found if growth.is_leak}
+    return [growth for growth in found if not (growth.unmeasured_unit and growth.location in leaks)]

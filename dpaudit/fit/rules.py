@@ -97,11 +97,11 @@ def unreached(traces: Sequence[Trace]) -> Iterator[NotChecked]:
 
 
 def unmeasured_piles(forecasts: Sequence[Forecast]) -> Iterator[NotChecked]:
-    """Yield an entry for tensors that pile up until the script drops them, if the steps until then were skipped."""
-    for growth in (growth for forecast in forecasts for growth in forecast.growths if growth.is_dropped):
+    """Yield an entry for tensors that pile up over steps, batches or epochs of which an unknown number were skipped."""
+    for growth in (growth for forecast in forecasts for growth in forecast.growths if growth.unmeasured_unit):
         reason = (
-            f"they grow by {size(growth.size)} with every optimizer step until the script drops them, and most steps "
-            "were skipped; keep them on the host"
+            f"they grow by {size(growth.size)} with every {growth.unmeasured_unit}, and the shortened run cannot tell "
+            "how far; keep them on the host"
         )
         yield NotChecked(f"the tensors that are kept from {growth.location}", reason, "inconclusive")
 

@@ -121,3 +121,38 @@ def test_the_search_ends_once_the_batch_holds_the_whole_dataset(monkeypatch):
         Script("train.py", ("{}",)), Request(memory=78 * GIB), lambda value, _: tried.append(value)
     )
     assert len(tried) == 4 and "found no limit" in outcome.report.not_checked[-1].reason
+
+
+EPOCHS = """
+    import copy
+
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return (torch.ones(16) for _ in range(10**6))
+
+    model = nn.Linear(16, 2**16).cuda()
+    optimizer, snapshots, kept = torch.optim.SGD(model.parameters(), 0.1), [], []
+    for epoch in range(300):
+        for (x,) in DataLoader(TensorDataset(torch.ones(6400, 16)), 64):
+            output = model(x.cuda())
+            output.mean().backward(), optimizer.step()
+        best = copy.deepcopy(model.state_dict())
+        if epoch % 100 == 99:
+            with torch.no_grad():
+                outputs = [model(x.cuda()) for (x,) in DataLoader(TensorDataset(torch.ones(640, 16)), 64)]
+        if sys.argv[1] == "kept":
+            snapshots.append(model.weight.detach().clone())
+    with torch.no_grad():
+        for x in DataLoader(Stream(), 64):
+            output = model(x.cuda())
+            kept.append(output + 1 if sys.argv[1] == "kept" else None)
+"""
+
+
+def test_what_piles_up_over_skipped_epochs_or_over_a_stream_leaves_the_verdict_open(fit):
+    assert fit(EPOCHS, "replaced", card="h100").ok
+    report = fit(EPOCHS, "kept", card="h100")
+    assert sorted(skip.reason.partition(",")[0] for skip in report.undecided) == [
+        "they grow by 16 MiB with every batch",
+        "they grow by 4 MiB with every epoch",
+    ]

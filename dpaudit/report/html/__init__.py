@@ -1,8 +1,8 @@
 """Renders a report as HTML: the findings, then a picture of each split. It needs no script and no network.
 
 ``pictures.py`` chooses the calls to draw, each with ``split_picture.py`` or ``rank_picture.py``. Those lay tensors out
-as ``blocks.py`` in ``lanes.py``, and ``svg.py`` draws them. ``mesh_picture.py`` draws shards, and ``curves.py`` the
-steps of a comparison. All HTML is built by ``markup.py``.
+as ``blocks.py`` in ``lanes.py``, and ``svg.py`` draws them. ``mesh_picture.py`` draws shards, ``curves.py`` the
+steps of a comparison, and ``memory_picture.py`` a forecast. All HTML is built by ``markup.py``.
 """
 
 from collections.abc import Iterator, Sequence

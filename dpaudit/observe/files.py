@@ -6,12 +6,11 @@ import os
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from dpaudit.core import frames
+from dpaudit.core import frames, old_pathlib
 from dpaudit.core.listeners import notifying
 from dpaudit.core.patches import Patch, patched
 
@@ -22,6 +21,12 @@ def _is_torchs_own() -> bool:
     """Return whether torch itself, and not the script or a library, is opening the file."""
     owners = (frames.code_owner(frame.f_code.co_filename) for frame in frames.outwards())
     return next((owner for owner in owners if owner != frames.PLUMBING), None) == frames.TORCH
+
+
+def _reaching_pathlib(function_name: str) -> list[Patch]:
+    """Return the patch, if one is needed, by which pathlib calls the patched function of this name."""
+    lookups = (lookup for lookup in old_pathlib.late_lookups() if lookup[1] == function_name)
+    return [Patch(owner, name, lambda _, late=late: late) for owner, name, late in lookups]  # type: ignore[misc]
 
 
 def observing_files(listener: Callable[[str, object], object]) -> patched:
@@ -51,9 +56,7 @@ def observing_files(listener: Callable[[str, object], object]) -> patched:
         return save
 
     patches = [Patch(builtins, "open", opening), Patch(io, "open", opening), Patch(torch, "save", saving)]
-    if sys.version_info < (3, 11):  # there pathlib keeps the io.open that it found at its import
-        patches.append(Patch(Path, "open", opening))
-    return patched(patches)
+    return patched([*patches, *_reaching_pathlib("open")])
 
 
 def observing_locked_removals(listener: Callable[[str], object]) -> patched:
@@ -80,6 +83,5 @@ def observing_locked_removals(listener: Callable[[str], object]) -> patched:
             listener(os.fsdecode(path))
 
     patches = [Patch(fcntl, name, notifying(after=locked)) for name in ("flock", "lockf")]
-    if sys.version_info < (3, 11):  # there pathlib keeps the os.unlink that it found at its import
-        patches.append(Patch(Path, "unlink", notifying(after=removed)))
-    return patched([*patches, *(Patch(os, name, notifying(after=removed)) for name in ("remove", "unlink"))])
+    patches += (Patch(os, name, notifying(after=removed)) for name in ("remove", "unlink"))
+    return patched([*patches, *_reaching_pathlib("unlink")])

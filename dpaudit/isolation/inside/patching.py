@@ -11,6 +11,8 @@ from importlib.machinery import ModuleSpec
 from types import FunctionType, MethodDescriptorType, ModuleType
 from typing import Any
 
+from dpaudit.core import old_pathlib
+
 # A module, the dotted name of a function in it, and what makes the replacement from the original.
 FunctionPatch = tuple[str, str, Callable[[Any], Any]]
 
@@ -27,6 +29,8 @@ def patch_for_good(patches: Iterable[FunctionPatch]) -> None:
         else:
             finder.waiting.setdefault(patch[0], []).append(patch)
     _replace_aliases(replacements)
+    for owner, name, function in old_pathlib.late_lookups():
+        setattr(owner, name, function)
     if finder.waiting:
         sys.meta_path.insert(0, finder)
 
@@ -77,8 +81,6 @@ def _replace_aliases(replacements: dict[int, Any]) -> None:
         for name, module in list(sys.modules.items())
         if type(module) is ModuleType and name not in _BUILT_IN_HOMES
     ]
-    if accessor := getattr(sys.modules.get("pathlib"), "_NormalAccessor", None):  # Python 3.10
-        owners.append(accessor)
     for owner in owners:
         for alias, value in list(vars(owner).items()):
             if id(value) in replacements:

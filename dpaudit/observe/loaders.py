@@ -4,7 +4,7 @@ import random
 import time
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import cached_property
 from itertools import islice
 from typing import Any
@@ -222,6 +222,36 @@ def observing_loaders(listener: LoaderListener) -> Iterator[None]:
         taps.tap(*private_dataloader.NEXT_INDEX, observer.draw),
         taps.tap(*private_dataloader.NEXT_BATCH, observer.load),
     ):
+        yield
+
+
+@contextmanager
+def observing_lengths(listener: Callable[[DataLoader[Any], int], int]) -> Iterator[None]:
+    """Have ``len(loader)`` give what ``listener`` returns for the loader and its own length, while the block lasts.
+
+    That includes a subclass's ``__len__`` if its sampler has no length, as one that repeats without end has none.
+    """
+    tapped: set[type] = {DataLoader}
+
+    def length(method: Any, loader: DataLoader[Any], args: Any, kwargs: Any) -> int:
+        return listener(loader, method())
+
+    def subclass_length(method: Any, loader: DataLoader[Any], args: Any, kwargs: Any) -> int:
+        parts = vars(loader)  # a wrapper of another loader may have none of them
+        sampler = parts.get("sampler") if parts.get("batch_sampler") is None else loader.batch_sampler
+        is_endless = (
+            sampler is not None and not isinstance(loader.dataset, IterableDataset) and length_of(sampler) is None
+        )
+        return listener(loader, method()) if is_endless else method()
+
+    def tap_subclass(loader: DataLoader[Any], /, *args: Any, **kwargs: Any) -> None:
+        if (owner := next(kind for kind in type(loader).__mro__ if "__len__" in vars(kind))) not in tapped:
+            tapped.add(owner)
+            stack.enter_context(taps.tap(owner, "__len__", subclass_length))
+
+    with ExitStack() as stack:
+        stack.enter_context(taps.tap(DataLoader, "__len__", length))
+        stack.enter_context(patched([Patch(DataLoader, "__init__", notifying(tap_subclass))]))
         yield
 
 

@@ -29,7 +29,7 @@ from dpaudit.core.torch_private import deepspeed as private_deepspeed
 from dpaudit.core.torch_private import modes as private_modes
 from dpaudit.observe.collectives import CollectiveCall, observing_collectives
 from dpaudit.observe.draws import observing_draws
-from dpaudit.observe.loaders import observing_loaders
+from dpaudit.observe.loaders import observing_lengths, observing_loaders
 from dpaudit.observe.model_calls import observing_model_calls
 from dpaudit.observe.optimizers import StepParts, observing_optimizers
 from dpaudit.observe.state_loads import StateLoad, observing_state_loads
@@ -175,8 +175,8 @@ class _Hooks:
     def _as_operation(self, collective: Any) -> Any:
         return lambda *args, **kwargs: self._operations.__torch_function__(collective, (), args, kwargs)
 
-    def _length(self, method: Any, loader: DataLoader[Any], args: Any, kwargs: Any) -> int:
-        callbacks, length = self._callbacks, method()
+    def _length(self, loader: DataLoader[Any], length: int) -> int:
+        callbacks = self._callbacks
         if not callbacks.is_idle and get_worker_info() is None:
             with callbacks.working():
                 return callbacks.on_loader_length(loader, length)
@@ -217,7 +217,7 @@ class _Hooks:
         yield patched_on_import((module, name, saving) for module, name in metric_sinks.CHECKPOINTS)
         yield observing_model_calls(self._enter_model, self._leave_model)
         yield observing_state_loads(self._callbacks.guarded(self._state_loaded))
-        yield taps.tap(DataLoader, "__len__", self._length)
+        yield observing_lengths(self._length)
         yield taps.tap(Optimizer, "__init__", self._optimizer_made)
         yield taps.tap(GradScaler, "unscale_", self._unscale)
         yield patched_on_import((*check, self._overflow_check) for check in private_deepspeed.OVERFLOW_CHECKS)

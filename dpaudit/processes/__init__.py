@@ -33,7 +33,7 @@ Patches. Besides those of ``isolation/inside/``, this folder changes these, and 
 - ``BaseProcess.start`` and ``reduction.dump``, in a rehearsal: explain a worker that cannot start without fork.
 - ``TCPStore.__init__``, in a rehearsal on a torch without libuv: passes ``use_libuv=False``.
 - The ``wait`` methods of ``Work`` and ``Future``, under a supervisor: a stack then shows that a thread is in one.
-- The trace function, under ``--quick``, between the calls of models: it watches the script's conditions.
+- The trace function under ``--quick``, and in a model's call that of new threads: it watches the script's conditions.
 - The environment variables ``DPAUDIT_JOBS`` and ``PYTHONPATH``: new interpreters find the job.
 
 These stay until the process ends: an ``os.register_at_fork`` handler, and in a process that has joined, an ``atexit``

@@ -37,7 +37,7 @@ class ProcessReporter:
         self._thread = threading.get_ident()
         self._steps, self._calls = steps, 0
         self._is_supervised = folder.is_supervised
-        self._group: tuple[int, int] | None = None  # this process's rank, and the world_size size
+        self._group: tuple[int, int] | None = None  # this process's rank, and the world size
         self._is_leaving = False
         session.on_change.append(self.mark_active)
         session.on_call.append(self._count_call)

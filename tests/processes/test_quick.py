@@ -1,9 +1,11 @@
 """What --quick leaves of a script's loops. The oracle is the same loop, run whole."""
 
+import dataclasses
 import itertools
-import sys
+import threading
 import time
 import types
+from datetime import datetime, timedelta
 
 import pytest
 import torch
@@ -15,7 +17,7 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset, dataload
 from dpaudit.core.session import Session
 from dpaudit.distributed.job import StepLimit
 from dpaudit.processes.plan import Jumps
-from dpaudit.processes.quick import agreement, running_loops
+from dpaudit.processes.quick import agreement, loop_source
 from dpaudit.processes.quick.fast_forward import IDLE_STEPS, fast_forwarding
 from dpaudit.processes.quick.passes import STREAM_HEAD
 from tests.distributed import jobs
@@ -179,6 +181,30 @@ def counting_batches(training):
     training.log.add(("end", step))
 
 
+def behind_a_prefetcher(training):
+    loader, step = DataLoader(range(600)), 0
+    for _ in range(1000):
+        batches = iter(loader)
+        coming = next(batches)
+        while coming is not None:
+            coming = next(batches, None)
+            training.step(step := step + 1)
+            if step % 2000 == 0:
+                training.log.add(("due", step))
+    training.log.add(("end", step))
+
+
+def dividing_a_slot(training):
+    state = dataclasses.make_dataclass("State", ["step", "evaluations"], slots=True)(0, 0)
+    for _ in range(600_000):
+        training.step(state.step)
+        state.step += 1
+        if state.step // 2000 > state.evaluations:
+            state.evaluations = state.step // 2000
+            training.log.add(("due", state.step))
+    training.log.add(("end", state.step))
+
+
 @pytest.mark.parametrize(
     "loop",
     [
@@ -191,6 +217,8 @@ def counting_batches(training):
         sliced_stream,
         counting_samples,
         counting_batches,
+        behind_a_prefetcher,
+        dividing_a_slot,
     ],
 )
 def test_each_way_to_write_a_loop_reaches_its_validation_and_its_end(loop):
@@ -396,6 +424,26 @@ def test_a_loop_without_an_end_is_ended_after_its_last_condition():
     assert len(training.events("step")) <= IDLE_STEPS + 10
 
 
+def test_a_librarys_loop_over_a_stream_gets_to_its_validation(monkeypatch):
+    library = {"DataLoader": DataLoader, "Endless": Endless}
+    source = "def fit(training):\n for _ in DataLoader(Endless()): training.step()\n training.log.add(('validation',))"
+    exec(compile(source, "site-packages/some_trainer.py", "exec"), library)
+    monkeypatch.setattr(loop_source, "has_more_to_run", lambda *_: False)  # as if `fit()` were the script's last line
+    assert quickly(library["fit"])[0].events("validation") == [()]
+
+
+def test_a_loader_is_inconclusive_if_an_endless_loop_is_ended_before_it_is_read():
+    def loop(training):
+        held_out, alarm = DataLoader(range(4)), threading.Event()
+        while True:
+            training.step()
+            if alarm.is_set():
+                list(held_out)
+
+    training, report = quickly(loop)
+    assert training.events("ended") and [skip.what[:14] for skip in report.undecided] == ["the DataLoader"]
+
+
 def test_what_the_budget_cuts_off_is_inconclusive_with_its_line():
     def loop(training):
         held_out, count = DataLoader(range(4)), torch.zeros((), dtype=torch.long)
@@ -422,6 +470,51 @@ def test_an_unread_loader_is_inconclusive_if_a_condition_could_not_be_reached(se
                 list(held_out)
 
     assert quickly(loop)[1].verdict == verdict
+
+
+def by_the_date(training, held_out):
+    began = datetime.now()
+    for _ in range(10**6):
+        training.step()
+        if datetime.now() - began > timedelta(minutes=30):
+            list(held_out)
+
+
+def by_a_countdown(training, held_out):
+    steps_left = 2000
+    for _ in range(10**6):
+        training.step()
+        if steps_left <= 0:
+            list(held_out)
+        steps_left -= 1
+
+
+def by_uneven_tokens(training, held_out):
+    tokens = 0
+    for step in range(10**6):
+        training.step()
+        if tokens > 500_000:
+            list(held_out)
+        tokens += 100 + step % 7
+
+
+@pytest.mark.parametrize("loop", [by_the_date, by_a_countdown, by_uneven_tokens])
+def test_a_validation_that_no_jump_leads_to_is_named(loop):
+    _, report = quickly(lambda training: loop(training, DataLoader(range(4))))
+    (loader,) = report.undecided
+    assert f"did not wait for test_quick.py:{loop.__code__.co_firstlineno + 4}" in loader.reason
+
+
+def test_a_condition_on_the_batchs_index_that_was_reached_is_not_listed():
+    def loop(training):
+        for _ in range(50):
+            for index, _ in enumerate(DataLoader(range(300))):
+                if index == 77:
+                    training.log.add(("due",))
+                training.step()
+
+    training, report = quickly(loop)
+    assert training.events("due") and not [skip for skip in report.not_checked if "condition" in skip.what]
 
 
 def test_a_follower_makes_the_jumps_of_the_leader(tmp_path):
@@ -451,24 +544,3 @@ def validates_on_one_rank(rank):
 def test_all_ranks_jump_alike_and_a_longer_evaluation_stays_longer():
     outcome, steps = jobs.run(validates_on_one_rank, watch=None), [1, 2, 3, 1001, 5000]
     assert outcome.values == {0: [*steps, 0, 1, 49], 1: [*steps, 0, 1, 2, 56]}, outcome.errors
-
-
-def test_the_iterators_of_running_loops_are_found_and_no_finished_one():
-    def found():
-        return [type(iterator).__name__ for iterator in running_loops.iterators(sys._getframe(1))]
-
-    def generator(shared):
-        for _ in range(2):
-            with torch.no_grad():
-                try:
-                    for _ in enumerate([lambda: shared]):
-                        yield found()
-                        break
-                finally:
-                    yield found()
-        yield found()
-
-    running = generator(1)
-    assert next(running) == ["range_iterator", "enumerate"]
-    assert len(running_loops.iterators(running.gi_frame)) == 2
-    assert list(running) == [["range_iterator"], ["range_iterator", "enumerate"], ["range_iterator"], []]

@@ -17,11 +17,15 @@ _ScriptModule = find("torch.jit.ScriptModule")
 never_compiled: Callable[[Any], Any] = _COMPILED_MODELS.function("torch._disable_dynamo", lambda function: function)
 
 
+def has_compiled_graphs() -> bool:
+    """Return whether ``torch.compile`` has made any graph in this process."""
+    counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
+    return bool(counters.get("stats", {}).get("unique_graphs"))
+
+
 def hides_kernels(model: nn.Module) -> bool:
     """Return whether the model may run as TorchScript or as a compiled graph, whose operators are not all seen."""
-    counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
-    has_compiled_graphs = bool(counters.get("stats", {}).get("unique_graphs"))
-    return has_compiled_graphs or any(isinstance(layer, _ScriptModule) for layer in model.modules())
+    return has_compiled_graphs() or any(isinstance(layer, _ScriptModule) for layer in model.modules())
 
 
 def uncompiled(module: nn.Module) -> nn.Module:

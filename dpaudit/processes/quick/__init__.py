@@ -2,8 +2,8 @@
 
 Terms:
 
-- A *counter* is something that grows as the script trains: an integer in a variable or an attribute, the iterator of
-  a running ``for``, or a pass over a DataLoader. It is known by how it changes, not by its name.
+- A *counter* is something that grows as the script trains: an integer in a variable, an attribute or a buffer, the
+  iterator of a running ``for``, or a pass over a DataLoader. It is known by how it changes, not by its name.
 - A *condition* is a ``%`` or a comparison that the script evaluates on a growing integer, such as ``step % 1000``.
   It is *due* in the iteration in which its outcome changes.
 - A *jump* moves all counters on by some steps or epochs, as resuming from a checkpoint would. Nothing is loaded or

@@ -1,6 +1,7 @@
-"""Watches the conditions that a script evaluates between its model calls, and predicts when each is next due."""
+"""Watches the conditions that a script evaluates as it trains, and predicts when each is next due."""
 
 import math
+import os
 import sys
 import threading
 from collections import Counter
@@ -8,12 +9,16 @@ from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from enum import Enum
+from functools import cache
 from types import CodeType, FrameType
 from typing import Any
 
+import torch
 from torch.optim import lr_scheduler
 
 from dpaudit.core import frames, taps
+from dpaudit.core.torch_private import dispatcher as private_dispatcher
+from dpaudit.core.torch_private import dynamo as private_dynamo
 from dpaudit.processes.quick import counters, expressions
 from dpaudit.processes.quick.expressions import Test
 from dpaudit.report.records import Location
@@ -24,6 +29,8 @@ MOST_SURPRISES = 3  # an epoch that ends with a shorter step makes that many
 MOST_CONDITIONS = 5000
 SMALL = 3  # values up to this one are equal by chance
 MOST_MILESTONES = 64  # in the list of `epoch in [30, 60]`
+
+_normal_path = cache(os.path.normpath)
 
 
 class Unit(Enum):
@@ -43,6 +50,17 @@ class _Trend:
     is_measured: bool = False  # the slope is its own, and not that of a condition with the same left side
     is_flat: bool = False  # it has stood still or moved at random, so it counts something else
     surprises: int = 0  # values in a row that the slope did not predict
+    pace: int | None = None  # its smallest change in one unit; 0 once it has stood still or gone both ways
+    first: tuple[int, int] = field(init=False)  # the time and the value at which it was first seen
+
+    def __post_init__(self) -> None:
+        self.first = self.time, self.value
+
+    def note_pace(self, growth: int, elapsed: int) -> None:
+        if self.pace is not None:
+            self.pace = min(self.pace, growth, key=abs) if self.pace * growth > 0 else 0
+        elif elapsed == 1:
+            self.pace = growth
 
     def update(self, growth: int, elapsed: int) -> None:
         """Measure the slope anew. A value that falls has started again, and keeps its slope."""
@@ -50,6 +68,12 @@ class _Trend:
         self.is_flat |= not growth or self.surprises > MOST_SURPRISES
         if growth >= 0 or self.is_flat:
             self.slope, self.is_measured = None if self.is_flat or growth % elapsed else growth // elapsed, True
+
+    def confirm(self, growth: int) -> None:
+        """Check the slope against the growth in one unit that really ran. Some values had grown by chance."""
+        self.surprises = 0 if growth == self.slope else self.surprises + 1
+        if self.surprises > MOST_SURPRISES:
+            self.slope, self.is_flat = None, True
 
 
 @dataclass(eq=False)
@@ -90,6 +114,19 @@ class Condition:
             return self.is_users and self.test.decides and is_unknown
         return self.is_users and self.rises > 1 and isinstance(self.right, int | float) and self.left < self.right
 
+    def is_overdue(self, is_cut_short: bool) -> bool:
+        """Return whether the whole run would have come to it, but no jump has moved its counter there."""
+        if not (self.is_users and self.test.decides) or self.has_moving_limit or type(self.left) is not int:
+            return False
+        for trend in self.trends.values():
+            pace, (first_time, first_value) = trend.pace or 0, trend.first
+            reach = first_value + pace * ((FARTHEST if is_cut_short else trend.time) - first_time)
+            if pace < 0 and self.test.kind in ("reaches", "exceeds") and reach <= self.right < self.left:
+                return True  # a countdown
+            if pace > 0 and not self.was_due and self.target is not None and self.left < self.target <= reach:
+                return True
+        return False
+
     def next_target(self, start: int) -> int | None:
         """Return the first left side, from ``start`` on, at which the outcome changes."""
         kind, right = self.test.kind, self.right
@@ -122,24 +159,29 @@ class Conditions:
         self._lines: Counter[CodeType] = Counter()
         self._loop_code: set[CodeType] = set()
         self._other_tracer: Any = None
-        self._is_tracing = False
+        self._call_tracer: Any = self._on_call
+        self._line_tracer: Any = self._on_line
+        self._is_tracing = self._is_in_model = False
         self._thread: int | None = None
         self._jumps: dict[Unit, int] = dict.fromkeys(Unit, 0)  # units that the latest jump passed over
         self.finished = 0  # conditions that have come due
+        self.lines_run: set[tuple[str, int]] = set()  # by file and number, as in a Location
 
     def watch(self, stack: list[FrameType]) -> None:
         """Watch these running frames, and the functions that they call."""
         self._thread = threading.get_ident()
+        if self._call_tracer == self._on_call and private_dynamo.has_compiled_graphs():  # it would compile these too
+            self._call_tracer, self._line_tracer = map(torch.compiler.disable, (self._on_call, self._on_line))
         self._lines.clear()
         self._loop_code = {frame.f_code for frame in stack}
         for frame in stack:
-            frame.f_trace, frame.f_trace_lines = self._on_line, True
+            frame.f_trace, frame.f_trace_lines = self._line_tracer, True
         self.resume()
 
     def resume(self) -> None:
         if not self._is_tracing and threading.get_ident() == self._thread:
             self._other_tracer, self._is_tracing = sys.gettrace(), True
-            sys.settrace(self._on_call)
+            sys.settrace(self._call_tracer)
 
     def pause(self) -> bool:
         """Stop watching this thread for now, and return whether it was watched."""
@@ -158,37 +200,58 @@ class Conditions:
             if resumes:
                 self.resume()
 
+    @contextmanager
+    def in_model(self) -> Iterator[None]:
+        """Watch only the user's functions inside the block, also in the threads of DataParallel's replicas."""
+        if not (self._is_tracing and threading.get_ident() == self._thread):
+            yield
+            return
+        other_tracer, self._is_in_model = threading.gettrace(), True
+        threading.settrace(self._call_tracer)
+        try:
+            yield
+        finally:
+            threading.settrace(other_tracer)  # type: ignore[arg-type]
+            self._is_in_model = False
+
     def _on_call(self, frame: FrameType, event: str, argument: object) -> Any:
-        code, caller = frame.f_code, frame.f_back
+        code = frame.f_code
         owner = frames.code_owner(code.co_filename)
-        if owner > frames.LIBRARY or caller is None or caller.f_code.co_filename == lr_scheduler.__file__:
+        if owner > frames.LIBRARY or (self._is_in_model and (owner != frames.USER or not expressions.has_tests(code))):
+            return None
+        if (caller := frame.f_back) is None or caller.f_code.co_filename == lr_scheduler.__file__:
             return None
         if owner == frames.LIBRARY and not (caller.f_trace and counters.is_scripts(caller)):
             return None
-        return self._on_line if self._lines[code] < MOST_LINES or code in self._loop_code else None
+        return self._line_tracer if self._lines[code] < MOST_LINES or code in self._loop_code else None
 
     def _on_line(self, frame: FrameType, event: str, argument: object) -> Any:
         code = frame.f_code
-        if event == "line" and self._is_tracing:
+        if event == "line" and self._is_tracing and (self._is_in_model or threading.get_ident() == self._thread):
             self._lines[code] += 1
+            self.lines_run.add((_normal_path(code.co_filename), frame.f_lineno))
             if self._lines[code] > MOST_LINES and code not in self._loop_code:
                 frame.f_trace_lines = False
             else:  # before Python 3.13 the frame keeps this copy, and a stale one would keep tensors alive under `fit`
                 _ = frame.f_locals
             for number, test in enumerate(expressions.tests_in(code.co_filename).get(frame.f_lineno, ())):
-                with taps.paused():
+                with taps.paused(), private_dispatcher.unobserved():
                     self._evaluate(test, number, frame)
-        return self._on_line
+        return self._line_tracer
 
     def _evaluate(self, test: Test, number: int, frame: FrameType) -> None:
         left = expressions.value_of(test.left, frame)
         if type(left) not in (int, float):
-            if test.kind != "multiple" or isinstance(left, str | bytes):
+            if (
+                test.kind != "multiple"
+                or isinstance(left, str | bytes)
+                or expressions.is_about_shapes(test.left, frame)
+            ):
                 return
             left = None
         right = expressions.value_of(test.right, frame)
         if test.kind == "among":
-            is_small = isinstance(right, list | tuple | set) and len(right) <= MOST_MILESTONES
+            is_small = isinstance(right, list | tuple | set | range | dict) and len(right) <= MOST_MILESTONES
             right = [item for item in right if type(item) is int] if is_small else []
         elif type(right) not in (int, float):
             if test.kind != "multiple":
@@ -237,10 +300,15 @@ class Conditions:
         if condition.target is None and not condition.is_done:
             condition.target = condition.next_target(min(trend.value, left))
         is_predicted = trend.is_measured and elapsed == jump + 1 and (unit is Unit.STEP or not condition.counts_steps)
+        if elapsed:
+            trend.note_pace(growth, elapsed)
         if is_predicted and 0 <= growth < (trend.slope or 0) * jump:
             condition.is_stuck = True
             condition.is_done |= not (condition.is_users and condition.is_periodic and condition.test.decides)
-        elif elapsed and not condition.is_stuck:
+        if condition.is_stuck:
+            if is_predicted:
+                trend.confirm(growth)
+        elif elapsed:
             trend.update(growth, elapsed)
         trend.time, trend.value = now, left
         if not condition.is_done and condition.target is not None and left >= condition.target:
@@ -276,7 +344,15 @@ class Conditions:
             if time := condition.due_in(unit, now[unit]):
                 yield time, unit, condition
 
-    def unpredictable(self) -> list[Location]:
+    def not_reached(self, is_cut_short: bool) -> list[Location]:
         """Return the user's lines that wait for something that no jump moves."""
-        sites = dict.fromkeys(condition.site for condition in self._all.values() if condition.is_unpredictable)
+        # The audit of a model calls its forward too, but only in some steps.
+        due = [other for other in self._all.values() if other.was_due and other.counts_steps and not other.is_stuck]
+        reached = {(other.site, other.test) for other in due}
+        sites = dict.fromkeys(
+            condition.site
+            for condition in self._all.values()
+            if condition.is_unpredictable
+            or (condition.is_overdue(is_cut_short) and (condition.site, condition.test) not in reached)
+        )
         return list(frames.locations(tuple(sites)))

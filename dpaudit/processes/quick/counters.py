@@ -1,12 +1,14 @@
 """Reads everything that may count a script's steps or epochs, starting from the frames that it is running."""
 
 import gc
+import inspect
 import itertools
 import os
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from functools import lru_cache, partial
-from types import FrameType, FunctionType, GeneratorType, ModuleType
+from types import FrameType, FunctionType, GeneratorType, MemberDescriptorType, ModuleType
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -15,6 +17,8 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from dpaudit.core import frames
+from dpaudit.core.torch_private import dispatcher as private_dispatcher
+from dpaudit.core.torch_private import tensors as private_tensors
 from dpaudit.core.unwrapping import unwrap
 from dpaudit.processes.quick import running_loops
 
@@ -27,6 +31,8 @@ _LEFT_ALONE = (Tensor, Optimizer, LRScheduler, DataLoader, Dataset, Sampler, typ
 _MACHINERY = {"torch", "dpaudit", "logging", "threading", "queue", "multiprocessing", "concurrent", "asyncio"}
 _PLAIN = {str, bytes, float, bool, type(None)}
 _WRAPPING = (enumerate, zip, map, itertools.islice, itertools.chain)
+
+_Part = tuple[Any, Any, Callable[[Any, int], None] | None]
 
 
 class Counter(NamedTuple):
@@ -46,6 +52,32 @@ def script_frames() -> list[FrameType]:
 def is_scripts(frame: FrameType) -> bool:
     """Return whether a frame runs code of the script or of a library other than torch."""
     return frames.code_owner(frame.f_code.co_filename) <= frames.LIBRARY
+
+
+def users_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """Yield the model's modules, itself included, that have methods by the user, each after its name."""
+    return ((name, module) for name, module in nn.Module.named_modules(model) if _is_users(type(module)))
+
+
+@lru_cache(maxsize=1024)
+def _is_users(kind: type) -> bool:
+    methods = (
+        inspect.unwrap(part) for base in kind.__mro__ for part in vars(base).values() if type(part) is FunctionType
+    )
+    codes = (method.__code__ for method in methods if type(method) is FunctionType)
+    return any(
+        os.path.exists(code.co_filename) and frames.code_owner(code.co_filename) == frames.USER for code in codes
+    )
+
+
+def whole_number_in(tensor: Any) -> int | None:
+    """Return the value of a tensor that holds one whole number, as a buffer that counts steps does, or else None."""
+    if not issubclass(type(tensor), Tensor):
+        return None
+    with private_dispatcher.unobserved():
+        is_readable = private_tensors.has_readable_values(tensor) and not private_tensors.is_freed(tensor)
+        number = tensor.item() if is_readable and tensor.numel() == 1 else None
+    return int(number) if type(number) is int or (type(number) is float and number.is_integer()) else None
 
 
 def read(stack: Iterable[FrameType]) -> dict[str, Counter]:
@@ -100,8 +132,8 @@ def _loops(stack: Iterable[FrameType]) -> Iterator[Counter]:
             yield counter
         if type(iterator) in _WRAPPING:
             pending += (inner for _, inner, _ in _parts(iterator))
-        elif type(iterator) is GeneratorType and iterator.gi_frame and not iterator.gi_running:
-            pending += [*running_loops.iterators(iterator.gi_frame), iterator.gi_yieldfrom]
+        elif type(iterator) is GeneratorType and not iterator.gi_running:
+            pending += [*running_loops.iterators_in(iterator), iterator.gi_yieldfrom]
 
 
 def _add(assign: Callable[[Any, int], None], name: Any, value: int, amount: int) -> None:
@@ -141,14 +173,14 @@ def _is_machinery(kind: type) -> bool:
     return any(str(base.__module__).partition(".")[0] in _MACHINERY for base in bases)
 
 
-def _parts(owner: Any) -> Iterator[tuple[Any, Any, Callable[[Any, int], None] | None]]:
+def _parts(owner: Any) -> Iterator[_Part]:
     """Yield the name and the value of each part, with the function that assigns to such a name. Runs no user code."""
     kind = type(owner)
     if kind is FrameType:
-        yield from _parts_of_frame(owner)
+        yield from _parts_of_frame(owner, running_loops.iterators(owner))
     elif kind is GeneratorType:
-        if owner.gi_frame and not owner.gi_running and is_scripts(owner.gi_frame):
-            yield "frame", owner.gi_frame, None
+        if (frame := owner.gi_frame) and not owner.gi_running and is_scripts(frame):
+            yield from _parts_of_frame(frame, running_loops.iterators_in(owner))
             yield "yield from", owner.gi_yieldfrom, None
     elif kind in _WRAPPING:
         held = (part for item in gc.get_referents(owner) for part in (item if type(item) is tuple else [item]))
@@ -163,10 +195,41 @@ def _parts(owner: Any) -> Iterator[tuple[Any, Any, Callable[[Any, int], None] | 
                 assign = partial(dict.__setitem__, entries)
                 named = ((name, value) for name, value in list(dict.items(entries)) if type(name) in (str, int))
                 yield from ((name, value, assign) for name, value in named if name != "_modules")
+        for name, slot in _slots(kind).items():
+            with suppress(AttributeError):  # it has no value yet
+                yield name, slot.__get__(owner), partial(object.__setattr__, owner)
+        if issubclass(kind, nn.Module) and "_modules" in attributes:
+            yield from _counts_in_model(owner)
 
 
-def _parts_of_frame(frame: FrameType) -> Iterator[tuple[Any, Any, Callable[[Any, int], None] | None]]:
-    for number, iterator in enumerate(running_loops.iterators(frame)):
+@lru_cache(maxsize=1024)
+def _slots(kind: type) -> dict[str, Any]:
+    """Return the descriptors of the attributes that a class lists in ``__slots__``."""
+    declared = (vars(base) for base in kind.__mro__ if "__slots__" in vars(base))
+    return {name: part for parts in declared for name, part in parts.items() if type(part) is MemberDescriptorType}
+
+
+def _counts_in_model(model: nn.Module) -> Iterator[_Part]:
+    """Yield the whole numbers that the user's modules keep, in attributes and in buffers."""
+    for prefix, module in users_modules(model):
+        for name, value in list(vars(module).items()):
+            if type(value) is int:
+                yield f"{prefix}.{name}".lstrip("."), value, partial(_set_attribute, module, name)
+        for name, buffer in nn.Module.named_buffers(module, recurse=False):
+            yield f"{prefix}.{name}".lstrip("."), whole_number_in(buffer), partial(_fill, buffer)
+
+
+def _set_attribute(module: nn.Module, name: str, path: str, value: int) -> None:
+    vars(module)[name] = value
+
+
+def _fill(buffer: Tensor, path: str, value: int) -> None:
+    with private_dispatcher.unobserved():
+        buffer.data.fill_(value)
+
+
+def _parts_of_frame(frame: FrameType, loops: list[Any]) -> Iterator[_Part]:
+    for number, iterator in enumerate(loops):
         yield f"<loop {number}>", iterator, None
     if frame.f_locals is not frame.f_globals:
         assign = partial(running_loops.assign, frame)

@@ -1,14 +1,18 @@
-"""Finds the ``%`` and the comparisons in a source file, and works out their operands. Does not import torch."""
+"""Finds the ``%`` and the comparisons in a source file, and works out their operands."""
 
 import ast
-import linecache
 import operator
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from functools import cache
+from datetime import datetime, timedelta
+from functools import cache, lru_cache
 from itertools import pairwise
-from types import FrameType
+from numbers import Integral
+from types import BuiltinMethodType, CodeType, FrameType
 from typing import Any, Literal, NamedTuple
+
+from dpaudit.processes.quick.counters import whole_number_in
+from dpaudit.processes.quick.loop_source import parse
 
 _ARITHMETIC = {
     ast.Add: operator.add,
@@ -39,11 +43,7 @@ class Test(NamedTuple):
 @cache
 def tests_in(file: str) -> dict[int, list[Test]]:
     """Return the tests of a source file by their lines."""
-    try:
-        tree = ast.parse("".join(linecache.getlines(file)))
-    except (SyntaxError, ValueError):  # the file was edited while the job ran
-        return {}
-    tests = defaultdict(list)
+    tree, tests = parse(file), defaultdict(list)
     asserted = {node for check in ast.walk(tree) if isinstance(check, ast.Assert) for node in ast.walk(check)}
     for parent in ast.walk(tree):
         for node in ast.iter_child_nodes(parent):
@@ -54,6 +54,12 @@ def tests_in(file: str) -> dict[int, list[Test]]:
     return dict(tests)
 
 
+@lru_cache(maxsize=4096)
+def has_tests(code: CodeType) -> bool:
+    """Return whether there is a test on any line of a function."""
+    return not tests_in(code.co_filename).keys().isdisjoint(line for *_, line in code.co_lines())
+
+
 def _tests(node: ast.AST, parent: ast.AST) -> Iterator[Test]:
     if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mod):
         sides = [parent.left, *parent.comparators] if isinstance(parent, ast.Compare) else []
@@ -61,6 +67,8 @@ def _tests(node: ast.AST, parent: ast.AST) -> Iterator[Test]:
         remainder = next((side for side in sides if side is not node), None) if is_equation else None
         decides = isinstance(parent, ast.Compare | ast.UnaryOp | ast.BoolOp | ast.If)
         yield Test("multiple", node.left, node.right, remainder, decides)
+    elif isinstance(node, ast.BinOp) and isinstance(node.op, ast.FloorDiv) and isinstance(parent, ast.Compare):
+        yield Test("multiple", node.left, node.right, decides=False)  # as in `step // 1000 > evaluations`
     elif isinstance(node, ast.Compare):
         for relation, (left, right) in zip(node.ops, pairwise([node.left, *node.comparators]), strict=True):
             if isinstance(relation, ast.In | ast.NotIn):
@@ -75,11 +83,20 @@ def _is_remainder(node: ast.expr) -> bool:
 
 
 def value_of(node: ast.expr | None, frame: FrameType) -> Any:
-    """Return an expression's value in a frame, or None if it takes more than looking up and plain arithmetic."""
+    """Return an expression's value in a frame, or None if it takes more than looking up and plain arithmetic.
+
+    A tensor that holds one whole number is returned as that number.
+    """
     try:
-        return _value(node, frame)
+        return _plain(_value(node, frame))
     except Exception:  # the script's own evaluation may never get to this operand
         return None
+
+
+def is_about_shapes(node: ast.expr, frame: FrameType) -> bool:
+    """Return whether an expression reads from a tensor that is no single count, as ``x.size(0)`` does."""
+    parts = (part for part in ast.walk(node) if isinstance(part, ast.Name | ast.Attribute | ast.Subscript))
+    return any(hasattr(type(value_of(part, frame)), "__torch_function__") for part in parts)
 
 
 def _value(node: ast.expr | None, frame: FrameType) -> Any:
@@ -90,17 +107,29 @@ def _value(node: ast.expr | None, frame: FrameType) -> Any:
             return next(scope[name] for scope in (frame.f_locals, frame.f_globals, frame.f_builtins) if name in scope)
         case ast.Attribute(owner, name):
             return getattr(_value(owner, frame), name)
-        case ast.Subscript(owner, ast.Constant(str(key))):
-            entries = _value(owner, frame)
-            return entries[key] if isinstance(entries, Mapping) and key in entries else None
+        case ast.Subscript(owner, key):
+            return _item(_value(owner, frame), _value(key, frame))
+        case ast.Call(ast.Attribute(owner, "get"), [key, *default], []):
+            entries, name = _value(owner, frame), _value(key, frame)
+            is_missing = default and isinstance(entries, Mapping) and name not in entries
+            return _value(default[0], frame) if is_missing else _item(entries, name)
+        case ast.Call(ast.Attribute(owner, "item" | "total_seconds" | "timestamp"), [], []):
+            return _number(owner, frame)
         case ast.BinOp(left, operation, right):
             return _ARITHMETIC[type(operation)](_number(left, frame), _number(right, frame))
         case ast.UnaryOp(ast.USub(), operand):
             return -_number(operand, frame)
         case ast.List(items) | ast.Tuple(items) | ast.Set(items):
             return [_number(item, frame) for item in items]
-        case ast.Call(callee, arguments, []):
+        case ast.Call(callee, arguments, keywords):
             function = _value(callee, frame)
+            if function is timedelta:
+                lengths: Any = {keyword.arg: _number(keyword.value, frame) for keyword in keywords}
+                return timedelta(*(_number(argument, frame) for argument in arguments), **lengths)
+            if type(function) is BuiltinMethodType and function == datetime.now:
+                return datetime.now()
+            if keywords:
+                raise LookupError
             if function is len:
                 return len(_value(arguments[0], frame))
             is_clock = not arguments and ast.unparse(callee).removeprefix("time.") in _CLOCKS
@@ -109,8 +138,25 @@ def _value(node: ast.expr | None, frame: FrameType) -> Any:
     raise LookupError
 
 
+def _item(entries: Any, key: Any) -> Any:
+    """Return an entry of a mapping, a list or a tuple. Indexing anything else may compute or load something."""
+    if type(key) in (str, int) and (
+        type(entries) in (list, tuple) or (isinstance(entries, Mapping) and key in entries)
+    ):
+        return entries[key]
+    raise LookupError
+
+
+def _plain(value: Any) -> Any:
+    """Return the Python number for one of NumPy's, a time or a tensor that counts, and any other value as it is."""
+    if type(value) in (datetime, timedelta):
+        return value.timestamp() if type(value) is datetime else value.total_seconds()
+    if type(value) is not int and issubclass(type(value), Integral) and type(value) is not bool:
+        return int(value)
+    return value if (number := whole_number_in(value)) is None else number
+
+
 def _number(node: ast.expr, frame: FrameType) -> int | float:
-    """Return an operand's value. A tensor is refused, since the observers would see what is done with it."""
-    if not isinstance(value := _value(node, frame), int | float):
+    if not isinstance(value := _plain(_value(node, frame)), int | float):
         raise LookupError
     return value

@@ -5,7 +5,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from types import FrameType
 from typing import Any
 
@@ -29,7 +29,7 @@ from dpaudit.observe.optimizers import StepParts, observing_optimizers
 from dpaudit.processes import pacing
 from dpaudit.processes.merging import script_cut_short
 from dpaudit.processes.plan import Jumps
-from dpaudit.processes.quick import agreement, counters, loop_source, passes
+from dpaudit.processes.quick import agreement, counters, loop_source, passes, running_loops
 from dpaudit.processes.quick.agreement import Decision, user_stack
 from dpaudit.processes.quick.conditions import Conditions, Unit
 from dpaudit.processes.quick.counters import Counter
@@ -59,7 +59,8 @@ class _FastForward:
         self._optimizer: int | None = None  # the id of the one whose steps count
         self._others: set[int] = set()  # those that have stepped since it did
         self._parts = StepParts()
-        self._has_optimizer = self._is_broken = self._resumes = False
+        self._has_optimizer = self._is_broken = self._has_ended_streams = False
+        self._model_call = ExitStack()
         self._steps = self._overflows = self._calls = 0  # real steps, skipped ones, and parallel calls since either
         self._now = dict.fromkeys(Unit, 0)
         self._backwards_jumped = 0
@@ -83,12 +84,12 @@ class _FastForward:
         if get_worker_info() is None and next(module.parameters(), None) is not None:
             self._began = self._began or time.monotonic()
             self._count(calls=1, training_calls=torch.is_grad_enabled() and module.training)
-        self._resumes = self.conditions.pause()
+        is_users = any(counters.users_modules(module))
+        self._model_call.enter_context(self.conditions.in_model() if is_users else self.conditions.paused())
         return True
 
     def leave_model(self, module: nn.Module, output: Any, returned: bool) -> None:
-        if self._resumes:
-            self.conditions.resume()
+        self._model_call.close()
 
     def wrap_backward(self, original: Any) -> Any:
         """Count backward passes. In a script that updates its weights by hand, each stands for a step."""
@@ -188,6 +189,8 @@ class _FastForward:
         self._end = self._end or decision.end
         if decision.is_idle:
             self.passes.end_streams()
+            if not self._has_ended_streams and any(map(passes.is_stream, growth.loops)):
+                self._has_ended_streams, self._last_news = True, self._steps
         if decision.jump and decision.begins_epoch == begins_epoch and not decision.end:
             for key, amount in self._to_move(unit, growth, decision).items():
                 remaining = current[key].remaining
@@ -222,7 +225,7 @@ class _FastForward:
             loops=growth.loops,
             ending_loops=frozenset(growth.loops[key] for key in ending if not passes.is_sized(key)),
             is_idle=unit is Unit.STEP and jump is None,
-            end=self._why_end(),
+            end=self._why_end(growth),
         )
 
     def _has_seen_enough(self, unit: Unit, growth: Growth) -> bool:
@@ -262,7 +265,7 @@ class _FastForward:
 
     # The end.
 
-    def _why_end(self) -> NotChecked | None:
+    def _why_end(self, growth: Growth) -> NotChecked | None:
         """Return why the script should be ended now: the budget is spent, or it has no end and nothing left to show."""
         if self.conditions.finished > self._finished:
             self._finished, self._last_news = self.conditions.finished, self._steps
@@ -274,8 +277,9 @@ class _FastForward:
         if is_spent:
             return self._out_of_time(next((condition.site for condition in coming if condition.is_users), None))
         is_waiting = any(not (condition.was_due or condition.is_within_epoch) for condition in coming)
-        is_idle = self._steps - self._last_news >= IDLE_STEPS and not is_waiting
-        if is_idle and not loop_source.has_more_to_run(user_stack()):
+        is_in_first_stream = any(map(passes.is_stream, growth.loops)) and not self._has_ended_streams
+        is_idle = self._steps - self._last_news >= IDLE_STEPS and not (is_waiting or is_in_first_stream)
+        if is_idle and not loop_source.has_more_to_run(user_stack(), self.conditions.lines_run):
             return script_cut_short(f"--quick ended it after {self._steps} optimizer steps; nothing follows its loop")
         return None
 
@@ -289,19 +293,27 @@ class _FastForward:
         self.conditions.pause()
         if not (self._leader and (pacing.has_jumped or self._end)) or os.environ.get("RANK", "0") != "0":
             return
-        waiting = self.conditions.unpredictable()
+        if not running_loops.is_supported():
+            newest = ".".join(map(str, running_loops.NEWEST_PYTHON))
+            self._session.skip(
+                "jumps in `for` loops", f"--quick makes them only in CPython up to {newest}, with the GIL"
+            )
+        waiting = self.conditions.not_reached(is_cut_short=self._end is not None)
         for place in waiting:
-            self._session.skip(f"the condition at {line(place)}", "--quick cannot tell when it is due")
-        is_out_of_time = self._end is not None and self._end.kind == "inconclusive"
+            reason = (
+                "--quick could not move the script on to where it is due; make it come sooner, or leave out --quick"
+            )
+            self._session.skip(f"the condition at {line(place)}", reason)
         for made_at in dict.fromkeys(self.passes.unread.values()):
             what = f"the DataLoader made at {line(made_at)}"
-            if is_out_of_time:
-                self._session.skip(what, "--quick ended the script before it was read", "inconclusive")
-            elif waiting:
+            if waiting and not (self._end and self._end.kind == "inconclusive"):
                 reason = (
                     f"it was never read, perhaps because --quick did not wait for {line(waiting[0])}; make that come "
                     "sooner with the script's own options, or leave out --quick"
                 )
+                self._session.skip(what, reason, "inconclusive")
+            elif self._end:
+                reason = "--quick ended the script before it was read; shorten it with its own options instead"
                 self._session.skip(what, reason, "inconclusive")
             else:
                 self._session.skip(what, "the script reached its end without reading it")

@@ -8,6 +8,7 @@ from dpaudit.processes.quick.conditions import Unit
 from dpaudit.processes.quick.counters import Counter
 
 MOST_SETTLING_STEPS = 2  # after which the loops' pace counts as irregular
+MOST_PREFETCHED = 16  # steps that an epoch may have left when a prefetcher has read its last batch
 
 
 class Totals(NamedTuple):
@@ -37,10 +38,13 @@ class GrowthMeter:
         self._marks: dict[Unit, tuple[dict[str, int], Totals]] = {}
         self._latest: dict[str, int] = {}  # the changes in the latest step
         self._rates: dict[str, int] = {}  # of the counters that have grown alike in two steps in a row
-        self._step_loops: set[str] = set()  # that have advanced from one step to the next
+        # The loops that have advanced from one step to the next, each with its position when it was last seen. Behind a
+        # prefetcher, a pass has ended before its last step.
+        self._step_loops: dict[str, int] = {}
         self._wrapping: set[str] = set()  # counters that have fallen within an epoch, as a place in a buffer does
         self._steps_in_epoch = 0
         self._unsteady_steps = 0  # in a row, in which a loop has advanced otherwise than before
+        self._steps_to_drain = 0  # that may remain of an epoch whose loop has ended
 
     @property
     def is_early_in_epoch(self) -> bool:
@@ -51,12 +55,12 @@ class GrowthMeter:
         """Return whether this is the first step of an epoch: a loop that advances with the steps has started again."""
         if Unit.STEP not in self._marks:
             return True
-        values, _ = self._marks[Unit.STEP]
-        return any(counters[key].value < values[key] for key in self._step_loops & counters.keys() & values.keys())
+        return any(key in counters and counters[key].value < position for key, position in self._step_loops.items())
 
     def measure(self, unit: Unit, counters: Mapping[str, Counter], totals: Totals) -> Growth:
         """Return the growth since the latest mark of this unit. Call it once for each step."""
         self._steps_in_epoch = 1 if unit is Unit.EPOCH else self._steps_in_epoch + 1
+        self._steps_to_drain = 0 if unit is Unit.EPOCH else max(self._steps_to_drain - 1, 0)
         if unit not in self._marks:
             return Growth()
         values, earlier_totals = self._marks[unit]
@@ -71,14 +75,21 @@ class GrowthMeter:
             known = self._latest.items() | self._rates.items()
             steady = {key: amount for key, amount in steady.items() if (key, amount) in known}
             self._latest, self._rates = growing, self._rates | steady
-            self._step_loops |= loops.keys()
+            if (self._step_loops.keys() & values.keys()) - counters.keys():
+                self._steps_to_drain = MOST_PREFETCHED
+            elif loops.keys() - self._step_loops.keys():  # the training has gone on to another loop
+                self._steps_to_drain = 0
+            self._step_loops |= dict.fromkeys(loops, 0)
             self._unsteady_steps = self._unsteady_steps + 1 if loops.keys() - steady.keys() else 0
             if not self.is_early_in_epoch:
                 self._wrapping |= {key for key, amount in changes.items() if amount < 0}
         varying = frozenset(key for key, amount in changes.items() if amount and key not in steady)
-        return Growth(work, True, steady, varying, loops, 0 < self._unsteady_steps <= MOST_SETTLING_STEPS)
+        is_settling = 0 < self._unsteady_steps <= MOST_SETTLING_STEPS
+        is_regular = not self._steps_to_drain or any(counters[key].remaining is not None for key in loops)
+        return Growth(work, is_regular, steady, varying, loops, is_settling)
 
     def mark(self, unit: Unit, counters: Mapping[str, Counter], totals: Totals) -> None:
         """Begin a new step, and a new epoch if that is the unit."""
         values = {key: counter.value for key, counter in counters.items()}
+        self._step_loops |= {key: values[key] for key in self._step_loops.keys() & values.keys()}
         self._marks[Unit.STEP] = self._marks[unit] = values, totals

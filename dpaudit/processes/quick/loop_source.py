@@ -2,10 +2,9 @@
 
 import ast
 import linecache
-import math
 import re
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Container, Sequence
+from functools import cache
 from itertools import islice
 
 from dpaudit.report.records import Location
@@ -41,19 +40,44 @@ def expects_more(stack: Sequence[Location]) -> bool:
     return is_next and not any(re.search(r"\b(StopIteration|(Base)?Exception)\b", types) for types in caught)
 
 
-def has_more_to_run(stack: Sequence[Location]) -> bool:
-    """Return whether a statement follows the outermost loop in a stack, and that loop has a way to end."""
-    has_more = False
+def has_more_to_run(stack: Sequence[Location], lines_run: Container[tuple[str, int]]) -> bool:
+    """Return whether a loop in this stack can end, and is followed by statements of which none has run yet.
+
+    Below the stack's innermost line there may be a further loop, a library's.
+    """
+    following: list[tuple[str, int]] = []  # the lines between the end of the current loop and that of the one around it
+
+    def is_new() -> bool:
+        return bool(following) and not any(line in lines_run for line in following)
+
     for place in reversed(stack):
-        around = _around(place)
-        scope = max((node for node in around if isinstance(node, _SCOPE)), key=lambda node: node.lineno, default=None)
-        start, end = (scope.lineno, scope.end_lineno or place.line) if scope else (0, math.inf)
-        loops = [node for node in around if isinstance(node, ast.For | ast.While) and node.lineno > start]
-        after = max((node.end_lineno or place.line for node in loops), default=place.line)
-        has_more |= any(isinstance(node, ast.stmt) and after < node.lineno <= end for node in _nodes(place.file))
-        if loops:
-            return has_more and not _is_endless(min(loops, key=lambda node: node.lineno))
-    return has_more
+        for statement, later in _statements_around(place):
+            following += (
+                (place.file, line) for node in later for line in range(node.lineno, (node.end_lineno or 0) + 1)
+            )
+            if isinstance(statement, ast.For | ast.While):
+                if is_new() and not _is_endless(statement):
+                    return True
+                following = []
+    return is_new()
+
+
+def _statements_around(place: Location) -> list[tuple[ast.stmt, list[ast.stmt]]]:
+    """Return the statements of a function that span this line, outermost first, each with the rest of its block."""
+    around = {node for node in _around(place) if isinstance(node, ast.stmt)}
+    found: list[tuple[ast.stmt, list[ast.stmt]]] = []
+    for block in _blocks(place.file):
+        for index, statement in enumerate(block):
+            if statement in around:
+                found = [] if isinstance(statement, _SCOPE) else [*found, (statement, block[index + 1 :])]
+    return found
+
+
+@cache
+def _blocks(file: str) -> list[list[ast.stmt]]:
+    """Return the lists of statements in a file, each before those inside it."""
+    parts = (getattr(node, name, None) for node in ast.walk(_tree(file)) for name in ("body", "orelse", "finalbody"))
+    return [part for part in parts if isinstance(part, list)]
 
 
 def _is_endless(loop: ast.For | ast.While) -> bool:
@@ -72,11 +96,20 @@ def _around(place: Location) -> list[ast.stmt | ast.expr]:
     return [node for node in _nodes(place.file) if node.lineno <= place.line <= (node.end_lineno or node.lineno)]
 
 
-@lru_cache(maxsize=8)
+@cache
 def _nodes(file: str) -> list[ast.stmt | ast.expr]:
     """Return all statements and expressions of a file."""
+    return [node for node in ast.walk(_tree(file)) if isinstance(node, ast.stmt | ast.expr)]
+
+
+@cache
+def _tree(file: str) -> ast.Module:
+    return parse(file)
+
+
+def parse(file: str) -> ast.Module:
+    """Return a source file's syntax tree, which is empty if the file was made unreadable while the job ran."""
     try:
-        tree = ast.parse("".join(linecache.getlines(file)))
-    except SyntaxError:  # the file was edited while the job ran
-        return []
-    return [node for node in ast.walk(tree) if isinstance(node, ast.stmt | ast.expr)]
+        return ast.parse("".join(linecache.getlines(file)))
+    except (SyntaxError, ValueError):
+        return ast.Module([], [])

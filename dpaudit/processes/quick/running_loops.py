@@ -1,26 +1,37 @@
 """Finds the iterators of the ``for`` loops that a frame is in, and moves iterators on. Does not import torch.
 
-Python keeps such an iterator on the frame's value stack and offers no way to it, so this reads CPython's memory. The
-bytecode says which slots are in use. On any interpreter but those listed here, no loop is found.
+Python keeps such an iterator on the frame's value stack and offers no way to it, so this reads CPython's memory. A
+wrong address would crash the script, so each is read only where all of this holds:
+
+- The interpreter is one whose headers were checked, and objects of our own have the expected layout (``is_supported``).
+- The bytecode says that the slot holds a loop's iterator at the frame's current instruction.
+- Nothing can have freed that iterator: the frame is this thread's, and no finalizer is running. A suspended generator
+  may be resumed by another thread, so its iterators are taken from what the garbage collector says that it holds.
 """
 
 import ctypes
 import dis
+import gc
 import itertools
 import operator
 import sys
+import sysconfig
 from collections.abc import Callable
 from functools import cache, lru_cache, partial
-from types import CodeType, FrameType
+from types import CodeType, FrameType, GeneratorType
 from typing import Any, NamedTuple
 
-IS_SUPPORTED = sys.implementation.name == "cpython" and sys.version_info < (3, 15)
+from dpaudit.core import frames
+
+NEWEST_PYTHON = 3, 14  # raise it once its frames and its bytecode for loops have been checked
 
 _WORD = ctypes.sizeof(ctypes.c_void_p)
 _TAG_BITS = 3  # from Python 3.14 on, a slot's lowest bits are flags
 _LEAVING = {"RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE"}
 _ALWAYS_JUMPING = {"JUMP_FORWARD", "JUMP_ABSOLUTE", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT"}
 _SEQUENCE_ITERATORS = {type(iter(range(1))), type(iter([0])), type(iter((0,)))}
+_INDEX = 0  # the field of an enumerate or a count
+_NEXT, _STOP, _STRIDE, _TAKEN = 1, 2, 3, 4  # the fields of an islice
 
 
 class Progress(NamedTuple):
@@ -31,16 +42,34 @@ class Progress(NamedTuple):
     advance: Callable[[int], None]  # passes over so many items, without asking an inner iterator for them
 
 
+@cache
+def is_supported() -> bool:
+    """Return whether this interpreter's memory may be read. If not, no loop is found."""
+    is_known = sys.implementation.name == "cpython" and sys.version_info[:2] <= NEWEST_PYTHON
+    if not is_known or sysconfig.get_config_var("Py_GIL_DISABLED"):
+        return False
+    next(sliced := itertools.islice(itertools.count(), 3, 11, 2))
+    return (
+        [_field(sliced, number).value for number in (_NEXT, _STOP, _STRIDE, _TAKEN)] == [5, 11, 2, 4]
+        and _field(enumerate((), 7), _INDEX).value == _field(itertools.count(7), _INDEX).value == 7
+        and _stack_shift() is not None
+    )
+
+
 def iterators(frame: FrameType) -> list[Any]:
-    """Return the iterators of the loops that a frame of this thread, or of a suspended generator, is in."""
-    if not IS_SUPPORTED:
+    """Return the iterators of the loops that a running frame of this thread is in, outermost first."""
+    stack = list(frames.outwards())
+    if not is_supported() or frame not in stack or _is_finalizing(stack[: stack.index(frame)]):
         return []
-    code, slots = frame.f_code, _slots_of_loops(frame.f_code)
-    offset = max((offset for offset in slots if offset <= frame.f_lasti), default=None)
-    cells = code.co_cellvars if sys.version_info < (3, 11) else set(code.co_cellvars) - set(code.co_varnames)
-    stack = _data(frame) + (_first_variable() + code.co_nlocals + len(cells) + len(code.co_freevars)) * _WORD
-    addresses = [_address_at(stack + slot * _WORD) for slot in slots.get(offset, ())] if offset is not None else []
-    return [ctypes.cast(address, ctypes.py_object).value for address in addresses if address]
+    return [ctypes.cast(address, ctypes.py_object).value for address in _addresses(frame) if address]
+
+
+def iterators_in(generator: "GeneratorType[Any, Any, Any]") -> list[Any]:
+    """Return the iterators of the loops that a suspended generator is in, outermost first."""
+    if not is_supported() or (frame := generator.gi_frame) is None or generator.gi_running:
+        return []
+    held = {id(part): part for part in gc.get_referents(generator, frame)}
+    return [held[address] for address in _addresses(frame) if address in held]
 
 
 def progress(iterator: Any) -> Progress | None:
@@ -49,12 +78,13 @@ def progress(iterator: Any) -> Progress | None:
     if kind in _SEQUENCE_ITERATORS:
         remaining = operator.length_hint(iterator)
         return Progress(-remaining, remaining, partial(_advance_in_sequence, iterator))
-    if IS_SUPPORTED and kind in (enumerate, itertools.count):
-        index = _field(iterator, 0)
-        return Progress(index.value, None, partial(_add_to, iterator, [0])) if index.value != sys.maxsize else None
-    if IS_SUPPORTED and kind is itertools.islice:
-        _, stop, stride, taken = (_field(iterator, number).value for number in (1, 2, 3, 4))
-        advance = partial(_add_to, iterator, [1, 4])
+    if kind in (enumerate, itertools.count) and is_supported():
+        index = _field(iterator, _INDEX).value
+        is_elsewhere = index == sys.maxsize  # it counts in a Python object, as it does for any stride but 1
+        return None if is_elsewhere else Progress(index, None, partial(_add_to, iterator, [_INDEX]))
+    if kind is itertools.islice and is_supported():
+        stop, stride, taken = (_field(iterator, number).value for number in (_STOP, _STRIDE, _TAKEN))
+        advance = partial(_add_to, iterator, [_NEXT, _TAKEN])
         return Progress(taken, None if stop < 0 else stop - taken, advance) if stride == 1 else None
     return None
 
@@ -64,6 +94,14 @@ def assign(frame: FrameType, name: str, value: object) -> None:
     frame.f_locals[name] = value
     if sys.version_info < (3, 13):
         ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
+
+
+def _is_finalizing(callees: list[FrameType]) -> bool:
+    """Return whether these frames may run because a caller is dropping its iterators, whose slots are then stale."""
+    error = sys.exc_info()[1]
+    while error is not None and not isinstance(error, GeneratorExit):
+        error = error.__context__
+    return error is not None or any(frame.f_code.co_name == "__del__" for frame in callees)
 
 
 def _advance_in_sequence(iterator: Any, items: int) -> None:
@@ -79,7 +117,16 @@ def _field(iterator: Any, number: int) -> ctypes.c_ssize_t:
 
 def _add_to(iterator: Any, fields: list[int], items: int) -> None:
     for number in fields:
-        _field(iterator, number).value += items
+        field = _field(iterator, number)
+        field.value = min(field.value + items, sys.maxsize - 1)
+
+
+def _addresses(frame: FrameType) -> list[int]:
+    """Return the addresses in the slots that hold the iterators of a frame's loops."""
+    slots = _slots_of_loops(frame.f_code)
+    offset = max((offset for offset in slots if offset <= frame.f_lasti), default=-1)
+    start = _stack_start(frame) + (_stack_shift() or 0)
+    return [_address_at(_data(frame) + start + slot * _WORD) for slot in slots.get(offset, ())]
 
 
 def _address_at(place: int) -> int:
@@ -91,36 +138,45 @@ def _data(frame: FrameType) -> int:
     return id(frame) if sys.version_info < (3, 11) else _address_at(id(frame) + object.__basicsize__ + _WORD)
 
 
+def _stack_start(frame: FrameType) -> int:
+    """Return the bytes that precede the value stack, by the frame's own account of its size."""
+    return frame.__sizeof__() - frame.f_code.co_stacksize * _WORD
+
+
 @cache
-def _first_variable() -> int:
-    """Return the number of words that precede the variables in that structure."""
-
-    def find(marker: object) -> int:
-        data, word = _data(sys._getframe()), 0
-        while _address_at(data + word * _WORD) != id(marker):
-            word += 1
-        return word
-
-    return find(object())
+def _stack_shift() -> int | None:
+    """Return what to add to ``_stack_start`` for the stack's place in ``_data``, or None if no loop is found there."""
+    frame, loops = sys._getframe(), [iter([0]), iter([0])]
+    for _ in loops[0]:
+        for _ in loops[1]:
+            for shift in range(0, -min(_stack_start(frame), FrameType.__basicsize__ + _WORD), -_WORD):
+                place = _data(frame) + _stack_start(frame) + shift
+                if [_address_at(place), _address_at(place + _WORD)] == list(map(id, loops)):
+                    return shift
+    return None
 
 
 @lru_cache(maxsize=256)
 def _slots_of_loops(code: CodeType) -> dict[int, tuple[int, ...]]:
-    """Return, for each instruction's offset, the slots of the value stack that hold a loop's iterator while it runs."""
+    """Return, for each instruction's offset, the slots of the value stack that hold a loop's iterator while it runs.
+
+    The result is empty for bytecode whose stack does not add up.
+    """
     instructions = list(dis.get_instructions(code))
     places = {instruction.offset: place for place, instruction in enumerate(instructions)}
     slots: dict[int, tuple[int, ...]] = dict.fromkeys(places, ())
-    visited: set[int] = set()
+    depths: dict[int, int] = {}
     pending: list[tuple[int, int, tuple[int, ...]]] = [(0, 0, ())]
     while pending:
         place, depth, loops = pending.pop()
-        if place in visited or place == len(instructions):
-            continue
-        if depth > code.co_stacksize:
+        if depth > code.co_stacksize or depths.get(place, depth) != depth:
             return {}
-        visited.add(place)
-        instruction = instructions[place]
-        loops = tuple(slot for slot in loops if slot < depth)
+        if place in depths or place == len(instructions):
+            continue
+        depths[place], instruction = depth, instructions[place]
+        # A `return` inside a loop swaps its value with the iterator.
+        swapped = {"SWAP": instruction.argval, "ROT_TWO": 2}.get(instruction.opname, 0)
+        loops = tuple(slot for slot in loops if slot < depth - swapped)
         if instruction.opname == "FOR_ITER" and depth - 1 not in loops:
             loops += (depth - 1,)
         slots[instruction.offset] = loops

@@ -58,7 +58,7 @@ def is_supported() -> bool:
 
 def iterators(frame: FrameType) -> list[Any]:
     """Return the iterators of the loops that a running frame of this thread is in, outermost first."""
-    stack = list(frames.outwards())
+    stack = list(frames.outwards(sys._getframe(1)))  # with this frame in it, a cycle would keep the script's tensors
     if not is_supported() or frame not in stack or _is_finalizing(stack[: stack.index(frame)]):
         return []
     return [ctypes.cast(address, ctypes.py_object).value for address in _addresses(frame) if address]
@@ -146,11 +146,11 @@ def _stack_start(frame: FrameType) -> int:
 @cache
 def _stack_shift() -> int | None:
     """Return what to add to ``_stack_start`` for the stack's place in ``_data``, or None if no loop is found there."""
-    frame, loops = sys._getframe(), [iter([0]), iter([0])]
+    loops, data, start = [iter([0]), iter([0])], _data(sys._getframe()), _stack_start(sys._getframe())
     for _ in loops[0]:
         for _ in loops[1]:
-            for shift in range(0, -min(_stack_start(frame), FrameType.__basicsize__ + _WORD), -_WORD):
-                place = _data(frame) + _stack_start(frame) + shift
+            for shift in range(0, -min(start, FrameType.__basicsize__ + _WORD), -_WORD):
+                place = data + start + shift
                 if [_address_at(place), _address_at(place + _WORD)] == list(map(id, loops)):
                     return shift
     return None

@@ -166,7 +166,7 @@ class Reference(Callbacks):
             self._stop()
         stages = [event for window in tape.windows for event in window.events.get("stage", ())]
         theirs |= shards.joined(stages, tensors)
-        self._add(self._initial_weights.repeated(shards.repeated, theirs, tensors, self.step))
+        self._add(self._initial_weights.repeated(shards.by_hand.repeated, theirs, tensors, self.step))
         if self._evidence.initial_weights is None:
             self._add(self._initial_weights.compare(theirs, tensors, self.step))
         weights.write(tensors, theirs)
@@ -240,7 +240,7 @@ class Reference(Callbacks):
 
     def on_operation(self, operation: str, operands: list[Tensor], written: list[Tensor], result: Any) -> None:
         self._trace.on_operation(operation, operands, result)
-        if self._state.shards.finds_fused_layer(operands, result):
+        if self._state.shards.by_hand.finds_fused_layer(operands, result):
             self._state.unequal |= {Unequal.FUSED_LAYER}
             self._state.is_evaluation_unequal = True
         if operation == "item" and isinstance(result, int | float):
@@ -317,7 +317,9 @@ class Reference(Callbacks):
         if not self.facts.continues:
             self.schedule.on_optimizer_step(optimizer, state.batch)
         if state.shards.cuts and self.step == 1:
-            tables = {name: state.shards.records(self.models.tensors(name)) for name in self._evidence.variables}
+            tables = {
+                name: state.shards.by_hand.records(self.models.tensors(name)) for name in self._evidence.variables
+            }
             self._set(cut_parameters=tables)
         if not result.can_go_on:
             self._stop()

@@ -109,7 +109,7 @@ class StepChecks:
     def before_step(self, optimizer: Optimizer, reference: StepFacts, trace: Trace) -> StepResult:
         """Compare all that goes into this step, and give the reference the ranks' state, gradients and settings."""
         state, tensors = self._state, self._models.tensors()
-        state.shards.correct_cuts(tensors)
+        state.shards.by_hand.correct_cuts(tensors)
         events = state.tape.take("step")
         ranks: list[StepFacts] = [event.facts for event in events]
         rounding = max(facts.rounding for facts in (reference, *ranks))

@@ -28,6 +28,11 @@ class Spare(NamedTuple):
     values: Tensor
 
 
+def plain(value: Any) -> Any:
+    """Return a value from the tape, or the tensor in it if it is a ``Spare``."""
+    return value.values if isinstance(value, Spare) else value
+
+
 def for_tape(tensors: Tensors, is_first: bool, *, gradients: bool = False) -> dict[str, Any]:
     """Return this rank's values or shards of the tensors, or of their gradients."""
     values: dict[str, Any] = {}

@@ -38,24 +38,22 @@ def host_tensor(operation: str) -> Refusal:
     )
 
 
+def _layout(error: str, message: str, shape: tuple[int, ...], strides: tuple[int, ...], remark: str = "") -> Refusal:
+    advice = "pass tensor.contiguous(), and read the result from that copy"
+    return _refusal(ValueError(error), message, advice, f"its shape is {shape} and its strides are {strides}{remark}")
+
+
 def not_contiguous(operation: str, shape: tuple[int, ...], strides: tuple[int, ...]) -> Refusal:
     """Return the refusal of a tensor that is not contiguous."""
-    return _refusal(
-        ValueError("Tensors must be contiguous"),
-        f"{operation} is given a tensor that is not contiguous, which NCCL refuses",
-        "pass tensor.contiguous(), and read the result from that copy",
-        f"its shape is {shape} and its strides are {strides}",
-    )
+    message = f"{operation} is given a tensor that is not contiguous, which NCCL refuses"
+    return _layout("Tensors must be contiguous", message, shape, strides)
 
 
 def has_gaps(operation: str, shape: tuple[int, ...], strides: tuple[int, ...]) -> Refusal:
     """Return the refusal of a tensor whose elements are not one block of memory."""
-    return _refusal(
-        ValueError("Tensors must be non-overlapping and dense"),
-        f"{operation} is given a tensor whose elements are not one block of memory, as NCCL needs them",
-        "pass tensor.contiguous(), and read the result from that copy",
-        f"its shape is {shape} and its strides are {strides}; where torch does not check this, the values are wrong",
-    )
+    message = f"{operation} is given a tensor whose elements are not one block of memory, as NCCL needs them"
+    remark = "; where torch does not check this, the values are wrong"
+    return _layout("Tensors must be non-overlapping and dense", message, shape, strides, remark)
 
 
 def sparse(operation: str, by_ddp: bool) -> Refusal:

@@ -1,4 +1,4 @@
-"""Virtual GPUs for a whole script. They reach its threads, raise as CUDA does with a finding, and undo its defaults."""
+"""Virtual GPUs for a whole script. They reach its threads and forks, and raise as CUDA does, with a finding."""
 
 import copy
 import functools
@@ -8,7 +8,7 @@ import re
 import sys
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -17,29 +17,13 @@ from torch.utils.data import get_worker_info
 
 from dpaudit.core import frames
 from dpaudit.core.environment import VISIBLE
-from dpaudit.core.imports import patched_on_import
-from dpaudit.core.patches import Patch, Shared, patched
+from dpaudit.core.patches import Shared, patched
 from dpaudit.core.storage_tags import tag_carrier
 from dpaudit.core.torch_private import dynamo as private_dynamo
-from dpaudit.core.torch_private import modes as private_modes
 from dpaudit.core.torch_private import tensors as private_tensors
 from dpaudit.core.trees import tensors_in
 from dpaudit.report.records import Finding, NotChecked
-from dpaudit.virtual import (
-    absent_packages,
-    apex_optimizers,
-    cuda_calls,
-    cuda_classes,
-    flash_attention,
-    gpu_only,
-    legacy,
-    refusals,
-    rules,
-    shortcuts,
-    tracebacks,
-    triton_kernels,
-    turns,
-)
+from dpaudit.virtual import cuda_process, gpu_only, refusals, rules, shortcuts, tracebacks, turns
 from dpaudit.virtual.gpus import VirtualGpus, patches_for
 from dpaudit.virtual.machine import EmulatedCall, Machine, active, this_thread
 from dpaudit.virtual.operators import getter
@@ -47,8 +31,6 @@ from dpaudit.virtual.tags import DeviceTag, set_tag, tag_untagged
 
 __tracebackhide__ = True
 
-# Defaults that keep libraries from fetching CUDA kernels as soon as they see a GPU.
-_ENVIRONMENT = {"USE_HUB_KERNELS": "NO"}
 _FORKED = (
     "Cannot re-initialize CUDA in forked subprocess. To use CUDA with multiprocessing, you must use the 'spawn' start "
     "method"
@@ -79,7 +61,7 @@ class ScriptGpus(VirtualGpus):
         """Make ``count`` GPUs. ``inherited`` is the value of CUDA_VISIBLE_DEVICES before the script started."""
         self.recorder = recorder
         self.process = _Process(inherited)
-        super().__init__(count, _backing())
+        super().__init__(count, cuda_process.backing_device())
 
     @property
     def count(self) -> int:
@@ -225,15 +207,12 @@ class ScriptGpus(VirtualGpus):
         _follow_forks()
         cleanup = self.process.cleanup
         cleanup.enter_context(_patches)
+        cleanup.enter_context(cuda_process.cuda_build)
         if self.on_cpu:
-            cleanup.enter_context(_stand_ins)
+            cleanup.enter_context(cuda_process.kernels_of_packages)
         super().__enter__()
         cleanup.callback(super().__exit__)
-        cleanup.callback(_restore_default_device, private_modes.lasting_default_device())
-        cleanup.callback(_restore_default_type, Machine.default_type_is_cuda)
-        for name in _ENVIRONMENT.keys() - os.environ.keys():
-            os.environ[name] = _ENVIRONMENT[name]
-            cleanup.callback(os.environ.pop, name, None)
+        cleanup.enter_context(cuda_process.script_defaults())
         return self
 
     def __exit__(self, *exception: Any) -> None:
@@ -251,25 +230,6 @@ def _as_replica(module: Any, /, *args: Any, **kwargs: Any) -> Any:
         return module(*args, **kwargs)
     finally:
         gpus.in_replica = before
-
-
-def _backing() -> torch.device:
-    """Return the device that really computes: an outer machine's, the real GPU if there is one, or the CPU."""
-    if (outer := active()) is not None:
-        return outer.backing
-    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
-
-
-def _restore_default_device(before: torch.device | None) -> None:
-    """Undo a default device of cuda, with which every later tensor would fail."""
-    now = private_modes.lasting_default_device()
-    if now != before and now is not None and now.type == "cuda":
-        torch.set_default_device(before)
-
-
-def _restore_default_type(was_cuda: bool) -> None:
-    if Machine.default_type_is_cuda and not was_cuda:
-        torch.set_default_tensor_type(torch.empty(0, device="cpu").type())
 
 
 def _start_thread(gpus: Machine, original: Any, thread: threading.Thread) -> None:
@@ -302,16 +262,6 @@ def _compile(gpus: Machine, original: Any, model: Any = None, **options: Any) ->
     return original(model, backend="eager", disable=options.get("disable", False))
 
 
-def _set_default_tensor_type(gpus: Machine, original: Any, t: Any) -> None:
-    """Emulate ``torch.set_default_tensor_type``, where a CUDA type also sets the default device."""
-    tensor_type: Any = functools.reduce(getattr, t.split(".")[1:], torch) if isinstance(t, str) else t
-    Machine.default_type_is_cuda = getattr(tensor_type, "is_cuda", False) is True
-    if Machine.default_type_is_cuda:
-        torch.set_default_dtype(tensor_type.dtype)
-    if not (Machine.default_type_is_cuda and gpus.on_cpu):
-        original(tensor_type.real if isinstance(tensor_type, legacy.TensorType) else tensor_type)
-
-
 @functools.cache
 def _follow_forks() -> None:
     """Register, once, a hook that tells a forked child whether its parent had initialized CUDA."""
@@ -334,30 +284,7 @@ def _emulated_calls() -> Iterator[EmulatedCall]:
     yield threading.Thread, "start", _start_thread
     yield sys, "excepthook", _excepthook
     yield torch, "compile", _compile
-    yield torch, "set_default_tensor_type", _set_default_tensor_type
     yield from refusals.emulated_calls()
-    yield from cuda_calls.other_accelerators_hidden()
 
 
-def _as_a_cuda_build() -> Iterator[Patch]:
-    """Yield patches for what scripts choose features by: the versions of CUDA and cuDNN, and stream priorities."""
-    if getattr(torch.version, "cuda", None) is None:
-        yield Patch(torch.version, "cuda", lambda _: "12.8", is_class=True)
-        yield Patch(torch.backends.cudnn, "version", lambda _: lambda: 90_000)
-        yield Patch(torch.backends.cudnn, "is_available", lambda _: lambda: True)
-    if _backing().type == "cpu":
-        yield Patch(torch.cuda, "Stream", lambda _: cuda_classes.CudaStream, is_class=True)
-
-
-@contextmanager
-def _standing_in() -> Iterator[None]:
-    """Open the stand-ins for the kernels of other packages. A release without one of their names fails by itself."""
-    with (
-        patched_on_import([*triton_kernels.rows(), *flash_attention.rows()], optional=True),
-        absent_packages.supplying(flash_attention.MODULES | apex_optimizers.MODULES),
-    ):
-        yield
-
-
-_stand_ins = Shared(_standing_in)
-_patches = Shared(lambda: patched([*patches_for(_emulated_calls()), *_as_a_cuda_build(), *tracebacks.patches()]))
+_patches = Shared(lambda: patched([*patches_for(_emulated_calls()), *tracebacks.patches()]))

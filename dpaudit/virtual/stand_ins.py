@@ -6,7 +6,7 @@ A stand-in is listed in the report once it has run. Where a real GPU is the back
     row = "somelib.ops", "fused_step", FUSED_STEP.replacing(lambda original, *args: ...)  # for patched_on_import
     fused_step = FUSED_STEP.listed(adam_step)  # for a function that is handed to the library in some other way
 
-``gpus.py`` opens the rows of all libraries.
+``cuda_process.py`` opens the rows. DeepSpeed's also serve ranks without GPUs, so ``processes/`` opens those.
 """
 
 import functools

@@ -22,14 +22,14 @@ Take ``torch.ones(2).cuda(1) + torch.ones(2)`` in a script that dpaudit runs:
 
 The other files each emulate one part of torch:
 
-- torch.cuda: ``cuda_calls.py``, ``cuda_classes.py``, ``rng.py`` and ``legacy.py``.
+- torch.cuda: ``cuda_calls.py``, ``cuda_classes.py``, ``rng.py`` and ``legacy.py``; for a script, ``cuda_process.py``.
 - Kernels and autograd: ``kernels.py``, ``autocast.py``, ``cudnn.py``, ``backward.py`` and ``outside_mode.py``.
 - Stand-ins: ``triton_kernels.py``, ``triton_numbers.py``, ``flash_attention.py``, ``apex_optimizers.py`` and
   ``deepspeed_ops.py``, which share ``fused_adam.py``. ``absent_packages.py`` supplies packages that are not installed.
 - Checkpoints: ``saving.py``.
 - nn.DataParallel: ``scatter_gather.py``, ``turns.py`` and ``shortcuts.py``.
-- torch.distributed: ``nccl_groups.py``, ``nccl.py``, ``nccl_checks.py``, ``nccl_adapters.py``, ``nccl_rules.py``,
-  ``sync_batch_norm.py`` and ``dtensor.py``. ``rank_gpus.py`` finds tensors on another rank's GPU.
+- torch.distributed: ``nccl_groups.py``, ``nccl.py``, ``nccl_checks.py``, ``nccl_adapters.py``, ``nccl_work.py``,
+  ``nccl_rules.py``, ``sync_batch_norm.py`` and ``dtensor.py``. ``rank_gpus.py`` finds tensors on another rank's GPU.
 
 ``gpu_only.py`` recognises the errors of what is not emulated, such as a CUDA extension.
 """

@@ -26,7 +26,7 @@ from dpaudit.core.torch_private import modes as private_modes
 from dpaudit.core.torch_private import modules as private_modules
 from dpaudit.core.trees import tensors_in
 from dpaudit.observe.collectives import observing_collectives
-from dpaudit.virtual import nccl_adapters
+from dpaudit.virtual import nccl_adapters, nccl_work
 from dpaudit.virtual import nccl_checks as checks
 from dpaudit.virtual.machine import Machine, active
 from dpaudit.virtual.nccl_groups import background_group, group_patches, group_states
@@ -139,7 +139,7 @@ def _end_coalescing(end: Any) -> Any:
         if group not in group_states:
             return end(group, device)
         works, group_states[group].coalesced = group_states[group].coalesced or [], None
-        return SimpleNamespace(wait=lambda *timeout: all(work.wait(*timeout) for work in works))
+        return nccl_work.Messages(works, [])
 
     return finish
 

@@ -17,8 +17,8 @@ from dpaudit.core.torch_private import c10d as private_c10d
 from dpaudit.core.torch_private import dispatcher as private_dispatcher
 from dpaudit.core.torch_private import pytree as private_pytree
 from dpaudit.core.torch_private import tensors as private_tensors
-from dpaudit.core.torch_private.modes import no_function_modes
 from dpaudit.core.trees import tensors_in
+from dpaudit.virtual import nccl_work
 from dpaudit.virtual.machine import active
 
 _GLOO_AVERAGES = torch.__version__ >= "2.13"
@@ -56,11 +56,16 @@ def _padded(tensor: Tensor, size: int) -> Tensor:
     return torch.nn.functional.pad(_flat(tensor), (0, size - tensor.numel()))
 
 
-def _fill(work: Any, outputs: list[Tensor], parts: Any) -> Any:
-    """Wait for ``work``, copy the start of each flat part into its output, and return ``work``."""
-    work.wait()
+def _copy(outputs: list[Tensor], parts: Any) -> None:
+    """Copy the start of each flat part into its output."""
     for output, part in zip(outputs, parts, strict=True):
         output.detach().copy_(part[: output.numel()].view(output.shape))
+
+
+def _fill(work: Any, outputs: list[Tensor], parts: Any) -> Any:
+    """Wait for ``work``, copy its flat parts into the outputs, and return ``work``."""
+    work.wait()
+    _copy(outputs, parts)
     return work
 
 
@@ -161,43 +166,6 @@ def all_to_all(method: Any, group: Any, outputs: list[Tensor], tensors: list[Ten
     return _fill(work, outputs, result.split(received))
 
 
-class _StagedReceive(dist.Work if dist.is_available() else object):  # type: ignore[misc]
-    """The ``Work`` of a receive into staging tensors. Waiting copies them to the script's tensors."""
-
-    def __init__(self, work: Any, outputs: list[Tensor], staged: list[Tensor]) -> None:
-        super().__init__()
-        self._pending = [(work, outputs, [_flat(tensor) for tensor in staged])]
-
-    def wait(self, timeout: Any = None) -> bool:
-        with no_function_modes():
-            while self._pending:
-                _fill(*self._pending.pop())
-        return True
-
-
-class _WorkWithFuture(dist.Work if dist.is_available() else object):  # type: ignore[misc]
-    """The ``Work`` of a reduce_scatter. gloo's has no future, and writes the outputs anew at each wait."""
-
-    def __init__(self, work: Any, outputs: list[Tensor]) -> None:
-        super().__init__()
-        self._pending, self._outputs = [work], outputs
-
-    def wait(self, timeout: Any = None) -> bool:
-        while self._pending:
-            self._pending.pop().wait()
-        return True
-
-    def is_completed(self) -> bool:
-        return all(work.is_completed() for work in self._pending)
-
-    def get_future(self) -> Any:
-        """Finish the collective, and return a future that has its outputs."""
-        self.wait()
-        future: torch.futures.Future[list[Tensor]] = torch.futures.Future()
-        future.set_result(self._outputs)
-        return future
-
-
 def _staged(tensors: list[Tensor]) -> list[Tensor]:
     """Return the tensors as contiguous host memory, which gloo's messages need even where a real GPU is the backing."""
     return [tensor if tensor.is_cpu and tensor.is_contiguous() else tensor.cpu().contiguous() for tensor in tensors]
@@ -205,13 +173,14 @@ def _staged(tensors: list[Tensor]) -> list[Tensor]:
 
 def send(method: Any, group: Any, tensors: list[Tensor], *args: Any) -> Any:
     """Adapt tensors that are not contiguous host memory."""
-    return method(group, _staged(tensors), *args)
+    return nccl_work.Messages([method(group, _staged(tensors), *args)], tensors)
 
 
 def recv(method: Any, group: Any, tensors: list[Tensor], *args: Any) -> Any:
     """Adapt tensors that are not contiguous host memory."""
     work = method(group, staged := _staged(tensors), *args)
-    return work if staged[0] is tensors[0] else _StagedReceive(work, tensors, staged)
+    copy_back = None if staged[0] is tensors[0] else partial(_copy, tensors, list(map(_flat, staged)))
+    return nccl_work.Messages([work], tensors, copy_back)
 
 
 _ADAPTERS: dict[str, Callable[..., Any]] = {
@@ -269,7 +238,7 @@ def on_gloo(form: str, method: Any, group: Any, *args: Any, **kwargs: Any) -> An
         work = _ADAPTERS[form](_past_autograd(method), group, *args)
     else:
         work = _past_autograd(method)(group, *args, **kwargs)
-    return _WorkWithFuture(work, tensors_in(args[:1])) if work and form.startswith("reduce_scatter") else work
+    return nccl_work.ReduceScatter(work, tensors_in(args[:1])) if work and form.startswith("reduce_scatter") else work
 
 
 def _as_bytes(tensor: Tensor) -> Tensor:

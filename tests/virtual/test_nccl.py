@@ -1,6 +1,7 @@
 """NCCL's forms and refusals, on two ranks with virtual GPUs."""
 
 import os
+import time
 
 import pytest
 import torch
@@ -80,6 +81,13 @@ def uses_the_rest(rank):
     messages = [dist.P2POp(dist.isend, own, 1 - rank), dist.P2POp(dist.irecv, other := own.clone(), 1 - rank)]
     for work in dist.batch_isend_irecv(messages):
         work.wait()
+    sent = dist.isend(own, 1 - rank).get_future()  # before either rank has posted its receive
+    received = dist.irecv(torch.empty_like(own), 1 - rank).get_future().then(lambda future: future.value()[0].tolist())
+    assert torch.futures.wait_all([sent, received])[1] == other.tolist()
+    for work in (dist.isend(own, 1 - rank), dist.irecv(polled := torch.empty_like(own), 1 - rank))[::-1]:
+        while not work.is_completed():
+            time.sleep(0.001)
+        assert work.wait() and work.wait() and polled.tolist() == other.tolist()
     turned = torch.arange(4.0, device="cuda").mul(1 - rank).view(2, 2).T
     dist.recv(turned, 0) if rank else dist.send(turned, 1)
     assert turned.tolist() == [[0, 2], [1, 3]]

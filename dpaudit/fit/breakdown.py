@@ -168,8 +168,13 @@ class Breakdown:
         if not any(block.dtype.endswith("float16") for block in blocks):
             yield "autocast to bfloat16", saved(0.5, Role.ACTIVATIONS, Role.BACKWARD, Role.GATHERED, dtype="float32")
         yield "an optimizer with fused=True or foreach=False", saved(1, Role.OPTIMIZER_STEP)
-        yield "weights in bfloat16", saved(0.5, *MODEL_STATE, Role.OPTIMIZER_STEP, dtype="float32")
-        if not trace.is_sharded:
+        has_master_weights = any(block.role is Role.WEIGHTS and block.dtype.endswith("float16") for block in blocks)
+        if not (has_master_weights and (trace.is_sharded or trace.has_sharded_optimizer)):
+            yield "weights in bfloat16", saved(0.5, *MODEL_STATE, Role.OPTIMIZER_STEP, dtype="float32")
+        if trace.has_sharded_optimizer and not trace.is_sharded:
+            weights = dict.fromkeys(trace.model_weights, 1 - 1 / trace.world_size)
+            yield "sharding the weights too, with ZeRO-3 or FSDP", self._without(weights)
+        elif not trace.is_sharded:
             ranks = trace.world_size if trace.world_size > 1 else max(len(trace.events), 2)
             yield f"sharding with FSDP over {ranks} GPUs", saved(1 - 1 / ranks, *MODEL_STATE, Role.OPTIMIZER_STEP)
         if not forecast.expandable:

@@ -119,5 +119,7 @@ class Trace:
     least_capability: tuple[int, int] = (0, 0)  # of a card that has the attention kernels which were chosen
     uses_point_to_point: bool = False  # as the stages of a pipeline do, which are not alike
     is_sharded: bool = False
+    has_sharded_optimizer: bool = False  # it steps only this rank's part of the weights, as in ZeRO 1 and 2
+    model_weights: set[Block] = field(default_factory=set)  # the models' parameters, without an optimizer's copies
     is_compiled: bool = False
     has_called_model: bool = False

@@ -19,7 +19,7 @@ from dpaudit.core.torch_private import autograd as private_autograd
 from dpaudit.core.torch_private import modules as private_modules
 from dpaudit.core.torch_private.modes import no_function_modes
 from dpaudit.core.unwrapping import unwrap
-from dpaudit.fit.evidence import Bounded, Loop, Mark, Phase, Role
+from dpaudit.fit.evidence import Block, Bounded, Loop, Mark, Phase, Role
 from dpaudit.fit.inside.containers import Containers
 from dpaudit.fit.inside.ledger import entry_of
 from dpaudit.fit.inside.process import Process
@@ -33,11 +33,27 @@ from dpaudit.report.records import Location, Shape
 __tracebackhide__ = True
 
 
-def _assign(tensors: Iterable[Any], role: Role) -> None:
-    """Give a role to the blocks of these tensors."""
+def _blocks(tensors: Iterable[Any]) -> Iterator[Block]:
     for tensor in tensors:
         if isinstance(tensor, Tensor) and (entry := entry_of(tag_carrier(tensor))) is not None:
-            entry.block.role = role
+            yield entry.block
+
+
+def _assign(tensors: Iterable[Any], role: Role) -> None:
+    """Give a role to the blocks of these tensors."""
+    for block in _blocks(tensors):
+        block.role = role
+
+
+def _trainable_sizes(tensors: Iterable[Tensor]) -> dict[int, int]:
+    """Return the number of elements of each tensor that needs a gradient or has been given one, by its id."""
+    with no_function_modes():
+        return {id(tensor): tensor.numel() for tensor in tensors if tensor.requires_grad or tensor.grad is not None}
+
+
+def _local_optimizer(optimizer: Optimizer) -> Optimizer:
+    """Return the optimizer of this rank's shard inside a ZeroRedundancyOptimizer, and any other as it is."""
+    return local if isinstance(local := getattr(optimizer, "optim", None), Optimizer) else optimizer
 
 
 def _full_name(name: str, model_name: str) -> str:
@@ -61,6 +77,8 @@ class Phases(LoaderListener):
         self._in_model = False
         self._containers = Containers()
         self._unused_graphs: dict[Location | None, None] = {}  # of calls in eval mode since the last backward
+        self._trainable: dict[int, int] = {}  # the sizes of the models' parameters, by id
+        self._stepped: dict[int, int] = {}  # the same for the tensors that this rank's optimizers update
 
     @contextmanager
     def observing(self) -> Iterator[None]:
@@ -117,6 +135,8 @@ class Phases(LoaderListener):
                 name = f"{private_modules.unwrapped_name(name)}.".removeprefix("module.").removesuffix(".")
                 self._names[layer] = _full_name(name, type(unwrap(module)).__name__)
             _assign((*module.parameters(), *module.buffers()), Role.WEIGHTS)
+            self._ledger.trace.model_weights.update(_blocks(module.parameters()))
+            self._trainable |= _trainable_sizes(module.parameters())
             if self._ledger.trace.world_size > 1:
                 with self._process.session.guarded("the table of shards"):
                     list_shards(self._process, module, args, kwargs)
@@ -164,10 +184,22 @@ class Phases(LoaderListener):
             _assign((parameter.grad for parameter in parameters), Role.GRADIENTS)
         if isinstance(optimizer, torch.optim.LBFGS):
             self._process.cannot_forecast("LBFGS, whose history grows as the values decide")
+        self._note_sharding(optimizer)
         self._enter("optimizer step")
 
+    def _note_sharding(self, optimizer: Optimizer) -> None:
+        """Note whether the optimizers step a shard: fewer elements than the models have, in a copy or by an owner."""
+        local = _local_optimizer(optimizer)
+        self._stepped |= _trainable_sizes(tensor for group in local.param_groups for tensor in group["params"])
+        is_indirect = local is not optimizer or not self._stepped.keys() <= self._trainable.keys()
+        self._ledger.trace.has_sharded_optimizer = (
+            is_indirect
+            and self._ledger.trace.world_size > 1
+            and sum(self._stepped.values()) < sum(self._trainable.values())
+        )
+
     def _after_step(self, optimizer: Optimizer) -> None:
-        for holder in (optimizer, getattr(optimizer, "optim", None)):  # ZeroRedundancyOptimizer keeps its shard there
+        for holder in (optimizer, _local_optimizer(optimizer)):
             for state in getattr(holder, "state", {}).values():
                 _assign(trees.tensors(state, OUTPUT).values(), Role.OPTIMIZER_STATE)
         self._ledger.mark(Mark("other", self._ledger.now.step + 1, "step end", bounded=self._bounded_lists(None)))

@@ -39,7 +39,12 @@ def test_a_fault_is_found_at_its_line_and_its_twin_passes(words, rule, said):
 
 @pytest.mark.parametrize(
     "name, said",
-    [("pooled_in_place", "has no backward"), ("wrong_term_is_first", "statistics"), ("unawaited", "wait()")],
+    [
+        ("pooled_in_place", "has no backward"),
+        ("wrong_term_is_first", "statistics"),
+        ("unawaited", "wait()"),
+        ("own_count", "counts over the global batch"),
+    ],
 )
 def test_a_fault_far_from_the_loss_is_followed_to_its_line(name, said):
     only(small(name, "bug"), "gradient-mismatch", said, marked=name)

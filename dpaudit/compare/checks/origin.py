@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import pairwise
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -200,7 +201,7 @@ class Trace:
             return Origin("accumulated", facts.earlier_edits[0].location)
         if term := self._misweighted_term():
             return Origin("term", term.location, term.operation, ratio=term.weight)
-        if not state.accumulates and (first := self._first_other_scalar()):
+        if not state.accumulates and (first := self._first_other_scalar() or self._weighed_by_rank(gap)):
             return Origin("values", first.location, first.operation, is_statistic=not self._has_gathered)
         return in_backward or at_parameter or Origin("backward", facts.backward_at)
 
@@ -220,6 +221,18 @@ class Trace:
         return next(
             (each for each in in_loss if not is_ratio(each, 1, 1 / self._data_parallel_ranks)), self._scalars[-1]
         )
+
+    def _weighed_by_rank(self, gap: float) -> _Scalar | None:
+        """Return the number that weighs each rank's share of a sum differently, as a division by its own count does.
+
+        The losses may agree all the same: in a new model, every token has about the same.
+        """
+        for scalar, following in reversed(list(pairwise(self._scalars))):
+            gradients = [abs(other.gradient.total) for other in scalar.theirs]
+            is_sum = math.isclose(scalar.value, 1 / self._data_parallel_ranks, rel_tol=self._near)
+            if is_sum and not math.isclose(min(gradients), max(gradients), rel_tol=min(_ROUGH_FACTOR, gap / 4)):
+                return following
+        return None
 
     def _scaled_at(self, factor: float) -> _Scalar | None:
         """Return the number on the way to the loss at which this factor comes in, or None."""

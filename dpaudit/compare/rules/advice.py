@@ -155,8 +155,8 @@ def _for_sharded_gradient(gap: GradientGap, evidence: Evidence) -> str | None:
         return "FSDP averages the gradients already, and partial ones need a sum; clip or scale shards by global norms"
     if gap.factor and not gap.others:
         return (
-            "FSDP averages the gradients over the data-parallel ranks, and tensor parallelism sums them: call backward "
-            "on this rank's own mean, and multiply a summed loss by the number of data-parallel ranks"
+            "if FSDP averages the gradients, as it does by default, call backward on this rank's own mean; if they are "
+            "summed, as with set_gradient_divide_factor(1), divide this rank's sum by the count of the global batch"
         )
     if not evidence.is_tensor_parallel:
         return None

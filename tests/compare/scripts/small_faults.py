@@ -136,6 +136,27 @@ def custom_backward():
     train(DDP(layers()), lambda scores, y: F.cross_entropy(scores, y) + Gather.apply(scores).std(0).sum())
 
 
+class Surprise(torch.autograd.Function):
+    """Stands for a fused kernel that gives each token's loss. In a new model all are about the same."""
+
+    @staticmethod
+    def forward(ctx, scores):
+        ctx.width = scores.size(1)
+        return 4 + 1e-4 * scores.sum(1)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 1e-4 * grad[:, None].expand(-1, ctx.width)
+
+
+def own_count():
+    def objective(scores, y):
+        total = Surprise.apply(scores[y > 0]).sum()
+        return total / (y > 0).sum()  # own_count
+
+    train(DDP(layers()), objective)
+
+
 def parameter_hook():
     net = layers()
     net[0].weight.register_hook(lambda grad: grad * WRONG)  # parameter_hook

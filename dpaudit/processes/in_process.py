@@ -10,6 +10,7 @@ from dpaudit.core.session import Session
 from dpaudit.distributed.job import watch_ranks
 from dpaudit.dp.live.watching import watch_data_parallel
 from dpaudit.ops.op_checks import checking_ops
+from dpaudit.processes import pacing
 from dpaudit.processes.plan import Plan
 from dpaudit.virtual import deepspeed_ops
 from dpaudit.virtual.machine import active
@@ -31,7 +32,13 @@ def auditing(session: Session, plan: Plan) -> Iterator[None]:
             stack.enter_context(patched_on_import(deepspeed_ops.rows(session)))
         if plan.audits:
             stack.enter_context(
-                watch_data_parallel(session, check_ops=plan.check_ops, log=plan.log, is_cut_short=bool(plan.steps))
+                watch_data_parallel(
+                    session,
+                    check_ops=plan.check_ops,
+                    log=plan.log,
+                    is_cut_short=bool(plan.steps),
+                    is_new_branch=lambda: pacing.is_condition_due,
+                )
             )
             if dist.is_available():
                 stack.enter_context(watch_ranks(session))

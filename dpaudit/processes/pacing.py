@@ -6,6 +6,7 @@ import time
 sleeps = 0  # of the main thread so far; the watchdog counts each as progress
 is_quick = False  # --quick shortens this process
 has_jumped = False  # --quick has moved the script on, so it takes fewer steps than it has planned
+is_condition_due = False  # --quick expects the script's code to take another branch in this step
 
 
 def sleep(seconds: float) -> None:

@@ -11,7 +11,10 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from dpaudit.processes.plan import Jumps
+from dpaudit.core.session import Session
+from dpaudit.processes.in_process import auditing
+from dpaudit.processes.plan import Jumps, Plan
+from dpaudit.processes.quick.fast_forward import fast_forwarding
 from tests.processes.test_quick import quickly
 
 
@@ -158,3 +161,18 @@ def test_torch_compile_is_not_given_the_trace_function():
         training, report = quickly(trains, Doubling, lambda model: torch.compile(model, backend=backend))
     torch.compiler.reset()
     assert graphs and training.events("end") == [(18_000,)] and report.verdict == "passed"
+
+
+def test_a_data_parallel_call_is_compared_in_the_step_in_which_its_branch_is_due():
+    class Centering(nn.Linear):
+        def forward(self, x, step):
+            x = super().forward(x)
+            return x - x.mean(0) if step % 5000 == 0 else x
+
+    with fast_forwarding(session := Session(), Jumps()), auditing(session, Plan(gpus=2)):
+        model = nn.DataParallel(Centering(2, 2).cuda())
+        optimizer = torch.optim.SGD(model.parameters(), 0.0)
+        for step in range(1, 9000):
+            model(torch.randn(8, 2).cuda(), step).sum().backward()
+            optimizer.step()
+    assert session.report().verdict == "failed", session.report()

@@ -52,6 +52,7 @@ class Settings:
     check_ops: bool = False
     log: LogMode | None = None
     last_batches: last_batch.LastBatches | None = None  # if the run may be stopped before they come
+    is_new_branch: Callable[[], bool] | None = None  # whether forward is known to take one now
 
 
 class _ThreadState(threading.local):
@@ -160,7 +161,7 @@ class Monitor:
             known = audited.kind, audited.entry
         if (rechecks := known[0].rechecks) and self._may_rerun:
             skipped = rechecks.skipped
-            if rechecks.is_due(module, args, kwargs):
+            if rechecks.is_due(module, args, kwargs) or (self.settings.is_new_branch and self.settings.is_new_branch()):
                 audited = audited or self._audited_call(model, batch, *known)
                 with rechecks.comparing():
                     self._compare(audited)

@@ -69,12 +69,20 @@ def watch_data_parallel(
     check_ops: bool = False,
     log: LogMode | None = None,
     is_cut_short: bool = False,
+    is_new_branch: Callable[[], bool] | None = None,
 ) -> Iterator[None]:
     """Audit every DataParallel call in the block, the functional form too.
 
-    If the block may be cut short, the last batch of each epoch is audited in advance.
+    If the block may be cut short, the last batch of each epoch is audited in advance. Each call is compared while
+    ``is_new_branch`` returns True.
     """
-    settings = Settings(deep=deep, check_ops=check_ops, log=log, last_batches=LastBatches() if is_cut_short else None)
+    settings = Settings(
+        deep=deep,
+        check_ops=check_ops,
+        log=log,
+        last_batches=LastBatches() if is_cut_short else None,
+        is_new_branch=is_new_branch,
+    )
     monitors: WeakKeyDictionary[nn.Module, Monitor] = WeakKeyDictionary()
     use = WrapperUse(session)
 

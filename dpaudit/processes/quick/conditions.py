@@ -211,7 +211,7 @@ class Conditions:
         try:
             yield
         finally:
-            threading.settrace(other_tracer)  # type: ignore[arg-type]
+            threading.settrace(other_tracer)
             self._is_in_model = False
 
     def _on_call(self, frame: FrameType, event: str, argument: object) -> Any:

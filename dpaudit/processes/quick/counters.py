@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache, partial
 from types import FrameType, FunctionType, GeneratorType, MemberDescriptorType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -56,7 +56,7 @@ def is_scripts(frame: FrameType) -> bool:
 
 def users_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     """Yield the model's modules, itself included, that have methods by the user, each after its name."""
-    return ((name, module) for name, module in nn.Module.named_modules(model) if _is_users(type(module)))
+    return ((name, module) for name, module in nn.Module.named_modules(model) if _is_users(cast(Any, type(module))))
 
 
 @lru_cache(maxsize=1024)
@@ -175,7 +175,7 @@ def _is_machinery(kind: type) -> bool:
 
 def _parts(owner: Any) -> Iterator[_Part]:
     """Yield the name and the value of each part, with the function that assigns to such a name. Runs no user code."""
-    kind = type(owner)
+    kind: Any = type(owner)
     if kind is FrameType:
         yield from _parts_of_frame(owner, running_loops.iterators(owner))
     elif kind is GeneratorType:

@@ -198,6 +198,8 @@ class _FastForward:
             self._note_jump(unit, decision.jump, growth)
             current = self._read(stack)
         self._meter.mark(unit, current, self._totals)
+        coming = self.conditions.coming(self._now)
+        pacing.is_condition_due = any(due == [1, Unit.STEP] and condition.is_users for *due, condition in coming)
 
     def _counting(self, unit: Unit, growth: Growth) -> dict[str, int]:
         """Return the steady counters that count epochs, steps or batches, or grow as a tested value does."""
@@ -344,4 +346,4 @@ def fast_forwarding(session: Session, jumps: Jumps, ends: bool = True) -> Iterat
             yield
         finally:
             script.conclude()
-            pacing.is_quick = pacing.has_jumped = False
+            pacing.is_quick = pacing.has_jumped = pacing.is_condition_due = False

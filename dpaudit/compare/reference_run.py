@@ -81,6 +81,7 @@ class Reference(Callbacks):
 
         self._evaluated: WeakSet[nn.Module] = WeakSet()  # the models that were evaluated in this window
         self._constants = ConstantLog(state)
+        self._trains_by_hand = False
 
     @property
     def step(self) -> int:
@@ -120,6 +121,8 @@ class Reference(Callbacks):
             libraries=_LIBRARIES.intersection(sys.modules),
         )
         self._set(constants=self._constants.constants(self._evidence.metrics, self._evidence.believed_ranks))
+        if self._trains_by_hand and self.step == 1:
+            self._evidence = unequal_work.without_later_gaps(self._evidence)
         self._folder.put(EVIDENCE, self._evidence)
         self._saved_at = time.monotonic()
 
@@ -220,6 +223,10 @@ class Reference(Callbacks):
     def on_batch_norm(self, values: Tensor) -> list[Tensor | None]:
         return self._feed.draws.chunks(values)
 
+    def on_pairing(self, operation: str, values: Tensor) -> list[Tensor | None]:
+        chunks = self._feed.draws.chunks(values, operation)
+        return chunks if self._phases.is_training else []
+
     # The forward pass.
 
     def on_model_call(self, model: nn.Module, inputs: list[Tensor]) -> None:
@@ -280,6 +287,8 @@ class Reference(Callbacks):
         state.moment += 1
         self._phases.after_backward()
         self._feed.after_backward()
+        if self.step == 1 and state.backwards == tolerances.STEPS_WITHOUT_OPTIMIZER + 1:
+            self._trains_by_hand = unequal_work.are_updated_by_hand(self.models.tensors())
         can_start_again = self.step == 1 and not state.accumulates and state.tape.world > 1
         if can_start_again and state.backwards > state.expected_backwards > 0:
             self._stop(Status.NEEDS_ACCUMULATION)

@@ -138,6 +138,7 @@ PARALLEL_SINE = 3e-3  # two gradients at no more than this angle are multiples o
 SLIGHT_TENSOR_FACTOR = 5  # times the gradient tolerance; one activation that crosses a kink weighs more in one tensor
 SLIGHT_TENSOR_LIMIT = 0.5  # but does not change half of it
 
+STEPS_WITHOUT_OPTIMIZER = 32  # the runs keep their own weights through those, and after more, rounding may part them
 CONTROL_SHARE = 1 / 50  # of a reshuffle's gap; a control that only moves two rows has at least this much of it
 
 # Rounding is measured in the first steps: see compare/checks/rounding.py.

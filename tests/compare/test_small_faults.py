@@ -55,6 +55,17 @@ def test_look_alikes_pass(words):
     assert_equal(small(*words.split()))
 
 
+@pytest.mark.parametrize("how", ["flipped", "rolled"])
+def test_mixup_may_pair_the_samples_of_a_rank_by_position(how):
+    assert_equal(small("mixup", how))
+
+
+def test_a_long_training_without_an_optimizer_is_not_blamed_for_a_difference():
+    (skip,) = small("without_optimizer", "long", "bug").undecided
+    assert "rounding errors add up" in skip.reason
+    only(small("without_optimizer", "bug"), "metric-mismatch")
+
+
 def test_rounding_in_a_deep_model_is_no_fault():
     assert_equal(small("deep", "bfloat16", ranks=3))
 

@@ -1,11 +1,18 @@
 """Checks, at an optimizer step, whether the reference has done the same work as the ranks."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+
+from torch import nn
 
 from dpaudit.compare.events.rng import HostRngState, RngDigest
 from dpaudit.compare.events.step_facts import StepFacts
-from dpaudit.compare.evidence import SharedDraws, Unequal
+from dpaudit.compare.events.weights import Tensors
+from dpaudit.compare.evidence import Evidence, SharedDraws, Unequal
+from dpaudit.compare.reference import last_writer
 from dpaudit.compare.reference.replay_state import ReplayState
+from dpaudit.core import tolerances
+from dpaudit.report.records import NotChecked
 
 
 def reasons(state: ReplayState, ranks: Sequence[StepFacts]) -> frozenset[Unequal]:
@@ -46,3 +53,22 @@ def shared_draws(state: ReplayState, ranks: Sequence[StepFacts]) -> SharedDraws 
         if len({start, reference, first}) == 3 and set(others) == {first}:
             return SharedDraws(state.step, generator, ranks[0].seeded_at.get(generator))
     return None
+
+
+def are_updated_by_hand(tensors: Tensors) -> bool:
+    """Return whether a parameter was written after the first backward. Ask before the first optimizer step."""
+    writes = (last_writer.of(tensor) for tensor in tensors.values() if isinstance(tensor, nn.Parameter))
+    return any(write and write.moment > 1 for write in writes)
+
+
+def without_later_gaps(evidence: Evidence) -> Evidence:
+    """Return the evidence with an entry in place of its gaps, for a long training whose weights no step made equal."""
+    metrics = evidence.metrics
+    if not (evidence.states or metrics.gaps or any(candidate.gap for candidate in metrics.candidates)):
+        return evidence
+    reason = (
+        "the results differ, but the script updates its weights without an optimizer, so rounding errors add up; "
+        f"use a torch.optim.Optimizer, or take at most {tolerances.STEPS_WITHOUT_OPTIMIZER} steps"
+    )
+    skips = (*evidence.skips, NotChecked("the comparison with one device", reason, "inconclusive"))
+    return replace(evidence, states={}, metrics=replace(metrics, gaps={}, candidates=()), skips=skips)

@@ -16,9 +16,9 @@ In one window of a usual script, the callbacks come in this order:
     before_step                             after the closure, if the optimizer has one
     after_step                              the window closes
 
-For each operation: on_data_used (outside models only), the operation itself, on_division, on_traced_result (in the
-first steps only), on_operation. None comes inside an optimizer's step. An evaluation and its on_report and
-on_deferred_metric belong to the window of the step that follows, or to a last window without a step.
+For each operation: on_data_used and on_pairing (outside models only), the operation itself, on_division,
+on_traced_result (in the first steps only), on_operation. None comes inside an optimizer's step. An evaluation and its
+on_report and on_deferred_metric belong to the window of the step that follows, or to a last window without a step.
 """
 
 import os
@@ -135,6 +135,10 @@ class Callbacks(LoaderListener, ABC):
     @abstractmethod
     def on_report(self, place: Location | None, numbers: Iterator[ReportedNumber], tensors: list[Tensor]) -> None:
         """Handle the numbers that the script has printed, logged or saved. Some may have been these tensors."""
+
+    def on_pairing(self, operation: str, values: Tensor) -> list[Tensor | None]:
+        """Return the chunks of rows that a ``flip`` or ``roll`` is to keep apart, or [] for none."""
+        return []
 
     def on_optimizer_made(self) -> None:
         """Handle a new optimizer, which shows that the script means to train."""

@@ -19,6 +19,7 @@ from dpaudit.core.torch_private import autograd as private_autograd
 from dpaudit.core.torch_private import dispatcher as private_dispatcher
 from dpaudit.core.torch_private import dtensor as private_dtensor
 from dpaudit.core.torch_private import modes as private_modes
+from dpaudit.core.torch_private import tensors as private_tensors
 
 __tracebackhide__ = True
 
@@ -26,6 +27,7 @@ _METADATA_READS = frozenset(["__get__", "size", "dim", "numel", "stride", "__len
 _MOVES = ("_has_compatible_shallow_copy_type", "__set_data__", "__set_grad__")  # what a weight meets here is no batch
 _DIVISIONS = ("div", "div_", "__truediv__", "__idiv__", "__itruediv__", "_foreach_div_")
 _PRODUCTS = ("mul", "mul_", "__mul__", "__rmul__", "__imul__", "_foreach_mul_")
+_PAIRINGS = ("flip", "flipud", "roll")  # by which mixup gives each sample a partner on the same rank
 _NORMS = ("norm", "linalg_norm", "linalg_vector_norm", "_foreach_norm", "square", "pow", "__pow__")
 
 
@@ -83,7 +85,8 @@ class Operations(TorchFunctionMode):
             with callbacks.working():
                 self._report_data_use(operation, operands, written)
         racing = self._races.writer_of(operands) if self._races else None
-        result = func(*args, **kwargs)
+        is_pairing = operation in _PAIRINGS and args and not callbacks.in_model and torch.is_grad_enabled()
+        result = self._paired(operation, func, args, kwargs) if is_pairing else func(*args, **kwargs)
         with callbacks.working():
             if racing and (written or not _is_view(result, operands)):
                 callbacks.facts.race = callbacks.facts.race or racing
@@ -95,6 +98,21 @@ class Operations(TorchFunctionMode):
                 self._summarise(operation, operands, written, result)
             callbacks.on_operation(operation, operands, written, result)
         return result
+
+    def _paired(self, operation: str, func: Any, args: Any, kwargs: Any) -> Tensor:
+        """Return the result of a ``flip`` or ``roll`` that moves no sample out of its rank's rows."""
+        values, chunks = args[0], []
+        with self._callbacks.working():
+            if (
+                private_tensors.has_readable_values(values)
+                and values.ndim
+                and values.numel()
+                and not values.is_complex()
+            ):
+                chunks = [chunk for chunk in self._callbacks.on_pairing(operation, values) if chunk is not None]
+        if len(chunks) < 2:
+            return func(*args, **kwargs)
+        return torch.cat([func(values[chunk], *args[1:], **kwargs) for chunk in chunks])[torch.cat(chunks).argsort()]
 
     def _report_data_use(self, operation: str, operands: list[Tensor], written: list[Tensor]) -> None:
         """Call ``on_data_used`` if the operation combines data with a tensor that needs a gradient."""

@@ -18,7 +18,7 @@ from dpaudit.compare.events import shards, step_facts, weights
 from dpaudit.compare.events.batch_data import data_among
 from dpaudit.compare.events.callbacks import MODEL, Callbacks
 from dpaudit.compare.events.crashes import noting_crashes
-from dpaudit.compare.events.draw_facts import generator_of
+from dpaudit.compare.events.draw_facts import BATCH_NORM, generator_of
 from dpaudit.compare.events.hooks import watching
 from dpaudit.compare.events.lines import here
 from dpaudit.compare.events.membership import Membership
@@ -233,7 +233,11 @@ class Recorder(Callbacks):
         writing.record_draw(self._tape, name, result, self._replica())
 
     def on_batch_norm(self, values: Tensor) -> list[Tensor | None]:
-        writing.record_norm(self._tape, values, self._replica())
+        writing.record_rows(self._tape, BATCH_NORM, values, self._replica())
+        return []
+
+    def on_pairing(self, operation: str, values: Tensor) -> list[Tensor | None]:
+        writing.record_rows(self._tape, operation, values, self._replica())
         return []
 
     def _replica(self) -> int:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from dpaudit.compare.events.batch_data import DataFacts, data_key, sample_digests
-from dpaudit.compare.events.draw_facts import BATCH_NORM, DrawFacts, draw_key, row_sums, row_sums_near
+from dpaudit.compare.events.draw_facts import DrawFacts, draw_key, row_sums, row_sums_near
 from dpaudit.compare.events.lines import here
 from dpaudit.compare.events.reported_numbers import POOLED, NumberFacts, ReportedNumber
 from dpaudit.compare.events.rng import RngDigest
@@ -29,10 +29,10 @@ def record_draw(tape: Writer, name: str, drawn: Tensor, replica: int) -> None:
             tape.add(key, facts, drawn.bool() if name == "bernoulli_" else drawn, replica)
 
 
-def record_norm(tape: Writer, values: Tensor, replica: int) -> None:
-    """Write the shape and row sums of a training BatchNorm's input."""
+def record_rows(tape: Writer, name: str, values: Tensor, replica: int) -> None:
+    """Write the shape and row sums of what goes into an operation across the batch, such as a training BatchNorm."""
     if not private_autograd.in_backward():
-        key = draw_key(BATCH_NORM, values)
+        key = draw_key(name, values)
         with private_dispatcher.unobserved():
             tape.add(key, DrawFacts(tuple(values.shape), row_sums(values)), replica=replica)
 

@@ -90,17 +90,17 @@ class Draws:
         is_order_known = axis == 0 or len(pieces) != len(sizes) or len(sizes) == 1 or shape[axis] <= sum(sizes)
         return row_order.joined(pieces, axis, places, drawn if shape == drawn.shape else None), is_order_known
 
-    def chunks(self, values: Tensor) -> list[Tensor | None]:
-        """Return the rows that each device normalised together, or [] if one device had them all.
+    def chunks(self, values: Tensor, name: str = BATCH_NORM) -> list[Tensor | None]:
+        """Return the rows that each device had together in this operation, or [] if one device had them all.
 
         The first chunk's statistics are kept; None stands for rank 0 where it had no batch.
         """
         with private_dispatcher.unobserved():
             our_sums = row_sums(values)
-            memo = BATCH_NORM, our_sums.numpy().tobytes()
+            memo = name, our_sums.numpy().tobytes()
         if private_autograd.in_backward():
             return self._made.get(memo, [])
-        events = self._events(draw_key(BATCH_NORM, values), values.shape)
+        events = self._events(draw_key(name, values), values.shape)
         lengths = [event.facts.shape[0] for event in events]
         chunks: list[Tensor | None] = []
         if events and sum(lengths) == len(values) and (len(events) > 1 or events[0].rank):

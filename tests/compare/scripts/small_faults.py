@@ -186,6 +186,28 @@ def slow_average():
     train(DDP(net), after_step=follow, optimizer=optimizer)
 
 
+def mixup():
+    model = DDP(layers())
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for x, y in batches():
+        partners = (part.roll(1, 0) if has("rolled") else part.flip(0) for part in (x, y))
+        scores = model(0.7 * x + 0.3 * next(partners))
+        optimizer.zero_grad()
+        (0.7 * F.cross_entropy(scores, y) + 0.3 * F.cross_entropy(scores, next(partners))).backward()
+        optimizer.step()
+
+
+def without_optimizer():
+    model = DDP(layers())
+    for x, y in batches(6 if has("long") else 1):
+        model.zero_grad()
+        F.cross_entropy(model(x), y).backward()
+        for parameter in model.parameters():
+            parameter.data -= 0.1 * parameter.grad / WRONG
+    with torch.no_grad():
+        print("loss", F.cross_entropy(model.module(X), DATA.tensors[1]).item())
+
+
 def average_on_one_rank():
     net = layers()
     holder = nn.ModuleDict({"live": net, "mean": copy.deepcopy(net)}) if RANK == 0 else None

@@ -89,6 +89,25 @@ def test_made_up_values_that_decide_what_runs_or_how_much_is_repeated(fit):
     assert "repeat_interleave" in repeats.what and "train.py:12" in repeats.reason and "took no step" in steps.reason
 
 
+def test_a_model_that_returns_its_loss_fits_under_data_parallel(fit):
+    report = fit(
+        """
+        class Model(nn.Linear):
+            def forward(self, x):
+                output = super().forward(x)
+                return {"loss": output.mean(), "penalty": output.square().mean().unsqueeze(0), "logits": output}
+
+        model = nn.DataParallel(Model(64, 2**16)).cuda()
+        for size in (64, 64, 3):
+            losses = model(torch.ones(size, 64))
+            (losses["loss"].mean() + losses["penalty"].mean()).backward()
+        """,
+        gpus=2,
+        card="t4",
+    )
+    assert report.ok and any("output['loss']" in skip.what for skip in report.not_checked)
+
+
 @pytest.mark.parametrize(
     "accepts, gpus, fixed, largest, words",
     [

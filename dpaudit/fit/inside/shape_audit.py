@@ -29,6 +29,12 @@ def auditing_data_parallel(session: Session) -> Iterator[None]:
             yield
     finally:
         session.withdraw(SHAPES_ONLY)  # it names an option of `wrap`
+        # Only values show whether the script reduces them rightly. If it does not reduce them at all, backward raises.
+        for finding in session.report().findings:
+            if (finding.rule, finding.severity) == ("scalar-gather", "warning"):
+                session.withdraw(finding)
+                what = f"how the script reduces the replicas' values of {finding.path}"
+                session.skip(what, "fit makes values up; `dpaudit run` checks it")
 
 
 def list_shards(process: Process, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:

@@ -20,6 +20,7 @@ class Unequal(Enum):
     """
 
     NOT_FINITE = "the loss is not finite in either run"
+    OVERFLOW = "the scaled gradients overflow on one device only"
     ACCUMULATION = "one device accumulates another number of batches in a step than the ranks do"
     SKIPPED_BATCHES = "one device passes over another number of batches than the ranks do"
     RANDOM_DRAWS = "the ranks drew random numbers that one device cannot repeat"
@@ -368,6 +369,14 @@ class Evidence:
     constants: Constants = field(default_factory=Constants)
     is_split_by_hand: bool = False
     skips: tuple[NotChecked, ...] = ()  # dpaudit's own failures
+
+    def is_mostly(self, reason: Unequal) -> bool:
+        """Return whether the work was unequal for this reason in more steps than can be trusted.
+
+        Those are the steps that agree. An overflow is always seen, so it casts no doubt on those that differ either.
+        """
+        times = self.unequal[reason].times
+        return times > (self.steps - times if reason is Unequal.OVERFLOW else self.equal_steps)
 
 
 # What a check may return.

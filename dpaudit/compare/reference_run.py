@@ -40,6 +40,7 @@ from dpaudit.compare.folder import EVIDENCE, OTHER_RANKS, PROGRAM, RANKS_ENDED, 
 from dpaudit.compare.reference import last_writer, one_device
 from dpaudit.compare.reference.constants import ConstantLog
 from dpaudit.compare.reference.feed import Feed
+from dpaudit.compare.reference.loss_scale import LossScale
 from dpaudit.compare.reference.replay_state import ReplayState
 from dpaudit.compare.reference.running_statistics import RunningStatistics
 from dpaudit.core import guard, naming, tolerances
@@ -70,6 +71,7 @@ class Reference(Callbacks):
 
         self._feed = Feed(state, self)
         self._statistics = RunningStatistics(state.tape)
+        self.loss_scale = LossScale()
 
         losses = Losses()
         self._initial_weights = InitialWeightsCheck()
@@ -294,18 +296,25 @@ class Reference(Callbacks):
             self._stop(Status.NEEDS_ACCUMULATION)
 
     def before_unscale(self, gradients: weights.Tensors) -> None:
-        """Make GradScaler skip the steps that the ranks skip: a mean over fewer samples overflows sooner."""
-        if self.on_overflow_check(False):
-            with private_dispatcher.unobserved():
+        """Make GradScaler skip the steps that the ranks skip, and no others."""
+        overflows = not weights.are_finite(gradients)
+        with private_dispatcher.unobserved():
+            if self.on_overflow_check(overflows):
                 for gradient in list(gradients.values())[:1]:
                     gradient.mul_(math.nan)
+            elif overflows:
+                self.loss_scale.on_own_overflow()
+                for gradient in gradients.values():  # the step is taken with the ranks'
+                    gradient.zero_()
 
     def on_overflow_check(self, overflows: bool) -> bool:
         events = self._state.tape.take("overflow")
-        if overflows := any(event.facts for event in events) if events else overflows:
+        if skips := any(event.facts for event in events) if events else overflows:
             self.has_overflowed = True
             self._phases.take_trained_samples()
-        return overflows
+        elif overflows:
+            self._state.unequal |= {Unequal.OVERFLOW}
+        return skips
 
     def before_step(self, optimizer: Optimizer) -> None:
         state = self._state
@@ -377,6 +386,7 @@ def following(folder: Folder, accumulates: bool, session: Session) -> Iterator[N
         one_device.collapsed(session, reference.on_group),
         watching(reference),
         reference.schedule.observing(reference),
+        reference.loss_scale.observing(reference),
         register_module_buffer_registration_hook(reference.on_buffer_set),
     ):
         has_failed = True

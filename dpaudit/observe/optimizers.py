@@ -12,6 +12,7 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, 
 from dpaudit.core import taps
 from dpaudit.core.listeners import notifying
 from dpaudit.core.patches import Patch, patched
+from dpaudit.core.torch_private import dispatcher as private_dispatcher
 from dpaudit.core.torch_private import dynamo as private_dynamo
 from dpaudit.core.torch_private import optim as private_optim
 
@@ -31,6 +32,12 @@ def hyperparameters(optimizer: Optimizer) -> Hyperparameters:
             parts = {f"betas[{index}]": beta for index, beta in enumerate(value)} if name == "betas" else {name: value}
             values |= {(number, key): float(part) for key, part in parts.items() if isinstance(part, Real | Tensor)}
     return values
+
+
+def skips_step(optimizer: Optimizer) -> bool:
+    """Return whether this call of ``step`` changes nothing: a fused optimizer is called also after an overflow."""
+    with private_dispatcher.unobserved():
+        return isinstance(found_inf := getattr(optimizer, "found_inf", None), Tensor) and bool(found_inf.item())
 
 
 class StepParts:

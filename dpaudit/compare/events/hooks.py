@@ -14,14 +14,14 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer, lr_scheduler
 from torch.utils.data import DataLoader, get_worker_info
 
-from dpaudit.compare.events import clocks, draw_facts, metric_sinks, unfused_dropout, weights
+from dpaudit.compare.events import clocks, draw_facts, metric_sinks, scalers, unfused_dropout, weights
 from dpaudit.compare.events.batch_data import tensors_of
 from dpaudit.compare.events.callbacks import Callbacks
-from dpaudit.compare.events.lines import here
+from dpaudit.compare.events.lines import calling_owner, here
 from dpaudit.compare.events.operations import Operations
 from dpaudit.compare.events.reported_numbers import ReportedNumber
 from dpaudit.compare.events.step_facts import StepFacts
-from dpaudit.core import taps
+from dpaudit.core import frames, taps
 from dpaudit.core.imports import patched_on_import
 from dpaudit.core.patches import Patch, patched
 from dpaudit.core.torch_private import c10d as private_c10d
@@ -31,7 +31,7 @@ from dpaudit.observe.collectives import CollectiveCall, observing_collectives
 from dpaudit.observe.draws import observing_draws
 from dpaudit.observe.loaders import observing_lengths, observing_loaders
 from dpaudit.observe.model_calls import observing_model_calls
-from dpaudit.observe.optimizers import StepParts, observing_optimizers
+from dpaudit.observe.optimizers import StepParts, observing_optimizers, skips_step
 from dpaudit.observe.state_loads import StateLoad, observing_state_loads
 from dpaudit.report.records import Location
 
@@ -84,7 +84,7 @@ class _Hooks:
     def _before_step(self, optimizer: Optimizer) -> None:
         """Complete this step's facts, and call ``before_step``."""
         callbacks, facts = self._callbacks, self._callbacks.facts
-        if callbacks.start():
+        if not skips_step(optimizer) and callbacks.start():
             with callbacks.working():
                 callbacks.discover()
                 with private_modes.no_function_modes():
@@ -121,13 +121,6 @@ class _Hooks:
 
     def _scaled(self, result: Any, scaler: GradScaler, /, *args: Any, **kwargs: Any) -> None:
         self._operations.scale = scaler.get_scale()
-
-    def _unscale(self, method: Any, scaler: GradScaler, args: Any, kwargs: Any) -> Any:
-        callbacks, optimizer = self._callbacks, args[0] if args else kwargs["optimizer"]
-        if scaler.is_enabled() and not callbacks.is_idle:
-            with callbacks.working():
-                callbacks.before_unscale(weights.gradients(callbacks.models.trained(optimizer, {})))
-        return method(*args, **kwargs)
 
     def _overflow_check(self, original: Any) -> Any:
         callbacks = self._callbacks
@@ -182,6 +175,10 @@ class _Hooks:
                 return callbacks.on_loader_length(loader, length)
         return length
 
+    def _saved(self, *args: Any, **kwargs: Any) -> None:
+        if calling_owner() != frames.TORCH:  # which calls `torch.save` for each tensor that is pickled
+            self._callbacks.on_checkpoint_saved()
+
     def _report(self, numbers: Iterator[ReportedNumber], tensors: list[Tensor]) -> None:
         if self._callbacks.started:
             self._callbacks.on_report(here(), map(self._with_timing_marked, numbers), tensors)
@@ -199,7 +196,6 @@ class _Hooks:
             yield Patch(scheduler_class, "step", after(self._schedule))
         yield Patch(random, "seed", after(lambda *_, **__: self._seeded_at.update(random=here())))
         yield Patch(np.random, "seed", after(lambda *_, **__: self._seeded_at.update(numpy=here())))
-        yield Patch(GradScaler, "scale", after(self._scaled))
         yield Patch(torch, "batch_norm", self._batch_norm)
         for name in private_c10d.collectives_that_bypass_function_modes():
             yield Patch(torch.distributed, name, self._as_operation)
@@ -213,13 +209,14 @@ class _Hooks:
             lambda _, module, /, name, *args, **kwargs: self._callbacks.on_deferred_metric(name)
         )
         yield patched_on_import((module, name, deferring) for module, name in metric_sinks.DEFERRED)
-        saving = self._callbacks.after(lambda *_, **__: self._callbacks.on_checkpoint_saved())
+        saving = self._callbacks.after(self._saved)
         yield patched_on_import((module, name, saving) for module, name in metric_sinks.CHECKPOINTS)
         yield observing_model_calls(self._enter_model, self._leave_model)
         yield observing_state_loads(self._callbacks.guarded(self._state_loaded))
         yield observing_lengths(self._length)
         yield taps.tap(Optimizer, "__init__", self._optimizer_made)
-        yield taps.tap(GradScaler, "unscale_", self._unscale)
+        yield patched_on_import(scalers.rows("scale", self._callbacks.after(self._scaled)))
+        yield scalers.unscaling(self._callbacks)
         yield patched_on_import((*check, self._overflow_check) for check in private_deepspeed.OVERFLOW_CHECKS)
         yield observing_loaders(self._callbacks)
         yield observing_optimizers(self._before_step, self._after_step, await_closure=True)

@@ -73,6 +73,12 @@ def norms(tensors: Tensors) -> dict[str, float]:
         return dict(zip(tensors, map(float, private_operators.foreach_norm(wide) if wide else ()), strict=True))
 
 
+def are_finite(tensors: Tensors) -> bool:
+    """Return whether no element is infinite or NaN. The norm of a scaled gradient may overflow where none is."""
+    with private_dispatcher.unobserved():
+        return all(bool(tensor.isfinite().all()) for tensor in _dense(tensors))
+
+
 def sketches(tensors: Tensors) -> dict[str, Sketch]:
     """Return each tensor's sketch. Unlike its norm, that changes when elements change places or signs."""
     with private_dispatcher.unobserved():

@@ -298,7 +298,7 @@ class Recorder(Callbacks):
         self._tape.add(("load", here()), (len(keys.missing_keys), is_prefixed))
 
     def before_unscale(self, gradients: weights.Tensors) -> None:
-        self.on_overflow_check(not all(norm < float("inf") for norm in weights.norms(gradients).values()))
+        self.on_overflow_check(not weights.are_finite(gradients))
 
     def on_overflow_check(self, overflows: bool) -> bool:
         self._tape.add("overflow", overflows)

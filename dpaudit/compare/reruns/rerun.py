@@ -165,7 +165,8 @@ class Rerun(Callbacks):
         """Do nothing: both runs load alike."""
 
     def before_unscale(self, gradients: weights.Tensors) -> None:
-        """Do nothing: a step that only one run skips shows in its number of backward passes."""
+        """Note a step that will be skipped. If only one run does so, that shows in its number of backward passes."""
+        self.has_overflowed |= not weights.are_finite(gradients)
 
     def on_report(self, place: Location | None, numbers: Iterator[ReportedNumber], tensors: list[Tensor]) -> None:
         """Do nothing: a rank's own metrics rightly change with its samples."""

@@ -54,6 +54,7 @@ class Reshuffled(Rerun):
 
         # Of the current window.
         self._backwards = 0
+        self._dropped = 0  # of those, the ones that an overflow has made void
         self._moved: list[int] = []  # the sizes of the global batches that were divided anew
         self._is_exact = True
         self._prefetched: list[int] = []  # the same for the window before, whose last batch may be used only now
@@ -169,6 +170,11 @@ class Reshuffled(Rerun):
         self._backwards += 1
         self._is_new_batch, self._by_hand = True, None
 
+    def before_unscale(self, gradients: weights.Tensors) -> None:
+        super().before_unscale(gradients)
+        if self.has_overflowed:
+            self._dropped = self._backwards
+
     def before_step(self, optimizer: Optimizer) -> None:
         self._trained, buffers = self.models.trained(optimizer, self.models.tensors()), self.buffers()
         if (recorded := self._take_value("step")) is None:
@@ -189,7 +195,7 @@ class Reshuffled(Rerun):
         self._open_step = RerunStep(
             loss=self.facts.loss,
             gradient_norm=gradient.totals.one_device,
-            samples=sum(moved[: max(self._backwards, 1)]),
+            samples=sum(moved[: max(self._backwards, 1)][self._dropped - self._backwards :]),
             parameters=tuple(self._trained),
             backward_at=self.facts.backward_at,
             results=self.take_results(),
@@ -212,7 +218,7 @@ class Reshuffled(Rerun):
             self._open_step = replace(self._open_step, is_exact=False)
         self.steps.append(self._open_step)
         self._prefetched, self._was_exact = self._moved, self._is_exact
-        self._trained, self._backwards, self._moved, self._is_exact = {}, 0, [], True
+        self._trained, self._backwards, self._dropped, self._moved, self._is_exact = {}, 0, 0, [], True
         self._tape.advance()
         self.save()
 

@@ -236,6 +236,8 @@ def for_unequal(reason: Unequal) -> str:
     """Return what would let the two runs do the same work."""
     if reason is Unequal.NOT_FINITE:
         return "look for weights that were never initialised, or lower the learning rate"
+    if reason is Unequal.OVERFLOW:
+        return "to compare those too, start with a lower loss scale"
     if reason is Unequal.FUSED_LAYER:
         return "to compare that step too, draw the whole weight and keep this rank's slice of each block"
     if reason is Unequal.RANDOM_DRAWS:

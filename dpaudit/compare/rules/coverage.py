@@ -88,7 +88,7 @@ def skips(coverage: Coverage, evidence: Evidence, ending: Ending, decisions: Dec
         yield NotChecked(COMPARISON, reason, "inconclusive")
     for unequal, steps in evidence.unequal.items():
         what = f"{count(min(steps.times, evidence.steps), 'step')} from step {steps.first.step} on"
-        is_most = steps.times > evidence.equal_steps
+        is_most = evidence.is_mostly(unequal)
         yield NotChecked(
             what, f"{unequal.value}; {advice.for_unequal(unequal)}", "inconclusive" if is_most else "limit"
         )

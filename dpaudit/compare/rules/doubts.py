@@ -21,8 +21,7 @@ def has_failed(evidence: Evidence, ending: Ending) -> bool:
 
 def is_mostly_unequal(evidence: Evidence) -> bool:
     """Return whether more steps had unequal work than were found equal."""
-    reasons = evidence.unequal.items()
-    return any(reason is not Unequal.NOT_FINITE and steps.times > evidence.equal_steps for reason, steps in reasons)
+    return any(reason is not Unequal.NOT_FINITE and evidence.is_mostly(reason) for reason in evidence.unequal)
 
 
 def suspect_constant(evidence: Evidence) -> Constant | None:

@@ -29,7 +29,7 @@ from dpaudit.core.torch_private import autograd as private_autograd
 from dpaudit.core.torch_private import dtensor as private_dtensor
 from dpaudit.core.torch_private import tensors as private_tensors
 from dpaudit.observe.model_calls import observing_model_calls
-from dpaudit.observe.optimizers import StepParts, observing_optimizers
+from dpaudit.observe.optimizers import StepParts, observing_optimizers, skips_step
 from dpaudit.report.records import Location
 
 __tracebackhide__ = True
@@ -122,6 +122,8 @@ class _Probe:
 
     def after_step(self, optimizer: Optimizer) -> None:
         """Hash the weights. This window's readings get the new hash, which shows if the noise went into this step."""
+        if skips_step(optimizer):
+            return
         self._steps += not self._parts.continues(optimizer)
         self._awaiting_backward = None
         self._quota = Quota()

@@ -20,15 +20,14 @@ from dpaudit.core.listeners import notifying
 from dpaudit.core.patches import Patch, patched
 from dpaudit.core.session import Session
 from dpaudit.core.torch_private import autograd as private_autograd
-from dpaudit.core.torch_private import dispatcher as private_dispatcher
 from dpaudit.distributed.job import StepLimit
 from dpaudit.distributed.phrases import line
 from dpaudit.observe.loaders import observing_loaders
 from dpaudit.observe.model_calls import observing_model_calls
-from dpaudit.observe.optimizers import StepParts, observing_optimizers
+from dpaudit.observe.optimizers import StepParts, observing_optimizers, skips_step
 from dpaudit.processes import pacing
 from dpaudit.processes.merging import script_cut_short
-from dpaudit.processes.plan import Jumps
+from dpaudit.processes.plan import DEFAULT_SECONDS, DEFAULT_STEPS, Jumps
 from dpaudit.processes.quick import agreement, counters, loop_source, passes, running_loops
 from dpaudit.processes.quick.agreement import Decision, user_stack
 from dpaudit.processes.quick.conditions import Conditions, Unit
@@ -43,7 +42,6 @@ __tracebackhide__ = True
 FIRST_STEPS, FIRST_STEPS_BY_HAND, FIRST_STEPS_OF_STREAM = 3, 8, 24
 FIRST_EPOCHS = 2  # before the first jump over epochs
 IDLE_STEPS = 24  # without a condition coming due, after which a loop that has no end has shown what it does
-DEFAULT_SECONDS, DEFAULT_STEPS = 60.0, 64  # the default budget is spent once both are
 MOST_CALLS = 2000  # of a parallel model without a step, once the time is up
 _MORE_TIME = "give it more with --time-budget SECONDS, or shorten the training with the script's own options"
 
@@ -123,12 +121,8 @@ class _FastForward:
     def after_step(self, optimizer: Optimizer) -> None:
         """Count the step if it is by the optimizer that steps most often. A GAN has two in each iteration."""
         self._has_optimizer = True
-        if self._parts.continues(optimizer):
+        if self._parts.continues(optimizer) or skips_step(optimizer):
             return
-        if isinstance(found_inf := getattr(optimizer, "found_inf", None), torch.Tensor):  # a fused one skips by itself
-            with private_dispatcher.unobserved():
-                if found_inf.item():
-                    return
         if self._optimizer in (None, id(optimizer)) or id(optimizer) in self._others:
             self._optimizer, self._others = id(optimizer), set()
             self._on_step()

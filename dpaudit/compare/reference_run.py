@@ -46,6 +46,7 @@ from dpaudit.compare.reference.running_statistics import RunningStatistics
 from dpaudit.core import guard, naming, tolerances
 from dpaudit.core.session import Session
 from dpaudit.core.torch_private import dispatcher as private_dispatcher
+from dpaudit.core.torch_private import fsdp as private_fsdp
 from dpaudit.isolation.inside import milestones
 from dpaudit.observe.loaders import LoaderPass
 from dpaudit.processes.folder import IN_COMMAND, program_name
@@ -249,6 +250,7 @@ class Reference(Callbacks):
 
     def on_operation(self, operation: str, operands: list[Tensor], written: list[Tensor], result: Any) -> None:
         self._trace.on_operation(operation, operands, result)
+        self._trace.noise.on_operation()
         if self._state.shards.by_hand.finds_fused_layer(operands, result):
             self._state.unequal |= {Unequal.FUSED_LAYER}
             self._state.is_evaluation_unequal = True
@@ -281,7 +283,7 @@ class Reference(Callbacks):
     # Backward and the optimizer step.
 
     def before_traced_backward(self, loss: Tensor) -> None:
-        self._trace.before_backward(loss, self.models.tensors(), self.rounding)
+        self._trace.before_backward(loss, private_fsdp.as_gathered(self.models.tensors()), self.rounding)
 
     def after_backward(self) -> None:
         state = self._state

@@ -39,6 +39,15 @@ def test_faults_that_only_one_device_shows(kind, fault, rule, words, marked):
     only(on_ranks("sharded.py", kind, fault), rule, words, marked=marked)
 
 
+@pytest.mark.parametrize("habit", ["", "checkpoints", "penalises"])
+def test_half_precision_leaves_fsdp2_as_it_is(habit):
+    assert_equal(on_ranks("sharded.py", "fsdp", "bfloat16", habit), steps=4)
+
+
+def test_a_fault_within_the_tolerance_of_bfloat16_shows_under_fsdp2():
+    only(on_ranks("sharded.py", "fsdp", "bfloat16", "shrinks"), "gradient-mismatch", "down.weight", marked="shrinks")
+
+
 def test_the_example():
     example = Path(__file__).parents[2] / "examples/fsdp_training.py"
     only(on_ranks(example, gpus=2), "update-mismatch", "from before model was sharded")

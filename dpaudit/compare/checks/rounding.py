@@ -58,6 +58,11 @@ class StepNoise:
         self._has_departed = False
         self._squares: dict[str, float] | None = {}  # of each gradient's noise; None if a backward was not measured
 
+    def on_operation(self) -> None:
+        """Give up on backward inside an activation checkpoint. Refusing its forward later would upset FSDP's state."""
+        if private_autograd.has_saved_tensor_hooks():
+            self._squares = None
+
     def on_result(self, ours: Summary, theirs: Sequence[Summary], rounding: float, is_trained: bool) -> bool:
         """Measure the noise in one result. Return False if the runs' results are further apart than rounding goes."""
         is_per_sample = sum(other.size for other in theirs) == ours.size
@@ -99,7 +104,9 @@ class StepNoise:
         self, facts: StepFacts, ranks: Sequence[StepFacts], gradients: Tensors, rounding: float
     ) -> dict[str, float] | None:
         """Return each gradient's noise as a share of the norm of all, or None if it was not measured."""
-        compression_error = sum(rank.compression_error for rank in ranks)
+        # FSDP sends weights and gradients that are in half precision already, so it loses nothing by a cast.
+        is_cast = not (ranks[0].is_sharded and is_half_precision(facts.rounding))
+        compression_error = sum(rank.compression_error for rank in ranks) if is_cast else 0.0
         is_only_compressed = compression_error and not is_half_precision(facts.rounding)
         squares = dict.fromkeys(gradients, 0.0) if is_only_compressed else self._squares
         if not (squares and gradients and gradients.keys() <= squares.keys() & facts.squares.keys()):
@@ -163,10 +170,9 @@ def _noise_of_backward(loss: Tensor, parameters: Tensors) -> dict[str, float] | 
     with private_dispatcher.unobserved():
         if loss.numel() != 1 or not private_tensors.is_plain(loss):
             return None
-        nodes, gathered = list(_graph(loss)), private_fsdp.gathered_parameters()
+        nodes = list(_graph(loss))
         reached = {id(node.variable) for node in nodes if hasattr(node, "variable")}
-        leaves = {name: gathered.get(id(tensor), tensor) for name, tensor in parameters.items()}
-        wanted = {name: leaf for name, leaf in leaves.items() if id(leaf) in reached}
+        wanted = {name: tensor for name, tensor in parameters.items() if id(tensor) in reached}
         functions = filter(None, map(private_autograd.custom_function, nodes))
         if not (wanted and all(private_fsdp.is_of_fsdp2(function.__module__) for function in functions)):
             return None

@@ -216,10 +216,11 @@ def units(known: Iterable[nn.Module]) -> list[nn.Module]:
     return list(filter(is_unit, [*_module_state_mapping, *known]))
 
 
-def gathered_parameters() -> dict[int, Tensor]:
-    """Return the parameters that FSDP2's units compute with, and that backward reaches, by the ids of their shards."""
+def as_gathered(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Return the tensors with each of FSDP2's shards replaced by the parameter that its unit computes with."""
     parameters = (parameter for unit in units(()) for group in _groups(_state(unit)) for parameter in group.fsdp_params)
-    return {id(each.sharded_param): getattr(each, "_unsharded_param", each.sharded_param) for each in parameters}
+    gathered = {id(each.sharded_param): getattr(each, "_unsharded_param", each.sharded_param) for each in parameters}
+    return {name: gathered.get(id(tensor), tensor) for name, tensor in tensors.items()}
 
 
 def is_of_fsdp2(module_name: str) -> bool:

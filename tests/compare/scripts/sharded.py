@@ -13,6 +13,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 kind, words = sys.argv[1], sys.argv[2:]
@@ -26,7 +27,8 @@ class Net(nn.Module):
         self.head.weight = self.embed.weight
 
     def forward(self, tokens):
-        both = self.fused(self.embed(tokens))
+        embedded = self.embed(tokens)
+        both = checkpoint(self.fused, embedded, use_reentrant=False) if "checkpoints" in words else self.fused(embedded)
         if "halves" in words:  # https://github.com/NVIDIA-NeMo/Automodel/pull/1324
             gate, up = both.chunk(2, -1)
         else:
@@ -82,10 +84,12 @@ torch.manual_seed(part)
 for x, y in drawn_by_hand() if "by hand" in words else loader:
     optimizer.zero_grad()
     loss = F.cross_entropy(model(x).transpose(1, 2), y, reduction="sum" if "sums" in words else "mean")
+    if "penalises" in words:  # by a weight that the root has gathered, and that each backward frees
+        loss = loss + model.embed.weight.square().mean()
     (loss / parts if "divides" in words else loss * parts if "sums" in words else loss).backward()  # backward
     if kind == "tensor" and "unties" not in words:
         clip_by_hand([one.grad for one in model.parameters() if isinstance(one, DTensor)])
     if "shrinks" in words and parts > 1:
-        model.down.weight.grad.mul_(0.97)  # shrinks
+        model.down.weight.grad.mul_(0.88)  # shrinks
     optimizer.step()
 dist.destroy_process_group()

@@ -29,7 +29,9 @@ class Moment:
         for event in events[: position + 1]:
             if isinstance(event, Mark):
                 mark = event
-            elif live.pop(event, event) is event and event.certainty != "possible":
+            elif event in live:
+                del live[event]
+            elif event.certainty != "possible":
                 live[event] = None
         return cls(list(live), mark)
 
@@ -125,19 +127,7 @@ class Breakdown:
 
         The peak may move to another phase, so the saving is often less than what those blocks hold at the old one.
         """
-        live: set[Block] = set()
-        total = peak = 0.0
-        for event in self._events:
-            if not isinstance(event, Mark):
-                size = event.size * (1 - blocks.get(event, 0))
-                if event in live:
-                    live.remove(event)
-                    total -= size
-                else:
-                    live.add(event)
-                    total += size
-                    peak = max(peak, total)
-        return int(self._peak - peak)
+        return self._peak - peak_of(self._events, blocks)[0]
 
     def _savings(self, neighbours: Sequence[Forecast]) -> Iterator[tuple[str, int]]:
         forecast, trace, sizes = self._forecast, self._forecast.trace, self.moment.sizes

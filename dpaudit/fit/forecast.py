@@ -1,6 +1,6 @@
 """Turns a GPU's events into its peaks, the least memory that it needs, and a verdict. Does not import torch."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -23,19 +23,23 @@ class Shortage:
     position: int  # among the events
 
 
-def peak_of(events: Sequence[Event]) -> tuple[int, int]:
-    """Return the most bytes that the events request at once, and the position at which they first do."""
+def peak_of(events: Sequence[Event], shrunk: Mapping[Block, float] | None = None) -> tuple[int, int]:
+    """Return the most bytes that the events request at once, and the position at which they first do.
+
+    The blocks in ``shrunk`` each lose that share of their size.
+    """
     live: set[Block] = set()
     total = peak = peak_position = 0
     for position, event in enumerate(events):
         if isinstance(event, Mark):
             continue
+        size = event.size - int(event.size * shrunk.get(event, 0)) if shrunk else event.size
         if event in live:
             live.remove(event)
-            total -= event.size
+            total -= size
         else:
             live.add(event)
-            total += event.size
+            total += size
             if total > peak:
                 peak, peak_position = total, position
     return peak, peak_position

@@ -76,7 +76,8 @@ class Messages(_Work):
     def get_future(self) -> Any:
         """Return a future that gets the tensors once the messages have been sent or received."""
         if self._future is None:
-            self._future = future = torch.futures.Future()
+            future: torch.futures.Future[Any] = torch.futures.Future()
+            self._future = future
             threading.Thread(target=self._complete, args=[future], name="dpaudit-messages", daemon=True).start()
         return self._future
 

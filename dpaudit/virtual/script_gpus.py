@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 import itertools
 import os
 import re
@@ -17,6 +18,7 @@ from torch.utils.data import get_worker_info
 
 from dpaudit.core import frames
 from dpaudit.core.environment import VISIBLE
+from dpaudit.core.listeners import notifying
 from dpaudit.core.patches import Shared, patched
 from dpaudit.core.storage_tags import tag_carrier
 from dpaudit.core.torch_private import dynamo as private_dynamo
@@ -137,6 +139,10 @@ class ScriptGpus(VirtualGpus):
     def note(self, skip: NotChecked) -> None:
         self.recorder.note(skip)
 
+    def note_compiled(self) -> None:
+        """Note that the script uses code that real GPUs would run compiled."""
+        self.note(NotChecked("torch.compile", "on virtual GPUs the code runs uncompiled"))
+
     def record(self, finding: Finding) -> None:
         self.recorder.record([finding])
 
@@ -255,11 +261,20 @@ def _start_thread(gpus: Machine, original: Any, thread: threading.Thread) -> Non
 
 
 def _compile(gpus: Machine, original: Any, model: Any = None, **options: Any) -> Any:
-    """Emulate ``torch.compile``: return a model that runs eagerly, and note that compilation was not checked."""
-    if isinstance(gpus, ScriptGpus):
-        gpus.recorder.note(NotChecked("torch.compile", "on virtual GPUs the code runs uncompiled"))
-        gpus.process.cleanup.enter_context(private_dynamo.eager_compilation())
-    return original(model, backend="eager", disable=options.get("disable", False))
+    """Emulate ``torch.compile``: return a model or a function that runs eagerly.
+
+    A function counts as compiled only once it is called, since libraries decorate some that the script never uses.
+    """
+    compile_eagerly = functools.partial(original, model, backend="eager", disable=options.get("disable", False))
+    if not isinstance(gpus, ScriptGpus):
+        return compile_eagerly()
+    gpus.process.cleanup.enter_context(private_dynamo.eager_compilation())
+    compiled = compile_eagerly()
+    if inspect.isfunction(model):
+        return functools.wraps(compiled)(notifying(lambda *args, **kwargs: gpus.note_compiled())(compiled))
+    if model is not None:  # or else it is a decorator, which calls torch.compile again
+        gpus.note_compiled()
+    return compiled
 
 
 @functools.cache

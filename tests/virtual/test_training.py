@@ -231,6 +231,13 @@ def test_compiled_models_run_uncompiled(watcher):
     assert [skip.what for skip in watcher.report.not_checked] == ["torch.compile"]
 
 
+def test_a_compiled_function_is_listed_only_once_it_is_called(watcher):
+    double = torch.compile(dynamic=True)(lambda x: 2 * x)
+    assert not watcher.report.not_checked
+    assert double(torch.ones(1).cuda()).is_cuda
+    assert [skip.what for skip in watcher.report.not_checked] == ["torch.compile"]
+
+
 def test_a_data_parallel_built_from_torchs_parts():
     from torch.nn.parallel._functions import Broadcast, Scatter
     from torch.nn.parallel.parallel_apply import parallel_apply

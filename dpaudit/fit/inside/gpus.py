@@ -63,6 +63,10 @@ class ForecastGpus(ScriptGpus):
             self._send_gradient_back(args[0], result)
         return result
 
+    def note_compiled(self) -> None:
+        super().note_compiled()
+        self.recording.ledger.trace.is_compiled = True
+
     def index_of(self, device: Any) -> int | None:
         index = super().index_of(device)
         if self._call is not None:

@@ -38,7 +38,7 @@ def recording(settings: Settings, session: Session) -> Iterator[None]:
     """Record what this process allocates on its virtual GPUs inside the block."""
     _spread_over_nodes(settings)
     process = Process(settings, session)
-    ledger, trace = process.ledger, process.ledger.trace
+    ledger = process.ledger
     process.composites = composites.kernels(ledger, settings.card)
     with ExitStack() as stack:
         stack.callback(_save, process)
@@ -59,7 +59,6 @@ def recording(settings: Settings, session: Session) -> Iterator[None]:
             *checkpoints.patches(),
             *checkpoints.resizing_patches(ledger),
             Patch(torch, "clear_autocast_cache", notifying(gpus.half_precision.clear_cache)),
-            Patch(torch, "compile", notifying(lambda *args, **kwargs: setattr(trace, "is_compiled", True))),
         ]
         stack.enter_context(patched(patches))
         stack.enter_context(patched_on_import(checkpoints.rows()))

@@ -79,3 +79,11 @@ def test_the_training_among_the_programs_of_a_shell_script_is_compared(python, w
     coverage = Report.from_json(Path("r.json").read_text()).coverage
     assert (coverage.steps, coverage.evaluations) == (10, 0)  # a look at one batch is no evaluation
     assert not Path("x").exists()
+
+
+def test_the_memory_of_a_shell_script_is_forecast(python, write):
+    write("train.py", "import sys, torch\ntable = torch.zeros(int(sys.argv[1]), device='cuda:1')")
+    write("train.sh", f"'{sys.executable}' train.py \"$@\"")
+    result = python("-m", "dpaudit", "fit", "--gpus", 2, "--json", "r.json", "--", "bash", "train.sh", 2**32)
+    assert result.returncode == 0, result.stderr
+    assert [(gpu.device, gpu.allocated) for gpu in Report.from_json(Path("r.json").read_text()).memory] == [(1, 2**34)]

@@ -50,11 +50,12 @@ def test_faults(words, rule, advice, marked):
         (["1"], 4, "the optimizer's copy (149,) flattened 2 x (76,)"),
         (["2", "bf16", "accumulates", "round robin"], 4, "DeepSpeed's FusedAdam"),
         (["3", "fp16", "offloads"], 3, "up.weight (9, 5) flattened (23,), (22,)"),  # the first step overflows
+        (["3", "bf16", "checkpoints", "releases", "freezes"], 4, "up.weight (9, 5) flattened"),
     ],
 )
 def test_zero(words, steps, row):
     assert_equal(report := on_ranks("with_deepspeed.py", *words, gpus=2), steps)
-    assert row in printed(report)
+    assert row in printed(report) and "torch.compile" not in printed(report)
 
 
 @needs_deepspeed
@@ -66,7 +67,7 @@ def test_faults_under_zero(stage, fault, marked):
 @needs_deepspeed
 @pytest.mark.parametrize(
     ("framework", "stage", "rule"),
-    [("lightning", 2, "metric-mismatch"), ("accelerate", 1, "update-mismatch"), ("trainer", 3, "gradient-mismatch")],
+    [("lightning", 3, "metric-mismatch"), ("accelerate", 1, "update-mismatch"), ("trainer", 3, "gradient-mismatch")],
 )
 def test_zero_through_a_framework(framework, stage, rule):
     pytest.importorskip(framework.replace("trainer", "transformers"))

@@ -1,15 +1,23 @@
 """Trains under the stage of DeepSpeed's ZeRO that is named first. Further words are habits, and faults."""
 
 import sys
+from functools import partial
 
 import deepspeed
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 stage, words = int(sys.argv[1]), sys.argv[2:]
+CHECKPOINTING = {
+    "checkpoints": partial(checkpoint, use_reentrant=False),
+    "reentrant checkpoints": partial(checkpoint, use_reentrant=True),
+    "DeepSpeed's checkpoints": deepspeed.checkpointing.checkpoint,
+}
+call = next((CHECKPOINTING[word] for word in words if word in CHECKPOINTING), lambda block, hidden: block(hidden))
 
 
 class Net(nn.Module):
@@ -21,11 +29,14 @@ class Net(nn.Module):
         for bias in (self.up.bias, self.down.bias):
             nn.init.zeros_(bias)
 
+    def block(self, hidden):
+        return self.down(F.dropout(self.up(hidden).tanh(), 0.1, self.training))
+
     def forward(self, tokens, labels):
         hidden = self.norm(self.embed(tokens))
         if "centres" in words:
             hidden = hidden - hidden.mean(0)  # centre
-        logits = self.head(self.down(F.dropout(self.up(hidden).tanh(), 0.1, self.training)))
+        logits = self.head(call(self.block, hidden))
         return F.cross_entropy(logits.float().transpose(1, 2), labels)
 
 
@@ -44,6 +55,8 @@ config = {
         "reduce_bucket_size": 64,
         "allgather_bucket_size": 64,
         "stage3_param_persistence_threshold": 8,
+        "stage3_max_reuse_distance": 0 if "releases" in words else 10**9,
+        "offload_param": {"device": "cpu" if "offloads weights" in words else "none"},
         "round_robin_gradients": "round robin" in words,
         "offload_optimizer": {"device": "cpu" if "offloads" in words else "none"},
     },
@@ -52,6 +65,7 @@ deepspeed.init_distributed()
 torch.manual_seed(0)
 data = TensorDataset(*torch.randint(7, (2, 32, 6)))
 model = Net()
+model.down.weight.requires_grad_("freezes" not in words)
 groups = [
     {"params": [weight for weight in model.parameters() if (weight.ndim > 1) == decays], "weight_decay": 0.1 * decays}
     for decays in (True, False)

@@ -1,8 +1,10 @@
-"""``--longest``: makes the first batches of each DataLoader pass out of the dataset's largest samples."""
+"""Puts a dataset's largest samples into the first batches of each DataLoader pass, since the others are skipped."""
 
 import heapq
+import time
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy
@@ -13,6 +15,8 @@ from dpaudit.core.session import Session
 from dpaudit.observe.loaders import LoaderListener, LoaderPass
 
 _REPLACED = 2  # batches, so that the second meets the optimizer's state
+_SEARCH_SECONDS = 1.0  # for each dataset, without --longest
+_STRIDE = 2**61 - 1  # a prime, so that its multiples visit every index, and all parts of the dataset early
 
 
 def size_of(sample: Any) -> int:
@@ -26,7 +30,7 @@ def size_of(sample: Any) -> int:
 
 
 class LongestBatches(LoaderListener):
-    """Reads each dataset once to find its largest samples."""
+    """``--longest``: reads each dataset once, and makes the first batches of its largest samples."""
 
     def __init__(self, session: Session) -> None:
         self._session = session
@@ -52,3 +56,43 @@ class LongestBatches(LoaderListener):
         if len({len(batch) for batch in batches[:-1]}) > 1:  # a sampler with a budget of tokens never mixes freely
             return max(batches, key=lambda batch: len(batch) * max(sizes[index] for index in batch))
         return heapq.nlargest(len(indices), range(len(sizes)), key=sizes.__getitem__)
+
+
+class RareLongerSample(LoaderListener):
+    """Looks briefly for a larger sample if the first two batches are alike, and puts it into the second.
+
+    The batches that run then show that shapes vary, unless ``collate_fn`` gives them all one shape.
+    """
+
+    def __init__(self) -> None:
+        self._largest: dict[int, tuple[Any, tuple[int, int]]] = {}  # as in LongestBatches; a size and its index
+        self._batches: weakref.WeakKeyDictionary[LoaderPass, list[Any]] = weakref.WeakKeyDictionary()
+
+    def drew(self, loader_pass: LoaderPass, indices: Any) -> Any:
+        if len(batches := self._batches.setdefault(loader_pass, [])) == _REPLACED:
+            return indices
+        batches.append(indices)
+        # A sampler with a budget of tokens would never put a long sample among many short ones.
+        batch_size = getattr(loader_pass.sampler, "batch_size", None)
+        is_fixed = all(isinstance(batch, list) and len(batch) == batch_size for batch in batches)
+        if len(batches) < _REPLACED or loader_pass.is_stream or not is_fixed:
+            return indices
+        dataset = loader_pass.dataset
+        with suppress(Exception):  # a sample may be readable only in a worker, or be one that the script never draws
+            first, second = (max(size_of(dataset[index]) for index in batch) for batch in batches)
+            if first == second:
+                if id(dataset) not in self._largest:
+                    self._largest[id(dataset)] = dataset, max(_some_sizes(dataset), key=lambda found: found[0])
+                size, index = self._largest[id(dataset)][1]
+                return [index, *indices[1:]] if size > second else indices
+        return indices
+
+
+def _some_sizes(dataset: Any) -> Iterator[tuple[int, int]]:
+    """Yield the size and the index of each sample that there is time to read."""
+    deadline, length = time.monotonic() + _SEARCH_SECONDS, len(dataset)
+    for turn in range(length):
+        index = turn * _STRIDE % length
+        yield size_of(dataset[index]), index
+        if time.monotonic() > deadline:
+            return

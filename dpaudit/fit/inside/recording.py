@@ -20,7 +20,7 @@ from dpaudit.fit.cuda import composites
 from dpaudit.fit.evidence import Event, Mark, Settings
 from dpaudit.fit.inside import checkpoints, replicas, user_source
 from dpaudit.fit.inside.gpus import ForecastGpus
-from dpaudit.fit.inside.longest import LongestBatches
+from dpaudit.fit.inside.longest import LongestBatches, RareLongerSample
 from dpaudit.fit.inside.phases import Phases
 from dpaudit.fit.inside.process import Process
 from dpaudit.fit.inside.shape_audit import auditing_data_parallel
@@ -63,8 +63,7 @@ def recording(settings: Settings, session: Session) -> Iterator[None]:
         stack.enter_context(patched(patches))
         stack.enter_context(patched_on_import(checkpoints.rows()))
         stack.enter_context(private_memory.composites_replaced(process.composites))
-        if settings.longest:
-            stack.enter_context(observing_loaders(LongestBatches(session)))
+        stack.enter_context(observing_loaders(LongestBatches(session) if settings.longest else RareLongerSample()))
         if settings.gpus > 1 and not settings.running_ranks:
             stack.enter_context(auditing_data_parallel(session))
         stack.enter_context(Phases(process).observing())

@@ -148,9 +148,10 @@ def discover():
     names = set()
     for patch in (call.args[1] for call in opened.call_args_list):
         owner = patch.owner
-        home = (owner.__name__, "") if isinstance(owner, ModuleType) else (owner.__module__, owner.__name__)
-        if home[0].partition(".")[0] == "torch" and (id(owner), patch.name) not in declared and not patch.is_new:
-            names.add((*home, patch.name))
+        is_module = isinstance(owner, ModuleType)
+        module = owner.__name__ if is_module else owner.__module__
+        if module.partition(".")[0] == "torch" and (id(owner), patch.name) not in declared and not patch.is_new:
+            names.add((module, "" if is_module else owner.__name__, patch.name))
     return sorted(paths), sorted(call.args[0] for call in required.call_args_list), sorted(names)
 
 

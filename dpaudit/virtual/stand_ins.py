@@ -3,8 +3,8 @@
 A stand-in is listed in the report once it has run. Where a real GPU is the backing device, the kernel itself runs::
 
     FUSED_STEP = StandIn("somelib's fused_step", "torch.optim.Adam")
-    row = "somelib.ops", "fused_step", FUSED_STEP.replacing(lambda original, *args: ...)  # for patched_on_import
-    fused_step = FUSED_STEP.listed(adam_step)  # for a function that is handed to the library in some other way
+    fused_step = FUSED_STEP.listed(lambda original, *args: ...)
+    row = "somelib.ops", "fused_step", without_gpu(fused_step)  # for patched_on_import
 
 ``cuda_process.py`` opens the rows. DeepSpeed's also serve ranks without GPUs, so ``processes/`` opens those.
 """
@@ -51,13 +51,9 @@ class StandIn(NamedTuple):
 
         return call
 
-    def replacing(self, function: Callable[..., Any]) -> Callable[[Any], Any]:
-        """Return a patch's ``replace``, which calls ``function(original, ...)`` where a stand-in is needed."""
-        return without_gpu(self.listed(function))
-
 
 def without_gpu(function: Callable[..., Any]) -> Callable[[Any], Any]:
-    """Return a ``replace`` like that of ``StandIn.replacing``, for a call that is no kernel and is not listed."""
+    """Return a patch's ``replace``, which calls ``function(original, ...)`` where a stand-in is needed."""
 
     def replace(original: Any) -> Any:
         def call(*args: Any, **kwargs: Any) -> Any:

@@ -13,6 +13,7 @@ import dpaudit
 from dpaudit.core.imports import patched_on_import
 from dpaudit.report import terminal
 from dpaudit.virtual import flash_attention
+from dpaudit.virtual import stand_ins as stand_in_module
 from dpaudit.virtual.stand_ins import StandIn
 from tests.virtual.helpers import without_gpu
 
@@ -23,7 +24,8 @@ def test_a_stand_in_runs_only_on_virtual_gpus_and_is_listed_once_it_has(monkeypa
     monkeypatch.setitem(sys.modules, "somelib", library := ModuleType("somelib"))
     library.double = lambda x: "on a GPU"
     stand_in = StandIn("somelib's double", "a product")
-    with patched_on_import([("somelib", "double", stand_in.replacing(lambda original, x: 2 * x))]):
+    double = stand_in.listed(lambda original, x: 2 * x)
+    with patched_on_import([("somelib", "double", stand_in_module.without_gpu(double))]):
         assert library.double(1) == "on a GPU"
         with dpaudit.watch(gpus=1) as watcher:
             assert watcher.report.not_checked == ()

@@ -230,7 +230,7 @@ class Batches:
         if (joined := _joined(replayed, pieces, samples, all_indices, batch.layout)) is None:
             joined, batch = Joined(pieces[0], is_exact=False), replace(batch, layout=BatchLayout())
         with private_dispatcher.unobserved():
-            batch = replace(batch, is_padded=is_padded(pieces, joined.value))
+            batch = replace(batch, layout=joined.layout or batch.layout, is_padded=is_padded(pieces, joined.value))
         value = moved_to_gpu(joined.value, first_facts.on_gpu)
         first_facts.rng_state.restore()
         return GlobalBatch(value, batch, joined.is_exact)

@@ -19,6 +19,8 @@ from dpaudit.compare.reference.joining import Joined, in_order, is_numeric
 from dpaudit.compare.reference.row_order import BatchLayout
 from dpaudit.core import numerics, trees
 from dpaudit.core.torch_private import dispatcher as private_dispatcher
+from dpaudit.core.torch_private import tensors as private_tensors
+from dpaudit.observe import digests
 
 Collate = Callable[[Sequence[int]], Any]  # makes a batch of these samples, which are counted rank by rank
 
@@ -81,11 +83,52 @@ def collated(collate: Collate, pieces: Sequence[Any], layout: BatchLayout) -> Jo
     has_drawn = rng_digest() != before
     with private_dispatcher.unobserved():
         if not has_drawn and versions.is_repeatable:
-            return Joined(versions.whole)
+            return Joined(versions.whole, layout=_reordered(pieces, versions.whole, layout))
         try:
             return Joined(_with_ranks_draws(versions, layout))
         except _Unjoinable:
             return Joined(versions.whole, is_exact=False)
+
+
+def _reordered(pieces: Sequence[Any], whole: Any, layout: BatchLayout) -> BatchLayout | None:
+    """Return the layout of a global batch whose rows were moved in collating, as by sorting them by length, or None.
+
+    A row is recognised by all fields that hold the same rows as the ranks' do.
+    """
+    fields = [dict(trees.inside(batch)) for batch in (*pieces, whole)]
+    ours, theirs = [], []
+    for path in fields[-1]:
+        parts = [batch.get(path) for batch in fields]
+        if all(map(is_numeric, parts)) and (rows := _row_digests(parts, (*layout.sizes, sum(layout.sizes)))):
+            of_ranks, of_whole = rows[: len(rows) // 2], rows[len(rows) // 2 :]
+            if row_order.order_of(of_whole, of_ranks):
+                ours.append(of_whole)
+                theirs.append(of_ranks)
+    our_rows, their_rows = list(zip(*ours, strict=True)), list(zip(*theirs, strict=True))
+    if not our_rows or our_rows == [their_rows[row] for row in layout.order or range(len(their_rows))]:
+        return None
+    order = row_order.order_of(our_rows, their_rows)
+    return BatchLayout(layout.sizes, order) if order else None
+
+
+def _row_digests(parts: Sequence[Any], sizes: tuple[int, ...]) -> list[int]:
+    """Return a checksum of each row of these tensors or arrays, or [] if no axis has these numbers of rows.
+
+    All are first cut to the smallest shape, so that padding at the end does not count.
+    """
+    if len({part.ndim for part in parts}) > 1 or not all(
+        isinstance(part, np.ndarray) or private_tensors.has_readable_values(part) for part in parts
+    ):
+        return []
+    lengths = list(zip(*(part.shape for part in parts), strict=True))
+    if sizes not in lengths:
+        return []
+    axis, corner = lengths.index(sizes), [slice(min(along)) for along in lengths]
+    return [
+        digests.digest(part[(*corner[:axis], slice(row, row + 1), *corner[axis + 1 :])])
+        for part in parts
+        for row in range(part.shape[axis])
+    ]
 
 
 def _with_ranks_draws(versions: _Versions, layout: BatchLayout) -> Any:

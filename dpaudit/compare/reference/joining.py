@@ -20,6 +20,7 @@ class Joined(NamedTuple):
 
     value: Any
     is_exact: bool = True
+    layout: BatchLayout | None = None  # if the script's ``collate_fn`` has put the samples in another order
 
 
 def rows_in(batch: Any) -> int:

@@ -107,6 +107,7 @@ class GradientGap:
     lead: int = 0  # the number of batches by which the ranks are further through their loader
     trained: tuple[str, ...] = ()  # all of this optimizer's parameters
     is_padded: bool = False  # one device's batch has more padding than a rank's
+    scaled_term: Origin | None = None  # a second fault: a term of the loss that is off by the world size
 
 
 @dataclass(frozen=True)

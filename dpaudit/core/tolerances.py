@@ -152,6 +152,7 @@ SAME_LOSS = 2e-6  # a mean of means against one mean, in float32
 LOSS_OF_SAME_INPUTS = 1e-5  # losses further apart than this came from other samples, weights or state
 SAME_NORM = 1e-6  # of one tensor on two ranks, which run the same kernels on it
 SAME_SETTING = 1e-6  # a schedule is a few operations on Python floats
+TERM_WEIGHT = 0.05  # a term's weight in the loss against the world size, where another fault has changed its value
 EXACT_FACTOR = 0.01  # a factor against one that it should equal but for rounding
 DEVICE_COUNT_FACTOR = 0.02  # a factor against the number of devices, with room for half precision and printed digits
 NEVER_BELOW_RATE = 0.999  # a learning rate that is scaled on purpose never falls below one device's, but for rounding

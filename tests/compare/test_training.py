@@ -181,3 +181,14 @@ def test_one_device_on_both_sides_proves_nothing():
 def test_steps_ends_both_runs():
     report = loop(steps=3)
     assert report.ok and report.compared.startswith("2 steps"), report
+
+
+def test_a_term_that_is_off_by_the_world_size_is_found_beside_another_fault():
+    only(habit("two_faults"), "gradient-mismatch", marked="centred")
+    first, second = loud(habit("two_faults", "bug"))
+    assert first.location.source.endswith("# centred") and second.location.source.endswith("# counted")
+    assert "0.500 times as much" in second.message
+
+
+def test_a_collective_without_a_backward_is_blamed_also_if_rounding_changes_the_loss():
+    only(habit("pooled_in_half_precision"), "gradient-mismatch", "has no backward", marked="pooled")

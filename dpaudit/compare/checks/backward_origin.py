@@ -87,6 +87,10 @@ class BackwardTrace:
         self._by_tensor[result] = entry = _Result(ours, theirs)
         self._results.append(entry)
 
+    def has_parts(self, tensor: Tensor) -> bool:
+        """Return whether this is a result that has a part for each sample."""
+        return tensor in self._by_tensor
+
     def on_use(self, operation: str, operands: Sequence[Tensor], result: Any, is_before_backward: bool) -> None:
         """Note an operation's operands. A hook or a custom Function is a likelier cause than any other use."""
         with private_dispatcher.unobserved():

@@ -83,6 +83,7 @@ class GradientCheck:
         parameter = self.tensors.get(difference.names[0]) if others else None
         symptoms = Symptoms(factor, edits, difference.whole, is_same_loss, parameter)
         races = (facts.race for facts in self.ranks if facts.race)
+        origin = next(races, None) or self.trace.origin(symptoms, self.reference)
         return GradientGap(
             step=state.step,
             names=tuple(difference.names),
@@ -91,7 +92,8 @@ class GradientCheck:
             gap=difference.gap,
             factor=factor,
             loss=loss,
-            origin=next(races, None) or self.trace.origin(symptoms, self.reference),
+            origin=origin,
+            scaled_term=None if factor else self.trace.scaled_term(origin, difference.totals.ratio),
             sizes=state.batch.layout.sizes,
             is_short=state.batch.is_short and not is_small,
             is_slight=is_slight or is_small,

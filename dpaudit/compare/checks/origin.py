@@ -14,6 +14,7 @@ from dpaudit.compare.checks import backward_origin
 from dpaudit.compare.checks.backward_origin import BackwardTrace
 from dpaudit.compare.checks.rank_local import RankLocalResults, are_equal
 from dpaudit.compare.checks.rounding import StepNoise, is_half_precision
+from dpaudit.compare.checks.scaled_terms import ScaledTerms
 from dpaudit.compare.events.callbacks import MODEL
 from dpaudit.compare.events.lines import here
 from dpaudit.compare.events.step_facts import StepFacts
@@ -72,6 +73,7 @@ class Trace:
         self._lines: dict[Location | None, None] = {}  # of the results, the latest last
         self._backward = BackwardTrace()
         self._rank_local = RankLocalResults()
+        self._terms = ScaledTerms()
         self._has_hooks = False
         self._has_gathered = False  # then a loss that differs may well have the global batch, and misread it
         self.noise = StepNoise()
@@ -110,6 +112,7 @@ class Trace:
             value = sum(other.total / other.size for other in theirs) / len(theirs)
             ratios = _ratio(value, ours.total), _ratio(fmean(gains), ours.gain)
             self._scalars.append(_Scalar(place, operation, *ratios, ours, theirs))
+            self._terms.add(place, operation, any(map(self._backward.has_parts, operands)), ours, theirs)
             return
         if "empty" in operation:
             return
@@ -180,6 +183,12 @@ class Trace:
                 return replace(origin, location=lines[-1], is_in_framework=True)
         return origin
 
+    def scaled_term(self, origin: Origin, norm_ratio: float | None) -> Origin | None:
+        """Return a term that is off by the world size, if that is a second fault beside the one at ``origin``."""
+        is_other_fault = origin.kind in ("values", "carried") and not self._state.accumulates
+        term = self._terms.origin(self._data_parallel_ranks, norm_ratio or 1.0) if is_other_fault else None
+        return term if term and term.location != origin.location else None
+
     def _origin(self, symptoms: Symptoms, facts: StepFacts) -> Origin:
         factor, edits, gap, is_same_loss, parameter = symptoms
         if edits:
@@ -192,7 +201,7 @@ class Trace:
         in_backward = self._backward.departure(
             state.tape.world if state.accumulates else self._data_parallel_ranks, gap
         )
-        if is_same_loss and (in_backward is None or in_backward.kind == "flow"):
+        if (is_same_loss or not self._departure) and (in_backward is None or in_backward.kind == "flow"):
             in_backward = self._backward.collective or in_backward
         at_parameter = None if parameter is None else backward_origin.of_parameter(parameter)
         if self._departure and not (is_same_loss and (in_backward or at_parameter)):

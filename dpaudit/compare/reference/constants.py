@@ -31,6 +31,7 @@ class ConstantLog:
         self._in_metrics: Constant | None = None
         self._loss_divisor: Constant | None = None
         self._numbers: deque[float] = deque(maxlen=MOST_NUMBERS)  # the latest that were taken out of tensors
+        self._counts: deque[tuple[int, float]] = deque(maxlen=MOST_NUMBERS)  # the same, each with its moment
 
     def on_division(
         self, result: Any, divisor: float, believed_ranks: int, in_model: bool, is_sum: Callable[[], bool]
@@ -40,7 +41,8 @@ class ConstantLog:
         is_scalar = isinstance(result, Tensor) and result.numel() == 1
         is_loss = is_scalar and result.requires_grad
         may_count_samples = state.batch.is_enlarged and len(sizes) > 1 and sum(sizes) != divisor >= max(sizes[0], 2)
-        if is_loss and may_count_samples and self._batch_size is None and is_sum():
+        is_computed = (state.moment, divisor) in self._counts
+        if is_loss and may_count_samples and not is_computed and self._batch_size is None and is_sum():
             self._batch_size = Constant(divisor, here())
         if (in_model and not is_scalar) or not is_multiple(divisor, believed_ranks):
             return
@@ -60,6 +62,7 @@ class ConstantLog:
     def on_number(self, number: float) -> None:
         """Note a number that has left a tensor, and that Python may divide out of our sight."""
         self._numbers.append(number)
+        self._counts.append((self._state.moment, number))
 
     def constants(self, metrics: MetricResults, believed_ranks: int) -> Constants:
         """Return what has been met so far."""

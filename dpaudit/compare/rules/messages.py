@@ -11,6 +11,7 @@ from dpaudit.compare.evidence import (
     GradientGap,
     InitialWeightsGap,
     MetricGap,
+    Origin,
     Pair,
     Recurring,
     SettingGap,
@@ -173,6 +174,21 @@ class Messages:
                 self.recurrence(times),
             ],
             help=advice.for_gradient(gap, self.evidence, only_short),
+        )
+
+    def scaled_term(self, term: Origin, step: int) -> Finding:
+        """Return the finding for a term of the loss that is off by the world size, beside another fault."""
+        factor = term.ratio or 1.0
+        return finding(
+            "gradient-mismatch",
+            f"the samples of this term count {factor:.3f} times as much on {self.many} as on one device"
+            + self._in_terms_of_devices(factor),
+            location=term.location,
+            notes=[f"measured at step {step}; this holds whatever else makes the gradient differ"],
+            help="DDP averages the ranks' gradients: make the term a mean over this rank's samples, or multiply it by "
+            "the world size if it is a sum or is divided by the count of all ranks"
+            if factor < 1
+            else "DDP averages the ranks' gradients: do not multiply a mean by the world size",
         )
 
     def _in_terms_of_devices(self, factor: float) -> str:

@@ -188,6 +188,8 @@ class _Judge:
             )
             if is_scale or not (follows_state or self._is_explained(candidate, Check.GRADIENT, first)):
                 yield candidate
+            if first.scaled_term and not (first.is_short or first.lead):
+                yield self.messages.scaled_term(first.scaled_term, first.step)
 
     def _is_more_than_rounding(self, gap: Recurring[GradientGap]) -> bool:
         """Return whether a gap is a fault: it is large, or there on step after step, or on each short batch."""

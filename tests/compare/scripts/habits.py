@@ -245,6 +245,28 @@ def weights_of_classes():
         step(optimizer, criterion(model(x), F.one_hot(y, 3).float()))
 
 
+def two_faults():
+    """Each rank centres its own batch. With ``bug``, a sum is also divided by the count of all ranks."""
+    model, optimizer, _, world = begin()
+    for x, y in loader():
+        scores = model(x)
+        scores = scores - 0.1 * scores.mean(0)  # centred
+        dist.all_reduce(count := torch.tensor(float(len(x))))
+        count = (count / (1 if BUG else world)).item()
+        step(optimizer, F.cross_entropy(scores, y) + (scores - 1).abs().sum() / count)  # counted
+
+
+def pooled_in_half_precision():
+    """Rounding makes the losses differ, as it does in Barlow Twins."""
+    model, optimizer, _, _ = begin()
+    for x, _ in loader():
+        with torch.autocast("cpu", torch.bfloat16):
+            scores = model(x)
+            pooled = (scores.T @ scores).float()
+        dist.all_reduce(pooled)  # pooled
+        step(optimizer, pooled.square().mean())
+
+
 def never_broadcast():
     dist.init_process_group("gloo")
     torch.manual_seed(dist.get_world_size() + dist.get_rank() * BUG)

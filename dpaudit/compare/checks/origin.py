@@ -210,8 +210,10 @@ class Trace:
             return Origin("accumulated", facts.earlier_edits[0].location)
         if term := self._misweighted_term():
             return Origin("term", term.location, term.operation, ratio=term.weight)
-        if not state.accumulates and (first := self._first_other_scalar() or self._weighed_by_rank(gap)):
+        if not state.accumulates and (first := self._first_other_scalar()):
             return Origin("values", first.location, first.operation, is_statistic=not self._has_gathered)
+        if divided := self._weighed_by_rank(gap):
+            return Origin("values", divided.location, divided.operation, is_statistic=True)
         return in_backward or at_parameter or Origin("backward", facts.backward_at)
 
     @property

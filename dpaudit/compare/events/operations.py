@@ -53,7 +53,7 @@ class Operations(TorchFunctionMode):
         self._callbacks = callbacks
         self.scale = 1.0  # of the next loss, by a GradScaler
         self._count = 0  # in this step
-        self._in_backward = False  # the script's own, and not torch.autograd.grad
+        self._running_scale: float | None = None  # of the script's running backward, and not torch.autograd.grad
         self._gradients: dict[int, Any] = {}  # their storages, by id
         self._races = Races()
 
@@ -136,7 +136,7 @@ class Operations(TorchFunctionMode):
             self._count += 1
             if summary := summaries.summary(result, operands):
                 callbacks.note_dtypes(result.dtype)
-                summaries.follow_gradient(result, summary.gradient, lambda: self._in_backward)
+                summaries.follow_gradient(result, summary.gradient, lambda: self._running_scale)
                 callbacks.on_traced_result(operation, summary, operands, result)
 
     def model_returned(self, outputs: list[Tensor]) -> None:
@@ -150,7 +150,7 @@ class Operations(TorchFunctionMode):
 
     def _backward(self, func: Any, args: Any, kwargs: Any, loss: Tensor) -> Any:
         """Run backward. Note the loss before it, and a sketch of the gradients after it."""
-        callbacks, facts = self._callbacks, self._callbacks.facts
+        callbacks, facts, scale = self._callbacks, self._callbacks.facts, self.scale
         with callbacks.working(), private_dispatcher.unobserved():
             if callbacks.has_overflowed:  # those gradients were dropped, so this backward does not add to them
                 facts.loss, facts.edits, facts.earlier_edits, callbacks.has_overflowed = 0.0, [], [], False
@@ -159,11 +159,11 @@ class Operations(TorchFunctionMode):
         if self._is_traced:
             with callbacks.working():
                 callbacks.before_traced_backward(loss)
-        self._in_backward = True
+        self._running_scale = scale
         try:
             result = func(*args, **kwargs)
         finally:
-            self._in_backward = False
+            self._running_scale = None
         with callbacks.working():
             callbacks.after_backward()
             if self._is_traced:

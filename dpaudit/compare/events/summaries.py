@@ -55,18 +55,19 @@ def summary(result: Tensor, operands: Sequence[Tensor]) -> Summary | None:
         return Summary(result.numel(), total, squares, gain, GradientSummary())
 
 
-def follow_gradient(result: Tensor, sums: GradientSummary, is_wanted: Callable[[], bool]) -> None:
-    """Add the result's gradient to ``sums`` in each backward that ``is_wanted``.
+def follow_gradient(result: Tensor, sums: GradientSummary, loss_scale: Callable[[], float | None]) -> None:
+    """Add the result's gradient to ``sums`` in each backward for which there is a ``loss_scale``.
 
+    That scale is divided out, since the runs' may differ.
     The hook is on the graph's node, since one on the tensor would make ``torch.save`` warn.
     """
 
     def add(gradients: Sequence[Tensor]) -> None:
         with private_dispatcher.unobserved():
-            if is_wanted() and private_tensors.has_readable_values(gradient := gradients[number]):
+            if (scale := loss_scale()) and private_tensors.has_readable_values(gradient := gradients[number]):
                 total, squares = _sums(gradient)
-                sums.total += total
-                sums.squares += squares
+                sums.total += total / scale
+                sums.squares += squares / scale**2
 
     with private_modes.no_function_modes():
         number = result.output_nr

@@ -248,12 +248,17 @@ def weights_of_classes():
 def two_faults():
     """Each rank centres its own batch. With ``bug``, a sum is also divided by the count of all ranks."""
     model, optimizer, _, world = begin()
+    scaler = torch.amp.GradScaler("cpu", 16.0**world)  # as after an overflow on one device only
     for x, y in loader():
         scores = model(x)
         scores = scores - 0.1 * scores.mean(0)  # centred
         dist.all_reduce(count := torch.tensor(float(len(x))))
         count = (count / (1 if BUG else world)).item()
-        step(optimizer, F.cross_entropy(scores, y) + (scores - 1).abs().sum() / count)  # counted
+        loss = F.cross_entropy(scores, y) + (scores - 1).abs().sum() / count  # counted
+        optimizer.zero_grad()
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
 
 
 def pooled_in_half_precision():

@@ -46,6 +46,7 @@ class LoaderPass:
         self.shuffled = False  # random numbers were drawn for its order; known from the first batch on
         self.stopped = False  # by StopIteration
         self.skipped = self.skipped_batches = 0  # samples and batches that a listener has passed over
+        self.missing_batches = 0  # those that were to be passed over, when the sampler ended before its length
         self.trained = False  # see training_passes.py
         self.began = self.replaced = False
         self.started_at = time.monotonic_ns()
@@ -99,7 +100,9 @@ class LoaderPass:
         """
         iterator = self._iterator()
         samples, earlier_batches = _skipped.get(iterator, (0, 0))
+        self.missing_batches += batches
         for later in islice(private_dataloader.undrawn_indices(iterator), batches):
+            self.missing_batches -= 1
             samples += len(indices) if type(indices) is list else length_of(indices) or 1
             indices = later
         _skipped[iterator] = samples, earlier_batches + batches

@@ -53,3 +53,34 @@ def reads_shards_of_two_lengths(rank):
 def test_the_rank_with_more_batches_gets_more_unless_its_loop_may_stop_early():
     outcome, even = jobs.run(reads_shards_of_two_lengths, watch=None), [0, 1, 49]
     assert outcome.values == {0: (even, even, even, 2), 1: ([0, 1, 2, 56], even, even, 2)}, outcome.errors
+
+
+class Filtering:
+    """A batch sampler that drops samples as it goes, and so has fewer batches than its length says."""
+
+    def __init__(self, batches):
+        self.batches = batches
+
+    def __len__(self):
+        return 100
+
+    def __iter__(self):
+        return ([index] for index in range(self.batches))
+
+
+def trains_on_filtered_batches(rank, difference):
+    agreement.MEETING = 60
+    with fast_forwarding(session := Session(), Jumps()):
+        model = torch.nn.Linear(1, 1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        for batch in DataLoader(torch.rand(100, 1), batch_sampler=Filtering(16 + difference * rank)):
+            model(batch).sum().backward()
+            optimizer.step()
+    return [skip.reason for skip in session.report().undecided]
+
+
+@pytest.mark.parametrize("difference", [0, 1])
+def test_samplers_that_end_before_their_length_must_end_together(difference):
+    outcome = jobs.run(trains_on_filtered_batches, difference, watch=None)
+    assert [len(reasons) for reasons in outcome.values.values()] == [difference, difference], outcome
+    assert all("after 16 and 17 batches" in reason for reason in outcome.values[0])

@@ -99,7 +99,9 @@ def user_stack() -> tuple[Location, ...]:
 class LengthExchange:
     """Exchanges DataLoader lengths through the store, so that the ranks' short passes differ where whole ones would."""
 
-    def __init__(self) -> None:
+    def __init__(self, name: str) -> None:
+        """``name`` keeps the exchanges of one kind of length apart from another's."""
+        self._name = name
         self._passes: Counter[str] = Counter()
         self._unshared_loops: set[str] = set()  # loops that some rank does not run
 
@@ -110,7 +112,7 @@ class LengthExchange:
         loop = " ".join(map(line, user_stack()))
         self._passes[loop] += 1
         awaited = () if loop in self._unshared_loops else _ranks()
-        lengths = _meet(f"dpaudit/quick/{loop}/{self._passes[loop]}", length, awaited, MEETING)
+        lengths = _meet(f"dpaudit/quick/{self._name}/{loop}/{self._passes[loop]}", length, awaited, MEETING)
         if len(lengths) < len(awaited):
             self._unshared_loops.add(loop)
         return set(lengths.values())

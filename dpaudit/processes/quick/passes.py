@@ -66,7 +66,8 @@ class ShortPasses(LoaderListener):
 
     def __init__(self, session: Session, loading: Callable[[], AbstractContextManager[None]]) -> None:
         """``loading`` makes the block in which each batch is loaded."""
-        self._session, self._loading, self._lengths = session, loading, LengthExchange()
+        self._session, self._loading = session, loading
+        self._lengths, self._true_lengths = LengthExchange("declared"), LengthExchange("true")
         self._passes: weakref.WeakKeyDictionary[LoaderPass, _ShortPass] = weakref.WeakKeyDictionary()
         self._streams_ended_at = 0  # by the monotonic clock, in nanoseconds
         self._entries: dict[tuple[Location | None, int], NotChecked] = {}  # the report's, on each loop's latest pass
@@ -134,7 +135,25 @@ class ShortPasses(LoaderListener):
                     short_pass.counting_loops.note_batch()
         batches, short_pass.to_skip = short_pass.to_skip, 0
         short_pass.drawn, short_pass.read_after = short_pass.drawn + 1, self.work.backwards
-        return loader_pass.skip(indices, batches) if batches else indices
+        if batches:
+            indices = loader_pass.skip(indices, batches)
+            if loader_pass.missing_batches and loader_pass.length and self.work.steps > short_pass.before.steps:
+                with self._session.guarded("the lengths of the ranks' loaders"):
+                    self._compare_true_lengths(short_pass, short_pass.position - loader_pass.missing_batches)
+        return indices
+
+    def _compare_true_lengths(self, short_pass: _ShortPass, length: int) -> None:
+        """Leave the verdict open if the ranks' samplers ended during a jump, after different numbers of batches.
+
+        Each rank then gets its last batch, so a job that would hang in full goes on.
+        """
+        if len(lengths := self._true_lengths.of_all_ranks(length)) > 1:
+            self._session.skip(
+                f"uneven-steps in the loop at {line(short_pass.place)}",
+                f"the ranks' samplers ended after {wording.listing(sorted(lengths))} batches, although len(loader) is "
+                "larger; such a job hangs unless the loop evens them out, which a run without --quick shows",
+                "inconclusive",
+            )
 
     def _has_shown_enough(self, short_pass: _ShortPass) -> bool:
         """Return whether this is an evaluation, or another pass that no optimizer step will shorten."""

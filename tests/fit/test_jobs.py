@@ -240,14 +240,18 @@ def test_lengths_that_vary_need_longest(fit):
 
 
 @pytest.mark.parametrize(
-    "collate, verdict",
-    [("nn.utils.rnn.pad_sequence", "failed"), ("lambda batch: torch.stack([row[:10] for row in batch])", "passed")],
+    "options, verdict",
+    [
+        ("collate_fn=nn.utils.rnn.pad_sequence", "failed"),
+        ("collate_fn=lambda batch: torch.stack([row[:10] for row in batch])", "passed"),
+        ("collate_fn=nn.utils.rnn.pad_sequence, sampler=range(150)", "passed"),
+    ],
 )
-def test_a_rare_longer_sample_is_measured_by_default(fit, collate, verdict):
+def test_a_rare_longer_sample_is_measured_by_default(fit, options, verdict):
     script = f"""
         samples = [torch.ones(5000 if index == 150 else 10, dtype=torch.long) for index in range(400)]
         model = nn.Embedding(2, 2**16).cuda().eval()
-        for tokens in DataLoader(samples, 4, collate_fn={collate}):
+        for tokens in DataLoader(samples, 4, {options}):
             model(tokens.cuda())
     """
     assert fit(script, memory="4GB").verdict == verdict

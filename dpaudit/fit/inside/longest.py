@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy
 import torch
+from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SequentialSampler
 
 from dpaudit.core import trees
 from dpaudit.core.session import Session
-from dpaudit.observe.loaders import LoaderListener, LoaderPass
+from dpaudit.observe.loaders import LoaderListener, LoaderPass, nested_samplers
 
 _REPLACED = 2  # batches, so that the second meets the optimizer's state
 _SEARCH_SECONDS = 1.0  # for each dataset, without --longest
@@ -72,13 +73,10 @@ class RareLongerSample(LoaderListener):
         if len(batches := self._batches.setdefault(loader_pass, [])) == _REPLACED:
             return indices
         batches.append(indices)
-        # A sampler with a budget of tokens would never put a long sample among many short ones.
-        batch_size = getattr(loader_pass.sampler, "batch_size", None)
-        is_fixed = all(isinstance(batch, list) and len(batch) == batch_size for batch in batches)
-        if len(batches) < _REPLACED or loader_pass.is_stream or not is_fixed:
+        if len(batches) < _REPLACED or not _may_draw_any(loader_pass):
             return indices
         dataset = loader_pass.dataset
-        with suppress(Exception):  # a sample may be readable only in a worker, or be one that the script never draws
+        with suppress(Exception):  # a sample may be readable only in a worker
             first, second = (max(size_of(dataset[index]) for index in batch) for batch in batches)
             if first == second:
                 if id(dataset) not in self._largest:
@@ -86,6 +84,13 @@ class RareLongerSample(LoaderListener):
                 size, index = self._largest[id(dataset)][1]
                 return [index, *indices[1:]] if size > second else indices
         return indices
+
+
+def _may_draw_any(loader_pass: LoaderPass) -> bool:
+    """Return whether any sample may come in any batch. A sampler of the script's own may leave the long ones out."""
+    *_, batch_sampler, sampler = None, *nested_samplers(loader_pass.sampler)
+    covers_all = type(sampler) in (SequentialSampler, DistributedSampler) or isinstance(sampler, RandomSampler)
+    return covers_all and type(batch_sampler) is BatchSampler
 
 
 def _some_sizes(dataset: Any) -> Iterator[tuple[int, int]]:

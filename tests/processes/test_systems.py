@@ -202,9 +202,11 @@ def test_a_script_that_relies_on_fork_is_told_what_to_change(tmp_path, monkeypat
 
 
 def test_a_ddp_script_whose_workers_run_it_again_is_ended_and_told_what_to_change(tmp_path, monkeypatch):
+    # The worker gets a store of its own, so that it waits. In the ranks', gloo's ports decide whether it joins again.
     script = """
-        import torch
-        torch.distributed.init_process_group("gloo")
+        import os, torch
+        store = f"file://{os.path.abspath(__file__)}.{__name__}"
+        torch.distributed.init_process_group("gloo", store, rank=int(os.environ["RANK"]), world_size=2)
         if torch.distributed.get_rank() == 0:
             list(torch.utils.data.DataLoader(range(4), num_workers=1, multiprocessing_context="spawn", timeout=100))
         torch.distributed.barrier()
@@ -214,8 +216,7 @@ def test_a_ddp_script_whose_workers_run_it_again_is_ended_and_told_what_to_chang
     with warm.jobs():
         report = run_job(write_script(tmp_path, script), Plan(), ranks=2).report
     reasons = " ".join(skip.reason for skip in report.not_checked)
-    has_crashed = torch.__version__ < "2.5" and "exited unexpectedly" in reasons  # there the worker can join again
-    assert report.verdict == "inconclusive" and ("dpaudit ended the job" in reasons or has_crashed)
+    assert report.verdict == "inconclusive" and "dpaudit ended the job" in reasons
     assert 'under if __name__ == "__main__"' in reasons
 
 

@@ -54,6 +54,7 @@ class Origin:
     is_statistic: bool = False  # what differs is, or has met, a sum or a mean over one rank's batch
     is_in_framework: bool = False  # it starts in a framework's loop, and this is the script's last line before that
     ratio: float | None = None  # of a term's weight in the loss, to its weight on one device
+    is_traced: bool = True  # if not, the line is only known to use or hook the parameter that differs
 
 
 @dataclass(frozen=True)

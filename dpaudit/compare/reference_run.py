@@ -26,7 +26,7 @@ from dpaudit.compare.checks.origin import Trace
 from dpaudit.compare.checks.phases import Phases
 from dpaudit.compare.checks.schedule_length import ScheduleLength
 from dpaudit.compare.checks.step_checks import StepChecks
-from dpaudit.compare.events import summaries, weights
+from dpaudit.compare.events import weights
 from dpaudit.compare.events.batch_data import data_among
 from dpaudit.compare.events.callbacks import MODEL, Callbacks
 from dpaudit.compare.events.hooks import watching
@@ -261,7 +261,7 @@ class Reference(Callbacks):
             is_setup = not self.started and operation in ("__set_data__", *last_writer.FREEZES)
             if operation != "__set_grad__" and not is_setup:
                 last_writer.written(written[0], operation, self._state.moment)
-        elif isinstance(result, Tensor) and (not self.in_model or self.step <= summaries.TRACED_STEPS):
+        elif isinstance(result, Tensor) and (not self.in_model or self.is_traced):
             last_writer.made(result, operands, operation, self._state.moment)
         if self.started:
             self._phases.on_operation(operation, operands, written, result, self.in_model)

@@ -82,7 +82,7 @@ def _set_device(machine: Machine, original: Any, device: Any) -> None:
     if isinstance(device, str | torch.device) and torch.device(device).index is None:
         raise ValueError(f"Expected a torch.device with a specified index or an integer, but got: {device}")
     if index is not None:
-        machine.current, machine.has_chosen_gpu = index, True
+        machine.current, machine.has_chosen_gpu, machine.has_set_device = index, True, True
 
 
 def _is_initialized(machine: Machine, original: Any) -> bool:

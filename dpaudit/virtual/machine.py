@@ -91,6 +91,7 @@ class Machine:
         self.on_cpu = self.backing.type == "cpu"
         self.random = GpuRng()
         self.has_chosen_gpu = False  # a GPU has been made the current one, or a tensor moved to one
+        self.has_set_device = False  # by torch.cuda.set_device
         self.converted: dict[torch.Size, DeviceTag] = {}  # arrays that a legacy constructor may have cast out of sight
         self.first_uses: dict[int, FirstUse] = {}  # by GPU
         self.on_first_use: list[Callable[[], None]] = []

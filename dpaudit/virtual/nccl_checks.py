@@ -63,7 +63,8 @@ def claim_gpu(operation: str, group: Any, index: int) -> None:
         rank = dist.get_rank()
         first = int(state.store.compare_set(f"dpaudit/{gpu_name(index)}", "", str(rank)))
         if first != rank:
-            _refuse(rules.shared_gpu(operation, [first, rank], index))
+            machine = active()
+            _refuse(rules.shared_gpu(operation, [first, rank], index, bool(machine and machine.has_set_device)))
         state.gpus.add(index)
 
 

@@ -17,15 +17,23 @@ def _refusal(error: Exception, message: str, advice: str, note: str = "") -> Ref
     return Refusal(error, catalog.finding("nccl-refusal", message, help=advice, notes=[note]))
 
 
-def shared_gpu(operation: str, ranks: list[int], index: int) -> Refusal:
+def shared_gpu(operation: str, ranks: list[int], index: int, has_set_device: bool) -> Refusal:
     """Return the refusal of two ranks on one GPU."""
+    if has_set_device:
+        note = f"the script calls torch.cuda.set_device, but one of these ranks still chooses cuda:{index}"
+        advice = "check that each rank sets its own GPU and moves its tensors there, not to a fixed GPU or rank 0's"
+    else:
+        note = '.cuda(), "cuda" and collectives of objects use the current GPU, which is cuda:0 until it is set'
+        advice = (
+            'call torch.cuda.set_device(int(os.environ["LOCAL_RANK"])) before anything moves to a GPU, and name no '
+            "fixed GPU"
+        )
     pair = f"rank {min(ranks)} and rank {max(ranks)}"
     return _refusal(
         RuntimeError(f"NCCL error: invalid usage. Duplicate GPU detected : {pair} both on CUDA device {index}"),
         f"{pair} both use cuda:{index} in {operation}, and NCCL needs a GPU for each rank",
-        'call torch.cuda.set_device(int(os.environ["LOCAL_RANK"])) before anything moves to a GPU, and name no '
-        "fixed GPU",
-        '.cuda(), "cuda" and collectives of objects use the current GPU, which is cuda:0 until it is set',
+        advice,
+        note,
     )
 
 

@@ -77,6 +77,14 @@ def test_a_pass_names_its_comparisons_and_what_they_cannot_see():
     assert (report.coverage.comparisons, report.coverage.seed, report.coverage.steps) == (("reshuffle",), 3, 3)
     (limit,) = report.not_checked
     assert "RuntimeError: shape" in limit.reason and "cannot see a summed loss" in limit.reason
+    assert "a constant factor" in limit.reason
+    assert "a constant factor" not in str(report_of(Evidence(), CRASHED, reshuffle(), evidence()).not_checked)
+
+
+def test_a_finding_of_the_reshuffle_leaves_a_possible_factor_undecided():
+    report = report_of(Evidence(), CRASHED, reshuffle(DIFFERING, STEP, original=SCALED))
+    (skip,) = report.undecided
+    assert report.verdict == "failed" and "may bring in a factor of the world size" in skip.reason
 
 
 def test_a_constant_is_given_with_both_explanations():

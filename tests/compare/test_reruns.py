@@ -50,6 +50,12 @@ def test_a_reshuffle_alone_does_not_pass_a_factor_or_an_evaluation():
     assert "may bring in a factor of the world size" in skip.reason and "wrong metric" in skip.reason
 
 
+def test_accumulation_explains_one_division_by_the_world_size_and_no_second():
+    assert (report := script("accumulates_on_several_ranks")).ok, report
+    report = script("accumulates_on_several_ranks", "factor")
+    assert report.verdict == "inconclusive" and "may bring in a factor" in report.undecided[0].reason, report
+
+
 def test_what_depends_on_a_samples_place_is_no_finding_and_no_pass():
     report = script("refuses_one_rank", "position")
     assert report.verdict == "inconclusive" and "places in the batch" in str(report.undecided), report

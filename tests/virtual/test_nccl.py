@@ -151,6 +151,8 @@ def test_what_nccl_refuses_is_a_finding(what, words, error):
     outcome = on_gpus(refused, what)
     outcome.blames("nccl-refusal", words)
     assert error in "".join(outcome.errors.values())
+    advice = outcome.only("nccl-refusal").help
+    assert advice.startswith("call torch.cuda.set_device") == (what == "model on one GPU")
 
 
 def is_refused_one_after_another(rank):

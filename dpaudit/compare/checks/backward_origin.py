@@ -87,6 +87,11 @@ class BackwardTrace:
         self._by_tensor[result] = entry = _Result(ours, theirs)
         self._results.append(entry)
 
+    @property
+    def has_compared(self) -> bool:
+        """Whether the gradient of any result could be compared."""
+        return any(entry.ratio is not None for entry in self._results)
+
     def has_parts(self, tensor: Tensor) -> bool:
         """Return whether this is a result that has a part for each sample."""
         return tensor in self._by_tensor

@@ -18,7 +18,7 @@ from dpaudit.compare.checks.scaled_terms import ScaledTerms
 from dpaudit.compare.events.callbacks import MODEL
 from dpaudit.compare.events.lines import here
 from dpaudit.compare.events.step_facts import StepFacts
-from dpaudit.compare.events.summaries import TRACED_STEPS, Summary
+from dpaudit.compare.events.summaries import Summary
 from dpaudit.compare.events.weights import Tensors
 from dpaudit.compare.evidence import Origin
 from dpaudit.compare.reference import last_writer
@@ -83,7 +83,7 @@ class Trace:
         self._has_hooks |= backward_origin.note_hook(operation, operands)
         self._has_gathered |= operation.startswith("all_gather")
         self._rank_local.on_operation(operation, operands)
-        if self._lines and self._state.step <= TRACED_STEPS:
+        if self._lines:
             self._backward.on_use(operation, operands, result, is_before_backward=not self._state.backwards)
 
     def before_backward(self, loss: Tensor, tensors: Tensors, rounding: float) -> None:
@@ -204,6 +204,8 @@ class Trace:
         if (is_same_loss or not self._departure) and (in_backward is None or in_backward.kind == "flow"):
             in_backward = self._backward.collective or in_backward
         at_parameter = None if parameter is None else backward_origin.of_parameter(parameter)
+        if at_parameter and not self._backward.has_compared:
+            at_parameter = replace(at_parameter, is_traced=False)
         if self._departure and not (is_same_loss and (in_backward or at_parameter)):
             return self._departure
         if facts.earlier_edits:

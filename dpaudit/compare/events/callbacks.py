@@ -26,6 +26,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -36,7 +37,7 @@ from dpaudit.compare.events import weights, written_files
 from dpaudit.compare.events.loader_facts import Datasets
 from dpaudit.compare.events.reported_numbers import ReportedNumber
 from dpaudit.compare.events.step_facts import StepFacts
-from dpaudit.compare.events.summaries import Summary
+from dpaudit.compare.events.summaries import MOST_TRACED_STEPS, TRACED_STEPS, Summary
 from dpaudit.core import taps, tolerances
 from dpaudit.core.listeners import notifying
 from dpaudit.observe.loaders import LoaderListener
@@ -64,6 +65,7 @@ class Callbacks(LoaderListener, ABC):
         self.is_over = False
         self.in_model = False
         self.has_overflowed = False  # since the last backward, so the script skips a step
+        self.held_back: WeakSet[Optimizer] = WeakSet()  # a GradScaler has skipped all of their steps so far
         self.heard_files: set[str] = set()  # those whose text has come to `on_report` as it was written
         self.thread = _ThreadFlags()
         self._process: int | None = None
@@ -177,6 +179,11 @@ class Callbacks(LoaderListener, ABC):
         """
         is_elsewhere = self._process is not None and self._process != os.getpid()
         return self.thread.is_busy or self.is_over or is_elsewhere or taps.is_paused() or torch.jit.is_tracing()
+
+    @property
+    def is_traced(self) -> bool:
+        """Whether this step's operations are traced: in the first steps, and until each optimizer has taken one."""
+        return self.step <= (MOST_TRACED_STEPS if self.held_back else TRACED_STEPS)
 
     def unwatched(self) -> "_BusyBlock":
         """Return a block whose events are ignored, and whose errors reach the script."""

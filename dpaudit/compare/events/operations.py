@@ -63,7 +63,7 @@ class Operations(TorchFunctionMode):
 
     @property
     def _is_traced(self) -> bool:
-        return self._callbacks.step <= summaries.TRACED_STEPS and self._count < summaries.MOST_OPERATIONS
+        return self._callbacks.is_traced and self._count < summaries.MOST_OPERATIONS
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         callbacks, operation, kwargs = self._callbacks, getattr(func, "__name__", ""), kwargs or {}

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch.amp import GradScaler
@@ -31,6 +31,8 @@ def unscaling(callbacks: Callbacks) -> AbstractContextManager[None]:
     A fused optimizer would unscale them inside its step, after they have been compared.
     """
     unscaled: WeakSet[Optimizer] = WeakSet()  # those whose step is yet to come
+    tried_at: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()  # the number of the step that each is to take
+    stepped: WeakSet[Optimizer] = WeakSet()
 
     def before_unscale(scaler: GradScaler, optimizer: Optimizer) -> None:
         unscaled.add(optimizer)
@@ -39,6 +41,7 @@ def unscaling(callbacks: Callbacks) -> AbstractContextManager[None]:
                 callbacks.before_unscale(weights.gradients(callbacks.models.trained(optimizer, {})))
 
     def before_step(scaler: GradScaler, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+        tried_at[optimizer] = callbacks.step
         is_torchs = type(scaler).__module__.startswith("torch.")  # another may unscale out of our sight
         if is_torchs and scaler.is_enabled() and not callbacks.is_idle and optimizer not in unscaled:
             parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
@@ -47,6 +50,11 @@ def unscaling(callbacks: Callbacks) -> AbstractContextManager[None]:
 
     def after_step(result: Any, scaler: GradScaler, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
         unscaled.discard(optimizer)
+        if callbacks.step != tried_at.get(optimizer):
+            stepped.add(optimizer)
+            callbacks.held_back.discard(optimizer)
+        elif optimizer not in stepped:
+            callbacks.held_back.add(optimizer)
 
     step = "torch.amp", "GradScaler.step", notifying(before_step, after_step)
     return patched_on_import([*rows("unscale_", notifying(before_unscale)), step])

@@ -15,6 +15,7 @@ from dpaudit.core.torch_private import tensors as private_tensors
 from dpaudit.observe import digests
 
 TRACED_STEPS = 3
+MOST_TRACED_STEPS = 48  # while a GradScaler skips every step of one optimizer, and another's go on
 
 MOST_OPERATIONS = 5000  # of one step
 

@@ -25,7 +25,7 @@ from dpaudit.compare.events.membership import Membership
 from dpaudit.compare.events.reported_numbers import POOLED, Quota, ReportedNumber
 from dpaudit.compare.events.rng import HostRngState, RngDigest, seed_process
 from dpaudit.compare.events.samples import has_custom_collate
-from dpaudit.compare.events.summaries import TRACED_STEPS, Summary
+from dpaudit.compare.events.summaries import Summary
 from dpaudit.compare.events.tape import Writer
 from dpaudit.compare.folder import PIPELINED, PROGRAM, Folder
 from dpaudit.compare.record import writing
@@ -214,7 +214,7 @@ class Recorder(Callbacks):
         events = self._tape.window.events
         if private_autograd.in_backward():
             self.note_dtypes(*(tensor.dtype for tensor in call.inputs))
-            if self.step <= TRACED_STEPS:
+            if self.is_traced:
                 self.facts.compression_error += sum(map(writing.half_precision_error, call.inputs))
         elif "evaluation" in events and not (call.by_ddp or any(event.facts for event in events.get(POOLED, ()))):
             self._tape.add(POOLED, None if call.operation == "barrier" else here())  # after which files may be read

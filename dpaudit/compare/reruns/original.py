@@ -47,7 +47,7 @@ class Original(Rerun):
         self._trained: weights.Tensors = {}
         self._gradient_norm = 0.0
         self._bytes = 0
-        self._scaling: dict[Location | None, set[float]] = {}  # of this step: each line's divisors, or 0 for a sum
+        self._scaling: dict[Location | None, list[float]] = {}  # of this step: each line's divisors, or 0 for a sum
 
     def on_model_found(self, name: str) -> None:
         self._tape.add(("model", name), value=weights.read(self.models.tensors(name)))
@@ -74,19 +74,22 @@ class Original(Rerun):
         is_gradient = not is_scalar and self._tape.window.backwards and not self.is_before_backward
         is_on_the_way = is_gradient or (is_scalar and result.requires_grad)
         if is_on_the_way and is_multiple(divisor, self.membership()[1]) and calling_owner() != frames.TORCH:
-            self._scaling.setdefault(here(), set()).add(divisor)
+            self._scaling.setdefault(here(), []).append(divisor)
 
     def _on_collective(self, call: CollectiveCall) -> None:
         """Note a sum or a gather on the way to the loss. Inside a model, gathers are FSDP's."""
         pools = call.operation == "all_reduce" or (call.operation == "all_gather" and not self.in_model)
         is_torchs = call.by_ddp or private_autograd.in_backward() or private_dtensor.in_pipeline()
         if pools and self.is_before_backward and not is_torchs:
-            self._scaling.setdefault(here(), set()).add(0)
+            self._scaling.setdefault(here(), []).append(0)
 
     def _take_scaling_lines(self) -> tuple[Location | None, ...]:
         """Return the lines at which this step may depend on the world size, and forget them."""
         scaling, self._scaling = self._scaling, {}
-        lines = [line for line, divisors in scaling.items() if divisors - {self._tape.window.backwards}]
+        # Accumulation explains one division by the number of backward passes for each of them, and no second.
+        backwards = self._tape.window.backwards
+        explained = {backwards} if sum(divisors.count(backwards) for divisors in scaling.values()) <= backwards else ()
+        lines = [line for line, divisors in scaling.items() if set(divisors).difference(explained)]
         return (*lines, *(edit.location for edit in self.facts.edits if edit.operation == "all_reduce"))
 
     def after_backward(self) -> None:

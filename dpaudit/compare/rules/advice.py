@@ -33,6 +33,9 @@ def about_line(origin: Origin) -> str:
     """Return the note that says why a gradient's finding shows its line."""
     if origin.is_in_framework:
         return "the difference starts in the framework's own loop; this is the last of your lines that the loss passes"
+    if not origin.is_traced:
+        action = "puts a hook on" if origin.kind == "hook" else "uses"
+        return f"this line {action} the parameter that differs most; this step's activations were not compared"
     if origin.ratio is not None:
         return f"this term weighs {origin.ratio:.2f} times as much in the loss as on one device"
     return _ORIGINS[origin.kind]

@@ -17,7 +17,7 @@ from dpaudit.core import tolerances
 from dpaudit.report.ignoring import Ignore, Ignored
 from dpaudit.report.records import Finding, NotChecked, Results, Step
 from dpaudit.report.report import Report
-from dpaudit.report.wording import count, short_place
+from dpaudit.report.wording import count, listing, short_place
 
 ONE_DEVICE, RESHUFFLE, SAME_BATCH = "one device", "reshuffle", "same batch"
 _OTHER_ARGUMENTS = "to compare those, give one device arguments of its own with --one-device-args"
@@ -126,12 +126,23 @@ class _Case:
             yield "a reshuffle changes the step, but that may come from the samples' places in the batch"
         if any(not _is_clear(gap.first) for gap in self._same_batch_gaps):
             yield "with one batch on all ranks the loss differs too, as it rightly does if it pools their samples"
-        has_same_scale = self.evidence.equal_steps or doubts.doubted_gradients(self.evidence)
-        lines = [line for step in self.steps for rank in step.original for line in rank.scaled_at]
-        if lines and not (has_same_scale or self._agreed_on_same_batch):
-            yield f"{short_place(lines[0])} may bring in a factor of the world size, which a reshuffle cannot see"
+        if self._possible_factor:
+            yield self._possible_factor
         if self.steps and self.has_unseen_evaluation:
             yield "the script evaluates, and a reshuffle cannot see a wrong metric"
+
+    @property
+    def _has_compared_scale(self) -> bool:
+        """Whether some step's gradient has the size of one device's, or would have but for a constant."""
+        return bool(self.evidence.equal_steps or doubts.doubted_gradients(self.evidence) or self._agreed_on_same_batch)
+
+    @property
+    def _possible_factor(self) -> str:
+        """The sentence on the lines that may scale the gradient unseen, or "" if there are none."""
+        places = (short_place(line) for step in self.steps for rank in step.original for line in rank.scaled_at)
+        if self._has_compared_scale or not (lines := listing(dict.fromkeys(places))):
+            return ""
+        return f"{lines} may bring in a factor of the world size, which a reshuffle cannot see"
 
     @property
     def has_unseen_evaluation(self) -> bool:
@@ -158,10 +169,14 @@ class _Case:
                 f"it changes {count(len(self.open_steps), 'step')}, perhaps through the samples' places in the batch"
             )
             yield NotChecked("a part of the reshuffle", reason)
+        is_scale_unseen = not (self._has_compared_scale or self.evidence.gradients or self._same_batch_gaps)
+        if is_scale_unseen and self._possible_factor:  # another finding has decided, and the user may ignore it
+            yield NotChecked("the gradient's scale", f"{self._possible_factor}; {_LET_IT_RUN}", "inconclusive")
         if cause := self._why_not_one_device():
             unseen = [
                 "" if self.steps else "what depends on the division of the batch",
                 "a summed loss",
+                "a constant factor in the gradient" if is_scale_unseen else "",
                 "a gather without a backward",
                 "schedules" if self.has_failed else "",
                 "metrics" if self.has_failed and not self.same_batch else "",

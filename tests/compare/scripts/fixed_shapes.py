@@ -72,6 +72,20 @@ def refuses_one_rank():
             print(f"val loss {F.cross_entropy(model.eval()(X[24:]), Y[24:]):.4f}")
 
 
+def accumulates_on_several_ranks():
+    dist.init_process_group("gloo")
+    world = dist.get_world_size()
+    assert world > 1
+    model = DDP(nn.Linear(6, 3))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for number, (x, y) in enumerate(batches(0, 48), 1):
+        loss = F.cross_entropy(model(x), y) / 2
+        (loss / world if has("factor") else loss).backward()
+        if number % 2 == 0:
+            optimizer.step()
+            optimizer.zero_grad()
+
+
 def _rank(rank, many, results):
     dist.init_process_group("gloo", f"file://{tempfile.gettempdir()}/store", rank=rank, world_size=many)
     model = nn.Linear(6, 3)

@@ -19,7 +19,9 @@ def apply(diff):
     file = Path(header.removeprefix("--- ").strip())
     old, new = ("".join(line[1:] for line in lines if line[0] == sign) for sign in "-+")
     assert file.read_text().count(old) == 1
+    later = file.stat().st_mtime + 2  # cached bytecode is reused for a file of the same size and second
     file.write_text(file.read_text().replace(old, new))
+    os.utime(file, (later, later))
 
 
 def run(command, capfd):

@@ -14,7 +14,7 @@ from dpaudit.compare.checks import backward_origin
 from dpaudit.compare.checks.backward_origin import BackwardTrace
 from dpaudit.compare.checks.rank_local import RankLocalResults, are_equal
 from dpaudit.compare.checks.rounding import StepNoise, is_half_precision
-from dpaudit.compare.checks.scaled_terms import ScaledTerms
+from dpaudit.compare.checks.scaled_terms import ScaledTerms, ratio_of, relative_weight
 from dpaudit.compare.events.callbacks import MODEL
 from dpaudit.compare.events.lines import here
 from dpaudit.compare.events.step_facts import StepFacts
@@ -45,8 +45,7 @@ class _Scalar(NamedTuple):
     @property
     def weight(self) -> float:
         """How much of the ranks' objective it makes up, over one device's: its value times its gradient."""
-        many = fmean(other.total * other.gradient.total for other in self.theirs)
-        return _ratio(many, self.ours.total * self.ours.gradient.total)
+        return relative_weight(self.ours, self.theirs)
 
 
 class Symptoms(NamedTuple):
@@ -110,7 +109,7 @@ class Trace:
         if ours.gain is not None:
             gains = [other.gain for other in theirs if other.gain is not None] or [math.nan]
             value = sum(other.total / other.size for other in theirs) / len(theirs)
-            ratios = _ratio(value, ours.total), _ratio(fmean(gains), ours.gain)
+            ratios = ratio_of(value, ours.total), ratio_of(fmean(gains), ours.gain)
             self._scalars.append(_Scalar(place, operation, *ratios, ours, theirs))
             self._terms.add(place, operation, any(map(self._backward.has_parts, operands)), ours, theirs)
             return
@@ -281,7 +280,3 @@ class Trace:
             return None
         multiplied = (scalar for scalar in wrong if weighs(scalar, scalar.gain))
         return next(multiplied, None) or next((scalar for scalar in wrong if weighs(scalar, world, 1 / world)), None)
-
-
-def _ratio(many: float, one_device: float) -> float:
-    return many / one_device if one_device else math.nan

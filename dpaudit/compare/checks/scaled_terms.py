@@ -28,20 +28,19 @@ class _Number(NamedTuple):
     @property
     def weight(self) -> float:
         """Its value times its gradient, over one device's."""
-        many = fmean(other.total * other.gradient.total for other in self.theirs)
-        return _ratio(many, self.ours.total * self.ours.gradient.total)
+        return relative_weight(self.ours, self.theirs)
 
     @property
     def gain(self) -> float:
         """The factor by which its operation multiplies, over one device's."""
-        return _ratio(fmean(other.gain or 0.0 for other in self.theirs), self.ours.gain or 0.0)
+        return ratio_of(fmean(other.gain or 0.0 for other in self.theirs), self.ours.gain or 0.0)
 
     def weighs(self, factor: float) -> bool:
         """Return whether the samples of this term count ``factor`` times as much as on one device."""
         if self.operation not in ("sum", "mean"):  # a loss function, in which the values cannot be taken out
             return math.isclose(self.weight, factor, rel_tol=tolerances.TERM_WEIGHT)
         many = fmean((other.gain or 0.0) * other.gradient.total for other in self.theirs)
-        share = _ratio(many, (self.ours.gain or 0.0) * self.ours.gradient.total)
+        share = ratio_of(many, (self.ours.gain or 0.0) * self.ours.gradient.total)
         return math.isclose(share, factor, rel_tol=tolerances.EXACT_FACTOR) and _is_nearer(self.weight, factor)
 
 
@@ -84,5 +83,12 @@ def _is_nearer(ratio: float, factor: float) -> bool:
     return ratio > 0 and abs(math.log(ratio / factor)) < abs(math.log(factor)) / 2
 
 
-def _ratio(many: float, one_device: float) -> float:
+def relative_weight(ours: Summary, theirs: Sequence[Summary]) -> float:
+    """Return a number's value times its gradient, averaged over the ranks, as a ratio to one device's."""
+    many = fmean(other.total * other.gradient.total for other in theirs)
+    return ratio_of(many, ours.total * ours.gradient.total)
+
+
+def ratio_of(many: float, one_device: float) -> float:
+    """Return the ranks' value over one device's, or NaN if that is zero."""
     return many / one_device if one_device else math.nan

@@ -139,7 +139,8 @@ def _gaps(single: Run, replicas: Run, tolerance: float) -> tuple[dict[str, float
     relative, zeros = {}, []
     for name, grad in replicas.gradients.items():
         if name in typical and (grad is None or grad.shape == expected[name].shape):  # not a repeated input's
-            difference = norms[name] if grad is None else norm([dense(grad) - expected[name]])
+            # Scatter sends an input's gradient back to where the input was, which may be the host.
+            difference = norms[name] if grad is None else norm([dense(grad).to(expected[name].device) - expected[name]])
             size = norms[name] + floor * expected[name].numel() ** 0.5 * min(
                 tolerance * tolerances.DP_GRADIENT_FLOOR_FACTOR, 1
             )

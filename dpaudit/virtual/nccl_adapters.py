@@ -205,6 +205,7 @@ def _past_autograd(method: Any) -> Any:
     """Return a ProcessGroup method that takes tensors which need a gradient, as NCCL does by writing raw memory.
 
     gloo splits its outputs into views and fills them with ``copy_``, which autograd refuses for those and for leaves.
+    It fills any tensor on a real GPU in that way, which would also cut the tensor off from its graph.
     """
 
     def is_guarded(tensor: Tensor) -> bool:
@@ -215,6 +216,7 @@ def _past_autograd(method: Any) -> Any:
             return method(group, *args, **kwargs)
         if tensors_in(args[1:]):  # then the first argument has only outputs
             args = _replaced(args[0], is_guarded, Tensor.detach), *args[1:]
+        args = _replaced(args[0], lambda tensor: tensor.requires_grad and not tensor.is_cpu, Tensor.detach), *args[1:]
         with private_dispatcher.views_untracked():
             return method(group, *args, **kwargs)
 

@@ -63,9 +63,11 @@ def _save(machine: Machine, original: Any, obj: Any, f: Any, *args: Any, **kwarg
 
 def _unpickle(machine: Machine, original: Any, data: bytes) -> Any:
     """Return an unpickled storage, tagged with the GPU whose index ``_save`` appended."""
-    storage = original(data)
-    if data.endswith(_TRAILER, 0, -1):
-        machine.place(private_tensors.untyped(storage), data[-1], "unpickled")
+    if not data.endswith(_TRAILER, 0, -1):
+        return original(data)
+    with seen_by_this_thread(None):  # the pickle names the backing device, which may be a real cuda:0
+        storage = original(data)
+    machine.place(private_tensors.untyped(storage), data[-1], "unpickled")
     return storage
 
 

@@ -218,6 +218,9 @@ def sends_what_gloo_would_refuse(rank):
                 check([part], everyone.sum(0))
                 dist.reduce_scatter_tensor(part := fresh(zeros[0, :1]), mine)
                 check([part], everyone.sum(0)[rank])
+    dist.all_reduce(total := (leaf := kinds["leaf"](everyone[rank])) * 2)
+    total.sum().backward()
+    check([leaf.grad], torch.full_like(leaf, 2))
     gathered = functional.all_gather_tensor(everyone[rank].to(torch.float8_e4m3fn), 0, dist.group.WORLD)
     check([functional.wait_tensor(gathered)], everyone)
 

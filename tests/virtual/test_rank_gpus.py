@@ -64,6 +64,7 @@ def behaves(rank, how):
     DDP(net().cuda())
     for location in ("cpu", "cuda", f"cuda:{home}", {"cuda:0": f"cuda:{home}"}, lambda storage, _: storage):
         torch.load(checkpoint_of_rank_zero(rank), location, weights_only=True)
+    pickle.loads(pickle.dumps(torch.ones(2).cuda()))
     if how == "two GPUs each, and a spare":
         nn.Linear(2, 2).cuda(home + 1)(torch.ones(2).cuda(4).to(home + 1))
         torch.empty(0, device="cuda:0")

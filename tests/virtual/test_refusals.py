@@ -196,6 +196,7 @@ def test_dropping_every_batch_is_no_handling(watcher, falls_back, severity):
     assert severities(watcher) == [severity]
 
 
+@without_gpu
 @pytest.mark.parametrize("falls_back, severity", [(False, "error"), (True, "info")])
 def test_a_missing_kernel_counts_if_it_keeps_the_script_from_training(watcher, falls_back, severity):
     weight, counts = torch.ones(2, 2).cuda().requires_grad_(), torch.ones(2, 2, dtype=torch.long).cuda()

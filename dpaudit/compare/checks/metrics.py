@@ -210,7 +210,7 @@ class MetricChecks:
                     self._gaps = counted(self._gaps, key, gap)
                 elif not self._is_reckoned_for_one_rank(heard, other, devices):
                     differing.append((heard, self._gap(heard, values, rank, may_be_pooled)))
-                elif not (heard.may_be_of_training or other.is_whole) and any(self.evaluations.behind(other)):
+                elif self._works_out_on_the_ranks(heard, other):
                     self._compared[key] = key.label
         if self.evaluations.recent:
             self._judge(agreeing, differing, follows_state)
@@ -343,6 +343,11 @@ class MetricChecks:
             return not is_near and any(self.evaluations.behind(other))
         scaled = other._replace(value=other.value * devices, unit=other.unit * devices)
         return any(self.evaluations.behind(other)) or _is_same(heard.number, scaled)
+
+    def _works_out_on_the_ranks(self, heard: _Heard, other: ReportedNumber) -> bool:
+        """Return whether the ranks' number works out from the reference's evaluation, and not by chance."""
+        is_telling = other.has_digits() or bool(heard.sources)
+        return is_telling and not (heard.may_be_of_training or other.is_whole) and any(self.evaluations.behind(other))
 
     def _evaluated_other_samples(self) -> bool:
         """Return whether the reference evaluated other samples than the ranks, or with other random numbers."""

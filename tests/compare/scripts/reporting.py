@@ -105,6 +105,7 @@ def among_other_numbers():
     ballast = np.ones(world * 1_000_000)
     print(f"loss {(value := F.cross_entropy(scores, labels).item()):.4f}, examples {own_scores.numpy()[:2, 0]}")
     print(f"momentum {value:.1g}")  # stands for a setting that has the loss's first digit by chance
+    print(f"warm-up {value if world > 1 else 0.07:.2f}")  # stands for a timing that has its first two
     print(f"first {own_scores[:3].softmax(1)}", own_scores.exp()[:4, 0].tolist())
     print(f"third {own_scores[2].softmax(0).max().item():.2f}")
     print(f"val acc {time.time() - began:.3f}, val f1 {(datetime.datetime.now() - began_at).total_seconds():.2f}")

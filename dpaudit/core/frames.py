@@ -145,6 +145,15 @@ def caller() -> FrameType:
     return next(frame for frame in outwards() if not frame.f_code.co_filename.startswith(_OURS))
 
 
+def variables(frame: FrameType) -> dict[str, Any]:
+    """Return a function's local variables, or else the module's global ones.
+
+    A module's ``f_locals`` is left alone. With a comprehension in the module, Python 3.12 may give a copy, and under a
+    trace function it then overwrites the comprehension's variable with the global of that name (CPython issue 130809).
+    """
+    return frame.f_locals if frame.f_code.co_flags & inspect.CO_OPTIMIZED else frame.f_globals
+
+
 def is_in_for_statement() -> bool:
     """Return whether a ``for`` statement is waiting for the item that is now being made, and not a call of ``next``.
 

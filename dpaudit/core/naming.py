@@ -42,7 +42,7 @@ def _variables(model: nn.Module) -> Iterator[str]:
     """
     user_frames = [frame for frame in frames.outwards() if frames.code_owner(frame.f_code.co_filename) == frames.USER]
     for frame in reversed(user_frames):
-        scope = dict(frame.f_locals)
+        scope = dict(frames.variables(frame))
         holder = scope.pop("self", None)
         scope |= dict(holder.named_children()) if isinstance(holder, nn.Module) else getattr(holder, "__dict__", {})
         named = (name for name, value in scope.items() if unwrap(value) is model)

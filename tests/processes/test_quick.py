@@ -544,3 +544,23 @@ def validates_on_one_rank(rank):
 def test_all_ranks_jump_alike_and_a_longer_evaluation_stays_longer():
     outcome, steps = jobs.run(validates_on_one_rank, watch=None), [1, 2, 3, 1001, 5000]
     assert outcome.values == {0: [*steps, 0, 1, 49], 1: [*steps, 0, 1, 2, 56]}, outcome.errors
+
+
+AT_MODULE_LEVEL = """
+for epoch in range(300):
+    for batch in DataLoader(range(40)):
+        training.step()
+    doubled = [
+        2 * batch
+        for batch in range(3)
+        if batch < 5
+    ]
+    seen.append((epoch, doubled))
+"""
+
+
+def test_a_comprehension_in_a_module_keeps_its_variable_and_the_epoch_moves(tmp_path):
+    (script := tmp_path / "train.py").write_text(AT_MODULE_LEVEL)
+    variables = {"DataLoader": DataLoader, "seen": []}
+    quickly(lambda training: exec(compile(AT_MODULE_LEVEL, script, "exec"), variables | {"training": training}))
+    assert variables["seen"] == [(epoch, [0, 2, 4]) for epoch in (0, 1, 299)]

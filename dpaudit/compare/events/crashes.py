@@ -49,7 +49,7 @@ def _describe(error: Exception) -> Crash:
 
 def _variables(frame: FrameType) -> Iterator[object]:
     """Yield the values that a frame's line can name, and their attributes."""
-    for value in list(chain(frame.f_locals.values(), frame.f_globals.values())):
+    for value in list(chain(frames.variables(frame).values(), frame.f_globals.values())):
         yield value
         with suppress(AttributeError):
             yield from list(object.__getattribute__(value, "__dict__").values())

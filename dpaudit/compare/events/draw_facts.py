@@ -65,7 +65,8 @@ def row_sums(tensor: Tensor) -> Tensor:
 def row_sums_near(drawn: Tensor) -> Tensor | None:
     """Return the row sums of the callers' nearest argument with as many rows as the draw, such as dropout's input."""
     for frame in _callers() if drawn.ndim and drawn.numel() else ():
-        arguments: list[Any] = list(map(frame.f_locals.get, frame.f_code.co_varnames[: frame.f_code.co_argcount]))
+        names = frame.f_code.co_varnames[: frame.f_code.co_argcount]
+        arguments: list[Any] = list(map(frames.variables(frame).get, names))
         for value in filter(private_tensors.has_readable_values, arguments):
             if (
                 value is not drawn

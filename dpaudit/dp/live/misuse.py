@@ -250,7 +250,7 @@ def _on_setattr(run: Any, wrapper: Wrapper, args: tuple[Any, ...], kwargs: dict[
         or not hasattr(wrapper, "module")
     ):
         return
-    if frames.caller().f_locals.get("self") is wrapper:
+    if frames.variables(frames.caller()).get("self") is wrapper:
         return  # a subclass may keep what it likes on itself
     for use in _concerned(wrapper):
         with use.session.guarded(_WHAT):

@@ -21,7 +21,7 @@ from dpaudit.fit.inside.ledger import entry_of
 
 def _locals(frame: FrameType) -> dict[str, Any]:
     """Return a frame's variables. Before Python 3.13 a function keeps that copy, which would keep tensors alive."""
-    variables = dict(snapshot := frame.f_locals)
+    variables = dict(snapshot := frames.variables(frame))
     is_copy = sys.version_info < (3, 13) and frame.f_code.co_flags & inspect.CO_OPTIMIZED
     if is_copy and {"locals", "vars"}.isdisjoint(frame.f_code.co_names):
         snapshot.clear()

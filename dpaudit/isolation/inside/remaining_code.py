@@ -44,7 +44,7 @@ def _values_used_later(frame: FrameType, line: int) -> Iterator[Any]:
             yield _UNKNOWN
         return
     loops, later = _code_after(ast.parse(source), line)
-    variables = frame.f_globals | dict(frame.f_locals)
+    variables = frame.f_globals | dict(frames.variables(frame))
     for statement in loops + later if owner == frames.USER else loops:
         yield from _named_values(statement, variables, owner == frames.USER)
 

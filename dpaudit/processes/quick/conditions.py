@@ -233,7 +233,7 @@ class Conditions:
             if self._lines[code] > MOST_LINES and code not in self._loop_code:
                 frame.f_trace_lines = False
             else:  # before Python 3.13 the frame keeps this copy, and a stale one would keep tensors alive under `fit`
-                _ = frame.f_locals
+                frames.variables(frame)
             for number, test in enumerate(expressions.tests_in(code.co_filename).get(frame.f_lineno, ())):
                 with taps.paused(), private_dispatcher.unobserved():
                     self._evaluate(test, number, frame)

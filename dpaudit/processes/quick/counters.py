@@ -231,9 +231,9 @@ def _fill(buffer: Tensor, path: str, value: int) -> None:
 def _parts_of_frame(frame: FrameType, loops: list[Any]) -> Iterator[_Part]:
     for number, iterator in enumerate(loops):
         yield f"<loop {number}>", iterator, None
-    if frame.f_locals is not frame.f_globals:
+    if (local := frames.variables(frame)) is not frame.f_globals:
         assign = partial(running_loops.assign, frame)
-        yield from ((name, value, assign) for name, value in list(frame.f_locals.items()))
+        yield from ((name, value, assign) for name, value in list(local.items()))
     if frames.code_owner(frame.f_code.co_filename) == frames.USER:
         variables = [(name, value) for name, value in list(frame.f_globals.items()) if not name.startswith("__")]
         yield from ((name, value, frame.f_globals.__setitem__) for name, value in variables)

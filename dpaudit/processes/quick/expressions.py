@@ -11,6 +11,7 @@ from numbers import Integral
 from types import BuiltinMethodType, CodeType, FrameType
 from typing import Any, Literal, NamedTuple
 
+from dpaudit.core import frames
 from dpaudit.processes.quick.counters import whole_number_in
 from dpaudit.processes.quick.loop_source import parse
 
@@ -104,7 +105,8 @@ def _value(node: ast.expr | None, frame: FrameType) -> Any:
         case ast.Constant(value):
             return value
         case ast.Name(name):
-            return next(scope[name] for scope in (frame.f_locals, frame.f_globals, frame.f_builtins) if name in scope)
+            scopes = frames.variables(frame), frame.f_globals, frame.f_builtins
+            return next(scope[name] for scope in scopes if name in scope)
         case ast.Attribute(owner, name):
             return getattr(_value(owner, frame), name)
         case ast.Subscript(owner, key):

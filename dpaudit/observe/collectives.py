@@ -78,19 +78,21 @@ class CollectiveCall:
 
 
 Listener = Callable[[CollectiveCall], object]
+Replacement = Callable[[CollectiveCall, Callable[[], Any]], Any]  # also takes the operator's own call
 
 _listeners: list[tuple[Listener, bool]] = []
+_replacements: dict[str, Replacement] = {}  # by operator
 
 
-def _about_to_call(operation: str, arguments: dict[str, Any], make: Callable[[], Any]) -> Any:
-    call = CollectiveCall(operation, arguments)
+def _about_to_call(operator: str, arguments: dict[str, Any], make: Callable[[], Any]) -> Any:
+    call = CollectiveCall(private_c10d.OPERATIONS[operator], arguments)
     for listener, repetitions in list(_listeners):
         if repetitions or not taps.is_paused():
             listener(call)
-    return make()
+    return _replacements[operator](call, make) if operator in _replacements else make()
 
 
-_HANDLERS = {name: partial(_about_to_call, operation) for name, operation in private_c10d.OPERATIONS.items()}
+_HANDLERS = {operator: partial(_about_to_call, operator) for operator in private_c10d.OPERATIONS}
 _kernels = Shared(lambda: private_dispatcher.intercepted("c10d", _HANDLERS))
 
 
@@ -108,3 +110,14 @@ def observing_collectives(listener: Listener, *, repetitions: bool = False) -> I
             yield
         finally:
             _listeners.remove(entry)
+
+
+@contextmanager
+def replacing_collective(operator: str, replacement: Replacement) -> Iterator[None]:
+    """Have ``replacement`` carry out a c10d operator, after the listeners have been told of it."""
+    with _kernels:
+        _replacements[operator] = replacement
+        try:
+            yield
+        finally:
+            del _replacements[operator]

@@ -5,7 +5,8 @@ original ProcessGroup method, then that method's arguments, and returns its ``Wo
 result waits for it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -18,8 +19,10 @@ from dpaudit.core.torch_private import dispatcher as private_dispatcher
 from dpaudit.core.torch_private import pytree as private_pytree
 from dpaudit.core.torch_private import tensors as private_tensors
 from dpaudit.core.trees import tensors_in
+from dpaudit.observe.collectives import CollectiveCall, replacing_collective
 from dpaudit.virtual import nccl_work
 from dpaudit.virtual.machine import active
+from dpaudit.virtual.nccl_groups import group_states
 
 _GLOO_AVERAGES = torch.__version__ >= "2.13"
 
@@ -256,7 +259,27 @@ def _functional(name: str, arguments: dict[str, Any], call: Callable[[], Any]) -
     return operator(_as_bytes(tensor), *rest).view(tensor.dtype)
 
 
-def functional_collectives() -> Any:
-    """Return a block in which the functional collectives, which call gloo from C++, take float8 too."""
+def _coalesced_all_gather(call: CollectiveCall, make: Callable[[], Any]) -> Any:
+    """Gather the tensors of a real GPU one by one. gloo's coalesced form reads them as host memory, and crashes."""
+    group = call.process_group
+    if group not in group_states or all(tensor.is_cpu for tensor in call.inputs):
+        return make()
+    backend = private_c10d.backend_for(group, call.inputs[0].device)
+    *earlier, last = (
+        backend.allgather([list(output.detach().view(group.size(), tensor.numel()))], [_flat(tensor)])
+        for output, tensor in zip(call.outputs, call.inputs, strict=True)
+    )
+    for work in earlier:
+        work.wait()
+    return last.boxed()
+
+
+@contextmanager
+def functional_collectives() -> Iterator[None]:
+    """Make the functional collectives, which call gloo from C++, take float8 and a real GPU's tensors in the block."""
     handlers = {name: partial(_functional, name) for name in private_c10d.FUNCTIONAL_MOVES}
-    return private_dispatcher.intercepted(private_c10d.FUNCTIONAL, handlers)
+    with (
+        private_dispatcher.intercepted(private_c10d.FUNCTIONAL, handlers),
+        replacing_collective(private_c10d.COALESCED_ALL_GATHER, _coalesced_all_gather),
+    ):
+        yield

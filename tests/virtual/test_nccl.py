@@ -287,12 +287,13 @@ def shards(rank):
         for _ in range(2):
             step(model, optimizer, x[rows], y[rows])
     weight = sharded[0].weight.full_tensor()
+    gathered = functional.all_gather_into_tensor_coalesced([y[:1] * 0 + rank, x[:0], x[:1, :1] * 0 - rank], mesh)
+    assert [part.tolist() for part in gathered] == [[0, 1], [], [[0.0], [-1.0]]]
     torch.testing.assert_close(weight, whole[0].weight)
     return mean.tolist(), str(mean.device), str(weight.device)
 
 
 @pytest.mark.skipif(torch.__version__ < "2.8", reason="older versions have no public FSDP2")
-@pytest.mark.skipif(torch.cuda.is_available(), reason="a known limit: a rank dies where a real GPU is the backing")
 def test_fsdp2_and_dtensor_equal_one_device():
     outcome = on_gpus(shards)
     assert not outcome.errors, outcome.errors[min(outcome.errors)]

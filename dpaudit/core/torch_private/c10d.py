@@ -102,6 +102,8 @@ METHODS = {
 
 # The functional collectives that only move data, and their namespace in torch.ops.
 FUNCTIONAL, FUNCTIONAL_MOVES = "_c10d_functional", ("all_gather_into_tensor", "all_to_all_single", "broadcast")
+# The operator behind the functional all_gather, and so behind DTensor's.
+COALESCED_ALL_GATHER = "allgather_into_tensor_coalesced_"
 
 # The modules in which DDP's own collectives start.
 _DDP_CALLERS = ("torch.autograd.graph", "torch.nn.parallel.distributed", "torch.distributed.utils")
@@ -180,6 +182,11 @@ def gloo_method(form: str) -> Any:
     return inspect.unwrap(getattr(dist.ProcessGroup, name))
 
 
+def backend_for(group: Any, device: torch.device) -> Any:
+    """Return a group's backend for a device. Its methods do not go through the dispatcher."""
+    return group._get_backend(device)
+
+
 def backends_by_device(backend: Any) -> dict[str, str]:
     """Return the backend for each device type, for the ``backend`` argument of ``init_process_group``."""
     return dict(_BackendConfig(backend).get_device_backend_map())
@@ -210,7 +217,7 @@ def timeout_of(process_group: Any) -> float | None:
     timeouts = []
     for device in {torch.device("cpu"), *process_group._device_types}:  # virtual GPUs hide the CPU's backend
         with suppress(RuntimeError, AttributeError):  # no backend for the device, or one without options
-            timeouts.append(process_group._get_backend(device).options._timeout.total_seconds())
+            timeouts.append(backend_for(process_group, device).options._timeout.total_seconds())
     return min(timeouts, default=None)
 
 

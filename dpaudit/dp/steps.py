@@ -68,12 +68,13 @@ def run_steps(experiment: Experiment, grad_outputs: GradOutputs | None, declared
 
 
 def _stop_at_unusable_chunks(audit: AuditState) -> None:
-    """Give up if scatter cuts a PackedSequence, or a subclass's scatter drops samples."""
+    """Give up if scatter cuts a PackedSequence or cannot cut a nested tensor, or a subclass's scatter drops samples."""
+    has_nested = any(tensor.is_nested for tensor in audit.experiment.scattered.values())
     if packed := batch_axes.packed_inputs(audit.experiment.inputs):
         _add_cuts(audit, packed)
         audit.layout = Layout({}, 0, "unknown")
         audit.give_up()
-    elif audit.experiment.subclass_drops_samples(audit.base):
+    elif (has_nested and not audit.base.run.forwards) or audit.experiment.subclass_drops_samples(audit.base):
         audit.give_up()
 
 

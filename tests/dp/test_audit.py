@@ -309,6 +309,14 @@ def test_a_fault_in_the_replicas_is_found_behind_a_scatter_that_raises():
     assert report.inputs[0].batch_dim_source == "measured"
 
 
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_a_strided_nested_input_cannot_be_scattered():
+    x = torch.nested.nested_tensor([torch.randn(length, 3) for length in (2, 3)])
+    model = Net(lambda self, x: self.head(x).to_padded_tensor(0.0).sum(1), head=nn.Linear(3, 2))
+    (finding,) = dpaudit.audit(model, x).findings
+    assert finding.severity == "error" and "scatter fails" in finding.message
+
+
 @pytest.mark.skipif(torch.__version__ < "2.7", reason="this torch cannot cut or pad a jagged tensor")
 def test_a_jagged_input():
     x = torch.nested.nested_tensor([torch.randn(length, 3) for length in (2, 3)], layout=torch.jagged)

@@ -53,7 +53,7 @@ def judge(
         return evidence, []
     if evidence.full_call:
         batch = batch.head(target.dim, sum(evidence.rows))
-    rng_state = RandomState()
+    rng_state = RandomState(devices=(tensor.device for tensor in batch.tensors().values()))
     try:
         with torch.inference_mode(False), torch.enable_grad():
             # Weights that are still zero can make a loss zero, which every reduction gets right.

@@ -3,8 +3,9 @@
 import pickle
 import random
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,11 +17,28 @@ from dpaudit.core.patches import Patch, patched
 from dpaudit.report.records import Shape
 
 
+class _AcceleratorGenerator:
+    """The default generator of a device such as Apple's MPS, which torch offers only through functions."""
+
+    def __init__(self, device: torch.device) -> None:
+        module = getattr(torch, device.type)
+        self.get_state = partial(module.get_rng_state, device)
+        self.set_state = partial(module.set_rng_state, device=device)
+
+
+def _has_other_generator(device: torch.device) -> bool:
+    return device.type not in ("cpu", "cuda") and hasattr(getattr(torch, device.type, None), "get_rng_state")
+
+
 class RandomState:
     """The saved RNG state of Python's, NumPy's and torch's global generators, and of any that the model holds."""
 
-    def __init__(self, generators: Sequence[Any] = ()) -> None:
-        on_gpu = torch.cuda.default_generators  # none until CUDA has started
+    def __init__(self, generators: Sequence[Any] = (), devices: Iterable[torch.device] = ()) -> None:
+        """``devices`` are those of the model's tensors."""
+        on_gpu = [
+            *torch.cuda.default_generators,  # none until CUDA has started
+            *map(_AcceleratorGenerator, filter(_has_other_generator, set(devices))),
+        ]
         models_generators = [
             generator.bit_generator if isinstance(generator, np.random.Generator) else generator
             for generator in generators
@@ -49,7 +67,7 @@ class RandomState:
                 generator.setstate((3, (*words, 0), None))
             elif isinstance(generator, np.random.BitGenerator):  # none of their states gives a constant
                 generator.state = type(generator)(words[0]).state
-            elif not isinstance(generator, torch.Generator):
+            elif not isinstance(generator, torch.Generator | _AcceleratorGenerator):
                 generator.set_state(("MT19937", np.array(words, np.uint32), 0, 0, 0.0))
         self._start = self._read()
 

@@ -72,14 +72,14 @@ class Sandbox:
         if isinstance(self.module, torch.jit.ScriptModule):
             self.module = copy.deepcopy(self.module)
         self.snapshot = Snapshot(self.module, self._others)
-        self.random = RandomState(self.snapshot.reach.generators)
-        self._undo += [self.random.restore, self.snapshot.restore_original]
-        self._undo += map(cache_restorer, self.snapshot.reach.cached_functions)
         tensors = {
             **self.snapshot.reach.tensors,
             **dict(self.module.named_parameters()),
             **dict(self.module.named_buffers()),
         }
+        self.random = RandomState(self.snapshot.reach.generators, (tensor.device for tensor in tensors.values()))
+        self._undo += [self.random.restore, self.snapshot.restore_original]
+        self._undo += map(cache_restorer, self.snapshot.reach.cached_functions)
         self.users_tensors = {name: tensor for name, tensor in tensors.items() if not nn.parameter.is_lazy(tensor)}
         leaves = {
             name: tensor for name, tensor in self.users_tensors.items() if tensor.requires_grad and tensor.is_leaf

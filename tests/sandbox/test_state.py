@@ -19,6 +19,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import dpaudit
+from dpaudit.sandbox.rng import RandomState
 from tests.dp.models import Net
 
 X = torch.linspace(-1, 1, 24).view(6, 4)
@@ -345,3 +346,15 @@ def test_an_interrupt_at_any_point_leaves_the_weights_intact(share):
     assert vars(model.layer) == before[1]
     with torch.device("meta"):  # a function mode, which a left-over DisableTorchFunction would hide
         assert torch.ones(1).is_meta
+
+
+def test_the_generator_of_another_accelerator_is_restored_and_its_draws_are_counted(monkeypatch):
+    generator = torch.Generator().manual_seed(0)  # stands for Apple's
+    monkeypatch.setattr(torch.mps, "get_rng_state", lambda device: generator.get_state())
+    monkeypatch.setattr(torch.mps, "set_rng_state", lambda state, device: generator.set_state(state))
+    state = RandomState(devices=map(torch.device, ["cpu", "meta", "mps"]))
+    state.draw_constantly(0.5)
+    assert not state.restore()
+    drawn = torch.rand(3, generator=generator)
+    assert state.restore()
+    assert torch.equal(torch.rand(3, generator=generator), drawn)

@@ -4,6 +4,7 @@ A checkpoint names the backing device, so plain torch loads it. One more record 
 says which virtual GPU each storage was on.
 """
 
+import io
 import json
 from collections import defaultdict
 from collections.abc import Iterator
@@ -66,7 +67,7 @@ def _unpickle(machine: Machine, original: Any, data: bytes) -> Any:
     if not data.endswith(_TRAILER, 0, -1):
         return original(data)
     with seen_by_this_thread(None):  # the pickle names the backing device, which may be a real cuda:0
-        storage = original(data)
+        storage = torch.load(io.BytesIO(data), lambda read, _: read.to(device=machine.backing), weights_only=False)
     machine.place(private_tensors.untyped(storage), data[-1], "unpickled")
     return storage
 

@@ -16,6 +16,7 @@ from dpaudit.core.torch_private import autograd as private_autograd
 from dpaudit.core.torch_private import ddp as private_ddp
 from dpaudit.core.torch_private import dispatcher as private_dispatcher
 from dpaudit.core.torch_private import modes as private_modes
+from dpaudit.core.torch_private import tensors as private_tensors
 from dpaudit.distributed import source, weight_log
 from dpaudit.distributed.collective_log import CollectiveLogs
 from dpaudit.distributed.evidence import Initiator, Model, NamedPart, UnsyncedStep, UnusedParameters
@@ -43,6 +44,9 @@ class DdpObserver(ModelObserver):
         managed = self.trainable()
         self._names = [parameter.name for parameter in managed]
         self._managed = {id(parameter.value) for parameter in managed}
+        self._parameters = managed
+        self._frozen = {id(value) for value in ddp.module.parameters() if not value.requires_grad}
+        self._writes_at_probe = 0
         self._reached: set[int] = set()  # the parameters that the latest backward has come to
         self._will_reduce = False  # the reducer will average the next backward
         self._skipping = False  # the latest forward was under no_sync
@@ -59,7 +63,18 @@ class DdpObserver(ModelObserver):
     def close(self) -> None:
         for hook in filter(None, [*self._hooks, self._tracer]):
             hook.remove()
-        self._hooks, self._nodes = [], []
+        self._hooks, self._nodes, self._parameters = [], [], []
+
+    def conclude(self) -> None:
+        """Record all final weights too, with those that were unfrozen since the model was wrapped."""
+        unfrozen = [parameter for parameter in self.trainable() if id(parameter.value) in self._frozen]
+        final = [("", parameter.name, parameter.value) for parameter in (*self._parameters, *unfrozen)]
+        self.weights.conclude(final, self._writes() - self._writes_at_probe)
+
+    def _writes(self) -> int:
+        """Return the number of in-place writes to the parameters so far. Those through ``.data`` are not counted."""
+        with private_modes.no_function_modes():
+            return sum(private_tensors.version(parameter.value) for parameter in self._parameters)
 
     @property
     def awaits_backward(self) -> bool:
@@ -119,6 +134,8 @@ class DdpObserver(ModelObserver):
         if self._will_reduce:
             self._will_reduce, self._unsynced = False, None
             self.reduced()
+            self.weights.probe(self.syncs)
+            self._writes_at_probe = self._writes()
         elif self.facts.unsynced is None:
             if self._skipping:
                 self._unsynced = UnsyncedStep(

@@ -231,7 +231,7 @@ class _JobAudit:
         while self._job and self._process == os.getpid():
             recorder, publisher = self._job
             try:
-                recorder.close(sound=error is None)
+                recorder.close(error)
                 publisher.finish(_ending(error or next(iter(interruptions), None), status))
                 self.reports, self._job = publisher.reports, None
             except BaseException as interruption:

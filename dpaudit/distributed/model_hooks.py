@@ -89,8 +89,14 @@ class ModelHooks:
             if name := self._name_for(ddp.module, is_new):
                 observer = self._by_wrapper[ddp] = DdpObserver(ddp, name, self._logs, self._passes, self._guarded)
                 self.observers.append(observer)
-                weakref.finalize(ddp.module, observer.close)
+                weakref.finalize(ddp.module, self._guarded(self._freed), observer).atexit = False
         return self._by_wrapper.get(ddp)
+
+    def _freed(self, observer: DdpObserver) -> None:
+        """Let go of a model that is gone. Only the script's thread may wait for the GPU to sketch its last weights."""
+        if threading.get_ident() == self.thread and sys.exc_info()[1] is None:
+            observer.conclude()
+        observer.close()
 
     def _name_for(self, module: nn.Module, is_being_wrapped: bool = False) -> str | None:
         """Return a name that no other model has, or None if there is no room for another model."""

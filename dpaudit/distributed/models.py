@@ -89,6 +89,10 @@ class ModelObserver:
     def close(self) -> None:
         """Remove what was hooked into the model."""
 
+    def conclude(self) -> None:
+        """Record the last weights, as the job ends without an error."""
+        self.weights.conclude()
+
     def check_reduction(self, certain: bool) -> None:
         """Record gradients that the last backward left unreduced. Call it outside backward.
 
@@ -187,6 +191,8 @@ class ModelObserver:
         """Count a step of an optimizer that trains this model, and sketch the weights if that is due."""
         self.forwards = 0
         ends_epoch = any(log.loader_pass.used_up for log in self._passes.feeding())
+        if self.facts.kind != "ddp":  # which probes in backward, also on a rank that takes no step
+            self.weights.probe(self.syncs)
         if (steps_since_sync := self.weights.before_step(self.syncs, ends_epoch)) is None:
             return
         unmanaged = self.unmanaged(self.sketch(self.syncs, steps_since_sync, optimizer))
@@ -231,6 +237,7 @@ class ModelObserver:
             self.facts,
             syncs=self.syncs,
             weights=self.weights.evidence(),
+            last_weights=self.weights.last,
             norm=min(norms, key=lambda norm: norm.size, default=None),
             norms=len(norms),
             rows=pack(row for rows in batches for row in rows),

@@ -95,7 +95,8 @@ class OptimizerLog:
             self._loose[params.name] = model, weight_log.WeightLog()
         if params.name in self._loose:
             log = self._loose[params.name][1]
-            if log.before_step(syncs := log.steps + 1) is not None:
+            log.probe(syncs := log.steps + 1)
+            if log.before_step(syncs) is not None:
                 log.add([("", *named) for named in params.loose.items()], syncs, 0, optimizer)
 
     def _find_replaced(self, params: OptimizerParams, optimizer: Optimizer, observer: ModelObserver) -> None:
@@ -112,5 +113,13 @@ class OptimizerLog:
         replaced = NamedPart(untrained[0], creation.created_at(optimizer) or frames.here()) if untrained else None
         observer.facts = replace(observer.facts, replaced=replaced)
 
+    def conclude(self) -> None:
+        """Record the last weights of the models and the loose parameters, as the job ends without an error."""
+        for observer in self._observers:
+            observer.conclude()
+        for _, log in self._loose.values():
+            log.conclude()
+
     def evidence(self) -> list[Model]:
-        return [replace(model, weights=log.evidence()) for model, log in list(self._loose.values())]
+        logs = list(self._loose.values())
+        return [replace(model, weights=log.evidence(), last_weights=log.last) for model, log in logs]

@@ -84,14 +84,16 @@ class Recorder:
         """The id of the thread that trains."""
         return self._models.thread
 
-    def close(self, sound: bool) -> None:
-        """Remove the observers. ``sound`` says that the script ended without an error."""
+    def close(self, error: BaseException | None) -> None:
+        """Remove the observers. ``error`` is the exception that has ended the script, if one has."""
         self._undo.close()
         self._first_steps.close()
+        if error is None or (isinstance(error, SystemExit) and not error.code):  # or else the GPU may never answer
+            self._guarded(self._optimizers.conclude)()
         for log in (self._gathers, self._buffers, self._passes):
             log.release()
         for observer in self._models.observers:
-            self._guarded(observer.check_reduction)(certain=sound)
+            self._guarded(observer.check_reduction)(certain=error is None)
             observer.close()
 
     def evidence(self) -> Rank:

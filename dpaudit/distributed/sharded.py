@@ -1,9 +1,8 @@
 """Observes a model under FSDP or tensor parallelism: which of its tensors must be equal on which ranks."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
-from itertools import islice
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -30,7 +29,7 @@ from dpaudit.observe.uses import Guard
 from dpaudit.report.records import Location
 
 CHECKED_STEPS, CHECKED_TENSORS = 3, 4  # the first ones, of those that tensor parallelism takes to be replicated
-MAX_BUFFERS = 32
+SINGLE_BUFFERS = 32  # further ones share a record with those whose names differ only in the layer's number
 
 _switched_off_at: WeakKeyDictionary[nn.Module, frames.Site | None] = WeakKeyDictionary()
 
@@ -64,18 +63,27 @@ def facts_of(module: nn.Module) -> Model | None:
             tuple(sorted(set(ranks).union(*map(private_dtensor.mesh_ranks, meshes)))),
             mesh,
             shards.parameter_records(parameters),
-            tuple(islice(_buffers(module), MAX_BUFFERS)) if len(ranks) > 1 else (),
+            tuple(_buffers(module)) if len(ranks) > 1 else (),
             seeded_at=next(filter(None, map(creation.seeded_before, module.modules())), None),
         )
 
 
 def _buffers(model: nn.Module) -> Iterator[Buffer]:
-    """Yield a sketch of each floating-point buffer. DDP would copy rank 0's to the others, and FSDP does not."""
+    """Yield records that cover all buffers. DDP would copy rank 0's to the others, and FSDP does not."""
+    kinds: dict[Hashable, list[tuple[list[str], nn.Module, torch.Tensor]]] = {}
     for prefix, layer in model.named_modules():
         for name, value in layer.named_buffers(prefix, recurse=False):
-            if private_tensors.has_readable_values(value) and value.is_floating_point():
-                sketch = weight_log.joined(digests.sketches([value]))
-                yield Buffer(name, private_modules.unwrapped_name(name), creation.created_at(layer), 0, sketch)
+            if private_tensors.has_readable_values(value) and not private_tensors.is_freed(value):
+                parts = private_modules.unwrapped_name(name).split(".")
+                kind = name if len(kinds) < SINGLE_BUFFERS else (shards.without_numbers(parts), value.dtype)
+                kinds.setdefault(kind, []).append((parts, layer, value))
+    for buffers in kinds.values():
+        names, layers, values = zip(*buffers, strict=True)
+        name, made_at = shards.spanned(list(names)), creation.created_at(layers[0])
+        if (values[0].is_floating_point() or values[0].is_complex()) and values[0].element_size() > 1:
+            yield Buffer(name, name, made_at, 0, weight_log.joined(digests.sketches(values)))
+        else:
+            yield Buffer(name, name, made_at, 0, (0.0, 0.0), digests.exact_digest(values))
 
 
 class ShardedObserver(UnwrappedObserver):

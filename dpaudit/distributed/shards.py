@@ -76,10 +76,9 @@ def by_kind(records: Iterable[tuple[TensorRecord, Hashable]]) -> tuple[TensorRec
     groups: dict[Hashable, tuple[TensorRecord, list[list[str]]]] = {}
     for record, slot in records:
         parts = record.path.split(".")
-        pattern = tuple("" if part.isdigit() else part for part in parts)
-        key = pattern, record.shape, record.dtype, record.placement, slot
+        key = without_numbers(parts), record.shape, record.dtype, record.placement, slot
         groups.setdefault(key, (record, []))[1].append(parts)
-    return tuple(replace(record, path=_spanned(names)) for record, names in groups.values())[:MAX_PARAMETERS]
+    return tuple(replace(record, path=spanned(names)) for record, names in groups.values())[:MAX_PARAMETERS]
 
 
 def _parameter_record(parameter: Parameter) -> TensorRecord:
@@ -137,7 +136,12 @@ def flat_copy_records(parameters: list[Parameter], size: int, copy: torch.Tensor
     )
 
 
-def _spanned(names: list[list[str]]) -> str:
+def without_numbers(name: list[str]) -> tuple[str, ...]:
+    """Return the parts of a dotted name, with "" for each layer's number."""
+    return tuple("" if part.isdigit() else part for part in name)
+
+
+def spanned(names: list[list[str]]) -> str:
     """Join names that differ in their numbers into one, such as ``layers.{0-31}.weight``."""
 
     def span(parts: tuple[str, ...]) -> str:

@@ -1,6 +1,13 @@
-"""Records sketches of the weights, at steps on which all ranks agree without asking each other."""
+"""Records sketches of the weights, at steps on which all ranks agree without asking each other.
+
+Nobody knows which step is the last, and afterwards the ranks may differ by design: rank 0 often loads the best
+checkpoint or averaged weights. So each step leaves a *probe*, a copy of a few elements of a few parameters. The latest
+is sketched as the job ends.
+"""
 
 import math
+import weakref
+import zlib
 from collections import deque
 from collections.abc import Iterable
 from itertools import groupby
@@ -21,6 +28,9 @@ LONGEST_GAP = 128
 SHORTEST_EPOCH = 8  # steps; of shorter epochs, only some end with a sketch
 FIRSTS, LATEST = 8, 12  # sketches kept
 MAX_NAMES = 128  # more parameters than this are sketched in runs
+PROBED_ELEMENTS = 251  # of a parameter; a prime, so that they do not all lie in one column
+
+Copy = tuple[str, str, torch.Tensor]  # a parameter's replica group, name and value
 
 
 def next_due(step: int) -> int:
@@ -42,6 +52,9 @@ class WeightLog:
         self._firsts: list[WeightSketch] = []
         self._latest: deque[WeightSketch] = deque(maxlen=LATEST)
         self._due = self._due_at_epoch_end = self._syncs = self.steps_since_sync = 0
+        self._probed: list[Copy] = []
+        self._probe: tuple[int, int, list[Copy]] | None = None  # the syncs, the steps, and the copied elements
+        self.last: tuple[WeightSketch, ...] = ()  # see ``Model.last_weights``
 
     def before_step(self, syncs: int, ends_epoch: bool = False) -> int | None:
         """Count an optimizer step. If a sketch is due, return the number of steps since the last reduction.
@@ -63,13 +76,46 @@ class WeightLog:
         return 0
 
     def add(
-        self,
-        copies: Iterable[tuple[str, str, torch.Tensor]],
+        self, copies: Iterable[Copy], syncs: int, steps_since_sync: int, optimizer: torch.optim.Optimizer | None = None
+    ) -> None:
+        """Sketch the weights now, and choose those to probe."""
+        copies = list(copies)
+        weights = self._sketch(copies, syncs, steps_since_sync, self.steps - 1 if optimizer else self.steps, optimizer)
+        (self._firsts if len(self._firsts) < FIRSTS else self._latest).append(weights)
+        self._probed[:] = _to_probe(copies)
+        if optimizer is not None:  # with it the parameters are let go, so that the script can free them
+            probed = self._probed
+            self._optimizer = weakref.ref(optimizer, lambda _: probed.clear())
+
+    def probe(self, syncs: int) -> None:
+        """Keep a probe of the weights in place of the last. This does not wait for the GPU."""
+        if self._probed and syncs > max(FIRST_STEPS, self._syncs):  # once for each reduction, before its first step
+            self._probe = syncs, self.steps, _elements(self._probed)
+
+    def conclude(self, final: Iterable[Copy] = (), writes: int = 0) -> None:
+        """Sketch the latest probe, and the ``final`` weights, which have had so many ``writes`` since.
+
+        Ranks compare those only if nothing shows that they were treated differently after training.
+        """
+        if self._probe is None:
+            return
+        (syncs, steps, elements), self._probe, final = self._probe, None, list(final)
+        self.last = (self._sketch(elements, syncs, 0, steps),)
+        if final:
+            probe = self._sketch(_elements(_to_probe(final)), syncs, 0, steps)
+            with private_dispatcher.unobserved():
+                sizes = [(value.shape, value.dtype) for *_, value in final]
+            group = str(zlib.crc32(repr((self.steps, writes, sizes, probe.sketches)).encode()))
+            self.last += (self._sketch([(group, name, value) for _, name, value in final], syncs, 1, self.steps),)
+
+    @staticmethod
+    def _sketch(
+        copies: list[Copy],
         syncs: int,
         steps_since_sync: int,
+        steps: int,
         optimizer: torch.optim.Optimizer | None = None,
-    ) -> None:
-        """Sketch the weights now. ``copies`` has the replica group, the name and the value of each parameter."""
+    ) -> WeightSketch:
         with private_dispatcher.unobserved():
             parameters = [
                 (group, name, value)
@@ -88,20 +134,38 @@ class WeightLog:
         for _, indices in groupby(range(len(names)), key=lambda index: parameters[index][0]):
             places = list(indices)
             runs += [slice(start, min(start + length, places[-1] + 1)) for start in places[::length]]
-        weights = WeightSketch(
+        return WeightSketch(
             syncs,
             steps_since_sync,
-            self.steps - 1 if optimizer else self.steps,
+            steps,
             tuple(names[run][0] if len(names[run]) == 1 else f"{names[run][0]} to {names[run][-1]}" for run in runs),
             tuple(parameters[run.start][0] for run in runs),
             tuple(joined(pairs[run]) for run in runs),
             gradient,
             settings,
         )
-        (self._firsts if len(self._firsts) < FIRSTS else self._latest).append(weights)
 
     def evidence(self) -> tuple[WeightSketch, ...]:
         return (*self._firsts, *list(self._latest))
+
+
+def _to_probe(copies: list[Copy]) -> list[Copy]:
+    """Return the first, the largest and the last of the parameters."""
+    with private_dispatcher.unobserved():
+        largest = max(copies, key=lambda copy: copy[2].numel(), default=None)
+    return [copy for copy in copies if copy is largest or copy is copies[0] or copy is copies[-1]]
+
+
+def _elements(copies: list[Copy]) -> list[Copy]:
+    """Return a copy of some evenly spaced elements of each parameter that has values now."""
+    elements = []
+    with private_dispatcher.unobserved():
+        for group, name, value in copies:
+            local = private_dtensor.local_part(value)
+            if private_tensors.has_readable_values(local) and local.numel() and not private_tensors.is_freed(local):
+                count = min(local.numel(), PROBED_ELEMENTS)
+                elements.append((group, name, torch.as_strided_copy(local, (count,), (local.numel() // count,))))
+    return elements
 
 
 def joined(sketches: list[Sketch]) -> Sketch:

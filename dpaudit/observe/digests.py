@@ -62,6 +62,15 @@ def digest(value: Any, start: int = 0, depth: int = 3) -> int:
     return start
 
 
+def exact_digest(tensors: Iterable[torch.Tensor]) -> int:
+    """Return a checksum of every element of these tensors."""
+    checksum = 0
+    for tensor in tensors:
+        copy = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        checksum = zlib.crc32(copy.flatten().view(torch.uint8).numpy().data, checksum)
+    return checksum
+
+
 def _bytes_by_row(tensor: torch.Tensor) -> np.ndarray:
     """Return the bytes of each row as a NumPy array, keeping about ``ROW_VALUES`` elements of a long row."""
     rows = tensor.detach().reshape(len(tensor), tensor.numel() // len(tensor))

@@ -112,6 +112,29 @@ def fills_a_buffer_on_one_rank(rank, mended):
     train(model)
 
 
+class Shuffle(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("order", torch.arange(100_000))  # culprit
+
+    def forward(self, x):
+        return x[:, self.order[:8]]
+
+
+def swaps_two_integers_on_one_rank(rank, mended):
+    model = sharded(net(shuffle := Shuffle()))
+    if rank == 0 and not mended:
+        shuffle.order[:2] = torch.tensor([1, 0])
+    train(model)
+
+
+def fills_a_late_buffer_on_one_rank(rank, mended):
+    model = sharded(net(layers := nn.Sequential(*(Frequencies() for _ in range(40)))))
+    if rank == 0 or mended:
+        layers[38].table.fill_(1)
+    train(model)
+
+
 def builds_from_own_seeds(rank, mended):
     """https://github.com/pytorch/torchtitan/issues/166"""
     torch.manual_seed(0 if mended else rank)  # culprit
@@ -165,6 +188,8 @@ def learns_a_temperature_beside_the_model(rank, mended):
         (generates_past_the_hooks, "wrapper-misuse", "register_fsdp_forward_method"),
         (leaves_a_gradient_partial, "rank-drift", "1.gain: it is left partial"),
         (fills_a_buffer_on_one_rank, "state-mismatch", "the buffer 1.table"),
+        (swaps_two_integers_on_one_rank, "state-mismatch", "the buffer 1.order"),
+        (fills_a_late_buffer_on_one_rank, "state-mismatch", "the buffer 1.{32-39}.table"),
         (builds_from_own_seeds, "rank-drift", "from the same seed"),
         (drops_other_layers, "collective-mismatch", "the same layers"),
         (never_reduces_again, "gradient-mismatch", "set_requires_gradient_sync(True)"),

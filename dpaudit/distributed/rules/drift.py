@@ -1,6 +1,6 @@
 """rank-drift: weights that differ between the ranks, and then the likely cause."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from dpaudit.core import tolerances
@@ -130,10 +130,20 @@ def _age(snapshot: Snapshot) -> int:
 
 
 def _snapshots(models: dict[int, Model]) -> list[Snapshot]:
-    """Return the ranks' sketches for each point of training at which two or more took one, oldest first."""
+    """Return the ranks' sketches for each point of training at which two or more took one, oldest first.
+
+    Those of the job's end cover less, so they are added only if they show a difference that is new.
+    """
+    snapshots = _matched({rank: model.weights for rank, model in models.items()})
+    if not any(map(_gaps, snapshots[-1:])):
+        snapshots += list(filter(_gaps, _matched({rank: model.last_weights for rank, model in models.items()})))[:1]
+    return snapshots
+
+
+def _matched(sketches: Mapping[int, Iterable[WeightSketch]]) -> list[Snapshot]:
     snapshots: dict[tuple[int, int], Snapshot] = {}
-    for rank, model in models.items():
-        for weights in model.weights:
+    for rank in sketches:
+        for weights in sketches[rank]:
             snapshots.setdefault((weights.syncs, weights.steps_since_sync), {})[rank] = weights
     return [snapshots[when] for when in sorted(snapshots) if len(snapshots[when]) > 1]
 
@@ -195,6 +205,9 @@ def _cause(models: dict[int, Model], until_onset: list[Snapshot], names: list[st
         )
     if unsynced:
         return DriftCause(*_UNSYNCED[unsynced.how], unsynced.location or stepped_at)
+    is_at_end = any(weights in models[rank].last_weights for rank, weights in until_onset[-1].items())
+    if is_at_end and len({weights.steps for weights in until_onset[-1].values()}) == 1:
+        return _cause_near_end(until_onset, stepped_at)
     return _cause_in_update(until_onset, stepped_at, any(copy.joined for copy in models.values()))
 
 
@@ -250,6 +263,22 @@ def _gradients_differ(snapshot: Snapshot) -> bool:
         if weights.gradient is not None:
             norms.setdefault(weights.copies, []).append((0.0, weights.gradient))
     return any(differ(sketches, tolerances.RANK_WEIGHT_TOLERANCE) for sketches in norms.values())
+
+
+def _cause_near_end(until_onset: list[Snapshot], stepped_at: Location | None) -> DriftCause:
+    """Return the cause for weights that differ only at the job's end, where gradients and settings are not recorded."""
+    equal_after = max((first(snapshot).steps for snapshot in until_onset[:-1]), default=0)
+    note = f"they were last seen to be equal after {wording.count(equal_after, 'optimizer step')}"
+    advice = "from then on, make each change to the gradients, the optimizer or the weights alike on every rank"
+    if not first(until_onset[-1]).steps_since_sync:
+        return DriftCause(note, advice, stepped_at)
+    return DriftCause(
+        f"{note}, and differ as the job ends",
+        f"{advice}; if some ranks change them after training by design, write to the parameter under no_grad(), "
+        "and not to its .data",
+        stepped_at,
+        "warning",
+    )
 
 
 def _cause_in_update(until_onset: list[Snapshot], stepped_at: Location | None, joined: bool) -> DriftCause:

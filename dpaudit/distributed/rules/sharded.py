@@ -121,13 +121,15 @@ def unequal_buffers(job: Job) -> Iterator[Finding]:
     for models in replicas(job):
         members = {rank: replace(job[rank], buffers=model.buffers) for rank, model in models.items()}
         for buffers in aligned(members, lambda rank: rank.buffers, lambda buffer: buffer.key):
-            if gap := differ((buffer.sketch for buffer in buffers.values()), tolerances.RANK_BUFFER_TOLERANCE):
+            gap = differ((buffer.sketch for buffer in buffers.values()), tolerances.RANK_BUFFER_TOLERANCE)
+            if gap or len({buffer.digest for buffer in buffers.values()}) > 1:
+                extent = f"by about {gap:.1e} of its norm; " if gap else ""
                 yield finding(
                     "state-mismatch",
                     f"the buffer {first(buffers).name} differs between {who(buffers)} before the first step",
                     severity="warning",
                     location=first(buffers).location,
-                    notes=[f"by about {gap:.1e} of its norm; unlike DDP, FSDP does not copy buffers from rank 0"],
+                    notes=[f"{extent}unlike DDP, FSDP does not copy buffers from rank 0"],
                     help="build the model from one seed, broadcast the buffer, or initialise it after to_empty()",
                     model=first(models).name,
                     ranks=tuple(buffers),

@@ -3,6 +3,7 @@
 import functools
 import math
 import warnings
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 from torch.optim import lr_scheduler
 
 from dpaudit.compare.checks import model_state, schedule_length
+from dpaudit.compare.checks.backward_origin import BackwardTrace
 from dpaudit.compare.checks.model_state import RankState
 from dpaudit.compare.events import weights
 from tests.compare.conftest import assert_equal, on_ranks, only
@@ -131,3 +133,35 @@ def test_a_schedule_sized_by_the_whole_dataset_is_told_from_any_other(name, rank
         rates = schedule_length.coming_rates(scheduler, steps, epochs, ranks)
         expected = total if name in SCHEDULES and total == epochs * batches else None
         assert schedule_length.planned_length(steps, epochs, ranks, rates) == expected
+
+
+def summary(norm):
+    return SimpleNamespace(gradient=SimpleNamespace(squares=norm**2, total=0.0), size=8)
+
+
+@pytest.mark.parametrize("is_overwritten", [False, True])
+def test_a_result_without_a_gradient_on_the_ranks_is_blamed_unless_it_was_overwritten(is_overwritten):
+    trace, first = BackwardTrace(), torch.ones(8, requires_grad=True)
+    trace.on_result(first, summary(1), [summary(0)])
+    trace.on_use("add", [first], None, is_before_backward=True)
+    trace.on_result(first if is_overwritten else first + 1, summary(1), [summary(2)])
+    assert (trace.departure(2, gap=0.05) is None) == is_overwritten
+
+
+@pytest.mark.parametrize(
+    "deviations, line",
+    [
+        ([1e-7, 1e-7, 1e-3, 2e-3, 5e-3, 0.03], 2),  # it sets in, and grows from layer to layer
+        ([2e-4, 5e-4, 1e-3, 2e-3, 0.03], 4),  # the rounding of half precision has no onset
+        ([1e-7, 1e-3, 1e-3, 0.5], 3),  # a far larger step outweighs one
+        ([1e-7, 1e-3, 2e-3], None),
+    ],
+)
+def test_a_gradient_that_turns_is_blamed_where_its_deviation_sets_in(deviations, line):
+    """The deviations are those of the results' gradients, going back from the loss."""
+    trace, results = BackwardTrace(), [torch.ones(8, requires_grad=True) for _ in deviations]
+    for position in reversed(range(len(deviations))):
+        trace.on_result(results[position], summary(1), [summary(2 * (1 + deviations[position]))])
+        trace.on_use(f"operation {position}", [results[position]], None, is_before_backward=True)
+    origin = trace.departure(2, gap=0.045)
+    assert (origin and origin.operation) == (line and f"operation {line}")

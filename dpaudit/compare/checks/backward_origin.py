@@ -28,6 +28,7 @@ _IN_PLACE_COLLECTIVES = ("all_reduce", "reduce", "broadcast")
 _HOOK: StorageTag[Origin] = StorageTag("dpaudit_hook")
 _FIRST_USE: StorageTag[Origin] = StorageTag("dpaudit_first_use")
 _ROUGH = 0.02  # between two gradients' norms; it only chooses the line
+_ONSET = 20  # a deviation counts from this many times smaller on, if all nearer to the loss are that much smaller again
 
 
 @dataclass
@@ -37,18 +38,25 @@ class _Result:
     ours: Summary
     theirs: Sequence[Summary]
     use: Origin | None = None
+    is_overwritten: bool = False  # by a later operation in place
 
     @property
     def ratio(self) -> float | None:
-        """The norm of the ranks' gradients of it over one device's; None if one device has none."""
+        """The norm of the ranks' gradients of it over one device's; None if one device has none, or theirs is unseen.
+
+        A view that is overwritten gets a new node in the graph, so backward passes by the one that was watched.
+        """
         squares = sum(other.gradient.squares for other in self.theirs)
+        if self.is_overwritten and not squares:
+            return None
         return math.sqrt(squares / self.ours.gradient.squares) if self.ours.gradient.squares else None
 
-    def has_gradient(self, factor: float, near: float) -> bool:
-        """Return whether the ranks' gradients of it are this many times one device's, by their norm and their sum."""
+    def deviation(self, factor: float) -> float:
+        """Return how far the ranks' gradients of it are from this many times one device's, by their norm or sum."""
         ours, total = self.ours.gradient, sum(other.gradient.total for other in self.theirs)
-        has_same_total = abs(total / factor - ours.total) <= near * math.sqrt(ours.squares * self.ours.size)
-        return has_same_total and math.isclose(self.ratio or 0, factor, rel_tol=near)
+        ratio = self.ratio or 0
+        of_total = abs(total / factor - ours.total) / math.sqrt(ours.squares * self.ours.size)
+        return max(of_total, abs(ratio - factor) / max(ratio, factor))
 
 
 def note_hook(operation: str, operands: Sequence[Tensor]) -> bool:
@@ -84,6 +92,8 @@ class BackwardTrace:
 
     def on_result(self, result: Tensor, ours: Summary, theirs: Sequence[Summary]) -> None:
         """Note a result that has a part for each sample, and needs a gradient."""
+        if earlier := self._by_tensor.get(result):
+            earlier.is_overwritten = True
         self._by_tensor[result] = entry = _Result(ours, theirs)
         self._results.append(entry)
 
@@ -119,12 +129,20 @@ class BackwardTrace:
         """Return the use of the last result whose gradient is not ``usual`` times one device's, or None.
 
         Ranks that sum their gradients, and do not average them, have one device's throughout. ``gap`` is the
-        relative difference that is to be explained.
+        relative difference that is to be explained. A gradient that points elsewhere has nearly the same norm and sum,
+        so its deviation may grow large only many layers later. The use at which it sets in is returned.
         """
         near = min(_ROUGH, gap / 4)
         measured = [entry for entry in reversed(self._results) if entry.ratio is not None]
-        expected = 1 if measured and measured[0].has_gradient(1, _ROUGH) else usual
-        return next((entry.use for entry in measured if not entry.has_gradient(expected, near)), None)
+        expected = 1 if measured and measured[0].deviation(1) <= _ROUGH else usual
+        onset, largest = None, 0.0
+        for position, entry in enumerate(measured):
+            if not (deviation := entry.deviation(expected)) <= near:
+                return entry.use if deviation > _ONSET * largest else onset or entry.use
+            if position and deviation > max(near / _ONSET, _ONSET * largest):
+                onset = entry.use
+            largest = max(largest, deviation)
+        return None
 
 
 def _custom_backward() -> Origin | None:

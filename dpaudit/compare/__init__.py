@@ -26,7 +26,8 @@ The life of one step, for ``dpaudit compare --ranks 2 train.py`` with 32 samples
     5. The checks return the frozen records of ``evidence.py``, which ``collecting.py`` adds up to the ``Evidence``.
     6. When both runs have ended, ``rules/verdict.py`` makes findings of the evidence, in the command's process.
     7. If the reference could not decide (``rules/doubts.py``), the comparisons of ``reruns/`` are made, and
-       ``rules/reruns.py`` puts all three together.
+       ``rules/reruns.py`` puts all three together. If half precision leaves a doubt (``rules/widened.py``), the first
+       steps of both runs are repeated in float32.
 
 Imports go one way. Each of these uses only those before it: evidence, rerun_evidence, collecting, folder,
 capacity, events/, record/, reference/, checks/, reruns/, reference_run, entry_points, solo/, rules/, rerun_driver,

@@ -24,6 +24,7 @@ from dpaudit.compare.evidence import (
     UnequalStep,
     UpdateGap,
 )
+from dpaudit.core import tolerances
 
 Key = TypeVar("Key")
 
@@ -53,6 +54,8 @@ def with_record(evidence: Evidence, record: Record) -> Evidence:
         case UnequalStep():
             return replace(evidence, unequal=counted(evidence.unequal, record.reason, record))
         case EqualGradient():
+            if record.roundings > tolerances.DOUBTFUL_ROUNDINGS:
+                evidence = replace(evidence, doubtful=counted(evidence.doubtful, record.trained, record))
             largest = max(evidence.largest_equal_gap, record.gap)
             return replace(evidence, equal_steps=evidence.equal_steps + 1, largest_equal_gap=largest)
         case Rates():

@@ -26,7 +26,7 @@ from dpaudit.compare.folder import (
     Folder,
     Status,
 )
-from dpaudit.compare.rules import doubts
+from dpaudit.compare.rules import doubts, widened
 from dpaudit.compare.rules.causes import Causes, Check
 from dpaudit.compare.rules.coverage import Ending
 from dpaudit.compare.rules.reruns import Reruns, judge_all
@@ -52,6 +52,7 @@ _CUT_SHORT = skip_codes.SCRIPT_CUT_SHORT, skip_codes.PROCESS_CUT_SHORT
 _SILENT: Any = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
 # Compiled code draws its random numbers out of sight.
 _NO_COMPILE = {"TORCH_COMPILE_DISABLE": "1"}
+_NO_TF32 = {"NVIDIA_TF32_OVERRIDE": "0"}  # cuBLAS and cuDNN put this above the script's settings
 
 
 @dataclass(frozen=True)
@@ -91,6 +92,7 @@ class Comparison:
         outcome, evidence, ending = first._attempt()
         if any(skip.code in (skip_codes.FULL_DISK, skip_codes.TOO_LARGE) for skip in outcome.report.not_checked):
             return outcome  # the runs were cut off for lack of disk or memory, and the rules would blame the script
+        shares_draws = False
         if (
             Unequal.RANDOM_DRAWS in evidence.unequal
             and evidence.ranks > 1
@@ -101,11 +103,15 @@ class Comparison:
             second_outcome, second_evidence, second_ending = self._quiet._attempt(shares_draws=True, **_SILENT)
             if not second_outcome.failed:
                 evidence, ending = replace(second_evidence, shared_draws=evidence.shared_draws), second_ending
+                shares_draws = True
             outcome = replace(outcome, interrupted=second_outcome.interrupted, failed=second_outcome.interrupted)
         reruns = Reruns()
-        if doubts.needs_reruns(evidence, ending) and not (outcome.failed or outcome.interrupted):
+        if not (outcome.failed or outcome.interrupted):
             try:
-                reruns = self._quiet._reruns(evidence, ending)
+                if doubts.needs_reruns(evidence, ending):
+                    reruns = self._quiet._reruns(evidence, ending)
+                elif not Causes(outcome.report, has_replicas=False).may_explain(Check.GRADIENT):
+                    reruns = Reruns(widened=self._quiet._widened(evidence, shares_draws))
             except rerun_driver.Interrupted:
                 outcome = replace(outcome, interrupted=True, failed=True)
         if not outcome.interrupted:
@@ -141,6 +147,16 @@ class Comparison:
         has_followed = ending.reference_finished and not (outcome.failed or evidence.skips or evidence.is_split_by_hand)
         return Reruns(reshuffle, evidence if has_followed else None)
 
+    def _widened(self, evidence: Evidence, shares_draws: bool) -> Evidence | None:
+        """Return the evidence of the first steps with half precision computed in float32, or None if none is needed."""
+        if not (steps := widened.last_step(evidence)):
+            return None
+        self.on_wait("the gradients differ a little; repeating the first steps of both runs in float32")
+        outcome, evidence, _ = self._attempt(shares_draws, widened_steps=steps, **_SILENT)
+        if outcome.interrupted:
+            raise rerun_driver.Interrupted
+        return evidence
+
     def _with_solo_runs(
         self, solo: SoloRuns, outcome: Outcome, evidence: Evidence, reruns: Reruns
     ) -> tuple[Evidence, Reruns]:
@@ -157,15 +173,15 @@ class Comparison:
     def _launch(self, extra: Extra, shared: Path, stop: threading.Event) -> Outcome:
         """Run the script on several devices in silence, until it ends or ``stop`` is set."""
         with isolated_run(self.isolation, self._shared(shared)) as run:
-            return self._on_several_devices(extra, run, stop=stop, stdin=subprocess.DEVNULL, **_SILENT)
+            return self._on_several_devices(extra, run, _NO_COMPILE, stop=stop, stdin=subprocess.DEVNULL, **_SILENT)
 
-    def _on_several_devices(self, extra: Extra, run: IsolatedRun, **options: Any) -> Outcome:
+    def _on_several_devices(self, extra: Extra, run: IsolatedRun, env: dict[str, str], **options: Any) -> Outcome:
         return run_job(
             self.script,
             replace(self.plan, extras=(extra,)),
             ranks=self.ranks,
             isolated=run,
-            env=_NO_COMPILE if self.ranks else _NO_COMPILE | _hash_seed(),
+            env=env if self.ranks else env | _hash_seed(),
             flags=self.flags,
             on_progress=self.on_progress,
             **options,
@@ -181,7 +197,11 @@ class Comparison:
         return (*self.script.arguments, *self.one_device_arguments)
 
     def _attempt(
-        self, shares_draws: bool = False, copied: frozenset[Hashable] | None = None, **streams: Any
+        self,
+        shares_draws: bool = False,
+        copied: frozenset[Hashable] | None = None,
+        widened_steps: int = 0,
+        **streams: Any,
     ) -> tuple[Outcome, Evidence, Ending]:
         """Start both runs once. Return the recorded run's outcome, the evidence, and how the runs ended."""
         stop, stop_ranks = threading.Event(), threading.Event()
@@ -190,14 +210,18 @@ class Comparison:
             isolated_run(self.isolation, self._shared(path)) as recorded_run,
             ThreadPoolExecutor(4) as threads,
         ):
-            folder = Folder(Path(path).resolve(), self.seed, shares_draws, copied)
+            folder = Folder(Path(path).resolve(), self.seed, shares_draws, copied, widened_steps)
             reference = threads.submit(self._run_reference, folder, recorded_run, stop)
+            if widened_steps:
+                reference.add_done_callback(lambda _: stop_ranks.set())
             threads.submit(self._show_steps, folder, stop)
             threads.submit(_stop_if_stalled, folder, stop)
             shortage = threads.submit(_stop_if_too_large, folder, stop, stop_ranks)
             try:
                 extra = partial(entry_points.in_recorded_process, folder)
-                outcome = self._on_several_devices(extra, recorded_run, stop=stop_ranks, **streams)
+                outcome = self._on_several_devices(extra, recorded_run, _variables(folder), stop=stop_ranks, **streams)
+                if widened_steps and stop_ranks.is_set():
+                    outcome = replace(outcome, interrupted=False)
                 folder.put(RANKS_ENDED)
                 was_recorded = folder.has("rank-0") or folder.has(REFERENCE_ENDED)
                 with signals.forwarded(tuple) as received:
@@ -239,7 +263,7 @@ class Comparison:
                         ),
                         ranks=1 if self.ranks else None,
                         isolated=reference_run,
-                        env=_NO_COMPILE | _hash_seed(),
+                        env=_variables(folder) | _hash_seed(),
                         flags=self.flags,
                         stop=stop,
                         stdin=subprocess.DEVNULL,
@@ -288,6 +312,11 @@ def _stop_if_too_large(folder: Folder, stop: threading.Event, stop_ranks: thread
             stop_ranks.set()
             return entry
     return None
+
+
+def _variables(folder: Folder) -> dict[str, str]:
+    """Return the environment variables for both runs of an attempt."""
+    return _NO_COMPILE | _NO_TF32 if folder.widened_steps else _NO_COMPILE
 
 
 def _hash_seed() -> dict[str, str]:

@@ -1,11 +1,17 @@
 """The context managers that each process of a comparison enters. They import torch only once they are called."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from dpaudit.compare.folder import Folder
 from dpaudit.compare.rerun_evidence import Division
 from dpaudit.core.session import Session
+
+
+def _precision(folder: Folder) -> AbstractContextManager[None]:
+    from dpaudit.core.widening import half_as_float32
+
+    return half_as_float32() if folder.widened_steps else nullcontext()
 
 
 @contextmanager
@@ -16,7 +22,7 @@ def in_recorded_process(folder: Folder, session: Session) -> Iterator[None]:
     from dpaudit.compare.reruns.same_batch import SameBatchRecorder
 
     recorder_class = Recorder if folder.copied is None else SameBatchRecorder
-    with claiming_memory(folder, session), recording(folder, session, recorder_class):
+    with _precision(folder), claiming_memory(folder, session), recording(folder, session, recorder_class):
         yield
 
 
@@ -26,7 +32,7 @@ def in_reference_process(folder: Folder, accumulates: bool, session: Session) ->
     from dpaudit.compare.events.memory_claims import claiming_memory
     from dpaudit.compare.reference_run import following
 
-    with claiming_memory(folder, session), following(folder, accumulates, session):
+    with _precision(folder), claiming_memory(folder, session), following(folder, accumulates, session):
         yield
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Generic, Literal, NamedTuple, TypeVar
 
+from dpaudit.core import tolerances
 from dpaudit.report.records import Location, NotChecked, Step, TensorRecord
 
 Gap = TypeVar("Gap")
@@ -109,6 +110,8 @@ class GradientGap:
     trained: tuple[str, ...] = ()  # all of this optimizer's parameters
     is_padded: bool = False  # one device's batch has more padding than a rank's
     scaled_term: Origin | None = None  # a second fault: a term of the loss that is off by the world size
+    whole: float = 0.0  # the relative difference of all together
+    widened_steps: int = 0  # if it showed only with half precision computed in float32: the steps that were compared so
 
 
 @dataclass(frozen=True)
@@ -116,6 +119,9 @@ class EqualGradient:
     """A step whose gradients agree."""
 
     gap: float  # the relative difference of all together
+    step: int = 0
+    trained: tuple[str, ...] = ()  # all of this optimizer's parameters
+    roundings: float = 0.0  # in half precision: that difference, in roundings of one operation
 
 
 @dataclass(frozen=True)
@@ -343,6 +349,7 @@ class Evidence:
     checkpoints_loaded: int = 0  # calls of load_state_dict that both runs made
     parameters: frozenset[str] = frozenset()
     largest_equal_gap: float = 0.0  # between whole gradients that were taken for equal
+    doubtful: Mapping[tuple[str, ...], Recurring[EqualGradient]] = field(default_factory=dict)  # by optimizer
     curve: tuple[Step, ...] = ()
     stride: int = 1  # the curve has every stride-th step
 
@@ -371,6 +378,10 @@ class Evidence:
     constants: Constants = field(default_factory=Constants)
     is_split_by_hand: bool = False
     skips: tuple[NotChecked, ...] = ()  # dpaudit's own failures
+
+    def is_more_than_rounding(self, gap: Recurring[GradientGap]) -> bool:
+        """Return whether a gap is a fault: it is large, or there on step after step, or on each short batch."""
+        return not gap.first.is_slight or gap.first.is_short or tolerances.is_recurring(gap.times, self.steps)
 
     def is_mostly(self, reason: Unequal) -> bool:
         """Return whether the work was unequal for this reason in more steps than can be trusted.

@@ -56,6 +56,7 @@ class Folder:
     shares_draws: bool = False  # draws that are made once per step are the same on every rank
     # In the same-batch comparison: the datasets whose batches all ranks take from rank 0. Otherwise None.
     copied: frozenset[Hashable] | None = None
+    widened_steps: int = 0  # if any, half precision is computed in float32, and only so many steps are compared
 
     def put(self, name: str, value: Any = None) -> None:
         """Store a value under this name. Without a value, the name is a flag."""

@@ -348,6 +348,8 @@ class Reference(Callbacks):
         self._add(self._step_checks.after_step(self._evidence))
         self._set(samples_per_step=max(self._phases.take_trained_samples(), self._evidence.samples_per_step))
         self._close_window()
+        if 0 < self._folder.widened_steps <= self._evidence.steps:
+            self._stop()
         self._state.advance()
         self._last_trace, self._trace = self._trace, Trace(self._state)
         if time.monotonic() > self._saved_at + SAVED_EVERY:

@@ -148,6 +148,10 @@ GRADIENT_NOISE_FACTOR = 3  # times a gradient's measured noise, which is one sam
 FRESH_ROUNDINGS = 4  # times the rounding of one operation; a result that is further off, after exact ones, has departed
 NOISE_GROWTH = 16  # times the largest noise so far; one operation enlarges it no more, even a softmax
 
+# In half precision, a gradient within its tolerance may be compared again in float32: see compare/rules/widened.py.
+DOUBTFUL_ROUNDINGS = 2  # times the rounding of one operation; most correct scripts are within about one
+DOUBTFUL_SHARE = 1 / 4  # of an optimizer's steps, which must be further off than that
+
 SAME_LOSS = 2e-6  # a mean of means against one mean, in float32
 LOSS_OF_SAME_INPUTS = 1e-5  # losses further apart than this came from other samples, weights or state
 SAME_NORM = 1e-6  # of one tensor on two ranks, which run the same kernels on it

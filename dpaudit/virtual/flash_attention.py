@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from dpaudit.core import widening
 from dpaudit.core.imports import Row
 from dpaudit.virtual import rules
 from dpaudit.virtual.machine import active, cannot_emulate
@@ -41,7 +42,8 @@ def flash_attn_func(
     """Return the attention of ``q`` to ``k`` and ``v``, which may have fewer heads."""
     if return_attn_probs:
         raise cannot_emulate("FlashAttention's return_attn_probs")
-    if (machine := active()) and not (q.dtype == k.dtype == v.dtype and q.dtype in (torch.float16, torch.bfloat16)):
+    is_half = q.dtype in (torch.float16, torch.bfloat16) or widening.is_on()
+    if (machine := active()) and not (q.dtype == k.dtype == v.dtype and is_half):
         error = RuntimeError("FlashAttention only support fp16 and bf16 data type")
         machine.reject(error, rules.flash_attention_dtypes([str(tensor.dtype) for tensor in (q, k, v)]))
     _STAND_IN.note()

@@ -8,7 +8,7 @@ from statistics import fmean
 from dpaudit.compare.checks import differences, unequal_work
 from dpaudit.compare.checks.differences import Difference
 from dpaudit.compare.checks.origin import Symptoms, Trace
-from dpaudit.compare.checks.rounding import Rounding, Tolerance
+from dpaudit.compare.checks.rounding import Rounding, Tolerance, is_half_precision
 from dpaudit.compare.events import shards
 from dpaudit.compare.events.step_facts import StepFacts, line_of_step
 from dpaudit.compare.events.weights import Tensors
@@ -54,8 +54,15 @@ class GradientCheck:
                 meter.on_exceeded()
                 return self._judge(measured, theirs, is_small=True), difference.totals
         if is_equal and any(map(math.isfinite, self.loss)):
-            return EqualGradient(difference.whole), difference.totals
+            return self._equal(difference, peak), difference.totals
         return self._judge(difference, theirs, is_small=self._is_by_kinks(difference, math.inf)), difference.totals
+
+    def _equal(self, difference: Difference, peak: float) -> EqualGradient:
+        """Return the record of gradients that agree, with how far half precision has to explain their gap."""
+        norm, roundings = difference.totals.one_device, 0.0
+        if norm and is_half_precision(self.rounding) and not self.state.why_unequal:
+            roundings = difference.whole * norm / max(norm, peak * tolerances.PEAK_SHARE) / self.rounding
+        return EqualGradient(difference.whole, self.state.step, self.trained, roundings)
 
     def _is_by_kinks(self, difference: Difference, kinks: float) -> bool:
         """Return whether the losses agree, and activations that crossed a kink explain the difference."""
@@ -101,6 +108,7 @@ class GradientCheck:
             lead=unequal_work.lead(state, self.ranks) if has_other_inputs else 0,
             trained=self.trained,
             is_padded=state.batch.is_padded,
+            whole=difference.whole,
         )
 
     def _rank_drift(self) -> TensorGap | None:

@@ -38,7 +38,7 @@ from dpaudit.compare.events.loader_facts import Datasets
 from dpaudit.compare.events.reported_numbers import ReportedNumber
 from dpaudit.compare.events.step_facts import StepFacts
 from dpaudit.compare.events.summaries import MOST_TRACED_STEPS, TRACED_STEPS, Summary
-from dpaudit.core import taps, tolerances
+from dpaudit.core import taps, tolerances, widening
 from dpaudit.core.listeners import notifying
 from dpaudit.observe.loaders import LoaderListener
 from dpaudit.report.records import Location
@@ -213,6 +213,7 @@ class Callbacks(LoaderListener, ABC):
         It is at least float32's, which scripts mix into float64 unawares.
         """
         is_tf32 = self.on_gpu and (torch.backends.cudnn.allow_tf32 or torch.backends.cuda.matmul.allow_tf32)
+        is_tf32 = is_tf32 and not widening.is_on()  # then the driver has switched it off
         return max(self._rounding, (tolerances.TEN_BITS if is_tf32 else tolerances.FLOAT32).rounding)
 
     def read_written_files(self) -> None:

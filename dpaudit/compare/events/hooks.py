@@ -21,7 +21,7 @@ from dpaudit.compare.events.lines import calling_owner, here
 from dpaudit.compare.events.operations import Operations
 from dpaudit.compare.events.reported_numbers import ReportedNumber
 from dpaudit.compare.events.step_facts import StepFacts
-from dpaudit.core import frames, taps
+from dpaudit.core import frames, taps, widening
 from dpaudit.core.imports import patched_on_import
 from dpaudit.core.patches import Patch, patched
 from dpaudit.core.torch_private import c10d as private_c10d
@@ -58,7 +58,7 @@ class _Hooks:
             return False
         with callbacks.working():
             callbacks.discover()
-            device_types = filter(torch.is_autocast_enabled, ("cpu", "cuda"))
+            device_types = () if widening.is_on() else filter(torch.is_autocast_enabled, ("cpu", "cuda"))
             callbacks.note_dtypes(*map(torch.get_autocast_dtype, device_types))
             callbacks.on_model_call(module, tensors_of((args, kwargs)))
         callbacks.in_model = True

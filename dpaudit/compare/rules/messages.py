@@ -171,7 +171,10 @@ class Messages:
                 "pad to a fixed size to rule that out"
                 if gap.is_padded and gap.factor is None and gap.origin.kind == "values" and not gap.origin.is_statistic
                 else "",
-                self.recurrence(times),
+                "rounding can hide so small a difference, so it was measured with half precision computed in float32"
+                if gap.widened_steps
+                else "",
+                self.recurrence(times, gap.widened_steps),
             ],
             help=advice.for_gradient(gap, self.evidence, only_short),
         )
@@ -295,9 +298,9 @@ class Messages:
         """Return a phrase with the value in each run."""
         return f"{values.many:.6g} {unit}on {self.many} and {values.one_device:.6g} {unit}on one device"
 
-    def recurrence(self, times: int) -> str:
-        """Return a note on how often a gap came, or "" if it came once."""
-        steps = self.evidence.steps
+    def recurrence(self, times: int, steps: int = 0) -> str:
+        """Return a note on how often a gap came in so many steps, by default all, or "" if it came once."""
+        steps = steps or self.evidence.steps
         return f"this is so in {min(times, steps)} of {count(steps, 'step')}" if times > 1 else ""
 
     def summary(self, report: Results) -> str:

@@ -7,7 +7,7 @@ from statistics import fmean
 
 from dpaudit.compare.evidence import Evidence, GradientGap, MetricResults, Recurring, SettingGap
 from dpaudit.compare.rerun_evidence import Reshuffle
-from dpaudit.compare.rules import doubts, reshuffle
+from dpaudit.compare.rules import doubts, reshuffle, widened
 from dpaudit.compare.rules.causes import Causes, Check
 from dpaudit.compare.rules.coverage import COMPARISON, Ending
 from dpaudit.compare.rules.messages import Messages
@@ -19,7 +19,7 @@ from dpaudit.report.records import Finding, NotChecked, Results, Step
 from dpaudit.report.report import Report
 from dpaudit.report.wording import count, listing, short_place
 
-ONE_DEVICE, RESHUFFLE, SAME_BATCH = "one device", "reshuffle", "same batch"
+ONE_DEVICE, RESHUFFLE, SAME_BATCH, WIDENED = "one device", "reshuffle", "same batch", "one device in float32"
 _OTHER_ARGUMENTS = "to compare those, give one device arguments of its own with --one-device-args"
 _LET_IT_RUN = (
     "let the script run on one device, or give that its own option for the batch size or the process count with "
@@ -33,10 +33,13 @@ class Reruns:
 
     reshuffle: Reshuffle = field(default_factory=Reshuffle)
     same_batch: Evidence | None = None  # None also if its reference failed
+    widened: Evidence | None = None  # of the repeat with half precision computed in float32
 
 
 def judge_all(audit: Results, evidence: Evidence, ending: Ending, reruns: Reruns, ignore: Ignore, seed: int) -> Report:
     """Return the report, with the comparisons that were made and the seed in its record of coverage."""
+    open_gradient = list(widened.skips(evidence, reruns.widened))
+    evidence = widened.settled(evidence, reruns.widened)
     case = _Case(evidence, ending, reruns)
     causes = Causes(audit, has_replicas=case.replicas > 1)
     measured = [candidate for candidate, check in case.findings if not causes.explain(candidate.message, check)]
@@ -49,7 +52,7 @@ def judge_all(audit: Results, evidence: Evidence, ending: Ending, reruns: Reruns
         audit,
         findings=(*causes.findings, *measured, *doubts.divided_twice(evidence), *explanations),
         ignored=tuple(causes.ignored),
-        not_checked=(*audit.not_checked, *case.skips(), *open_scale, *open_numbers),
+        not_checked=(*audit.not_checked, *case.skips(), *open_scale, *open_gradient, *open_numbers),
     )
     report = judge(audit, settled_evidence, settled_ending, ignore)
     if case.is_decided:
@@ -66,6 +69,7 @@ class _Case:
 
     def __init__(self, evidence: Evidence, ending: Ending, reruns: Reruns) -> None:
         self.evidence, self.ending, self.same_batch = evidence, ending, reruns.same_batch
+        self.widened = reruns.widened
         self.has_failed = doubts.has_failed(evidence, ending)
         original = reruns.reshuffle.original
         self.ranks = max(evidence.ranks, len(original))
@@ -86,6 +90,7 @@ class _Case:
             ONE_DEVICE: self.evidence.steps or self.evidence.metrics.compared,
             RESHUFFLE: self.steps,
             SAME_BATCH: self.same_batch and self.same_batch.steps,
+            WIDENED: self.widened and self.widened.steps,
         }
         return tuple(name for name in has_run if has_run[name])
 

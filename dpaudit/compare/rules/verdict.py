@@ -88,7 +88,7 @@ class _Judge:
     def _metrics(self) -> Iterator[Finding]:
         """Yield one finding for each line that computes wrong metrics, unless they follow from another gap."""
         evidence = self.evidence
-        real_gaps = [gap.first for gap in evidence.gradients.values() if self._is_more_than_rounding(gap)]
+        real_gaps = [gap.first for gap in evidence.gradients.values() if evidence.is_more_than_rounding(gap)]
         has_term = any(gap.origin.kind == "term" for gap in real_gaps)
         places: dict[object, list[Recurring[MetricGap]]] = {}
         for gap in evidence.metrics.gaps.values():
@@ -162,7 +162,7 @@ class _Judge:
         ``first_state`` is the step at which state first differs.
         """
         evidence = self.evidence
-        gaps = [gap for gap in evidence.gradients.values() if self._is_more_than_rounding(gap)]
+        gaps = [gap for gap in evidence.gradients.values() if evidence.is_more_than_rounding(gap)]
         reported: list[GradientGap] = []
         for gap in sorted(gaps, key=lambda gap: (gap.first.is_short, gap.first.step)):
             first = gap.first
@@ -190,10 +190,6 @@ class _Judge:
                 yield candidate
             if first.scaled_term and not (first.is_short or first.lead):
                 yield self.messages.scaled_term(first.scaled_term, first.step)
-
-    def _is_more_than_rounding(self, gap: Recurring[GradientGap]) -> bool:
-        """Return whether a gap is a fault: it is large, or there on step after step, or on each short batch."""
-        return not gap.first.is_slight or gap.first.is_short or tolerances.is_recurring(gap.times, self.evidence.steps)
 
     def _updates(self) -> Iterator[Finding]:
         """Yield the findings on trained parameters, settings, updates and the number of steps."""
@@ -279,6 +275,6 @@ class _Judge:
         gaps = self.evidence.gradients.values()
         return Decisions(
             has_error=any(known.severity == "error" for known in findings),
-            is_all_rounding=bool(gaps) and not any(map(self._is_more_than_rounding, gaps)),
+            is_all_rounding=bool(gaps) and not any(map(self.evidence.is_more_than_rounding, gaps)),
             doubts=self._doubts,
         )

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed.nn import functional
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
@@ -49,6 +50,28 @@ def below_any_kink():
         return F.cross_entropy(scores, y)
 
     train(objective)
+
+
+def centred():
+    def objective(scores, y):
+        centre = scores.mean(0) if IS_WRONG else pooled(scores.mean(0))
+        return checkpointed(scores, y) + 0.1 * centre.square().sum()  # centred
+
+    train(objective)
+
+
+def own_mask():
+    def objective(scores, y):
+        mask = torch.ones(len(y), 100).cumsum(1) <= 90 + 5 * y[:, None]
+        count = mask.sum().float() if IS_WRONG else pooled(mask.sum().float())
+        errors = F.cross_entropy(checkpoint(torch.tanh, scores, use_reentrant=True), y, reduction="none")
+        return (errors[:, None] * mask).sum() / count  # own_mask
+
+    train(objective)
+
+
+def pooled(mean):
+    return functional.all_reduce(mean) / dist.get_world_size()
 
 
 def lost_momentum():

@@ -10,7 +10,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils.checkpoint import checkpoint
@@ -59,7 +59,7 @@ def drawn_by_hand():
 dist.init_process_group("gloo")
 torch.manual_seed(0)
 data = TensorDataset(*torch.randint(6, (2, 16, 5)))
-model = Net()
+model = Net().bfloat16() if "halved" in words else Net()
 shape = {"2d": (2, 2), "tensor": (1, 2)}.get(kind, (2, 1))
 mesh = init_device_mesh("cpu", shape, mesh_dim_names=("dp", "tp"))
 part, parts = mesh["dp"].get_local_rank(), mesh["dp"].size()
@@ -70,7 +70,10 @@ if kind in ("tensor", "2d") and ("unties" not in words or mesh["tp"].size() > 1)
     if "unties" not in words:  # https://github.com/pytorch/torchtitan/issues/2252
         model.head.weight = model.embed.weight
 if kind == "fsdp1":
-    model = FullyShardedDataParallel(model, device_id=torch.device("cpu"), use_orig_params="flat" not in words)
+    precision = MixedPrecision(torch.bfloat16) if "bfloat16" in words else None
+    model = FullyShardedDataParallel(
+        model, mixed_precision=precision, device_id=torch.device("cpu"), use_orig_params="flat" not in words
+    )
 elif kind != "tensor":
     policy = MixedPrecisionPolicy(torch.bfloat16 if "bfloat16" in words else None)
     for unit in [model.fused, model.down, model] if "bfloat16" in words else [model]:
@@ -86,6 +89,8 @@ for x, y in drawn_by_hand() if "by hand" in words else loader:
     loss = F.cross_entropy(model(x).transpose(1, 2), y, reduction="sum" if "sums" in words else "mean")
     if "penalises" in words:  # by a weight that the root has gathered, and that each backward frees
         loss = loss + model.embed.weight.square().mean()
+    if "tilts" in words and dist.get_world_size() > 1:
+        loss = loss + 0.003 * model(x).square().mean()  # tilts
     (loss / parts if "divides" in words else loss * parts if "sums" in words else loss).backward()  # backward
     if kind == "tensor" and "unties" not in words:
         clip_by_hand([one.grad for one in model.parameters() if isinstance(one, DTensor)])

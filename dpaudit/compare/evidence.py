@@ -121,7 +121,7 @@ class EqualGradient:
     gap: float  # the relative difference of all together
     step: int = 0
     trained: tuple[str, ...] = ()  # all of this optimizer's parameters
-    roundings: float = 0.0  # in half precision: that difference, in roundings of one operation
+    roundings: float = 0.0  # in half precision: that difference, or one tensor's, in roundings of one operation
 
 
 @dataclass(frozen=True)

@@ -150,6 +150,8 @@ NOISE_GROWTH = 16  # times the largest noise so far; one operation enlarges it n
 
 # In half precision, a gradient within its tolerance may be compared again in float32: see compare/rules/widened.py.
 DOUBTFUL_ROUNDINGS = 2  # times the rounding of one operation; most correct scripts are within about one
+DOUBTFUL_TENSOR_FACTOR = 2  # times as many in a single tensor, such as a small head's
+DOUBTFUL_FLOOR = 1 / 16  # of the norm of all, is added to that tensor's, which may be what cancellation left
 DOUBTFUL_SHARE = 1 / 4  # of an optimizer's steps, which must be further off than that
 
 SAME_LOSS = 2e-6  # a mean of means against one mean, in float32

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dpaudit.compare.checks import differences
-from dpaudit.core.tolerances import BFLOAT16
+from dpaudit.core.tolerances import BFLOAT16, DOUBTFUL_ROUNDINGS, DOUBTFUL_TENSOR_FACTOR
 from tests.compare.conftest import assert_equal, on_ranks, only
 
 
@@ -37,3 +37,12 @@ def test_a_small_factor_is_told_from_noise_that_is_as_large(seed, factor):
     assert is_scaled(factor * ours + 0.005 * noise)
     assert not is_scaled(ours + 0.03 * noise)
     assert not is_scaled(1.005 * ours)
+
+
+def test_an_error_in_a_small_head_stands_out_and_what_cancellation_left_does_not():
+    def standout(head, bias):
+        ours = {"body": torch.ones(100), "head": torch.ones(1), "bias": torch.zeros(1)}
+        theirs = ours | {"head": torch.tensor([head]), "bias": torch.tensor([bias])}
+        return differences.difference(theirs, ours, BFLOAT16.rounding).standout / BFLOAT16.rounding
+
+    assert standout(1.0, 0.004) < DOUBTFUL_ROUNDINGS * DOUBTFUL_TENSOR_FACTOR < standout(1.04, 0.0)

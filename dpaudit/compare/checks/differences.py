@@ -27,6 +27,7 @@ class Difference(NamedTuple):
     whole: float  # the relative difference of all together
     totals: Pair
     factor: float | None
+    standout: float = 0.0  # if none differs: the largest relative difference of one, with a floor under its norm
 
 
 def _flat(values: Tensors, name: str, like: Tensor) -> Tensor:
@@ -87,7 +88,9 @@ def difference(
     names = sorted((name for name, triple in sizes.items() if differs(name, *triple)), key=lambda name: -sizes[name][0])
     whole = total_distance / totals[1] if totals[1] else float(total_distance > 0)
     if not names:
-        return Difference([], Pair(0, 0), 0.0, whole, Pair(*totals), None)
+        least = tolerances.DOUBTFUL_FLOOR * totals[1]
+        standout = max((distance / (ours + least) for distance, _, ours in sizes.values() if least), default=0.0)
+        return Difference([], Pair(0, 0), 0.0, whole, Pair(*totals), None, standout)
     distance, theirs, ours = sizes[names[0]]
     sides = [math.hypot(*(sizes[name][side] for name in names)) for side in range(3)]
     factor = _factor(sides[0], sides[1], sides[2], allowed)

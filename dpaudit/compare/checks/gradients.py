@@ -61,7 +61,8 @@ class GradientCheck:
         """Return the record of gradients that agree, with how far half precision has to explain their gap."""
         norm, roundings = difference.totals.one_device, 0.0
         if norm and is_half_precision(self.rounding) and not self.state.why_unequal:
-            roundings = difference.whole * norm / max(norm, peak * tolerances.PEAK_SHARE) / self.rounding
+            gap = max(difference.whole, max(difference.gap, difference.standout) / tolerances.DOUBTFUL_TENSOR_FACTOR)
+            roundings = gap * norm / max(norm, peak * tolerances.PEAK_SHARE) / self.rounding
         return EqualGradient(difference.whole, self.state.step, self.trained, roundings)
 
     def _is_by_kinks(self, difference: Difference, kinks: float) -> bool:

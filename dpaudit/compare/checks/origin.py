@@ -4,17 +4,16 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
-from statistics import fmean
 from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from dpaudit.compare.checks import backward_origin
+from dpaudit.compare.checks import backward_origin, scaled_terms
 from dpaudit.compare.checks.backward_origin import BackwardTrace
 from dpaudit.compare.checks.rank_local import RankLocalResults, are_equal
 from dpaudit.compare.checks.rounding import StepNoise, is_half_precision
-from dpaudit.compare.checks.scaled_terms import ScaledTerms, ratio_of, relative_weight
+from dpaudit.compare.checks.scaled_terms import Scalar
 from dpaudit.compare.events.callbacks import MODEL
 from dpaudit.compare.events.lines import here
 from dpaudit.compare.events.step_facts import StepFacts
@@ -30,22 +29,6 @@ from dpaudit.core.torch_private import dtensor as private_dtensor
 from dpaudit.report.records import Location
 
 _ROUGH_FACTOR = 0.05  # for a rank's loss against the gradient's factor; like all here it only chooses the line
-
-
-class _Scalar(NamedTuple):
-    """A single number on the way to backward, such as a term of the loss."""
-
-    location: Location | None
-    operation: str
-    value: float  # these two as ratios to one device's
-    gain: float
-    ours: Summary
-    theirs: Sequence[Summary]
-
-    @property
-    def weight(self) -> float:
-        """How much of the ranks' objective it makes up, over one device's: its value times its gradient."""
-        return relative_weight(self.ours, self.theirs)
 
 
 class Symptoms(NamedTuple):
@@ -64,7 +47,7 @@ class Trace:
     def __init__(self, state: ReplayState) -> None:
         self._state = state
         self._departure: Origin | None = None
-        self._scalars: list[_Scalar] = []
+        self._scalars: list[Scalar] = []
         self._near = 1e-3  # for two of them to be the same
         self._agreed: Any = WeakIdKeyDictionary()
         self.began_alike = False  # the same samples departed only where they met something smaller: a statistic
@@ -72,7 +55,6 @@ class Trace:
         self._lines: dict[Location | None, None] = {}  # of the results, the latest last
         self._backward = BackwardTrace()
         self._rank_local = RankLocalResults()
-        self._terms = ScaledTerms()
         self._has_hooks = False
         self._has_gathered = False  # then a loss that differs may well have the global batch, and misread it
         self.noise = StepNoise()
@@ -107,11 +89,8 @@ class Trace:
         if is_one_group:
             self._rank_local.on_result(Origin("values", place, operation), ours, theirs, operands, result)
         if ours.gain is not None:
-            gains = [other.gain for other in theirs if other.gain is not None] or [math.nan]
-            value = sum(other.total / other.size for other in theirs) / len(theirs)
-            ratios = ratio_of(value, ours.total), ratio_of(fmean(gains), ours.gain)
-            self._scalars.append(_Scalar(place, operation, *ratios, ours, theirs))
-            self._terms.add(place, operation, any(map(self._backward.has_parts, operands)), ours, theirs)
+            is_term = any(map(self._backward.has_parts, operands))
+            self._scalars.append(Scalar(place, operation, is_term, ours, theirs))
             return
         if "empty" in operation:
             return
@@ -184,8 +163,9 @@ class Trace:
 
     def scaled_term(self, origin: Origin, norm_ratio: float | None) -> Origin | None:
         """Return a term that is off by the world size, if that is a second fault beside the one at ``origin``."""
-        is_other_fault = origin.kind in ("values", "carried") and not self._state.accumulates
-        term = self._terms.origin(self._data_parallel_ranks, norm_ratio or 1.0) if is_other_fault else None
+        if origin.kind not in ("values", "carried") or self._state.accumulates:
+            return None
+        term = scaled_terms.origin(self._scalars, self._data_parallel_ranks, norm_ratio or 1.0)
         return term if term and term.location != origin.location else None
 
     def _origin(self, symptoms: Symptoms, facts: StepFacts) -> Origin:
@@ -221,10 +201,10 @@ class Trace:
     def _data_parallel_ranks(self) -> int:
         return len(self._state.batch.groups) or self._state.tape.world
 
-    def _first_other_scalar(self) -> _Scalar | None:
+    def _first_other_scalar(self) -> Scalar | None:
         """Return, if the loss differs, its first number that is neither one device's mean nor a share of its sum."""
 
-        def is_ratio(scalar: _Scalar, *ratios: float) -> bool:
+        def is_ratio(scalar: Scalar, *ratios: float) -> bool:
             return any(math.isclose(scalar.value, ratio, rel_tol=self._near) for ratio in ratios)
 
         if not self._scalars or is_ratio(self._scalars[-1], 1):
@@ -234,7 +214,7 @@ class Trace:
             (each for each in in_loss if not is_ratio(each, 1, 1 / self._data_parallel_ranks)), self._scalars[-1]
         )
 
-    def _weighed_by_rank(self, gap: float) -> _Scalar | None:
+    def _weighed_by_rank(self, gap: float) -> Scalar | None:
         """Return the number that weighs each rank's share of a sum differently, as a division by its own count does.
 
         The losses may agree all the same: in a new model, every token has about the same.
@@ -246,7 +226,7 @@ class Trace:
                 return following
         return None
 
-    def _scaled_at(self, factor: float) -> _Scalar | None:
+    def _scaled_at(self, factor: float) -> Scalar | None:
         """Return the number on the way to the loss at which this factor comes in, or None."""
         # When accumulating, a rank's loss rightly becomes N times ours as it is divided by the accumulation count.
         factors = factor, factor * (self._state.tape.world if self._state.accumulates else 1)
@@ -263,7 +243,7 @@ class Trace:
         )
         return scaled or next(gains, None)
 
-    def _misweighted_term(self) -> _Scalar | None:
+    def _misweighted_term(self) -> Scalar | None:
         """Return a term of the loss that has another weight than on one device, while another term has the same.
 
         Of its operations, that is the one which multiplies by that ratio, or else the first.
@@ -272,7 +252,7 @@ class Trace:
             return None
         world = self._data_parallel_ranks
 
-        def weighs(scalar: _Scalar, *weights: float) -> bool:
+        def weighs(scalar: Scalar, *weights: float) -> bool:
             return any(math.isclose(scalar.weight, weight, rel_tol=_ROUGH_FACTOR) for weight in weights)
 
         wrong = [scalar for scalar in self._scalars if not weighs(scalar, 1) and math.isfinite(scalar.weight)]

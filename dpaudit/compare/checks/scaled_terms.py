@@ -16,7 +16,7 @@ from dpaudit.core import tolerances
 from dpaudit.report.records import Location
 
 
-class _Number(NamedTuple):
+class Scalar(NamedTuple):
     """A single number on the way to backward. It ``is_term`` if it is reduced from a part for each sample."""
 
     location: Location | None
@@ -27,55 +27,50 @@ class _Number(NamedTuple):
 
     @property
     def weight(self) -> float:
-        """Its value times its gradient, over one device's."""
-        return relative_weight(self.ours, self.theirs)
+        """How much of the ranks' objective it makes up, over one device's: its value times its gradient."""
+        many = fmean(other.total * other.gradient.total for other in self.theirs)
+        return _ratio_of(many, self.ours.total * self.ours.gradient.total)
+
+    @property
+    def value(self) -> float:
+        """The ranks' mean value, over one device's."""
+        return _ratio_of(fmean(other.total / other.size for other in self.theirs), self.ours.total)
 
     @property
     def gain(self) -> float:
         """The factor by which its operation multiplies, over one device's."""
-        return ratio_of(fmean(other.gain or 0.0 for other in self.theirs), self.ours.gain or 0.0)
+        gains = [other.gain for other in self.theirs if other.gain is not None] or [math.nan]
+        return _ratio_of(fmean(gains), self.ours.gain or 0.0)
 
     def weighs(self, factor: float) -> bool:
         """Return whether the samples of this term count ``factor`` times as much as on one device."""
         if self.operation not in ("sum", "mean"):  # a loss function, in which the values cannot be taken out
             return math.isclose(self.weight, factor, rel_tol=tolerances.TERM_WEIGHT)
         many = fmean((other.gain or 0.0) * other.gradient.total for other in self.theirs)
-        share = ratio_of(many, (self.ours.gain or 0.0) * self.ours.gradient.total)
+        share = _ratio_of(many, (self.ours.gain or 0.0) * self.ours.gradient.total)
         return math.isclose(share, factor, rel_tol=tolerances.EXACT_FACTOR) and _is_nearer(self.weight, factor)
 
 
-class ScaledTerms:
-    """The numbers of one step's loss."""
+def origin(scalars: Sequence[Scalar], world_size: int, norm_ratio: float) -> Origin | None:
+    """Return the line that brings a factor of the world size into a term, or None.
 
-    def __init__(self) -> None:
-        self._numbers: list[_Number] = []
-
-    def add(
-        self, location: Location | None, operation: str, is_term: bool, ours: Summary, theirs: Sequence[Summary]
-    ) -> None:
-        """Note a number that needs a gradient, with the ranks' at the same line."""
-        self._numbers.append(_Number(location, operation, is_term, ours, theirs))
-
-    def origin(self, world_size: int, norm_ratio: float) -> Origin | None:
-        """Return the line that brings a factor of the world size into a term, or None.
-
-        Ranks that sum their gradients rightly have that factor in all terms. So another term must lack it, or the
-        ratio of the gradients' norms must show it.
-        """
-        terms = [number for number in self._numbers if number.is_term]
-        for factor in (1 / world_size, world_size) if world_size > 1 else ():
-            scaled = [term for term in terms if term.weighs(factor)]
-            if scaled and (any(term.weighs(1) for term in terms) or _is_nearer(norm_ratio, factor)):
-                multiplying = (
-                    number
-                    for number in self._numbers
-                    if math.isclose(number.gain, factor, rel_tol=tolerances.EXACT_FACTOR)
-                    and _is_nearer(number.weight, factor)
-                    and (number.operation == "sum" or not number.is_term)
-                )
-                number = next(multiplying, scaled[0])
-                return Origin("term", number.location, number.operation, ratio=factor)
-        return None
+    Ranks that sum their gradients rightly have that factor in all terms. So another term must lack it, or the
+    ratio of the gradients' norms must show it.
+    """
+    terms = [number for number in scalars if number.is_term]
+    for factor in (1 / world_size, world_size) if world_size > 1 else ():
+        scaled = [term for term in terms if term.weighs(factor)]
+        if scaled and (any(term.weighs(1) for term in terms) or _is_nearer(norm_ratio, factor)):
+            multiplying = (
+                number
+                for number in scalars
+                if math.isclose(number.gain, factor, rel_tol=tolerances.EXACT_FACTOR)
+                and _is_nearer(number.weight, factor)
+                and (number.operation == "sum" or not number.is_term)
+            )
+            number = next(multiplying, scaled[0])
+            return Origin("term", number.location, number.operation, ratio=factor)
+    return None
 
 
 def _is_nearer(ratio: float, factor: float) -> bool:
@@ -83,12 +78,6 @@ def _is_nearer(ratio: float, factor: float) -> bool:
     return ratio > 0 and abs(math.log(ratio / factor)) < abs(math.log(factor)) / 2
 
 
-def relative_weight(ours: Summary, theirs: Sequence[Summary]) -> float:
-    """Return a number's value times its gradient, averaged over the ranks, as a ratio to one device's."""
-    many = fmean(other.total * other.gradient.total for other in theirs)
-    return ratio_of(many, ours.total * ours.gradient.total)
-
-
-def ratio_of(many: float, one_device: float) -> float:
+def _ratio_of(many: float, one_device: float) -> float:
     """Return the ranks' value over one device's, or NaN if that is zero."""
     return many / one_device if one_device else math.nan

@@ -86,11 +86,12 @@ loader = DataLoader(data, 4 // parts, sampler=DistributedSampler(data, parts, pa
 torch.manual_seed(part)
 for x, y in drawn_by_hand() if "by hand" in words else loader:
     optimizer.zero_grad()
-    loss = F.cross_entropy(model(x).transpose(1, 2), y, reduction="sum" if "sums" in words else "mean")
+    scores = model(x)
+    loss = F.cross_entropy(scores.transpose(1, 2), y, reduction="sum" if "sums" in words else "mean")
     if "penalises" in words:  # by a weight that the root has gathered, and that each backward frees
         loss = loss + model.embed.weight.square().mean()
-    if "tilts" in words and dist.get_world_size() > 1:
-        loss = loss + 0.003 * model(x).square().mean()  # tilts
+    if "tilts" in words:
+        loss = loss + 0.1 * scores.float().mean((0, 1)).square().mean()  # tilts
     (loss / parts if "divides" in words else loss * parts if "sums" in words else loss).backward()  # backward
     if kind == "tensor" and "unties" not in words:
         clip_by_hand([one.grad for one in model.parameters() if isinstance(one, DTensor)])

@@ -201,7 +201,7 @@ class Coverage:
     checkpoints_saved: int = 0
     checkpoints_loaded: int = 0
     not_compared: tuple[str, ...] = ()  # what was seen, but not compared
-    comparisons: tuple[str, ...] = ()  # those that were made: "one device", "reshuffle" and "same batch"
+    comparisons: tuple[str, ...] = ()  # those made: "one device", "reshuffle", "same batch", "one device in float32"
     seed: int | None = None  # of what the script left unseeded
 
 

@@ -44,6 +44,16 @@ def test_half_precision_leaves_fsdp2_as_it_is(habit):
     assert_equal(on_ranks("sharded.py", "fsdp", "bfloat16", habit), steps=4)
 
 
+def test_rounding_under_tensor_parallelism_is_cleared_in_float32():
+    assert_equal(report := on_ranks("sharded.py", "tensor", "halved"), steps=4)
+    assert report.coverage.comparisons == ("one device", "one device in float32") and not report.not_checked
+
+
+def test_an_error_of_a_few_percent_is_found_under_fsdp1():
+    report = on_ranks("sharded.py", "fsdp1", "bfloat16", "tilts")
+    only(report, "gradient-mismatch", "computed in float32", marked="tilts")
+
+
 def test_a_fault_within_the_tolerance_of_bfloat16_shows_under_fsdp2():
     only(on_ranks("sharded.py", "fsdp", "bfloat16", "shrinks"), "gradient-mismatch", "down.weight", marked="shrinks")
 

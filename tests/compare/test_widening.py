@@ -107,13 +107,3 @@ def test_an_error_of_a_few_percent_is_found_under_checkpointing(name):
 def test_a_correct_script_that_rounds_little_is_not_repeated():
     assert_equal(report := on_ranks("half_precision.py", "own_mask"))
     assert report.coverage.comparisons == ("one device",)
-
-
-def test_rounding_under_tensor_parallelism_is_cleared():
-    assert_equal(report := on_ranks("sharded.py", "tensor", "halved"), steps=4)
-    assert report.coverage.comparisons == ("one device", "one device in float32") and not report.not_checked
-
-
-def test_an_error_of_a_few_percent_is_found_under_fsdp1():
-    report = on_ranks("sharded.py", "fsdp1", "bfloat16", "tilts")
-    only(report, "gradient-mismatch", "computed in float32", marked="tilts")

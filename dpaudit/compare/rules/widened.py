@@ -5,7 +5,7 @@ between the two is *doubtful*. If such steps recur, both runs are repeated for a
 *widened* to float32 (``core/widening.py``). Rounding then all but vanishes, and a fault stays as large as it was.
 """
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import replace
 
 from dpaudit.compare.evidence import EqualGradient, Evidence, GradientGap, Recurring
@@ -54,7 +54,7 @@ def settled(evidence: Evidence, widened: Evidence | None) -> Evidence:
     """Return the evidence with the faults that the repeat in float32 has shown, if one was made."""
     if widened is None or not _has_decided(evidence, widened):
         return evidence
-    faults = {
+    faults: dict[Hashable, Recurring[GradientGap]] = {
         ("widened", number): Recurring(replace(gap.first, is_slight=False, widened_steps=widened.steps), gap.times)
         for number, gap in enumerate(_faults(doubts.without_doubted(widened)))
     }

@@ -124,10 +124,13 @@ def varying_lengths(traces: Sequence[Trace], longest: bool) -> Iterator[NotCheck
             is_cut = loop.length is None or trace.batches[loop] < loop.length
             if is_cut and _vary(shapes):
                 passes_by_line.setdefault(loop.location, []).append(shapes)
+    streams = {loop.location for trace in traces for loop in trace.input_shapes if loop.length is None}
     for location, passes in passes_by_line.items():
         shapes = [shape for shapes in passes for shape in shapes]
         what = f"other batches of the loop at {location}" if location else "other batches"
-        if not longest:
+        if location in streams:
+            yield _unmeasured_shapes(what, shapes, "pad them to the longest")
+        elif not longest:
             yield _unmeasured_shapes(what, shapes, "--longest finds the longest")
         elif any(max(map(math.prod, batches)) > math.prod(batches[0]) for batches in passes):
             yield _unmeasured_shapes(what, shapes, "the largest samples made a smaller batch, so pad to the longest")

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import cached_property
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -108,6 +108,23 @@ class LoaderPass:
         _skipped[iterator] = samples, earlier_batches + batches
         return indices
 
+    def read_ahead(self, keep: Callable[[Any], Any], has_enough: Callable[[], bool]) -> tuple[list[Any], bool]:
+        """Return the coming batches of a stream, or else their indices, and whether those are all that remain.
+
+        Each goes through ``keep``. The pass then gives what is in that list, so a listener may still change it.
+        """
+        iterator = self._iterator()
+        rest = (private_dataloader.unloaded_batches if self.is_stream else private_dataloader.undrawn_indices)(iterator)
+        coming, is_all = [], False
+        while not (is_all or has_enough()):
+            try:
+                coming.append(keep(next(rest)))
+            except StopIteration:
+                is_all = True
+        put_back = private_dataloader.set_unloaded_batches if self.is_stream else private_dataloader.set_undrawn_indices
+        put_back(iterator, chain(coming, () if is_all else rest))
+        return coming, is_all
+
     @property
     def can_prefetch(self) -> bool:
         """Whether workers load its batches, and ``prefetch`` can order one."""
@@ -170,6 +187,7 @@ class _Observer:
         """Begin a pass. Persistent workers keep one iterator for every epoch, and reset it."""
         if earlier := self._passes.get(iterator):
             earlier.replaced = True
+            private_dataloader.set_unloaded_batches(iterator, None)
         _skipped.pop(iterator, None)
         loader = args[0] if args else kwargs["loader"]
         if not loader.persistent_workers:  # such a loader holds its iterator, and neither would ever go

@@ -1,6 +1,8 @@
 """Private names of DataLoader's iterators."""
 
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterator
+from itertools import repeat
 from typing import Any
 
 from dpaudit.core.torch_private.lookup import Feature
@@ -24,6 +26,24 @@ START_WORKERS, FETCH_BATCH = _WORKERS.patch_points(
 def undrawn_indices(iterator: Any) -> Any:
     """Return the iterator over the indices that the sampler has yet to give in this pass."""
     return iterator._sampler_iter
+
+
+def set_undrawn_indices(iterator: Any, indices: Iterator[Any]) -> None:
+    """Have the rest of this pass draw these indices."""
+    iterator._sampler_iter = indices
+
+
+def unloaded_batches(iterator: Any) -> Iterator[Any]:
+    """Return an iterator over the batches that this pass has yet to load. It does not keep the pass alive."""
+    load, reference = type(iterator)._next_data, weakref.ref(iterator)
+    return map(lambda _: load(reference()), repeat(None))  # noqa: C417 - a generator would not pass StopIteration on
+
+
+def set_unloaded_batches(iterator: Any, batches: Iterator[Any] | None) -> None:
+    """Have an iterator deliver these batches, or with None its own again."""
+    vars(iterator).pop("_next_data", None)
+    if batches is not None:
+        iterator._next_data = batches.__next__
 
 
 def prefetcher(iterator: Any) -> Callable[[], None] | None:

@@ -1,22 +1,36 @@
 """Puts a dataset's largest samples into the first batches of each DataLoader pass, since the others are skipped."""
 
+import copy
 import heapq
 import time
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy
 import torch
-from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SequentialSampler
+import torch.distributed as dist
+from torch.utils.data import (
+    BatchSampler,
+    DistributedSampler,
+    RandomSampler,
+    SequentialSampler,
+    SubsetRandomSampler,
+    TensorDataset,
+)
 
-from dpaudit.core import trees
+from dpaudit.core import frames, trees
+from dpaudit.core.paths import OUTPUT
 from dpaudit.core.session import Session
-from dpaudit.observe.loaders import LoaderListener, LoaderPass, nested_samplers
+from dpaudit.distributed.phrases import line
+from dpaudit.observe.loaders import LoaderListener, LoaderPass, length_of, nested_samplers
+from dpaudit.report.records import NotCheckedKind
 
 _REPLACED = 2  # batches, so that the second meets the optimizer's state
 _SEARCH_SECONDS = 1.0  # for each dataset, without --longest
+_MOST_WAITING = 2**24  # values in the batches of a stream that are read ahead
 _STRIDE = 2**61 - 1  # a prime, so that its multiples visit every index, and all parts of the dataset early
 
 
@@ -59,45 +73,149 @@ class LongestBatches(LoaderListener):
         return heapq.nlargest(len(indices), range(len(sizes)), key=sizes.__getitem__)
 
 
+class _Search:
+    """The time for reading one dataset, and the largest thing that was found in it."""
+
+    def __init__(self) -> None:
+        self._deadline = time.monotonic() + _SEARCH_SECONDS
+        self.largest: Any = None
+        self.most = self.values = self.read = 0  # the largest size, the sum of all sizes, and their number
+
+    def note(self, found: Any, size: int) -> None:
+        self.values, self.read = self.values + size, self.read + 1
+        if size > self.most:
+            self.largest, self.most = found, size
+
+    def is_over(self) -> bool:
+        return time.monotonic() > self._deadline
+
+
 class RareLongerSample(LoaderListener):
-    """Looks briefly for a larger sample if the first two batches are alike, and puts it into the second.
+    """Looks briefly for a larger batch than the first two of a pass, and makes it the second.
 
     The batches that run then show that shapes vary, unless ``collate_fn`` gives them all one shape.
     """
 
-    def __init__(self) -> None:
-        self._largest: dict[int, tuple[Any, tuple[int, int]]] = {}  # as in LongestBatches; a size and its index
-        self._batches: weakref.WeakKeyDictionary[LoaderPass, list[Any]] = weakref.WeakKeyDictionary()
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        # By the ids of what was searched, with those objects, as in LongestBatches.
+        self._found: dict[tuple[int, ...], tuple[Any, Any]] = {}
+        self._drawn: weakref.WeakKeyDictionary[LoaderPass, int] = weakref.WeakKeyDictionary()
 
     def drew(self, loader_pass: LoaderPass, indices: Any) -> Any:
-        if len(batches := self._batches.setdefault(loader_pass, [])) == _REPLACED:
-            return indices
-        batches.append(indices)
-        if len(batches) < _REPLACED or not _may_draw_any(loader_pass):
-            return indices
+        self._drawn[loader_pass] = drawn = self._drawn.get(loader_pass, 0) + 1
         dataset = loader_pass.dataset
-        with suppress(Exception):  # a sample may be readable only in a worker
-            first, second = (max(size_of(dataset[index]) for index in batch) for batch in batches)
-            if first == second:
-                if id(dataset) not in self._largest:
-                    self._largest[id(dataset)] = dataset, max(_some_sizes(dataset), key=lambda found: found[0])
-                size, index = self._largest[id(dataset)][1]
-                return [index, *indices[1:]] if size > second else indices
-        return indices
+        if drawn != _REPLACED or type(dataset) is TensorDataset:  # whose samples all have one size
+            return indices
+        indices = copy.copy(indices)  # a sampler may fill one list again and again
+        if _may_draw_any(loader_pass):
+            index = self._once(self._largest_sample, loader_pass, dataset)
+            largest = None if index is None else [index, *indices[1:]]
+        else:
+            largest = self._once(self._largest_drawn, loader_pass, dataset, loader_pass.sampler)
+        is_larger = largest is not None and _padded_size(loader_pass, largest) > _padded_size(loader_pass, indices)
+        return largest if is_larger else indices
+
+    def next_batch(self, loader_pass: LoaderPass, load: Callable[[], Any]) -> Any:
+        batch = load()
+        if loader_pass.is_stream and not loader_pass.batches:
+            self._once(partial(self._bring_largest_forward, batch), loader_pass, loader_pass.dataset)
+        return batch
+
+    def _once(self, search: Callable[[LoaderPass], Any], loader_pass: LoaderPass, *searched: Any) -> Any:
+        """Return the result of a search, which is not repeated for later passes over the same things."""
+        if (key := tuple(map(id, searched))) not in self._found:
+            self._found[key] = searched, search(loader_pass)
+        return self._found[key][1]
+
+    def _largest_sample(self, loader_pass: LoaderPass) -> int | None:
+        """Return the index of the largest sample that there is time to read."""
+        search = _search_dataset(loader_pass.dataset)
+        if search.read < (length_of(loader_pass.dataset) or 0):
+            self._list(f"the search for one read {search.read:,} of the samples; --longest reads all")
+        return search.largest
+
+    def _largest_drawn(self, loader_pass: LoaderPass) -> Any:
+        """Return the indices of the largest batch among those that a sampler of the script's own has yet to give."""
+        search = _Search()
+
+        def keep(indices: Any) -> Any:
+            search.note(indices := copy.copy(indices), _padded_size(loader_pass, indices))
+            return indices
+
+        _, is_all = loader_pass.read_ahead(keep, search.is_over)
+        if search.read and not (is_all and search.most):
+            read = search.read if search.most else 0
+            self._list(f"the search for one read {read:,} of the batches; --longest reads all")
+        elif search.most and _may_draw_others(loader_pass) and _has_longer_sample(loader_pass, search.largest):
+            reason = "the dataset has one, which another rank or epoch may draw; --longest measures it"
+            self._list(reason, "inconclusive")
+        return search.largest
+
+    def _bring_largest_forward(self, first: Any, loader_pass: LoaderPass) -> None:
+        """Make the largest of a stream's coming batches the next. Batches on a GPU would count there as they wait."""
+        search, is_on_gpu = _Search(), any(tensor.is_cuda for tensor in trees.tensors(first, OUTPUT).values())
+
+        def keep(batch: Any) -> Any:
+            search.note(search.read, size_of(batch))
+            return copy.deepcopy(batch) if loader_pass.workers else batch  # a worker's tensors each hold a file open
+
+        coming, is_all = loader_pass.read_ahead(
+            keep, lambda: is_on_gpu or search.is_over() or search.values > _MOST_WAITING
+        )
+        if coming:
+            coming.insert(0, coming.pop(search.largest or 0))
+        if not is_all:
+            self._list(f"the search for one read {1 + search.read:,} of the stream's batches")
+
+    def _list(self, reason: str, kind: NotCheckedKind = "limit") -> None:
+        self._session.skip(f"a rare longer sample in the loop at {line(frames.here())}", reason, kind)
+
+
+def _is_batched(loader_pass: LoaderPass) -> bool:
+    """Return whether the sampler gives the indices of several samples at once, and not one key of the dataset."""
+    return loader_pass.loader is None or loader_pass.loader.batch_sampler is not None
+
+
+def _padded_size(loader_pass: LoaderPass, indices: Any) -> int:
+    """Return the values in a batch that is padded to its largest sample, or 0 if only a worker can read those."""
+    with suppress(Exception):
+        keys = indices if _is_batched(loader_pass) else [indices]
+        return len(keys) * max(size_of(loader_pass.dataset[key]) for key in keys)
+    return 0
 
 
 def _may_draw_any(loader_pass: LoaderPass) -> bool:
     """Return whether any sample may come in any batch. A sampler of the script's own may leave the long ones out."""
     *_, batch_sampler, sampler = None, *nested_samplers(loader_pass.sampler)
     covers_all = type(sampler) in (SequentialSampler, DistributedSampler) or isinstance(sampler, RandomSampler)
-    return covers_all and type(batch_sampler) is BatchSampler
+    return covers_all and type(batch_sampler) is BatchSampler and _is_batched(loader_pass)
 
 
-def _some_sizes(dataset: Any) -> Iterator[tuple[int, int]]:
-    """Yield the size and the index of each sample that there is time to read."""
-    deadline, length = time.monotonic() + _SEARCH_SECONDS, len(dataset)
-    for turn in range(length):
-        index = turn * _STRIDE % length
-        yield size_of(dataset[index]), index
-        if time.monotonic() > deadline:
-            return
+def _may_draw_others(loader_pass: LoaderPass) -> bool:
+    """Return whether another rank, or another epoch, may draw samples that this pass does not."""
+    *_, sampler = nested_samplers(loader_pass.sampler)
+    has_ranks = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+    return has_ranks or (loader_pass.shuffled and type(sampler) is not SubsetRandomSampler)
+
+
+def _has_longer_sample(loader_pass: LoaderPass, indices: Any) -> bool:
+    """Return whether a sample of the dataset is longer than any in this batch, also once it is collated."""
+    dataset, index = loader_pass.dataset, _search_dataset(loader_pass.dataset).largest
+    if index is None or loader_pass.loader is None:
+        return False
+    with suppress(Exception):  # collate_fn may refuse what the sampler is there to leave out
+        is_batched = _is_batched(loader_pass)
+        samples = dataset[index], max((dataset[key] for key in (indices if is_batched else [indices])), key=size_of)
+        longer, usual = (loader_pass.loader.collate_fn([sample] if is_batched else sample) for sample in samples)
+        return size_of(longer) > size_of(usual)
+    return False
+
+
+def _search_dataset(dataset: Any) -> _Search:
+    """Return the search through as many samples as there is time to read. It finds an index."""
+    search, length = _Search(), length_of(dataset) or 0
+    with suppress(Exception):  # a sample may be readable only in a worker
+        while search.read < length and not search.is_over():
+            search.note(index := search.read * _STRIDE % length, size_of(dataset[index]))
+    return search

@@ -63,7 +63,7 @@ def recording(settings: Settings, session: Session) -> Iterator[None]:
         stack.enter_context(patched(patches))
         stack.enter_context(patched_on_import(checkpoints.rows()))
         stack.enter_context(private_memory.composites_replaced(process.composites))
-        stack.enter_context(observing_loaders(LongestBatches(session) if settings.longest else RareLongerSample()))
+        stack.enter_context(observing_loaders((LongestBatches if settings.longest else RareLongerSample)(session)))
         if settings.gpus > 1 and not settings.running_ranks:
             stack.enter_context(auditing_data_parallel(session))
         stack.enter_context(Phases(process).observing())

@@ -90,7 +90,7 @@ def _record(
             ignore=request.ignore,
             audits=False,
             extras=(partial(_recording, settings),),
-            quick=Jumps(request.time_budget),
+            quick=Jumps(request.time_budget, asked_by="fit"),
             is_rehearsal=True,
             running_ranks=running,
         )

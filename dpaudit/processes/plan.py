@@ -16,6 +16,7 @@ from dpaudit.report.ignoring import Ignore
 Extra = Callable[[Session], AbstractContextManager[Any]]
 
 DEFAULT_SECONDS, DEFAULT_STEPS = 60.0, 64  # the default budget of --quick is spent once both are
+QUICK = "--quick"
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Jumps:
     seconds: float | None = None  # of training, after which the script is ended; None for the default budget
     folder: str | None = None  # through which the runs of a comparison make the same jumps
     leads: bool = True  # False for a run that reads its jumps from that folder
+    asked_by: str = QUICK  # the option or the command, as the report names it
 
 
 @dataclass(frozen=True)

@@ -187,7 +187,7 @@ class _Job:
         is_cut_short = any(skip.code == skip_codes.SCRIPT_CUT_SHORT for skip in self._report.not_checked)
         if is_cut_short and self._is_stalled(deadlocks.UNEXPLAINED):
             # As a pool does, whose worker has left in the middle of a task.
-            self._end_reason = script_cut_short("it was waiting for a process that --steps or --quick had ended")
+            self._end_reason = script_cut_short("it was waiting for a process that dpaudit had ended early")
             return True
         if not self._plan.is_rehearsal:
             return False

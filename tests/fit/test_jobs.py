@@ -234,8 +234,9 @@ def test_lengths_that_vary_need_longest(fit):
         for tokens in DataLoader(samples, 4, collate_fn=nn.utils.rnn.pad_sequence):
             model(tokens.cuda())
     """
-    report = fit(script, memory="4GB")
-    assert report.verdict == "inconclusive" and "(409, 4)" in report.undecided[0].reason
+    report = fit(script, memory="40GB")
+    assert report.verdict == "inconclusive" and "(5000, 4)" in report.undecided[0].reason
+    assert "fit skipped them" in str(report) and "--quick" not in str(report)
     assert rules(fit(script, memory="4GB", longest=True)) == ["out-of-memory"]
 
 
@@ -245,6 +246,7 @@ def test_lengths_that_vary_need_longest(fit):
         ("collate_fn=nn.utils.rnn.pad_sequence", "failed"),
         ("collate_fn=lambda batch: torch.stack([row[:10] for row in batch])", "passed"),
         ("collate_fn=nn.utils.rnn.pad_sequence, sampler=range(150)", "passed"),
+        ("collate_fn=nn.utils.rnn.pad_sequence, sampler=range(399, 0, -1)", "failed"),
     ],
 )
 def test_a_rare_longer_sample_is_measured_by_default(fit, options, verdict):

@@ -374,6 +374,13 @@ def test_an_evaluation_is_its_first_two_batches_and_its_last(size, batch_size, s
         assert batches() == tuple(part[:2] + part[2:][-1:] for part in whole)
 
 
+@torch.no_grad()
+def test_a_counted_evaluation_is_shortened_whatever_an_outer_loop_has_left():
+    with fast_forwarding(Session(), Jumps()):
+        loader = Lasting(9)
+        assert [len(list(loader)) for _ in range(12)] == [3] * 12
+
+
 def test_streams_are_ended_unless_the_script_insists_on_more():
     def loop(training):
         for batch in DataLoader(Endless()):

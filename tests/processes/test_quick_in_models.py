@@ -176,3 +176,54 @@ def test_a_data_parallel_call_is_compared_in_the_step_in_which_its_branch_is_due
             model(torch.randn(8, 2).cuda(), step).sum().backward()
             optimizer.step()
     assert session.report().verdict == "failed", session.report()
+
+
+LIBRARY = """\
+import torch
+
+class Codebook(torch.nn.Module):
+    def __init__(self, log):
+        super().__init__()
+        self.log, self.tokens = log, 0
+        self.register_buffer("calls", torch.tensor(0))
+
+    def forward(self, x, step):
+        self.calls += 1
+        if self.calls % 1000 == 0:
+            self.log.add(("due", step))
+        return x
+
+class Told(Codebook):
+    def forward(self, x, step):
+        if step == 1000:
+            self.log.add(("due", step))
+        return x
+
+class Uneven(Codebook):
+    def forward(self, x, step):
+        self.tokens += 100 + step % 7
+        return 2 * x if self.tokens > 500_000 else x
+
+class Model(torch.nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.linear, self.layer = torch.nn.Linear(1, 1), layer
+
+    def forward(self, step):
+        return self.layer(self.linear(torch.ones(1)), step)
+"""
+
+
+@pytest.mark.parametrize("is_all_librarys", [False, True])
+@pytest.mark.parametrize("layer", ["Codebook", "Told", "Uneven"])
+def test_conditions_in_an_installed_librarys_model_are_reached_or_listed(tmp_path, layer, is_all_librarys):
+    (file := tmp_path / "site-packages" / "quantizer.py").parent.mkdir()
+    file.write_text(LIBRARY)
+    exec(compile(LIBRARY, file, "exec"), library := {"__name__": "quantizer"})
+    wrap = (lambda model: library["Model"](model.layers[0])) if is_all_librarys else lambda model: model
+    training, report = quickly(trains, library[layer], wrap)
+    assert training.events("end") == [(18_000,)] and len(training.events("step")) < 25 and report.verdict == "passed"
+    if layer == "Uneven":
+        assert conditions_in(report) == ["the condition at quantizer.py:24"]
+    else:
+        assert training.events("due")[0] == (1000,) and not conditions_in(report)

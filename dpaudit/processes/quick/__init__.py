@@ -4,8 +4,8 @@ Terms:
 
 - A *counter* is something that grows as the script trains: an integer in a variable, an attribute or a buffer, the
   iterator of a running ``for``, or a pass over a DataLoader. It is known by how it changes, not by its name.
-- A *condition* is a ``%`` or a comparison that the script evaluates on a growing integer, such as ``step % 1000``.
-  It is *due* in the iteration in which its outcome changes.
+- A *condition* is a ``%`` or a comparison that the script evaluates on a growing number, such as ``step % 1000``.
+  It is *due* in the iteration in which its outcome changes. A float counts if it grows evenly (``ramps``).
 - A *jump* moves all counters on by some steps or epochs, as resuming from a checkpoint would. Nothing is loaded or
   computed for them. Every step that does run is audited and compared like any other.
 - The *leader* is the job that decides on the jumps. The other runs of a comparison follow it.
@@ -22,5 +22,5 @@ Take 300 epochs of 600 batches, with validation under ``if step % 1000 == 0``:
    epoch becomes the last. The script then goes on to whatever follows its training.
 
 Where no jump is possible the script simply runs, until the time budget ends it. ``loop_source`` reads whether that
-leaves anything out.
+leaves anything out. ``branches`` lists what never ran behind a condition that could not be read.
 """

@@ -1,5 +1,6 @@
 """Watches the conditions that a script evaluates as it trains, and predicts when each is next due."""
 
+import inspect
 import math
 import os
 import sys
@@ -8,8 +9,8 @@ from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from enum import Enum
 from functools import cache
+from itertools import islice
 from types import CodeType, FrameType
 from typing import Any
 
@@ -19,25 +20,19 @@ from torch.optim import lr_scheduler
 from dpaudit.core import frames, taps
 from dpaudit.core.torch_private import dispatcher as private_dispatcher
 from dpaudit.core.torch_private import dynamo as private_dynamo
-from dpaudit.processes.quick import counters, expressions
+from dpaudit.processes.quick import counters, expressions, tracing
+from dpaudit.processes.quick.branches import Branches, branches_in
 from dpaudit.processes.quick.expressions import Test
+from dpaudit.processes.quick.ramps import MOST_SURPRISES, Ramp, Unit
 from dpaudit.report.records import Location
 
 MOST_LINES = 2000  # of one function between two steps; one that runs more is a computation, and is slow to watch
 FARTHEST = 10**8  # steps or epochs; a limit beyond that stands for "never"
-MOST_SURPRISES = 3  # an epoch that ends with a shorter step makes that many
 MOST_CONDITIONS = 5000
 SMALL = 3  # values up to this one are equal by chance
-MOST_MILESTONES = 64  # in the list of `epoch in [30, 60]`
+NEAREST_CALLERS = 3  # of a condition, whose own tests may only be asking it
 
 _normal_path = cache(os.path.normpath)
-
-
-class Unit(Enum):
-    """What a jump is measured in."""
-
-    STEP = "step"
-    EPOCH = "epoch"
 
 
 @dataclass
@@ -82,6 +77,7 @@ class Condition:
 
     test: Test
     site: frames.Site
+    is_in_model: bool = False
     left: Any = None  # the operands, as last evaluated
     right: Any = None
     remainder: Any = None
@@ -89,14 +85,30 @@ class Condition:
     is_done: bool = False
     was_due: bool = False
     is_within_epoch: bool = False  # its left side starts again with each epoch, as a batch's index does
-    has_moving_limit: bool = False  # its right side is another counter
+    limit_moves: int = 0  # the changes of its right side
     is_stuck: bool = False  # a jump has failed to move its left side
     rises: int = 0  # of a left side that is a float, such as the time; -1 once it has not risen
-    trends: dict[Unit, _Trend] = field(default_factory=dict)
+    direction: int | None = None  # in which the left side has moved, as 1 or -1; 0 once it has gone both ways
+    evaluated_at: tuple[int, int] = (0, 0)  # the step and the epoch
+    is_tally: bool | None = None  # its left side counts something that happens once in many steps, such as a validation
+    was_past: bool | None = None  # whether a left side that is a float was at first beyond the right one
+    has_crossed: bool = False  # it has since come to the other side
+    trends: dict[Unit, _Trend] = field(default_factory=dict)  # of an integer
+    ramps: dict[Unit, Ramp] = field(default_factory=dict)  # of a float
 
     @property
     def is_users(self) -> bool:
         return frames.code_owner(self.site[0].co_filename) == frames.USER
+
+    @property
+    def is_trainings(self) -> bool:
+        """Whether it is the user's or a model's. Most others only decide when a framework logs."""
+        return self.is_users or self.is_in_model
+
+    @property
+    def has_moving_limit(self) -> bool:
+        """Whether its right side is another counter. One that has moved once, as in ``last + 1000``, is waited for."""
+        return self.limit_moves > 1
 
     @property
     def is_periodic(self) -> bool:
@@ -104,7 +116,8 @@ class Condition:
 
     @property
     def counts_steps(self) -> bool:
-        return Unit.STEP in self.trends and bool(self.trends[Unit.STEP].slope)
+        growth = (self.ramps if type(self.left) is float else self.trends).get(Unit.STEP)
+        return bool(growth and growth.slope)
 
     @property
     def is_unpredictable(self) -> bool:
@@ -112,11 +125,30 @@ class Condition:
         if self.is_periodic:
             is_unknown = type(self.right) is int if self.left is None else self.right is None and self.counts_steps
             return self.is_users and self.test.decides and is_unknown
-        return self.is_users and self.rises > 1 and isinstance(self.right, int | float) and self.left < self.right
+        is_waiting = self.rises > 1 and isinstance(self.right, int | float) and self.left < self.right
+        return self.is_users and is_waiting and not any(ramp.slope for ramp in self.ramps.values())
+
+    def note_operands(self, left: Any, right: Any, now: tuple[int, int]) -> None:
+        """Take in one evaluation, at this step and epoch."""
+        if self.left is not None and left is not None:
+            if type(left) is float and self.rises >= 0:
+                self.rises = self.rises + 1 if left > self.left and right == self.right else -1
+            if left != self.left:
+                direction = 1 if left > self.left else -1
+                self.direction = direction if self.direction in (None, direction) else 0
+                steps, epochs = (time - earlier for time, earlier in zip(now, self.evaluated_at, strict=True))
+                self.is_tally = self.is_tally is not False and 0 < left - self.left < steps and epochs != 1
+            if right != self.right:
+                self.limit_moves, self.target = self.limit_moves + 1, None
+        self.left, self.right, self.evaluated_at = left, right, now
+        if type(left) is float and self.test.kind in ("reaches", "exceeds"):
+            is_past = left >= right if self.test.kind == "reaches" else left > right
+            self.was_past = is_past if self.was_past is None else self.was_past
+            self.has_crossed |= is_past != self.was_past
 
     def is_overdue(self, is_cut_short: bool) -> bool:
         """Return whether the whole run would have come to it, but no jump has moved its counter there."""
-        if not (self.is_users and self.test.decides) or self.has_moving_limit or type(self.left) is not int:
+        if not (self.is_trainings and self.test.decides) or self.has_moving_limit or type(self.left) is not int:
             return False
         for trend in self.trends.values():
             pace, (first_time, first_value) = trend.pace or 0, trend.first
@@ -143,17 +175,23 @@ class Condition:
 
     def due_in(self, unit: Unit, now: int) -> int | None:
         """Return in how many units it is due, 1 for the coming one; None if it is not expected."""
-        trend = self.trends.get(unit)
-        if self.is_done or self.has_moving_limit or self.target is None or trend is None or not trend.slope:
+        if self.is_done or self.has_moving_limit:
             return None
-        time = -((trend.value - self.target) // trend.slope) + (0 if self.is_stuck else trend.time - now)
+        if type(self.left) is float and unit in self.ramps:
+            time = self.ramps[unit].reaches_in(self.right, now) or 0
+        elif self.target is not None and (trend := self.trends.get(unit)) and trend.slope:
+            time = -((trend.value - self.target) // trend.slope) + (0 if self.is_stuck else trend.time - now)
+        else:
+            return None
         return time if 0 < time < FARTHEST else None
 
 
 class Conditions:
     """A trace function for the script's thread, and the conditions that it has seen."""
 
-    def __init__(self) -> None:
+    def __init__(self, now: Mapping[Unit, int]) -> None:
+        """``now`` has the number of the current step and epoch, and is kept up to date by the caller."""
+        self._now = now
         self._all: dict[Hashable, Condition] = {}
         self._evaluated: dict[Unit, dict[Hashable, Condition]] = {unit: {} for unit in Unit}  # in the current unit
         self._lines: Counter[CodeType] = Counter()
@@ -166,6 +204,10 @@ class Conditions:
         self._jumps: dict[Unit, int] = dict.fromkeys(Unit, 0)  # units that the latest jump passed over
         self.finished = 0  # conditions that have come due
         self.lines_run: set[tuple[str, int]] = set()  # by file and number, as in a Location
+        self.libraries = counters.CountingLibraries()
+        self._branches = Branches(now, self.lines_run)
+        self._asking: set[frames.Site] = set()  # lines whose calls have led to a condition that was read
+        self._jumped_units: set[Unit] = set()
 
     def watch(self, stack: list[FrameType]) -> None:
         """Watch these running frames, and the functions that they call."""
@@ -202,7 +244,7 @@ class Conditions:
 
     @contextmanager
     def in_model(self) -> Iterator[None]:
-        """Watch only the user's functions inside the block, also in the threads of DataParallel's replicas."""
+        """Watch only the user's functions and counting libraries' inside the block, also in DataParallel's threads."""
         if not (self._is_tracing and threading.get_ident() == self._thread):
             yield
             return
@@ -215,29 +257,53 @@ class Conditions:
             self._is_in_model = False
 
     def _on_call(self, frame: FrameType, event: str, argument: object) -> Any:
+        tracer = self._line_tracer if self._is_worth_watching(frame) else None
+        if sys.version_info < (3, 11) and frame.f_code.co_freevars:
+            _ = frame.f_locals  # as in _on_line
+        return tracer
+
+    def _is_worth_watching(self, frame: FrameType) -> bool:
         code = frame.f_code
         owner = frames.code_owner(code.co_filename)
-        if owner > frames.LIBRARY or (self._is_in_model and (owner != frames.USER or not expressions.has_tests(code))):
-            return None
-        if (caller := frame.f_back) is None or caller.f_code.co_filename == lr_scheduler.__file__:
-            return None
-        if owner == frames.LIBRARY and not (caller.f_trace and counters.is_scripts(caller)):
-            return None
-        return self._line_tracer if self._lines[code] < MOST_LINES or code in self._loop_code else None
+        if owner > frames.LIBRARY or (caller := frame.f_back) is None:
+            return False
+        if self._is_in_model:
+            if not ((owner == frames.USER or code.co_filename in self.libraries.files) and expressions.has_tests(code)):
+                return False
+        elif owner == frames.LIBRARY and not (caller.f_trace and counters.is_scripts(caller)):
+            return False
+        if caller.f_code.co_filename == lr_scheduler.__file__:
+            return False
+        return code in self._loop_code or (self._lines[code] < MOST_LINES and not tracing.would_change(code))
 
     def _on_line(self, frame: FrameType, event: str, argument: object) -> Any:
-        code = frame.f_code
+        code, line = frame.f_code, frame.f_lineno
+        may_read = line not in tracing.lines_to_leave_unread(code)
         if event == "line" and self._is_tracing and (self._is_in_model or threading.get_ident() == self._thread):
             self._lines[code] += 1
-            self.lines_run.add((_normal_path(code.co_filename), frame.f_lineno))
+            self.lines_run.add((_normal_path(code.co_filename), line))
             if self._lines[code] > MOST_LINES and code not in self._loop_code:
                 frame.f_trace_lines = False
-            else:  # before Python 3.13 the frame keeps this copy, and a stale one would keep tensors alive under `fit`
+            elif may_read:  # before Python 3.13 the frame keeps this copy, and under `fit` a stale one keeps tensors
                 frames.variables(frame)
-            for number, test in enumerate(expressions.tests_in(code.co_filename).get(frame.f_lineno, ())):
-                with taps.paused(), private_dispatcher.unobserved():
-                    self._evaluate(test, number, frame)
+            if may_read:
+                self._read_line(frame)
+        # Before Python 3.13 that copy is written back when this function returns. It is renewed last of all, with no
+        # call after it, or it would undo what another thread has meanwhile assigned to a shared variable.
+        if may_read and (code.co_cellvars or code.co_freevars) and code.co_flags & inspect.CO_OPTIMIZED:
+            _ = frame.f_locals
         return self._line_tracer
+
+    def _read_line(self, frame: FrameType) -> None:
+        file = frame.f_code.co_filename
+        tests = expressions.tests_in(file).get(frame.f_lineno, ())
+        branch = branches_in(file).get(frame.f_lineno) if frames.code_owner(file) == frames.USER else None
+        if tests or branch:
+            with taps.paused(), private_dispatcher.unobserved():
+                for number, test in enumerate(tests):
+                    self._evaluate(test, number, frame)
+                if branch:
+                    self._branches.note(branch, frame)
 
     def _evaluate(self, test: Test, number: int, frame: FrameType) -> None:
         left = expressions.value_of(test.left, frame)
@@ -249,11 +315,8 @@ class Conditions:
             ):
                 return
             left = None
-        right = expressions.value_of(test.right, frame)
-        if test.kind == "among":
-            is_small = isinstance(right, list | tuple | set | range | dict) and len(right) <= MOST_MILESTONES
-            right = [item for item in right if type(item) is int] if is_small else []
-        elif type(right) not in (int, float):
+        right = (expressions.milestones if test.kind == "among" else expressions.value_of)(test.right, frame)
+        if type(right) not in ((list,) if test.kind == "among" else (int, float)):
             if test.kind != "multiple":
                 return
             right = None
@@ -263,20 +326,20 @@ class Conditions:
         if (condition := self._all.get(key)) is None:
             if len(self._all) >= MOST_CONDITIONS:
                 return
-            condition = self._all[key] = Condition(test, site)
-        elif type(left) is float and condition.rises >= 0:
-            has_risen = condition.left is not None and left > condition.left and right == condition.right
-            condition.rises = condition.rises + 1 if has_risen else -1
-        elif right != condition.right:
-            condition.has_moving_limit = True
-        condition.left, condition.right = left, right
+            condition = self._all[key] = Condition(test, site, self._is_in_model)
+        if type(left) is int or condition.ramps:
+            self._asking.update((outer.f_code, outer.f_lineno) for outer in _callers(frame))
+        condition.note_operands(left, right, (self._now[Unit.STEP], self._now[Unit.EPOCH]))
         condition.remainder = expressions.value_of(test.remainder, frame)
-        if type(left) is int:
+        if type(left) is int or condition.was_past is not None:
             for evaluated in self._evaluated.values():
                 evaluated[key] = condition
 
     def close(self, unit: Unit, now: int, is_early_in_epoch: bool = False) -> None:
         """Take in what was evaluated during the step or the epoch that has just ended."""
+        for condition in self._evaluated[unit].values():
+            if type(condition.left) is float and condition.was_past is not None:
+                self._follow_float(condition, unit, now)
         evaluated = [condition for condition in self._evaluated[unit].values() if type(condition.left) is int]
         self._evaluated[unit] = {}
         new = [condition for condition in evaluated if unit not in condition.trends]
@@ -314,6 +377,14 @@ class Conditions:
         if not condition.is_done and condition.target is not None and left >= condition.target:
             self._finish(condition, has_waited=any(trend.slope for trend in condition.trends.values()))
 
+    def _follow_float(self, condition: Condition, unit: Unit, now: int) -> None:
+        """Update a condition's ramp, and note whether it has come due."""
+        ramp = condition.ramps.setdefault(unit, Ramp(now, condition.left))
+        ramp.update(now, condition.left)
+        condition.is_within_epoch |= ramp.starts_again and unit is Unit.STEP
+        if condition.has_crossed and not condition.is_done:
+            self._finish(condition, has_waited=any(ramp.slope for ramp in condition.ramps.values()))
+
     def _finish(self, condition: Condition, has_waited: bool) -> None:
         is_first, condition.was_due = has_waited and not condition.was_due, True
         self.finished += is_first
@@ -328,6 +399,7 @@ class Conditions:
     def jumped(self, unit: Unit, units: int, steps: int) -> None:
         """Note that the script has been moved on by so many units, which make so many steps."""
         self._jumps[unit] = units
+        self._jumped_units |= {unit, Unit.STEP}
         for condition in self._all.values() if unit is Unit.EPOCH else ():
             if condition.is_within_epoch and (trend := condition.trends.get(Unit.STEP)):
                 trend.time += steps
@@ -345,7 +417,7 @@ class Conditions:
                 yield time, unit, condition
 
     def not_reached(self, is_cut_short: bool) -> list[Location]:
-        """Return the user's lines that wait for something that no jump moves."""
+        """Return the lines that wait for something that no jump moves, or that none could aim at."""
         # The audit of a model calls its forward too, but only in some steps.
         due = [other for other in self._all.values() if other.was_due and other.counts_steps and not other.is_stuck]
         reached = {(other.site, other.test) for other in due}
@@ -355,4 +427,17 @@ class Conditions:
             if condition.is_unpredictable
             or (condition.is_overdue(is_cut_short) and (condition.site, condition.test) not in reached)
         )
+        skipped = set(Unit) if is_cut_short else self._jumped_units
+        sites |= dict.fromkeys(self._branches.not_reached(skipped, self._asking, self._missed_sites()))
         return list(frames.locations(tuple(sites)))
+
+    def _missed_sites(self) -> set[frames.Site]:
+        """Return the lines with a window that a float has gone through, or with a ``%`` of a tally."""
+        conditions = self._all.values()
+        crossed = {(other.site, other.test) for other in conditions if other.has_crossed and other.direction}
+        windows = {site for site, limits in Counter(site for site, _ in crossed).items() if limits > 1}
+        return windows | {other.site for other in conditions if other.is_periodic and other.is_tally}
+
+
+def _callers(frame: FrameType) -> Iterator[FrameType]:
+    return islice(frames.outwards(frame), 1, 1 + NEAREST_CALLERS)

@@ -54,20 +54,42 @@ def is_scripts(frame: FrameType) -> bool:
     return frames.code_owner(frame.f_code.co_filename) <= frames.LIBRARY
 
 
-def users_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    """Yield the model's modules, itself included, that have methods by the user, each after its name."""
-    return ((name, module) for name, module in nn.Module.named_modules(model) if _is_users(cast(Any, type(module))))
+def modules_by(owner: int, model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """Yield the model's modules, itself included, with methods by the user or by a library, each after its name."""
+    modules = nn.Module.named_modules(model)
+    return ((name, module) for name, module in modules if files_by(owner, cast(Any, type(module))))
 
 
-@lru_cache(maxsize=1024)
-def _is_users(kind: type) -> bool:
+@lru_cache(maxsize=2048)
+def files_by(owner: int, kind: type) -> frozenset[str]:
+    """Return the user's files, or the libraries', that hold methods of a class."""
     methods = (
         inspect.unwrap(part) for base in kind.__mro__ for part in vars(base).values() if type(part) is FunctionType
     )
-    codes = (method.__code__ for method in methods if type(method) is FunctionType)
-    return any(
-        os.path.exists(code.co_filename) and frames.code_owner(code.co_filename) == frames.USER for code in codes
-    )
+    files = {method.__code__.co_filename for method in methods if type(method) is FunctionType}
+    return frozenset(file for file in files if os.path.exists(file) and frames.code_owner(file) == owner)
+
+
+class CountingLibraries:
+    """Finds the libraries' files whose modules count steps, or are told them. Watching all of a model would be slow."""
+
+    def __init__(self) -> None:
+        self.files: set[str] = set()
+        self._latest: dict[int, tuple[int, dict[tuple[str, Any], Any]]] = {}  # by a model's id, a step and its counts
+
+    def note_call(self, model: nn.Module, arguments: dict[Any, Any], step: int) -> None:
+        """Compare a model's whole numbers, and those that it is called with, to those of an earlier step."""
+        earlier_step, earlier = self._latest.get(id(model), (None, {}))
+        if step == earlier_step or not (modules := dict(modules_by(frames.LIBRARY, model))):
+            return
+        counts = {(prefix, name): value for prefix, module in modules.items() for name, value, _ in _counts_in(module)}
+        counts |= {("<call>", name): value for name, value in arguments.items() if type(value) is int}
+        self._latest[id(model)] = step, counts
+        for prefix in {
+            prefix for (prefix, name), value in counts.items() if value > earlier.get((prefix, name), value)
+        }:
+            for module in [modules[prefix]] if prefix in modules else modules.values():
+                self.files |= files_by(frames.LIBRARY, cast(Any, type(module)))
 
 
 def whole_number_in(tensor: Any) -> int | None:
@@ -108,28 +130,31 @@ class CountingLoops:
     """The loops that take one turn for each batch of a pass, as ``for _ in range(len(loader)): next(batches)`` does."""
 
     def __init__(self) -> None:
-        self._turns_left: set[int | None] = set()  # to the running loops, at the latest batch
+        self._turns_left: dict[
+            int, int | None
+        ] = {}  # to the running loops by their iterators' ids, at the latest batch
 
     def note_batch(self) -> None:
         """Note where the loops stand while a batch is fetched."""
-        self._turns_left = {loop.remaining for loop in _loops(script_frames())}
+        self._turns_left = {key: loop.remaining for key, loop in _loops(script_frames())}
 
     def skip_to_last(self, batches: int) -> bool:
         """Move them past the batches before the last one, which is being fetched. Return whether there are any."""
         # Such a loop has taken a turn since the batch before. It may not have counted this one yet.
-        turns = {left for left in (batches, batches + 1) if left + 1 in self._turns_left} - self._turns_left
-        counting = [loop for loop in _loops(script_frames()) if loop.remaining in turns]
+        turns = (batches + 1, batches), (batches + 2, batches + 1)
+        loops = _loops(script_frames())
+        counting = [loop for key, loop in loops if (self._turns_left.get(key), loop.remaining) in turns]
         for loop in counting:
             loop.add(batches)
         return bool(counting)
 
 
-def _loops(stack: Iterable[FrameType]) -> Iterator[Counter]:
-    """Yield the counters of the loops that these frames are in."""
+def _loops(stack: Iterable[FrameType]) -> Iterator[tuple[int, Counter]]:
+    """Yield the counters of the loops that these frames are in, each after its iterator's id."""
     pending = [iterator for frame in stack for iterator in running_loops.iterators(frame)]
     for iterator in itertools.islice(pending, MOST_OBJECTS):
         if counter := _as_counter(iterator):
-            yield counter
+            yield id(iterator), counter
         if type(iterator) in _WRAPPING:
             pending += (inner for _, inner, _ in _parts(iterator))
         elif type(iterator) is GeneratorType and not iterator.gi_running:
@@ -210,13 +235,19 @@ def _slots(kind: type) -> dict[str, Any]:
 
 
 def _counts_in_model(model: nn.Module) -> Iterator[_Part]:
-    """Yield the whole numbers that the user's modules keep, in attributes and in buffers."""
-    for prefix, module in users_modules(model):
-        for name, value in list(vars(module).items()):
-            if type(value) is int:
-                yield f"{prefix}.{name}".lstrip("."), value, partial(_set_attribute, module, name)
-        for name, buffer in nn.Module.named_buffers(module, recurse=False):
-            yield f"{prefix}.{name}".lstrip("."), whole_number_in(buffer), partial(_fill, buffer)
+    """Yield the whole numbers that the modules of the user and of libraries keep."""
+    for prefix, module in dict([*modules_by(frames.USER, model), *modules_by(frames.LIBRARY, model)]).items():
+        yield from ((f"{prefix}.{name}".lstrip("."), value, assign) for name, value, assign in _counts_in(module))
+
+
+def _counts_in(module: nn.Module) -> Iterator[_Part]:
+    """Yield the whole numbers in a module's attributes and buffers. BatchNorm's count is left to torch."""
+    for name, value in list(vars(module).items()):
+        if type(value) is int:
+            yield name, value, partial(_set_attribute, module, name)
+    for name, buffer in nn.Module.named_buffers(module, recurse=False):
+        if name != "num_batches_tracked" and (number := whole_number_in(buffer)) is not None:
+            yield name, number, partial(_fill, buffer)
 
 
 def _set_attribute(module: nn.Module, name: str, path: str, value: int) -> None:

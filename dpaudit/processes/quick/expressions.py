@@ -15,6 +15,8 @@ from dpaudit.core import frames
 from dpaudit.processes.quick.counters import whole_number_in
 from dpaudit.processes.quick.loop_source import parse
 
+MOST_MILESTONES = 64  # in the list of `epoch in [30, 60]`
+
 _ARITHMETIC = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -24,6 +26,17 @@ _ARITHMETIC = {
     ast.Mod: operator.mod,
     ast.Pow: operator.pow,
 }
+_RELATIONS = {
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+    ast.Is: operator.is_,
+    ast.IsNot: operator.is_not,
+}
+_SIMPLE = (type(None), bool, int, float, str)
 _CLOCKS = ("time", "perf_counter", "monotonic")
 
 
@@ -92,6 +105,50 @@ def value_of(node: ast.expr | None, frame: FrameType) -> Any:
         return _plain(_value(node, frame))
     except Exception:  # the script's own evaluation may never get to this operand
         return None
+
+
+def milestones(node: ast.expr, frame: FrameType) -> list[int] | None:
+    """Return the integers in the list of ``epoch in [30, 60]``, or None if it is no short list."""
+    items = value_of(node, frame)
+    is_short = isinstance(items, list | tuple | set | frozenset | range | dict) and len(items) <= MOST_MILESTONES
+    return [item for item in items if type(item) is int] if is_short else None
+
+
+def is_readable(test: ast.expr, frame: FrameType) -> bool:
+    """Return whether a test is a comparison, or a ``%`` of integers, and all its operands can be worked out."""
+    try:
+        match test:
+            case ast.BinOp(left, ast.Mod(), right):
+                return type(_number(left, frame)) is int and _number(right, frame) % 1 == 0
+            case ast.Compare(left, [ast.In() | ast.NotIn()], [items]):
+                is_empty = _value(items, frame) is None
+                return is_empty or (milestones(items, frame) is not None and type(_number(left, frame)) is int)
+            case ast.Compare(left, _, others):
+                for operand in (left, *others):
+                    _value(operand, frame)
+                return all(is_readable(operand, frame) for operand in (left, *others) if _is_remainder(operand))
+    except Exception:  # as in value_of
+        return False
+    return False
+
+
+def is_false(test: ast.expr, frame: FrameType) -> bool:
+    """Return whether a test on settings, such as ``args.debug`` or ``args.every > 0``, is known not to hold."""
+    try:
+        match test:
+            case ast.UnaryOp(ast.Not(), operand):
+                return bool(_simple(operand, frame))
+            case ast.Compare(left, [relation], [right]):
+                return not _RELATIONS[type(relation)](_simple(left, frame), _simple(right, frame))
+        return not _simple(test, frame)
+    except Exception:  # as in value_of
+        return False
+
+
+def _simple(node: ast.expr, frame: FrameType) -> Any:
+    if type(value := _value(node, frame)) not in _SIMPLE:
+        raise LookupError
+    return value
 
 
 def is_about_shapes(node: ast.expr, frame: FrameType) -> bool:

@@ -27,12 +27,13 @@ from dpaudit.observe.model_calls import observing_model_calls
 from dpaudit.observe.optimizers import StepParts, observing_optimizers, skips_step
 from dpaudit.processes import pacing
 from dpaudit.processes.merging import script_cut_short
-from dpaudit.processes.plan import DEFAULT_SECONDS, DEFAULT_STEPS, Jumps
+from dpaudit.processes.plan import DEFAULT_SECONDS, DEFAULT_STEPS, QUICK, Jumps
 from dpaudit.processes.quick import agreement, counters, loop_source, passes, running_loops
 from dpaudit.processes.quick.agreement import Decision, user_stack
-from dpaudit.processes.quick.conditions import Conditions, Unit
+from dpaudit.processes.quick.conditions import Conditions
 from dpaudit.processes.quick.counters import Counter
 from dpaudit.processes.quick.growth import Growth, GrowthMeter, Totals
+from dpaudit.processes.quick.ramps import Unit
 from dpaudit.report import wording
 from dpaudit.report.records import NotChecked
 
@@ -51,8 +52,9 @@ class _FastForward:
 
     def __init__(self, session: Session, jumps: Jumps, ends: bool) -> None:
         self._session, self._jumps, self._ends = session, jumps, ends
-        self.conditions = Conditions()
-        self.passes = passes.ShortPasses(session, self.conditions.paused)
+        self._now = dict.fromkeys(Unit, 0)
+        self.conditions = Conditions(self._now)
+        self.passes = passes.ShortPasses(session, self.conditions.paused, jumps.asked_by)
         self._leader = agreement.Leader(jumps.folder) if jumps.leads else None
         self._optimizer: int | None = None  # the id of the one whose steps count
         self._others: set[int] = set()  # those that have stepped since it did
@@ -60,7 +62,6 @@ class _FastForward:
         self._has_optimizer = self._is_broken = self._has_ended_streams = False
         self._model_call = ExitStack()
         self._steps = self._overflows = self._calls = 0  # real steps, skipped ones, and parallel calls since either
-        self._now = dict.fromkeys(Unit, 0)
         self._backwards_jumped = 0
         self._meter = GrowthMeter()
         self._jumped = dict.fromkeys(Unit, 0)  # as the report lists them
@@ -82,8 +83,11 @@ class _FastForward:
         if get_worker_info() is None and next(module.parameters(), None) is not None:
             self._began = self._began or time.monotonic()
             self._count(calls=1, training_calls=torch.is_grad_enabled() and module.training)
-        is_users = any(counters.users_modules(module))
-        self._model_call.enter_context(self.conditions.in_model() if is_users else self.conditions.paused())
+        if self._leader and get_worker_info() is None:
+            with self.conditions.paused(), self._session.guarded("the counters in a library's model"), taps.paused():
+                self.conditions.libraries.note_call(module, dict(enumerate(args)) | kwargs, self._steps)
+        is_watched = self.conditions.libraries.files or any(counters.modules_by(frames.USER, module))
+        self._model_call.enter_context(self.conditions.in_model() if is_watched else self.conditions.paused())
         return True
 
     def leave_model(self, module: nn.Module, output: Any, returned: bool) -> None:
@@ -193,7 +197,7 @@ class _FastForward:
             current = self._read(stack)
         self._meter.mark(unit, current, self._totals)
         coming = self.conditions.coming(self._now)
-        pacing.is_condition_due = any(due == [1, Unit.STEP] and condition.is_users for *due, condition in coming)
+        pacing.is_condition_due = any(due == [1, Unit.STEP] and condition.is_trainings for *due, condition in coming)
 
     def _counting(self, unit: Unit, growth: Growth) -> dict[str, int]:
         """Return the steady counters that count epochs, steps or batches, or grow as a tested value does."""
@@ -255,9 +259,9 @@ class _FastForward:
             self._now[unit] += units
             self._last_news = self._steps
         if unit is Unit.EPOCH or not any(map(passes.is_sized, growth.loops)):
-            self._session.withdraw(NotChecked(wording.count(self._jumped[unit], unit.value), passes.SKIPPED))
+            self._session.withdraw(NotChecked(wording.count(self._jumped[unit], unit.value), self.passes.skip_reason))
             self._jumped[unit] += units
-            self._session.skip(wording.count(self._jumped[unit], unit.value), passes.SKIPPED)
+            self._session.skip(wording.count(self._jumped[unit], unit.value), self.passes.skip_reason)
 
     # The end.
 
@@ -276,12 +280,13 @@ class _FastForward:
         is_in_first_stream = any(map(passes.is_stream, growth.loops)) and not self._has_ended_streams
         is_idle = self._steps - self._last_news >= IDLE_STEPS and not (is_waiting or is_in_first_stream)
         if is_idle and not loop_source.has_more_to_run(user_stack(), self.conditions.lines_run):
-            return script_cut_short(f"--quick ended it after {self._steps} optimizer steps; nothing follows its loop")
+            reason = f"{self._jumps.asked_by} ended it after {self._steps} optimizer steps; nothing follows its loop"
+            return script_cut_short(reason)
         return None
 
     def _out_of_time(self, condition: frames.Site | None) -> NotChecked:
         missed = f"the condition at {line(frames.location(condition))} was due" if condition else "its end"
-        reason = f"--quick's time ran out at {line(frames.here())}, before {missed}; {_MORE_TIME}"
+        reason = f"{self._jumps.asked_by}'s time ran out at {line(frames.here())}, before {missed}; {_MORE_TIME}"
         return script_cut_short(reason, "inconclusive")
 
     def conclude(self) -> None:
@@ -289,27 +294,27 @@ class _FastForward:
         self.conditions.pause()
         if not (self._leader and (pacing.has_jumped or self._end)) or os.environ.get("RANK", "0") != "0":
             return
+        name = self._jumps.asked_by
+        otherwise = f", or leave out {name}" if name == QUICK else ""
         if not running_loops.is_supported():
             newest = ".".join(map(str, running_loops.NEWEST_PYTHON))
             self._session.skip(
-                "jumps in `for` loops", f"--quick makes them only in CPython up to {newest}, with the GIL"
+                "jumps in `for` loops", f"{name} makes them only in CPython up to {newest}, with the GIL"
             )
         waiting = self.conditions.not_reached(is_cut_short=self._end is not None)
         for place in waiting:
-            reason = (
-                "--quick could not move the script on to where it is due; make it come sooner, or leave out --quick"
-            )
+            reason = f"{name} could not move the script on to where it is due; make it come sooner{otherwise}"
             self._session.skip(f"the condition at {line(place)}", reason)
         for made_at in dict.fromkeys(self.passes.unread.values()):
             what = f"the DataLoader made at {line(made_at)}"
             if waiting and not (self._end and self._end.kind == "inconclusive"):
                 reason = (
-                    f"it was never read, perhaps because --quick did not wait for {line(waiting[0])}; make that come "
-                    "sooner with the script's own options, or leave out --quick"
+                    f"it was never read, perhaps because {name} did not wait for {line(waiting[0])}; make that come "
+                    f"sooner with the script's own options{otherwise}"
                 )
                 self._session.skip(what, reason, "inconclusive")
             elif self._end:
-                reason = "--quick ended the script before it was read; shorten it with its own options instead"
+                reason = f"{name} ended the script before it was read; shorten it with its own options instead"
                 self._session.skip(what, reason, "inconclusive")
             else:
                 self._session.skip(what, "the script reached its end without reading it")

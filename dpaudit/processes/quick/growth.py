@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from dpaudit.processes.quick.conditions import Unit
 from dpaudit.processes.quick.counters import Counter
+from dpaudit.processes.quick.ramps import Unit
 
 MOST_SETTLING_STEPS = 2  # after which the loops' pace counts as irregular
 MOST_PREFETCHED = 16  # steps that an epoch may have left when a prefetcher has read its last batch

@@ -25,7 +25,6 @@ __tracebackhide__ = True
 HEAD = 2  # batches of an evaluation before its last
 LONG_HEAD = 256  # the same for a pass that may be accumulating gradients, but comes to no step
 STREAM_HEAD = 24  # batches of an evaluation whose length is not known
-SKIPPED = "--quick skipped them"
 _SIZED, _STREAM = "<pass>", "<stream>"  # how the names of the passes' counters begin
 
 
@@ -64,9 +63,10 @@ class _ShortPass:
 class ShortPasses(LoaderListener):
     """The passes of one process. Enter it before the other observers, which then see only the batches that are kept."""
 
-    def __init__(self, session: Session, loading: Callable[[], AbstractContextManager[None]]) -> None:
-        """``loading`` makes the block in which each batch is loaded."""
-        self._session, self._loading = session, loading
+    def __init__(self, session: Session, loading: Callable[[], AbstractContextManager[None]], asked_by: str) -> None:
+        """``loading`` makes the block in which each batch is loaded. ``asked_by`` is as in ``Jumps``."""
+        self._session, self._loading, self._asked_by = session, loading, asked_by
+        self.skip_reason = f"{asked_by} skipped them"
         self._lengths, self._true_lengths = LengthExchange("declared"), LengthExchange("true")
         self._passes: weakref.WeakKeyDictionary[LoaderPass, _ShortPass] = weakref.WeakKeyDictionary()
         self._streams_ended_at = 0  # by the monotonic clock, in nanoseconds
@@ -151,7 +151,7 @@ class ShortPasses(LoaderListener):
             self._session.skip(
                 f"uneven-steps in the loop at {line(short_pass.place)}",
                 f"the ranks' samplers ended after {wording.listing(sorted(lengths))} batches, although len(loader) is "
-                "larger; such a job hangs unless the loop evens them out, which a run without --quick shows",
+                "larger; such a job hangs unless the loop evens them out, which only a whole run shows",
                 "inconclusive",
             )
 
@@ -177,8 +177,8 @@ class ShortPasses(LoaderListener):
             short_pass.last = max(last, short_pass.position + 1)
             self._session.skip(
                 f"uneven-steps in the loop at {line(short_pass.place)}",
-                f"the ranks' loaders have {wording.listing(sorted(short_pass.lengths))} batches; only a run without "
-                "--quick shows whether the loop evens them out",
+                f"the ranks' loaders have {wording.listing(sorted(short_pass.lengths))} batches; only a whole run "
+                "shows whether the loop evens them out",
             )
 
     def _skip(self, short_pass: _ShortPass, batches: int) -> None:
@@ -189,14 +189,16 @@ class ShortPasses(LoaderListener):
         what = f"{short_pass.skipped} of the {short_pass.length} batches in the loop at {line(short_pass.place)}"
         if earlier := self._entries.get(loop := (short_pass.place, short_pass.length)):
             self._session.withdraw(earlier)
-        self._entries[loop] = NotChecked(what, SKIPPED)
+        self._entries[loop] = NotChecked(what, self.skip_reason)
         self._session.note(self._entries[loop])
 
     def next_batch(self, loader_pass: LoaderPass, load: Callable[[], Any]) -> Any:
         """Return the next batch, or end a pass whose length is not known."""
         short_pass = self._passes[loader_pass]
         if short_pass.length is None and self._is_over(loader_pass, short_pass):
-            self._session.skip(f"the rest of the stream at {line(short_pass.place)}", "--quick ended it early")
+            self._session.skip(
+                f"the rest of the stream at {line(short_pass.place)}", f"{self._asked_by} ended it early"
+            )
             raise StopIteration
         with self._loading():
             if loader_pass.is_stream:

@@ -91,9 +91,10 @@ def progress(iterator: Any) -> Progress | None:
 
 def assign(frame: FrameType, name: str, value: object) -> None:
     """Set a variable of a running function."""
+    arguments = ctypes.py_object(frame), ctypes.c_int(0)  # made first: a call between the next two lets threads run
     frame.f_locals[name] = value
     if sys.version_info < (3, 13):
-        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
+        ctypes.pythonapi.PyFrame_LocalsToFast(*arguments)
 
 
 def _is_finalizing(callees: list[FrameType]) -> bool:

@@ -107,18 +107,31 @@ def test_a_comprehension_keeps_its_variable_beside_an_outer_one_of_that_name():
     def loop(training):
         for _ in range(20):
             training.step()
-            doubled = [2 * item for item in range(3) if item < 5]
+            doubled = [
+                2 * item
+                for item in range(3)
+                if item < 5
+            ]  # fmt: skip
             training.log.add(("end", *doubled, item))
 
     assert quickly(loop)[0].events("end") == [(0, 2, 4, 7)]
 
 
-def test_a_function_may_edit_its_locals_and_a_class_may_name_its_class():
+def test_a_function_may_edit_its_locals():
     def options(rate, decay):
         chosen = locals()
         del chosen["decay"]
         return tuple(chosen)
 
+    def loop(training):
+        for _ in range(20):
+            training.step()
+            training.log.add(("end", *options(1, 2)))
+
+    assert quickly(loop)[0].events("end") == [("rate",)]
+
+
+def test_a_class_may_name_another_as_its_own():
     def loop(training):
         for _ in range(20):
             training.step()
@@ -129,9 +142,9 @@ def test_a_function_may_edit_its_locals_and_a_class_may_name_its_class():
                 def __init__(self):
                     super().__init__()
 
-            training.log.add(("end", *options(1, 2), isinstance(Proxy(), int)))
+            training.log.add(("end", isinstance(Proxy(), int)))
 
-    assert quickly(loop)[0].events("end") == [("rate", True)]
+    assert quickly(loop)[0].events("end") == [(True,)]
 
 
 def test_what_a_thread_assigns_to_a_shared_variable_is_not_undone():

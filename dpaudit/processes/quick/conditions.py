@@ -107,8 +107,8 @@ class Condition:
 
     @property
     def has_moving_limit(self) -> bool:
-        """Whether its right side is another counter. One that has moved once, as in ``last + 1000``, is waited for."""
-        return self.limit_moves > 1
+        """Whether its right side is another counter. A training's own may move once, as ``last + 1000`` does."""
+        return self.limit_moves > (1 if self.is_trainings else 0)
 
     @property
     def is_periodic(self) -> bool:

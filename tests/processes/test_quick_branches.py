@@ -93,6 +93,7 @@ def test_a_branch_that_no_jump_could_aim_at_is_listed(tmp_path, lines):
     [
         ["args.debug", "args.debug and step & 4095 == 0", "args.every > 0 and step & args.every", "args.mode == 'x'"],
         ["args.last is not None and step >= args.last", "step == args.last", "args.every and step % args.every == 0"],
+        ["bool(args.last) and is_time(step + args.last)"],
         ["not math.isfinite(loss)", "loss > 100", "0.5 < loss < 0.50001", "math.isnan(loss * 2)"],
         ["step % 50_000 == 0", "is_time(step)", "progress > 2", "epoch == 40", "step == 0", "epoch in (50, 60)"],
     ],

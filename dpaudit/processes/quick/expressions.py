@@ -138,6 +138,8 @@ def is_false(test: ast.expr, frame: FrameType) -> bool:
         match test:
             case ast.UnaryOp(ast.Not(), operand):
                 return bool(_simple(operand, frame))
+            case ast.Call(_, [setting], []):  # as in `exists(args.every)`
+                return _value(setting, frame) is None
             case ast.Compare(left, [relation], [right]):
                 return not _RELATIONS[type(relation)](_simple(left, frame), _simple(right, frame))
         return not _simple(test, frame)

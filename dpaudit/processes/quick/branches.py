@@ -28,7 +28,7 @@ class Branch(NamedTuple):
 @cache
 def branches_in(file: str) -> dict[int, Branch]:
     """Return the ``if`` statements of a source file, by each line of their tests."""
-    found = {}
+    found: dict[int, Branch] = {}
     for scope in ast.walk(parse(file)):  # an inner function comes later, and so has the last word
         if isinstance(scope, ast.Module | ast.FunctionDef):
             nodes = list(ast.walk(scope))

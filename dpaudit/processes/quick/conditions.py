@@ -315,7 +315,7 @@ class Conditions:
             ):
                 return
             left = None
-        right = (expressions.milestones if test.kind == "among" else expressions.value_of)(test.right, frame)
+        right: Any = (expressions.milestones if test.kind == "among" else expressions.value_of)(test.right, frame)
         if type(right) not in ((list,) if test.kind == "among" else (int, float)):
             if test.kind != "multiple":
                 return

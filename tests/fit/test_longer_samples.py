@@ -67,13 +67,13 @@ def to_multiple_of_64(samples):
     "make_loader",
     [
         lambda: padded(batch_sampler=Buckets(range(400)))(),
-        lambda: padded(batch_sampler=Buckets(range(400)), num_workers=1)(),
+        lambda: padded(batch_sampler=Buckets(range(400)), num_workers=1, multiprocessing_context="fork")(),
         padded(batch_size=4, sampler=SubsetRandomSampler(range(100, 300))),
         padded(batch_sampler=list(BatchSampler(range(400), 4, False))),
         padded(batch_size=None, collate_fn=None),
         padded([sample[index % 7 :] for index, sample in enumerate(SAMPLES)], to_multiple_of_64, batch_size=1),
         padded(Stream(SAMPLES), batch_size=4),
-        padded(Stream(SAMPLES), batch_size=4, num_workers=1),
+        padded(Stream(SAMPLES), batch_size=4, num_workers=1, multiprocessing_context="fork"),
     ],
 )
 def test_the_longer_sample_is_in_one_of_the_first_two_batches(make_loader, monkeypatch):

@@ -66,8 +66,12 @@ def _unpickle(machine: Machine, original: Any, data: bytes) -> Any:
     """Return an unpickled storage, tagged with the GPU whose index ``_save`` appended."""
     if not data.endswith(_TRAILER, 0, -1):
         return original(data)
+
+    def to_backing(read: Any, location: str) -> Any:
+        return read.to(device=machine.backing)
+
     with seen_by_this_thread(None):  # the pickle names the backing device, which may be a real cuda:0
-        storage = torch.load(io.BytesIO(data), lambda read, _: read.to(device=machine.backing), weights_only=False)
+        storage = torch.load(io.BytesIO(data), to_backing, weights_only=False)
     machine.place(private_tensors.untyped(storage), data[-1], "unpickled")
     return storage
 

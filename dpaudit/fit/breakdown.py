@@ -123,11 +123,13 @@ class Breakdown:
         return tuple(sorted((saving for saving in worthwhile if saving.size >= least), key=lambda saving: -saving.size))
 
     def _without(self, blocks: Mapping[Block, float]) -> int:
-        """Return how far the peak falls if each of these blocks loses that share of its size.
+        """Return how much less is needed if each of these blocks loses that share of its size.
 
         The peak may move to another phase, so the saving is often less than what those blocks hold at the old one.
+        Fragmentation is taken to fall in proportion.
         """
-        return self._peak - peak_of(self._events, blocks)[0]
+        fall = self._peak - peak_of(self._events, blocks)[0]
+        return fall and fall * self._forecast.measured_limit // self._peak
 
     def _savings(self, neighbours: Sequence[Forecast]) -> Iterator[tuple[str, int]]:
         forecast, trace, sizes = self._forecast, self._forecast.trace, self.moment.sizes

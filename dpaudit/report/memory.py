@@ -74,4 +74,4 @@ def tensor_rows(gpu: GpuMemory) -> Iterator[list[str]]:
 
 def savings(gpu: GpuMemory) -> list[str]:
     """Return a line for each change that would lower the peak."""
-    return [f"{saving.change}: saves at most {size(saving.size)}" for saving in gpu.savings]
+    return [f"{saving.change}: saves up to about {size(saving.size)}" for saving in gpu.savings]

@@ -286,7 +286,10 @@ def test_each_rank_holds_its_share(fit, way, ranks, weights, state):
     )
     advice = {saving.change: saving.size for saving in report.memory[0].savings if "FSDP" in saving.change}
     if way == "zero":  # the optimizer's state is sharded already
-        assert advice == {"sharding the weights too, with ZeRO-3 or FSDP": pytest.approx(2 * GIB * (1 - 1 / ranks))}
+        gpu = report.memory[0]
+        reserved = gpu.needed - gpu.overhead
+        saved = 2 * GIB * (1 - 1 / ranks) * reserved / (reserved - parts(gpu).get("fragmentation", 0))
+        assert advice == {"sharding the weights too, with ZeRO-3 or FSDP": pytest.approx(saved)}
     if way == "fsdp2":
         assert report.calls[0].parameters[0].chunks == ((256, 4096),) * 64
 

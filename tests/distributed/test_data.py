@@ -154,7 +154,8 @@ def with_side_loaders(rank):
         anchors, labels = next(iter(bank))
         step(model, sgd(model), torch.cat([x, anchors]), torch.cat([y, labels]))
     sampler.set_epoch(3)
-    train_on_both(zip(cycle(DataLoader(dataset(16), 4)), loader, strict=False))
+    for (more_noise, _), (x, y) in zip(cycle(DataLoader(dataset(16), 4)), loader, strict=False):
+        step(model, sgd(model), x + more_noise, y)
 
 
 def seeded(seed):
@@ -166,6 +167,18 @@ def test_a_side_loader_may_be_the_same_on_all_ranks():
     assert outcome.is_quiet()
     infos = [finding for finding in outcome.report.findings if "a second loader" in finding.message]
     assert len({finding.location for finding in infos}) == 2, outcome.report
+
+
+def with_a_second_set_to_train_on(rank):
+    labelled = endless(DataLoader(dataset(20), 4))  # culprit
+    model = DDP(net())
+    for x, y in DataLoader(dataset(), 4, sampler=DistributedSampler(dataset())):
+        more_x, more_y = next(labelled)
+        step(model, sgd(model), torch.cat([x, more_x]), torch.cat([y, more_y]))
+
+
+def test_a_second_loader_whose_samples_are_trained_on_must_be_divided():
+    run(with_a_second_set_to_train_on).blames("duplicate-data", "train on the same samples of a second loader")
 
 
 def main_loaders_beside_others(rank):

@@ -34,7 +34,7 @@ def duplicates(job: Job, provisional: bool) -> Iterator[Outcome]:
             if not provisional or all(
                 seen.ended or seen.batches >= tolerances.SETTLED_BATCHES for seen in passes.values()
             ):
-                yield from _duplicates_in_training(passes, loops, provisional)
+                yield from _duplicates_in_training(passes, loops, models, provisional)
         # A loader is better evidence than the inputs, and it takes a few steps to see whether one feeds the model.
         trained = [seen for rank in models for seen in job[rank].passes if seen.trained]
         too_early = provisional and trained and model.syncs < tolerances.SETTLED_BATCHES
@@ -52,7 +52,7 @@ def duplicates(job: Job, provisional: bool) -> Iterator[Outcome]:
 
 
 def _duplicates_in_training(
-    passes: dict[int, Pass], loops: list[dict[int, Pass]], provisional: bool
+    passes: dict[int, Pass], loops: list[dict[int, Pass]], models: dict[int, Model], provisional: bool
 ) -> Iterator[Outcome]:
     """Yield a training pass's overlap. It is no fault if all ranks add the same side batch to batches that differ."""
     lead = first(passes)
@@ -63,10 +63,25 @@ def _duplicates_in_training(
         elif not provisional:  # which loader is the main one shows only as they end and start again
             mains = main_passes(passes, loops)
             repeated = [main for main in mains if any(isinstance(each, Finding) for each in _duplicates_in_pass(main))]
-            if mains and not repeated:
+            if mains and not repeated and _trains_on_side_samples(models, lead, loops):
+                message = f"{who(outcome.ranks)} train on the same samples of a second loader"
+                yield replace(outcome, severity="warning", message=message)
+            elif mains and not repeated:
                 yield _as_side_loader(outcome, first(mains[0]))
             elif not any(first(main).fed for main in repeated):  # or else the main loader has the finding
                 yield outcome
+
+
+def _trains_on_side_samples(models: dict[int, Model], side: Pass, loops: list[dict[int, Pass]]) -> bool:
+    """Return whether the model takes a side loader's samples as they are, and others from step to step.
+
+    Then they are training data. Noise is mixed into each rank's samples, and anchors are the same in each step.
+    """
+    inputs = zip(*(unpack(model.rows) for model in models.values()), strict=False)
+    shared = [rows[0] for rows in inputs if len(set(rows)) == 1]
+    side_batches = {seen.loader: seen.batch_size for seen in map(first, loops) if seen.read_beside}
+    is_beyond_chance = 2 * len(shared) >= side.batch_size * first(models).batches
+    return is_beyond_chance and len(set(shared)) > max(side.batch_size, *side_batches.values())
 
 
 def _as_side_loader(duplicate: Finding, main: Pass) -> Finding:

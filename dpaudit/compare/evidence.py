@@ -189,7 +189,7 @@ class LoadGap:
 
 @dataclass(frozen=True)
 class MetricGap:
-    """A reported number that differs."""
+    """A reported number that differs, or that agrees only by chance."""
 
     step: int
     label: str
@@ -201,6 +201,7 @@ class MetricGap:
     of_training: bool = False  # it is a training loss, not an evaluation's result
     padding: float = 0.0  # the share of the samples that the ranks evaluated twice
     pooled_at: Location | None = None  # the ranks' first collective after the evaluation began, other than a barrier
+    is_tie: bool = False  # the values agree, but the rank has computed its own from its share alone
 
 
 class MetricKey(NamedTuple):

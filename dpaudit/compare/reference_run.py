@@ -26,7 +26,7 @@ from dpaudit.compare.checks.origin import Trace
 from dpaudit.compare.checks.phases import Phases
 from dpaudit.compare.checks.schedule_length import ScheduleLength
 from dpaudit.compare.checks.step_checks import StepChecks
-from dpaudit.compare.events import weights
+from dpaudit.compare.events import step_facts, weights
 from dpaudit.compare.events.batch_data import data_among
 from dpaudit.compare.events.callbacks import MODEL, Callbacks
 from dpaudit.compare.events.hooks import watching
@@ -35,7 +35,7 @@ from dpaudit.compare.events.reported_numbers import ReportedNumber
 from dpaudit.compare.events.rng import seed_everything
 from dpaudit.compare.events.summaries import Summary
 from dpaudit.compare.events.tape import TapeEnded
-from dpaudit.compare.evidence import Evidence, LoadGap, Pair, Record, SplitByHand, Unequal
+from dpaudit.compare.evidence import ComparedStep, EqualGradient, Evidence, LoadGap, Pair, Record, SplitByHand, Unequal
 from dpaudit.compare.folder import EVIDENCE, OTHER_RANKS, PROGRAM, RANKS_ENDED, STATUS, Folder, Status
 from dpaudit.compare.reference import last_writer, one_device
 from dpaudit.compare.reference.constants import ConstantLog
@@ -85,6 +85,7 @@ class Reference(Callbacks):
         self._evaluated: WeakSet[nn.Module] = WeakSet()  # the models that were evaluated in this window
         self._constants = ConstantLog(state)
         self._trains_by_hand = False
+        self._only_makes_state = False  # the running step, which then counts as a part of the first
 
     @property
     def step(self) -> int:
@@ -332,8 +333,10 @@ class Reference(Callbacks):
         self._set(ranks=state.tape.world)
         self._statistics.before_step()
         state.unequal |= unequal_work.reasons(state, [event.facts for event in events])
+        self._only_makes_state = step_facts.only_makes_state(optimizer, self.facts, self.step)
         result = self._step_checks.before_step(optimizer, self.facts, self._trace)
-        self._add(*result.records)
+        uncounted = (ComparedStep, EqualGradient) if self._only_makes_state else ()
+        self._add(*(record for record in result.records if not isinstance(record, uncounted)))
         if not self.facts.continues:
             self.schedule.on_optimizer_step(optimizer, state.batch)
         if state.shards.cuts and self.step == 1:
@@ -351,6 +354,8 @@ class Reference(Callbacks):
         if 0 < self._folder.widened_steps <= self._evidence.steps:
             self._stop()
         self._state.advance()
+        if self._only_makes_state and not self.facts.continues:
+            self._state.continue_step()
         self._last_trace, self._trace = self._trace, Trace(self._state)
         if time.monotonic() > self._saved_at + SAVED_EVERY:
             self.save()

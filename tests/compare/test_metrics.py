@@ -34,6 +34,18 @@ def test_a_metric_is_found_under_any_label_and_wherever_it_goes(way, label):
     only(reporting(way, "bug", label), "metric-mismatch", f"`{label}`", marked=way)
 
 
+def test_a_metric_of_one_ranks_share_is_found_although_it_equals_one_devices():
+    through_numpy, by_batch = loud(report := on_ranks("ties.py", "bug"))
+    assert by_batch.message == "`not_at_all` covers only rank 0's share of the samples", report
+    assert by_batch.location.source.endswith("# accuracy") and "48 of the 96" in str(by_batch.notes), report
+    assert through_numpy.message.startswith("`through_numpy` covers only") and not report.undecided, report
+
+
+def test_a_tie_is_no_finding_however_the_metric_is_pooled():
+    assert_equal(report := on_ranks("ties.py", "gpus", gpus=2), steps=8)
+    assert {"in_each_batch", "on_the_whole_set", "beside_the_share"} <= set(report.coverage.metrics), report
+
+
 def test_batch_norm_statistics_may_be_averaged_over_the_ranks_but_not_summed():
     assert_equal(report := habit("averaged_statistics"))
     assert report.coverage.metrics == ("val loss",), report

@@ -56,6 +56,13 @@ def test_faults(words, rule, advice, marked):
 def test_zero(words, steps, row):
     assert_equal(report := on_ranks("with_deepspeed.py", *words, gpus=2), steps)
     assert row in printed(report) and "torch.compile" not in printed(report)
+    assert "zero_to" not in str(report.coverage.not_compared)  # DeepSpeed copies these scripts into a checkpoint
+
+
+@needs_deepspeed
+def test_a_whole_flat_copy_counts_as_its_parameters_and_the_step_that_makes_the_state_does_not_count():
+    assert_equal(report := on_ranks("with_deepspeed.py", "0", "bf16", gpus=2))
+    assert report.compared.startswith("4 steps, 7 parameters") and report.coverage.nonzero_steps == 4, report
 
 
 @needs_deepspeed

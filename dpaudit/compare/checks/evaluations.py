@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from dpaudit.compare.checks.picked_samples import PickedSamples
 from dpaudit.compare.events.lines import calling_line, here
-from dpaudit.compare.events.reported_numbers import ReportedNumber
+from dpaudit.compare.events.reported_numbers import SMALL, ReportedNumber
 from dpaudit.compare.reference import last_writer
 from dpaudit.compare.reference.replay_state import ReplayState
 from dpaudit.core import frames, tolerances
@@ -29,10 +29,8 @@ from dpaudit.observe.loaders import LoaderPass
 from dpaudit.processes.quick import running_loops
 from dpaudit.report.records import Location
 
-SMALL = 16  # elements of a tensor whose values are followed into Python
+PREFETCHED = 2  # batches by which loading may be ahead of the model
 MOST_PICKED = 256  # values that are remembered of one tensor of picked samples
-FORMATS = ("__format__", "__repr__")
-CONVERSIONS = frozenset(["item", "tolist", "numpy", "__array__", "__float__", "__int__", "__bool__", *FORMATS])
 
 _SOURCE: StorageTag[int] = StorageTag("dpaudit_source")
 EVALUATION, TRAINING = 1, 2  # what a tensor was computed from; the larger wins
@@ -100,7 +98,8 @@ class Evaluation:
     loop: int | None = None  # the id of that function's iterator, if the pass outlives the evaluation
     samples: int = 0
     batches: int = 0
-    batch_size: int = 0
+    batch_size: int = 0  # of the batch that is being evaluated
+    latest_sizes: tuple[int, ...] = ()  # of the last that were loaded, which a prefetcher has not all passed on
     repeats: int = 0  # samples that the ranks read twice, to even out their shards
     is_at_last_batch: bool = False
     has_outputs: bool = False
@@ -218,7 +217,15 @@ class Evaluations:
         evaluation = self._evaluations[-1]
         evaluation.batch_size, evaluation.samples = size, evaluation.samples + size
         evaluation.batches += 1
+        evaluation.latest_sizes = (*evaluation.latest_sizes[-PREFETCHED:], size)
         return evaluation
+
+    def on_input(self, data: Sequence[Tensor]) -> None:
+        """Note which of the batches that were loaded last a model evaluates now, by its size."""
+        with private_dispatcher.unobserved():
+            for evaluation in self.current[:1]:
+                if data and len(data[0]) in evaluation.latest_sizes:
+                    evaluation.batch_size = len(data[0])
 
     def on_output(self, outputs: Sequence[Tensor]) -> None:
         """Note the first scalar that the model returned, which may be its batch's mean loss."""

@@ -4,8 +4,8 @@ import math
 from collections import defaultdict
 from collections.abc import Container, Iterable
 
-from dpaudit.compare.checks.evaluations import SMALL, Evaluations
-from dpaudit.compare.events.reported_numbers import ReportedNumber
+from dpaudit.compare.checks.evaluations import Evaluations
+from dpaudit.compare.events.reported_numbers import SMALL, ReportedNumber
 from dpaudit.compare.events.written_files import is_written_file
 from dpaudit.compare.evidence import MetricKey
 from dpaudit.report.records import Location

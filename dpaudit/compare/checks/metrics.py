@@ -2,6 +2,7 @@
 
 A number that differs is a gap only if it is an evaluation's result. Where that is not certain, it becomes a
 ``MetricCandidate``, which ``solo/metrics.py`` measures. Labels pair the numbers of the two runs, and decide nothing.
+A number that agrees becomes a candidate too, if ``ties.py`` shows that it is of one rank's share.
 """
 
 import math
@@ -15,6 +16,7 @@ from torch import Tensor
 from dpaudit.compare.checks.evaluations import Evaluations, Extracted
 from dpaudit.compare.checks.listings import Listings, Series
 from dpaudit.compare.checks.losses import Losses
+from dpaudit.compare.checks.ties import RankNumbers, evaluated_samples
 from dpaudit.compare.collecting import counted
 from dpaudit.compare.events.batch_data import sample_digests
 from dpaudit.compare.events.clocks import is_rate
@@ -89,6 +91,7 @@ class MetricChecks:
         self._compared: dict[Hashable, str] = {}
         self._gaps: Mapping[Hashable, Recurring[MetricGap]] = {}
         self._candidates: dict[MetricKey, MetricCandidate] = {}
+        self._ties: dict[MetricKey, MetricCandidate | None] = {}  # None once it has been seen not to be local
         self._unmatched: dict[MetricKey, int] = {}  # results that no rank reports, with the step of the first
         self._ranks_only: dict[Location | None, None] = {}
         self._skips: dict[NotChecked, None] = {}
@@ -103,13 +106,15 @@ class MetricChecks:
 
     def results(self) -> MetricResults:
         """Return what the windows that have closed have shown."""
+        differing = {key: candidate for key, candidate in self._candidates.items() if candidate.gap}
+        ties = {key: tie for key, tie in self._ties.items() if tie}
         return MetricResults(
             compared=dict(self._compared),
             gaps=dict(self._gaps),
             skips=tuple(self._skips),
             evaluations=self._evaluation_count,
             not_compared=tuple(self._not_compared),
-            candidates=tuple(self._candidates.values()),
+            candidates=tuple((self._candidates | ties | differing).values()),
             evaluated_at=self.evaluations.places,
             unmatched={key: step for key, step in self._unmatched.items() if key not in self._compared},
             ranks_only=tuple(place for place in self._ranks_only if place not in self._reporting_lines),
@@ -168,6 +173,8 @@ class MetricChecks:
         statistics = {event.facts for event in self._state.tape.heads("statistics")}
         has_local_statistics = len(statistics) > 1
         samples = {window.rank: self._evaluated_samples(window) for window in self._state.tape.windows}
+        windows, distinct = self._state.tape.windows, sum(each.samples for each in self.evaluations.current)
+        taken = {window.rank: RankNumbers(window, windows, distinct) for window in windows}
         agreeing: list[_Heard] = []
         differing: list[tuple[_Heard, MetricGap]] = []
         timings: deque[tuple[ReportedNumber, ReportedNumber]] = deque(maxlen=MOST_TIMINGS)
@@ -202,6 +209,8 @@ class MetricChecks:
                 < math.inf
             ):
                 agreeing.append(heard)
+                if heard.follows_evaluation and 0 < samples[rank].many < samples[rank].one_device:
+                    self._note_tie(heard, other, rank, taken[rank])
             elif values not in self._judged:
                 if number.has_digits() and len(self._judged) < MOST_PAIRS and series not in self._progress:
                     self._judged.add(values)
@@ -218,6 +227,17 @@ class MetricChecks:
             self._evaluation_count += self.evaluations.begun - self._begun_before
         self._begun_before = self.evaluations.begun
         self._heard, self._quota, self._samples, self._has_read_own_samples = [], Quota(), set(), False
+
+    def _note_tie(self, heard: _Heard, other: ReportedNumber, rank: int, taken: RankNumbers) -> None:
+        """Note a number that agrees, if the rank that reports it has computed it from its own share."""
+        if other.is_whole or heard.is_of_training or not (heard.sources or self._is_share(heard)):
+            return
+        if not (taken.has_only_its_share or (heard.sources and taken.may_be_local(other))):
+            if heard.sources:
+                self._ties[heard.key] = None  # so it has worked out by chance, if it did after another evaluation
+        elif heard.key not in self._ties and not taken.may_be_pooled(other):
+            gap = replace(self._gap(heard, Pair(other.value, heard.number.value), rank, False), is_tie=True)
+            self._ties[heard.key] = MetricCandidate(heard.key, gap.step, Recurring(gap), may_tie=self._is_share(heard))
 
     def _judge(self, agreeing: list[_Heard], differing: list[tuple[_Heard, MetricGap]], follows_state: bool) -> None:
         """Sort the numbers of a window near an evaluation into metrics, gaps, candidates and all else."""
@@ -275,8 +295,7 @@ class MetricChecks:
 
     def _evaluated_samples(self, window: Window) -> Pair:
         """Return how many samples this window's rank has evaluated, and how many the reference has."""
-        seen = sum(event.facts[0] for event in window.events.get("evaluation", ()))
-        return Pair(seen, sum(evaluation.samples for evaluation in self.evaluations.current))
+        return Pair(evaluated_samples(window), sum(evaluation.samples for evaluation in self.evaluations.current))
 
     def _gap(self, heard: _Heard, values: Pair, rank: int, may_be_pooled: bool) -> MetricGap:
         window = next(window for window in self._state.tape.windows if window.rank == rank)
@@ -300,7 +319,7 @@ class MetricChecks:
         """Return the ranks' numbers in this window, and note those after an evaluation that the reference lacks."""
         theirs: dict[Series, _Theirs] = {}
         for window, place, event in self._number_events():
-            number, follows_evaluation, may_be_pooled = event.facts
+            number, follows_evaluation, may_be_pooled, _ = event.facts
             known = theirs.setdefault((place, number.label), _Theirs(window.rank, []))
             if known.rank == window.rank:
                 known.numbers.append(number)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from dpaudit.compare.checks import evaluations
 from dpaudit.compare.checks.evaluations import EVALUATION, TRAINING, Evaluations
 from dpaudit.compare.events.batch_data import tensors_of
+from dpaudit.compare.events.reported_numbers import CONVERSIONS, FORMATS
 from dpaudit.compare.reference.replay_state import ReplayState
 from dpaudit.compare.reference.row_order import BatchLayout
 from dpaudit.core import trees
@@ -59,6 +60,7 @@ class Phases:
         self._source = EVALUATION
         if self._evaluation_batch_step != self._state.step:
             self._evaluations.on_manual_batch(data)
+        self._evaluations.on_input(data)
         return True
 
     def leave_model(self, outputs: list[Tensor]) -> None:
@@ -73,8 +75,8 @@ class Phases:
         """Pass the operands' mark on to the result, or note the values that leave torch."""
         if in_model and self._source == TRAINING:
             return
-        if operation in evaluations.CONVERSIONS and operands:
-            self._evaluations.on_converted(operands[0], operation in evaluations.FORMATS)
+        if operation in CONVERSIONS and operands:
+            self._evaluations.on_converted(operands[0], operation in FORMATS)
         elif source := evaluations.source_of(operands) or (EVALUATION if in_model else None):
             if source == TRAINING and isinstance(result, Tensor) and result.requires_grad:
                 self._evaluations.on_training_use(operands)

@@ -11,6 +11,7 @@ import logging
 import os
 import sys
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -26,6 +27,8 @@ from dpaudit.core.patches import Patch, patched
 from dpaudit.core.torch_private import modes as private_modes
 
 __tracebackhide__ = True
+
+CLOCK_MARGIN = 60.0  # seconds by which a file's time may lag, or another rank may have begun earlier
 
 # Gets a report's numbers, which are read only as it asks for them, and the tensors among the values of a dict.
 Listener = Callable[[Iterator[ReportedNumber], list[Tensor]], object]
@@ -91,6 +94,7 @@ class _Sinks:
         self._listener, self._heard_files = listener, heard_files
         self._readers: defaultdict[object, TextReader] = defaultdict(TextReader)  # a file may be opened for each row
         self._is_in_line = False  # in `print` or logging, whose line is heard once, as a whole
+        self._began = time.time()
 
     @property
     def _is_heard(self) -> bool:
@@ -151,6 +155,12 @@ class _Sinks:
 
         return open_file
 
+    def on_copied(self, copy: Any, /, src: Any, *args: Any, **kwargs: Any) -> None:
+        """Take the copy of a file that is older than the run as heard. It holds no result, but code or settings."""
+        with suppress(OSError):  # a link may lead nowhere
+            if os.stat(src).st_mtime < self._began - CLOCK_MARGIN:
+                self._heard_files.add(os.path.realpath(os.fsdecode(copy)))
+
     def on_wandb_run(self, run: Any, /, *args: Any, **kwargs: Any) -> None:
         """Hear this run's ``log``, whatever its class. A disabled run has one of its own, which writes nothing."""
         hearing = self.dicts(_argument(0, "data"))
@@ -172,6 +182,7 @@ def listening(listener: Listener, heard_files: set[str]) -> Iterator[None]:
         ("logging", "Logger.handle", sinks.lines(_logged)),
         *(("sys", f"{name}.write", sinks.terminal(name)) for name in ("stdout", "stderr")),
         *((module, name, sinks.dicts(values_of)) for module, name, values_of in _DICT_SINKS),
+        ("shutil", "copyfile", notifying(after=sinks.on_copied)),
         ("wandb", "init", notifying(after=sinks.on_wandb_run)),
     ]
     with patched(Patch(module, "open", sinks.opening) for module in (builtins, io)), patched_on_import(rows):

@@ -17,7 +17,18 @@ from dpaudit.report.records import Location
 
 MOST_NUMBERS = 1000  # of each kind, that are compared of one line of the script between two steps; see Quota
 MOST_READ = 200_000  # of all kinds, that are read of it
-POOLED = "pooled"  # the tape's key for collectives after an evaluation has begun
+SMALL = 16  # elements of a tensor whose values are followed into Python
+FORMATS = ("__format__", "__repr__")
+CONVERSIONS = frozenset(["item", "tolist", "numpy", "__array__", "__float__", "__int__", "__bool__", *FORMATS])
+
+# The tape's keys for what a rank does after an evaluation has begun.
+POOLED = "pooled"  # collectives
+RECEIVED = "received"  # those of them that may bring it the results of other ranks
+TAKEN = "taken"  # values that leave torch
+OUT_OF_SIGHT = "out of sight"  # it may have got results of other ranks that cannot be followed
+WAITED = "waited"  # at a barrier, or in another way that may bring it such results
+WROTE_FILE = "wrote a file"
+
 _DEPTH = 5  # of dicts and lists; this also ends a cycle
 
 _TOKEN = re.compile(
@@ -60,6 +71,16 @@ class NumberFacts(NamedTuple):
     number: ReportedNumber
     follows_evaluation: bool
     may_be_pooled: bool  # a collective has come since that evaluation began
+    follows_wait: bool  # likewise
+
+
+class TakenValues(NamedTuple):
+    """The values of a small tensor that a rank takes out of torch after an evaluation has begun."""
+
+    stack: tuple[tuple[str, int], ...]  # files and lines
+    values: list[float]
+    is_pooled: bool  # a collective's result has gone into them
+    batches: int  # that the rank has evaluated in this window
 
 
 class Quota:

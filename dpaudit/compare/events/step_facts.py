@@ -9,6 +9,8 @@ from dpaudit.compare.events.rng import RngDigest
 from dpaudit.compare.events.weights import Tensors
 from dpaudit.compare.evidence import Origin
 from dpaudit.core.torch_private import dispatcher as private_dispatcher
+from dpaudit.core.torch_private import dtensor as private_dtensor
+from dpaudit.core.torch_private import tensors as private_tensors
 from dpaudit.observe.optimizers import Hyperparameters
 from dpaudit.report.records import Location
 
@@ -44,6 +46,19 @@ class StepFacts:
     scheduler_at: Location | None = None  # its first step, which most take as they are made
     seeded_at: dict[str, Location | None] = field(default_factory=dict)  # the host's generators
     optimizer_at: Location | None = None  # where it was built
+
+
+def only_makes_state(optimizer: Optimizer, facts: StepFacts, step: int) -> bool:
+    """Return whether this step comes before any backward and has no gradient, and so does not count.
+
+    DeepSpeed and a distributed checkpoint take one, to make the optimizer's state.
+    """
+    if step > 1 or facts.backward_at is not None:
+        return False
+    with private_dispatcher.unobserved():
+        gradients = [value.grad for group in optimizer.param_groups for value in group["params"]]
+        found = [private_dtensor.local_part(gradient) for gradient in gradients if gradient is not None]
+        return bool(found) and all(private_tensors.has_readable_values(part) and not part.any() for part in found)
 
 
 def line_of_step(facts: StepFacts) -> Location | None:

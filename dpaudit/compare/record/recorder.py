@@ -32,7 +32,9 @@ from dpaudit.compare.record import writing
 from dpaudit.compare.record.copies import Copies
 from dpaudit.compare.record.evaluating import noting_evaluations
 from dpaudit.compare.record.passes import RecordedPasses
+from dpaudit.compare.record.pooling import WAITS, Pooling
 from dpaudit.core import guard, taps
+from dpaudit.core.imports import patched_on_import
 from dpaudit.core.patches import Patch, patched
 from dpaudit.core.session import Session
 from dpaudit.core.torch_private import autograd as private_autograd
@@ -40,6 +42,7 @@ from dpaudit.core.torch_private import ddp as private_ddp
 from dpaudit.core.torch_private import dtensor as private_dtensor
 from dpaudit.core.torch_private.data_parallel import data_parallel_module
 from dpaudit.observe.collectives import CollectiveCall, observing_collectives
+from dpaudit.observe.files import observing_files
 from dpaudit.observe.loaders import LoaderPass
 from dpaudit.observe.optimizers import hyperparameters
 from dpaudit.processes.folder import IN_COMMAND, program_name
@@ -56,6 +59,7 @@ class Recorder(Callbacks):
         self._folder, self._session = folder, session
         self._tape = Writer(folder)
         self._passes = RecordedPasses(self._tape, self.datasets)
+        self._pooling = Pooling(self._tape)
         self._rank_and_world_size = Membership()
         self._is_under_join = False  # under join(), any rank may be the last that still steps
         self._devices: list[int] = []  # of the DataParallel whose replicas are running
@@ -69,6 +73,7 @@ class Recorder(Callbacks):
         self._stages: WeakSet[nn.Module] = WeakSet()  # of a pipeline, on this rank
         self._copies = Copies(folder, self.models, self._rank_and_world_size, lambda: self._has_the_weights)
         self._further_parts = 0  # of the steps so far, each of which has a window of its own
+        self._only_makes_state = False  # the running step, which then counts as a part of the first
 
     @property
     def step(self) -> int:
@@ -140,6 +145,7 @@ class Recorder(Callbacks):
             if not (torch.is_grad_enabled() and model.training):
                 self._passes.evaluated()
                 writing.record_evaluation(self._tape, data)
+                self._pooling.on_evaluation(data)
         if not model.training and self.models.statistics and model not in self._evaluated:
             self._evaluated.add(model)
             self._send_running_statistics(model)
@@ -163,6 +169,9 @@ class Recorder(Callbacks):
 
     def on_traced_result(self, operation: str, summary: Summary, operands: list[Tensor], result: Tensor) -> None:
         writing.record_result(self._tape, operation, summary)
+
+    def on_operation(self, operation: str, operands: list[Tensor], written: list[Tensor], result: Any) -> None:
+        self._pooling.on_operation(operation, operands, written, result)
 
     def after_backward(self) -> None:
         self._tape.window.backwards += 1
@@ -197,12 +206,14 @@ class Recorder(Callbacks):
                 self._tape.add(weights.OWN_STATISTICS, value=weights.read(self.models.running_statistics(tensors)))
         self._evaluated.clear()
         self._called.clear()
+        self._only_makes_state = step_facts.only_makes_state(optimizer, facts, self.step)
         self._tape.add("step", facts, shards.for_tape(self._trained, self._has_the_weights, gradients=True))
 
     def after_step(self, optimizer: Optimizer) -> None:
         self._send_weights("weights", self._trained)
         self._trained = {}
         self._close_window()
+        self._further_parts += self._only_makes_state and not self.facts.continues
 
     def _skip_step_after_join(self, *unused: Any) -> None:
         """Close an empty window: under ``join()`` this rank has run out of data, while the others step."""
@@ -216,7 +227,9 @@ class Recorder(Callbacks):
             self.note_dtypes(*(tensor.dtype for tensor in call.inputs))
             if self.is_traced:
                 self.facts.compression_error += sum(map(writing.half_precision_error, call.inputs))
-        elif "evaluation" in events and not (call.by_ddp or any(event.facts for event in events.get(POOLED, ()))):
+            return
+        self._pooling.on_collective(call, self.in_model)
+        if "evaluation" in events and not (call.by_ddp or any(event.facts for event in events.get(POOLED, ()))):
             self._tape.add(POOLED, None if call.operation == "barrier" else here())  # after which files may be read
 
     def _common_seed(self) -> int:
@@ -307,6 +320,7 @@ class Recorder(Callbacks):
 
     def on_report(self, place: Location | None, numbers: Iterator[ReportedNumber], tensors: list[Tensor]) -> None:
         self._rank_and_world_size()
+        self._pooling.on_converted(tensors)
         writing.record_numbers(self._tape, place, (number for _, number in self._quota.admit(place, numbers)))
 
     @contextmanager
@@ -325,6 +339,8 @@ class Recorder(Callbacks):
             watching(self),
             patched(patches),
             observing_collectives(self.guarded(self._on_collective)),
+            observing_files(self.guarded(self._pooling.on_file_written)),
+            patched_on_import((*wait, self.after(self._pooling.on_wait)) for wait in WAITS),
             taps.tap(nn.DataParallel, "parallel_apply", self._apply_replicas),
             self._passes.samples.keeping(has_custom_collate),
         ):

@@ -8,7 +8,7 @@ from torch import Tensor
 from dpaudit.compare.events.batch_data import DataFacts, data_key, sample_digests
 from dpaudit.compare.events.draw_facts import DrawFacts, draw_key, row_sums, row_sums_near
 from dpaudit.compare.events.lines import here
-from dpaudit.compare.events.reported_numbers import POOLED, NumberFacts, ReportedNumber
+from dpaudit.compare.events.reported_numbers import POOLED, WAITED, NumberFacts, ReportedNumber
 from dpaudit.compare.events.rng import RngDigest
 from dpaudit.compare.events.summaries import Summary
 from dpaudit.compare.events.tape import Writer
@@ -53,11 +53,9 @@ def record_result(tape: Writer, operation: str, summary: Summary) -> None:
 def record_numbers(tape: Writer, place: Location | None, numbers: Iterable[ReportedNumber]) -> None:
     """Write the numbers that a line reports, each with what has come before it in this window."""
     events = tape.window.events
+    follows_evaluation = "evaluation" in events and not is_written_file(place)
     for number in numbers:
-        tape.add(
-            ("number", place),
-            NumberFacts(number, "evaluation" in events and not is_written_file(place), POOLED in events),
-        )
+        tape.add(("number", place), NumberFacts(number, follows_evaluation, POOLED in events, WAITED in events))
 
 
 def record_evaluation(tape: Writer, data: Sequence[Tensor]) -> None:

@@ -65,7 +65,10 @@ class FlatCopies:
     def match(self, optimizer: Optimizer, trained: Tensors, tensors: Tensors, events: Sequence[Event]) -> Match | None:
         """Return what the ranks' loose tensors in ``events`` are, or None if they cannot be matched."""
         values = {event.rank: event.value for event in events}
-        if all(name in trained and trained[name].numel() == loose.numel() for name, loose in values.get(0, {}).items()):
+        loose = values.get(0, {})
+        is_whole = all(name in trained and trained[name].numel() == value.numel() for name, value in loose.items())
+        may_be_flat = len(loose) == len(trained) > 0 and all(value.ndim == 1 for value in loose.values())
+        if is_whole and not may_be_flat:
             self._overwritten = {name: value for name, value in self._overwritten.items() if name not in trained}
             return NO_MATCH
         matches, key = self._matches.setdefault(optimizer, {}), tuple(map(id, trained.values()))
@@ -73,7 +76,11 @@ class FlatCopies:
             taken = {piece.name for match in matches.values() for copy in match.theirs for piece in copy.layout.pieces}
             free = {name: tensor for name, tensor in _trainable(tensors).items() if name not in taken}
             storages = {event.rank: event.facts for event in events}
-            if (match := self._new_match(trained, tensors, free, values, storages)) is None:
+            match = self._new_match(trained, tensors, free, values, storages)
+            # A whole copy, as under ZeRO's stage 0, is taken apart only if it has several parameters in it.
+            if is_whole and not (match and any(len(layout.pieces) > 1 for layout in match.ours.values())):
+                match = NO_MATCH
+            if match is None:
                 return None
             matches[key] = match
         return matches[key]

@@ -100,7 +100,7 @@ class UndeclaredShards:
     @property
     def has_flat_shards(self) -> bool:
         """Whether the ranks' optimizer of the open step holds shards of a flat copy."""
-        return bool(self._match.theirs)
+        return any(len(copy.holders) > 1 for copy in self._match.theirs)
 
     def as_whole(self, ranks: Sequence[StepFacts]) -> list[StepFacts]:
         """Return the ranks' facts of the open step, with the names of whole tensors."""

@@ -107,10 +107,11 @@ def unsettled_numbers(evidence: Evidence, ending: Ending, ignored: Container[Fin
         why = "the time ran out before it was measured whether it is a metric; give more with --time-budget SECONDS"
     for place, gap in by_place.items():
         option = shlex.quote(f"metric-mismatch:{gap.label}" if gap.label else "metric-mismatch")
+        values = f"is {gap.values.many:.6g} on several devices and {gap.values.one_device:.6g} on one"
+        doubt = f"works out from rank {gap.rank}'s share of the samples alone" if gap.is_tie else values
         reason = (
-            f"it follows an evaluation, and is {gap.values.many:.6g} on several devices and "
-            f"{gap.values.one_device:.6g} on one; {why}. If it is a metric, compute it from the samples of all ranks; "
-            f"if not, add --ignore {option}"
+            f"it follows an evaluation, and {doubt}; {why}. "
+            f"If it is a metric, compute it from the samples of all ranks; if not, add --ignore {option}"
         )
         what = f"`{gap.label}`" if gap.label else "the number"
         yield NotChecked(f"{what} at {short_place(place)}", reason, "inconclusive")

@@ -275,9 +275,12 @@ class Messages:
         samples, place = first.samples, first.computed_at or first.reported_at
         factor = first.values.ratio
         others = list(dict.fromkeys(gap.first.label for gap in gaps))[1:]
+        name = f"`{first.label}`" if first.label else "a reported figure"
         return finding(
             "metric-mismatch",
-            f"{f'`{first.label}`' if first.label else 'a reported figure'} is {self.both(first.values)}",
+            f"{name} covers only rank {first.rank}'s share of the samples"
+            if first.is_tie
+            else f"{name} is {self.both(first.values)}",
             path=first.label,
             location=place,
             notes=[
@@ -286,8 +289,11 @@ class Messages:
                 f"rank {first.rank} evaluated {samples.many} of the {samples.one_device} samples"
                 if 0 < samples.many < samples.one_device
                 else "",
+                f"no collective went into it; it is {self.both(first.values)} only because the shares score alike here"
+                if first.is_tie
+                else "",
                 f"that is {factor:.3f} times as much{terms}"
-                if factor and (terms := self._in_terms_of_devices(factor))
+                if factor and not first.is_tie and (terms := self._in_terms_of_devices(factor))
                 else "",
                 f"also {listing(f'`{label}`' for label in others)}" if others else "",
             ],

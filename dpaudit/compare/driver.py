@@ -26,13 +26,14 @@ from dpaudit.compare.folder import (
     Folder,
     Status,
 )
-from dpaudit.compare.rules import doubts, widened
+from dpaudit.compare.rules import doubts, schedules, widened
 from dpaudit.compare.rules.causes import Causes, Check
 from dpaudit.compare.rules.coverage import Ending
 from dpaudit.compare.rules.reruns import Reruns, judge_all
 from dpaudit.compare.solo import counts as solo_counts
 from dpaudit.compare.solo import crashes as solo_crashes
 from dpaudit.compare.solo import metrics as solo_metrics
+from dpaudit.compare.solo import schedules as solo_schedules
 from dpaudit.compare.solo.runs import SoloRuns
 from dpaudit.isolation.cleanup import removed_afterwards
 from dpaudit.isolation.run import IsolatedRun, IsolationOptions, isolated_run
@@ -160,11 +161,13 @@ class Comparison:
     def _with_solo_runs(
         self, solo: SoloRuns, outcome: Outcome, evidence: Evidence, reruns: Reruns
     ) -> tuple[Evidence, Reruns]:
-        """Return the evidence with the answers that take a solo run: on a crash, a divisor, and what may be metrics."""
+        """Return the evidence with what takes a solo run: a crash, a divisor, a schedule, and what may be metrics."""
         if not Causes(outcome.report, has_replicas=False).may_explain(Check.CRASH):
             devices = max(self.ranks or 1, self.plan.gpus or 1, evidence.ranks * evidence.replicas)
             evidence = solo_crashes.settled(evidence, devices, solo)
         evidence = solo_counts.settled(evidence, solo)
+        if schedules.may_be_by_samples(evidence):
+            evidence = solo_schedules.settled(evidence, solo)
         has_time_to_spare = 2 * solo.seconds < solo.budget
         if reruns.same_batch:
             reruns = replace(reruns, same_batch=solo_metrics.settled(reruns.same_batch, solo, has_time_to_spare))

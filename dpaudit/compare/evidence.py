@@ -154,6 +154,8 @@ class Rates:
     scheduler_steps: Pair | None = None
     given: float | None = None  # the ratio of the rates that the optimizers were made with
     trained: tuple[str, ...] = ()  # all of this optimizer's parameters
+    backwards: int = 0  # the reference's backward passes so far
+    follows_jump: bool = False  # --quick has left out earlier steps
 
 
 @dataclass(frozen=True)
@@ -374,6 +376,7 @@ class Evidence:
     # How far the reference can be trusted.
     unequal: Mapping[Unequal, Recurring[UnequalStep]] = field(default_factory=dict)
     enlarged: bool = False  # it was given larger batches than the script asked for
+    is_schedule_by_samples: bool = False  # a solo run has shown that only this makes the learning rates differ
     loose_length: float = 0.0  # the share by which a loader's length was rounded up for that
     believed_ranks: int = 1  # it asked for a process group of this size
     constants: Constants = field(default_factory=Constants)

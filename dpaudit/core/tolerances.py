@@ -165,6 +165,8 @@ NEVER_BELOW_RATE = 0.999  # a learning rate that is scaled on purpose never fall
 HIGHEST_FLOOR = 1 / 2  # of the peak; a scaled rate that decays N times too fast seems to aim at 2/3 of it or more
 SCHEDULE_PEAK_MARGIN = 0.02  # of the largest learning rate; a schedule's peak may lie between two steps
 SCHEDULE_END_STEPS = 2  # of its mean decline, may be left at a schedule's last step, whose rate precedes the end
+SCHEDULE_STRETCH = 0.2  # of the steps so far; an epoch of five steps or more is rounded by less
+SCHEDULE_END_SHARE = 1 / 4  # of the way from the ranks' last rate to the reference's; a solo run's is nearer than this
 UNREAD_SHARE = 1 / 4  # of a dataset; dropped last batches and shards of equal length lose less than this
 
 # Initial weights that differ are as good if they could be another draw from the same distribution.

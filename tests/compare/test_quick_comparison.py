@@ -24,8 +24,8 @@ from tests import warm
 from tests.compare.conftest import SCRIPTS, loud, only
 
 
-def quickly(*arguments, **options):
-    script = Script(str(SCRIPTS / "reporting.py"), arguments)
+def quickly(*arguments, name="reporting.py", **options):
+    script = Script(str(SCRIPTS / name), arguments)
     with warm.jobs():
         return Comparison(script, Plan(quick=Jumps()), 2, **options).run().report
 
@@ -35,6 +35,12 @@ def test_a_metric_after_the_training_is_measured():
     report = quickly("as_a_root", "long", "bug", "score", on_wait=reasons.append)
     only(report, "metric-mismatch", "`score`", marked="as_a_root")
     assert len(reasons) == 2 and "which reported numbers are metrics" in reasons[0] and "timings" in reasons[1]
+
+
+def test_a_schedule_that_is_sized_by_the_world_size_passes_unless_the_loader_has_divided_already():
+    report = quickly("by_samples", name="small_faults.py")
+    assert report.ok and "sized by the world size" in report.findings[0].message, report
+    only(quickly("by_samples", "bug", name="small_faults.py"), "update-mismatch", marked="by_samples")
 
 
 def test_solo_runs_share_the_time_budget_and_their_set_up_is_free(monkeypatch):

@@ -1,11 +1,17 @@
 """A learning rate that is scaled on purpose passes, and hides no fault of the schedule. No job is started."""
 
 import math
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from dpaudit.compare.evidence import Rates
+from dpaudit.compare.rules.schedules import may_be_by_samples
+from dpaudit.compare.solo import schedules as solo_schedules
+from dpaudit.compare.solo.runs import SoloOutcome
+from dpaudit.compare.solo.task import SoloRates
 from tests.compare.test_verdict import evidence, faults, rates, report_of
 
 DECAYS = {  # each gives the share of the way from the floor to the peak, for the share of the steps that are done
@@ -89,3 +95,59 @@ def test_a_schedule_that_is_stepped_for_each_rank_keeps_pace_if_sized_before_sha
     records = rates(many, one_device, given=factor, pace=ranks)
     report = report_of(evidence(*records, ranks=ranks, loose_length=total * ranks / (4 * batches) - 1))
     assert faults(report) == (["update-mismatch"] if fault else [])
+
+
+def after_solo_runs(many, reference, solo, ranks, factor=1, is_quick=False, overflows=0):
+    """The report on three schedules, with a rate for each iteration. --quick takes the first three and the last."""
+
+    def taken(values, is_shortened):
+        iterations = range(overflows, len(values))
+        return [*iterations[:3], iterations[-1]] if is_shortened else iterations
+
+    def run(task):
+        iterations = taken(solo, is_quick and task.is_shortened)[: task.most_steps]
+        steps = [SoloRates(overflows + count, (solo[at],)) for count, at in enumerate(iterations, 1)]
+        return [SoloOutcome(False, {}, rates=[steps])]
+
+    iterations = taken(many, is_quick)
+    records = [
+        replace(record, backwards=overflows + record.step, follows_jump=is_quick and record.step > 3)
+        if isinstance(record, Rates)
+        else record
+        for record in rates(*([values[at] for at in iterations] for values in (many, reference)), given=factor)
+    ]
+    measured = evidence(*records, steps=len(iterations), ranks=ranks, batch_sizes=(8,) * ranks, enlarged=True)
+    return report_of(solo_schedules.settled(measured, run) if may_be_by_samples(measured) else measured)
+
+
+def planned(steps, length, peak, shape):
+    """A schedule whose warm-up, if any, is a quarter of its length."""
+    warm_up = shape["warm_up"] and length / 4
+    return schedule(steps, peak, length - warm_up, **shape | {"warm_up": warm_up})
+
+
+@given(schedules, scalings, st.booleans(), st.booleans(), st.sampled_from([0, 2]), st.sampled_from([100, 103]))
+def test_a_schedule_by_the_global_batch_size_passes(shape, scaling, is_scaled, is_quick, overflows, batches):
+    ranks, factor = scaling[0], scaling[1] if is_scaled else 1
+    steps, shape = batches // ranks, shape | {"floor": 0} if is_scaled else shape
+    many, solo = planned(steps, steps, factor, shape), planned(batches, batches, 1, shape)
+    report = after_solo_runs(many, solo[:steps], solo, ranks, factor, is_quick, overflows)
+    assert report.verdict == "passed", report
+
+
+@given(schedules, scalings, st.booleans(), st.booleans(), st.sampled_from([-1, 1]))
+def test_a_schedule_by_the_sharded_loader_and_the_world_size_fails(shape, scaling, is_scaled, is_quick, power):
+    ranks, factor = scaling[0], scaling[1] if is_scaled else 1
+    shape = shape | {"decay": shape["decay"].replace("halved twice", "linear"), "start": 0}
+    many, reference = planned(96, 96 * ranks**power, factor, shape), planned(96, 96, 1, shape)
+    solo = planned(96 * ranks, 96 * ranks, 1, shape)
+    measured = after_solo_runs(many, reference, solo, ranks, factor, is_quick)
+    assert not any("sized by the world size" in found.message for found in measured.findings), measured
+    assert is_scaled or faults(measured) == ["update-mismatch"]
+
+
+@pytest.mark.parametrize("is_quick", [False, True])
+def test_a_decay_by_the_global_batch_size_may_follow_a_warm_up_of_fixed_steps(is_quick):
+    shape = {"decay": "cosine", "start": 0, "floor": 0.1, "is_clamped": False, "warm_up": 10}
+    many, solo = (schedule(steps, 1, steps - 10, **shape) for steps in (50, 100))
+    assert after_solo_runs(many, solo[:50], solo, 2, is_quick=is_quick).verdict == "passed"

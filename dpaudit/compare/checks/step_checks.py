@@ -147,7 +147,7 @@ class StepChecks:
 
         settings, rank_settings = hyperparameters(optimizer), ranks[0].settings
         self._steps[theirs] += 1
-        records += [outcome, updates.rates(ranks[0], reference, settings, state.step, self._steps[theirs])]
+        records += [outcome, updates.rates(ranks[0], reference, settings, state, self._steps[theirs])]
         records += updates.compare_settings(ranks[0], reference, settings, state.step)
         differing = {
             key: rank_settings[key] for key, value in settings.items() if rank_settings.get(key, value) != value

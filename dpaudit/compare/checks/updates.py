@@ -8,9 +8,11 @@ from dpaudit.compare.checks.rounding import of_dtype
 from dpaudit.compare.events.step_facts import StepFacts
 from dpaudit.compare.events.weights import Tensors
 from dpaudit.compare.evidence import Pair, Rates, SettingGap
+from dpaudit.compare.reference.replay_state import ReplayState
 from dpaudit.core import numerics, tolerances
 from dpaudit.core.torch_private import dispatcher as private_dispatcher
 from dpaudit.observe.optimizers import Hyperparameters
+from dpaudit.processes import pacing
 from dpaudit.report.records import Location
 
 
@@ -24,11 +26,12 @@ def compare_settings(theirs: StepFacts, ours: StepFacts, settings: Hyperparamete
     return list(gaps.values())
 
 
-def rates(theirs: StepFacts, ours: StepFacts, settings: Hyperparameters, step: int, number: int) -> Rates:
+def rates(theirs: StepFacts, ours: StepFacts, settings: Hyperparameters, state: ReplayState, number: int) -> Rates:
     """Return both runs' learning rates at the optimizer's step of this ``number``."""
     values = tuple(Pair(theirs.settings.get(key, value), value) for key, value in settings.items() if key[1] == "lr")
     given = Pair(theirs.given_rate, ours.given_rate).ratio
-    return Rates(step, number, values, *_schedule(theirs, ours), given, theirs.trained)
+    progress = state.earlier_backwards + state.backwards, pacing.has_jumped
+    return Rates(state.step, number, values, *_schedule(theirs, ours), given, theirs.trained, *progress)
 
 
 def _schedule(theirs: StepFacts, ours: StepFacts) -> tuple[Location | None, Pair | None]:

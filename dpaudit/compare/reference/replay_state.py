@@ -44,6 +44,7 @@ class ReplayState:
         self.accumulates = accumulates  # the ranks' batches are fed as accumulation steps, and not concatenated
         self.batch = BatchState()
         self.moment = 0  # a clock that ticks with each training batch, backward pass and optimizer step
+        self.earlier_backwards = 0  # those of the windows that have closed
         self.shards = UndeclaredShards(folder)
         self._further_parts = 0  # of the steps so far, each of which has a window of its own
 
@@ -110,6 +111,7 @@ class ReplayState:
             self._drawn_unequally_for = self.batch.layout
         # A batch may be loaded a step before its use, and state be written from it after the step.
         self._inherited = self.unequal & {Unequal.SHAPES, Unequal.SAMPLES}
+        self.earlier_backwards += self.backwards
         self.backwards, self.unequal, self.is_evaluation_unequal = 0, frozenset(), False
         self.batch = replace(self.batch, is_short=False, reads_own_samples=True)
         self.moment += 1

@@ -240,7 +240,7 @@ class Messages:
         """Return the info on a schedule that fits the ranks' steps, and is too long for the reference's."""
         return finding(
             "update-mismatch",
-            f"the schedule is sized by the world size, and ends with the training on {self.many}",
+            f"the schedule is sized by the world size, and fits the training on {self.many}",
             severity="info",
             path=gap.name,
             location=gap.location,

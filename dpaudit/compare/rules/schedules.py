@@ -35,6 +35,19 @@ def _differing_groups(evidence: Evidence) -> Iterator[_Group]:
                 yield _Group(with_group, values)
 
 
+def may_be_by_samples(evidence: Evidence) -> bool:
+    """Return whether nothing explains the learning rates yet, and the reference's larger batches might."""
+    groups = list(_differing_groups(evidence))
+    if not (evidence.enlarged and groups) or any(group.has_other_pace for group in groups) or fits_the_ranks(evidence):
+        return False
+    return not (factor := intended_factor(evidence)) or parting(evidence, factor) is not None
+
+
+def fits_the_ranks(evidence: Evidence) -> bool:
+    """Return whether the schedule is right for the ranks' steps, and too long only for the reference's."""
+    return evidence.is_schedule_by_samples or runs_its_course(evidence.curve, evidence.short_schedule)
+
+
 def intended_factor(evidence: Evidence) -> float | None:
     """Return the factor, N or its root, by which the learning rate seems to be scaled on purpose, or None."""
     factors = list(dict.fromkeys(_likely_factors(evidence)))

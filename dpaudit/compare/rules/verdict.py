@@ -205,7 +205,7 @@ class _Judge:
             )
         yield from self._settings()
         has_other_settings = self._settings_part_at < math.inf
-        has_own_schedule = has_other_settings or schedules.runs_its_course(evidence.curve, evidence.short_schedule)
+        has_own_schedule = has_other_settings or schedules.fits_the_ranks(evidence)
         if evidence.short_schedule and not (has_own_schedule or self.ending.is_cut or evidence.outlasted):
             yield self.messages.short_schedule(evidence.short_schedule)
         for update in evidence.updates.values():
@@ -241,7 +241,7 @@ class _Judge:
     def _settings(self) -> Iterator[Finding]:
         """Yield the finding for the first setting that differs by mistake, since one schedule may drive them all."""
         evidence, gaps = self.evidence, list(self.evidence.settings.values())
-        if gaps and schedules.runs_its_course(evidence.curve, evidence.short_schedule):
+        if gaps and schedules.fits_the_ranks(evidence):
             yield self.messages.schedule_by_world_size(gaps[0].first)
             return
         factor = schedules.intended_factor(evidence)

@@ -21,7 +21,7 @@ from dpaudit.compare.evidence import MetricKey
 from dpaudit.compare.folder import Folder
 from dpaudit.compare.reference import one_device
 from dpaudit.compare.solo import variables
-from dpaudit.compare.solo.task import BEGUN, OBSERVED, READINGS, Observed, Reading, Readings, Task
+from dpaudit.compare.solo.task import BEGUN, OBSERVED, RATES, READINGS, Observed, Reading, Readings, SoloRates, Task
 from dpaudit.core.listeners import notifying
 from dpaudit.core.patches import Patch, patched
 from dpaudit.core.session import Session
@@ -29,7 +29,7 @@ from dpaudit.core.torch_private import autograd as private_autograd
 from dpaudit.core.torch_private import dtensor as private_dtensor
 from dpaudit.core.torch_private import tensors as private_tensors
 from dpaudit.observe.model_calls import observing_model_calls
-from dpaudit.observe.optimizers import StepParts, observing_optimizers, skips_step
+from dpaudit.observe.optimizers import StepParts, hyperparameters, observing_optimizers, skips_step
 from dpaudit.report.records import Location
 
 __tracebackhide__ = True
@@ -139,6 +139,28 @@ class _Probe:
                 raise SystemExit
 
 
+class _Schedules:
+    """Collects the learning rates of every step, in the process that trains."""
+
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
+        self._backwards = 0
+        self._process: int | None = None
+        self._rates: dict[Optimizer, list[SoloRates]] = {}
+
+    def on_backward(self, *args: Any, **kwargs: Any) -> None:
+        self._backwards += 1
+
+    def after_step(self, optimizer: Optimizer) -> None:
+        values = tuple(value for (_, name), value in hyperparameters(optimizer).items() if name == "lr")
+        self._rates.setdefault(optimizer, []).append(SoloRates(self._backwards, values))
+        self._process = os.getpid()
+
+    def save(self) -> None:
+        if self._process == os.getpid():
+            self._folder.put(RATES, list(self._rates.values()))
+
+
 class _Requests:
     """Keeps in the folder what the script asks for. Its processes add to it in turn."""
 
@@ -177,6 +199,11 @@ def carrying_out(folder: Folder, task: Task, session: Session) -> Iterator[None]
             stack.enter_context(variables.changing(task.count, requests.on_variables, requests.on_divisor))
         stack.enter_context(observing_optimizers(probe.before_step, probe.after_step))
         stack.enter_context(observing_model_calls(probe.enter_model, probe.leave_model))
+        if task.reads_rates:
+            schedules = _Schedules(folder)
+            stack.enter_context(patched([Patch(*private_autograd.RUN_BACKWARD, notifying(schedules.on_backward))]))
+            stack.enter_context(observing_optimizers(lambda optimizer: None, schedules.after_step))
+            stack.callback(schedules.save)
         if task.keys:
             stack.enter_context(patched([Patch(*private_autograd.RUN_BACKWARD, notifying(probe.on_backward))]))
             stack.enter_context(register_module_forward_hook(probe.disturb))

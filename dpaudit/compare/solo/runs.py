@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dpaudit.compare.folder import Folder
-from dpaudit.compare.solo.task import BEGUN, OBSERVED, READINGS, Observed, Readings, Task
+from dpaudit.compare.solo.task import BEGUN, OBSERVED, RATES, READINGS, Observed, Readings, SoloRates, Task
 from dpaudit.core.session import Session
 from dpaudit.isolation.cleanup import removed_afterwards
 from dpaudit.isolation.run import IsolationOptions, isolated_run
@@ -33,6 +33,7 @@ class SoloOutcome(NamedTuple):
     has_failed: bool  # or was stopped
     readings: Readings
     observed: Observed = Observed()
+    rates: Sequence[Sequence[SoloRates]] = ()  # for each optimizer, in the order of their first steps
 
 
 def _in_process(folder: Folder, task: Task, session: Session) -> AbstractContextManager[None]:
@@ -56,6 +57,8 @@ def _purpose(task: Task) -> str:
     """Return what the user is waiting for during this task."""
     if task.count:
         return "to see whether the loss's divisor is the number of processes"
+    if task.reads_rates:
+        return "to see its learning rates with its own batch size"
     if task.pauses:
         return "to tell metrics from timings and memory figures"
     return "to see which reported numbers are metrics" if task.keys else "to see whether it crashes there too"
@@ -116,7 +119,7 @@ class SoloRuns:
     def _run(self, task: Task, folder: Folder, stop: threading.Event) -> SoloOutcome:
         if stop.is_set():
             return SoloOutcome(True, {})
-        quick = _own_jumps(self.plan.quick, task) if isinstance(self.plan.quick, Jumps) else self.plan.quick
+        quick = _own_jumps(self.plan.quick, task) if self.plan.quick and task.is_shortened else None
         shared = [quick.folder] if isinstance(quick, Jumps) and quick.folder else []
         with isolated_run(replace(self.isolation, allow_network=False), [folder.path, *shared]) as isolated:
             extra = partial(_in_process, folder, task)
@@ -133,4 +136,5 @@ class SoloRuns:
                 stderr=subprocess.DEVNULL,
             )
             has_failed = outcome.failed or outcome.fatal_refusal is not None
-            return SoloOutcome(has_failed, folder.get(READINGS, {}), folder.get(OBSERVED, Observed()))
+            observed = folder.get(OBSERVED, Observed())
+            return SoloOutcome(has_failed, folder.get(READINGS, {}), observed, folder.get(RATES, ()))

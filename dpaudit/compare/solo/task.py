@@ -7,7 +7,7 @@ from dpaudit.compare.evidence import MetricKey
 from dpaudit.report.records import Location
 
 # The files in the run's folder.
-READINGS, OBSERVED = "readings", "observed"
+READINGS, OBSERVED, RATES = "readings", "observed", "rates"
 BEGUN = "begun"  # the script has called a model
 
 
@@ -31,6 +31,15 @@ class Task:
     has_real_clock: bool = True  # or else one that ticks with each reading
     pauses: bool = False  # it waits before it trains and before it evaluates, so that no timing repeats
     count: CountTask | None = None
+    reads_rates: bool = False
+    is_shortened: bool = True  # by --quick, if the comparison was
+
+
+class SoloRates(NamedTuple):
+    """The learning rates of an optimizer's parameter groups at one of its steps."""
+
+    backwards: int  # the backward passes so far
+    values: tuple[float, ...]
 
 
 class Observed(NamedTuple):

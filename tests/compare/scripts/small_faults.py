@@ -222,6 +222,20 @@ def schedule():
     train(model, after_step=lambda x: scheduler.step(), optimizer=optimizer, epochs=2)
 
 
+def by_samples():
+    """Its warm-up is sized without the loader, so the reference plans twice the steps that it takes."""
+    model, sampler = DDP(layers()), DistributedSampler(DATA)
+    loader, optimizer = DataLoader(DATA, 8, sampler=sampler), torch.optim.SGD(model.parameters(), 0.1)  # by_samples
+    per_epoch = len(loader) // WORLD if has("bug") else len(DATA) // (8 * WORLD)
+    for epoch in range(30):
+        sampler.set_epoch(epoch)
+        for index, (x, y) in enumerate(loader):
+            optimizer.param_groups[0]["lr"] = 0.1 * min((epoch * len(loader) + index) / (5 * per_epoch), 1)
+            optimizer.zero_grad()
+            F.cross_entropy(model(x), y).backward()
+            optimizer.step()
+
+
 def warm_up():
     model = DDP(layers())
     optimizer = torch.optim.SGD(model.parameters(), peak := 0.001 * WORLD)

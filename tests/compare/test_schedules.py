@@ -143,7 +143,9 @@ def test_a_schedule_by_the_sharded_loader_and_the_world_size_fails(shape, scalin
     solo = planned(96 * ranks, 96 * ranks, 1, shape)
     measured = after_solo_runs(many, reference, solo, ranks, factor, is_quick)
     assert not any("sized by the world size" in found.message for found in measured.findings), measured
-    assert is_scaled or faults(measured) == ["update-mismatch"]
+    # The first steps of a warm-up that is N times as fast are also those of a rate that is scaled by N.
+    is_ambiguous = is_quick and any("scaled on purpose" in found.message for found in measured.findings)
+    assert is_scaled or is_ambiguous or faults(measured) == ["update-mismatch"], measured
 
 
 @pytest.mark.parametrize("is_quick", [False, True])
@@ -151,3 +153,13 @@ def test_a_decay_by_the_global_batch_size_may_follow_a_warm_up_of_fixed_steps(is
     shape = {"decay": "cosine", "start": 0, "floor": 0.1, "is_clamped": False, "warm_up": 10}
     many, solo = (schedule(steps, 1, steps - 10, **shape) for steps in (50, 100))
     assert after_solo_runs(many, solo[:50], solo, 2, is_quick=is_quick).verdict == "passed"
+
+
+@pytest.mark.parametrize("decay", ["linear", "cosine"])
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_a_decay_that_ends_too_early_fails_although_quick_never_sees_the_peak(decay, ranks):
+    shape = {"decay": decay, "start": 0, "floor": 0, "is_clamped": False, "warm_up": 200}
+    many, reference, solo = (
+        schedule(200 + steps, 1, length, **shape) for steps, length in ((20, 20 // ranks), (20, 20), (20 * ranks,) * 2)
+    )
+    assert faults(after_solo_runs(many, reference, solo, ranks, is_quick=True)) == ["update-mismatch"]

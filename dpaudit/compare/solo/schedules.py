@@ -91,9 +91,11 @@ def settled(evidence: Evidence, run: Run) -> Evidence:
         solo = solo_rates(first_steps, is_shortened=False)
         if all(_keeps_pace(group, group.in_solo_run(solo), devices) for group in groups):
             return replace(evidence, is_schedule_by_samples=True)
+        if has_jumped:  # within so few steps, no warm-up of fixed length can be why
+            return evidence
     if not all(group.ends_below_the_reference for group in groups):
         return evidence
-    if solo is None or has_jumped:
+    if solo is None:
         solo = solo_rates(evidence.steps, is_shortened=True)
     return replace(evidence, is_schedule_by_samples=all(_ends_alike(each, each.in_solo_run(solo)) for each in groups))
 
@@ -144,9 +146,14 @@ def _keeps_pace(group: _Group, solo: _Curve | None, devices: int) -> bool:
 
 
 def _ends_alike(group: _Group, solo: _Curve | None) -> bool:
-    """Return whether the solo run's last rate is much nearer to the ranks' than the reference's is."""
+    """Return whether the solo run's last rate is much nearer to the ranks' than the reference's is.
+
+    With its finer steps it comes at least as far. Ranks that are lower still have reached their floor too early.
+    """
     many, one_device = group.values[-1]
     if solo is None:
         return False
-    apart = abs(group.factor * solo.rates[-1] - many)
-    return apart <= tolerances.SCHEDULE_END_SHARE * (group.factor * one_device - many)
+    apart = many - group.factor * solo.rates[-1]
+    return (
+        -tolerances.SAME_SETTING * many <= apart <= tolerances.SCHEDULE_END_SHARE * (group.factor * one_device - many)
+    )

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import cached_property
-from itertools import chain, islice
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -108,22 +108,15 @@ class LoaderPass:
         _skipped[iterator] = samples, earlier_batches + batches
         return indices
 
-    def read_ahead(self, keep: Callable[[Any], Any], has_enough: Callable[[], bool]) -> tuple[list[Any], bool]:
-        """Return the coming batches of a stream, or else their indices, and whether those are all that remain.
+    def rest(self) -> Iterator[Any]:
+        """Return an iterator over the coming batches of a stream, or else over their indices. No listener is told."""
+        get = private_dataloader.unloaded_batches if self.is_stream else private_dataloader.undrawn_indices
+        return get(self._iterator())
 
-        Each goes through ``keep``. The pass then gives what is in that list, so a listener may still change it.
-        """
-        iterator = self._iterator()
-        rest = (private_dataloader.unloaded_batches if self.is_stream else private_dataloader.undrawn_indices)(iterator)
-        coming, is_all = [], False
-        while not (is_all or has_enough()):
-            try:
-                coming.append(keep(next(rest)))
-            except StopIteration:
-                is_all = True
-        put_back = private_dataloader.set_unloaded_batches if self.is_stream else private_dataloader.set_undrawn_indices
-        put_back(iterator, chain(coming, () if is_all else rest))
-        return coming, is_all
+    def go_on_with(self, rest: Iterator[Any]) -> None:
+        """Have the pass take what ``rest()`` would give from this iterator."""
+        put = private_dataloader.set_unloaded_batches if self.is_stream else private_dataloader.set_undrawn_indices
+        put(self._iterator(), rest)
 
     @property
     def can_prefetch(self) -> bool:

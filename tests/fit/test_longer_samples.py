@@ -1,7 +1,10 @@
 """The default search for a rare longer sample, under each way to draw batches, in a script that is shortened."""
 
+import gc
 import itertools
+import queue
 import random
+import weakref
 
 import pytest
 import torch
@@ -117,3 +120,76 @@ def test_a_search_that_did_not_read_everything_says_so(make_loader, monkeypatch)
     monkeypatch.setattr(longest, "_SEARCH_SECONDS", 0.01)
     (entry,) = evaluated(make_loader)[1]
     assert entry.kind == "limit" and "the search for one read" in entry.reason
+
+
+def searching(session=None):
+    return observing_loaders(longest.RareLongerSample(session or Session()))
+
+
+def test_a_longer_file_name_or_one_more_label_leaves_no_verdict_open(monkeypatch):
+    monkeypatch.setattr(longest, "_SEARCH_SECONDS", 60)
+    rows = [(torch.ones(100), torch.ones(1), "a.jpg")] * 100 + [(torch.ones(100), torch.ones(2), "a" * 50 + ".jpg")]
+    assert not evaluated(padded(rows, None, batch_sampler=Buckets(range(100), shuffle=True)))[1]
+
+
+def test_a_peek_at_a_stream_takes_one_batch_and_leaves_the_search_to_the_training(monkeypatch):
+    monkeypatch.setattr(longest, "_SEARCH_SECONDS", 60)
+    with searching():
+        loader = padded(Stream(iter(SAMPLES)), batch_size=4)()
+        next(iter(loader))
+        lengths = [len(batch) for batch in loader]
+    assert lengths == [10, 500] + [10] * 97
+
+
+def test_a_stream_that_the_script_lengthens_gives_its_longer_batches_at_once(monkeypatch):
+    monkeypatch.setattr(longest, "_MOST_WAITING", 200)
+    length, shapes = 10, []
+    with searching():
+        for batch in DataLoader(Stream(torch.ones(length) for _ in range(101)), 4):
+            shapes.append(tuple(batch.shape))
+            length = 10 if len(shapes) != 5 else 99
+    assert shapes == [(4, 10)] * 5 + [(4, 99)] + [(4, 10)] * 19 + [(1, 10)]
+
+
+@pytest.mark.parametrize("is_stream", [False, True])
+def test_an_error_that_was_read_ahead_comes_in_its_turn(is_stream):
+    def ten(item):
+        yield from [item] * 10
+        raise OSError("a broken shard")
+
+    with searching():
+        batches = iter(DataLoader(Stream(ten(1))) if is_stream else DataLoader(SAMPLES, batch_sampler=ten([1])))
+        assert len(list(itertools.islice(batches, 10))) == 10
+        with pytest.raises(OSError, match="a broken shard"):
+            next(batches)
+
+
+@pytest.mark.parametrize("is_held", [False, True])
+def test_a_stream_that_waits_for_the_training_is_not_read_ahead(is_held):
+    class Rollouts(IterableDataset):
+        def __iter__(self):
+            return iter(lambda: rollouts.get(timeout=5), None)
+
+    (rollouts := queue.Queue()).put(0)
+    held = Stream(iter(Rollouts()))
+    held.rollouts = rollouts
+    with searching(session := Session()):
+        for step in DataLoader(held if is_held else Rollouts(), None):
+            rollouts.put(step + 1 if step < 5 else None)
+    assert step == 5 and "queue" in session.report().not_checked[0].reason
+
+
+def test_batches_that_cannot_be_counted_are_delivered():
+    (cycle := []).append(cycle)
+    with searching():
+        assert len(list(DataLoader(Stream([cycle] * 5), None, collate_fn=lambda batch: batch))) == 5
+
+
+@pytest.mark.parametrize("options", [{}, {"sampler": range(8)}])
+def test_the_search_keeps_no_dataset_alive(options):
+    with searching():
+        reference = weakref.ref(sample := torch.ones(1))
+        list(DataLoader([sample] * 8, 2, **options))
+        del sample
+        gc.collect()
+        assert reference() is None

@@ -10,7 +10,7 @@ Take ``y = layer(x)`` for a large ``x`` on a GPU:
 
 The other files each stand in for something that would cost memory or need another machine: ``collectives.py``,
 ``replicas.py`` (DataParallel), ``checkpoints.py`` and ``statistics.py`` (``torch.cuda.memory_allocated`` and its kin).
-``longest.py``, ``containers.py`` and ``user_source.py`` look ahead: to longer samples, to where a list stops growing,
-and to the ranks that the script singles out. ``shape_audit.py`` adds the tables of chunks and shards, and
-``process.py`` holds what the threads share.
+``longest.py`` (with ``read_ahead.py``), ``containers.py`` and ``user_source.py`` look ahead: to longer samples, to
+where a list stops growing, and to the ranks that the script singles out. ``shape_audit.py`` adds the tables of chunks
+and shards, and ``process.py`` holds what the threads share.
 """

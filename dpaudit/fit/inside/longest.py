@@ -2,6 +2,7 @@
 
 import copy
 import heapq
+import inspect
 import time
 import weakref
 from collections.abc import Callable, Mapping
@@ -15,6 +16,7 @@ import torch.distributed as dist
 from torch.utils.data import (
     BatchSampler,
     DistributedSampler,
+    IterableDataset,
     RandomSampler,
     SequentialSampler,
     SubsetRandomSampler,
@@ -22,16 +24,18 @@ from torch.utils.data import (
 )
 
 from dpaudit.core import frames, trees
-from dpaudit.core.paths import OUTPUT
 from dpaudit.core.session import Session
 from dpaudit.distributed.phrases import line
+from dpaudit.fit.inside.read_ahead import ReadAhead
 from dpaudit.observe.loaders import LoaderListener, LoaderPass, length_of, nested_samplers
 from dpaudit.report.records import NotCheckedKind
 
 _REPLACED = 2  # batches, so that the second meets the optimizer's state
 _SEARCH_SECONDS = 1.0  # for each dataset, without --longest
 _MOST_WAITING = 2**24  # values in the batches of a stream that are read ahead
+_CLEARLY_MORE = 1.05  # times the values of a sample; one with a few more labels takes no more memory
 _STRIDE = 2**61 - 1  # a prime, so that its multiples visit every index, and all parts of the dataset early
+_NOT_ALL = "the search for one read only a part of the data; --longest reads all"
 
 
 def size_of(sample: Any) -> int:
@@ -98,78 +102,118 @@ class RareLongerSample(LoaderListener):
 
     def __init__(self, session: Session) -> None:
         self._session = session
-        # By the ids of what was searched, with those objects, as in LongestBatches.
-        self._found: dict[tuple[int, ...], tuple[Any, Any]] = {}
+        # By loader. A strong reference would keep its dataset alive, which may hold tensors on a GPU.
+        self._found: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         self._drawn: weakref.WeakKeyDictionary[LoaderPass, int] = weakref.WeakKeyDictionary()
 
     def drew(self, loader_pass: LoaderPass, indices: Any) -> Any:
         self._drawn[loader_pass] = drawn = self._drawn.get(loader_pass, 0) + 1
-        dataset = loader_pass.dataset
-        if drawn != _REPLACED or type(dataset) is TensorDataset:  # whose samples all have one size
+        if drawn != _REPLACED or type(loader_pass.dataset) is TensorDataset:  # whose samples all have one size
             return indices
         indices = copy.copy(indices)  # a sampler may fill one list again and again
         if _may_draw_any(loader_pass):
-            index = self._once(self._largest_sample, loader_pass, dataset)
+            index = self._once(self._largest_sample, loader_pass)
             largest = None if index is None else [index, *indices[1:]]
         else:
-            largest = self._once(self._largest_drawn, loader_pass, dataset, loader_pass.sampler)
+            largest = self._once(self._largest_drawn, loader_pass)
         is_larger = largest is not None and _padded_size(loader_pass, largest) > _padded_size(loader_pass, indices)
         return largest if is_larger else indices
 
     def next_batch(self, loader_pass: LoaderPass, load: Callable[[], Any]) -> Any:
         batch = load()
-        if loader_pass.is_stream and not loader_pass.batches:
-            self._once(partial(self._bring_largest_forward, batch), loader_pass, loader_pass.dataset)
+        if loader_pass.is_stream and not loader_pass.batches and _owner(loader_pass) not in self._found:
+            if any(isinstance(part, torch.Tensor) and part.is_cuda for _, part in trees.inside(batch)):
+                self._list("the stream's batches are on a GPU, where they would count if they were read ahead")
+            elif _has_queue(loader_pass.dataset):
+                self._list("the stream has a queue, which may wait for the training, so it was not read ahead")
+            else:
+                loader_pass.go_on_with(_LargestFirst(loader_pass, partial(self._largest_coming, loader_pass)))
         return batch
 
-    def _once(self, search: Callable[[LoaderPass], Any], loader_pass: LoaderPass, *searched: Any) -> Any:
-        """Return the result of a search, which is not repeated for later passes over the same things."""
-        if (key := tuple(map(id, searched))) not in self._found:
-            self._found[key] = searched, search(loader_pass)
-        return self._found[key][1]
+    def _once(self, search: Callable[[LoaderPass], Any], loader_pass: LoaderPass) -> Any:
+        """Return the result of a search, which is not repeated for later passes over the same loader."""
+        if (owner := _owner(loader_pass)) not in self._found:
+            self._found[owner] = search(loader_pass)
+        return self._found[owner]
 
     def _largest_sample(self, loader_pass: LoaderPass) -> int | None:
         """Return the index of the largest sample that there is time to read."""
         search = _search_dataset(loader_pass.dataset)
         if search.read < (length_of(loader_pass.dataset) or 0):
-            self._list(f"the search for one read {search.read:,} of the samples; --longest reads all")
+            self._list(_NOT_ALL)
         return search.largest
 
     def _largest_drawn(self, loader_pass: LoaderPass) -> Any:
         """Return the indices of the largest batch among those that a sampler of the script's own has yet to give."""
-        search = _Search()
-
-        def keep(indices: Any) -> Any:
-            search.note(indices := copy.copy(indices), _padded_size(loader_pass, indices))
-            return indices
-
-        _, is_all = loader_pass.read_ahead(keep, search.is_over)
-        if search.read and not (is_all and search.most):
-            read = search.read if search.most else 0
-            self._list(f"the search for one read {read:,} of the batches; --longest reads all")
+        search, coming = _Search(), ReadAhead(loader_pass.rest(), copy.copy)
+        loader_pass.go_on_with(coming)
+        while not search.is_over() and coming.read():
+            search.note(coming.waiting[-1], _padded_size(loader_pass, coming.waiting[-1]))
+        if search.read and not (coming.is_all and search.most):
+            self._list(_NOT_ALL)
         elif search.most and _may_draw_others(loader_pass) and _has_longer_sample(loader_pass, search.largest):
             reason = "the dataset has one, which another rank or epoch may draw; --longest measures it"
             self._list(reason, "inconclusive")
-        return search.largest
+        return copy.copy(search.largest)
 
-    def _bring_largest_forward(self, first: Any, loader_pass: LoaderPass) -> None:
-        """Make the largest of a stream's coming batches the next. Batches on a GPU would count there as they wait."""
-        search, is_on_gpu = _Search(), any(tensor.is_cuda for tensor in trees.tensors(first, OUTPUT).values())
-
-        def keep(batch: Any) -> Any:
-            search.note(search.read, size_of(batch))
-            return copy.deepcopy(batch) if loader_pass.workers else batch  # a worker's tensors each hold a file open
-
-        coming, is_all = loader_pass.read_ahead(
-            keep, lambda: is_on_gpu or search.is_over() or search.values > _MOST_WAITING
-        )
-        if coming:
-            coming.insert(0, coming.pop(search.largest or 0))
-        if not is_all:
-            self._list(f"the search for one read {1 + search.read:,} of the stream's batches")
+    def _largest_coming(self, loader_pass: LoaderPass, coming: ReadAhead) -> int:
+        """Read ahead in a stream, and return the position of the largest batch among those that then wait."""
+        search, self._found[_owner(loader_pass)] = _Search(), None
+        while not search.is_over() and search.values <= _MOST_WAITING and coming.read():
+            search.note(search.read, _values_in(coming.waiting[-1]))
+        if not coming.is_all:
+            self._list("the search for one read only the start of the stream")
+        return search.largest or 0
 
     def _list(self, reason: str, kind: NotCheckedKind = "limit") -> None:
         self._session.skip(f"a rare longer sample in the loop at {line(frames.here())}", reason, kind)
+
+
+class _LargestFirst(ReadAhead):
+    """A stream's batches from the second on. The search waits for that one, as a script may only peek at the first.
+
+    New batches come before those that were read ahead, since the script may have the stream make longer ones by then.
+    """
+
+    def __init__(self, loader_pass: LoaderPass, search: Callable[[ReadAhead], int]) -> None:
+        # A worker's tensors each hold a file open.
+        super().__init__(loader_pass.rest(), copy.deepcopy if loader_pass.workers else lambda batch: batch)
+        self._search: Callable[[ReadAhead], int] | None = search
+
+    def __next__(self) -> Any:
+        position = 0
+        if search := self._search:
+            self._search, position = None, search(self)
+        elif self.waiting and self.read():  # a smaller one may be the stream's last, and stays behind
+            position = -1 if _values_in(self.waiting[-1]) >= _values_in(self.waiting[-2]) else -2
+        if not position:
+            return super().__next__()
+        batch = self.waiting[position]
+        del self.waiting[position]
+        return batch
+
+
+def _values_in(batch: Any) -> int:
+    """Return the number of values in a batch, or more than may wait if it cannot be counted, as one with a cycle."""
+    with suppress(Exception):
+        return size_of(batch)
+    return _MOST_WAITING + 1
+
+
+def _has_queue(stream: Any, depth: int = 3) -> bool:
+    """Return whether a stream holds a queue or its ``__iter__`` names one. The streams that it wraps count too."""
+    parts = list(getattr(stream, "__dict__", {}).values())
+    with suppress(TypeError, ValueError):  # it is no Python function, or a variable has no value yet
+        named = inspect.getclosurevars(type(stream).__iter__)
+        parts += [*named.nonlocals.values(), *named.globals.values()]
+    wrapped = (part for part in parts if depth and isinstance(part, IterableDataset))
+    is_held = any(hasattr(type(part), "get_nowait") for part in parts)
+    return is_held or any(_has_queue(part, depth - 1) for part in wrapped)
+
+
+def _owner(loader_pass: LoaderPass) -> Any:
+    """Return the DataLoader, or the pass itself if that is not known."""
+    return loader_pass if loader_pass.loader is None else loader_pass.loader
 
 
 def _is_batched(loader_pass: LoaderPass) -> bool:
@@ -208,8 +252,13 @@ def _has_longer_sample(loader_pass: LoaderPass, indices: Any) -> bool:
         is_batched = _is_batched(loader_pass)
         samples = dataset[index], max((dataset[key] for key in (indices if is_batched else [indices])), key=size_of)
         longer, usual = (loader_pass.loader.collate_fn([sample] if is_batched else sample) for sample in samples)
-        return size_of(longer) > size_of(usual)
+        return _tensor_values(longer) > _CLEARLY_MORE * _tensor_values(usual)
     return False
+
+
+def _tensor_values(batch: Any) -> int:
+    """Return the number of values in a batch's tensors, which leaves out file names, or in all of it if it has none."""
+    return sum(part.numel() for _, part in trees.inside(batch) if isinstance(part, torch.Tensor)) or size_of(batch)
 
 
 def _search_dataset(dataset: Any) -> _Search:

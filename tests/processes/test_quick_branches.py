@@ -1,5 +1,6 @@
 """Conditions on floats, moving limits and expressions that --quick cannot read: each is reached, listed, or no news."""
 
+import functools
 import itertools
 import math
 import random
@@ -173,3 +174,28 @@ def test_what_a_thread_assigns_to_a_shared_variable_is_not_undone():
         assert quickly(loop)[0].events("end") == [(500_000,)]
     finally:
         sys.setswitchinterval(interval)
+
+
+def test_reading_a_test_runs_no_property_that_changes_something_and_takes_any_integer():
+    class Timer:
+        @property
+        def is_up(self):
+            self.was_asked = True
+            return False
+
+        @functools.cached_property
+        def total(self):
+            return 0
+
+    def loop(training):
+        timer, bits = Timer(), 1
+        for step in range(20):
+            training.step()
+            bits <<= 2000
+            if math.isnan(step) and timer.is_up and timer.total > step:
+                training.log.add(("due",))
+            if bits & 1:
+                training.log.add(("due",))
+        training.log.add(("end", *vars(timer)))
+
+    assert quickly(loop)[0].events("end") == [()]

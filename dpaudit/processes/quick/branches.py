@@ -14,6 +14,7 @@ from dpaudit.processes.quick.loop_source import parse
 from dpaudit.processes.quick.ramps import Ramp, Unit
 
 _LEAVING = ast.Continue | ast.Break | ast.Return
+_LARGEST = 2**63  # of a counter; a larger integer, such as a set of bits, may not fit a float
 
 
 class Branch(NamedTuple):
@@ -123,7 +124,7 @@ class Branches:
         seen.off = {switch for switch in seen.off if expressions.is_false(switch, frame)}
         unread = () if seen.off else (part for part in branch.parts if not expressions.is_readable(part, frame))
         for variable in (variable for part in unread for variable in _variables(part)):
-            if type(value := expressions.value_of(variable, frame)) in (int, float):
+            if type(value := expressions.value_of(variable, frame)) in (int, float) and abs(value) < _LARGEST:
                 for unit, now in self._now.items():
                     seen.ramps.setdefault((variable, unit), Ramp(now, value)).update(now, value)
 

@@ -85,9 +85,8 @@ class CountingLibraries:
         counts = {(prefix, name): value for prefix, module in modules.items() for name, value, _ in _counts_in(module)}
         counts |= {("<call>", name): value for name, value in arguments.items() if type(value) is int}
         self._latest[id(model)] = step, counts
-        for prefix in {
-            prefix for (prefix, name), value in counts.items() if value > earlier.get((prefix, name), value)
-        }:
+        growing = {key[0] for key, value in counts.items() if value > earlier.get(key, value)}
+        for prefix in growing:
             for module in [modules[prefix]] if prefix in modules else modules.values():
                 self.files |= files_by(frames.LIBRARY, cast(Any, type(module)))
 
@@ -130,9 +129,8 @@ class CountingLoops:
     """The loops that take one turn for each batch of a pass, as ``for _ in range(len(loader)): next(batches)`` does."""
 
     def __init__(self) -> None:
-        self._turns_left: dict[
-            int, int | None
-        ] = {}  # to the running loops by their iterators' ids, at the latest batch
+        # To the running loops at the latest batch, by their iterators' ids.
+        self._turns_left: dict[int, int | None] = {}
 
     def note_batch(self) -> None:
         """Note where the loops stand while a batch is fetched."""

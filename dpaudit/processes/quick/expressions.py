@@ -1,11 +1,12 @@
 """Finds the ``%`` and the comparisons in a source file, and works out their operands."""
 
 import ast
+import dis
 import operator
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from datetime import datetime, timedelta
-from functools import cache, lru_cache
+from functools import cache, cached_property, lru_cache
 from itertools import pairwise
 from numbers import Integral
 from types import BuiltinMethodType, CodeType, FrameType
@@ -37,6 +38,7 @@ _RELATIONS = {
     ast.IsNot: operator.is_not,
 }
 _SIMPLE = (type(None), bool, int, float, str)
+_ASSIGNMENTS = ("STORE_ATTR", "STORE_SUBSCR", "STORE_GLOBAL", "STORE_DEREF")
 _CLOCKS = ("time", "perf_counter", "monotonic")
 
 
@@ -167,7 +169,7 @@ def _value(node: ast.expr | None, frame: FrameType) -> Any:
             scopes = frames.variables(frame), frame.f_globals, frame.f_builtins
             return next(scope[name] for scope in scopes if name in scope)
         case ast.Attribute(owner, name):
-            return getattr(_value(owner, frame), name)
+            return _attribute(_value(owner, frame), name)
         case ast.Subscript(owner, key):
             return _item(_value(owner, frame), _value(key, frame))
         case ast.Call(ast.Attribute(owner, "get"), [key, *default], []):
@@ -197,6 +199,24 @@ def _value(node: ast.expr | None, frame: FrameType) -> Any:
             if is_clock or any(function is plain for plain in (int, float, min, max, round)):
                 return function(*(_number(argument, frame) for argument in arguments))
     raise LookupError
+
+
+def _attribute(owner: Any, name: str) -> Any:
+    """Return an attribute, unless reading it would change something, as with a timer's property that restarts it."""
+    getter = getattr(type(owner), name, None)
+    if type(getter) is cached_property:
+        return vars(owner)[name]
+    if type(getter) is property and _assigns(getattr(getter.fget, "__code__", None)):
+        raise LookupError
+    return getattr(owner, name)
+
+
+@lru_cache(maxsize=4096)
+def _assigns(code: CodeType | None) -> bool:
+    """Return whether this is a function of the user's that assigns to anything but its local variables."""
+    if code is None or frames.code_owner(code.co_filename) != frames.USER:
+        return False
+    return any(instruction.opname in _ASSIGNMENTS for instruction in dis.get_instructions(code))
 
 
 def _item(entries: Any, key: Any) -> Any:

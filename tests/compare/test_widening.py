@@ -99,6 +99,12 @@ def test_the_repeat_decides(roundings, repeat, verdict, is_listed):
     assert verdict != "failed" or "this is so in 3 of 8 steps" in report.findings[0].notes
 
 
+def test_a_gap_that_is_usual_for_relu_in_float16_passes_without_the_repeat():
+    measured = evidence(*(EqualGradient(0.011, step, (), 0.011 * 2**11) for step in range(1, 9)))
+    report = judge_all(Results(), measured, FINISHED, Reruns(widened=Evidence()), Ignore(), seed=0)
+    assert report.verdict == "passed" and any("in float32" in skip.reason for skip in report.not_checked), report
+
+
 @pytest.mark.parametrize("name", ["centred", "own_mask"])
 def test_an_error_of_a_few_percent_is_found_under_checkpointing(name):
     only(on_ranks("half_precision.py", name, "bug"), "gradient-mismatch", "computed in float32", marked=name)

@@ -73,5 +73,6 @@ def skips(evidence: Evidence, widened: Evidence | None) -> Iterator[NotChecked]:
             f"it is {worst.gap:.1%} from one device's at step {worst.step}, which rounding may explain, and dpaudit "
             "could not repeat that step in float32; compare once with half precision switched off"
         )
-        is_small = worst.roundings <= tolerances.FRESH_ROUNDINGS
+        # Kinks such as ReLU's move a correct gradient by many of float16's roundings, so bfloat16's are counted.
+        is_small = min(worst.roundings, worst.gap / tolerances.BFLOAT16.rounding) <= tolerances.FRESH_ROUNDINGS
         yield NotChecked("a small error in the gradient", reason, "limit" if is_small else "inconclusive")

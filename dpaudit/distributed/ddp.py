@@ -45,7 +45,11 @@ class DdpObserver(ModelObserver):
         self._names = [parameter.name for parameter in managed]
         self._managed = {id(parameter.value) for parameter in managed}
         self._parameters = managed
-        self._frozen = {id(value) for value in ddp.module.parameters() if not value.requires_grad}
+        self._frozen = [
+            Parameter(name, value, None)
+            for name, value in ddp.module.named_parameters()
+            if not value.requires_grad and name not in self._ignored
+        ]
         self._writes_at_probe = 0
         self._reached: set[int] = set()  # the parameters that the latest backward has come to
         self._will_reduce = False  # the reducer will average the next backward
@@ -63,13 +67,15 @@ class DdpObserver(ModelObserver):
     def close(self) -> None:
         for hook in filter(None, [*self._hooks, self._tracer]):
             hook.remove()
-        self._hooks, self._nodes, self._parameters = [], [], []
+        self._hooks, self._nodes, self._parameters, self._frozen = [], [], [], []
+        self.weights.release()
 
     def conclude(self) -> None:
         """Record all final weights too, with those that were unfrozen since the model was wrapped."""
-        unfrozen = [parameter for parameter in self.trainable() if id(parameter.value) in self._frozen]
-        final = [("", parameter.name, parameter.value) for parameter in (*self._parameters, *unfrozen)]
-        self.weights.conclude(final, self._writes() - self._writes_at_probe)
+        unfrozen = [parameter for parameter in self._frozen if parameter.value.requires_grad]
+        self.facts = replace(self.facts, unmanaged=self.facts.unmanaged or tuple(self.unmanaged(unfrozen)))
+        final, late = ([("", each.name, each.value) for each in some] for some in (self._parameters, unfrozen))
+        self.weights.conclude(final, self._writes() - self._writes_at_probe, late)
 
     def _writes(self) -> int:
         """Return the number of in-place writes to the parameters so far. Those through ``.data`` are not counted."""

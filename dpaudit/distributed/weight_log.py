@@ -1,8 +1,8 @@
 """Records sketches of the weights, at steps on which all ranks agree without asking each other.
 
 Nobody knows which step is the last, and afterwards the ranks may differ by design: rank 0 often loads the best
-checkpoint or averaged weights. So each step leaves a *probe*, a copy of a few elements of a few parameters. The latest
-is sketched as the job ends.
+checkpoint or averaged weights. So each step leaves a *probe*, a copy of a few elements of a few parameters, which take
+turns. The latest of each parameter is sketched as the job ends.
 """
 
 import math
@@ -28,6 +28,7 @@ LONGEST_GAP = 128
 SHORTEST_EPOCH = 8  # steps; of shorter epochs, only some end with a sketch
 FIRSTS, LATEST = 8, 12  # sketches kept
 MAX_NAMES = 128  # more parameters than this are sketched in runs
+PROBED_PARAMETERS = 8  # in one step
 PROBED_ELEMENTS = 251  # of a parameter; a prime, so that they do not all lie in one column
 
 Copy = tuple[str, str, torch.Tensor]  # a parameter's replica group, name and value
@@ -53,7 +54,9 @@ class WeightLog:
         self._latest: deque[WeightSketch] = deque(maxlen=LATEST)
         self._due = self._due_at_epoch_end = self._syncs = self.steps_since_sync = 0
         self._probed: list[Copy] = []
-        self._probe: tuple[int, int, list[Copy]] | None = None  # the syncs, the steps, and the copied elements
+        self._probes: dict[str, Copy] = {}  # the latest of each parameter, since the last sketch
+        self._probed_at = 0, 0  # the syncs and the steps at the latest probe
+        self._turn = 0
         self.last: tuple[WeightSketch, ...] = ()  # see ``Model.last_weights``
 
     def before_step(self, syncs: int, ends_epoch: bool = False) -> int | None:
@@ -78,35 +81,45 @@ class WeightLog:
     def add(
         self, copies: Iterable[Copy], syncs: int, steps_since_sync: int, optimizer: torch.optim.Optimizer | None = None
     ) -> None:
-        """Sketch the weights now, and choose those to probe."""
+        """Sketch the weights now, and probe these from here on."""
         copies = list(copies)
         weights = self._sketch(copies, syncs, steps_since_sync, self.steps - 1 if optimizer else self.steps, optimizer)
         (self._firsts if len(self._firsts) < FIRSTS else self._latest).append(weights)
-        self._probed[:] = _to_probe(copies)
+        self._probed[:], self._probes = copies, {}
         if optimizer is not None:  # with it the parameters are let go, so that the script can free them
             probed = self._probed
             self._optimizer = weakref.ref(optimizer, lambda _: probed.clear())
 
     def probe(self, syncs: int) -> None:
-        """Keep a probe of the weights in place of the last. This does not wait for the GPU."""
+        """Keep a probe of the weights whose turn it is. This does not wait for the GPU."""
         if self._probed and syncs > max(FIRST_STEPS, self._syncs):  # once for each reduction, before its first step
-            self._probe = syncs, self.steps, _elements(self._probed)
+            turns = math.ceil(len(self._probed) / PROBED_PARAMETERS)
+            for group, name, elements in _elements(self._probed[self._turn % turns :: turns]):
+                self._probes[name] = f"{group} {syncs}", name, elements  # only probes of the same step compare
+            self._probed_at, self._turn = (syncs, self.steps), self._turn + 1
 
-    def conclude(self, final: Iterable[Copy] = (), writes: int = 0) -> None:
-        """Sketch the latest probe, and the ``final`` weights, which have had so many ``writes`` since.
+    def release(self) -> None:
+        """Let go of the parameters."""
+        self._probed.clear()
 
-        Ranks compare those only if nothing shows that they were treated differently after training.
+    def conclude(self, final: Iterable[Copy] = (), writes: int = 0, unfrozen: Iterable[Copy] = ()) -> None:
+        """Sketch the latest probes, and the ``final`` weights, which have had so many ``writes`` since.
+
+        Ranks compare those only if nothing shows that they were treated differently after training. The
+        ``unfrozen`` weights are compared with them, but have no say in that, since they may differ by a fault.
         """
-        if self._probe is None:
+        if not self._probes:
             return
-        (syncs, steps, elements), self._probe, final = self._probe, None, list(final)
+        (syncs, steps), elements, final = self._probed_at, list(self._probes.values()), list(final)
+        self._probes = {}
         self.last = (self._sketch(elements, syncs, 0, steps),)
         if final:
-            probe = self._sketch(_elements(_to_probe(final)), syncs, 0, steps)
+            probe = self._sketch(_elements(_telling(final)), syncs, 0, steps)
             with private_dispatcher.unobserved():
                 sizes = [(value.shape, value.dtype) for *_, value in final]
             group = str(zlib.crc32(repr((self.steps, writes, sizes, probe.sketches)).encode()))
-            self.last += (self._sketch([(group, name, value) for _, name, value in final], syncs, 1, self.steps),)
+            copies = [(group, name, value) for _, name, value in (*final, *unfrozen)]
+            self.last += (self._sketch(copies, syncs, 1, self.steps),)
 
     @staticmethod
     def _sketch(
@@ -149,8 +162,8 @@ class WeightLog:
         return (*self._firsts, *list(self._latest))
 
 
-def _to_probe(copies: list[Copy]) -> list[Copy]:
-    """Return the first, the largest and the last of the parameters."""
+def _telling(copies: list[Copy]) -> list[Copy]:
+    """Return the first, the largest and the last of the parameters, which show a change to the whole model."""
     with private_dispatcher.unobserved():
         largest = max(copies, key=lambda copy: copy[2].numel(), default=None)
     return [copy for copy in copies if copy is largest or copy is copies[0] or copy is copies[-1]]

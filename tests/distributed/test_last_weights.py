@@ -18,8 +18,12 @@ def late(rank, model, optimizer):
         step(model, optimizer, torch.randn(4, 6, generator=generator), torch.randint(3, (4,), generator=generator))
 
 
-def wrapped(name):
-    return DDP(type(name, (nn.Sequential,), {})(*net(nn.Linear(8, 8))))
+def named(name, layers=1):
+    return type(name, (nn.Sequential,), {})(*net(*(nn.Linear(8, 8) for _ in range(layers))))
+
+
+def wrapped(name, layers=1):
+    return DDP(named(name, layers))
 
 
 def load_averaged_weights(model):
@@ -48,14 +52,27 @@ def drifts(rank):
     for departs in late(rank, model, torch.optim.SGD([*model.parameters(), scale], 0.1)):
         scale.data += 0.01 * departs
 
+    model = wrapped("Deep", layers=12)
+    for departs in late(rank, model, sgd(model)):
+        model.module[7].bias.data += 0.01 * departs
+
+    (model := named("Thaw"))[1].requires_grad_(False)
+    generator, optimizer = torch.Generator().manual_seed(rank), sgd(model := DDP(model))
+    for number in range(STEPS):
+        model.module[1].bias.requires_grad_(number >= STEPS - 1)
+        step(model, optimizer, torch.randn(4, 6, generator=generator), torch.randint(3, (4,), generator=generator))
+
 
 def test_a_drift_in_the_last_steps_is_found():
     assert weight_log.next_due(LATE - 1) > STEPS
     outcome = run(drifts)
-    assert not outcome.errors and [finding.rule for finding in outcome.loud] == ["rank-drift"] * 4, str(outcome.report)
-    rate, steps, beside, bias = (" ".join(finding.notes) for finding in outcome.loud)
+    assert not outcome.errors and [finding.rule for finding in outcome.loud] == ["rank-drift"] * 6, str(outcome.report)
+    notes = {finding.model: " ".join(finding.notes) for finding in outcome.loud}
+    rate, bias, steps, deep, unfrozen = map(notes.pop, ["Rate", "Bias", "Steps", "Deep", "Thaw"])
+    (beside,) = notes.values()
     assert "equal after 23 optimizer steps" in rate and "first seen after 29" in rate
-    assert "differ as the job ends" in bias and "in 1.bias" in bias
+    assert "in 1.bias" in bias and "in 7.bias" in deep
+    assert "1.bias became trainable" in unfrozen
     assert "the number of optimizer steps" in steps
     assert "in no DDP or FSDP model" in beside
 
@@ -65,6 +82,12 @@ def parts_after_training(rank):
         with torch.no_grad():
             model.module[1].bias[0] = 0
 
+    def quantize(model):
+        model.module[1].weight.data[1:] = (model.module[1].weight.data[1:] * 16).round() / 16
+
+    def prune_through_data(model):
+        model.module[1].bias.data[0] = 0
+
     def replace_a_layer(model):
         model.module[1] = nn.Linear(8, 8)
 
@@ -72,6 +95,7 @@ def parts_after_training(rank):
         model.module.load_state_dict(net(nn.Linear(8, 8)).state_dict())
 
     changes = load_averaged_weights, prune, replace_a_layer, load_the_best, lambda model: model.module[1].half()
+    changes += quantize, prune_through_data
     models = [wrapped("Net") for _ in changes]
     for model, change in zip(models, changes, strict=True):
         list(late(rank, model, sgd(model)))
@@ -83,3 +107,5 @@ def parts_after_training(rank):
 def test_ranks_may_part_after_training():
     outcome = run(parts_after_training)
     assert outcome.is_quiet() and outcome.report.ok, outcome.report
+    (info,) = [finding for finding in outcome.report.findings if finding.rule == "rank-drift"]
+    assert "differ as the job ends" in info.notes[0] and "in 1.bias" in info.notes[1]

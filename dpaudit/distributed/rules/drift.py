@@ -274,10 +274,9 @@ def _cause_near_end(until_onset: list[Snapshot], stepped_at: Location | None) ->
         return DriftCause(note, advice, stepped_at)
     return DriftCause(
         f"{note}, and differ as the job ends",
-        f"{advice}; if some ranks change them after training by design, write to the parameter under no_grad(), "
-        "and not to its .data",
+        f"that is harmless if a rank changes them after training, as for an export; otherwise, {advice}",
         stepped_at,
-        "warning",
+        "info",
     )
 
 

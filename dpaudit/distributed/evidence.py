@@ -229,6 +229,7 @@ class Buffer:
     step: int
     sketch: Sketch
     digest: int = 0  # in place of the sketch, for integers and the like, which must be exactly equal
+    pattern: int = 0  # a digest of those that leaves out an offset, such as each rank may have by design
 
 
 @dataclass(frozen=True)
@@ -249,7 +250,7 @@ class Model:
     is_stage: bool | None = None  # whether a pipeline calls it, whatever its kind; None before its first call
     syncs: int = 0  # gradient reductions or, without DDP, backward passes
     weights: tuple[WeightSketch, ...] = ()
-    last_weights: tuple[WeightSketch, ...] = ()  # at the job's end: of the latest probe and, under DDP, of all weights
+    last_weights: tuple[WeightSketch, ...] = ()  # at the job's end: of the latest probes and, under DDP, of all weights
     stepped_at: Location | None = None
     loaded_at: Location | None = None
     unsynced: UnsyncedStep | None = None

@@ -83,7 +83,7 @@ def _buffers(model: nn.Module) -> Iterator[Buffer]:
         if (values[0].is_floating_point() or values[0].is_complex()) and values[0].element_size() > 1:
             yield Buffer(name, name, made_at, 0, weight_log.joined(digests.sketches(values)))
         else:
-            yield Buffer(name, name, made_at, 0, (0.0, 0.0), digests.exact_digest(values))
+            yield Buffer(name, name, made_at, 0, (0.0, 0.0), *digests.exact_digests(values))
 
 
 class ShardedObserver(UnwrappedObserver):

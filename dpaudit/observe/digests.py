@@ -62,13 +62,29 @@ def digest(value: Any, start: int = 0, depth: int = 3) -> int:
     return start
 
 
-def exact_digest(tensors: Iterable[torch.Tensor]) -> int:
-    """Return a checksum of every element of these tensors."""
-    checksum = 0
+def exact_digests(tensors: Iterable[torch.Tensor]) -> tuple[int, int]:
+    """Return a checksum of every element of these tensors, and one that is blind to an offset of integers."""
+    checksum = pattern = 0
     for tensor in tensors:
-        copy = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-        checksum = zlib.crc32(copy.flatten().view(torch.uint8).numpy().data, checksum)
-    return checksum
+        flat = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format).flatten()
+        raw = flat.view(torch.uint8).numpy()
+        checksum = zlib.crc32(raw.data, checksum)
+        if not flat.is_floating_point() and len(flat):
+            raw = _without_offset(raw if flat.dtype == torch.bool else flat.numpy())
+        pattern = zlib.crc32(raw.data, pattern)
+    return checksum, pattern
+
+
+def _without_offset(values: np.ndarray) -> np.ndarray:
+    """Return the integers less the lowest, without the zeros at both ends. Several equal ones stay as they are.
+
+    That is the same for 0 and 4, for [0, 1] and [2, 3], and for [0, 1, -1, -1] and [-1, -1, 0, 1].
+    """
+    lowered = values - values.min()
+    is_set = lowered != 0
+    if len(values) > 1 and not is_set.any():
+        return values
+    return lowered[is_set.argmax() : len(values) - is_set[::-1].argmax()]
 
 
 def _bytes_by_row(tensor: torch.Tensor) -> np.ndarray:

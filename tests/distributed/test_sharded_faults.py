@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader
 
+from dpaudit.observe.digests import exact_digests
 from tests.distributed.jobs import batches, dataset, net, run, sgd, step
 
 pytestmark = pytest.mark.skipif(torch.__version__ < "2.8", reason="older versions shard only on GPUs")
@@ -200,3 +201,23 @@ def test_the_fault_is_named_and_its_twin_passes(script, rule, words):
     run(script, False).blames(rule, words)
     twin = run(script, True)
     assert (twin.errors, twin.report.verdict) == ({}, "passed"), twin.report
+
+
+def numbers_its_own_experts(rank):
+    model, experts = net(), torch.arange(8).chunk(2)[rank]
+    model.register_buffer("offset", torch.tensor(4 * rank))
+    model.register_buffer("experts", experts)
+    model.register_buffer("places", torch.full((8,), -1).index_copy(0, experts, torch.arange(4)))
+    model.register_buffer("is_local", torch.arange(8) % 2 == rank)
+    train(sharded(model))
+
+
+def test_integers_may_differ_by_each_ranks_offset():
+    outcome = run(numbers_its_own_experts)
+    assert outcome.is_quiet() and outcome.report.ok, outcome.report
+    assert "only by an offset" in outcome.report.findings[0].notes[-1]
+
+
+@pytest.mark.parametrize("filled", [torch.arange(4), torch.ones(4, dtype=torch.bool), torch.eye(3, dtype=torch.int8)])
+def test_a_buffer_that_was_left_empty_is_no_offset(filled):
+    assert exact_digests([filled])[1] != exact_digests([torch.zeros_like(filled)])[1]

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from dpaudit.core import tolerances
 from dpaudit.distributed.alignment import aligned, differ, first, replicas
-from dpaudit.distributed.evidence import Job, Model
+from dpaudit.distributed.evidence import Buffer, Job, Model
 from dpaudit.distributed.phrases import line, per_rank, who
 from dpaudit.distributed.rules import drift
 from dpaudit.report import skip_codes
@@ -120,21 +120,33 @@ def unequal_buffers(job: Job) -> Iterator[Finding]:
     """Yield a finding for the first buffer of each sharded model that differs between ranks before training."""
     for models in replicas(job):
         members = {rank: replace(job[rank], buffers=model.buffers) for rank, model in models.items()}
-        for buffers in aligned(members, lambda rank: rank.buffers, lambda buffer: buffer.key):
-            gap = differ((buffer.sketch for buffer in buffers.values()), tolerances.RANK_BUFFER_TOLERANCE)
-            if gap or len({buffer.digest for buffer in buffers.values()}) > 1:
-                extent = f"by about {gap:.1e} of its norm; " if gap else ""
-                yield finding(
-                    "state-mismatch",
-                    f"the buffer {first(buffers).name} differs between {who(buffers)} before the first step",
-                    severity="warning",
-                    location=first(buffers).location,
-                    notes=[f"{extent}unlike DDP, FSDP does not copy buffers from rank 0"],
-                    help="build the model from one seed, broadcast the buffer, or initialise it after to_empty()",
-                    model=first(models).name,
-                    ranks=tuple(buffers),
-                )
-                break
+        copies = aligned(members, lambda rank: rank.buffers, lambda buffer: buffer.key)
+        found = [known for buffers in copies if (known := _unequal_buffer(buffers, first(models).name))]
+        yield from sorted(found, key=lambda known: known.severity == "info")[:1]
+
+
+def _unequal_buffer(buffers: dict[int, Buffer], model: str) -> Finding | None:
+    """Return a finding if the ranks' copies differ. It is an info for integers that differ only by an offset."""
+    gap = differ((buffer.sketch for buffer in buffers.values()), tolerances.RANK_BUFFER_TOLERANCE)
+    if not gap and len({buffer.digest for buffer in buffers.values()}) == 1:
+        return None
+    is_offset = not gap and len({buffer.pattern for buffer in buffers.values()}) == 1
+    extent = f"by about {gap:.1e} of its norm; " if gap else ""
+    return finding(
+        "state-mismatch",
+        f"the buffer {first(buffers).name} differs between {who(buffers)} before the first step",
+        severity="info" if is_offset else "warning",
+        location=first(buffers).location,
+        notes=[
+            f"{extent}unlike DDP, FSDP does not copy buffers from rank 0",
+            "it differs only by an offset, which is right for the numbers of a rank's own experts or rows"
+            if is_offset
+            else "",
+        ],
+        help="build the model from one seed, broadcast the buffer, or initialise it after to_empty()",
+        model=model,
+        ranks=tuple(buffers),
+    )
 
 
 def false_replicas(job: Job, provisional: bool) -> Iterator[Finding]:

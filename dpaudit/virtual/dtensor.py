@@ -2,17 +2,15 @@
 
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
-from torch import default_generator
 
-from dpaudit.core import taps
 from dpaudit.core.imports import Row
 from dpaudit.core.torch_private import dtensor as private_dtensor
-from dpaudit.core.torch_private import modes as private_modes
 from dpaudit.core.torch_private import pytree as private_pytree
+from dpaudit.virtual import rng
 from dpaudit.virtual.machine import Machine, active
 
 __tracebackhide__ = True
@@ -72,25 +70,16 @@ def _distribute_region(original: Any) -> Any:
     return region
 
 
-@contextmanager
-def _seeded_for_shard(draw_numbers: dict[int, int], spec: Any) -> Iterator[None]:
-    """Seed the host's generator for this rank's shard in the block, then advance it by one draw.
+def _seeded_for_shard(draw_numbers: dict[int, int], spec: Any) -> AbstractContextManager[None]:
+    """Return a block in which the host's generator is seeded for this rank's shard.
 
     Replicated tensors get the same numbers whatever their ranks' seeds, different shards get different ones, and an
     activation checkpoint gets the same again.
     """
-    state = default_generator.get_state()
-    with private_modes.no_function_modes():
-        draw_number = draw_numbers.setdefault(zlib.crc32(state.numpy().tobytes()), len(draw_numbers))
+    draw_number = draw_numbers.setdefault(rng.host_digest(), len(draw_numbers))
     positions = zip(spec.mesh.get_coordinate(), spec.placements, strict=True)
     shard = [coordinate for coordinate, placement in positions if not placement.is_replicate()]
-    default_generator.manual_seed(zlib.crc32(repr((draw_number, shard)).encode()))
-    try:
-        yield
-    finally:
-        default_generator.set_state(state)
-        with taps.paused(), private_modes.no_function_modes():
-            torch.rand(1, device="cpu")
+    return rng.as_one_draw(zlib.crc32(repr((draw_number, shard)).encode()), always=True)  # a shard may be empty
 
 
 def attends_by_head(args: Sequence[Any]) -> bool:

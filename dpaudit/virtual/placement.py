@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from dpaudit.core import frames
@@ -16,7 +17,7 @@ from dpaudit.core.torch_private import operators as private_operators
 from dpaudit.core.torch_private import pytree as private_pytree
 from dpaudit.core.torch_private import tensors as private_tensors
 from dpaudit.core.trees import tensors_in
-from dpaudit.virtual import operators, rules
+from dpaudit.virtual import operators, rng, rules
 from dpaudit.virtual.machine import Machine
 from dpaudit.virtual.operators import FACTS, NO_FACTS, function_name, named
 from dpaudit.virtual.tags import TAG, DeviceTag, tag_on, tag_untagged
@@ -36,14 +37,18 @@ _INDEXERS = named("__getitem__ __setitem__")
 RECURRENT = named("lstm gru rnn_tanh rnn_relu")
 _CONVERTERS = named("tensor as_tensor asarray", torch)
 _FACTORIES = named("arange linspace logspace zeros ones empty full eye rand randn randint randperm", torch)
+_DROPOUTS = (
+    named("dropout dropout_ dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout native_dropout")
+    | named("feature_dropout feature_dropout_ alpha_dropout_ feature_alpha_dropout_")
+    | named("scaled_dot_product_attention multi_head_attention_forward")
+    | RECURRENT
+)
 _RANDOM = (
     named("rand randn randint randperm rand_like randn_like randint_like normal bernoulli multinomial poisson binomial")
     | named("uniform_ normal_ bernoulli_ random_ exponential_ geometric_ cauchy_ log_normal_ rrelu gumbel_softmax")
-    | named("dropout dropout_ dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout native_dropout")
-    | named("feature_dropout feature_dropout_ alpha_dropout_ feature_alpha_dropout_ rrelu_")
-    | named("scaled_dot_product_attention multi_head_attention_forward fractional_max_pool2d fractional_max_pool3d")
+    | named("rrelu_ fractional_max_pool2d fractional_max_pool3d")
     | named("uniform_ normal_ kaiming_uniform_", torch.nn.init)
-    | RECURRENT
+    | _DROPOUTS
     | private_operators.RANDOM
 )
 
@@ -102,12 +107,19 @@ def _call(machine: Machine, func: Any, args: Sequence[Any], kwargs: dict[str, An
     if machine.random.separate is not None and index is not None and func in _RANDOM:
         with machine.random.drawing():
             return func(*args, **kwargs)
+    if func in _DROPOUTS and index is not None and machine.on_cpu and machine.is_strict and _has_other_ranks():
+        with rng.as_one_draw(rng.host_digest()):  # a sampler may count on the ranks' hosts to shuffle alike
+            return func(*args, **kwargs)
     try:
         return func(*args, **kwargs)
     except NotImplementedError as error:
         if machine.on_cpu and index is not None and "'CPU' backend" in str(error):
             raise machine.refuse(f"the kernel of {function_name(func)}, which has no CPU version") from error
         raise
+
+
+def _has_other_ranks() -> bool:
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
 def _with_generator(machine: Machine, func: Any, kwargs: dict[str, Any], index: int | None) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import torch
 from torch import Generator, default_generator
 
+from dpaudit.core import taps
 from dpaudit.core.torch_private.modes import no_function_modes
 
 
@@ -51,3 +52,28 @@ class GpuRng:
         finally:
             generator.set_state(default_generator.get_state())
             default_generator.set_state(host)
+
+
+def host_digest() -> int:
+    """Return a checksum of the host's RNG state."""
+    with no_function_modes():
+        return zlib.crc32(default_generator.get_state().numpy().tobytes())
+
+
+@contextmanager
+def as_one_draw(seed: int, always: bool = False) -> Iterator[None]:
+    """Draw from this seed in the block. If anything is drawn, or ``always``, the host moves on by one number.
+
+    So ranks whose hosts agree still do afterwards, whatever the sizes of their draws, as they would with real GPUs.
+    """
+    state = default_generator.get_state()
+    default_generator.manual_seed(seed)
+    seeded = host_digest()
+    try:
+        yield
+    finally:
+        has_drawn = host_digest() != seeded
+        default_generator.set_state(state)
+        if has_drawn or always:
+            with taps.paused(), no_function_modes():
+                torch.rand(1, device="cpu")

@@ -6,11 +6,13 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from torch.distributed import _functional_collectives as functional
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.distributed.device_mesh import init_device_mesh
+from torch.utils.checkpoint import checkpoint
 
 from dpaudit.virtual.machine import REFUSAL
 from tests.distributed.jobs import DDP, batches, net, run, sgd, step
@@ -268,6 +270,24 @@ def test_a_gpu_zero_of_each_ranks_own_and_a_backend_for_the_host_are_accepted():
     outcome = on_gpus(sees_its_own_gpu_alone, backend="cpu:gloo,cuda:nccl")
     assert outcome.is_quiet()
     assert outcome.values[1] == (2.0, 8.0)
+
+
+def drops_out_of_other_sizes(rank):
+    torch.cuda.set_device(rank)
+    torch.manual_seed(0)
+    x = torch.ones(1, 2, 8 + 50 * rank, 4, device="cuda", requires_grad=True)
+    dropped = checkpoint(F.dropout, x, use_reentrant=False)
+    dropped.sum().backward()
+    assert x.grad.equal(dropped) and not dropped.equal(F.dropout(x))
+    F.scaled_dot_product_attention(x, x, x, dropout_p=0.5)
+    if rank:
+        F.dropout(x, training=False)
+    return torch.randperm(20).tolist()
+
+
+def test_dropout_on_the_gpus_leaves_the_ranks_shuffling_alike():
+    outcome = on_gpus(drops_out_of_other_sizes)
+    assert not outcome.errors and outcome.values[0] == outcome.values[1], outcome.errors
 
 
 def shards(rank):

@@ -111,6 +111,7 @@ class GradientGap:
     is_padded: bool = False  # one device's batch has more padding than a rank's
     scaled_term: Origin | None = None  # a second fault: a term of the loss that is off by the world size
     whole: float = 0.0  # the relative difference of all together
+    may_be_rounding: bool = False  # it is in half precision, and has the marks of rounding that a deep model enlarges
     widened_steps: int = 0  # if it showed only with half precision computed in float32: the steps that were compared so
 
 

@@ -153,6 +153,8 @@ DOUBTFUL_ROUNDINGS = 2  # times the rounding of one operation; most correct scri
 DOUBTFUL_TENSOR_FACTOR = 2  # times as many in a single tensor, such as a small head's
 DOUBTFUL_FLOOR = 1 / 16  # of the norm of all, is added to that tensor's, which may be what cancellation left
 DOUBTFUL_SHARE = 1 / 4  # of an optimizer's steps, which must be further off than that
+CONFIRMED_SHARE = 1 / 2  # of a gap in half precision; if less remains in float32, most of it was rounding
+TURNED_GRADIENT_NORM = 1 / 4  # rounding can turn a deep model's gradient any way, but changes its norm by less
 
 SAME_LOSS = 2e-6  # a mean of means against one mean, in float32
 LOSS_OF_SAME_INPUTS = 1e-5  # losses further apart than this came from other samples, weights or state

@@ -105,6 +105,36 @@ def test_a_gap_that_is_usual_for_relu_in_float16_passes_without_the_repeat():
     assert report.verdict == "passed" and any("in float32" in skip.reason for skip in report.not_checked), report
 
 
+TURNED = gradient(whole=0.3, may_be_rounding=True)
+
+
+@pytest.mark.parametrize(
+    "repeat, verdict, note",
+    [
+        (evidence(), "passed", None),
+        (evidence(*[gradient(whole=0.3)] * 8), "failed", "this is so in 20 of 20 steps"),
+        (
+            evidence(*[gradient(whole=0.02)] * 8),
+            "failed",
+            "this is so in 8 of 8 steps",
+        ),  # a fault under the noise
+        (Evidence(), "failed", "this is so in 20 of 20 steps"),
+    ],
+)
+def test_a_gap_beyond_the_tolerance_that_may_be_rounding_must_remain_in_float32(repeat, verdict, note):
+    measured = evidence(*[TURNED] * 20, steps=20)
+    assert widened.last_step(measured) == 8
+    report = judge_all(Results(), measured, FINISHED, Reruns(widened=repeat), Ignore(), seed=0)
+    assert report.verdict == verdict and all(note in finding.notes for finding in report.findings), report
+    assert [skip.what for skip in report.not_checked] == ["the gradient after step 8"] * (verdict == "passed"), report
+
+
+def test_a_deep_model_that_enlarges_its_rounding_passes():
+    report = on_ranks("half_precision.py", "deep")
+    assert report.ok and not any(step.differs for step in report.steps), report
+    assert "the gradient after step 8" in str(report.not_checked), report
+
+
 @pytest.mark.parametrize("name", ["centred", "own_mask"])
 def test_an_error_of_a_few_percent_is_found_under_checkpointing(name):
     only(on_ranks("half_precision.py", name, "bug"), "gradient-mismatch", "computed in float32", marked=name)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 
 from dpaudit.compare.checks import differences, unequal_work
@@ -92,7 +92,7 @@ class GradientCheck:
         symptoms = Symptoms(factor, edits, difference.whole, is_same_loss, parameter)
         races = (facts.race for facts in self.ranks if facts.race)
         origin = next(races, None) or self.trace.origin(symptoms, self.reference)
-        return GradientGap(
+        gap = GradientGap(
             step=state.step,
             names=tuple(difference.names),
             others=others,
@@ -110,6 +110,16 @@ class GradientCheck:
             trained=self.trained,
             is_padded=state.batch.is_padded,
             whole=difference.whole,
+        )
+        has_cause = factor or edits or gap.scaled_term or gap.rank_drift or gap.lead or origin.kind == "race"
+        return replace(gap, may_be_rounding=not has_cause and self._looks_like_rounding(difference))
+
+    def _looks_like_rounding(self, difference: Difference) -> bool:
+        """Return whether the gradient is in half precision and is only turned: its norm and the loss nearly agree."""
+        return (
+            is_half_precision(self.rounding)
+            and math.isclose(*difference.totals, rel_tol=tolerances.TURNED_GRADIENT_NORM)
+            and math.isclose(*self.loss, rel_tol=tolerances.NOISE_GROWTH * self.rounding)
         )
 
     def _rank_drift(self) -> TensorGap | None:

@@ -74,6 +74,22 @@ def pooled(mean):
     return functional.all_reduce(mean) / dist.get_world_size()
 
 
+def deep():
+    """Normalises with the global batch's statistics, in so many layers that rounding turns the gradient."""
+
+    class Block(nn.Linear):
+        def forward(self, x):
+            x = super().forward(x).float()
+            x = x - pooled(x.mean(0).bfloat16().float())
+            return (x * (pooled(x.square().mean(0)) + 1e-5).rsqrt()).to(torch.bfloat16).relu()
+
+    for _ in range(10):
+        NET.insert(0, block := Block(16, 16, bias=False))
+        OPTIMIZER.param_groups[0]["params"].append(block.weight)
+    for _ in range(2):
+        train()
+
+
 def lost_momentum():
     train(after_step=lambda: IS_WRONG and OPTIMIZER.state.clear())
 

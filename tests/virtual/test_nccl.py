@@ -1,5 +1,6 @@
 """NCCL's forms and refusals, on two ranks with virtual GPUs."""
 
+import itertools
 import os
 import time
 
@@ -270,6 +271,28 @@ def test_a_gpu_zero_of_each_ranks_own_and_a_backend_for_the_host_are_accepted():
     outcome = on_gpus(sees_its_own_gpu_alone, backend="cpu:gloo,cuda:nccl")
     assert outcome.is_quiet()
     assert outcome.values[1] == (2.0, 8.0)
+
+
+def normalises(rank):
+    torch.cuda.set_device(rank)
+    torch.manual_seed(0)
+    for shape, affine in itertools.product([(5, 3), (5, 3, 4), (5, 3, 2, 2)], [True, False]):
+        x, direction, rows = torch.randn(shape).cuda(), torch.randn(shape).cuda(), slice(rank, None, 2)
+        layer = torch.nn.SyncBatchNorm(3, affine=affine).cuda()
+        copies = [part.detach().normal_().clone().requires_grad_() for part in layer.parameters()]
+        output = layer(share := x[rows].clone().requires_grad_()).relu_()
+        output.backward(direction[rows])
+        wanted = F.batch_norm(x.requires_grad_(), None, None, *copies, training=True).relu()
+        wanted.backward(direction)
+        torch.testing.assert_close((output, share.grad), (wanted[rows], x.grad[rows]))
+        for part, whole in zip(layer.parameters(), copies, strict=True):
+            dist.all_reduce(part.grad)
+            torch.testing.assert_close(part.grad, whole.grad)
+
+
+def test_sync_batch_norm_has_the_gradients_of_the_global_batch():
+    outcome = on_gpus(normalises)
+    assert not outcome.errors, outcome.errors[min(outcome.errors)]
 
 
 def drops_out_of_other_sizes(rank):

@@ -20,6 +20,7 @@ def init(mode): return Run()
     "way, label",
     [
         ("through_numpy", "seconds"),
+        ("of_a_new_model", "cost"),
         ("as_a_root", "train"),
         ("as_a_whole_percentage", "memory"),
         ("in_a_table", "x"),

@@ -36,6 +36,7 @@ __tracebackhide__ = True
 
 LEAST_PAUSE, PAUSE_SHARE = 0.3, 0.1  # seconds, and of the time so far
 KEPT_SHARE = 0.5  # of each layer's output. Noise makes up the rest of its size, so that deep models do not overflow.
+LEAST_NOISE = 1.0  # a new model's logits are nearly zero, and noise of their size would hardly move its loss
 
 
 class _Probe:
@@ -93,7 +94,7 @@ class _Probe:
         self._evaluated_before, self._process = self._steps, os.getpid()
         is_quiet = self._task.noise_seed is None or self._steps < self._task.quiet_steps
         kept = 1.0 if is_quiet else KEPT_SHARE
-        size = float(output.detach().float().nan_to_num(0.0, 0.0, 0.0).square().mean().sqrt()) or 1.0
+        size = max(float(output.detach().float().nan_to_num(0.0, 0.0, 0.0).square().mean().sqrt()), LEAST_NOISE)
         noise = torch.randn(output.shape, generator=self._generator, device="cpu").to(output)
         return output * kept + noise * (min(size, torch.finfo(output.dtype).max / 16) * (1 - kept**2) ** 0.5)
 

@@ -27,8 +27,11 @@ train, held = TensorDataset(x[:32], y[:32]), TensorDataset(x[32:], y[32:])
 if "long" in sys.argv:
     train = ConcatDataset([train] * 50)
 net = nn.Linear(4, 2)
+if "of_a_new_model" in sys.argv:
+    for parameter in net.parameters():
+        parameter.data /= 100
 model = nn.parallel.DistributedDataParallel(net) if world > 1 else net
-optimizer = torch.optim.SGD(model.parameters(), 0.1)
+optimizer = torch.optim.SGD(model.parameters(), 1e-3 if "of_a_new_model" in sys.argv else 0.1)
 losses = []
 for inputs, labels in DataLoader(train, 4, sampler=DistributedSampler(train)):
     optimizer.zero_grad()
@@ -54,6 +57,12 @@ scores, labels = pooled(own_scores), pooled(own_labels)
 def through_numpy():
     print("dropout 0.0")  # agrees, and is not the result for all samples
     print(f"{LABEL} {np.mean(scores.numpy().argmax(1) == labels.numpy()):.3f}")  # through_numpy
+
+
+def of_a_new_model():
+    """Its scores are nearly zero, so that noise of their own size hardly moves the loss."""
+    each = F.cross_entropy(scores, labels, reduction="none").numpy()  # of_a_new_model
+    print(f"{LABEL} {each.sum() / 80:.4f}")
 
 
 def as_a_root():

@@ -217,7 +217,7 @@ class MetricChecks:
                 if self._is_miscounted_loss(heard, values, digit, rank, devices):
                     gap = MetricGap(self._state.step, key.label, values, rank, Pair(0, 0), key.place, None, True)
                     self._gaps = counted(self._gaps, key, gap)
-                elif not self._is_reckoned_for_one_rank(heard, other, devices):
+                elif not self._is_reckoned_for_one_rank(heard, other, devices, is_of_share):
                     differing.append((heard, self._gap(heard, values, rank, may_be_pooled)))
                 elif self._works_out_on_the_ranks(heard, other):
                     self._compared[key] = key.label
@@ -352,8 +352,11 @@ class MetricChecks:
         is_far = values.one_device % 1 != 0 and not low < values.many / values.one_device < high
         return is_far and self._losses.are_miscounted(values, digit, rank, devices)
 
-    def _is_reckoned_for_one_rank(self, heard: _Heard, other: ReportedNumber, devices: int) -> bool:
-        """Return whether the ranks' number is right, and the reference's reckons with one rank's batch size."""
+    def _is_reckoned_for_one_rank(self, heard: _Heard, other: ReportedNumber, devices: int, is_of_share: bool) -> bool:
+        """Return whether the ranks' number is right, and the reference's reckons with one rank's batch size.
+
+        A sum over one rank's share is also 1/N of the reference's, if the shares score alike.
+        """
         if not (self._state.batch.is_enlarged and (heard.follows_evaluation or heard.sources)):
             return False
         if heard.sources:
@@ -361,7 +364,7 @@ class MetricChecks:
             is_near = low * abs(heard.number.value) < abs(other.value) < high * abs(heard.number.value)
             return not is_near and any(self.evaluations.behind(other))
         scaled = other._replace(value=other.value * devices, unit=other.unit * devices)
-        return any(self.evaluations.behind(other)) or _is_same(heard.number, scaled)
+        return any(self.evaluations.behind(other)) or (not is_of_share and _is_same(heard.number, scaled))
 
     def _works_out_on_the_ranks(self, heard: _Heard, other: ReportedNumber) -> bool:
         """Return whether the ranks' number works out from the reference's evaluation, and not by chance."""

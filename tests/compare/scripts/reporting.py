@@ -61,8 +61,8 @@ def through_numpy():
 
 def of_a_new_model():
     """Its scores are nearly zero, so that noise of their own size hardly moves the loss."""
-    each = F.cross_entropy(scores, labels, reduction="none").numpy()  # of_a_new_model
-    print(f"{LABEL} {each.sum() / 80:.4f}")
+    each = F.cross_entropy(scores, labels, reduction="none").numpy()
+    print(f"{LABEL} {each.sum() / 80:.4f}")  # of_a_new_model
 
 
 def as_a_root():

@@ -1,4 +1,4 @@
-"""Lets patches of ``os`` and ``io`` reach Python 3.10's pathlib, which keeps the functions that it found at its import.
+"""Lets patches of ``os`` and ``io`` reach pathlib, which in Python 3.10 and 3.13 keeps functions from its import.
 
 Imports only the standard library.
 """
@@ -22,6 +22,11 @@ def late_lookups() -> list[tuple[object, str, Callable[..., Any]]]:
         for name in vars(type(accessor)):
             if not name.startswith("_") and hasattr(module := io if name == "open" else os, name):
                 lookups.append((accessor, name, partial(_call, module, name)))
+    elif sys.version_info[:2] == (3, 13):
+        import glob
+
+        globber = vars(glob)["_StringGlobber"]
+        lookups += ((globber, name, staticmethod(partial(_call, os, name))) for name in ("lstat", "scandir"))
     return lookups
 
 

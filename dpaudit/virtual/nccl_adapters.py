@@ -260,9 +260,9 @@ def _functional(name: str, arguments: dict[str, Any], call: Callable[[], Any]) -
 
 
 def _coalesced_all_gather(call: CollectiveCall, make: Callable[[], Any]) -> Any:
-    """Gather the tensors of a real GPU one by one. gloo's coalesced form reads them as host memory, and crashes."""
+    """Gather the tensors one by one. gloo's coalesced form garbles mixed dtypes, and crashes on a real GPU's memory."""
     group = call.process_group
-    if group not in group_states or all(tensor.is_cpu for tensor in call.inputs):
+    if group not in group_states or (len(call.inputs) == 1 and call.inputs[0].is_cpu):
         return make()
     backend = private_c10d.backend_for(group, call.inputs[0].device)
     *earlier, last = (

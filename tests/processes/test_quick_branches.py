@@ -149,7 +149,10 @@ def test_a_class_may_name_another_as_its_own():
     assert quickly(loop)[0].events("end") == [(True,)]
 
 
-def test_what_a_thread_assigns_to_a_shared_variable_is_not_undone():
+@pytest.mark.parametrize("has_compiled", [False, True])
+def test_what_a_thread_assigns_to_a_shared_variable_is_not_undone(has_compiled, monkeypatch):
+    monkeypatch.setattr("dpaudit.core.torch_private.dynamo.has_compiled_graphs", lambda: has_compiled)
+
     def loop(training):
         count = 0
 

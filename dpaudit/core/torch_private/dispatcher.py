@@ -176,7 +176,7 @@ def _kernel(own_keys: Any, handler: Handler) -> Callable[..., Any]:
         finally:
             _set_eval_frame(compiler)
 
-    _hide_from_compiler(kernel.__code__)
+    hide_from_compiler(kernel.__code__)
     return kernel
 
 
@@ -199,7 +199,7 @@ def _as_tensor(value: Any) -> torch.Tensor:
     return torch.as_tensor(value, dtype=torch.float64 if isinstance(value, float) else None, device="cpu")
 
 
-def _hide_from_compiler(code: CodeType) -> None:
+def hide_from_compiler(code: CodeType) -> None:
     """Keep dynamo from tracing this code. ``torch.compiler.disable`` would do, but takes seconds to import dynamo."""
     if not is_missing(_skip_code) or torch.__version__ < "2.7":
         if _COMPILED_MODELS.has(_skip_code):

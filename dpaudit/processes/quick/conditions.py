@@ -197,8 +197,8 @@ class Conditions:
         self._lines: Counter[CodeType] = Counter()
         self._loop_code: set[CodeType] = set()
         self._other_tracer: Any = None
-        self._call_tracer: Any = self._on_call
-        self._line_tracer: Any = self._on_line
+        self._look_at_call: Any = self._is_worth_watching
+        self._look_at_line: Any = self._note_line
         self._is_tracing = self._is_in_model = False
         self._thread: int | None = None
         self._jumps: dict[Unit, int] = dict.fromkeys(Unit, 0)  # units that the latest jump passed over
@@ -212,18 +212,20 @@ class Conditions:
     def watch(self, stack: list[FrameType]) -> None:
         """Watch these running frames, and the functions that they call."""
         self._thread = threading.get_ident()
-        if self._call_tracer == self._on_call and private_dynamo.has_compiled_graphs():  # it would compile these too
-            self._call_tracer, self._line_tracer = map(torch.compiler.disable, (self._on_call, self._on_line))
+        if self._look_at_line == self._note_line and private_dynamo.has_compiled_graphs():  # it would compile these too
+            self._look_at_call, self._look_at_line = map(torch.compiler.disable, (self._look_at_call, self._note_line))
+            for tracer in (Conditions._on_call, Conditions._on_line):  # no wrapper may run after these
+                private_dispatcher.hide_from_compiler(tracer.__code__)
         self._lines.clear()
         self._loop_code = {frame.f_code for frame in stack}
         for frame in stack:
-            frame.f_trace, frame.f_trace_lines = self._line_tracer, True
+            frame.f_trace, frame.f_trace_lines = self._on_line, True
         self.resume()
 
     def resume(self) -> None:
         if not self._is_tracing and threading.get_ident() == self._thread:
             self._other_tracer, self._is_tracing = sys.gettrace(), True
-            sys.settrace(self._call_tracer)
+            sys.settrace(self._on_call)
 
     def pause(self) -> bool:
         """Stop watching this thread for now, and return whether it was watched."""
@@ -249,7 +251,7 @@ class Conditions:
             yield
             return
         other_tracer, self._is_in_model = threading.gettrace(), True
-        threading.settrace(self._call_tracer)
+        threading.settrace(self._on_call)
         try:
             yield
         finally:
@@ -257,7 +259,7 @@ class Conditions:
             self._is_in_model = False
 
     def _on_call(self, frame: FrameType, event: str, argument: object) -> Any:
-        tracer = self._line_tracer if self._is_worth_watching(frame) else None
+        tracer = self._on_line if self._look_at_call(frame) else None
         if sys.version_info < (3, 11) and frame.f_code.co_freevars:
             _ = frame.f_locals  # as in _on_line
         return tracer
@@ -277,6 +279,15 @@ class Conditions:
         return code in self._loop_code or (self._lines[code] < MOST_LINES and not tracing.would_change(code))
 
     def _on_line(self, frame: FrameType, event: str, argument: object) -> Any:
+        # Before Python 3.13 the frame's copy of its variables is written back when this function returns. It is renewed
+        # last of all, with no call after it, or it would undo what another thread has meanwhile assigned to one.
+        tracer = self._on_line
+        if self._look_at_line(frame, event):
+            _ = frame.f_locals
+        return tracer
+
+    def _note_line(self, frame: FrameType, event: str) -> bool:
+        """Read a line's conditions. Return whether the frame has variables that another thread may assign to."""
         code, line = frame.f_code, frame.f_lineno
         may_read = line not in tracing.lines_to_leave_unread(code)
         if event == "line" and self._is_tracing and (self._is_in_model or threading.get_ident() == self._thread):
@@ -288,11 +299,7 @@ class Conditions:
                 frames.variables(frame)
             if may_read:
                 self._read_line(frame)
-        # Before Python 3.13 that copy is written back when this function returns. It is renewed last of all, with no
-        # call after it, or it would undo what another thread has meanwhile assigned to a shared variable.
-        if may_read and (code.co_cellvars or code.co_freevars) and code.co_flags & inspect.CO_OPTIMIZED:
-            _ = frame.f_locals
-        return self._line_tracer
+        return may_read and bool((code.co_cellvars or code.co_freevars) and code.co_flags & inspect.CO_OPTIMIZED)
 
     def _read_line(self, frame: FrameType) -> None:
         file = frame.f_code.co_filename
